@@ -1,0 +1,32 @@
+//! The protocol between a sandbox's guest and its host.
+//!
+//! A [`Link`] carries many [`Stream`]s over one socket, and outlives that socket. From the bottom up:
+//!
+//! 1. [`handshake`]: on each new socket, the ends agree on a version, and on whether the link goes on.
+//! 2. The journal: one sequence of bytes each way. Each end keeps what the other has not acknowledged,
+//!    and sends it again on the next socket.
+//! 3. Frames in that sequence open, feed and end streams. Each stream has its own window.
+//! 4. [`message`]: what a stream is for, and the replies on it.
+//!
+//! Neither end trusts the other: whatever arrives, a link holds a bounded amount of memory.
+
+pub mod exec;
+mod frame;
+pub mod handshake;
+mod journal;
+mod link;
+pub mod message;
+mod mux;
+mod stream;
+
+pub use link::Link;
+pub use mux::{MAX_STREAMS, Side};
+pub use stream::{Handle, Stream, StreamReset};
+
+/// The peer broke the protocol. The link cannot go on.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("the other end of the link {0}")]
+pub struct Violation(pub(crate) &'static str);
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,176 @@
+//! What the host asks of the guest. Each [`Request`] opens a stream, as JSON. A reply is JSON behind its length
+//! (4 bytes, big-endian), and a failure is a reset of the stream, with the reason. A reply that is said to
+//! be refusable is a `Result` with a [`Refusal`]. A list is one `Some` message for each item, and then `None`.
+
+use std::collections::BTreeMap;
+use std::{fmt, io};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+use crate::exec::{Exec, Window};
+
+const MAX_MESSAGE: usize = crate::exec::MAX_PIECE;
+
+/// The guest's reason for resetting a [`Request::Connect`] of which no byte reached the program.
+pub const NOT_CONNECTED: &str = "nothing accepts connections on the port";
+
+/// Begins the reason for resetting a [`Request::Run`] whose program has ended, or never began.
+pub const RUN_FAILED: &str = "the program ";
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Starts the sandbox's program. Replies `()`.
+    Start(Program),
+    /// Gets ready to `Run` a program, without starting it. With no `argv`, only makes its user. Replies `()`.
+    Prepare(Program),
+    /// Runs the prepared program once, with these variables where it has none of the name. The stream is its stdin, which
+    /// must end before it starts, and its stdout. It ends cleanly if the program exits with 0, and is otherwise reset with [`RUN_FAILED`] and the cause.
+    Run(Vec<(String, Vec<u8>)>),
+    /// Replies with the sandbox's [`Strain`].
+    Strain,
+    /// Replies with an [`Exit`] once the program has ended.
+    AwaitExit,
+    /// Replies with an [`Exit`] each time that the program ends.
+    Exits,
+    /// Replies `()` once this loopback port has accepted a connection.
+    AwaitPort(u16),
+    /// The stream becomes a TCP connection to this loopback port.
+    Connect(u16),
+    /// The stream carries the program's output. After the host's half-close, it ends with what was written until then.
+    Output(Channel),
+    /// Like `Connect`, to the program's own port. A program that has ended is first started again.
+    Serve(u16),
+    /// Stops all user processes and changes to files, until `Proceed` or a new incarnation. Replies `()`.
+    Halt,
+    /// Replies `()`.
+    Proceed,
+    /// The stream carries all that the sandbox has written to its disk.
+    Export,
+    /// Takes what `Export` gave, apart from one folder. Replies `()`, refusably.
+    Import { except: Option<String> },
+    /// Replies with the pid, refusably, and goes on with events. What the host writes is the command's stdin.
+    Exec(Exec),
+    /// Replies `()`, refusably, and goes on with the events of the command with this pid.
+    Attach(u32),
+    /// What the host writes goes to a command's stdin. Replies `()`, refusably.
+    Feed { pid: u32, closes: bool },
+    /// Replies `()`, refusably.
+    Signal { pid: u32, number: i32 },
+    /// Replies `()`, refusably.
+    Resize { pid: u32, window: Window },
+    /// Replies with a list of commands.
+    Commands,
+    /// Replies `()` once no command runs, apart from those on a terminal that are not in the background.
+    AwaitCommands,
+    /// Replies with a [`FileEntry`], refusably, and goes on with a file's bytes or a list of a folder's entries.
+    ReadFile(String),
+    /// What the host writes becomes the file. What is new belongs to `user`. Replies with a [`FileEntry`], refusably.
+    WriteFile { path: String, user: String, mode: Option<u32> },
+    /// Replies `()`, refusably.
+    RemoveFile(String),
+}
+
+/// What was asked cannot be done, and the sandbox is well.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Refusal {
+    NotFound(String),
+    DiskFull,
+    Invalid(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileEntry {
+    pub name: String,
+    pub kind: FileKind,
+    pub bytes: u64,
+    pub mode: u32,
+    /// Seconds since 1970.
+    pub modified: i64,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FileKind {
+    File,
+    Folder,
+    Link,
+    Other,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<String>,
+    pub env: BTreeMap<String, String>,
+    /// The working folder. For the sandbox's own program, the guest makes it, and gives it to `user`.
+    pub dir: String,
+    /// A name in the root's `/etc/passwd`, or `sandbox`.
+    pub user: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Channel {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Exit {
+    Code(i32),
+    Signal(i32),
+}
+
+/// Which of its limits a sandbox is at. A program that fails is seldom able to say so itself.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Strain {
+    pub disk_is_full: bool,
+    /// The limit on processes and threads, if it is reached.
+    pub process_limit: Option<u64>,
+    /// How the program ended, if it has.
+    pub exit: Option<Exit>,
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Exit::Code(126) => write!(f, "exited with code 126, as a shell does for a file that has no run bit"),
+            Exit::Code(127) => write!(f, "exited with code 127, as a shell does for a command that it cannot find"),
+            Exit::Code(code) => write!(f, "exited with code {code}"),
+            Exit::Signal(signal) => write!(f, "was killed by signal {signal}"),
+        }
+    }
+}
+
+impl Request {
+    pub fn encode(&self) -> io::Result<Vec<u8>> {
+        Ok(serde_json::to_vec(self)?)
+    }
+
+    pub fn decode(bytes: &[u8]) -> io::Result<Self> {
+        Ok(serde_json::from_slice(bytes)?)
+    }
+}
+
+pub fn encode<T: Serialize>(message: &T) -> io::Result<Vec<u8>> {
+    let json = serde_json::to_vec(message)?;
+    Ok([&(json.len() as u32).to_be_bytes()[..], &json].concat())
+}
+
+/// Reads one message, and not a byte more.
+pub async fn read<T: DeserializeOwned>(source: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    Ok(serde_json::from_slice(&read_bytes(source).await?)?)
+}
+
+pub(crate) async fn read_bytes(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+    let length = source.read_u32().await? as usize;
+    if length > MAX_MESSAGE {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "an oversized message"));
+    }
+    let mut bytes = vec![0; length];
+    source.read_exact(&mut bytes).await.map(|_| bytes)
+}

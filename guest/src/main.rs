@@ -1,0 +1,95 @@
+//! PID 1 of every sandbox: builds the root, runs the function's program, and serves the host over the link.
+//!
+//! It has one thread and no periodic timer, so an idle sandbox makes no system call.
+
+mod account;
+mod execution;
+mod executions;
+mod files;
+mod function;
+mod layer;
+mod output;
+mod platform;
+mod processes;
+mod program;
+mod relay;
+mod root;
+mod serve;
+
+use std::io;
+use std::process::ExitCode;
+use std::rc::Rc;
+
+use hearth_link::handshake::{self, Hello, Incarnation, Welcome};
+use hearth_link::{Link, Side};
+use tokio::runtime::Runtime;
+use tokio::task::LocalSet;
+
+use crate::platform::{Gvisor, Socket};
+use crate::serve::Guest;
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let outcome = match arguments.split_first() {
+        Some((platform, layers)) if platform == "gvisor" && std::process::id() == 1 => run(layers),
+        _ => Err(io::Error::other("this program runs only as the init of a Hearth sandbox")),
+    };
+    if let Err(error) = outcome {
+        eprintln!("hearth-guest: {error}");
+    }
+    ExitCode::FAILURE
+}
+
+/// All that belongs to one incarnation. A restored copy drops it unpolled, and makes its own.
+///
+/// That includes the event loop: after a restore, gVisor's epoll may report descriptors that were removed from it long
+/// before, and tokio would take their tokens for live pointers.
+struct Life {
+    incarnation: Incarnation,
+    link: Link,
+    tasks: LocalSet,
+    runtime: Runtime,
+}
+
+fn run(layers: &[String]) -> io::Result<()> {
+    let platform = Gvisor::open()?;
+    let (identity, disk) = root::enter(layers)?;
+    let guest = Rc::new(Guest::new(disk)?);
+    let mut last: Option<Life> = None;
+    loop {
+        platform.await_host()?;
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let hello = Hello { received: last.as_ref().map_or(0, |life| life.link.received()) };
+        let Ok(socket) = platform.dial() else { continue };
+        let greet = async { handshake::greet(&mut Socket::register(&socket)?, &hello).await };
+        let Ok(Welcome { incarnation, received }) = runtime.block_on(greet) else { continue };
+
+        let life = match last.take().filter(|life| life.incarnation == incarnation) {
+            Some(life) => life,
+            None => {
+                identity.set(&incarnation.sandbox)?;
+                let (link, tasks) = (Link::new(Side::Guest), LocalSet::new());
+                tasks.spawn_local(guest.clone().serve(link.clone()));
+                tasks.spawn_local(guest.processes.clone().keep_reaping());
+                tasks.spawn_local(guest.executions.clone().follow_all());
+                guest.processes.proceed();
+                Life { incarnation, link, tasks, runtime }
+            }
+        };
+        life.tasks.block_on(&life.runtime, async {
+            life.link.pump(&mut Socket::register(&socket)?, received).await.map_err(io::Error::other)
+        })?;
+        last = Some(life);
+    }
+}
+
+/// Adds the failed step to an error.
+trait Step<T> {
+    fn step(self, what: &str) -> io::Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, what: &str) -> io::Result<T> {
+        self.map_err(Into::into).map_err(|error| io::Error::new(error.kind(), format!("cannot {what}: {error}")))
+    }
+}

@@ -1,0 +1,102 @@
+//! Builds the root that user code sees: read-only layers under an overlay, whose upper layer is on `/disk`.
+
+use std::ffi::CString;
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::Path;
+
+use rustix::fs::{AtFlags, Mode, OFlags};
+use rustix::mount::{MountFlags, mount, mount_bind_recursive};
+
+use crate::Step;
+
+const ROOT: &str = "/root";
+const UPPER: &str = "/disk/upper";
+const WORK: &str = "/disk/work";
+
+/// The file in which a sandbox finds its id. It is not in the environment, because copies share that.
+pub struct Identity(File);
+
+impl Identity {
+    pub fn set(&self, sandbox: &str) -> io::Result<()> {
+        let line = format!("{sandbox}\n");
+        self.0.write_all_at(line.as_bytes(), 0)?;
+        self.0.set_len(line.len() as u64)
+    }
+}
+
+/// What holds the upper layer.
+pub struct Disk(File);
+
+impl Disk {
+    pub fn upper_layer(&self) -> io::Result<OwnedFd> {
+        Ok(rustix::fs::openat(&self.0, "upper", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    pub fn unnamed_file(&self) -> io::Result<File> {
+        let flags = OFlags::CREATE | OFlags::EXCL | OFlags::RDWR | OFlags::CLOEXEC;
+        let file = rustix::fs::openat(&self.0, "unnamed", flags, Mode::RUSR | Mode::WUSR)?;
+        rustix::fs::unlinkat(&self.0, "unnamed", AtFlags::empty())?;
+        Ok(file.into())
+    }
+
+    /// Within a hundredth, as a write that does not fit may take nothing.
+    pub fn is_full(&self) -> bool {
+        rustix::fs::fstatfs(&self.0).is_ok_and(|disk| disk.f_bavail <= disk.f_blocks / 100)
+    }
+}
+
+/// `layers` are listed from the bottom up.
+pub fn enter(layers: &[String]) -> io::Result<(Identity, Disk)> {
+    rustix::process::umask(0o022.into());
+    for folder in [UPPER, WORK] {
+        fs::create_dir(folder).step("prepare the disk")?;
+    }
+    let disk = Disk(File::open("/disk")?);
+    let lower = layers.iter().rev().map(String::as_str).collect::<Vec<_>>().join(":");
+    mount_new("overlay", ROOT, MountFlags::empty(), &format!("lowerdir={lower},upperdir={UPPER},workdir={WORK}"))?;
+    for folder in ["/proc", "/sys", "/dev"] {
+        let target = format!("{ROOT}{folder}");
+        fs::create_dir_all(&target).step("make a mount point")?;
+        mount_bind_recursive(folder, &target).step(&format!("mount {folder}"))?;
+    }
+    // A process that is in a chroot cannot make a user namespace, so user code cannot regain capabilities.
+    rustix::process::chroot(ROOT).step("enter the root")?;
+    rustix::process::chdir("/")?;
+
+    let inert = MountFlags::NOSUID | MountFlags::NODEV;
+    mount_new("tmpfs", "/dev/shm", inert, "mode=1777")?;
+    mount_new("tmpfs", "/run/hearth", inert, "mode=755,size=1m")?;
+    // gVisor lets any root process follow the descriptors of any other, and the guest's lead out of this root.
+    for folder in ["/proc/1/fd", "/proc/1/task"] {
+        mount_new("tmpfs", folder, inert | MountFlags::RDONLY, "mode=500")?;
+    }
+    if fs::create_dir("/tmp").is_ok() {
+        fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
+    }
+    name_the_host().step("write /etc/hosts")?;
+    Ok((Identity(File::create("/run/hearth/sandbox-id").step("make the identity file")?), disk))
+}
+
+fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &str) -> io::Result<()> {
+    if !Path::new(target).is_dir() {
+        fs::create_dir_all(target).step(&format!("make {target}"))?;
+    }
+    mount(kind, target, kind, flags, CString::new(options)?.as_c_str()).step(&format!("mount {kind} on {target}"))
+}
+
+/// Servers look up their own name when they start, and there is no resolver to ask.
+fn name_the_host() -> io::Result<()> {
+    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
+    fs::create_dir_all("/etc")?;
+    for (path, text) in
+        [("/etc/hostname", format!("{name}\n")), ("/etc/hosts", format!("127.0.0.1 localhost {name}\n::1 localhost\n"))]
+    {
+        // An image may have a dangling link here.
+        let _ = fs::remove_file(path);
+        fs::write(path, text)?;
+    }
+    Ok(())
+}

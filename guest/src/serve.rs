@@ -1,0 +1,140 @@
+//! Answers the host's requests.
+
+use std::io;
+use std::path::Path;
+use std::rc::Rc;
+
+use hearth_link::message::{self, Channel, Refusal, Request, Strain};
+use hearth_link::{Link, Stream};
+use serde::Serialize;
+use tokio::io::AsyncWriteExt;
+
+use crate::executions::Executions;
+use crate::function::Function;
+use crate::processes::{self, Processes};
+use crate::root::Disk;
+use crate::{Step, files, layer, relay};
+
+pub struct Guest {
+    pub processes: Rc<Processes>,
+    pub executions: Rc<Executions>,
+    disk: Rc<Disk>,
+    function: Function,
+}
+
+impl Guest {
+    pub fn new(disk: Disk) -> io::Result<Self> {
+        let (processes, disk) = (Rc::<Processes>::default(), Rc::new(disk));
+        Ok(Self {
+            function: Function::new(processes.clone(), disk.clone())?,
+            processes,
+            executions: Rc::default(),
+            disk,
+        })
+    }
+
+    pub async fn serve(self: Rc<Self>, link: Link) {
+        while let Some((mut stream, request)) = link.accept().await {
+            let guest = self.clone();
+            tokio::task::spawn_local(async move {
+                // Whatever is still being done for a stream that the host has dropped is given up.
+                let (handle, answer) = (stream.handle(), guest.answer(&request, &mut stream));
+                let outcome = tokio::select! {
+                    biased;
+                    outcome = answer => outcome,
+                    () = handle.reset() => Err(io::ErrorKind::ConnectionAborted.into()),
+                };
+                match outcome {
+                    Ok(()) => drop(stream.shutdown().await),
+                    Err(error) => stream.reset(error.to_string()),
+                }
+            });
+        }
+    }
+
+    async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
+        let Self { processes, executions, disk, function } = self;
+        match Request::decode(request)? {
+            Request::Connect(port) => relay::relay(stream, relay::connect(port).await).await,
+            Request::Serve(port) => relay::relay(stream, function.connect(port).await).await,
+            Request::Run(variables) => function.run(&variables, stream).await,
+            Request::Output(Channel::Stdout) => function.stdout.forward(stream).await,
+            Request::Output(Channel::Stderr) => function.stderr.forward(stream).await,
+            Request::Prepare(program) => send(stream, function.prepare(program)?).await,
+            Request::Start(program) => send(stream, function.prepare(program).and_then(|()| function.start())?).await,
+            Request::AwaitExit => send(stream, function.server()?.exit().await).await,
+            Request::Exits => function.tell_exits(stream).await,
+            Request::AwaitPort(port) => confirm(stream, relay::await_port(port)).await,
+            Request::Strain => {
+                let exit = function.server().ok().and_then(|server| server.exit_now());
+                send(
+                    stream,
+                    Strain { disk_is_full: disk.is_full(), process_limit: processes::limit_if_reached(), exit },
+                )
+                .await
+            }
+            Request::Halt => confirm(stream, async { processes.halt() }).await,
+            Request::Proceed => confirm(stream, async { processes.proceed() }).await,
+            Request::Export => layer::export(disk.upper_layer()?, stream).await,
+            Request::Import { except } => {
+                let outcome = layer::import(stream, except.as_deref().map(Path::new)).await;
+                reply(stream, outcome).await
+            }
+            Request::Exec(exec) => executions.run(processes, exec, stream).await,
+            Request::Attach(pid) => match executions.find(pid).map(|execution| execution.listen()) {
+                Ok(listener) => {
+                    reply(stream, Ok(())).await?;
+                    listener.tell(stream).await
+                }
+                Err(error) => reply::<()>(stream, Err(error)).await,
+            },
+            Request::Feed { pid, closes } => {
+                let outcome = async { executions.find(pid)?.feed(stream, closes).await }.await;
+                reply(stream, outcome).await
+            }
+            Request::Signal { pid, number } => {
+                reply(stream, executions.find(pid).and_then(|found| found.signal(number))).await
+            }
+            Request::Resize { pid, window } => {
+                reply(stream, executions.find(pid).and_then(|found| found.resize(window))).await
+            }
+            Request::Commands => send_list(stream, executions.list()).await,
+            Request::AwaitCommands => confirm(stream, executions.until_none_runs()).await,
+            Request::ReadFile(path) => files::read(Path::new(&path), stream).await,
+            Request::WriteFile { path, user, mode } => {
+                let outcome = files::write(processes, Path::new(&path), &user, mode, stream).await;
+                reply(stream, outcome.step(&format!("write {path}"))).await
+            }
+            Request::RemoveFile(path) => {
+                processes.until_proceeding().await;
+                reply(stream, files::remove(Path::new(&path)).step(&format!("remove {path}"))).await
+            }
+        }
+    }
+}
+
+async fn send(stream: &mut Stream, message: impl Serialize) -> io::Result<()> {
+    stream.write_all(&message::encode(&message)?).await
+}
+
+async fn confirm(stream: &mut Stream, work: impl Future<Output = ()>) -> io::Result<()> {
+    work.await;
+    send(stream, ()).await
+}
+
+/// A refusable reply.
+pub async fn reply<T: Serialize>(stream: &mut Stream, outcome: io::Result<T>) -> io::Result<()> {
+    let refusal = |error: io::Error| match error.kind() {
+        io::ErrorKind::NotFound => Refusal::NotFound(error.to_string()),
+        io::ErrorKind::StorageFull => Refusal::DiskFull,
+        _ => Refusal::Invalid(error.to_string()),
+    };
+    send(stream, outcome.map_err(refusal)).await
+}
+
+pub async fn send_list<T: Serialize>(stream: &mut Stream, items: impl IntoIterator<Item = T>) -> io::Result<()> {
+    for item in items.into_iter().map(Some).chain([None]) {
+        send(stream, item).await?;
+    }
+    Ok(())
+}
