@@ -1,0 +1,126 @@
+//! The `base` template: a Debian root, made by mmdebstrap.
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{fs, io};
+
+use serde::Deserialize;
+
+use crate::apt::{self, Mirror};
+use crate::{Progress, tool};
+
+const RECIPE: &str = include_str!("../base.toml");
+/// On a machine that is not Debian. mmdebstrap then chooses the mirror.
+const DEFAULT_SUITE: &str = "trixie";
+
+const OPTIONS: [&str; 8] = [
+    "--variant=essential",
+    // As root this only gives it a mount namespace, so that an interrupted build leaves no mount.
+    "--mode=unshare",
+    "--format=tar",
+    "--dpkgopt=path-exclude=/usr/share/doc/*",
+    "--dpkgopt=path-include=/usr/share/doc/*/copyright",
+    "--dpkgopt=path-exclude=/usr/share/man/*",
+    "--dpkgopt=path-exclude=/usr/share/locale/*",
+    // mmdebstrap copies these from the host, and a mirror's address may hold a password.
+    r#"--customize-hook=rm -f "$1/etc/resolv.conf" "$1/etc/hostname" "$1/etc/apt/sources.list" "$1"/etc/apt/apt.conf.d/99*"#,
+];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Recipe {
+    packages: Vec<String>,
+}
+
+/// The name to cache the built tar under. It changes with the recipe.
+pub fn file_name() -> String {
+    format!("base-{}.tar", &blake3::hash(format!("{RECIPE}{OPTIONS:?}").as_bytes()).to_hex()[..12])
+}
+
+/// Builds the root as a tar in the empty folder `scratch`, and returns its path.
+pub fn build(scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
+    if let Some(lack) = missing_prerequisite() {
+        return Err(io::Error::other(lack));
+    }
+    let recipe: Recipe = toml::from_str(RECIPE).map_err(io::Error::other)?;
+    let mirror = Mirror::configured();
+    // It runs under other user ids, which may not be allowed into this account's folders.
+    let shared = tempfile::TempDir::with_prefix_in("hearth-mmdebstrap-", "/tmp")?;
+    let mut command = Command::new("mmdebstrap");
+    if let Some(mirror) = mirror.as_ref().filter(|_| !tool::is_on_path("mmdebstrap")) {
+        progress("fetching mmdebstrap");
+        let root = mirror.unpack(&mirror.suite, "mmdebstrap", &scratch.join("mmdebstrap"))?;
+        for program in fs::read_dir(root.join("usr/bin"))? {
+            let program = program?;
+            fs::copy(program.path(), shared.path().join(program.file_name()))?;
+        }
+        fs::set_permissions(&shared, Permissions::from_mode(0o755))?;
+        command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", shared.path().display()));
+    }
+    let tar = scratch.join("base.tar");
+    command.current_dir("/").env_remove("TMPDIR");
+    command.args(OPTIONS).arg(format!("--include={}", recipe.packages.join(",")));
+    command.args(apt::proxy_settings().iter().map(|setting| format!("--aptopt={setting}")));
+    command.arg(mirror.as_ref().map_or(DEFAULT_SUITE, |mirror| &mirror.suite)).arg(&tar);
+    command.args(mirror.map(|mirror| mirror.uri));
+    let is_step = |text: &&str| text.ends_with("...");
+    tool::run(command, |line| line.strip_prefix("I: ").filter(is_step).into_iter().for_each(progress))?;
+    Ok(tar)
+}
+
+/// What only an administrator can supply, with the commands that do.
+pub fn missing_prerequisite() -> Option<String> {
+    if !tool::is_on_path("apt-get") {
+        return Some(
+            "the `base` template is built with apt, which this machine lacks; run `hearth setup` on Debian or \
+                     Ubuntu, and copy its cache folder here"
+                .into(),
+        );
+    }
+    let is_root = rustix::process::geteuid().is_root();
+    let has_interpreters =
+        || tool::lines("perl", &["-MPod::Usage", "-e1"]).is_ok() && Path::new("/usr/bin/python3").exists();
+    let lacks = [
+        ("mmdebstrap", !(tool::is_on_path("mmdebstrap") || (Mirror::configured().is_some() && has_interpreters()))),
+        ("debian-archive-keyring", !Path::new(apt::KEYRING).exists()),
+        ("uidmap", !is_root && !tool::is_on_path("newuidmap")),
+    ];
+    let packages: Vec<_> = lacks.iter().filter(|(_, lacking)| *lacking).map(|(package, _)| *package).collect();
+    let mut commands = Vec::new();
+    if !packages.is_empty() {
+        commands.push(format!("apt-get install -y {}", packages.join(" ")));
+    }
+    if !is_root && let Some(user) = tool::lines("id", &["-un"]).ok().and_then(|lines| lines.into_iter().next()) {
+        let tables = ["/etc/subuid", "/etc/subgid"].map(|path| fs::read_to_string(path).unwrap_or_default());
+        commands.extend(subordinate_ids_command(&user, &tables));
+    }
+    let sudo = if is_root { "" } else { "sudo " };
+    let commands: String = commands.iter().map(|command| format!("\n    {sudo}{command}")).collect();
+    (!commands.is_empty()).then(|| format!("building the `base` template needs this to be run once:{commands}"))
+}
+
+/// Installing packages needs more than one user id. Offers a range that nobody has yet.
+fn subordinate_ids_command(user: &str, tables: &[String; 2]) -> Option<String> {
+    if tables.iter().all(|table| table.lines().any(|line| line.split(':').next() == Some(user))) {
+        return None;
+    }
+    let end = |line: &str| line.split(':').skip(1).map(|number| number.parse::<u64>().ok()).sum::<Option<u64>>();
+    let first = tables.iter().flat_map(|table| table.lines().filter_map(end)).fold(100_000, u64::max);
+    let range = format!("{first}-{}", first + 65_535);
+    Some(format!("usermod --add-subuids {range} --add-subgids {range} {user}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_user_without_subordinate_ids_is_offered_a_free_range() {
+        let tables = ["first:100000:65536\n".to_owned(), "first:100000:65536\n".to_owned()];
+        assert_eq!(subordinate_ids_command("first", &tables), None);
+        let command = subordinate_ids_command("second", &tables).unwrap();
+        assert_eq!(command, "usermod --add-subuids 165536-231071 --add-subgids 165536-231071 second");
+    }
+}

@@ -1,0 +1,16 @@
+//! The folders that `hearth new` writes, compiled in.
+
+pub struct Starter {
+    pub kind: &'static str,
+    /// Each file's name and content.
+    pub files: &'static [(&'static str, &'static str)],
+}
+
+macro_rules! starter {
+    ($kind:literal: $($file:literal),+) => {
+        Starter { kind: $kind, files: &[$(($file, include_str!(concat!("../starters/", $kind, "/", $file)))),+] }
+    };
+}
+
+pub const STARTERS: &[Starter] =
+    &[starter!("python": "main.py", "hearth.toml", ".gitignore"), starter!("shell": "run.sh", "hearth.toml")];
