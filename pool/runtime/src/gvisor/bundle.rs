@@ -1,0 +1,80 @@
+//! The OCI bundle of a sandbox.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use rustix::fs::{CWD, FileType, Mode};
+use serde_json::{Value, json};
+
+use crate::Spec;
+
+const MAX_PROCESSES: u32 = 1024;
+const MAX_OPEN_FILES: u32 = 16_384;
+
+/// The guest's. It keeps only some of them for user code.
+const CAPABILITIES: [&str; 12] = [
+    "CAP_AUDIT_WRITE",
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_FSETID",
+    "CAP_KILL",
+    "CAP_NET_BIND_SERVICE",
+    "CAP_SETGID",
+    "CAP_SETPCAP",
+    "CAP_SETUID",
+    "CAP_SYS_ADMIN",
+    "CAP_SYS_CHROOT",
+];
+
+pub fn write(folder: &Path, spec: &Spec, guest: &Path) -> io::Result<()> {
+    let layers: Vec<String> = (0..spec.layers.len()).map(|number| format!("/layer{number}")).collect();
+    let init = folder.join("init");
+    let mount_points = ["/dev", "/disk", "/link", "/proc", "/root", "/sys", "/tmp"].into_iter();
+    for mount_point in mount_points.chain(layers.iter().map(String::as_str)) {
+        fs::create_dir_all(init.join(&mount_point[1..]))?;
+    }
+    fs::set_permissions(&init, Permissions::from_mode(0o755))?;
+    fs::hard_link(guest, init.join("guest")).or_else(|_| fs::copy(guest, init.join("guest")).map(drop))?;
+    for name in ["disk", "link"] {
+        fs::create_dir(folder.join(name))?;
+    }
+    for name in ["doorbell", "console"] {
+        rustix::fs::mknodat(CWD, folder.join(name), FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+    }
+    fs::write(folder.join("config.json"), config(folder, spec, &layers).to_string())
+}
+
+fn config(folder: &Path, spec: &Spec, layers: &[String]) -> Value {
+    let bind = |source: &Path, destination: &str, access: &str| json!({"type": "bind", "source": source.to_string_lossy(), "destination": destination, "options": [access]});
+    let limit = |kind: &str, value: u32| json!({"type": kind, "soft": value, "hard": value});
+    let disk = folder.join("disk");
+    let mut mounts = vec![bind(&folder.join("link"), "/link", "ro"), bind(&disk, "/disk", "rw")];
+    mounts.extend(spec.layers.iter().zip(layers).map(|(source, destination)| bind(source, destination, "ro")));
+    let arguments = [&["/guest".to_owned(), "gvisor".to_owned()], layers].concat();
+    json!({
+        "ociVersion": "1.0.2",
+        "hostname": "sandbox",
+        "root": {"path": "init", "readonly": true},
+        "mounts": mounts,
+        "process": {
+            "args": arguments,
+            "cwd": "/",
+            "user": {"uid": 0, "gid": 0},
+            "capabilities": {"bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES},
+            "rlimits": [limit("RLIMIT_NPROC", MAX_PROCESSES), limit("RLIMIT_NOFILE", MAX_OPEN_FILES)],
+        },
+        // A tmpfs whose pages lie in a file on the host: it has a size, is captured, and does not count as memory.
+        "annotations": {
+            "dev.gvisor.spec.mount.disk.source": disk.to_string_lossy(),
+            "dev.gvisor.spec.mount.disk.type": "tmpfs",
+            "dev.gvisor.spec.mount.disk.share": "container",
+            "dev.gvisor.spec.mount.disk.options": format!("rw,size={}", spec.limits.disk_bytes),
+        },
+        "linux": {
+            "namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}],
+        },
+    })
+}

@@ -1,0 +1,132 @@
+//! What all sandboxes of one host share.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use hearth_runtime::{Instance, Runtime};
+use tokio::runtime::Handle;
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::budget::Budget;
+
+/// A layer or an image on disk, which stays there for as long as this is held.
+pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
+
+pub struct Host {
+    pub(crate) runtime: Box<dyn Runtime>,
+    pub(crate) node: String,
+    /// A start is bound by CPU, so more of them at once only makes each slower.
+    pub(crate) start_slots: Semaphore,
+    pub(crate) budget: Budget,
+    refill_turns: Semaphore,
+    /// Starts that a request waits for.
+    urgent_starts: watch::Sender<usize>,
+    pub(crate) closing: CancellationToken,
+    tasks: TaskTracker,
+    executor: Handle,
+}
+
+impl Host {
+    /// The sandboxes' tasks will run on the current tokio runtime, whichever thread asks for them. `memory` is for all
+    /// sandboxes together, and defaults to 80% of what there is.
+    pub fn open(runtime: Box<dyn Runtime>, node: String, memory: Option<u64>) -> Arc<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Arc::new(Self {
+            budget: Budget::new(memory.unwrap_or_else(|| runtime.available_memory() / 10 * 8)),
+            refill_turns: Semaphore::new(cores.div_ceil(2)),
+            urgent_starts: watch::Sender::new(0),
+            runtime,
+            node,
+            start_slots: Semaphore::new(cores + 1),
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            executor: Handle::current(),
+        })
+    }
+
+    /// Finds what an earlier server left, by id, and clears all that `is_wanted` does not name. Call it before any start.
+    pub async fn sweep(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Result<HashMap<String, Box<dyn Instance>>, hearth_runtime::Error> {
+        let mut wanted = HashMap::new();
+        for orphan in self.runtime.adopt().await? {
+            let sandbox = orphan.identity().id.clone();
+            if is_wanted(&sandbox) {
+                wanted.insert(sandbox, orphan);
+                continue;
+            }
+            match orphan.destroy().await {
+                Ok(()) => tracing::info!(sandbox, "cleared a sandbox that an earlier server left"),
+                Err(error) => tracing::warn!(sandbox, "a sandbox that an earlier server left remains: {error}"),
+            }
+        }
+        Ok(wanted)
+    }
+
+    pub fn runtime(&self) -> &dyn Runtime {
+        &*self.runtime
+    }
+
+    /// The memory that sandboxes hold, and the most that they may.
+    pub fn memory(&self) -> (u64, u64) {
+        (self.budget.used(), self.budget.limit)
+    }
+
+    /// Refills take at most half the cores, and none begins while a request waits for a start.
+    pub(crate) async fn refill_turn(&self) -> Turn<'_> {
+        let permit = self.refill_turns.acquire().await.ok();
+        let _ = self.urgent_starts.subscribe().wait_for(|&count| count == 0).await;
+        Turn::Refill { _permit: permit }
+    }
+
+    pub(crate) fn urgent_turn(&self) -> Turn<'_> {
+        self.urgent_starts.send_modify(|count| *count += 1);
+        Turn::Urgent(self)
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_cancelled()
+    }
+
+    pub(crate) fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        self.tasks.spawn_on(task, &self.executor)
+    }
+
+    /// For work that a caller's runtime begins and this one may finish, after the other has shut down.
+    pub(crate) fn with_own_timers<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        let (executor, mut work) = (self.executor.clone(), Box::pin(work));
+        std::future::poll_fn(move |cx| {
+            let _inside = executor.enter();
+            work.as_mut().poll(cx)
+        })
+    }
+
+    /// Refuses new sandboxes, destroys all that exist but the kept ones, which are left frozen, and returns when that is
+    /// done.
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}
+
+/// Held for as long as a pool's start takes.
+pub(crate) enum Turn<'a> {
+    Refill { _permit: Option<SemaphorePermit<'a>> },
+    Urgent(&'a Host),
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        if let Turn::Urgent(host) = self {
+            host.urgent_starts.send_modify(|count| *count -= 1);
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! The sandboxes of one host: how one is started, captured and ended, and the warm pools that lend them to requests.
+//!
+//! Every future here may be dropped at any point. Slow steps run in the task that owns the sandbox.
+
+mod budget;
+mod host;
+mod launch;
+mod pool;
+mod resident;
+mod sandbox;
+
+pub use hearth_link::message::{Channel, Program};
+pub use host::{Host, Pinned};
+pub use launch::{Blueprint, Name, Origin, Protocol, StartError};
+pub use pool::{Census, Inquiry, Lease, LeaseError, Pool, Reply, Rules, Source, Start};
+pub use resident::Resident;
+pub use sandbox::{
+    Body, End, Events, FILES, Found, Hint, LogSink, Sandbox, SendError, Unheard, WorkError, format_size,
+};
