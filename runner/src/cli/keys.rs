@@ -1,0 +1,83 @@
+//! `hearth org` and `hearth key`.
+
+use reqwest::Method;
+use serde_json::{Value, json};
+
+use super::client::{Client, encoded};
+use super::output::{Format, columns, plain};
+use crate::setup::progress;
+
+#[derive(clap::Subcommand)]
+pub enum OrgCommand {
+    /// Make an org, and print its first key
+    Create {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the orgs
+    #[command(visible_alias = "ls")]
+    List(Format),
+}
+
+#[derive(clap::Args)]
+pub struct Keys {
+    /// For the operator: another org's keys
+    #[arg(long, global = true)]
+    org: Option<String>,
+    #[command(subcommand)]
+    command: KeyCommand,
+}
+
+#[derive(clap::Subcommand)]
+enum KeyCommand {
+    /// Make a key, and print it
+    Create {
+        /// What it is for
+        #[arg(long)]
+        name: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the keys' ids and names
+    #[command(visible_alias = "ls")]
+    List(Format),
+    /// Make a key stop working
+    #[command(visible_alias = "rm")]
+    Revoke { id: String },
+}
+
+fn show_key(created: &Value, format: Format) -> anyhow::Result<()> {
+    progress("keep this key: it is not shown again");
+    format.show(created, || format!("{}\n", plain(&created["api_key"])))
+}
+
+impl OrgCommand {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        match self {
+            Self::Create { name, format } => show_key(&client.post("/v1/orgs", &json!({"name": name})).await?, format),
+            Self::List(format) => {
+                let list = client.get("/v1/orgs").await?;
+                format.show(&list, || columns(&list, ["name"]))
+            }
+        }
+    }
+}
+
+impl Keys {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let org = self.org.map(|org| format!("?org={}", encoded(&org))).unwrap_or_default();
+        match self.command {
+            KeyCommand::Create { name, format } => {
+                show_key(&client.post(&format!("/v1/keys{org}"), &json!({"name": name})).await?, format)
+            }
+            KeyCommand::List(format) => {
+                let list = client.get(&format!("/v1/keys{org}")).await?;
+                format.show(&list, || columns(&list, ["id", "name", "operator", "created_at"]))
+            }
+            KeyCommand::Revoke { id } => {
+                client.json(client.request(Method::DELETE, &format!("/v1/keys/{}{org}", encoded(&id)))).await
+            }
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The command line. Results go to stdout, and progress to stderr.
+
+mod client;
+mod copy;
+mod deploy;
+mod doctor;
+mod exec;
+mod function;
+mod invoke;
+mod keys;
+mod listing;
+mod logs;
+mod new;
+mod output;
+mod sandbox;
+mod serve;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use self::client::Client;
+use crate::config::{ServerFlags, check_name};
+use crate::data_dir::DataDir;
+
+/// Runs HTTP functions in sandboxes that are restored from snapshots.
+#[derive(Parser)]
+#[command(name = "hearth", version, after_help = AFTER_HELP)]
+struct Cli {
+    /// Where the server keeps everything [default: $HEARTH_DATA_DIR, else ~/.local/share/hearth, or /var/lib/hearth for root]
+    #[arg(long, global = true, value_name = "DIR")]
+    data_dir: Option<PathBuf>,
+    #[command(subcommand)]
+    command: Command,
+}
+
+const AFTER_HELP: &str = "To begin:
+  hearth new python app && hearth up app
+
+Commands reach the server through the socket in its data dir, or at HEARTH_URL with HEARTH_API_KEY.";
+
+#[derive(Subcommand)]
+enum Command {
+    /// Get what is missing, serve, deploy a folder, call it once, and keep serving
+    Up {
+        #[command(flatten)]
+        folder: deploy::Folder,
+        #[command(flatten)]
+        flags: ServerFlags,
+    },
+    /// Run the server
+    Serve(ServerFlags),
+    /// Get the runtime and the base template
+    Setup(serve::Setup),
+    /// Say what works on this machine, and how to mend what does not
+    Doctor(output::Format),
+    /// Write a starter into a new folder
+    New(new::New),
+    /// Deploy a folder as a function; returns once the new version answers requests
+    Deploy {
+        #[command(flatten)]
+        folder: deploy::Folder,
+        /// Only list the files that would be uploaded
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        format: output::Format,
+    },
+    /// Call a function, and print its response
+    Invoke(invoke::Invoke),
+    /// Show what a function has printed
+    Logs(logs::Logs),
+    /// List, show, roll back or remove functions
+    #[command(subcommand)]
+    Function(function::Command),
+    /// Make, use, save and fork sandboxes and sessions
+    #[command(subcommand)]
+    Sandbox(sandbox::Command),
+    /// List or delete snapshots
+    #[command(subcommand)]
+    Snapshot(sandbox::SnapshotCommand),
+    /// Make or list orgs
+    #[command(subcommand)]
+    Org(keys::OrgCommand),
+    /// Make, list or revoke keys
+    Key(keys::Keys),
+}
+
+fn function_name(text: &str) -> Result<String, String> {
+    check_name(text).map(|()| text.into())
+}
+
+pub fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(run(cli));
+        // An interrupted download or build is not waited for.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(ref error) if let Some(exec::Exited(code)) = error.downcast_ref() => ExitCode::from(*code),
+        Err(error) => {
+            crate::setup::progress(&output::harmless(&format!("hearth: {error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(cli: Cli) -> anyhow::Result<()> {
+    let data = || DataDir::locate(cli.data_dir.clone());
+    let client = || Client::from_environment(data, cli.data_dir.is_some());
+    match cli.command {
+        Command::Up { folder, flags } => serve::serve(data()?, flags, Some(folder)).await,
+        Command::Serve(flags) => serve::serve(data()?, flags, None).await,
+        Command::Setup(setup) => setup.run().await,
+        Command::Doctor(format) => doctor::run(client(), format).await,
+        Command::New(new) => new.run(),
+        Command::Deploy { folder, dry_run: true, format } => deploy::list(folder, format),
+        Command::Deploy { folder, dry_run: false, format } => deploy::run(&client()?, folder, format).await,
+        Command::Invoke(invoke) => invoke.run(&client()?).await,
+        Command::Logs(logs) => logs.run(&client()?).await,
+        Command::Function(command) => command.run(&client()?).await,
+        Command::Sandbox(command) => command.run(&client()?).await,
+        Command::Snapshot(command) => command.run(&client()?).await,
+        Command::Org(command) => command.run(&client()?).await,
+        Command::Key(keys) => keys.run(&client()?).await,
+    }
+}

@@ -1,0 +1,47 @@
+//! `hearth new`.
+
+use std::fs;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use clap::builder::PossibleValuesParser;
+use hearth_templates::starters::STARTERS;
+
+use super::output::print;
+use crate::config::{check_name, name_from_folder};
+
+#[derive(clap::Args)]
+pub struct New {
+    #[arg(value_parser = PossibleValuesParser::new(STARTERS.iter().map(|starter| starter.kind)))]
+    kind: String,
+    /// The folder to write; its name becomes the function's
+    #[arg(value_name = "DIR")]
+    path: PathBuf,
+}
+
+impl New {
+    pub fn run(self) -> anyhow::Result<()> {
+        let files = STARTERS.iter().filter(|starter| starter.kind == self.kind).flat_map(|starter| starter.files);
+        let exists = |name: &str| self.path.join(name).symlink_metadata().is_ok();
+        // A fresh repository often has its own.
+        let files: Vec<_> = files.filter(|(name, _)| *name != ".gitignore" || !exists(name)).collect();
+        if let Some((name, _)) = files.iter().find(|(name, _)| exists(name)) {
+            bail!("{} exists, so nothing was written; choose another folder", self.path.join(name).display());
+        }
+        fs::create_dir_all(&self.path).with_context(|| format!("cannot make {}", self.path.display()))?;
+        for (name, content) in files {
+            let path = self.path.join(name);
+            let mode = if content.starts_with("#!") { 0o777 } else { 0o666 };
+            let file = fs::File::options().write(true).create_new(true).mode(mode).open(&path);
+            file.and_then(|mut file| file.write_all(content.as_bytes()))
+                .with_context(|| format!("cannot write {}", path.display()))?;
+        }
+        let folder = self.path.canonicalize()?.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let name = if check_name(&name_from_folder(&folder)).is_ok() { "" } else { " --name hello" };
+        let path = shlex::try_quote(&self.path.to_string_lossy())?.into_owned();
+        let lead = if self.path.to_string_lossy().starts_with('-') { "./" } else { "" };
+        print(format!("Wrote a {} function. Run it with:\n\n    hearth up {lead}{path}{name}\n", self.kind))
+    }
+}

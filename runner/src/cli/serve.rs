@@ -1,0 +1,121 @@
+//! `hearth serve`, `hearth up` and `hearth setup`.
+
+use std::io::IsTerminal;
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::Context;
+use reqwest::Method;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::prelude::*;
+
+use super::client::Client;
+use super::deploy::{Checked, Folder};
+use super::output::{harmless, print};
+use crate::config::{RuntimeChoice, ServerFlags, ServerSettings};
+use crate::data_dir::DataDir;
+use crate::server::{Server, StopSignals};
+use crate::setup::{CacheDir, progress, runsc};
+
+/// Of the first response, in `up`.
+const MAX_SHOWN: usize = 500;
+
+#[derive(clap::Args)]
+pub struct Setup {
+    /// The runtime to get [default: auto]
+    #[arg(long, value_enum, env = "HEARTH_RUNTIME")]
+    runtime: Option<RuntimeChoice>,
+}
+
+impl Setup {
+    pub async fn run(self) -> anyhow::Result<()> {
+        RuntimeChoice::check(self.runtime)?;
+        let cache = CacheDir::locate()?;
+        let report = crate::blocking(move || {
+            let (runsc, base) = (cache.ensure_runsc()?, cache.ensure_base()?);
+            anyhow::Ok(format!(
+                "runsc {}: {}\nbase template: {}\n",
+                runsc::check(&runsc)?,
+                runsc.display(),
+                base.display()
+            ))
+        });
+        print(report.await?)
+    }
+}
+
+/// With a folder, this is `up`.
+pub async fn serve(data: DataDir, flags: ServerFlags, folder: Option<Folder>) -> anyhow::Result<()> {
+    let (settings, folder) = (ServerSettings::load(flags)?, folder.map(Folder::check).transpose()?);
+    start_tracing()?;
+    let mut signals = StopSignals::listen()?;
+    let server = tokio::select! {
+        server = Server::start(data, settings) => server?,
+        () = signals.next() => return Ok(()),
+    };
+    let failure = async {
+        match &folder {
+            Some(folder) if let Err(error) = deploy_and_call(&server, folder).await => error,
+            _ => std::future::pending().await,
+        }
+    };
+    let outcome = tokio::select! {
+        error = failure => Err(error),
+        () = signals.next() => Ok(()),
+    };
+    server.stop(&mut signals).await;
+    outcome
+}
+
+async fn deploy_and_call(server: &Server, folder: &Checked) -> anyhow::Result<()> {
+    let client = Client::local(&server.data, None)?;
+    let deployed = folder.deploy(&client).await?;
+    let target = format!("/fn/{}/", folder.name);
+    let began = std::time::Instant::now();
+    let mut response = client.send(client.request(Method::GET, &target)).await?;
+    let start = response.headers().get("hearth-start").and_then(|start| start.to_str().ok()).unwrap_or_default();
+    progress(&format!(
+        "GET {target} answered {} in {:.1?} (Hearth-Start: {start})",
+        response.status(),
+        began.elapsed()
+    ));
+    // The response may be a stream without an end.
+    let mut shown = Vec::new();
+    let read = async {
+        while shown.len() <= MAX_SHOWN
+            && let Ok(Some(piece)) = response.chunk().await
+        {
+            shown.extend_from_slice(&piece);
+        }
+    };
+    let _ = tokio::time::timeout(std::time::Duration::from_secs(1), read).await;
+    drop(response);
+    progress(harmless(&String::from_utf8_lossy(&shown[..shown.len().min(MAX_SHOWN)])).trim_end());
+
+    let key_file = shlex::try_quote(&server.data.api_key().to_string_lossy())?.into_owned();
+    let key = if deployed["settings"]["public"] == true {
+        String::new()
+    } else {
+        format!("-H \"Authorization: Bearer $(cat {key_file})\" ")
+    };
+    let address = match server.listeners.front {
+        any if any.ip().is_unspecified() => SocketAddr::from((Ipv4Addr::LOCALHOST, any.port())),
+        address => address,
+    };
+    progress("\nServing until Ctrl-C. Call it with:\n");
+    let _ = print(format!("curl {key}{}://{address}{target}\n", server.listeners.scheme));
+    Ok(())
+}
+
+fn start_tracing() -> anyhow::Result<()> {
+    let level = std::env::var("HEARTH_LOG")
+        .ok()
+        .filter(|level| !level.is_empty())
+        .map_or(Ok(Level::INFO), |level| level.parse());
+    let level = level.ok().context("HEARTH_LOG must be error, warn, info or debug")?;
+    // The libraries' own reports of a caller's bad request would let anyone fill the log.
+    let filter = Targets::new().with_target("hearth", level).with_target("actix_server", Level::ERROR);
+    let is_coloured = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(is_coloured);
+    Ok(tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(filter).try_init()?)
+}

@@ -1,0 +1,303 @@
+//! The server's settings. A flag beats an environment variable, which beats the file.
+
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use ipnet::IpNet;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use super::text::{Mistake, Text};
+use super::values::Size;
+
+const NOT_BUILT: &[&str] = &["gateway", "master_key_file"];
+
+#[derive(Debug, Default, clap::Args)]
+pub struct ServerFlags {
+    /// A TOML file of server settings [env: HEARTH_CONFIG]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// Where functions and /v1 are served [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<String>,
+    /// Where /metrics is served [default: 127.0.0.1:8081]
+    #[arg(long, value_name = "ADDR")]
+    pub admin_listen: Option<String>,
+    /// What isolates sandboxes [default: auto]
+    #[arg(long, value_enum)]
+    pub runtime: Option<RuntimeChoice>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum RuntimeChoice {
+    Auto,
+    Gvisor,
+    #[value(hide = true)]
+    Firecracker,
+}
+
+impl RuntimeChoice {
+    pub fn check(choice: Option<Self>) -> Result<(), Mistake> {
+        match choice {
+            Some(Self::Firecracker) => {
+                Err(Mistake("the runtime `firecracker` is not built yet; use `gvisor` or `auto`".into()))
+            }
+            Some(Self::Auto | Self::Gvisor) | None => Ok(()),
+        }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File {
+    runtime: Option<RuntimeChoice>,
+    database: Option<PostgresUrl>,
+    listen: Option<String>,
+    admin_listen: Option<String>,
+    domain: Option<Domain>,
+    trusted_proxies: Option<Ranges>,
+    #[serde(default)]
+    tls: TlsTable,
+    #[serde(default)]
+    store: StoreTable,
+    #[serde(default)]
+    limits: LimitsTable,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [tls] table")]
+struct TlsTable {
+    cert: Option<PathBuf>,
+    key: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [limits] table")]
+struct LimitsTable {
+    body: Option<Size<1024>>,
+    memory: Option<Size<{ 64 << 20 }>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [store] table")]
+struct StoreTable {
+    url: Option<Bucket>,
+    endpoint: Option<String>,
+    cache: Option<Size<0>>,
+}
+
+#[derive(Debug, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Bucket {
+    pub name: String,
+    pub prefix: String,
+}
+
+impl TryFrom<String> for Bucket {
+    type Error = &'static str;
+
+    fn try_from(url: String) -> Result<Self, Self::Error> {
+        let place = url.trim().strip_prefix("s3://").map(|place| place.split_once('/').unwrap_or((place, "")));
+        let (name, prefix) = place
+            .filter(|(name, _)| !name.is_empty() && !name.contains(['@', ':']))
+            .ok_or("`store.url` is s3://BUCKET or s3://BUCKET/PREFIX; a server's address goes in `store.endpoint`")?;
+        Ok(Self { name: name.into(), prefix: prefix.trim_matches('/').into() })
+    }
+}
+
+impl std::fmt::Display for Bucket {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "s3://{}/{}", self.name, self.prefix)
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct StoreSettings {
+    /// Without one, the store is a folder in the data dir.
+    pub bucket: Option<Bucket>,
+    pub endpoint: Option<String>,
+    /// For unpacked snapshots.
+    pub cache_bytes: u64,
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct Domain(String);
+
+impl TryFrom<String> for Domain {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let domain = text.trim().trim_end_matches('.').to_ascii_lowercase();
+        let is_label =
+            |label: &str| !label.is_empty() && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        let is_name = domain.split('.').all(is_label) && domain.contains(|c: char| c.is_ascii_alphabetic());
+        is_name
+            .then_some(Self(domain))
+            .ok_or("`domain` is a bare host name, such as \"fn.example.com\", with no scheme, port or `*`")
+    }
+}
+
+/// A list, or one text with commas, as a variable must have it.
+#[derive(Deserialize)]
+#[serde(try_from = "toml::Value")]
+struct Ranges(Vec<IpNet>);
+
+impl TryFrom<toml::Value> for Ranges {
+    type Error = String;
+
+    fn try_from(value: toml::Value) -> Result<Self, String> {
+        let text = value.clone().try_into::<Vec<String>>().map(|list| list.join(",")).or_else(|_| value.try_into());
+        let text: String = text.map_err(|_| "this is a list of addresses, such as [\"10.0.0.0/8\"]")?;
+        let range = |text: &str| {
+            let range = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
+            range.ok_or_else(|| format!("{text:?} is not an address or a range, such as \"10.0.0.0/8\""))
+        };
+        text.split(',').map(str::trim).filter(|text| !text.is_empty()).map(range).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+struct PostgresUrl(String);
+
+impl TryFrom<String> for PostgresUrl {
+    type Error = &'static str;
+
+    fn try_from(url: String) -> Result<Self, Self::Error> {
+        let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
+        is_postgres
+            .then_some(Self(url))
+            .ok_or("`database` is a postgres:// URL; leave it out for SQLite in the data dir")
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct ServerSettings {
+    pub database: Option<String>,
+    pub listen: String,
+    pub admin_listen: String,
+    pub tls: Option<TlsFiles>,
+    pub door: Door,
+    pub store: StoreSettings,
+    /// For all sandboxes together.
+    pub memory: Option<u64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct TlsFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+/// How the front door reads requests.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Door {
+    /// In lower case.
+    pub domain: String,
+    pub trusted_proxies: Vec<IpNet>,
+    pub max_body: u64,
+}
+
+/// The `HEARTH_` variables, which are used up as they are read.
+struct Variables(Vec<(String, String)>);
+
+impl Variables {
+    fn name(key: &str) -> String {
+        format!("HEARTH_{}", key.to_uppercase().replace('.', "__"))
+    }
+
+    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Mistake> {
+        let name = Self::name(key);
+        let Some((_, text)) = self.0.extract_if(.., |(found, _)| *found == name).last() else { return Ok(None) };
+        let value = T::deserialize(toml::Value::String(text));
+        value.map(Some).map_err(|error| Mistake(format!("{name}: {}", error.message())))
+    }
+
+    /// Names without `__` may be anyone's: Kubernetes sets `HEARTH_PORT` for a service called hearth.
+    fn refuse_the_rest(self) -> Result<(), Mistake> {
+        for (name, _) in self.0 {
+            let sets = |key: &&&str| {
+                name.strip_prefix(&Self::name(key)).is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
+            };
+            if let Some(key) = NOT_BUILT.iter().find(sets) {
+                return Err(Mistake(format!("{name}: `{key}` is not built yet; unset it")));
+            } else if let Some((table, key)) = name
+                .rsplit_once('_')
+                .filter(|(table, _)| ["HEARTH_LIMITS", "HEARTH_STORE", "HEARTH_TLS"].contains(table))
+            {
+                return Err(Mistake(format!(
+                    "{name} is not a setting; a table's key takes two underscores: {table}__{key}"
+                )));
+            } else if name.contains("__") {
+                return Err(Mistake(format!("{name} is not a setting; unset it")));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl ServerSettings {
+    pub fn load(flags: ServerFlags) -> Result<Self, Mistake> {
+        let variables =
+            std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+        Self::from_sources(flags, variables)
+    }
+
+    pub(super) fn from_sources(
+        flags: ServerFlags,
+        variables: impl Iterator<Item = (String, String)>,
+    ) -> Result<Self, Mistake> {
+        let mut env =
+            Variables(variables.filter(|(name, value)| name.starts_with("HEARTH_") && !value.is_empty()).collect());
+        let config = flags.config.or(env.take("config")?);
+        let file: File =
+            config.as_ref().map_or(Ok(File::default()), |path| Text::require(path)?.parse_toml(NOT_BUILT))?;
+        let beside_config =
+            |path: PathBuf| config.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path);
+        let cert = env.take("tls.cert")?.or(file.tls.cert.map(beside_config));
+        let tls = match (cert, env.take("tls.key")?.or(file.tls.key.map(beside_config))) {
+            (Some(cert), Some(key)) => Some(TlsFiles { cert, key }),
+            (None, None) => None,
+            _ => return Err(Mistake("HTTPS needs both `tls.cert` and `tls.key`; they may name one file".into())),
+        };
+        let store = StoreSettings {
+            bucket: env.take("store.url")?.or(file.store.url),
+            endpoint: env.take("store.endpoint")?.or(file.store.endpoint),
+            cache_bytes: env.take("store.cache")?.or(file.store.cache).map_or(10 << 30, |size| size.0),
+        };
+        if store
+            .endpoint
+            .as_ref()
+            .is_some_and(|url| store.bucket.is_none() || !(url.starts_with("http://") || url.starts_with("https://")))
+        {
+            return Err(Mistake(
+                "`store.endpoint` is an http:// or https:// URL, and needs `store.url` beside it".into(),
+            ));
+        }
+        RuntimeChoice::check(flags.runtime.or(env.take("runtime")?).or(file.runtime))?;
+        let settings = Self {
+            database: env.take("database")?.or(file.database).map(|url| url.0),
+            listen: flags.listen.or(env.take("listen")?).or(file.listen).unwrap_or("127.0.0.1:8080".into()),
+            admin_listen: flags
+                .admin_listen
+                .or(env.take("admin_listen")?)
+                .or(file.admin_listen)
+                .unwrap_or("127.0.0.1:8081".into()),
+            tls,
+            store,
+            door: Door {
+                domain: env.take("domain")?.or(file.domain).map_or("localhost".into(), |domain| domain.0),
+                trusted_proxies: env
+                    .take("trusted_proxies")?
+                    .or(file.trusted_proxies)
+                    .map(|ranges| ranges.0)
+                    .unwrap_or_default(),
+                max_body: env.take("limits.body")?.or(file.limits.body).map_or(100 << 20, |size| size.0),
+            },
+            memory: env.take("limits.memory")?.or(file.limits.memory).map(|size| size.0),
+        };
+        env.refuse_the_rest().map(|()| settings)
+    }
+}

@@ -1,0 +1,151 @@
+use std::fs;
+use std::path::Path;
+
+use tempfile::TempDir;
+
+use super::*;
+
+fn read(files: &[(&str, &[u8])]) -> Result<Settings, String> {
+    let folder = TempDir::new().unwrap();
+    files.iter().for_each(|(name, content)| fs::write(folder.path().join(name), content).unwrap());
+    read_function(folder.path(), Path::new("app")).map(|(_, settings)| settings).map_err(|mistake| mistake.0)
+}
+
+fn read_toml(toml: impl AsRef<[u8]>) -> Result<Settings, String> {
+    read(&[("main.py", b""), ("hearth.toml", toml.as_ref())])
+}
+
+impl Settings {
+    pub fn example() -> Self {
+        read_toml("cpus = 0.5\nwarmup = ['/']\n[env]\nQUOTE = \"it's ü\"").unwrap()
+    }
+}
+
+/// This is also what databases hold, so it must always parse.
+#[test]
+fn defaults_are_the_documented_ones_in_the_stored_form() {
+    let stored = r#"{"template":"base","command":["python3","main.py"],"user":"sandbox","public":false,
+        "isolation":"reuse","concurrency":1,"timeout_millis":60000,
+        "limits":{"memory_bytes":536870912,"cpus":1.0,"disk_bytes":1073741824},
+        "warmup":[],"after_restore":null,"env":{},"port":8080,"warm":2,"max":32,"queue":1000}"#;
+    assert_eq!(read(&[("main.py", b"")]).unwrap(), serde_json::from_str(stored).unwrap());
+    assert_eq!(read_toml("pool.max = 1").unwrap().warm, 1);
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved() {
+    let plain = "command = '''\none\ntwo'''\n[env]\nGREETING = 'grüß'\nPORT = 3000\nDEBUG = true\n";
+    let expected = read_toml(plain).unwrap();
+    assert_eq!((expected.port, &*expected.env["GREETING"], &*expected.env["DEBUG"]), (3000, "grüß", "true"));
+    let windows = format!("\u{feff}{}", plain.replace('\n', "\r\n"));
+    let utf16 = |unit: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(unit).collect::<Vec<u8>>();
+    for saved in
+        [utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), windows.clone().into(), plain.replace('\n', "\r").into()]
+    {
+        assert_eq!(read_toml(saved).unwrap(), expected);
+    }
+}
+
+#[test]
+fn mistakes_name_the_file_the_line_and_the_way_out() {
+    let whole = read_toml("# one\n\nmemroy = '1GiB'").unwrap_err();
+    assert_eq!(whole, "app/hearth.toml, line 3: unknown key `memroy`; did you mean `memory`?\n    memroy = '1GiB'");
+    for (line, cause) in [
+        ("pool = { wram = 1 }", "did you mean `warm`?"),
+        ("pool.timeout = '1s'", "This table takes warm, max, queue"),
+        ("isolation = 'sometimes'", "expected `reuse` or `request`"),
+        ("timeout = 30", "such as \"60s\""),
+        ("timeout = '99999999999999y'", "is not a duration"),
+        ("memory = '512'", "such as \"512MiB\""),
+        ("memory = '1MiB'", "from 64MiB to 1TiB"),
+        ("cpus = nan", "from 0.1 to 256"),
+        ("pool.max = 0", "from 1 to 1000"),
+        ("pool.warm = 33", "more than `max` (32)"),
+        ("name = 'My App'", "lower-case letters"),
+        ("name = 'api'", "reserved"),
+        ("command = []", "a shell line"),
+        ("command = “run”", "curly quotes"),
+        ("warmup = '/'", "a list"),
+        ("after_restore = 'reseed'", "must start with /"),
+        ("env.VERSION = 3.10", "put it in quotes"),
+        ("env.PORT = 'http'", "from 1 to 65535"),
+        ("concurrency = 2\nisolation = 'request'", "must be 1"),
+        ("[[webhook]]\nscheme = 'github'", "`webhook` is not built yet"),
+        ("[egress]", "`egress` is not built yet"),
+        ("image = 'python'", "`image` is not built yet"),
+        ("protocol = 'lambda'", "not built yet"),
+        ("build = ['make']", "`build` steps are not built yet"),
+        ("env = { public = true }", "move it above the first [table]"),
+        ("session.pause_after = 30", "or \"never\""),
+        ("warm = 1", "put it under `[pool]`"),
+        ("port = 3000", "put `PORT` under `[env]`"),
+        ("template = 'node'", "not built yet"),
+    ] {
+        let message = read_toml(format!("# one\r\n{line}\r\n")).unwrap_err();
+        assert!(message.starts_with("app/hearth.toml, line 2: ") && message.contains(cause), "{line}: {message}");
+    }
+    assert_eq!(read_toml("[env]\n'timeout' = 5").unwrap().env["timeout"], "5");
+    assert!(read(&[("Hearth.toml.txt", b"")]).unwrap_err().contains("rename it to hearth.toml"));
+    assert!(read_toml(b"\n# gr\xfc\xdf").unwrap_err().contains("line 2: this is not UTF-8"));
+}
+
+#[test]
+fn the_command_follows_from_the_files() {
+    let command = |files| read(files).map(|settings| settings.command.join(" "));
+    assert_eq!(command(&[("app.py", b""), ("requirements.txt", b"# none\r\n")]).unwrap(), "python3 app.py");
+    assert_eq!(
+        command(&[("app.py", b""), ("Procfile", b"worker: a\r\nweb: b $PORT\r\n")]).unwrap(),
+        "/bin/sh -c b $PORT"
+    );
+    assert!(
+        command(&[("app.py", b""), ("requirements.txt", b"\nflask")]).unwrap_err().contains("requirements.txt, line 2")
+    );
+    assert!(command(&[("index.js", b"")]).unwrap_err().contains("`node` template"));
+    assert!(command(&[]).unwrap_err().contains("no Procfile, main.py or app.py"));
+}
+
+#[test]
+fn a_link_in_place_of_hearth_toml_is_not_followed() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("private"), "a secret").unwrap();
+    std::os::unix::fs::symlink(folder.path().join("private"), folder.path().join("hearth.toml")).unwrap();
+    assert_eq!(
+        read_function(folder.path(), Path::new("")).unwrap_err().0,
+        "hearth.toml must be a file, and not a link or a folder"
+    );
+}
+
+#[test]
+fn server_flags_beat_variables_which_beat_the_file() {
+    let folder = TempDir::new().unwrap();
+    let load = |toml: &str, variables: &[(&str, &str)]| {
+        let config = folder.path().join("server.toml");
+        fs::write(&config, toml).unwrap();
+        let flags = ServerFlags { config: Some(config), listen: Some("flag:1".into()), ..ServerFlags::default() };
+        ServerSettings::from_sources(flags, variables.iter().map(|&(name, value)| (name.into(), value.into())))
+    };
+    let file = "listen = 'file:1'\nadmin_listen = 'file:2'\nlimits.body = '1MiB'";
+    let settings =
+        load(file, &[("HEARTH_LISTEN", "env:1"), ("HEARTH_LIMITS__BODY", "2KiB"), ("HEARTH_PORT", "x")]).unwrap();
+    assert_eq!((&*settings.listen, &*settings.admin_listen, settings.door.max_body), ("flag:1", "file:2", 2048));
+
+    let file = "domain = 'Fn.Test.'\ntrusted_proxies = ['::1']\n[tls]\ncert = 'c.pem'";
+    let settings =
+        load(file, &[("HEARTH_TLS__KEY", "k.pem"), ("HEARTH_TRUSTED_PROXIES", "10.0.0.0/8, 192.0.2.1")]).unwrap();
+    assert_eq!(settings.tls, Some(TlsFiles { cert: folder.path().join("c.pem"), key: "k.pem".into() }));
+    assert_eq!(
+        (&*settings.door.domain, format!("{:?}", settings.door.trusted_proxies)),
+        ("fn.test", "[10.0.0.0/8, 192.0.2.1/32]".into())
+    );
+
+    let refusal = |toml, variables| load(toml, variables).unwrap_err().0;
+    assert!(refusal("\n[gateway]", &[]).contains("line 2: `gateway` is not built yet"));
+    assert!(refusal("", &[("HEARTH_STORE__URL", "http://b")]).contains("HEARTH_STORE__URL: `store.url` is s3://"));
+    assert!(refusal("", &[("HEARTH_LIMITS__BDOY", "1MiB")]).contains("is not a setting"));
+    assert!(refusal("", &[("HEARTH_RUNTIME", "firecracker")]).contains("`firecracker` is not built yet"));
+    assert!(refusal("", &[("HEARTH_LIMITS_BODY", "1MiB")]).contains("HEARTH_LIMITS__BODY"));
+    assert!(refusal("tls.cert = 'c.pem'", &[]).contains("needs both"));
+    assert!(refusal("domain = '*.fn.test'", &[]).contains("line 1: `domain` is a bare host name"));
+    assert!(refusal("trusted_proxies = ['lb']", &[]).contains("not an address or a range"));
+    assert!(!refusal("database = 'mysql://me:password@db'", &[]).contains("password"));
+}

@@ -1,0 +1,57 @@
+//! All that differs between SQLite and PostgreSQL.
+
+use std::path::Path;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
+use sqlx::AnyPool;
+use sqlx::any::AnyPoolOptions;
+
+#[derive(Clone, Copy)]
+pub enum Dialect {
+    Sqlite,
+    Postgres,
+}
+
+impl Dialect {
+    /// Both make a commit wait for the disk.
+    fn session_settings(self) -> &'static str {
+        match self {
+            Dialect::Sqlite => {
+                "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON"
+            }
+            Dialect::Postgres => {
+                "SET synchronous_commit = on; SET statement_timeout = '30s'; SET client_min_messages = warning"
+            }
+        }
+    }
+
+    /// In SQLite, a transaction that reads before it writes fails, rather than waits, if another wrote in between.
+    pub fn begin_writing(self) -> &'static str {
+        match self {
+            Dialect::Sqlite => "BEGIN IMMEDIATE",
+            Dialect::Postgres => "BEGIN",
+        }
+    }
+}
+
+pub fn sqlite_url(file: &Path) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
+    format!("sqlite://{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), ESCAPED))
+}
+
+pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, Dialect)> {
+    sqlx::any::install_default_drivers();
+    let dialect = if url.starts_with("sqlite:") { Dialect::Sqlite } else { Dialect::Postgres };
+    // A pool would retry a refused connection until its timeout, and then hide the cause.
+    let patience = Duration::from_secs(10);
+    let first = tokio::time::timeout(patience, <sqlx::AnyConnection as sqlx::Connection>::connect(url)).await;
+    let mut first = first.map_err(|_| sqlx::Error::PoolTimedOut)??;
+    sqlx::raw_sql(dialect.session_settings()).execute(&mut first).await?;
+    sqlx::Connection::close(first).await?;
+    let options =
+        AnyPoolOptions::new().max_connections(8).acquire_timeout(patience).after_connect(move |connection, _| {
+            Box::pin(async move { sqlx::raw_sql(dialect.session_settings()).execute(connection).await.map(drop) })
+        });
+    Ok((options.connect(url).await?, dialect))
+}

@@ -1,0 +1,81 @@
+//! Orgs, and API keys by their digests.
+
+use sqlx::{query, query_as, query_scalar};
+
+use super::{DEFAULT_ORG, Db, Result, Transaction, now};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct KeyRecord {
+    pub id: String,
+    pub org: String,
+    pub name: String,
+    pub is_operator: bool,
+    pub created_at: i64,
+}
+
+type KeyRow = (String, String, String, String, i64);
+
+fn record((id, org, name, role, created_at): KeyRow) -> KeyRecord {
+    KeyRecord { id, org, name, is_operator: role == "operator", created_at }
+}
+
+impl KeyRecord {
+    pub fn new(org: &str, name: &str) -> Self {
+        Self { id: crate::new_id("key"), org: org.into(), name: name.into(), is_operator: false, created_at: now() }
+    }
+}
+
+impl Db {
+    /// Any earlier operator's key stops working.
+    pub async fn set_operator_key(&self, digest: &str) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        let delete = query("DELETE FROM api_keys WHERE (role = 'operator') <> (digest = $1)");
+        delete.bind(digest).execute(&mut *transaction).await?;
+        let key = KeyRecord { is_operator: true, ..KeyRecord::new(DEFAULT_ORG, "operator") };
+        Self::insert_key(&mut transaction, &key, digest).await?;
+        transaction.commit().await
+    }
+
+    async fn insert_key(transaction: &mut Transaction, key: &KeyRecord, digest: &str) -> Result<()> {
+        let insert = query(
+            "INSERT INTO api_keys (id, org, name, role, created_at, digest) VALUES ($1, $2, $3, $4, $5, $6)
+             ON CONFLICT DO NOTHING",
+        );
+        let insert = insert.bind(&key.id).bind(&key.org).bind(&key.name).bind(if key.is_operator {
+            "operator"
+        } else {
+            "member"
+        });
+        insert.bind(key.created_at).bind(digest).execute(&mut **transaction).await.map(drop)
+    }
+
+    /// With `founds_org`, also makes the key's org, and fails if that exists.
+    pub async fn add_key(&self, key: &KeyRecord, digest: &str, founds_org: bool) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        if founds_org {
+            query("INSERT INTO orgs (name) VALUES ($1)").bind(&key.org).execute(&mut *transaction).await?;
+        }
+        Self::insert_key(&mut transaction, key, digest).await?;
+        transaction.commit().await
+    }
+
+    pub async fn key(&self, digest: &str) -> Result<Option<KeyRecord>> {
+        let select = query_as("SELECT id, org, name, role, created_at FROM api_keys WHERE digest = $1");
+        Ok(select.bind(digest).fetch_optional(&self.pool).await?.map(record))
+    }
+
+    /// Oldest first.
+    pub async fn keys(&self, org: &str) -> Result<Vec<KeyRecord>> {
+        let select =
+            query_as("SELECT id, org, name, role, created_at FROM api_keys WHERE org = $1 ORDER BY created_at, id");
+        Ok(select.bind(org).fetch_all(&self.pool).await?.into_iter().map(record).collect())
+    }
+
+    pub async fn remove_key(&self, id: &str) -> Result<()> {
+        query("DELETE FROM api_keys WHERE id = $1").bind(id).execute(&self.pool).await.map(drop)
+    }
+
+    pub async fn orgs(&self) -> Result<Vec<String>> {
+        query_scalar("SELECT name FROM orgs ORDER BY name").fetch_all(&self.pool).await
+    }
+}

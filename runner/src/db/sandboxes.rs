@@ -1,0 +1,188 @@
+//! Sessions, and sandboxes that were made through the API.
+
+use std::collections::HashMap;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use sqlx::any::{AnyArguments, AnyRow};
+use sqlx::query::Query;
+use sqlx::{Any, Row, query, query_scalar};
+
+use super::{Db, FunctionKey, Result, SnapshotRecord, Transaction};
+use crate::config::SandboxSettings;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Running,
+    Paused,
+    Suspended,
+    /// It died. Its next use goes back to its last snapshot.
+    Failed,
+}
+
+impl State {
+    pub fn is_live(self) -> bool {
+        matches!(self, Self::Running | Self::Paused)
+    }
+}
+
+/// How a sandbox uses its last snapshot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WakesFrom {
+    Memory,
+    Files,
+    /// Files, and the rest may be damaged, so the next snapshot shares no page with it.
+    Salvage,
+}
+
+/// What a sandbox is made of. A snapshot passes it on.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Lineage {
+    /// With the version.
+    pub function: Option<(String, i64)>,
+    pub release: String,
+    pub toolkit: String,
+    pub settings: SandboxSettings,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct SandboxRecord {
+    pub id: String,
+    pub org: String,
+    /// The node.
+    pub owner: String,
+    pub epoch: i64,
+    pub state: State,
+    /// How it last came to run.
+    pub start: String,
+    pub session: Option<String>,
+    pub snapshot: Option<SnapshotRecord>,
+    pub wakes_from: WakesFrom,
+    pub lineage: Lineage,
+    pub active_at: i64,
+    pub created_at: i64,
+}
+
+impl SandboxRecord {
+    pub fn function(&self) -> Option<(FunctionKey, i64)> {
+        self.lineage.function.clone().map(|(name, version)| (FunctionKey { org: self.org.clone(), name }, version))
+    }
+}
+
+pub(super) fn word(value: impl Serialize) -> String {
+    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(Into::into)).unwrap_or_default()
+}
+
+pub(super) fn from_word<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
+    serde_json::from_value(row.try_get::<String, _>(column)?.into()).map_err(|error| sqlx::Error::Decode(error.into()))
+}
+
+type Statement<'a> = Query<'a, Any, AnyArguments>;
+
+impl Lineage {
+    /// As `function_name, version, release_id, toolkit, settings`.
+    pub(super) fn bind<'a>(&'a self, statement: Statement<'a>) -> Result<Statement<'a>> {
+        let settings = serde_json::to_string(&self.settings).map_err(|error| sqlx::Error::Encode(error.into()))?;
+        let (name, version) = self.function.clone().unzip();
+        Ok(statement.bind(name).bind(version).bind(&self.release).bind(&self.toolkit).bind(settings))
+    }
+
+    pub(super) fn read(row: &AnyRow) -> Result<Self> {
+        let settings = serde_json::from_str(&row.try_get::<String, _>("settings")?);
+        Ok(Self {
+            function: row.try_get::<Option<String>, _>("function_name")?.zip(row.try_get("version")?),
+            release: row.try_get("release_id")?,
+            toolkit: row.try_get("toolkit")?,
+            settings: settings.map_err(|error| sqlx::Error::Decode(error.into()))?,
+        })
+    }
+}
+
+impl Db {
+    fn bind_sandbox<'a>(&'a self, statement: Statement<'a>, record: &'a SandboxRecord) -> Result<Statement<'a>> {
+        let statement = record.lineage.bind(statement)?.bind(&record.id).bind(&self.node).bind(record.epoch);
+        let statement = statement.bind(word(record.state)).bind(&record.start).bind(word(record.wakes_from));
+        Ok(statement.bind(record.snapshot.as_ref().map(|snapshot| snapshot.object.id.clone())).bind(record.active_at))
+    }
+
+    /// All of them or none.
+    pub async fn add_sandboxes(&self, records: &[SandboxRecord]) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        for record in records {
+            let insert = query(
+                "INSERT INTO sandboxes (function_name, version, release_id, toolkit, settings, id, owner, epoch, state,
+                                        start, wakes_from, snapshot, active_at, org, session, created_at)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)",
+            );
+            let insert =
+                self.bind_sandbox(insert, record)?.bind(&record.org).bind(&record.session).bind(record.created_at);
+            insert.execute(&mut *transaction).await?;
+        }
+        transaction.commit().await
+    }
+
+    /// Fails unless the sandbox is this node's, at no later epoch than the record's.
+    pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        self.rewrite_sandbox(&mut transaction, record).await?;
+        transaction.commit().await
+    }
+
+    pub(super) async fn rewrite_sandbox(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<()> {
+        let update = query(
+            "UPDATE sandboxes SET function_name = $1, version = $2, release_id = $3, toolkit = $4, settings = $5,
+                                  epoch = $8, state = $9, start = $10, wakes_from = $11, snapshot = $12, active_at = $13
+             WHERE id = $6 AND owner = $7 AND epoch <= $8 RETURNING id",
+        );
+        self.bind_sandbox(update, record)?.fetch_one(&mut **transaction).await.map(drop)
+    }
+
+    pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
+        query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&self.pool).await.map(drop)
+    }
+
+    pub async fn own_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
+        let snapshots = self.last_snapshots().await?.into_iter().map(|snapshot| (snapshot.object.id.clone(), snapshot));
+        let snapshots: HashMap<_, _> = snapshots.collect();
+        let read = |row: &AnyRow| {
+            Ok(SandboxRecord {
+                id: row.try_get("id")?,
+                org: row.try_get("org")?,
+                owner: row.try_get("owner")?,
+                epoch: row.try_get("epoch")?,
+                state: from_word(row, "state")?,
+                start: row.try_get("start")?,
+                session: row.try_get("session")?,
+                snapshot: match row.try_get::<Option<String>, _>("snapshot")? {
+                    Some(id) => Some(snapshots.get(&id).cloned().ok_or(sqlx::Error::RowNotFound)?),
+                    None => None,
+                },
+                wakes_from: from_word(row, "wakes_from")?,
+                lineage: Lineage::read(row)?,
+                active_at: row.try_get("active_at")?,
+                created_at: row.try_get("created_at")?,
+            })
+        };
+        query("SELECT * FROM sandboxes WHERE owner = $1")
+            .bind(&self.node)
+            .fetch_all(&self.pool)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
+    }
+
+    /// The code objects and the toolkits of the sandboxes that an earlier server may have left alive.
+    pub async fn layers_in_use(&self) -> Result<Vec<String>> {
+        query_scalar(
+            "SELECT v.code FROM sandboxes s JOIN versions v
+                 ON v.org = s.org AND v.function_name = s.function_name AND v.number = s.version
+                 WHERE s.state IN ('running', 'paused')
+             UNION SELECT 'toolkit-' || toolkit FROM sandboxes WHERE state IN ('running', 'paused')",
+        )
+        .fetch_all(&self.pool)
+        .await
+    }
+}

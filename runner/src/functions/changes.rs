@@ -1,0 +1,161 @@
+//! Deploy, rollback and removal. Each runs to its end even if its caller leaves, and changes nothing if it fails.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hearth_pool::{Name, Pinned, Source};
+use hearth_store::Written;
+use hearth_templates::archive::Bounds;
+use serde_json::Value;
+
+use super::turns::{Change, Turn};
+use super::version::{self, Version};
+use super::{Function, Functions};
+use crate::config::{self, check_name};
+use crate::db::{FunctionKey, KEPT_VERSIONS, NewVersion};
+use crate::error::{Code, Result};
+use crate::storage::{Content, Scratch};
+
+pub const CODE_BOUNDS: Bounds = Bounds { bytes: 1 << 30, entries: 100_000 };
+/// How long a deploy waits for the pool's first sandbox, which the version has already shown that it can start.
+const FILL_PATIENCE: Duration = Duration::from_secs(5);
+
+impl Functions {
+    /// `upload` holds the archive. Returns once the new version answers requests.
+    pub async fn deploy(self: &Arc<Self>, key: FunctionKey, upload: Scratch) -> Result<Arc<Function>> {
+        check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
+        self.in_turn(key, Change::Deploy, async move |functions, key, turn| {
+            let journal = functions.journal(&key)?;
+            let outcome = functions.add_version(&key, &upload, journal.clone(), &turn).await;
+            functions.services.storage.collect_soon();
+            if outcome.is_err() && functions.get(&key).is_err() {
+                journal.log.remove();
+            }
+            Ok(functions.switch(outcome?).await)
+        })
+        .await
+    }
+
+    /// Goes back to version `to`, or to the one before the current.
+    pub async fn rollback(self: &Arc<Self>, key: FunctionKey, to: Option<i64>) -> Result<Arc<Function>> {
+        self.get(&key)?;
+        self.in_turn(key, Change::Undo, async move |functions, key, turn| {
+            let (function, services) = (functions.get(&key)?, &functions.services);
+            let current = function.pool.source().record.number;
+            let mut versions = services.db.versions(&key).await?.into_iter();
+            let record = match to {
+                Some(number) if number == current => return Ok(function),
+                Some(number) => versions.find(|version| version.number == number).ok_or_else(|| {
+                    Code::NotFound.because(format!("there is no version {number}; the newest {KEPT_VERSIONS} are kept"))
+                }),
+                None => versions.find(|version| version.number < current).ok_or_else(|| {
+                    Code::Conflict.because(format!("there is no version before {current} to go back to"))
+                }),
+            }?;
+            let version = Version::new(services.clone(), function.journal.clone(), record);
+            turn.unless_overtaken(version.clone().start()).await??.0.destroy().await;
+            services.db.set_current_version(&key, version.record.number).await?;
+            Ok(functions.switch(version).await)
+        })
+        .await
+    }
+
+    /// Requests that are in a sandbox finish there.
+    pub async fn remove(self: &Arc<Self>, key: FunctionKey) -> Result<()> {
+        self.in_turn(key, Change::Undo, async |functions, key, _turn| {
+            let function = functions.get(&key)?;
+            functions.services.db.remove_function(&key).await?;
+            functions.table.write().remove(&key);
+            function.pool.close();
+            let _ = function.journal.metrics.unregister(&functions.registry);
+            function.journal.log.remove();
+            functions.services.storage.collect().await;
+            tracing::info!(org = key.org, function = key.name, "removed");
+            Ok(())
+        })
+        .await
+    }
+
+    async fn in_turn<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+        self: &Arc<Self>,
+        key: FunctionKey,
+        kind: Change,
+        change: impl FnOnce(Arc<Self>, FunctionKey, Turn) -> F + Send + 'static,
+    ) -> Result<T> {
+        let (functions, (place, _presence)) = (self.clone(), self.turns.join(&key, kind)?);
+        let outcome = self.services.detach(async move { change(functions, key, place.turn().await).await });
+        outcome.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error)))
+    }
+
+    async fn add_version(
+        &self,
+        key: &FunctionKey,
+        upload: &Path,
+        journal: Arc<super::Journal>,
+        turn: &Turn,
+    ) -> Result<Arc<Version>> {
+        let services = &self.services;
+        let (db, storage, host) = (&services.db, &services.storage, &services.host);
+        let archive = Content::new("code", upload, Value::Null);
+        let code = storage.layers.get(&archive.id, || version::unpack_code(storage, upload)).await?;
+        let (_, settings) = config::read_function(&(*code).as_ref().join("app"), Path::new(""))
+            .map_err(|mistake| Code::Invalid.because(mistake))?;
+        let no_template = || Code::NotFound.because(format!("there is no template {:?}", settings.template));
+        let release = db.release(&key.org, &settings.template, "latest").await?.ok_or_else(no_template)?;
+        let number = db.versions(key).await?.first().map_or(1, |newest| newest.number + 1);
+
+        let blueprint =
+            version::blueprint(key, &settings, storage.root(&release).await?, code, journal.log.sink(number));
+        let image = Arc::new(storage.scratch_folder()?);
+        turn.unless_overtaken(host.bake(&blueprint, &image)).await??;
+        // A version whose copies do not work must not replace one that does.
+        turn.unless_overtaken(host.restore(&blueprint, image.clone(), Name::fresh())).await??.destroy().await;
+
+        let contents = [archive, Content::new("snapshot", &image, version::about(services))];
+        let (new_settings, release_id, toolkit) = (&settings, &release.id, services.build());
+        let publish = move |[code, base]: [Written; 2]| async move {
+            let version = NewVersion {
+                function: key,
+                number,
+                settings: new_settings,
+                release: release_id,
+                code: &code,
+                base: &base,
+                toolkit,
+            };
+            db.add_version(version).await.map(|()| (code.object, base.object))
+        };
+        let (code, base) = storage.add(&key.org, contents, publish).await?;
+        let record = crate::db::VersionRecord {
+            function: key.clone(),
+            number,
+            settings,
+            release,
+            code,
+            base,
+            created_at: crate::db::now(),
+        };
+        Ok(Version::unpacked(services.clone(), journal, record, blueprint, image as Pinned))
+    }
+
+    async fn switch(&self, version: Arc<Version>) -> Arc<Function> {
+        let (record, function) = (&version.record, self.serve(version.clone()));
+        tracing::info!(
+            org = record.function.org,
+            function = record.function.name,
+            version = record.number,
+            "now serving"
+        );
+        let filled = async {
+            while let census = function.pool.census()
+                && census.warm + census.busy < record.settings.warm.min(1)
+            {
+                tokio::time::sleep(Duration::from_millis(10)).await;
+            }
+        };
+        let _ = tokio::time::timeout(FILL_PATIENCE, filled).await;
+        crate::blocking(crate::heap::trim).await;
+        function
+    }
+}

@@ -1,0 +1,207 @@
+//! The functions of this server, and the operations on them. HTTP surfaces are adapters over these.
+
+mod changes;
+mod turns;
+mod version;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use hearth_pool::{Host, Pool};
+use parking_lot::RwLock;
+use prometheus::Registry;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::changes::CODE_BOUNDS;
+pub use self::version::{About, Version};
+use crate::allowance::Allowance;
+use crate::db::{Db, FunctionKey, State};
+use crate::error::{Code, Result};
+use crate::logs::Log;
+use crate::metrics::{FunctionMetrics, HostMetrics};
+use crate::storage::Storage;
+
+const WARNINGS_AT_ONCE: u64 = 100;
+const WARNINGS_A_SECOND: u64 = 1;
+
+/// What every version needs of the server.
+pub struct Services {
+    pub db: Db,
+    pub storage: Storage,
+    pub host: Arc<Host>,
+    /// Tasks that never end by themselves end with this, once the host has closed.
+    pub closing: CancellationToken,
+    tasks: TaskTracker,
+    executor: Handle,
+}
+
+impl Services {
+    pub fn new(db: Db, storage: Storage, host: Arc<Host>) -> Self {
+        Self {
+            db,
+            storage,
+            host,
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            executor: Handle::current(),
+        }
+    }
+
+    /// Of the runtime and the guest that new sandboxes get.
+    pub fn build(&self) -> &str {
+        &self.host.runtime().fingerprint().build
+    }
+
+    pub fn start_collecting(self: &Arc<Self>) {
+        let services = self.clone();
+        self.detach(
+            self.closing.clone().run_until_cancelled_owned(async move { services.storage.keep_collecting().await }),
+        );
+    }
+
+    /// Runs `work` to its end on the main runtime, even if whoever asked for it leaves.
+    pub fn detach<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        self.tasks.spawn_on(work, &self.executor)
+    }
+
+    /// Without sandboxes, deploys and rebuilds soon fail and clear up after themselves.
+    pub async fn close(&self) {
+        self.host.close().await;
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.db.close().await;
+    }
+}
+
+/// What outlasts a function's versions.
+pub struct Journal {
+    pub log: Arc<Log>,
+    pub metrics: FunctionMetrics,
+    warnings: Allowance,
+}
+
+impl Journal {
+    /// A function that fails at every request must not flood the server's own log. Its metrics count them all.
+    pub fn may_warn(&self) -> bool {
+        self.warnings.try_spend(1)
+    }
+}
+
+pub struct Function {
+    pub pool: Arc<Pool<Version>>,
+    pub journal: Arc<Journal>,
+}
+
+pub struct Functions {
+    pub services: Arc<Services>,
+    /// All of them, so that an invocation needs no query.
+    table: RwLock<BTreeMap<FunctionKey, Arc<Function>>>,
+    turns: turns::Turns,
+    logs: std::path::PathBuf,
+    registry: Registry,
+    host_metrics: HostMetrics,
+}
+
+impl Functions {
+    /// Loads every function, and starts to fill its pool.
+    pub async fn open(services: Arc<Services>, logs: std::path::PathBuf) -> Result<Arc<Self>> {
+        let registry = Registry::new();
+        let host_metrics = HostMetrics::register(&registry).map_err(|error| Code::Unavailable.because(error))?;
+        let functions =
+            Self { services, table: RwLock::default(), turns: Default::default(), logs, registry, host_metrics };
+        for record in functions.services.db.current_versions().await? {
+            let journal = functions.journal(&record.function)?;
+            functions.serve(Version::new(functions.services.clone(), journal, record));
+        }
+        Ok(Arc::new(functions))
+    }
+
+    pub fn get(&self, key: &FunctionKey) -> Result<Arc<Function>> {
+        let missing = || {
+            Code::NotFound
+                .because(format!("there is no function {:?}; `hearth function list` shows what is deployed", key.name))
+        };
+        self.table.read().get(key).cloned().ok_or_else(missing)
+    }
+
+    /// For a sandbox that has kept its version.
+    pub async fn version(&self, key: &FunctionKey, number: i64) -> Result<Arc<Version>> {
+        let function = self.get(key)?;
+        if let current = function.pool.source()
+            && current.record.number == number
+        {
+            return Ok(current);
+        }
+        let record = self.services.db.versions(key).await?.into_iter().find(|version| version.number == number);
+        let record = record.ok_or_else(|| Code::NotFound.because(format!("there is no version {number}")))?;
+        Ok(Version::new(self.services.clone(), function.journal.clone(), record))
+    }
+
+    /// In the order of their names.
+    pub fn list(&self, org: &str) -> Vec<Arc<Function>> {
+        self.table.read().iter().filter(|(key, _)| key.org == org).map(|(_, function)| function.clone()).collect()
+    }
+
+    /// `kept` has the state of each kept sandbox.
+    pub fn render_metrics(&self, kept: &[State]) -> prometheus::Result<String> {
+        for function in self.table.read().values() {
+            let (census, metrics) = (function.pool.census(), &function.journal.metrics);
+            for (state, count) in
+                [("warm", census.warm), ("busy", census.busy), ("other", census.live - census.warm - census.busy)]
+            {
+                metrics.sandboxes.with_label_values(&[state]).set(count as i64);
+            }
+            metrics.queued.set(census.queued as i64);
+        }
+        for (name, state) in [
+            ("running", State::Running),
+            ("paused", State::Paused),
+            ("suspended", State::Suspended),
+            ("failed", State::Failed),
+        ] {
+            self.host_metrics
+                .kept
+                .with_label_values(&[name])
+                .set(kept.iter().filter(|&&found| found == state).count() as i64);
+        }
+        let (used, limit) = self.services.host.memory();
+        self.host_metrics.memory_used.set(used as i64);
+        self.host_metrics.memory_limit.set(limit as i64);
+        prometheus::TextEncoder::new().encode_to_string(&self.registry.gather())
+    }
+
+    /// The function's journal, or a new one if there is no such function yet.
+    fn journal(&self, key: &FunctionKey) -> Result<Arc<Journal>> {
+        if let Ok(function) = self.get(key) {
+            return Ok(function.journal.clone());
+        }
+        let metrics = FunctionMetrics::new(key).map_err(|error| Code::Unavailable.because(error))?;
+        Ok(Arc::new(Journal {
+            log: Arc::new(Log::open(self.logs.join(&key.org).join(&key.name))),
+            metrics,
+            warnings: Allowance::new(WARNINGS_AT_ONCE, WARNINGS_A_SECOND),
+        }))
+    }
+
+    /// From now on, the function's requests go to this version.
+    fn serve(&self, version: Arc<Version>) -> Arc<Function> {
+        let key = version.record.function.clone();
+        if let Ok(function) = self.get(&key) {
+            function.pool.switch_to(version);
+            return function;
+        }
+        if let Err(error) = version.journal.metrics.register(&self.registry) {
+            tracing::warn!(function = key.name, "the function has no metrics: {error}");
+        }
+        let journal = version.journal.clone();
+        let function = Arc::new(Function { pool: Pool::open(self.services.host.clone(), version), journal });
+        self.table.write().insert(key, function.clone());
+        function
+    }
+}

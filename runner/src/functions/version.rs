@@ -1,0 +1,281 @@
+//! One version of a function, as a source of sandboxes: from its base snapshot, or else from a boot.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use hearth_link::handshake::{GUEST_VERSION, HandshakeError, SUPPORTED_GUESTS};
+use hearth_pool::{Blueprint, End, Host, LogSink, Name, Origin, Pinned, Rules, Sandbox, Source, StartError};
+use hearth_runtime::Fingerprint;
+use hearth_store::{ObjectRef, Written};
+use hearth_templates::archive::{self, Content};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::{Mutex, OnceCell};
+use tokio::time::Instant;
+
+use super::{CODE_BOUNDS, Journal, Services};
+use crate::config::{Protocol, Settings};
+use crate::db::{FunctionKey, VersionRecord};
+use crate::error::{Code, Result};
+use crate::logs::Stream;
+use crate::storage::{self, ARCHIVE, Scratch, Storage};
+
+/// A short `timeout` is meant for requests, not for loading a program.
+const MIN_START_PATIENCE: Duration = Duration::from_secs(30);
+const REBUILD_EVERY: Duration = Duration::from_secs(60);
+const SANDBOX_UID: u32 = 1000;
+
+/// What a snapshot's manifest says of it.
+#[derive(Serialize, Deserialize)]
+pub struct About {
+    guest_version: u16,
+    #[serde(flatten)]
+    fingerprint: Fingerprint,
+}
+
+impl About {
+    pub fn new(host: &Host, toolkit: &str, guest_version: u16) -> Self {
+        Self {
+            guest_version,
+            fingerprint: Fingerprint { build: toolkit.into(), ..host.runtime().fingerprint().clone() },
+        }
+    }
+
+    /// Fails, with the cause, if this host cannot restore such a snapshot with that toolkit.
+    pub fn check(about: &Value, host: &Host, toolkit: &str) -> std::result::Result<(), String> {
+        let Self { guest_version, fingerprint } = Self::deserialize(about).map_err(|error| error.to_string())?;
+        if !SUPPORTED_GUESTS.contains(&guest_version) {
+            return Err(HandshakeError::Unsupported(guest_version).to_string());
+        }
+        fingerprint.mismatch(&Self::new(host, toolkit, guest_version).fingerprint).map_or(Ok(()), Err)
+    }
+}
+
+pub(super) fn about(services: &Services) -> Value {
+    json!(About::new(&services.host, services.build(), GUEST_VERSION))
+}
+
+enum Image {
+    InStore,
+    Unpacked(Pinned),
+    Unusable,
+    Rebuilding,
+}
+
+struct Base {
+    object: ObjectRef,
+    image: Image,
+    rebuild_from: Instant,
+}
+
+pub struct Version {
+    pub record: VersionRecord,
+    pub journal: Arc<Journal>,
+    services: Arc<Services>,
+    blueprint: OnceCell<Blueprint>,
+    base: Mutex<Base>,
+}
+
+impl Version {
+    /// Its files are fetched when its first sandbox is wanted.
+    pub(super) fn new(services: Arc<Services>, journal: Arc<Journal>, record: VersionRecord) -> Arc<Self> {
+        Self::assemble(services, journal, record, None, Image::InStore)
+    }
+
+    pub(super) fn unpacked(
+        services: Arc<Services>,
+        journal: Arc<Journal>,
+        record: VersionRecord,
+        blueprint: Blueprint,
+        image: Pinned,
+    ) -> Arc<Self> {
+        Self::assemble(services, journal, record, Some(blueprint), Image::Unpacked(image))
+    }
+
+    fn assemble(
+        services: Arc<Services>,
+        journal: Arc<Journal>,
+        record: VersionRecord,
+        blueprint: Option<Blueprint>,
+        image: Image,
+    ) -> Arc<Self> {
+        let base = Mutex::new(Base { object: record.base.clone(), image, rebuild_from: Instant::now() });
+        Arc::new(Self { record, journal, services, blueprint: OnceCell::new_with(blueprint), base })
+    }
+
+    /// For a session's first snapshot to share pages with, once it is known to be whole.
+    pub async fn base_object(&self) -> Option<ObjectRef> {
+        let base = self.base.lock().await;
+        matches!(base.image, Image::Unpacked(_)).then(|| base.object.clone())
+    }
+
+    pub async fn blueprint(&self) -> std::result::Result<&Blueprint, StartError> {
+        let (record, storage) = (&self.record, &self.services.storage);
+        let fetch = async || {
+            let unpack = async || unpack_code(storage, &storage.fetch(&record.code).await?.0).await;
+            let code = storage.layers.get(&record.code.id, unpack).await?;
+            let (root, logs) = (storage.root(&record.release).await?, self.journal.log.sink(record.number));
+            Result::Ok(blueprint(&record.function, &record.settings, root, code, logs))
+        };
+        let lost = |error| StartError::Host(format!("the function's files cannot be had: {error}; deploy it again"));
+        self.blueprint.get_or_try_init(fetch).await.map_err(lost)
+    }
+
+    async fn image(&self) -> Option<Pinned> {
+        let mut base = self.base.lock().await;
+        if let Image::InStore = base.image {
+            base.image = self
+                .fetch_image()
+                .await
+                .map(Image::Unpacked)
+                .unwrap_or_else(|error| self.give_up_on_base(&error.detail));
+        }
+        if let Image::Unpacked(image) = &base.image { Some(image.clone()) } else { None }
+    }
+
+    async fn fetch_image(&self) -> Result<Pinned> {
+        let (image, about) = self.services.storage.fetch(&self.record.base).await?;
+        About::check(&about, &self.services.host, self.services.build())
+            .map_err(|cause| Code::Unavailable.because(cause))?;
+        Ok(Arc::new(image))
+    }
+
+    fn give_up_on_base(&self, cause: &str) -> Image {
+        self.note("-", &format!("the base snapshot cannot be used, so sandboxes boot until it is rebuilt: {cause}"));
+        Image::Unusable
+    }
+
+    pub async fn start_as(self: &Arc<Self>, name: Name) -> std::result::Result<(Sandbox, Origin), StartError> {
+        let (blueprint, host) = (self.blueprint().await?, &self.services.host);
+        let mut suspect = None;
+        if let Some(image) = self.image().await {
+            match host.restore(blueprint, image.clone(), name.clone()).await {
+                Err(StartError::Host(cause)) => suspect = Some((image, cause)),
+                outcome => return outcome.map(|sandbox| (sandbox, Origin::Restore)),
+            }
+        }
+        // If the boot fails too, the fault is the host's and not the snapshot's.
+        let sandbox = host.boot(blueprint, name).await?;
+        let mut base = self.base.lock().await;
+        if let (Some((failed, cause)), Image::Unpacked(current)) = (suspect, &base.image)
+            && Arc::ptr_eq(&failed, current)
+        {
+            base.image = self.give_up_on_base(&cause);
+        }
+        if matches!(base.image, Image::Unusable) && base.rebuild_from <= Instant::now() {
+            (base.image, base.rebuild_from) = (Image::Rebuilding, Instant::now() + REBUILD_EVERY);
+            self.services.detach(self.clone().rebuild(base.object.id.clone()));
+        }
+        Ok((sandbox, Origin::Boot))
+    }
+
+    async fn rebuild(self: Arc<Self>, old: String) {
+        let Services { db, storage, host, .. } = &*self.services;
+        let bake = async {
+            let image = storage.scratch_folder()?;
+            host.bake(self.blueprint().await?, &image).await?;
+            let (old, build) = (&old, self.services.build());
+            let publish = move |[base]: [Written; 1]| async move {
+                db.replace_base(old, &base, build).await.map(|()| base.object)
+            };
+            let content = storage::Content::new("snapshot", &image, about(&self.services));
+            let object = storage.add(&self.record.function.org, [content], publish).await?;
+            storage.collect().await;
+            Result::Ok((object, image))
+        };
+        let outcome = bake.await;
+        let mut base = self.base.lock().await;
+        match outcome {
+            Ok((object, image)) => {
+                (base.object, base.image) = (object, Image::Unpacked(Arc::new(image)));
+                self.note("-", "the base snapshot has been rebuilt");
+            }
+            Err(error) => {
+                base.image = Image::Unusable;
+                self.note("-", &format!("the base snapshot could not be rebuilt: {error}"));
+            }
+        }
+    }
+
+    /// Tells both the operator and the function's owner.
+    pub fn note(&self, sandbox: &str, news: &str) {
+        let VersionRecord { function, number, .. } = &self.record;
+        if self.journal.may_warn() {
+            tracing::warn!(org = function.org, function = function.name, version = number, sandbox, news);
+        }
+        self.journal.log.write(*number, sandbox, Stream::Hearth, &[format!("{news}\n").as_bytes()]);
+    }
+}
+
+#[async_trait]
+impl Source for Version {
+    fn rules(&self) -> Rules {
+        self.record.settings.rules()
+    }
+
+    async fn start(self: Arc<Self>) -> std::result::Result<(Sandbox, Origin), StartError> {
+        let (began, metrics) = (Instant::now(), &self.journal.metrics);
+        let outcome = self.start_as(Name::fresh()).await;
+        match &outcome {
+            Ok((_, origin)) => {
+                let origin = if *origin == Origin::Boot { "boot" } else { "restore" };
+                metrics.start_seconds.with_label_values(&[origin]).observe(began.elapsed().as_secs_f64());
+            }
+            Err(_) if self.services.host.is_closing() => {}
+            Err(error) => {
+                metrics.sandbox_failures.with_label_values(&["start"]).inc();
+                self.note("-", &format!("a sandbox did not start: {error}"));
+            }
+        }
+        outcome
+    }
+
+    fn mourn(&self, sandbox: &str, end: &End) {
+        let cause = match end {
+            End::Exited(..) => "exit",
+            End::TooManyProcesses => "processes",
+            End::OutOfMemory { .. } => "memory",
+            End::NotStarted(_) | End::Lost(_) | End::Retired => "lost",
+        };
+        self.journal.metrics.sandbox_failures.with_label_values(&[cause]).inc();
+        self.note(sandbox, &end.to_string());
+    }
+}
+
+/// Makes the layer that holds `/app`, from the folder that holds a version's archive.
+pub(super) async fn unpack_code(storage: &Storage, files: &Path) -> Result<Scratch> {
+    let (archive, layer) = (files.join(ARCHIVE), storage.layers.stage());
+    crate::blocking(move || {
+        std::fs::create_dir(&layer)?;
+        archive::unpack(&archive, &layer.join("app"), Content::Code { owner: SANDBOX_UID }, CODE_BOUNDS)?;
+        Ok(layer)
+    })
+    .await
+}
+
+pub(super) fn blueprint(
+    function: &FunctionKey,
+    settings: &Settings,
+    root: Pinned,
+    code: Pinned,
+    logs: Arc<dyn LogSink>,
+) -> Blueprint {
+    Blueprint {
+        org: function.org.clone(),
+        layers: vec![root, code],
+        toolkit: None,
+        limits: settings.limits,
+        program: settings.program(&function.name),
+        protocol: match settings.protocol {
+            Protocol::Http => hearth_pool::Protocol::Http { port: settings.port },
+            Protocol::Stdio => hearth_pool::Protocol::Stdio,
+        },
+        patience: settings.timeout().max(MIN_START_PATIENCE),
+        warmup: settings.warmup.clone(),
+        after_restore: settings.after_restore.clone(),
+        logs,
+        keeps_alive: Arc::default(),
+    }
+}

@@ -1,0 +1,122 @@
+//! `/v1/sandboxes/{id}/files/{path}`.
+
+use actix_web::body::BodySize;
+use actix_web::{HttpRequest, HttpResponse, web};
+use bytes::BytesMut;
+use hearth_link::Stream;
+use hearth_link::message::FileEntry;
+use hearth_pool::Found;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
+use tokio::time::timeout;
+
+use super::sandboxes::{find, with_news};
+use super::{Readiness, UPLOAD_PATIENCE, query, resource, timestamp, whole_list, work};
+use crate::error::{Code, Result};
+use crate::http::headers;
+use crate::http::request_body::Incoming;
+use crate::http::response_body::{Cut, Outlet, Relayed};
+use crate::sandboxes::Visit;
+
+const PIECE: usize = 128 << 10;
+/// The last second that a timestamp can spell.
+const END_OF_TIME: i64 = 253_402_300_799;
+
+pub fn routes(routes: &mut web::ServiceConfig) {
+    routes.service(resource("/sandboxes/{id}/files{path:(/.*)?}").get(read).put(write).delete(remove));
+}
+
+/// From the raw target, as actix's router leaves some characters encoded and others not.
+fn path_of(request: &HttpRequest) -> Result<String> {
+    let path = percent_decode_str(request.uri().path().splitn(6, '/').nth(5).unwrap_or_default()).decode_utf8();
+    let path = path
+        .ok()
+        .filter(|path| !path.contains('\0'))
+        .ok_or_else(|| Code::Invalid.because("a path is UTF-8 with no NUL, percent-encoded"))?;
+    Ok(format!("/{}", path.trim_start_matches('/')))
+}
+
+fn describe(entry: &FileEntry) -> Value {
+    let modified = timestamp(entry.modified.clamp(0, END_OF_TIME) * 1000);
+    json!({"name": entry.name, "kind": entry.kind, "bytes": entry.bytes, "mode": format!("{:o}", entry.mode), "modified_at": modified})
+}
+
+async fn read(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let ((_, kept), path) = (find(&readiness, &request).await?, path_of(&request)?);
+    let visit = kept.enter().await?;
+    let respond = |found| match found {
+        Found::Folder(mut entries) => {
+            entries.sort_by(|one, other| one.name.cmp(&other.name));
+            whole_list(entries.iter().map(describe))
+        }
+        Found::File(entry, content) => {
+            let mut response = HttpResponse::Ok();
+            response.content_type("application/octet-stream").insert_header(("x-content-type-options", "nosniff"));
+            // It has no length, as the file may change while it is read.
+            let mut response = response.body(Relayed::spawn(
+                BodySize::Stream,
+                work::PATIENCE,
+                |outlet| send(visit.clone(), content, outlet),
+                |_| {},
+            ));
+            headers::append(response.headers_mut(), "hearth-file-mode", format!("{:o}", entry.mode));
+            headers::frame_for(&request, &mut response);
+            response
+        }
+    };
+    with_news(&kept, work::ask(&visit, visit.sandbox.read_file(&path)).await.map(respond))
+}
+
+async fn send(_visit: Visit, mut content: Stream, outlet: Outlet) -> std::result::Result<(), Cut> {
+    loop {
+        let mut piece = BytesMut::with_capacity(PIECE);
+        match timeout(work::PATIENCE, content.read_buf(&mut piece)).await {
+            Ok(Ok(0)) => return outlet.send(None).await,
+            Ok(Ok(_)) => outlet.send(Some(piece.freeze())).await?,
+            _ => return Err(Cut::Caller),
+        }
+    }
+}
+
+async fn write(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        mode: Option<String>,
+    }
+    let ((_, kept), path) = (find(&readiness, &request).await?, path_of(&request)?);
+    if path.ends_with('/') {
+        return Err(Code::Invalid.because("the path ends in `/`; give the file's name"));
+    }
+    let octal = |text: String| {
+        u32::from_str_radix(&text, 8)
+            .ok()
+            .filter(|&mode| mode <= 0o7777)
+            .ok_or_else(|| Code::Invalid.because("`mode` is octal, such as 755"))
+    };
+    let (mode, settings) = (query::<Options>(&request)?.mode.map(octal).transpose()?, kept.record().lineage.settings);
+    let body = Incoming::new(&request, payload, settings.limits.disk_bytes, UPLOAD_PATIENCE)
+        .bounded_by("that the sandbox's `disk` sets");
+    body.check_length()?;
+    let visit = kept.enter().await?;
+    let written = work::upload(&visit, body, async |content| {
+        visit.sandbox.write_file(&path, &settings.user, mode, content).await
+    })
+    .await;
+    with_news(&kept, written.map(|entry| HttpResponse::Ok().json(describe(&entry))))
+}
+
+async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let ((_, kept), path) = (find(&readiness, &request).await?, path_of(&request)?);
+    // A client that forgot the name must not empty the sandbox.
+    if std::path::Path::new(&path).file_name().is_none() {
+        return Err(Code::Invalid.because("give the name of what is to be removed"));
+    }
+    let visit = kept.enter().await?;
+    with_news(
+        &kept,
+        work::ask(&visit, visit.sandbox.remove_file(&path)).await.map(|()| HttpResponse::NoContent().finish()),
+    )
+}

@@ -1,0 +1,162 @@
+//! `/v1/functions`.
+
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_pool::format_size;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+
+use super::{App, MAX_JSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, query, resource, timestamp, whole_list};
+use crate::config::check_name;
+use crate::db::FunctionKey;
+use crate::error::{Code, Result};
+use crate::functions::Function;
+use crate::http::Door;
+use crate::http::request_body::Incoming;
+use crate::storage::ARCHIVE;
+
+const MAX_LOG_PAGE: usize = 10_000;
+
+pub fn routes(routes: &mut web::ServiceConfig) {
+    routes
+        .service(resource("/functions").get(list))
+        .service(resource("/functions/{name}").get(show).put(deploy).delete(remove))
+        .service(resource("/functions/{name}/versions").get(versions))
+        .service(resource("/functions/{name}/rollback").post(rollback))
+        .service(resource("/functions/{name}/logs").get(logs));
+}
+
+/// The server, and the caller's org with the name in the path.
+async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, FunctionKey)> {
+    let (app, caller) = super::admit(readiness, request).await?;
+    Ok((app, FunctionKey { org: caller.org, name: in_path(request, "name").into() }))
+}
+
+fn describe(function: &Arc<Function>) -> Value {
+    let record = &function.pool.source().record;
+    let settings = &record.settings;
+    json!({
+        "name": record.function.name,
+        "version": record.number,
+        "deployed_at": timestamp(record.created_at),
+        "template": {"name": settings.template, "release": record.release.id},
+        "pool": function.pool.census(),
+        "settings": {
+            "command": settings.command,
+            "protocol": settings.protocol,
+            "user": settings.user,
+            "public": settings.public,
+            "isolation": settings.isolation,
+            "concurrency": settings.concurrency,
+            "timeout": humantime::format_duration(settings.timeout()).to_string(),
+            "memory": format_size(settings.limits.memory_bytes),
+            "cpus": settings.limits.cpus,
+            "disk": format_size(settings.limits.disk_bytes),
+            "warmup": settings.warmup,
+            "after_restore": settings.after_restore,
+            "env": settings.env,
+            "pool": {"warm": settings.warm, "max": settings.max, "queue": settings.queue},
+            "session": settings.session,
+        },
+    })
+}
+
+async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, key) = admit(&readiness, &request).await?;
+    Ok(whole_list(app.functions.list(&key.org).iter().map(describe)))
+}
+
+async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, key) = admit(&readiness, &request).await?;
+    Ok(HttpResponse::Ok().json(describe(&app.functions.get(&key)?)))
+}
+
+async fn deploy(
+    readiness: Readiness,
+    door: web::Data<Door>,
+    request: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let (app, key) = admit(&readiness, &request).await?;
+    check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
+    let mut body = Incoming::new(&request, payload, door.max_body, UPLOAD_PATIENCE);
+    let upload = app.functions.services.storage.scratch_folder()?;
+    let mut file = tokio::fs::File::create(upload.join(ARCHIVE)).await?;
+    while let Some(piece) = body.next().await? {
+        file.write_all(&piece).await?;
+    }
+    file.flush().await?;
+    let mut deployed = describe(&app.functions.deploy(key, upload).await?);
+    deployed["warnings"] = json!(Vec::from_iter(crate::server::unenforced(&app.functions.services.host)));
+    Ok(HttpResponse::Ok().json(deployed))
+}
+
+async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Options {
+        force: bool,
+    }
+    let (app, key) = admit(&readiness, &request).await?;
+    app.sandboxes.remove_function(key, query::<Options>(&request)?.force).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+async fn versions(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, key) = admit(&readiness, &request).await?;
+    let current = app.functions.get(&key)?.pool.source().record.number;
+    let versions = app.functions.services.db.versions(&key).await?.into_iter();
+    let item = |number, created_at| json!({"version": number, "deployed_at": timestamp(created_at), "current": number == current});
+    Ok(whole_list(versions.map(|version| item(version.number, version.created_at))))
+}
+
+async fn rollback(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Default, Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        version: Option<i64>,
+    }
+    let (app, key) = admit(&readiness, &request).await?;
+    let options: Options = json_body(&request, payload, MAX_JSON).await?;
+    Ok(HttpResponse::Ok().json(describe(&app.functions.rollback(key, options.version).await?)))
+}
+
+async fn logs(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        after: Option<u64>,
+        limit: Option<usize>,
+        sandbox: Option<String>,
+        since: Option<String>,
+    }
+    let (app, key) = admit(&readiness, &request).await?;
+    let Options { after, limit, sandbox, since } = query(&request)?;
+    let limit = limit.unwrap_or(1000);
+    if limit > MAX_LOG_PAGE {
+        return Err(Code::Invalid.because(format!("`limit` is at most {MAX_LOG_PAGE}; page on with `after`")));
+    }
+    let since = since.as_deref().map(moment).transpose()?.unwrap_or_default();
+    let log = app.functions.get(&key)?.journal.log.clone();
+    let read = move || {
+        log.read(after, limit, |entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox))
+    };
+    Ok(HttpResponse::Ok().json(crate::blocking(read).await?))
+}
+
+/// A time, or a duration before now, in the form that log entries sort by.
+fn moment(text: &str) -> Result<String> {
+    let ago = humantime::parse_duration(text)
+        .ok()
+        .map(|span| std::time::SystemTime::now().checked_sub(span).unwrap_or(UNIX_EPOCH));
+    let time = ago.or_else(|| {
+        [text, &format!("{text} 00:00:00")].into_iter().find_map(|text| humantime::parse_rfc3339_weak(text).ok())
+    });
+    let time = time.ok_or_else(|| {
+        Code::Invalid.because("`since` is a duration, such as 10m, or a UTC date or time, such as 2030-01-31T12:00:00Z")
+    })?;
+    Ok(humantime::format_rfc3339_millis(time.max(UNIX_EPOCH)).to_string())
+}

@@ -1,0 +1,56 @@
+//! `ANY /v1/sandboxes/{id}/ports/{port}/...`: HTTP and WebSockets to a server inside.
+
+use std::time::Duration;
+
+use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_pool::Lease;
+
+use super::sandboxes::{find, with_news};
+use super::{Readiness, in_path};
+use crate::error::{Code, Result};
+use crate::http::forward::Forward;
+use crate::http::{Door, headers};
+
+/// Stands for a function's `timeout`.
+const PATIENCE: Duration = Duration::from_secs(300);
+
+pub fn routes(routes: &mut web::ServiceConfig) {
+    routes.service(web::resource("/sandboxes/{id}/ports/{port}{path:(/.*)?}").to(forward));
+}
+
+async fn forward(
+    readiness: Readiness,
+    door: web::Data<Door>,
+    request: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let (app, kept) = find(&readiness, &request).await?;
+    let port = in_path(&request, "port")
+        .parse()
+        .ok()
+        .filter(|&port| port > 0)
+        .ok_or_else(|| Code::Invalid.because("a port is a number from 1 to 65535"))?;
+    let (whole, path) = (request.uri().path_and_query().map_or("", |target| target.as_str()), request.uri().path());
+    let (prefix, rest) = whole.split_at(path.match_indices('/').nth(5).map_or(path.len(), |(at, _)| at));
+    let target = if rest.starts_with('/') { rest.into() } else { format!("/{rest}") };
+    let (id, host) = (crate::http::invocation_id(), &app.functions.services.host);
+    let forward =
+        Forward { request: &request, door: &door, host, prefix, target: &target, invocation: &id, session: None };
+    let outcome = async {
+        let (body, tunnel) = forward.take_body(payload, PATIENCE).await?;
+        let visit = kept.enter().await?;
+        let (sandbox, start) = (visit.sandbox.clone(), visit.start);
+        let answer = forward
+            .exchange(Lease::of_kept(sandbox, start, Some(port), visit), body, PATIENCE)
+            .await
+            .map_err(|failure| failure.error.code.because(format!("port {port}: {}", failure.error)))?;
+        let mut response = forward.respond(answer, tunnel, PATIENCE, |_| {})?;
+        for (name, value) in
+            [("hearth-invocation", &*id), ("hearth-sandbox", &kept.id), ("hearth-start", start.as_str())]
+        {
+            headers::append(response.headers_mut(), name, value);
+        }
+        Ok(response)
+    };
+    with_news(&kept, outcome.await)
+}

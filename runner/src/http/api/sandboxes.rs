@@ -1,0 +1,262 @@
+//! `/v1/sandboxes`: their making, their lifecycle, and their forks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use actix_web::{HttpRequest, HttpResponse, ResponseError, web};
+use hearth_pool::format_size;
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::{
+    App, MAX_JSON, Readiness, admit, in_path, json_body, page, page_size, query, resource, snapshots, timestamp,
+};
+use crate::config::values::{Count, Cpus, Env, Size};
+use crate::config::{Timer, check_session_name};
+use crate::db::{Kind, SandboxRecord, State};
+use crate::error::{Code, Result};
+use crate::http::headers;
+use crate::sandboxes::{Change, Fork, Kept, NewSandbox};
+
+const MAX_LABELS: usize = 64;
+const MAX_LABEL_BYTES: usize = 1024;
+
+pub fn routes(routes: &mut web::ServiceConfig) {
+    routes
+        .service(resource("/sandboxes").get(list).post(create))
+        .service(resource("/sandboxes/{id}").get(show).patch(amend).delete(remove))
+        .service(resource("/sandboxes/{id}/{action:pause|suspend|upgrade}").post(act))
+        .service(resource("/sandboxes/{id}/resume").post(resume))
+        .service(resource("/sandboxes/{id}/fork").post(fork))
+        .service(resource("/sandboxes/{id}/snapshots").post(snapshot));
+}
+
+pub async fn find<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, Arc<Kept>)> {
+    let (app, caller) = admit(readiness, request).await?;
+    Ok((app, app.sandboxes.get(&caller.org, in_path(request, "id"))?))
+}
+
+/// The first response after a recovery says so, whatever else it says.
+pub fn with_news(kept: &Kept, outcome: Result<HttpResponse>) -> Result<HttpResponse> {
+    let mut response = outcome.unwrap_or_else(|error| error.error_response());
+    headers::tell_recovery(kept, false, &mut response);
+    Ok(response)
+}
+
+fn describe(record: &SandboxRecord) -> Value {
+    let (settings, (function, version)) = (&record.lineage.settings, record.lineage.function.clone().unzip());
+    json!({
+        "id": record.id,
+        "state": record.state,
+        "start": record.start,
+        "runtime": "gvisor",
+        "node": record.owner,
+        "function": function,
+        "version": version,
+        "session": record.session,
+        "template": {"name": settings.template, "release": record.lineage.release},
+        "memory": format_size(settings.limits.memory_bytes),
+        "cpus": settings.limits.cpus,
+        "disk": format_size(settings.limits.disk_bytes),
+        "pause_after": settings.timers.pause_after,
+        "suspend_after": settings.timers.suspend_after,
+        "delete_after": settings.timers.delete_after,
+        "checkpoint_every": settings.timers.checkpoint_every,
+        "labels": settings.labels,
+        "last_snapshot": record.snapshot.as_ref().map(snapshots::describe),
+        "created_at": timestamp(record.created_at),
+        "active_at": timestamp(record.active_at),
+    })
+}
+
+fn shown(kept: &Kept) -> HttpResponse {
+    HttpResponse::Ok().json(describe(&kept.record()))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Settings {
+    template: Option<String>,
+    snapshot: Option<String>,
+    env: Option<Env>,
+    memory: Option<Size<{ 64 << 20 }>>,
+    cpus: Option<Cpus>,
+    disk: Option<Size<{ 1 << 20 }>>,
+    pause_after: Option<Timer>,
+    suspend_after: Option<Timer>,
+    delete_after: Option<Timer>,
+    checkpoint_every: Option<Timer>,
+    labels: Option<BTreeMap<String, String>>,
+    egress: Option<IgnoredAny>,
+    credentials: Option<IgnoredAny>,
+}
+
+impl Settings {
+    fn check(self) -> Result<NewSandbox> {
+        if self.egress.is_some() || self.credentials.is_some() {
+            return Err(Code::Invalid.because("`egress` and `credentials` are not built yet; leave them out"));
+        }
+        let is_fit = |(name, value): (&String, &String)| {
+            !name.is_empty() && !name.contains('=') && name.len() + value.len() <= MAX_LABEL_BYTES
+        };
+        if self.labels.as_ref().is_some_and(|labels| labels.len() > MAX_LABELS || !labels.iter().all(is_fit)) {
+            return Err(Code::Invalid.because(format!("`labels` has up to {MAX_LABELS} entries of up to {MAX_LABEL_BYTES} bytes, and no name is empty or holds `=`")));
+        }
+        if self.template.iter().chain(&self.snapshot).any(|name| name.contains('\0')) {
+            return Err(Code::Invalid.because("no `template` or `snapshot` has a NUL in its name"));
+        }
+        Ok(NewSandbox {
+            template: self.template,
+            snapshot: self.snapshot,
+            env: self.env.unwrap_or_default().0,
+            memory: self.memory.map(|size| size.0),
+            cpus: self.cpus.map(|cpus| cpus.0),
+            disk: self.disk.map(|size| size.0),
+            timers: [self.pause_after, self.suspend_after, self.delete_after, self.checkpoint_every],
+            labels: self.labels,
+        })
+    }
+}
+
+async fn create(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    let (app, caller) = admit(&readiness, &request).await?;
+    let new = json_body::<Settings>(&request, payload, MAX_JSON).await?.check()?;
+    Ok(HttpResponse::Created().json(describe(&app.sandboxes.create(&caller.org, new).await?.record())))
+}
+
+async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    let (_, kept) = find(&readiness, &request).await?;
+    match json_body::<Settings>(&request, payload, MAX_JSON).await?.check()? {
+        NewSandbox { template: None, snapshot: None, memory: None, cpus: None, disk: None, env, timers, labels }
+            if env.is_empty() =>
+        {
+            kept.change(Change::Settings { timers, labels }).await.map(|()| shown(&kept))
+        }
+        _ => Err(Code::Invalid
+            .because("only the timers and `labels` can be changed; for the rest, start a sandbox from a snapshot")),
+    }
+}
+
+async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, caller) = admit(&readiness, &request).await?;
+    let (mut records, mut size): (Vec<_>, _) =
+        (app.sandboxes.list(&caller.org).iter().map(|kept| kept.record()).collect(), page_size(None)?);
+    for (filter, wanted) in query::<Vec<(String, String)>>(&request)? {
+        match &*filter {
+            "function" => {
+                records.retain(|record| record.lineage.function.as_ref().is_some_and(|(name, _)| *name == wanted))
+            }
+            "session" => records.retain(|record| record.session.as_ref() == Some(&wanted)),
+            "state" => {
+                let state = State::deserialize(Value::from(wanted))
+                    .map_err(|error| Code::Invalid.because(format!("`state`: {error}")))?;
+                records.retain(|record| record.state == state);
+            }
+            "label" => {
+                let (name, value) =
+                    wanted.split_once('=').map_or((&*wanted, None), |(name, value)| (name, Some(value)));
+                records.retain(|record| {
+                    record
+                        .lineage
+                        .settings
+                        .labels
+                        .get(name)
+                        .is_some_and(|found| value.is_none_or(|value| value == found))
+                });
+            }
+            "after" => records.retain(|record| record.id > wanted),
+            "limit" => size = page_size(Some(wanted.parse().unwrap_or(0)))?,
+            _ => {
+                return Err(Code::Invalid.because(format!(
+                    "{filter:?} is not a filter; use function, session, state, label, after or limit"
+                )));
+            }
+        }
+    }
+    Ok(page(records.iter().take(size + 1).map(describe).collect(), size))
+}
+
+async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    Ok(shown(&find(&readiness, &request).await?.1))
+}
+
+async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    find(&readiness, &request).await?.1.change(Change::Delete).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+async fn act(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {}
+    let (_, kept) = find(&readiness, &request).await?;
+    let Options {} = json_body(&request, payload, MAX_JSON).await?;
+    let change = match in_path(&request, "action") {
+        "pause" => Change::Pause,
+        "suspend" => Change::Suspend,
+        _ => Change::Upgrade,
+    };
+    with_news(&kept, kept.change(change).await.map(|()| shown(&kept)))
+}
+
+async fn resume(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        kind: Option<Kind>,
+    }
+    let (_, kept) = find(&readiness, &request).await?;
+    if json_body::<Options>(&request, payload, MAX_JSON).await?.kind == Some(Kind::Disk) {
+        kept.change(Change::Salvage).await?;
+    }
+    with_news(&kept, kept.enter().await.map(|_visit| shown(&kept)))
+}
+
+async fn fork(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        kind: Option<Kind>,
+        count: Option<Count<1, 100>>,
+        session: Option<String>,
+    }
+    let (app, kept) = find(&readiness, &request).await?;
+    let Options { kind, count, session } = json_body(&request, payload, MAX_JSON).await?;
+    let fork = Fork { kind: kind.unwrap_or_default(), count: count.map_or(1, |count| count.0), session };
+    if let Some(name) = &fork.session {
+        check_session_name(name).map_err(|cause| Code::Invalid.because(cause))?;
+        if fork.count > 1 {
+            return Err(Code::Invalid.because("`session` names a single child; leave `count` out"));
+        }
+    }
+    let created = |children: Vec<Arc<Kept>>| {
+        HttpResponse::Created().json(
+            json!({"items": children.iter().map(|child| describe(&child.record())).collect::<Vec<_>>(), "next": null}),
+        )
+    };
+    with_news(&kept, app.sandboxes.fork(kept.clone(), fork).await.map(created))
+}
+
+async fn snapshot(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        kind: Option<Kind>,
+        name: Option<String>,
+    }
+    let (_, kept) = find(&readiness, &request).await?;
+    let Options { kind, name } = json_body(&request, payload, MAX_JSON).await?;
+    let is_fit = |name: &String| {
+        (1..=128).contains(&name.len())
+            && !name.starts_with('.')
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte))
+    };
+    let looks_like_an_id =
+        |name: &String| name.strip_prefix("snap-").is_some_and(|rest| rest.len() == 16 && hex::decode(rest).is_ok());
+    if name.as_ref().is_some_and(|name| !is_fit(name) || looks_like_an_id(name)) {
+        return Err(Code::Invalid.because("a snapshot's `name` is up to 128 letters, digits and `-_.:@`, with no dot first, and not in the form of an id"));
+    }
+    let outcome = kept.snapshot(kind.unwrap_or_default(), name).await;
+    with_news(&kept, outcome.map(|snapshot| HttpResponse::Created().json(snapshots::describe(&snapshot))))
+}

@@ -1,0 +1,143 @@
+//! Which headers pass between a caller and a function. actix and hyper use different versions of the `http` crate, so
+//! each one is copied across.
+
+use actix_web::body::{BodySize, MessageBody};
+use actix_web::http::{ConnectionType, Version, header as outer};
+use actix_web::{HttpRequest, HttpResponse};
+use hyper::header::{self as inner, HeaderMap};
+
+use super::forward::Forward;
+use super::{auth, route, websocket};
+use crate::sandboxes::Kept;
+
+/// These describe one connection, or the framing of a body on it.
+const HOP_BY_HOP: [&str; 10] = [
+    "connection",
+    "content-length",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+fn lists<'a>(values: impl IntoIterator<Item = &'a [u8]>, token: &str) -> bool {
+    let mut items = values.into_iter().flat_map(|value| value.split(|&byte| byte == b','));
+    items.any(|item| item.trim_ascii().eq_ignore_ascii_case(token.as_bytes()))
+}
+
+/// Whether a request's header is a list that holds `token`.
+pub fn request_lists(request: &HttpRequest, name: &str, token: &str) -> bool {
+    lists(request.headers().get_all(name).map(outer::HeaderValue::as_bytes), token)
+}
+
+/// Servers that follow CGI read `Hearth_Trigger` as `Hearth-Trigger`.
+fn is_hearths(name: &str) -> bool {
+    name.starts_with("hearth-") || name.starts_with("hearth_")
+}
+
+/// What a proxy says of the way that a request came, in any spelling.
+fn tells_the_way(name: &str) -> bool {
+    name == "forwarded" || name.starts_with("x") && name.replace('_', "-").starts_with("x-forwarded-")
+}
+
+pub fn for_function(forward: &Forward<'_>) -> HeaderMap {
+    let Forward { request, door, prefix, invocation, session, .. } = *forward;
+    let mut headers = HeaderMap::with_capacity(request.headers().len() + 10);
+    let connection: Vec<&[u8]> =
+        request.headers().get_all(outer::CONNECTION).map(outer::HeaderValue::as_bytes).collect();
+    let peer = request.peer_addr().map(|address| address.ip().to_canonical());
+    let is_trusted = peer.is_some_and(|peer| door.trusted_proxies.iter().any(|range| range.contains(&peer)));
+    let host = route::authority(request.head()).filter(|host| !host.is_empty()).unwrap_or("localhost");
+    set(&mut headers, "host", host);
+    for (name, value) in request.headers() {
+        let (name, value) = (name.as_str(), value.as_bytes());
+        // actix has answered `Expect` already.
+        let stays_here =
+            HOP_BY_HOP.contains(&name) || ["expect", "host"].contains(&name) || lists(connection.iter().copied(), name);
+        if !stays_here
+            && !is_hearths(name)
+            && (is_trusted || !tells_the_way(name))
+            && auth::key_in(name, value).is_none()
+            && let (Ok(name), Ok(value)) = (inner::HeaderName::try_from(name), inner::HeaderValue::try_from(value))
+        {
+            headers.append(name, value);
+        }
+    }
+    // HTTP/2 may split this one, and HTTP/1.1 may not.
+    if request.version() == Version::HTTP_2 && headers.contains_key(inner::COOKIE) {
+        let cookies = values(&headers, "cookie").join(&b"; "[..]);
+        set(&mut headers, "cookie", cookies);
+    }
+    let peer = peer.map_or("127.0.0.1".into(), |peer| peer.to_string());
+    let chain = [values(&headers, "x-forwarded-for"), vec![peer.as_bytes()]].concat().join(&b", "[..]);
+    set(&mut headers, "x-forwarded-for", chain);
+    let prefix =
+        [headers.get("x-forwarded-prefix").map_or(&b""[..], inner::HeaderValue::as_bytes), prefix.as_bytes()].concat();
+    if !prefix.is_empty() {
+        set(&mut headers, "x-forwarded-prefix", prefix);
+    }
+    let scheme = if request.app_config().secure() { "https" } else { "http" };
+    let own = [
+        ("x-forwarded-host", host),
+        ("x-forwarded-proto", scheme),
+        ("hearth-invocation", invocation),
+        ("hearth-trigger", "http"),
+        ("hearth-attempt", "1"),
+    ];
+    for (name, value) in own.into_iter().chain(session.map(|name| ("hearth-session", name))) {
+        if !headers.contains_key(name) {
+            set(&mut headers, name, value);
+        }
+    }
+    headers
+}
+
+fn values<'a>(headers: &'a HeaderMap, name: &str) -> Vec<&'a [u8]> {
+    headers.get_all(name).iter().map(inner::HeaderValue::as_bytes).collect()
+}
+
+fn set(headers: &mut HeaderMap, name: &'static str, value: impl AsRef<[u8]>) {
+    if let Ok(value) = inner::HeaderValue::from_bytes(value.as_ref()) {
+        headers.insert(name, value);
+    }
+}
+
+pub fn for_caller<B>(response: &hyper::Response<B>, to: &mut outer::HeaderMap) {
+    let connection = values(response.headers(), "connection");
+    for (name, value) in response.headers() {
+        let name = name.as_str();
+        let is_end_to_end = !HOP_BY_HOP.contains(&name) && !lists(connection.iter().copied(), name);
+        // A 304 has no body, so its length frames nothing.
+        let is_kept = matches!((response.status().as_u16(), name), (101, "upgrade") | (304, "content-length"));
+        if (is_end_to_end || is_kept) && !is_hearths(name) {
+            append(to, name, value.as_bytes());
+        }
+    }
+}
+
+/// Says how the response's body ends, where actix would get that wrong.
+pub fn frame_for(request: &HttpRequest, response: &mut HttpResponse) {
+    let cannot_chunk = websocket::is_asked(request) || request.version() == Version::HTTP_10;
+    let is_unframed = cannot_chunk && response.body().size() == BodySize::Stream;
+    response.head_mut().no_chunking(is_unframed);
+    if is_unframed || request.head().upgrade() {
+        response.head_mut().set_connection_type(ConnectionType::Close);
+    }
+}
+
+pub fn tell_recovery(kept: &Kept, is_invocation: bool, response: &mut HttpResponse) {
+    kept.take_recovered(is_invocation)
+        .into_iter()
+        .for_each(|snapshot| append(response.headers_mut(), "hearth-recovered", snapshot));
+    response.head_mut().set_camel_case_headers(true);
+}
+
+pub fn append(headers: &mut outer::HeaderMap, name: &str, value: impl AsRef<[u8]>) {
+    if let (Ok(name), Ok(value)) = (outer::HeaderName::try_from(name), outer::HeaderValue::from_bytes(value.as_ref())) {
+        headers.append(name, value);
+    }
+}

@@ -1,0 +1,181 @@
+//! The listeners: the front door, the control socket, which serves the same routes, and the admin listener.
+
+mod api;
+mod auth;
+mod connection;
+mod forward;
+mod headers;
+mod invoke;
+mod problem;
+mod request_body;
+mod response_body;
+mod route;
+mod tls;
+mod websocket;
+
+use std::fs;
+use std::net::{SocketAddr, TcpListener};
+use std::os::unix::net::UnixListener;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix_web::dev::ServerHandle;
+use actix_web::{HttpResponse, HttpServer, guard, middleware, web};
+use anyhow::Context;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::sync::SetOnce;
+
+use crate::config::{Door, ServerSettings};
+use crate::data_dir::DataDir;
+use crate::error::{Code, Result};
+use crate::functions::Functions;
+use crate::keys::Keys;
+use crate::sandboxes::Sandboxes;
+
+/// How long requests in flight may take after SIGTERM.
+const DRAIN_SECONDS: u64 = 120;
+/// How long a request waits for a server that is still starting.
+const STARTUP_PATIENCE: Duration = Duration::from_secs(30);
+const KEEP_ALIVE: Duration = Duration::from_secs(75);
+const REQUEST_HEAD_DEADLINE: Duration = Duration::from_secs(10);
+/// After an answer to a request that was not read to its end, the rest is discarded for this long: a close with unread
+/// bytes is a reset, which can destroy that answer.
+const LINGER: Duration = Duration::from_secs(5);
+/// For a peer that has vanished, or that takes none of what is sent.
+const PEER_DEADLINE: Duration = Duration::from_secs(300);
+/// Left to itself, the kernel holds megabytes for a slow caller, and its progress shows only in steps of that size.
+const MAX_UNSENT_BYTES: u32 = 128 << 10;
+const MAX_HTTP2_STREAMS: u32 = 256;
+const MAX_HEAD_BYTES: u32 = 128 << 10;
+
+pub struct App {
+    pub functions: Arc<Functions>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub keys: Keys,
+}
+
+/// Set once the server can run a sandbox.
+type Readiness = web::Data<SetOnce<App>>;
+
+async fn when_ready(readiness: &Readiness) -> Result<&App> {
+    if let Some(app) = readiness.get() {
+        return Ok(app);
+    }
+    let starting = |_| Code::Unavailable.because("the server is still starting; its output shows what it is doing");
+    tokio::time::timeout(STARTUP_PATIENCE, readiness.wait()).await.map_err(starting)
+}
+
+fn invocation_id() -> String {
+    format!("inv-{:032x}", rand::random::<u128>())
+}
+
+pub struct Listeners {
+    pub scheme: &'static str,
+    pub front: SocketAddr,
+    pub admin: SocketAddr,
+    handles: [ServerHandle; 2],
+}
+
+impl Listeners {
+    pub fn start(settings: &ServerSettings, data: &DataDir, ready: Arc<SetOnce<App>>) -> anyhow::Result<Self> {
+        let tls = settings.tls.as_ref().map(tls::server_config).transpose()?;
+        let (front, admin) = (bind(&settings.listen, "--listen")?, bind(&settings.admin_listen, "--admin-listen")?);
+        let addresses = (front.local_addr()?, admin.local_addr()?);
+        let control = data.control_socket().and_then(|socket| {
+            // The data dir's lock is held, so a socket that is there has no server.
+            let _ = fs::remove_file(&socket.path);
+            UnixListener::bind(&socket.path)
+        });
+        let (for_front, for_admin) = (Readiness::from(ready.clone()), Readiness::from(ready));
+
+        let door = web::Data::new(settings.door.clone());
+        let server = HttpServer::new(move || {
+            let domain = door.domain.clone();
+            let by_host = guard::fn_guard(move |request| route::function_by_host(request.head(), &domain).is_some());
+            actix_web::App::new()
+                .app_data(for_front.clone())
+                .app_data(door.clone())
+                .wrap(middleware::from_fn(connection::attend))
+                .service(web::scope("").guard(by_host).default_service(web::to(invoke::handle)))
+                .configure(probes)
+                .configure(api::routes)
+                .default_service(web::to(invoke::handle))
+        })
+        .on_connect(auth::note_peer)
+        // Otherwise a client that has left would hold its sandbox until the function next writes.
+        .h1_allow_half_closed(false)
+        .h2_max_concurrent_streams(MAX_HTTP2_STREAMS)
+        .h2_max_header_list_size(MAX_HEAD_BYTES)
+        .keep_alive(KEEP_ALIVE)
+        .client_request_timeout(REQUEST_HEAD_DEADLINE)
+        .tls_handshake_timeout(REQUEST_HEAD_DEADLINE)
+        .client_disconnect_timeout(LINGER)
+        .shutdown_timeout(DRAIN_SECONDS)
+        .tcp_nodelay(true)
+        .disable_signals();
+        let server = match tls {
+            Some(tls) => server.listen_rustls_0_23(front, tls)?,
+            None => server.listen(front)?,
+        };
+        let front = server.listen_uds(control.context("cannot make the control socket")?)?.run();
+
+        let admin = HttpServer::new(move || {
+            actix_web::App::new()
+                .app_data(for_admin.clone())
+                .configure(probes)
+                .route("/metrics", web::get().to(metrics))
+        })
+        .workers(1)
+        .disable_signals()
+        .listen(admin)?
+        .run();
+
+        let handles = [front.handle(), admin.handle()];
+        tokio::spawn(front);
+        tokio::spawn(admin);
+        let scheme = if settings.tls.is_some() { "https" } else { "http" };
+        Ok(Self { scheme, front: addresses.0, admin: addresses.1, handles })
+    }
+
+    /// Takes no more connections, and waits for the requests in flight.
+    pub async fn drain(&self) {
+        let [front, admin] = &self.handles;
+        front.stop(true).await;
+        admin.stop(false).await;
+    }
+}
+
+fn bind(address: &str, flag: &str) -> anyhow::Result<TcpListener> {
+    let listener = TcpListener::bind(address)
+        .with_context(|| format!("cannot listen on {address}; give another HOST:PORT with {flag}"))?;
+    // Connections inherit these.
+    let socket = SockRef::from(&listener);
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
+    socket.set_tcp_user_timeout(Some(PEER_DEADLINE))?;
+    socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES)?;
+    // The standard library's backlog is too short for a burst.
+    socket.listen(4096)?;
+    Ok(listener)
+}
+
+fn probes(routes: &mut web::ServiceConfig) {
+    let ready = async |readiness: Readiness| match readiness.get() {
+        Some(_) => Ok("ready\n"),
+        None => Err(Code::Unavailable.because("the server is still starting")),
+    };
+    routes.route("/healthz", web::to(async || "alive\n")).route("/readyz", web::to(ready));
+}
+
+async fn metrics(readiness: Readiness) -> Result<HttpResponse> {
+    let app = when_ready(&readiness).await?;
+    let text =
+        app.functions.render_metrics(&app.sandboxes.states()).map_err(|error| Code::Unavailable.because(error))?;
+    Ok(HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(text))
+}
+
+/// For the requests that Hearth itself makes.
+pub fn client_builder() -> reqwest::ClientBuilder {
+    reqwest::Client::builder()
+        .connect_timeout(Duration::from_secs(15))
+        .user_agent(concat!("hearth/", env!("CARGO_PKG_VERSION")))
+}

@@ -1,0 +1,29 @@
+//! Errors as `application/problem+json`.
+
+use actix_web::http::StatusCode;
+use actix_web::{HttpResponse, ResponseError};
+use serde_json::json;
+
+use crate::error::{Code, Error};
+
+impl ResponseError for Error {
+    fn status_code(&self) -> StatusCode {
+        StatusCode::from_u16(self.code.name_and_status().1).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+    }
+
+    fn error_response(&self) -> HttpResponse {
+        let ((code, _), status) = (self.code.name_and_status(), self.status_code());
+        let mut response = HttpResponse::build(status);
+        response.content_type("application/problem+json").insert_header(("hearth-error", code));
+        match self.code {
+            Code::Overloaded => response.insert_header(("retry-after", "1")),
+            Code::Unauthorized => response.insert_header(("www-authenticate", "Bearer")),
+            _ => &mut response,
+        };
+        let problem =
+            json!({"status": status.as_u16(), "title": status.canonical_reason(), "code": code, "detail": self.detail});
+        let mut response = response.body(format!("{problem}\n"));
+        response.head_mut().set_camel_case_headers(true);
+        response
+    }
+}

@@ -1,0 +1,91 @@
+//! API keys. The database holds only their SHA-256 digests; a key is too random for a slower hash to add anything.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, ensure};
+use moka::future::Cache;
+use sha2::{Digest, Sha256};
+use tokio::sync::RwLock;
+
+use crate::data_dir;
+use crate::db::{Db, KeyRecord};
+use crate::error::{Code, Result};
+
+pub const PREFIX: &str = "hth_";
+const MIN_DIGITS: usize = 32;
+const MAX_IN_AN_ORG: usize = 1000;
+const MAX_CACHED: u64 = 100_000;
+
+pub struct Keys {
+    db: Db,
+    /// Keys that were found, so that an invocation needs no query.
+    known: Cache<[u8; 32], Arc<KeyRecord>>,
+    /// So that no lookup puts a key back into the cache that has just been revoked.
+    revoking: RwLock<()>,
+}
+
+fn make() -> String {
+    format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 24]>()))
+}
+
+impl Keys {
+    /// The key in `file` becomes the operator's. If there is no file, a new key is written to it.
+    pub async fn open(db: Db, file: &Path) -> anyhow::Result<Self> {
+        let key = data_dir::read_or_create(file, make).with_context(|| format!("cannot use {}", file.display()))?;
+        ensure!(
+            is_well_formed(key.as_bytes()),
+            "{} does not hold a key ({PREFIX} and at least {MIN_DIGITS} lower-case hex digits); delete it to get a new one",
+            file.display()
+        );
+        db.set_operator_key(&hex::encode(Sha256::digest(key))).await?;
+        Ok(Self { db, known: Cache::new(MAX_CACHED), revoking: RwLock::default() })
+    }
+
+    pub async fn find(&self, key: &[u8]) -> Result<Option<Arc<KeyRecord>>> {
+        if !is_well_formed(key) {
+            return Ok(None);
+        }
+        let digest: [u8; 32] = Sha256::digest(key).into();
+        if let Some(record) = self.known.get(&digest).await {
+            return Ok(Some(record));
+        }
+        let _not_now = self.revoking.read().await;
+        let Some(record) = self.db.key(&hex::encode(digest)).await?.map(Arc::new) else { return Ok(None) };
+        self.known.insert(digest, record.clone()).await;
+        Ok(Some(record))
+    }
+
+    /// Returns the key itself, which is never to be had again. With `founds_org`, also makes the org.
+    pub async fn create(&self, record: &KeyRecord, founds_org: bool) -> Result<String> {
+        if self.db.keys(&record.org).await?.len() >= MAX_IN_AN_ORG {
+            return Err(Code::Conflict.because(format!("an org has at most {MAX_IN_AN_ORG} keys; revoke some")));
+        }
+        let key = make();
+        self.db.add_key(record, &hex::encode(Sha256::digest(&key)), founds_org).await?;
+        Ok(key)
+    }
+
+    /// No request with it is admitted from now on.
+    pub async fn revoke(&self, org: &str, id: &str) -> Result<()> {
+        let record = self.db.keys(org).await?.into_iter().find(|key| key.id == id);
+        if record
+            .ok_or_else(|| {
+                Code::NotFound.because(format!("there is no key {id:?}; `hearth key list` shows their ids"))
+            })?
+            .is_operator
+        {
+            return Err(Code::Conflict
+                .because("to replace the operator's key, delete `api-key` in the data dir and restart the server"));
+        }
+        let _alone = self.revoking.write().await;
+        // First, so that a caller that leaves halfway cannot leave the key in the cache.
+        self.known.invalidate_all();
+        Ok(self.db.remove_key(id).await?)
+    }
+}
+
+fn is_well_formed(key: &[u8]) -> bool {
+    let is_hex = |digits: &[u8]| digits.iter().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
+    key.strip_prefix(PREFIX.as_bytes()).is_some_and(|digits| digits.len() >= MIN_DIGITS && is_hex(digits))
+}

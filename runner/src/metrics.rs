@@ -1,0 +1,97 @@
+//! Prometheus metrics. Every label is a function that exists or one of a few fixed words, so their number is bounded.
+
+use prometheus::core::Collector;
+use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+
+use crate::db::FunctionKey;
+
+const SECONDS: [f64; 15] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
+
+pub struct HostMetrics {
+    pub memory_used: IntGauge,
+    pub memory_limit: IntGauge,
+    pub kept: IntGaugeVec,
+}
+
+impl HostMetrics {
+    pub fn register(registry: &Registry) -> prometheus::Result<Self> {
+        let gauge = |name, help| {
+            let gauge = IntGauge::with_opts(Opts::new(name, help).namespace("hearth"))?;
+            registry.register(Box::new(gauge.clone())).map(|()| gauge)
+        };
+        let kept = IntGaugeVec::new(Opts::new("hearth_sandboxes", "Sessions and API-made sandboxes."), &["state"])?;
+        registry.register(Box::new(kept.clone()))?;
+        Ok(Self {
+            kept,
+            memory_used: gauge("memory_used_bytes", "Memory that sandboxes hold.")?,
+            memory_limit: gauge("memory_limit_bytes", "The most that they may hold.")?,
+        })
+    }
+}
+
+/// One function's series. They come and go with it.
+pub struct FunctionMetrics {
+    pub responses: IntCounterVec,
+    pub errors: IntCounterVec,
+    pub response_seconds: HistogramVec,
+    pub start_seconds: HistogramVec,
+    pub sandbox_failures: IntCounterVec,
+    pub sandboxes: IntGaugeVec,
+    pub queued: IntGauge,
+}
+
+impl FunctionMetrics {
+    pub fn new(function: &FunctionKey) -> prometheus::Result<Self> {
+        let opts = |name: &str, help: &str| {
+            Opts::new(name, help)
+                .namespace("hearth")
+                .const_label("org", &function.org)
+                .const_label("function", &function.name)
+        };
+        let timing = |name, help| HistogramOpts::from(opts(name, help)).buckets(SECONDS.into());
+        Ok(Self {
+            responses: IntCounterVec::new(
+                opts("responses_total", "Responses that the function gave."),
+                &["start", "status"],
+            )?,
+            errors: IntCounterVec::new(
+                opts("errors_total", "Invocations that Hearth answered with an error."),
+                &["code"],
+            )?,
+            response_seconds: HistogramVec::new(
+                timing("response_seconds", "From a request's head to its response's."),
+                &["start"],
+            )?,
+            start_seconds: HistogramVec::new(
+                timing("sandbox_start_seconds", "Time to make a sandbox ready."),
+                &["origin"],
+            )?,
+            sandbox_failures: IntCounterVec::new(
+                opts("sandbox_failures_total", "Sandboxes that did not start, or died."),
+                &["cause"],
+            )?,
+            sandboxes: IntGaugeVec::new(opts("pool_sandboxes", "Pooled sandboxes on this host."), &["state"])?,
+            queued: IntGauge::with_opts(opts("pool_queued_requests", "Requests that wait for a sandbox."))?,
+        })
+    }
+
+    fn collectors(&self) -> [Box<dyn Collector>; 7] {
+        [
+            Box::new(self.responses.clone()),
+            Box::new(self.errors.clone()),
+            Box::new(self.response_seconds.clone()),
+            Box::new(self.start_seconds.clone()),
+            Box::new(self.sandbox_failures.clone()),
+            Box::new(self.sandboxes.clone()),
+            Box::new(self.queued.clone()),
+        ]
+    }
+
+    pub fn register(&self, registry: &Registry) -> prometheus::Result<()> {
+        self.collectors().into_iter().try_for_each(|collector| registry.register(collector))
+    }
+
+    pub fn unregister(&self, registry: &Registry) -> prometheus::Result<()> {
+        self.collectors().into_iter().try_for_each(|collector| registry.unregister(collector))
+    }
+}

@@ -1,0 +1,206 @@
+//! New kept sandboxes: sessions, those made through the API, and forks.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+use hearth_pool::{Name, Origin, Pool, Resident, Sandbox, Start, StartError};
+
+use super::kept::{Change, Command, Fork, Kept};
+use super::{Sandboxes, lineage_of, newborn, save};
+use crate::config::{DEFAULT_LIMITS, SandboxSettings, Timer, Timers};
+use crate::db::{FunctionKey, Kind, Lineage, SandboxRecord};
+use crate::error::{Code, Result};
+
+/// What is left out comes from the snapshot, or else from the defaults.
+#[derive(Default)]
+pub struct NewSandbox {
+    pub template: Option<String>,
+    pub snapshot: Option<String>,
+    pub env: BTreeMap<String, String>,
+    pub memory: Option<u64>,
+    pub cpus: Option<f64>,
+    pub disk: Option<u64>,
+    pub timers: [Option<Timer>; 4],
+    pub labels: Option<BTreeMap<String, String>>,
+}
+
+impl NewSandbox {
+    fn apply(self, settings: &mut SandboxSettings) {
+        let limits = &mut settings.limits;
+        limits.memory_bytes = self.memory.unwrap_or(limits.memory_bytes);
+        limits.cpus = self.cpus.unwrap_or(limits.cpus);
+        limits.disk_bytes = self.disk.unwrap_or(limits.disk_bytes);
+        settings.env.extend(self.env);
+        settings.timers = settings.timers.with(self.timers);
+        settings.labels = self.labels.unwrap_or_default();
+    }
+}
+
+type Started = (Arc<Sandbox>, Start, Arc<Resident>);
+
+impl Sandboxes {
+    /// Runs to its end even if the caller leaves, so that nothing is left half made.
+    async fn see_through<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.services.detach(work).await.unwrap_or_else(|error| Err(Code::Unavailable.because(error)))
+    }
+
+    /// Makes it on first use. Those who ask at once share one making.
+    pub async fn session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<Kept>> {
+        let key = (function.clone(), name.to_owned());
+        let making = {
+            let mut table = self.table.lock();
+            if let Some(kept) = table.sessions.get(&key) {
+                return Ok(kept.clone());
+            }
+            let begin = || {
+                let (all, key) = (self.clone(), key.clone());
+                let task = self.services.detach(async move {
+                    let outcome = all.make_session(&key.0, &key.1).await;
+                    all.table.lock().making.remove(&key);
+                    outcome
+                });
+                task.map(|outcome| outcome.unwrap_or_else(|error| Err(Code::Unavailable.because(error))))
+                    .boxed()
+                    .shared()
+            };
+            table.making.entry(key.clone()).or_insert_with(begin).clone()
+        };
+        making.await
+    }
+
+    async fn make_session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<Kept>> {
+        let pool = self.functions.get(function)?.pool.clone();
+        let (started, version) = match pool.take() {
+            Some((sandbox, start, version)) => ((sandbox, start, Resident::admitted(&self.services.host)), version),
+            None => {
+                let version = pool.source();
+                (self.start_with_room(version.start_as(Name::fresh())).await?, version)
+            }
+        };
+        let kept = self.settle(started, &function.org, Some(name), lineage_of(&version, self.services.build())).await?;
+        kept.shared.lock().version = Some(version);
+        Ok(kept)
+    }
+
+    async fn start_with_room(
+        &self,
+        start: impl Future<Output = std::result::Result<(Sandbox, Origin), StartError>>,
+    ) -> Result<Started> {
+        let resident = self.await_room(None).await?;
+        let (sandbox, origin) = start.await?;
+        Ok((Arc::new(sandbox), if origin == Origin::Boot { Start::Boot } else { Start::Restore }, resident))
+    }
+
+    async fn settle(
+        self: &Arc<Self>,
+        (sandbox, start, resident): Started,
+        org: &str,
+        session: Option<&str>,
+        lineage: Lineage,
+    ) -> Result<Arc<Kept>> {
+        let record = SandboxRecord {
+            session: session.map(Into::into),
+            ..newborn(&self.services.db, sandbox.id().into(), org, lineage, start)
+        };
+        self.services.db.add_sandboxes(std::slice::from_ref(&record)).await?;
+        let mut keeper = self.keeper(record.clone());
+        keeper.kept.shared.lock().first_start = Some(start);
+        keeper.move_in(sandbox, resident, record);
+        Ok(self.launch(keeper))
+    }
+
+    pub async fn create(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
+        let (all, org) = (self.clone(), org.to_owned());
+        self.see_through(async move {
+            match new.snapshot.clone() {
+                Some(_) if new.template.is_some() => {
+                    Err(Code::Invalid.because("give `template` or `snapshot`, and not both"))
+                }
+                Some(snapshot) => all.create_from_snapshot(&org, &snapshot, new).await,
+                None => all.create_from_template(&org, new).await,
+            }
+        })
+        .await
+    }
+
+    async fn create_from_template(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
+        let wanted = new.template.clone().unwrap_or("base".into());
+        let (name, tag) = wanted.split_once(':').unwrap_or((&wanted, "latest"));
+        let missing = || {
+            Code::NotFound
+                .because(format!("there is no template {wanted:?}; templates other than \"base\" are not built yet"))
+        };
+        let release = self.services.db.release(org, name, tag).await?.ok_or_else(missing)?;
+        let (env, labels) = Default::default();
+        let mut settings = SandboxSettings {
+            template: name.into(),
+            user: "sandbox".into(),
+            env,
+            limits: DEFAULT_LIMITS,
+            timers: Timers::SANDBOX,
+            labels,
+        };
+        new.apply(&mut settings);
+
+        let template = self.template(org, &release.id).await?;
+        let open = || Pool::open(self.services.host.clone(), template.clone());
+        let pool = (settings.limits == DEFAULT_LIMITS)
+            .then(|| self.pools.lock().entry((org.into(), release.id.clone())).or_insert_with(open).clone());
+        let started = match pool.and_then(|pool| pool.take()) {
+            Some((sandbox, start, _)) => (sandbox, start, Resident::admitted(&self.services.host)),
+            None => self.start_with_room(template.start_as(Name::fresh(), settings.limits)).await?,
+        };
+        let lineage = Lineage { function: None, release: release.id, toolkit: self.services.build().into(), settings };
+        self.settle(started, org, None, lineage).await
+    }
+
+    async fn create_from_snapshot(self: &Arc<Self>, org: &str, snapshot: &str, new: NewSandbox) -> Result<Arc<Kept>> {
+        let snapshot = self.snapshot(org, snapshot).await?;
+        let mut record = save::offspring(&self.services.db, &snapshot, snapshot.kind);
+        new.apply(&mut record.lineage.settings);
+        if snapshot.kind == Kind::Full
+            && record.lineage.settings.limits.disk_bytes != snapshot.lineage.settings.limits.disk_bytes
+        {
+            return Err(
+                Code::Invalid.because("a full snapshot fixes `disk`; start from one of the kind `disk` to change it")
+            );
+        }
+        let children = self.register(vec![record]).await?;
+        self.wake_or_undo(&children).await.map(|()| children[0].clone())
+    }
+
+    pub async fn fork(self: &Arc<Self>, source: Arc<Kept>, fork: Fork) -> Result<Vec<Arc<Kept>>> {
+        if let Some(name) = &fork.session {
+            let no_session =
+                || Code::Invalid.because("`session` names the child of a session, and this sandbox has no function");
+            let (function, _) = source.record().function().ok_or_else(no_session)?;
+            if self.table.lock().sessions.contains_key(&(function, name.clone())) {
+                return Err(
+                    Code::Conflict.because(format!("the session {name:?} exists; delete it, or choose another name"))
+                );
+            }
+        }
+        let all = self.clone();
+        self.see_through(async move {
+            let children = source.ask(|reply| Command::Fork(fork, reply)).await?;
+            all.wake_or_undo(&children).await.map(|()| children)
+        })
+        .await
+    }
+
+    /// One for which the host has no room stays suspended. Any other failure removes them all.
+    async fn wake_or_undo(&self, children: &[Arc<Kept>]) -> Result<()> {
+        let outcomes = join_all(children.iter().map(|child| async { child.enter().await.map(drop) })).await;
+        let Some(error) = outcomes.into_iter().filter_map(Result::err).find(|error| error.code != Code::Overloaded)
+        else {
+            return Ok(());
+        };
+        join_all(children.iter().map(|child| child.change(Change::Delete))).await;
+        Err(error)
+    }
+}

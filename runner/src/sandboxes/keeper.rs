@@ -1,0 +1,307 @@
+//! The task that owns a kept sandbox. It does one thing at a time: a command, a chore, or the news of a death.
+
+use std::collections::VecDeque;
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, OptionFuture};
+use hearth_pool::{End, Resident, Sandbox, Start};
+use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout};
+
+use super::Sandboxes;
+use super::kept::{Change, Command, Kept, Reply, Visit};
+use super::life::{Chore, Event};
+use crate::db::{self, Kind, SandboxRecord, State, WakesFrom};
+use crate::error::{Code, Result};
+
+/// For requests in flight, before a pause or a suspend that was asked for.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
+/// The wall clock may jump.
+const MAX_SLEEP_MILLIS: i64 = 3_600_000;
+
+pub(super) struct Keeper {
+    pub all: Arc<Sandboxes>,
+    pub kept: Arc<Kept>,
+    pub inbox: mpsc::Receiver<Command>,
+    /// Taken from the inbox to find those that can share a wake or a capture.
+    pub waiting: VecDeque<Command>,
+    pub live: Option<Arc<Sandbox>>,
+    pub is_deleted: bool,
+}
+
+impl Keeper {
+    pub async fn run(mut self) {
+        // Ends when no command runs any more. The number is `commands_started` when it was asked.
+        let mut quiet: Option<(u64, BoxFuture<'static, ()>)> = None;
+        let mut asked_at = 0;
+        while !self.is_deleted {
+            self.kept.publish_idleness();
+            let (started, resident, alarm) = {
+                let (shared, now) = (self.kept.shared.lock(), db::now());
+                let chore = shared.life.next_chore(&shared.record.lineage.settings.timers, now).map(|(at, _)| at);
+                let alarm = chore.into_iter().chain(shared.life.backoff_ends(now)).min().map(|at| at - now);
+                (shared.commands_started, shared.resident.clone(), alarm)
+            };
+            if let Some(sandbox) = self.live.clone().filter(|_| asked_at != started) {
+                quiet = Some((started, async move { drop(sandbox.await_commands().await) }.boxed()));
+                asked_at = started;
+            }
+            let alarm = alarm.map(|millis| sleep(Duration::from_millis(millis.min(MAX_SLEEP_MILLIS).unsigned_abs())));
+            let next_command = async {
+                match self.waiting.pop_front() {
+                    Some(command) => Some(command),
+                    None => self.inbox.recv().await,
+                }
+            };
+            let hush = async {
+                let Some((started, none_runs)) = &mut quiet else { return pending().await };
+                none_runs.await;
+                *started
+            };
+            tokio::select! {
+                biased;
+                () = self.all.services.closing.cancelled() => return,
+                Some(end) = OptionFuture::from(self.live.as_ref().map(|sandbox| sandbox.ended())) => self.mourn(&end).await,
+                started = hush => {
+                    quiet = None;
+                    let mut shared = self.kept.shared.lock();
+                    if shared.commands_started == started {
+                        shared.life.step(Event::Commands(false), db::now());
+                    }
+                }
+                Some(command) = next_command => self.obey(command).await,
+                Some(()) = OptionFuture::from(resident.as_ref().map(|resident| resident.squeezed())) => self.make_way().await,
+                Some(()) = OptionFuture::from(alarm) => self.do_chore().await,
+                () = self.kept.stirred.notified() => {}
+            }
+        }
+    }
+
+    /// Takes the waiting commands that `pick` accepts, wherever they stand in the line.
+    pub fn gather<T>(&mut self, pick: impl Fn(Command) -> std::result::Result<T, Command>) -> Vec<T> {
+        while self.waiting.len() < super::MAX_WAITING
+            && let Ok(command) = self.inbox.try_recv()
+        {
+            self.waiting.push_back(command);
+        }
+        let line = std::mem::take(&mut self.waiting).into_iter();
+        line.filter_map(|command| pick(command).map_err(|other| self.waiting.push_back(other)).ok()).collect()
+    }
+
+    async fn obey(&mut self, command: Command) {
+        match command {
+            Command::Enter(reply) if reply.is_closed() => {}
+            Command::Enter(reply) => self.admit(reply).await,
+            Command::Fork(fork, reply) => self.fork(fork, reply).await,
+            Command::Snapshot(kind, name, reply) => drop(reply.send(self.name_snapshot(kind, name).await)),
+            Command::Change(change, reply) => drop(reply.send(self.change(change).await)),
+        }
+    }
+
+    /// All who wait share one wake, and its failure too.
+    async fn admit(&mut self, first: Reply<Visit>) {
+        let outcome = self.ensure_running().await;
+        let others = self.gather(|command| if let Command::Enter(reply) = command { Ok(reply) } else { Err(command) });
+        for reply in [first].into_iter().chain(others) {
+            let died = || Code::Unavailable.because("the sandbox died as it woke; try again");
+            let _ = reply.send(outcome.clone().and_then(|start| self.kept.try_enter(Some(start)).ok_or_else(died)));
+        }
+        if let Ok(Start::Resume) = outcome {
+            self.persist().await;
+        }
+    }
+
+    pub async fn ensure_running(&mut self) -> Result<Start> {
+        self.notice_death().await;
+        let Some(sandbox) = self.live.clone() else { return self.wake(None).await };
+        if self.state() == State::Running {
+            return Ok(Start::Reuse);
+        }
+        sandbox.thaw();
+        self.kept.shared.lock().record.start = Start::Resume.as_str().into();
+        self.kept.tell(Event::Became(State::Running));
+        self.reopen();
+        Ok(Start::Resume)
+    }
+
+    async fn change(&mut self, change: Change) -> Result<()> {
+        self.notice_death().await;
+        match change {
+            Change::Pause => {
+                self.drain().await;
+                self.pause().await;
+                Ok(())
+            }
+            Change::Suspend => {
+                self.drain().await;
+                self.suspend().await
+            }
+            Change::Salvage if self.live.is_some() => {
+                Err(Code::Conflict.because("the sandbox is live, and would lose what is not saved; suspend it first"))
+            }
+            Change::Salvage => self.wake(Some(WakesFrom::Salvage)).await.map(drop),
+            Change::Upgrade => self.upgrade().await,
+            Change::Settings { timers, labels } => {
+                let mut record = self.kept.record();
+                let settings = &mut record.lineage.settings;
+                settings.timers = settings.timers.with(timers);
+                settings.labels = labels.unwrap_or_else(|| settings.labels.clone());
+                self.all.services.db.update_sandbox(&record).await?;
+                self.kept.shared.lock().record = record;
+                Ok(())
+            }
+            Change::Delete => self.delete().await,
+        }
+    }
+
+    async fn do_chore(&mut self) {
+        // Deciding and shutting the door are one step, so that no visitor slips in between.
+        let chore = {
+            let (mut shared, now) = (self.kept.shared.lock(), db::now());
+            let due = shared.life.next_chore(&shared.record.lineage.settings.timers, now).filter(|&(at, _)| at <= now);
+            let Some((_, chore)) = due else { return };
+            shared.door.take_if(|_| chore != Chore::Checkpoint);
+            chore
+        };
+        let outcome = match chore {
+            Chore::Pause => return self.pause().await,
+            Chore::Suspend => self.suspend().await,
+            Chore::Checkpoint => self.checkpoint(Kind::Full).await.map(drop),
+            Chore::Delete => self.delete().await,
+        };
+        self.try_again_later(chore, outcome).await;
+    }
+
+    async fn make_way(&mut self) {
+        let is_idle = {
+            let mut shared = self.kept.shared.lock();
+            let is_idle = shared.life.idle_since(db::now()).is_some();
+            shared.door.take_if(|_| is_idle);
+            is_idle
+        };
+        if is_idle {
+            let outcome = self.suspend().await;
+            self.try_again_later(Chore::Suspend, outcome).await;
+        }
+        self.kept.shared.lock().resident.iter().for_each(|resident| resident.stay());
+    }
+
+    async fn try_again_later(&mut self, chore: Chore, outcome: Result<()>) {
+        if let Err(error) = outcome {
+            self.kept.tell(Event::SaveFailed);
+            self.reopen();
+            self.note(&format!(
+                "{} failed, and will be tried again: {error}",
+                format!("an automatic {chore:?}").to_lowercase()
+            ))
+            .await;
+        }
+    }
+
+    /// Shuts the door, and gives those inside a moment to finish.
+    pub async fn drain(&self) {
+        self.kept.shared.lock().door = None;
+        let emptied = async {
+            while self.kept.shared.lock().life.visits > 0 {
+                self.kept.stirred.notified().await;
+            }
+        };
+        if self.state() == State::Running {
+            let _ = timeout(DRAIN_PATIENCE, emptied).await;
+        }
+    }
+
+    pub fn reopen(&self) {
+        let mut shared = self.kept.shared.lock();
+        shared.door = self.live.clone().filter(|_| shared.life.state == State::Running);
+    }
+
+    pub fn state(&self) -> State {
+        self.kept.shared.lock().life.state
+    }
+
+    async fn pause(&self) {
+        if let Some(sandbox) = self.live.as_ref().filter(|_| self.state() == State::Running) {
+            sandbox.freeze();
+            self.kept.tell(Event::Became(State::Paused));
+            self.persist().await;
+        }
+    }
+
+    /// For a change that is not worth failing for: after a crash, the sandbox is only taken for a little less idle.
+    async fn persist(&self) {
+        if let Err(error) = self.all.services.db.update_sandbox(&self.kept.record()).await {
+            tracing::warn!(sandbox = self.kept.id, "a sandbox's state was not recorded: {error}");
+        }
+    }
+
+    async fn delete(&mut self) -> Result<()> {
+        self.all.services.db.remove_sandbox(&self.kept.id).await?;
+        self.all.forget(&self.kept.record());
+        self.is_deleted = true;
+        self.vacate(State::Suspended).await;
+        self.all.services.storage.collect_soon();
+        Ok(())
+    }
+
+    /// `record` is in the database already.
+    pub fn move_in(&mut self, sandbox: Arc<Sandbox>, resident: Arc<Resident>, record: SandboxRecord) {
+        sandbox.mark_kept();
+        resident.measure(&sandbox);
+        let kept = self.kept.clone();
+        sandbox.follow_exits(move |cause| kept.note_exit(cause));
+        if record.state == State::Paused {
+            sandbox.freeze();
+        }
+        let state = record.state;
+        let mut shared = self.kept.shared.lock();
+        // It may have commands from before. The guest will soon say.
+        (shared.record, shared.resident, shared.commands_started) =
+            (record, Some(resident), shared.commands_started + 1);
+        drop(shared);
+        self.live = Some(sandbox);
+        self.kept.tell(Event::Became(state));
+        self.kept.tell(Event::Commands(true));
+        self.reopen();
+    }
+
+    /// Ends the sandbox's processes, and gives its memory back.
+    pub async fn vacate(&mut self, state: State) {
+        self.kept.shared.lock().door = None;
+        OptionFuture::from(self.live.take().as_ref().map(|sandbox| sandbox.destroy())).await;
+        let mut shared = self.kept.shared.lock();
+        let released = (shared.resident.take(), shared.version.take());
+        shared.life.step(Event::Became(state), db::now());
+        drop((shared, released));
+    }
+
+    /// Returns whether it had died.
+    pub async fn notice_death(&mut self) -> bool {
+        let Some(sandbox) = self.live.clone().filter(|sandbox| !sandbox.is_alive()) else { return false };
+        self.mourn(&sandbox.ended().await).await;
+        true
+    }
+
+    pub async fn mourn(&mut self, end: &End) {
+        // The host has left it for the next server.
+        if self.all.services.host.is_closing() {
+            self.live = None;
+            return;
+        }
+        let last = self.kept.record().snapshot.map_or("its beginning".into(), |snapshot| snapshot.object.id);
+        self.note(&format!("{end}. Its next use goes back to {last}")).await;
+        self.vacate(State::Failed).await;
+        self.persist().await;
+    }
+
+    /// Tells the operator, and a function's owner too.
+    async fn note(&self, news: &str) {
+        match self.all.version_of(&self.kept).await {
+            Ok(Some(version)) => version.note(&self.kept.id, news),
+            _ => tracing::warn!(sandbox = self.kept.id, news),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! The handle to a kept sandbox. Its keeper makes every change; using a running one needs only the lock here.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hearth_pool::{Hint, Resident, Sandbox, Start};
+use parking_lot::Mutex;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio::time::{Instant, timeout};
+
+use super::life::{Event, Life};
+use crate::config::{Settings, Timer};
+use crate::db::{self, Kind, SandboxRecord, SnapshotRecord};
+use crate::error::{Code, Result};
+use crate::functions::Version;
+
+/// For a wake, and for whatever the keeper is doing before it.
+const ENTRY_PATIENCE: Duration = Duration::from_secs(600);
+
+pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
+
+pub(super) enum Command {
+    Enter(Reply<Visit>),
+    Fork(Fork, Reply<Vec<Arc<Kept>>>),
+    Snapshot(Kind, Option<String>, Reply<SnapshotRecord>),
+    Change(Change, Reply<()>),
+}
+
+pub struct Fork {
+    pub kind: Kind,
+    pub count: usize,
+    pub session: Option<String>,
+}
+
+pub enum Change {
+    Pause,
+    Suspend,
+    /// Starts afresh on the saved files.
+    Salvage,
+    Upgrade,
+    Settings {
+        timers: [Option<Timer>; 4],
+        labels: Option<BTreeMap<String, String>>,
+    },
+    Delete,
+}
+
+/// Losses that have not been told yet.
+#[derive(Default)]
+pub struct News {
+    /// The snapshot that it went back to, or `none`.
+    pub recovered: Option<String>,
+    /// `recovered` has gone out, but not yet to one who called the program.
+    pub is_told_elsewhere: bool,
+    /// The program has ended, and with it what it had in memory.
+    pub restarted: bool,
+}
+
+pub(super) struct Shared {
+    /// Its `state` and `active_at` may be behind `life`'s.
+    pub record: SandboxRecord,
+    pub life: Life,
+    /// Set while visitors may come straight in.
+    pub door: Option<Arc<Sandbox>>,
+    pub resident: Option<Arc<Resident>>,
+    /// The function's version, once it has been looked up.
+    pub version: Option<Arc<Version>>,
+    /// For the first visitor of a new sandbox.
+    pub first_start: Option<Start>,
+    pub news: News,
+    /// Counts the starts of background commands.
+    pub commands_started: u64,
+    /// Room for requests to the program, and how many that is.
+    pub slots: Option<(Arc<Semaphore>, usize)>,
+}
+
+pub struct Kept {
+    pub id: String,
+    pub(super) shared: Mutex<Shared>,
+    pub(super) commands: mpsc::Sender<Command>,
+    /// Tells the keeper that `life` has changed.
+    pub(super) stirred: Notify,
+}
+
+/// Counts as activity for as long as it is held.
+pub struct Visit {
+    kept: Arc<Kept>,
+    pub sandbox: Arc<Sandbox>,
+    pub start: Start,
+}
+
+impl Clone for Visit {
+    fn clone(&self) -> Self {
+        self.kept.tell(Event::Entered);
+        Self { kept: self.kept.clone(), sandbox: self.sandbox.clone(), start: self.start }
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.kept.tell(Event::Left);
+    }
+}
+
+impl Visit {
+    /// A command goes on after this visit, and counts as activity until it ends.
+    pub fn leaves_command(&self) {
+        self.kept.shared.lock().commands_started += 1;
+        self.kept.tell(Event::Commands(true));
+    }
+}
+
+impl Kept {
+    pub fn record(&self) -> SandboxRecord {
+        let shared = self.shared.lock();
+        let active_at = if shared.life.is_busy() { db::now() } else { shared.life.active_at };
+        SandboxRecord { state: shared.life.state, active_at, ..shared.record.clone() }
+    }
+
+    /// A recovery is told in the next response. One who calls the program is told even if another was first, as it is
+    /// that caller's state which has gone.
+    pub fn take_recovered(&self, is_invocation: bool) -> Option<String> {
+        let news = &mut self.shared.lock().news;
+        match is_invocation {
+            true => news.recovered.take(),
+            false => news.recovered.clone().filter(|_| !std::mem::replace(&mut news.is_told_elsewhere, true)),
+        }
+    }
+
+    pub fn take_restarted(&self) -> bool {
+        std::mem::take(&mut self.shared.lock().news.restarted)
+    }
+
+    pub(super) fn note_exit(&self, cause: Hint) {
+        let mut shared = self.shared.lock();
+        shared.news.restarted = true;
+        let version = shared.version.clone();
+        drop(shared);
+        version.inspect(|version| version.note(&self.id, &format!("the next request starts the program again{cause}")));
+    }
+
+    pub(super) fn tell(&self, event: Event) {
+        self.shared.lock().life.step(event, db::now());
+        self.publish_idleness();
+        self.stirred.notify_one();
+    }
+
+    pub(super) fn publish_idleness(&self) {
+        let (shared, now) = (self.shared.lock(), db::now());
+        let (resident, since) = (shared.resident.clone(), shared.life.idle_since(now));
+        drop(shared);
+        let instant = |since: i64| {
+            Instant::now().checked_sub(Duration::from_millis(now.abs_diff(since))).unwrap_or_else(Instant::now)
+        };
+        resident.inspect(|resident| resident.set_idle_since(since.map(instant)));
+    }
+
+    /// `None` while the door is shut.
+    pub(super) fn try_enter(self: &Arc<Self>, start: Option<Start>) -> Option<Visit> {
+        let mut shared = self.shared.lock();
+        let sandbox = shared.door.clone().filter(|sandbox| sandbox.is_alive())?;
+        shared.life.step(Event::Entered, db::now());
+        let start = shared.first_start.take().or(start).unwrap_or(Start::Reuse);
+        drop(shared);
+        self.publish_idleness();
+        // A checkpoint may have become due.
+        self.stirred.notify_one();
+        Some(Visit { kept: self.clone(), sandbox, start })
+    }
+
+    /// Resumes or wakes it if need be.
+    pub async fn enter(self: &Arc<Self>) -> Result<Visit> {
+        if let Some(visit) = self.try_enter(None) {
+            return Ok(visit);
+        }
+        let late =
+            |_| Err(Code::Unavailable.because("the sandbox has not woken in 10 minutes; the server's log may say why"));
+        timeout(ENTRY_PATIENCE, self.ask(Command::Enter)).await.unwrap_or_else(late)
+    }
+
+    /// Waits in turn for room to call the program, within the session's `concurrency` and the pool's `queue`.
+    pub async fn slot(&self, settings: &Settings, patience: Duration) -> Result<OwnedSemaphorePermit> {
+        let count = settings.session.concurrency;
+        let slots = match &mut self.shared.lock().slots {
+            Some((slots, known)) if *known == count => slots.clone(),
+            other => other.insert((Arc::new(Semaphore::new(count)), count)).0.clone(),
+        };
+        let busy = |why| {
+            Code::Overloaded
+                .because(format!("the session has {count} requests, and {why}; raise `session.concurrency`"))
+        };
+        // The references are the sandbox's own, each permit's, and each waiter's.
+        if Arc::strong_count(&slots) > 1 + count + settings.queue {
+            return Err(busy("its queue is full"));
+        }
+        timeout(patience, slots.acquire_owned())
+            .await
+            .ok()
+            .and_then(|permit| permit.ok())
+            .ok_or_else(|| busy("none ended in time"))
+    }
+
+    /// It is carried out even if the caller leaves.
+    pub async fn change(&self, change: Change) -> Result<()> {
+        self.ask(|reply| Command::Change(change, reply)).await
+    }
+
+    pub async fn snapshot(&self, kind: Kind, name: Option<String>) -> Result<SnapshotRecord> {
+        self.ask(|reply| Command::Snapshot(kind, name, reply)).await
+    }
+
+    pub(super) async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        if let Err(mpsc::error::TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
+            return Err(Code::Overloaded.because("too many calls are waiting for this sandbox"));
+        }
+        answer.await.unwrap_or_else(|_| Err(Code::NotFound.because("the sandbox has been deleted")))
+    }
+}

@@ -1,0 +1,279 @@
+//! Kept sandboxes: sessions, and those made through the API. Unlike a pooled one, each has a record and loses nothing.
+
+mod create;
+mod keeper;
+mod kept;
+mod life;
+mod save;
+mod template;
+mod wake;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::{BoxFuture, Shared as SharedFuture, join_all};
+use hearth_pool::{Pool, Resident, Start, format_size};
+use hearth_runtime::Instance;
+use parking_lot::Mutex;
+use tokio::sync::{Notify, Semaphore, mpsc};
+
+pub use self::create::NewSandbox;
+use self::keeper::Keeper;
+use self::kept::Shared;
+pub use self::kept::{Change, Fork, Kept, Visit};
+use self::life::Life;
+use self::template::Template;
+use crate::config::SandboxSettings;
+use crate::db::{self, Db, FunctionKey, Keeping, Lineage, SandboxRecord, SnapshotRecord, State, WakesFrom};
+use crate::error::{Code, Result};
+use crate::functions::{Functions, Services, Version};
+
+/// Calls that may wait for one sandbox's keeper.
+const MAX_WAITING: usize = 4096;
+const ROOM_PATIENCE: Duration = Duration::from_secs(60);
+/// For a sandbox that starts from nothing.
+const FIRST_ESTIMATE: u64 = 32 << 20;
+
+type SessionKey = (FunctionKey, String);
+/// An org, and a release's id.
+type TemplateKey = (String, String);
+
+#[derive(Default)]
+struct Table {
+    /// By org and id.
+    all: BTreeMap<(String, String), Arc<Kept>>,
+    sessions: HashMap<SessionKey, Arc<Kept>>,
+    making: HashMap<SessionKey, SharedFuture<BoxFuture<'static, Result<Arc<Kept>>>>>,
+}
+
+pub struct Sandboxes {
+    services: Arc<Services>,
+    functions: Arc<Functions>,
+    table: Mutex<Table>,
+    templates: Mutex<HashMap<TemplateKey, Arc<Template>>>,
+    /// Each is opened by the first sandbox that could have used it.
+    pools: Mutex<HashMap<TemplateKey, Arc<Pool<Template>>>>,
+    /// A capture is bound by CPU and disk, and its sandbox stands still meanwhile.
+    captures: Semaphore,
+}
+
+fn newborn(db: &Db, id: String, org: &str, lineage: Lineage, start: Start) -> SandboxRecord {
+    let (now, start) = (db::now(), start.as_str().into());
+    SandboxRecord {
+        id,
+        org: org.into(),
+        owner: db.node.clone(),
+        epoch: 1,
+        state: State::Running,
+        start,
+        session: None,
+        snapshot: None,
+        wakes_from: WakesFrom::Memory,
+        lineage,
+        active_at: now,
+        created_at: now,
+    }
+}
+
+fn lineage_of(version: &Version, toolkit: &str) -> Lineage {
+    let (record, settings) = (&version.record, &version.record.settings);
+    let program = settings.program(&record.function.name);
+    Lineage {
+        function: Some((record.function.name.clone(), record.number)),
+        release: record.release.id.clone(),
+        toolkit: toolkit.into(),
+        settings: SandboxSettings {
+            template: settings.template.clone(),
+            user: program.user,
+            env: program.env,
+            limits: settings.limits,
+            timers: settings.session.timers,
+            labels: BTreeMap::new(),
+        },
+    }
+}
+
+impl Sandboxes {
+    /// `orphans` are what an earlier server left of the sandboxes that `records` say are live.
+    pub async fn open(
+        functions: Arc<Functions>,
+        records: Vec<SandboxRecord>,
+        mut orphans: HashMap<String, Box<dyn Instance>>,
+    ) -> Result<Arc<Self>> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let (services, captures) = (functions.services.clone(), Semaphore::new(cores + 1));
+        services.db.release_held_snapshots(None).await?;
+        let all = Arc::new(Self {
+            services,
+            functions,
+            table: Mutex::default(),
+            templates: Mutex::default(),
+            pools: Mutex::default(),
+            captures,
+        });
+        let take_up = records.into_iter().map(|record| {
+            let (all, orphan) = (&all, orphans.remove(&record.id));
+            async move {
+                let mut keeper = all.keeper(record);
+                if keeper.state().is_live() {
+                    keeper.adopt(orphan).await?;
+                }
+                all.launch(keeper);
+                Result::Ok(())
+            }
+        });
+        join_all(take_up).await.into_iter().collect::<Result<()>>().map(|()| all.clone())
+    }
+
+    fn keeper(self: &Arc<Self>, record: SandboxRecord) -> Keeper {
+        let (commands, inbox) = mpsc::channel(MAX_WAITING);
+        let (id, life) = (record.id.clone(), Life::new(record.state, record.active_at));
+        let shared = Shared {
+            record,
+            life,
+            door: None,
+            resident: None,
+            version: None,
+            first_start: None,
+            news: Default::default(),
+            commands_started: 0,
+            slots: None,
+        };
+        let kept = Arc::new(Kept { id, shared: Mutex::new(shared), commands, stirred: Notify::new() });
+        Keeper { all: self.clone(), kept, inbox, waiting: Default::default(), live: None, is_deleted: false }
+    }
+
+    fn launch(&self, keeper: Keeper) -> Arc<Kept> {
+        let (kept, record, mut table) = (keeper.kept.clone(), keeper.kept.record(), self.table.lock());
+        table.sessions.extend(session_key(&record).map(|key| (key, kept.clone())));
+        table.all.insert((record.org, record.id), kept.clone());
+        self.services.detach(Box::pin(keeper.run()));
+        kept
+    }
+
+    /// For sandboxes that are not live yet.
+    async fn register(self: &Arc<Self>, records: Vec<SandboxRecord>) -> Result<Vec<Arc<Kept>>> {
+        self.services.db.add_sandboxes(&records).await?;
+        Ok(records.into_iter().map(|record| self.launch(self.keeper(record))).collect())
+    }
+
+    fn forget(&self, record: &SandboxRecord) {
+        let mut table = self.table.lock();
+        session_key(record).and_then(|key| table.sessions.remove(&key));
+        table.all.remove(&(record.org.clone(), record.id.clone()));
+    }
+
+    pub fn get(&self, org: &str, id: &str) -> Result<Arc<Kept>> {
+        let missing =
+            || Code::NotFound.because(format!("there is no sandbox {id:?}; `hearth sandbox list` shows them"));
+        self.table.lock().all.get(&(org.into(), id.into())).cloned().ok_or_else(missing)
+    }
+
+    /// In the order of their ids.
+    pub fn list(&self, org: &str) -> Vec<Arc<Kept>> {
+        let table = self.table.lock();
+        table
+            .all
+            .range((org.into(), String::new())..)
+            .take_while(|((of, _), _)| of == org)
+            .map(|(_, kept)| kept.clone())
+            .collect()
+    }
+
+    pub fn states(&self) -> Vec<State> {
+        self.table.lock().all.values().map(|kept| kept.shared.lock().life.state).collect()
+    }
+
+    /// The version that it runs, if it is a function's.
+    pub async fn version_of(&self, kept: &Kept) -> Result<Option<Arc<Version>>> {
+        let (known, function) = {
+            let shared = kept.shared.lock();
+            (shared.version.clone(), shared.record.function())
+        };
+        let (None, Some((key, number))) = (&known, &function) else { return Ok(known) };
+        let version = self.functions.version(key, *number).await?;
+        // An upgrade may have come in between.
+        let mut shared = kept.shared.lock();
+        if shared.record.function() == function {
+            shared.version = Some(version.clone());
+        }
+        Ok(Some(version))
+    }
+
+    async fn template(&self, org: &str, release: &str) -> Result<Arc<Template>> {
+        let key = (org.to_owned(), release.to_owned());
+        if let Some(template) = self.templates.lock().get(&key) {
+            return Ok(template.clone());
+        }
+        let root = self.services.storage.root(&self.services.db.release_by_id(release).await?).await?;
+        Ok(self
+            .templates
+            .lock()
+            .entry(key)
+            .or_insert_with(|| Arc::new(Template::new(self.services.clone(), org, root)))
+            .clone())
+    }
+
+    async fn await_room(&self, estimate: Option<u64>) -> Result<Arc<Resident>> {
+        let host = &self.services.host;
+        tokio::time::timeout(ROOM_PATIENCE, Resident::await_room(host, estimate.unwrap_or(FIRST_ESTIMATE)))
+            .await
+            .map_err(|_| {
+                let limit = format_size(host.memory().1);
+                Code::Overloaded.because(format!(
+                    "busy sandboxes hold all of the host's {limit}; try again, or raise the server's `limits.memory`"
+                ))
+            })
+    }
+
+    pub async fn snapshot(&self, org: &str, id_or_name: &str) -> Result<SnapshotRecord> {
+        let missing = || {
+            Code::NotFound.because(format!("there is no snapshot {id_or_name:?}; `hearth snapshot list` shows them"))
+        };
+        self.services.db.snapshot(org, id_or_name).await?.ok_or_else(missing)
+    }
+
+    pub async fn delete_snapshot(&self, org: &str, id_or_name: &str) -> Result<()> {
+        let snapshot = self.snapshot(org, id_or_name).await?;
+        if snapshot.keeping != Keeping::Named {
+            return Err(Code::Conflict.because("Hearth took this snapshot, and deletes it once no sandbox needs it"));
+        }
+        self.services.db.delete_snapshot(&snapshot.object.id).await?;
+        self.services.storage.collect_soon();
+        Ok(())
+    }
+
+    /// With `force`, also its sessions and their snapshots.
+    pub async fn remove_function(&self, function: FunctionKey, force: bool) -> Result<()> {
+        let mut sessions = self.list(&function.org);
+        sessions.retain(|kept| kept.record().function().is_some_and(|(of, _)| of == function));
+        let snapshots = self.services.db.count_named_snapshots(&function).await?;
+        if !force && (!sessions.is_empty() || snapshots > 0) {
+            return Err(Code::Conflict.because(format!(
+                "the function has {} sessions and {snapshots} named snapshots; to delete those too, add `--force` or `?force=true`",
+                sessions.len()
+            )));
+        }
+        // One that has been deleted meanwhile is no failure, and one that stays fails the removal.
+        join_all(sessions.iter().map(|kept| kept.change(Change::Delete))).await;
+        self.functions.remove(function).await
+    }
+
+    /// For the server's end. One that cannot be saved is paused, for the next server to adopt.
+    pub async fn suspend_all(&self) {
+        let all: Vec<_> = self.table.lock().all.values().cloned().collect();
+        let save = async |kept: &Arc<Kept>| {
+            if let Err(error) = kept.change(Change::Suspend).await
+                && kept.change(Change::Pause).await.is_ok()
+            {
+                tracing::warn!(sandbox = kept.id, "left paused for the next start: {error}");
+            }
+        };
+        join_all(all.iter().map(save)).await;
+    }
+}
+
+fn session_key(record: &SandboxRecord) -> Option<SessionKey> {
+    Some((record.function()?.0, record.session.clone()?))
+}

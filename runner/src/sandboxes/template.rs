@@ -1,0 +1,82 @@
+//! A template's release with no program, as a source of sandboxes for one org.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use hearth_pool::{
+    Blueprint, End, Name, Origin, Pinned, Program, Protocol, Rules, Sandbox, Source, StartError, Unheard,
+};
+use hearth_runtime::Limits;
+use tokio::sync::OnceCell;
+
+use crate::config::DEFAULT_LIMITS;
+use crate::functions::Services;
+
+pub(super) struct Template {
+    services: Arc<Services>,
+    pub blueprint: Blueprint,
+    /// The base snapshot. It takes a moment to make and holds nothing of value, so each server makes its own.
+    image: OnceCell<Pinned>,
+}
+
+impl Template {
+    pub fn new(services: Arc<Services>, org: &str, root: Pinned) -> Self {
+        let blueprint = Blueprint {
+            org: org.into(),
+            layers: vec![root],
+            limits: DEFAULT_LIMITS,
+            toolkit: None,
+            program: Program {
+                argv: Vec::new(),
+                env: Default::default(),
+                dir: "/home/sandbox".into(),
+                user: "sandbox".into(),
+            },
+            protocol: Protocol::None,
+            patience: Duration::from_secs(30),
+            warmup: Vec::new(),
+            after_restore: None,
+            logs: Arc::new(Unheard),
+            keeps_alive: Arc::default(),
+        };
+        Self { services, blueprint, image: OnceCell::new() }
+    }
+
+    /// A snapshot fixes the size of the disk, so any other size means a boot.
+    pub async fn start_as(&self, name: Name, limits: Limits) -> Result<(Sandbox, Origin), StartError> {
+        let (host, blueprint) = (&self.services.host, Blueprint { limits, ..self.blueprint.clone() });
+        if limits.disk_bytes == DEFAULT_LIMITS.disk_bytes {
+            let restore = async {
+                host.restore(&blueprint, self.image.get_or_try_init(|| self.bake()).await?.clone(), name.clone()).await
+            };
+            match restore.await {
+                Ok(sandbox) => return Ok((sandbox, Origin::Restore)),
+                Err(error) if host.is_closing() => return Err(error),
+                Err(error) => tracing::warn!("a template's base snapshot cannot be used, so a sandbox boots: {error}"),
+            }
+        }
+        host.boot(&blueprint, name).await.map(|sandbox| (sandbox, Origin::Boot))
+    }
+
+    async fn bake(&self) -> Result<Pinned, StartError> {
+        let image = self.services.storage.scratch_folder().map_err(|error| StartError::Host(error.to_string()))?;
+        self.services.host.bake(&self.blueprint, &image).await?;
+        Ok(Arc::new(image))
+    }
+}
+
+#[async_trait]
+impl Source for Template {
+    fn rules(&self) -> Rules {
+        Rules { warm: 2, max: 4, queue: 0, concurrency: 1, single_use: true }
+    }
+
+    async fn start(self: Arc<Self>) -> Result<(Sandbox, Origin), StartError> {
+        self.start_as(Name::fresh(), DEFAULT_LIMITS).await
+    }
+
+    fn mourn(&self, sandbox: &str, end: &End) {
+        tracing::warn!(sandbox, "an unused sandbox has ended: {end}");
+    }
+}

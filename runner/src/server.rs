@@ -1,0 +1,131 @@
+//! A server's life: claim the data dir, listen, get ready, serve, and leave nothing behind.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use anyhow::Context;
+use hearth_pool::{Host, Pinned};
+use rustix::process::{Resource, Rlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tokio::sync::SetOnce;
+
+use crate::config::ServerSettings;
+use crate::data_dir::{Claim, DataDir};
+use crate::db::{self, Db};
+use crate::functions::{Functions, Services};
+use crate::http::{App, Listeners};
+use crate::keys::Keys;
+use crate::sandboxes::Sandboxes;
+use crate::setup::{CacheDir, install};
+use crate::storage::Storage;
+
+pub struct Server {
+    pub data: DataDir,
+    pub listeners: Listeners,
+    services: Arc<Services>,
+    sandboxes: Arc<Sandboxes>,
+    _toolkit: Pinned,
+    _claim: Claim,
+}
+
+/// SIGTERM, SIGINT and SIGHUP.
+pub struct StopSignals([Signal; 3]);
+
+impl StopSignals {
+    pub fn listen() -> std::io::Result<Self> {
+        // Under nohup, a hang-up is meant to be ignored.
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        let ignored =
+            status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+        let hangup = if ignored.unwrap_or(0) & 1 == 0 { SignalKind::hangup() } else { SignalKind::terminate() };
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(hangup)?]))
+    }
+
+    pub async fn next(&mut self) {
+        use futures_util::FutureExt;
+        futures_util::future::select_all(self.0.iter_mut().map(|signal| signal.recv().boxed())).await;
+        // One signal may have reached two of the listeners.
+        for signal in &mut self.0 {
+            signal.recv().now_or_never();
+        }
+    }
+}
+
+impl Server {
+    /// Returns once it can run a sandbox. If it is dropped before, the next start clears up or adopts what it had.
+    pub async fn start(mut data: DataDir, settings: ServerSettings) -> anyhow::Result<Self> {
+        // Whatever the server writes is for its own account alone.
+        rustix::process::umask(0o077.into());
+        crate::heap::keep_small();
+        let files = rustix::process::getrlimit(Resource::Nofile);
+        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+
+        let (claim, cache, ready) = (data.claim()?, CacheDir::locate()?, Arc::new(SetOnce::new()));
+        let listeners = Listeners::start(&settings, &data, ready.clone())?;
+
+        let url = settings.database.clone().unwrap_or_else(|| db::sqlite_url(&data.database()));
+        let which = || {
+            settings
+                .database
+                .as_ref()
+                .map_or(data.database().display().to_string(), |_| "the setting `database`".into())
+        };
+        let db = Db::open(&url, &claim.node).await.with_context(which)?;
+        let keys = Keys::open(db.clone(), &data.api_key()).await?;
+        let storage = Storage::open(&data, db.clone(), &settings.store).await.context("cannot open the store")?;
+        let (runtime, toolkit) = install::runtime(&cache, &db, &storage, data.sandboxes()).await?;
+        let host = Host::open(Box::new(runtime), claim.node.clone(), settings.memory);
+        let records = db.own_sandboxes().await?;
+        let live: HashSet<&str> =
+            records.iter().filter(|record| record.state.is_live()).map(|record| &*record.id).collect();
+        let orphans = host.sweep(|id| live.contains(id)).await?;
+        install::base(&cache, &db, &storage).await?;
+        if let Some(gap) = unenforced(&host) {
+            tracing::warn!("{gap}; `hearth doctor` says how to mend that");
+        }
+
+        let services = Arc::new(Services::new(db, storage, host));
+        let functions = Functions::open(services.clone(), data.logs()).await?;
+        let sandboxes = Sandboxes::open(functions.clone(), records, orphans).await?;
+        services.start_collecting();
+        let _ = ready.set(App { functions, sandboxes: sandboxes.clone(), keys });
+        tracing::info!(
+            "serving on {}://{}, with metrics on http://{}/metrics",
+            listeners.scheme,
+            listeners.front,
+            listeners.admin
+        );
+        Ok(Self { data, listeners, services, sandboxes, _toolkit: toolkit, _claim: claim })
+    }
+
+    /// Lets requests in flight finish, suspends the kept sandboxes, and destroys the rest. Another signal cuts the step
+    /// short that it comes in.
+    pub async fn stop(self, signals: &mut StopSignals) {
+        tracing::info!("stopping: requests in flight may finish; signal again to cut them off");
+        tokio::select! {
+            () = self.listeners.drain() => {}
+            () = signals.next() => {}
+        }
+        tokio::select! {
+            () = self.sandboxes.suspend_all() => {}
+            () = signals.next() => {}
+        }
+        self.services.close().await;
+        let _ = self.data.control_socket().and_then(|socket| std::fs::remove_file(&socket.path));
+        let _ = std::fs::remove_dir_all(self.data.cache().join("scratch"));
+        tracing::info!("stopped");
+    }
+}
+
+/// Which limits this host cannot enforce, in words.
+pub fn unenforced(host: &Host) -> Option<String> {
+    let can = host.runtime().enforcement();
+    let limits = [
+        ("`cpus`", can.cpus),
+        ("the bound on host threads", can.tasks),
+        ("`memory` more closely than by a check four times a second", can.memory),
+    ];
+    let missing: Vec<_> = limits.iter().filter(|(_, enforced)| !enforced).map(|(name, _)| *name).collect();
+    (!missing.is_empty())
+        .then(|| format!("with no cgroup of its own, the server cannot enforce {}", missing.join(", or ")))
+}

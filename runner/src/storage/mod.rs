@@ -1,0 +1,287 @@
+//! Joins the store, which holds bytes, to the database, which decides what exists, and to the local cache.
+
+mod collect;
+mod layers;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fs, io};
+
+use anyhow::ensure;
+use hearth_pool::{FILES, Pinned};
+use hearth_store::{NewObject, ObjectRef, Store, Written};
+use hearth_templates::archive::{self, Bounds};
+use moka::future::Cache;
+use moka::policy::EvictionPolicy;
+use serde_json::Value;
+use tokio::sync::{Mutex, Notify, Semaphore};
+
+use self::layers::Layers;
+use crate::config::StoreSettings;
+use crate::data_dir::{self, DataDir};
+use crate::db::{Db, Release};
+use crate::error::{Code, Result};
+use crate::failpoint;
+
+/// Each holds up to about 128 MiB while it lasts.
+const MAX_TRANSFERS: usize = 4;
+
+/// The one file in a release's object, and in the object of a version's code.
+pub const ARCHIVE: &str = "archive";
+pub const ROOT_BOUNDS: Bounds = Bounds { bytes: 64 << 30, entries: 2_000_000 };
+
+/// A folder of the cache that is removed when dropped.
+pub struct Scratch(PathBuf);
+
+impl AsRef<Path> for Scratch {
+    fn as_ref(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl std::ops::Deref for Scratch {
+    type Target = Path;
+
+    fn deref(&self) -> &Path {
+        &self.0
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let path = std::mem::take(&mut self.0);
+        // Without a runtime the server is ending, and its next start clears the folder.
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            runtime.spawn_blocking(move || fs::remove_dir_all(path));
+        }
+    }
+}
+
+/// A folder's files, on their way to become an object.
+pub struct Content<'a> {
+    pub id: String,
+    pub folder: &'a Path,
+    pub about: Value,
+    /// Pages that this has are not stored again.
+    pub parent: Option<ObjectRef>,
+}
+
+impl<'a> Content<'a> {
+    pub fn new(kind: &str, folder: &'a Path, about: Value) -> Self {
+        Self { id: crate::new_id(kind), folder, about, parent: None }
+    }
+}
+
+/// A snapshot's memory, unpacked. It stays on disk for as long as it is held, even once the cache has let go of it.
+pub struct Image {
+    folder: Scratch,
+    pub about: Value,
+    kibibytes: u32,
+}
+
+impl AsRef<Path> for Image {
+    fn as_ref(&self) -> &Path {
+        &self.folder
+    }
+}
+
+impl Image {
+    fn new((folder, about): (Scratch, Value)) -> Arc<Self> {
+        let files = files_in(&folder).unwrap_or_default();
+        let bytes: u64 = files.iter().filter_map(|(_, path)| path.metadata().ok()).map(|file| file.len()).sum();
+        Arc::new(Self { folder, about, kibibytes: (bytes >> 10).try_into().unwrap_or(u32::MAX) })
+    }
+}
+
+pub struct Storage {
+    store: Store,
+    db: Db,
+    scratch: PathBuf,
+    pub layers: Layers,
+    /// By the snapshot's id.
+    images: Cache<String, Arc<Image>>,
+    writes: Semaphore,
+    reads: Semaphore,
+    collecting: Mutex<()>,
+    has_garbage: Notify,
+}
+
+impl Storage {
+    pub async fn open(data: &DataDir, db: Db, settings: &StoreSettings) -> anyhow::Result<Self> {
+        let (scratch, layers, in_use) = (data.cache().join("scratch"), data.layers(), db.layers_in_use().await?);
+        let folder = scratch.clone();
+        let layers =
+            crate::blocking(move || data_dir::renew_folder(&folder).and_then(|()| Layers::open(layers, &in_use)))
+                .await?;
+        db.abandon_own_pending_objects().await?;
+        let store = match &settings.bucket {
+            Some(bucket) => {
+                Store::new(hearth_store::S3::open(&bucket.name, &bucket.prefix, settings.endpoint.as_deref()).await)
+            }
+            None => Store::new(hearth_store::Folder::new(data.store())),
+        };
+        let (known, url) =
+            (db.store_url().await?, settings.bucket.as_ref().map(ToString::to_string).unwrap_or_default());
+        if known != url {
+            let probe = futures_util::future::OptionFuture::from(
+                db.toolkit(None).await?.as_ref().map(|toolkit| store.manifest(toolkit)),
+            )
+            .await;
+            let known = if known.is_empty() { data.store().display().to_string() } else { known };
+            ensure!(
+                probe.is_none_or(|probe| probe.is_ok()),
+                "`store.url` has changed, and the new store does not have this data dir's objects; copy all of {known} there, or change it back"
+            );
+            db.set_store_url(&url).await?;
+        }
+        let images = Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(settings.cache_bytes >> 10);
+        let images = images.weigher(|_, image: &Arc<Image>| image.kibibytes).build();
+        let (writes, reads) = (Semaphore::new(MAX_TRANSFERS), Semaphore::new(MAX_TRANSFERS));
+        Ok(Self {
+            store,
+            db,
+            scratch,
+            layers,
+            images,
+            writes,
+            reads,
+            collecting: Mutex::default(),
+            has_garbage: Notify::new(),
+        })
+    }
+
+    pub fn scratch_folder(&self) -> io::Result<Scratch> {
+        let scratch = Scratch(self.scratch.join(crate::new_id("t")));
+        fs::create_dir(&scratch).map(|()| scratch)
+    }
+
+    /// Stores the objects, then has `publish` refer to them in the database. If any step fails, they are given up. Not
+    /// cancel safe: what it leaves stays until the server's next start.
+    pub async fn add<const N: usize, T, F: Future<Output = sqlx::Result<T>>>(
+        &self,
+        org: &str,
+        contents: [Content<'_>; N],
+        publish: impl FnOnce([Written; N]) -> F,
+    ) -> Result<T> {
+        let ids = contents.each_ref().map(|content| content.id.clone());
+        let outcome = async {
+            let mut written = Vec::new();
+            for content in contents {
+                written.push(self.write(org, content).await?);
+            }
+            failpoint::reach("store-written").await?;
+            Ok(publish(std::array::from_fn(|at| written[at].clone())).await?)
+        };
+        let outcome = outcome.await;
+        if outcome.is_err() {
+            for id in &ids {
+                let _ = self.db.abandon_object(id).await;
+            }
+            self.collect_soon();
+        }
+        outcome
+    }
+
+    async fn write(&self, org: &str, content: Content<'_>) -> Result<Written> {
+        let (_turn, Content { id, folder, about, parent }) = (self.writes.acquire().await, content);
+        let shared = self.db.reserve_object(org, &id, parent.as_ref().map(|parent| &*parent.id)).await?;
+        failpoint::reach("store-reserved").await?;
+        let parent = match parent.zip(shared) {
+            Some((parent, shared)) => match self.store.manifest(&parent).await {
+                Ok(mut manifest) => {
+                    manifest.shun_sparse_packs(|key| shared.iter().any(|shared| shared == key));
+                    Some(manifest)
+                }
+                Err(error @ hearth_store::Error::Io(_)) => return Err(error.into()),
+                Err(_) => None,
+            },
+            None => None,
+        };
+        Ok(self.store.write(NewObject { id: &id, files: files_in(folder)?, about, parent: parent.as_ref() }).await?)
+    }
+
+    /// An object's files, and what its writer said about them.
+    pub async fn fetch(&self, object: &ObjectRef) -> Result<(Scratch, Value)> {
+        Ok(self.fetch_some(object, |_| true).await?)
+    }
+
+    pub async fn fetch_some(
+        &self,
+        object: &ObjectRef,
+        wanted: impl Fn(&str) -> bool,
+    ) -> std::result::Result<(Scratch, Value), hearth_store::Error> {
+        self.fetch_into(self.scratch_folder()?, object, wanted).await
+    }
+
+    async fn fetch_into(
+        &self,
+        folder: Scratch,
+        object: &ObjectRef,
+        wanted: impl Fn(&str) -> bool,
+    ) -> std::result::Result<(Scratch, Value), hearth_store::Error> {
+        let (_turn, manifest) = (self.reads.acquire().await, self.store.manifest(object).await?);
+        self.store.read(&manifest, &folder, wanted).await?;
+        Ok((folder, manifest.about))
+    }
+
+    /// Those who ask at once share one fetch.
+    pub async fn image(&self, snapshot: &ObjectRef) -> std::result::Result<Arc<Image>, hearth_store::Error> {
+        let fetch = async { self.fetch_some(snapshot, |file| file != FILES).await.map(Image::new) };
+        let image = self.images.try_get_with_by_ref(&snapshot.id, fetch).await;
+        self.images.run_pending_tasks().await;
+        image.map_err(|error| error.duplicate())
+    }
+
+    /// For a capture that has just been stored, so that its wake needs no fetch.
+    pub async fn keep_image(&self, snapshot: &str, folder: Scratch, about: Value) {
+        let _ = tokio::fs::remove_file(folder.join(FILES)).await;
+        self.images.insert(snapshot.into(), Image::new((folder, about))).await;
+        self.images.run_pending_tasks().await;
+    }
+
+    pub async fn forget_image(&self, snapshot: &str) {
+        self.images.invalidate(snapshot).await;
+    }
+
+    /// The root filesystem of a release.
+    pub async fn root(&self, release: &Release) -> Result<Pinned> {
+        let unpack = async || {
+            let ((files, _), staged) = (self.fetch(&release.object).await?, self.layers.stage());
+            crate::blocking(move || {
+                Ok(archive::unpack(&files.join(ARCHIVE), &staged, archive::Content::Root, ROOT_BOUNDS)
+                    .map(|()| staged)?)
+            })
+            .await
+        };
+        self.layers.get(&format!("{}{}", layers::ROOT, release.id), unpack).await
+    }
+
+    /// The runtime's programs and the guest, of this build.
+    pub async fn toolkit(&self, build: &str) -> Result<Pinned> {
+        let fetch = async || {
+            let object = self
+                .db
+                .toolkit(Some(build))
+                .await?
+                .ok_or_else(|| Code::Unavailable.because(format!("there is no toolkit {build}")))?;
+            Ok(self.fetch_into(self.layers.stage(), &object, |_| true).await?.0)
+        };
+        self.layers.get(&format!("toolkit-{build}"), fetch).await
+    }
+}
+
+/// Every file beneath `folder`, in order, with its name from there.
+pub fn files_in(folder: &Path) -> io::Result<Vec<(String, PathBuf)>> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let name = entry.file_name().to_string_lossy().into_owned();
+        if entry.file_type()?.is_dir() {
+            files.extend(files_in(&entry.path())?.into_iter().map(|(inner, path)| (format!("{name}/{inner}"), path)));
+        } else {
+            files.push((name, entry.path()));
+        }
+    }
+    files.sort();
+    Ok(files)
+}
