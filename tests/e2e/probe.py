@@ -1,0 +1,61 @@
+"""The function that the tests deploy. `POST /eval` runs Python in the server's own process; others echo."""
+
+import itertools
+import json
+import os
+import random
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+BIRTH = os.urandom(8).hex()  # Shared only by copies of one process.
+calls = []
+counter = itertools.count()
+gate = threading.Semaphore(0)
+
+
+def sh(line):
+    return subprocess.run(line, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
+
+
+class Probe(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    timeout = float(os.environ.get("IDLE_SECONDS", 0)) or None
+
+    def serve(self):
+        arrived = time.time()
+        calls.append(f"{self.command} {self.path}")
+        if script := self.headers["X-Script"]:  # The script reads the body and writes the raw response itself.
+            return exec(script, {**globals(), "self": self, "read": self.rfile.read, "write": self.wfile.write})
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path == "/eval":
+            return self.answer(eval(body, {**globals(), "arrived": arrived}))
+        if self.path == "/mirror":
+            self.send_response(200)
+            for name in ("Content-Length", "Content-Type", "Content-Encoding"):
+                self.send_header(name, self.headers.get(name, ""))
+            self.end_headers()
+            return self.wfile.write(body)
+        if self.path == "/reseed":
+            random.seed()
+        headers = {name.lower(): self.headers.get_all(name) for name in self.headers}
+        self.answer({"method": self.command, "target": self.path, "headers": headers, "body": body.decode("latin-1")})
+
+    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_OPTIONS = serve
+
+    def answer(self, value):
+        body = json.dumps(value).encode()
+        head = b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n" % len(body)
+        self.wfile.write(head if self.command == "HEAD" else head + body)
+
+    def log_message(self, *_):
+        pass
+
+
+ThreadingHTTPServer.request_queue_size = 128
+server = ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Probe)
+print("the probe is up", file=sys.stderr)
+server.serve_forever()

@@ -1,0 +1,57 @@
+//! Starts real Hearth servers for tests and benchmarks, and checks that they leave nothing behind.
+#![allow(clippy::unwrap_used, reason = "a panic here is a failed test")]
+
+pub mod processes;
+mod s3;
+mod sandbox;
+mod server;
+mod wire;
+
+use std::fmt::Debug;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+pub use s3::S3Server;
+pub use sandbox::Sandbox;
+pub use server::{Output, Server};
+pub use wire::{Reply, Wire};
+
+/// After this, something has hung. No test measures speed.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Polls `read` until `holds`, and returns that value.
+#[track_caller]
+pub fn eventually<T: Debug>(mut read: impl FnMut() -> T, holds: impl Fn(&T) -> bool) -> T {
+    let began = Instant::now();
+    loop {
+        let value = read();
+        if holds(&value) {
+            return value;
+        }
+        assert!(began.elapsed() < PATIENCE, "gave up waiting; last saw {value:?}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// Runs `work` on `count` threads.
+pub fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
+    std::thread::scope(|scope| {
+        let work = &work;
+        let threads: Vec<_> = (0..count).map(|number| scope.spawn(move || work(number))).collect();
+        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+    })
+}
+
+/// The URL of a new database on the PostgreSQL server that `tests/run` starts.
+pub fn fresh_postgres_database() -> String {
+    let server = std::env::var("TEST_POSTGRES_URL").expect("this test needs PostgreSQL: run it through tests/run");
+    let name = format!("test_{:x}", std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
+    let mut psql = Command::new("psql");
+    assert!(
+        psql.args(["-Xq", &format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")])
+            .status()
+            .unwrap()
+            .success()
+    );
+    format!("{server}/{name}")
+}

@@ -1,0 +1,77 @@
+//! What `/proc` says about the processes of a server.
+
+use std::fs;
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal};
+
+#[derive(Debug, Clone)]
+pub struct Process {
+    pub pid: i32,
+    pub parent: i32,
+    /// With `pid`, this names a process for good.
+    pub started: u64,
+    pub is_zombie: bool,
+    pub arguments: String,
+}
+
+impl Process {
+    pub fn find(pid: i32) -> Option<Self> {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        let fields: Vec<_> = stat.rsplit_once(')')?.1.split_whitespace().collect();
+        let arguments = String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cmdline")).ok()?).replace('\0', " ");
+        Some(Self {
+            pid,
+            parent: fields[1].parse().ok()?,
+            started: fields[19].parse().ok()?,
+            is_zombie: fields[0] == "Z",
+            arguments,
+        })
+    }
+
+    pub fn is_alive(&self) -> bool {
+        Self::find(self.pid).is_some_and(|now| now.started == self.started && !now.is_zombie)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if self.is_alive() {
+            let _ = rustix::process::kill_process(Pid::from_raw(self.pid).unwrap(), signal);
+        }
+    }
+
+    /// Of the threads that it has now.
+    pub fn cpu_time(&self) -> Duration {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.pid)).into_iter().flatten().flatten();
+        let nanos = |thread: fs::DirEntry| {
+            fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+        };
+        Duration::from_nanos(threads.filter_map(nanos).sum())
+    }
+
+    /// A figure of `/proc/PID/status` that is given in kB, such as `VmHWM`.
+    pub fn memory_bytes(&self, field: &str) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+        line.trim_end_matches("kB").trim().parse::<u64>().unwrap() << 10
+    }
+
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.pid)).unwrap().count()
+    }
+}
+
+pub fn all() -> Vec<Process> {
+    let entries = fs::read_dir("/proc").unwrap().flatten();
+    entries.filter_map(|entry| Process::find(entry.file_name().to_str()?.parse().ok()?)).collect()
+}
+
+pub fn descendants(ancestor: i32) -> Vec<Process> {
+    let (mut others, mut found, mut parents) = (all(), Vec::new(), vec![ancestor]);
+    while let Some(parent) = parents.pop() {
+        for child in others.extract_if(.., |process| process.parent == parent) {
+            parents.push(child.pid);
+            found.push(child);
+        }
+    }
+    found
+}

@@ -1,0 +1,84 @@
+//! A real S3 server on loopback, which a test can stop and start again.
+
+use std::fs;
+use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+
+use tempfile::TempDir;
+
+use crate::{Wire, eventually};
+
+const USER: &str = "hearth";
+const PASSWORD: &str = "only-for-tests";
+
+pub struct S3Server {
+    folder: TempDir,
+    address: String,
+    child: Option<Child>,
+}
+
+impl S3Server {
+    pub fn started() -> Self {
+        let folder = TempDir::with_prefix("hearth-s3-").unwrap();
+        fs::create_dir_all(folder.path().join("data/bucket")).unwrap();
+        // On an address of its own, no other test can take the port while it is stopped.
+        let [a, b] =
+            [0, 1].map(|seed| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), seed) % 250 + 2);
+        let address = TcpListener::bind(format!("127.1.{a}.{b}:0")).unwrap().local_addr().unwrap().to_string();
+        let mut server = Self { folder, address, child: None };
+        server.start();
+        server
+    }
+
+    pub fn start(&mut self) {
+        let mut minio = Command::new("minio");
+        minio
+            .args(["server", "--quiet", "--address", &self.address, "data"])
+            .current_dir(&self.folder)
+            .env("HOME", self.folder.path());
+        minio.envs([
+            ("MINIO_ROOT_USER", USER),
+            ("MINIO_ROOT_PASSWORD", PASSWORD),
+            ("MINIO_BROWSER", "off"),
+            ("MINIO_UPDATE", "off"),
+        ]);
+        minio.stdin(Stdio::null()).stdout(Stdio::null());
+        self.child = Some(minio.spawn().expect("this test needs MinIO: run it through tests/run"));
+        eventually(|| TcpStream::connect(&self.address).is_ok(), |&is_up| is_up);
+        // An unsigned request is refused as such only once all is ready.
+        eventually(
+            || Wire::connect(&self.address).exchange("HEAD /bucket", &[("Host", &self.address)], b"").status,
+            |&status| status == 403,
+        );
+    }
+
+    pub fn stop(&mut self) {
+        if let Some(mut child) = self.child.take() {
+            let _ = child.kill().and_then(|()| child.wait());
+        }
+    }
+
+    /// These also keep the SDK from looking for credentials anywhere else.
+    pub fn variables(&self) -> [(&'static str, String); 6] {
+        [
+            ("HEARTH_STORE__URL", "s3://bucket/a prefix".into()),
+            ("HEARTH_STORE__ENDPOINT", format!("http://{}", self.address)),
+            ("AWS_ACCESS_KEY_ID", USER.into()),
+            ("AWS_SECRET_ACCESS_KEY", PASSWORD.into()),
+            ("AWS_EC2_METADATA_DISABLED", "true".into()),
+            ("no_proxy", "*".into()),
+        ]
+    }
+
+    /// It has a folder for each object of the store.
+    pub fn objects_folder(&self) -> PathBuf {
+        self.folder.path().join("data/bucket/a prefix")
+    }
+}
+
+impl Drop for S3Server {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

@@ -1,0 +1,355 @@
+//! One server, with its own data dir and ports.
+
+use std::ffi::OsString;
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
+
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::processes::{self, Process};
+use crate::{Reply, Wire, eventually};
+
+const NOBODY: u32 = 65534;
+
+#[derive(Debug)]
+pub struct Output {
+    pub code: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+        Self { code: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn success(self) -> String {
+        assert_eq!(self.code, 0, "{self:?}");
+        self.stdout
+    }
+
+    #[track_caller]
+    pub fn failure(&self, code: i32, words: &str) {
+        assert!(
+            self.code == code && self.stderr.contains(words),
+            "expected exit code {code} and {words:?}, got {self:?}"
+        );
+    }
+}
+
+/// Dropping it stops the server, and fails the test if anything is left or the log has a warning that was not allowed.
+pub struct Server {
+    pub root: TempDir,
+    pub data: PathBuf,
+    pub address: String,
+    pub admin_address: String,
+    pub key: String,
+    pub s3: Option<crate::S3Server>,
+    program: PathBuf,
+    uid: Option<u32>,
+    variables: Vec<(String, OsString)>,
+    allowed_warnings: Vec<&'static str>,
+    child: Option<Child>,
+    /// What the server had when it was told to stop.
+    processes: Vec<Process>,
+    cgroups: Vec<PathBuf>,
+}
+
+impl Server {
+    /// Not started yet.
+    pub fn new(program: &str) -> Self {
+        let root = TempDir::with_prefix("hearth-test-").unwrap();
+        fs::set_permissions(&root, Permissions::from_mode(0o755)).unwrap();
+        Self {
+            data: root.path().join("data"),
+            root,
+            address: String::new(),
+            admin_address: String::new(),
+            key: String::new(),
+            s3: None,
+            program: program.into(),
+            uid: None,
+            variables: Vec::new(),
+            allowed_warnings: vec!["cannot enforce"],
+            child: None,
+            processes: Vec::new(),
+            cgroups: Vec::new(),
+        }
+    }
+
+    pub fn set_variable(&mut self, name: &str, value: impl Into<OsString>) -> &mut Self {
+        self.variables.push((name.into(), value.into()));
+        self
+    }
+
+    pub fn allow_warning(&mut self, words: &'static str) -> &mut Self {
+        self.allowed_warnings.push(words);
+        self
+    }
+
+    /// The paths of runsc and of the base template, after one `hearth setup`.
+    pub fn installed(&self) -> &'static [PathBuf; 2] {
+        static PATHS: OnceLock<[PathBuf; 2]> = OnceLock::new();
+        PATHS.get_or_init(|| {
+            let report = Output::of(Command::new(&self.program).arg("setup")).success();
+            report.lines().map(|line| line.split_once(": ").unwrap().1.into()).collect::<Vec<_>>().try_into().unwrap()
+        })
+    }
+
+    /// Gives the server a cache folder of its own, with runsc in it. Returns where the base template belongs.
+    pub fn use_own_cache(&mut self) -> PathBuf {
+        let (cache, [runsc, base]) = (self.root.path().join("cache"), self.installed());
+        fs::create_dir(&cache).unwrap();
+        fs::copy(runsc, cache.join("runsc")).unwrap();
+        self.set_variable("HEARTH_CACHE_DIR", &cache);
+        cache.join(base.file_name().unwrap())
+    }
+
+    /// Under root, the server and the command line then run as `nobody`.
+    pub fn drop_privileges(&mut self) -> &mut Self {
+        if rustix::process::geteuid().is_root() {
+            fs::copy(&self.installed()[1], self.use_own_cache()).unwrap();
+            self.program = self.readable_program();
+            chown(&self.root, Some(NOBODY), Some(NOBODY)).unwrap();
+            self.uid = Some(NOBODY);
+        }
+        self
+    }
+
+    /// A copy of `hearth` that any account can run.
+    pub fn readable_program(&self) -> PathBuf {
+        let copy = self.root.path().join("hearth");
+        // By another process: one that this process forks meanwhile would keep the file open for writing.
+        Output::of(Command::new("cp").arg(&self.program).arg(&copy)).success();
+        copy
+    }
+
+    /// `hearth`, pointed at this data dir.
+    pub fn command(&self, arguments: &[&str]) -> Command {
+        let mut command = Command::new(&self.program);
+        for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HEARTH_") && name != "HEARTH_CACHE_DIR")
+        {
+            command.env_remove(name);
+        }
+        command.args(arguments).current_dir(&self.root).stdin(Stdio::null());
+        command.env("HEARTH_LISTEN", "127.0.0.1:0").env("HEARTH_ADMIN_LISTEN", "127.0.0.1:0");
+        command.env("HEARTH_FAIL_POINTS", self.root.path());
+        command.env("HEARTH_DATA_DIR", &self.data).env("no_proxy", "127.0.0.1").envs(self.variables.clone());
+        if let Some(uid) = self.uid {
+            command.uid(uid).gid(uid);
+        }
+        command
+    }
+
+    pub fn cli(&self, arguments: &[&str]) -> Output {
+        Output::of(&mut self.command(arguments))
+    }
+
+    pub fn start(&mut self) -> &mut Self {
+        self.start_with(&["serve"])
+    }
+
+    pub fn start_with(&mut self, arguments: &[&str]) -> &mut Self {
+        self.installed();
+        let seen = self.log().len();
+        let log = File::options().append(true).create(true).open(self.root.path().join("log")).unwrap();
+        let mut child = self.command(arguments).stdout(log.try_clone().unwrap()).stderr(log).spawn().unwrap();
+        let announcement = eventually(
+            || {
+                assert!(child.try_wait().unwrap().is_none(), "the server exited");
+                self.log()[seen..]
+                    .split_inclusive('\n')
+                    .find(|line| line.contains("serving on") && line.ends_with('\n'))
+                    .map(String::from)
+            },
+            Option::is_some,
+        );
+        self.child = Some(child);
+        let announcement = announcement.unwrap();
+        let mut addresses =
+            announcement.split("://").skip(1).map(|rest| rest.split([',', '/']).next().unwrap().to_owned());
+        (self.address, self.admin_address) = (addresses.next().unwrap(), addresses.next().unwrap());
+        self.key = fs::read_to_string(self.data.join("api-key")).unwrap().trim().into();
+        self
+    }
+
+    pub fn process(&self) -> Process {
+        Process::find(self.child.as_ref().unwrap().id() as i32).unwrap()
+    }
+
+    pub fn signal(&mut self, signal: Signal) {
+        self.remember_processes();
+        self.process().signal(signal);
+    }
+
+    /// For the check that nothing is left.
+    pub fn remember_processes(&mut self) {
+        self.processes.extend(processes::descendants(self.process().pid));
+        for sandbox in self.sandboxes() {
+            let record = fs::read(self.data.join("sandboxes").join(sandbox).join("record.json")).unwrap_or_default();
+            let record: Value = serde_json::from_slice(&record).unwrap_or_default();
+            let places = record["cgroup"].as_object().into_iter().flat_map(|places| places.values());
+            self.cgroups.extend(places.filter_map(|place| place["path"].as_str()).map(PathBuf::from));
+        }
+    }
+
+    /// Returns whether it exited with 0.
+    pub fn wait(&mut self) -> bool {
+        let child = self.child.as_mut().unwrap();
+        let status = eventually(|| child.try_wait().unwrap(), Option::is_some);
+        self.child = None;
+        status.unwrap().success()
+    }
+
+    pub fn stop(&mut self) -> &mut Self {
+        self.signal(Signal::TERM);
+        assert!(self.wait(), "the server failed as it stopped");
+        self.assert_nothing_left();
+        self
+    }
+
+    pub fn crash(&mut self) -> &mut Self {
+        self.signal(Signal::KILL);
+        self.wait();
+        self
+    }
+
+    /// The ids of the sandboxes that have a folder.
+    pub fn sandboxes(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.data.join("sandboxes")).into_iter().flatten().flatten();
+        entries.map(|entry| entry.file_name().into_string().unwrap()).collect()
+    }
+
+    /// Each sandbox's kernel process, whoever its parent is now.
+    pub fn sentries(&self) -> Vec<Process> {
+        self.strays().into_iter().filter(|process| process.arguments.starts_with("runsc-sandbox")).collect()
+    }
+
+    fn strays(&self) -> Vec<Process> {
+        let mark = format!("--root={}/", self.data.display());
+        processes::all().into_iter().filter(|process| process.arguments.contains(&mark)).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_nothing_left(&self) {
+        let mut left: Vec<String> = self.sandboxes();
+        left.extend(
+            self.processes
+                .iter()
+                .chain(&self.strays())
+                .filter(|process| process.is_alive())
+                .map(|process| format!("{process:?}")),
+        );
+        left.extend(self.cgroups.iter().filter(|path| path.exists()).map(|path| path.display().to_string()));
+        let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+        left.extend(mounts.lines().filter(|line| line.contains(self.root.path().to_str().unwrap())).map(String::from));
+        left.extend(
+            ["control.sock", "cache/scratch"]
+                .into_iter()
+                .filter(|name| self.data.join(name).exists())
+                .map(String::from),
+        );
+        assert!(left.is_empty(), "left behind: {left:#?}");
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.root.path().join("log")).unwrap_or_default()).into()
+    }
+
+    pub fn wire(&self) -> Wire {
+        Wire::connect(&self.address)
+    }
+
+    /// With the operator's key. `line` is the method and the target.
+    pub fn send(&self, line: &str, headers: &[(&str, &str)], body: &[u8]) -> Reply {
+        self.wire().exchange(line, &[headers, &[("X-API-Key", &self.key)]].concat(), body)
+    }
+
+    pub fn get(&self, target: &str) -> Reply {
+        self.send(&format!("GET {target}"), &[], b"")
+    }
+
+    /// Writes `files` into an empty folder named `name`.
+    pub fn folder(&self, name: &str, files: &[(&str, &str)]) -> PathBuf {
+        let folder = self.root.path().join("functions").join(name);
+        let _ = fs::remove_dir_all(&folder);
+        for (name, content) in files {
+            fs::create_dir_all(folder.join(name).parent().unwrap()).unwrap();
+            fs::write(folder.join(name), content).unwrap();
+        }
+        folder
+    }
+
+    pub fn deploy_folder(&self, folder: &Path) -> Output {
+        self.cli(&["deploy", folder.to_str().unwrap()])
+    }
+
+    pub fn pool(&self, function: &str) -> Value {
+        self.get(&format!("/v1/functions/{function}")).expect(200).json()["pool"].take()
+    }
+
+    /// Waits until this many sandboxes are unused, and no other is left.
+    pub fn await_warm(&self, function: &str, count: usize) {
+        eventually(|| self.pool(function), |pool| pool["warm"] == count && pool["live"] == count);
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            let checked = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| self.audit()));
+            if let Err(panic) = checked {
+                self.abandon();
+                std::panic::resume_unwind(panic);
+            }
+        } else {
+            self.abandon();
+        }
+    }
+}
+
+impl Server {
+    fn audit(&mut self) {
+        if self.child.is_some() {
+            let server = self.process().pid;
+            let zombies = || processes::all().iter().filter(|child| child.parent == server && child.is_zombie).count();
+            eventually(zombies, |&count| count == 0);
+            self.stop();
+        }
+        self.assert_nothing_left();
+        let log = self.log();
+        let is_alarming = |line: &&str| [" WARN ", " ERROR ", "panicked"].iter().any(|word| line.contains(word));
+        let mut warnings = log.lines().filter(is_alarming);
+        let unexpected = warnings.find(|line| !self.allowed_warnings.iter().any(|words| line.contains(words)));
+        assert_eq!(unexpected, None, "the server's log has a warning");
+    }
+
+    /// After a failure: shows the log, and ends whatever the server started.
+    fn abandon(&mut self) {
+        let log = self.log();
+        eprintln!(
+            "--- the server's log ---\n{}",
+            log.lines().rev().take(40).collect::<Vec<_>>().into_iter().rev().collect::<Vec<_>>().join("\n")
+        );
+        if let Some(mut child) = self.child.take() {
+            for _ in 0..100 {
+                if child.try_wait().is_ok_and(|status| status.is_none()) {
+                    Process::find(child.id() as i32).inspect(|process| process.signal(Signal::TERM));
+                    std::thread::sleep(std::time::Duration::from_millis(100));
+                }
+            }
+            let _ = child.kill();
+            let _ = child.wait();
+        }
+        self.strays().iter().for_each(|process| process.signal(Signal::KILL));
+    }
+}
