@@ -123,6 +123,20 @@ fn the_command_line_passes_stdin_and_exit_codes_and_drives_a_terminal() {
     counter.stdin.take().unwrap().write_all(&vec![0; 3 << 20]).unwrap();
     assert_eq!(counter.wait_with_output().unwrap().stdout, b"3145728\n");
 
+    let waiter = "trap 'echo told; exit 4' USR1; echo begun; touch ready; while :; do sleep 0.1; done";
+    let pid = server.cli(&["sandbox", "exec", "-d", &id, waiter]).success().trim().to_owned();
+    assert!(
+        server
+            .cli(&["sandbox", "ps", &id])
+            .success()
+            .lines()
+            .any(|line| line.starts_with(&pid) && line.contains("trap"))
+    );
+    server.run(&Sandbox(id.clone()), "until [ -e ready ]; do sleep 0.1; done");
+    server.cli(&["sandbox", "kill", &id, &pid, "--signal", "USR1"]).success();
+    let followed = server.cli(&["sandbox", "attach", &id, &pid]);
+    assert_eq!((followed.code, &*followed.stdout), (4, "begun\ntold\n"));
+
     let mut typist = Command::new("python3");
     typist
         .args(["-c", include_str!("terminal.py"), env!("CARGO_BIN_EXE_hearth"), &id])

@@ -1,4 +1,4 @@
-//! `hearth sandbox exec`.
+//! `hearth sandbox exec` and `attach`.
 
 use std::collections::BTreeMap;
 use std::future::pending;
@@ -7,7 +7,7 @@ use std::io::{self, IsTerminal, Write};
 use anyhow::{Context, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use reqwest::Method;
+use reqwest::{Method, RequestBuilder};
 use rustix::termios::{self, OptionalActions, Termios};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
@@ -19,13 +19,28 @@ use super::sandbox::{pair, route};
 use crate::setup::progress;
 
 #[derive(clap::Args)]
-pub struct Exec {
+pub struct Console {
     /// Pass stdin on
     #[arg(short, long)]
     interactive: bool,
-    /// Give the command a terminal
+    /// The command has a terminal
     #[arg(short, long)]
     tty: bool,
+}
+
+#[derive(clap::Args)]
+pub struct Attach {
+    #[command(flatten)]
+    console: Console,
+    /// A sandbox's id, or FUNCTION/SESSION
+    id: String,
+    pid: u32,
+}
+
+#[derive(clap::Args)]
+pub struct Exec {
+    #[command(flatten)]
+    console: Console,
     /// Leave it running, and print its pid
     #[arg(short = 'd', long, conflicts_with = "interactive")]
     background: bool,
@@ -83,14 +98,28 @@ impl Exec {
         };
         let body = json!({
             "command": command, "env": BTreeMap::from_iter(self.env), "user": self.user, "cwd": self.cwd, "timeout": self.timeout,
-            "background": self.background, "keep_stdin": self.interactive, "pty": self.tty.then(window), "encoding": "base64",
+            "background": self.background, "keep_stdin": self.console.interactive, "pty": self.console.tty.then(window), "encoding": "base64",
         });
         let sandbox = route(client, &self.id).await?;
         if self.background {
             return print(format!("{}\n", client.post(&format!("{sandbox}/exec"), &body).await?["pid"]));
         }
-        let request = client.request(Method::POST, &format!("{sandbox}/exec")).header("accept", "application/x-ndjson");
-        let body = client.send(request.body(body.to_string())).await?.bytes_stream();
+        let request = client.request(Method::POST, &format!("{sandbox}/exec")).body(body.to_string());
+        self.console.follow(client, &sandbox, request).await
+    }
+}
+
+impl Attach {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let sandbox = route(client, &self.id).await?;
+        let request = client.request(Method::GET, &format!("{sandbox}/processes/{}?encoding=base64", self.pid));
+        self.console.follow(client, &sandbox, request).await
+    }
+}
+
+impl Console {
+    async fn follow(&self, client: &Client, sandbox: &str, request: RequestBuilder) -> anyhow::Result<()> {
+        let body = client.send(request.header("accept", "application/x-ndjson")).await?.bytes_stream();
         let mut lines =
             tokio_util::io::StreamReader::new(futures_util::TryStreamExt::map_err(body, io::Error::other)).lines();
         let mut next = async || -> anyhow::Result<Value> {
@@ -105,6 +134,9 @@ impl Exec {
                 let bytes = |name: &str| BASE64_STANDARD.decode(event[name].as_str().unwrap_or_default());
                 print(bytes("stdout")?)?;
                 io::stderr().write_all(&bytes("stderr")?)?;
+                if let Some(bytes) = event["dropped"].as_u64() {
+                    progress(&format!("hearth: {bytes} bytes of earlier output are no longer kept"));
+                }
                 if event["timed_out"] == true {
                     progress("hearth: the command ran past its timeout, and was killed");
                 }

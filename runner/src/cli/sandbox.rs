@@ -79,6 +79,19 @@ pub enum Command {
     Show(One),
     /// Run a command in one, and exit as it does
     Exec(exec::Exec),
+    /// List the commands that run in one, and the last that have ended
+    Ps(One),
+    /// Follow a command that `exec -d` started, and exit as it does
+    Attach(exec::Attach),
+    /// Send a signal to a command's process group
+    Kill {
+        /// A sandbox's id, or FUNCTION/SESSION
+        id: String,
+        pid: u32,
+        /// A name or a number
+        #[arg(short, long, default_value = "KILL")]
+        signal: String,
+    },
     /// Copy a file or a folder to or from ID:PATH
     Cp(copy::Copy),
     /// Take it off the CPU, and keep its memory
@@ -192,6 +205,16 @@ impl Command {
                 one.format.show(&sandbox, || fields(&sandbox))
             }
             Command::Exec(exec) => exec.run(client).await,
+            Command::Ps(one) => {
+                let list = client.get(&format!("{}/processes", route(client, &one.id).await?)).await?;
+                one.format.show(&list, || columns(&list, ["pid", "running", "exit_code", "background", "command"]))
+            }
+            Command::Attach(attach) => attach.run(client).await,
+            Command::Kill { id, pid, signal } => {
+                let signal = signal.parse::<u32>().map_or(json!(signal), Value::from);
+                let target = format!("{}/processes/{pid}/signal", route(client, &id).await?);
+                client.post(&target, &json!({"signal": signal})).await.map(drop)
+            }
             Command::Cp(copy) => copy.run(client).await,
             Command::Pause(one) => one.change(client, "pause", json!({})).await,
             Command::Resume { one, kind } => one.change(client, "resume", json!({"kind": kind})).await,
