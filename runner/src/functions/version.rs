@@ -18,13 +18,14 @@ use tokio::time::Instant;
 use super::{CODE_BOUNDS, Journal, Services};
 use crate::config::{Protocol, Settings};
 use crate::db::{FunctionKey, VersionRecord};
-use crate::error::{Code, Result};
+use crate::error::Result;
 use crate::logs::Stream;
 use crate::storage::{self, ARCHIVE, Scratch, Storage};
 
 /// A short `timeout` is meant for requests, not for loading a program.
 const MIN_START_PATIENCE: Duration = Duration::from_secs(30);
 const REBUILD_EVERY: Duration = Duration::from_secs(60);
+const REFETCH_EVERY: Duration = Duration::from_secs(30);
 const SANDBOX_UID: u32 = 1000;
 
 /// What a snapshot's manifest says of it.
@@ -67,6 +68,7 @@ enum Image {
 struct Base {
     object: ObjectRef,
     image: Image,
+    fetch_from: Instant,
     rebuild_from: Instant,
 }
 
@@ -101,7 +103,12 @@ impl Version {
         blueprint: Option<Blueprint>,
         image: Image,
     ) -> Arc<Self> {
-        let base = Mutex::new(Base { object: record.base.clone(), image, rebuild_from: Instant::now() });
+        let base = Mutex::new(Base {
+            object: record.base.clone(),
+            image,
+            fetch_from: Instant::now(),
+            rebuild_from: Instant::now(),
+        });
         Arc::new(Self { record, journal, services, blueprint: OnceCell::new_with(blueprint), base })
     }
 
@@ -125,21 +132,23 @@ impl Version {
 
     async fn image(&self) -> Option<Pinned> {
         let mut base = self.base.lock().await;
-        if let Image::InStore = base.image {
-            base.image = self
-                .fetch_image()
-                .await
-                .map(Image::Unpacked)
-                .unwrap_or_else(|error| self.give_up_on_base(&error.detail));
+        if matches!(base.image, Image::InStore) && base.fetch_from <= Instant::now() {
+            let Services { storage, host, .. } = &*self.services;
+            match storage.fetch_some(&self.record.base, |_| true).await {
+                Ok((image, about)) => {
+                    let checked = About::check(&about, host, self.services.build());
+                    base.image = checked
+                        .map_or_else(|cause| self.give_up_on_base(&cause), |()| Image::Unpacked(Arc::new(image)));
+                }
+                // A store that is down says nothing against the snapshot.
+                Err(error @ hearth_store::Error::Io(_)) => {
+                    base.fetch_from = Instant::now() + REFETCH_EVERY;
+                    self.note("-", &format!("sandboxes boot until the base snapshot can be fetched: {error}"));
+                }
+                Err(error) => base.image = self.give_up_on_base(&error.to_string()),
+            }
         }
         if let Image::Unpacked(image) = &base.image { Some(image.clone()) } else { None }
-    }
-
-    async fn fetch_image(&self) -> Result<Pinned> {
-        let (image, about) = self.services.storage.fetch(&self.record.base).await?;
-        About::check(&about, &self.services.host, self.services.build())
-            .map_err(|cause| Code::Unavailable.because(cause))?;
-        Ok(Arc::new(image))
     }
 
     fn give_up_on_base(&self, cause: &str) -> Image {
