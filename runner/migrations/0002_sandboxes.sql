@@ -46,6 +46,7 @@ CREATE TABLE sandboxes (
     release_id TEXT NOT NULL REFERENCES releases (id),
     toolkit TEXT NOT NULL REFERENCES toolkits (build),
     settings TEXT NOT NULL,
+    news TEXT NOT NULL,
     active_at BIGINT NOT NULL,
     created_at BIGINT NOT NULL,
     UNIQUE (org, function_name, session),

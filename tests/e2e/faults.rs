@@ -1,6 +1,7 @@
 //! Crashes, deaths and a store that is down lose nothing that was saved, and nothing silently.
 
 use std::io::Read;
+use std::process::{Command, Stdio};
 
 use hearth_harness::{at_once, eventually};
 use rustix::process::Signal;
@@ -142,8 +143,11 @@ fn a_sandbox_that_dies_goes_back_to_its_last_snapshot_and_says_so_once() {
     assert_unbroken(&server, 1);
     kill(server.crash(), &session);
     assert_eq!(server.start().show(&session)["state"], "failed");
-    assert_eq!(recover(server.stop().start()), (1.into(), snapshot));
-    assert_unbroken(&server, 2);
+    assert!(server.stop().start().show(&session)["failure"].as_str().unwrap().contains("was lost"));
+    // The program's caller is told even if the server ends between the wake and that call.
+    assert_eq!(server.act(&session, "resume")["failure"], Value::Null);
+    assert_eq!(recover(server.crash().start()), (1.into(), snapshot));
+    assert_unbroken(server.stop().start(), 2);
 }
 
 #[test]
@@ -198,5 +202,30 @@ fn with_s3_down_a_sandbox_stays_usable_and_is_saved_once_it_is_back() {
     assert_unbroken(&server, 3);
     let moved = Output::of(server.stop().command(&["serve"]).env("HEARTH_STORE__URL", "s3://bucket/other"));
     moved.failure(1, "copy all of s3://bucket/a prefix there");
-    server.start();
+    assert!(!server.start().log().contains("rebuilt"), "an outage was taken for a damaged base snapshot");
+}
+
+#[test]
+fn with_the_store_full_a_sandbox_stays_usable_and_is_saved_once_there_is_room() {
+    let mut server = with_probe("pool.warm = 0");
+    let (store, mount) = (server.stop().data.join("store"), server.root.path().join("small"));
+    // A small filesystem that needs no root, reached through the process whose namespace has it.
+    let script = r#"mkdir "$1" && mount -t tmpfs -o size=400m tmpfs "$1" && cp -r "$0/." "$1" && rm -r "$0" &&
+        ln -s "/proc/$$/root$1" "$0" && read -r _"#;
+    let mut holder = Command::new("unshare");
+    let mut holder =
+        holder.args(["-Urm", "sh", "-c", script]).args([&store, &mount]).stdin(Stdio::piped()).spawn().unwrap();
+    eventually(|| store.is_symlink(), |&is| is);
+
+    assert_unbroken(server.allow_warning("No space left").start(), 0);
+    let (session, ballast) = (server.session("a"), store.join("ballast"));
+    std::io::copy(&mut std::io::repeat(0), &mut std::fs::File::create(&ballast).unwrap()).unwrap_err();
+    server.try_act(&session, "suspend", json!({})).expect_error(503, "unavailable", "No space left");
+    assert_unbroken(&server, 1);
+    eventually(|| server.stored("snap"), Vec::is_empty);
+    std::fs::remove_file(ballast).unwrap();
+    server.act(&session, "suspend");
+    assert_unbroken(server.stop().start(), 2);
+    server.stop();
+    holder.wait().unwrap();
 }

@@ -160,6 +160,7 @@ fn a_disk_snapshot_keeps_every_kind_of_file_and_what_was_removed() {
         let copy = server.create(json!({"snapshot": snapshot}));
         server.cli(&["snapshot", "rm", snapshot]).success();
         server.api(&format!("GET /snapshots/{snapshot}"), Value::Null).expect_error(404, "not_found", "no snapshot");
+        assert_eq!(server.show(&copy)["last_snapshot"]["name"], Value::Null);
         assert_eq!((&as_root(&copy, survey), &server.show(&copy)["start"]), (&expected, &json!(start)));
         server.delete(&copy);
     }
@@ -215,6 +216,33 @@ fn a_damaged_snapshot_is_refused_and_kept_and_its_files_can_be_had() {
     for name in ["a", "b"] {
         assert_eq!(server.in_session(name, "[sh('cat ~/notes'), next(counter)]"), json!(["kept\n", 0]));
     }
+}
+
+#[test]
+fn a_snapshot_of_another_cpu_or_guest_is_refused_with_the_cause() {
+    let mut server = with_probe("pool.warm = 0");
+    server.allow_warning("cannot be restored here").in_session("a", "sh('echo kept > ~/notes')");
+    let snapshot = server.act(&server.session("a"), "suspend")["last_snapshot"]["id"].as_str().unwrap().to_owned();
+    let path = server.data.join("store").join(&snapshot).join("manifest");
+    let original: Value = serde_json::from_slice(&zstd::decode_all(&fs::read(&path).unwrap()[..]).unwrap()).unwrap();
+    for (field, value, cause) in [
+        ("cpu_features", json!(["abacus"]), "needs the CPU feature abacus"),
+        ("architecture", json!("vax"), "on vax"),
+        ("guest_version", json!(999), "the guest is version 999"),
+    ] {
+        // As another host would have written it.
+        let mut manifest = original.clone();
+        manifest["about"][field] = value;
+        let bytes = zstd::encode_all(manifest.to_string().as_bytes(), 1).unwrap();
+        let update = format!("UPDATE objects SET digest = '{}' WHERE id = '{snapshot}'", blake3::hash(&bytes));
+        let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
+        let database = server.stop().data.join("hearth.db");
+        Output::of(std::process::Command::new("python3").args(["-c", script]).arg(database).arg(update)).success();
+        fs::write(&path, bytes).unwrap();
+        server.start().try_in_session("a", "1").expect_error(503, "snapshot_unusable", cause);
+    }
+    server.try_act(&server.session("a"), "resume", json!({"kind": "disk"})).expect(200);
+    assert_eq!(server.in_session("a", "sh('cat ~/notes')"), "kept\n");
 }
 
 #[test]

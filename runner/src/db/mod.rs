@@ -20,7 +20,7 @@ use self::dialect::Dialect;
 pub use self::dialect::sqlite_url;
 pub use self::functions::{FunctionKey, KEPT_VERSIONS, NewVersion, VersionRecord};
 pub use self::keys::KeyRecord;
-pub use self::sandboxes::{Lineage, SandboxRecord, State, WakesFrom};
+pub use self::sandboxes::{Lineage, News, SandboxRecord, State, WakesFrom};
 pub use self::snapshots::{Keeping, Kind, SnapshotRecord};
 pub use self::templates::Release;
 

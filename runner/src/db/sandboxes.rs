@@ -47,6 +47,20 @@ pub struct Lineage {
     pub settings: SandboxSettings,
 }
 
+/// Losses that callers have yet to be told of.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct News {
+    /// Why it died, for as long as it is `Failed`.
+    pub failure: Option<String>,
+    /// The snapshot that it went back to, or `none`.
+    pub recovered: Option<String>,
+    /// `recovered` has gone out, but not yet to one who called the program.
+    pub is_told_elsewhere: bool,
+    /// The program has ended, and with it what it had in memory.
+    pub restarted: bool,
+}
+
 #[derive(Debug, Clone, PartialEq)]
 pub struct SandboxRecord {
     pub id: String,
@@ -61,6 +75,7 @@ pub struct SandboxRecord {
     pub snapshot: Option<SnapshotRecord>,
     pub wakes_from: WakesFrom,
     pub lineage: Lineage,
+    pub news: News,
     pub active_at: i64,
     pub created_at: i64,
 }
@@ -79,23 +94,29 @@ pub(super) fn from_word<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Resu
     serde_json::from_value(row.try_get::<String, _>(column)?.into()).map_err(|error| sqlx::Error::Decode(error.into()))
 }
 
+fn json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| sqlx::Error::Encode(error.into()))
+}
+
+fn from_json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
+    serde_json::from_str(&row.try_get::<String, _>(column)?).map_err(|error| sqlx::Error::Decode(error.into()))
+}
+
 type Statement<'a> = Query<'a, Any, AnyArguments>;
 
 impl Lineage {
     /// As `function_name, version, release_id, toolkit, settings`.
     pub(super) fn bind<'a>(&'a self, statement: Statement<'a>) -> Result<Statement<'a>> {
-        let settings = serde_json::to_string(&self.settings).map_err(|error| sqlx::Error::Encode(error.into()))?;
         let (name, version) = self.function.clone().unzip();
-        Ok(statement.bind(name).bind(version).bind(&self.release).bind(&self.toolkit).bind(settings))
+        Ok(statement.bind(name).bind(version).bind(&self.release).bind(&self.toolkit).bind(json(&self.settings)?))
     }
 
     pub(super) fn read(row: &AnyRow) -> Result<Self> {
-        let settings = serde_json::from_str(&row.try_get::<String, _>("settings")?);
         Ok(Self {
             function: row.try_get::<Option<String>, _>("function_name")?.zip(row.try_get("version")?),
             release: row.try_get("release_id")?,
             toolkit: row.try_get("toolkit")?,
-            settings: settings.map_err(|error| sqlx::Error::Decode(error.into()))?,
+            settings: from_json(row, "settings")?,
         })
     }
 }
@@ -104,7 +125,8 @@ impl Db {
     fn bind_sandbox<'a>(&'a self, statement: Statement<'a>, record: &'a SandboxRecord) -> Result<Statement<'a>> {
         let statement = record.lineage.bind(statement)?.bind(&record.id).bind(&self.node).bind(record.epoch);
         let statement = statement.bind(word(record.state)).bind(&record.start).bind(word(record.wakes_from));
-        Ok(statement.bind(record.snapshot.as_ref().map(|snapshot| snapshot.object.id.clone())).bind(record.active_at))
+        let snapshot = record.snapshot.as_ref().map(|snapshot| snapshot.object.id.clone());
+        Ok(statement.bind(snapshot).bind(record.active_at).bind(json(&record.news)?))
     }
 
     /// All of them or none.
@@ -113,8 +135,8 @@ impl Db {
         for record in records {
             let insert = query(
                 "INSERT INTO sandboxes (function_name, version, release_id, toolkit, settings, id, owner, epoch, state,
-                                        start, wakes_from, snapshot, active_at, org, session, created_at)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)",
+                                        start, wakes_from, snapshot, active_at, news, org, session, created_at)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)",
             );
             let insert =
                 self.bind_sandbox(insert, record)?.bind(&record.org).bind(&record.session).bind(record.created_at);
@@ -133,7 +155,8 @@ impl Db {
     pub(super) async fn rewrite_sandbox(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<()> {
         let update = query(
             "UPDATE sandboxes SET function_name = $1, version = $2, release_id = $3, toolkit = $4, settings = $5,
-                                  epoch = $8, state = $9, start = $10, wakes_from = $11, snapshot = $12, active_at = $13
+                                  epoch = $8, state = $9, start = $10, wakes_from = $11, snapshot = $12, active_at = $13,
+                                  news = $14
              WHERE id = $6 AND owner = $7 AND epoch <= $8 RETURNING id",
         );
         self.bind_sandbox(update, record)?.fetch_one(&mut **transaction).await.map(drop)
@@ -161,6 +184,7 @@ impl Db {
                 },
                 wakes_from: from_word(row, "wakes_from")?,
                 lineage: Lineage::read(row)?,
+                news: from_json(row, "news")?,
                 active_at: row.try_get("active_at")?,
                 created_at: row.try_get("created_at")?,
             })

@@ -171,6 +171,7 @@ async fn a_session_keeps_its_version_and_its_last_snapshot_and_an_old_epoch_chan
             Lineage { function: Some((function().name, 1)), release: "r1".into(), toolkit: "kit1".into(), settings };
         let (id, org, owner, start) = ("sb-1".into(), DEFAULT_ORG.into(), "node-a".into(), "warm".into());
         let mut session = SandboxRecord {
+            news: News { recovered: Some("none".into()), ..News::default() },
             id,
             org,
             owner,

@@ -39,6 +39,7 @@ impl Keeper {
         let mut asked_at = 0;
         while !self.is_deleted {
             self.kept.publish_idleness();
+            self.record_news().await;
             let (started, resident, alarm) = {
                 let (shared, now) = (self.kept.shared.lock(), db::now());
                 let chore = shared.life.next_chore(&shared.record.lineage.settings.timers, now).map(|(at, _)| at);
@@ -238,6 +239,17 @@ impl Keeper {
         }
     }
 
+    /// So that a loss is told once, whenever the server ends.
+    async fn record_news(&self) {
+        let have_changed = {
+            let shared = &mut *self.kept.shared.lock();
+            std::mem::replace(&mut shared.record.news, shared.news.clone()) != shared.news
+        };
+        if have_changed {
+            self.persist().await;
+        }
+    }
+
     async fn delete(&mut self) -> Result<()> {
         self.all.services.db.remove_sandbox(&self.kept.id).await?;
         self.all.forget(&self.kept.record());
@@ -293,6 +305,7 @@ impl Keeper {
         }
         let last = self.kept.record().snapshot.map_or("its beginning".into(), |snapshot| snapshot.object.id);
         self.note(&format!("{end}. Its next use goes back to {last}")).await;
+        self.kept.shared.lock().news.failure = Some(end.to_string());
         self.vacate(State::Failed).await;
         self.persist().await;
     }

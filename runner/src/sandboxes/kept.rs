@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 
 use super::life::{Event, Life};
 use crate::config::{Settings, Timer};
-use crate::db::{self, Kind, SandboxRecord, SnapshotRecord};
+use crate::db::{self, Kind, News, SandboxRecord, SnapshotRecord};
 use crate::error::{Code, Result};
 use crate::functions::Version;
 
@@ -46,19 +46,8 @@ pub enum Change {
     Delete,
 }
 
-/// Losses that have not been told yet.
-#[derive(Default)]
-pub struct News {
-    /// The snapshot that it went back to, or `none`.
-    pub recovered: Option<String>,
-    /// `recovered` has gone out, but not yet to one who called the program.
-    pub is_told_elsewhere: bool,
-    /// The program has ended, and with it what it had in memory.
-    pub restarted: bool,
-}
-
 pub(super) struct Shared {
-    /// Its `state` and `active_at` may be behind `life`'s.
+    /// Its `state` and `active_at` may be behind `life`'s, and its `news` are those last written.
     pub record: SandboxRecord,
     pub life: Life,
     /// Set while visitors may come straight in.
@@ -115,26 +104,31 @@ impl Kept {
     pub fn record(&self) -> SandboxRecord {
         let shared = self.shared.lock();
         let active_at = if shared.life.is_busy() { db::now() } else { shared.life.active_at };
-        SandboxRecord { state: shared.life.state, active_at, ..shared.record.clone() }
+        SandboxRecord { state: shared.life.state, active_at, news: shared.news.clone(), ..shared.record.clone() }
     }
 
     /// A recovery is told in the next response. One who calls the program is told even if another was first, as it is
     /// that caller's state which has gone.
     pub fn take_recovered(&self, is_invocation: bool) -> Option<String> {
-        let news = &mut self.shared.lock().news;
-        match is_invocation {
+        self.take_news(|news| match is_invocation {
             true => news.recovered.take(),
             false => news.recovered.clone().filter(|_| !std::mem::replace(&mut news.is_told_elsewhere, true)),
-        }
+        })
     }
 
     pub fn take_restarted(&self) -> bool {
-        std::mem::take(&mut self.shared.lock().news.restarted)
+        self.take_news(|news| std::mem::take(&mut news.restarted).then_some(())).is_some()
+    }
+
+    /// The keeper then records that it has been told.
+    fn take_news<T>(&self, take: impl FnOnce(&mut News) -> Option<T>) -> Option<T> {
+        take(&mut self.shared.lock().news).inspect(|_| self.stirred.notify_one())
     }
 
     pub(super) fn note_exit(&self, cause: Hint) {
         let mut shared = self.shared.lock();
         shared.news.restarted = true;
+        self.stirred.notify_one();
         let version = shared.version.clone();
         drop(shared);
         version.inspect(|version| version.note(&self.id, &format!("the next request starts the program again{cause}")));

@@ -71,6 +71,7 @@ fn newborn(db: &Db, id: String, org: &str, lineage: Lineage, start: Start) -> Sa
         snapshot: None,
         wakes_from: WakesFrom::Memory,
         lineage,
+        news: Default::default(),
         active_at: now,
         created_at: now,
     }
@@ -130,13 +131,13 @@ impl Sandboxes {
         let (commands, inbox) = mpsc::channel(MAX_WAITING);
         let (id, life) = (record.id.clone(), Life::new(record.state, record.active_at));
         let shared = Shared {
+            news: record.news.clone(),
             record,
             life,
             door: None,
             resident: None,
             version: None,
             first_start: None,
-            news: Default::default(),
             commands_started: 0,
             slots: None,
         };
@@ -240,6 +241,13 @@ impl Sandboxes {
             return Err(Code::Conflict.because("Hearth took this snapshot, and deletes it once no sandbox needs it"));
         }
         self.services.db.delete_snapshot(&snapshot.object.id).await?;
+        for kept in self.list(org) {
+            if let Some(last) = &mut kept.shared.lock().record.snapshot
+                && last.object == snapshot.object
+            {
+                (last.name, last.keeping) = (None, Keeping::Deleted);
+            }
+        }
         self.services.storage.collect_soon();
         Ok(())
     }

@@ -6,8 +6,7 @@ use hearth_pool::{Blueprint, End, FILES, Name, Origin, Protocol, Resident, Sandb
 use hearth_runtime::Instance;
 
 use super::keeper::Keeper;
-use super::kept::News;
-use crate::db::{Keeping, Kind, SandboxRecord, SnapshotRecord, State, WakesFrom};
+use crate::db::{Keeping, Kind, News, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Error, Result};
 use crate::failpoint;
 use crate::functions::About;
@@ -51,8 +50,10 @@ impl Keeper {
     /// nothing.
     pub async fn wake(&mut self, wakes_from: Option<WakesFrom>) -> Result<Start> {
         let (services, mut record) = (self.all.services.clone(), self.kept.record());
-        let recovered = (record.state == State::Failed)
-            .then(|| record.snapshot.as_ref().map_or("none", |last| &last.object.id).to_owned());
+        if record.state == State::Failed {
+            let last = record.snapshot.as_ref().map_or("none", |last| &last.object.id);
+            record.news = News { recovered: Some(last.into()), ..News::default() };
+        }
         record.wakes_from = wakes_from.unwrap_or(record.wakes_from);
         let memory = record.snapshot.as_ref().filter(|_| record.wakes_from == WakesFrom::Memory);
         let estimate = memory
@@ -89,8 +90,8 @@ impl Keeper {
             return Err(error);
         }
         let _ = failpoint::reach("wake-committed").await;
-        if recovered.is_some() {
-            self.kept.shared.lock().news = News { recovered, ..News::default() };
+        if self.state() == State::Failed {
+            self.kept.shared.lock().news = record.news.clone();
         }
         self.move_in(Arc::new(sandbox), resident, record);
         Ok(start)

@@ -49,6 +49,7 @@ fn describe(record: &SandboxRecord) -> Value {
     json!({
         "id": record.id,
         "state": record.state,
+        "failure": record.news.failure,
         "start": record.start,
         "runtime": "gvisor",
         "node": record.owner,
