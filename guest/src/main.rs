@@ -3,6 +3,7 @@
 //! It has one thread and no periodic timer, so an idle sandbox makes no system call.
 
 mod account;
+mod cage;
 mod execution;
 mod executions;
 mod files;
@@ -25,16 +26,12 @@ use hearth_link::{Link, Side};
 use tokio::runtime::Runtime;
 use tokio::task::LocalSet;
 
-use crate::platform::{Gvisor, Socket};
+use crate::platform::{Platform, Socket};
 use crate::serve::Guest;
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
-    let outcome = match arguments.split_first() {
-        Some((platform, layers)) if platform == "gvisor" && std::process::id() == 1 => run(layers),
-        _ => Err(io::Error::other("this program runs only as the init of a Hearth sandbox")),
-    };
-    if let Err(error) = outcome {
+    if let Err(error) = run(&arguments.iter().map(String::as_str).collect::<Vec<_>>()) {
         eprintln!("hearth-guest: {error}");
     }
     ExitCode::FAILURE
@@ -51,35 +48,43 @@ struct Life {
     runtime: Runtime,
 }
 
-fn run(layers: &[String]) -> io::Result<()> {
-    let platform = Gvisor::open()?;
-    let (identity, disk) = root::enter(layers)?;
-    let guest = Rc::new(Guest::new(disk)?);
+fn run(arguments: &[&str]) -> io::Result<()> {
+    let (platform, root, cage) = Platform::enter(arguments)?;
+    let guest = Rc::new(Guest::new(platform, root.disk, cage)?);
     let mut last: Option<Life> = None;
     loop {
-        platform.await_host()?;
+        let Some(socket) = guest.platform.await_host()? else { continue };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let hello = Hello { received: last.as_ref().map_or(0, |life| life.link.received()) };
-        let Ok(socket) = platform.dial() else { continue };
         let greet = async { handshake::greet(&mut Socket::register(&socket)?, &hello).await };
-        let Ok(Welcome { incarnation, received }) = runtime.block_on(greet) else { continue };
+        let Some(Ok(welcome)) = runtime.block_on(unless_superseded(&guest.platform, greet)) else { continue };
+        guest.platform.refresh(&welcome)?;
+        let Welcome { incarnation, received, .. } = welcome;
 
         let life = match last.take().filter(|life| life.incarnation == incarnation) {
             Some(life) => life,
             None => {
-                identity.set(&incarnation.sandbox)?;
+                root.identity.set(&incarnation.sandbox)?;
                 let (link, tasks) = (Link::new(Side::Guest), LocalSet::new());
                 tasks.spawn_local(guest.clone().serve(link.clone()));
                 tasks.spawn_local(guest.processes.clone().keep_reaping());
+                tasks.spawn_local(guest.processes.clone().keep_watching_memory());
                 tasks.spawn_local(guest.executions.clone().follow_all());
                 guest.processes.proceed();
                 Life { incarnation, link, tasks, runtime }
             }
         };
-        life.tasks.block_on(&life.runtime, async {
-            life.link.pump(&mut Socket::register(&socket)?, received).await.map_err(io::Error::other)
-        })?;
+        let pump = async { life.link.pump(&mut Socket::register(&socket)?, received).await.map_err(io::Error::other) };
+        life.tasks.block_on(&life.runtime, unless_superseded(&guest.platform, pump)).transpose()?;
         last = Some(life);
+    }
+}
+
+async fn unless_superseded<T>(platform: &Platform, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        outcome = work => Some(outcome),
+        Ok(()) = platform.superseded() => None,
     }
 }
 

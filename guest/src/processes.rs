@@ -12,9 +12,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::Step;
+use crate::cage::Cage;
 
-#[derive(Default)]
 pub struct Processes {
+    /// On gVisor there is none: the host enforces the limits, and signals do the halting.
+    pub cage: Option<Cage>,
     /// Those whose end is waited for.
     children: RefCell<HashMap<Pid, watch::Sender<Option<Exit>>>>,
     /// While halted: the processes that were already stopped, and must stay so.
@@ -46,6 +48,15 @@ impl Child {
 }
 
 impl Processes {
+    pub fn new(cage: Option<Cage>) -> Self {
+        Self { cage, children: RefCell::default(), halted: watch::Sender::default() }
+    }
+
+    pub async fn keep_watching_memory(self: Rc<Self>) -> io::Result<()> {
+        let Some(cage) = &self.cage else { return Ok(()) };
+        cage.keep_watching().await
+    }
+
     pub async fn keep_reaping(self: Rc<Self>) -> io::Result<()> {
         let mut deaths = signal(SignalKind::child())?;
         loop {
@@ -60,17 +71,23 @@ impl Processes {
     }
 
     pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        self.cage.iter().for_each(|cage| cage.admit(&mut command));
         let child = command.spawn().step(&format!("run `{}`", command.get_program().display()))?;
         let (sender, receiver) = watch::channel(None);
         self.children.borrow_mut().insert(Pid::from_child(&child), sender);
         Ok(Child { pid: Pid::from_child(&child), exit: receiver })
     }
 
-    pub fn halt(&self) {
+    pub async fn halt(&self) -> io::Result<()> {
+        if let Some(cage) = &self.cage {
+            self.halted.send_replace(Some(Vec::new()));
+            return cage.freeze().await;
+        }
         self.halted.send_modify(|halted| {
             halted.get_or_insert_with(|| all().filter(|&pid| is_stopped(pid)).collect());
         });
         signal_all(Signal::STOP);
+        Ok(())
     }
 
     /// What would start a process or change a file waits for this first.
@@ -78,10 +95,18 @@ impl Processes {
         let _ = self.halted.subscribe().wait_for(Option::is_none).await;
     }
 
+    /// The limit on processes and threads, if nine tenths of it are in use: some end as soon as a fork fails.
+    pub fn limit_if_reached(&self) -> Option<u64> {
+        let limit = rustix::process::getrlimit(Resource::Nproc).current?;
+        let threads = |pid| fs::read_dir(format!("/proc/{pid}/task")).map_or(0, Iterator::count) as u64;
+        (self.cage.as_ref().map_or_else(|| all().map(threads).sum(), Cage::tasks) >= limit / 10 * 9).then_some(limit)
+    }
+
     /// Undoes `halt`.
     pub fn proceed(&self) {
         match self.halted.send_replace(None).as_deref() {
             None => {}
+            Some(_) if let Some(cage) = &self.cage => cage.thaw(),
             Some([]) => signal_all(Signal::CONT),
             Some(stopped_before) => {
                 for pid in all().filter(|pid| !stopped_before.contains(pid)).collect::<Vec<_>>() {
@@ -112,11 +137,4 @@ fn all() -> impl Iterator<Item = Pid> {
 fn is_stopped(pid: Pid) -> bool {
     let stat = fs::read(format!("/proc/{pid}/stat")).unwrap_or_default();
     stat.rsplit(|&byte| byte == b')').next().is_some_and(|fields| fields.starts_with(b" T"))
-}
-
-/// The limit on processes and threads, if nine tenths of it are in use: some end as soon as a fork fails.
-pub fn limit_if_reached() -> Option<u64> {
-    let limit = rustix::process::getrlimit(Resource::Nproc).current?;
-    let threads: usize = all().map(|pid| fs::read_dir(format!("/proc/{pid}/task")).map_or(0, Iterator::count)).sum();
-    (threads as u64 >= limit / 10 * 9).then_some(limit)
 }

@@ -15,6 +15,12 @@ use crate::Step;
 const ROOT: &str = "/root";
 const UPPER: &str = "/disk/upper";
 const WORK: &str = "/disk/work";
+pub const INERT: MountFlags = MountFlags::NOSUID.union(MountFlags::NODEV);
+
+pub struct Root {
+    pub identity: Identity,
+    pub disk: Disk,
+}
 
 /// The file in which a sandbox finds its id. It is not in the environment, because copies share that.
 pub struct Identity(File);
@@ -48,15 +54,20 @@ impl Disk {
     }
 }
 
-/// `layers` are listed from the bottom up.
-pub fn enter(layers: &[String]) -> io::Result<(Identity, Disk)> {
+/// `layers` are listed from the bottom up. `options` are more of the overlay's, each after a comma.
+pub fn enter(layers: &[&str], options: &str) -> io::Result<Root> {
     rustix::process::umask(0o022.into());
     for folder in [UPPER, WORK] {
         fs::create_dir(folder).step("prepare the disk")?;
     }
     let disk = Disk(File::open("/disk")?);
-    let lower = layers.iter().rev().map(String::as_str).collect::<Vec<_>>().join(":");
-    mount_new("overlay", ROOT, MountFlags::empty(), &format!("lowerdir={lower},upperdir={UPPER},workdir={WORK}"))?;
+    let lower = layers.iter().rev().copied().collect::<Vec<_>>().join(":");
+    mount_new(
+        "overlay",
+        ROOT,
+        MountFlags::empty(),
+        &format!("lowerdir={lower},upperdir={UPPER},workdir={WORK}{options}"),
+    )?;
     for folder in ["/proc", "/sys", "/dev"] {
         let target = format!("{ROOT}{folder}");
         fs::create_dir_all(&target).step("make a mount point")?;
@@ -66,21 +77,16 @@ pub fn enter(layers: &[String]) -> io::Result<(Identity, Disk)> {
     rustix::process::chroot(ROOT).step("enter the root")?;
     rustix::process::chdir("/")?;
 
-    let inert = MountFlags::NOSUID | MountFlags::NODEV;
-    mount_new("tmpfs", "/dev/shm", inert, "mode=1777")?;
-    mount_new("tmpfs", "/run/hearth", inert, "mode=755,size=1m")?;
-    // gVisor lets any root process follow the descriptors of any other, and the guest's lead out of this root.
-    for folder in ["/proc/1/fd", "/proc/1/task"] {
-        mount_new("tmpfs", folder, inert | MountFlags::RDONLY, "mode=500")?;
-    }
+    mount_new("tmpfs", "/dev/shm", INERT, "mode=1777")?;
+    mount_new("tmpfs", "/run/hearth", INERT, "mode=755,size=1m")?;
     if fs::create_dir("/tmp").is_ok() {
         fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     }
     name_the_host().step("write /etc/hosts")?;
-    Ok((Identity(File::create("/run/hearth/sandbox-id").step("make the identity file")?), disk))
+    Ok(Root { identity: Identity(File::create("/run/hearth/sandbox-id").step("make the identity file")?), disk })
 }
 
-fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &str) -> io::Result<()> {
+pub fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &str) -> io::Result<()> {
     if !Path::new(target).is_dir() {
         fs::create_dir_all(target).step(&format!("make {target}"))?;
     }

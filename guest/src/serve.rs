@@ -9,13 +9,16 @@ use hearth_link::{Link, Stream};
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 
+use crate::cage::Cage;
 use crate::executions::Executions;
 use crate::function::Function;
-use crate::processes::{self, Processes};
+use crate::platform::Platform;
+use crate::processes::Processes;
 use crate::root::Disk;
 use crate::{Step, files, layer, relay};
 
 pub struct Guest {
+    pub platform: Platform,
     pub processes: Rc<Processes>,
     pub executions: Rc<Executions>,
     disk: Rc<Disk>,
@@ -23,9 +26,10 @@ pub struct Guest {
 }
 
 impl Guest {
-    pub fn new(disk: Disk) -> io::Result<Self> {
-        let (processes, disk) = (Rc::<Processes>::default(), Rc::new(disk));
+    pub fn new(platform: Platform, disk: Disk, cage: Option<Cage>) -> io::Result<Self> {
+        let (processes, disk) = (Rc::new(Processes::new(cage)), Rc::new(disk));
         Ok(Self {
+            platform,
             function: Function::new(processes.clone(), disk.clone())?,
             processes,
             executions: Rc::default(),
@@ -53,7 +57,7 @@ impl Guest {
     }
 
     async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
-        let Self { processes, executions, disk, function } = self;
+        let Self { platform, processes, executions, disk, function } = self;
         match Request::decode(request)? {
             Request::Connect(port) => relay::relay(stream, relay::connect(port).await).await,
             Request::Serve(port) => relay::relay(stream, function.connect(port).await).await,
@@ -67,13 +71,17 @@ impl Guest {
             Request::AwaitPort(port) => confirm(stream, relay::await_port(port)).await,
             Request::Strain => {
                 let exit = function.server().ok().and_then(|server| server.exit_now());
-                send(
-                    stream,
-                    Strain { disk_is_full: disk.is_full(), process_limit: processes::limit_if_reached(), exit },
-                )
-                .await
+                let (disk_is_full, process_limit) = (disk.is_full(), processes.limit_if_reached());
+                let is_out_of_memory = processes.cage.as_ref().is_some_and(Cage::is_just_out_of_memory);
+                send(stream, Strain { disk_is_full, is_out_of_memory, process_limit, exit }).await
             }
-            Request::Halt => confirm(stream, async { processes.halt() }).await,
+            Request::AwaitOutOfMemory => {
+                let cage = processes.cage.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+                cage.next_kill().await;
+                send(stream, cage.tasks()).await
+            }
+            Request::SetClock(time) => send(stream, platform.set_clock(time)?).await,
+            Request::Halt => send(stream, processes.halt().await?).await,
             Request::Proceed => confirm(stream, async { processes.proceed() }).await,
             Request::Export => layer::export(disk.upper_layer()?, stream).await,
             Request::Import { except } => {

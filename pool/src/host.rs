@@ -114,6 +114,7 @@ impl Host {
         self.closing.cancel();
         self.tasks.close();
         self.tasks.wait().await;
+        self.runtime.close().await;
     }
 }
 

@@ -93,7 +93,10 @@ impl Host {
         };
         prepare(&sandbox, warm_up).await?;
         sandbox.destroy().await;
-        Ok(())
+        let image = image.to_owned();
+        let settled = tokio::task::spawn_blocking(move || hearth_runtime::image::settle(&image)).await;
+        let settled = settled.unwrap_or_else(|error| Err(error.into()));
+        settled.map_err(|error| StartError::Host(format!("the snapshot could not be written: {error}")))
     }
 
     /// Restores a copy of a base snapshot, and makes it ready for its first request.

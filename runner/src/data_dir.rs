@@ -59,6 +59,10 @@ impl DataDir {
         self.0.join("logs")
     }
 
+    pub fn runtime(&self) -> PathBuf {
+        self.0.join("runtime.json")
+    }
+
     pub fn sandboxes(&self) -> PathBuf {
         self.0.join("sandboxes")
     }

@@ -16,7 +16,7 @@ use crate::functions::{Functions, Services};
 use crate::http::{App, Listeners};
 use crate::keys::Keys;
 use crate::sandboxes::Sandboxes;
-use crate::setup::{CacheDir, install};
+use crate::setup::{CacheDir, Choice, install};
 use crate::storage::Storage;
 
 pub struct Server {
@@ -72,9 +72,11 @@ impl Server {
         };
         let db = Db::open(&url, &claim.node).await.with_context(which)?;
         let keys = Keys::open(db.clone(), &data.api_key()).await?;
-        let storage = Storage::open(&data, db.clone(), &settings.store).await.context("cannot open the store")?;
-        let (runtime, toolkit) = install::runtime(&cache, &db, &storage, data.sandboxes()).await?;
-        let host = Host::open(Box::new(runtime), claim.node.clone(), settings.memory);
+        let kind = Choice::settle(&settings.runtime, &cache, &data).await?;
+        let storage = Storage::open(&data, db.clone(), &settings.store, kind).await.context("cannot open the store")?;
+        let (runtime, toolkit) =
+            install::runtime((kind, &settings.runtime.firecracker), &cache, &db, &storage, data.sandboxes()).await?;
+        let host = Host::open(runtime, claim.node.clone(), settings.memory);
         let records = db.own_sandboxes().await?;
         let live: HashSet<&str> =
             records.iter().filter(|record| record.state.is_live()).map(|record| &*record.id).collect();

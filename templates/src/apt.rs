@@ -39,6 +39,28 @@ impl Mirror {
     /// Unpacks `package` beneath the empty folder `scratch`, and returns the root of its files. apt checks the
     /// archive's signature and the package's checksum.
     pub fn unpack(&self, suite: &str, package: &str, scratch: &Path) -> io::Result<PathBuf> {
+        self.unpack_with(suite, scratch, |_| Ok(package.into()))
+    }
+
+    /// Like `unpack`, for the package that a metapackage stands for.
+    pub(crate) fn unpack_dependency(&self, suite: &str, metapackage: &str, scratch: &Path) -> io::Result<PathBuf> {
+        self.unpack_with(suite, scratch, |mut apt_cache| {
+            let mut found = None;
+            apt_cache.args(["depends", metapackage]);
+            tool::run(apt_cache, |line| {
+                found = found.take().or(line.trim().strip_prefix("Depends: ").map(Into::into))
+            })?;
+            found.ok_or_else(|| io::Error::other(format!("{suite} has no {metapackage}")))
+        })
+    }
+
+    /// `choose` names the package, and is given an `apt-cache` that knows the suite.
+    fn unpack_with(
+        &self,
+        suite: &str,
+        scratch: &Path,
+        choose: impl FnOnce(Command) -> io::Result<String>,
+    ) -> io::Result<PathBuf> {
         for folder in ["lists/partial", "cache", "none", "download"] {
             fs::create_dir_all(scratch.join(folder))?;
         }
@@ -48,8 +70,8 @@ impl Mirror {
             ["Pre-Invoke", "Post-Invoke", "Post-Invoke-Success"].map(|hook| format!("#clear APT::Update::{hook};\n"));
         fs::write(scratch.join("apt.conf"), hooks.concat() + "#clear APT::Default-Release;\n")?;
         fs::write(scratch.join("status"), "")?;
-        let apt_get = |arguments: &[&str]| {
-            let mut command = Command::new("apt-get");
+        let apt = |program: &str, arguments: &[&str]| {
+            let mut command = Command::new(program);
             command.current_dir(scratch.join("download")).arg("-q").arg("-c").arg(scratch.join("apt.conf"));
             for (option, name) in [
                 ("Dir::Etc::SourceList", "sources.list"),
@@ -62,10 +84,10 @@ impl Mirror {
                 command.arg("-o").arg(format!("{option}={}", scratch.join(name).display()));
             }
             command.args(["-o", "Acquire::Languages=none", "-o", "APT::Update::Error-Mode=any"]).args(arguments);
-            tool::run(command, |_| {})
+            command
         };
-        apt_get(&["update"])?;
-        apt_get(&["download", package])?;
+        tool::run(apt("apt-get", &["update"]), |_| {})?;
+        tool::run(apt("apt-get", &["download", &choose(apt("apt-cache", &[]))?]), |_| {})?;
         let deb =
             fs::read_dir(scratch.join("download"))?.next().ok_or_else(|| io::Error::other("apt fetched nothing"))??;
         let mut extract = Command::new("dpkg-deb");

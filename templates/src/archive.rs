@@ -4,7 +4,7 @@
 //! private, and every parent of an entry is a folder that was made here.
 
 use std::cell::Cell;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
@@ -47,8 +47,13 @@ pub enum Error {
     Host(#[from] io::Error),
 }
 
-/// `target` must not exist.
-pub fn unpack(archive: &Path, target: &Path, content: Content, bounds: Bounds) -> Result<(), Error> {
+/// `target` must not exist. Returns what the archive says of each path in it, which only root can give the files.
+pub fn unpack(
+    archive: &Path,
+    target: &Path,
+    content: Content,
+    bounds: Bounds,
+) -> Result<HashMap<PathBuf, Stamp>, Error> {
     let mut file = BufReader::with_capacity(1 << 16, File::open(archive)?);
     let source: Box<dyn Read> = match file.fill_buf()? {
         [] => return Err(Error::Malformed(io::Error::other("it is empty"))),
@@ -65,8 +70,16 @@ pub fn unpack(archive: &Path, target: &Path, content: Content, bounds: Bounds) -
     };
     let allowance = Cell::new(MAX_HEADER_BYTES);
     let mut archive = tar::Archive::new(Metered { source, allowance: &allowance, has_ended: false });
-    let mut tree =
-        Tree { target, content, bounds, bytes: 0, entries: 0, folders: HashMap::new(), files: HashSet::new() };
+    let mut tree = Tree {
+        target,
+        content,
+        bounds,
+        bytes: 0,
+        entries: 0,
+        folders: HashMap::new(),
+        files: HashMap::new(),
+        links: HashMap::new(),
+    };
     tree.make_folder(Path::new(""))?;
     for entry in archive.entries().map_err(Error::Malformed)? {
         let mut entry = entry.map_err(without_quotation)?;
@@ -82,8 +95,8 @@ pub fn unpack(archive: &Path, target: &Path, content: Content, bounds: Bounds) -
     }
     // gzip's checksum comes last.
     io::copy(&mut rest, &mut io::sink()).map_err(Error::Malformed)?;
-    tree.folders.iter().try_for_each(|(path, stamp)| stamp.apply(&File::open(target.join(path))?))?;
-    Ok(())
+    tree.folders.iter().try_for_each(|(path, stamp)| stamp.apply(&File::open(target.join(path))?, 0o700))?;
+    Ok(tree.links.into_iter().chain(tree.files).chain(tree.folders).collect())
 }
 
 /// The tar reader quotes a bad header, which may be any bytes.
@@ -108,21 +121,25 @@ impl Read for Metered<'_> {
     }
 }
 
-#[derive(Clone, Copy)]
-struct Stamp {
-    owner: Option<(u32, u32)>,
-    mode: u32,
+#[derive(Debug, Clone, Copy)]
+pub struct Stamp {
+    pub(crate) owner: (u32, u32),
+    pub(crate) mode: u32,
     /// Python's cached bytecode is valid only while its source keeps its time.
-    modified: SystemTime,
+    pub(crate) seconds: u64,
 }
 
 impl Stamp {
-    fn apply(&self, file: &File) -> io::Result<()> {
-        if let Some((uid, gid)) = self.owner {
-            std::os::unix::fs::fchown(file, Some(uid), Some(gid))?;
-        }
-        file.set_permissions(Permissions::from_mode(self.mode))?;
-        file.set_modified(self.modified)
+    fn owner_if_root(&self) -> (Option<u32>, Option<u32>) {
+        rustix::process::geteuid().is_root().then_some(self.owner).unzip()
+    }
+
+    /// `needed` is for the server, which must be able to read and remove what it unpacked.
+    fn apply(&self, file: &File, needed: u32) -> io::Result<()> {
+        let (uid, gid) = self.owner_if_root();
+        std::os::unix::fs::fchown(file, uid, gid)?;
+        file.set_permissions(Permissions::from_mode(self.mode | needed))?;
+        file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(self.seconds))
     }
 }
 
@@ -134,7 +151,8 @@ struct Tree<'a> {
     entries: usize,
     /// Stamped last, as what is put in a folder changes its time.
     folders: HashMap<PathBuf, Stamp>,
-    files: HashSet<PathBuf>,
+    files: HashMap<PathBuf, Stamp>,
+    links: HashMap<PathBuf, Stamp>,
 }
 
 impl Tree<'_> {
@@ -158,12 +176,7 @@ impl Tree<'_> {
             Content::Code { owner } => ((owner, owner), if is_folder || mode & 0o111 != 0 { 0o755 } else { 0o644 }),
         };
         let seconds = header.and_then(|header| header.mtime().ok()).unwrap_or(0).min(u32::MAX.into());
-        Stamp {
-            owner: rustix::process::geteuid().is_root().then_some(owner),
-            // The server must be able to read and remove what it unpacked.
-            mode: mode | if is_folder { 0o700 } else { 0o400 },
-            modified: SystemTime::UNIX_EPOCH + Duration::from_secs(seconds),
-        }
+        Stamp { owner, mode, seconds }
     }
 
     fn make_folder(&mut self, path: &Path) -> Result<(), Error> {
@@ -203,7 +216,7 @@ impl Tree<'_> {
         let place = self.target.join(&path);
         let link = entry.link_name().map_err(Error::Malformed)?.unwrap_or_default().into_owned();
         // GNU tar records a file that it was given twice as a link to itself.
-        if kind == EntryType::Link && inside(&link)? == path && self.files.contains(&path) {
+        if kind == EntryType::Link && inside(&link)? == path && self.files.contains_key(&path) {
             return Ok(());
         }
         // As in tar itself, a later entry replaces an earlier one.
@@ -211,12 +224,11 @@ impl Tree<'_> {
         self.files.remove(&path);
         match (kind, self.content) {
             (EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse, _) => {
-                write_file(entry, &place, stamp, self.content)?;
-                self.files.insert(path);
+                self.files.insert(path, write_file(entry, &place, stamp, self.content)?);
             }
-            (EntryType::Link, _) if self.files.contains(&inside(&link)?) => {
+            (EntryType::Link, _) if let Some(&stamp) = self.files.get(&inside(&link)?) => {
                 fs::hard_link(self.target.join(inside(&link)?), place)?;
-                self.files.insert(path);
+                self.files.insert(path, stamp);
             }
             (EntryType::Link, _) => return Err(refused(&path, "is a hard link to something that is not a file in it")),
             (EntryType::Symlink, Content::Code { .. }) if climbs_out(&path, &link) => {
@@ -224,7 +236,9 @@ impl Tree<'_> {
             }
             (EntryType::Symlink, _) => {
                 symlink(link, &place).map_err(|_| refused(&path, "is a link with no usable target"))?;
-                stamp.owner.map_or(Ok(()), |(uid, gid)| lchown(place, Some(uid), Some(gid)))?;
+                let (uid, gid) = stamp.owner_if_root();
+                lchown(place, uid, gid)?;
+                self.links.insert(path, stamp);
             }
             (_, Content::Root) => {}
             (_, Content::Code { .. }) => return Err(refused(&path, "is not a file, a folder or a link")),
@@ -238,7 +252,7 @@ fn write_file(
     place: &Path,
     mut stamp: Stamp,
     content: Content,
-) -> Result<(), Error> {
+) -> Result<Stamp, Error> {
     let (mut file, size) = (File::create_new(place)?, entry.size());
     let (mut piece, mut left) = (vec![0; size.min(script::MAX_BYTES) as usize], size);
     while left > 0 {
@@ -252,7 +266,7 @@ fn write_file(
         io::Write::write_all(&mut file, mended.as_deref().unwrap_or(piece))?;
         left -= piece.len() as u64;
     }
-    Ok(stamp.apply(&file)?)
+    Ok(stamp.apply(&file, 0o400).map(|()| stamp)?)
 }
 
 fn refused(path: &Path, cause: &'static str) -> Error {

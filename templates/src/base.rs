@@ -13,7 +13,7 @@ use crate::{Progress, tool};
 
 const RECIPE: &str = include_str!("../base.toml");
 /// On a machine that is not Debian. mmdebstrap then chooses the mirror.
-const DEFAULT_SUITE: &str = "trixie";
+pub(crate) const DEFAULT_SUITE: &str = "trixie";
 
 const OPTIONS: [&str; 8] = [
     "--variant=essential",

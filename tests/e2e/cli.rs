@@ -35,7 +35,6 @@ fn up_with_a_broken_function_fails_and_leaves_nothing() {
     server.cli(&["up", folder.to_str().unwrap()]).failure(1, "No module named 'absent'");
     server.cli(&["up", "nowhere"]).failure(1, "cannot open nowhere");
     server.cli(&["up", "--watch"]).failure(2, "--watch");
-    server.cli(&["serve", "--runtime", "firecracker"]).failure(1, "`firecracker` is not built yet");
     server.cli(&["function", "list"]).failure(1, "start one with `hearth serve`");
 }
 

@@ -4,6 +4,7 @@
 
 use std::io;
 use std::ops::RangeInclusive;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -15,6 +16,9 @@ const MAGIC: [u8; 4] = *b"HRTH";
 pub const GUEST_VERSION: u16 = 1;
 /// The guests that this host can talk to. A snapshot holds its guest, so old ones come back.
 pub const SUPPORTED_GUESTS: RangeInclusive<u16> = 1..=GUEST_VERSION;
+
+/// Where a microVM's guest listens.
+pub const VSOCK_PORT: u32 = 52;
 
 /// One life of one sandbox. A copy has another id, and a restore of the same sandbox another epoch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -34,6 +38,9 @@ pub struct Hello {
 pub struct Welcome {
     pub incarnation: Incarnation,
     pub received: u64,
+    /// For a guest with a kernel of its own, whose clock and randomness are those of its snapshot.
+    pub time: SystemTime,
+    pub seed: [u8; 32],
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -77,7 +84,12 @@ mod tests {
     use super::*;
 
     fn a_welcome() -> Welcome {
-        Welcome { incarnation: Incarnation { sandbox: "sb".into(), epoch: 3 }, received: 9 }
+        Welcome {
+            incarnation: Incarnation { sandbox: "sb".into(), epoch: 3 },
+            received: 9,
+            time: SystemTime::now(),
+            seed: [1; 32],
+        }
     }
 
     async fn refusal(opening: &[u8]) -> String {

@@ -23,6 +23,11 @@ pub use link::Link;
 pub use mux::{MAX_STREAMS, Side};
 pub use stream::{Handle, Stream, StreamReset};
 
+/// Processes and threads in one sandbox.
+pub const MAX_PROCESSES: u32 = 1024;
+/// For each of them.
+pub const MAX_OPEN_FILES: u32 = 16_384;
+
 /// The peer broke the protocol. The link cannot go on.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("the other end of the link {0}")]

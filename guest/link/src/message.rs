@@ -3,6 +3,7 @@
 //! be refusable is a `Result` with a [`Refusal`]. A list is one `Some` message for each item, and then `None`.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 use std::{fmt, io};
 
 use serde::de::DeserializeOwned;
@@ -33,6 +34,10 @@ pub enum Request {
     Strain,
     /// Replies with an [`Exit`] once the program has ended.
     AwaitExit,
+    /// Replies with the number of processes and threads, once a kernel of the guest's own has killed one for memory.
+    AwaitOutOfMemory,
+    /// Replies `()`.
+    SetClock(SystemTime),
     /// Replies with an [`Exit`] each time that the program ends.
     Exits,
     /// Replies `()` once this loopback port has accepted a connection.
@@ -129,6 +134,8 @@ pub enum Exit {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Strain {
     pub disk_is_full: bool,
+    /// A kernel of the guest's own has just killed a process for memory.
+    pub is_out_of_memory: bool,
     /// The limit on processes and threads, if it is reached.
     pub process_limit: Option<u64>,
     /// How the program ended, if it has.

@@ -77,6 +77,12 @@ impl OwnCgroup {
             Cgroup { memory: place("memory"), cpu: place("cpu"), pids: place("pids"), freezer: place("freezer") };
         Self { cgroup, vacated }
     }
+
+    /// The host's memory, or the limit of this cgroup if that is less.
+    pub fn available_memory(&self) -> u64 {
+        let system = rustix::system::sysinfo();
+        (system.totalram * u64::from(system.mem_unit)).min(self.cgroup.memory_limit().unwrap_or(u64::MAX))
+    }
 }
 
 impl Drop for OwnCgroup {
@@ -92,6 +98,11 @@ impl Drop for OwnCgroup {
             let _ = fs::remove_dir(path.join(SERVER_LEAF));
         }
     }
+}
+
+/// For a new, single-threaded process. It neither allocates nor takes a lock.
+pub fn join(doors: &[File]) -> io::Result<()> {
+    Ok(doors.iter().try_for_each(|door| rustix::io::write(door, b"0").map(drop))?)
 }
 
 fn lists(folder: &Path, file: &str, word: &str) -> bool {
@@ -163,9 +174,15 @@ impl Cgroup {
         places
     }
 
-    /// Returns the files to which a new, single-threaded process writes `0` to join.
-    pub fn create(&self, limits: &Limits) -> io::Result<Vec<File>> {
+    /// Returns its doors, for `join`.
+    pub fn create(&self) -> io::Result<Vec<File>> {
         self.places().iter().try_for_each(|place| fs::create_dir(&place.path))?;
+        // On v1, moving one thread avoids a lock that stalls every other cgroup operation for milliseconds.
+        let door = |place: &&Place| place.path.join(if place.v2 { "cgroup.procs" } else { "tasks" });
+        self.places().iter().map(|place| OpenOptions::new().write(true).open(door(place))).collect()
+    }
+
+    pub fn limit(&self, limits: &Limits) -> io::Result<()> {
         if let Some(Place { path, v2 }) = &self.memory {
             let bytes = limits.memory_bytes.to_string();
             fs::write(path.join(if *v2 { "memory.max" } else { "memory.limit_in_bytes" }), &bytes)?;
@@ -188,9 +205,7 @@ impl Cgroup {
         if let Some(Place { path, .. }) = &self.pids {
             fs::write(path.join("pids.max"), MAX_TASKS.to_string())?;
         }
-        // On v1, moving one thread avoids a lock that stalls every other cgroup operation for milliseconds.
-        let door = |place: &&Place| place.path.join(if place.v2 { "cgroup.procs" } else { "tasks" });
-        self.places().iter().map(|place| OpenOptions::new().write(true).open(door(place))).collect()
+        Ok(())
     }
 
     pub fn set_frozen(&self, frozen: bool) -> io::Result<()> {
@@ -229,7 +244,7 @@ impl Cgroup {
     }
 
     /// The tightest limit on this cgroup or any above it.
-    pub fn memory_limit(&self) -> Option<u64> {
+    fn memory_limit(&self) -> Option<u64> {
         let limit = |folder: &Path| {
             let text = ["memory.max", "memory.limit_in_bytes"]
                 .iter()

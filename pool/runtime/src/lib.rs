@@ -2,13 +2,18 @@
 //!
 //! A runtime knows how to isolate, freeze and capture. It knows nothing of what runs inside, or of where images are
 //! kept. The traits assume only what a microVM offers too: layers are fixed when a sandbox boots, the only way in is
-//! one Unix socket that no capture survives, and an image is a folder of files that a copy may keep mapped.
+//! one Unix socket that no capture survives, and an image is a folder of files.
 
 mod cgroup;
+mod console;
 mod cpu;
+pub mod firecracker;
+mod freezer;
 pub mod gvisor;
+pub mod image;
 mod process;
 mod reaper;
+mod sparse;
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -19,6 +24,19 @@ use tokio::net::UnixStream;
 
 pub use cgroup::Enforcement;
 pub use process::Pulse;
+pub use sparse::extents;
+
+/// For a runtime whose guests have their own kernel, each layer's folder holds an EROFS image of this name.
+pub const LAYER_IMAGE: &str = "layer.erofs";
+
+pub struct Options {
+    /// A folder with the runtime's programs and the guest, on the same filesystem as `sandboxes`.
+    pub toolkit: PathBuf,
+    /// A digest of those.
+    pub build: String,
+    /// An absolute path. All that is in this folder is the runtime's.
+    pub sandboxes: PathBuf,
+}
 
 /// Whose a sandbox is. The runtime keeps this beside it, for whoever finds it after a crash.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,7 +55,7 @@ pub struct Limits {
     pub disk_bytes: u64,
 }
 
-/// A restore needs the layers and the disk size that its image was booted with.
+/// A restore needs the layers that its image was booted with, and limits that [`Runtime::fixes`] allows.
 #[derive(Debug, Clone)]
 pub struct Spec {
     pub identity: Identity,
@@ -56,9 +74,17 @@ pub struct Fingerprint {
     pub build: String,
     pub architecture: String,
     pub cpu_features: Vec<String>,
+    /// The CPU's model and the host's kernel, where the image holds a machine's own state.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub machine: Option<String>,
 }
 
 impl Fingerprint {
+    fn of_this_host(runtime: &str, build: String) -> Self {
+        let (runtime, architecture) = (runtime.into(), std::env::consts::ARCH.into());
+        Self { runtime, build, architecture, cpu_features: cpu::features(), machine: None }
+    }
+
     /// Why an image taken under `self` cannot be restored on `host`, if it cannot.
     pub fn mismatch(&self, host: &Fingerprint) -> Option<String> {
         if (&self.runtime, &self.architecture) != (&host.runtime, &host.architecture) {
@@ -66,6 +92,11 @@ impl Fingerprint {
         }
         if self.build != host.build {
             return Some(format!("it was taken by another build of {} or of the guest", self.runtime));
+        }
+        if let (Some(needed), Some(found)) = (&self.machine, &host.machine)
+            && needed != found
+        {
+            return Some(format!("it was taken on {needed}, and this is {found}"));
         }
         let missing = self.cpu_features.iter().find(|feature| !host.cpu_features.contains(feature));
         missing.map(|feature| format!("it needs the CPU feature {feature}"))
@@ -80,6 +111,21 @@ pub enum Error {
     Command { command: String, output: String },
     #[error("the sandbox passed a limit: {0:?}")]
     Breach(Breach),
+}
+
+impl Error {
+    /// Adds what the runtime and the guest have said.
+    fn with_words(self, said: &str) -> Self {
+        match self {
+            Self::Command { command, output } if !said.is_empty() => {
+                Self::Command { command, output: format!("{output} {said}") }
+            }
+            Self::Host { step, cause } if !said.is_empty() => {
+                Self::Host { step, cause: io::Error::other(format!("{cause}: {said}")) }
+            }
+            other => other,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -99,6 +145,19 @@ fn during<E: Into<io::Error>>(step: &'static str) -> impl Fn(E) -> Error {
 pub trait Runtime: Send + Sync {
     fn fingerprint(&self) -> &Fingerprint;
 
+    /// Such a guest keeps its own time, and is the one to know when it is out of memory.
+    fn has_own_kernel(&self) -> bool;
+
+    /// The setting that an image taken under `taken` fixes and `wanted` changes, if there is one.
+    fn fixes(&self, taken: &Limits, wanted: &Limits) -> Option<&'static str> {
+        let changes = [
+            ("disk", taken.disk_bytes != wanted.disk_bytes),
+            ("memory", self.has_own_kernel() && taken.memory_bytes != wanted.memory_bytes),
+            ("cpus", self.has_own_kernel() && taken.cpus.ceil() != wanted.cpus.ceil()),
+        ];
+        changes.into_iter().find(|(_, changes)| *changes).map(|(name, _)| name)
+    }
+
     fn enforcement(&self) -> Enforcement;
 
     /// The host's memory, or the limit of the server's cgroup if that is less.
@@ -106,11 +165,14 @@ pub trait Runtime: Send + Sync {
 
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error>;
 
-    /// Starts a copy of a captured sandbox. The caller keeps `image` unchanged until the copy is destroyed.
+    /// Starts a copy of a captured sandbox. `image` is [settled](image::settle), and may be removed once this returns.
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error>;
 
     /// The sandboxes that an earlier server on this data dir left, found by its records. Call it before any boot.
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error>;
+
+    /// Ends what it has started ahead.
+    async fn close(&self) {}
 }
 
 /// One sandbox. It outlives this handle, and this process, unless it is destroyed.
@@ -127,7 +189,7 @@ pub trait Instance: Send + Sync {
     async fn thaw(&self) -> Result<(), Error>;
 
     /// Writes memory and disk, as of one instant, into the empty folder `image`. The sandbox goes on running.
-    /// The guest's socket must be closed first.
+    /// The guest's socket must be closed first. Settle the image, or give it up, before the next capture.
     async fn capture(&self, image: &Path) -> Result<(), Error>;
 
     /// Returns when the sandbox has died. Cancel safe.
@@ -169,10 +231,13 @@ mod tests {
             build: build.into(),
             architecture: "x86_64".into(),
             cpu_features: features.iter().map(|feature| feature.to_string()).collect(),
+            machine: Some("one".into()),
         };
         let image = on("a", &["avx"]);
         assert_eq!(image.mismatch(&on("a", &["avx", "avx2"])), None);
         assert_eq!(image.mismatch(&on("a", &["sse2"])).unwrap(), "it needs the CPU feature avx");
         assert!(image.mismatch(&on("b", &["avx"])).unwrap().contains("another build"));
+        let other = Fingerprint { machine: Some("another".into()), ..image.clone() };
+        assert_eq!(image.mismatch(&other).unwrap(), "it was taken on one, and this is another");
     }
 }

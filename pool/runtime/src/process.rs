@@ -4,12 +4,17 @@ use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, io};
 
 use rustix::io::Errno;
 use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+
+use crate::{Error, during};
+
+const DEATH_DEADLINE: Duration = Duration::from_secs(20);
 
 /// Knows at once when a sandbox has been killed. Its processes take milliseconds to end, and a request that was sent in
 /// that time would be lost.
@@ -63,11 +68,15 @@ impl Process {
         outcome == 0 || matches!(io::Error::last_os_error().raw_os_error(), Some(libc::ESRCH | libc::EAGAIN))
     }
 
-    /// Its heap, and the memory files whose names begin with `memory_file`.
-    pub fn memory_bytes(&self, memory_file: &str) -> u64 {
+    pub fn heap_bytes(&self) -> u64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
         let heap =
             status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim_end_matches("kB").trim().parse().ok());
+        heap.unwrap_or(0u64) * 1024
+    }
+
+    /// Its heap, and the memory files whose names begin with `memory_file`.
+    pub fn memory_bytes(&self, memory_file: &str) -> u64 {
         // They are among the first that it opens, and there may be thousands of others.
         let descriptors = fs::read_dir(format!("/proc/{}/fd", self.pid)).into_iter().flatten().flatten().take(128);
         let is_memory = |path: &std::path::PathBuf| {
@@ -75,13 +84,26 @@ impl Process {
         };
         let files = descriptors.map(|entry| entry.path()).filter(is_memory).filter_map(|path| fs::metadata(path).ok());
         let blocks: HashMap<u64, u64> = files.map(|file| (file.ino(), file.blocks())).collect();
-        heap.unwrap_or(0u64) * 1024 + blocks.values().sum::<u64>() * 512
+        self.heap_bytes() + blocks.values().sum::<u64>() * 512
     }
 
     /// Does nothing for a process that another has to reap.
-    pub fn reap(&self) {
+    fn reap(&self) {
         let _ = process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
     }
+}
+
+/// Under cgroup v1, a frozen process does not die until `thaw` is done.
+pub async fn end_all(processes: &[Arc<Process>], thaw: impl Future) -> Result<(), Error> {
+    processes.iter().for_each(|process| process.signal(Signal::KILL));
+    thaw.await;
+    let all_ended = async {
+        for process in processes {
+            process.ended().await;
+            process.reap();
+        }
+    };
+    tokio::time::timeout(DEATH_DEADLINE, all_ended).await.map_err(during("end a sandbox's processes"))
 }
 
 fn parent(pid: Pid) -> Option<Pid> {

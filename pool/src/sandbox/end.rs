@@ -53,6 +53,7 @@ pub enum Hint {
 impl Hint {
     pub(super) async fn ask(link: &Link, limits: &Limits) -> Self {
         match tokio::time::timeout(HINT_PATIENCE, super::ask(link, &Request::Strain)).await {
+            Ok(Ok(Strain { is_out_of_memory: true, .. })) => Self::OutOfMemory { bytes: limits.memory_bytes },
             Ok(Ok(Strain { disk_is_full: true, .. })) => Self::DiskFull { bytes: limits.disk_bytes },
             Ok(Ok(Strain { process_limit: Some(limit), .. })) => Self::Processes { limit },
             Ok(Ok(Strain { exit: Some(exit), .. })) => Self::Exited(exit),

@@ -81,7 +81,7 @@ impl Sandbox {
             guest_version: guest_version.clone(),
             host: host.clone(),
             spec: Spec { identity, layers, limits: blueprint.limits, toolkit },
-            pinned: blueprint.layers.iter().chain(&blueprint.toolkit).cloned().collect(),
+            _pinned: blueprint.layers.iter().chain(&blueprint.toolkit).cloned().collect(),
             is_kept: matches!(birth, Birth::Adopt(_)),
             link: link.clone(),
             recorder: recorder.clone(),
@@ -164,8 +164,11 @@ impl Sandbox {
         }
     }
 
-    /// Whether the host has just killed one of its processes for memory.
+    /// Whether one of its processes has just been killed for memory.
     pub async fn is_just_out_of_memory(&self) -> bool {
+        if self.host.runtime.has_own_kernel() {
+            return matches!(Hint::ask(&self.link, &self.limits).await, Hint::OutOfMemory { .. });
+        }
         let (report, answer) = oneshot::channel();
         self.order(Order::Inspect(report));
         answer.await.is_ok_and(|(_, is)| is)

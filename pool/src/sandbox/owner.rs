@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU16, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use hearth_link::handshake::{self, Incarnation, Welcome};
 use hearth_link::message::{Exit, Request};
@@ -30,6 +30,9 @@ const MEMORY_STEP: u64 = 1 << 20;
 /// gVisor reports a process that the host has killed as having exited with 1, so only the time links the two.
 const OOM_EXPLAINS_FOR: Duration = Duration::from_secs(2);
 
+/// A guest with its own kernel has no other source of time, and drifts by up to seconds a day.
+const SET_CLOCK_EVERY: Duration = Duration::from_secs(600);
+
 pub(crate) enum Birth {
     Boot,
     Restore(Pinned),
@@ -52,7 +55,7 @@ pub(super) enum Order {
 pub(super) struct Owner {
     pub host: Arc<Host>,
     pub spec: Spec,
-    pub pinned: Vec<Pinned>,
+    pub _pinned: Vec<Pinned>,
     pub is_kept: bool,
     pub guest_version: Arc<AtomicU16>,
     pub link: Link,
@@ -100,7 +103,6 @@ impl Owner {
                 return Ok(instance);
             }
         };
-        self.pinned.extend(image.clone());
         let _slot = tokio::select! {
             biased;
             () = self.host.closing.cancelled() => return Err(End::Retired),
@@ -129,10 +131,15 @@ impl Owner {
         examination.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut recording = Recording::start(&self.host, &self.link, &self.recorder);
         let mut exit: Pin<Box<dyn Future<Output = (Exit, Hint)> + Send>> = Box::pin(pending());
-        let mut frozen = false;
+        let has_own_kernel = self.host.runtime.has_own_kernel();
+        let mut starvation = Box::pin(await_starvation(self.link.clone()));
+        let (mut frozen, mut clock_set_at) = (false, Instant::now());
         let end = loop {
             let order = tokio::select! {
                 biased;
+                processes = &mut starvation, if has_own_kernel && !self.is_kept => {
+                    break End::OutOfMemory { limit: self.spec.limits.memory_bytes, processes };
+                }
                 (exit, strain) = &mut exit => break End::Exited(exit, strain),
                 () = instance.died() => break End::Lost("its process ended".into()),
                 pumped = &mut pump.task => break End::Lost(match pumped {
@@ -143,6 +150,12 @@ impl Owner {
                 () = self.host.closing.cancelled() => Order::Retire,
                 _ = examination.tick(), if !frozen => match self.examine(instance) {
                     Some(end) => break end,
+                    None if has_own_kernel && clock_set_at.elapsed() > SET_CLOCK_EVERY => {
+                        clock_set_at = Instant::now();
+                        let (link, request) = (self.link.clone(), Request::SetClock(SystemTime::now()));
+                        self.host.spawn(async move { timeout(GUEST_DEADLINE, ask::<()>(&link, &request)).await });
+                        continue;
+                    }
                     None => continue,
                 },
             };
@@ -194,6 +207,7 @@ impl Owner {
         let end = match end {
             End::Retired => End::Retired,
             _ if let Some(breach) = instance.breach() => self.breached(breach),
+            End::Exited(_, Hint::OutOfMemory { .. }) => self.breached(Breach::Memory),
             End::NotStarted(cause) => End::NotStarted(explained(cause)),
             End::Lost(cause) => End::Lost(explained(cause)),
             end => end,
@@ -240,7 +254,8 @@ impl Owner {
         let incarnation = Incarnation { sandbox: identity.id.clone(), epoch: identity.epoch };
         let greet = async {
             let mut socket = instance.connect().await.map_err(|error| error.to_string())?;
-            let welcome = Welcome { incarnation, received: self.link.received() };
+            let welcome =
+                Welcome { incarnation, received: self.link.received(), time: SystemTime::now(), seed: rand::random() };
             let (version, hello) =
                 handshake::welcome(&mut socket, &welcome).await.map_err(|error| error.to_string())?;
             self.guest_version.store(version, Ordering::Relaxed);
@@ -278,7 +293,10 @@ impl Owner {
             let mut socket = pump.task.await?.map_err(std::io::Error::other)?;
             // The guest closes its end when it sees ours closed. What it sends until then, it will send again.
             socket.shutdown().await?;
-            tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
+            match tokio::io::copy(&mut socket, &mut tokio::io::sink()).await {
+                Err(error) if error.kind() == std::io::ErrorKind::ConnectionReset => Ok(0),
+                outcome => outcome,
+            }
         };
         let unlinked = timeout(GUEST_DEADLINE, unlink).await.unwrap_or_else(|late| Err(late.into()));
         unlinked.map_err(|error| format!("the guest did not stop for a snapshot: {error}"))?;
@@ -294,6 +312,14 @@ async fn await_exit(link: Link, limits: Limits) -> (Exit, Hint) {
             Hint::Exited(_) => (exit, Hint::None),
             hint => (exit, hint),
         },
+        Err(_) => pending().await,
+    }
+}
+
+/// Returns the number of processes, once the guest's own kernel has killed one for memory.
+async fn await_starvation(link: Link) -> u64 {
+    match ask(&link, &Request::AwaitOutOfMemory).await {
+        Ok(processes) => processes,
         Err(_) => pending().await,
     }
 }

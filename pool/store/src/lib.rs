@@ -9,6 +9,7 @@
 mod blobs;
 mod manifest;
 mod pack;
+mod packer;
 mod read;
 mod s3;
 mod write;
@@ -19,7 +20,7 @@ use std::sync::Arc;
 pub use blobs::{Blobs, Folder};
 pub use manifest::{FORMAT, Manifest};
 pub use s3::S3;
-pub use write::{NewObject, Written};
+pub use write::{NewObject, Source, Sparse, Written};
 
 pub const PAGE: usize = 4096;
 /// Packs on their way at once, for one object.

@@ -17,6 +17,9 @@ pub struct Manifest {
     pub about: serde_json::Value,
     pub(crate) packs: Vec<PackRef>,
     pub(crate) files: Vec<FileMap>,
+    /// The keys of the packs that a child must not use.
+    #[serde(skip)]
+    pub(crate) shunned: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,11 +56,11 @@ impl Manifest {
     /// stores what it needs of those anew, and they can go when the parent does.
     pub fn shun_sparse_packs(&mut self, is_shared: impl Fn(&str) -> bool) {
         let mut used = vec![0; self.packs.len()];
-        for run in self.files.drain(..).flat_map(|file| file.runs) {
+        for run in self.files.iter().flat_map(|file| &file.runs) {
             used[run.pack as usize] += u64::from(run.count);
         }
-        let mut used = used.into_iter();
-        self.packs.retain(|pack| used.next().unwrap_or(0) * 4 >= u64::from(pack.pages) || is_shared(&pack.key));
+        let sparse = self.packs.iter().zip(used).filter(|(pack, used)| used * 4 < u64::from(pack.pages));
+        self.shunned = sparse.map(|(pack, _)| pack.key.clone()).filter(|key| !is_shared(key)).collect();
     }
 
     pub(crate) fn encode(&self) -> io::Result<Vec<u8>> {

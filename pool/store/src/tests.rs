@@ -23,14 +23,24 @@ impl Bench {
     }
 
     async fn write(&self, id: &str, content: &[u8], parent: Option<&Written>) -> Written {
-        let source = self.folder.path().join("source");
-        fs::write(&source, content).unwrap();
+        let content = self.sparse("source", content, &[(0, content.len())]);
+        self.write_source(id, Source { name: "memory".into(), content, diff: None, follows_parent: false }, parent)
+            .await
+    }
+
+    fn sparse(&self, name: &str, content: &[u8], extents: &[(usize, usize)]) -> Sparse {
+        let path = self.folder.path().join(name);
+        fs::write(&path, content).unwrap();
+        Sparse { path, extents: extents.iter().map(|&(start, end)| start as u64..end as u64).collect() }
+    }
+
+    async fn write_source(&self, id: &str, source: Source, parent: Option<&Written>) -> Written {
         let mut parent = match parent {
             Some(parent) => Some(self.store.manifest(&parent.object).await.unwrap()),
             None => None,
         };
         parent.iter_mut().for_each(|parent| parent.shun_sparse_packs(|key| key.starts_with("shared")));
-        let files = vec![("memory".into(), source)];
+        let files = vec![source];
         self.store.write(NewObject { id, files, about: json!(id), parent: parent.as_ref() }).await.unwrap()
     }
 
@@ -79,6 +89,25 @@ async fn a_mostly_dead_pack_is_left_behind_unless_others_share_it() {
         assert_eq!((&sparse.packs, &next.packs[..]), (&full.packs, &[expected.to_owned()][..]));
         assert!(bench.read(&next.object).await.unwrap() == pages(1..=24));
     }
+}
+
+#[tokio::test]
+async fn in_a_diff_zeros_are_zeros_and_a_hole_is_what_the_parent_has() {
+    let bench = Bench::new();
+    let parent = bench.write("parent", &pages(1..=5), None).await;
+    let write = async |id, content: Vec<u8>, follows_parent| {
+        let diff = Some(bench.sparse("diff", &pages([0, 0, 9, 0, 0]), &[(PAGE, 3 * PAGE)]));
+        let content = bench.sparse("content", &content, &[(0, 5 * PAGE)]);
+        let written = bench
+            .write_source(id, Source { name: "memory".into(), content, diff, follows_parent }, Some(&parent))
+            .await;
+        bench.read(&written.object).await.unwrap()
+    };
+    // Other content shows whether it was read.
+    assert!(write("follows", pages([7; 5]), true).await == pages([1, 0, 9, 4, 5]));
+    assert!(write("stranger", pages([7; 5]), false).await == pages([7, 0, 9, 7, 7]));
+    bench.store.delete_pack("parent/pack-0").await.unwrap();
+    assert!(write("mends", pages(1..=5), true).await == pages([1, 0, 9, 4, 5]));
 }
 
 #[tokio::test]

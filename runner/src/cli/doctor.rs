@@ -1,19 +1,23 @@
-//! `hearth doctor`. It downloads nothing and touches no data dir, and tries a real sandbox where it can.
+//! `hearth doctor`. It downloads nothing and changes no data dir, and tries a real sandbox where it can.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use hearth_pool::{Blueprint, Host, Name, Program, Protocol, Unheard};
-use hearth_runtime::Limits;
-use hearth_runtime::gvisor::{Gvisor, Options};
-use hearth_templates::archive::{self, Content};
+use hearth_runtime::firecracker::BOOT_DEADLINE;
+use hearth_runtime::{Limits, Options};
+use hearth_templates::archive::Content;
+use hearth_templates::layer;
 use serde::Serialize;
 
 use super::client::Client;
 use super::output::{Format, table};
-use crate::setup::{CacheDir, install, runsc};
+use crate::config::{RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
+use crate::data_dir::DataDir;
+use crate::server::StopSignals;
+use crate::setup::{CacheDir, Choice, Kind, Kit, Supply, choice};
 
 const CGROUP_ADVICE: &str = "Give it one: `systemd-run --user --scope -p Delegate=yes hearth serve` (as root, without --user), \
                              or `Delegate=yes` in its systemd unit. On cgroup v1 it must run as root";
@@ -45,10 +49,18 @@ impl Report {
     }
 }
 
-pub async fn run(client: anyhow::Result<Client>, format: Format) -> anyhow::Result<()> {
-    let (cache, mut report) = (CacheDir::locate()?, Report::default());
-    let runsc = cache.find_runsc();
-    report.add("runsc", Verdict::Failed, describe_runsc(runsc.as_deref()));
+pub async fn run(
+    client: anyhow::Result<Client>,
+    data: Option<DataDir>,
+    flags: RuntimeFlags,
+    format: Format,
+) -> anyhow::Result<()> {
+    let settings = ServerSettings::load(ServerFlags { runtime: flags, ..ServerFlags::default() })?.runtime;
+    let (cache, mut report, mut signals) = (CacheDir::locate()?, Report::default(), StopSignals::listen()?);
+    let (kind, kit) = tokio::select! {
+        checked = check_runtime(&settings, &cache, data, &mut report) => checked,
+        () = signals.next() => anyhow::bail!("interrupted"),
+    };
     let base = Some(cache.base()).filter(|base| base.exists());
     let lack = || {
         hearth_templates::base::missing_prerequisite().map(|lack| format!("; before that, {lack}")).unwrap_or_default()
@@ -59,8 +71,8 @@ pub async fn run(client: anyhow::Result<Client>, format: Format) -> anyhow::Resu
         Verdict::Failed,
         described.with_context(|| format!("not built; run `hearth setup`{}", lack())),
     );
-    if let (Some(runsc), Some(base)) = (runsc, base) {
-        let trial = try_sandbox(runsc, base, &mut report).await;
+    if let (Some(kit), Some(base)) = (kit, base) {
+        let trial = try_sandbox(kind, &kit, base, &mut signals, &mut report).await;
         report.add("sandbox", Verdict::Failed, trial);
     }
     let server = async { client?.get::<serde_json::Value>("/v1/functions").await };
@@ -79,22 +91,63 @@ pub async fn run(client: anyhow::Result<Client>, format: Format) -> anyhow::Resu
     Ok(())
 }
 
-fn describe_runsc(found: Option<&Path>) -> anyhow::Result<String> {
-    match (found, runsc::on_path().map(|path| runsc::check(&path))) {
-        (Some(runsc), _) => Ok(format!("{} at {}", runsc::check(runsc)?, runsc.display())),
-        (None, Some(Err(unfit))) => anyhow::bail!("the one on PATH will not do ({unfit}); run `hearth setup`"),
-        (None, _) => anyhow::bail!("not found; run `hearth setup`"),
+/// Returns the runtime that a server would use, with its programs if they work.
+async fn check_runtime(
+    settings: &RuntimeSettings,
+    cache: &CacheDir,
+    data: Option<DataDir>,
+    report: &mut Report,
+) -> (Kind, Option<Kit>) {
+    let scratch = if cache.0.is_dir() { cache.0.clone() } else { std::env::temp_dir() };
+    let Choice { runtime: mut kind, reason } = Choice::make(settings, cache, &scratch, false).await;
+    report.add("runtime", Verdict::Ok, Ok(format!("{}: {reason}", kind.name())));
+    if let Some(kept) = data.and_then(|data| Choice::kept_by(&data).ok().flatten()).filter(|kept| kept.runtime != kind)
+    {
+        let (old, new) = (kept.runtime.name(), kind.name());
+        let detail = format!(
+            "it keeps {old} ({}); `hearth serve --runtime {new}` changes that, and saved sandboxes then keep only their files",
+            kept.reason
+        );
+        report.add("data dir", Verdict::Warning, Err(anyhow::anyhow!(detail)));
+        kind = if settings.choice == RuntimeChoice::Auto { kept.runtime } else { kind };
     }
+    let kit = Kit::gather(kind, cache, &settings.firecracker, &Supply::default());
+    let listed = kit.as_ref().map_err(|error| anyhow::anyhow!("{error:#}")).and_then(Kit::inventory);
+    let listed = listed.map(|parts| {
+        parts.iter().map(|(part, path)| format!("{part} at {}", path.display())).collect::<Vec<_>>().join(", ")
+    });
+    report.add(if kind == Kind::Gvisor { "runsc" } else { "firecracker" }, Verdict::Failed, listed);
+    let Ok(kit @ Kit::Firecracker(_)) = kit else { return (kind, kit.ok()) };
+    match choice::try_boot(kit.clone(), &scratch, BOOT_DEADLINE).await {
+        Ok((_, has_seccomp)) => report.add("confinement", Verdict::Warning, describe_confinement(has_seccomp)),
+        Err(error) => {
+            report.add("sandbox", Verdict::Failed, Err(error));
+            return (kind, None);
+        }
+    }
+    (kind, Some(kit))
 }
 
-async fn try_sandbox(runsc: PathBuf, base: PathBuf, report: &mut Report) -> anyhow::Result<String> {
+fn describe_confinement(has_seccomp: bool) -> anyhow::Result<String> {
+    ensure!(has_seccomp, "this build of Firecracker has no seccomp filter; use an official release");
+    ensure!(rustix::process::geteuid().is_root(), "Firecracker has its seccomp filter, but only root can jail it");
+    Ok("Firecracker runs in its jailer, with its seccomp filter".into())
+}
+
+async fn try_sandbox(
+    kind: Kind,
+    kit: &Kit,
+    base: PathBuf,
+    signals: &mut StopSignals,
+    report: &mut Report,
+) -> anyhow::Result<String> {
     // Beside the template, as /tmp is often mounted `noexec`.
     let scratch = tempfile::TempDir::new_in(base.parent().unwrap_or(&base)).or_else(|_| tempfile::TempDir::new())?;
     let [toolkit, image, root, sandboxes] =
         ["toolkit", "image", "root", "sandboxes"].map(|name| scratch.path().join(name));
     std::fs::create_dir(&image)?;
-    let build = install::assemble_toolkit(&runsc, &toolkit)?;
-    let host = Host::open(Box::new(Gvisor::new(Options { toolkit, build, sandboxes }).await?), "doctor".into(), None);
+    let build = kit.assemble(&toolkit)?;
+    let host = Host::open(kind.open(Options { toolkit, build, sandboxes }).await?, "doctor".into(), None);
 
     let gap = crate::server::unenforced(&host).map(|gap| anyhow::anyhow!("{gap}. {CGROUP_ADVICE}"));
     report.add(
@@ -105,7 +158,7 @@ async fn try_sandbox(runsc: PathBuf, base: PathBuf, report: &mut Report) -> anyh
     let freezer = if host.runtime().enforcement().freezer { "the cgroup freezer" } else { "signals" };
     report.add("freezing", Verdict::Ok, Ok(format!("idle sandboxes are frozen by {freezer}")));
 
-    archive::unpack(&base, &root, Content::Root, crate::storage::ROOT_BOUNDS)
+    layer::make(&base, &root, Content::Root, crate::storage::ROOT_BOUNDS, kind.layer_image())
         .with_context(|| format!("delete {} and run `hearth setup`", base.display()))?;
     let argv = ["python3", "-m", "http.server", "8080"].map(String::from).into();
     let blueprint = Blueprint {
@@ -115,7 +168,7 @@ async fn try_sandbox(runsc: PathBuf, base: PathBuf, report: &mut Report) -> anyh
         toolkit: None,
         program: Program { argv, env: Default::default(), dir: "/app".into(), user: "sandbox".into() },
         protocol: Protocol::Http { port: 8080 },
-        patience: Duration::from_secs(30),
+        patience: Duration::from_secs(120),
         warmup: vec!["/".into()],
         after_restore: None,
         logs: Arc::new(Unheard),
@@ -127,7 +180,6 @@ async fn try_sandbox(runsc: PathBuf, base: PathBuf, report: &mut Report) -> anyh
         host.restore(&blueprint, Arc::new(image), Name::fresh()).await?;
         crate::error::Result::Ok(format!("one was booted, captured, and restored in {:.0?}", began.elapsed()))
     };
-    let mut signals = crate::server::StopSignals::listen()?;
     let outcome = tokio::select! {
         outcome = trial => outcome.map_err(Into::into),
         () = signals.next() => Err(anyhow::anyhow!("interrupted")),

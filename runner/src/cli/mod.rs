@@ -14,6 +14,7 @@ mod new;
 mod output;
 mod sandbox;
 mod serve;
+mod setup;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -21,6 +22,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 
 use self::client::Client;
+use crate::config::RuntimeFlags;
 use crate::config::{ServerFlags, check_name};
 use crate::data_dir::DataDir;
 
@@ -52,9 +54,14 @@ enum Command {
     /// Run the server
     Serve(ServerFlags),
     /// Get the runtime and the base template
-    Setup(serve::Setup),
+    Setup(RuntimeFlags),
     /// Say what works on this machine, and how to mend what does not
-    Doctor(output::Format),
+    Doctor {
+        #[command(flatten)]
+        flags: RuntimeFlags,
+        #[command(flatten)]
+        format: output::Format,
+    },
     /// Write a starter into a new folder
     New(new::New),
     /// Deploy a folder as a function; returns once the new version answers requests
@@ -116,8 +123,8 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
     match cli.command {
         Command::Up { folder, flags } => serve::serve(data()?, flags, Some(folder)).await,
         Command::Serve(flags) => serve::serve(data()?, flags, None).await,
-        Command::Setup(setup) => setup.run().await,
-        Command::Doctor(format) => doctor::run(client(), format).await,
+        Command::Setup(flags) => setup::run(flags).await,
+        Command::Doctor { flags, format } => doctor::run(client(), data().ok(), flags, format).await,
         Command::New(new) => new.run(),
         Command::Deploy { folder, dry_run: true, format } => deploy::list(folder, format),
         Command::Deploy { folder, dry_run: false, format } => deploy::run(&client()?, folder, format).await,

@@ -1,4 +1,4 @@
-//! `hearth serve`, `hearth up` and `hearth setup`.
+//! `hearth serve` and `hearth up`.
 
 use std::io::IsTerminal;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -12,37 +12,13 @@ use tracing_subscriber::prelude::*;
 use super::client::Client;
 use super::deploy::{Checked, Folder};
 use super::output::{harmless, print};
-use crate::config::{RuntimeChoice, ServerFlags, ServerSettings};
+use crate::config::{ServerFlags, ServerSettings};
 use crate::data_dir::DataDir;
 use crate::server::{Server, StopSignals};
-use crate::setup::{CacheDir, progress, runsc};
+use crate::setup::progress;
 
 /// Of the first response, in `up`.
 const MAX_SHOWN: usize = 500;
-
-#[derive(clap::Args)]
-pub struct Setup {
-    /// The runtime to get [default: auto]
-    #[arg(long, value_enum, env = "HEARTH_RUNTIME")]
-    runtime: Option<RuntimeChoice>,
-}
-
-impl Setup {
-    pub async fn run(self) -> anyhow::Result<()> {
-        RuntimeChoice::check(self.runtime)?;
-        let cache = CacheDir::locate()?;
-        let report = crate::blocking(move || {
-            let (runsc, base) = (cache.ensure_runsc()?, cache.ensure_base()?);
-            anyhow::Ok(format!(
-                "runsc {}: {}\nbase template: {}\n",
-                runsc::check(&runsc)?,
-                runsc.display(),
-                base.display()
-            ))
-        });
-        print(report.await?)
-    }
-}
 
 /// With a folder, this is `up`.
 pub async fn serve(data: DataDir, flags: ServerFlags, folder: Option<Folder>) -> anyhow::Result<()> {

@@ -13,5 +13,8 @@ pub mod values;
 pub use function::{DEFAULT_LIMITS, FILE as FUNCTION_FILE, Protocol, Settings, read_function};
 pub use name::{check_name, check_session_name, is_label, name_from_folder};
 pub use sandbox::{SandboxSettings, Timer, Timers};
-pub use server::{Door, RuntimeChoice, ServerFlags, ServerSettings, StoreSettings, TlsFiles};
+pub use server::{
+    Door, FirecrackerSettings, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings,
+    StoreSettings, TlsFiles,
+};
 pub use text::{Text, read_text};

@@ -14,15 +14,21 @@ const NOT_BUILT: &[&str] = &["gateway", "master_key_file"];
 
 #[derive(Debug, Default, clap::Args)]
 pub struct ServerFlags {
-    /// A TOML file of server settings [env: HEARTH_CONFIG]
-    #[arg(long, value_name = "FILE")]
-    pub config: Option<PathBuf>,
+    #[command(flatten)]
+    pub runtime: RuntimeFlags,
     /// Where functions and /v1 are served [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
     /// Where /metrics is served [default: 127.0.0.1:8081]
     #[arg(long, value_name = "ADDR")]
     pub admin_listen: Option<String>,
+}
+
+#[derive(Debug, Default, clap::Args)]
+pub struct RuntimeFlags {
+    /// A TOML file of server settings [env: HEARTH_CONFIG]
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// What isolates sandboxes [default: auto]
     #[arg(long, value_enum)]
     pub runtime: Option<RuntimeChoice>,
@@ -33,19 +39,22 @@ pub struct ServerFlags {
 pub enum RuntimeChoice {
     Auto,
     Gvisor,
-    #[value(hide = true)]
     Firecracker,
 }
 
-impl RuntimeChoice {
-    pub fn check(choice: Option<Self>) -> Result<(), Mistake> {
-        match choice {
-            Some(Self::Firecracker) => {
-                Err(Mistake("the runtime `firecracker` is not built yet; use `gvisor` or `auto`".into()))
-            }
-            Some(Self::Auto | Self::Gvisor) | None => Ok(()),
-        }
-    }
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct RuntimeSettings {
+    pub choice: RuntimeChoice,
+    pub firecracker: FirecrackerSettings,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [firecracker] table")]
+pub struct FirecrackerSettings {
+    pub binary: Option<PathBuf>,
+    pub jailer: Option<PathBuf>,
+    pub kernel: Option<PathBuf>,
+    pub modules: Option<PathBuf>,
 }
 
 #[derive(Default, Deserialize)]
@@ -63,6 +72,8 @@ struct File {
     store: StoreTable,
     #[serde(default)]
     limits: LimitsTable,
+    #[serde(default)]
+    firecracker: FirecrackerSettings,
 }
 
 #[derive(Default, Deserialize)]
@@ -175,6 +186,7 @@ impl TryFrom<String> for PostgresUrl {
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct ServerSettings {
+    pub runtime: RuntimeSettings,
     pub database: Option<String>,
     pub listen: String,
     pub admin_listen: String,
@@ -223,10 +235,9 @@ impl Variables {
             };
             if let Some(key) = NOT_BUILT.iter().find(sets) {
                 return Err(Mistake(format!("{name}: `{key}` is not built yet; unset it")));
-            } else if let Some((table, key)) = name
-                .rsplit_once('_')
-                .filter(|(table, _)| ["HEARTH_LIMITS", "HEARTH_STORE", "HEARTH_TLS"].contains(table))
-            {
+            } else if let Some((table, key)) = name.rsplit_once('_').filter(|(table, _)| {
+                ["HEARTH_FIRECRACKER", "HEARTH_LIMITS", "HEARTH_STORE", "HEARTH_TLS"].contains(table)
+            }) {
                 return Err(Mistake(format!(
                     "{name} is not a setting; a table's key takes two underscores: {table}__{key}"
                 )));
@@ -251,7 +262,7 @@ impl ServerSettings {
     ) -> Result<Self, Mistake> {
         let mut env =
             Variables(variables.filter(|(name, value)| name.starts_with("HEARTH_") && !value.is_empty()).collect());
-        let config = flags.config.or(env.take("config")?);
+        let config = flags.runtime.config.or(env.take("config")?);
         let file: File =
             config.as_ref().map_or(Ok(File::default()), |path| Text::require(path)?.parse_toml(NOT_BUILT))?;
         let beside_config =
@@ -276,8 +287,22 @@ impl ServerSettings {
                 "`store.endpoint` is an http:// or https:// URL, and needs `store.url` beside it".into(),
             ));
         }
-        RuntimeChoice::check(flags.runtime.or(env.take("runtime")?).or(file.runtime))?;
+        let mut path = |key, in_file: Option<PathBuf>| {
+            let path = env.take(key)?.or(in_file.map(beside_config));
+            Ok::<_, Mistake>(path.map(|path| std::path::absolute(&path).unwrap_or(path)))
+        };
+        let firecracker = FirecrackerSettings {
+            binary: path("firecracker.binary", file.firecracker.binary)?,
+            jailer: path("firecracker.jailer", file.firecracker.jailer)?,
+            kernel: path("firecracker.kernel", file.firecracker.kernel)?,
+            modules: path("firecracker.modules", file.firecracker.modules)?,
+        };
+        if firecracker.modules.is_some() && firecracker.kernel.is_none() {
+            return Err(Mistake("`firecracker.modules` are those of `firecracker.kernel`; name that too".into()));
+        }
+        let choice = flags.runtime.runtime.or(env.take("runtime")?).or(file.runtime).unwrap_or(RuntimeChoice::Auto);
         let settings = Self {
+            runtime: RuntimeSettings { choice, firecracker },
             database: env.take("database")?.or(file.database).map(|url| url.0),
             listen: flags.listen.or(env.take("listen")?).or(file.listen).unwrap_or("127.0.0.1:8080".into()),
             admin_listen: flags

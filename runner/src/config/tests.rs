@@ -121,7 +121,11 @@ fn server_flags_beat_variables_which_beat_the_file() {
     let load = |toml: &str, variables: &[(&str, &str)]| {
         let config = folder.path().join("server.toml");
         fs::write(&config, toml).unwrap();
-        let flags = ServerFlags { config: Some(config), listen: Some("flag:1".into()), ..ServerFlags::default() };
+        let flags = ServerFlags {
+            runtime: RuntimeFlags { config: Some(config), runtime: None },
+            listen: Some("flag:1".into()),
+            ..ServerFlags::default()
+        };
         ServerSettings::from_sources(flags, variables.iter().map(|&(name, value)| (name.into(), value.into())))
     };
     let file = "listen = 'file:1'\nadmin_listen = 'file:2'\nlimits.body = '1MiB'";
@@ -142,7 +146,7 @@ fn server_flags_beat_variables_which_beat_the_file() {
     assert!(refusal("\n[gateway]", &[]).contains("line 2: `gateway` is not built yet"));
     assert!(refusal("", &[("HEARTH_STORE__URL", "http://b")]).contains("HEARTH_STORE__URL: `store.url` is s3://"));
     assert!(refusal("", &[("HEARTH_LIMITS__BDOY", "1MiB")]).contains("is not a setting"));
-    assert!(refusal("", &[("HEARTH_RUNTIME", "firecracker")]).contains("`firecracker` is not built yet"));
+    assert!(refusal("", &[("HEARTH_FIRECRACKER__MODULES", "m")]).contains("name that too"));
     assert!(refusal("", &[("HEARTH_LIMITS_BODY", "1MiB")]).contains("HEARTH_LIMITS__BODY"));
     assert!(refusal("tls.cert = 'c.pem'", &[]).contains("needs both"));
     assert!(refusal("domain = '*.fn.test'", &[]).contains("line 1: `domain` is a bare host name"));

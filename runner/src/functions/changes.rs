@@ -99,7 +99,7 @@ impl Functions {
         let (db, storage, host) = (&services.db, &services.storage, &services.host);
         let archive = Content::new("code", upload, Value::Null);
         let code = storage.layers.get(&archive.id, || version::unpack_code(storage, upload)).await?;
-        let (_, settings) = config::read_function(&(*code).as_ref().join("app"), Path::new(""))
+        let (_, settings) = config::read_function(&(*code).as_ref().join(hearth_templates::layer::CODE), Path::new(""))
             .map_err(|mistake| Code::Invalid.because(mistake))?;
         let no_template = || Code::NotFound.because(format!("there is no template {:?}", settings.template));
         let release = db.release(&key.org, &settings.template, "latest").await?.ok_or_else(no_template)?;

@@ -9,7 +9,7 @@ use hearth_link::handshake::{GUEST_VERSION, HandshakeError, SUPPORTED_GUESTS};
 use hearth_pool::{Blueprint, End, Host, LogSink, Name, Origin, Pinned, Rules, Sandbox, Source, StartError};
 use hearth_runtime::Fingerprint;
 use hearth_store::{ObjectRef, Written};
-use hearth_templates::archive::{self, Content};
+use hearth_templates::archive::Content;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
@@ -20,7 +20,7 @@ use crate::config::{Protocol, Settings};
 use crate::db::{FunctionKey, VersionRecord};
 use crate::error::Result;
 use crate::logs::Stream;
-use crate::storage::{self, ARCHIVE, Scratch, Storage};
+use crate::storage::{self, Scratch, Storage};
 
 /// A short `timeout` is meant for requests, not for loading a program.
 const MIN_START_PATIENCE: Duration = Duration::from_secs(30);
@@ -255,13 +255,7 @@ impl Source for Version {
 
 /// Makes the layer that holds `/app`, from the folder that holds a version's archive.
 pub(super) async fn unpack_code(storage: &Storage, files: &Path) -> Result<Scratch> {
-    let (archive, layer) = (files.join(ARCHIVE), storage.layers.stage());
-    crate::blocking(move || {
-        std::fs::create_dir(&layer)?;
-        archive::unpack(&archive, &layer.join("app"), Content::Code { owner: SANDBOX_UID }, CODE_BOUNDS)?;
-        Ok(layer)
-    })
-    .await
+    storage.make_layer(files, Content::Code { owner: SANDBOX_UID }, CODE_BOUNDS).await
 }
 
 pub(super) fn blueprint(

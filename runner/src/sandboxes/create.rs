@@ -164,11 +164,11 @@ impl Sandboxes {
         let mut record = save::offspring(&self.services.db, &snapshot, snapshot.kind);
         new.apply(&mut record.lineage.settings);
         if snapshot.kind == Kind::Full
-            && record.lineage.settings.limits.disk_bytes != snapshot.lineage.settings.limits.disk_bytes
+            && let Some(fixed) =
+                self.services.host.runtime().fixes(&snapshot.lineage.settings.limits, &record.lineage.settings.limits)
         {
-            return Err(
-                Code::Invalid.because("a full snapshot fixes `disk`; start from one of the kind `disk` to change it")
-            );
+            return Err(Code::Invalid
+                .because(format!("a full snapshot fixes `{fixed}`; start from one of the kind `disk` to change it")));
         }
         let children = self.register(vec![record]).await?;
         self.wake_or_undo(&children).await.map(|()| children[0].clone())

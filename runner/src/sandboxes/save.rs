@@ -27,6 +27,12 @@ pub(super) struct Capture {
     taken_at: Option<i64>,
 }
 
+impl Capture {
+    fn becomes_last(&self) -> bool {
+        self.kind == Kind::Full && self.taken_at.is_some()
+    }
+}
+
 impl Keeper {
     /// The sandbox is left halted, even after a failure: follow this with `carry_on`, or end it.
     pub async fn capture(&self, sandbox: &Sandbox, kind: Kind, toolkit: &str) -> Result<Capture> {
@@ -62,7 +68,7 @@ impl Keeper {
     /// Commits the snapshot together with `record`. A new full one becomes the sandbox's last.
     pub async fn store(
         &self,
-        capture: Capture,
+        capture: &Capture,
         mut record: SandboxRecord,
         keeping: Keeping,
         name: Option<String>,
@@ -76,7 +82,7 @@ impl Keeper {
         let last = last.filter(|_| record.wakes_from != WakesFrom::Salvage);
         let parent_id = last.as_ref().map(|parent| parent.id.clone());
         let content = Content { parent: last.or(base), ..Content::new("snap", &capture.image, capture.about.clone()) };
-        let becomes_last = capture.kind == Kind::Full && capture.taken_at.is_some();
+        let becomes_last = capture.becomes_last();
         let describe = |written: &Written, record: &SandboxRecord| SnapshotRecord {
             object: written.object.clone(),
             org: record.org.clone(),
@@ -104,9 +110,26 @@ impl Keeper {
         self.kept.shared.lock().record = record;
         if let Some(taken_at) = capture.taken_at.filter(|_| becomes_last) {
             self.kept.tell(Event::Saved(taken_at));
-            services.storage.keep_image(&snapshot.object.id, capture.image, capture.about).await;
         }
         services.storage.collect_soon();
+        Ok(snapshot)
+    }
+
+    /// For a snapshot that is likely to be restored soon.
+    async fn keep_unpacked(&self, capture: Capture, snapshot: &SnapshotRecord) {
+        if capture.becomes_last() {
+            self.all.services.storage.keep_image(&snapshot.object.id, capture.image, capture.about).await;
+        }
+    }
+
+    async fn store_for_copies(
+        &self,
+        capture: Capture,
+        keeping: Keeping,
+        name: Option<String>,
+    ) -> Result<SnapshotRecord> {
+        let snapshot = self.store(&capture, self.kept.record(), keeping, name).await?;
+        self.keep_unpacked(capture, &snapshot).await;
         Ok(snapshot)
     }
 
@@ -116,21 +139,22 @@ impl Keeper {
         let save = async {
             let capture = self.capture(&sandbox, Kind::Full, &self.kept.record().lineage.toolkit).await?;
             sandbox.freeze();
-            self.store(
-                capture,
-                SandboxRecord { state: State::Suspended, ..self.kept.record() },
-                Keeping::Automatic,
-                None,
-            )
-            .await
+            let record = SandboxRecord { state: State::Suspended, ..self.kept.record() };
+            Result::Ok((self.store(&capture, record, Keeping::Automatic, None).await?, capture))
         };
-        if let Err(error) = save.await {
-            self.carry_on(&sandbox).await;
-            self.reopen();
-            return Err(Error { detail: format!("the sandbox was not suspended: {error}"), ..error });
+        match save.await {
+            Ok((snapshot, capture)) => {
+                // In this order, a microVM's diff can go into the memory file that it ran from.
+                self.vacate(State::Suspended).await;
+                self.keep_unpacked(capture, &snapshot).await;
+                Ok(())
+            }
+            Err(error) => {
+                self.carry_on(&sandbox).await;
+                self.reopen();
+                Err(Error { detail: format!("the sandbox was not suspended: {error}"), ..error })
+            }
         }
-        self.vacate(State::Suspended).await;
-        Ok(())
     }
 
     async fn capture_in_passing(&self, kind: Kind) -> Result<Capture> {
@@ -142,7 +166,7 @@ impl Keeper {
 
     pub async fn checkpoint(&mut self, kind: Kind) -> Result<SnapshotRecord> {
         let capture = self.capture_in_passing(kind).await?;
-        self.store(capture, self.kept.record(), Keeping::Automatic, None).await
+        self.store(&capture, self.kept.record(), Keeping::Automatic, None).await
     }
 
     /// The last snapshot, if the sandbox is suspended and that has all that `kind` needs.
@@ -185,7 +209,7 @@ impl Keeper {
             }
             None => self.capture_persistently(kind).await?,
         };
-        self.store(capture, self.kept.record(), Keeping::Named, name).await
+        self.store_for_copies(capture, Keeping::Named, name).await
     }
 
     /// All forks that wait now share one capture, which therefore begins after each was asked for.
@@ -197,7 +221,7 @@ impl Keeper {
         let snapshot = match self.saved_state(kind) {
             Some(saved) => Ok(saved),
             None => match self.capture_persistently(kind).await {
-                Ok(capture) => self.store(capture, self.kept.record(), Keeping::Held, None).await,
+                Ok(capture) => self.store_for_copies(capture, Keeping::Held, None).await,
                 Err(error) => Err(error),
             },
         };

@@ -43,10 +43,10 @@ impl Template {
         Self { services, blueprint, image: OnceCell::new() }
     }
 
-    /// A snapshot fixes the size of the disk, so any other size means a boot.
+    /// A snapshot fixes some of the limits, and others than its own mean a boot.
     pub async fn start_as(&self, name: Name, limits: Limits) -> Result<(Sandbox, Origin), StartError> {
         let (host, blueprint) = (&self.services.host, Blueprint { limits, ..self.blueprint.clone() });
-        if limits.disk_bytes == DEFAULT_LIMITS.disk_bytes {
+        if host.runtime().fixes(&DEFAULT_LIMITS, &limits).is_none() {
             let restore = async {
                 host.restore(&blueprint, self.image.get_or_try_init(|| self.bake()).await?.clone(), name.clone()).await
             };

@@ -106,7 +106,14 @@ impl Keeper {
         let (blueprint, is_copy) =
             (self.blueprint(record, &snapshot.lineage.toolkit).await?, snapshot.sandbox != record.id);
         match services.host.wake(&blueprint, image, self.next_name(), is_copy).await {
-            Ok(sandbox) => Ok((sandbox, if is_copy { Start::Restore } else { Start::Wake })),
+            Ok(sandbox) if is_copy => Ok((sandbox, Start::Restore)),
+            Ok(sandbox) => {
+                // Nobody else is likely to want it, and a microVM's next suspend can then reuse its memory file.
+                if snapshot.keeping != Keeping::Named {
+                    services.storage.forget_image(&snapshot.object.id).await;
+                }
+                Ok((sandbox, Start::Wake))
+            }
             Err(StartError::Host(cause)) if !services.host.is_closing() => {
                 // The next try then has a checked copy.
                 services.storage.forget_image(&snapshot.object.id).await;
@@ -166,7 +173,7 @@ impl Keeper {
             self.boot_on_files(version.blueprint().await?, &snapshot, Some(CODE_FOLDER)).await.map_err(kept_old)?;
         let save = async {
             let capture = self.capture(&sandbox, Kind::Full, &record.lineage.toolkit).await?;
-            self.store(capture, record, Keeping::Automatic, None).await
+            self.store(&capture, record, Keeping::Automatic, None).await
         };
         if let Err(error) = save.await {
             sandbox.destroy().await;

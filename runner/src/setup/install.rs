@@ -1,61 +1,44 @@
 //! Gives a data dir its own copies of the runtime and the `base` template.
 
-use std::fs::{self, File, Permissions};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::Context;
 use hearth_pool::Pinned;
-use hearth_runtime::gvisor::{Gvisor, Options};
+use hearth_runtime::{Options, Runtime};
 use serde_json::Value;
 
-use super::{CacheDir, progress};
+use super::kit::digest;
+use super::{CacheDir, Kind, Kit, Supply, progress};
 use crate::blocking;
+use crate::config::FirecrackerSettings;
 use crate::db::{DEFAULT_ORG, Db};
-use crate::storage::{ARCHIVE, Content, Storage, files_in};
-
-const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
-/// Newer releases of runsc keep some of their programs in this folder beside it.
-const SIDECARS: &str = "gvisor-bin";
-
-/// Copies runsc and the guest into the new folder `toolkit`, and returns their digest. Sandboxes run from such a copy,
-/// so an upgrade of the machine's runsc changes nothing under them. Blocks.
-pub fn assemble_toolkit(runsc: &Path, toolkit: &Path) -> anyhow::Result<String> {
-    let assemble = || {
-        let runsc = runsc.canonicalize()?;
-        fs::create_dir(toolkit)?;
-        fs::copy(&runsc, toolkit.join("runsc"))?;
-        for (name, path) in files_in(&runsc.with_file_name(SIDECARS)).unwrap_or_default() {
-            fs::create_dir_all(toolkit.join(SIDECARS))?;
-            fs::copy(path, toolkit.join(SIDECARS).join(name))?;
-        }
-        fs::write(toolkit.join("guest"), GUEST)?;
-        fs::set_permissions(toolkit.join("guest"), Permissions::from_mode(0o755))?;
-        digest(files_in(toolkit)?.iter().map(|(_, path)| path.as_path()))
-    };
-    assemble().context("cannot copy runsc")
-}
+use crate::storage::{ARCHIVE, Content, Storage};
 
 /// Keep the toolkit for as long as the runtime is used.
 pub async fn runtime(
+    (kind, settings): (Kind, &FirecrackerSettings),
     cache: &CacheDir,
     db: &Db,
     storage: &Storage,
     sandboxes: PathBuf,
-) -> anyhow::Result<(Gvisor, Pinned)> {
-    let (finder, fetcher) = (cache.clone(), cache.clone());
-    let found = blocking(move || finder.find_runsc()).await;
+) -> anyhow::Result<(Box<dyn Runtime>, Pinned)> {
+    let gather = |supply: Supply| {
+        let (cache, settings) = (cache.clone(), settings.clone());
+        blocking(move || Kit::gather(kind, &cache, &settings, &supply))
+    };
+    let found = gather(Supply::default()).await;
     let kept = match (&found, db.toolkit(None).await?) {
-        (None, Some(object)) => storage.fetch(&object).await.ok(),
+        (Err(_), Some(object)) => storage.fetch(&object).await.ok(),
         _ => None,
     };
-    let runsc = match found.or(kept.as_ref().map(|(folder, _)| folder.join("runsc"))) {
-        Some(runsc) => runsc,
-        None => blocking(move || fetcher.ensure_runsc()).await?,
+    let kit = match found {
+        Ok(kit) => kit,
+        Err(_) => {
+            gather(Supply { kept: kept.as_ref().map(|(folder, _)| folder.to_path_buf()), may_fetch: true }).await?
+        }
     };
     let staged = storage.layers.stage();
-    let (build, staged) = blocking(move || assemble_toolkit(&runsc, &staged).map(|build| (build, staged))).await?;
+    let (build, staged) = blocking(move || kit.assemble(&staged).map(|build| (build, staged))).await?;
     let pinned = storage.layers.get(&format!("toolkit-{build}"), async || Ok(staged)).await?;
     let toolkit = (*pinned).as_ref().to_owned();
     if db.toolkit(Some(&build)).await?.is_none() {
@@ -63,7 +46,7 @@ pub async fn runtime(
         let publish = move |[programs]: [_; 1]| async move { db.add_toolkit(build, &programs).await };
         storage.add(DEFAULT_ORG, [Content::new("toolkit", &toolkit, Value::Null)], publish).await?;
     }
-    Ok((Gvisor::new(Options { toolkit, build, sandboxes }).await?, pinned))
+    Ok((kind.open(Options { toolkit, build, sandboxes }).await?, pinned))
 }
 
 /// Returns once `base` is in the store and unpacked.
@@ -87,12 +70,4 @@ pub async fn base(cache: &CacheDir, db: &Db, storage: &Storage) -> anyhow::Resul
     let object = storage.add(DEFAULT_ORG, [Content::new("release", &folder, Value::Null)], publish).await?;
     let unpacked = storage.root(&crate::db::Release { id, object }).await;
     unpacked.map(drop).with_context(|| format!("cannot unpack {}; if it is damaged, delete it", tar.display()))
-}
-
-fn digest<'a>(files: impl IntoIterator<Item = &'a Path>) -> io::Result<String> {
-    let mut hasher = blake3::Hasher::new();
-    for path in files {
-        hasher.update_reader(File::open(path)?)?;
-    }
-    Ok(hasher.finalize().to_hex()[..32].into())
 }

@@ -1,10 +1,14 @@
-//! Gets what a server needs and a machine may lack: `runsc` and the `base` template.
+//! Gets what a server needs and a machine may lack: a runtime's programs and the `base` template.
 //!
 //! Both are kept in the cache folder, which all data dirs of an account share. A data dir copies them into its own
 //! store, and from then on does not need that folder.
 
+pub mod choice;
+mod download;
+mod firecracker;
 pub mod install;
-pub mod runsc;
+mod kit;
+mod runsc;
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -12,7 +16,27 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use hearth_templates::base;
 
+pub use self::choice::Choice;
+pub use self::kit::{Kind, Kit};
 use crate::data_dir;
+
+/// Where else a part may come from, if this machine lacks it.
+#[derive(Default)]
+pub struct Supply {
+    /// The toolkit that the data dir had last.
+    pub kept: Option<PathBuf>,
+    pub may_fetch: bool,
+}
+
+impl Supply {
+    fn kept(&self, name: &str) -> Option<PathBuf> {
+        self.kept.as_ref().map(|toolkit| toolkit.join(name)).filter(|path| path.exists())
+    }
+}
+
+fn on_path(program: &str) -> Option<PathBuf> {
+    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join(program)).find(|path| path.is_file())
+}
 
 #[derive(Clone)]
 pub struct CacheDir(pub PathBuf);
@@ -26,28 +50,8 @@ impl CacheDir {
         Ok(Self(std::path::absolute(path)?))
     }
 
-    pub fn runsc(&self) -> PathBuf {
-        self.0.join("runsc")
-    }
-
     pub fn base(&self) -> PathBuf {
         self.0.join(base::file_name())
-    }
-
-    /// A usable `runsc` that is here already.
-    pub fn find_runsc(&self) -> Option<PathBuf> {
-        runsc::on_path().into_iter().chain([self.runsc()]).find(|path| runsc::check(path).is_ok())
-    }
-
-    /// Blocks, for a minute or so if it has to download.
-    pub fn ensure_runsc(&self) -> anyhow::Result<PathBuf> {
-        if let Some(found) = self.find_runsc() {
-            return Ok(found);
-        }
-        if let Some(Err(unfit)) = runsc::on_path().map(|path| runsc::check(&path)) {
-            progress(&format!("not using the runsc on PATH: {unfit}"));
-        }
-        self.produce(self.runsc(), |path| runsc::check(path).is_ok(), runsc::fetch)
     }
 
     /// Blocks, for a minute or so if it has to build.

@@ -4,22 +4,30 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use hearth_templates::apt::Mirror;
 use sha2::{Digest, Sha512};
 
-use super::progress;
+use super::{CacheDir, Supply, download, on_path, progress};
 
 /// Older builds write a checkpoint as one compressed stream, with no pages to compare.
 const OLDEST: u32 = 20240701;
 /// The build that Debian ships, and that Hearth is tested with.
 const RELEASE: &str = "https://storage.googleapis.com/gvisor/releases/release/20240729";
-const MAX_DOWNLOAD: usize = 256 << 20;
 
-pub fn on_path() -> Option<PathBuf> {
-    std::env::split_paths(&std::env::var_os("PATH")?).map(|folder| folder.join("runsc")).find(|path| path.is_file())
+/// From `PATH`, the cache folder or the data dir's last toolkit. Blocks, for a minute or so if it has to download.
+pub fn gather(cache: &CacheDir, supply: &Supply) -> anyhow::Result<PathBuf> {
+    let (installed, cached) = (on_path("runsc"), cache.0.join("runsc"));
+    let mut candidates = installed.iter().cloned().chain([cached.clone()]).chain(supply.kept("runsc"));
+    if let Some(found) = candidates.find(|path| check(path).is_ok()) {
+        return Ok(found);
+    }
+    let unfit =
+        installed.and_then(|path| check(&path).err()).map(|unfit| format!("the runsc on PATH will not do: {unfit}"));
+    ensure!(supply.may_fetch, "{}; run `hearth setup`", unfit.as_deref().unwrap_or("runsc is not found"));
+    unfit.inspect(|unfit| progress(unfit));
+    cache.produce(cached, |path| check(path).is_ok(), fetch)
 }
 
 /// Returns the version, if it is new enough.
@@ -41,7 +49,7 @@ fn judge(output: &str) -> anyhow::Result<String> {
 }
 
 /// Tries each source in turn. Call it on one of tokio's blocking threads.
-pub fn fetch(scratch: &Path) -> anyhow::Result<PathBuf> {
+fn fetch(scratch: &Path) -> anyhow::Result<PathBuf> {
     let mut failures = String::new();
     if let Some(mirror) = Mirror::configured() {
         // Debian 12 and earlier have a new enough build only in their backports.
@@ -59,7 +67,7 @@ pub fn fetch(scratch: &Path) -> anyhow::Result<PathBuf> {
     progress("fetching runsc from gVisor's releases");
     let runsc = scratch.join("runsc");
     let url = format!("{RELEASE}/{}/runsc", std::env::consts::ARCH);
-    match tokio::runtime::Handle::current().block_on(download(&url, &runsc)).and_then(|()| check(&runsc)) {
+    match download(&url, &runsc).and_then(|()| check(&runsc)) {
         Ok(_) => Ok(runsc),
         Err(error) => bail!(
             "cannot get runsc; put one from 2024-07 or later on PATH. These failed:{failures}\n- gVisor's releases: {error:#}"
@@ -68,17 +76,8 @@ pub fn fetch(scratch: &Path) -> anyhow::Result<PathBuf> {
 }
 
 /// Writes the program only if it matches the SHA-512 that is published beside it.
-async fn download(url: &str, target: &Path) -> anyhow::Result<()> {
-    let client = crate::http::client_builder().read_timeout(Duration::from_secs(60)).build()?;
-    let get = async |url: &str| {
-        let (mut response, mut bytes) = (client.get(url).send().await?.error_for_status()?, Vec::new());
-        while let Some(piece) = response.chunk().await? {
-            bytes.extend_from_slice(&piece);
-            ensure!(bytes.len() <= MAX_DOWNLOAD, "{url} is larger than 256 MiB");
-        }
-        anyhow::Ok(bytes)
-    };
-    let (checksum, program) = (get(&format!("{url}.sha512")).await?, get(url).await?);
+fn download(url: &str, target: &Path) -> anyhow::Result<()> {
+    let (checksum, program) = (download::get(&format!("{url}.sha512"))?, download::get(url)?);
     ensure!(
         checksum.starts_with(hex::encode(Sha512::digest(&program)).as_bytes()),
         "{url} does not match its checksum"
@@ -89,8 +88,6 @@ async fn download(url: &str, target: &Path) -> anyhow::Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use std::io::{BufRead, BufReader, Write};
-
     use super::*;
 
     #[test]
@@ -103,29 +100,20 @@ mod tests {
 
     /// Serves `program` with the checksum of `original`.
     fn release(program: &'static str, original: &'static str) -> String {
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        let url = format!("http://{}/runsc", listener.local_addr().unwrap());
-        std::thread::spawn(move || {
-            for socket in listener.incoming().take(2) {
-                let mut socket = socket.unwrap();
-                let head: Vec<_> =
-                    BufReader::new(&socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-                let checksum = format!("{}  runsc\n", hex::encode(Sha512::digest(original)));
-                let body = if head[0].contains(".sha512") { &checksum } else { program };
-                write!(socket, "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}", body.len())
-                    .unwrap();
-            }
-        });
-        url
+        let checksum = format!("{}  runsc\n", hex::encode(Sha512::digest(original)));
+        download::serve(move |request| if request.contains(".sha512") { &checksum } else { program }.into()) + "/runsc"
     }
 
     #[tokio::test]
     async fn a_download_is_kept_only_if_its_checksum_matches() {
-        let folder = tempfile::TempDir::new().unwrap();
-        let target = folder.path().join("runsc");
-        let error = download(&release("tampered", "genuine"), &target).await.unwrap_err();
-        assert!(error.to_string().contains("does not match its checksum") && !target.exists(), "{error:#}");
-        download(&release("genuine", "genuine"), &target).await.unwrap();
-        assert_eq!(fs::read_to_string(target).unwrap(), "genuine");
+        crate::blocking(|| {
+            let folder = tempfile::TempDir::new().unwrap();
+            let target = folder.path().join("runsc");
+            let error = download(&release("tampered", "genuine"), &target).unwrap_err();
+            assert!(error.to_string().contains("does not match its checksum") && !target.exists(), "{error:#}");
+            download(&release("genuine", "genuine"), &target).unwrap();
+            assert_eq!(fs::read_to_string(target).unwrap(), "genuine");
+        })
+        .await;
     }
 }

@@ -35,9 +35,9 @@ pub struct Layers {
 }
 
 impl Layers {
-    /// Of what an earlier server unpacked, keeps roots and those `in_use`. Blocks.
-    pub fn open(folder: PathBuf, in_use: &[String]) -> io::Result<Self> {
-        let boot = fs::read("/proc/sys/kernel/random/boot_id")?;
+    /// Of what an earlier server unpacked for this runtime, keeps roots and those `in_use`. Blocks.
+    pub fn open(folder: PathBuf, in_use: &[String], runtime: &str) -> io::Result<Self> {
+        let boot = [fs::read("/proc/sys/kernel/random/boot_id")?, runtime.into()].concat();
         if fs::read(folder.join(BOOT_STAMP)).ok().as_ref() != Some(&boot) {
             data_dir::renew_folder(&folder)?;
             fs::write(folder.join(BOOT_STAMP), boot)?;

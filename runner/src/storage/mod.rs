@@ -2,7 +2,9 @@
 
 mod collect;
 mod layers;
+mod sources;
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
@@ -11,17 +13,20 @@ use anyhow::ensure;
 use hearth_pool::{FILES, Pinned};
 use hearth_store::{NewObject, ObjectRef, Store, Written};
 use hearth_templates::archive::{self, Bounds};
+use hearth_templates::layer;
 use moka::future::Cache;
 use moka::policy::EvictionPolicy;
 use serde_json::Value;
 use tokio::sync::{Mutex, Notify, Semaphore};
 
 use self::layers::Layers;
+pub use self::sources::files_in;
 use crate::config::StoreSettings;
 use crate::data_dir::{self, DataDir};
 use crate::db::{Db, Release};
 use crate::error::{Code, Result};
 use crate::failpoint;
+use crate::setup::Kind;
 
 /// Each holds up to about 128 MiB while it lasts.
 const MAX_TRANSFERS: usize = 4;
@@ -88,7 +93,8 @@ impl AsRef<Path> for Image {
 impl Image {
     fn new((folder, about): (Scratch, Value)) -> Arc<Self> {
         let files = files_in(&folder).unwrap_or_default();
-        let bytes: u64 = files.iter().filter_map(|(_, path)| path.metadata().ok()).map(|file| file.len()).sum();
+        let bytes: u64 =
+            files.iter().filter_map(|(_, path)| path.metadata().ok()).map(|file| file.blocks() * 512).sum();
         Arc::new(Self { folder, about, kibibytes: (bytes >> 10).try_into().unwrap_or(u32::MAX) })
     }
 }
@@ -98,6 +104,8 @@ pub struct Storage {
     db: Db,
     scratch: PathBuf,
     pub layers: Layers,
+    /// The name of each layer's disk image, where the runtime needs one.
+    layer_image: Option<&'static str>,
     /// By the snapshot's id.
     images: Cache<String, Arc<Image>>,
     writes: Semaphore,
@@ -107,12 +115,13 @@ pub struct Storage {
 }
 
 impl Storage {
-    pub async fn open(data: &DataDir, db: Db, settings: &StoreSettings) -> anyhow::Result<Self> {
+    pub async fn open(data: &DataDir, db: Db, settings: &StoreSettings, runtime: Kind) -> anyhow::Result<Self> {
         let (scratch, layers, in_use) = (data.cache().join("scratch"), data.layers(), db.layers_in_use().await?);
         let folder = scratch.clone();
-        let layers =
-            crate::blocking(move || data_dir::renew_folder(&folder).and_then(|()| Layers::open(layers, &in_use)))
-                .await?;
+        let layers = crate::blocking(move || {
+            data_dir::renew_folder(&folder).and_then(|()| Layers::open(layers, &in_use, runtime.name()))
+        })
+        .await?;
         db.abandon_own_pending_objects().await?;
         let store = match &settings.bucket {
             Some(bucket) => {
@@ -142,6 +151,7 @@ impl Storage {
             db,
             scratch,
             layers,
+            layer_image: runtime.layer_image(),
             images,
             writes,
             reads,
@@ -183,7 +193,7 @@ impl Storage {
     }
 
     async fn write(&self, org: &str, content: Content<'_>) -> Result<Written> {
-        let (_turn, Content { id, folder, about, parent }) = (self.writes.acquire().await, content);
+        let (_turn, Content { id, folder, mut about, parent }) = (self.writes.acquire().await, content);
         let shared = self.db.reserve_object(org, &id, parent.as_ref().map(|parent| &*parent.id)).await?;
         failpoint::reach("store-reserved").await?;
         let parent = match parent.zip(shared) {
@@ -197,7 +207,10 @@ impl Storage {
             },
             None => None,
         };
-        Ok(self.store.write(NewObject { id: &id, files: files_in(folder)?, about, parent: parent.as_ref() }).await?)
+        let (folder, about_parent) = (folder.to_owned(), parent.as_ref().map(|parent| parent.about.clone()));
+        let gather = move || sources::gather(&folder, &mut about, about_parent.as_ref()).map(|files| (files, about));
+        let (files, about) = crate::blocking(gather).await?;
+        Ok(self.store.write(NewObject { id: &id, files, about, parent: parent.as_ref() }).await?)
     }
 
     /// An object's files, and what its writer said about them.
@@ -234,25 +247,31 @@ impl Storage {
 
     /// For a capture that has just been stored, so that its wake needs no fetch.
     pub async fn keep_image(&self, snapshot: &str, folder: Scratch, about: Value) {
-        let _ = tokio::fs::remove_file(folder.join(FILES)).await;
-        self.images.insert(snapshot.into(), Image::new((folder, about))).await;
-        self.images.run_pending_tasks().await;
+        let settle = move || {
+            fs::remove_file(folder.join(FILES))?;
+            hearth_runtime::image::settle(&folder).map(|()| Image::new((folder, about)))
+        };
+        if let Ok(image) = crate::blocking(settle).await {
+            self.images.insert(snapshot.into(), image).await;
+            self.images.run_pending_tasks().await;
+        }
     }
 
     pub async fn forget_image(&self, snapshot: &str) {
         self.images.invalidate(snapshot).await;
+        self.images.run_pending_tasks().await;
+    }
+
+    /// Makes a layer, in the runtime's form, of the archive in the folder `files`.
+    pub async fn make_layer(&self, files: &Path, content: archive::Content, bounds: Bounds) -> Result<Scratch> {
+        let (archive, staged, image) = (files.join(ARCHIVE), self.layers.stage(), self.layer_image);
+        Ok(crate::blocking(move || layer::make(&archive, &staged, content, bounds, image).map(|()| staged)).await?)
     }
 
     /// The root filesystem of a release.
     pub async fn root(&self, release: &Release) -> Result<Pinned> {
-        let unpack = async || {
-            let ((files, _), staged) = (self.fetch(&release.object).await?, self.layers.stage());
-            crate::blocking(move || {
-                Ok(archive::unpack(&files.join(ARCHIVE), &staged, archive::Content::Root, ROOT_BOUNDS)
-                    .map(|()| staged)?)
-            })
-            .await
-        };
+        let unpack =
+            async || self.make_layer(&self.fetch(&release.object).await?.0, archive::Content::Root, ROOT_BOUNDS).await;
         self.layers.get(&format!("{}{}", layers::ROOT, release.id), unpack).await
     }
 
@@ -268,20 +287,4 @@ impl Storage {
         };
         self.layers.get(&format!("toolkit-{build}"), fetch).await
     }
-}
-
-/// Every file beneath `folder`, in order, with its name from there.
-pub fn files_in(folder: &Path) -> io::Result<Vec<(String, PathBuf)>> {
-    let mut files = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        let entry = entry?;
-        let name = entry.file_name().to_string_lossy().into_owned();
-        if entry.file_type()?.is_dir() {
-            files.extend(files_in(&entry.path())?.into_iter().map(|(inner, path)| (format!("{name}/{inner}"), path)));
-        } else {
-            files.push((name, entry.path()));
-        }
-    }
-    files.sort();
-    Ok(files)
 }

@@ -36,7 +36,7 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 fn unpack_code(folder: &TempDir, archive: &[u8]) -> Result<PathBuf, Error> {
     let (file, target) = (folder.path().join("archive"), folder.path().join("target"));
     fs::write(&file, archive).unwrap();
-    unpack(&file, &target, Content::Code { owner: 1000 }, BOUNDS).map(|()| target)
+    unpack(&file, &target, Content::Code { owner: 1000 }, BOUNDS).map(|_| target)
 }
 
 #[test]

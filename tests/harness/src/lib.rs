@@ -17,7 +17,14 @@ pub use server::{Output, Server};
 pub use wire::{Reply, Wire};
 
 /// After this, something has hung. No test measures speed.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub fn patience() -> Duration {
+    Duration::from_secs(std::env::var("TEST_PATIENCE_SECONDS").map_or(90, |seconds| seconds.parse().unwrap()))
+}
+
+/// What servers run on: Firecracker where `tests/firecracker` has named one.
+pub fn runtime() -> &'static str {
+    if std::env::var_os("TEST_FIRECRACKER").is_some() { "firecracker" } else { "gvisor" }
+}
 
 /// Polls `read` until `holds`, and returns that value.
 #[track_caller]
@@ -28,7 +35,7 @@ pub fn eventually<T: Debug>(mut read: impl FnMut() -> T, holds: impl Fn(&T) -> b
         if holds(&value) {
             return value;
         }
-        assert!(began.elapsed() < PATIENCE, "gave up waiting; last saw {value:?}");
+        assert!(began.elapsed() < patience(), "gave up waiting; last saw {value:?}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

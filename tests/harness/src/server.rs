@@ -78,7 +78,10 @@ impl Server {
             s3: None,
             program: program.into(),
             uid: None,
-            variables: Vec::new(),
+            variables: std::env::var_os("TEST_FIRECRACKER")
+                .map(|path| ("HEARTH_FIRECRACKER__BINARY".into(), path))
+                .into_iter()
+                .collect(),
             allowed_warnings: vec!["cannot enforce"],
             child: None,
             processes: Vec::new(),
@@ -96,12 +99,16 @@ impl Server {
         self
     }
 
-    /// The paths of runsc and of the base template, after one `hearth setup`.
+    /// The paths of the runtime's program and of the base template, after one `hearth setup`.
     pub fn installed(&self) -> &'static [PathBuf; 2] {
         static PATHS: OnceLock<[PathBuf; 2]> = OnceLock::new();
         PATHS.get_or_init(|| {
-            let report = Output::of(Command::new(&self.program).arg("setup")).success();
-            report.lines().map(|line| line.split_once(": ").unwrap().1.into()).collect::<Vec<_>>().try_into().unwrap()
+            let mut setup = Command::new(&self.program);
+            setup
+                .args(["setup", "--runtime", crate::runtime()])
+                .envs(std::env::var_os("TEST_FIRECRACKER").map(|path| ("HEARTH_FIRECRACKER__BINARY", path)));
+            let report = Output::of(&mut setup).success();
+            [report.lines().next(), report.lines().last()].map(|line| line.unwrap().split_once(": ").unwrap().1.into())
         })
     }
 
@@ -110,6 +117,9 @@ impl Server {
         let (cache, [runsc, base]) = (self.root.path().join("cache"), self.installed());
         fs::create_dir(&cache).unwrap();
         fs::copy(runsc, cache.join("runsc")).unwrap();
+        if crate::runtime() == "firecracker" {
+            Output::of(Command::new("cp").arg("-r").arg(base.with_file_name("kernel")).arg(&cache)).success();
+        }
         self.set_variable("HEARTH_CACHE_DIR", &cache);
         cache.join(base.file_name().unwrap())
     }
@@ -142,7 +152,7 @@ impl Server {
         }
         command.args(arguments).current_dir(&self.root).stdin(Stdio::null());
         command.env("HEARTH_LISTEN", "127.0.0.1:0").env("HEARTH_ADMIN_LISTEN", "127.0.0.1:0");
-        command.env("HEARTH_FAIL_POINTS", self.root.path());
+        command.env("HEARTH_FAIL_POINTS", self.root.path()).env("HEARTH_RUNTIME", crate::runtime());
         command.env("HEARTH_DATA_DIR", &self.data).env("no_proxy", "127.0.0.1").envs(self.variables.clone());
         if let Some(uid) = self.uid {
             command.uid(uid).gid(uid);
@@ -194,7 +204,7 @@ impl Server {
     /// For the check that nothing is left.
     pub fn remember_processes(&mut self) {
         self.processes.extend(processes::descendants(self.process().pid));
-        for sandbox in self.sandboxes() {
+        for sandbox in self.folders() {
             let record = fs::read(self.data.join("sandboxes").join(sandbox).join("record.json")).unwrap_or_default();
             let record: Value = serde_json::from_slice(&record).unwrap_or_default();
             let places = record["cgroup"].as_object().into_iter().flat_map(|places| places.values());
@@ -225,23 +235,42 @@ impl Server {
 
     /// The ids of the sandboxes that have a folder.
     pub fn sandboxes(&self) -> Vec<String> {
+        self.folders().into_iter().filter(|name| name.starts_with("sb-")).collect()
+    }
+
+    /// Also those of Firecracker processes that have no guest yet.
+    fn folders(&self) -> Vec<String> {
         let entries = fs::read_dir(self.data.join("sandboxes")).into_iter().flatten().flatten();
         entries.map(|entry| entry.file_name().into_string().unwrap()).collect()
     }
 
     /// Each sandbox's kernel process, whoever its parent is now.
     pub fn sentries(&self) -> Vec<Process> {
-        self.strays().into_iter().filter(|process| process.arguments.starts_with("runsc-sandbox")).collect()
+        self.strays()
+            .into_iter()
+            .filter(|process| {
+                process.arguments.starts_with("runsc-sandbox")
+                    || process.arguments.contains("--api-sock") && process.arguments.contains(" sb-")
+            })
+            .collect()
     }
 
     fn strays(&self) -> Vec<Process> {
         let mark = format!("--root={}/", self.data.display());
-        processes::all().into_iter().filter(|process| process.arguments.contains(&mark)).collect()
+        // Firecracker's arguments name neither the data dir nor the sandbox.
+        let monitor = |name: String| {
+            let pid = fs::read(self.data.join("sandboxes").join(&name).join("pid")).ok()?.try_into().ok()?;
+            let process =
+                Process::find(i32::from_le_bytes(pid)).filter(|process| process.arguments.contains("--id vm-"))?;
+            Some(Process { arguments: process.arguments + &name, ..process })
+        };
+        let gvisors = processes::all().into_iter().filter(|process| process.arguments.contains(&mark));
+        gvisors.chain(self.folders().into_iter().filter_map(monitor)).collect()
     }
 
     #[track_caller]
     pub fn assert_nothing_left(&self) {
-        let mut left: Vec<String> = self.sandboxes();
+        let mut left = self.folders();
         left.extend(
             self.processes
                 .iter()

@@ -5,13 +5,10 @@ use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use rustix::fs::{CWD, FileType, Mode};
+use hearth_link::{MAX_OPEN_FILES, MAX_PROCESSES};
 use serde_json::{Value, json};
 
-use crate::Spec;
-
-const MAX_PROCESSES: u32 = 1024;
-const MAX_OPEN_FILES: u32 = 16_384;
+use crate::{Spec, console};
 
 /// The guest's. It keeps only some of them for user code.
 const CAPABILITIES: [&str; 12] = [
@@ -42,7 +39,7 @@ pub fn write(folder: &Path, spec: &Spec, guest: &Path) -> io::Result<()> {
         fs::create_dir(folder.join(name))?;
     }
     for name in ["doorbell", "console"] {
-        rustix::fs::mknodat(CWD, folder.join(name), FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+        console::make_fifo(&folder.join(name))?;
     }
     fs::write(folder.join("config.json"), config(folder, spec, &layers).to_string())
 }

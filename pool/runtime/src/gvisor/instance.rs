@@ -1,16 +1,14 @@
 //! One gVisor sandbox: its folder, its cgroups and its two host processes.
 
-use std::fs::{self, File, OpenOptions};
-use std::io::{self, Read, Write};
+use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use parking_lot::Mutex;
-use rustix::process::{Pid, Signal};
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::net::{UnixListener, UnixStream};
@@ -18,16 +16,15 @@ use tokio::net::{UnixListener, UnixStream};
 use super::bundle;
 use super::runsc::{self, Runsc};
 use crate::cgroup::Cgroup;
+use crate::freezer::Freezer;
 use crate::process::{self, Process};
-use crate::{Breach, Error, Identity, Instance, Pulse, Spec, blocking, during};
+use crate::{Breach, Error, Identity, Instance, Pulse, Spec, blocking, console, during};
 
 const RECORD: &str = "record.json";
 /// Where the sentry keeps all of a sandbox's memory.
 const MEMORY_FILE: &str = "/memfd:runsc-memory";
 /// The sentry, the gofer, the parent of the processes that run guest code, and the guest.
 const OWN_PROCESSES: usize = 4;
-const DEATH_DEADLINE: Duration = Duration::from_secs(20);
-const MAX_DIAGNOSTICS: usize = 2000;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Record {
@@ -44,14 +41,13 @@ pub struct GvisorInstance {
     processes: Vec<Arc<Process>>,
     /// Held open, so that the last words of a sandbox stay in the FIFO after it.
     console: Option<File>,
-    /// What signals have frozen, where there is no cgroup freezer.
-    stopped: Mutex<Vec<Pid>>,
+    freezer: Freezer,
 }
 
 impl GvisorInstance {
     pub fn new(toolkit: PathBuf, folder: PathBuf, identity: Identity, cgroup: Cgroup) -> Self {
         let record = Record { identity, cgroup, toolkit };
-        Self { folder, record, processes: Vec::new(), console: None, stopped: Mutex::default() }
+        Self { folder, record, processes: Vec::new(), console: None, freezer: Freezer::default() }
     }
 
     pub async fn reopen(folder: PathBuf) -> Result<Option<Self>, Error> {
@@ -61,9 +57,8 @@ impl GvisorInstance {
         instance.await_runsc().await;
         instance.console = instance.open_fifo("console").ok();
         instance.processes = instance.hold(instance.pids_in_state())?;
-        if !instance.record.cgroup.enforcement().freezer {
-            instance.stopped = process::trees(&instance.pids()).map_err(during("list a sandbox's processes"))?.into();
-        }
+        instance.freezer =
+            Freezer::adopt(&instance.record.cgroup, &instance.pids()).map_err(during("list a sandbox's processes"))?;
         Ok(Some(instance))
     }
 
@@ -74,7 +69,8 @@ impl GvisorInstance {
             fs::create_dir(&folder)?;
             fs::write(folder.join(RECORD), serde_json::to_vec(&record)?)?;
             bundle::write(&folder, &spec, &guest)?;
-            record.cgroup.create(&spec.limits)
+            let doors = record.cgroup.create()?;
+            record.cgroup.limit(&spec.limits).map(|()| doors)
         };
         let cgroup_doors = blocking(prepare).await.map_err(during("prepare a sandbox's folder and cgroups"))?;
 
@@ -89,15 +85,11 @@ impl GvisorInstance {
         runsc::enclose(command.arg("--detach").arg(&self.record.identity.id), cgroup_doors);
         let outcome = runsc::run(command, if image.is_some() { "runsc restore" } else { "runsc run" }).await;
         self.processes = self.hold(self.pids_in_state())?;
-        outcome.map_err(|error| match error {
-            Error::Command { command, output } => Error::Command { command, output: output + &self.diagnostics() },
-            other => other,
-        })
+        outcome.map_err(|error| error.with_words(&self.diagnostics()))
     }
 
-    /// Opened for both reading and writing, so that neither end ever sees the other leave.
     fn open_fifo(&self, name: &str) -> io::Result<File> {
-        OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(self.folder.join(name))
+        console::open_fifo(&self.folder.join(name))
     }
 
     fn runsc_file(&self, extension: &str) -> PathBuf {
@@ -141,18 +133,7 @@ impl GvisorInstance {
     }
 
     async fn set_frozen(&self, frozen: bool) -> io::Result<()> {
-        let cgroup = self.record.cgroup.clone();
-        if cgroup.enforcement().freezer {
-            return blocking(move || cgroup.set_frozen(frozen)).await;
-        }
-        if frozen {
-            let roots = self.pids();
-            let stopped = blocking(move || process::stop_trees(&roots)).await?;
-            *self.stopped.lock() = stopped;
-        } else {
-            process::continue_trees(&std::mem::take(&mut *self.stopped.lock()));
-        }
-        Ok(())
+        self.freezer.set(frozen, &self.record.cgroup, self.pids()).await
     }
 }
 
@@ -230,9 +211,7 @@ impl Instance for GvisorInstance {
     }
 
     fn diagnostics(&self) -> String {
-        let mut said = [0; MAX_DIAGNOSTICS];
-        let count = self.console.as_ref().and_then(|mut console| console.read(&mut said).ok()).unwrap_or(0);
-        String::from_utf8_lossy(&said[..count]).trim().into()
+        console::drain(self.console.as_ref())
     }
 
     async fn destroy(mut self: Box<Self>) -> Result<(), Error> {
@@ -240,16 +219,8 @@ impl Instance for GvisorInstance {
         if self.processes.len() < 2 {
             self.processes.extend(self.hold(self.record.cgroup.members()).unwrap_or_default());
         }
-        self.processes.iter().for_each(|process| process.signal(Signal::KILL));
-        let _ = self.thaw().await;
-        let all_ended = async {
-            for process in &self.processes {
-                process.ended().await;
-                process.reap();
-            }
-        };
         // The folder stays if a process does, so that the next start tries again.
-        tokio::time::timeout(DEATH_DEADLINE, all_ended).await.map_err(during("end a sandbox's processes"))?;
+        process::end_all(&self.processes, self.thaw()).await?;
 
         // Where the folder's path is too long for a socket, runsc puts it elsewhere.
         let control_socket = self.runsc_state()["sandbox"]["controlSocketPath"].as_str().map(PathBuf::from);

@@ -20,16 +20,7 @@ use async_trait::async_trait;
 use self::instance::GvisorInstance;
 use self::runsc::Runsc;
 use crate::cgroup::OwnCgroup;
-use crate::{Enforcement, Error, Fingerprint, Instance, Runtime, Spec, cpu, during};
-
-pub struct Options {
-    /// A folder with `runsc` and `guest`, on the same filesystem as `sandboxes`.
-    pub toolkit: PathBuf,
-    /// A digest of those.
-    pub build: String,
-    /// An absolute path. All that is in this folder is the runtime's.
-    pub sandboxes: PathBuf,
-}
+use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, during};
 
 pub struct Gvisor {
     toolkit: PathBuf,
@@ -39,6 +30,7 @@ pub struct Gvisor {
 }
 
 impl Gvisor {
+    /// The toolkit has `runsc` and `guest`.
     pub async fn new(options: Options) -> Result<Self, Error> {
         crate::reaper::start().map_err(during("become a subreaper"))?;
         fs::create_dir_all(&options.sandboxes).map_err(during("make the folder for sandboxes"))?;
@@ -47,12 +39,7 @@ impl Gvisor {
             toolkit: options.toolkit,
             sandboxes: options.sandboxes,
             own: OwnCgroup::find(),
-            fingerprint: Fingerprint {
-                runtime: "gvisor".into(),
-                build: options.build,
-                architecture: std::env::consts::ARCH.into(),
-                cpu_features: cpu::features(),
-            },
+            fingerprint: Fingerprint::of_this_host("gvisor", options.build),
         })
     }
 
@@ -80,6 +67,10 @@ impl Runtime for Gvisor {
         &self.fingerprint
     }
 
+    fn has_own_kernel(&self) -> bool {
+        false
+    }
+
     fn enforcement(&self) -> Enforcement {
         let by_cgroup = self.own.cgroup.enforcement();
         let by_rlimit = !rustix::process::geteuid().is_root() && runsc::counts_threads_by_namespace();
@@ -87,8 +78,7 @@ impl Runtime for Gvisor {
     }
 
     fn available_memory(&self) -> u64 {
-        let system = rustix::system::sysinfo();
-        (system.totalram * u64::from(system.mem_unit)).min(self.own.cgroup.memory_limit().unwrap_or(u64::MAX))
+        self.own.available_memory()
     }
 
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error> {

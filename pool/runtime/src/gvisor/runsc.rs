@@ -12,7 +12,7 @@ use rustix::process::{Resource, Rlimit};
 use rustix::thread::UnshareFlags;
 use tokio::process::Command;
 
-use crate::cgroup::MAX_TASKS;
+use crate::cgroup::{self, MAX_TASKS};
 use crate::{Error, during};
 
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -94,9 +94,7 @@ pub fn enclose(command: &mut Command, cgroup_doors: Vec<File>) {
     let maps = (!uid.is_root()).then(|| (format!("0 {uid} 1"), format!("0 {gid} 1")));
     let thread_limit = counts_threads_by_namespace().then_some(u64::from(MAX_TASKS));
     let enter = move || {
-        for door in &cgroup_doors {
-            rustix::io::write(door, b"0")?;
-        }
+        cgroup::join(&cgroup_doors)?;
         if let Some((uid_map, gid_map)) = &maps {
             // SAFETY: none of these flags unshares the descriptor table.
             unsafe {

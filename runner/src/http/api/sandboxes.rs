@@ -44,14 +44,14 @@ pub fn with_news(kept: &Kept, outcome: Result<HttpResponse>) -> Result<HttpRespo
     Ok(response)
 }
 
-fn describe(record: &SandboxRecord) -> Value {
+fn describe(app: &App, record: &SandboxRecord) -> Value {
     let (settings, (function, version)) = (&record.lineage.settings, record.lineage.function.clone().unzip());
     json!({
         "id": record.id,
         "state": record.state,
         "failure": record.news.failure,
         "start": record.start,
-        "runtime": "gvisor",
+        "runtime": app.functions.services.host.runtime().fingerprint().runtime,
         "node": record.owner,
         "function": function,
         "version": version,
@@ -71,8 +71,8 @@ fn describe(record: &SandboxRecord) -> Value {
     })
 }
 
-fn shown(kept: &Kept) -> HttpResponse {
-    HttpResponse::Ok().json(describe(&kept.record()))
+fn shown(app: &App, kept: &Kept) -> HttpResponse {
+    HttpResponse::Ok().json(describe(app, &kept.record()))
 }
 
 #[derive(Deserialize)]
@@ -123,16 +123,16 @@ impl Settings {
 async fn create(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
     let (app, caller) = admit(&readiness, &request).await?;
     let new = json_body::<Settings>(&request, payload, MAX_JSON).await?.check()?;
-    Ok(HttpResponse::Created().json(describe(&app.sandboxes.create(&caller.org, new).await?.record())))
+    Ok(HttpResponse::Created().json(describe(app, &app.sandboxes.create(&caller.org, new).await?.record())))
 }
 
 async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    let (_, kept) = find(&readiness, &request).await?;
+    let (app, kept) = find(&readiness, &request).await?;
     match json_body::<Settings>(&request, payload, MAX_JSON).await?.check()? {
         NewSandbox { template: None, snapshot: None, memory: None, cpus: None, disk: None, env, timers, labels }
             if env.is_empty() =>
         {
-            kept.change(Change::Settings { timers, labels }).await.map(|()| shown(&kept))
+            kept.change(Change::Settings { timers, labels }).await.map(|()| shown(app, &kept))
         }
         _ => Err(Code::Invalid
             .because("only the timers and `labels` can be changed; for the rest, start a sandbox from a snapshot")),
@@ -175,11 +175,11 @@ async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
             }
         }
     }
-    Ok(page(records.iter().take(size + 1).map(describe).collect(), size))
+    Ok(page(records.iter().take(size + 1).map(|record| describe(app, record)).collect(), size))
 }
 
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    Ok(shown(&find(&readiness, &request).await?.1))
+    find(&readiness, &request).await.map(|(app, kept)| shown(app, &kept))
 }
 
 async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
@@ -191,14 +191,14 @@ async fn act(readiness: Readiness, request: HttpRequest, payload: web::Payload) 
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Options {}
-    let (_, kept) = find(&readiness, &request).await?;
+    let (app, kept) = find(&readiness, &request).await?;
     let Options {} = json_body(&request, payload, MAX_JSON).await?;
     let change = match in_path(&request, "action") {
         "pause" => Change::Pause,
         "suspend" => Change::Suspend,
         _ => Change::Upgrade,
     };
-    with_news(&kept, kept.change(change).await.map(|()| shown(&kept)))
+    with_news(&kept, kept.change(change).await.map(|()| shown(app, &kept)))
 }
 
 async fn resume(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
@@ -207,11 +207,11 @@ async fn resume(readiness: Readiness, request: HttpRequest, payload: web::Payloa
     struct Options {
         kind: Option<Kind>,
     }
-    let (_, kept) = find(&readiness, &request).await?;
+    let (app, kept) = find(&readiness, &request).await?;
     if json_body::<Options>(&request, payload, MAX_JSON).await?.kind == Some(Kind::Disk) {
         kept.change(Change::Salvage).await?;
     }
-    with_news(&kept, kept.enter().await.map(|_visit| shown(&kept)))
+    with_news(&kept, kept.enter().await.map(|_visit| shown(app, &kept)))
 }
 
 async fn fork(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
@@ -233,7 +233,7 @@ async fn fork(readiness: Readiness, request: HttpRequest, payload: web::Payload)
     }
     let created = |children: Vec<Arc<Kept>>| {
         HttpResponse::Created().json(
-            json!({"items": children.iter().map(|child| describe(&child.record())).collect::<Vec<_>>(), "next": null}),
+            json!({"items": children.iter().map(|child| describe(app, &child.record())).collect::<Vec<_>>(), "next": null}),
         )
     };
     with_news(&kept, app.sandboxes.fork(kept.clone(), fork).await.map(created))

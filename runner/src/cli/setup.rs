@@ -1,0 +1,33 @@
+//! `hearth setup`.
+
+use anyhow::bail;
+
+use super::output::print;
+use crate::config::{RuntimeFlags, ServerFlags, ServerSettings};
+use crate::server::StopSignals;
+use crate::setup::{CacheDir, Choice, Kit, Supply, progress};
+
+pub async fn run(flags: RuntimeFlags) -> anyhow::Result<()> {
+    let settings = ServerSettings::load(ServerFlags { runtime: flags, ..ServerFlags::default() })?.runtime;
+    let (cache, mut signals) = (CacheDir::locate()?, StopSignals::listen()?);
+    let gather = async {
+        let Choice { runtime, reason } = Choice::make(&settings, &cache, &cache.0, true).await;
+        progress(&format!("the runtime is {}: {reason}", runtime.name()));
+        let cache = cache.clone();
+        crate::blocking(move || {
+            let kit = Kit::gather(runtime, &cache, &settings.firecracker, &Supply { may_fetch: true, kept: None })?;
+            // Each server makes its own copy. This one shows a bad kernel now.
+            if let Kit::Firecracker(_) = kit {
+                kit.assemble(&tempfile::TempDir::new()?.path().join("toolkit"))?;
+            }
+            let (mut parts, base) = (kit.inventory()?, cache.ensure_base()?);
+            parts.push(("base template".into(), &base));
+            anyhow::Ok(parts.iter().map(|(part, path)| format!("{part}: {}\n", path.display())).collect::<String>())
+        })
+        .await
+    };
+    tokio::select! {
+        report = gather => print(report?),
+        () = signals.next() => bail!("interrupted"),
+    }
+}

@@ -1,0 +1,125 @@
+//! Which runtime a server uses. That `/dev/kvm` opens proves nothing, so `auto` boots a guest to know.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use hearth_runtime::firecracker::{self, Firecracker};
+use hearth_runtime::{Identity, LAYER_IMAGE, Options, Spec};
+use hearth_templates::archive::Content;
+use hearth_templates::layer;
+use serde::{Deserialize, Serialize};
+
+use super::firecracker::Parts;
+use super::kit::{Kind, Kit};
+use super::{CacheDir, Supply, progress};
+use crate::blocking;
+use crate::config::{DEFAULT_LIMITS, RuntimeChoice, RuntimeSettings};
+use crate::data_dir::{self, DataDir};
+use crate::storage::ROOT_BOUNDS;
+
+/// A guest boots in about a second where KVM really works.
+const GOOD_TIME: Duration = Duration::from_secs(10);
+
+#[derive(Serialize, Deserialize)]
+pub struct Choice {
+    pub runtime: Kind,
+    pub reason: String,
+}
+
+impl Choice {
+    /// A trial's files go into the folder `scratch`. Firecracker itself is not fetched for one.
+    pub async fn make(settings: &RuntimeSettings, cache: &CacheDir, scratch: &Path, may_fetch: bool) -> Self {
+        let told = |runtime| Self { runtime, reason: "the setting `runtime` says so".into() };
+        let trial = async {
+            firecracker::check_kvm()?;
+            let (cache, settings) = (cache.clone(), settings.firecracker.clone());
+            let gather = move || {
+                Parts::program(&cache, &settings, &Supply::default())?;
+                Kit::gather(Kind::Firecracker, &cache, &settings, &Supply { may_fetch, kept: None })
+            };
+            try_boot(blocking(gather).await?, scratch, GOOD_TIME).await
+        };
+        match settings.choice {
+            RuntimeChoice::Gvisor => told(Kind::Gvisor),
+            RuntimeChoice::Firecracker => told(Kind::Firecracker),
+            RuntimeChoice::Auto => match trial.await {
+                Ok((time, _)) => Self { runtime: Kind::Firecracker, reason: format!("a microVM booted in {time:.1?}") },
+                Err(error) => Self { runtime: Kind::Gvisor, reason: format!("Firecracker was passed over: {error:#}") },
+            },
+        }
+    }
+
+    pub fn kept_by(data: &DataDir) -> anyhow::Result<Option<Self>> {
+        match fs::read(data.runtime()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            json => json.and_then(|json| Ok(serde_json::from_slice(&json)?)).with_context(|| {
+                format!("cannot read {}; delete it, and name the runtime with --runtime", data.runtime().display())
+            }),
+        }
+    }
+
+    /// The data dir keeps its choice until a setting names the other runtime, as no snapshot's memory can follow.
+    pub async fn settle(settings: &RuntimeSettings, cache: &CacheDir, data: &DataDir) -> anyhow::Result<Kind> {
+        let kept = Self::kept_by(data)?.map(|kept| kept.runtime);
+        if let (Some(kept), RuntimeChoice::Auto) = (kept, settings.choice) {
+            return Ok(kept);
+        }
+        let choice = Self::make(settings, cache, &data.cache(), true).await;
+        if choice.runtime == Kind::Firecracker {
+            firecracker::check_kvm()?;
+        }
+        if kept == Some(choice.runtime) {
+            return Ok(choice.runtime);
+        }
+        if let Some(kept) = kept {
+            ensure!(
+                !has_live_sandboxes(data)?,
+                "the data dir has sandboxes that still run on {0}; serve it with `--runtime {0}` and stop that server first",
+                kept.name()
+            );
+            data_dir::renew_folder(&data.sandboxes())?;
+        }
+        tracing::info!("the data dir's runtime is now {}: {}", choice.runtime.name(), choice.reason);
+        let mut staged = tempfile::NamedTempFile::new_in(&data.0)?;
+        writeln!(staged, "{}", serde_json::to_string(&choice)?)?;
+        staged.as_file().sync_all()?;
+        staged.persist(data.runtime())?;
+        Ok(choice.runtime)
+    }
+}
+
+/// None outlives the machine.
+fn has_live_sandboxes(data: &DataDir) -> io::Result<bool> {
+    let uptime = Duration::from_secs(rustix::system::sysinfo().uptime.unsigned_abs() + 1);
+    let is_recent = |entry: fs::DirEntry| {
+        entry
+            .metadata()
+            .and_then(|folder| folder.modified())
+            .is_ok_and(|time| time.elapsed().unwrap_or_default() < uptime)
+    };
+    Ok(fs::read_dir(data.sandboxes())?.flatten().any(is_recent))
+}
+
+/// Boots a guest on an empty root. Returns how long that took, and whether Firecracker had a seccomp filter.
+pub async fn try_boot(kit: Kit, scratch: &Path, deadline: Duration) -> anyhow::Result<(Duration, bool)> {
+    progress(&format!("trying to boot a microVM, for up to {} s", deadline.as_secs()));
+    let scratch = tempfile::TempDir::new_in(scratch)?;
+    let [toolkit, tar, root, sandboxes] = ["toolkit", "tar", "root", "sandboxes"].map(|name| scratch.path().join(name));
+    let spec = Spec {
+        identity: Identity { id: "trial".into(), org: String::new(), owner: String::new(), epoch: 1 },
+        layers: vec![root.clone()],
+        limits: DEFAULT_LIMITS,
+        toolkit: None,
+    };
+    let prepare = move || {
+        fs::write(&tar, [0; 1024])?;
+        layer::make(&tar, &root, Content::Root, ROOT_BOUNDS, Some(LAYER_IMAGE))?;
+        anyhow::Ok(Options { build: kit.assemble(&toolkit)?, toolkit, sandboxes })
+    };
+    let (runtime, began) = (Firecracker::new(blocking(prepare).await?)?, Instant::now());
+    let has_seccomp = runtime.try_boot(&spec, deadline).await?;
+    Ok((began.elapsed(), has_seccomp))
+}

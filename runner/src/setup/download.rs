@@ -1,0 +1,38 @@
+//! Downloads a release.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+
+const MAX_DOWNLOAD: usize = 256 << 20;
+
+/// Call it on one of tokio's blocking threads.
+pub fn get(url: &str) -> anyhow::Result<Vec<u8>> {
+    tokio::runtime::Handle::current().block_on(async {
+        let client = crate::http::client_builder().read_timeout(Duration::from_secs(60)).build()?;
+        let (mut response, mut bytes) = (client.get(url).send().await?.error_for_status()?, Vec::new());
+        while let Some(piece) = response.chunk().await? {
+            bytes.extend_from_slice(&piece);
+            ensure!(bytes.len() <= MAX_DOWNLOAD, "{url} is larger than 256 MiB");
+        }
+        Ok(bytes)
+    })
+}
+
+/// Serves `answer` on loopback, which is given the request's first line. Returns the server's URL.
+#[cfg(test)]
+pub fn serve(answer: impl Fn(&str) -> Vec<u8> + Send + 'static) -> String {
+    use std::io::{BufRead, BufReader, Write};
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut socket in listener.incoming().take(4).map(Result::unwrap) {
+            let head: Vec<_> =
+                BufReader::new(&socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+            let body = answer(&head[0]);
+            write!(socket, "HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
+            socket.write_all(&body).unwrap();
+        }
+    });
+    url
+}

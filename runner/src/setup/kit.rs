@@ -1,0 +1,110 @@
+//! A runtime's programs, from where they are found to the copy that sandboxes run from.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use hearth_runtime::firecracker::Firecracker;
+use hearth_runtime::gvisor::Gvisor;
+use hearth_runtime::{LAYER_IMAGE, Options, Runtime};
+use serde::{Deserialize, Serialize};
+
+use super::firecracker::Parts;
+use super::{CacheDir, Supply, runsc};
+use crate::config::FirecrackerSettings;
+use crate::storage::files_in;
+
+const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
+/// Newer releases of runsc keep some of their programs in this folder beside it.
+const SIDECARS: &str = "gvisor-bin";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Gvisor,
+    Firecracker,
+}
+
+impl Kind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gvisor => "gvisor",
+            Self::Firecracker => "firecracker",
+        }
+    }
+
+    /// The file in each layer that the runtime mounts, unless it mounts the folder.
+    pub fn layer_image(self) -> Option<&'static str> {
+        (self == Self::Firecracker).then_some(LAYER_IMAGE)
+    }
+
+    pub async fn open(self, options: Options) -> anyhow::Result<Box<dyn Runtime>> {
+        Ok(match self {
+            Self::Gvisor => Box::new(Gvisor::new(options).await?),
+            Self::Firecracker => Box::new(Firecracker::new(options)?),
+        })
+    }
+}
+
+#[derive(Clone)]
+pub enum Kit {
+    Gvisor { runsc: PathBuf },
+    Firecracker(Parts),
+}
+
+impl Kit {
+    /// Blocks.
+    pub fn gather(
+        kind: Kind,
+        cache: &CacheDir,
+        settings: &FirecrackerSettings,
+        supply: &Supply,
+    ) -> anyhow::Result<Self> {
+        match kind {
+            Kind::Gvisor => runsc::gather(cache, supply).map(|runsc| Self::Gvisor { runsc }),
+            Kind::Firecracker => Parts::gather(cache, settings, supply).map(Self::Firecracker),
+        }
+    }
+
+    /// What each part is, and where.
+    pub fn inventory(&self) -> anyhow::Result<Vec<(String, &Path)>> {
+        Ok(match self {
+            Self::Gvisor { runsc } => vec![(format!("runsc {}", runsc::check(runsc)?), runsc)],
+            Self::Firecracker(parts) => {
+                vec![(format!("firecracker {}", parts.version), &parts.firecracker), ("kernel".into(), &parts.kernel)]
+            }
+        })
+    }
+
+    /// Copies the programs and the guest into the new folder `toolkit`, and returns their digest. Sandboxes run from
+    /// such a copy, so an upgrade of the machine's programs changes nothing under them. Blocks.
+    pub fn assemble(&self, toolkit: &Path) -> anyhow::Result<String> {
+        fs::create_dir(toolkit)?;
+        match self {
+            Self::Gvisor { runsc } => copy_runsc(runsc, toolkit).context("cannot copy runsc")?,
+            Self::Firecracker(parts) => parts.copy_to(toolkit, GUEST)?,
+        }
+        Ok(digest(files_in(toolkit)?.iter().map(|(_, path)| path.as_path()))?)
+    }
+}
+
+fn copy_runsc(runsc: &Path, toolkit: &Path) -> io::Result<()> {
+    let runsc = runsc.canonicalize()?;
+    fs::copy(&runsc, toolkit.join("runsc"))?;
+    for (name, path) in files_in(&runsc.with_file_name(SIDECARS)).unwrap_or_default() {
+        fs::create_dir_all(toolkit.join(SIDECARS))?;
+        fs::copy(path, toolkit.join(SIDECARS).join(name))?;
+    }
+    fs::write(toolkit.join("guest"), GUEST)?;
+    fs::set_permissions(toolkit.join("guest"), Permissions::from_mode(0o755))
+}
+
+pub fn digest<'a>(files: impl IntoIterator<Item = &'a Path>) -> io::Result<String> {
+    let mut hasher = blake3::Hasher::new();
+    for path in files {
+        hasher.update_reader(File::open(path)?)?;
+    }
+    Ok(hasher.finalize().to_hex()[..32].into())
+}
