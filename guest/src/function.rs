@@ -1,6 +1,7 @@
 //! The function's own program: one that keeps running, or one that is run for each request.
 
 use std::cell::OnceCell;
+use std::collections::BTreeMap;
 use std::io::{self, Seek, Write};
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -29,6 +30,7 @@ pub struct Function {
     pub stdout: Output,
     pub stderr: Output,
     program: OnceCell<Prepared>,
+    variables: OnceCell<BTreeMap<String, String>>,
     /// The program, where it is one that keeps running.
     server: watch::Sender<Option<Child>>,
 }
@@ -36,7 +38,8 @@ pub struct Function {
 impl Function {
     pub fn new(processes: Rc<Processes>, disk: Rc<Disk>) -> io::Result<Self> {
         let (stdout, stderr) = (Output::new()?, Output::new()?);
-        Ok(Self { processes, disk, stdout, stderr, program: OnceCell::new(), server: watch::Sender::new(None) })
+        let (program, variables) = Default::default();
+        Ok(Self { processes, disk, stdout, stderr, program, variables, server: watch::Sender::new(None) })
     }
 
     pub fn prepare(&self, program: Program) -> io::Result<()> {
@@ -44,11 +47,17 @@ impl Function {
         if program.argv.is_empty() {
             return Ok(());
         }
+        self.variables.get_or_init(|| program.env.clone());
         self.program.set(Prepared::new(program)?).map_err(|_| io::Error::other("the sandbox has its program already"))
     }
 
     fn program(&self) -> io::Result<&Prepared> {
         self.program.get().ok_or_else(|| io::Error::other("no program was prepared"))
+    }
+
+    /// Those that the program was given, for commands to have too. Only the guest knows the secret ones.
+    pub fn variables(&self) -> impl Iterator<Item = (String, String)> + use<> {
+        self.variables.get().cloned().unwrap_or_default().into_iter()
     }
 
     pub fn server(&self) -> io::Result<Child> {

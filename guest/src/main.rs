@@ -4,6 +4,7 @@
 
 mod account;
 mod cage;
+mod egress;
 mod execution;
 mod executions;
 mod files;
@@ -26,6 +27,7 @@ use hearth_link::{Link, Side};
 use tokio::runtime::Runtime;
 use tokio::task::LocalSet;
 
+use crate::egress::Egress;
 use crate::platform::{Platform, Socket};
 use crate::serve::Guest;
 
@@ -51,11 +53,13 @@ struct Life {
 fn run(arguments: &[&str]) -> io::Result<()> {
     let (platform, root, cage) = Platform::enter(arguments)?;
     let guest = Rc::new(Guest::new(platform, root.disk, cage)?);
+    let egress = Rc::new(Egress::listen()?);
     let mut last: Option<Life> = None;
     loop {
         let Some(socket) = guest.platform.await_host()? else { continue };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        let hello = Hello { received: last.as_ref().map_or(0, |life| life.link.received()) };
+        let received = last.as_ref().map_or(0, |life| life.link.received());
+        let hello = Hello { received, roots: guest.roots.borrow().clone() };
         let greet = async { handshake::greet(&mut Socket::register(&socket)?, &hello).await };
         let Some(Ok(welcome)) = runtime.block_on(unless_superseded(&guest.platform, greet)) else { continue };
         guest.platform.refresh(&welcome)?;
@@ -65,11 +69,14 @@ fn run(arguments: &[&str]) -> io::Result<()> {
             Some(life) => life,
             None => {
                 root.identity.set(&incarnation.sandbox)?;
+                egress.renew()?;
                 let (link, tasks) = (Link::new(Side::Guest), LocalSet::new());
                 tasks.spawn_local(guest.clone().serve(link.clone()));
                 tasks.spawn_local(guest.processes.clone().keep_reaping());
                 tasks.spawn_local(guest.processes.clone().keep_watching_memory());
                 tasks.spawn_local(guest.executions.clone().follow_all());
+                tasks.spawn_local(egress.clone().keep_resolving());
+                tasks.spawn_local(egress.clone().keep_accepting(link.clone()));
                 guest.processes.proceed();
                 Life { incarnation, link, tasks, runtime }
             }

@@ -55,6 +55,9 @@ impl Prepared {
         {
             program.env.entry(name.into()).or_insert_with(|| value.into());
         }
+        for (name, value) in crate::egress::variables() {
+            program.env.entry(name.into()).or_insert(value);
+        }
         let name = program.argv.first().ok_or_else(|| io::Error::other("the command is empty"))?;
         let folders = if name.contains('/') { "" } else { program.env.get("PATH").map_or("", String::as_str) };
         if !folders.split(':').any(|folder| Path::new(&program.dir).join(folder).join(name).is_file()) {

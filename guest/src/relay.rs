@@ -50,7 +50,10 @@ pub async fn relay(stream: &mut Stream, connected: io::Result<TcpStream>) -> io:
 }
 
 /// Copies to the end, and passes that end on. The outer error is the reader's, the inner one the writer's.
-async fn copy(from: &mut (impl AsyncRead + Unpin), to: &mut (impl AsyncWrite + Unpin)) -> io::Result<io::Result<()>> {
+pub async fn copy(
+    from: &mut (impl AsyncRead + Unpin),
+    to: &mut (impl AsyncWrite + Unpin),
+) -> io::Result<io::Result<()>> {
     // Left uninitialised, so that a short exchange touches one page of it.
     let mut piece = Vec::with_capacity(PIECE);
     while from.read_buf(&mut piece).await? > 0 {

@@ -78,7 +78,7 @@ pub fn enter(layers: &[&str], options: &str) -> io::Result<Root> {
     rustix::process::chdir("/")?;
 
     mount_new("tmpfs", "/dev/shm", INERT, "mode=1777")?;
-    mount_new("tmpfs", "/run/hearth", INERT, "mode=755,size=1m")?;
+    mount_new("tmpfs", "/run/hearth", INERT, "mode=755,size=8m")?;
     if fs::create_dir("/tmp").is_ok() {
         fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     }
@@ -93,13 +93,15 @@ pub fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &str) -> 
     mount(kind, target, kind, flags, CString::new(options)?.as_c_str()).step(&format!("mount {kind} on {target}"))
 }
 
-/// Servers look up their own name when they start, and there is no resolver to ask.
+/// Servers look up their own name when they start. All others are for the guest's resolver.
 fn name_the_host() -> io::Result<()> {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     fs::create_dir_all("/etc")?;
-    for (path, text) in
-        [("/etc/hostname", format!("{name}\n")), ("/etc/hosts", format!("127.0.0.1 localhost {name}\n::1 localhost\n"))]
-    {
+    for (path, text) in [
+        ("/etc/hostname", format!("{name}\n")),
+        ("/etc/hosts", format!("127.0.0.1 localhost {name}\n::1 localhost\n")),
+        ("/etc/resolv.conf", "nameserver 127.0.0.1\n".into()),
+    ] {
         // An image may have a dangling link here.
         let _ = fs::remove_file(path);
         fs::write(path, text)?;

@@ -1,5 +1,6 @@
 //! Answers the host's requests.
 
+use std::cell::RefCell;
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
@@ -7,9 +8,10 @@ use std::rc::Rc;
 use hearth_link::message::{self, Channel, Refusal, Request, Strain};
 use hearth_link::{Link, Stream};
 use serde::Serialize;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::cage::Cage;
+use crate::egress::trust;
 use crate::executions::Executions;
 use crate::function::Function;
 use crate::platform::Platform;
@@ -21,6 +23,8 @@ pub struct Guest {
     pub platform: Platform,
     pub processes: Rc<Processes>,
     pub executions: Rc<Executions>,
+    /// The digest of those that it trusts.
+    pub roots: RefCell<String>,
     disk: Rc<Disk>,
     function: Function,
 }
@@ -33,6 +37,7 @@ impl Guest {
             function: Function::new(processes.clone(), disk.clone())?,
             processes,
             executions: Rc::default(),
+            roots: RefCell::default(),
             disk,
         })
     }
@@ -57,7 +62,7 @@ impl Guest {
     }
 
     async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
-        let Self { platform, processes, executions, disk, function } = self;
+        let Self { platform, processes, executions, roots, disk, function } = self;
         match Request::decode(request)? {
             Request::Connect(port) => relay::relay(stream, relay::connect(port).await).await,
             Request::Serve(port) => relay::relay(stream, function.connect(port).await).await,
@@ -80,6 +85,17 @@ impl Guest {
                 cage.next_kill().await;
                 send(stream, cage.tasks()).await
             }
+            Request::Trust { digest } => {
+                let mut pem = String::new();
+                stream.read_to_string(&mut pem).await?;
+                match trust::write(&pem) {
+                    Ok(()) => drop(roots.replace(digest)),
+                    Err(error) if roots.borrow().is_empty() => return Err(error),
+                    // A user's root may have spoilt the folder. That must not keep the sandbox from waking.
+                    Err(_) => {}
+                }
+                send(stream, ()).await
+            }
             Request::SetClock(time) => send(stream, platform.set_clock(time)?).await,
             Request::Halt => send(stream, processes.halt().await?).await,
             Request::Proceed => confirm(stream, async { processes.proceed() }).await,
@@ -88,7 +104,10 @@ impl Guest {
                 let outcome = layer::import(stream, except.as_deref().map(Path::new)).await;
                 reply(stream, outcome).await
             }
-            Request::Exec(exec) => executions.run(processes, exec, stream).await,
+            Request::Exec(mut exec) => {
+                exec.program.env = function.variables().chain(exec.program.env).collect();
+                executions.run(processes, exec, stream).await
+            }
             Request::Attach(pid) => match executions.find(pid).map(|execution| execution.listen()) {
                 Ok(listener) => {
                     reply(stream, Ok(())).await?;

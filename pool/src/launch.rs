@@ -12,7 +12,7 @@ use hyper::Method;
 use tokio::time::timeout;
 
 use crate::sandbox::Birth;
-use crate::{Body, End, Host, LogSink, Pinned, Sandbox, WorkError, format_size};
+use crate::{Body, Egress, End, Host, LogSink, Pinned, Sandbox, WorkError, format_size};
 
 /// All that is needed to run one version of a function.
 #[derive(Clone)]
@@ -29,6 +29,8 @@ pub struct Blueprint {
     pub warmup: Vec<String>,
     pub after_restore: Option<String>,
     pub logs: Arc<dyn LogSink>,
+    /// Without it, nothing goes out.
+    pub egress: Option<Arc<dyn Egress>>,
     /// Begins as false, and is set once the program has served two requests on one connection.
     pub keeps_alive: Arc<AtomicBool>,
 }

@@ -43,6 +43,10 @@ impl DataDir {
         self.0.join("api-key")
     }
 
+    pub fn master_key(&self) -> PathBuf {
+        self.0.join("master-key")
+    }
+
     pub fn database(&self) -> PathBuf {
         self.0.join("hearth.db")
     }

@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hearth_gateway::Decision;
 use hearth_pool::{Channel, LogSink};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -26,6 +27,7 @@ pub enum Stream {
     Stderr,
     /// What Hearth itself has to say about a sandbox.
     Hearth,
+    Egress,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -39,6 +41,20 @@ pub struct Entry {
     /// The exact bytes, where they are not UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base64: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Decision>,
+}
+
+impl Entry {
+    fn new(version: i64, sandbox: &str, stream: Stream) -> Self {
+        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
+        Self { time, version, sandbox: sandbox.into(), stream, text: String::new(), base64: None, egress: None }
+    }
+
+    fn add_to(&self, json: &mut Vec<u8>) {
+        let _ = serde_json::to_writer(&mut *json, self);
+        json.push(b'\n');
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -82,20 +98,31 @@ impl Log {
 
     /// A line that the disk refuses is dropped: the function must go on. Returns how long a writer should pause.
     pub fn write(&self, version: i64, sandbox: &str, stream: Stream, lines: &[&[u8]]) -> Duration {
-        let time = humantime::format_rfc3339_millis(SystemTime::now()).to_string();
-        let mut entry = Entry { time, version, sandbox: sandbox.into(), stream, text: String::new(), base64: None };
-        let mut json = Vec::new();
+        let (mut entry, mut json) = (Entry::new(version, sandbox, stream), Vec::new());
         for line in lines {
             entry.text = String::from_utf8_lossy(line).into();
             entry.base64 = str::from_utf8(line).is_err().then(|| BASE64_STANDARD.encode(line));
-            let _ = serde_json::to_writer(&mut json, &entry);
-            json.push(b'\n');
+            entry.add_to(&mut json);
         }
+        self.store(&json);
+        self.allowance.spend(json.len() as u64)
+    }
+
+    /// These have no allowance, as none may be left out. The sandbox's own limits bound their rate.
+    pub fn write_decision(&self, version: i64, sandbox: &str, decision: Decision) {
+        let Decision { destination, request, rule, outcome } = &decision;
+        let request = request.as_ref().map(|request| format!(" {request}")).unwrap_or_default();
+        let (text, mut json) =
+            (format!("{} {destination}{request}: {rule}\n", outcome.name()), Vec::with_capacity(1024));
+        Entry { text, egress: Some(decision), ..Entry::new(version, sandbox, Stream::Egress) }.add_to(&mut json);
+        self.store(&json);
+    }
+
+    fn store(&self, json: &[u8]) {
         let mut segments = self.segments.lock();
-        if !segments.removed && self.append(&mut segments, &json).is_err() {
+        if !segments.removed && self.append(&mut segments, json).is_err() {
             segments.file = None;
         }
-        self.allowance.spend(json.len() as u64)
     }
 
     fn append(&self, segments: &mut Segments, json: &[u8]) -> io::Result<()> {

@@ -12,10 +12,13 @@ use tokio::sync::SetOnce;
 use crate::config::ServerSettings;
 use crate::data_dir::{Claim, DataDir};
 use crate::db::{self, Db};
+use crate::egress::Egress;
 use crate::functions::{Functions, Services};
 use crate::http::{App, Listeners};
 use crate::keys::Keys;
+use crate::orgs::Orgs;
 use crate::sandboxes::Sandboxes;
+use crate::secrets::{MasterKey, Secrets};
 use crate::setup::{CacheDir, Choice, install};
 use crate::storage::Storage;
 
@@ -53,7 +56,7 @@ impl StopSignals {
 
 impl Server {
     /// Returns once it can run a sandbox. If it is dropped before, the next start clears up or adopts what it had.
-    pub async fn start(mut data: DataDir, settings: ServerSettings) -> anyhow::Result<Self> {
+    pub async fn start(mut data: DataDir, mut settings: ServerSettings) -> anyhow::Result<Self> {
         // Whatever the server writes is for its own account alone.
         rustix::process::umask(0o077.into());
         crate::heap::keep_small();
@@ -72,6 +75,13 @@ impl Server {
         };
         let db = Db::open(&url, &claim.node).await.with_context(which)?;
         let keys = Keys::open(db.clone(), &data.api_key()).await?;
+        let named_key = settings.master_key_file.as_ref();
+        let may_create = named_key.is_none() && !db.has_secrets().await?;
+        let master_key = MasterKey::open(named_key.unwrap_or(&data.master_key()), may_create)?;
+        let orgs = Orgs::open(db.clone()).await?;
+        let secrets = Secrets::new(db.clone(), master_key, orgs.clone());
+        settings.gateway.policy.listeners = vec![listeners.front, listeners.admin];
+        let egress = Egress::open(settings.gateway, orgs, secrets, data.logs()).await?;
         let kind = Choice::settle(&settings.runtime, &cache, &data).await?;
         let storage = Storage::open(&data, db.clone(), &settings.store, kind).await.context("cannot open the store")?;
         let (runtime, toolkit) =
@@ -86,7 +96,7 @@ impl Server {
             tracing::warn!("{gap}; `hearth doctor` says how to mend that");
         }
 
-        let services = Arc::new(Services::new(db, storage, host));
+        let services = Arc::new(Services::new(db, storage, host, egress));
         let functions = Functions::open(services.clone(), data.logs()).await?;
         let sandboxes = Sandboxes::open(functions.clone(), records, orphans).await?;
         services.start_collecting();

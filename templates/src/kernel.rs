@@ -13,7 +13,8 @@ use crate::{Progress, base, tool};
 
 const PACKAGE: &str = "linux-image-cloud-amd64";
 /// Each that the kernel does not have as a module must be built in.
-const MODULES: [&str; 5] = ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "erofs", "overlay"];
+const MODULES: [&str; 7] =
+    ["virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "erofs", "overlay", "iptable_nat", "xt_REDIRECT"];
 const MAX_UNPACKED: u64 = 1 << 30;
 
 /// What the folder from `fetch` holds.

@@ -12,5 +12,8 @@ macro_rules! starter {
     };
 }
 
-pub const STARTERS: &[Starter] =
-    &[starter!("python": "main.py", "hearth.toml", ".gitignore"), starter!("shell": "run.sh", "hearth.toml")];
+pub const STARTERS: &[Starter] = &[
+    starter!("python": "main.py", "hearth.toml", ".gitignore"),
+    starter!("shell": "run.sh", "hearth.toml"),
+    starter!("agent": "main.py", "hearth.toml", ".gitignore"),
+];

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use hearth_harness::eventually;
 use serde_json::json;
 
+use crate::outside::*;
 use crate::*;
 
 const SETTINGS: &str = "timeout = '5m'\npool.warm = 1";
@@ -137,4 +138,29 @@ fn root_is_confined_and_limits_hold() {
     );
     assert!(eaten.json()["out_of_memory"] == true || eaten.text().contains("out of memory at 128MiB"), "{eaten:?}");
     eventually(|| server.try_act(&sandbox, "exec", json!({"command": "true"})), |reply| reply.status == 200);
+}
+
+#[test]
+fn egress_works_in_a_fork_and_after_a_wake_where_old_connections_fail_at_once() {
+    let (server, internet) = connected(&["api", "plain", "closed"]);
+    let parent = server.create(json!({"credentials": [bearer("api")], "egress": {"allow": ["plain.mock.test"]}}));
+    let check = |sandbox: &Sandbox| {
+        assert_eq!(held_outcomes(&server, sandbox), "ConnectionResetError ".repeat(2));
+        for way in ["", DIRECT] {
+            assert!(
+                curl(&server, sandbox, &format!("{way} https://api.mock.test/reflect/body"))
+                    .starts_with("Bearer hearth-")
+            );
+            assert_eq!(internet["api"].last().headers["authorization"], format!("Bearer {SECRET}"));
+            assert!(curl(&server, sandbox, &format!("{way} http://closed.mock.test")).contains("egress_denied"));
+        }
+    };
+    hold_connections(&server, &parent);
+    check(&server.fork(&parent, json!({}))[0]);
+    internet["plain"].gate.add_permits(2);
+    assert_eq!(held_outcomes(&server, &parent).matches("second").count(), 2);
+    hold_connections(&server, &parent);
+    server.act(&parent, "suspend");
+    check(&parent);
+    assert_eq!(internet["closed"].connections(), 0);
 }

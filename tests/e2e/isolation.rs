@@ -16,10 +16,14 @@ fn a_sandbox_has_nothing_of_the_host_or_of_another_sandbox() {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let port = listener.local_addr().unwrap().port();
 
-    let names = server.eval("sorted(os.environ)");
+    let names =
+        server.eval("sorted(n for n, v in os.environ.items() if 'PROXY' not in n.upper() and '/run/hearth/' not in v)");
     assert_eq!(names, json!(["HEARTH_FUNCTION", "HOME", "LANG", "PATH", "PORT", "PYTHONUNBUFFERED", "USER"]));
     assert!(server.shell(&format!("ls {}", server.data.display())).contains("No such file"));
-    assert_eq!(server.shell("cat /etc/hostname /etc/resolv.conf 2>&-; hostname"), "sandbox\nsandbox\n");
+    assert_eq!(
+        server.shell("cat /etc/hostname /etc/resolv.conf 2>&-; hostname"),
+        "sandbox\nnameserver 127.0.0.1\nsandbox\n"
+    );
     assert_eq!(server.eval("__import__('socket').if_nameindex()"), json!([[1, "lo"]]));
     assert_eq!(server.shell(&format!("curl -s http://127.0.0.1:{port}/; echo $?")), "7\n");
     listener.set_nonblocking(true).unwrap();
@@ -41,6 +45,7 @@ fn root_in_a_sandbox_can_change_files_but_not_mounts_and_cannot_reach_the_link()
         "unshare --user --mount true",
         "/usr/sbin/chroot / true",
         "head -c 1 /proc/1/mem",
+        "python3 -c 'from socket import *; socket(AF_INET, SOCK_RAW, IPPROTO_RAW)'",
         "ls /link /disk /proc/1/root/link /proc/1/cwd/../link /proc/1/fd/* /proc/1/task/1/fd 2>&- | grep .",
     ] {
         assert_eq!(server.shell(&format!("({attempt}) >/dev/null 2>&1 || echo refused")), "refused\n", "{attempt}");

@@ -75,7 +75,7 @@ pub fn stream(server: &Server, sandbox: &Sandbox, options: Value) -> Streamed {
 }
 
 impl Streamed {
-    fn line(&mut self) -> Value {
+    pub fn line(&mut self) -> Value {
         serde_json::from_slice(&self.wire.chunk().unwrap()).unwrap()
     }
 

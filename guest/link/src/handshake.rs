@@ -31,6 +31,8 @@ pub struct Incarnation {
 pub struct Hello {
     /// Bytes received on the link that the guest had last.
     pub received: u64,
+    /// The digest of the last `Trust`. Empty after a boot.
+    pub roots: String,
 }
 
 /// A guest that was already this incarnation goes on with its link. Any other resets its streams and starts anew.
@@ -102,7 +104,7 @@ mod tests {
     #[tokio::test]
     async fn each_end_learns_where_the_other_stands() {
         let (mut host, mut guest) = tokio::io::duplex(3);
-        let (hello, sent) = (Hello { received: 7 }, a_welcome());
+        let (hello, sent) = (Hello { received: 7, roots: "digest".into() }, a_welcome());
         let (heard, told) = tokio::join!(welcome(&mut host, &sent), greet(&mut guest, &hello));
         assert_eq!((heard.unwrap(), told.unwrap()), ((GUEST_VERSION, hello), sent));
     }

@@ -28,6 +28,9 @@ pub const MAX_PROCESSES: u32 = 1024;
 /// For each of them.
 pub const MAX_OPEN_FILES: u32 = 16_384;
 
+/// Of the certificates that a guest is told to trust.
+pub const MAX_ROOTS_BYTES: usize = 1 << 20;
+
 /// The peer broke the protocol. The link cannot go on.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("the other end of the link {0}")]

@@ -36,6 +36,8 @@ pub enum Request {
     AwaitExit,
     /// Replies with the number of processes and threads, once a kernel of the guest's own has killed one for memory.
     AwaitOutOfMemory,
+    /// What the host writes is the certificates, in PEM, that programs are to trust. Replies `()`.
+    Trust { digest: String },
     /// Replies `()`.
     SetClock(SystemTime),
     /// Replies with an [`Exit`] each time that the program ends.
@@ -76,6 +78,24 @@ pub enum Request {
     WriteFile { path: String, user: String, mode: Option<u32> },
     /// Replies `()`, refusably.
     RemoveFile(String),
+}
+
+/// Opens a stream of the guest's, as JSON. The stream is a program's TCP connection.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outbound {
+    /// To an HTTP proxy.
+    Proxy,
+    Direct {
+        host: String,
+        port: u16,
+    },
+}
+
+impl Outbound {
+    pub fn decode(bytes: &[u8]) -> io::Result<Self> {
+        Ok(serde_json::from_slice(bytes)?)
+    }
 }
 
 /// What was asked cannot be done, and the sandbox is well.

@@ -12,13 +12,16 @@ use crate::{StreamReset, Violation};
 
 /// Streams open at once on one link.
 pub const MAX_STREAMS: usize = 2048;
+/// Of those, the guest's. The host so always has room for its own.
+const MAX_GUEST_STREAMS: usize = 512;
+const MAX_GUEST_PURPOSE: usize = 1024;
 /// Bytes that may be written to a stream and not yet read.
 const WINDOW: usize = 256 << 10;
 const MAX_DATA: usize = 64 << 10;
 const MAX_REASON: usize = 256;
 const ACK_EVERY: u64 = 32 << 10;
 
-/// Which end this is. The host opens streams, and the guest accepts them.
+/// Which end this is. Each accepts the streams that the other opens.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Side {
     Host,
@@ -66,6 +69,7 @@ pub(crate) struct Mux {
     last_ack: u64,
     partial: BytesMut,
     channels: HashMap<u32, Channel>,
+    guest_streams: usize,
     /// The host's streams are odd, which leaves the even ones to the guest.
     next_id: u32,
     incoming: VecDeque<(u32, Vec<u8>)>,
@@ -83,6 +87,7 @@ impl Mux {
             last_ack: 0,
             partial: BytesMut::new(),
             channels: HashMap::new(),
+            guest_streams: 0,
             next_id: if side == Side::Host { 1 } else { 2 },
             incoming: VecDeque::new(),
             acceptor: None,
@@ -156,17 +161,30 @@ impl Mux {
     }
 
     fn admit(&mut self, id: u32, purpose: &[u8]) -> Result<(), Violation> {
-        if self.side == Side::Host || id.is_multiple_of(2) || self.channels.contains_key(&id) {
+        let is_guests = id.is_multiple_of(2);
+        if is_guests != (self.side == Side::Host)
+            || self.channels.contains_key(&id)
+            || is_guests && purpose.len() > MAX_GUEST_PURPOSE
+        {
             return Err(Violation("opened a stream that it may not open"));
         }
-        if self.channels.len() >= MAX_STREAMS {
+        if !self.has_room_for(id) {
             self.send(&Frame::Reset(id, b"too many streams"));
         } else {
-            self.channels.insert(id, Channel::new());
+            self.add_channel(id);
             self.incoming.push_back((id, purpose.to_vec()));
             wake(&mut self.acceptor);
         }
         Ok(())
+    }
+
+    fn has_room_for(&self, id: u32) -> bool {
+        self.channels.len() < MAX_STREAMS && (!id.is_multiple_of(2) || self.guest_streams < MAX_GUEST_STREAMS)
+    }
+
+    fn add_channel(&mut self, id: u32) {
+        self.guest_streams += usize::from(id.is_multiple_of(2));
+        self.channels.insert(id, Channel::new());
     }
 
     pub fn rewind(&mut self, offset: u64) -> Result<(), Violation> {
@@ -189,7 +207,7 @@ impl Mux {
         if purpose.len() > MAX_PAYLOAD {
             return Err(StreamReset(format!("the request is longer than {MAX_PAYLOAD} bytes")));
         }
-        if self.channels.len() >= MAX_STREAMS || self.journal.is_overflowing() {
+        if !self.has_room_for(self.next_id) || self.journal.is_overflowing() {
             return Err(StreamReset("too many streams".into()));
         }
         while self.channels.contains_key(&self.next_id) {
@@ -197,7 +215,7 @@ impl Mux {
         }
         let id = self.next_id;
         self.next_id = id.wrapping_add(2);
-        self.channels.insert(id, Channel::new());
+        self.add_channel(id);
         self.send(&Frame::Open(id, purpose));
         Ok(id)
     }
@@ -277,10 +295,9 @@ impl Mux {
 
     /// Forgets a stream, and tells the peer unless it knows that the stream is over.
     pub fn release(&mut self, id: u32, reason: &str) {
-        if let Some(channel) = self.channels.remove(&id)
-            && channel.reset.is_none()
-            && !(channel.finished && channel.peer_finished)
-        {
+        let Some(channel) = self.channels.remove(&id) else { return };
+        self.guest_streams -= usize::from(id.is_multiple_of(2));
+        if channel.reset.is_none() && !(channel.finished && channel.peer_finished) {
             self.send(&Frame::Reset(id, &reason.as_bytes()[..reason.len().min(MAX_REASON)]));
         }
     }

@@ -169,8 +169,20 @@ fn a_guest_that_breaks_the_rules_is_cut_off() {
         frame.encode(&mut bytes);
         (0..100_000).try_for_each(|_| host.receive(&bytes))
     };
-    assert_eq!(verdict(Frame::Open(2, b"")), Err(Violation("opened a stream that it may not open")));
+    for forbidden in [Frame::Open(2, b""), Frame::Open(3, b"")] {
+        assert_eq!(verdict(forbidden), Err(Violation("opened a stream that it may not open")));
+    }
     assert_eq!(verdict(Frame::Ack(1)), Err(Violation("acknowledged bytes that were never sent")));
     assert_eq!(verdict(Frame::Data(1, &[0; 1000])), Err(Violation("wrote past a stream's window or end")));
     assert_eq!(verdict(Frame::Data(1, &vec![0; 1 << 20])), Err(Violation("sent an oversized frame")));
+}
+
+#[test]
+fn a_guest_cannot_take_the_hosts_room_for_streams() {
+    let (mut host, mut bytes) = (Mux::new(Side::Host), BytesMut::new());
+    (1..5000).for_each(|number| Frame::Open(number * 2, b"").encode(&mut bytes));
+    host.receive(&bytes).unwrap();
+    let context = std::task::Context::from_waker(std::task::Waker::noop());
+    assert_eq!(std::iter::from_fn(|| host.poll_accept(&context).is_ready().then_some(())).count(), 512);
+    host.open(b"").unwrap();
 }

@@ -6,6 +6,7 @@
 //! ```
 
 mod capture;
+mod egress;
 mod end;
 mod http;
 mod output;
@@ -26,6 +27,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot, watch};
 
 pub use self::capture::FILES;
+pub use self::egress::{Carrier, Egress, Roots};
 pub use self::end::{End, Hint, format_size};
 pub(crate) use self::http::{Answer, Connection};
 pub use self::http::{Body, SendError};
@@ -84,6 +86,7 @@ impl Sandbox {
             _pinned: blueprint.layers.iter().chain(&blueprint.toolkit).cloned().collect(),
             is_kept: matches!(birth, Birth::Adopt(_)),
             link: link.clone(),
+            egress: blueprint.egress.clone(),
             recorder: recorder.clone(),
             inbox,
             announcer,

@@ -17,6 +17,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout};
 
+use super::egress::{self, Egress};
 use super::output::{Recorder, Recording};
 use super::{DYING, End, Hint, Phase, ask};
 use crate::{Host, Pinned};
@@ -59,6 +60,7 @@ pub(super) struct Owner {
     pub is_kept: bool,
     pub guest_version: Arc<AtomicU16>,
     pub link: Link,
+    pub egress: Option<Arc<dyn Egress>>,
     pub recorder: Arc<Recorder>,
     pub inbox: mpsc::UnboundedReceiver<Order>,
     pub announcer: watch::Sender<Phase>,
@@ -125,6 +127,9 @@ impl Owner {
             Ok(pump) => pump,
             Err(cause) => return self.announce(instance, End::NotStarted(cause)),
         };
+        if let Some(egress) = self.egress.clone() {
+            self.host.spawn(egress::carry_all(egress, self.spec.identity.id.clone(), self.link.clone()));
+        }
         self.examine(instance);
         self.announcer.send_replace(Phase::Live(instance.pulse()));
         let mut examination = tokio::time::interval(EXAMINE_EVERY);
@@ -260,9 +265,9 @@ impl Owner {
                 handshake::welcome(&mut socket, &welcome).await.map_err(|error| error.to_string())?;
             self.guest_version.store(version, Ordering::Relaxed);
             // A restored guest reports on the link of the sandbox that it is a copy of.
-            Ok((socket, if is_first { 0 } else { hello.received }))
+            Ok((socket, if is_first { 0 } else { hello.received }, hello.roots))
         };
-        let (mut socket, offset) = tokio::select! {
+        let (mut socket, offset, trusted) = tokio::select! {
             () = instance.died() => Err("its process ended".to_owned()),
             greeted = timeout(GUEST_DEADLINE, greet) => greeted.unwrap_or_else(|_| Err("the guest did not answer".into())),
         }?;
@@ -275,6 +280,14 @@ impl Owner {
             }
             Ok(socket)
         });
+        if let Some(roots) =
+            self.egress.as_ref().map(|egress| egress.roots()).filter(|roots| is_first && roots.digest != trusted)
+        {
+            let sent = timeout(GUEST_DEADLINE, egress::send_roots(&self.link, roots))
+                .await
+                .unwrap_or_else(|late| Err(late.into()));
+            sent.map_err(|error| format!("the guest did not take its certificates: {error}"))?;
+        }
         Ok(Pump { stop, task })
     }
 

@@ -121,6 +121,10 @@ impl Client {
     pub async fn post(&self, target: &str, body: &Value) -> anyhow::Result<Value> {
         self.json(self.request(Method::POST, target).body(body.to_string())).await
     }
+
+    pub async fn patch(&self, target: &str, body: &Value) -> anyhow::Result<Value> {
+        self.json(self.request(Method::PATCH, target).body(body.to_string())).await
+    }
 }
 
 /// For one segment of a path, or one value of a query.

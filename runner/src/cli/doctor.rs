@@ -172,6 +172,7 @@ async fn try_sandbox(
         warmup: vec!["/".into()],
         after_restore: None,
         logs: Arc::new(Unheard),
+        egress: None,
         keeps_alive: Arc::default(),
     };
     let trial = async {

@@ -4,7 +4,8 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::client::{Client, encoded};
-use super::output::{Format, columns, plain};
+use super::output::{Format, columns, fields, plain};
+use super::rules::Lists;
 use crate::setup::progress;
 
 #[derive(clap::Subcommand)]
@@ -18,6 +19,23 @@ pub enum OrgCommand {
     /// List the orgs
     #[command(visible_alias = "ls")]
     List(Format),
+    /// Show an org's egress lists and its role in AWS
+    Show {
+        name: String,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// Change them; a list that is given replaces the old one
+    Set {
+        name: String,
+        #[command(flatten)]
+        lists: Lists,
+        /// The role under which its `aws-sm:` secrets are read; or `none`
+        #[arg(long, value_name = "ARN")]
+        aws_role: Option<String>,
+        #[command(flatten)]
+        format: Format,
+    },
 }
 
 #[derive(clap::Args)]
@@ -58,7 +76,19 @@ impl OrgCommand {
             Self::Create { name, format } => show_key(&client.post("/v1/orgs", &json!({"name": name})).await?, format),
             Self::List(format) => {
                 let list = client.get("/v1/orgs").await?;
-                format.show(&list, || columns(&list, ["name"]))
+                format.show(&list, || columns(&list, ["name", "egress", "aws_role"]))
+            }
+            Self::Show { name, format } => {
+                let org = client.get(&format!("/v1/orgs/{}", encoded(&name))).await?;
+                format.show(&org, || fields(&org))
+            }
+            Self::Set { name, lists, aws_role, format } => {
+                let mut body = json!({"egress": lists.to_json()});
+                aws_role
+                    .into_iter()
+                    .for_each(|role| body["aws_role"] = json!(Some(role).filter(|role| role != "none")));
+                let org = client.patch(&format!("/v1/orgs/{}", encoded(&name)), &body).await?;
+                format.show(&org, || fields(&org))
             }
         }
     }

@@ -16,8 +16,12 @@ const PAGE: usize = 1000;
 
 #[derive(clap::Args)]
 pub struct Logs {
-    #[arg(value_parser = function_name)]
-    name: String,
+    /// The function; leave it out with --egress for sandboxes that have none
+    #[arg(value_parser = function_name, required_unless_present = "egress")]
+    name: Option<String>,
+    /// Show the gateway's decisions
+    #[arg(long)]
+    egress: bool,
     /// Keep printing new lines
     #[arg(short, long)]
     follow: bool,
@@ -36,7 +40,8 @@ pub struct Logs {
 
 impl Logs {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let mut target = format!("/v1/functions/{}/logs?", self.name);
+        let function = self.name.as_ref().map(|name| format!("/functions/{name}")).unwrap_or_default();
+        let mut target = format!("/v1{function}/{}?", if self.egress { "egress" } else { "logs" });
         for (name, value) in [("since", &self.since), ("sandbox", &self.sandbox)] {
             target.extend(value.iter().map(|value| format!("{name}={}&", encoded(value))));
         }
@@ -60,9 +65,9 @@ impl Logs {
             serde_json::to_vec(entry)?
         } else {
             let origin = format!(
-                "{} v{} {} {} ",
+                "{} {}{} {} ",
                 entry.time,
-                entry.version,
+                if entry.version > 0 { format!("v{} ", entry.version) } else { String::new() },
                 entry.sandbox,
                 plain(&serde_json::to_value(entry.stream)?)
             );

@@ -12,7 +12,9 @@ mod listing;
 mod logs;
 mod new;
 mod output;
+mod rules;
 mod sandbox;
+mod secret;
 mod serve;
 mod setup;
 
@@ -76,7 +78,7 @@ enum Command {
     },
     /// Call a function, and print its response
     Invoke(invoke::Invoke),
-    /// Show what a function has printed
+    /// Show what a function has printed, or what it has sent out
     Logs(logs::Logs),
     /// List, show, roll back or remove functions
     #[command(subcommand)]
@@ -87,7 +89,10 @@ enum Command {
     /// List or delete snapshots
     #[command(subcommand)]
     Snapshot(sandbox::SnapshotCommand),
-    /// Make or list orgs
+    /// Set, list or delete the secrets that credentials use
+    #[command(subcommand)]
+    Secret(secret::Command),
+    /// Make, list or restrict orgs
     #[command(subcommand)]
     Org(keys::OrgCommand),
     /// Make, list or revoke keys
@@ -133,6 +138,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Function(command) => command.run(&client()?).await,
         Command::Sandbox(command) => command.run(&client()?).await,
         Command::Snapshot(command) => command.run(&client()?).await,
+        Command::Secret(command) => command.run(&client()?).await,
         Command::Org(command) => command.run(&client()?).await,
         Command::Key(keys) => keys.run(&client()?).await,
     }

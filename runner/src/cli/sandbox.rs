@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 
 use super::client::{Client, encoded};
 use super::output::{Format, columns, fields, plain};
+use super::rules::Rules;
 use super::{copy, exec};
 use crate::db::Kind;
 use crate::setup::progress;
@@ -54,6 +55,8 @@ pub struct Create {
     #[arg(long, value_name = "DURATION")]
     checkpoint_every: Option<String>,
     #[command(flatten)]
+    rules: Rules,
+    #[command(flatten)]
     format: Format,
 }
 
@@ -77,6 +80,13 @@ pub enum Command {
     },
     /// Show one, without waking it
     Show(One),
+    /// Change what it may reach; a list that is given replaces the old one
+    Set {
+        #[command(flatten)]
+        one: One,
+        #[command(flatten)]
+        rules: Rules,
+    },
     /// Run a command in one, and exit as it does
     Exec(exec::Exec),
     /// List the commands that run in one, and the last that have ended
@@ -182,12 +192,13 @@ impl Command {
         match self {
             Command::Create(new) => {
                 let [env, labels] = [new.env, new.labels].map(BTreeMap::from_iter);
-                let body = json!({
+                let mut body = json!({
                     "template": new.template, "snapshot": new.snapshot, "env": env, "labels": labels,
                     "memory": new.memory, "cpus": new.cpus, "disk": new.disk,
                     "pause_after": new.pause_after, "suspend_after": new.suspend_after,
                     "delete_after": new.delete_after, "checkpoint_every": new.checkpoint_every,
                 });
+                new.rules.add_to(&mut body);
                 let sandbox = client.post("/v1/sandboxes", &body).await?;
                 new.format.show(&sandbox, || id_line(&sandbox))
             }
@@ -202,6 +213,12 @@ impl Command {
             }
             Command::Show(one) => {
                 let sandbox: Value = client.get(&route(client, &one.id).await?).await?;
+                one.format.show(&sandbox, || fields(&sandbox))
+            }
+            Command::Set { one, rules } => {
+                let mut body = json!({});
+                rules.add_to(&mut body);
+                let sandbox = client.patch(&route(client, &one.id).await?, &body).await?;
                 one.format.show(&sandbox, || fields(&sandbox))
             }
             Command::Exec(exec) => exec.run(client).await,

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+use hearth_gateway::{Credential, Lists, MAX_CREDENTIALS, check_secret_reference};
 use hearth_pool::{Program, Rules};
 use hearth_runtime::Limits;
 use serde::{Deserialize, Serialize};
@@ -15,7 +16,7 @@ use super::values::{CommandLine, Count, Cpus, EnvValue, Size, Span, Target};
 use super::{check_name, detect};
 
 pub const FILE: &str = "hearth.toml";
-const NOT_BUILT: &[&str] = &["image", "handler", "secret_env", "egress", "credential", "webhook", "retry", "schedule"];
+const NOT_BUILT: &[&str] = &["image", "handler", "webhook", "retry", "schedule"];
 const DEFAULT_PORT: u16 = 8080;
 const MIB: u64 = 1 << 20;
 pub const DEFAULT_LIMITS: Limits = Limits { memory_bytes: 512 * MIB, cpus: 1.0, disk_bytes: 1024 * MIB };
@@ -45,6 +46,12 @@ struct File {
     pool: PoolTable,
     #[serde(default)]
     session: SessionTable,
+    #[serde(default)]
+    secret_env: BTreeMap<Spanned<String>, String>,
+    #[serde(default)]
+    egress: Lists,
+    #[serde(default)]
+    credential: Vec<Spanned<Credential>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -124,6 +131,11 @@ pub struct Settings {
     pub queue: usize,
     #[serde(default)]
     pub session: SessionSettings,
+    /// A secret's name for each variable.
+    #[serde(default)]
+    pub secret_env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub rules: hearth_gateway::Rules,
 }
 
 impl Settings {
@@ -140,7 +152,8 @@ impl Settings {
         // Into a pipe, Python would hold its output back until the sandbox is gone.
         let defaults = [("PORT", &*self.port.to_string()), ("HEARTH_FUNCTION", function), ("PYTHONUNBUFFERED", "1")]
             .map(|(name, value)| (name.to_owned(), value.to_owned()));
-        let env = defaults.into_iter().chain(self.env.clone()).collect();
+        let placeholders = self.rules.credentials.iter().filter_map(Credential::variable);
+        let env = defaults.into_iter().chain(placeholders).chain(self.env.clone()).collect();
         Program { argv: self.command.clone(), env, dir: "/app".into(), user: self.user.clone() }
     }
 }
@@ -153,6 +166,7 @@ pub fn read_function(folder: &Path, label: &Path) -> Result<(Option<String>, Set
     };
     let file: File = text.parse_toml(NOT_BUILT)?;
     file.check(&text)?;
+    let rules = file.rules(&text)?;
     if file.build.is_none() {
         detect::refuse_dependencies(folder, label)?;
     }
@@ -182,12 +196,14 @@ pub fn read_function(folder: &Path, label: &Path) -> Result<(Option<String>, Set
         max,
         queue: file.pool.queue.map_or(1000, |count| count.0),
         session: file.session.settings(),
+        secret_env: file.secret_env.into_iter().map(|(name, secret)| (name.into_inner(), secret)).collect(),
+        rules,
     };
     Ok((file.name.map(Spanned::into_inner), settings))
 }
 
 fn is_setting(key: &str) -> bool {
-    let keys = "name template command protocol build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue";
+    let keys = "name template command protocol build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue allow deny no_intercept";
     keys.split(' ').chain(NOT_BUILT.iter().copied()).any(|setting| setting == key)
 }
 
@@ -222,19 +238,44 @@ impl File {
             (warm.0 > max).then(|| format!("`warm` is more than `max` ({max}); raise `max`"))
         })?;
         for (name, value) in &self.env {
-            let fault = match name.get_ref().as_str() {
-                "PORT" if !matches!(value.0.parse::<u16>(), Ok(1..)) => "`PORT` must be a number from 1 to 65535",
-                key if is_setting(key) && !text.content[name.span()].starts_with(['"', '\'']) => {
-                    "this setting stands under `[env]`, where it is only a variable; move it above the first [table], or \
-                     put its name in quotes if you mean a variable"
-                }
-                name if name.is_empty() || name.contains(['=', '\0']) => {
-                    "a variable's name cannot be empty or hold `=`"
-                }
-                _ => continue,
-            };
-            return Err(text.mistake(name.span().start, fault));
+            if name.get_ref() == "PORT" && !matches!(value.0.parse::<u16>(), Ok(1..)) {
+                return Err(text.mistake(name.span().start, "`PORT` must be a number from 1 to 65535"));
+            }
+            check_variable(text, "env", name)?;
+        }
+        for (name, secret) in &self.secret_env {
+            check_variable(text, "secret_env", name)?;
+            let is_taken = name.get_ref() == "PORT" || self.env.contains_key(name);
+            let taken = is_taken.then(|| "this variable is set elsewhere too; remove one of them".to_owned());
+            if let Some(cause) = taken.or(check_secret_reference(secret).err()) {
+                return Err(text.mistake(name.span().start, cause));
+            }
         }
         Ok(())
     }
+
+    fn rules(&self, text: &Text) -> Result<hearth_gateway::Rules, Mistake> {
+        let mut rules = hearth_gateway::Rules { egress: self.egress.clone(), credentials: Vec::new() };
+        for credential in &self.credential {
+            let at_its_line = |cause| text.mistake(credential.span().start, cause);
+            if rules.credentials.len() == MAX_CREDENTIALS {
+                return Err(at_its_line(format!("a function has up to {MAX_CREDENTIALS} credentials")));
+            }
+            rules.check(credential.get_ref()).map_err(at_its_line)?;
+            rules.credentials.push(credential.get_ref().clone());
+        }
+        Ok(rules)
+    }
+}
+
+fn check_variable(text: &Text, table: &str, name: &Spanned<String>) -> Result<(), Mistake> {
+    let fault = match name.get_ref().as_str() {
+        key if is_setting(key) && !text.content[name.span()].starts_with(['"', '\'']) => format!(
+            "this setting stands under `[{table}]`, where it is only a variable; move it above the first [table] or to its \
+             own, or put its name in quotes if you mean a variable"
+        ),
+        name if name.is_empty() || name.contains(['=', '\0']) => "a variable's name cannot be empty or hold `=`".into(),
+        _ => return Ok(()),
+    };
+    Err(text.mistake(name.span().start, fault))
 }

@@ -1,6 +1,7 @@
 //! What users write: `hearth.toml` and the server's settings.
 
 mod detect;
+mod egress;
 mod function;
 mod name;
 mod sandbox;
@@ -10,6 +11,7 @@ mod tests;
 mod text;
 pub mod values;
 
+pub use egress::{GatewaySettings, ListsChange, RulesChange};
 pub use function::{DEFAULT_LIMITS, FILE as FUNCTION_FILE, Protocol, Settings, read_function};
 pub use name::{check_name, check_session_name, is_label, name_from_folder};
 pub use sandbox::{SandboxSettings, Timer, Timers};

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use hearth_gateway::Rules;
 use hearth_runtime::Limits;
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +20,12 @@ pub struct SandboxSettings {
     pub limits: Limits,
     pub timers: Timers,
     pub labels: BTreeMap<String, String>,
+    /// A session's narrow its function's.
+    #[serde(default)]
+    pub rules: Rules,
+    /// What `{session}` stands for: the name of the session that it is, or that it descends from.
+    #[serde(default)]
+    pub first_session: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

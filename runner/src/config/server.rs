@@ -1,16 +1,14 @@
 //! The server's settings. A flag beats an environment variable, which beats the file.
 
-use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::egress::{GatewaySettings, GatewayTable};
 use super::text::{Mistake, Text};
-use super::values::Size;
-
-const NOT_BUILT: &[&str] = &["gateway", "master_key_file"];
+use super::values::{List, Range, Size};
 
 #[derive(Debug, Default, clap::Args)]
 pub struct ServerFlags {
@@ -65,7 +63,10 @@ struct File {
     listen: Option<String>,
     admin_listen: Option<String>,
     domain: Option<Domain>,
-    trusted_proxies: Option<Ranges>,
+    trusted_proxies: Option<List<Range>>,
+    master_key_file: Option<PathBuf>,
+    #[serde(default)]
+    gateway: GatewayTable,
     #[serde(default)]
     tls: TlsTable,
     #[serde(default)]
@@ -150,25 +151,6 @@ impl TryFrom<String> for Domain {
     }
 }
 
-/// A list, or one text with commas, as a variable must have it.
-#[derive(Deserialize)]
-#[serde(try_from = "toml::Value")]
-struct Ranges(Vec<IpNet>);
-
-impl TryFrom<toml::Value> for Ranges {
-    type Error = String;
-
-    fn try_from(value: toml::Value) -> Result<Self, String> {
-        let text = value.clone().try_into::<Vec<String>>().map(|list| list.join(",")).or_else(|_| value.try_into());
-        let text: String = text.map_err(|_| "this is a list of addresses, such as [\"10.0.0.0/8\"]")?;
-        let range = |text: &str| {
-            let range = text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from));
-            range.ok_or_else(|| format!("{text:?} is not an address or a range, such as \"10.0.0.0/8\""))
-        };
-        text.split(',').map(str::trim).filter(|text| !text.is_empty()).map(range).collect::<Result<_, _>>().map(Self)
-    }
-}
-
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
 struct PostgresUrl(String);
@@ -193,6 +175,8 @@ pub struct ServerSettings {
     pub tls: Option<TlsFiles>,
     pub door: Door,
     pub store: StoreSettings,
+    pub gateway: GatewaySettings,
+    pub master_key_file: Option<PathBuf>,
     /// For all sandboxes together.
     pub memory: Option<u64>,
 }
@@ -213,14 +197,14 @@ pub struct Door {
 }
 
 /// The `HEARTH_` variables, which are used up as they are read.
-struct Variables(Vec<(String, String)>);
+pub(super) struct Variables(Vec<(String, String)>);
 
 impl Variables {
     fn name(key: &str) -> String {
         format!("HEARTH_{}", key.to_uppercase().replace('.', "__"))
     }
 
-    fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Mistake> {
+    pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Mistake> {
         let name = Self::name(key);
         let Some((_, text)) = self.0.extract_if(.., |(found, _)| *found == name).last() else { return Ok(None) };
         let value = T::deserialize(toml::Value::String(text));
@@ -230,14 +214,9 @@ impl Variables {
     /// Names without `__` may be anyone's: Kubernetes sets `HEARTH_PORT` for a service called hearth.
     fn refuse_the_rest(self) -> Result<(), Mistake> {
         for (name, _) in self.0 {
-            let sets = |key: &&&str| {
-                name.strip_prefix(&Self::name(key)).is_some_and(|rest| rest.is_empty() || rest.starts_with("__"))
-            };
-            if let Some(key) = NOT_BUILT.iter().find(sets) {
-                return Err(Mistake(format!("{name}: `{key}` is not built yet; unset it")));
-            } else if let Some((table, key)) = name.rsplit_once('_').filter(|(table, _)| {
-                ["HEARTH_FIRECRACKER", "HEARTH_LIMITS", "HEARTH_STORE", "HEARTH_TLS"].contains(table)
-            }) {
+            let tables = ["HEARTH_FIRECRACKER", "HEARTH_GATEWAY", "HEARTH_LIMITS", "HEARTH_STORE", "HEARTH_TLS"];
+            let split = tables.iter().find_map(|table| Some((table, name.strip_prefix(table)?.strip_prefix('_')?)));
+            if let Some((table, key)) = split.filter(|(_, key)| !key.starts_with('_')) {
                 return Err(Mistake(format!(
                     "{name} is not a setting; a table's key takes two underscores: {table}__{key}"
                 )));
@@ -263,8 +242,7 @@ impl ServerSettings {
         let mut env =
             Variables(variables.filter(|(name, value)| name.starts_with("HEARTH_") && !value.is_empty()).collect());
         let config = flags.runtime.config.or(env.take("config")?);
-        let file: File =
-            config.as_ref().map_or(Ok(File::default()), |path| Text::require(path)?.parse_toml(NOT_BUILT))?;
+        let file: File = config.as_ref().map_or(Ok(File::default()), |path| Text::require(path)?.parse_toml(&[]))?;
         let beside_config =
             |path: PathBuf| config.as_deref().and_then(Path::parent).unwrap_or(Path::new("")).join(path);
         let cert = env.take("tls.cert")?.or(file.tls.cert.map(beside_config));
@@ -297,6 +275,7 @@ impl ServerSettings {
             kernel: path("firecracker.kernel", file.firecracker.kernel)?,
             modules: path("firecracker.modules", file.firecracker.modules)?,
         };
+        let master_key_file = path("master_key_file", file.master_key_file)?;
         if firecracker.modules.is_some() && firecracker.kernel.is_none() {
             return Err(Mistake("`firecracker.modules` are those of `firecracker.kernel`; name that too".into()));
         }
@@ -312,12 +291,14 @@ impl ServerSettings {
                 .unwrap_or("127.0.0.1:8081".into()),
             tls,
             store,
+            gateway: file.gateway.settle(&mut env, beside_config)?,
+            master_key_file,
             door: Door {
                 domain: env.take("domain")?.or(file.domain).map_or("localhost".into(), |domain| domain.0),
                 trusted_proxies: env
                     .take("trusted_proxies")?
                     .or(file.trusted_proxies)
-                    .map(|ranges| ranges.0)
+                    .map(|ranges| ranges.0.into_iter().map(|range| range.0).collect())
                     .unwrap_or_default(),
                 max_body: env.take("limits.body")?.or(file.limits.body).map_or(100 << 20, |size| size.0),
             },

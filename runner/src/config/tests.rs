@@ -71,7 +71,23 @@ fn mistakes_name_the_file_the_line_and_the_way_out() {
         ("env.PORT = 'http'", "from 1 to 65535"),
         ("concurrency = 2\nisolation = 'request'", "must be 1"),
         ("[[webhook]]\nscheme = 'github'", "`webhook` is not built yet"),
-        ("[egress]", "`egress` is not built yet"),
+        ("egress.allow = ['https://a.test/v1']", "give only its host, \"a.test\""),
+        ("egress.alow = []", "did you mean `allow`"),
+        ("allow = []", "put it under `[egress]`"),
+        ("[credential]\nhost = 'a.test'", "two brackets"),
+        ("[[credential]]\nhost = 'a.test'", "needs the key `secret`"),
+        ("[[credential]]\nhost = '*'\nsecret = 's'", "one host or `*.domain`"),
+        ("[[credential]]\nhost = 'a.test:80'\nsecret = 's'", "only over TLS"),
+        ("[[credential]]\nhost = 'a.test'\nsecret = 's-{user}'", "the only variable"),
+        ("[[credential]]\nhost = 'a.test'\nsecret = 's'\nvalue = 'Bearer'", "with `{secret}` in it"),
+        ("[[credential]]\nhost = 'a.test'\nsecret = 's'\nheader = 'Host'", "frames or routes"),
+        ("[[credential]]\nhost = 'a.test'\nsecret = 's'\npath_prefix = '/v1/*'", "all beneath it"),
+        (
+            "[[credential]]\nhost = 'a.test'\nsecret = 's'\n[egress]\nno_intercept = ['*.test']",
+            "could never be injected",
+        ),
+        ("secret_env.A = 'key-{session}'", "only a credential takes it"),
+        ("secret_env.A = 's'\nenv.A = 'x'", "set elsewhere too"),
         ("image = 'python'", "`image` is not built yet"),
         ("protocol = 'lambda'", "not built yet"),
         ("build = ['make']", "`build` steps are not built yet"),
@@ -143,7 +159,10 @@ fn server_flags_beat_variables_which_beat_the_file() {
     );
 
     let refusal = |toml, variables| load(toml, variables).unwrap_err().0;
-    assert!(refusal("\n[gateway]", &[]).contains("line 2: `gateway` is not built yet"));
+    assert!(refusal("[gateway]\nallow_private = ['127.0.0.1']", &[]).contains("line 2: 127.0.0.1/32 is a loopback"));
+    assert!(refusal("gateway.hosts = {'a.test' = 'b:1'}", &[]).contains("not a host and a port"));
+    assert!(refusal("", &[("HEARTH_GATEWAY_ALLOW_PRIVATE", "x")]).contains("HEARTH_GATEWAY__ALLOW_PRIVATE"));
+    assert!(!refusal("gateway.upstream_proxy = 'socks5://me:hunter2@p'", &[]).contains("hunter2"));
     assert!(refusal("", &[("HEARTH_STORE__URL", "http://b")]).contains("HEARTH_STORE__URL: `store.url` is s3://"));
     assert!(refusal("", &[("HEARTH_LIMITS__BDOY", "1MiB")]).contains("is not a setting"));
     assert!(refusal("", &[("HEARTH_FIRECRACKER__MODULES", "m")]).contains("name that too"));

@@ -121,6 +121,9 @@ fn suggest(message: &str, not_built: &[&str]) -> Option<String> {
     let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
     let home = match unknown {
         "warm" | "max" | "queue" if !known.contains(&"listen") => Some("put it under `[pool]`"),
+        "allow" | "deny" | "no_intercept" if known.contains(&"command") || known.contains(&"secret") => {
+            Some("put it under `[egress]`")
+        }
         "port" | "PORT" if known.contains(&"command") => Some("for a fixed port, put `PORT` under `[env]`"),
         _ => None,
     };
@@ -142,6 +145,11 @@ fn suggest(message: &str, not_built: &[&str]) -> Option<String> {
 
 fn in_plain_words(message: &str) -> String {
     message
+        .replace(
+            "map, expected a sequence",
+            "map, expected a list; a table that may be repeated has two brackets, as [[credential]]",
+        )
+        .replace("missing field", "this table needs the key")
         .replace("unknown variant", "unknown value")
         .replace("a sequence", "a list, in [ ]")
         .replace("a map", "a [table]")

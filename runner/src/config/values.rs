@@ -1,11 +1,14 @@
 //! The kinds of value that settings take. Each refuses a wrong one with an example of a right one.
 
 use std::collections::BTreeMap;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use hearth_pool::format_size;
+use ipnet::IpNet;
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use toml::Value;
 
 /// Bytes, from `MIN` to 1 TiB.
@@ -168,5 +171,37 @@ impl TryFrom<Value> for SignalNumber {
         found
             .map(|(_, number)| Self(number))
             .ok_or_else(|| format!("{value} is not a signal; give one such as \"TERM\" or 15"))
+    }
+}
+
+/// A list, or one text with commas, as a variable must have it.
+#[derive(Deserialize)]
+#[serde(try_from = "Value", bound = "T: DeserializeOwned")]
+pub struct List<T>(pub Vec<T>);
+
+impl<T: DeserializeOwned> TryFrom<Value> for List<T> {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let list = match value {
+            Value::String(text) => {
+                Vec::from_iter(text.split(',').map(str::trim).filter(|item| !item.is_empty())).into()
+            }
+            other => other,
+        };
+        list.try_into().map(Self).map_err(|error| error.message().into())
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(try_from = "String")]
+pub struct Range(pub IpNet);
+
+impl TryFrom<String> for Range {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let range = text.trim().parse().ok().or_else(|| text.trim().parse::<IpAddr>().ok().map(IpNet::from));
+        range.map(Self).ok_or_else(|| format!("{text:?} is not an address or a range, such as \"10.0.0.0/8\""))
     }
 }

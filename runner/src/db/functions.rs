@@ -4,7 +4,7 @@ use hearth_store::{ObjectRef, Written};
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_as};
 
-use super::{Db, Release, Result, Transaction, now};
+use super::{Db, Release, Result, Transaction, json, now};
 use crate::config::Settings;
 
 /// A deploy removes all but this many of a function's newest versions, and those that sandboxes or snapshots need.
@@ -94,7 +94,7 @@ impl Db {
         .bind(&version.function.org)
         .bind(&version.function.name)
         .bind(version.number)
-        .bind(serde_json::to_string(version.settings).map_err(|error| sqlx::Error::Encode(error.into()))?)
+        .bind(json(version.settings)?)
         .bind(version.release)
         .bind(&version.code.object.id)
         .bind(&version.base.object.id)

@@ -1,6 +1,6 @@
-//! Orgs, and API keys by their digests.
+//! API keys, by their digests.
 
-use sqlx::{query, query_as, query_scalar};
+use sqlx::{query, query_as};
 
 use super::{DEFAULT_ORG, Db, Result, Transaction, now};
 
@@ -73,9 +73,5 @@ impl Db {
 
     pub async fn remove_key(&self, id: &str) -> Result<()> {
         query("DELETE FROM api_keys WHERE id = $1").bind(id).execute(&self.pool).await.map(drop)
-    }
-
-    pub async fn orgs(&self) -> Result<Vec<String>> {
-        query_scalar("SELECT name FROM orgs ORDER BY name").fetch_all(&self.pool).await
     }
 }

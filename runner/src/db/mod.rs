@@ -4,7 +4,9 @@ mod dialect;
 mod functions;
 mod keys;
 mod objects;
+mod orgs;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod templates;
 #[cfg(test)]
@@ -13,14 +15,19 @@ mod tests;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, bail};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sqlx::any::AnyRow;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::{Any, AnyPool, SqlSafeStr, query, query_scalar};
+use sqlx::{Any, AnyPool, Row, SqlSafeStr, query, query_scalar};
 
 use self::dialect::Dialect;
 pub use self::dialect::sqlite_url;
 pub use self::functions::{FunctionKey, KEPT_VERSIONS, NewVersion, VersionRecord};
 pub use self::keys::KeyRecord;
+pub use self::orgs::OrgSettings;
 pub use self::sandboxes::{Lineage, News, SandboxRecord, State, WakesFrom};
+pub use self::secrets::SecretRecord;
 pub use self::snapshots::{Keeping, Kind, SnapshotRecord};
 pub use self::templates::Release;
 
@@ -30,6 +37,7 @@ pub const DEFAULT_ORG: &str = "default";
 const MIGRATIONS: &[(i64, &str, &str)] = &[
     (1, "functions", include_str!("../../migrations/0001_functions.sql")),
     (2, "sandboxes", include_str!("../../migrations/0002_sandboxes.sql")),
+    (3, "egress", include_str!("../../migrations/0003_egress.sql")),
 ];
 
 type Transaction = sqlx::Transaction<'static, Any>;
@@ -94,4 +102,12 @@ impl Db {
 
 pub fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis() as i64)
+}
+
+fn json(value: &impl Serialize) -> Result<String> {
+    serde_json::to_string(value).map_err(|error| sqlx::Error::Encode(error.into()))
+}
+
+fn from_json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
+    serde_json::from_str(&row.try_get::<String, _>(column)?).map_err(|error| sqlx::Error::Decode(error.into()))
 }

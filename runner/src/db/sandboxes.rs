@@ -8,7 +8,7 @@ use sqlx::any::{AnyArguments, AnyRow};
 use sqlx::query::Query;
 use sqlx::{Any, Row, query, query_scalar};
 
-use super::{Db, FunctionKey, Result, SnapshotRecord, Transaction};
+use super::{Db, FunctionKey, Result, SnapshotRecord, Transaction, from_json, json};
 use crate::config::SandboxSettings;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -92,14 +92,6 @@ pub(super) fn word(value: impl Serialize) -> String {
 
 pub(super) fn from_word<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
     serde_json::from_value(row.try_get::<String, _>(column)?.into()).map_err(|error| sqlx::Error::Decode(error.into()))
-}
-
-fn json(value: &impl Serialize) -> Result<String> {
-    serde_json::to_string(value).map_err(|error| sqlx::Error::Encode(error.into()))
-}
-
-fn from_json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
-    serde_json::from_str(&row.try_get::<String, _>(column)?).map_err(|error| sqlx::Error::Decode(error.into()))
 }
 
 type Statement<'a> = Query<'a, Any, AnyArguments>;

@@ -160,6 +160,8 @@ async fn a_session_keeps_its_version_and_its_last_snapshot_and_an_old_epoch_chan
         prepare(db).await;
         deploy(db, 1).await;
         let settings = SandboxSettings {
+            rules: Default::default(),
+            first_session: None,
             template: "base".into(),
             user: "root".into(),
             env: [].into(),

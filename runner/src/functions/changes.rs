@@ -14,6 +14,7 @@ use super::version::{self, Version};
 use super::{Function, Functions};
 use crate::config::{self, check_name};
 use crate::db::{FunctionKey, KEPT_VERSIONS, NewVersion};
+use crate::egress::Pass;
 use crate::error::{Code, Result};
 use crate::storage::{Content, Scratch};
 
@@ -30,9 +31,15 @@ impl Functions {
             let outcome = functions.add_version(&key, &upload, journal.clone(), &turn).await;
             functions.services.storage.collect_soon();
             if outcome.is_err() && functions.get(&key).is_err() {
-                journal.log.remove();
+                journal.remove();
             }
-            Ok(functions.switch(outcome?).await)
+            let version = outcome?;
+            let function = functions.switch(version.clone()).await;
+            // A secret may have been rotated while the version was starting.
+            if version.has_old_secrets().await {
+                functions.serve_anew(&key).await?;
+            }
+            Ok(function)
         })
         .await
     }
@@ -68,8 +75,9 @@ impl Functions {
             functions.services.db.remove_function(&key).await?;
             functions.table.write().remove(&key);
             function.pool.close();
+            functions.services.egress.forget_function(&key);
             let _ = function.journal.metrics.unregister(&functions.registry);
-            function.journal.log.remove();
+            function.journal.remove();
             functions.services.storage.collect().await;
             tracing::info!(org = key.org, function = key.name, "removed");
             Ok(())
@@ -77,15 +85,14 @@ impl Functions {
         .await
     }
 
-    async fn in_turn<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
+    pub(super) async fn in_turn<T: Send + 'static, F: Future<Output = Result<T>> + Send>(
         self: &Arc<Self>,
         key: FunctionKey,
         kind: Change,
         change: impl FnOnce(Arc<Self>, FunctionKey, Turn) -> F + Send + 'static,
     ) -> Result<T> {
         let (functions, (place, _presence)) = (self.clone(), self.turns.join(&key, kind)?);
-        let outcome = self.services.detach(async move { change(functions, key, place.turn().await).await });
-        outcome.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error)))
+        self.services.see_through(async move { change(functions, key, place.turn().await).await }).await
     }
 
     async fn add_version(
@@ -105,14 +112,17 @@ impl Functions {
         let release = db.release(&key.org, &settings.template, "latest").await?.ok_or_else(no_template)?;
         let number = db.versions(key).await?.first().map_or(1, |newest| newest.number + 1);
 
-        let blueprint =
-            version::blueprint(key, &settings, storage.root(&release).await?, code, journal.log.sink(number));
+        let secrets = services.egress.secrets.environment(&key.org, &settings.secret_env).await;
+        let secrets = secrets.map_err(|cause| Code::Invalid.because(cause))?;
+        let pass = Pass::of_version(services.egress.clone(), key, number, &settings.rules, journal.clone());
+        let layers = [storage.root(&release).await?, code];
+        let blueprint = version::blueprint(key, &settings, layers, journal.log.sink(number), pass.clone());
         let image = Arc::new(storage.scratch_folder()?);
-        turn.unless_overtaken(host.bake(&blueprint, &image)).await??;
+        turn.unless_overtaken(host.bake(&version::with_secrets(&blueprint, &secrets), &image)).await??;
         // A version whose copies do not work must not replace one that does.
         turn.unless_overtaken(host.restore(&blueprint, image.clone(), Name::fresh())).await??.destroy().await;
 
-        let contents = [archive, Content::new("snapshot", &image, version::about(services))];
+        let contents = [archive, Content::new("snapshot", &image, version::about(services, &secrets))];
         let (new_settings, release_id, toolkit) = (&settings, &release.id, services.build());
         let publish = move |[code, base]: [Written; 2]| async move {
             let version = NewVersion {
@@ -136,7 +146,7 @@ impl Functions {
             base,
             created_at: crate::db::now(),
         };
-        Ok(Version::unpacked(services.clone(), journal, record, blueprint, image as Pinned))
+        Ok(Version::unpacked(services.clone(), journal, record, pass, blueprint, (image as Pinned, secrets.stamp)))
     }
 
     async fn switch(&self, version: Arc<Version>) -> Arc<Function> {

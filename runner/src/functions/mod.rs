@@ -1,6 +1,7 @@
 //! The functions of this server, and the operations on them. HTTP surfaces are adapters over these.
 
 mod changes;
+mod rotation;
 mod turns;
 mod version;
 
@@ -18,6 +19,7 @@ pub use self::changes::CODE_BOUNDS;
 pub use self::version::{About, Version};
 use crate::allowance::Allowance;
 use crate::db::{Db, FunctionKey, State};
+use crate::egress::{Egress, LOG_FOLDER};
 use crate::error::{Code, Result};
 use crate::logs::Log;
 use crate::metrics::{FunctionMetrics, HostMetrics};
@@ -31,6 +33,7 @@ pub struct Services {
     pub db: Db,
     pub storage: Storage,
     pub host: Arc<Host>,
+    pub egress: Arc<Egress>,
     /// Tasks that never end by themselves end with this, once the host has closed.
     pub closing: CancellationToken,
     tasks: TaskTracker,
@@ -38,11 +41,12 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn new(db: Db, storage: Storage, host: Arc<Host>) -> Self {
+    pub fn new(db: Db, storage: Storage, host: Arc<Host>, egress: Arc<Egress>) -> Self {
         Self {
             db,
             storage,
             host,
+            egress,
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
             executor: Handle::current(),
@@ -69,6 +73,14 @@ impl Services {
         self.tasks.spawn_on(work, &self.executor)
     }
 
+    /// Runs to its end even if the caller leaves, so that nothing is left half made.
+    pub async fn see_through<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.detach(work).await.unwrap_or_else(|error| Err(Code::Unavailable.because(error)))
+    }
+
     /// Without sandboxes, deploys and rebuilds soon fail and clear up after themselves.
     pub async fn close(&self) {
         self.host.close().await;
@@ -82,11 +94,17 @@ impl Services {
 /// What outlasts a function's versions.
 pub struct Journal {
     pub log: Arc<Log>,
+    pub egress_log: Arc<Log>,
     pub metrics: FunctionMetrics,
     warnings: Allowance,
 }
 
 impl Journal {
+    fn remove(&self) {
+        self.egress_log.remove();
+        self.log.remove();
+    }
+
     /// A function that fails at every request must not flood the server's own log. Its metrics count them all.
     pub fn may_warn(&self) -> bool {
         self.warnings.try_spend(1)
@@ -112,14 +130,20 @@ impl Functions {
     /// Loads every function, and starts to fill its pool.
     pub async fn open(services: Arc<Services>, logs: std::path::PathBuf) -> Result<Arc<Self>> {
         let registry = Registry::new();
-        let host_metrics = HostMetrics::register(&registry).map_err(|error| Code::Unavailable.because(error))?;
+        let registered = registry.register(Box::new(services.egress.decisions.clone()));
+        let host_metrics = registered
+            .and_then(|()| HostMetrics::register(&registry))
+            .map_err(|error| Code::Unavailable.because(error))?;
         let functions =
             Self { services, table: RwLock::default(), turns: Default::default(), logs, registry, host_metrics };
         for record in functions.services.db.current_versions().await? {
             let journal = functions.journal(&record.function)?;
             functions.serve(Version::new(functions.services.clone(), journal, record));
         }
-        Ok(Arc::new(functions))
+        let functions = Arc::new(functions);
+        let services = &functions.services;
+        services.detach(services.closing.clone().run_until_cancelled_owned(functions.clone().keep_following_aws()));
+        Ok(functions)
     }
 
     pub fn get(&self, key: &FunctionKey) -> Result<Arc<Function>> {
@@ -182,8 +206,10 @@ impl Functions {
             return Ok(function.journal.clone());
         }
         let metrics = FunctionMetrics::new(key).map_err(|error| Code::Unavailable.because(error))?;
+        let folder = self.logs.join(&key.org).join(&key.name);
         Ok(Arc::new(Journal {
-            log: Arc::new(Log::open(self.logs.join(&key.org).join(&key.name))),
+            egress_log: Arc::new(Log::open(folder.join(LOG_FOLDER))),
+            log: Arc::new(Log::open(folder)),
             metrics,
             warnings: Allowance::new(WARNINGS_AT_ONCE, WARNINGS_A_SECOND),
         }))
@@ -192,6 +218,7 @@ impl Functions {
     /// From now on, the function's requests go to this version.
     fn serve(&self, version: Arc<Version>) -> Arc<Function> {
         let key = version.record.function.clone();
+        version.pass.make_current();
         if let Ok(function) = self.get(&key) {
             function.pool.switch_to(version);
             return function;

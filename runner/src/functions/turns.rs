@@ -20,6 +20,8 @@ const MAX_DEPLOYING: usize = 16;
 pub enum Change {
     Deploy,
     Undo,
+    /// Of the current version, after a secret has changed.
+    Renewal,
 }
 
 /// The numbers of the newest changes, in the order of arrival.

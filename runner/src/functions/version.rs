@@ -18,8 +18,10 @@ use tokio::time::Instant;
 use super::{CODE_BOUNDS, Journal, Services};
 use crate::config::{Protocol, Settings};
 use crate::db::{FunctionKey, VersionRecord};
+use crate::egress::Pass;
 use crate::error::Result;
 use crate::logs::Stream;
+use crate::secrets::SecretEnv;
 use crate::storage::{self, Scratch, Storage};
 
 /// A short `timeout` is meant for requests, not for loading a program.
@@ -27,6 +29,8 @@ const MIN_START_PATIENCE: Duration = Duration::from_secs(30);
 const REBUILD_EVERY: Duration = Duration::from_secs(60);
 const REFETCH_EVERY: Duration = Duration::from_secs(30);
 const SANDBOX_UID: u32 = 1000;
+/// In a base snapshot's `about`: the stamp of the secrets that are in it.
+const SECRETS: &str = "secrets";
 
 /// What a snapshot's manifest says of it.
 #[derive(Serialize, Deserialize)]
@@ -54,8 +58,10 @@ impl About {
     }
 }
 
-pub(super) fn about(services: &Services) -> Value {
-    json!(About::new(&services.host, services.build(), GUEST_VERSION))
+pub(super) fn about(services: &Services, secrets: &SecretEnv) -> Value {
+    let mut about = json!(About::new(&services.host, services.build(), GUEST_VERSION));
+    about[SECRETS] = secrets.stamp.clone().into();
+    about
 }
 
 enum Image {
@@ -68,13 +74,23 @@ enum Image {
 struct Base {
     object: ObjectRef,
     image: Image,
+    /// Of the secrets in the image, or in the sandboxes that were booted for lack of one.
+    stamp: Option<String>,
     fetch_from: Instant,
     rebuild_from: Instant,
+}
+
+impl Base {
+    fn new(record: &VersionRecord, image: Image, stamp: Option<String>) -> Mutex<Self> {
+        let now = Instant::now();
+        Mutex::new(Self { object: record.base.clone(), image, stamp, fetch_from: now, rebuild_from: now })
+    }
 }
 
 pub struct Version {
     pub record: VersionRecord,
     pub journal: Arc<Journal>,
+    pub(super) pass: Arc<Pass>,
     services: Arc<Services>,
     blueprint: OnceCell<Blueprint>,
     base: Mutex<Base>,
@@ -83,33 +99,22 @@ pub struct Version {
 impl Version {
     /// Its files are fetched when its first sandbox is wanted.
     pub(super) fn new(services: Arc<Services>, journal: Arc<Journal>, record: VersionRecord) -> Arc<Self> {
-        Self::assemble(services, journal, record, None, Image::InStore)
+        let VersionRecord { function, number, settings, .. } = &record;
+        let pass = Pass::of_version(services.egress.clone(), function, *number, &settings.rules, journal.clone());
+        let base = Base::new(&record, Image::InStore, None);
+        Arc::new(Self { record, journal, pass, services, blueprint: OnceCell::new(), base })
     }
 
     pub(super) fn unpacked(
         services: Arc<Services>,
         journal: Arc<Journal>,
         record: VersionRecord,
+        pass: Arc<Pass>,
         blueprint: Blueprint,
-        image: Pinned,
+        (image, stamp): (Pinned, String),
     ) -> Arc<Self> {
-        Self::assemble(services, journal, record, Some(blueprint), Image::Unpacked(image))
-    }
-
-    fn assemble(
-        services: Arc<Services>,
-        journal: Arc<Journal>,
-        record: VersionRecord,
-        blueprint: Option<Blueprint>,
-        image: Image,
-    ) -> Arc<Self> {
-        let base = Mutex::new(Base {
-            object: record.base.clone(),
-            image,
-            fetch_from: Instant::now(),
-            rebuild_from: Instant::now(),
-        });
-        Arc::new(Self { record, journal, services, blueprint: OnceCell::new_with(blueprint), base })
+        let base = Base::new(&record, Image::Unpacked(image), Some(stamp));
+        Arc::new(Self { record, journal, pass, services, blueprint: blueprint.into(), base })
     }
 
     /// For a session's first snapshot to share pages with, once it is known to be whole.
@@ -118,23 +123,43 @@ impl Version {
         matches!(base.image, Image::Unpacked(_)).then(|| base.object.clone())
     }
 
+    /// It lacks the values of `[secret_env]`, which only a boot needs.
     pub async fn blueprint(&self) -> std::result::Result<&Blueprint, StartError> {
         let (record, storage) = (&self.record, &self.services.storage);
         let fetch = async || {
             let unpack = async || unpack_code(storage, &storage.fetch(&record.code).await?.0).await;
             let code = storage.layers.get(&record.code.id, unpack).await?;
             let (root, logs) = (storage.root(&record.release).await?, self.journal.log.sink(record.number));
-            Result::Ok(blueprint(&record.function, &record.settings, root, code, logs))
+            Result::Ok(blueprint(&record.function, &record.settings, [root, code], logs, self.pass.clone()))
         };
         let lost = |error| StartError::Host(format!("the function's files cannot be had: {error}; deploy it again"));
         self.blueprint.get_or_try_init(fetch).await.map_err(lost)
     }
 
-    async fn image(&self) -> Option<Pinned> {
+    async fn secrets(&self) -> std::result::Result<SecretEnv, StartError> {
+        let VersionRecord { function, settings, .. } = &self.record;
+        self.services.egress.secrets.environment(&function.org, &settings.secret_env).await.map_err(StartError::Host)
+    }
+
+    pub async fn blueprint_to_boot(&self) -> std::result::Result<Blueprint, StartError> {
+        Ok(with_secrets(self.blueprint().await?, &self.secrets().await?))
+    }
+
+    pub(super) async fn has_old_secrets(&self) -> bool {
+        let known = self.base.lock().await.stamp.clone();
+        known.is_some() && self.secrets().await.is_ok_and(|secrets| Some(secrets.stamp) != known)
+    }
+
+    async fn image(&self) -> std::result::Result<Option<Pinned>, StartError> {
         let mut base = self.base.lock().await;
         if matches!(base.image, Image::InStore) && base.fetch_from <= Instant::now() {
+            let stamp = base.stamp.insert(self.secrets().await?.stamp).clone();
             let Services { storage, host, .. } = &*self.services;
             match storage.fetch_some(&self.record.base, |_| true).await {
+                Ok((_, about)) if about[SECRETS].as_str().unwrap_or_default() != stamp => {
+                    self.tell_owner("-", "a secret in `[secret_env]` has changed, so the base snapshot is taken again");
+                    base.image = Image::Unusable;
+                }
                 Ok((image, about)) => {
                     let checked = About::check(&about, host, self.services.build());
                     base.image = checked
@@ -148,7 +173,7 @@ impl Version {
                 Err(error) => base.image = self.give_up_on_base(&error.to_string()),
             }
         }
-        if let Image::Unpacked(image) = &base.image { Some(image.clone()) } else { None }
+        Ok(if let Image::Unpacked(image) = &base.image { Some(image.clone()) } else { None })
     }
 
     fn give_up_on_base(&self, cause: &str) -> Image {
@@ -159,14 +184,14 @@ impl Version {
     pub async fn start_as(self: &Arc<Self>, name: Name) -> std::result::Result<(Sandbox, Origin), StartError> {
         let (blueprint, host) = (self.blueprint().await?, &self.services.host);
         let mut suspect = None;
-        if let Some(image) = self.image().await {
+        if let Some(image) = self.image().await? {
             match host.restore(blueprint, image.clone(), name.clone()).await {
                 Err(StartError::Host(cause)) => suspect = Some((image, cause)),
                 outcome => return outcome.map(|sandbox| (sandbox, Origin::Restore)),
             }
         }
         // If the boot fails too, the fault is the host's and not the snapshot's.
-        let sandbox = host.boot(blueprint, name).await?;
+        let sandbox = host.boot(&self.blueprint_to_boot().await?, name).await?;
         let mut base = self.base.lock().await;
         if let (Some((failed, cause)), Image::Unpacked(current)) = (suspect, &base.image)
             && Arc::ptr_eq(&failed, current)
@@ -183,13 +208,13 @@ impl Version {
     async fn rebuild(self: Arc<Self>, old: String) {
         let Services { db, storage, host, .. } = &*self.services;
         let bake = async {
-            let image = storage.scratch_folder()?;
-            host.bake(self.blueprint().await?, &image).await?;
+            let (image, secrets) = (storage.scratch_folder()?, self.secrets().await?);
+            host.bake(&with_secrets(self.blueprint().await?, &secrets), &image).await?;
             let (old, build) = (&old, self.services.build());
             let publish = move |[base]: [Written; 1]| async move {
                 db.replace_base(old, &base, build).await.map(|()| base.object)
             };
-            let content = storage::Content::new("snapshot", &image, about(&self.services));
+            let content = storage::Content::new("snapshot", &image, about(&self.services, &secrets));
             let object = storage.add(&self.record.function.org, [content], publish).await?;
             storage.collect().await;
             Result::Ok((object, image))
@@ -199,7 +224,7 @@ impl Version {
         match outcome {
             Ok((object, image)) => {
                 (base.object, base.image) = (object, Image::Unpacked(Arc::new(image)));
-                self.note("-", "the base snapshot has been rebuilt");
+                self.tell_owner("-", "the base snapshot has been rebuilt");
             }
             Err(error) => {
                 base.image = Image::Unusable;
@@ -214,7 +239,11 @@ impl Version {
         if self.journal.may_warn() {
             tracing::warn!(org = function.org, function = function.name, version = number, sandbox, news);
         }
-        self.journal.log.write(*number, sandbox, Stream::Hearth, &[format!("{news}\n").as_bytes()]);
+        self.tell_owner(sandbox, news);
+    }
+
+    fn tell_owner(&self, sandbox: &str, news: &str) {
+        self.journal.log.write(self.record.number, sandbox, Stream::Hearth, &[format!("{news}\n").as_bytes()]);
     }
 }
 
@@ -261,13 +290,13 @@ pub(super) async fn unpack_code(storage: &Storage, files: &Path) -> Result<Scrat
 pub(super) fn blueprint(
     function: &FunctionKey,
     settings: &Settings,
-    root: Pinned,
-    code: Pinned,
+    layers: [Pinned; 2],
     logs: Arc<dyn LogSink>,
+    pass: Arc<Pass>,
 ) -> Blueprint {
     Blueprint {
         org: function.org.clone(),
-        layers: vec![root, code],
+        layers: layers.into(),
         toolkit: None,
         limits: settings.limits,
         program: settings.program(&function.name),
@@ -279,6 +308,13 @@ pub(super) fn blueprint(
         warmup: settings.warmup.clone(),
         after_restore: settings.after_restore.clone(),
         logs,
+        egress: Some(pass),
         keeps_alive: Arc::default(),
     }
+}
+
+pub(super) fn with_secrets(blueprint: &Blueprint, secrets: &SecretEnv) -> Blueprint {
+    let mut blueprint = blueprint.clone();
+    blueprint.program.env.extend(secrets.variables.clone());
+    blueprint
 }

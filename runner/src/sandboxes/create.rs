@@ -9,7 +9,7 @@ use hearth_pool::{Name, Origin, Pool, Resident, Sandbox, Start, StartError};
 
 use super::kept::{Change, Command, Fork, Kept};
 use super::{Sandboxes, lineage_of, newborn, save};
-use crate::config::{DEFAULT_LIMITS, SandboxSettings, Timer, Timers};
+use crate::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, Timer, Timers};
 use crate::db::{FunctionKey, Kind, Lineage, SandboxRecord};
 use crate::error::{Code, Result};
 
@@ -24,10 +24,11 @@ pub struct NewSandbox {
     pub disk: Option<u64>,
     pub timers: [Option<Timer>; 4],
     pub labels: Option<BTreeMap<String, String>>,
+    pub rules: RulesChange,
 }
 
 impl NewSandbox {
-    fn apply(self, settings: &mut SandboxSettings) {
+    fn apply(self, settings: &mut SandboxSettings) -> Result<()> {
         let limits = &mut settings.limits;
         limits.memory_bytes = self.memory.unwrap_or(limits.memory_bytes);
         limits.cpus = self.cpus.unwrap_or(limits.cpus);
@@ -35,20 +36,13 @@ impl NewSandbox {
         settings.env.extend(self.env);
         settings.timers = settings.timers.with(self.timers);
         settings.labels = self.labels.unwrap_or_default();
+        self.rules.apply(&mut settings.rules).map_err(|cause| Code::Invalid.because(cause))
     }
 }
 
 type Started = (Arc<Sandbox>, Start, Arc<Resident>);
 
 impl Sandboxes {
-    /// Runs to its end even if the caller leaves, so that nothing is left half made.
-    async fn see_through<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        self.services.detach(work).await.unwrap_or_else(|error| Err(Code::Unavailable.because(error)))
-    }
-
     /// Makes it on first use. Those who ask at once share one making.
     pub async fn session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<Kept>> {
         let key = (function.clone(), name.to_owned());
@@ -82,7 +76,9 @@ impl Sandboxes {
                 (self.start_with_room(version.start_as(Name::fresh())).await?, version)
             }
         };
-        let kept = self.settle(started, &function.org, Some(name), lineage_of(&version, self.services.build())).await?;
+        let kept = self
+            .settle(started, &function.org, Some(name), lineage_of(&version, self.services.build(), Some(name)))
+            .await?;
         kept.shared.lock().version = Some(version);
         Ok(kept)
     }
@@ -116,16 +112,17 @@ impl Sandboxes {
 
     pub async fn create(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
         let (all, org) = (self.clone(), org.to_owned());
-        self.see_through(async move {
-            match new.snapshot.clone() {
-                Some(_) if new.template.is_some() => {
-                    Err(Code::Invalid.because("give `template` or `snapshot`, and not both"))
+        self.services
+            .see_through(async move {
+                match new.snapshot.clone() {
+                    Some(_) if new.template.is_some() => {
+                        Err(Code::Invalid.because("give `template` or `snapshot`, and not both"))
+                    }
+                    Some(snapshot) => all.create_from_snapshot(&org, &snapshot, new).await,
+                    None => all.create_from_template(&org, new).await,
                 }
-                Some(snapshot) => all.create_from_snapshot(&org, &snapshot, new).await,
-                None => all.create_from_template(&org, new).await,
-            }
-        })
-        .await
+            })
+            .await
     }
 
     async fn create_from_template(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
@@ -136,7 +133,7 @@ impl Sandboxes {
                 .because(format!("there is no template {wanted:?}; templates other than \"base\" are not built yet"))
         };
         let release = self.services.db.release(org, name, tag).await?.ok_or_else(missing)?;
-        let (env, labels) = Default::default();
+        let (env, labels, rules) = Default::default();
         let mut settings = SandboxSettings {
             template: name.into(),
             user: "sandbox".into(),
@@ -144,8 +141,10 @@ impl Sandboxes {
             limits: DEFAULT_LIMITS,
             timers: Timers::SANDBOX,
             labels,
+            rules,
+            first_session: None,
         };
-        new.apply(&mut settings);
+        new.apply(&mut settings)?;
 
         let template = self.template(org, &release.id).await?;
         let open = || Pool::open(self.services.host.clone(), template.clone());
@@ -162,7 +161,7 @@ impl Sandboxes {
     async fn create_from_snapshot(self: &Arc<Self>, org: &str, snapshot: &str, new: NewSandbox) -> Result<Arc<Kept>> {
         let snapshot = self.snapshot(org, snapshot).await?;
         let mut record = save::offspring(&self.services.db, &snapshot, snapshot.kind);
-        new.apply(&mut record.lineage.settings);
+        new.apply(&mut record.lineage.settings)?;
         if snapshot.kind == Kind::Full
             && let Some(fixed) =
                 self.services.host.runtime().fixes(&snapshot.lineage.settings.limits, &record.lineage.settings.limits)
@@ -186,11 +185,12 @@ impl Sandboxes {
             }
         }
         let all = self.clone();
-        self.see_through(async move {
-            let children = source.ask(|reply| Command::Fork(fork, reply)).await?;
-            all.wake_or_undo(&children).await.map(|()| children)
-        })
-        .await
+        self.services
+            .see_through(async move {
+                let children = source.ask(|reply| Command::Fork(fork, reply)).await?;
+                all.wake_or_undo(&children).await.map(|()| children)
+            })
+            .await
     }
 
     /// One for which the host has no room stays suspended. Any other failure removes them all.

@@ -145,12 +145,14 @@ impl Keeper {
             }
             Change::Salvage => self.wake(Some(WakesFrom::Salvage)).await.map(drop),
             Change::Upgrade => self.upgrade().await,
-            Change::Settings { timers, labels } => {
+            Change::Settings { timers, labels, rules } => {
                 let mut record = self.kept.record();
                 let settings = &mut record.lineage.settings;
                 settings.timers = settings.timers.with(timers);
                 settings.labels = labels.unwrap_or_else(|| settings.labels.clone());
+                rules.apply(&mut settings.rules).map_err(|cause| Code::Invalid.because(cause))?;
                 self.all.services.db.update_sandbox(&record).await?;
+                self.all.services.egress.set_sandbox(&record.id, &record.lineage.settings);
                 self.kept.shared.lock().record = record;
                 Ok(())
             }
@@ -255,6 +257,7 @@ impl Keeper {
         self.all.forget(&self.kept.record());
         self.is_deleted = true;
         self.vacate(State::Suspended).await;
+        self.all.services.egress.forget_sandbox(&self.kept.id);
         self.all.services.storage.collect_soon();
         Ok(())
     }

@@ -10,7 +10,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::life::{Event, Life};
-use crate::config::{Settings, Timer};
+use crate::config::{RulesChange, Settings, Timer};
 use crate::db::{self, Kind, News, SandboxRecord, SnapshotRecord};
 use crate::error::{Code, Result};
 use crate::functions::Version;
@@ -42,6 +42,7 @@ pub enum Change {
     Settings {
         timers: [Option<Timer>; 4],
         labels: Option<BTreeMap<String, String>>,
+        rules: Box<RulesChange>,
     },
     Delete,
 }

@@ -77,7 +77,7 @@ fn newborn(db: &Db, id: String, org: &str, lineage: Lineage, start: Start) -> Sa
     }
 }
 
-fn lineage_of(version: &Version, toolkit: &str) -> Lineage {
+fn lineage_of(version: &Version, toolkit: &str, session: Option<&str>) -> Lineage {
     let (record, settings) = (&version.record, &version.record.settings);
     let program = settings.program(&record.function.name);
     Lineage {
@@ -91,6 +91,8 @@ fn lineage_of(version: &Version, toolkit: &str) -> Lineage {
             limits: settings.limits,
             timers: settings.session.timers,
             labels: BTreeMap::new(),
+            rules: Default::default(),
+            first_session: session.map(Into::into),
         },
     }
 }
@@ -128,6 +130,7 @@ impl Sandboxes {
     }
 
     fn keeper(self: &Arc<Self>, record: SandboxRecord) -> Keeper {
+        self.services.egress.set_sandbox(&record.id, &record.lineage.settings);
         let (commands, inbox) = mpsc::channel(MAX_WAITING);
         let (id, life) = (record.id.clone(), Life::new(record.state, record.active_at));
         let shared = Shared {

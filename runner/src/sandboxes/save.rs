@@ -239,7 +239,7 @@ impl Keeper {
         let source = self.kept.record();
         let child = |_| SandboxRecord {
             session: fork.session.clone(),
-            // The source may have been given other timers or labels since it was saved.
+            // The source may have been given other timers, labels or rules since it was saved.
             lineage: db::Lineage { settings: source.lineage.settings.clone(), ..snapshot.lineage.clone() },
             ..offspring(&self.all.services.db, &snapshot, fork.kind)
         };

@@ -11,6 +11,7 @@ use hearth_runtime::Limits;
 use tokio::sync::OnceCell;
 
 use crate::config::DEFAULT_LIMITS;
+use crate::egress::Pass;
 use crate::functions::Services;
 
 pub(super) struct Template {
@@ -38,6 +39,7 @@ impl Template {
             warmup: Vec::new(),
             after_restore: None,
             logs: Arc::new(Unheard),
+            egress: Some(Pass::of_template(services.egress.clone(), org)),
             keeps_alive: Arc::default(),
         };
         Self { services, blueprint, image: OnceCell::new() }

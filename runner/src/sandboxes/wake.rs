@@ -6,6 +6,7 @@ use hearth_pool::{Blueprint, End, FILES, Name, Origin, Protocol, Resident, Sandb
 use hearth_runtime::Instance;
 
 use super::keeper::Keeper;
+use crate::config::SandboxSettings;
 use crate::db::{Keeping, Kind, News, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Error, Result};
 use crate::failpoint;
@@ -33,9 +34,10 @@ impl Keeper {
         Name { id: self.kept.id.clone(), epoch: self.kept.record().epoch.unsigned_abs() + 1 }
     }
 
-    async fn blueprint(&self, record: &SandboxRecord, toolkit: &str) -> Result<Blueprint> {
+    async fn blueprint(&self, record: &SandboxRecord, toolkit: &str, will_boot: bool) -> Result<Blueprint> {
         let services = &self.all.services;
         let plain = match self.all.version_of(&self.kept).await? {
+            Some(version) if will_boot => version.blueprint_to_boot().await?,
             Some(version) => version.blueprint().await?.clone(),
             None => self.all.template(&record.org, &record.lineage.release).await?.blueprint.clone(),
         };
@@ -63,7 +65,7 @@ impl Keeper {
         let (sandbox, start) = match (memory, &record.snapshot) {
             (Some(snapshot), _) => self.restore(&record, snapshot).await?,
             (None, Some(snapshot)) => {
-                let blueprint = self.blueprint(&record, services.build()).await?;
+                let blueprint = self.blueprint(&record, services.build(), true).await?;
                 (self.boot_on_files(&blueprint, snapshot, None).await?, Start::Boot)
             }
             (None, None) => {
@@ -104,7 +106,7 @@ impl Keeper {
             .map_err(|cause| refuse(snapshot, cause))?;
         failpoint::reach("wake-fetched").await?;
         let (blueprint, is_copy) =
-            (self.blueprint(record, &snapshot.lineage.toolkit).await?, snapshot.sandbox != record.id);
+            (self.blueprint(record, &snapshot.lineage.toolkit, false).await?, snapshot.sandbox != record.id);
         match services.host.wake(&blueprint, image, self.next_name(), is_copy).await {
             Ok(sandbox) if is_copy => Ok((sandbox, Start::Restore)),
             Ok(sandbox) => {
@@ -162,15 +164,17 @@ impl Keeper {
         self.suspend().await?;
         let mut record = self.kept.record();
         let snapshot = record.snapshot.clone().ok_or_else(no_function)?;
-        let labels = std::mem::take(&mut record.lineage.settings.labels);
-        record.lineage = super::lineage_of(&version, self.all.services.build());
-        record.lineage.settings.labels = labels;
+        let SandboxSettings { labels, rules, first_session, .. } = record.lineage.settings;
+        record.lineage = super::lineage_of(&version, self.all.services.build(), first_session.as_deref());
+        (record.lineage.settings.labels, record.lineage.settings.rules) = (labels, rules);
         (record.epoch, record.state, record.start) = (record.epoch + 1, State::Running, Start::Boot.as_str().into());
 
         let kept_old = |error: Error| Error { detail: format!("the session stays on version {old}: {error}"), ..error };
         let resident = self.all.await_room(None).await?;
-        let sandbox =
-            self.boot_on_files(version.blueprint().await?, &snapshot, Some(CODE_FOLDER)).await.map_err(kept_old)?;
+        let sandbox = self
+            .boot_on_files(&version.blueprint_to_boot().await?, &snapshot, Some(CODE_FOLDER))
+            .await
+            .map_err(kept_old)?;
         let save = async {
             let capture = self.capture(&sandbox, Kind::Full, &record.lineage.toolkit).await?;
             self.store(&capture, record, Keeping::Automatic, None).await
@@ -199,7 +203,7 @@ impl Keeper {
         record.epoch += 1;
         services.db.update_sandbox(&record).await?;
         self.kept.shared.lock().record = record.clone();
-        let blueprint = self.blueprint(&record, &record.lineage.toolkit).await?;
+        let blueprint = self.blueprint(&record, &record.lineage.toolkit, false).await?;
         match services.host.adopt(&blueprint, instance, record.epoch.unsigned_abs()).await {
             Ok(sandbox) => self.move_in(Arc::new(sandbox), Resident::admitted(&services.host), record),
             Err(error) => self.mourn(&End::Lost(error.to_string())).await,

@@ -5,6 +5,7 @@ pub mod processes;
 mod s3;
 mod sandbox;
 mod server;
+mod upstream;
 mod wire;
 
 use std::fmt::Debug;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 pub use s3::S3Server;
 pub use sandbox::Sandbox;
 pub use server::{Output, Server};
+pub use upstream::Internet;
 pub use wire::{Reply, Wire};
 
 /// After this, something has hung. No test measures speed.

@@ -11,14 +11,16 @@ use serde_json::{Value, json};
 use crate::{Spec, console};
 
 /// The guest's. It keeps only some of them for user code.
-const CAPABILITIES: [&str; 12] = [
+const CAPABILITIES: [&str; 14] = [
     "CAP_AUDIT_WRITE",
     "CAP_CHOWN",
     "CAP_DAC_OVERRIDE",
     "CAP_FOWNER",
     "CAP_FSETID",
     "CAP_KILL",
+    "CAP_NET_ADMIN",
     "CAP_NET_BIND_SERVICE",
+    "CAP_NET_RAW",
     "CAP_SETGID",
     "CAP_SETPCAP",
     "CAP_SETUID",

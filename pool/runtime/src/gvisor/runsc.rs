@@ -17,8 +17,10 @@ use crate::{Error, during};
 
 const DEADLINE: Duration = Duration::from_secs(120);
 
-const FLAGS: [&str; 5] = [
+const FLAGS: [&str; 6] = [
     "--network=none",
+    // For the guest's redirect rule. User code does not get the capability.
+    "--net-raw",
     // The guest dials the socket in its link folder. No other socket is mounted.
     "--host-uds=open",
     // The guest builds the overlay itself.

@@ -216,7 +216,13 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
         options.timeout.map(|span| span.0).or((!is_background && !is_streamed(&request)).then_some(DEFAULT_TIMEOUT));
     let lineage = kept.record().lineage;
     let terminal = options.pty.map(|_| ("TERM".to_owned(), "xterm-256color".to_owned()));
-    let env = terminal.into_iter().chain(lineage.settings.env).chain(options.env.unwrap_or_default().0).collect();
+    let placeholders = lineage.settings.rules.credentials.iter().filter_map(hearth_gateway::Credential::variable);
+    let env = terminal
+        .into_iter()
+        .chain(placeholders)
+        .chain(lineage.settings.env)
+        .chain(options.env.unwrap_or_default().0)
+        .collect();
     let dir = std::path::Path::new(if lineage.function.is_some() { "/app" } else { "" })
         .join(options.cwd.unwrap_or_default());
     let exec = Exec {

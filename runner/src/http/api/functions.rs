@@ -1,7 +1,6 @@
 //! `/v1/functions`.
 
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_pool::format_size;
@@ -18,19 +17,16 @@ use crate::http::Door;
 use crate::http::request_body::Incoming;
 use crate::storage::ARCHIVE;
 
-const MAX_LOG_PAGE: usize = 10_000;
-
 pub fn routes(routes: &mut web::ServiceConfig) {
     routes
         .service(resource("/functions").get(list))
         .service(resource("/functions/{name}").get(show).put(deploy).delete(remove))
         .service(resource("/functions/{name}/versions").get(versions))
-        .service(resource("/functions/{name}/rollback").post(rollback))
-        .service(resource("/functions/{name}/logs").get(logs));
+        .service(resource("/functions/{name}/rollback").post(rollback));
 }
 
 /// The server, and the caller's org with the name in the path.
-async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, FunctionKey)> {
+pub async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, FunctionKey)> {
     let (app, caller) = super::admit(readiness, request).await?;
     Ok((app, FunctionKey { org: caller.org, name: in_path(request, "name").into() }))
 }
@@ -60,6 +56,9 @@ fn describe(function: &Arc<Function>) -> Value {
             "env": settings.env,
             "pool": {"warm": settings.warm, "max": settings.max, "queue": settings.queue},
             "session": settings.session,
+            "secret_env": settings.secret_env,
+            "egress": settings.rules.egress,
+            "credentials": settings.rules.credentials,
         },
     })
 }
@@ -89,8 +88,11 @@ async fn deploy(
         file.write_all(&piece).await?;
     }
     file.flush().await?;
-    let mut deployed = describe(&app.functions.deploy(key, upload).await?);
-    deployed["warnings"] = json!(Vec::from_iter(crate::server::unenforced(&app.functions.services.host)));
+    let function = app.functions.deploy(key, upload).await?;
+    let (mut deployed, unusable) =
+        (describe(&function), app.functions.unusable_credentials(&function.pool.source()).await);
+    deployed["warnings"] =
+        crate::server::unenforced(&app.functions.services.host).into_iter().chain(unusable).collect();
     Ok(HttpResponse::Ok().json(deployed))
 }
 
@@ -122,41 +124,4 @@ async fn rollback(readiness: Readiness, request: HttpRequest, payload: web::Payl
     let (app, key) = admit(&readiness, &request).await?;
     let options: Options = json_body(&request, payload, MAX_JSON).await?;
     Ok(HttpResponse::Ok().json(describe(&app.functions.rollback(key, options.version).await?)))
-}
-
-async fn logs(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        after: Option<u64>,
-        limit: Option<usize>,
-        sandbox: Option<String>,
-        since: Option<String>,
-    }
-    let (app, key) = admit(&readiness, &request).await?;
-    let Options { after, limit, sandbox, since } = query(&request)?;
-    let limit = limit.unwrap_or(1000);
-    if limit > MAX_LOG_PAGE {
-        return Err(Code::Invalid.because(format!("`limit` is at most {MAX_LOG_PAGE}; page on with `after`")));
-    }
-    let since = since.as_deref().map(moment).transpose()?.unwrap_or_default();
-    let log = app.functions.get(&key)?.journal.log.clone();
-    let read = move || {
-        log.read(after, limit, |entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox))
-    };
-    Ok(HttpResponse::Ok().json(crate::blocking(read).await?))
-}
-
-/// A time, or a duration before now, in the form that log entries sort by.
-fn moment(text: &str) -> Result<String> {
-    let ago = humantime::parse_duration(text)
-        .ok()
-        .map(|span| std::time::SystemTime::now().checked_sub(span).unwrap_or(UNIX_EPOCH));
-    let time = ago.or_else(|| {
-        [text, &format!("{text} 00:00:00")].into_iter().find_map(|text| humantime::parse_rfc3339_weak(text).ok())
-    });
-    let time = time.ok_or_else(|| {
-        Code::Invalid.because("`since` is a duration, such as 10m, or a UTC date or time, such as 2030-01-31T12:00:00Z")
-    })?;
-    Ok(humantime::format_rfc3339_millis(time.max(UNIX_EPOCH)).to_string())
 }

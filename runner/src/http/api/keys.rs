@@ -1,54 +1,17 @@
-//! `/v1/orgs` and `/v1/keys`.
+//! `/v1/keys`.
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::{App, Caller, MAX_JSON, Readiness, admit, in_path, json_body, query, resource, timestamp, whole_list};
-use crate::config::is_label;
 use crate::db::KeyRecord;
 use crate::error::{Code, Result};
 
 const MAX_NAME: usize = 200;
 
 pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/orgs").get(orgs).post(found))
-        .service(resource("/orgs/{name}").patch(amend))
-        .service(resource("/keys").get(list).post(create))
-        .service(resource("/keys/{id}").delete(revoke));
-}
-
-async fn operator<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<&'a App> {
-    let (app, caller) = admit(readiness, request).await?;
-    if caller.is_operator { Ok(app) } else { Err(Code::Unauthorized.because("this needs the operator's key")) }
-}
-
-async fn orgs(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let names = operator(&readiness, &request).await?.functions.services.db.orgs().await?;
-    Ok(whole_list(names.into_iter().map(|name| json!({"name": name}))))
-}
-
-async fn found(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        name: String,
-    }
-    let app = operator(&readiness, &request).await?;
-    let Options { name } = json_body(&request, payload, MAX_JSON).await?;
-    if !is_label(&name) {
-        return Err(Code::Invalid.because(
-            "an org's name is up to 63 lower-case letters, digits and hyphens, with no hyphen at either end",
-        ));
-    }
-    let key = app.keys.create(&KeyRecord::new(&name, "first"), true).await?;
-    Ok(HttpResponse::Created().json(json!({"name": name, "api_key": key})))
-}
-
-async fn amend(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    operator(&readiness, &request).await?;
-    Err(Code::Invalid.because("an org's `egress`, `aws_role` and `quotas` are not built yet"))
+    routes.service(resource("/keys").get(list).post(create)).service(resource("/keys/{id}").delete(revoke));
 }
 
 /// The caller's org, or the one that the operator names with `?org=`.

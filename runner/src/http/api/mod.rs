@@ -4,8 +4,11 @@ mod commands;
 mod files;
 mod functions;
 mod keys;
+mod logs;
+mod orgs;
 mod ports;
 mod sandboxes;
+mod secrets;
 mod snapshots;
 mod work;
 
@@ -28,6 +31,9 @@ const MAX_PAGE: usize = 1000;
 pub fn routes(routes: &mut web::ServiceConfig) {
     let scope = web::scope("/v1").configure(functions::routes).configure(keys::routes).configure(snapshots::routes);
     let scope = scope
+        .configure(logs::routes)
+        .configure(orgs::routes)
+        .configure(secrets::routes)
         .configure(sandboxes::routes)
         .configure(commands::routes)
         .configure(files::routes)
@@ -87,8 +93,12 @@ fn page_size(limit: Option<usize>) -> Result<usize> {
 }
 
 /// `items` has one more than `size` if there is a next page.
-fn page(mut items: Vec<Value>, size: usize) -> HttpResponse {
-    let next = (items.len() > size).then(|| items[size - 1]["id"].clone());
+fn page(items: Vec<Value>, size: usize) -> HttpResponse {
+    page_by("id", items, size)
+}
+
+fn page_by(key: &str, mut items: Vec<Value>, size: usize) -> HttpResponse {
+    let next = (items.len() > size).then(|| items[size - 1][key].clone());
     items.truncate(size);
     HttpResponse::Ok().json(json!({"items": items, "next": next}))
 }

@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use actix_web::{HttpRequest, HttpResponse, ResponseError, web};
+use hearth_gateway::Credential;
 use hearth_pool::format_size;
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::{
     App, MAX_JSON, Readiness, admit, in_path, json_body, page, page_size, query, resource, snapshots, timestamp,
 };
 use crate::config::values::{Count, Cpus, Env, Size};
-use crate::config::{Timer, check_session_name};
+use crate::config::{ListsChange, RulesChange, Timer, check_session_name};
 use crate::db::{Kind, SandboxRecord, State};
 use crate::error::{Code, Result};
 use crate::http::headers;
@@ -65,6 +65,8 @@ fn describe(app: &App, record: &SandboxRecord) -> Value {
         "delete_after": settings.timers.delete_after,
         "checkpoint_every": settings.timers.checkpoint_every,
         "labels": settings.labels,
+        "egress": settings.rules.egress,
+        "credentials": settings.rules.credentials,
         "last_snapshot": record.snapshot.as_ref().map(snapshots::describe),
         "created_at": timestamp(record.created_at),
         "active_at": timestamp(record.active_at),
@@ -89,15 +91,12 @@ struct Settings {
     delete_after: Option<Timer>,
     checkpoint_every: Option<Timer>,
     labels: Option<BTreeMap<String, String>>,
-    egress: Option<IgnoredAny>,
-    credentials: Option<IgnoredAny>,
+    egress: Option<ListsChange>,
+    credentials: Option<Vec<Credential>>,
 }
 
 impl Settings {
     fn check(self) -> Result<NewSandbox> {
-        if self.egress.is_some() || self.credentials.is_some() {
-            return Err(Code::Invalid.because("`egress` and `credentials` are not built yet; leave them out"));
-        }
         let is_fit = |(name, value): (&String, &String)| {
             !name.is_empty() && !name.contains('=') && name.len() + value.len() <= MAX_LABEL_BYTES
         };
@@ -116,6 +115,7 @@ impl Settings {
             disk: self.disk.map(|size| size.0),
             timers: [self.pause_after, self.suspend_after, self.delete_after, self.checkpoint_every],
             labels: self.labels,
+            rules: RulesChange { lists: self.egress.unwrap_or_default(), credentials: self.credentials },
         })
     }
 }
@@ -129,13 +129,13 @@ async fn create(readiness: Readiness, request: HttpRequest, payload: web::Payloa
 async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
     let (app, kept) = find(&readiness, &request).await?;
     match json_body::<Settings>(&request, payload, MAX_JSON).await?.check()? {
-        NewSandbox { template: None, snapshot: None, memory: None, cpus: None, disk: None, env, timers, labels }
+        NewSandbox { template: None, snapshot: None, memory: None, cpus: None, disk: None, env, timers, labels, rules }
             if env.is_empty() =>
         {
-            kept.change(Change::Settings { timers, labels }).await.map(|()| shown(app, &kept))
+            kept.change(Change::Settings { timers, labels, rules: rules.into() }).await.map(|()| shown(app, &kept))
         }
         _ => Err(Code::Invalid
-            .because("only the timers and `labels` can be changed; for the rest, start a sandbox from a snapshot")),
+            .because("only the timers, `labels`, `egress` and `credentials` can be changed; for the rest, start a sandbox from a snapshot")),
     }
 }
 

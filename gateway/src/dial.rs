@@ -1,0 +1,233 @@
+//! Admission, and then the connection: a name is resolved once, and only the addresses that have passed are dialled.
+
+use std::io;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::sync::Arc;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use futures_util::future::select_ok;
+use hyper::header::HeaderValue;
+use moka::future::Cache;
+use percent_encoding::percent_decode_str;
+use rustls::{ClientConfig, RootCertStore};
+use serde::Deserialize;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tokio_rustls::TlsConnector;
+
+use crate::address::{self, Class};
+use crate::pattern::Host;
+use crate::refusal::Refusal;
+use crate::{Destination, Gate, Policy};
+
+/// For a look-up, for a connection, and for a TLS handshake.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(15);
+/// The next address is tried after this, while the earlier ones still may answer.
+const STAGGER: Duration = Duration::from_millis(250);
+const MAX_ADDRESSES: usize = 8;
+/// Each look-up holds a thread, and the server needs its others.
+const MAX_LOOKUPS_IN_ALL: usize = 128;
+const NAMES_KEPT_FOR: Duration = Duration::from_secs(10);
+const MAX_NAMES: u64 = 10_000;
+const MAX_PROXY_HEAD: usize = 16 << 10;
+const KEEP_ALIVE: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct UpstreamProxy {
+    place: Destination,
+    pub(crate) authorization: Option<HeaderValue>,
+}
+
+impl TryFrom<String> for UpstreamProxy {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        let parse = || {
+            let url = url::Url::parse(text.trim()).ok().filter(|url| url.scheme() == "http" && url.path() == "/")?;
+            let account = format!("{}:{}", url.username(), url.password().unwrap_or_default());
+            let encoded = BASE64_STANDARD.encode(percent_decode_str(&account).collect::<Vec<_>>());
+            let mut authorization = HeaderValue::try_from(format!("Basic {encoded}")).ok()?;
+            authorization.set_sensitive(true);
+            let place = Destination::new(url.host_str()?, url.port_or_known_default()?)?;
+            Some(Self { place, authorization: Some(authorization).filter(|_| account != ":") })
+        };
+        parse()
+            .ok_or("`upstream_proxy` is a URL such as \"http://proxy:3128\", with \"USER:PASSWORD@\" if it needs one")
+    }
+}
+
+pub(crate) struct Dialer {
+    names: Cache<String, Arc<[SocketAddr]>>,
+    lookups: Arc<Semaphore>,
+    pub tls: TlsConnector,
+    /// A WebSocket needs HTTP/1.1.
+    pub tls_for_upgrades: TlsConnector,
+}
+
+impl Dialer {
+    pub fn new(roots: RootCertStore) -> Result<Self, rustls::Error> {
+        let builder = ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+        let config = builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth();
+        let offering = |protocols: &[&str]| {
+            let mut config = config.clone();
+            config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().into()).collect();
+            TlsConnector::from(Arc::new(config))
+        };
+        Ok(Self {
+            names: Cache::builder().max_capacity(MAX_NAMES).time_to_live(NAMES_KEPT_FOR).build(),
+            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS_IN_ALL)),
+            tls: offering(&["h2", "http/1.1"]),
+            tls_for_upgrades: offering(&["http/1.1"]),
+        })
+    }
+}
+
+/// A destination that has been admitted.
+pub(crate) struct Route {
+    pub destination: Destination,
+    /// None where the upstream proxy resolves the name.
+    addresses: Vec<SocketAddr>,
+}
+
+impl Route {
+    pub fn is_left_to_the_proxy(&self) -> bool {
+        self.addresses.is_empty()
+    }
+}
+
+impl Gate {
+    /// Also returns the rule that allows it.
+    pub(crate) async fn admit(&self, destination: Destination) -> Result<(Route, String), Refusal> {
+        let settings = &self.gateway.settings;
+        self.tenant.policy().admit(settings, &destination)?;
+        let (routed, is_name) = (settings.hosts.get(&destination), matches!(destination.host, Host::Name(_)));
+        let addresses = match routed {
+            None if is_name && settings.upstream_proxy_resolves => Vec::new(),
+            _ => self.resolve(routed.unwrap_or(&destination)).await.map_err(|error| {
+                let advice = match settings.upstream_proxy {
+                    Some(_) => "; if only the proxy can, the operator sets `gateway.upstream_proxy_resolves`",
+                    None => "",
+                };
+                Refusal::failed(format!("{} cannot be resolved: {error}{advice}", destination.host))
+            })?,
+        };
+        // The policy may have changed during the look-up.
+        let policy = self.tenant.policy();
+        let rule = policy.admit(settings, &destination)?;
+        let verdicts = addresses
+            .iter()
+            .map(|&found| policy.admit_address(settings, &destination, found, address::is_local).map(|()| found));
+        let (passed, mut refused): (Vec<_>, Vec<_>) = verdicts.partition(Result::is_ok);
+        if passed.is_empty() {
+            refused.pop().transpose()?;
+        }
+        Ok((Route { destination, addresses: passed.into_iter().flatten().take(MAX_ADDRESSES).collect() }, rule))
+    }
+
+    /// Whether a route is still allowed, and by which rule.
+    pub(crate) fn confirm(&self, policy: &Policy, route: &Route) -> Result<String, Refusal> {
+        let (settings, destination) = (&self.gateway.settings, &route.destination);
+        route
+            .addresses
+            .iter()
+            .try_for_each(|&address| policy.admit_address(settings, destination, address, |_| false))?;
+        policy.admit(settings, destination)
+    }
+
+    /// Never gives an empty list.
+    async fn resolve(&self, place: &Destination) -> io::Result<Vec<SocketAddr>> {
+        let (dialer, name) = match &place.host {
+            Host::Address(address) => return Ok(vec![SocketAddr::new(*address, place.port)]),
+            Host::Name(name) => (&self.gateway.dialer, name),
+        };
+        let look_up = async {
+            let turns = (self.lookups.clone().acquire_owned().await, dialer.lookups.clone().acquire_owned().await);
+            let name = name.clone();
+            let found = tokio::task::spawn_blocking(move || {
+                let _turns = turns;
+                (name, 0).to_socket_addrs().map(Arc::<[_]>::from_iter)
+            });
+            Some(found.await??).filter(|found| !found.is_empty()).ok_or_else(|| io::Error::other("it has no address"))
+        };
+        let found = match dialer.names.get(name).await {
+            Some(found) => found,
+            None => {
+                let found = timeout(DEADLINE, look_up).await??;
+                dialer.names.insert(name.clone(), found.clone()).await;
+                found
+            }
+        };
+        Ok(found.iter().map(|address| SocketAddr::new(address.ip(), place.port)).collect())
+    }
+
+    pub(crate) async fn connect(&self, route: &Route) -> Result<TcpStream, Refusal> {
+        let (settings, destination) = (&self.gateway.settings, &route.destination);
+        let proxy = settings.upstream_proxy.as_ref().filter(|_| !settings.hosts.contains_key(destination));
+        let reach = async |address: SocketAddr| match proxy.filter(|_| address::classify(address.ip()) == Class::Public)
+        {
+            Some(proxy) => self.tunnel(proxy, address.to_string()).await,
+            None => open(address).await,
+        };
+        let connect = async {
+            match proxy.filter(|_| route.is_left_to_the_proxy()) {
+                Some(proxy) => self.tunnel(proxy, destination.to_string()).await,
+                None => first_to_answer(route.addresses.iter().map(|&address| reach(address))).await,
+            }
+        };
+        let late = |_| Err(io::Error::other(format!("no answer within {} s", DEADLINE.as_secs())));
+        let outcome = timeout(DEADLINE, connect).await.unwrap_or_else(late);
+        outcome.map_err(|error| Refusal::failed(format!("cannot connect to {destination}: {error}")))
+    }
+
+    pub(crate) async fn connect_to_proxy(&self, proxy: &UpstreamProxy) -> io::Result<TcpStream> {
+        let connect = async { first_to_answer(self.resolve(&proxy.place).await?.into_iter().map(open)).await };
+        let outcome = timeout(DEADLINE, connect).await.unwrap_or_else(|late| Err(late.into()));
+        outcome.map_err(|error| io::Error::other(format!("`gateway.upstream_proxy` cannot be reached: {error}")))
+    }
+
+    async fn tunnel(&self, proxy: &UpstreamProxy, target: String) -> io::Result<TcpStream> {
+        let mut socket = self.connect_to_proxy(proxy).await?;
+        let account = proxy.authorization.iter().filter_map(|value| value.to_str().ok());
+        let account: String = account.map(|value| format!("Proxy-Authorization: {value}\r\n")).collect();
+        socket.write_all(format!("CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{account}\r\n").as_bytes()).await?;
+        // Byte by byte, as what follows is the tunnel's.
+        let mut head = Vec::new();
+        while !head.ends_with(b"\r\n\r\n") && head.len() < MAX_PROXY_HEAD {
+            head.push(socket.read_u8().await?);
+        }
+        match head.get(9..12).and_then(|status| str::from_utf8(status).ok()?.parse::<u16>().ok()) {
+            Some(200..300) if head.len() < MAX_PROXY_HEAD => Ok(socket),
+            status => Err(io::Error::other(format!("`gateway.upstream_proxy` answered {}", status.unwrap_or(0)))),
+        }
+    }
+}
+
+async fn open(address: SocketAddr) -> io::Result<TcpStream> {
+    let socket = TcpStream::connect(address).await?;
+    socket.set_nodelay(true)?;
+    SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
+    Ok(socket)
+}
+
+async fn first_to_answer(
+    tries: impl Iterator<Item = impl Future<Output = io::Result<TcpStream>>>,
+) -> io::Result<TcpStream> {
+    let staggered = (0..).zip(tries).map(|(turn, connect)| {
+        Box::pin(async move {
+            if turn > 0 {
+                sleep(STAGGER * turn).await;
+            }
+            connect.await
+        })
+    });
+    match staggered.collect::<Vec<_>>() {
+        none if none.is_empty() => Err(io::Error::other("it has no address")),
+        tries => select_ok(tries).await.map(|(socket, _)| socket),
+    }
+}

@@ -1,0 +1,181 @@
+//! One request that the gateway reads: it gets its credentials, and its response loses them.
+
+use std::sync::Arc;
+
+use hudsucker::Body;
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderValue};
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode, Uri, Version};
+
+use crate::redact::Redactor;
+use crate::refusal::{ERROR_HEADER, Refusal};
+use crate::upstream::Upstream;
+use crate::{Credential, Decision, Destination, Gate, Outcome, Policy, Secret, headers, path};
+
+const MAX_LOGGED: usize = 200;
+
+/// For the log. A query may hold anything.
+pub(crate) fn describe(request: &Request<Incoming>) -> String {
+    request.method().as_str().chars().chain([' ']).chain(request.uri().path().chars()).take(MAX_LOGGED).collect()
+}
+
+/// Fails unless the request's target and each `Host` name this destination, and one of them does.
+pub(crate) fn check_host(request: &Request<Incoming>, destination: &Destination, is_tls: bool) -> Result<(), Refusal> {
+    let in_target = request.uri().authority().map(|authority| authority.as_str());
+    let in_headers = request.headers().get_all(header::HOST).iter().map(|host| host.to_str().unwrap_or_default());
+    let default_port = if is_tls { 443 } else { 80 };
+    let mut named = in_target.into_iter().chain(in_headers).peekable();
+    match named.peek().is_some()
+        && named.all(|host| Destination::parse(host, Some(default_port)).as_ref() == Some(destination))
+    {
+        true => Ok(()),
+        false => {
+            Err(Refusal::denied(format!("the connection is to {destination}, and the request's Host must be that too")))
+        }
+    }
+}
+
+/// The two ends of a WebSocket, once both have switched.
+pub(crate) type Switch = [OnUpgrade; 2];
+
+impl Gate {
+    pub(crate) async fn exchange(
+        &self,
+        upstream: &Upstream,
+        mut request: Request<Incoming>,
+    ) -> Result<(Response<Body>, Option<Switch>), Refusal> {
+        let (policy, destination) = (self.tenant.policy(), &upstream.route().destination);
+        let allowed_by = self.confirm(&policy, upstream.route())?;
+        if request.method() == Method::CONNECT {
+            return Err(Refusal::denied("a tunnel cannot be opened inside one that the gateway reads"));
+        }
+        let is_websocket = headers::lists(request.headers(), header::UPGRADE, "websocket");
+        headers::prepare_request(request.headers_mut(), is_websocket);
+        let (mut path, mut redactor, mut secrets) = (request.uri().path().to_owned(), Redactor::default(), Vec::new());
+        if upstream.is_tls() {
+            secrets = self.inject(&policy, destination, &mut request, &mut path, &mut redactor).await?;
+        }
+        if is_websocket && !secrets.is_empty() {
+            return Err(Refusal::denied(
+                "a WebSocket cannot carry a credential; narrow the rule's `path_prefix`, or use `[secret_env]`",
+            ));
+        }
+        if !redactor.is_empty() {
+            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+            request.headers_mut().remove("grpc-accept-encoding");
+        }
+        (*request.uri_mut(), *request.version_mut()) =
+            (target(upstream, &path, request.uri().query())?, Version::HTTP_11);
+
+        // Before it is sent: the sandbox may not wait for the response.
+        let (outcome, rule) = match secrets.is_empty() {
+            true => (Outcome::Allowed, allowed_by),
+            false => (Outcome::Injected, secrets.join(", ")),
+        };
+        self.tenant.record(Decision {
+            destination: destination.to_string(),
+            request: Some(describe(&request)),
+            rule,
+            outcome,
+        });
+        let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
+        let mut response = upstream.send(request, is_websocket).await?;
+        let switch = match (response.status(), near) {
+            (StatusCode::SWITCHING_PROTOCOLS, Some(near)) => Some([near, hyper::upgrade::on(&mut response)]),
+            (StatusCode::SWITCHING_PROTOCOLS, None) => {
+                return Err(Refusal::failed("the upstream switched protocols unasked"));
+            }
+            _ => None,
+        };
+        let mut response = response.map(Body::from);
+        if !redactor.is_empty() {
+            response = redactor.apply(response).await?;
+        }
+        *response.version_mut() = Version::HTTP_11;
+        headers::remove_hop_by_hop(response.headers_mut());
+        response.headers_mut().remove(ERROR_HEADER);
+        if switch.is_some() {
+            headers::ask_for_websocket(response.headers_mut());
+        }
+        Ok((response, switch))
+    }
+
+    /// Says what it has injected. `redactor` gets all of the host's secrets, as one path may show what another was sent.
+    async fn inject(
+        &self,
+        policy: &Policy,
+        destination: &Destination,
+        request: &mut Request<Incoming>,
+        path: &mut String,
+        redactor: &mut Redactor,
+    ) -> Result<Vec<String>, Refusal> {
+        let normalised = path::normalise(path);
+        let fit = |credential: &Credential| credential.fit(request.method(), normalised.as_deref());
+        let mut rules: Vec<_> =
+            policy.credentials(destination).map(|credential| (fit(credential), credential)).collect();
+        rules.sort_by_key(|(fit, _)| std::cmp::Reverse(*fit));
+        let (mut decided, mut injected) = (Vec::new(), Vec::new());
+        for (fit, credential) in rules {
+            let (secret, placeholder) = (self.secret(credential, policy, destination).await, credential.placeholder());
+            if let Ok((_, secret)) = &secret {
+                redactor.add(&secret.value, &placeholder);
+                if let Some((encoded, stand_in)) = credential.encode(&secret.value).zip(credential.encode(&placeholder))
+                {
+                    redactor.add(encoded.trim_end_matches('='), stand_in.trim_end_matches('='));
+                }
+            }
+            // Of the rules for one header, the one with the longest prefix holds.
+            let Some(fit) = fit.filter(|_| !decided.contains(&&credential.header)) else { continue };
+            decided.push(&credential.header);
+            let value = secret.and_then(|(name, secret)| match credential.header_value(&secret.value) {
+                Some(value) => Ok((name, value)),
+                None => Err(format!(
+                    "the secret {name:?} has a line end or the like, which no header can carry; set it again"
+                )),
+            });
+            let headers = request.headers_mut();
+            match value {
+                Ok((name, value)) => {
+                    headers::remove_routing(headers);
+                    headers.insert(&credential.header, value);
+                    injected.push(format!("the secret {name:?} in {}", credential.header));
+                    // What was matched is what is sent, however the server would have read the other.
+                    normalised.iter().filter(|_| fit > 0).for_each(|normalised| path.clone_from(normalised));
+                }
+                Err(cause) if credential.is_required() => return Err(Refusal::no_credential(cause)),
+                Err(_) if headers.get(&credential.header) == credential.header_value(&placeholder).as_ref() => {
+                    headers.remove(&credential.header);
+                }
+                Err(_) => {}
+            }
+        }
+        Ok(injected)
+    }
+
+    async fn secret(
+        &self,
+        credential: &Credential,
+        policy: &Policy,
+        to: &Destination,
+    ) -> Result<(String, Arc<Secret>), String> {
+        let name = credential.secret_name(policy.session.as_deref()).ok_or(match policy.session {
+            Some(_) => "this session's name cannot stand for `{session}` in the secret's name",
+            None => "the secret's name has `{session}`, and this sandbox is no session; call with `Hearth-Session`",
+        })?;
+        let secret = self.tenant.secret(&name).await?;
+        if !secret.hosts.0.is_empty() && secret.hosts.find(to).is_none() {
+            return Err(format!("the secret {name:?} may not go to {to}; set it again with that among its `hosts`"));
+        }
+        Ok((name, secret))
+    }
+}
+
+fn target(upstream: &Upstream, path: &str, query: Option<&str>) -> Result<Uri, Refusal> {
+    let Destination { host, port } = &upstream.route().destination;
+    let (scheme, default_port) = if upstream.is_tls() { ("https", 443) } else { ("http", 80) };
+    let authority = if *port == default_port { host.to_string() } else { format!("{host}:{port}") };
+    let rest = query.map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
+    let target = Uri::builder().scheme(scheme).authority(authority).path_and_query(rest).build();
+    target.map_err(|error| Refusal::denied(format!("the request's target cannot be forwarded: {error}")))
+}

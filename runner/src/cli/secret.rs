@@ -1,0 +1,98 @@
+//! `hearth secret`.
+
+use std::io::{self, BufRead, IsTerminal, Read};
+
+use anyhow::{Context, ensure};
+use hearth_gateway::Pattern;
+use reqwest::Method;
+use rustix::termios::{self, LocalModes, OptionalActions};
+use serde_json::{Value, json};
+
+use super::client::{Client, encoded};
+use super::output::{Format, columns};
+use crate::config::Text;
+use crate::secrets::MAX_VALUE_BYTES;
+use crate::setup::progress;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Set or rotate a secret; its value is read from stdin
+    Set {
+        #[arg(value_parser = name)]
+        name: String,
+        /// Send it only to this host, whatever a rule says; may be repeated [default: the hosts that it has]
+        #[arg(long = "host", value_name = "HOST")]
+        hosts: Vec<Pattern>,
+        /// Lift its limit to certain hosts
+        #[arg(long, conflicts_with = "hosts")]
+        any_host: bool,
+        #[command(flatten)]
+        format: Format,
+    },
+    /// List the secrets' names and hosts
+    #[command(visible_alias = "ls")]
+    List(Format),
+    /// Delete a secret
+    Rm {
+        #[arg(value_parser = name)]
+        name: String,
+    },
+}
+
+fn name(text: &str) -> Result<String, String> {
+    hearth_gateway::check_secret_name(text).map(|()| text.into())
+}
+
+impl Command {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let route = |name: &str| format!("/v1/secrets/{}", encoded(name));
+        match self {
+            Self::Set { name, hosts, any_host, format } => {
+                let body =
+                    json!({"value": read_value().await?, "hosts": (any_host || !hosts.is_empty()).then_some(hosts)});
+                let secret: Value =
+                    client.json(client.request(Method::PUT, &route(&name)).body(body.to_string())).await?;
+                format.show(&secret, || match secret["hosts"].as_array().filter(|hosts| !hosts.is_empty()) {
+                    Some(_) => format!("{name} is set, and goes only to {}\n", secret["hosts"]),
+                    None => format!("{name} is set\n"),
+                })
+            }
+            Self::List(format) => {
+                let list = client.get_all("/v1/secrets?").await?;
+                format.show(&list, || columns(&list, ["name", "hosts", "updated_at"]))
+            }
+            Self::Rm { name } => client.json(client.request(Method::DELETE, &route(&name))).await,
+        }
+    }
+}
+
+/// A single line loses the end that `echo` or an editor adds. Several keep theirs, which a PEM key needs.
+async fn read_value() -> anyhow::Result<String> {
+    let is_typed = io::stdin().is_terminal();
+    let read = move || {
+        // UTF-16 takes up to twice the room.
+        let (mut stdin, mut bytes) = (io::stdin().lock().take(4 * MAX_VALUE_BYTES as u64), Vec::new());
+        if is_typed { stdin.read_until(b'\n', &mut bytes) } else { stdin.read_to_end(&mut bytes) }.map(|_| bytes)
+    };
+    let bytes = if is_typed { unseen(crate::blocking(read)).await? } else { crate::blocking(read).await? };
+    let text = Text::decode(&bytes, "the value on stdin")
+        .context("a secret is text; encode other bytes, as with base64")?
+        .content;
+    let value = if text.trim_end().contains('\n') { &text } else { text.trim_end_matches('\n') };
+    ensure!(!value.is_empty(), "stdin has no value; use `printf %s \"$VALUE\" | hearth secret set NAME`, or `< FILE`");
+    Ok(value.into())
+}
+
+async fn unseen(read: impl Future<Output = io::Result<Vec<u8>>>) -> anyhow::Result<Vec<u8>> {
+    let (before, mut signals) = (termios::tcgetattr(io::stdin())?, crate::server::StopSignals::listen()?);
+    let mut quiet = before.clone();
+    quiet.local_modes.remove(LocalModes::ECHO);
+    termios::tcsetattr(io::stdin(), OptionalActions::Now, &quiet)?;
+    progress("type the value, which is not shown, and press Enter");
+    let outcome = tokio::select! {
+        bytes = read => bytes.map_err(Into::into),
+        () = signals.next() => Err(anyhow::anyhow!("interrupted")),
+    };
+    termios::tcsetattr(io::stdin(), OptionalActions::Now, &before)?;
+    outcome
+}

@@ -1,0 +1,35 @@
+//! Orgs, and what the operator has set for each.
+
+use hearth_gateway::Lists;
+use serde::{Deserialize, Serialize};
+use sqlx::{Row, query, query_scalar};
+
+use super::{Db, Result, from_json, json};
+
+/// Stored as JSON.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct OrgSettings {
+    pub egress: Lists,
+    pub aws_role: Option<String>,
+}
+
+impl Db {
+    pub async fn orgs(&self) -> Result<Vec<String>> {
+        query_scalar("SELECT name FROM orgs ORDER BY name").fetch_all(&self.pool).await
+    }
+
+    pub async fn org_settings(&self) -> Result<Vec<(String, OrgSettings)>> {
+        let rows = query("SELECT name, settings FROM orgs").fetch_all(&self.pool).await?;
+        rows.iter().map(|row| Ok((row.try_get("name")?, from_json(row, "settings")?))).collect()
+    }
+
+    pub async fn set_org_settings(&self, org: &str, settings: &OrgSettings) -> Result<()> {
+        query("UPDATE orgs SET settings = $1 WHERE name = $2")
+            .bind(json(settings)?)
+            .bind(org)
+            .execute(&self.pool)
+            .await
+            .map(drop)
+    }
+}

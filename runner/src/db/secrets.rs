@@ -1,0 +1,66 @@
+//! Secrets and the gateway's authority, as they are sealed.
+
+use sqlx::{query, query_as, query_scalar};
+
+use super::{Db, Result};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SecretRecord {
+    pub org: String,
+    pub name: String,
+    /// JSON.
+    pub hosts: String,
+    pub sealed: String,
+    pub updated_at: i64,
+}
+
+fn record((org, name, hosts, sealed, updated_at): (String, String, String, String, i64)) -> SecretRecord {
+    SecretRecord { org, name, hosts, sealed, updated_at }
+}
+
+impl Db {
+    pub async fn secret(&self, org: &str, name: &str) -> Result<Option<SecretRecord>> {
+        let select = query_as("SELECT org, name, hosts, sealed, updated_at FROM secrets WHERE org = $1 AND name = $2");
+        Ok(select.bind(org).bind(name).fetch_optional(&self.pool).await?.map(record))
+    }
+
+    /// In the order of their names, and without `sealed`.
+    pub async fn secrets(&self, org: &str, after: &str, limit: i64) -> Result<Vec<SecretRecord>> {
+        let select = query_as(
+            "SELECT org, name, hosts, '', updated_at FROM secrets WHERE org = $1 AND name > $2 ORDER BY name LIMIT $3",
+        );
+        Ok(select.bind(org).bind(after).bind(limit).fetch_all(&self.pool).await?.into_iter().map(record).collect())
+    }
+
+    pub async fn has_secrets(&self) -> Result<bool> {
+        Ok(query_scalar::<_, String>("SELECT name FROM secrets LIMIT 1").fetch_optional(&self.pool).await?.is_some())
+    }
+
+    pub async fn set_secret(&self, secret: &SecretRecord) -> Result<()> {
+        let upsert = query(
+            "INSERT INTO secrets (org, name, hosts, sealed, updated_at) VALUES ($1, $2, $3, $4, $5)
+             ON CONFLICT (org, name) DO UPDATE
+             SET hosts = excluded.hosts, sealed = excluded.sealed, updated_at = excluded.updated_at",
+        );
+        let upsert = upsert.bind(&secret.org).bind(&secret.name).bind(&secret.hosts).bind(&secret.sealed);
+        upsert.bind(secret.updated_at).execute(&self.pool).await.map(drop)
+    }
+
+    /// Returns whether there was one.
+    pub async fn remove_secret(&self, org: &str, name: &str) -> Result<bool> {
+        let delete = query("DELETE FROM secrets WHERE org = $1 AND name = $2").bind(org).bind(name);
+        Ok(delete.execute(&self.pool).await?.rows_affected() > 0)
+    }
+
+    /// The certificate and the sealed key for this master key. The given ones are stored if there are none.
+    pub async fn authority(&self, master_key: &str, certificate: &str, sealed: &str) -> Result<(String, String)> {
+        let insert = query(
+            "INSERT INTO authorities (master_key, certificate, sealed) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+        );
+        insert.bind(master_key).bind(certificate).bind(sealed).execute(&self.pool).await?;
+        query_as("SELECT certificate, sealed FROM authorities WHERE master_key = $1")
+            .bind(master_key)
+            .fetch_one(&self.pool)
+            .await
+    }
+}

@@ -1,0 +1,97 @@
+//! Wires the gateway to sandboxes: whose rules hold for each, and where its decisions are recorded.
+
+mod pass;
+mod roots;
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use hearth_gateway::{Gateway, Outcome, Rules};
+use hearth_pool::Roots;
+use parking_lot::{Mutex, RwLock};
+use prometheus::{IntCounterVec, Opts};
+
+pub use self::pass::Pass;
+use crate::config::{GatewaySettings, SandboxSettings};
+use crate::db::FunctionKey;
+use crate::logs::Log;
+use crate::orgs::Orgs;
+use crate::secrets::Secrets;
+
+/// A folder that no function can be named.
+pub const LOG_FOLDER: &str = "_egress";
+
+/// What a kept sandbox has of its own.
+#[derive(Clone)]
+struct Own {
+    rules: Arc<Rules>,
+    session: Option<String>,
+}
+
+pub struct Egress {
+    pub orgs: Arc<Orgs>,
+    pub secrets: Arc<Secrets>,
+    pub decisions: IntCounterVec,
+    gateway: Arc<Gateway>,
+    roots: Roots,
+    /// Of each function's current version.
+    functions: RwLock<HashMap<FunctionKey, Arc<Rules>>>,
+    /// By id.
+    kept: RwLock<HashMap<String, Own>>,
+    logs: PathBuf,
+    /// For sandboxes that have no function.
+    orgs_logs: Mutex<HashMap<String, Arc<Log>>>,
+}
+
+impl Egress {
+    pub async fn open(
+        settings: GatewaySettings,
+        orgs: Arc<Orgs>,
+        secrets: Arc<Secrets>,
+        logs: PathBuf,
+    ) -> anyhow::Result<Arc<Self>> {
+        let (keys, GatewaySettings { policy, extra_roots }) = (secrets.authority().await?, settings);
+        let certificate = keys.certificate.clone();
+        let (store, roots) = crate::blocking(move || roots::gather(&extra_roots, &certificate)).await?;
+        let opts = Opts::new("hearth_egress_decisions_total", "Connections and requests that the gateway has judged.");
+        let decisions = IntCounterVec::new(opts, &["org", "function", "outcome"])?;
+        let (gateway, (functions, kept, orgs_logs)) = (Gateway::new(policy, &keys, store)?, Default::default());
+        Ok(Arc::new(Self { orgs, secrets, decisions, gateway, roots, functions, kept, logs, orgs_logs }))
+    }
+
+    /// Cuts the open connections that a change of policy has forbidden.
+    pub fn reconsider(&self) {
+        self.gateway.reconsider();
+    }
+
+    pub fn set_function(&self, function: &FunctionKey, rules: Arc<Rules>) {
+        self.functions.write().insert(function.clone(), rules);
+        self.reconsider();
+    }
+
+    pub fn forget_function(&self, function: &FunctionKey) {
+        self.functions.write().remove(function);
+        for outcome in Outcome::ALL {
+            let _ = self.decisions.remove_label_values(&[&function.org, &function.name, outcome.name()]);
+        }
+    }
+
+    /// Before the sandbox runs anything of its user's, and after each change.
+    pub fn set_sandbox(&self, id: &str, settings: &SandboxSettings) {
+        let own = Own { rules: Arc::new(settings.rules.clone()), session: settings.first_session.clone() };
+        if self.kept.write().insert(id.into(), own).is_some() {
+            self.reconsider();
+        }
+    }
+
+    /// Once it has ended.
+    pub fn forget_sandbox(&self, id: &str) {
+        self.kept.write().remove(id);
+    }
+
+    pub fn orgs_log(&self, org: &str) -> Arc<Log> {
+        let open = || Arc::new(Log::open(self.logs.join(org).join(LOG_FOLDER)));
+        self.orgs_logs.lock().entry(org.into()).or_insert_with(open).clone()
+    }
+}

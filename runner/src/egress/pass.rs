@@ -1,0 +1,121 @@
+//! What the gateway is told of a sandbox.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use hearth_gateway::{Decision, Outcome, Policy, Rules, Secret, Tenant};
+use hearth_link::message::Outbound;
+use hearth_pool::{Carrier, Roots};
+
+use super::{Egress, Own};
+use crate::db::FunctionKey;
+use crate::functions::Journal;
+use crate::logs::Stream;
+
+/// For all sandboxes of one version, or of one org's template.
+pub struct Pass {
+    egress: Arc<Egress>,
+    org: String,
+    version: Option<OfVersion>,
+}
+
+struct OfVersion {
+    function: FunctionKey,
+    number: i64,
+    rules: Arc<Rules>,
+    journal: Arc<Journal>,
+    /// Until it has served, its pooled sandboxes are on trial, under its own rules and not the current version's.
+    has_served: AtomicBool,
+}
+
+impl Pass {
+    pub fn of_template(egress: Arc<Egress>, org: &str) -> Arc<Self> {
+        Arc::new(Self { egress, org: org.into(), version: None })
+    }
+
+    pub fn of_version(
+        egress: Arc<Egress>,
+        function: &FunctionKey,
+        number: i64,
+        rules: &Rules,
+        journal: Arc<Journal>,
+    ) -> Arc<Self> {
+        let version = OfVersion {
+            function: function.clone(),
+            number,
+            rules: Arc::new(rules.clone()),
+            journal,
+            has_served: false.into(),
+        };
+        Arc::new(Self { egress, org: function.org.clone(), version: Some(version) })
+    }
+
+    /// From now on, all of the function's sandboxes follow this version's rules.
+    pub fn make_current(&self) {
+        if let Some(version) = &self.version {
+            self.egress.set_function(&version.function, version.rules.clone());
+            version.has_served.store(true, Ordering::Release);
+        }
+    }
+}
+
+impl hearth_pool::Egress for Pass {
+    fn roots(&self) -> &Roots {
+        &self.egress.roots
+    }
+
+    fn carrier(self: Arc<Self>, sandbox: &str) -> Carrier {
+        let gate = self.egress.gateway.gate(Bearer {
+            pass: self.clone(),
+            sandbox: sandbox.into(),
+            own: self.egress.kept.read().get(sandbox).cloned(),
+        });
+        Box::new(move |outbound, stream| match outbound {
+            Outbound::Proxy => gate.clone().serve_proxy(stream).boxed(),
+            Outbound::Direct { host, port } => gate.clone().serve_direct(host, port, stream).boxed(),
+        })
+    }
+}
+
+struct Bearer {
+    pass: Arc<Pass>,
+    sandbox: String,
+    /// For a connection that outlasts its sandbox by a moment.
+    own: Option<Own>,
+}
+
+#[async_trait]
+impl Tenant for Bearer {
+    fn policy(&self) -> Policy {
+        let Pass { egress, org, version } = &*self.pass;
+        let own = egress.kept.read().get(&self.sandbox).or(self.own.as_ref()).cloned();
+        let function = version.as_ref().map(|version| {
+            let follows = own.is_some() || version.has_served.load(Ordering::Acquire);
+            let current = egress.functions.read().get(&version.function).filter(|_| follows).cloned();
+            current.unwrap_or_else(|| version.rules.clone())
+        });
+        let (sandbox, session) = own.map_or((None, None), |own| (Some(own.rules), own.session));
+        Policy { org: Some(egress.orgs.rules(org)), function, sandbox, session }
+    }
+
+    async fn secret(&self, name: &str) -> Result<Arc<Secret>, String> {
+        self.pass.egress.secrets.get(&self.pass.org, name).await
+    }
+
+    fn record(&self, decision: Decision) {
+        let Pass { egress, org, version } = &*self.pass;
+        let function = version.as_ref().map_or("", |version| &version.function.name);
+        egress.decisions.with_label_values(&[org, function, decision.outcome.name()]).inc();
+        let Some(OfVersion { number, journal, .. }) = version else {
+            return egress.orgs_log(org).write_decision(0, &self.sandbox, decision);
+        };
+        // This is where its owner looks when a request has failed.
+        if !matches!(decision.outcome, Outcome::Allowed | Outcome::Injected) && journal.may_warn() {
+            let news = format!("{}: {}\n", decision.outcome.name(), decision.rule);
+            journal.log.write(*number, &self.sandbox, Stream::Hearth, &[news.as_bytes()]);
+        }
+        journal.egress_log.write_decision(*number, &self.sandbox, decision);
+    }
+}

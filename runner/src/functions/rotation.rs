@@ -1,0 +1,112 @@
+//! Keeps each function's base snapshot up with the secrets in its `[secret_env]`.
+
+use std::sync::Arc;
+
+use hearth_gateway::{AWS_PREFIX, Patterns};
+use hearth_pool::Source;
+
+use super::turns::Change;
+use super::{Function, Functions, Version};
+use crate::db::{FunctionKey, SecretRecord};
+use crate::error::{Code, Result};
+use crate::secrets::KEPT_FOR;
+
+impl Functions {
+    /// Those whose `[secret_env]` has such a secret.
+    fn holding(&self, is_meant: impl Fn(&str, &str) -> bool) -> Vec<(FunctionKey, Arc<Function>)> {
+        let holds = |key: &FunctionKey, function: &Function| {
+            function.pool.source().record.settings.secret_env.values().any(|name| is_meant(&key.org, name))
+        };
+        let table = self.table.read();
+        table
+            .iter()
+            .filter(|(key, function)| holds(key, function))
+            .map(|(key, function)| (key.clone(), function.clone()))
+            .collect()
+    }
+
+    fn refuse_if_held(&self, org: &str, name: &str) -> Result<()> {
+        match self.holding(|of, held| (of, held) == (org, name)).first() {
+            Some((function, _)) => Err(Code::Conflict.because(format!(
+                "the function {:?} has this secret in its `[secret_env]`; deploy it without that first",
+                function.name
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    /// Once it returns, no request goes to a pooled sandbox that has the old value.
+    pub async fn set_secret(
+        self: &Arc<Self>,
+        org: String,
+        name: String,
+        value: String,
+        hosts: Option<Patterns>,
+    ) -> Result<SecretRecord> {
+        if hosts.as_ref().is_some_and(|hosts| !hosts.0.is_empty()) {
+            self.refuse_if_held(&org, &name)?;
+        }
+        let functions = self.clone();
+        let set = async move {
+            let record = functions.services.egress.secrets.set(&org, &name, &value, hosts).await?;
+            for (key, _) in functions.holding(|of, held| (of, held) == (&org, &name)) {
+                functions.renew(key).await?;
+            }
+            Ok(record)
+        };
+        self.services.see_through(set).await
+    }
+
+    pub async fn remove_secret(&self, org: &str, name: &str) -> Result<()> {
+        self.refuse_if_held(org, name)?;
+        self.services.egress.secrets.remove(org, name).await
+    }
+
+    /// A rotation in AWS is seen only by asking.
+    pub(super) async fn keep_following_aws(self: Arc<Self>) {
+        loop {
+            tokio::time::sleep(KEPT_FOR).await;
+            for (key, function) in self.holding(|_, name| name.starts_with(AWS_PREFIX)) {
+                if function.pool.source().has_old_secrets().await {
+                    let _ = self.renew(key).await;
+                }
+            }
+        }
+    }
+
+    async fn renew(self: &Arc<Self>, key: FunctionKey) -> Result<()> {
+        self.in_turn(key, Change::Renewal, async |functions, key, _turn| functions.serve_anew(&key).await).await
+    }
+
+    /// The current version then finds its base snapshot outdated, and boots until that is rebuilt. Call it in turn.
+    pub(super) async fn serve_anew(&self, key: &FunctionKey) -> Result<()> {
+        let Ok(function) = self.get(key) else { return Ok(()) };
+        let (services, number) = (&self.services, function.pool.source().record.number);
+        if let Some(record) = services.db.versions(key).await?.into_iter().find(|version| version.number == number) {
+            let version = Version::new(services.clone(), function.journal.clone(), record);
+            self.serve(version.clone());
+            // Otherwise the old value would stay in the store until the next request.
+            if version.rules().warm == 0 {
+                services.detach(async move { drop(version.start().await) });
+            }
+        }
+        Ok(())
+    }
+
+    /// For a deploy to tell: the credentials that would be refused now.
+    pub async fn unusable_credentials(&self, version: &Version) -> Vec<String> {
+        let (org, mut causes) = (&version.record.function.org, Vec::new());
+        for credential in &version.record.settings.rules.credentials {
+            let Some(name) = credential.secret_name(None) else { continue };
+            let hosts = credential.hosts();
+            let meets = |bound: &hearth_gateway::Pattern| bound.covers(&hosts) || hosts.covers(bound);
+            match self.services.egress.secrets.get(org, &name).await {
+                Ok(secret) if secret.hosts.0.is_empty() || secret.hosts.0.iter().any(meets) => {}
+                Ok(_) => causes
+                    .push(format!("the credential for {hosts}: that is not among the `hosts` of the secret {name:?}")),
+                Err(cause) => causes.push(format!("the credential for {hosts}: {cause}")),
+            }
+        }
+        causes
+    }
+}

@@ -1,0 +1,76 @@
+//! Functions' output, and the gateway's decisions.
+
+use std::sync::Arc;
+use std::time::UNIX_EPOCH;
+
+use actix_web::{HttpRequest, HttpResponse, web};
+use serde::Deserialize;
+
+use super::{Readiness, admit, functions, query, resource};
+use crate::error::{Code, Result};
+use crate::logs::Log;
+
+const MAX_LOG_PAGE: usize = 10_000;
+
+pub fn routes(routes: &mut web::ServiceConfig) {
+    routes
+        .service(resource("/functions/{name}/logs").get(output))
+        .service(resource("/functions/{name}/egress").get(functions_egress))
+        .service(resource("/egress").get(sandboxes_egress));
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Options {
+    after: Option<u64>,
+    limit: Option<usize>,
+    sandbox: Option<String>,
+    since: Option<String>,
+}
+
+async fn output(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, key) = functions::admit(&readiness, &request).await?;
+    read(app.functions.get(&key)?.journal.log.clone(), query(&request)?).await
+}
+
+async fn functions_egress(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, key) = functions::admit(&readiness, &request).await?;
+    read(app.functions.get(&key)?.journal.egress_log.clone(), query(&request)?).await
+}
+
+/// Of the sandboxes that have no function, or of the one that is named, whatever it is.
+async fn sandboxes_egress(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let ((app, caller), options) = (admit(&readiness, &request).await?, query::<Options>(&request)?);
+    let function = options.sandbox.as_ref().and_then(|id| app.sandboxes.get(&caller.org, id).ok()?.record().function());
+    let log = match function {
+        Some((key, _)) => app.functions.get(&key)?.journal.egress_log.clone(),
+        None => app.functions.services.egress.orgs_log(&caller.org),
+    };
+    read(log, options).await
+}
+
+async fn read(log: Arc<Log>, Options { after, limit, sandbox, since }: Options) -> Result<HttpResponse> {
+    let limit = limit.unwrap_or(1000);
+    if limit > MAX_LOG_PAGE {
+        return Err(Code::Invalid.because(format!("`limit` is at most {MAX_LOG_PAGE}; page on with `after`")));
+    }
+    let since = since.as_deref().map(moment).transpose()?.unwrap_or_default();
+    let read = move || {
+        log.read(after, limit, |entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox))
+    };
+    Ok(HttpResponse::Ok().json(crate::blocking(read).await?))
+}
+
+/// A time, or a duration before now, in the form that log entries sort by.
+fn moment(text: &str) -> Result<String> {
+    let ago = humantime::parse_duration(text)
+        .ok()
+        .map(|span| std::time::SystemTime::now().checked_sub(span).unwrap_or(UNIX_EPOCH));
+    let time = ago.or_else(|| {
+        [text, &format!("{text} 00:00:00")].into_iter().find_map(|text| humantime::parse_rfc3339_weak(text).ok())
+    });
+    let time = time.ok_or_else(|| {
+        Code::Invalid.because("`since` is a duration, such as 10m, or a UTC date or time, such as 2030-01-31T12:00:00Z")
+    })?;
+    Ok(humantime::format_rfc3339_millis(time.max(UNIX_EPOCH)).to_string())
+}

@@ -1,0 +1,80 @@
+//! `/v1/secrets`. No route gives a value back.
+
+use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_gateway::Patterns;
+use percent_encoding::percent_decode_str;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Readiness, admit, json_body, page_by, page_size, query, resource, timestamp};
+use crate::db::SecretRecord;
+use crate::error::{Code, Result};
+
+/// Room for the largest value, however it is escaped.
+const MAX_JSON: u64 = 1 << 20;
+
+pub fn routes(routes: &mut web::ServiceConfig) {
+    routes
+        .service(resource("/secrets").get(list))
+        .service(resource("/secrets/{name:.+}").get(show).put(set).delete(remove));
+}
+
+/// From the raw path, as actix decodes only some of it.
+fn name(request: &HttpRequest) -> Result<String> {
+    let name = percent_decode_str(request.path().splitn(4, '/').last().unwrap_or_default()).decode_utf8().ok();
+    name.filter(|name| !name.contains('\0'))
+        .map(Into::into)
+        .ok_or_else(|| Code::Invalid.because("a secret's name is UTF-8, with no NUL"))
+}
+
+fn describe(secret: &SecretRecord) -> Value {
+    let hosts: Value = serde_json::from_str(&secret.hosts).unwrap_or_default();
+    json!({"name": secret.name, "hosts": hosts, "updated_at": timestamp(secret.updated_at)})
+}
+
+async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        after: Option<String>,
+        limit: Option<usize>,
+    }
+    let ((app, caller), Options { after, limit }) = (admit(&readiness, &request).await?, query(&request)?);
+    let size = page_size(limit)?;
+    let secrets = app.functions.services.db.secrets(&caller.org, &after.unwrap_or_default(), size as i64 + 1).await?;
+    Ok(page_by("name", secrets.iter().map(describe).collect(), size))
+}
+
+async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let ((app, caller), name) = (admit(&readiness, &request).await?, name(&request)?);
+    let secret = app.functions.services.db.secret(&caller.org, &name).await?;
+    let secret = secret.ok_or_else(|| Code::NotFound.because(format!("there is no secret {name:?}")))?;
+    Ok(HttpResponse::Ok().json(describe(&secret)))
+}
+
+async fn set(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        value: Option<Value>,
+        hosts: Option<Patterns>,
+    }
+    let ((app, caller), name) = (admit(&readiness, &request).await?, name(&request)?);
+    // serde would quote a value that is of the wrong type, or in the wrong place.
+    let wrong = || Code::Invalid.because(r#"the body is {"value": "TEXT"}, with an optional list of "hosts""#);
+    let body: Value = json_body(&request, payload, MAX_JSON).await?;
+    let is_known = |key: &String| ["value", "hosts"].contains(&&**key);
+    body.as_object().filter(|fields| fields.keys().all(is_known)).ok_or_else(wrong)?;
+    let Options { value: Some(Value::String(value)), hosts } =
+        Options::deserialize(body).map_err(|error| Code::Invalid.because(format!("`hosts`: {error}")))?
+    else {
+        return Err(wrong());
+    };
+    Ok(HttpResponse::Ok().json(describe(&app.functions.set_secret(caller.org, name, value, hosts).await?)))
+}
+
+async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, caller) = admit(&readiness, &request).await?;
+    app.functions.remove_secret(&caller.org, &name(&request)?).await?;
+    Ok(HttpResponse::NoContent().finish())
+}

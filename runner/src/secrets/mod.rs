@@ -1,0 +1,162 @@
+//! Orgs' secrets. A value leaves here only for the gateway, and for a function's `[secret_env]`.
+
+mod aws;
+mod master_key;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use hearth_gateway::{AWS_PREFIX, AuthorityKeys, Patterns, Secret, check_secret_name};
+use moka::future::Cache;
+use tokio::sync::RwLock;
+
+use self::aws::Aws;
+pub use self::master_key::MasterKey;
+use crate::db::{self, Db, SecretRecord};
+use crate::error::{Code, Result};
+use crate::orgs::Orgs;
+
+pub const MAX_VALUE_BYTES: usize = 64 << 10;
+/// Also how long a rotation in AWS may go unseen.
+pub const KEPT_FOR: Duration = Duration::from_secs(60);
+/// So that a sandbox's every request is not one to the database or to AWS.
+const FAILURES_KEPT_FOR: Duration = Duration::from_secs(5);
+const MAX_CACHED_BYTES: u64 = 32 << 20;
+const AUTHORITY: [&str; 1] = ["authority"];
+
+/// An org, a name, and the org's role if the secret is in AWS.
+type Key = (String, String, Option<String>);
+type Found = std::result::Result<Arc<Secret>, String>;
+
+struct Lifetimes;
+
+impl moka::Expiry<Key, Found> for Lifetimes {
+    fn expire_after_create(&self, _: &Key, found: &Found, _: std::time::Instant) -> Option<Duration> {
+        Some(if found.is_ok() { KEPT_FOR } else { FAILURES_KEPT_FOR })
+    }
+}
+
+pub struct Secrets {
+    db: Db,
+    key: MasterKey,
+    orgs: Arc<Orgs>,
+    aws: Aws,
+    known: Cache<Key, Found>,
+    /// So that no read puts a value back into the cache that has just been replaced.
+    changing: RwLock<()>,
+}
+
+/// A function's `[secret_env]`, with the values.
+#[derive(Default)]
+pub struct SecretEnv {
+    pub variables: BTreeMap<String, String>,
+    /// It changes when a value does. Empty if there are none.
+    pub stamp: String,
+}
+
+impl Secrets {
+    pub fn new(db: Db, key: MasterKey, orgs: Arc<Orgs>) -> Arc<Self> {
+        let weigh = |_: &Key, found: &Found| 1024 + found.as_ref().map_or(0, |secret| secret.value.len() as u32);
+        let known = Cache::builder().max_capacity(MAX_CACHED_BYTES).weigher(weigh).expire_after(Lifetimes).build();
+        Arc::new(Self { db, key, orgs, aws: Aws::new(), known, changing: RwLock::default() })
+    }
+
+    /// It is made at the first start, and lasts as long as the master key.
+    pub async fn authority(&self) -> anyhow::Result<AuthorityKeys> {
+        let fresh = AuthorityKeys::generate()?;
+        let sealed = self.key.seal(&fresh.key, &AUTHORITY)?;
+        let (certificate, sealed) = self.db.authority(&self.key.digest(b""), &fresh.certificate, &sealed).await?;
+        let key =
+            self.key.unseal(&sealed, &AUTHORITY).context("the table `authorities` is damaged; delete its rows")?;
+        Ok(AuthorityKeys { certificate, key })
+    }
+
+    /// Without `hosts`, it keeps those that it has, so that a rotation cannot widen them by mistake.
+    pub async fn set(&self, org: &str, name: &str, value: &str, hosts: Option<Patterns>) -> Result<SecretRecord> {
+        check_secret_name(name).map_err(|cause| Code::Invalid.because(cause))?;
+        if !(1..=MAX_VALUE_BYTES).contains(&value.len()) || value.contains('\0') {
+            return Err(Code::Invalid.because("a secret's `value` is 1 byte to 64 KiB of text, with no NUL"));
+        }
+        let _alone = self.changing.write().await;
+        let hosts = match hosts {
+            Some(hosts) => serde_json::json!(hosts).to_string(),
+            None => self.db.secret(org, name).await?.map_or("[]".into(), |old| old.hosts),
+        };
+        let sealed = self.key.seal(value, &[org, name, &hosts]).map_err(|error| Code::Unavailable.because(error))?;
+        let record = SecretRecord { org: org.into(), name: name.into(), hosts, sealed, updated_at: db::now() };
+        // First, so that a caller that leaves halfway cannot leave the old value in the cache.
+        self.known.invalidate(&(org.into(), name.into(), None)).await;
+        self.db.set_secret(&record).await?;
+        Ok(record)
+    }
+
+    pub async fn remove(&self, org: &str, name: &str) -> Result<()> {
+        let _alone = self.changing.write().await;
+        self.known.invalidate(&(org.into(), name.into(), None)).await;
+        match self.db.remove_secret(org, name).await? {
+            true => Ok(()),
+            false => {
+                Err(Code::NotFound.because(format!("there is no secret {name:?}; `hearth secret list` shows them")))
+            }
+        }
+    }
+
+    /// The error may be shown to a sandbox.
+    pub async fn get(&self, org: &str, name: &str) -> Found {
+        let Some(reference) = name.strip_prefix(AWS_PREFIX) else {
+            let key = (org.into(), name.into(), None);
+            if let Some(found) = self.known.get(&key).await {
+                return found;
+            }
+            let _not_now = self.changing.read().await;
+            return self.known.get_with(key, Box::pin(self.unseal(org, name))).await;
+        };
+        let no_role = || format!("{name:?} needs the org's `aws_role`, which the operator sets with `hearth org set`");
+        let role = self.orgs.settings(org).aws_role.ok_or_else(no_role)?;
+        let read = async {
+            let value = Box::pin(self.aws.read(org, &role, reference)).await;
+            let value = value.map_err(|cause| format!("the secret {name:?} cannot be read: {cause}"))?;
+            Ok(Arc::new(Secret { value, hosts: Patterns::default() }))
+        };
+        self.known.get_with((org.into(), name.into(), Some(role.clone())), read).await
+    }
+
+    async fn unseal(&self, org: &str, name: &str) -> Found {
+        let record = self.db.secret(org, name).await.map_err(|_| "the server's database failed; try again")?;
+        let record = record.ok_or_else(|| format!("there is no secret {name:?}; set it with `hearth secret set`"))?;
+        let value =
+            self.key.unseal(&record.sealed, &[org, name, &record.hosts]).zip(serde_json::from_str(&record.hosts).ok());
+        let unreadable =
+            || format!("the secret {name:?} is damaged, or under another master key than the server's; set it again");
+        value.map(|(value, hosts)| Arc::new(Secret { value, hosts })).ok_or_else(unreadable)
+    }
+
+    /// `wanted` has a secret's name for each variable.
+    pub async fn environment(
+        &self,
+        org: &str,
+        wanted: &BTreeMap<String, String>,
+    ) -> std::result::Result<SecretEnv, String> {
+        let mut variables = BTreeMap::new();
+        for (variable, name) in wanted {
+            let secret = self.get(org, name).await.and_then(|secret| match secret.hosts.0.is_empty() {
+                true => Ok(secret),
+                false => {
+                    Err(format!("the secret {name:?} has `hosts`, so it cannot enter a sandbox; use a [[credential]]"))
+                }
+            });
+            variables.insert(
+                variable.clone(),
+                secret.map_err(|cause| format!("`secret_env.{variable}`: {cause}"))?.value.clone(),
+            );
+        }
+        let stamp = if wanted.is_empty() {
+            String::new()
+        } else {
+            self.key.digest(serde_json::json!([org, variables]).to_string().as_bytes())
+        };
+        Ok(SecretEnv { variables, stamp })
+    }
+}
