@@ -56,6 +56,10 @@ impl Upstream {
         self.seen.lock().clone()
     }
 
+    pub fn take_seen(&self) -> Vec<Seen> {
+        std::mem::take(&mut self.seen.lock())
+    }
+
     pub fn last(&self) -> Seen {
         self.seen.lock().last().unwrap().clone()
     }
