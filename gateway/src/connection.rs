@@ -7,6 +7,7 @@ use std::time::Duration;
 use hudsucker::Body;
 use hudsucker::certificate_authority::CertificateAuthority;
 use hyper::body::Incoming;
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::{http1, http2};
 use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
@@ -231,7 +232,7 @@ impl Connection {
             Far::Intercepted(upstream) => upstream,
         };
         let destination = &upstream.route().destination;
-        let near = match self.accept_tls(near, destination).await {
+        let near = match self.accept_tls(near, destination, true).await {
             Ok(near) => near,
             Err(error) => {
                 let detail = format!(
@@ -249,21 +250,33 @@ impl Connection {
         serve_http(near, is_http2, move |request| self.clone().forward(upstream.clone(), request, sni_agrees)).await;
     }
 
-    async fn accept_tls<S: Io>(&self, stream: S, destination: &Destination) -> std::io::Result<TlsStream<S>> {
+    async fn accept_tls<S: Io>(
+        &self,
+        stream: S,
+        destination: &Destination,
+        offers_http2: bool,
+    ) -> std::io::Result<TlsStream<S>> {
         let authority = destination.to_string().parse().map_err(std::io::Error::other)?;
-        let config = self.gate.gateway.authority.gen_server_config(&authority).await;
+        let mut config = self.gate.gateway.authority.gen_server_config(&authority).await;
+        if !offers_http2 {
+            Arc::make_mut(&mut config).alpn_protocols.clear();
+        }
         timeout(DEADLINE, TlsAcceptor::from(config).accept(stream)).await?
     }
 
     /// A client that ignores proxies can be told only in its own protocol. Any other than HTTP gets a reset.
     async fn explain(&self, stream: impl Io, destination: &Destination, refusal: Refusal) {
         let mut stream = BufReader::new(stream);
-        let answer = move |_| std::future::ready(refusal.response());
+        // The next request must be judged anew. That is also why this offers no HTTP/2.
+        let answer = move |_| {
+            let mut response = refusal.response();
+            response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            std::future::ready(response)
+        };
         match timeout(FIRST_WORD, stream.fill_buf()).await {
             Ok(Ok([TLS_HANDSHAKE, ..])) if !self.gate.tenant.policy().must_not_read(destination) => {
-                let Ok(stream) = self.accept_tls(stream, destination).await else { return };
-                let is_http2 = stream.get_ref().1.alpn_protocol() == Some(b"h2");
-                serve_http(stream, is_http2, answer).await;
+                let Ok(stream) = self.accept_tls(stream, destination, false).await else { return };
+                serve_http(stream, false, answer).await;
             }
             Ok(Ok(start)) if memchr::memmem::find(start, b" HTTP/1.").is_some() => {
                 serve_http(stream, false, answer).await

@@ -26,9 +26,10 @@ pub fn check_secret_name(name: &str) -> Result<(), String> {
     let is_fit = (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control) && name.trim() == name;
     match name {
         _ if name.starts_with(AWS_PREFIX) => Err(format!("a name that begins with `{AWS_PREFIX}` is a secret in AWS")),
+        _ if name.contains(SESSION) => Err(format!("put a session's own name in place of `{SESSION}`")),
         _ if is_fit && !name.trim_matches('.').is_empty() => Ok(()),
         _ => Err(format!(
-            "a secret's name is 1 to {MAX_NAME} bytes, with no control character and no space at either end"
+            "a secret's name is 1 to {MAX_NAME} bytes, not only dots, with no control character and no space at either end"
         )),
     }
 }
@@ -108,16 +109,26 @@ impl TryFrom<Fields> for Credential {
         )?;
         require(fields.value.is_none() || fields.basic_user.is_none(), "give `value` or `basic_user`, and not both")?;
         let is_text = |text: &String| text.len() <= 1024 && !text.contains(char::is_control);
-        let is_value = |value: &String| is_text(value) && value.contains(SECRET);
+        let is_value =
+            |value: &String| is_text(value) && value.contains(SECRET) && !value.contains("${") && !value.contains("{{");
         require(
             fields.value.iter().all(is_value),
-            "`value` is one line with `{secret}` in it, such as \"Bearer {secret}\"",
+            "`value` is one line with `{secret}` in it, such as \"Bearer {secret}\", and no `$` or other brace at that",
         )?;
         let is_user = |user: &String| is_text(user) && !user.contains(':');
         require(fields.basic_user.iter().all(is_user), "`basic_user` is a user's name, with no colon")?;
         check_secret_reference(&fields.secret.replace(SESSION, "s"))?;
-        let is_variable = |name: &String| is_text(name) && !name.is_empty() && !name.contains('=');
-        require(fields.env.iter().all(is_variable), "`env` is a variable's name, such as \"EXAMPLE_API_KEY\"")?;
+        let is_variable = |name: &String| {
+            is_text(name)
+                && !name.is_empty()
+                && !name.contains('=')
+                && name != "PORT"
+                && !name.to_uppercase().ends_with("_PROXY")
+        };
+        require(
+            fields.env.iter().all(is_variable),
+            "`env` is the name of a variable for the placeholder alone, such as \"EXAMPLE_API_KEY\"",
+        )?;
         fields.required.get_or_insert(true);
         Ok(Self { fields, header })
     }
@@ -171,8 +182,25 @@ impl Credential {
     }
 
     /// The secret as it stands in the header, where that is not as it is.
-    pub(crate) fn encode(&self, secret: &str) -> Option<String> {
+    fn encode(&self, secret: &str) -> Option<String> {
         self.fields.basic_user.as_ref().map(|user| BASE64_STANDARD.encode(format!("{user}:{secret}")))
+    }
+
+    /// The forms in which an echo of the header has it: as it is, in a JSON string, and as Basic authentication.
+    pub(crate) fn spellings(&self, secret: &str) -> impl Iterator<Item = String> + use<> {
+        let escaped = secret.replace('\\', r"\\").replace('"', "\\\"");
+        let plain = [secret.to_owned(), escaped.replace('/', r"\/"), escaped].into_iter();
+        let encoded = self.encode(secret).map(|encoded| encoded.trim_end_matches('=').to_owned());
+        plain.chain(encoded.map(|encoded| [encoded.replace('/', r"\/"), encoded]).into_iter().flatten())
+    }
+
+    /// Whether one request could get the same header from both, with neither the closer fit.
+    pub(crate) fn ties_with(&self, other: &Self) -> bool {
+        let prefix =
+            |rule: &Self| rule.fields.path_prefix.as_ref().map(|prefix| prefix.trim_end_matches('/').to_owned());
+        let methods = self.fields.methods.as_ref().zip(other.fields.methods.as_ref());
+        (self.hosts(), &self.header, prefix(self)) == (other.hosts(), &other.header, prefix(other))
+            && methods.is_none_or(|(own, others)| own.iter().any(|method| others.contains(method)))
     }
 
     /// `None` if no header can hold the secret.

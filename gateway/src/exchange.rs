@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use http_body_util::BodyExt;
 use hudsucker::Body;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
@@ -39,9 +40,16 @@ pub(crate) fn check_host(request: &Request<Incoming>, destination: &Destination,
 /// The two ends of a WebSocket, once both have switched.
 pub(crate) type Switch = [OnUpgrade; 2];
 
+#[derive(Default)]
+struct Report {
+    injected: Vec<String>,
+    /// Why a rule for the host gave nothing.
+    omission: Option<String>,
+}
+
 impl Gate {
     pub(crate) async fn exchange(
-        &self,
+        self: &Arc<Self>,
         upstream: &Upstream,
         mut request: Request<Incoming>,
     ) -> Result<(Response<Body>, Option<Switch>), Refusal> {
@@ -52,11 +60,12 @@ impl Gate {
         }
         let is_websocket = headers::lists(request.headers(), header::UPGRADE, "websocket");
         headers::prepare_request(request.headers_mut(), is_websocket);
-        let (mut path, mut redactor, mut secrets) = (request.uri().path().to_owned(), Redactor::default(), Vec::new());
+        let (mut path, mut redactor, mut report) =
+            (request.uri().path().to_owned(), Redactor::default(), Report::default());
         if upstream.is_tls() {
-            secrets = self.inject(&policy, destination, &mut request, &mut path, &mut redactor).await?;
+            report = self.inject(&policy, destination, &mut request, &mut path, &mut redactor).await?;
         }
-        if is_websocket && !secrets.is_empty() {
+        if is_websocket && !report.injected.is_empty() {
             return Err(Refusal::denied(
                 "a WebSocket cannot carry a credential; narrow the rule's `path_prefix`, or use `[secret_env]`",
             ));
@@ -69,16 +78,19 @@ impl Gate {
             (target(upstream, &path, request.uri().query())?, Version::HTTP_11);
 
         // Before it is sent: the sandbox may not wait for the response.
-        let (outcome, rule) = match secrets.is_empty() {
-            true => (Outcome::Allowed, allowed_by),
-            false => (Outcome::Injected, secrets.join(", ")),
+        let (outcome, rule) = match report {
+            Report { injected, .. } if !injected.is_empty() => (Outcome::Injected, injected.join(", ")),
+            Report { omission: Some(cause), .. } => (Outcome::Allowed, format!("no credential, as {cause}")),
+            Report { .. } => (Outcome::Allowed, allowed_by),
         };
-        self.tenant.record(Decision {
-            destination: destination.to_string(),
-            request: Some(describe(&request)),
+        let (destination, described) = (destination.to_string(), Some(describe(&request)));
+        let decided = move |outcome, rule| Decision {
+            destination: destination.clone(),
+            request: described.clone(),
             rule,
             outcome,
-        });
+        };
+        self.tenant.record(decided(outcome, rule));
         let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
         let mut response = upstream.send(request, is_websocket).await?;
         let switch = match (response.status(), near) {
@@ -98,10 +110,15 @@ impl Gate {
         if switch.is_some() {
             headers::ask_for_websocket(response.headers_mut());
         }
-        Ok((response, switch))
+        let gate = self.clone();
+        let note_break = move |error| {
+            gate.tenant.record(decided(Outcome::UpstreamFailed, Refusal::broken(&error).detail));
+            error
+        };
+        Ok((response.map(|body| body.map_err(note_break).boxed().into()), switch))
     }
 
-    /// Says what it has injected. `redactor` gets all of the host's secrets, as one path may show what another was sent.
+    /// `redactor` gets all of the host's secrets, as one path may show what another was sent.
     async fn inject(
         &self,
         policy: &Policy,
@@ -109,21 +126,23 @@ impl Gate {
         request: &mut Request<Incoming>,
         path: &mut String,
         redactor: &mut Redactor,
-    ) -> Result<Vec<String>, Refusal> {
+    ) -> Result<Report, Refusal> {
         let normalised = path::normalise(path);
         let fit = |credential: &Credential| credential.fit(request.method(), normalised.as_deref());
         let mut rules: Vec<_> =
             policy.credentials(destination).map(|credential| (fit(credential), credential)).collect();
         rules.sort_by_key(|(fit, _)| std::cmp::Reverse(*fit));
-        let (mut decided, mut injected) = (Vec::new(), Vec::new());
+        let (mut decided, mut report) = (Vec::new(), Report::default());
         for (fit, credential) in rules {
             let (secret, placeholder) = (self.secret(credential, policy, destination).await, credential.placeholder());
             if let Ok((_, secret)) = &secret {
-                redactor.add(&secret.value, &placeholder);
-                if let Some((encoded, stand_in)) = credential.encode(&secret.value).zip(credential.encode(&placeholder))
-                {
-                    redactor.add(encoded.trim_end_matches('='), stand_in.trim_end_matches('='));
-                }
+                credential
+                    .spellings(&secret.value)
+                    .zip(credential.spellings(&placeholder))
+                    .for_each(|(secret, stand_in)| redactor.add(&secret, &stand_in));
+            }
+            if fit.is_none() {
+                report.omission.get_or_insert_with(|| "the method or the path is not a rule's".into());
             }
             // Of the rules for one header, the one with the longest prefix holds.
             let Some(fit) = fit.filter(|_| !decided.contains(&&credential.header)) else { continue };
@@ -131,7 +150,7 @@ impl Gate {
             let value = secret.and_then(|(name, secret)| match credential.header_value(&secret.value) {
                 Some(value) => Ok((name, value)),
                 None => Err(format!(
-                    "the secret {name:?} has a line end or the like, which no header can carry; set it again"
+                    "the secret {name:?} is not one line of printable ASCII, so no header can carry it; set it again"
                 )),
             });
             let headers = request.headers_mut();
@@ -139,18 +158,20 @@ impl Gate {
                 Ok((name, value)) => {
                     headers::remove_routing(headers);
                     headers.insert(&credential.header, value);
-                    injected.push(format!("the secret {name:?} in {}", credential.header));
+                    report.injected.push(format!("the secret {name:?} in {}", credential.header));
                     // What was matched is what is sent, however the server would have read the other.
                     normalised.iter().filter(|_| fit > 0).for_each(|normalised| path.clone_from(normalised));
                 }
                 Err(cause) if credential.is_required() => return Err(Refusal::no_credential(cause)),
-                Err(_) if headers.get(&credential.header) == credential.header_value(&placeholder).as_ref() => {
-                    headers.remove(&credential.header);
+                Err(cause) => {
+                    if headers.get(&credential.header) == credential.header_value(&placeholder).as_ref() {
+                        headers.remove(&credential.header);
+                    }
+                    report.omission = Some(cause);
                 }
-                Err(_) => {}
             }
         }
-        Ok(injected)
+        Ok(report)
     }
 
     async fn secret(

@@ -30,7 +30,11 @@ pub(crate) struct Observed<O> {
 impl<O: Observer> AsyncRead for Observed<O> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         let room = out.remaining();
-        ready!(Pin::new(&mut self.stream).poll_read(cx, out))?;
+        match ready!(Pin::new(&mut self.stream).poll_read(cx, out)) {
+            // Many servers end TLS without a word. HTTP's own framing still shows a body that is cut short.
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {}
+            outcome => outcome?,
+        }
         match room - out.remaining() {
             0 if room > 0 => self.observer.saw_an_end(),
             _ => self.observer.saw_bytes(),

@@ -152,6 +152,10 @@ impl Pattern {
 }
 
 fn parse_hosts(text: &str) -> Option<Hosts> {
+    // The command line's word for an empty list.
+    if text == "none" {
+        return None;
+    }
     if text == "*" {
         return Some(Hosts::Any);
     }
@@ -180,7 +184,7 @@ impl FromStr for Pattern {
             Some(host) => format!("this is a URL; give only its host, {host:?}"),
             None => format!(
                 "{text:?} is not a host; write \"api.example.com\", \"*.example.com\" or \"10.0.0.0/8\", with \":443\" \
-                 for one port"
+                 for one port. An empty list is []"
             ),
         })
     }

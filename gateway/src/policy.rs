@@ -36,6 +36,11 @@ impl Rules {
     /// Fails for a credential that could never be injected.
     pub fn check(&self, credential: &Credential) -> Result<(), String> {
         let hosts = credential.hosts();
+        if self.credentials.iter().any(|other| !std::ptr::eq(other, credential) && other.ties_with(credential)) {
+            return Err(format!(
+                "two credentials for {hosts} have the same header, path and method; narrow or remove one"
+            ));
+        }
         match self.egress.no_intercept.0.iter().find(|pattern| pattern.covers(&hosts)) {
             Some(pattern) => Err(format!(
                 "`no_intercept` has \"{pattern}\", so the credential for {hosts} could never be injected; remove one of them"

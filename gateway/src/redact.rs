@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use async_compression::tokio::bufread::GzipDecoder;
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, StreamBody};
@@ -12,6 +13,7 @@ use hyper::ext::ReasonPhrase;
 use hyper::header::{self, HeaderMap, HeaderValue};
 use memchr::memmem;
 use tokio::time::timeout;
+use tokio_util::io::{ReaderStream, StreamReader};
 
 use crate::headers;
 use crate::refusal::Refusal;
@@ -121,27 +123,44 @@ impl Redactor {
         // Before decoding, which takes a length of 0 at its word.
         headers.remove(header::CONTENT_LENGTH);
         let is_small = response.body().size_hint().exact().is_some_and(|bytes| bytes <= MAX_SIZED);
-        let is_small = is_small && !response.headers().contains_key(header::CONTENT_ENCODING);
-        let (mut head, body) = hudsucker::decode_response(response).map_err(|_| unreadable())?.into_parts();
+        let (mut head, body) = decode(response).map_err(|_| unreadable())?.into_parts();
         self.clean(&mut head.headers);
 
         let mut frames =
             Box::pin(stream::unfold(Flow { redactor: self, body: Some(body), trailers: None }, Flow::next).fuse());
-        let mut ahead = Vec::new();
-        let read_all = async {
-            while let Some(frame) = frames.next().await {
-                ahead.push(frame);
+        let (mut ahead, mut last) = (Vec::new(), None);
+        // Returns whether there is no more.
+        let read_ahead = async {
+            while ahead.len() as u64 <= MAX_SIZED && last.is_none() {
+                match frames.next().await.transpose()?.map(Frame::into_data) {
+                    Some(Ok(piece)) => ahead.extend_from_slice(&piece),
+                    Some(Err(trailers)) => last = Some(trailers),
+                    None => return Ok(true),
+                }
             }
+            Ok(false)
         };
         if is_small
-            && timeout(MOMENT, read_all).await.is_ok()
-            && let Some(pieces) =
-                ahead.iter().map(|frame| Some(&frame.as_ref().ok()?.data_ref()?[..])).collect::<Option<Vec<_>>>()
+            && timeout(MOMENT, read_ahead).await.unwrap_or(Ok(false)).map_err(|error| Refusal::broken(&error))?
         {
-            return Ok(Response::from_parts(head, pieces.concat().into()));
+            return Ok(Response::from_parts(head, ahead.into()));
         }
-        Ok(Response::from_parts(head, StreamBody::new(stream::iter(ahead).chain(frames)).into()))
+        let first = (!ahead.is_empty()).then(|| Frame::data(ahead.into())).into_iter().chain(last).map(Ok);
+        Ok(Response::from_parts(head, StreamBody::new(stream::iter(first).chain(frames)).into()))
     }
+}
+
+/// hudsucker would stop after the first of gzip's members, and lose the rest.
+fn decode(mut response: Response<Body>) -> Result<Response<Body>, hudsucker::Error> {
+    if !["gzip", "x-gzip"].iter().any(|name| headers::lists(response.headers(), header::CONTENT_ENCODING, name)) {
+        return hudsucker::decode_response(response);
+    }
+    response.headers_mut().remove(header::CONTENT_ENCODING);
+    Ok(response.map(|body| {
+        let mut decoder = GzipDecoder::new(StreamReader::new(body.map_err(std::io::Error::other).into_data_stream()));
+        decoder.multiple_members(true);
+        Body::from_stream(ReaderStream::new(decoder))
+    }))
 }
 
 struct Flow {

@@ -30,6 +30,14 @@ impl Refusal {
         Self { outcome: Outcome::UpstreamFailed, detail: detail.into() }
     }
 
+    /// It quotes nothing that the upstream has sent.
+    pub fn broken(error: &hudsucker::Error) -> Self {
+        Self::failed(match error {
+            hudsucker::Error::Network(_) => "the response's body broke off",
+            _ => "the response's body broke off, or is not in the coding that it names",
+        })
+    }
+
     pub fn response(&self) -> Response<Body> {
         let status =
             if self.outcome == Outcome::UpstreamFailed { StatusCode::BAD_GATEWAY } else { StatusCode::FORBIDDEN };

@@ -23,6 +23,7 @@ use crate::{Gate, MAX_CONNECTIONS};
 
 const IDLE_KEPT_FOR: Duration = Duration::from_secs(30);
 const MAX_IDLE: usize = 8;
+const MAX_HEADERS: usize = 200;
 /// Of HTTP/2: what may lie unread for one stream, and for all of a connection's.
 pub(crate) const STREAM_WINDOW: u32 = 512 << 10;
 pub(crate) const CONNECTION_WINDOW: u32 = 2 << 20;
@@ -95,7 +96,11 @@ impl Connector {
         let mut builder = Client::builder(TokioExecutor::new());
         builder.pool_timer(TokioTimer::new()).pool_idle_timeout(IDLE_KEPT_FOR).pool_max_idle_per_host(MAX_IDLE);
         builder.http2_initial_stream_window_size(STREAM_WINDOW).http2_initial_connection_window_size(CONNECTION_WINDOW);
-        builder.http1_preserve_header_case(true).http1_title_case_headers(true).build(self)
+        builder
+            .http1_max_headers(MAX_HEADERS)
+            .http1_preserve_header_case(true)
+            .http1_title_case_headers(true)
+            .build(self)
     }
 }
 

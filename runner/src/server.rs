@@ -18,7 +18,7 @@ use crate::http::{App, Listeners};
 use crate::keys::Keys;
 use crate::orgs::Orgs;
 use crate::sandboxes::Sandboxes;
-use crate::secrets::{MasterKey, Secrets};
+use crate::secrets::Secrets;
 use crate::setup::{CacheDir, Choice, install};
 use crate::storage::Storage;
 
@@ -75,11 +75,9 @@ impl Server {
         };
         let db = Db::open(&url, &claim.node).await.with_context(which)?;
         let keys = Keys::open(db.clone(), &data.api_key()).await?;
-        let named_key = settings.master_key_file.as_ref();
-        let may_create = named_key.is_none() && !db.has_secrets().await?;
-        let master_key = MasterKey::open(named_key.unwrap_or(&data.master_key()), may_create)?;
         let orgs = Orgs::open(db.clone()).await?;
-        let secrets = Secrets::new(db.clone(), master_key, orgs.clone());
+        let secrets =
+            Secrets::open(db.clone(), orgs.clone(), settings.master_key_file.as_deref(), &data.master_key()).await?;
         settings.gateway.policy.listeners = vec![listeners.front, listeners.admin];
         let egress = Egress::open(settings.gateway, orgs, secrets, data.logs()).await?;
         let kind = Choice::settle(&settings.runtime, &cache, &data).await?;

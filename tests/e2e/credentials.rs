@@ -75,6 +75,10 @@ fn a_reflected_secret_comes_back_as_the_placeholder() {
     let decoded =
         server.run(&sandbox, "curl -s https://git.mock.test/reflect/body | cut -c7- | tr -d = | base64 -d || true");
     assert_eq!(decoded, expected.replace("Bearer ", "me:"));
+    set_secret(&server, "key", r#"a "quoted\one""#);
+    assert_eq!(curl(&server, &sandbox, "https://api.mock.test/reflect/json"), format!("{expected:?}"));
+    curl(&server, &sandbox, "https://api.mock.test/corrupt");
+    assert!(server.cli(&["logs", "--egress"]).success().contains("upstream_failed api.mock.test:443 GET /corrupt"));
 }
 
 #[test]
@@ -110,6 +114,8 @@ fn each_session_has_its_own_secret_which_its_forks_keep_and_a_missing_one_connec
     set_secret(&server, "drive-ann%40home", "rotated, and still bound");
     assert!(server.in_session("bob", call).to_string().contains("may not go to api.mock.test:443"));
     assert!(internet["api"].saw("bound").is_empty());
+    assert!(server.cli(&["logs", "probe", "--egress"]).success().contains("no credential, as there is no secret"));
+    assert_eq!(server.cli(&["logs", "--egress", "--sandbox", "probe/bob"]).success().matches(" injected ").count(), 2);
 }
 
 #[test]

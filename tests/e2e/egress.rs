@@ -32,6 +32,7 @@ fn denies_beat_allows_and_each_refusal_names_its_setting_and_is_logged() {
                 said.contains(" 403") && said.contains("egress_denied") && said.contains(setting),
                 "{way}{name}: {said}"
             );
+            assert!(!way.starts_with(DIRECT) || said.contains("Connection: close"), "{said}");
             assert_eq!(internet[name].connections(), 0);
         }
     }
@@ -94,7 +95,9 @@ fn a_new_deny_cuts_open_connections_and_follows_forks_wakes_and_upgrades() {
     };
     let changes: [&dyn Fn(&str); 3] = [
         &|list| drop(server.cli(&["org", "set", "default", "--deny", list]).success()),
-        &|list| drop(server.deploy(&format!("pool.warm = 0\negress.deny = ['{list}']")).success()),
+        &|list| {
+            drop(server.deploy(&format!("pool.warm = 0\negress.deny = ['{list}']").replace("'none'", "")).success())
+        },
         &|list| drop(server.cli(&["sandbox", "set", "probe/a", "--deny", list]).success()),
     ];
     for change in changes {

@@ -74,7 +74,8 @@ fn secrets_are_the_orgs_and_need_the_master_key() {
     fs::remove_file(&file).unwrap();
     server.cli(&["serve"]).failure(1, "restore the file");
     fs::write(&file, "ab".repeat(32)).unwrap();
-    assert!(call(server.start()).contains("under another master key"));
+    assert!(call(server.allow_warning("another master key").start()).contains("under another master key"));
+    assert!(server.log().contains("restore that key"));
     fs::write(server.stop().root.path().join("shared-key"), master_key).unwrap();
     assert_eq!(call(server.set_variable("HEARTH_MASTER_KEY_FILE", "shared-key").start()), "from upstream");
     server.cli(&["secret", "rm", "key"]).success();

@@ -31,7 +31,7 @@ pub struct Logs {
     /// Only lines since a UTC time, or a duration ago such as 10m
     #[arg(long, value_name = "WHEN")]
     since: Option<String>,
-    /// Only this sandbox's lines
+    /// Only this sandbox's lines: its id, or FUNCTION/SESSION
     #[arg(long, value_name = "ID")]
     sandbox: Option<String>,
     #[command(flatten)]
@@ -39,7 +39,10 @@ pub struct Logs {
 }
 
 impl Logs {
-    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+    pub async fn run(mut self, client: &Client) -> anyhow::Result<()> {
+        if let Some(session) = self.sandbox.as_mut().filter(|sandbox| sandbox.contains('/')) {
+            *session = super::sandbox::route(client, session).await?.rsplit('/').take(1).collect();
+        }
         let function = self.name.as_ref().map(|name| format!("/functions/{name}")).unwrap_or_default();
         let mut target = format!("/v1{function}/{}?", if self.egress { "egress" } else { "logs" });
         for (name, value) in [("since", &self.since), ("sandbox", &self.sandbox)] {

@@ -1,5 +1,6 @@
 //! The flags that give egress lists.
 
+use anyhow::Context;
 use hearth_gateway::Pattern;
 use serde_json::{Value, json};
 
@@ -21,14 +22,15 @@ pub struct Lists {
     deny: Vec<Entry>,
 }
 
+/// Has only the lists that were given.
+fn given<const N: usize>(lists: [(&str, &[Entry]); N]) -> Value {
+    let lists = lists.into_iter().filter(|(_, entries)| !entries.is_empty());
+    lists.map(|(name, entries)| (name, json!(entries.iter().flat_map(|entry| &entry.0).collect::<Vec<_>>()))).collect()
+}
+
 impl Lists {
-    /// Has only the lists that were given.
     pub fn to_json(&self) -> Value {
-        let given =
-            [("allow", &self.allow), ("deny", &self.deny)].into_iter().filter(|(_, entries)| !entries.is_empty());
-        given
-            .map(|(name, entries)| (name, json!(entries.iter().flat_map(|entry| &entry.0).collect::<Vec<_>>())))
-            .collect()
+        given([("allow", &self.allow), ("deny", &self.deny)])
     }
 }
 
@@ -36,6 +38,9 @@ impl Lists {
 pub struct Rules {
     #[command(flatten)]
     lists: Lists,
+    /// The hosts whose TLS is never read, although a credential's `*.DOMAIN` covers them; or `none`
+    #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = entry)]
+    no_intercept: Vec<Entry>,
     /// A credential, with the keys of [[credential]]: host=api.example.com,secret=NAME,env=API_KEY; may be repeated; or `none`
     #[arg(long = "credential", value_name = "KEY=VALUE,...", value_parser = credential)]
     credentials: Vec<Value>,
@@ -46,7 +51,8 @@ fn credential(text: &str) -> anyhow::Result<Value> {
         return Ok(Value::Null);
     }
     let field = |pair| {
-        let (key, value) = super::sandbox::pair(pair)?;
+        let (key, value) =
+            super::sandbox::pair(pair).context("commas part the keys, and spaces the methods: 'methods=GET POST'")?;
         let value = match &*key {
             "methods" => value.split_whitespace().collect(),
             "port" | "required" => value.parse().unwrap_or(value.into()),
@@ -61,7 +67,8 @@ fn credential(text: &str) -> anyhow::Result<Value> {
 
 impl Rules {
     pub fn add_to(&self, body: &mut Value) {
-        body["egress"] = self.lists.to_json();
+        body["egress"] =
+            given([("allow", &self.lists.allow), ("deny", &self.lists.deny), ("no_intercept", &self.no_intercept)]);
         if !self.credentials.is_empty() {
             body["credentials"] = self.credentials.iter().filter(|credential| !credential.is_null()).cloned().collect();
         }

@@ -14,6 +14,8 @@ use crate::config::Text;
 use crate::secrets::MAX_VALUE_BYTES;
 use crate::setup::progress;
 
+const SHORT: usize = 8;
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Set or rotate a secret; its value is read from stdin
@@ -21,7 +23,7 @@ pub enum Command {
         #[arg(value_parser = name)]
         name: String,
         /// Send it only to this host, whatever a rule says; may be repeated [default: the hosts that it has]
-        #[arg(long = "host", value_name = "HOST")]
+        #[arg(long = "host", value_name = "HOST", value_delimiter = ',')]
         hosts: Vec<Pattern>,
         /// Lift its limit to certain hosts
         #[arg(long, conflicts_with = "hosts")]
@@ -59,7 +61,10 @@ impl Command {
             }
             Self::List(format) => {
                 let list = client.get_all("/v1/secrets?").await?;
-                format.show(&list, || columns(&list, ["name", "hosts", "updated_at"]))
+                let mut shown = list.clone();
+                let hosts = shown["items"].as_array_mut().into_iter().flatten().map(|secret| &mut secret["hosts"]);
+                hosts.filter(|hosts| **hosts == json!([])).for_each(|hosts| *hosts = "any".into());
+                format.show(&list, || columns(&shown, ["name", "hosts", "updated_at"]))
             }
             Self::Rm { name } => client.json(client.request(Method::DELETE, &route(&name))).await,
         }
@@ -80,6 +85,11 @@ async fn read_value() -> anyhow::Result<String> {
         .content;
     let value = if text.trim_end().contains('\n') { &text } else { text.trim_end_matches('\n') };
     ensure!(!value.is_empty(), "stdin has no value; use `printf %s \"$VALUE\" | hearth secret set NAME`, or `< FILE`");
+    if value.len() < SHORT {
+        progress(
+            "warning: this is so short that ordinary text may have it, and the gateway replaces it in every response",
+        );
+    }
     Ok(value.into())
 }
 

@@ -1,6 +1,6 @@
 //! Secrets and the gateway's authority, as they are sealed.
 
-use sqlx::{query, query_as, query_scalar};
+use sqlx::{query, query_as};
 
 use super::{Db, Result};
 
@@ -32,8 +32,9 @@ impl Db {
         Ok(select.bind(org).bind(after).bind(limit).fetch_all(&self.pool).await?.into_iter().map(record).collect())
     }
 
-    pub async fn has_secrets(&self) -> Result<bool> {
-        Ok(query_scalar::<_, String>("SELECT name FROM secrets LIMIT 1").fetch_optional(&self.pool).await?.is_some())
+    /// Its org and its name.
+    pub async fn oldest_secret(&self) -> Result<Option<(String, String)>> {
+        query_as("SELECT org, name FROM secrets ORDER BY updated_at LIMIT 1").fetch_optional(&self.pool).await
     }
 
     pub async fn set_secret(&self, secret: &SecretRecord) -> Result<()> {

@@ -4,6 +4,7 @@ mod aws;
 mod master_key;
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use moka::future::Cache;
 use tokio::sync::RwLock;
 
 use self::aws::Aws;
-pub use self::master_key::MasterKey;
+use self::master_key::MasterKey;
 use crate::db::{self, Db, SecretRecord};
 use crate::error::{Code, Result};
 use crate::orgs::Orgs;
@@ -57,10 +58,19 @@ pub struct SecretEnv {
 }
 
 impl Secrets {
-    pub fn new(db: Db, key: MasterKey, orgs: Arc<Orgs>) -> Arc<Self> {
+    /// The master key is in the `named` file, or else in `own`, which is made while there is no secret.
+    pub async fn open(db: Db, orgs: Arc<Orgs>, named: Option<&Path>, own: &Path) -> anyhow::Result<Arc<Self>> {
+        let oldest = db.oldest_secret().await?;
+        let key = MasterKey::open(named.unwrap_or(own), named.is_none() && oldest.is_none())?;
         let weigh = |_: &Key, found: &Found| 1024 + found.as_ref().map_or(0, |secret| secret.value.len() as u32);
         let known = Cache::builder().max_capacity(MAX_CACHED_BYTES).weigher(weigh).expire_after(Lifetimes).build();
-        Arc::new(Self { db, key, orgs, aws: Aws::new(), known, changing: RwLock::default() })
+        let secrets = Self { db, key, orgs, aws: Aws::new(), known, changing: RwLock::default() };
+        if let Some((org, name)) = oldest
+            && let Err(cause) = secrets.unseal(&org, &name).await
+        {
+            tracing::warn!(org, "{cause}");
+        }
+        Ok(Arc::new(secrets))
     }
 
     /// It is made at the first start, and lasts as long as the master key.
@@ -128,8 +138,11 @@ impl Secrets {
         let record = record.ok_or_else(|| format!("there is no secret {name:?}; set it with `hearth secret set`"))?;
         let value =
             self.key.unseal(&record.sealed, &[org, name, &record.hosts]).zip(serde_json::from_str(&record.hosts).ok());
-        let unreadable =
-            || format!("the secret {name:?} is damaged, or under another master key than the server's; set it again");
+        let unreadable = || {
+            format!(
+                "the secret {name:?} is damaged, or under another master key than the server's; restore that key, or set it again"
+            )
+        };
         value.map(|(value, hosts)| Arc::new(Secret { value, hosts })).ok_or_else(unreadable)
     }
 

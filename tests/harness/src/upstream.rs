@@ -119,16 +119,21 @@ impl Upstream {
             "/reflect/header" => {
                 head.header("x-seen", &reflected[..]).header("hearth-error", "forged").body(whole(b""))
             }
+            "/reflect/json" => head.body(whole(json!(String::from_utf8_lossy(&reflected)).to_string().as_bytes())),
             "/reflect/body" => head.body(whole(&reflected)),
             "/reflect/pieces" => {
                 let rest = reflected.split_off(reflected.len() - 12);
                 head.body(in_two(reflected, rest))
             }
             "/reflect/gzip" | "/reflect/odd" => {
-                let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
-                gzip.write_all(&reflected).unwrap();
-                head.header("content-encoding", &uri.path()[9..]).body(whole(&gzip.finish().unwrap()))
+                let member = |part: &[u8]| {
+                    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+                    gzip.write_all(part).and_then(|()| gzip.finish()).unwrap()
+                };
+                let members: Vec<_> = reflected.chunks(20).flat_map(member).collect();
+                head.header("content-encoding", &uri.path()[9..]).body(whole(&members))
             }
+            "/corrupt" => head.header("content-encoding", "gzip").body(in_two(b"no gzip at all".into(), Vec::new())),
             "/v1/messages" => {
                 let heard = serde_json::from_slice::<Value>(&body).unwrap()["messages"].as_array().unwrap().len();
                 head.body(whole(
