@@ -26,7 +26,9 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("ptmx", "pts/ptmx"),
 ];
 /// A kernel that lacks one also lacks what it turns off.
-const SETTINGS: [(&str, &str); 4] = [
+const SETTINGS: [(&str, &str); 5] = [
+    // As on gVisor, only memory that is used counts, and passing the limit is told as that.
+    ("vm/overcommit_memory", "1"),
     ("kernel/modules_disabled", "1"),
     ("user/max_user_namespaces", "0"),
     ("kernel/unprivileged_bpf_disabled", "1"),
