@@ -58,6 +58,8 @@ pub struct Policy {
     pub sandbox: Option<Arc<Rules>>,
     /// What `{session}` stands for in a secret's name.
     pub session: Option<String>,
+    /// As if `allow_private` had every range.
+    pub reaches_private: bool,
 }
 
 /// Whose rules, and where they are changed.
@@ -138,9 +140,13 @@ impl Policy {
             _ if settings.hosts.contains_key(destination) => Ok(()),
             Class::Forbidden(what) => never(what),
             _ if address::is_listener(address, &settings.listeners, is_local) => never("Hearth's own listener"),
-            Class::Private if !settings.allow_private.iter().any(|range| range.contains(&ip)) => Err(Refusal::denied(
-                format!("{destination} is a private address; the operator can add it to `gateway.allow_private`"),
-            )),
+            Class::Private
+                if !self.reaches_private && !settings.allow_private.iter().any(|range| range.contains(&ip)) =>
+            {
+                Err(Refusal::denied(format!(
+                    "{destination} is a private address; the operator can add it to `gateway.allow_private`"
+                )))
+            }
             Class::Private | Class::Public => Ok(()),
         }
     }
@@ -188,7 +194,8 @@ mod tests {
                       ::ffff:0:7f00:1 64:ff9b::a9fe:a9fe 64:ff9b:1::1 2002:7f00:1:: 2001::1 fe80::1 fec0::1 ff02::1 \
                       fd00:ec2::254 fd20:ce::254";
         for address in closed.split_whitespace() {
-            assert!(verdict(&Policy::default(), &settings, address).contains("no sandbox may reach"), "{address}");
+            let widest = Policy { reaches_private: true, ..Policy::default() };
+            assert!(verdict(&widest, &settings, address).contains("no sandbox may reach"), "{address}");
         }
         for name in ["localhost", "a.LOCALHOST.", "metadata.google.internal"] {
             assert!(Policy::default().admit(&settings, &at(name)).is_err(), "{name}");
@@ -228,7 +235,7 @@ mod tests {
                 json!({"egress": {"allow": ["b.test", "c.test", "banned.test"]}, "credentials": credentials}),
             ),
             sandbox: rules(json!({"egress": {"deny": ["c.test"]}})),
-            session: None,
+            ..Policy::default()
         };
         let settings = Settings { deny: Patterns(vec!["banned.test".parse().unwrap()]), ..Settings::default() };
         assert!(policy.admit(&settings, &at("a.test")).is_ok() && policy.admit(&settings, &at("b.test:1")).is_ok());

@@ -15,16 +15,30 @@ pub struct Account {
     pub home: String,
 }
 
+/// To the kernel, the largest number means "unchanged".
+fn id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
 impl Account {
-    /// Finds the account and makes its home. `sandbox` and `root` are added to a root that lacks them.
-    pub fn prepare(name: &str) -> io::Result<Self> {
-        let passwd = fs::read("/etc/passwd").unwrap_or_default();
-        let account = match (Self::find(&String::from_utf8_lossy(&passwd), name), name) {
+    /// Finds the account and makes its home. `sandbox` and `root` are added to a root that lacks them. As in an image's
+    /// `USER`, a number will do, and a group may follow a colon.
+    pub fn prepare(user: &str) -> io::Result<Self> {
+        let table = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
+        let (name, group) = user.split_once(':').unwrap_or((user, ""));
+        let mut account = match (Self::find(&table("/etc/passwd"), name), name) {
             (Some(account), _) => account,
             (None, "sandbox") => Self::add(name, 1000, "/home/sandbox")?,
             (None, "root") => Self::add(name, 0, "/root")?,
+            (None, _) if let Some(uid) = id(name) => Self { name: name.into(), uid, gid: 0, home: "/".into() },
             (None, _) => return Err(io::Error::other(format!("the template has no user `{name}`; change `user`"))),
         };
+        if !group.is_empty() {
+            let by_name = |line: &str| id(line.strip_prefix(group)?.strip_prefix(':')?.split(':').nth(1)?);
+            let gid = id(group).or_else(|| table("/etc/group").lines().find_map(by_name));
+            account.gid =
+                gid.ok_or_else(|| io::Error::other(format!("the template has no group `{group}`; change `user`")))?;
+        }
         if !Path::new(&account.home).exists() {
             account.claim(Path::new(&account.home))?;
         }
@@ -33,8 +47,8 @@ impl Account {
 
     fn find(passwd: &str, name: &str) -> Option<Self> {
         passwd.lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
-            [found, _, uid, gid, _, home, ..] if found == name => {
-                Some(Self { name: name.into(), uid: uid.parse().ok()?, gid: gid.parse().ok()?, home: home.into() })
+            [found, _, uid, gid, _, home, ..] if found == name || uid == name => {
+                Some(Self { name: found.into(), uid: id(uid)?, gid: id(gid)?, home: home.into() })
             }
             _ => None,
         })

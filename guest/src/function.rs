@@ -43,7 +43,9 @@ impl Function {
     }
 
     pub fn prepare(&self, program: Program) -> io::Result<()> {
-        Account::prepare(&program.user)?.claim(Path::new(&program.dir))?;
+        let (account, dir) = (Account::prepare(&program.user)?, Path::new(&program.dir));
+        // Any other is an image's, and may be all of its root.
+        if dir == Path::new("/app") { account.claim(dir) } else { std::fs::create_dir_all(dir) }?;
         if program.argv.is_empty() {
             return Ok(());
         }

@@ -12,6 +12,7 @@ mod function;
 mod layer;
 mod output;
 mod platform;
+mod ports;
 mod processes;
 mod program;
 mod relay;

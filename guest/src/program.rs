@@ -8,14 +8,12 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use hearth_link::message::Program;
+use hearth_link::message::{DEFAULT_PATH, Program};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use crate::Step;
 use crate::account::Account;
-
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// Enough to install packages and run daemons. Nothing here changes mounts or the network, or traces the guest.
 const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN

@@ -1,13 +1,15 @@
 //! Builds the root that user code sees: read-only layers under an overlay, whose upper layer is on `/disk`.
 
-use std::ffi::CString;
+use std::ffi::{CString, OsStr};
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Component, Path};
 
-use rustix::fs::{AtFlags, Mode, OFlags};
+use hearth_link::disk::REMOVED;
+use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::mount::{MountFlags, mount, mount_bind_recursive};
 
 use crate::Step;
@@ -61,7 +63,12 @@ pub fn enter(layers: &[&str], options: &str) -> io::Result<Root> {
         fs::create_dir(folder).step("prepare the disk")?;
     }
     let disk = Disk(File::open("/disk")?);
-    let lower = layers.iter().rev().copied().collect::<Vec<_>>().join(":");
+    let mut lower = Vec::new();
+    for (number, layer) in layers.iter().enumerate().rev() {
+        lower.push(layer.to_string());
+        lower.extend(make_whiteouts(layer, format!("/disk/removed{number}")).step("hide what a layer has removed")?);
+    }
+    let lower = lower.join(":");
     mount_new(
         "overlay",
         ROOT,
@@ -84,6 +91,24 @@ pub fn enter(layers: &[&str], options: &str) -> io::Result<Root> {
     }
     name_the_host().step("write /etc/hosts")?;
     Ok(Root { identity: Identity(File::create("/run/hearth/sandbox-id").step("make the identity file")?), disk })
+}
+
+/// Only root could put a whiteout in a layer on the host. So a layer lists them, and they go into one beneath it.
+fn make_whiteouts(layer: &str, folder: String) -> io::Result<Option<String>> {
+    let Ok(list) = fs::read(format!("{layer}/{REMOVED}")) else { return Ok(None) };
+    fs::create_dir(&folder)?;
+    let paths = list.split(|&byte| byte == 0).map(|path| Path::new(OsStr::from_bytes(path)));
+    for path in paths.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_)))) {
+        let whiteout = Path::new(&folder).join(path);
+        let made = whiteout.parent().map_or(Ok(()), fs::create_dir_all);
+        match made.and_then(|()| Ok(rustix::fs::mknodat(CWD, &whiteout, FileType::CharacterDevice, Mode::empty(), 0)?))
+        {
+            // A folder above it is hidden already.
+            Err(error) if matches!(error.kind(), io::ErrorKind::AlreadyExists | io::ErrorKind::NotADirectory) => {}
+            outcome => outcome?,
+        }
+    }
+    Ok(Some(folder))
 }
 
 pub fn mount_new(kind: &str, target: &str, flags: MountFlags, options: &str) -> io::Result<()> {

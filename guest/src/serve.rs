@@ -17,7 +17,7 @@ use crate::function::Function;
 use crate::platform::Platform;
 use crate::processes::Processes;
 use crate::root::Disk;
-use crate::{Step, files, layer, relay};
+use crate::{Step, files, layer, ports, relay};
 
 pub struct Guest {
     pub platform: Platform,
@@ -74,6 +74,7 @@ impl Guest {
             Request::AwaitExit => send(stream, function.server()?.exit().await).await,
             Request::Exits => function.tell_exits(stream).await,
             Request::AwaitPort(port) => confirm(stream, relay::await_port(port)).await,
+            Request::AwaitOtherPort(port) => send(stream, ports::await_other(port).await).await,
             Request::Strain => {
                 let exit = function.server().ok().and_then(|server| server.exit_now());
                 let (disk_is_full, process_limit) = (disk.is_full(), processes.limit_if_reached());

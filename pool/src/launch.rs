@@ -85,8 +85,29 @@ impl Host {
 
     /// Boots a sandbox, warms it up, and writes its base snapshot into the empty folder `image`.
     pub async fn bake(self: &Arc<Self>, blueprint: &Blueprint, image: &Path) -> Result<(), StartError> {
-        let sandbox = self.boot(blueprint, Name::fresh()).await?;
+        self.bake_or_find_port(blueprint, image, false).await.map(drop)
+    }
+
+    /// With `looks`, a program that listens on a single other port than its own gives that port, and no snapshot.
+    pub async fn bake_or_find_port(
+        self: &Arc<Self>,
+        blueprint: &Blueprint,
+        image: &Path,
+        looks: bool,
+    ) -> Result<Option<u16>, StartError> {
+        let (sandbox, mut other_port) = (Sandbox::spawn(self, blueprint, Name::fresh(), Birth::Boot), None);
         let warm_up = async {
+            let look = async {
+                let Protocol::Http { port } = blueprint.protocol else { return None };
+                sandbox.ask::<u16>(&Request::AwaitOtherPort(port)).await.ok()
+            };
+            tokio::select! {
+                started = start_program(&sandbox, blueprint) => started?,
+                Some(port) = look, if looks => {
+                    other_port = Some(port);
+                    return Ok(());
+                }
+            }
             for path in &blueprint.warmup {
                 call(&sandbox, blueprint, "warmup", Method::GET, path).await?;
             }
@@ -98,7 +119,9 @@ impl Host {
         let image = image.to_owned();
         let settled = tokio::task::spawn_blocking(move || hearth_runtime::image::settle(&image)).await;
         let settled = settled.unwrap_or_else(|error| Err(error.into()));
-        settled.map_err(|error| StartError::Host(format!("the snapshot could not be written: {error}")))
+        settled
+            .map(|()| other_port)
+            .map_err(|error| StartError::Host(format!("the snapshot could not be written: {error}")))
     }
 
     /// Restores a copy of a base snapshot, and makes it ready for its first request.

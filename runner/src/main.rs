@@ -20,6 +20,7 @@ mod secrets;
 mod server;
 mod setup;
 mod storage;
+mod templates;
 
 fn main() -> std::process::ExitCode {
     cli::main()

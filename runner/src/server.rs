@@ -21,6 +21,7 @@ use crate::sandboxes::Sandboxes;
 use crate::secrets::Secrets;
 use crate::setup::{CacheDir, Choice, install};
 use crate::storage::Storage;
+use crate::templates::Templates;
 
 pub struct Server {
     pub data: DataDir,
@@ -95,7 +96,7 @@ impl Server {
         }
 
         let services = Arc::new(Services::new(db, storage, host, egress));
-        let functions = Functions::open(services.clone(), data.logs()).await?;
+        let functions = Functions::open(services.clone(), Templates::new(services.clone(), cache), data.logs()).await?;
         let sandboxes = Sandboxes::open(functions.clone(), records, orphans).await?;
         services.start_collecting();
         let _ = ready.set(App { functions, sandboxes: sandboxes.clone(), keys });

@@ -19,7 +19,12 @@ impl Mirror {
     /// `None` if this is not Debian.
     pub fn configured() -> Option<Self> {
         let format = ["indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE) $(COMPONENT)"];
-        Self::choose(&fs::read_to_string("/etc/os-release").ok()?, &tool::lines("apt-get", &format).ok()?)
+        let found = Self::choose(&fs::read_to_string("/etc/os-release").ok()?, &tool::lines("apt-get", &format).ok()?)?;
+        // Cloud images name a list of mirrors, which no sandbox has.
+        let list =
+            found.uri.strip_prefix("mirror+file:").and_then(|path| fs::read_to_string(path.trim_end_matches('/')).ok());
+        let first = list.iter().flat_map(|list| list.split_whitespace()).find(|word| word.starts_with("http"));
+        Some(Self { uri: first.map_or(found.uri.clone(), Into::into), ..found })
     }
 
     fn choose(os_release: &str, sources: &[String]) -> Option<Self> {

@@ -26,6 +26,8 @@ pub struct Bounds {
     pub entries: usize,
 }
 
+pub const ROOT_BOUNDS: Bounds = Bounds { bytes: 64 << 30, entries: 2_000_000 };
+
 /// Owners are set only by root. For anyone else, everything belongs to root inside a sandbox.
 #[derive(Debug, Clone, Copy)]
 pub enum Content {
@@ -97,6 +99,18 @@ pub fn unpack(
     io::copy(&mut rest, &mut io::sink()).map_err(Error::Malformed)?;
     tree.folders.iter().try_for_each(|(path, stamp)| stamp.apply(&File::open(target.join(path))?, 0o700))?;
     Ok(tree.links.into_iter().chain(tree.files).chain(tree.folders).collect())
+}
+
+/// `numbers` are the user, the group and the time.
+pub(crate) fn header(kind: EntryType, bytes: u64, mode: u32, [uid, gid, seconds]: [u64; 3]) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_entry_type(kind);
+    header.set_size(bytes);
+    header.set_mode(mode & 0o7777);
+    header.set_uid(uid);
+    header.set_gid(gid);
+    header.set_mtime(seconds);
+    header
 }
 
 /// The tar reader quotes a bad header, which may be any bytes.

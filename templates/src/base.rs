@@ -9,13 +9,18 @@ use std::{fs, io};
 use serde::Deserialize;
 
 use crate::apt::{self, Mirror};
+use crate::image::{Image, own_architecture};
 use crate::{Progress, tool};
 
-const RECIPE: &str = include_str!("../base.toml");
+const RECIPE: &str = crate::RECIPES[0].1;
+/// In a recipe, for this machine's own suite.
+const HOST_SUITE: &str = "host";
+/// For a machine without apt. It has bash, curl and Python.
+const IMAGE: &str = "python:3.13-trixie";
 /// On a machine that is not Debian. mmdebstrap then chooses the mirror.
 pub(crate) const DEFAULT_SUITE: &str = "trixie";
 
-const OPTIONS: [&str; 8] = [
+const OPTIONS: [&str; 9] = [
     "--variant=essential",
     // As root this only gives it a mount namespace, so that an interrupted build leaves no mount.
     "--mode=unshare",
@@ -25,26 +30,49 @@ const OPTIONS: [&str; 8] = [
     "--dpkgopt=path-exclude=/usr/share/man/*",
     "--dpkgopt=path-exclude=/usr/share/locale/*",
     // mmdebstrap copies these from the host, and a mirror's address may hold a password.
-    r#"--customize-hook=rm -f "$1/etc/resolv.conf" "$1/etc/hostname" "$1/etc/apt/sources.list" "$1"/etc/apt/apt.conf.d/99*"#,
+    r#"--customize-hook=rm -f "$1/etc/resolv.conf" "$1/etc/hostname" "$1"/etc/apt/apt.conf.d/99*"#,
+    r#"--customize-hook=sed -i 's|://[^/ ]*@|://|' "$1/etc/apt/sources.list""#,
 ];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Recipe {
+    debian: String,
     packages: Vec<String>,
 }
 
 /// The name to cache the built tar under. It changes with the recipe.
 pub fn file_name() -> String {
-    format!("base-{}.tar", &blake3::hash(format!("{RECIPE}{OPTIONS:?}").as_bytes()).to_hex()[..12])
+    format!("base-{}.tar", &blake3::hash(format!("{RECIPE}{OPTIONS:?}{:?}", image()).as_bytes()).to_hex()[..12])
 }
 
-/// Builds the root as a tar in the empty folder `scratch`, and returns its path.
+/// The image that stands in for the recipe, if one does.
+pub fn image() -> Option<String> {
+    let named = std::env::var("HEARTH_BASE_IMAGE").ok().filter(|image| !image.is_empty());
+    named.or_else(|| (!tool::is_on_path("apt-get")).then(|| IMAGE.into()))
+}
+
+/// Builds the root as a tar in the empty folder `scratch`, and returns its path. Call it on a blocking thread of tokio's.
 pub fn build(scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
+    let Some(image) = image() else {
+        let recipe: Recipe = toml::from_str(RECIPE).map_err(io::Error::other)?;
+        return bootstrap(&recipe.debian, &recipe.packages, scratch, progress);
+    };
+    progress(&format!("taking it from the image {image}"));
+    let pull = async {
+        Image::in_registry(&image, own_architecture()).await?.root(scratch, own_architecture(), progress).await
+    };
+    let pulled = tokio::runtime::Handle::current().block_on(pull);
+    pulled.map_err(|error| {
+        io::Error::other(format!("cannot use the image {image}: {error}. HEARTH_BASE_IMAGE names another"))
+    })
+}
+
+/// A Debian root, as a tar in the empty folder `scratch`.
+pub fn bootstrap(suite: &str, packages: &[String], scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
     if let Some(lack) = missing_prerequisite() {
         return Err(io::Error::other(lack));
     }
-    let recipe: Recipe = toml::from_str(RECIPE).map_err(io::Error::other)?;
     let mirror = Mirror::configured();
     // It runs under other user ids, which may not be allowed into this account's folders.
     let shared = tempfile::TempDir::with_prefix_in("hearth-mmdebstrap-", "/tmp")?;
@@ -61,9 +89,10 @@ pub fn build(scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
     }
     let tar = scratch.join("base.tar");
     command.current_dir("/").env_remove("TMPDIR");
-    command.args(OPTIONS).arg(format!("--include={}", recipe.packages.join(",")));
+    command.args(OPTIONS).arg(format!("--include=apt,{}", packages.join(",")));
     command.args(apt::proxy_settings().iter().map(|setting| format!("--aptopt={setting}")));
-    command.arg(mirror.as_ref().map_or(DEFAULT_SUITE, |mirror| &mirror.suite)).arg(&tar);
+    let own_suite = mirror.as_ref().map_or(DEFAULT_SUITE, |mirror| &mirror.suite);
+    command.arg(if suite == HOST_SUITE { own_suite } else { suite }).arg(&tar);
     command.args(mirror.map(|mirror| mirror.uri));
     let is_step = |text: &&str| text.ends_with("...");
     tool::run(command, |line| line.strip_prefix("I: ").filter(is_step).into_iter().for_each(progress))?;
@@ -73,11 +102,7 @@ pub fn build(scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
 /// What only an administrator can supply, with the commands that do.
 pub fn missing_prerequisite() -> Option<String> {
     if !tool::is_on_path("apt-get") {
-        return Some(
-            "the `base` template is built with apt, which this machine lacks; run `hearth setup` on Debian or \
-                     Ubuntu, and copy its cache folder here"
-                .into(),
-        );
+        return Some("a Debian root is built with apt, which this machine lacks; use an `image`".into());
     }
     let is_root = rustix::process::geteuid().is_root();
     let has_interpreters =
@@ -98,7 +123,7 @@ pub fn missing_prerequisite() -> Option<String> {
     }
     let sudo = if is_root { "" } else { "sudo " };
     let commands: String = commands.iter().map(|command| format!("\n    {sudo}{command}")).collect();
-    (!commands.is_empty()).then(|| format!("building the `base` template needs this to be run once:{commands}"))
+    (!commands.is_empty()).then(|| format!("building a Debian root needs this to be run once:{commands}"))
 }
 
 /// Installing packages needs more than one user id. Offers a range that nobody has yet.

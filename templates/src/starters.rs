@@ -14,6 +14,7 @@ macro_rules! starter {
 
 pub const STARTERS: &[Starter] = &[
     starter!("python": "main.py", "hearth.toml", ".gitignore"),
+    starter!("node": "index.js", "package.json", "hearth.toml", ".gitignore"),
     starter!("shell": "run.sh", "hearth.toml"),
     starter!("agent": "main.py", "hearth.toml", ".gitignore"),
 ];

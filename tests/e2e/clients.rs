@@ -1,4 +1,4 @@
-//! Unmodified programs, with no flags, through the gateway.
+//! Unmodified programs in `code-runtime`, with no flags.
 
 use std::process::Command;
 
@@ -34,21 +34,34 @@ const CLIENTS: [(&str, &str); 8] = [
     (".tgz", "npm install --prefix . --cache cache --no-audit --no-update-notifier https://$HOST/files/tiny.tgz"),
 ];
 
+/// Runs its arguments in the kernel, and prints the value.
+const IN_KERNEL: &str = "import sys, jupyter_client
+client = jupyter_client.BlockingKernelClient(connection_file='/tmp/kernel.json')
+client.load_connection_file()
+client.start_channels()
+client.wait_for_ready()
+print(client.execute('', user_expressions={'it': sys.argv[1]}, reply=True)['content']['user_expressions']['it']['data']['text/plain'])";
+
+/// One test, as each server takes long to take in so large a template.
 #[test]
-fn real_clients_trust_the_gateway_and_the_hosts_that_it_passes_in_a_copy_a_wake_and_a_fork() {
+fn code_runtime_keeps_a_jupyter_kernel_and_its_real_clients_pass_the_gateway_after_a_wake_and_a_fork() {
     let mut server = unstarted();
-    let root =
-        std::env::var("TEST_CLIENTS_ROOT").expect("this test needs a root with clients: run it through tests/run");
-    std::os::unix::fs::symlink(root, server.use_own_cache()).unwrap();
     let (mut internet, database) = (Internet::new(&server, &["api", "plain"]), fresh_postgres_database());
     let address = database.split(['@', '/']).nth(3).unwrap();
     internet.routes += &format!("'db.mock.test:5432' = '{address}'");
     Output::of(Command::new("sh").args(["-ec", PUBLISH]).current_dir(&internet.files)).success();
     set_secret(internet.connect(&mut server), "key", SECRET);
 
+    server
+        .build(
+            "clients",
+            "from = 'code-runtime'\npackages = ['postgresql-client', 'python3-httpx', 'python3-requests']",
+        )
+        .success();
+
     let credential = json!({"host": "api.mock.test", "basic_user": "me", "secret": "key", "env": "KEY"});
     let sandbox = server
-        .create(json!({"credentials": [credential], "egress": {"allow": ["plain.mock.test", "db.mock.test:5432"]}}));
+        .create(json!({"template": "clients", "credentials": [credential], "egress": {"allow": ["plain.mock.test", "db.mock.test:5432"]}}));
     let use_all = |sandbox: &Sandbox, name: &str| {
         for (mark, line) in CLIENTS {
             let before = internet[name].seen().len();
@@ -60,8 +73,20 @@ fn real_clients_trust_the_gateway_and_the_hosts_that_it_passes_in_a_copy_a_wake_
         let query = format!("psql -XAtc 'select 6 * 7' {}", database.replace(address, "db.mock.test"));
         assert_eq!(server.run(sandbox, &query), "42\n");
     };
+    let in_kernel = |sandbox: &Sandbox, code: &str| {
+        server.exec(sandbox, json!({"command": ["python3", "-c", IN_KERNEL, code]}))["stdout"].take()
+    };
+    server.exec(&sandbox, json!({"command": "python3 -m ipykernel -f /tmp/kernel.json", "background": true}));
+    hearth_harness::eventually(
+        || in_kernel(&sandbox, "(counter := iter(range(9))) and next(counter)"),
+        |value| value == "0\n",
+    );
+    assert_eq!(server.run(&sandbox, "echo 'int main() { return 7; }' | cc -xc -; ./a.out; echo $?"), "7\n");
     use_all(&sandbox, "plain");
     server.act(&sandbox, "suspend");
+    assert_eq!(in_kernel(&sandbox, "next(counter)"), "1\n");
     use_all(&sandbox, "api");
-    use_all(&server.fork(&sandbox, json!({}))[0], "api");
+    let child = server.fork(&sandbox, json!({})).remove(0);
+    assert_eq!([&child, &sandbox].map(|sandbox| in_kernel(sandbox, "next(counter)")), ["2\n"; 2]);
+    use_all(&child, "api");
 }

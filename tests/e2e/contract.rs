@@ -164,3 +164,16 @@ fn egress_works_in_a_fork_and_after_a_wake_where_old_connections_fail_at_once() 
     check(&parent);
     assert_eq!(internet["closed"].connections(), 0);
 }
+
+#[test]
+fn a_built_template_has_what_its_steps_wrote_and_lacks_what_they_removed() {
+    let server = started();
+    let steps = "rm -r /etc/debian_version /usr/share/common-licenses; mkdir /usr/share/common-licenses; \
+                 echo new > /usr/share/common-licenses/a; ln /usr/share/common-licenses/a /b; truncate -s 1M /holes; echo x >> /holes";
+    server.build("cut", &format!("from = 'base'\nsteps = [{steps:?}]")).success();
+    let look = "ls /etc/debian_version /usr/share/common-licenses/* 2>&-; cat /b; tr -d '\\0' < /holes; wc -c < /holes";
+    assert_eq!(
+        server.run(&server.create(json!({"template": "cut"})), look),
+        "/usr/share/common-licenses/a\nnew\nx\n1048578\n"
+    );
+}

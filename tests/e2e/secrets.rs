@@ -1,9 +1,9 @@
 //! Where secrets are kept, and where they are not.
 
 use std::fs;
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
-use hearth_harness::{Internet, eventually};
+use hearth_harness::{Helper, Internet, eventually};
 use serde_json::json;
 
 use crate::outside::*;
@@ -107,29 +107,11 @@ fn secret_env_enters_the_sandbox_and_a_rotation_rebuilds_the_base_snapshot() {
     assert_eq!((reply.json(), reply.header("hearth-start")), (json!("second-password"), "restore"));
 }
 
-struct Moto(Child);
-
-impl Drop for Moto {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
 #[test]
 fn a_secret_in_aws_is_read_only_under_the_orgs_role() {
     let mut server = unstarted();
-    let (log, mut moto) = (server.root.path().join("moto.log"), Command::new("moto_server"));
-    moto.args(["-H", "127.0.0.1", "-p", "0"]).stdout(Stdio::null()).stderr(fs::File::create(&log).unwrap());
-    let _moto = Moto(moto.spawn().expect("this test needs moto: run it through tests/run"));
-    let announced = || {
-        fs::read_to_string(&log)
-            .unwrap()
-            .split_once("Running on http://")?
-            .1
-            .split_once('\n')
-            .map(|(at, _)| at.to_owned())
-    };
-    let address = eventually(announced, Option::is_some).unwrap();
+    let moto = Helper::start(&server, &["moto_server", "-H", "127.0.0.1", "-p", "0"], "Running on http://");
+    let address = moto.address.clone();
     let aws = |line, headers: &[(&str, &str)], body: &str| {
         Wire::connect(&address).exchange(line, &[headers, &[("Host", &address)]].concat(), body.as_bytes()).expect(200)
     };

@@ -10,6 +10,7 @@
 //!
 //! Neither end trusts the other: whatever arrives, a link holds a bounded amount of memory.
 
+pub mod disk;
 pub mod exec;
 mod frame;
 pub mod handshake;

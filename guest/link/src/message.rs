@@ -14,6 +14,9 @@ use crate::exec::{Exec, Window};
 
 const MAX_MESSAGE: usize = crate::exec::MAX_PIECE;
 
+/// For a program that is given none.
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 /// The guest's reason for resetting a [`Request::Connect`] of which no byte reached the program.
 pub const NOT_CONNECTED: &str = "nothing accepts connections on the port";
 
@@ -44,6 +47,8 @@ pub enum Request {
     Exits,
     /// Replies `()` once this loopback port has accepted a connection.
     AwaitPort(u16),
+    /// Replies with a port, once that has been the only one that is listened on for a while, and is not this one.
+    AwaitOtherPort(u16),
     /// The stream becomes a TCP connection to this loopback port.
     Connect(u16),
     /// The stream carries the program's output. After the host's half-close, it ends with what was written until then.
@@ -130,9 +135,9 @@ pub enum FileKind {
 pub struct Program {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
-    /// The working folder. For the sandbox's own program, the guest makes it, and gives it to `user`.
+    /// The working folder. For the sandbox's own program, the guest makes it, and gives `/app` to `user`.
     pub dir: String,
-    /// A name in the root's `/etc/passwd`, or `sandbox`.
+    /// A name in the root's `/etc/passwd`, `sandbox`, or a number; perhaps with `:GROUP`.
     pub user: String,
 }
 

@@ -23,6 +23,7 @@ use crate::{Step, relay};
 /// Ports that nothing else is likely to want.
 const PROXY_PORT: u16 = 1023;
 const REDIRECT_PORT: u16 = 1022;
+pub const OWN_PORTS: [u16; 2] = [PROXY_PORT, REDIRECT_PORT];
 const BACKLOG: i32 = 1024;
 /// For a program that still writes when the far end has answered and left.
 const LINGER: Duration = Duration::from_secs(2);

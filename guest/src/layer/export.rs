@@ -7,10 +7,11 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use hearth_link::Stream;
+use hearth_link::disk::{MAGIC, Name, PAGE, Record, Stamp};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags};
 use tokio::io::AsyncWriteExt;
 
-use super::{MAGIC, MOUNTED, Name, PAGE, Record, Stamp};
+use super::MOUNTED;
 use crate::Step;
 use crate::files::UNFINISHED;
 

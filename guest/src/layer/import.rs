@@ -6,10 +6,10 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use hearth_link::Stream;
+use hearth_link::disk::{MAGIC, Name, PAGE, Record, Stamp};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 use tokio::io::AsyncReadExt;
 
-use super::{MAGIC, Name, PAGE, Record, Stamp};
 use crate::{Step, files};
 
 const MAX_BATCH: usize = 64 << 20;
@@ -39,9 +39,9 @@ pub async fn import(from: &mut Stream, except: Option<&Path>) -> io::Result<()> 
                 importer.file.iter().try_for_each(|(file, ..)| write_sparse(file, &buffer, offset))?;
                 continue;
             }
-            importer.file.take().map_or(Ok(()), |(_, path, stamp)| stamp.apply(&path))?;
+            importer.file.take().map_or(Ok(()), |(_, path, stamp)| apply(&stamp, &path))?;
             match record {
-                Record::End => return importer.folders.iter().try_for_each(|(path, stamp)| stamp.apply(path)),
+                Record::End => return importer.folders.iter().try_for_each(|(path, stamp)| apply(stamp, path)),
                 record => importer.add(record)?,
             }
         }
@@ -123,11 +123,11 @@ impl Importer<'_> {
             }
             Record::Link { stamp, to, .. } => {
                 symlink(to.path(), &path)?;
-                stamp.apply(&path)?;
+                apply(&stamp, &path)?;
             }
             Record::Pipe { stamp, .. } => {
                 rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::empty(), 0)?;
-                stamp.apply(&path)?;
+                apply(&stamp, &path)?;
             }
             Record::Removed { .. } | Record::Data { .. } | Record::End => {}
         }
@@ -135,18 +135,16 @@ impl Importer<'_> {
     }
 }
 
-impl Stamp {
-    fn apply(&self, path: &Path) -> io::Result<()> {
-        lchown(path, Some(self.uid), Some(self.gid))?;
-        if !path.is_symlink() {
-            fs::set_permissions(path, Permissions::from_mode(self.mode))?;
-        }
-        let time = Timespec { tv_sec: self.seconds, tv_nsec: self.nanos };
-        Ok(rustix::fs::utimensat(
-            CWD,
-            path,
-            &Timestamps { last_access: time, last_modification: time },
-            AtFlags::SYMLINK_NOFOLLOW,
-        )?)
+fn apply(stamp: &Stamp, path: &Path) -> io::Result<()> {
+    lchown(path, Some(stamp.uid), Some(stamp.gid))?;
+    if !path.is_symlink() {
+        fs::set_permissions(path, Permissions::from_mode(stamp.mode))?;
     }
+    let time = Timespec { tv_sec: stamp.seconds, tv_nsec: stamp.nanos };
+    Ok(rustix::fs::utimensat(
+        CWD,
+        path,
+        &Timestamps { last_access: time, last_modification: time },
+        AtFlags::SYMLINK_NOFOLLOW,
+    )?)
 }

@@ -101,6 +101,25 @@ impl Client {
         })
     }
 
+    /// For a route that builds. Shows its output as it comes, and returns its result.
+    pub async fn follow(&self, request: RequestBuilder) -> anyhow::Result<Value> {
+        let (mut response, mut held) = (self.send(request.header("accept", "application/x-ndjson")).await?, Vec::new());
+        ensure!(response.status().is_success(), "the server answered {}, and not as Hearth does", response.status());
+        while let Some(piece) = response.chunk().await.ok().flatten() {
+            held.extend_from_slice(&piece);
+            while let Some(end) = held.iter().position(|&byte| byte == b'\n') {
+                let mut line: Value = serde_json::from_slice(held.drain(..=end).as_slice()).unwrap_or_default();
+                match (line["output"].as_str(), line["error"]["detail"].as_str()) {
+                    (Some(output), _) => crate::setup::progress(&super::output::harmless(output)),
+                    (_, Some(detail)) => bail!("{detail}"),
+                    _ if line["result"].is_object() => return Ok(line["result"].take()),
+                    _ => {}
+                }
+            }
+        }
+        bail!("the connection to the server broke before it had finished")
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, target: &str) -> anyhow::Result<T> {
         self.json(self.request(Method::GET, target)).await
     }

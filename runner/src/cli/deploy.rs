@@ -2,8 +2,8 @@
 
 use std::fs::File;
 use std::io::Seek;
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
+use std::time::SystemTime;
 
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
@@ -16,14 +16,13 @@ use super::client::Client;
 use super::function_name;
 use super::listing::Listing;
 use super::output::{Format, harmless, plain};
-use crate::config::{self, check_name, name_from_folder};
+use crate::config::{Project, check_name, name_from_folder};
 use crate::setup::progress;
 
 const LARGE_BYTES: u64 = 10 << 20;
-const SLOW_AFTER: Duration = Duration::from_secs(10);
 const MAX_NAMED: usize = 8;
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct Folder {
     /// The function's folder
     #[arg(value_name = "DIR", default_value = ".")]
@@ -31,12 +30,17 @@ pub struct Folder {
     /// The function's name [default: `name` in hearth.toml, else the folder's]
     #[arg(long, value_parser = function_name)]
     name: Option<String>,
+    /// Install and build again, even if nothing has changed
+    #[arg(long)]
+    no_cache: bool,
 }
 
 /// A folder whose settings have been checked.
 pub struct Checked {
     path: PathBuf,
     pub name: String,
+    project: Project,
+    no_cache: bool,
 }
 
 impl Folder {
@@ -46,20 +50,30 @@ impl Folder {
         let path = self.path.canonicalize().with_context(|| format!("cannot open {shown}"))?;
         ensure!(path.is_dir(), "{shown} is a file; give the folder that holds the function");
         let label = self.path.strip_prefix(".").unwrap_or(&self.path);
-        let (named, _) = config::read_function(&path, label)?;
+        let project = Project::read(&path, label)?;
         let name = self
             .name
-            .or(named)
+            .or(project.name.clone())
             .unwrap_or_else(|| name_from_folder(&path.file_name().unwrap_or_default().to_string_lossy()));
         check_name(&name).map_err(|cause| anyhow!("{cause} (give one with --name, or as `name` in hearth.toml)"))?;
-        Ok(Checked { path, name })
+        Ok(Checked { path, name, project, no_cache: self.no_cache })
+    }
+
+    /// It differs once a file that would be uploaded does.
+    pub fn state(&self) -> Option<Vec<(PathBuf, SystemTime, u64)>> {
+        let path = self.path.canonicalize().ok()?;
+        let stamp = |entry: PathBuf| {
+            let metadata = path.join(&entry).symlink_metadata().ok().filter(|metadata| !metadata.is_dir())?;
+            Some((entry, metadata.modified().ok()?, metadata.len()))
+        };
+        Some(Listing::of(&path, true).ok()?.entries.into_iter().filter_map(stamp).collect())
     }
 }
 
 impl Checked {
     /// Also says what the user may not expect.
     fn list(&self) -> anyhow::Result<Listing> {
-        let listing = Listing::of(&self.path)?;
+        let listing = Listing::of(&self.path, self.project.plan.installs_node_modules)?;
         let tell = |news: &str, paths: &[PathBuf]| {
             let mut names: Vec<_> = paths.iter().take(MAX_NAMED).map(|path| path.display().to_string()).collect();
             names.extend((paths.len() > MAX_NAMED).then(|| format!("and {} more", paths.len() - MAX_NAMED)));
@@ -78,25 +92,14 @@ impl Checked {
     pub async fn deploy(&self, client: &Client) -> anyhow::Result<Value> {
         let (path, listing) = (self.path.clone(), self.list()?);
         let files = listing.files;
-        let archive = crate::blocking(move || pack(&path, &listing)).await?;
+        let archive =
+            crate::blocking(move || pack(listing.entries.into_iter().map(|entry| (path.join(&entry), entry)))).await?;
         let bytes = archive.metadata()?.len();
-        progress(&format!(
-            "deploying {} ({files} files, {}): starting it, and taking its snapshot",
-            self.name,
-            ByteSize(bytes)
-        ));
-        let request = client.request(Method::PUT, &format!("/v1/functions/{}", self.name));
+        progress(&format!("deploying {} ({files} files, {})", self.name, ByteSize(bytes)));
+        let query = super::source::query(client, &self.project.source, &self.path, self.no_cache).await?;
+        let request = client.request(Method::PUT, &format!("/v1/functions/{}{query}", self.name));
         let request = request.header("content-type", "application/gzip").header("content-length", bytes);
-        let mut deploying = std::pin::pin!(client.json::<Value>(request.body(tokio::fs::File::from_std(archive))));
-        let deployed = match tokio::time::timeout(SLOW_AFTER, &mut deploying).await {
-            Ok(outcome) => outcome,
-            Err(_) => {
-                progress(
-                    "still waiting: for the program to listen on $PORT, for its `warmup`, or for an earlier deploy",
-                );
-                deploying.await
-            }
-        }?;
+        let deployed = client.follow(request.body(tokio::fs::File::from_std(archive))).await?;
         for warning in deployed["warnings"].as_array().into_iter().flatten() {
             progress(&format!("warning: {}", plain(warning)));
         }
@@ -104,15 +107,14 @@ impl Checked {
     }
 }
 
-/// An unnamed tar.gz, at its start.
-fn pack(folder: &Path, listing: &Listing) -> anyhow::Result<File> {
+/// An unnamed tar.gz, at its start. Each entry is a path here, and its name there.
+pub fn pack(entries: impl Iterator<Item = (PathBuf, PathBuf)>) -> anyhow::Result<File> {
     let file = tempfile::tempfile().context("cannot make a temporary file")?;
     let mut tar = tar::Builder::new(GzEncoder::new(file, Compression::fast()));
     tar.follow_symlinks(false);
     tar.sparse(false);
-    for entry in &listing.entries {
-        tar.append_path_with_name(folder.join(entry), entry)
-            .with_context(|| format!("cannot pack {}", entry.display()))?;
+    for (path, entry) in entries {
+        tar.append_path_with_name(path, &entry).with_context(|| format!("cannot pack {}", entry.display()))?;
     }
     let mut file = tar.into_inner()?.finish()?;
     file.rewind()?;

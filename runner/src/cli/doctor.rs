@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use hearth_pool::{Blueprint, Host, Name, Program, Protocol, Unheard};
 use hearth_runtime::firecracker::BOOT_DEADLINE;
 use hearth_runtime::{Limits, Options};
-use hearth_templates::archive::Content;
+use hearth_templates::archive::{Content, ROOT_BOUNDS};
 use hearth_templates::layer;
 use serde::Serialize;
 
@@ -63,7 +63,10 @@ pub async fn run(
     };
     let base = Some(cache.base()).filter(|base| base.exists());
     let lack = || {
-        hearth_templates::base::missing_prerequisite().map(|lack| format!("; before that, {lack}")).unwrap_or_default()
+        hearth_templates::base::missing_prerequisite()
+            .filter(|_| hearth_templates::base::image().is_none())
+            .map(|lack| format!("; before that, {lack}"))
+            .unwrap_or_default()
     };
     let described = base.as_ref().map(|base| base.display().to_string());
     report.add(
@@ -158,7 +161,7 @@ async fn try_sandbox(
     let freezer = if host.runtime().enforcement().freezer { "the cgroup freezer" } else { "signals" };
     report.add("freezing", Verdict::Ok, Ok(format!("idle sandboxes are frozen by {freezer}")));
 
-    layer::make(&base, &root, Content::Root, crate::storage::ROOT_BOUNDS, kind.layer_image())
+    layer::make(&base, &root, Content::Root, ROOT_BOUNDS, kind.layer_image())
         .with_context(|| format!("delete {} and run `hearth setup`", base.display()))?;
     let argv = ["python3", "-m", "http.server", "8080"].map(String::from).into();
     let blueprint = Blueprint {

@@ -26,11 +26,12 @@ pub struct Listing {
     pub files: usize,
     pub bytes: u64,
     bytes_by_top_entry: BTreeMap<PathBuf, u64>,
+    skips_node_modules: bool,
 }
 
 impl Listing {
     /// `folder` is canonical. Rules hold whether or not there is a repository; inside one, those above hold too.
-    pub fn of(folder: &Path) -> anyhow::Result<Self> {
+    pub fn of(folder: &Path, skips_node_modules: bool) -> anyhow::Result<Self> {
         ensure!(
             !data_dir::is_data_dir(folder),
             "{} is also a server's data dir, whose key would be uploaded; give the function a folder of its own",
@@ -44,7 +45,7 @@ impl Listing {
                 rules.extend(rules_of(above)?);
             }
         }
-        let mut listing = Self::default();
+        let mut listing = Self { skips_node_modules, ..Self::default() };
         listing.visit(folder, Path::new(""), &mut rules)?;
         Ok(listing)
     }
@@ -64,8 +65,11 @@ impl Listing {
                 .rev()
                 .map(|rules| rules.matched(&path, metadata.is_dir()))
                 .find(|verdict| !verdict.is_none());
+            // What was installed here is for this machine.
+            let is_installed = path.join("pyvenv.cfg").exists() || self.skips_node_modules && name == "node_modules";
             // Without its settings, the function would run on defaults.
-            let is_ignored = verdict.is_some_and(|verdict| verdict.is_ignore()) && entry != Path::new(FUNCTION_FILE);
+            let is_ignored =
+                verdict.map_or(is_installed, |verdict| verdict.is_ignore()) && entry != Path::new(FUNCTION_FILE);
             // Sockets and pipes are left by programs that ran here, and are not code.
             let is_code =
                 metadata.is_file() || metadata.is_symlink() || metadata.is_dir() && !data_dir::is_data_dir(&path);
@@ -147,7 +151,7 @@ mod tests {
             fs::create_dir_all(outer.path().join(name).parent().unwrap()).unwrap();
             fs::write(outer.path().join(name), content).unwrap();
         }
-        let listing = Listing::of(&outer.path().join("app")).unwrap();
+        let listing = Listing::of(&outer.path().join("app"), false).unwrap();
         [listing.entries, listing.left_out]
             .map(|paths| paths.iter().map(|path| path.to_str().unwrap()).collect::<Vec<_>>().join(" "))
     }

@@ -17,6 +17,8 @@ mod sandbox;
 mod secret;
 mod serve;
 mod setup;
+mod source;
+mod template;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -50,6 +52,9 @@ enum Command {
     Up {
         #[command(flatten)]
         folder: deploy::Folder,
+        /// Deploy again whenever a file changes
+        #[arg(long)]
+        watch: bool,
         #[command(flatten)]
         flags: ServerFlags,
     },
@@ -86,6 +91,9 @@ enum Command {
     /// Make, use, save and fork sandboxes and sessions
     #[command(subcommand)]
     Sandbox(sandbox::Command),
+    /// Build, list, tag or remove templates
+    #[command(subcommand)]
+    Template(template::Command),
     /// List or delete snapshots
     #[command(subcommand)]
     Snapshot(sandbox::SnapshotCommand),
@@ -126,7 +134,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
     let data = || DataDir::locate(cli.data_dir.clone());
     let client = || Client::from_environment(data, cli.data_dir.is_some());
     match cli.command {
-        Command::Up { folder, flags } => serve::serve(data()?, flags, Some(folder)).await,
+        Command::Up { folder, watch, flags } => serve::serve(data()?, flags, Some((folder, watch))).await,
         Command::Serve(flags) => serve::serve(data()?, flags, None).await,
         Command::Setup(flags) => setup::run(flags).await,
         Command::Doctor { flags, format } => doctor::run(client(), data().ok(), flags, format).await,
@@ -137,6 +145,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Logs(logs) => logs.run(&client()?).await,
         Command::Function(command) => command.run(&client()?).await,
         Command::Sandbox(command) => command.run(&client()?).await,
+        Command::Template(command) => command.run(&client()?).await,
         Command::Snapshot(command) => command.run(&client()?).await,
         Command::Secret(command) => command.run(&client()?).await,
         Command::Org(command) => command.run(&client()?).await,

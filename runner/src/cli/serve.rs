@@ -19,10 +19,12 @@ use crate::setup::progress;
 
 /// Of the first response, in `up`.
 const MAX_SHOWN: usize = 500;
+const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(250);
 
-/// With a folder, this is `up`.
-pub async fn serve(data: DataDir, flags: ServerFlags, folder: Option<Folder>) -> anyhow::Result<()> {
-    let (settings, folder) = (ServerSettings::load(flags)?, folder.map(Folder::check).transpose()?);
+/// With a folder, and whether to watch it, this is `up`.
+pub async fn serve(data: DataDir, flags: ServerFlags, up: Option<(Folder, bool)>) -> anyhow::Result<()> {
+    let settings = ServerSettings::load(flags)?;
+    let checked = up.as_ref().map(|(folder, _)| folder.clone().check()).transpose()?;
     start_tracing()?;
     let mut signals = StopSignals::listen()?;
     let server = tokio::select! {
@@ -30,8 +32,9 @@ pub async fn serve(data: DataDir, flags: ServerFlags, folder: Option<Folder>) ->
         () = signals.next() => return Ok(()),
     };
     let failure = async {
-        match &folder {
-            Some(folder) if let Err(error) = deploy_and_call(&server, folder).await => error,
+        match (&up, &checked) {
+            (Some((folder, true)), _) => watch(&server, folder).await,
+            (_, Some(folder)) if let Err(error) = deploy_and_call(&server, folder).await => error,
             _ => std::future::pending().await,
         }
     };
@@ -41,6 +44,29 @@ pub async fn serve(data: DataDir, flags: ServerFlags, folder: Option<Folder>) ->
     };
     server.stop(&mut signals).await;
     outcome
+}
+
+/// A deploy that fails is told, and the last good version goes on serving.
+async fn watch(server: &Server, folder: &Folder) -> ! {
+    let look = async || {
+        let folder = folder.clone();
+        crate::blocking(move || folder.state()).await
+    };
+    let mut state = look().await;
+    loop {
+        if let Err(error) = async { deploy_and_call(server, &folder.clone().check()?).await }.await {
+            progress(&harmless(&format!("hearth: {error:#}")));
+        }
+        progress("watching for changes");
+        // Until it has changed and then stood still, as a save or a checkout takes several steps.
+        let deployed = state.clone();
+        loop {
+            tokio::time::sleep(LOOK_EVERY).await;
+            if std::mem::replace(&mut state, look().await) == state && state != deployed {
+                break;
+            }
+        }
+    }
 }
 
 async fn deploy_and_call(server: &Server, folder: &Checked) -> anyhow::Result<()> {

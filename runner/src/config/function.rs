@@ -5,18 +5,23 @@ use std::path::Path;
 use std::time::Duration;
 
 use hearth_gateway::{Credential, Lists, MAX_CREDENTIALS, check_secret_reference};
+use hearth_link::message::DEFAULT_PATH;
 use hearth_pool::{Program, Rules};
 use hearth_runtime::Limits;
+use hearth_templates::image::{Defaults, check_reference};
 use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
+use super::detect::{Detected, Folder, Given, NOTHING_FOUND, Plan, detect};
+use super::name::{TemplateRef, check_name, check_user};
+use super::recipe::Source;
 use super::sandbox::{SessionSettings, Timer};
-use super::text::{Mistake, Text};
+use super::steps::check_steps;
+use super::text::{MAX_BYTES, Mistake, Text};
 use super::values::{CommandLine, Count, Cpus, EnvValue, Size, Span, Target};
-use super::{check_name, detect};
 
 pub const FILE: &str = "hearth.toml";
-const NOT_BUILT: &[&str] = &["image", "handler", "webhook", "retry", "schedule"];
+const NOT_BUILT: &[&str] = &["handler", "webhook", "retry", "schedule"];
 const DEFAULT_PORT: u16 = 8080;
 const MIB: u64 = 1 << 20;
 pub const DEFAULT_LIMITS: Limits = Limits { memory_bytes: 512 * MIB, cpus: 1.0, disk_bytes: 1024 * MIB };
@@ -25,7 +30,8 @@ pub const DEFAULT_LIMITS: Limits = Limits { memory_bytes: 512 * MIB, cpus: 1.0, 
 #[serde(deny_unknown_fields)]
 struct File {
     name: Option<Spanned<String>>,
-    template: Option<Spanned<String>>,
+    template: Option<TemplateRef>,
+    image: Option<Spanned<String>>,
     command: Option<CommandLine>,
     protocol: Option<Protocol>,
     build: Option<Spanned<Vec<String>>>,
@@ -136,6 +142,12 @@ pub struct Settings {
     pub secret_env: BTreeMap<String, String>,
     #[serde(default)]
     pub rules: hearth_gateway::Rules,
+    /// From the template and the build. All other variables beat these.
+    #[serde(default)]
+    pub inherited_env: BTreeMap<String, String>,
+    /// For an image's own command. Any other runs in `/app`.
+    #[serde(default)]
+    pub workdir: Option<String>,
 }
 
 impl Settings {
@@ -153,88 +165,128 @@ impl Settings {
         let defaults = [("PORT", &*self.port.to_string()), ("HEARTH_FUNCTION", function), ("PYTHONUNBUFFERED", "1")]
             .map(|(name, value)| (name.to_owned(), value.to_owned()));
         let placeholders = self.rules.credentials.iter().filter_map(Credential::variable);
-        let env = defaults.into_iter().chain(placeholders).chain(self.env.clone()).collect();
-        Program { argv: self.command.clone(), env, dir: "/app".into(), user: self.user.clone() }
+        let env = self
+            .inherited_env
+            .clone()
+            .into_iter()
+            .chain(defaults)
+            .chain(placeholders)
+            .chain(self.env.clone())
+            .collect();
+        Program {
+            argv: self.command.clone(),
+            env,
+            dir: self.workdir.clone().unwrap_or("/app".into()),
+            user: self.user.clone(),
+        }
     }
 }
 
-/// The name that the folder's `hearth.toml` gives, if any, and the settings. `label` is the folder in messages.
-pub fn read_function(folder: &Path, label: &Path) -> Result<(Option<String>, Settings), Mistake> {
-    let text = match detect::read(folder, label, FILE)? {
-        Some(text) => text,
-        None => detect::refuse_misnamed(folder, label, FILE).and_then(|()| Text::decode(b"", FILE))?,
-    };
-    let file: File = text.parse_toml(NOT_BUILT)?;
-    file.check(&text)?;
-    let rules = file.rules(&text)?;
-    if file.build.is_none() {
-        detect::refuse_dependencies(folder, label)?;
+/// A function's folder, as far as it can be understood without its template.
+pub struct Project {
+    pub name: Option<String>,
+    pub source: Source,
+    pub plan: Plan,
+    /// Its `command` and its `user` are empty where the template has the say.
+    own: Settings,
+}
+
+impl Project {
+    /// `label` is the folder in messages.
+    pub fn read(path: &Path, label: &Path) -> Result<Self, Mistake> {
+        let folder = Folder { path, label };
+        folder.refuse_misnamed(FILE)?;
+        let text = folder.read_up_to(FILE, MAX_BYTES)?.map_or_else(|| Text::decode(b"", FILE), Ok)?;
+        let file: File = text.parse_toml(NOT_BUILT)?;
+        file.check(&text)?;
+        let (rules, protocol) = (file.rules(&text)?, file.protocol.unwrap_or_default());
+        let build = file.build.as_ref().map(|steps| &steps.get_ref()[..]);
+        let given = Given { command: file.command.as_ref(), build, is_http: protocol == Protocol::Http };
+        let Detected { command, needs_node, plan } = detect(folder, &given)?;
+        let (template, source) = match (file.image.map(Spanned::into_inner), file.template) {
+            (Some(image), _) => (image.clone(), Source::Image(image)),
+            (_, Some(template)) => (template.name.clone(), Source::Template(template)),
+            _ if command.is_none() => return Err(Mistake(NOTHING_FOUND.into())),
+            _ => {
+                let name = if needs_node { "node" } else { "base" };
+                (name.into(), Source::Template(TemplateRef::latest(name)))
+            }
+        };
+        let max = file.pool.max.map_or(32, |max| max.0);
+        let own = Settings {
+            template,
+            command: command.map(|line| line.0).unwrap_or_default(),
+            protocol,
+            user: file.user.map(Spanned::into_inner).unwrap_or_default(),
+            public: file.public.unwrap_or(false),
+            isolation: file.isolation.unwrap_or(Isolation::Reuse),
+            concurrency: file.concurrency.map_or(1, |count| count.get_ref().0),
+            timeout_millis: file.timeout.map_or(60_000, |span| span.0.as_millis() as u64),
+            limits: Limits {
+                memory_bytes: file.memory.map_or(DEFAULT_LIMITS.memory_bytes, |size| size.0),
+                cpus: file.cpus.map_or(DEFAULT_LIMITS.cpus, |cpus| cpus.0),
+                disk_bytes: file.disk.map_or(DEFAULT_LIMITS.disk_bytes, |size| size.0),
+            },
+            warmup: file.warmup.into_iter().map(|target| target.0).collect(),
+            after_restore: file.after_restore.map(|target| target.0),
+            port: DEFAULT_PORT,
+            env: file.env.into_iter().map(|(name, value)| (name.into_inner(), value.0)).collect(),
+            warm: file.pool.warm.map_or(max.min(2), |count| count.get_ref().0),
+            max,
+            queue: file.pool.queue.map_or(1000, |count| count.0),
+            session: file.session.settings(),
+            secret_env: file.secret_env.into_iter().map(|(name, secret)| (name.into_inner(), secret)).collect(),
+            rules,
+            inherited_env: BTreeMap::new(),
+            workdir: None,
+        };
+        Ok(Self { name: file.name.map(Spanned::into_inner), source, plan, own })
     }
-    let command = file.command.map_or_else(|| detect::command(folder, label), Ok)?;
-    let max = file.pool.max.map_or(32, |max| max.0);
-    let env: BTreeMap<String, String> =
-        file.env.into_iter().map(|(name, value)| (name.into_inner(), value.0)).collect();
-    let settings = Settings {
-        template: "base".into(),
-        command: command.0,
-        protocol: file.protocol.unwrap_or_default(),
-        user: file.user.map_or_else(|| "sandbox".into(), Spanned::into_inner),
-        public: file.public.unwrap_or(false),
-        isolation: file.isolation.unwrap_or(Isolation::Reuse),
-        concurrency: file.concurrency.map_or(1, |count| count.get_ref().0),
-        timeout_millis: file.timeout.map_or(60_000, |span| span.0.as_millis() as u64),
-        limits: Limits {
-            memory_bytes: file.memory.map_or(DEFAULT_LIMITS.memory_bytes, |size| size.0),
-            cpus: file.cpus.map_or(DEFAULT_LIMITS.cpus, |cpus| cpus.0),
-            disk_bytes: file.disk.map_or(DEFAULT_LIMITS.disk_bytes, |size| size.0),
-        },
-        warmup: file.warmup.into_iter().map(|target| target.0).collect(),
-        after_restore: file.after_restore.map(|target| target.0),
-        port: env.get("PORT").and_then(|port| port.parse().ok()).unwrap_or(DEFAULT_PORT),
-        env,
-        warm: file.pool.warm.map_or(max.min(2), |count| count.get_ref().0),
-        max,
-        queue: file.pool.queue.map_or(1000, |count| count.0),
-        session: file.session.settings(),
-        secret_env: file.secret_env.into_iter().map(|(name, secret)| (name.into_inner(), secret)).collect(),
-        rules,
-    };
-    Ok((file.name.map(Spanned::into_inner), settings))
+
+    pub fn settings(&self, template: &Defaults) -> Result<Settings, Mistake> {
+        let (mut settings, mut user) = (self.own.clone(), "sandbox");
+        if settings.command.is_empty() {
+            // As its makers have run it.
+            (settings.command, user) = (template.command.clone(), "root");
+            settings.workdir = Some(template.workdir.clone().unwrap_or("/".into()));
+        }
+        if settings.user.is_empty() {
+            settings.user = template.user.as_deref().unwrap_or(user).into();
+        }
+        settings.inherited_env = template.env.clone();
+        settings.inherited_env.extend(self.plan.env.clone());
+        if !self.plan.programs.is_empty() {
+            let path = template.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
+            settings.inherited_env.insert("PATH".into(), format!("{}:{path}", self.plan.programs.join(":")));
+        }
+        let port = settings.env.get("PORT").or(template.env.get("PORT")).and_then(|port| port.parse().ok());
+        settings.port = port.filter(|&port| port != 0).unwrap_or(DEFAULT_PORT);
+        if settings.command.is_empty() { Err(Mistake(NOTHING_FOUND.into())) } else { Ok(settings) }
+    }
 }
 
 fn is_setting(key: &str) -> bool {
-    let keys = "name template command protocol build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue allow deny no_intercept";
+    let keys = "name template image command protocol build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue allow deny no_intercept";
     keys.split(' ').chain(NOT_BUILT.iter().copied()).any(|setting| setting == key)
-}
-
-/// Fails at the setting's line if it is given and `fault` finds something wrong with it.
-fn check<T>(text: &Text, setting: &Option<Spanned<T>>, fault: impl Fn(&T) -> Option<String>) -> Result<(), Mistake> {
-    let found = setting.as_ref().and_then(|value| Some(text.mistake(value.span().start, fault(value.get_ref())?)));
-    found.map_or(Ok(()), Err)
 }
 
 impl File {
     fn check(&self, text: &Text) -> Result<(), Mistake> {
-        check(text, &self.name, |name| check_name(name).err())?;
-        check(text, &self.template, |template| {
-            let is_base = matches!(template.as_str(), "base" | "base:latest");
-            (!is_base)
-                .then(|| format!("`template` cannot be {template:?}: templates other than \"base\" are not built yet"))
+        text.check(&self.name, |name| check_name(name).err())?;
+        text.check(&self.image, |image| {
+            self.template
+                .as_ref()
+                .map(|_| "give `template` or `image`, and not both".into())
+                .or(check_reference(image).err())
         })?;
-        check(text, &self.build, |steps| {
-            (!steps.is_empty()).then(|| "`build` steps are not built yet; remove them".into())
-        })?;
-        check(text, &self.user, |user| {
-            let is_name = !user.is_empty() && user.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
-            (!is_name)
-                .then(|| format!("{user:?} is not a user's name; use \"sandbox\", \"root\" or one of the template's"))
-        })?;
-        check(text, &self.concurrency, |count| {
+        text.check(&self.build, |steps| check_steps(steps))?;
+        text.check(&self.user, |user| check_user(user))?;
+        text.check(&self.concurrency, |count| {
             let conflicts = count.0 > 1 && self.isolation == Some(Isolation::Request);
             conflicts.then(|| "`concurrency` must be 1 with `isolation = \"request\"`; raise `pool.max` instead".into())
         })?;
         let max = self.pool.max.map_or(32, |max| max.0);
-        check(text, &self.pool.warm, |warm| {
+        text.check(&self.pool.warm, |warm| {
             (warm.0 > max).then(|| format!("`warm` is more than `max` ({max}); raise `max`"))
         })?;
         for (name, value) in &self.env {

@@ -1,22 +1,26 @@
-//! What users write: `hearth.toml` and the server's settings.
+//! What users write: `hearth.toml`, recipes, and the server's settings.
 
 mod detect;
 mod egress;
 mod function;
 mod name;
+mod recipe;
 mod sandbox;
 mod server;
+mod steps;
 #[cfg(test)]
 mod tests;
 mod text;
 pub mod values;
 
 pub use egress::{GatewaySettings, ListsChange, RulesChange};
-pub use function::{DEFAULT_LIMITS, FILE as FUNCTION_FILE, Protocol, Settings, read_function};
-pub use name::{check_name, check_session_name, is_label, name_from_folder};
+pub use function::{DEFAULT_LIMITS, FILE as FUNCTION_FILE, Project, Protocol, Settings};
+pub use name::{TemplateRef, check_name, check_session_name, is_label, name_from_folder};
+pub use recipe::{Recipe, Source};
 pub use sandbox::{SandboxSettings, Timer, Timers};
 pub use server::{
     Door, FirecrackerSettings, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings,
     StoreSettings, TlsFiles,
 };
+pub use steps::{BuildFile, FileContent, Step};
 pub use text::{Text, read_text};

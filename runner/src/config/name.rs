@@ -36,3 +36,57 @@ pub fn name_from_folder(folder: &str) -> String {
     let words = folder.split([' ', '_', '.', '-']).filter(|word| !word.is_empty());
     words.collect::<Vec<_>>().join("-").to_ascii_lowercase()
 }
+
+pub fn check_user(user: &str) -> Option<String> {
+    let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
+    (!user.splitn(2, ':').all(is_name))
+        .then(|| format!("{user:?} is not a user; use \"sandbox\", \"root\", one of the template's, or \"UID:GID\""))
+}
+
+/// `NAME[:TAG]`.
+#[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
+#[serde(try_from = "String")]
+pub struct TemplateRef {
+    pub name: String,
+    pub tag: Option<String>,
+}
+
+impl TemplateRef {
+    pub fn latest(name: &str) -> Self {
+        Self { name: name.into(), tag: None }
+    }
+
+    pub fn tag(&self) -> &str {
+        self.tag.as_deref().unwrap_or("latest")
+    }
+}
+
+impl std::str::FromStr for TemplateRef {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (name, tag) = text.split_once(':').map_or((text, None), |(name, tag)| (name, Some(tag)));
+        let is_tag = |tag: &str| is_label(&tag.to_ascii_lowercase().replace(['.', '_'], "-"));
+        (is_label(name) && tag.is_none_or(is_tag)).then(|| Self { name: name.into(), tag: tag.map(Into::into) }).ok_or_else(|| {
+            format!(
+                "{text:?} is not a template: that is NAME or NAME:TAG, with lower-case letters, digits and hyphens in the \
+                 name. An image from a registry goes in `image`"
+            )
+        })
+    }
+}
+
+impl TryFrom<String> for TemplateRef {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl std::fmt::Display for TemplateRef {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)?;
+        self.tag.iter().try_for_each(|tag| write!(f, ":{tag}"))
+    }
+}

@@ -17,6 +17,9 @@ pub struct SandboxSettings {
     pub user: String,
     /// For commands. A function's own variables come from its version.
     pub env: BTreeMap<String, String>,
+    /// For commands. Empty for the user's home.
+    #[serde(default)]
+    pub dir: String,
     pub limits: Limits,
     pub timers: Timers,
     pub labels: BTreeMap<String, String>,

@@ -5,10 +5,17 @@ use tempfile::TempDir;
 
 use super::*;
 
-fn read(files: &[(&str, &[u8])]) -> Result<Settings, String> {
+fn project(files: &[(&str, &[u8])]) -> Result<Project, String> {
     let folder = TempDir::new().unwrap();
-    files.iter().for_each(|(name, content)| fs::write(folder.path().join(name), content).unwrap());
-    read_function(folder.path(), Path::new("app")).map(|(_, settings)| settings).map_err(|mistake| mistake.0)
+    for (name, content) in files {
+        let path = folder.path().join(name);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(path, content)).unwrap();
+    }
+    Project::read(folder.path(), Path::new("app")).map_err(|mistake| mistake.0)
+}
+
+fn read(files: &[(&str, &[u8])]) -> Result<Settings, String> {
+    project(files)?.settings(&Default::default()).map_err(|mistake| mistake.0)
 }
 
 fn read_toml(toml: impl AsRef<[u8]>) -> Result<Settings, String> {
@@ -91,14 +98,15 @@ fn mistakes_name_the_file_the_line_and_the_way_out() {
         ("egress.allow = ['none']", "An empty list is []"),
         ("secret_env.A = 'key-{session}'", "only a credential takes it"),
         ("secret_env.A = 's'\nenv.A = 'x'", "set elsewhere too"),
-        ("image = 'python'", "`image` is not built yet"),
+        ("image = 'Python 3'", "is not an image"),
+        ("image = 'python'\ntemplate = 'base'", "not both"),
         ("protocol = 'lambda'", "not built yet"),
-        ("build = ['make']", "`build` steps are not built yet"),
+        ("build = ['']", "none is empty"),
         ("env = { public = true }", "move it above the first [table]"),
         ("session.pause_after = 30", "or \"never\""),
         ("warm = 1", "put it under `[pool]`"),
         ("port = 3000", "put `PORT` under `[env]`"),
-        ("template = 'node'", "not built yet"),
+        ("template = 'library/node'", "goes in `image`"),
     ] {
         let message = read_toml(format!("# one\r\n{line}\r\n")).unwrap_err();
         assert!(message.starts_with("app/hearth.toml, line 2: ") && message.contains(cause), "{line}: {message}");
@@ -108,19 +116,108 @@ fn mistakes_name_the_file_the_line_and_the_way_out() {
     assert!(read_toml(b"\n# gr\xfc\xdf").unwrap_err().contains("line 2: this is not UTF-8"));
 }
 
+/// The template, the command, and the steps before and after the code comes. Files are `name=content`.
+fn detected(files: &[&str]) -> Result<String, String> {
+    let files: Vec<_> = files
+        .iter()
+        .map(|file| file.split_once('=').map_or((*file, &b""[..]), |(name, text)| (name, text.as_bytes())))
+        .collect();
+    let (project, settings) = (project(&files)?, read(&files)?);
+    let spell = |steps: &[Step]| {
+        let spell = |step: &Step| match step {
+            Step::Shell(line) => {
+                line.rsplit("|| ").next().unwrap().replace("python3 -m ", "").split(" --").next().unwrap().into()
+            }
+            Step::Files(files) => files.iter().map(|file| &*file.path).collect::<Vec<_>>().join(" "),
+            Step::Packages(names) => names.join(" "),
+        };
+        steps.iter().map(spell).collect::<Vec<_>>().join(", ")
+    };
+    let command = settings.command.join(" ").replace("/bin/sh -c ", "").replace("exec python3 -m ", "");
+    let command = command.split(" --port").next().unwrap().split(" --bind").next().unwrap();
+    Ok([&settings.template, command, &spell(&project.plan.dependencies), &spell(&project.plan.with_code)].join(" | "))
+}
+
 #[test]
-fn the_command_follows_from_the_files() {
-    let command = |files| read(files).map(|settings| settings.command.join(" "));
-    assert_eq!(command(&[("app.py", b""), ("requirements.txt", b"# none\r\n")]).unwrap(), "python3 app.py");
-    assert_eq!(
-        command(&[("app.py", b""), ("Procfile", b"worker: a\r\nweb: b $PORT\r\n")]).unwrap(),
-        "/bin/sh -c b $PORT"
-    );
-    assert!(
-        command(&[("app.py", b""), ("requirements.txt", b"\nflask")]).unwrap_err().contains("requirements.txt, line 2")
-    );
-    assert!(command(&[("index.js", b"")]).unwrap_err().contains("`node` template"));
-    assert!(command(&[]).unwrap_err().contains("no Procfile, main.py or app.py"));
+fn the_template_the_command_and_the_build_follow_from_the_files() {
+    const FLASK: &str = "app.py=import flask\r\nsite: flask.Flask = flask.Flask(__name__)";
+    const STAGED: &str = "/tmp/requirements/requirements.txt, pip install -r /tmp/requirements/requirements.txt";
+    let cases: [(&[&str], &str); 13] = [
+        (&["app.py", "requirements.txt=# none\r\n"], "base | python3 app.py |  | "),
+        (&["app.py", "Procfile=worker: a\r\nweb: b $PORT\r\n"], "base | b $PORT |  | "),
+        (&[FLASK], "base | gunicorn 'app:site' | venv, pip install flask, pip install gunicorn | "),
+        (&[FLASK, "hearth.toml=build = []"], "base | python3 app.py |  | "),
+        (
+            &[FLASK, "requirements.txt=flask", "hearth.toml=build = ['make']"],
+            "base | gunicorn 'app:site' | venv, pip install gunicorn | make",
+        ),
+        (
+            &[
+                "web/main.py=from fastapi import FastAPI\ndef create_app():\n  return FastAPI()",
+                "pyproject.toml=project.dependencies = ['fastapi']",
+            ],
+            &format!(
+                "base | uvicorn web.main:create_app --factory | venv, {STAGED}, pip install uvicorn websockets | "
+            ),
+        ),
+        (
+            &["main.py", "requirements.txt=-r more.txt", "more.txt=a # b/c"],
+            &format!("base | python3 main.py | venv, {} | ", STAGED.replacen(",", " /tmp/requirements/more.txt,", 1)),
+        ),
+        (
+            &["main.py", "requirements.txt=-e ."],
+            "base | python3 main.py | venv | /app/requirements.txt, pip install -r /app/requirements.txt",
+        ),
+        (
+            &["main.py", "pyproject.toml=tool.poetry.dependencies.a = '1'"],
+            "base | python3 main.py | venv | pip install .",
+        ),
+        (&["index.js"], "node | node index.js |  | "),
+        (
+            &["a.js", r#"package.json={"main": "a.js", "dependencies": {"b": "1"}}"#, "package-lock.json"],
+            "node | node a.js | /app/package.json /app/package-lock.json, npm ci | ",
+        ),
+        (
+            &[r#"package.json={"scripts": {"start": "node dist", "build": "tsc"}, "devDependencies": {"c": "1"}}"#],
+            "node | node dist | /app/package.json, npm install | npm run build",
+        ),
+        (&["index.js", r#"package.json={"dependencies": {"d": "file:d"}}"#], "node | node index.js |  | npm install"),
+    ];
+    for (files, expected) in cases {
+        assert_eq!(detected(files).unwrap(), expected, "{files:?}");
+    }
+    for (files, cause) in [
+        (&["notes.txt"][..], "looked for a `web:` line in Procfile"),
+        (&["package.json={\n'a'}"], "package.json, line 2: this is not a JSON object"),
+        (&["main.py", "Requirements.txt.txt"], "rename it to requirements.txt"),
+    ] {
+        assert!(detected(files).unwrap_err().contains(cause), "{files:?}");
+    }
+}
+
+#[test]
+fn a_wrong_recipe_is_refused_at_its_line() {
+    let folder = TempDir::new().unwrap();
+    std::os::unix::fs::symlink("/etc", folder.path().join("link")).unwrap();
+    let read = |toml: &str| Recipe::read(&Text::decode(toml.as_bytes(), "r.toml").unwrap(), folder.path());
+    for (line, cause) in [
+        ("image = 'a'", "one source"),
+        ("pakages = []", "did you mean `packages`"),
+        ("packages = ['git make']", "list each by itself"),
+        ("packages = ['--force-yes']", "not a package's name"),
+        ("workdir = 'app'", "an absolute path"),
+        ("files.a = 'b'", "must be absolute"),
+        ("files.'/a' = '../b'", "not beneath the recipe's folder"),
+        ("files.'/a' = 'link/passwd'", "is a link"),
+        ("files.'/a' = 'absent'", "cannot read absent"),
+    ] {
+        let message = read(&format!("from = 'base'\n{line}")).err().unwrap().0;
+        assert!(message.starts_with("r.toml, line 2: ") && message.contains(cause), "{line}: {message}");
+    }
+    assert!(read("steps = ['true']").err().unwrap().0.contains("one source"));
+    let path =
+        read("from = 'base'\nenv.PATH = '/mine:$PATH'").unwrap().defaults(&Default::default()).env.remove("PATH");
+    assert!(path.unwrap().starts_with("/mine:/usr/local/sbin:"));
 }
 
 #[test]
@@ -129,7 +226,7 @@ fn a_link_in_place_of_hearth_toml_is_not_followed() {
     fs::write(folder.path().join("private"), "a secret").unwrap();
     std::os::unix::fs::symlink(folder.path().join("private"), folder.path().join("hearth.toml")).unwrap();
     assert_eq!(
-        read_function(folder.path(), Path::new("")).unwrap_err().0,
+        Project::read(folder.path(), Path::new("")).err().unwrap().0,
         "hearth.toml must be a file, and not a link or a folder"
     );
 }

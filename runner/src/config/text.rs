@@ -5,9 +5,10 @@ use std::io::{self, Read};
 use std::path::Path;
 
 use serde::de::DeserializeOwned;
+use toml::Spanned;
 use toml::de::DeTable;
 
-const MAX_BYTES: u64 = 128 << 10;
+pub const MAX_BYTES: u64 = 128 << 10;
 const MAX_QUOTED: usize = 120;
 
 /// Says where and what. It is for the user to mend.
@@ -24,11 +25,17 @@ pub struct Text {
 impl Text {
     /// `None` if there is no such file.
     pub fn read(path: &Path, label: &str) -> Result<Option<Self>, Mistake> {
+        Self::read_up_to(path, label, MAX_BYTES)
+    }
+
+    pub fn read_up_to(path: &Path, label: &str, max_bytes: u64) -> Result<Option<Self>, Mistake> {
         let mut bytes = Vec::new();
-        match File::open(path).and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes)) {
+        match File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes)) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Err(error) => Err(Mistake(format!("cannot read {label}: {error}"))),
-            Ok(count) if count as u64 > MAX_BYTES => Err(Mistake(format!("{label} is larger than 128 KiB"))),
+            Ok(count) if count as u64 > max_bytes => {
+                Err(Mistake(format!("{label} is larger than {}", hearth_pool::format_size(max_bytes))))
+            }
             Ok(_) => Self::decode(&bytes, label).map(Some),
         }
     }
@@ -64,6 +71,12 @@ impl Text {
         let shown = line.split_once("://").map_or(line.to_owned(), |(start, _)| format!("{start}://..."));
         let quoted: String = shown.chars().take(MAX_QUOTED).collect();
         Mistake(format!("{}, line {number}: {cause}\n    {quoted}", self.label))
+    }
+
+    /// Fails at the setting's line if it is given and `fault` finds something wrong with it.
+    pub fn check<T>(&self, setting: &Option<Spanned<T>>, fault: impl Fn(&T) -> Option<String>) -> Result<(), Mistake> {
+        let found = setting.as_ref().and_then(|value| Some(self.mistake(value.span().start, fault(value.get_ref())?)));
+        found.map_or(Ok(()), Err)
     }
 
     /// `not_built` lists the dotted keys that Hearth knows of but cannot honour yet.
@@ -102,7 +115,8 @@ impl Text {
 
 /// A file that must exist.
 pub fn read_text(path: &Path) -> Result<String, Mistake> {
-    Text::require(path).map(|text| text.content)
+    let text = Text::read_up_to(path, &path.display().to_string(), 16 * MAX_BYTES)?;
+    text.map(|text| text.content).ok_or_else(|| Mistake(format!("{} does not exist", path.display())))
 }
 
 fn line_at(bytes: &[u8], offset: usize) -> usize {

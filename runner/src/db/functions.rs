@@ -4,7 +4,7 @@ use hearth_store::{ObjectRef, Written};
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_as};
 
-use super::{Db, Release, Result, Transaction, json, now};
+use super::{Db, Result, Transaction, json, now};
 use crate::config::Settings;
 
 /// A deploy removes all but this many of a function's newest versions, and those that sandboxes or snapshots need.
@@ -21,7 +21,10 @@ pub struct VersionRecord {
     pub function: FunctionKey,
     pub number: i64,
     pub settings: Settings,
-    pub release: Release,
+    /// The template's.
+    pub release: String,
+    pub dependencies: Option<String>,
+    pub built: Option<String>,
     pub code: ObjectRef,
     pub base: ObjectRef,
     pub created_at: i64,
@@ -32,6 +35,8 @@ pub struct NewVersion<'a> {
     pub number: i64,
     pub settings: &'a Settings,
     pub release: &'a str,
+    pub dependencies: Option<&'a str>,
+    pub built: Option<&'a str>,
     pub code: &'a Written,
     pub base: &'a Written,
     pub toolkit: &'a str,
@@ -41,9 +46,8 @@ macro_rules! select_versions {
     ($rest:literal) => {
         concat!(
             "SELECT v.org, v.function_name, v.number, v.settings, v.created_at, v.release_id,
-                    root.id, root.digest, code.id, code.digest, base.id, base.digest
-             FROM versions v JOIN releases r ON r.id = v.release_id
-             JOIN objects root ON root.id = r.object JOIN objects code ON code.id = v.code
+                    v.dependencies, v.built, code.id, code.digest, base.id, base.digest
+             FROM versions v JOIN objects code ON code.id = v.code
              JOIN objects base ON base.id = v.base ",
             $rest
         )
@@ -59,7 +63,9 @@ fn version_record(row: &AnyRow) -> Result<VersionRecord> {
         number: row.try_get(2)?,
         settings,
         created_at: row.try_get(4)?,
-        release: Release { id: row.try_get(5)?, object: object(6)? },
+        release: row.try_get(5)?,
+        dependencies: row.try_get(6)?,
+        built: row.try_get(7)?,
         code: object(8)?,
         base: object(10)?,
     })
@@ -88,8 +94,9 @@ impl Db {
         self.publish(&mut transaction, version.base).await?;
         Self::point_at(&mut transaction, version.function, version.number).await?;
         query(
-            "INSERT INTO versions (org, function_name, number, settings, release_id, code, base, toolkit, created_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)",
+            "INSERT INTO versions (org, function_name, number, settings, release_id, code, base, toolkit, created_at,
+                                   dependencies, built)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
         )
         .bind(&version.function.org)
         .bind(&version.function.name)
@@ -100,6 +107,8 @@ impl Db {
         .bind(&version.base.object.id)
         .bind(version.toolkit)
         .bind(now())
+        .bind(version.dependencies)
+        .bind(version.built)
         .execute(&mut *transaction)
         .await?;
         Self::remove_versions(&mut transaction, version.function, version.number - KEPT_VERSIONS).await?;

@@ -5,12 +5,13 @@ mod functions;
 mod keys;
 mod objects;
 mod orgs;
+mod releases;
 mod sandboxes;
 mod secrets;
 mod snapshots;
-mod templates;
 #[cfg(test)]
 mod tests;
+mod toolkits;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -26,10 +27,10 @@ pub use self::dialect::sqlite_url;
 pub use self::functions::{FunctionKey, KEPT_VERSIONS, NewVersion, VersionRecord};
 pub use self::keys::KeyRecord;
 pub use self::orgs::OrgSettings;
+pub use self::releases::{NewRelease, Release};
 pub use self::sandboxes::{Lineage, News, SandboxRecord, State, WakesFrom};
 pub use self::secrets::SecretRecord;
 pub use self::snapshots::{Keeping, Kind, SnapshotRecord};
-pub use self::templates::Release;
 
 pub const DEFAULT_ORG: &str = "default";
 
@@ -38,6 +39,7 @@ const MIGRATIONS: &[(i64, &str, &str)] = &[
     (1, "functions", include_str!("../../migrations/0001_functions.sql")),
     (2, "sandboxes", include_str!("../../migrations/0002_sandboxes.sql")),
     (3, "egress", include_str!("../../migrations/0003_egress.sql")),
+    (4, "builds", include_str!("../../migrations/0004_builds.sql")),
 ];
 
 type Transaction = sqlx::Transaction<'static, Any>;

@@ -34,13 +34,24 @@ fn function() -> FunctionKey {
 }
 
 async fn prepare(db: &Db) {
-    db.add_release(DEFAULT_ORG, "base", "r1", &pending(db, "root").await).await.unwrap();
+    db.add_release(&release("r1", None), &pending(db, "root").await).await.unwrap();
     db.add_toolkit("kit1", &pending(db, "tools1").await).await.unwrap();
 }
 
 async fn add(db: &Db, number: i64, code: &Written, base: &Written) -> Result<()> {
     let (function, settings) = (&function(), &Settings::example());
-    db.add_version(NewVersion { function, number, settings, release: "r1", code, base, toolkit: "kit1" }).await
+    db.add_version(NewVersion {
+        function,
+        number,
+        settings,
+        release: "r1",
+        dependencies: None,
+        built: None,
+        code,
+        base,
+        toolkit: "kit1",
+    })
+    .await
 }
 
 async fn deploy(db: &Db, number: i64) {
@@ -62,7 +73,11 @@ async fn versions_are_kept_rolled_back_pruned_and_removed() {
         let [current] = &reopened.current_versions().await.unwrap()[..] else { panic!("not one function") };
         assert_eq!((current.number, &current.settings, &current.function), (4, &Settings::example(), &function()));
         assert_eq!(
-            (&*current.code.id, &*current.base.digest, &*current.release.object.id),
+            (
+                &*current.code.id,
+                &*current.base.digest,
+                &*db.release(&current.release).await.unwrap().unwrap().object.id
+            ),
             ("code4", "digest of base4", "root")
         );
         let numbers: Vec<_> = db.versions(&function()).await.unwrap().iter().map(|version| version.number).collect();
@@ -162,6 +177,7 @@ async fn a_session_keeps_its_version_and_its_last_snapshot_and_an_old_epoch_chan
         let settings = SandboxSettings {
             rules: Default::default(),
             first_session: None,
+            dir: String::new(),
             template: "base".into(),
             user: "root".into(),
             env: [].into(),
@@ -229,4 +245,14 @@ async fn a_session_keeps_its_version_and_its_last_snapshot_and_an_old_epoch_chan
         assert_eq!(db.layers_in_use().await.unwrap().len(), 2);
     })
     .await;
+}
+
+fn release(id: &str, parent: Option<&str>) -> NewRelease {
+    NewRelease {
+        id: id.into(),
+        org: DEFAULT_ORG.into(),
+        parent: parent.map(Into::into),
+        defaults: Default::default(),
+        key: id.into(),
+    }
 }

@@ -10,15 +10,18 @@ use hearth_link::message::Outbound;
 use hearth_pool::{Carrier, Roots};
 
 use super::{Egress, Own};
-use crate::db::FunctionKey;
+use crate::db::{DEFAULT_ORG, FunctionKey};
 use crate::functions::Journal;
 use crate::logs::Stream;
+use crate::templates::Tokens;
 
-/// For all sandboxes of one version, or of one org's template.
+/// For all sandboxes of one version, of one org's template, or of one build.
 pub struct Pass {
     egress: Arc<Egress>,
     org: String,
     version: Option<OfVersion>,
+    /// For a build: its rules, and the only secrets that it has.
+    build: Option<(Arc<Rules>, Tokens)>,
 }
 
 struct OfVersion {
@@ -32,7 +35,11 @@ struct OfVersion {
 
 impl Pass {
     pub fn of_template(egress: Arc<Egress>, org: &str) -> Arc<Self> {
-        Arc::new(Self { egress, org: org.into(), version: None })
+        Arc::new(Self { egress, org: org.into(), version: None, build: None })
+    }
+
+    pub fn of_build(egress: Arc<Egress>, org: &str, tokens: Tokens) -> Arc<Self> {
+        Arc::new(Self { egress, org: org.into(), version: None, build: Some((Arc::new(tokens.rules.clone()), tokens)) })
     }
 
     pub fn of_version(
@@ -49,7 +56,7 @@ impl Pass {
             journal,
             has_served: false.into(),
         };
-        Arc::new(Self { egress, org: function.org.clone(), version: Some(version) })
+        Arc::new(Self { egress, org: function.org.clone(), version: Some(version), build: None })
     }
 
     /// From now on, all of the function's sandboxes follow this version's rules.
@@ -89,7 +96,7 @@ struct Bearer {
 #[async_trait]
 impl Tenant for Bearer {
     fn policy(&self) -> Policy {
-        let Pass { egress, org, version } = &*self.pass;
+        let Pass { egress, org, version, build } = &*self.pass;
         let own = egress.kept.read().get(&self.sandbox).or(self.own.as_ref()).cloned();
         let function = version.as_ref().map(|version| {
             let follows = own.is_some() || version.has_served.load(Ordering::Acquire);
@@ -97,15 +104,21 @@ impl Tenant for Bearer {
             current.unwrap_or_else(|| version.rules.clone())
         });
         let (sandbox, session) = own.map_or((None, None), |own| (Some(own.rules), own.session));
-        Policy { org: Some(egress.orgs.rules(org)), function, sandbox, session }
+        let sandbox = sandbox.or(build.as_ref().map(|(rules, _)| rules.clone()));
+        // Package mirrors often have private addresses, and the default org is the operator's own.
+        let reaches_private = build.is_some() && org == DEFAULT_ORG;
+        Policy { org: Some(egress.orgs.rules(org)), function, sandbox, session, reaches_private }
     }
 
     async fn secret(&self, name: &str) -> Result<Arc<Secret>, String> {
-        self.pass.egress.secrets.get(&self.pass.org, name).await
+        match &self.pass.build {
+            Some((_, tokens)) => tokens.secrets.get(name).cloned().ok_or_else(|| "a build has no secrets".into()),
+            None => self.pass.egress.secrets.get(&self.pass.org, name).await,
+        }
     }
 
     fn record(&self, decision: Decision) {
-        let Pass { egress, org, version } = &*self.pass;
+        let Pass { egress, org, version, .. } = &*self.pass;
         let function = version.as_ref().map_or("", |version| &version.function.name);
         egress.decisions.with_label_values(&[org, function, decision.outcome.name()]).inc();
         let Some(OfVersion { number, journal, .. }) = version else {

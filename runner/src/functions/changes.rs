@@ -9,37 +9,50 @@ use hearth_store::Written;
 use hearth_templates::archive::Bounds;
 use serde_json::Value;
 
+use super::build::Built;
 use super::turns::{Change, Turn};
 use super::version::{self, Version};
 use super::{Function, Functions};
-use crate::config::{self, check_name};
+use crate::config::{Project, Settings, check_name};
 use crate::db::{FunctionKey, KEPT_VERSIONS, NewVersion};
 use crate::egress::Pass;
 use crate::error::{Code, Result};
 use crate::storage::{Content, Scratch};
+use crate::templates::BuildOptions;
 
 pub const CODE_BOUNDS: Bounds = Bounds { bytes: 1 << 30, entries: 100_000 };
 /// How long a deploy waits for the pool's first sandbox, which the version has already shown that it can start.
 const FILL_PATIENCE: Duration = Duration::from_secs(5);
 
+pub struct Deployed {
+    pub function: Arc<Function>,
+    pub warnings: Vec<String>,
+}
+
 impl Functions {
     /// `upload` holds the archive. Returns once the new version answers requests.
-    pub async fn deploy(self: &Arc<Self>, key: FunctionKey, upload: Scratch) -> Result<Arc<Function>> {
+    pub async fn deploy(
+        self: &Arc<Self>,
+        key: FunctionKey,
+        upload: Scratch,
+        options: BuildOptions,
+    ) -> Result<Deployed> {
         check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
         self.in_turn(key, Change::Deploy, async move |functions, key, turn| {
             let journal = functions.journal(&key)?;
-            let outcome = functions.add_version(&key, &upload, journal.clone(), &turn).await;
+            let outcome = functions.add_version(&key, &upload, journal.clone(), &turn, &options).await;
             functions.services.storage.collect_soon();
             if outcome.is_err() && functions.get(&key).is_err() {
                 journal.remove();
             }
-            let version = outcome?;
+            let (version, warning) = outcome?;
             let function = functions.switch(version.clone()).await;
             // A secret may have been rotated while the version was starting.
             if version.has_old_secrets().await {
                 functions.serve_anew(&key).await?;
             }
-            Ok(function)
+            let warnings = warning.into_iter().chain(functions.unusable_credentials(&version).await).collect();
+            Ok(Deployed { function, warnings })
         })
         .await
     }
@@ -101,35 +114,60 @@ impl Functions {
         upload: &Path,
         journal: Arc<super::Journal>,
         turn: &Turn,
-    ) -> Result<Arc<Version>> {
+        options: &BuildOptions,
+    ) -> Result<(Arc<Version>, Option<String>)> {
         let services = &self.services;
         let (db, storage, host) = (&services.db, &services.storage, &services.host);
         let archive = Content::new("code", upload, Value::Null);
         let code = storage.layers.get(&archive.id, || version::unpack_code(storage, upload)).await?;
-        let (_, settings) = config::read_function(&(*code).as_ref().join(hearth_templates::layer::CODE), Path::new(""))
-            .map_err(|mistake| Code::Invalid.because(mistake))?;
-        let no_template = || Code::NotFound.because(format!("there is no template {:?}", settings.template));
-        let release = db.release(&key.org, &settings.template, "latest").await?.ok_or_else(no_template)?;
+        let folder = (*code).as_ref().join(hearth_templates::layer::CODE);
+        let project = crate::blocking(move || Project::read(&folder, Path::new(""))).await;
+        let project = project.map_err(|mistake| Code::Invalid.because(mistake))?;
+        let Built { mut settings, template, dependencies, built, layers } =
+            turn.unless_overtaken(Box::pin(self.build(&key.org, &project, upload, code, options))).await??;
         let number = db.versions(key).await?.first().map_or(1, |newest| newest.number + 1);
 
         let secrets = services.egress.secrets.environment(&key.org, &settings.secret_env).await;
         let secrets = secrets.map_err(|cause| Code::Invalid.because(cause))?;
         let pass = Pass::of_version(services.egress.clone(), key, number, &settings.rules, journal.clone());
-        let layers = [storage.root(&release).await?, code];
-        let blueprint = version::blueprint(key, &settings, layers, journal.log.sink(number), pass.clone());
+        let blueprint = |settings: &Settings| {
+            version::blueprint(key, settings, layers.clone(), journal.log.sink(number), pass.clone())
+        };
         let image = Arc::new(storage.scratch_folder()?);
-        turn.unless_overtaken(host.bake(&version::with_secrets(&blueprint, &secrets), &image)).await??;
+        let bake = async |settings: &Settings, looks| {
+            let blueprint = version::with_secrets(&blueprint(settings), &secrets);
+            Result::Ok(turn.unless_overtaken(host.bake_or_find_port(&blueprint, &image, looks)).await??)
+        };
+        options.narrator.say("starting it, and taking its snapshot").await;
+        let mut warning = None;
+        if let Some(port) = bake(&settings, !settings.env.contains_key("PORT")).await? {
+            let moved = Settings { port, ..settings.clone() };
+            // If that fails, it was a side port, and the program only slow to open its own.
+            if bake(&moved, false).await.is_ok() {
+                warning = Some(format!(
+                    "the program listens on {port} and not on $PORT; `PORT = {port}` under [env] saves the search"
+                ));
+                settings = moved;
+            } else {
+                crate::data_dir::renew_folder(&image)?;
+                bake(&settings, false).await?;
+            }
+        }
+        let blueprint = blueprint(&settings);
         // A version whose copies do not work must not replace one that does.
         turn.unless_overtaken(host.restore(&blueprint, image.clone(), Name::fresh())).await??.destroy().await;
 
         let contents = [archive, Content::new("snapshot", &image, version::about(services, &secrets))];
-        let (new_settings, release_id, toolkit) = (&settings, &release.id, services.build());
+        let (new_settings, release_id, toolkit) = (&settings, &template.id, services.build());
+        let layer_ids = (dependencies.as_deref(), built.as_deref());
         let publish = move |[code, base]: [Written; 2]| async move {
             let version = NewVersion {
                 function: key,
                 number,
                 settings: new_settings,
                 release: release_id,
+                dependencies: layer_ids.0,
+                built: layer_ids.1,
                 code: &code,
                 base: &base,
                 toolkit,
@@ -141,12 +179,17 @@ impl Functions {
             function: key.clone(),
             number,
             settings,
-            release,
+            release: template.id,
+            dependencies,
+            built,
             code,
             base,
             created_at: crate::db::now(),
         };
-        Ok(Version::unpacked(services.clone(), journal, record, pass, blueprint, (image as Pinned, secrets.stamp)))
+        Ok((
+            Version::unpacked(services.clone(), journal, record, pass, blueprint, (image as Pinned, secrets.stamp)),
+            warning,
+        ))
     }
 
     async fn switch(&self, version: Arc<Version>) -> Arc<Function> {

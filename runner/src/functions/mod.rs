@@ -1,5 +1,6 @@
 //! The functions of this server, and the operations on them. HTTP surfaces are adapters over these.
 
+mod build;
 mod changes;
 mod rotation;
 mod turns;
@@ -15,7 +16,7 @@ use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::changes::CODE_BOUNDS;
+pub use self::changes::{CODE_BOUNDS, Deployed};
 pub use self::version::{About, Version};
 use crate::allowance::Allowance;
 use crate::db::{Db, FunctionKey, State};
@@ -24,6 +25,7 @@ use crate::error::{Code, Result};
 use crate::logs::Log;
 use crate::metrics::{FunctionMetrics, HostMetrics};
 use crate::storage::Storage;
+use crate::templates::Templates;
 
 const WARNINGS_AT_ONCE: u64 = 100;
 const WARNINGS_A_SECOND: u64 = 1;
@@ -118,6 +120,7 @@ pub struct Function {
 
 pub struct Functions {
     pub services: Arc<Services>,
+    pub templates: Arc<Templates>,
     /// All of them, so that an invocation needs no query.
     table: RwLock<BTreeMap<FunctionKey, Arc<Function>>>,
     turns: turns::Turns,
@@ -128,14 +131,25 @@ pub struct Functions {
 
 impl Functions {
     /// Loads every function, and starts to fill its pool.
-    pub async fn open(services: Arc<Services>, logs: std::path::PathBuf) -> Result<Arc<Self>> {
+    pub async fn open(
+        services: Arc<Services>,
+        templates: Arc<Templates>,
+        logs: std::path::PathBuf,
+    ) -> Result<Arc<Self>> {
         let registry = Registry::new();
         let registered = registry.register(Box::new(services.egress.decisions.clone()));
         let host_metrics = registered
             .and_then(|()| HostMetrics::register(&registry))
             .map_err(|error| Code::Unavailable.because(error))?;
-        let functions =
-            Self { services, table: RwLock::default(), turns: Default::default(), logs, registry, host_metrics };
+        let functions = Self {
+            services,
+            templates,
+            table: RwLock::default(),
+            turns: Default::default(),
+            logs,
+            registry,
+            host_metrics,
+        };
         for record in functions.services.db.current_versions().await? {
             let journal = functions.journal(&record.function)?;
             functions.serve(Version::new(functions.services.clone(), journal, record));

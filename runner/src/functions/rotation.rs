@@ -94,7 +94,7 @@ impl Functions {
     }
 
     /// For a deploy to tell: the credentials that would be refused now.
-    pub async fn unusable_credentials(&self, version: &Version) -> Vec<String> {
+    pub(super) async fn unusable_credentials(&self, version: &Version) -> Vec<String> {
         let (org, mut causes) = (&version.record.function.org, Vec::new());
         for credential in &version.record.settings.rules.credentials {
             let Some(name) = credential.secret_name(None) else { continue };

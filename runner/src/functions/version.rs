@@ -28,7 +28,7 @@ use crate::storage::{self, Scratch, Storage};
 const MIN_START_PATIENCE: Duration = Duration::from_secs(30);
 const REBUILD_EVERY: Duration = Duration::from_secs(60);
 const REFETCH_EVERY: Duration = Duration::from_secs(30);
-const SANDBOX_UID: u32 = 1000;
+pub(super) const SANDBOX_UID: u32 = 1000;
 /// In a base snapshot's `about`: the stamp of the secrets that are in it.
 const SECRETS: &str = "secrets";
 
@@ -129,8 +129,13 @@ impl Version {
         let fetch = async || {
             let unpack = async || unpack_code(storage, &storage.fetch(&record.code).await?.0).await;
             let code = storage.layers.get(&record.code.id, unpack).await?;
-            let (root, logs) = (storage.root(&record.release).await?, self.journal.log.sink(record.number));
-            Result::Ok(blueprint(&record.function, &record.settings, [root, code], logs, self.pass.clone()))
+            let mut layers = storage.roots(record.dependencies.as_ref().unwrap_or(&record.release)).await?;
+            layers.push(code);
+            if let Some(built) = &record.built {
+                layers.extend(storage.roots(built).await?);
+            }
+            let logs = self.journal.log.sink(record.number);
+            Result::Ok(blueprint(&record.function, &record.settings, layers, logs, self.pass.clone()))
         };
         let lost = |error| StartError::Host(format!("the function's files cannot be had: {error}; deploy it again"));
         self.blueprint.get_or_try_init(fetch).await.map_err(lost)
@@ -290,13 +295,13 @@ pub(super) async fn unpack_code(storage: &Storage, files: &Path) -> Result<Scrat
 pub(super) fn blueprint(
     function: &FunctionKey,
     settings: &Settings,
-    layers: [Pinned; 2],
+    layers: Vec<Pinned>,
     logs: Arc<dyn LogSink>,
     pass: Arc<Pass>,
 ) -> Blueprint {
     Blueprint {
         org: function.org.clone(),
-        layers: layers.into(),
+        layers,
         toolkit: None,
         limits: settings.limits,
         program: settings.program(&function.name),

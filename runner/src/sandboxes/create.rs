@@ -6,17 +6,18 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::join_all;
 use hearth_pool::{Name, Origin, Pool, Resident, Sandbox, Start, StartError};
+use hearth_templates::image::Defaults;
 
 use super::kept::{Change, Command, Fork, Kept};
 use super::{Sandboxes, lineage_of, newborn, save};
-use crate::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, Timer, Timers};
+use crate::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, TemplateRef, Timer, Timers};
 use crate::db::{FunctionKey, Kind, Lineage, SandboxRecord};
 use crate::error::{Code, Result};
 
 /// What is left out comes from the snapshot, or else from the defaults.
 #[derive(Default)]
 pub struct NewSandbox {
-    pub template: Option<String>,
+    pub template: Option<TemplateRef>,
     pub snapshot: Option<String>,
     pub env: BTreeMap<String, String>,
     pub memory: Option<u64>,
@@ -126,18 +127,14 @@ impl Sandboxes {
     }
 
     async fn create_from_template(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
-        let wanted = new.template.clone().unwrap_or("base".into());
-        let (name, tag) = wanted.split_once(':').unwrap_or((&wanted, "latest"));
-        let missing = || {
-            Code::NotFound
-                .because(format!("there is no template {wanted:?}; templates other than \"base\" are not built yet"))
-        };
-        let release = self.services.db.release(org, name, tag).await?.ok_or_else(missing)?;
-        let (env, labels, rules) = Default::default();
+        let wanted = new.template.clone().unwrap_or(TemplateRef::latest("base"));
+        let release = self.functions.templates.find(org, &wanted, &Default::default()).await?;
+        let (Defaults { env, workdir, user, .. }, (labels, rules)) = (release.defaults, Default::default());
         let mut settings = SandboxSettings {
-            template: name.into(),
-            user: "sandbox".into(),
+            template: wanted.name,
+            user: user.unwrap_or("sandbox".into()),
             env,
+            dir: workdir.unwrap_or_default(),
             limits: DEFAULT_LIMITS,
             timers: Timers::SANDBOX,
             labels,

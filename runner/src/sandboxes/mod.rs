@@ -82,12 +82,13 @@ fn lineage_of(version: &Version, toolkit: &str, session: Option<&str>) -> Lineag
     let program = settings.program(&record.function.name);
     Lineage {
         function: Some((record.function.name.clone(), record.number)),
-        release: record.release.id.clone(),
+        release: record.release.clone(),
         toolkit: toolkit.into(),
         settings: SandboxSettings {
             template: settings.template.clone(),
             user: program.user,
             env: program.env,
+            dir: program.dir,
             limits: settings.limits,
             timers: settings.session.timers,
             labels: BTreeMap::new(),
@@ -210,13 +211,21 @@ impl Sandboxes {
         if let Some(template) = self.templates.lock().get(&key) {
             return Ok(template.clone());
         }
-        let root = self.services.storage.root(&self.services.db.release_by_id(release).await?).await?;
+        let layers = self.services.storage.roots(release).await?;
         Ok(self
             .templates
             .lock()
             .entry(key)
-            .or_insert_with(|| Arc::new(Template::new(self.services.clone(), org, root)))
+            .or_insert_with(|| Arc::new(Template::new(self.services.clone(), org, layers)))
             .clone())
+    }
+
+    /// Closes the warm pools of releases that no new sandbox can name any more.
+    pub async fn forget_untagged_templates(&self) -> Result<()> {
+        let tagged = self.services.db.tagged_releases().await?;
+        self.templates.lock().retain(|(_, release), _| tagged.contains(release));
+        self.pools.lock().extract_if(|(_, release), _| !tagged.contains(release)).for_each(|(_, pool)| pool.close());
+        Ok(())
     }
 
     async fn await_room(&self, estimate: Option<u64>) -> Result<Arc<Resident>> {

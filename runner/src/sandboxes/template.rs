@@ -22,10 +22,10 @@ pub(super) struct Template {
 }
 
 impl Template {
-    pub fn new(services: Arc<Services>, org: &str, root: Pinned) -> Self {
+    pub fn new(services: Arc<Services>, org: &str, layers: Vec<Pinned>) -> Self {
         let blueprint = Blueprint {
             org: org.into(),
-            layers: vec![root],
+            layers,
             limits: DEFAULT_LIMITS,
             toolkit: None,
             program: Program {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, ensure};
 use hearth_runtime::firecracker::{self, Firecracker};
 use hearth_runtime::{Identity, LAYER_IMAGE, Options, Spec};
-use hearth_templates::archive::Content;
+use hearth_templates::archive::{Content, ROOT_BOUNDS};
 use hearth_templates::layer;
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,6 @@ use super::{CacheDir, Supply, progress};
 use crate::blocking;
 use crate::config::{DEFAULT_LIMITS, RuntimeChoice, RuntimeSettings};
 use crate::data_dir::{self, DataDir};
-use crate::storage::ROOT_BOUNDS;
 
 /// A guest boots in about a second where KVM really works.
 const GOOD_TIME: Duration = Duration::from_secs(10);

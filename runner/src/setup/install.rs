@@ -7,11 +7,10 @@ use hearth_pool::Pinned;
 use hearth_runtime::{Options, Runtime};
 use serde_json::Value;
 
-use super::kit::digest;
 use super::{CacheDir, Kind, Kit, Supply, progress};
 use crate::blocking;
 use crate::config::FirecrackerSettings;
-use crate::db::{DEFAULT_ORG, Db};
+use crate::db::{DEFAULT_ORG, Db, Release};
 use crate::storage::{ARCHIVE, Content, Storage};
 
 /// Keep the toolkit for as long as the runtime is used.
@@ -51,23 +50,24 @@ pub async fn runtime(
 
 /// Returns once `base` is in the store and unpacked.
 pub async fn base(cache: &CacheDir, db: &Db, storage: &Storage) -> anyhow::Result<()> {
-    if let Some(release) = db.release(DEFAULT_ORG, "base", "latest").await? {
+    if let Some(release) = db.tagged(DEFAULT_ORG, "base", "latest").await? {
         match storage.root(&release).await {
             Ok(_) => return Ok(()),
             Err(error) => tracing::warn!("the data dir's base template cannot be used, and is copied again: {error}"),
         }
     }
+    copy_base(cache, db, storage, false).await.map(drop)
+}
+
+/// From the cache folder, where it is built first if it is missing, or `afresh`.
+pub async fn copy_base(cache: &CacheDir, db: &Db, storage: &Storage, afresh: bool) -> anyhow::Result<Release> {
     let (cache, folder) = (cache.clone(), storage.scratch_folder()?);
-    let tar = blocking(move || cache.ensure_base()).await?;
+    let tar = blocking(move || cache.build_base(|tar| tar.exists() && !afresh)).await?;
     progress("copying the base template into the data dir");
     std::os::unix::fs::symlink(&tar, folder.join(ARCHIVE))?;
-    let source = tar.clone();
-    let id = blocking(move || digest([source.as_path()])).await?;
-    let release = &id;
-    let publish = move |[content]: [_; 1]| async move {
-        db.add_release(DEFAULT_ORG, "base", release, &content).await.map(|()| content.object)
-    };
-    let object = storage.add(DEFAULT_ORG, [Content::new("release", &folder, Value::Null)], publish).await?;
-    let unpacked = storage.root(&crate::db::Release { id, object }).await;
-    unpacked.map(drop).with_context(|| format!("cannot unpack {}; if it is damaged, delete it", tar.display()))
+    let new = (DEFAULT_ORG.into(), "base".into(), None, Default::default());
+    let release = crate::templates::add_release(db, storage, new, &folder).await;
+    let release = release.with_context(|| format!("cannot use {}; if it is damaged, delete it", tar.display()))?;
+    db.tag(DEFAULT_ORG, "base", "latest", &release.id).await?;
+    Ok(release)
 }

@@ -17,7 +17,7 @@ use anyhow::Context;
 use hearth_templates::base;
 
 pub use self::choice::Choice;
-pub use self::kit::{Kind, Kit};
+pub use self::kit::{Kind, Kit, digest};
 use crate::data_dir;
 
 /// Where else a part may come from, if this machine lacks it.
@@ -56,10 +56,34 @@ impl CacheDir {
 
     /// Blocks, for a minute or so if it has to build.
     pub fn ensure_base(&self) -> anyhow::Result<PathBuf> {
-        self.produce(self.base(), Path::exists, |scratch| {
+        self.build_base(Path::exists)
+    }
+
+    pub fn build_base(&self, is_fit: impl Fn(&Path) -> bool) -> anyhow::Result<PathBuf> {
+        self.produce(self.base(), is_fit, |scratch| {
             progress("building the base template, once; this takes about a minute");
             Ok(base::build(scratch, &|step| progress(&format!("  {step}")))?)
         })
+    }
+
+    /// Copies a file to its place in the folder. Blocks.
+    pub fn keep(&self, file: &Path, place: PathBuf) -> anyhow::Result<()> {
+        self.produce(
+            place,
+            |_| false,
+            |scratch| Ok(fs::copy(file, scratch.join("copy")).map(|_| scratch.join("copy"))?),
+        )
+        .map(drop)
+    }
+
+    /// So that servers on several data dirs do not all build one template. Without the folder, each does.
+    pub async fn take_turn(&self, template: &str) -> Option<File> {
+        let lock =
+            fs::create_dir_all(&self.0).and_then(|()| File::create(self.0.join(format!("{template}.lock")))).ok()?;
+        while let Err(fs::TryLockError::WouldBlock) = lock.try_lock() {
+            tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+        }
+        Some(lock)
     }
 
     /// Has `make` write the file in a scratch folder, and moves it into place when it is whole. Processes take turns.

@@ -34,6 +34,7 @@ impl Storage {
             self.images.invalidate(&id).await;
         }
         self.images.run_pending_tasks().await;
+        self.db.condemn_unused_releases().await?.iter().for_each(|release| self.layers.doubt_root(release));
         for (id, was_published) in self.db.dead_objects().await? {
             failpoint::reach("collect-condemned").await?;
             if was_published {

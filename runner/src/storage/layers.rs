@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::{fs, io};
 
 use hearth_pool::Pinned;
@@ -15,12 +16,17 @@ use crate::data_dir;
 use crate::error::Result;
 
 const BOOT_STAMP: &str = "boot-id";
-/// A root is large and slow to unpack, so it stays even while unused.
-pub const ROOT: &str = "root-";
+const ROOT: &str = "root-";
+
+pub fn root_name(release: &str) -> String {
+    format!("{ROOT}{release}")
+}
 
 struct Layer {
     place: PathBuf,
     is_made: OnceCell<()>,
+    /// A release's is large and slow to unpack, so it stays for as long as the release does.
+    stays: AtomicBool,
 }
 
 impl AsRef<Path> for Layer {
@@ -35,7 +41,7 @@ pub struct Layers {
 }
 
 impl Layers {
-    /// Of what an earlier server unpacked for this runtime, keeps roots and those `in_use`. Blocks.
+    /// Of what an earlier server unpacked for this runtime, keeps those `in_use`. Blocks.
     pub fn open(folder: PathBuf, in_use: &[String], runtime: &str) -> io::Result<Self> {
         let boot = [fs::read("/proc/sys/kernel/random/boot_id")?, runtime.into()].concat();
         if fs::read(folder.join(BOOT_STAMP)).ok().as_ref() != Some(&boot) {
@@ -44,7 +50,7 @@ impl Layers {
         }
         for entry in fs::read_dir(&folder)? {
             let name = entry?.file_name().to_string_lossy().into_owned();
-            if name != BOOT_STAMP && !name.starts_with(ROOT) && !in_use.contains(&name) {
+            if name != BOOT_STAMP && !in_use.contains(&name) {
                 fs::remove_dir_all(folder.join(name))?;
             }
         }
@@ -56,14 +62,34 @@ impl Layers {
         Scratch(self.folder.join(crate::new_id("staged")))
     }
 
+    fn layer(&self, name: &str, stays: bool) -> Arc<Layer> {
+        let new = || Arc::new(Layer { place: self.folder.join(name), is_made: OnceCell::new(), stays: stays.into() });
+        let mut known = self.known.lock();
+        let layer = known.entry(name.into()).or_insert_with(new);
+        layer.stays.store(stays, Ordering::Relaxed);
+        layer.clone()
+    }
+
+    pub async fn get_root<F: Future<Output = Result<Scratch>>>(
+        &self,
+        release: &str,
+        make: impl FnOnce() -> F,
+    ) -> Result<Pinned> {
+        self.get(&root_name(release), make).await
+    }
+
+    /// For a release that is gone, or never came to be.
+    pub fn doubt_root(&self, release: &str) {
+        self.layer(&root_name(release), false);
+    }
+
     /// `make` fills a place from `stage`. Those who ask at once share one making.
     pub async fn get<F: Future<Output = Result<Scratch>>>(
         &self,
         name: &str,
         make: impl FnOnce() -> F,
     ) -> Result<Pinned> {
-        let new = || Arc::new(Layer { place: self.folder.join(name), is_made: OnceCell::new() });
-        let layer = self.known.lock().entry(name.into()).or_insert_with(new).clone();
+        let layer = self.layer(name, name.starts_with(ROOT));
         let fill = async || match layer.place.exists() {
             true => Result::Ok(()),
             false => Ok(fs::rename(&*make().await?, &layer.place)?),
@@ -74,8 +100,8 @@ impl Layers {
 
     /// Removes those that nothing holds.
     pub fn prune(&self) {
-        self.known.lock().retain(|name, layer| {
-            let stays = name.starts_with(ROOT) || Arc::strong_count(layer) > 1;
+        self.known.lock().retain(|_, layer| {
+            let stays = layer.stays.load(Ordering::Relaxed) || Arc::strong_count(layer) > 1;
             if !stays {
                 let _ = fs::rename(&layer.place, &*self.stage());
             }

@@ -12,7 +12,7 @@ use std::{fs, io};
 use anyhow::ensure;
 use hearth_pool::{FILES, Pinned};
 use hearth_store::{NewObject, ObjectRef, Store, Written};
-use hearth_templates::archive::{self, Bounds};
+use hearth_templates::archive::{self, Bounds, ROOT_BOUNDS};
 use hearth_templates::layer;
 use moka::future::Cache;
 use moka::policy::EvictionPolicy;
@@ -33,7 +33,6 @@ const MAX_TRANSFERS: usize = 4;
 
 /// The one file in a release's object, and in the object of a version's code.
 pub const ARCHIVE: &str = "archive";
-pub const ROOT_BOUNDS: Bounds = Bounds { bytes: 64 << 30, entries: 2_000_000 };
 
 /// A folder of the cache that is removed when dropped.
 pub struct Scratch(PathBuf);
@@ -117,7 +116,8 @@ pub struct Storage {
 impl Storage {
     pub async fn open(data: &DataDir, db: Db, settings: &StoreSettings, runtime: Kind) -> anyhow::Result<Self> {
         let (scratch, layers, in_use) = (data.cache().join("scratch"), data.layers(), db.layers_in_use().await?);
-        let folder = scratch.clone();
+        let (folder, mut in_use) = (scratch.clone(), in_use);
+        in_use.extend(db.release_ids().await?.iter().map(|id| layers::root_name(id)));
         let layers = crate::blocking(move || {
             data_dir::renew_folder(&folder).and_then(|()| Layers::open(layers, &in_use, runtime.name()))
         })
@@ -268,11 +268,17 @@ impl Storage {
         Ok(crate::blocking(move || layer::make(&archive, &staged, content, bounds, image).map(|()| staged)).await?)
     }
 
-    /// The root filesystem of a release.
+    /// The layers of a release and its ancestors, from the bottom up.
+    pub async fn roots(&self, release: &str) -> Result<Vec<Pinned>> {
+        let chain = self.db.release_chain(release).await?;
+        futures_util::future::try_join_all(chain.iter().map(|release| self.root(release))).await
+    }
+
+    /// A release's own layer.
     pub async fn root(&self, release: &Release) -> Result<Pinned> {
         let unpack =
             async || self.make_layer(&self.fetch(&release.object).await?.0, archive::Content::Root, ROOT_BOUNDS).await;
-        self.layers.get(&format!("{}{}", layers::ROOT, release.id), unpack).await
+        self.layers.get_root(&release.id, unpack).await
     }
 
     /// The runtime's programs and the guest, of this build.

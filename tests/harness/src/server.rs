@@ -322,6 +322,12 @@ impl Server {
         self.cli(&["deploy", folder.to_str().unwrap()])
     }
 
+    /// Writes the recipe `NAME.toml`, and builds it.
+    pub fn build(&self, name: &str, recipe: &str) -> Output {
+        fs::write(self.root.path().join(format!("{name}.toml")), recipe).unwrap();
+        self.cli(&["template", "build", &format!("{name}.toml")])
+    }
+
     pub fn pool(&self, function: &str) -> Value {
         self.get(&format!("/v1/functions/{function}")).expect(200).json()["pool"].take()
     }

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::time::timeout;
 
 use super::sandboxes::{find, with_news};
-use super::{MAX_JSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, query, resource, whole_list, work};
+use super::{MAX_JSON, NDJSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, query, resource, whole_list, work};
 use crate::config::values::{CommandLine, Env, SignalNumber, Span};
 use crate::error::{Code, Result};
 use crate::http::headers;
@@ -27,7 +27,6 @@ const MAX_EXEC_JSON: u64 = 32 << 20;
 const MAX_OUTPUT: usize = 10 << 20;
 /// For a command whose answer is not streamed.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-const NDJSON: &str = "application/x-ndjson";
 
 pub fn routes(routes: &mut web::ServiceConfig) {
     routes
@@ -223,8 +222,7 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
         .chain(lineage.settings.env)
         .chain(options.env.unwrap_or_default().0)
         .collect();
-    let dir = std::path::Path::new(if lineage.function.is_some() { "/app" } else { "" })
-        .join(options.cwd.unwrap_or_default());
+    let dir = std::path::Path::new(&lineage.settings.dir).join(options.cwd.unwrap_or_default());
     let exec = Exec {
         program: Program {
             argv: options.command.0,

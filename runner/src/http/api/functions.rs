@@ -6,16 +6,14 @@ use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_pool::format_size;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
 
-use super::{App, MAX_JSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, query, resource, timestamp, whole_list};
+use super::builds::{self, narrated, receive};
+use super::{App, MAX_JSON, Readiness, in_path, json_body, query, resource, timestamp, whole_list};
 use crate::config::check_name;
 use crate::db::FunctionKey;
 use crate::error::{Code, Result};
-use crate::functions::Function;
+use crate::functions::{Deployed, Function};
 use crate::http::Door;
-use crate::http::request_body::Incoming;
-use crate::storage::ARCHIVE;
 
 pub fn routes(routes: &mut web::ServiceConfig) {
     routes
@@ -38,7 +36,7 @@ fn describe(function: &Arc<Function>) -> Value {
         "name": record.function.name,
         "version": record.number,
         "deployed_at": timestamp(record.created_at),
-        "template": {"name": settings.template, "release": record.release.id},
+        "template": {"name": settings.template, "release": record.release},
         "pool": function.pool.census(),
         "settings": {
             "command": settings.command,
@@ -54,6 +52,7 @@ fn describe(function: &Arc<Function>) -> Value {
             "warmup": settings.warmup,
             "after_restore": settings.after_restore,
             "env": settings.env,
+            "port": settings.port,
             "pool": {"warm": settings.warm, "max": settings.max, "queue": settings.queue},
             "session": settings.session,
             "secret_env": settings.secret_env,
@@ -81,19 +80,16 @@ async fn deploy(
 ) -> Result<HttpResponse> {
     let (app, key) = admit(&readiness, &request).await?;
     check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
-    let mut body = Incoming::new(&request, payload, door.max_body, UPLOAD_PATIENCE);
-    let upload = app.functions.services.storage.scratch_folder()?;
-    let mut file = tokio::fs::File::create(upload.join(ARCHIVE)).await?;
-    while let Some(piece) = body.next().await? {
-        file.write_all(&piece).await?;
-    }
-    file.flush().await?;
-    let function = app.functions.deploy(key, upload).await?;
-    let (mut deployed, unusable) =
-        (describe(&function), app.functions.unusable_credentials(&function.pool.source()).await);
-    deployed["warnings"] =
-        crate::server::unenforced(&app.functions.services.host).into_iter().chain(unusable).collect();
-    Ok(HttpResponse::Ok().json(deployed))
+    let (options, upload) = (builds::options(&request)?, receive(app, &request, payload, door.max_body).await?);
+    let functions = app.functions.clone();
+    narrated(app, &request, options, async move |options| {
+        let Deployed { function, warnings } = functions.deploy(key, upload, options).await?;
+        let mut deployed = describe(&function);
+        deployed["warnings"] =
+            crate::server::unenforced(&functions.services.host).into_iter().chain(warnings).collect();
+        Ok(deployed)
+    })
+    .await
 }
 
 async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {

@@ -1,5 +1,6 @@
 //! `/v1`: JSON over the operations on functions, sandboxes and keys.
 
+mod builds;
 mod commands;
 mod files;
 mod functions;
@@ -10,6 +11,7 @@ mod ports;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod templates;
 mod work;
 
 use std::time::{Duration, UNIX_EPOCH};
@@ -25,12 +27,14 @@ use crate::error::{Code, Result};
 
 /// Between two pieces of a request's body.
 const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
+const NDJSON: &str = "application/x-ndjson";
 const MAX_JSON: u64 = 256 << 10;
 const MAX_PAGE: usize = 1000;
 
 pub fn routes(routes: &mut web::ServiceConfig) {
     let scope = web::scope("/v1").configure(functions::routes).configure(keys::routes).configure(snapshots::routes);
     let scope = scope
+        .configure(templates::routes)
         .configure(logs::routes)
         .configure(orgs::routes)
         .configure(secrets::routes)

@@ -13,7 +13,7 @@ use super::{
     App, MAX_JSON, Readiness, admit, in_path, json_body, page, page_size, query, resource, snapshots, timestamp,
 };
 use crate::config::values::{Count, Cpus, Env, Size};
-use crate::config::{ListsChange, RulesChange, Timer, check_session_name};
+use crate::config::{ListsChange, RulesChange, TemplateRef, Timer, check_session_name};
 use crate::db::{Kind, SandboxRecord, State};
 use crate::error::{Code, Result};
 use crate::http::headers;
@@ -80,7 +80,7 @@ fn shown(app: &App, kept: &Kept) -> HttpResponse {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Settings {
-    template: Option<String>,
+    template: Option<TemplateRef>,
     snapshot: Option<String>,
     env: Option<Env>,
     memory: Option<Size<{ 64 << 20 }>>,
@@ -103,8 +103,8 @@ impl Settings {
         if self.labels.as_ref().is_some_and(|labels| labels.len() > MAX_LABELS || !labels.iter().all(is_fit)) {
             return Err(Code::Invalid.because(format!("`labels` has up to {MAX_LABELS} entries of up to {MAX_LABEL_BYTES} bytes, and no name is empty or holds `=`")));
         }
-        if self.template.iter().chain(&self.snapshot).any(|name| name.contains('\0')) {
-            return Err(Code::Invalid.because("no `template` or `snapshot` has a NUL in its name"));
+        if self.snapshot.iter().any(|name| name.contains('\0')) {
+            return Err(Code::Invalid.because("no `snapshot` has a NUL in its name"));
         }
         Ok(NewSandbox {
             template: self.template,

@@ -1,0 +1,136 @@
+//! What `hearth.toml` leaves out follows from the files beside it.
+
+mod node;
+mod python;
+
+use std::collections::BTreeMap;
+use std::path::{Component, Path};
+
+use super::steps::Step;
+use super::text::{Mistake, Text};
+use super::values::CommandLine;
+
+/// Lock files and pinned requirements are long.
+const MAX_BYTES: u64 = 32 << 20;
+
+pub const NOTHING_FOUND: &str = "nothing says what to run. Among the files that are not ignored, Hearth looked for a `web:` \
+    line in Procfile; a `start` script or `main` in package.json; an ASGI or WSGI app in main.py, app.py, server.py, api.py, \
+    asgi.py or wsgi.py, at the top or one folder down; and main.py, app.py, index.js, server.js or app.js. Set `command` in \
+    hearth.toml";
+
+/// It may be an upload, so a link is never followed: that could lead to any file of the host.
+#[derive(Clone, Copy)]
+pub struct Folder<'a> {
+    pub path: &'a Path,
+    /// Its name in messages.
+    pub label: &'a Path,
+}
+
+impl Folder<'_> {
+    fn is_plain(&self, name: &str) -> bool {
+        let mut ancestors = Path::new(name).ancestors().filter(|path| path.file_name().is_some());
+        Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+            && ancestors.all(|path| !self.path.join(path).is_symlink())
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.is_plain(name) && self.path.join(name).exists()
+    }
+
+    fn read(&self, name: &str) -> Result<Option<Text>, Mistake> {
+        self.read_up_to(name, MAX_BYTES)
+    }
+
+    pub fn read_up_to(&self, name: &str, max_bytes: u64) -> Result<Option<Text>, Mistake> {
+        let (path, label) = (self.path.join(name), self.label.join(name).display().to_string());
+        if !self.is_plain(name) || path.exists() && !path.is_file() {
+            return Err(Mistake(format!("{label} must be a file, and not a link or a folder")));
+        }
+        Text::read_up_to(&path, &label, max_bytes)
+    }
+
+    /// Notepad adds `.txt`, and on Windows and macOS nobody notices a capital.
+    pub fn refuse_misnamed(&self, name: &str) -> Result<(), Mistake> {
+        let stem = |name: &str| name.to_lowercase().trim_end_matches(".txt").to_owned();
+        match self
+            .names()
+            .into_iter()
+            .find(|found| stem(found) == stem(name) && !self.has(name) && self.path.join(found).is_file())
+        {
+            Some(found) => {
+                Err(Mistake(format!("{} would not be read; rename it to {name}", self.label.join(found).display())))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// At the top, in order.
+    fn names(&self) -> Vec<String> {
+        let entries = std::fs::read_dir(self.path).into_iter().flatten().flatten();
+        let mut names: Vec<_> = entries.filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        names.sort();
+        names
+    }
+}
+
+/// How a function is built.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    /// These see none of the code, so a change to that leaves them cached.
+    pub dependencies: Vec<Step>,
+    pub with_code: Vec<Step>,
+    /// Folders for the front of `PATH`.
+    pub programs: Vec<&'static str>,
+    /// For the program, and not for the build.
+    pub env: BTreeMap<String, String>,
+    pub installs_node_modules: bool,
+}
+
+/// What `hearth.toml` has said.
+pub struct Given<'a> {
+    pub command: Option<&'a CommandLine>,
+    pub build: Option<&'a [String]>,
+    pub is_http: bool,
+}
+
+pub struct Detected {
+    pub command: Option<CommandLine>,
+    pub needs_node: bool,
+    pub plan: Plan,
+}
+
+pub fn detect(folder: Folder<'_>, given: &Given<'_>) -> Result<Detected, Mistake> {
+    let (package, installs) = (node::Package::read(folder)?, given.build.is_none());
+    let mut command = match given.command {
+        Some(command) => Some(command.clone()),
+        None => procfile(folder)?.or_else(|| package.as_ref().and_then(|package| package.command(folder))),
+    };
+    // With `build = []`, nothing would install its server.
+    let app = python::App::find(folder).filter(|_| command.is_none() && given.is_http && given.build != Some(&[]));
+    let script = |program: &str, names: &[&str]| {
+        names.iter().find(|name| folder.has(name)).map(|name| CommandLine(vec![program.into(), name.to_string()]))
+    };
+    command = command.or(app.as_ref().map(python::App::command)).or_else(|| script("python3", &["main.py", "app.py"]));
+    command = command.or_else(|| script("node", &["index.js", "index.mjs", "server.js", "app.js"]));
+
+    let words = command.iter().flat_map(|command| &command.0).chain(given.build.into_iter().flatten());
+    let words: Vec<_> = words.flat_map(|line| line.split([' ', ';', '&', '|', '(', '\n'])).collect();
+    let mut plan = Plan::default();
+    if given.build != Some(&[]) {
+        python::plan(folder, app.as_ref(), &words, installs, &mut plan)?;
+    }
+    if let Some(package) = &package {
+        package.plan(folder, installs, &mut plan)?;
+    }
+    plan.with_code.extend(given.build.into_iter().flatten().cloned().map(Step::Shell));
+    let needs_node = package.is_some() || words.iter().any(|word| ["node", "npm", "npx"].contains(word));
+    Ok(Detected { command, needs_node, plan })
+}
+
+fn procfile(folder: Folder<'_>) -> Result<Option<CommandLine>, Mistake> {
+    folder.refuse_misnamed("Procfile")?;
+    let Some(procfile) = folder.read("Procfile")? else { return Ok(None) };
+    let web = procfile.content.lines().find_map(|line| line.trim().strip_prefix("web")?.trim_start().strip_prefix(':'));
+    let web = web.map(str::trim).filter(|line| !line.is_empty());
+    web.map(CommandLine::shell).map(Some).ok_or_else(|| procfile.mistake(0, "there is no line `web: COMMAND`"))
+}

@@ -1,0 +1,40 @@
+//! Toolkits: a runtime's programs and a guest.
+
+use hearth_store::{ObjectRef, Written};
+use sqlx::{query, query_as};
+
+use super::{Db, Result};
+
+impl Db {
+    /// The toolkit with this digest, or else the newest.
+    pub async fn toolkit(&self, build: Option<&str>) -> Result<Option<ObjectRef>> {
+        let row = query_as(
+            "SELECT o.id, o.digest FROM toolkits t JOIN objects o ON o.id = t.object
+             WHERE $1 = '' OR t.build = $1 ORDER BY o.created_at DESC LIMIT 1",
+        );
+        let row = row.bind(build.unwrap_or_default()).fetch_optional(&self.pool).await?;
+        Ok(row.map(|(id, digest)| ObjectRef { id, digest }))
+    }
+
+    /// Also lets go of every other toolkit that no snapshot needs.
+    pub async fn add_toolkit(&self, build: &str, programs: &Written) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        self.publish(&mut transaction, programs).await?;
+        let unused: Vec<(String,)> = query_as(
+            "DELETE FROM toolkits WHERE build NOT IN
+                 (SELECT toolkit FROM versions UNION SELECT toolkit FROM snapshots UNION SELECT toolkit FROM sandboxes)
+             RETURNING object",
+        )
+        .fetch_all(&mut *transaction)
+        .await?;
+        for (object,) in unused {
+            Self::condemn(&mut transaction, &object).await?;
+        }
+        query("INSERT INTO toolkits (build, object) VALUES ($1, $2)")
+            .bind(build)
+            .bind(&programs.object.id)
+            .execute(&mut *transaction)
+            .await?;
+        transaction.commit().await
+    }
+}

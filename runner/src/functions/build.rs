@@ -1,0 +1,71 @@
+//! A function's layers: its template's, its dependencies, its code, and what its `build` writes.
+
+use std::path::Path;
+
+use hearth_pool::Pinned;
+
+use super::Functions;
+use super::version::SANDBOX_UID;
+use crate::config::{Project, Settings};
+use crate::db::Release;
+use crate::error::{Code, Result};
+use crate::setup::digest;
+use crate::storage::ARCHIVE;
+use crate::templates::{BuildOptions, Job, key};
+
+/// Of the function's own variables, only these reach the installers, so that no other spoils the cache.
+const INSTALLERS_VARIABLES: [&str; 2] = ["PIP_", "NPM_CONFIG_"];
+
+pub(super) struct Built {
+    pub settings: Settings,
+    pub template: Release,
+    pub dependencies: Option<String>,
+    pub built: Option<String>,
+    /// From the bottom up.
+    pub layers: Vec<Pinned>,
+}
+
+impl Functions {
+    /// Cancel safe.
+    pub(super) async fn build(
+        &self,
+        org: &str,
+        project: &Project,
+        upload: &Path,
+        code: Pinned,
+        options: &BuildOptions,
+    ) -> Result<Built> {
+        let (storage, plan) = (&self.services.storage, &project.plan);
+        let template = self.templates.source(org, &project.source, options).await?;
+        let settings = project.settings(&template.defaults).map_err(|mistake| Code::Invalid.because(mistake))?;
+        let job = |beneath: &[Pinned], steps: &Vec<_>, is_passed: &dyn Fn(&str) -> bool| {
+            let mut env = template.defaults.env.clone();
+            env.extend(settings.inherited_env.get_key_value("PATH").map(|(name, path)| (name.clone(), path.clone())));
+            env.extend(settings.env.clone().into_iter().filter(|(name, _)| is_passed(name)));
+            let (dir, memory_bytes, app_owner) = ("/app".into(), settings.limits.memory_bytes, Some(SANDBOX_UID));
+            Job { env, dir, memory_bytes, app_owner, ..Job::on(org, &template, beneath.into(), steps.clone()) }
+        };
+        let (mut layers, mut dependencies, mut built) = (storage.roots(&template.id).await?, None, None);
+        if !plan.dependencies.is_empty() {
+            options.narrator.say("installing dependencies").await;
+            let is_passed =
+                |name: &str| INSTALLERS_VARIABLES.iter().any(|start| name.to_uppercase().starts_with(start));
+            let release = self.templates.run(job(&layers, &plan.dependencies, &is_passed), options).await?;
+            layers.push(storage.root(&release).await?);
+            dependencies = Some(release.id);
+        }
+        layers.push(code);
+        if !plan.with_code.is_empty() {
+            options.narrator.say("building").await;
+            let archive = upload.join(ARCHIVE);
+            let seed = key(&(&template.id, &dependencies, crate::blocking(move || digest([archive.as_path()])).await?));
+            let release = self
+                .templates
+                .run(Job { seed, parent: None, ..job(&layers, &plan.with_code, &|_| true) }, options)
+                .await?;
+            layers.push(storage.root(&release).await?);
+            built = Some(release.id);
+        }
+        Ok(Built { settings, template, dependencies, built, layers })
+    }
+}

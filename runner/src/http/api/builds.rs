@@ -1,0 +1,82 @@
+//! What the routes that build something share: an upload, and output that a caller can follow.
+
+use std::time::Duration;
+
+use actix_web::body::BodySize;
+use actix_web::{HttpRequest, HttpResponse, web};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::io::AsyncWriteExt;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{App, NDJSON, UPLOAD_PATIENCE, query};
+use crate::error::{Code, Result};
+use crate::http::headers;
+use crate::http::request_body::Incoming;
+use crate::http::response_body::{Cut, Outlet, Relayed};
+use crate::storage::{ARCHIVE, Scratch};
+use crate::templates::{BuildOptions, Narrator};
+
+/// So that no proxy takes a quiet build for a dead connection.
+const HEARTBEAT: Duration = Duration::from_secs(20);
+const MAX_UNSENT_LINES: usize = 256;
+
+pub fn options(request: &HttpRequest) -> Result<BuildOptions> {
+    #[derive(Default, Deserialize)]
+    #[serde(default, deny_unknown_fields)]
+    struct Options {
+        source: Option<String>,
+        no_cache: bool,
+    }
+    query(request).map(|Options { source, no_cache }| BuildOptions { source, no_cache, ..BuildOptions::default() })
+}
+
+/// Returns a folder with the body in it.
+pub async fn receive(app: &App, request: &HttpRequest, payload: web::Payload, limit: u64) -> Result<Scratch> {
+    let (mut body, upload) =
+        (Incoming::new(request, payload, limit, UPLOAD_PATIENCE), app.functions.services.storage.scratch_folder()?);
+    let mut file = tokio::fs::File::create(upload.join(ARCHIVE)).await?;
+    while let Some(piece) = body.next().await? {
+        file.write_all(&piece).await?;
+    }
+    file.flush().await?;
+    Ok(upload)
+}
+
+/// `work` runs on the main runtime, and is dropped if the caller leaves.
+pub async fn narrated<F: Future<Output = Result<Value>> + Send + 'static>(
+    app: &App,
+    request: &HttpRequest,
+    mut options: BuildOptions,
+    work: impl FnOnce(BuildOptions) -> F,
+) -> Result<HttpResponse> {
+    let (is_followed, (narrator, mut lines)) =
+        (headers::request_lists(request, "accept", NDJSON), mpsc::channel(MAX_UNSENT_LINES));
+    options.narrator = Narrator(is_followed.then_some(narrator));
+    let task = AbortOnDropHandle::new(app.functions.services.detach(Box::pin(work(options))));
+    let mut outcome = Box::pin(async { task.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error))) });
+    if !is_followed {
+        return outcome.await.map(|value| HttpResponse::Ok().json(value));
+    }
+    let tell = async move |outlet: Outlet| loop {
+        let (line, is_last) = tokio::select! {
+            biased;
+            Some(line) = lines.recv() => (json!({"output": line}), false),
+            outcome = &mut outcome => match outcome {
+                Ok(value) => (json!({"result": value}), true),
+                Err(error) => (json!({"error": {"code": error.code.name_and_status().0, "detail": error.detail}}), true),
+            },
+            () = outlet.caller_left() => return Err(Cut::Caller),
+            () = tokio::time::sleep(HEARTBEAT) => (json!({}), false),
+        };
+        outlet.send(Some(format!("{line}\n").into())).await?;
+        if is_last {
+            return outlet.send(None).await;
+        }
+    };
+    let mut response =
+        HttpResponse::Ok().content_type(NDJSON).body(Relayed::spawn(BodySize::Stream, UPLOAD_PATIENCE, tell, |_| {}));
+    headers::frame_for(request, &mut response);
+    Ok(response)
+}

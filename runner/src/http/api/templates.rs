@@ -1,0 +1,146 @@
+//! `/v1/templates`, and `/v1/sources`, where a client uploads what a recipe or a function begins from.
+
+use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_templates::archive::ROOT_BOUNDS;
+use hearth_templates::image::{Defaults, own_architecture};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::builds::{self, narrated, receive};
+use super::{MAX_JSON, Readiness, admit, in_path, json_body, query, resource, timestamp, whole_list};
+use crate::config::TemplateRef;
+use crate::db::Release;
+use crate::error::{Code, Result};
+use crate::http::Door;
+use crate::templates::{Narrator, is_builtin};
+
+const MAX_SOURCE: u64 = ROOT_BOUNDS.bytes / 4;
+
+pub fn routes(routes: &mut web::ServiceConfig) {
+    routes
+        .service(resource("/templates").get(list))
+        .service(resource("/templates/{name}").get(show).put(build).delete(remove))
+        .service(resource("/templates/{name}/tags").post(tag))
+        .service(resource("/templates/{name}/rebuild").post(rebuild))
+        .service(resource("/sources").get(platform))
+        .service(resource("/sources/{key:[0-9a-f]{32}}").get(find_source).put(add_source));
+}
+
+fn named(request: &HttpRequest) -> Result<TemplateRef> {
+    in_path(request, "name").parse().map_err(|cause| Code::Invalid.because(cause))
+}
+
+fn describe(name: &str, tag: &str, release: Option<&Release>) -> Value {
+    json!({
+        "name": name,
+        "tag": tag,
+        "builtin": is_builtin(name),
+        "release": release.map(|release| &release.id),
+        "parent": release.and_then(|release| release.parent.as_ref()),
+        "layer_bytes": release.map(|release| release.bytes),
+        "defaults": release.map(|release| &release.defaults),
+        "created_at": release.map(|release| timestamp(release.created_at)),
+    })
+}
+
+async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, caller) = admit(&readiness, &request).await?;
+    let all = app.functions.templates.list(&caller.org).await?;
+    Ok(whole_list(all.iter().map(|(name, tag, release)| describe(name, tag, release.as_ref()))))
+}
+
+/// It builds nothing.
+async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let ((app, caller), wanted) = (admit(&readiness, &request).await?, named(&request)?);
+    let mut all = app.functions.templates.list(&caller.org).await?.into_iter();
+    let release = match all.find(|(name, tag, _)| (name, &**tag) == (&wanted.name, wanted.tag())) {
+        Some((.., release)) => release,
+        None => Some(app.functions.templates.find(&caller.org, &wanted, &Narrator::default()).await?),
+    };
+    Ok(HttpResponse::Ok().json(describe(&wanted.name, wanted.tag(), release.as_ref())))
+}
+
+async fn build(
+    readiness: Readiness,
+    door: web::Data<Door>,
+    request: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let ((app, caller), target) = (admit(&readiness, &request).await?, named(&request)?);
+    let (options, upload) = (builds::options(&request)?, receive(app, &request, payload, door.max_body).await?);
+    let (templates, sandboxes) = (app.functions.templates.clone(), app.sandboxes.clone());
+    narrated(app, &request, options, async move |options| {
+        let release = templates.build(&caller.org, &target, upload, &options).await?;
+        sandboxes.forget_untagged_templates().await?;
+        Ok(describe(&target.name, target.tag(), Some(&release)))
+    })
+    .await
+}
+
+async fn rebuild(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let ((app, caller), TemplateRef { name, .. }) = (admit(&readiness, &request).await?, named(&request)?);
+    if !is_builtin(&name) {
+        return Err(Code::Invalid.because("only a built-in template is built without its recipe"));
+    }
+    if !caller.is_operator {
+        return Err(
+            Code::Unauthorized.because("every org shares a built-in template, so this needs the operator's key")
+        );
+    }
+    let (templates, sandboxes) = (app.functions.templates.clone(), app.sandboxes.clone());
+    narrated(app, &request, builds::options(&request)?, async move |options| {
+        let release = templates.build_builtin(&name, options.no_cache, &options.narrator).await?;
+        sandboxes.forget_untagged_templates().await?;
+        Ok(describe(&name, "latest", Some(&release)))
+    })
+    .await
+}
+
+async fn tag(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        name: TemplateRef,
+    }
+    let ((app, caller), source) = (admit(&readiness, &request).await?, named(&request)?);
+    let (Options { name: target }, templates) =
+        (json_body(&request, payload, MAX_JSON).await?, &app.functions.templates);
+    let release = templates.find(&caller.org, &source, &Narrator::default()).await?;
+    templates.tag(&caller.org, &target, &release).await?;
+    app.sandboxes.forget_untagged_templates().await?;
+    Ok(HttpResponse::Ok().json(describe(&target.name, target.tag(), Some(&release))))
+}
+
+async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, caller) = admit(&readiness, &request).await?;
+    app.functions.templates.remove(&caller.org, &named(&request)?).await?;
+    app.sandboxes.forget_untagged_templates().await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+async fn platform(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    admit(&readiness, &request).await.map(|_| HttpResponse::Ok().json(json!({"architecture": own_architecture()})))
+}
+
+async fn find_source(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, caller) = admit(&readiness, &request).await?;
+    let release = app.functions.services.db.cached_release(&caller.org, in_path(&request, "key")).await?;
+    Ok(HttpResponse::Ok().json(json!({"release": release.map(|release| release.id)})))
+}
+
+async fn add_source(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Options {
+        defaults: Option<String>,
+    }
+    let ((app, caller), Options { defaults }) = (admit(&readiness, &request).await?, query(&request)?);
+    let defaults = Some(defaults.as_deref().unwrap_or("{}")).filter(|json| !json.contains("\\u0000"));
+    let defaults: Defaults = defaults.and_then(|json| serde_json::from_str(json).ok()).ok_or_else(|| {
+        Code::Invalid.because("`defaults` is JSON, with any of `env`, `workdir`, `user` and `command`, and no NUL")
+    })?;
+    let upload = receive(app, &request, payload, MAX_SOURCE).await?;
+    let release =
+        app.functions.templates.add_release(&caller.org, in_path(&request, "key"), None, defaults, upload).await?;
+    Ok(HttpResponse::Ok().json(json!({"release": release.id})))
+}

@@ -1,0 +1,229 @@
+//! Templates: their releases and tags, and the builds that make releases and functions' layers.
+
+mod builder;
+mod builtin;
+mod indexes;
+mod sources;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use hearth_templates::archive::{self, Content, ROOT_BOUNDS};
+use hearth_templates::image::Defaults;
+use tokio::sync::{Mutex, Semaphore, mpsc};
+
+pub use self::builder::{Job, key};
+pub use self::builtin::is_builtin;
+pub use self::indexes::Tokens;
+pub use self::sources::image_key;
+use crate::config::{Recipe, Source, TemplateRef, Text};
+use crate::db::{DEFAULT_ORG, NewRelease, Release};
+use crate::error::{Code, Result};
+use crate::functions::{CODE_BOUNDS, Services};
+use crate::setup::{CacheDir, digest};
+use crate::storage::{self, ARCHIVE, Scratch};
+
+/// Its name in an upload.
+pub const RECIPE: &str = ".hearth-recipe.toml";
+/// Each is a drive of a microVM, which has room for about 16.
+const MAX_LAYERS: usize = 8;
+const MAX_BUILDS: usize = 2;
+const MAX_TAGS: usize = 1000;
+
+/// A build's output, for whoever follows it.
+#[derive(Clone, Default)]
+pub struct Narrator(pub Option<mpsc::Sender<String>>);
+
+impl Narrator {
+    /// Waits for a slow listener. One that has left is no failure.
+    pub async fn say(&self, line: impl Into<String>) {
+        if let Some(listener) = &self.0 {
+            let _ = listener.send(line.into()).await;
+        }
+    }
+
+    /// For code that cannot wait, and says little.
+    pub fn mention(&self, line: &str) {
+        let _ = self.0.as_ref().map(|listener| listener.try_send(line.into()));
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct BuildOptions {
+    /// The release that a client has uploaded for the recipe's or the function's source.
+    pub source: Option<String>,
+    pub no_cache: bool,
+    pub narrator: Narrator,
+}
+
+pub struct Templates {
+    services: Arc<Services>,
+    cache: CacheDir,
+    builds: Semaphore,
+    /// So that those who want a built-in one at once share one build.
+    builtin: Mutex<()>,
+}
+
+impl Templates {
+    pub fn new(services: Arc<Services>, cache: CacheDir) -> Arc<Self> {
+        Arc::new(Self { services, cache, builds: Semaphore::new(MAX_BUILDS), builtin: Mutex::default() })
+    }
+
+    /// A built-in one is built first, if this is its first use.
+    pub async fn find(self: &Arc<Self>, org: &str, wanted: &TemplateRef, narrator: &Narrator) -> Result<Release> {
+        let (db, owner) = (&self.services.db, if is_builtin(&wanted.name) { DEFAULT_ORG } else { org });
+        match db.tagged(owner, &wanted.name, wanted.tag()).await? {
+            Some(release) => Ok(release),
+            None if is_builtin(&wanted.name) && wanted.tag() == "latest" => {
+                self.build_builtin(&wanted.name, false, narrator).await
+            }
+            None => {
+                let tags =
+                    db.tags(owner).await?.into_iter().filter(|(name, ..)| *name == wanted.name).map(|(_, tag, _)| tag);
+                Err(Code::NotFound.because(match tags.take(20).collect::<Vec<_>>() {
+                    none if none.is_empty() && !is_builtin(&wanted.name) => format!(
+                        "there is no template {:?}; `hearth template list` shows them. For an image from a registry, write `image = \"{wanted}\"`",
+                        wanted.name
+                    ),
+                    none if none.is_empty() => format!("the template {} has no tag {:?}, only latest", wanted.name, wanted.tag()),
+                    tags => format!("the template {} has no tag {:?}, only {}", wanted.name, wanted.tag(), tags.join(", ")),
+                }))
+            }
+        }
+    }
+
+    /// The org's and the built-in ones, with `None` for those that have not been built yet.
+    pub async fn list(&self, org: &str) -> Result<Vec<(String, String, Option<Release>)>> {
+        let (db, mut all) = (&self.services.db, Vec::new());
+        for name in builtin::names() {
+            all.push((name.into(), "latest".into(), db.tagged(DEFAULT_ORG, name, "latest").await?));
+        }
+        let own = db.tags(org).await?.into_iter().filter(|(name, ..)| !is_builtin(name));
+        all.extend(own.map(|(name, tag, release)| (name, tag, Some(release))));
+        Ok(all)
+    }
+
+    async fn check_target(&self, org: &str, target: &TemplateRef) -> Result<()> {
+        refuse_builtin(target)?;
+        let tags = self.services.db.tags(org).await?;
+        match tags.len() < MAX_TAGS || tags.iter().any(|(name, tag, _)| (name, &**tag) == (&target.name, target.tag()))
+        {
+            true => Ok(()),
+            false => Err(Code::Conflict
+                .because(format!("an org has up to {MAX_TAGS} tags; remove some with `hearth template rm`"))),
+        }
+    }
+
+    pub async fn tag(&self, org: &str, target: &TemplateRef, release: &Release) -> Result<()> {
+        self.check_target(org, target).await?;
+        self.services.db.tag(org, &target.name, target.tag(), &release.id).await?;
+        self.services.storage.collect_soon();
+        Ok(())
+    }
+
+    /// Without a tag, all of the template's.
+    pub async fn remove(self: &Arc<Self>, org: &str, target: &TemplateRef) -> Result<()> {
+        refuse_builtin(target)?;
+        if target.tag.is_some() || !self.services.db.tags(org).await?.iter().any(|(name, ..)| *name == target.name) {
+            self.find(org, target, &Narrator::default()).await?;
+        }
+        let users = self.services.db.untag(org, &target.name, target.tag.as_deref().unwrap_or_default()).await?;
+        if !users.is_empty() {
+            return Err(Code::Conflict.because(format!(
+                "its release is in use by {}; remove those first (a function keeps its last 10 versions)",
+                users.join(", ")
+            )));
+        }
+        self.services.storage.collect_soon();
+        Ok(())
+    }
+
+    /// `upload` holds an archive with `RECIPE` and the files that it names. Cancel safe.
+    pub async fn build(
+        self: &Arc<Self>,
+        org: &str,
+        target: &TemplateRef,
+        upload: Scratch,
+        options: &BuildOptions,
+    ) -> Result<Release> {
+        self.check_target(org, target).await?;
+        let unpack = move || {
+            let folder = upload.join("unpacked");
+            archive::unpack(&upload.join(ARCHIVE), &folder, Content::Code { owner: 0 }, CODE_BOUNDS)?;
+            let text =
+                Some(folder.join(RECIPE)).filter(|path| !path.is_symlink()).map(|path| Text::read(&path, "the recipe"));
+            let text = text.transpose().map_err(|mistake| Code::Invalid.because(mistake))?.flatten();
+            let text =
+                text.ok_or_else(|| Code::Invalid.because(format!("the archive has no file {RECIPE} at its top")))?;
+            Result::Ok((Recipe::read(&text, &folder).map_err(|mistake| Code::Invalid.because(mistake))?, upload))
+        };
+        let (recipe, _upload) = crate::blocking(unpack).await?;
+        if matches!(&recipe.source, Source::Template(parent) if (&parent.name, parent.tag()) == (&target.name, target.tag()))
+        {
+            return Err(
+                Code::Invalid.because(format!("the parents form a cycle: {0} -> {0}; change `from`", target.name))
+            );
+        }
+        let source = self.source(org, &recipe.source, options).await?;
+        let release = match self.job(org, &recipe, &source).await? {
+            job if job.steps.is_empty() && job.defaults == source.defaults => source,
+            job => self.run(Job { caches_steps: true, ..job }, options).await?,
+        };
+        self.tag(org, target, &release).await.map(|()| release)
+    }
+
+    async fn job(&self, org: &str, recipe: &Recipe, source: &Release) -> Result<Job> {
+        let (beneath, defaults) = (self.services.storage.roots(&source.id).await?, recipe.defaults(&source.defaults));
+        if beneath.len() >= MAX_LAYERS {
+            return Err(
+                Code::Invalid.because(format!("a template has up to {} ancestors; join some recipes", MAX_LAYERS - 1))
+            );
+        }
+        let dir = defaults.workdir.clone().unwrap_or("/".into());
+        Ok(Job { env: defaults.env.clone(), dir, defaults, ..Job::on(org, source, beneath, recipe.steps.clone()) })
+    }
+
+    /// `folder` holds the layer's tar. It is unpacked first, so that no release exists that cannot be used. Cancel safe.
+    pub async fn add_release(
+        &self,
+        org: &str,
+        key: &str,
+        parent: Option<String>,
+        defaults: Defaults,
+        folder: Scratch,
+    ) -> Result<Release> {
+        let (services, org, key) = (self.services.clone(), org.to_owned(), key.to_owned());
+        self.services
+            .see_through(async move {
+                add_release(&services.db, &services.storage, (org, key, parent, defaults), &folder).await
+            })
+            .await
+    }
+}
+
+/// Not cancel safe.
+pub async fn add_release(
+    db: &crate::db::Db,
+    storage: &storage::Storage,
+    (org, key, parent, defaults): (String, String, Option<String>, Defaults),
+    folder: &Path,
+) -> Result<Release> {
+    let tar = folder.join(ARCHIVE);
+    let content = crate::blocking(move || digest([tar.as_path()])).await?;
+    let new = &NewRelease { id: builder::key(&(&org, &parent, &defaults, content)), org, parent, defaults, key };
+    let unpack = async || storage.make_layer(folder, Content::Root, ROOT_BOUNDS).await;
+    let _layer = storage.layers.get_root(&new.id, unpack).await?;
+    let publish = move |[content]: [_; 1]| async move { db.add_release(new, &content).await };
+    let added =
+        storage.add(&new.org, [storage::Content::new("release", folder, serde_json::Value::Null)], publish).await;
+    added.inspect_err(|_| storage.layers.doubt_root(&new.id))?;
+    Ok(db.release(&new.id).await?.ok_or(sqlx::Error::RowNotFound)?)
+}
+
+fn refuse_builtin(target: &TemplateRef) -> Result<()> {
+    match is_builtin(&target.name) {
+        true => Err(Code::Conflict
+            .because(format!("{} is built in, and every org shares it; choose another name", target.name))),
+        false => Ok(()),
+    }
+}
