@@ -24,7 +24,7 @@ skopeo oci:oci:amd docker-archive:docker.tar
 
 const PUSH: &str = r#"
 push() { skopeo --dest-tls-verify=false --dest-creds me:pw "$@"; }
-push --format oci --dest-compress-format zstd docker-archive:docker.tar docker://$REGISTRY/app:zstd
+skopeo --dest-decompress oci:oci:amd dir:plain && push --dest-compress-format zstd dir:plain docker://$REGISTRY/app:zstd
 push --format v2s2 oci:oci:arm docker://$REGISTRY/other:arm && push oci:oci:arm docker://$REGISTRY/app:arm
 entry() {
     curl -fsS -u me:pw -H "Accept: $OCI.manifest.v1+json" -o $1.json $REGISTRY/v2/app/manifests/$1

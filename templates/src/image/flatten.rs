@@ -68,11 +68,13 @@ pub fn flatten(layers: &[(PathBuf, Option<String>)], scratch: &Path, architectur
             [0xfd, b'7', b'z', b'X', b'Z', ..] => Box::new(lzma_rust2::XzReader::new(file, true)),
             _ => Box::new(file),
         };
-        let mut archive = tar::Archive::new(Hashed(source.take(ROOT_BOUNDS.bytes), Sha256::new()));
+        // Some tools leave the last entry unpadded. Where there is a digest, that shows whether all is there.
+        let padding = io::repeat(0).take(if digest.is_some() { 2048 } else { 0 });
+        let mut archive = tar::Archive::new(Hashed(source.take(ROOT_BOUNDS.bytes), Sha256::new()).chain(padding));
         let unreadable =
             |_| io::Error::other("it holds something that is not a whole tar, plain or packed with gzip, xz or zstd");
         archive.entries()?.try_for_each(|entry| tree.add(&mut entry.map_err(unreadable)?, layer))?;
-        let mut rest = archive.into_inner();
+        let (mut rest, _) = archive.into_inner().into_inner();
         io::copy(&mut rest, &mut io::sink()).map_err(unreadable)?;
         if let Some(digest) =
             digest.as_ref().filter(|digest| **digest != format!("sha256:{}", hex::encode(rest.1.finalize())))
@@ -225,7 +227,7 @@ mod tests {
                 let content = if kind == EntryType::Regular { text } else { "" };
                 let mut header = crate::archive::header(kind, content.len() as u64, 0o755, [0; 3]);
                 header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
-                header.set_link_name_literal(text).unwrap();
+                header.set_link_name_literal(if content.is_empty() { text } else { "" }).unwrap();
                 header.set_cksum();
                 tar.append(&header, content.as_bytes()).unwrap();
             }

@@ -52,11 +52,12 @@ impl Folder<'_> {
     /// Notepad adds `.txt`, and on Windows and macOS nobody notices a capital.
     pub fn refuse_misnamed(&self, name: &str) -> Result<(), Mistake> {
         let stem = |name: &str| name.to_lowercase().trim_end_matches(".txt").to_owned();
-        match self
-            .names()
-            .into_iter()
-            .find(|found| stem(found) == stem(name) && !self.has(name) && self.path.join(found).is_file())
-        {
+        match self.names().into_iter().find(|found| {
+            stem(found) == stem(name)
+                && !self.path.join(name).is_symlink()
+                && !self.has(name)
+                && self.path.join(found).is_file()
+        }) {
             Some(found) => {
                 Err(Mistake(format!("{} would not be read; rename it to {name}", self.label.join(found).display())))
             }
