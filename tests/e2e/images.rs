@@ -24,8 +24,9 @@ skopeo oci:oci:amd docker-archive:docker.tar
 
 const PUSH: &str = r#"
 push() { skopeo --dest-tls-verify=false --dest-creds me:pw "$@"; }
-skopeo --dest-decompress oci:oci:amd dir:plain && push --dest-compress-format zstd dir:plain docker://$REGISTRY/app:zstd
-push --format v2s2 oci:oci:arm docker://$REGISTRY/other:arm && push oci:oci:arm docker://$REGISTRY/app:arm
+push --preserve-digests oci:oci:arm docker://$REGISTRY/app:arm && push --preserve-digests oci:oci:arm docker://$REGISTRY/other:arm
+skopeo --dest-decompress oci:oci:amd dir:plain && skopeo --dest-compress-format zstd dir:plain oci:packed:zstd
+push --preserve-digests oci:packed:zstd docker://$REGISTRY/app:zstd
 entry() {
     curl -fsS -u me:pw -H "Accept: $OCI.manifest.v1+json" -o $1.json $REGISTRY/v2/app/manifests/$1
     printf '{"mediaType": "%s", "digest": "sha256:%.64s", "size": %s, "platform": {"os": "linux", "architecture": "%s"}}' \
