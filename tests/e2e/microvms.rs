@@ -85,6 +85,9 @@ fn auto_passes_over_a_firecracker_that_boots_nothing_and_the_data_dir_keeps_that
     assert_eq!(server.crash().cli(&["serve", "--runtime", "firecracker"]).code, 1);
     assert_eq!(server.start().log().matches("Firecracker was passed over").count(), 1);
     assert_eq!(server.show(&sandbox)["state"], "running");
+    server.stop();
+    assert_eq!(server.cli(&["serve", "--runtime", "firecracker"]).code, 1);
+    assert!(server.start().log().contains("the runtime is gvisor, which the data dir used last"));
 }
 
 fn folder(server: &Server, sandbox: &Sandbox) -> PathBuf {

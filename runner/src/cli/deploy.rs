@@ -5,7 +5,7 @@ use std::io::Seek;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -59,14 +59,26 @@ impl Folder {
         Ok(Checked { path, name, project, no_cache: self.no_cache })
     }
 
-    /// It differs once a file that would be uploaded does.
+    /// It differs once a file that would be uploaded does, but for an editor's own.
     pub fn state(&self) -> Option<Vec<(PathBuf, SystemTime, u64)>> {
         let path = self.path.canonicalize().ok()?;
         let stamp = |entry: PathBuf| {
             let metadata = path.join(&entry).symlink_metadata().ok().filter(|metadata| !metadata.is_dir())?;
             Some((entry, metadata.modified().ok()?, metadata.len()))
         };
-        Some(Listing::of(&path, true).ok()?.entries.into_iter().filter_map(stamp).collect())
+        let is_editors = |entry: &PathBuf| {
+            let name = entry.file_name().unwrap_or_default().to_string_lossy();
+            name.starts_with(".#") || [".swp", ".swx", "~"].iter().any(|end| name.ends_with(end))
+        };
+        Some(
+            Listing::of(&path, true)
+                .ok()?
+                .entries
+                .into_iter()
+                .filter(|entry| !is_editors(entry))
+                .filter_map(stamp)
+                .collect(),
+        )
     }
 }
 
@@ -95,7 +107,12 @@ impl Checked {
         let archive =
             crate::blocking(move || pack(listing.entries.into_iter().map(|entry| (path.join(&entry), entry)))).await?;
         let bytes = archive.metadata()?.len();
-        progress(&format!("deploying {} ({files} files, {})", self.name, ByteSize(bytes)));
+        progress(&format!(
+            "deploying {} ({files} file{}, {})",
+            self.name,
+            if files == 1 { "" } else { "s" },
+            ByteSize(bytes)
+        ));
         let query = super::source::query(client, &self.project.source, &self.path, self.no_cache).await?;
         let request = client.request(Method::PUT, &format!("/v1/functions/{}{query}", self.name));
         let request = request.header("content-type", "application/gzip").header("content-length", bytes);
@@ -131,7 +148,12 @@ pub fn list(folder: Folder, format: Format) -> anyhow::Result<()> {
 
 pub async fn run(client: &Client, folder: Folder, format: Format) -> anyhow::Result<()> {
     let folder = folder.check()?;
-    let deployed = folder.deploy(client).await?;
+    let deployed = tokio::select! {
+        deployed = folder.deploy(client) => deployed?,
+        Ok(()) = tokio::signal::ctrl_c() => bail!(
+            "interrupted. Once it is uploaded, a deploy goes on in the server, until the function is next deployed, rolled back or removed"
+        ),
+    };
     format.show(&deployed, || {
         format!("{0} is at version {1}, and answers at /fn/{0}\n", folder.name, deployed["version"])
     })

@@ -108,7 +108,7 @@ async fn check_runtime(
     {
         let (old, new) = (kept.runtime.name(), kind.name());
         let detail = format!(
-            "it keeps {old} ({}); `hearth serve --runtime {new}` changes that, and saved sandboxes then keep only their files",
+            "it keeps {old} ({}), so that is what `hearth serve` uses; `hearth serve --runtime {new}` changes that, and saved sandboxes then keep only their files",
             kept.reason
         );
         report.add("data dir", Verdict::Warning, Err(anyhow::anyhow!(detail)));

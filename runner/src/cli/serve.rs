@@ -24,7 +24,7 @@ const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(250);
 /// With a folder, and whether to watch it, this is `up`.
 pub async fn serve(data: DataDir, flags: ServerFlags, up: Option<(Folder, bool)>) -> anyhow::Result<()> {
     let settings = ServerSettings::load(flags)?;
-    let checked = up.as_ref().map(|(folder, _)| folder.clone().check()).transpose()?;
+    let checked = up.as_ref().filter(|(_, watches)| !watches).map(|(folder, _)| folder.clone().check()).transpose()?;
     start_tracing()?;
     let mut signals = StopSignals::listen()?;
     let server = tokio::select! {

@@ -57,6 +57,7 @@ pub struct Recipe {
 impl Recipe {
     /// Its `[files]` are in `folder`.
     pub fn read(text: &Text, folder: &Path) -> Result<Self, Mistake> {
+        text.refuse_under_env(&["from", "image", "packages", "steps", "workdir", "user", "command"])?;
         let file: File = text.parse_toml(&[])?;
         text.check(&file.name, |name| {
             name.parse::<TemplateRef>().err().or(name.contains(':').then(|| "give the tag with --tag".into()))

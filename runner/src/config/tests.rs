@@ -142,7 +142,11 @@ fn detected(files: &[&str]) -> Result<String, String> {
 fn the_template_the_command_and_the_build_follow_from_the_files() {
     const FLASK: &str = "app.py=import flask\r\nsite: flask.Flask = flask.Flask(__name__)";
     const STAGED: &str = "/tmp/requirements/requirements.txt, pip install -r /tmp/requirements/requirements.txt";
-    let cases: [(&[&str], &str); 13] = [
+    let cases: [(&[&str], &str); 14] = [
+        (
+            &["src/svc/main.py=from fastapi import FastAPI\napp = FastAPI()", "requirements.txt=fastapi"],
+            &format!("base | uvicorn svc.main:app --app-dir src/ | venv, {STAGED}, pip install uvicorn websockets | "),
+        ),
         (&["app.py", "requirements.txt=# none\r\n"], "base | python3 app.py |  | "),
         (&["app.py", "Procfile=worker: a\r\nweb: b $PORT\r\n"], "base | b $PORT |  | "),
         (&[FLASK], "base | gunicorn 'app:site' | venv, pip install flask, pip install gunicorn | "),
@@ -189,6 +193,8 @@ fn the_template_the_command_and_the_build_follow_from_the_files() {
     for (files, cause) in [
         (&["notes.txt"][..], "looked for a `web:` line in Procfile"),
         (&["package.json={\n'a'}"], "package.json, line 2: this is not a JSON object"),
+        (&["main.py", "Pipfile"], "Pipfile is not read"),
+        (&["site/app.py=import flask\ndef create_app(config): flask.Flask('a')"], "nothing says what to run"),
         (&["main.py", "Requirements.txt.txt"], "rename it to requirements.txt"),
     ] {
         assert!(detected(files).unwrap_err().contains(cause), "{files:?}");
@@ -202,6 +208,7 @@ fn a_wrong_recipe_is_refused_at_its_line() {
     let read = |toml: &str| Recipe::read(&Text::decode(toml.as_bytes(), "r.toml").unwrap(), folder.path());
     for (line, cause) in [
         ("image = 'a'", "one source"),
+        ("env.user = 'root'", "move it above the first [table]"),
         ("pakages = []", "did you mean `packages`"),
         ("packages = ['git make']", "list each by itself"),
         ("packages = ['--force-yes']", "not a package's name"),

@@ -98,6 +98,15 @@ impl Text {
         })
     }
 
+    /// A setting that is written below `[env]` would pass for a variable.
+    pub fn refuse_under_env(&self, settings: &[&str]) -> Result<(), Mistake> {
+        let Ok(document) = DeTable::parse(&self.content) else { return Ok(()) };
+        let found = settings.iter().filter_map(|key| Some((find(document.get_ref(), &format!("env.{key}"))?, key)));
+        found.min().map_or(Ok(()), |(offset, key)| {
+            Err(self.mistake(offset, format!("here `{key}` would be a variable; move it above the first [table]")))
+        })
+    }
+
     /// Word processors and web pages put in characters that look right.
     fn stray_character_hint(&self, error: &toml::de::Error) -> &'static str {
         let number = line_at(self.content.as_bytes(), error.span().map_or(0, |span| span.start));

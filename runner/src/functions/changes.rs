@@ -138,7 +138,13 @@ impl Functions {
             let blueprint = version::with_secrets(&blueprint(settings), &secrets);
             Result::Ok(turn.unless_overtaken(host.bake_or_find_port(&blueprint, &image, looks)).await??)
         };
-        options.narrator.say("starting it, and taking its snapshot").await;
+        options
+            .narrator
+            .say(format!(
+                "starting it with `{}`, and taking its snapshot",
+                settings.command.join(" ").trim_start_matches("/bin/sh -c ")
+            ))
+            .await;
         let mut warning = None;
         if let Some(port) = bake(&settings, !settings.env.contains_key("PORT")).await? {
             let moved = Settings { port, ..settings.clone() };

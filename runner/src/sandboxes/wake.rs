@@ -24,7 +24,7 @@ pub(super) fn unusable(snapshot: &SnapshotRecord, error: hearth_store::Error) ->
 
 fn refuse(snapshot: &SnapshotRecord, cause: impl std::fmt::Display) -> Error {
     Code::SnapshotUnusable.because(format!(
-        "the snapshot {} cannot be restored here: {cause}. It is kept; a resume or a fork of the kind `disk` starts afresh on its files",
+        "the snapshot {} cannot be restored here: {cause}. It is kept, for a server like the one that saved it; a resume or a fork of the kind `disk` starts afresh on its files",
         snapshot.object.id
     ))
 }

@@ -31,7 +31,7 @@ pub struct Choice {
 impl Choice {
     /// A trial's files go into the folder `scratch`. Firecracker itself is not fetched for one.
     pub async fn make(settings: &RuntimeSettings, cache: &CacheDir, scratch: &Path, may_fetch: bool) -> Self {
-        let told = |runtime| Self { runtime, reason: "the setting `runtime` says so".into() };
+        let told = |runtime| Self { runtime, reason: "it was asked for by name".into() };
         let trial = async {
             firecracker::check_kvm()?;
             let (cache, settings) = (cache.clone(), settings.firecracker.clone());
@@ -64,6 +64,7 @@ impl Choice {
     pub async fn settle(settings: &RuntimeSettings, cache: &CacheDir, data: &DataDir) -> anyhow::Result<Kind> {
         let kept = Self::kept_by(data)?.map(|kept| kept.runtime);
         if let (Some(kept), RuntimeChoice::Auto) = (kept, settings.choice) {
+            tracing::info!("the runtime is {}, which the data dir used last; `--runtime` changes that", kept.name());
             return Ok(kept);
         }
         let choice = Self::make(settings, cache, &data.cache(), true).await;
@@ -79,6 +80,22 @@ impl Choice {
                 "the data dir has sandboxes that still run on {0}; serve it with `--runtime {0}` and stop that server first",
                 kept.name()
             );
+        }
+        // A start that is refused must not change the choice.
+        if choice.runtime == Kind::Firecracker {
+            let (cache, parts) = (cache.clone(), settings.firecracker.clone());
+            let supply = Supply { may_fetch: true, kept: None };
+            let kit = blocking(move || Kit::gather(Kind::Firecracker, &cache, &parts, &supply)).await?;
+            if kept.is_some() {
+                let trial = try_boot(kit, &data.cache(), firecracker::BOOT_DEADLINE).await;
+                trial.context("no microVM boots here, so the data dir keeps gvisor")?;
+            }
+        } else if settings.choice == RuntimeChoice::Auto && settings.firecracker.binary.is_some() {
+            tracing::warn!(
+                "`firecracker.binary` is set, but is not used; once it works, serve with `--runtime firecracker`"
+            );
+        }
+        if kept.is_some() {
             data_dir::renew_folder(&data.sandboxes())?;
         }
         tracing::info!("the data dir's runtime is now {}: {}", choice.runtime.name(), choice.reason);

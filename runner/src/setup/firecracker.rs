@@ -34,8 +34,8 @@ pub struct Parts {
 
 /// Returns the version, unless it is known to be bad.
 fn check(program: &Path) -> anyhow::Result<String> {
-    let output = Command::new(program).arg("--version").output();
-    let judged = output.map_err(Into::into).and_then(|output| judge(&String::from_utf8_lossy(&output.stdout)));
+    let output = Command::new(program).arg("--version").output().context("it is not a program that can be run");
+    let judged = output.and_then(|output| judge(&String::from_utf8_lossy(&output.stdout)));
     judged.with_context(|| format!("cannot use {}", program.display()))
 }
 
@@ -125,7 +125,7 @@ fn jailer(firecracker: &Path, version: &str, settings: &FirecrackerSettings) -> 
             firecracker.display()
         )
     })?;
-    let found = check(&jailer)?;
+    let found = check(&jailer).context("name a jailer that works in `firecracker.jailer`")?;
     ensure!(found == version, "{} is {found} and Firecracker is {version}; use those of one release", jailer.display());
     Ok(jailer)
 }

@@ -130,8 +130,13 @@ impl Templates {
         let users = self.services.db.untag(org, &target.name, target.tag.as_deref().unwrap_or_default()).await?;
         if !users.is_empty() {
             return Err(Code::Conflict.because(format!(
-                "its release is in use by {}; remove those first (a function keeps its last 10 versions)",
-                users.join(", ")
+                "its release is in use by {}; remove those first{}",
+                users.join(", "),
+                if users.iter().any(|user| user.contains("function")) {
+                    " (a function keeps its last 10 versions)"
+                } else {
+                    ""
+                }
             )));
         }
         self.services.storage.collect_soon();
@@ -222,8 +227,10 @@ pub async fn add_release(
 
 fn refuse_builtin(target: &TemplateRef) -> Result<()> {
     match is_builtin(&target.name) {
-        true => Err(Code::Conflict
-            .because(format!("{} is built in, and every org shares it; choose another name", target.name))),
+        true => Err(Code::Conflict.because(format!(
+            "{} is built in, and every org shares it, so it cannot be changed or removed",
+            target.name
+        ))),
         false => Ok(()),
     }
 }

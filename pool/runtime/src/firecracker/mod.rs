@@ -74,7 +74,12 @@ impl Firecracker {
     /// Boots a guest as far as its first word, and ends it. Returns whether Firecracker ran under a seccomp filter.
     /// Dropping this also ends the guest.
     pub async fn try_boot(&self, spec: &Spec, deadline: Duration) -> Result<bool, Error> {
-        let monitor = Monitor::start(&self.sandboxes, &self.toolkit, &self.own.cgroup).await?;
+        let started = tokio::time::timeout(deadline, Monitor::start(&self.sandboxes, &self.toolkit, &self.own.cgroup));
+        let silent = |_| Error::Host {
+            step: "start Firecracker",
+            cause: std::io::Error::other("it did not open its API socket in time"),
+        };
+        let monitor = started.await.map_err(silent)??;
         let _fuse = monitor.fuse();
         let vm = Vm::start(monitor, spec, Start::Boot { toolkit: self.toolkit.clone(), deadline }).await?;
         let has_seccomp = vm.has_seccomp();

@@ -53,12 +53,14 @@ pub struct Monitor {
 }
 
 /// Ends a process and removes its cgroups when it is dropped, for work that no later server would clear up.
-pub struct Fuse(Option<Arc<Process>>, Cgroup);
+pub struct Fuse(Option<(Option<Arc<Process>>, Cgroup)>);
 
 impl Drop for Fuse {
     fn drop(&mut self) {
-        self.0.iter().for_each(|process| process.signal(Signal::KILL));
-        let _ = self.1.remove();
+        if let Some((process, cgroup)) = &self.0 {
+            process.iter().for_each(|process| process.signal(Signal::KILL));
+            let _ = cgroup.remove();
+        }
     }
 }
 
@@ -95,7 +97,10 @@ impl Monitor {
                 tokio::time::sleep(RETRY_EVERY).await;
             }
         };
-        self.awaiting("start Firecracker", START_DEADLINE, listening).await
+        let mut fuse = self.fuse();
+        let outcome = self.awaiting("start Firecracker", START_DEADLINE, listening).await;
+        fuse.0 = None;
+        outcome
     }
 
     pub fn reopen(folder: PathBuf) -> Result<Option<Self>, Error> {
@@ -117,7 +122,7 @@ impl Monitor {
     }
 
     pub fn fuse(&self) -> Fuse {
-        Fuse(self.process.clone(), self.record.cgroup.clone())
+        Fuse(Some((self.process.clone(), self.record.cgroup.clone())))
     }
 
     pub fn jail(&self) -> PathBuf {

@@ -13,6 +13,7 @@ const MAKE_VENV: &str = "python3 -c 'import sys; sys.exit(sys.prefix == sys.base
                          python3 -m venv --system-site-packages /opt/hearth/venv";
 /// What is in /tmp is not kept.
 const STAGE: &str = "/tmp/requirements";
+const SOURCE_ROOT: &str = "src/";
 const MODULES: [&str; 7] = ["main", "app", "server", "api", "asgi", "wsgi", "__init__"];
 
 /// The package, the call that makes an app, and whether that is ASGI.
@@ -50,6 +51,9 @@ impl App {
         let script = ["main.py", "app.py"].iter().find_map(|name| folder.read(name).ok()?).map(|text| text.content);
         let is_used = |name: &String| script.as_ref().is_none_or(|script| script.contains(&format!("from {name}")));
         let inner = folder.names().into_iter().filter(is_package).filter(is_used).map(|name| format!("{name}/"));
+        let source_root = folder.path.join(SOURCE_ROOT);
+        let packages = Folder { path: &source_root, ..folder }.names().into_iter().filter(is_package).filter(is_used);
+        let inner = inner.chain(packages.map(|name| format!("{SOURCE_ROOT}{name}/")));
         let files =
             [String::new()].into_iter().chain(inner).flat_map(|place| MODULES.map(|module| format!("{place}{module}")));
         files
@@ -67,7 +71,9 @@ impl App {
                 (name.split(':').next()?.trim_end(), value.split_once('(')?.0.trim().rsplit('.').next()?);
             is_identifier(name).then_some((name, call))
         });
-        let factory = source.lines().any(|line| line.starts_with("def create_app(")).then_some(("create_app", ""));
+        let parameters = source.lines().find_map(|line| line.strip_prefix("def create_app(")?.split([',', ')']).next());
+        let is_optional = |first: &&str| first.trim().is_empty() || first.contains(['=', '*']);
+        let factory = parameters.filter(is_optional).map(|_| ("create_app", ""));
         assigned.chain(factory).find_map(|(object, call)| {
             let makes = |maker: &str| {
                 call == maker || ["", "create_app"].contains(&call) && source.contains(&format!("{maker}("))
@@ -79,17 +85,21 @@ impl App {
     }
 
     pub fn command(&self) -> CommandLine {
-        let module = self.file.trim_end_matches("/__init__").replace('/', ".");
+        let in_package = self.file.strip_prefix(SOURCE_ROOT).filter(|rest| rest.contains('/'));
+        let module = in_package.unwrap_or(&self.file).trim_end_matches("/__init__").replace('/', ".");
+        let root = |flag: &str| in_package.map(|_| format!(" {flag} {SOURCE_ROOT}")).unwrap_or_default();
         let (app, is_factory) = (format!("{module}:{}", self.object), self.is_factory);
         CommandLine::shell(&match self.is_asgi {
             true => format!(
-                "exec python3 -m uvicorn {app}{} --port $PORT --no-access-log",
-                if is_factory { " --factory" } else { "" }
+                "exec python3 -m uvicorn {app}{}{} --port $PORT --no-access-log",
+                if is_factory { " --factory" } else { "" },
+                root("--app-dir")
             ),
             // It must load the app before it listens, for the snapshot; and to it, a frozen worker looks like one that hangs.
             false => format!(
-                "exec python3 -m gunicorn '{app}{}' --bind 127.0.0.1:$PORT --preload --timeout 0 --threads 16",
-                if is_factory { "()" } else { "" }
+                "exec python3 -m gunicorn '{app}{}'{} --bind 127.0.0.1:$PORT --preload --timeout 0 --threads 16",
+                if is_factory { "()" } else { "" },
+                root("--pythonpath")
             ),
         })
     }
@@ -106,6 +116,9 @@ pub fn plan(
     let (mut before_code, mut with_code) = (Vec::new(), Vec::new());
     if installs {
         folder.refuse_misnamed(REQUIREMENTS)?;
+        if folder.has("Pipfile") && !folder.has(REQUIREMENTS) && !folder.has("pyproject.toml") {
+            return Err(Mistake(format!("Pipfile is not read; run `pipenv requirements > {REQUIREMENTS}`")));
+        }
         let mut files = Vec::new();
         let needs_code = match folder.has(REQUIREMENTS) || folder.path.join(REQUIREMENTS).is_symlink() {
             true => gather(folder, REQUIREMENTS, &mut files)?,
