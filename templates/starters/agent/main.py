@@ -1,8 +1,8 @@
 """A chat agent. Each session has a sandbox of its own, so a plain list is all the storage that it needs.
 
-    hearth secret set model-key --host api.anthropic.com
-    hearth invoke agent --session ann -d 'My name is Ann.'
-    hearth invoke agent --session ann -d 'What is my name?'
+hearth secret set model-key --host api.anthropic.com
+hearth invoke agent --session ann -d 'My name is Ann.'
+hearth invoke agent --session ann -d 'What is my name?'
 """
 
 import json
