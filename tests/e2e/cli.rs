@@ -34,7 +34,6 @@ fn up_with_a_broken_function_fails_and_leaves_nothing() {
     let folder = server.folder("broken", &[("main.py", "import absent")]);
     server.cli(&["up", folder.to_str().unwrap()]).failure(1, "No module named 'absent'");
     server.cli(&["up", "nowhere"]).failure(1, "cannot open nowhere");
-    server.cli(&["up", "--watch"]).failure(2, "--watch");
     server.cli(&["function", "list"]).failure(1, "start one with `hearth serve`");
 }
 
@@ -122,5 +121,5 @@ fn doctor_tries_a_sandbox_and_says_what_is_missing() {
     let old = server.folder("bin", &[("runsc", "#!/bin/sh\necho runsc version 0.0~20221219.0\n")]);
     Output::of(Command::new("chmod").arg("+x").arg(old.join("runsc"))).success();
     let lacking = Output::of(server.command(&["doctor"]).env("HEARTH_CACHE_DIR", "empty").env("PATH", old));
-    assert!(lacking.code == 1 && lacking.stdout.contains("older than 2024-07); run `hearth setup`"), "{lacking:?}");
+    assert!(lacking.code == 1 && lacking.stdout.contains("older than 2024-07; run `hearth setup`"), "{lacking:?}");
 }

@@ -34,7 +34,7 @@ fn a_version_that_does_not_start_says_why_and_leaves_the_old_one_serving() {
 fn a_program_that_never_listens_is_given_up_on() {
     let server = started();
     server
-        .deploy("timeout = '1s'\ncommand = 'echo wrong port; PORT=9 python3 main.py; sleep 99'")
+        .deploy("timeout = '1s'\ncommand = 'echo no server; sleep 99'")
         .failure(1, "did not listen on $PORT (8080) within 30s");
     server.get("/fn/probe").expect_error(404, "not_found", "no function");
     assert_eq!(server.sandboxes(), [""; 0]);

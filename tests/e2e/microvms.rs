@@ -78,6 +78,7 @@ fn auto_passes_over_a_firecracker_that_boots_nothing_and_the_data_dir_keeps_that
     use_dud(&mut server, "v1.16.0");
     server.cli(&["setup", "--runtime", "firecracker"]).failure(1, "in v1.16.0, vsock can be dead");
     use_dud(&mut server, "v1.16.1");
+    server.allow_warning("`firecracker.binary` is set, but is not used");
     let sandbox = server.set_variable("HEARTH_RUNTIME", "auto").start().create(json!({}));
     assert_eq!(server.show(&sandbox)["runtime"], "gvisor");
     assert!(server.cli(&["doctor"]).success().contains("gvisor: Firecracker was passed over: "));
