@@ -49,7 +49,8 @@ pub fn file_name() -> String {
 /// The image that stands in for the recipe, if one does.
 pub fn image() -> Option<String> {
     let named = std::env::var("HEARTH_BASE_IMAGE").ok().filter(|image| !image.is_empty());
-    named.or_else(|| (!tool::is_on_path("apt-get")).then(|| IMAGE.into()))
+    // Not by `PATH`, so that a service and a shell agree on the template.
+    named.or_else(|| (!Path::new("/usr/bin/apt-get").exists()).then(|| IMAGE.into()))
 }
 
 /// Builds the root as a tar in the empty folder `scratch`, and returns its path. Call it on a blocking thread of tokio's.

@@ -34,13 +34,12 @@ const CLIENTS: [(&str, &str); 8] = [
     (".tgz", "npm install --prefix . --cache cache --no-audit --no-update-notifier https://$HOST/files/tiny.tgz"),
 ];
 
-/// Runs its arguments in the kernel, and prints the value.
+/// Runs its arguments in the kernel, and prints the value. The heartbeat would take a kernel that is 1 s late for dead.
 const IN_KERNEL: &str = "import sys, jupyter_client
 client = jupyter_client.BlockingKernelClient(connection_file='/tmp/kernel.json')
 client.load_connection_file()
-client.start_channels()
-client.wait_for_ready()
-print(client.execute('', user_expressions={'it': sys.argv[1]}, reply=True)['content']['user_expressions']['it']['data']['text/plain'])";
+client.start_channels(hb=False)
+print(client.execute('', user_expressions={'it': sys.argv[1]}, reply=True, timeout=80)['content']['user_expressions']['it']['data']['text/plain'])";
 
 /// One test, as each server takes long to take in so large a template.
 #[test]
@@ -74,7 +73,9 @@ fn code_runtime_keeps_a_jupyter_kernel_and_its_real_clients_pass_the_gateway_aft
         assert_eq!(server.run(sandbox, &query), "42\n");
     };
     let in_kernel = |sandbox: &Sandbox, code: &str| {
-        server.exec(sandbox, json!({"command": ["python3", "-c", IN_KERNEL, code]}))["stdout"].take()
+        let mut outcome = server.exec(sandbox, json!({"command": ["python3", "-c", IN_KERNEL, code]}));
+        eprintln!("{}", outcome["stderr"]);
+        outcome["stdout"].take()
     };
     server.exec(&sandbox, json!({"command": "python3 -m ipykernel -f /tmp/kernel.json", "background": true}));
     hearth_harness::eventually(
