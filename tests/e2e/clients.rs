@@ -34,7 +34,7 @@ const CLIENTS: [(&str, &str); 8] = [
     (".tgz", "npm install --prefix . --cache cache --no-audit --no-update-notifier https://$HOST/files/tiny.tgz"),
 ];
 
-/// Runs its arguments in the kernel, and prints the value. The heartbeat would take a kernel that is 1 s late for dead.
+/// Runs its arguments in the kernel, and prints the value. A busy machine would make the heartbeat take it for dead.
 const IN_KERNEL: &str = "import sys, jupyter_client
 client = jupyter_client.BlockingKernelClient(connection_file='/tmp/kernel.json')
 client.load_connection_file()

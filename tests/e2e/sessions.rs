@@ -118,3 +118,22 @@ fn under_memory_pressure_the_least_recently_used_session_is_suspended() {
     assert!(["a", "c", "d"].iter().all(|name| server.show(&server.session(name))["state"] != "suspended"));
     assert_eq!(server.in_session("b", "[len(sys.ballast), next(counter)]"), json!([150 << 20, 1]));
 }
+
+/// Two pipes that were ready together are linked inside gVisor, and one of them is then taken out.
+#[test]
+fn after_a_wake_epoll_reports_the_files_that_it_still_has_and_no_others() {
+    let server = with_probe("pool.warm = 0");
+    let prepare = "import select
+sys.poll, sys.pipes = select.epoll(), [os.pipe(), os.pipe()]
+for reader, writer in sys.pipes:
+    sys.poll.register(reader, select.EPOLLIN), os.write(writer, b'x'), os.read(reader, 1)
+sys.poll.poll(0)
+sys.poll.unregister(sys.pipes[1][0]), os.write(sys.pipes[1][1], b'x')";
+    server.in_session("a", &format!("exec({})", Value::from(prepare)));
+    for _ in 0..2 {
+        server.act(&server.session("a"), "suspend");
+        assert_eq!(server.in_session("a", "sys.poll.poll(0)"), json!([]));
+    }
+    let heard = "os.write(sys.pipes[0][1], b'x') and sys.poll.poll(0) == [(sys.pipes[0][0], 1)]";
+    assert_eq!(server.in_session("a", heard), true);
+}

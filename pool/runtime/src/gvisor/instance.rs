@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -13,8 +13,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::net::{UnixListener, UnixStream};
 
-use super::bundle;
 use super::runsc::{self, Runsc};
+use super::{bundle, state};
 use crate::cgroup::Cgroup;
 use crate::freezer::Freezer;
 use crate::process::{self, Process};
@@ -171,7 +171,15 @@ impl Instance for GvisorInstance {
         let mut command = Runsc::of(&self.record.toolkit).command(&self.folder);
         command.args(["checkpoint", "--leave-running", "--compression=none", "--image-path"]).arg(image);
         command.arg(&self.record.identity.id);
-        runsc::run(command, "runsc checkpoint").await
+        runsc::run(command, "runsc checkpoint").await?;
+        let image = image.to_owned();
+        if !blocking(move || state::mend(&image)).await.map_err(during("mend the state of gVisor's kernel"))? {
+            static TOLD: Once = Once::new();
+            TOLD.call_once(|| {
+                tracing::warn!("this runsc's snapshots have an unknown format, so their epoll state is not mended")
+            });
+        }
+        Ok(())
     }
 
     async fn died(&self) {

@@ -11,6 +11,7 @@
 mod bundle;
 mod instance;
 mod runsc;
+mod state;
 
 use std::fs;
 use std::path::{Path, PathBuf};
