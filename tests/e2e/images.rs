@@ -116,6 +116,7 @@ fn saved_images_and_plain_roots_are_sources_too() {
     server.build("plain", "rootfs = 'root.tgz'\nsteps = ['echo > /srv/made']").success();
     assert_eq!(server.run(&server.create(json!({"template": "plain"})), "ls /srv"), "gone\nmade\nwww\n");
     server.build("bad", "archive = 'root.tgz'").failure(1, "use `rootfs`");
+    server.build("bad", "rootfs = 'docker.tar.gz'").failure(1, "use `archive`");
     server.build("bad", "archive = 'oci'").failure(1, "several images");
     server.build("bad", "rootfs = 'bad.toml'").failure(1, "not a whole tar");
 }

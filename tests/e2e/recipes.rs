@@ -45,6 +45,9 @@ fn steps_run_in_a_sandbox_and_those_that_have_not_changed_are_cached() {
     fs::write(server.root.path().join("b.toml"), "from = 'a'").unwrap();
     server.build("a", "from = 'b'").failure(1, "the parents form a cycle: a -> b -> a");
     server.build("a", "from = 'tools:absent'").failure(1, "has no tag \"absent\", only latest");
+    server.build("a", "from = 'tolos'").failure(1, "did you mean \"tools\"?");
+    server.build("a", "from = 'base'\nuser = 'ghost'").failure(1, "has no user `ghost`");
+    server.cli(&["template", "build", "Dockerfile"]).failure(1, "`docker save`");
     server.build("node", "from = 'base'").failure(1, "built in");
 }
 

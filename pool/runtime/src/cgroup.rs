@@ -8,7 +8,7 @@ use std::time::Duration;
 use rustix::fs::Access;
 use serde::{Deserialize, Serialize};
 
-use crate::{Breach, Limits};
+use crate::Breach;
 
 /// Host threads of one sandbox. Reaching this kills it, so it lies well above what its own process limit allows.
 pub const MAX_TASKS: u32 = 4096;
@@ -182,16 +182,23 @@ impl Cgroup {
         self.places().iter().map(|place| OpenOptions::new().write(true).open(door(place))).collect()
     }
 
-    pub fn limit(&self, limits: &Limits) -> io::Result<()> {
+    pub fn limit_size(&self, memory_bytes: u64) -> io::Result<()> {
         if let Some(Place { path, v2 }) = &self.memory {
-            let bytes = limits.memory_bytes.to_string();
+            let bytes = memory_bytes.to_string();
             fs::write(path.join(if *v2 { "memory.max" } else { "memory.limit_in_bytes" }), &bytes)?;
             // These exist only where the kernel accounts for swap.
             let (swap, value) = if *v2 { ("memory.swap.max", "0") } else { ("memory.memsw.limit_in_bytes", &*bytes) };
             let _ = fs::write(path.join(swap), value);
         }
+        if let Some(Place { path, .. }) = &self.pids {
+            fs::write(path.join("pids.max"), MAX_TASKS.to_string())?;
+        }
+        Ok(())
+    }
+
+    pub fn limit_cpu(&self, cpus: f64) -> io::Result<()> {
         if let Some(Place { path, v2 }) = &self.cpu {
-            let quota = (limits.cpus * f64::from(CPU_PERIOD_MICROS)).round();
+            let quota = (cpus * f64::from(CPU_PERIOD_MICROS)).round();
             let (file, value) = match v2 {
                 true => ("cpu.max", format!("{quota} {CPU_PERIOD_MICROS}")),
                 false => ("cpu.cfs_quota_us", quota.to_string()),
@@ -201,9 +208,6 @@ impl Cgroup {
                 Err(error) if !v2 && error.kind() == io::ErrorKind::InvalidInput => {}
                 outcome => outcome?,
             }
-        }
-        if let Some(Place { path, .. }) = &self.pids {
-            fs::write(path.join("pids.max"), MAX_TASKS.to_string())?;
         }
         Ok(())
     }

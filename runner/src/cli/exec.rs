@@ -55,7 +55,7 @@ pub struct Exec {
     timeout: Option<String>,
     /// A sandbox's id, or FUNCTION/SESSION
     id: String,
-    /// A program and its arguments, or one shell line [default: bash]
+    /// A program and its arguments, or one shell line [default: bash, or else sh]
     #[arg(trailing_var_arg = true)]
     command: Vec<String>,
 }
@@ -92,7 +92,7 @@ fn window() -> Value {
 impl Exec {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         let command = match &self.command[..] {
-            [] => json!(["bash"]),
+            [] => json!("command -v bash >/dev/null && exec bash; exec sh"),
             [line] if line.contains(' ') => json!(line),
             words => json!(words),
         };

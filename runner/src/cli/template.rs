@@ -90,7 +90,9 @@ impl Command {
                 format.show(&tagged, || summary(&tagged))
             }
             Self::Rm { template } => {
-                client.json(client.request(Method::DELETE, &format!("/v1/templates/{template}"))).await
+                client.json::<()>(client.request(Method::DELETE, &format!("/v1/templates/{template}"))).await?;
+                progress(&format!("removed {template}"));
+                Ok(())
             }
         }
     }
@@ -133,6 +135,13 @@ fn lineage(first: Read) -> anyhow::Result<Vec<Read>> {
 
 impl Read {
     fn of(path: PathBuf, name: Option<TemplateRef>, tag: Option<String>) -> anyhow::Result<Self> {
+        let file_name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+        ensure!(!path.is_dir(), "{} is a folder; name a recipe in it, which is a TOML file", path.display());
+        ensure!(
+            file_name.ends_with(".toml")
+                || !["dockerfile", "containerfile"].iter().any(|word| file_name.contains(word)),
+            "a Dockerfile is not a recipe; build it, `docker save` the image, and name that file as `archive` in a TOML recipe"
+        );
         let recipe = Recipe::read(&Text::require(&path)?, folder_of(&path))?;
         let by_file = || name_from_folder(&path.file_stem().unwrap_or_default().to_string_lossy());
         let name = name.map(|name| name.to_string()).or(recipe.name.clone()).unwrap_or_else(by_file);

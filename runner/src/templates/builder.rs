@@ -168,6 +168,7 @@ impl Templates {
             Some(saved) => saved,
             None => Arc::new(self.save(&worker.sandbox).await?),
         };
+        worker.check_user().await?;
         worker.sandbox.destroy().await;
         let (folder, owner) = (services.storage.scratch_folder()?, job.app_owner);
         let convert =
@@ -270,6 +271,20 @@ impl Worker<'_> {
             let heading = if output.is_empty() { "" } else { ". Its last output:" };
             error.code.because(format!("the step `{}` failed: {error}{heading}{output}", title(step)))
         })
+    }
+
+    /// It may make the user's home, so the layer is saved first.
+    async fn check_user(&self) -> Result<()> {
+        let Some(user) = self.job.defaults.user.clone() else { return Ok(()) };
+        let program = Program { argv: vec!["true".into()], env: BTreeMap::new(), dir: "/".into(), user };
+        let exec = Exec { program, timeout_millis: None, terminal: None, keeps_stdin: false, is_background: false };
+        match self.sandbox.exec(exec, Vec::new()).await {
+            // An image need not have that program.
+            Err(WorkError::Refused(Refusal::Invalid(cause))) if cause.contains("change `user`") => {
+                Err(Code::Invalid.because(cause))
+            }
+            _ => Ok(()),
+        }
     }
 
     async fn explain(&self, error: WorkError) -> Error {

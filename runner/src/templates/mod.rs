@@ -78,15 +78,25 @@ impl Templates {
                 self.build_builtin(&wanted.name, false, narrator).await
             }
             None => {
-                let tags =
-                    db.tags(owner).await?.into_iter().filter(|(name, ..)| *name == wanted.name).map(|(_, tag, _)| tag);
+                let all = db.tags(owner).await?;
+                let tags = all.iter().filter(|(name, ..)| *name == wanted.name).map(|(_, tag, _)| &**tag);
+                let is_near = |name: &&str| strsim::damerau_levenshtein(name, &wanted.name) <= wanted.name.len() / 4;
+                let near =
+                    all.iter().map(|(name, ..)| &**name).find(is_near).or_else(|| builtin::names().find(is_near));
                 Err(Code::NotFound.because(match tags.take(20).collect::<Vec<_>>() {
                     none if none.is_empty() && !is_builtin(&wanted.name) => format!(
-                        "there is no template {:?}; `hearth template list` shows them. For an image from a registry, write `image = \"{wanted}\"`",
-                        wanted.name
+                        "there is no template {:?}; {} For an image from a registry, write `image = \"{wanted}\"`",
+                        wanted.name,
+                        near.map_or("`hearth template list` shows them.".into(), |near| format!(
+                            "did you mean {near:?}?"
+                        ))
                     ),
-                    none if none.is_empty() => format!("the template {} has no tag {:?}, only latest", wanted.name, wanted.tag()),
-                    tags => format!("the template {} has no tag {:?}, only {}", wanted.name, wanted.tag(), tags.join(", ")),
+                    none if none.is_empty() => {
+                        format!("the template {} has no tag {:?}, only latest", wanted.name, wanted.tag())
+                    }
+                    tags => {
+                        format!("the template {} has no tag {:?}, only {}", wanted.name, wanted.tag(), tags.join(", "))
+                    }
                 }))
             }
         }

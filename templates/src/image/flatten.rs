@@ -82,6 +82,10 @@ pub fn flatten(layers: &[(PathBuf, Option<String>)], scratch: &Path, architectur
             return Err(mismatch(digest));
         }
     }
+    let has = |name: &str| tree.resolve(name.as_ref()).is_ok_and(|path| tree.nodes.contains_key(&path));
+    if matches!(layers, [(_, None)]) && (has("oci-layout") || has("manifest.json") && has("repositories")) {
+        return Err(io::Error::other("it is a saved image, and not a root filesystem; use `archive`"));
+    }
     tree.check_architecture(architecture)?;
     let root = scratch.join("root.tar");
     tree.write(&root).map(|()| root)

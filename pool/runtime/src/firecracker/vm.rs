@@ -18,7 +18,7 @@ use super::jail::{self, DISK, INITRAMFS, KERNEL, STATE, VSOCK};
 use super::machine::Machine;
 use super::monitor::{Monitor, RETRY_EVERY, Record};
 use crate::image::{DIFF, MEMORY, PEDIGREE, Pedigree};
-use crate::{Breach, Error, Identity, Instance, LAYER_IMAGE, Limits, Pulse, Spec, blocking, during, sparse};
+use crate::{Breach, Error, Identity, Instance, LAYER_IMAGE, Pulse, Spec, blocking, during, sparse};
 
 /// For one try. Firecracker gives up on a guest that does not answer sooner, unless it has no driver yet.
 const DIAL_DEADLINE: Duration = Duration::from_secs(10);
@@ -98,7 +98,8 @@ async fn run(monitor: &mut Monitor, spec: &Spec, start: Start) -> Result<Pedigre
 
 fn furnish(folder: &Path, record: Record, spec: &Spec, machine: &Machine, start: &Start) -> io::Result<Pedigree> {
     let jail = record.jail(folder);
-    record.cgroup.limit(&Limits { memory_bytes: machine.host_memory(), ..spec.limits })?;
+    record.cgroup.limit_size(machine.host_memory())?;
+    record.cgroup.limit_cpu(spec.limits.cpus)?;
     let mut pedigree = Pedigree { vm: record.name.clone(), ..Pedigree::default() };
     for (name, layer) in (0..).map(jail::layer).zip(&spec.layers) {
         jail.share(&layer.join(LAYER_IMAGE), &name)?;

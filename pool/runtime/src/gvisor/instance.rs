@@ -63,6 +63,7 @@ impl GvisorInstance {
     }
 
     pub async fn launch(&mut self, spec: &Spec, image: Option<&Path>) -> Result<(), Error> {
+        let cpus = spec.limits.cpus;
         let (folder, record, spec, guest) =
             (self.folder.clone(), self.record.clone(), spec.clone(), self.record.toolkit.join("guest"));
         let prepare = move || {
@@ -70,7 +71,7 @@ impl GvisorInstance {
             fs::write(folder.join(RECORD), serde_json::to_vec(&record)?)?;
             bundle::write(&folder, &spec, &guest)?;
             let doors = record.cgroup.create()?;
-            record.cgroup.limit(&spec.limits).map(|()| doors)
+            record.cgroup.limit_size(spec.limits.memory_bytes).map(|()| doors)
         };
         let cgroup_doors = blocking(prepare).await.map_err(during("prepare a sandbox's folder and cgroups"))?;
 
@@ -85,7 +86,9 @@ impl GvisorInstance {
         runsc::enclose(command.arg("--detach").arg(&self.record.identity.id), cgroup_doors);
         let outcome = runsc::run(command, if image.is_some() { "runsc restore" } else { "runsc run" }).await;
         self.processes = self.hold(self.pids_in_state())?;
-        outcome.map_err(|error| error.with_words(&self.diagnostics()))
+        outcome.map_err(|error| error.with_words(&self.diagnostics()))?;
+        // Only now, as the quota would slow runsc down. User code waits for the link.
+        self.record.cgroup.limit_cpu(cpus).map_err(during("limit a sandbox's CPU"))
     }
 
     fn open_fifo(&self, name: &str) -> io::Result<File> {
