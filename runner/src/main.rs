@@ -21,6 +21,7 @@ mod server;
 mod setup;
 mod storage;
 mod templates;
+mod triggers;
 
 fn main() -> std::process::ExitCode {
     cli::main()

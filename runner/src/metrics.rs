@@ -1,5 +1,8 @@
 //! Prometheus metrics. Every label is a function that exists or one of a few fixed words, so their number is bounded.
 
+use std::time::Duration;
+
+use hearth_pool::Start;
 use prometheus::core::Collector;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 
@@ -31,13 +34,17 @@ impl HostMetrics {
 
 /// One function's series. They come and go with it.
 pub struct FunctionMetrics {
-    pub responses: IntCounterVec,
+    responses: IntCounterVec,
     pub errors: IntCounterVec,
-    pub response_seconds: HistogramVec,
+    response_seconds: HistogramVec,
     pub start_seconds: HistogramVec,
     pub sandbox_failures: IntCounterVec,
     pub sandboxes: IntGaugeVec,
     pub queued: IntGauge,
+    pub backlog: IntGaugeVec,
+    pub backlog_age: IntGauge,
+    pub attempts: IntCounterVec,
+    pub deliveries: IntCounterVec,
 }
 
 impl FunctionMetrics {
@@ -72,10 +79,32 @@ impl FunctionMetrics {
             )?,
             sandboxes: IntGaugeVec::new(opts("pool_sandboxes", "Pooled sandboxes on this host."), &["state"])?,
             queued: IntGauge::with_opts(opts("pool_queued_requests", "Requests that wait for a sandbox."))?,
+            backlog: IntGaugeVec::new(
+                opts("backlog_invocations", "Queued invocations that have not succeeded."),
+                &["state"],
+            )?,
+            backlog_age: IntGauge::with_opts(opts(
+                "backlog_age_seconds",
+                "Since the oldest unfinished invocation arrived.",
+            ))?,
+            attempts: IntCounterVec::new(
+                opts("attempts_total", "Attempts of queued invocations."),
+                &["trigger", "outcome"],
+            )?,
+            deliveries: IntCounterVec::new(
+                opts("webhook_deliveries_total", "Deliveries to its webhooks."),
+                &["outcome"],
+            )?,
         })
     }
 
-    fn collectors(&self) -> [Box<dyn Collector>; 7] {
+    pub fn count_response(&self, start: Start, status: u16, waited: Duration) {
+        let class = ["1xx", "2xx", "3xx", "4xx", "5xx"][usize::from(status.clamp(100, 599) / 100 - 1)];
+        self.responses.with_label_values(&[start.as_str(), class]).inc();
+        self.response_seconds.with_label_values(&[start.as_str()]).observe(waited.as_secs_f64());
+    }
+
+    fn collectors(&self) -> [Box<dyn Collector>; 11] {
         [
             Box::new(self.responses.clone()),
             Box::new(self.errors.clone()),
@@ -84,6 +113,10 @@ impl FunctionMetrics {
             Box::new(self.sandbox_failures.clone()),
             Box::new(self.sandboxes.clone()),
             Box::new(self.queued.clone()),
+            Box::new(self.backlog.clone()),
+            Box::new(self.backlog_age.clone()),
+            Box::new(self.attempts.clone()),
+            Box::new(self.deliveries.clone()),
         ]
     }
 

@@ -22,12 +22,14 @@ use crate::secrets::Secrets;
 use crate::setup::{CacheDir, Choice, install};
 use crate::storage::Storage;
 use crate::templates::Templates;
+use crate::triggers::Triggers;
 
 pub struct Server {
     pub data: DataDir,
     pub listeners: Listeners,
     services: Arc<Services>,
     sandboxes: Arc<Sandboxes>,
+    triggers: Arc<Triggers>,
     _toolkit: Pinned,
     _claim: Claim,
 }
@@ -98,15 +100,16 @@ impl Server {
         let services = Arc::new(Services::new(db, storage, host, egress));
         let functions = Functions::open(services.clone(), Templates::new(services.clone(), cache), data.logs()).await?;
         let sandboxes = Sandboxes::open(functions.clone(), records, orphans).await?;
+        let triggers = Triggers::open(functions.clone(), sandboxes.clone(), settings.backlog).await?;
         services.start_collecting();
-        let _ = ready.set(App { functions, sandboxes: sandboxes.clone(), keys });
+        let _ = ready.set(App { functions, sandboxes: sandboxes.clone(), triggers: triggers.clone(), keys });
         tracing::info!(
             "serving on {}://{}, with metrics on http://{}/metrics",
             listeners.scheme,
             listeners.front,
             listeners.admin
         );
-        Ok(Self { data, listeners, services, sandboxes, _toolkit: toolkit, _claim: claim })
+        Ok(Self { data, listeners, services, sandboxes, triggers, _toolkit: toolkit, _claim: claim })
     }
 
     /// Lets requests in flight finish, suspends the kept sandboxes, and destroys the rest. Another signal cuts the step
@@ -114,9 +117,10 @@ impl Server {
     pub async fn stop(self, signals: &mut StopSignals) {
         tracing::info!("stopping: requests in flight may finish; signal again to cut them off");
         tokio::select! {
-            () = self.listeners.drain() => {}
+            _ = futures_util::future::join(self.listeners.drain(), self.triggers.drain()) => {}
             () = signals.next() => {}
         }
+        self.triggers.halt();
         tokio::select! {
             () = self.sandboxes.suspend_all() => {}
             () = signals.next() => {}

@@ -16,5 +16,6 @@ pub const STARTERS: &[Starter] = &[
     starter!("python": "main.py", "hearth.toml", ".gitignore"),
     starter!("node": "index.js", "package.json", "hearth.toml", ".gitignore"),
     starter!("shell": "run.sh", "hearth.toml"),
+    starter!("webhook": "main.py", "send.py", "hearth.toml", ".gitignore"),
     starter!("agent": "main.py", "hearth.toml", ".gitignore"),
 ];

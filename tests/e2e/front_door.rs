@@ -61,11 +61,6 @@ fn hearths_headers_cannot_be_forged_from_either_side() {
 
     let script = r"write(b'HTTP/1.1 204 No\r\nHearth-Error: timeout\r\nHearth-Version: 7\r\n\r\n')";
     assert_eq!(server.script("GET", &[], script).reply().expect(204).all("hearth-version"), ["1"]);
-    server.send("GET /fn/probe", &[("Prefer", "wait=1, respond-async")], b"").expect_error(
-        400,
-        "invalid",
-        "not built yet",
-    );
     assert!(server.get("/elsewhere").header("hearth-invocation").starts_with("inv-"));
 }
 

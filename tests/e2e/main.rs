@@ -20,24 +20,28 @@ mod forwarding;
 mod front_door;
 mod images;
 mod isolation;
+mod killed;
 mod lifecycle;
 mod limits;
 mod microvms;
 mod outside;
 mod pools;
 mod projects;
+mod queue;
 mod recipes;
 mod secrets;
 mod sessions;
 mod snapshots;
 mod stdio;
 mod tls;
+mod webhooks;
 mod websockets;
 
 use hearth_harness::{Output, Reply, Sandbox, Server, Wire};
 use serde_json::Value;
 
 use crate::kept::{SAVING, Sessions, await_arrival, stream};
+use crate::queue::Queue;
 
 const PROBE: &str = include_str!("probe.py");
 const UNUSED: &str = "isolation = 'request'\n";

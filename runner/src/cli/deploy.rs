@@ -155,6 +155,19 @@ pub async fn run(client: &Client, folder: Folder, format: Format) -> anyhow::Res
         ),
     };
     format.show(&deployed, || {
-        format!("{0} is at version {1}, and answers at /fn/{0}\n", folder.name, deployed["version"])
+        format!(
+            "{0} is at version {1}, and answers at /fn/{0}\n{2}",
+            folder.name,
+            deployed["version"],
+            triggers(&deployed, "")
+        )
     })
+}
+
+/// A line for each of a function's webhooks and schedules.
+pub fn triggers(function: &Value, origin: &str) -> String {
+    let all = |kind: &str| function["settings"][kind].as_array().into_iter().flatten();
+    let webhook = |it: &Value| format!("the webhook {} is at {origin}{}\n", plain(&it["name"]), plain(&it["url"]));
+    let schedule = |it: &Value| format!("the schedule {} next ticks at {}\n", it["cron"], plain(&it["next_at"]));
+    all("webhooks").map(webhook).chain(all("schedules").map(schedule)).collect()
 }

@@ -34,7 +34,7 @@ pub enum Command {
     Rm {
         #[arg(value_parser = function_name)]
         name: String,
-        /// Also delete its sessions and their snapshots
+        /// Also delete its sessions, their snapshots, and invocations that are unfinished or failed
         #[arg(long)]
         force: bool,
     },
@@ -83,7 +83,13 @@ fn overview(list: &Value) -> String {
 fn details(function: &Value, versions: &Value) -> String {
     let mut rows: Vec<_> = ["name", "version", "template"].map(|key| [key.into(), pairs(&function[key])]).into();
     rows.push(["sandboxes".into(), pairs(&function["pool"])]);
-    rows.extend(function["settings"].as_object().into_iter().flatten().map(|(key, value)| [key.clone(), pairs(value)]));
+    rows.push(["invocations".into(), pairs(&function["invocations"])]);
+    for (key, value) in function["settings"].as_object().into_iter().flatten() {
+        match value.as_array().filter(|list| list.iter().any(Value::is_object)) {
+            Some(tables) => rows.extend(tables.iter().map(|table| [key.clone(), pairs(table)])),
+            None => rows.push([key.clone(), pairs(value)]),
+        }
+    }
     let mut history = vec![["VERSION", "DEPLOYED", ""].map(String::from)];
     history.extend(items(versions).map(|version| {
         [

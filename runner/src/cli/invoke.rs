@@ -6,7 +6,7 @@ use reqwest::{Body, Method};
 
 use super::client::Client;
 use super::function_name;
-use super::output::{harmless, print};
+use super::output::{harmless, plain, print};
 use crate::setup::progress;
 
 #[derive(clap::Args)]
@@ -31,6 +31,9 @@ pub struct Invoke {
     /// Print the status and headers before the body
     #[arg(short, long)]
     include: bool,
+    /// Only queue the call, and print its id for `hearth invocation show`
+    #[arg(long = "async", conflicts_with = "include")]
+    is_async: bool,
 }
 
 /// A URL's parser would resolve these, and so call another function.
@@ -69,6 +72,10 @@ impl Invoke {
                         .body(Body::from(tokio::fs::read(path).await.with_context(|| format!("cannot read {path}"))?))
                 }
             };
+        }
+        if self.is_async {
+            let queued: serde_json::Value = client.json(request.header("prefer", "respond-async")).await?;
+            return print(format!("{}\n", plain(&queued["id"])));
         }
         let mut response = client.send(request).await?;
         if self.include {

@@ -6,6 +6,7 @@ mod deploy;
 mod doctor;
 mod exec;
 mod function;
+mod invocation;
 mod invoke;
 mod keys;
 mod listing;
@@ -88,6 +89,9 @@ enum Command {
     /// List, show, roll back or remove functions
     #[command(subcommand)]
     Function(function::Command),
+    /// List, show, retry or delete asynchronous calls, webhook deliveries and ticks
+    #[command(subcommand)]
+    Invocation(invocation::Command),
     /// Make, use, save and fork sandboxes and sessions
     #[command(subcommand)]
     Sandbox(sandbox::Command),
@@ -144,6 +148,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Invoke(invoke) => invoke.run(&client()?).await,
         Command::Logs(logs) => logs.run(&client()?).await,
         Command::Function(command) => command.run(&client()?).await,
+        Command::Invocation(command) => command.run(&client()?).await,
         Command::Sandbox(command) => command.run(&client()?).await,
         Command::Template(command) => command.run(&client()?).await,
         Command::Snapshot(command) => command.run(&client()?).await,

@@ -104,6 +104,7 @@ async fn deploy_and_call(server: &Server, folder: &Checked) -> anyhow::Result<()
         any if any.ip().is_unspecified() => SocketAddr::from((Ipv4Addr::LOCALHOST, any.port())),
         address => address,
     };
+    super::deploy::triggers(&deployed, &format!("{}://{address}", server.listeners.scheme)).lines().for_each(progress);
     progress("\nServing until Ctrl-C. Call it with:\n");
     let _ = print(format!("curl {key}{}://{address}{target}\n", server.listeners.scheme));
     Ok(())

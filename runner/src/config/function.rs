@@ -16,12 +16,15 @@ use super::detect::{Detected, Folder, Given, NOTHING_FOUND, Plan, detect};
 use super::name::{TemplateRef, check_name, check_user};
 use super::recipe::Source;
 use super::sandbox::{SessionSettings, Timer};
+use super::schedule::ScheduleTable;
 use super::steps::check_steps;
 use super::text::{MAX_BYTES, Mistake, Text};
+use super::triggers::{RetryTable, TriggerSettings};
 use super::values::{CommandLine, Count, Cpus, EnvValue, Size, Span, Target};
+use super::webhook::WebhookTable;
 
 pub const FILE: &str = "hearth.toml";
-const NOT_BUILT: &[&str] = &["handler", "webhook", "retry", "schedule"];
+const NOT_BUILT: &[&str] = &["handler"];
 const DEFAULT_PORT: u16 = 8080;
 const MIB: u64 = 1 << 20;
 pub const DEFAULT_LIMITS: Limits = Limits { memory_bytes: 512 * MIB, cpus: 1.0, disk_bytes: 1024 * MIB };
@@ -58,6 +61,12 @@ struct File {
     egress: Lists,
     #[serde(default)]
     credential: Vec<Spanned<Credential>>,
+    #[serde(default)]
+    webhook: Vec<Spanned<WebhookTable>>,
+    #[serde(default)]
+    schedule: Vec<Spanned<ScheduleTable>>,
+    #[serde(default)]
+    retry: RetryTable,
 }
 
 #[derive(Default, Deserialize)]
@@ -148,11 +157,19 @@ pub struct Settings {
     /// For an image's own command. Any other runs in `/app`.
     #[serde(default)]
     pub workdir: Option<String>,
+    #[serde(default)]
+    pub triggers: TriggerSettings,
 }
 
 impl Settings {
     pub fn timeout(&self) -> Duration {
         Duration::from_millis(self.timeout_millis)
+    }
+
+    /// Whether that secret enters its sandboxes, or is added to their requests.
+    pub fn hands_out(&self, secret: &str) -> bool {
+        let mut injected = self.rules.credentials.iter().filter_map(|credential| credential.secret_name(None));
+        self.secret_env.values().any(|name| name == secret) || injected.any(|name| name == secret)
     }
 
     pub fn rules(&self) -> Rules {
@@ -200,6 +217,7 @@ impl Project {
         let file: File = text.parse_toml(NOT_BUILT)?;
         file.check(&text)?;
         let (rules, protocol) = (file.rules(&text)?, file.protocol.unwrap_or_default());
+        let triggers = TriggerSettings::settle(&text, &file.webhook, &file.schedule, &file.retry)?;
         let build = file.build.as_ref().map(|steps| &steps.get_ref()[..]);
         let given = Given { command: file.command.as_ref(), build, is_http: protocol == Protocol::Http };
         let Detected { command, needs_node, plan } = detect(folder, &given)?;
@@ -239,6 +257,7 @@ impl Project {
             rules,
             inherited_env: BTreeMap::new(),
             workdir: None,
+            triggers,
         };
         Ok(Self { name: file.name.map(Spanned::into_inner), source, plan, own })
     }
@@ -266,7 +285,7 @@ impl Project {
 }
 
 fn is_setting(key: &str) -> bool {
-    let keys = "name template image command protocol build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue allow deny no_intercept";
+    let keys = "name template image command protocol build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue allow deny no_intercept webhook retry schedule";
     keys.split(' ').chain(NOT_BUILT.iter().copied()).any(|setting| setting == key)
 }
 

@@ -6,21 +6,26 @@ mod function;
 mod name;
 mod recipe;
 mod sandbox;
+mod schedule;
 mod server;
 mod steps;
 #[cfg(test)]
 mod tests;
 mod text;
+mod triggers;
 pub mod values;
+mod webhook;
 
 pub use egress::{GatewaySettings, ListsChange, RulesChange};
 pub use function::{DEFAULT_LIMITS, FILE as FUNCTION_FILE, Project, Protocol, Settings};
 pub use name::{TemplateRef, check_name, check_session_name, is_label, name_from_folder};
 pub use recipe::{Recipe, Source};
 pub use sandbox::{SandboxSettings, Timer, Timers};
+pub use schedule::Schedule;
 pub use server::{
     Door, FirecrackerSettings, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings,
     StoreSettings, TlsFiles,
 };
 pub use steps::{BuildFile, FileContent, Step};
 pub use text::{Text, read_text};
+pub use webhook::{Algorithm, Encoding, PlainHmac, Scheme, Webhook};

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::egress::{GatewaySettings, GatewayTable};
 use super::text::{Mistake, Text};
-use super::values::{List, Range, Size};
+use super::values::{Count, List, Range, Size};
 
 #[derive(Debug, Default, clap::Args)]
 pub struct ServerFlags {
@@ -89,6 +89,7 @@ struct TlsTable {
 struct LimitsTable {
     body: Option<Size<1024>>,
     memory: Option<Size<{ 64 << 20 }>>,
+    backlog: Option<Count<1, 100_000_000>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -179,6 +180,8 @@ pub struct ServerSettings {
     pub master_key_file: Option<PathBuf>,
     /// For all sandboxes together.
     pub memory: Option<u64>,
+    /// Of one function's invocations that are unfinished or failed.
+    pub backlog: i64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -205,9 +208,21 @@ impl Variables {
     }
 
     pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Mistake> {
+        self.take_as(key, toml::Value::String)
+    }
+
+    fn take_number<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Mistake> {
+        self.take_as(key, |text| text.trim().parse().map_or(text.clone().into(), toml::Value::Integer))
+    }
+
+    fn take_as<T: DeserializeOwned>(
+        &mut self,
+        key: &str,
+        read: fn(String) -> toml::Value,
+    ) -> Result<Option<T>, Mistake> {
         let name = Self::name(key);
         let Some((_, text)) = self.0.extract_if(.., |(found, _)| *found == name).last() else { return Ok(None) };
-        let value = T::deserialize(toml::Value::String(text));
+        let value = T::deserialize(read(text));
         value.map(Some).map_err(|error| Mistake(format!("{name}: {}", error.message())))
     }
 
@@ -303,6 +318,10 @@ impl ServerSettings {
                 max_body: env.take("limits.body")?.or(file.limits.body).map_or(100 << 20, |size| size.0),
             },
             memory: env.take("limits.memory")?.or(file.limits.memory).map(|size| size.0),
+            backlog: env
+                .take_number("limits.backlog")?
+                .or(file.limits.backlog)
+                .map_or(1_000_000, |count| count.0 as i64),
         };
         env.refuse_the_rest().map(|()| settings)
     }

@@ -77,7 +77,20 @@ fn mistakes_name_the_file_the_line_and_the_way_out() {
         ("env.VERSION = 3.10", "put it in quotes"),
         ("env.PORT = 'http'", "from 1 to 65535"),
         ("concurrency = 2\nisolation = 'request'", "must be 1"),
-        ("[[webhook]]\nscheme = 'github'", "`webhook` is not built yet"),
+        ("handler = 'app.handler'", "`handler` is not built yet"),
+        ("webhook = [{ scheme = 'github' }]", "needs the key `secret`"),
+        ("webhook = [{ scheme = 'gitlab', secret = 's' }]", "expected one of `github`"),
+        ("webhook = [{ scheme = 'hmac', secret = 's' }]", "needs `header`"),
+        ("webhook = [{ scheme = 'slack', secret = 's', prefix = 'v' }]", "only `scheme = \"hmac\"`"),
+        ("webhook = [{ scheme = 'slack', secret = [] }]", "a list of 1 to 4"),
+        ("webhook = [{ scheme = 'slack', secret = 's', session = 'event.ts' }]", "not a JSON pointer"),
+        ("webhook = [{ scheme = 'slack', secret = 's' }, { scheme = 'slack', secret = 't' }]", "its own `name`"),
+        ("webhook = { scheme = 'slack', secret = 's' }", "two brackets"),
+        ("schedule = [{ cron = '* * * *' }]", "minute, hour, day, month and weekday"),
+        ("schedule = [{ cron = '0 0 30 2 *' }]", "never comes"),
+        ("schedule = [{ cron = '@daily', timezone = 'berlin' }]", "such as \"Europe/Berlin\""),
+        ("schedule = [{ cron = '@daily' }, { cron = '@daily' }]", "there twice"),
+        ("retry.attempts = 0", "from 1 to 10000"),
         ("egress.allow = ['https://a.test/v1']", "give only its host, \"a.test\""),
         ("egress.alow = []", "did you mean `allow`"),
         ("allow = []", "put it under `[egress]`"),
@@ -278,4 +291,10 @@ fn server_flags_beat_variables_which_beat_the_file() {
     assert!(refusal("domain = '*.fn.test'", &[]).contains("line 1: `domain` is a bare host name"));
     assert!(refusal("trusted_proxies = ['lb']", &[]).contains("not an address or a range"));
     assert!(!refusal("database = 'mysql://me:password@db'", &[]).contains("password"));
+}
+
+#[test]
+fn a_signing_secret_that_was_pasted_in_place_of_its_name_is_not_repeated() {
+    let refusal = read_toml("[[webhook]]\nscheme = 'stripe'\nsecret = 'whsec_abc123'").unwrap_err();
+    assert!(refusal.contains("line 3: `secret` is a secret's name") && !refusal.contains("abc123"), "{refusal}");
 }

@@ -73,6 +73,10 @@ impl Text {
         Mistake(format!("{}, line {number}: {cause}\n    {quoted}", self.label))
     }
 
+    pub fn mistake_unquoted(&self, offset: usize, cause: &str) -> Mistake {
+        Mistake(format!("{}, line {}: {cause}", self.label, line_at(self.content.as_bytes(), offset)))
+    }
+
     /// Fails at the setting's line if it is given and `fault` finds something wrong with it.
     pub fn check<T>(&self, setting: &Option<Spanned<T>>, fault: impl Fn(&T) -> Option<String>) -> Result<(), Mistake> {
         let found = setting.as_ref().and_then(|value| Some(self.mistake(value.span().start, fault(value.get_ref())?)));
@@ -170,7 +174,7 @@ fn in_plain_words(message: &str) -> String {
     message
         .replace(
             "map, expected a sequence",
-            "map, expected a list; a table that may be repeated has two brackets, as [[credential]]",
+            "map, expected a list; a table that may be repeated has two brackets, as [[webhook]] or [[credential]]",
         )
         .replace("missing field", "this table needs the key")
         .replace("unknown variant", "unknown value")

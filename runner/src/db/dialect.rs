@@ -40,7 +40,8 @@ pub fn sqlite_url(file: &Path) -> String {
     format!("sqlite://{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), ESCAPED))
 }
 
-pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, Dialect)> {
+/// The second pool is for writing.
+pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, AnyPool, Dialect)> {
     sqlx::any::install_default_drivers();
     let dialect = if url.starts_with("sqlite:") { Dialect::Sqlite } else { Dialect::Postgres };
     // A pool would retry a refused connection until its timeout, and then hide the cause.
@@ -53,5 +54,11 @@ pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, Dialect)> {
         AnyPoolOptions::new().max_connections(8).acquire_timeout(patience).after_connect(move |connection, _| {
             Box::pin(async move { sqlx::raw_sql(dialect.session_settings()).execute(connection).await.map(drop) })
         });
-    Ok((options.connect(url).await?, dialect))
+    let pool = options.clone().connect(url).await?;
+    let writer = match dialect {
+        // SQLite has waiting writers poll, so a busy queue would starve the rest. For one connection they wait in turn.
+        Dialect::Sqlite => options.max_connections(1).acquire_timeout(3 * patience).connect(url).await?,
+        Dialect::Postgres => pool.clone(),
+    };
+    Ok((pool, writer, dialect))
 }

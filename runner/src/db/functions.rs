@@ -135,13 +135,20 @@ impl Db {
         transaction.commit().await
     }
 
-    pub async fn remove_function(&self, function: &FunctionKey) -> Result<()> {
+    /// Without `force`, one that has invocations which are unfinished or failed stays, and their counts are given.
+    pub async fn remove_function(&self, function: &FunctionKey, force: bool) -> Result<Option<(i64, i64)>> {
         let mut transaction = self.begin().await?;
+        let lock =
+            query_as("UPDATE functions SET failed = failed WHERE org = $1 AND name = $2 RETURNING unfinished, failed");
+        let counts = lock.bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
+        if !force && counts.is_some_and(|counts| counts != (0, 0)) {
+            return Ok(counts);
+        }
         Self::remove_snapshots_of(&mut transaction, function).await?;
         Self::remove_versions(&mut transaction, function, i64::MAX).await?;
         let delete = query("DELETE FROM functions WHERE org = $1 AND name = $2");
         delete.bind(&function.org).bind(&function.name).execute(&mut *transaction).await?;
-        transaction.commit().await
+        transaction.commit().await.map(|()| None)
     }
 
     async fn point_at(transaction: &mut Transaction, function: &FunctionKey, number: i64) -> Result<()> {

@@ -72,6 +72,6 @@ impl Db {
     }
 
     pub async fn remove_key(&self, id: &str) -> Result<()> {
-        query("DELETE FROM api_keys WHERE id = $1").bind(id).execute(&self.pool).await.map(drop)
+        query("DELETE FROM api_keys WHERE id = $1").bind(id).execute(&self.writer).await.map(drop)
     }
 }

@@ -1,16 +1,19 @@
 //! The records. Each query is written once, for SQLite and PostgreSQL; `dialect` holds what differs.
 
+mod connections;
 mod dialect;
 mod functions;
+mod invocations;
 mod keys;
 mod objects;
 mod orgs;
+mod queue;
 mod releases;
 mod sandboxes;
 mod secrets;
 mod snapshots;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod toolkits;
 
 use std::time::{SystemTime, UNIX_EPOCH};
@@ -20,13 +23,16 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sqlx::any::AnyRow;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::{Any, AnyPool, Row, SqlSafeStr, query, query_scalar};
+use sqlx::{Any, Row, SqlSafeStr, query, query_scalar};
 
+use self::connections::Connections;
 use self::dialect::Dialect;
 pub use self::dialect::sqlite_url;
 pub use self::functions::{FunctionKey, KEPT_VERSIONS, NewVersion, VersionRecord};
+pub use self::invocations::{Backlog, InvocationRecord, InvocationState, Message, Trigger, invocation_id};
 pub use self::keys::KeyRecord;
 pub use self::orgs::OrgSettings;
+pub use self::queue::{Admission, Claim, Lane, NEVER, NewInvocation, Outcome, Queue, Room, Tick, Verdict};
 pub use self::releases::{NewRelease, Release};
 pub use self::sandboxes::{Lineage, News, SandboxRecord, State, WakesFrom};
 pub use self::secrets::SecretRecord;
@@ -40,6 +46,7 @@ const MIGRATIONS: &[(i64, &str, &str)] = &[
     (2, "sandboxes", include_str!("../../migrations/0002_sandboxes.sql")),
     (3, "egress", include_str!("../../migrations/0003_egress.sql")),
     (4, "builds", include_str!("../../migrations/0004_builds.sql")),
+    (5, "invocations", include_str!("../../migrations/0005_invocations.sql")),
 ];
 
 type Transaction = sqlx::Transaction<'static, Any>;
@@ -47,7 +54,8 @@ pub type Result<T> = sqlx::Result<T>;
 
 #[derive(Clone)]
 pub struct Db {
-    pool: AnyPool,
+    pool: Connections,
+    writer: Connections,
     dialect: Dialect,
     pub node: String,
 }
@@ -55,7 +63,7 @@ pub struct Db {
 impl Db {
     /// Connects, migrates, and registers this node.
     pub async fn open(url: &str, node: &str) -> anyhow::Result<Self> {
-        let (pool, dialect) = dialect::connect(url).await.context("cannot open the database")?;
+        let (pool, writer, dialect) = dialect::connect(url).await.context("cannot open the database")?;
         let migration = |&(version, name, sql): &(i64, &'static str, &'static str)| {
             Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
         };
@@ -76,7 +84,7 @@ impl Db {
                  database (several hosts on one database are not built yet)"
             );
         }
-        Ok(Self { pool, dialect, node: node.into() })
+        Ok(Self { pool: Connections::new(pool), writer: Connections::new(writer), dialect, node: node.into() })
     }
 
     /// The URL of the store that holds what these records name. Empty for the data dir's own.
@@ -88,17 +96,18 @@ impl Db {
         query("UPDATE nodes SET store = $1 WHERE id = $2")
             .bind(url)
             .bind(&self.node)
-            .execute(&self.pool)
+            .execute(&self.writer)
             .await
             .map(drop)
     }
 
     pub async fn close(&self) {
+        self.writer.close().await;
         self.pool.close().await;
     }
 
     async fn begin(&self) -> Result<Transaction> {
-        self.pool.begin_with(self.dialect.begin_writing()).await
+        self.writer.begin_with(self.dialect.begin_writing()).await
     }
 }
 

@@ -77,13 +77,13 @@ impl Db {
     /// Gives up a pending object. A published one is left alone, so this is safe after a commit of unknown outcome.
     pub async fn abandon_object(&self, id: &str) -> Result<()> {
         let update = query("UPDATE objects SET state = 'dead' WHERE id = $1 AND state = 'pending'");
-        update.bind(id).execute(&self.pool).await.map(drop)
+        update.bind(id).execute(&self.writer).await.map(drop)
     }
 
     /// For a node's start: nothing is writing these any more.
     pub async fn abandon_own_pending_objects(&self) -> Result<()> {
         let update = query("UPDATE objects SET state = 'dead' WHERE owner = $1 AND state = 'pending'");
-        update.bind(&self.node).execute(&self.pool).await.map(drop)
+        update.bind(&self.node).execute(&self.writer).await.map(drop)
     }
 
     /// Each with whether it was ever published.
@@ -109,6 +109,6 @@ impl Db {
     }
 
     pub async fn forget_pack(&self, key: &str) -> Result<()> {
-        query("DELETE FROM packs WHERE key = $1").bind(key).execute(&self.pool).await.map(drop)
+        query("DELETE FROM packs WHERE key = $1").bind(key).execute(&self.writer).await.map(drop)
     }
 }

@@ -28,7 +28,7 @@ impl Db {
         query("UPDATE orgs SET settings = $1 WHERE name = $2")
             .bind(json(settings)?)
             .bind(org)
-            .execute(&self.pool)
+            .execute(&self.writer)
             .await
             .map(drop)
     }

@@ -117,7 +117,7 @@ impl Db {
             "INSERT INTO template_tags (org, template, tag, release_id) VALUES ($1, $2, $3, $4)
              ON CONFLICT (org, template, tag) DO UPDATE SET release_id = excluded.release_id",
         );
-        upsert.bind(org).bind(template).bind(tag).bind(release).execute(&self.pool).await.map(drop)
+        upsert.bind(org).bind(template).bind(tag).bind(release).execute(&self.writer).await.map(drop)
     }
 
     /// An empty `tag` means all. If that would take the last tag from a release in use, nothing changes, and this says
@@ -200,7 +200,7 @@ impl Db {
     async fn use_cached(&self, org: &str, key: &str) -> Result<(Option<String>, Option<String>)> {
         let update =
             query_as("UPDATE build_cache SET used_at = $1 WHERE org = $2 AND key = $3 RETURNING release_id, object");
-        Ok(update.bind(now()).bind(org).bind(key).fetch_all(&self.pool).await?.pop().unwrap_or_default())
+        Ok(update.bind(now()).bind(org).bind(key).fetch_all(&self.writer).await?.pop().unwrap_or_default())
     }
 
     pub async fn cached_release(&self, org: &str, key: &str) -> Result<Option<Release>> {

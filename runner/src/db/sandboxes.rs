@@ -155,7 +155,7 @@ impl Db {
     }
 
     pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
-        query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&self.pool).await.map(drop)
+        query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&self.writer).await.map(drop)
     }
 
     pub async fn own_sandboxes(&self) -> Result<Vec<SandboxRecord>> {

@@ -44,13 +44,13 @@ impl Db {
              SET hosts = excluded.hosts, sealed = excluded.sealed, updated_at = excluded.updated_at",
         );
         let upsert = upsert.bind(&secret.org).bind(&secret.name).bind(&secret.hosts).bind(&secret.sealed);
-        upsert.bind(secret.updated_at).execute(&self.pool).await.map(drop)
+        upsert.bind(secret.updated_at).execute(&self.writer).await.map(drop)
     }
 
     /// Returns whether there was one.
     pub async fn remove_secret(&self, org: &str, name: &str) -> Result<bool> {
         let delete = query("DELETE FROM secrets WHERE org = $1 AND name = $2").bind(org).bind(name);
-        Ok(delete.execute(&self.pool).await?.rows_affected() > 0)
+        Ok(delete.execute(&self.writer).await?.rows_affected() > 0)
     }
 
     /// The certificate and the sealed key for this master key. The given ones are stored if there are none.
@@ -58,7 +58,7 @@ impl Db {
         let insert = query(
             "INSERT INTO authorities (master_key, certificate, sealed) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
         );
-        insert.bind(master_key).bind(certificate).bind(sealed).execute(&self.pool).await?;
+        insert.bind(master_key).bind(certificate).bind(sealed).execute(&self.writer).await?;
         query_as("SELECT certificate, sealed FROM authorities WHERE master_key = $1")
             .bind(master_key)
             .fetch_one(&self.pool)

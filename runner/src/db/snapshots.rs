@@ -121,7 +121,7 @@ impl Db {
     pub async fn delete_snapshot(&self, id: &str) -> Result<()> {
         query("UPDATE snapshots SET keeping = 'deleted', name = NULL WHERE id = $1")
             .bind(id)
-            .execute(&self.pool)
+            .execute(&self.writer)
             .await
             .map(drop)
     }
@@ -130,7 +130,7 @@ impl Db {
     pub async fn release_held_snapshots(&self, id: Option<&str>) -> Result<()> {
         let update =
             query("UPDATE snapshots SET keeping = 'automatic' WHERE keeping = 'held' AND ($1 = '' OR id = $1)");
-        update.bind(id.unwrap_or_default()).execute(&self.pool).await.map(drop)
+        update.bind(id.unwrap_or_default()).execute(&self.writer).await.map(drop)
     }
 
     /// Returns their ids.

@@ -6,7 +6,7 @@ use tempfile::TempDir;
 use super::*;
 use crate::config::{DEFAULT_LIMITS, SandboxSettings, Settings, Timers};
 
-async fn on_both(test: impl AsyncFn(&Db, &str)) {
+pub async fn on_both(test: impl AsyncFn(&Db, &str)) {
     let folder = TempDir::with_prefix("odd name ?#%").unwrap();
     for url in [sqlite_url(&folder.path().join("test.db")), hearth_harness::fresh_postgres_database()] {
         let db = Db::open(&url, "node-a").await.unwrap();
@@ -29,11 +29,11 @@ async fn dead_objects(db: &Db) -> Vec<String> {
     db.dead_objects().await.unwrap().into_iter().map(|(id, _)| id).collect()
 }
 
-fn function() -> FunctionKey {
+pub fn function() -> FunctionKey {
     FunctionKey { org: DEFAULT_ORG.into(), name: "it's; --".into() }
 }
 
-async fn prepare(db: &Db) {
+pub async fn prepare(db: &Db) {
     db.add_release(&release("r1", None), &pending(db, "root").await).await.unwrap();
     db.add_toolkit("kit1", &pending(db, "tools1").await).await.unwrap();
 }
@@ -54,9 +54,22 @@ async fn add(db: &Db, number: i64, code: &Written, base: &Written) -> Result<()>
     .await
 }
 
-async fn deploy(db: &Db, number: i64) {
+pub async fn deploy(db: &Db, number: i64) {
     let (code, base) = (pending(db, &format!("code{number}")).await, pending(db, &format!("base{number}")).await);
     add(db, number, &code, &base).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn a_connection_outlasts_the_runtime_that_first_asked_for_it() {
+    let db = Db::open(&hearth_harness::fresh_postgres_database(), "node-a").await.unwrap();
+    let on_worker = move || {
+        tokio::runtime::Runtime::new()
+            .unwrap()
+            .block_on(async { futures_util::future::try_join_all((0..4).map(|_| db.begin())).await.unwrap() })
+    };
+    for transaction in crate::blocking(move || std::thread::spawn(on_worker).join().unwrap()).await {
+        transaction.commit().await.unwrap();
+    }
 }
 
 #[tokio::test]
@@ -84,7 +97,7 @@ async fn versions_are_kept_rolled_back_pruned_and_removed() {
         assert_eq!(numbers, (2..=KEPT_VERSIONS + 1).rev().collect::<Vec<_>>());
         assert_eq!(db.versions(&FunctionKey { org: "other".into(), ..function() }).await.unwrap(), []);
 
-        db.remove_function(&function()).await.unwrap();
+        db.remove_function(&function(), false).await.unwrap();
         assert_eq!(db.current_versions().await.unwrap(), []);
         let dead = dead_objects(db).await;
         assert_eq!(dead.len() as i64, 2 * (KEPT_VERSIONS + 1));
@@ -157,7 +170,7 @@ async fn a_writers_pins_outlast_its_parent_and_only_within_one_org() {
         db.add_key(&KeyRecord::new("other", ""), "digest", true).await.unwrap();
         assert_eq!(db.reserve_object("other", "theirs", Some("base1")).await.unwrap(), None);
         assert_eq!(db.reserve_object(DEFAULT_ORG, "child", Some("base1")).await.unwrap(), Some(vec![]));
-        db.remove_function(&function()).await.unwrap();
+        db.remove_function(&function(), false).await.unwrap();
         assert_eq!(db.reserve_object(DEFAULT_ORG, "late", Some("base1")).await.unwrap(), None);
         for id in dead_objects(db).await {
             db.forget_object(&id).await.unwrap();
@@ -238,7 +251,7 @@ async fn a_session_keeps_its_version_and_its_last_snapshot_and_an_old_epoch_chan
         }
         assert_eq!(db.condemn_unused_snapshots().await.unwrap(), ["first"]);
         assert_eq!(dead_objects(db).await, ["base2", "code2", "first"]);
-        assert!(db.remove_function(&function()).await.is_err());
+        assert!(db.remove_function(&function(), false).await.is_err());
         let mut found = db.own_sandboxes().await.unwrap();
         found.sort_by_key(|record| record.id.clone());
         assert_eq!(found, [session, plain]);

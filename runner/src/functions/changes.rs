@@ -73,6 +73,7 @@ impl Functions {
                     Code::Conflict.because(format!("there is no version before {current} to go back to"))
                 }),
             }?;
+            functions.refuse_shared_signing(&key, &record.settings)?;
             let version = Version::new(services.clone(), function.journal.clone(), record);
             turn.unless_overtaken(version.clone().start()).await??.0.destroy().await;
             services.db.set_current_version(&key, version.record.number).await?;
@@ -82,10 +83,15 @@ impl Functions {
     }
 
     /// Requests that are in a sandbox finish there.
-    pub async fn remove(self: &Arc<Self>, key: FunctionKey) -> Result<()> {
-        self.in_turn(key, Change::Undo, async |functions, key, _turn| {
+    pub async fn remove(self: &Arc<Self>, key: FunctionKey, force: bool) -> Result<()> {
+        self.in_turn(key, Change::Undo, async move |functions, key, _turn| {
             let function = functions.get(&key)?;
-            functions.services.db.remove_function(&key).await?;
+            if let Some((unfinished, failed)) = functions.services.db.remove_function(&key, force).await? {
+                return Err(Code::Conflict.because(format!(
+                    "the function has {unfinished} unfinished and {failed} failed invocations; to delete those too, add `--force` or `?force=true`"
+                )));
+            }
+            functions.services.egress.secrets.set_signing(&key, Vec::new());
             functions.table.write().remove(&key);
             function.pool.close();
             functions.services.egress.forget_function(&key);
@@ -125,6 +131,7 @@ impl Functions {
         let project = project.map_err(|mistake| Code::Invalid.because(mistake))?;
         let Built { mut settings, template, dependencies, built, layers } =
             turn.unless_overtaken(Box::pin(self.build(&key.org, &project, upload, code, options))).await??;
+        self.refuse_shared_signing(key, &settings)?;
         let number = db.versions(key).await?.first().map_or(1, |newest| newest.number + 1);
 
         let secrets = services.egress.secrets.environment(&key.org, &settings.secret_env).await;

@@ -13,6 +13,7 @@ use hearth_pool::{Host, Pool};
 use parking_lot::RwLock;
 use prometheus::Registry;
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -123,6 +124,8 @@ pub struct Functions {
     pub templates: Arc<Templates>,
     /// All of them, so that an invocation needs no query.
     table: RwLock<BTreeMap<FunctionKey, Arc<Function>>>,
+    /// Tells the scheduler of a new current version.
+    pub has_changed: Notify,
     turns: turns::Turns,
     logs: std::path::PathBuf,
     registry: Registry,
@@ -145,6 +148,7 @@ impl Functions {
             services,
             templates,
             table: RwLock::default(),
+            has_changed: Notify::new(),
             turns: Default::default(),
             logs,
             registry,
@@ -184,6 +188,10 @@ impl Functions {
     /// In the order of their names.
     pub fn list(&self, org: &str) -> Vec<Arc<Function>> {
         self.table.read().iter().filter(|(key, _)| key.org == org).map(|(_, function)| function.clone()).collect()
+    }
+
+    pub fn all(&self) -> Vec<Arc<Function>> {
+        self.table.read().values().cloned().collect()
     }
 
     /// `kept` has the state of each kept sandbox.
@@ -233,8 +241,13 @@ impl Functions {
     fn serve(&self, version: Arc<Version>) -> Arc<Function> {
         let key = version.record.function.clone();
         version.pass.make_current();
+        self.services
+            .egress
+            .secrets
+            .set_signing(&key, version.record.settings.triggers.signing_secrets().cloned().collect());
         if let Ok(function) = self.get(&key) {
             function.pool.switch_to(version);
+            self.has_changed.notify_one();
             return function;
         }
         if let Err(error) = version.journal.metrics.register(&self.registry) {
@@ -243,6 +256,7 @@ impl Functions {
         let journal = version.journal.clone();
         let function = Arc::new(Function { pool: Pool::open(self.services.host.clone(), version), journal });
         self.table.write().insert(key, function.clone());
+        self.has_changed.notify_one();
         function
     }
 }

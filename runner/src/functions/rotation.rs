@@ -7,6 +7,7 @@ use hearth_pool::Source;
 
 use super::turns::Change;
 use super::{Function, Functions, Version};
+use crate::config::Settings;
 use crate::db::{FunctionKey, SecretRecord};
 use crate::error::{Code, Result};
 use crate::secrets::KEPT_FOR;
@@ -35,6 +36,21 @@ impl Functions {
         }
     }
 
+    /// For settings that are about to be the function's: no sandbox of the org may use its webhooks' secrets.
+    pub(super) fn refuse_shared_signing(&self, key: &FunctionKey, settings: &Settings) -> Result<()> {
+        let others: Vec<_> = self.list(&key.org).iter().map(|function| function.pool.source()).collect();
+        let others = others.iter().map(|version| &version.record).filter(|record| record.function != *key);
+        for (function, user) in others.map(|record| (&record.function, &record.settings)).chain([(key, settings)]) {
+            if let Some(name) = settings.triggers.signing_secrets().find(|name| user.hands_out(name)) {
+                return Err(Code::Invalid.because(format!(
+                    "the function {:?} has the secret {name:?} in `[secret_env]` or a `[[credential]]`, so it cannot also sign a webhook; set another",
+                    function.name
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// Once it returns, no request goes to a pooled sandbox that has the old value.
     pub async fn set_secret(
         self: &Arc<Self>,
@@ -59,6 +75,11 @@ impl Functions {
 
     pub async fn remove_secret(&self, org: &str, name: &str) -> Result<()> {
         self.refuse_if_held(org, name)?;
+        if let Some(function) = self.services.egress.secrets.signer(org, name) {
+            let advice = "deploy it without that first";
+            return Err(Code::Conflict
+                .because(format!("the function {function:?} has this secret in a `[[webhook]]`; {advice}")));
+        }
         self.services.egress.secrets.remove(org, name).await
     }
 

@@ -247,7 +247,7 @@ impl Version {
         self.tell_owner(sandbox, news);
     }
 
-    fn tell_owner(&self, sandbox: &str, news: &str) {
+    pub fn tell_owner(&self, sandbox: &str, news: &str) {
         self.journal.log.write(self.record.number, sandbox, Stream::Hearth, &[format!("{news}\n").as_bytes()]);
     }
 }

@@ -23,6 +23,7 @@ pub struct Forward<'a> {
     pub target: &'a str,
     pub invocation: &'a str,
     pub session: Option<&'a str>,
+    pub webhook: Option<&'a str>,
 }
 
 /// A response whose head has come.

@@ -26,7 +26,9 @@ const HOP_BY_HOP: [&str; 10] = [
 
 fn lists<'a>(values: impl IntoIterator<Item = &'a [u8]>, token: &str) -> bool {
     let mut items = values.into_iter().flat_map(|value| value.split(|&byte| byte == b','));
-    items.any(|item| item.trim_ascii().eq_ignore_ascii_case(token.as_bytes()))
+    items.any(|item| {
+        item.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii().eq_ignore_ascii_case(token.as_bytes())
+    })
 }
 
 /// Whether a request's header is a list that holds `token`.
@@ -45,7 +47,17 @@ fn tells_the_way(name: &str) -> bool {
 }
 
 pub fn for_function(forward: &Forward<'_>) -> HeaderMap {
-    let Forward { request, door, prefix, invocation, session, .. } = *forward;
+    let mut headers = of_request(forward);
+    let own = [("hearth-invocation", forward.invocation), ("hearth-trigger", "http"), ("hearth-attempt", "1")];
+    for (name, value) in own.into_iter().chain(forward.session.map(|name| ("hearth-session", name))) {
+        set(&mut headers, name, value);
+    }
+    headers
+}
+
+/// Those that are the same in every attempt.
+pub fn of_request(forward: &Forward<'_>) -> HeaderMap {
+    let Forward { request, door, prefix, .. } = *forward;
     let mut headers = HeaderMap::with_capacity(request.headers().len() + 10);
     let connection: Vec<&[u8]> =
         request.headers().get_all(outer::CONNECTION).map(outer::HeaderValue::as_bytes).collect();
@@ -81,14 +93,7 @@ pub fn for_function(forward: &Forward<'_>) -> HeaderMap {
         set(&mut headers, "x-forwarded-prefix", prefix);
     }
     let scheme = if request.app_config().secure() { "https" } else { "http" };
-    let own = [
-        ("x-forwarded-host", host),
-        ("x-forwarded-proto", scheme),
-        ("hearth-invocation", invocation),
-        ("hearth-trigger", "http"),
-        ("hearth-attempt", "1"),
-    ];
-    for (name, value) in own.into_iter().chain(session.map(|name| ("hearth-session", name))) {
+    for (name, value) in [("x-forwarded-host", host), ("x-forwarded-proto", scheme)] {
         if !headers.contains_key(name) {
             set(&mut headers, name, value);
         }

@@ -4,24 +4,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::{HttpRequest, HttpResponse, ResponseError, web};
-use hearth_pool::{Lease, LeaseError, StartError, format_size};
-use humantime::format_duration;
-use tokio::time::{Instant, timeout};
+use hearth_pool::Start;
+use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::forward::{Failure, Forward};
 use super::route::Route;
-use super::{App, Door, Readiness, auth, headers, when_ready};
+use super::{App, Door, Readiness, auth, headers, queued, when_ready};
 use crate::config::check_session_name;
 use crate::db::{DEFAULT_ORG, FunctionKey};
 use crate::error::{Code, Error, Result};
 use crate::functions::{Function, Version};
-use crate::sandboxes::Kept;
-
-/// A short `timeout` is meant for the function, not for the wait in which its sandbox starts.
-const MIN_QUEUE_PATIENCE: Duration = Duration::from_secs(30);
-/// For a request that never reached the function.
-const MAX_TRIES: usize = 3;
+use crate::sandboxes::MAX_TRIES;
 
 struct Invocation<'a> {
     id: &'a str,
@@ -38,7 +32,7 @@ struct Invocation<'a> {
 struct Attempt {
     version: Arc<Version>,
     sandbox: String,
-    start: &'static str,
+    start: Start,
     sent: Instant,
 }
 
@@ -48,11 +42,14 @@ pub async fn handle(
     request: HttpRequest,
     payload: web::Payload,
 ) -> HttpResponse {
-    let id = super::invocation_id();
+    let id = crate::db::invocation_id();
     let span = tracing::info_span!("invocation", id);
     let outcome = invoke(&readiness, &door, &request, payload, &id).instrument(span).await;
     let mut response = outcome.unwrap_or_else(|error| error.error_response());
-    headers::append(response.headers_mut(), "hearth-invocation", &id);
+    // One that was queued has its own.
+    if !response.headers().contains_key("hearth-invocation") {
+        headers::append(response.headers_mut(), "hearth-invocation", &id);
+    }
     response.head_mut().set_camel_case_headers(true);
     response
 }
@@ -65,8 +62,11 @@ async fn invoke(
     id: &str,
 ) -> Result<HttpResponse> {
     let began = Instant::now();
-    let no_route =
-        || Code::NotFound.because("there is no such route; functions are at /fn/NAME, and the API is at /v1");
+    let no_route = || {
+        Code::NotFound.because(
+            "there is no such route; functions are at /fn/NAME, their webhooks at /hooks/NAME, and the API is at /v1",
+        )
+    };
     let route = Route::of(request.head(), &door.domain).ok_or_else(no_route)?;
     let app = when_ready(readiness).await?;
     let caller = auth::identify(app, request).await?;
@@ -85,17 +85,19 @@ async fn invoke(
 impl Invocation<'_> {
     async fn run(&self, payload: web::Payload) -> Result<HttpResponse> {
         let current = self.function.pool.source();
-        self.admit(&current)?;
-        // Running it as a plain one would silently give the caller something else than it asked for.
-        if headers::request_lists(self.request, "prefer", "respond-async") {
-            return Err(Code::Invalid.because("`Prefer: respond-async` is not built yet; leave it out"));
+        let Self { request, door, id, route, app, .. } = self;
+        if route.is_hook {
+            return Box::pin(queued::deliver(app, door, request, route, payload, current)).await;
         }
-        let (Self { request, door, id, route, app, .. }, session) = (self, self.session_name()?);
-        let host = &app.functions.services.host;
+        self.admit(&current)?;
+        let (host, prefix, session) = (&app.functions.services.host, route.prefix, self.session_name()?);
         let forward =
-            Forward { request, door, host, prefix: route.prefix, target: &route.target, invocation: id, session };
+            Forward { request, door, host, prefix, target: &route.target, invocation: id, session, webhook: None };
         let (function, patience) = (current.record.function.clone(), current.record.settings.timeout());
         drop(current);
+        if headers::request_lists(request, "prefer", "respond-async") {
+            return Box::pin(queued::enqueue(app, &function, &forward, payload, self.has_key)).await;
+        }
         let (mut body, tunnel) = forward.take_body(payload, patience).await?;
         let session = match session {
             Some(name) => Some(app.sandboxes.session(&function, name).await?),
@@ -103,14 +105,12 @@ impl Invocation<'_> {
         };
         let mut tries = 1;
         loop {
-            let (lease, version) = match &session {
-                Some(kept) => self.enter(kept).await?,
-                None => self.lease(patience.max(MIN_QUEUE_PATIENCE), tries > 1).await?,
-            };
+            let (lease, version) =
+                app.sandboxes.lease(self.function, session.as_ref(), tries > 1, self.has_key).await?;
             // A deploy may have made the function private during the wait.
             self.admit(&version)?;
             let (patience, sandbox) = (version.record.settings.timeout(), lease.sandbox_id().to_owned());
-            let attempt = Attempt { version, sandbox, start: lease.start().as_str(), sent: Instant::now() };
+            let attempt = Attempt { version, sandbox, start: lease.start(), sent: Instant::now() };
             let spare = body.try_clone().filter(|_| tries < MAX_TRIES);
             let outcome = match (forward.exchange(lease, body, patience).await, spare) {
                 (Ok(answer), _) => {
@@ -136,7 +136,17 @@ impl Invocation<'_> {
     }
 
     fn admit(&self, version: &Version) -> Result<()> {
-        if self.has_key || version.record.settings.public { Ok(()) } else { Err(auth::key_needed()) }
+        let settings = &version.record.settings;
+        match () {
+            () if self.has_key => Ok(()),
+            () if !settings.public => Err(auth::key_needed()),
+            () if settings.triggers.webhooks.iter().any(|webhook| webhook.guards(&self.route.target)) => {
+                let name = &self.route.name;
+                Err(Code::Unauthorized
+                    .because(format!("a webhook has this path, so it needs a key; senders use /hooks/{name}")))
+            }
+            () => Ok(()),
+        }
     }
 
     fn session_name(&self) -> Result<Option<&str>> {
@@ -150,48 +160,9 @@ impl Invocation<'_> {
         check_session_name(name).map(|()| Some(name)).map_err(|cause| Code::Invalid.because(cause))
     }
 
-    async fn enter(&self, kept: &Arc<Kept>) -> Result<(Lease, Arc<Version>)> {
-        let version = async || {
-            self.app.sandboxes.version_of(kept).await?.ok_or_else(|| Code::NotFound.because("the function is gone"))
-        };
-        let before = version().await?;
-        let slot = kept.slot(&before.record.settings, before.record.settings.timeout().max(MIN_QUEUE_PATIENCE)).await?;
-        let visit = kept.enter().await?;
-        // It may have been upgraded meanwhile.
-        Ok((Lease::of_kept(visit.sandbox.clone(), visit.start, None, (visit, slot)), version().await?))
-    }
-
-    async fn lease(&self, patience: Duration, is_retry: bool) -> Result<(Lease, Arc<Version>)> {
-        let pool = &self.function.pool;
-        let Ok(outcome) = timeout(patience, pool.lease(is_retry)).await else {
-            let waited = format_duration(patience);
-            return Err(Code::Overloaded.because(match pool.is_short_of_memory() {
-                true => {
-                    let limit = format_size(self.app.functions.services.host.memory().1);
-                    format!("no sandbox came free in {waited}, and the host has no memory for another within {limit}; raise the server's `limits.memory`")
-                }
-                false => format!("no sandbox came free in {waited}; raise `pool.max`"),
-            }));
-        };
-        // Callers may be strangers, so the host's troubles and the program's output stay in the logs.
-        outcome.map_err(|error| match error {
-            LeaseError::QueueFull => Code::Overloaded.because(
-                "every sandbox is busy and the queue is full; raise `pool.max`, `concurrency` or `pool.queue`",
-            ),
-            LeaseError::Closed => Code::NotFound.because("the function has been removed"),
-            LeaseError::Start(StartError::Host(cause)) if self.has_key => Code::Unavailable.because(cause),
-            LeaseError::Start(StartError::Host(_)) => {
-                Code::Unavailable.because("no sandbox could be started; the function's log says why")
-            }
-            LeaseError::Start(error) => Code::FunctionFailed.because(format!("the function did not start: {error}")),
-        })
-    }
-
     fn count(&self, attempt: &Attempt, status: u16) {
-        let (metrics, start) = (&self.function.journal.metrics, attempt.start);
-        let class = ["1xx", "2xx", "3xx", "4xx", "5xx"][usize::from(status.min(599) / 100 - 1)];
-        metrics.responses.with_label_values(&[start, class]).inc();
-        metrics.response_seconds.with_label_values(&[start]).observe(self.began.elapsed().as_secs_f64());
+        self.function.journal.metrics.count_response(attempt.start, status, self.began.elapsed());
+        let start = attempt.start.as_str();
         tracing::debug!(function = self.route.name, sandbox = attempt.sandbox, start, status, "answered");
     }
 
@@ -202,7 +173,7 @@ impl Invocation<'_> {
         headers::append(headers, "server-timing", format!("wait;dur={wait:.2}, function;dur={function:.2}"));
         headers::append(headers, "hearth-sandbox", &attempt.sandbox);
         headers::append(headers, "hearth-version", attempt.version.record.number.to_string());
-        headers::append(headers, "hearth-start", attempt.start);
+        headers::append(headers, "hearth-start", attempt.start.as_str());
     }
 
     fn refuse(&self, error: &Error, attempt: Option<&Attempt>) -> HttpResponse {

@@ -7,6 +7,7 @@ mod forward;
 mod headers;
 mod invoke;
 mod problem;
+mod queued;
 mod request_body;
 mod response_body;
 mod route;
@@ -31,6 +32,7 @@ use crate::error::{Code, Result};
 use crate::functions::Functions;
 use crate::keys::Keys;
 use crate::sandboxes::Sandboxes;
+use crate::triggers::Triggers;
 
 /// How long requests in flight may take after SIGTERM.
 const DRAIN_SECONDS: u64 = 120;
@@ -51,6 +53,7 @@ const MAX_HEAD_BYTES: u32 = 128 << 10;
 pub struct App {
     pub functions: Arc<Functions>,
     pub sandboxes: Arc<Sandboxes>,
+    pub triggers: Arc<Triggers>,
     pub keys: Keys,
 }
 
@@ -63,10 +66,6 @@ async fn when_ready(readiness: &Readiness) -> Result<&App> {
     }
     let starting = |_| Code::Unavailable.because("the server is still starting; its output shows what it is doing");
     tokio::time::timeout(STARTUP_PATIENCE, readiness.wait()).await.map_err(starting)
-}
-
-fn invocation_id() -> String {
-    format!("inv-{:032x}", rand::random::<u128>())
 }
 
 pub struct Listeners {
@@ -168,6 +167,7 @@ fn probes(routes: &mut web::ServiceConfig) {
 
 async fn metrics(readiness: Readiness) -> Result<HttpResponse> {
     let app = when_ready(&readiness).await?;
+    app.triggers.measure().await;
     let text =
         app.functions.render_metrics(&app.sandboxes.states()).map_err(|error| Code::Unavailable.because(error))?;
     Ok(HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(text))

@@ -10,13 +10,15 @@ pub struct Route<'a> {
     pub prefix: &'a str,
     /// As the function sees it.
     pub target: String,
+    /// It is beneath `/hooks/`, where the target names a webhook.
+    pub is_hook: bool,
 }
 
 impl<'a> Route<'a> {
     pub fn of(request: &'a RequestHead, domain: &str) -> Option<Self> {
         let target = request.uri.path_and_query().map_or("/", |target| target.as_str());
         match function_by_host(request, domain) {
-            Some(name) => Some(Self { org: None, name, prefix: "", target: target.into() }),
+            Some(name) => Some(Self { org: None, name, prefix: "", target: target.into(), is_hook: false }),
             None => Self::by_path(target),
         }
     }
@@ -25,9 +27,16 @@ impl<'a> Route<'a> {
         let segment = |text: &'a str| text.split_at(text.find(['/', '?']).unwrap_or(text.len()));
         let (org, target) =
             whole.strip_prefix("/o/").map(segment).map_or((None, whole), |(org, rest)| (Some(org), rest));
-        let (name, rest) = segment(target.strip_prefix("/fn/")?);
+        let hook = target.strip_prefix("/hooks/");
+        let (name, rest) = segment(hook.or(target.strip_prefix("/fn/"))?);
         let target = if rest.starts_with('/') { rest.into() } else { format!("/{rest}") };
-        Some(Self { org, name: name.into(), prefix: &whole[..whole.len() - rest.len()], target })
+        Some(Self {
+            org,
+            name: name.into(),
+            prefix: &whole[..whole.len() - rest.len()],
+            target,
+            is_hook: hook.is_some(),
+        })
     }
 }
 
@@ -50,7 +59,7 @@ mod tests {
 
     fn parts(host: &str, target: &str) -> Option<String> {
         let request = actix_web::test::TestRequest::with_uri(target).insert_header(("host", host)).to_http_request();
-        let Route { org, name, prefix, target } = Route::of(request.head(), "fn.test")?;
+        let Route { org, name, prefix, target, .. } = Route::of(request.head(), "fn.test")?;
         Some(format!("{}|{name}|{prefix}|{target}", org.unwrap_or_default()))
     }
 

@@ -3,6 +3,7 @@
 mod create;
 mod keeper;
 mod kept;
+mod lease;
 mod life;
 mod save;
 mod template;
@@ -22,6 +23,7 @@ pub use self::create::NewSandbox;
 use self::keeper::Keeper;
 use self::kept::Shared;
 pub use self::kept::{Change, Fork, Kept, Visit};
+pub use self::lease::MAX_TRIES;
 use self::life::Life;
 use self::template::Template;
 use crate::config::SandboxSettings;
@@ -277,7 +279,7 @@ impl Sandboxes {
         }
         // One that has been deleted meanwhile is no failure, and one that stays fails the removal.
         join_all(sessions.iter().map(|kept| kept.change(Change::Delete))).await;
-        self.functions.remove(function).await
+        self.functions.remove(function, force).await
     }
 
     /// For the server's end. One that cannot be saved is paused, for the next server to adopt.

@@ -1,4 +1,4 @@
-//! Orgs' secrets. A value leaves here only for the gateway, and for a function's `[secret_env]`.
+//! Orgs' secrets. A value leaves here only for the gateway, a function's `[secret_env]` and a webhook's check.
 
 mod aws;
 mod master_key;
@@ -15,7 +15,7 @@ use tokio::sync::RwLock;
 
 use self::aws::Aws;
 use self::master_key::MasterKey;
-use crate::db::{self, Db, SecretRecord};
+use crate::db::{self, Db, FunctionKey, SecretRecord};
 use crate::error::{Code, Result};
 use crate::orgs::Orgs;
 
@@ -47,6 +47,8 @@ pub struct Secrets {
     known: Cache<Key, Found>,
     /// So that no read puts a value back into the cache that has just been replaced.
     changing: RwLock<()>,
+    /// By org and function: those of its current version's webhooks.
+    signing: parking_lot::RwLock<BTreeMap<String, BTreeMap<String, Vec<String>>>>,
 }
 
 /// A function's `[secret_env]`, with the values.
@@ -64,7 +66,8 @@ impl Secrets {
         let key = MasterKey::open(named.unwrap_or(own), named.is_none() && oldest.is_none())?;
         let weigh = |_: &Key, found: &Found| 1024 + found.as_ref().map_or(0, |secret| secret.value.len() as u32);
         let known = Cache::builder().max_capacity(MAX_CACHED_BYTES).weigher(weigh).expire_after(Lifetimes).build();
-        let secrets = Self { db, key, orgs, aws: Aws::new(), known, changing: RwLock::default() };
+        let secrets =
+            Self { db, key, orgs, aws: Aws::new(), known, changing: RwLock::default(), signing: Default::default() };
         if let Some((org, name)) = oldest
             && let Err(cause) = secrets.unseal(&org, &name).await
         {
@@ -113,8 +116,37 @@ impl Secrets {
         }
     }
 
-    /// The error may be shown to a sandbox.
+    pub fn set_signing(&self, function: &FunctionKey, names: Vec<String>) {
+        let mut signing = self.signing.write();
+        let of_org = signing.entry(function.org.clone()).or_default();
+        if names.is_empty() {
+            of_org.remove(&function.name)
+        } else {
+            of_org.insert(function.name.clone(), names)
+        };
+    }
+
+    /// A function whose webhook has this secret.
+    pub fn signer(&self, org: &str, name: &str) -> Option<String> {
+        let signing = self.signing.read();
+        signing
+            .get(org)?
+            .iter()
+            .find(|(_, names)| names.iter().any(|one| one == name))
+            .map(|(function, _)| function.clone())
+    }
+
+    /// For a sandbox's use. The error may be shown to it.
     pub async fn get(&self, org: &str, name: &str) -> Found {
+        match self.signer(org, name) {
+            Some(function) => Err(format!(
+                "the secret {name:?} signs a webhook of the function {function:?}, so no sandbox may use it; set another"
+            )),
+            None => self.for_signatures(org, name).await,
+        }
+    }
+
+    pub async fn for_signatures(&self, org: &str, name: &str) -> Found {
         let Some(reference) = name.strip_prefix(AWS_PREFIX) else {
             let key = (org.into(), name.into(), None);
             if let Some(found) = self.known.get(&key).await {

@@ -1,6 +1,7 @@
 //! `/v1/functions`.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_pool::format_size;
@@ -9,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::builds::{self, narrated, receive};
 use super::{App, MAX_JSON, Readiness, in_path, json_body, query, resource, timestamp, whole_list};
-use crate::config::check_name;
-use crate::db::FunctionKey;
+use crate::config::{Schedule, Webhook, check_name};
+use crate::db::{Backlog, DEFAULT_ORG, FunctionKey, now};
 use crate::error::{Code, Result};
 use crate::functions::{Deployed, Function};
 use crate::http::Door;
@@ -31,7 +32,21 @@ pub async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Resul
 
 fn describe(function: &Arc<Function>) -> Value {
     let record = &function.pool.source().record;
-    let settings = &record.settings;
+    let (settings, triggers) = (&record.settings, &record.settings.triggers);
+    let span = |millis: i64| humantime::format_duration(Duration::from_millis(millis.unsigned_abs())).to_string();
+    let (retry, FunctionKey { org, name }) = (triggers.retry, &record.function);
+    let webhook = |webhook: &Webhook| {
+        let (mut described, org) =
+            (json!(webhook), if org == DEFAULT_ORG { String::new() } else { format!("/o/{org}") });
+        described["url"] = format!("{org}/hooks/{name}/{}", webhook.name).into();
+        described
+    };
+    let schedule = |schedule: &Schedule| {
+        let mut described = json!(schedule);
+        described["next_at"] =
+            schedule.timetable().ok().and_then(|times| times.next_after(now())).map(timestamp).into();
+        described
+    };
     json!({
         "name": record.function.name,
         "version": record.number,
@@ -58,6 +73,9 @@ fn describe(function: &Arc<Function>) -> Value {
             "secret_env": settings.secret_env,
             "egress": settings.rules.egress,
             "credentials": settings.rules.credentials,
+            "retry": {"attempts": retry.attempts, "backoff": span(retry.backoff_millis), "max_backoff": span(retry.max_backoff_millis)},
+            "webhooks": Value::from_iter(triggers.webhooks.iter().map(webhook)),
+            "schedules": Value::from_iter(triggers.schedules.iter().map(schedule)),
         },
     })
 }
@@ -69,7 +87,10 @@ async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
 
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, key) = admit(&readiness, &request).await?;
-    Ok(HttpResponse::Ok().json(describe(&app.functions.get(&key)?)))
+    let mut shown = describe(&app.functions.get(&key)?);
+    let Backlog { queued, running, failed, .. } = app.functions.services.db.backlog(&key).await?;
+    shown["invocations"] = json!({"queued": queued, "running": running, "failed": failed});
+    Ok(HttpResponse::Ok().json(shown))
 }
 
 async fn deploy(
@@ -81,12 +102,16 @@ async fn deploy(
     let (app, key) = admit(&readiness, &request).await?;
     check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
     let (options, upload) = (builds::options(&request)?, receive(app, &request, payload, door.max_body).await?);
-    let functions = app.functions.clone();
+    let (functions, triggers) = (app.functions.clone(), app.triggers.clone());
     narrated(app, &request, options, async move |options| {
         let Deployed { function, warnings } = functions.deploy(key, upload, options).await?;
-        let mut deployed = describe(&function);
-        deployed["warnings"] =
-            crate::server::unenforced(&functions.services.host).into_iter().chain(warnings).collect();
+        let (mut deployed, of_webhooks) =
+            (describe(&function), triggers.unusable_secrets(&function.pool.source()).await);
+        deployed["warnings"] = crate::server::unenforced(&functions.services.host)
+            .into_iter()
+            .chain(warnings)
+            .chain(of_webhooks)
+            .collect();
         Ok(deployed)
     })
     .await
@@ -99,7 +124,7 @@ async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpRespon
         force: bool,
     }
     let (app, key) = admit(&readiness, &request).await?;
-    app.sandboxes.remove_function(key, query::<Options>(&request)?.force).await?;
+    app.triggers.remove_function(key, query::<Options>(&request)?.force).await?;
     Ok(HttpResponse::NoContent().finish())
 }
 

@@ -4,6 +4,7 @@ mod builds;
 mod commands;
 mod files;
 mod functions;
+mod invocations;
 mod keys;
 mod logs;
 mod orgs;
@@ -36,6 +37,7 @@ pub fn routes(routes: &mut web::ServiceConfig) {
     let scope = scope
         .configure(templates::routes)
         .configure(logs::routes)
+        .configure(invocations::routes)
         .configure(orgs::routes)
         .configure(secrets::routes)
         .configure(sandboxes::routes)

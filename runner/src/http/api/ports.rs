@@ -33,9 +33,17 @@ async fn forward(
     let (whole, path) = (request.uri().path_and_query().map_or("", |target| target.as_str()), request.uri().path());
     let (prefix, rest) = whole.split_at(path.match_indices('/').nth(5).map_or(path.len(), |(at, _)| at));
     let target = if rest.starts_with('/') { rest.into() } else { format!("/{rest}") };
-    let (id, host) = (crate::http::invocation_id(), &app.functions.services.host);
-    let forward =
-        Forward { request: &request, door: &door, host, prefix, target: &target, invocation: &id, session: None };
+    let (id, host) = (crate::db::invocation_id(), &app.functions.services.host);
+    let forward = Forward {
+        request: &request,
+        door: &door,
+        host,
+        prefix,
+        target: &target,
+        invocation: &id,
+        session: None,
+        webhook: None,
+    };
     let outcome = async {
         let (body, tunnel) = forward.take_body(payload, PATIENCE).await?;
         let visit = kept.enter().await?;

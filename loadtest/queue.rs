@@ -1,0 +1,123 @@
+//! `cargo bench --bench queue`: the rate of acknowledgements, against that of warm synchronous calls, and with a long
+//! backlog. On SQLite, or on the server at `TEST_POSTGRES_URL`. Exits with 1 on a miss.
+#![allow(clippy::unwrap_used, reason = "a panic here is a failed run")]
+
+use std::fs::{self, File};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use aws_lc_rs::hmac;
+use hearth_harness::{Output, Server, at_once};
+
+const CONNECTIONS: usize = 32;
+const ROUNDS: usize = 5;
+const SPAN: Duration = Duration::from_secs(2);
+const BACKLOG: u64 = 100_000;
+/// Rounds differ by about this much.
+const NOISE: f64 = 0.1;
+const SECRET: &str = "the benchmark's secret";
+
+#[derive(Clone, Copy)]
+enum Kind {
+    Synchronous,
+    Asynchronous,
+    Webhook,
+}
+
+/// Answers a second, to requests with 1 KiB of body.
+fn rate(server: &Server, function: &str, kind: Kind) -> f64 {
+    let body = format!("{:1024}", "{}");
+    let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes()), body.as_bytes());
+    let (signature, key, began) =
+        (format!("sha256={}", hex::encode(signature)), ("X-API-Key", &*server.key), Instant::now());
+    let counts = at_once(CONNECTIONS, |_| {
+        let mut wire = server.wire();
+        let call = |_| {
+            let id = format!("{:032x}", rand::random::<u128>());
+            let (route, headers, status) = match kind {
+                Kind::Synchronous => ("fn", vec![key], 200),
+                Kind::Asynchronous => ("fn", vec![key, ("Prefer", "respond-async")], 202),
+                Kind::Webhook => ("hooks", vec![("X-Hub-Signature-256", &*signature), ("X-GitHub-Delivery", &id)], 202),
+            };
+            wire.exchange(&format!("POST /{route}/{function}"), &headers, body.as_bytes()).expect(status);
+        };
+        (0..).take_while(|_| began.elapsed() < SPAN).map(call).count()
+    });
+    counts.iter().sum::<usize>() as f64 / began.elapsed().as_secs_f64()
+}
+
+fn waiting(server: &Server, function: &str) -> u64 {
+    let counts = server.get(&format!("/v1/functions/{function}")).json()["invocations"].take();
+    counts["queued"].as_u64().unwrap() + counts["running"].as_u64().unwrap()
+}
+
+/// `hello` answers at once. `stuck` never does, so its queue only grows.
+fn prepared() -> Server {
+    let mut server = Server::new(env!("CARGO_BIN_EXE_hearth"));
+    if std::env::var_os("TEST_POSTGRES_URL").is_some() {
+        server.set_variable("HEARTH_DATABASE", hearth_harness::fresh_postgres_database());
+    }
+    let secret = server.start().root.path().join("secret");
+    fs::write(&secret, SECRET).unwrap();
+    Output::of(server.command(&["secret", "set", "hook"]).stdin(File::open(secret).unwrap())).success();
+    server.cli(&["new", "python", "hello"]).success();
+    let starter = fs::read_to_string(server.root.path().join("hello/main.py")).unwrap();
+    let webhook = "webhook = [{ scheme = 'github', secret = 'hook' }]";
+    let (quick, stuck) =
+        (format!("concurrency = 8\npool.max = 4\n{webhook}"), format!("timeout = '1h'\npool.max = 1\n{webhook}"));
+    let listener = "import socket, time\nwith socket.create_server(('', 8080)):\n    time.sleep(3600)";
+    for (name, code, settings) in [("hello", &*starter, &quick), ("stuck", listener, &stuck)] {
+        server.deploy_folder(&server.folder(name, &[("main.py", code), ("hearth.toml", settings)])).success();
+    }
+    server
+}
+
+fn median(mut rates: Vec<f64>) -> f64 {
+    rates.sort_by(f64::total_cmp);
+    rates[rates.len() / 2]
+}
+
+fn main() -> ExitCode {
+    let server = prepared();
+    let (kinds, mut rates, mut drains) =
+        ([Kind::Synchronous, Kind::Asynchronous, Kind::Webhook], [(); 3].map(|()| Vec::new()), Vec::new());
+    rate(&server, "hello", Kind::Synchronous);
+    for kind in kinds.repeat(ROUNDS) {
+        rates[kind as usize].push(rate(&server, "hello", kind));
+        let (left, began) = (waiting(&server, "hello"), Instant::now());
+        while waiting(&server, "hello") > 0 {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        drains.extend((left > 500).then(|| left as f64 / began.elapsed().as_secs_f64()));
+    }
+    let [warm, acknowledged @ ..] = rates.map(median);
+    println!("warm synchronous calls: {warm:.0} a second");
+    let mut is_met = true;
+    for (name, rate) in ["asynchronous calls", "webhooks"].into_iter().zip(acknowledged) {
+        println!("{name}, while they run: {rate:.0} a second, or {:.2} of that (at least 0.25)", rate / warm);
+        is_met &= rate >= warm / 4.0;
+    }
+    (!drains.is_empty()).then(|| println!("a backlog runs at {:.0} a second", median(drains)));
+
+    // The other server's database is empty at the start of each round.
+    while waiting(&server, "stuck") < BACKLOG {
+        rate(&server, "stuck", Kind::Webhook);
+    }
+    let (other, mut rates) = (prepared(), [Vec::new(), Vec::new()]);
+    for _ in 0..ROUNDS {
+        rates[0].push(rate(&other, "stuck", Kind::Webhook));
+        rates[1].push(rate(&server, "stuck", Kind::Webhook));
+        other.cli(&["function", "rm", "stuck", "--force"]).success();
+        other.deploy_folder(&other.root.path().join("functions/stuck")).success();
+    }
+    let [short, long] = rates.map(median);
+    println!(
+        "webhooks that only wait: {short:.0} a second from none, and {long:.0} from {BACKLOG} to {}: {:.2} times (at least {})",
+        waiting(&server, "stuck"),
+        long / short,
+        1.0 - NOISE
+    );
+    is_met &= long >= short * (1.0 - NOISE);
+    [server, other].iter().for_each(|server| drop(server.cli(&["function", "rm", "stuck", "--force"]).success()));
+    if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}

@@ -1,0 +1,158 @@
+//! Requests that are answered once they are on disk: asynchronous invocations, and `/hooks/`.
+
+use std::sync::Arc;
+
+use actix_web::http::Method;
+use actix_web::{HttpRequest, HttpResponse, web};
+use bytes::{Bytes, BytesMut};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_LENGTH, HeaderName, HeaderValue};
+use serde_json::json;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::forward::Forward;
+use super::request_body::Incoming;
+use super::route::Route;
+use super::{App, Door, headers, websocket};
+use crate::config::Webhook;
+use crate::db::{FunctionKey, Message, NewInvocation, Room, Trigger};
+use crate::error::{Code, Result};
+use crate::functions::Version;
+use crate::triggers::{Delivered, Delivery, MAX_BODY_BYTES};
+
+/// Any request may hold this much, so that large ones cannot shut out the usual ones.
+const FREE_BYTES: usize = 256 << 10;
+const MAX_KEY_BYTES: usize = 1024;
+
+/// A body, with its part of the server's allowance for those.
+struct Held(Bytes, #[expect(dead_code, reason = "it is given back as the body is dropped")] Vec<OwnedSemaphorePermit>);
+
+impl AsRef<[u8]> for Held {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+async fn receive(app: &App, forward: &Forward<'_>, payload: web::Payload) -> Result<Message> {
+    let (request, patience) = (forward.request, std::time::Duration::ZERO);
+    let mut incoming = match forward.door.max_body {
+        limit @ ..MAX_BODY_BYTES => Incoming::new(request, payload, limit, patience),
+        _ => Incoming::new(request, payload, MAX_BODY_BYTES, patience).bounded_by("for a request that is queued"),
+    };
+    let (mut body, mut permits) = (BytesMut::new(), Vec::new());
+    while let Some(piece) = incoming.next().await? {
+        body.extend_from_slice(&piece);
+        while body.len() > (permits.len() + 1) * FREE_BYTES {
+            let permit = app.triggers.intake.clone().try_acquire_many_owned(FREE_BYTES as u32);
+            permits
+                .push(permit.map_err(|_| Code::Overloaded.because("too many large requests are arriving; try again"))?);
+        }
+    }
+    let mut headers = headers::of_request(forward);
+    if !body.is_empty()
+        || ["content-length", "transfer-encoding"].iter().any(|name| request.headers().contains_key(*name))
+    {
+        headers.insert(CONTENT_LENGTH, body.len().into());
+    }
+    match forward.webhook {
+        Some(name) => drop(HeaderValue::try_from(name).map(|name| headers.insert("hearth-webhook", name))),
+        // That is about the 202. The stored response is read as JSON.
+        None => drop(headers.remove(ACCEPT_ENCODING)),
+    }
+    Ok(Message::request(
+        request.method().as_str(),
+        forward.target,
+        &headers,
+        Bytes::from_owner(Held(body.freeze(), permits)),
+    ))
+}
+
+fn accepted(id: &str) -> HttpResponse {
+    let mut response = HttpResponse::Accepted();
+    response.insert_header(("location", format!("/v1/invocations/{id}"))).insert_header(("hearth-invocation", id));
+    response.json(json!({"id": id}))
+}
+
+pub async fn enqueue(
+    app: &App,
+    function: &FunctionKey,
+    forward: &Forward<'_>,
+    payload: web::Payload,
+    has_key: bool,
+) -> Result<HttpResponse> {
+    let (request, whole) = (forward.request, app.triggers.room);
+    if request.method() == Method::CONNECT || websocket::is_asked(request) {
+        return Err(
+            Code::Invalid.because("a WebSocket or a CONNECT cannot be queued; leave out `Prefer: respond-async`")
+        );
+    }
+    let keys: Vec<_> = request.headers().get_all("idempotency-key").map(|key| key.as_bytes()).collect();
+    if keys.len() > 1 || keys.iter().any(|key| !(1..=MAX_KEY_BYTES).contains(&key.len())) {
+        return Err(Code::Invalid.because(format!("give one `Idempotency-Key`, of 1 to {MAX_KEY_BYTES} bytes")));
+    }
+    // Strangers can neither crowd out the function's own work, nor take its keys.
+    let (room, scope) = match has_key {
+        true => (whole, "org"),
+        false => (Room { count: (whole.count + 1) / 2, bytes: whole.bytes / 2 }, "public"),
+    };
+    let mut new = NewInvocation::new(Trigger::Async, "", receive(app, forward, payload).await?, room);
+    new.session = forward.session.unwrap_or_default().into();
+    if let Some(key) = keys.first() {
+        new = new.known_by(function, scope, key);
+    }
+    let mut response = accepted(&app.triggers.enqueue(function, new).await?.0);
+    headers::append(response.headers_mut(), "preference-applied", "respond-async");
+    Ok(response)
+}
+
+fn webhook_of(version: &Version, name: &str) -> Result<Webhook> {
+    let function = &version.record.function.name;
+    match &version.record.settings.triggers.webhooks[..] {
+        [only] if name.is_empty() => Ok(only.clone()),
+        [] => Err(Code::NotFound.because("the function has no [[webhook]] in its hearth.toml")),
+        all => all.iter().find(|webhook| webhook.name == name).cloned().ok_or_else(|| {
+            Code::NotFound.because(format!(
+                "name one of its webhooks, as /hooks/{function}/NAME; `hearth function show` lists them"
+            ))
+        }),
+    }
+}
+
+pub async fn deliver(
+    app: &App,
+    door: &Door,
+    request: &HttpRequest,
+    route: &Route<'_>,
+    payload: web::Payload,
+    version: Arc<Version>,
+) -> Result<HttpResponse> {
+    let (name, query) = route.target.split_once('?').unwrap_or((&route.target, ""));
+    let webhook = webhook_of(&version, name.trim_matches('/'))?;
+    if request.method() != Method::POST {
+        return Err(Code::Invalid.because("a webhook takes only POST"));
+    }
+    let joint = if webhook.path.contains('?') { "&" } else { "?" };
+    let (target, name) =
+        ([&*webhook.path, query].join(if query.is_empty() { "" } else { joint }), webhook.name.clone());
+    let host = &app.functions.services.host;
+    let forward = Forward {
+        request,
+        door,
+        host,
+        prefix: "",
+        target: &target,
+        invocation: "",
+        session: None,
+        webhook: Some(&name),
+    };
+    let pair = |(name, value): (&actix_web::http::header::HeaderName, &actix_web::http::header::HeaderValue)| {
+        Some((HeaderName::try_from(name.as_str()).ok()?, HeaderValue::try_from(value.as_bytes()).ok()?))
+    };
+    let delivery = Delivery { version, webhook, headers: request.headers().iter().filter_map(pair).collect() };
+    Ok(match app.triggers.deliver(delivery, receive(app, &forward, payload)).await? {
+        Delivered::Invocation(id) => accepted(&id),
+        Delivered::Challenge(challenge) => HttpResponse::Ok().json(json!({"challenge": challenge})),
+        Delivered::ChallengeResponse(answer) => {
+            HttpResponse::NoContent().insert_header(("webhook-challenge-response", answer)).finish()
+        }
+    })
+}

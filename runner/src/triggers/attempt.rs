@@ -1,0 +1,147 @@
+//! One attempt of a queued invocation, and what follows from it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::BytesMut;
+use hearth_pool::{Inquiry, Reply, SendError};
+use http_body_util::{BodyExt, Full};
+use humantime::format_duration;
+use hyper::{Request, Response, StatusCode};
+use tokio::sync::Semaphore;
+use tokio::time::{Instant, timeout};
+
+use super::Triggers;
+use crate::db::{self, Claim, Message, Outcome, Verdict};
+use crate::error::{Code, Error, Result};
+use crate::functions::{Function, Version};
+use crate::sandboxes::MAX_TRIES;
+
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
+/// For a whole response's body, unless `timeout` is longer. An endless one would hold its place for ever.
+const BODY_DEADLINE: Duration = Duration::from_secs(3600);
+const AFTER_OVERLOAD_MILLIS: i64 = 1000;
+
+pub struct Attempt {
+    pub all: Arc<Triggers>,
+    pub function: Arc<Function>,
+    pub claim: Claim,
+}
+
+/// The sandbox that had the request.
+type Place = (Arc<Version>, String);
+
+impl Attempt {
+    pub async fn run(self, loaded: Arc<Semaphore>) -> Outcome {
+        let (_room, mut place) = (loaded.acquire_many(self.claim.bytes as u32).await, None);
+        let result = self.exchange(&mut place).await;
+        judge(&self.function, self.claim, result, place)
+    }
+
+    async fn exchange(&self, place: &mut Option<Place>) -> Result<Message> {
+        let (Self { all, function, claim }, began) = (self, Instant::now());
+        let stored = all.db().message(&claim.id, "request", i32::MAX).await?;
+        let stored = stored.ok_or_else(|| Code::NotFound.because("its request is gone"))?;
+        let session = match &*claim.session {
+            "" => None,
+            name => Some(all.sandboxes.session(&function.pool.source().record.function.clone(), name).await?),
+        };
+        let mut tries = 1;
+        loop {
+            let request = self.request(&stored)?;
+            let (lease, version) = all.sandboxes.lease(function, session.as_ref(), tries > 1, true).await?;
+            let (patience, inquiry, start) = (version.record.settings.timeout(), lease.inquiry(), lease.start());
+            *place = Some((version, lease.sandbox_id().into()));
+            let mut sending = std::pin::pin!(lease.send(request));
+            match timeout(patience, &mut sending).await {
+                Ok(Ok(response)) => {
+                    function.journal.metrics.count_response(start, response.status().as_u16(), began.elapsed());
+                    return read(response, &inquiry, patience).await;
+                }
+                Ok(Err(SendError::Unreached(_))) if tries < MAX_TRIES => tries += 1,
+                Ok(Err(error)) => return Err(Code::FunctionFailed.because(error)),
+                Err(_) => return Err(late("did not answer within", patience, &inquiry).await),
+            }
+        }
+    }
+
+    fn request(&self, stored: &Message) -> Result<Request<hearth_pool::Body>> {
+        let (claim, mut request) =
+            (&self.claim, Request::builder().method(&*stored.head.method).uri(&stored.head.target));
+        request.headers_mut().into_iter().for_each(|headers| *headers = stored.headers());
+        request = request.header("hearth-invocation", &claim.id).header("hearth-trigger", claim.trigger.name());
+        if !claim.session.is_empty() {
+            request = request.header("hearth-session", claim.session.as_bytes());
+        }
+        let body = Full::new(stored.body.clone()).map_err(|never| match never {}).boxed_unsync();
+        request.header("hearth-attempt", claim.attempt).body(body).map_err(|error| Code::Invalid.because(error))
+    }
+}
+
+async fn late(what: &str, patience: Duration, inquiry: &Inquiry) -> Error {
+    let (waited, advice) = (format_duration(patience), inquiry.hint().await.or_else("; raise `timeout`"));
+    Code::Timeout.because(format!("the function {what} {waited}{advice}"))
+}
+
+/// What is not kept is still read, as the function's work may not be done before its answer is.
+async fn read(response: Response<Reply>, inquiry: &Inquiry, patience: Duration) -> Result<Message> {
+    let ((mut head, mut reply), began) = (response.into_parts(), Instant::now());
+    let (mut kept, mut bytes) = (BytesMut::new(), 0);
+    while !reply.is_over() && !head.status.is_informational() {
+        let piece = match timeout(patience, reply.next_piece()).await {
+            Ok(Ok(piece)) => piece.unwrap_or_default(),
+            Ok(Err(error)) => return Err(Code::FunctionFailed.because(inquiry.cause_or(&error.to_string()).await)),
+            Err(_) => return Err(late("was silent for", patience, inquiry).await),
+        };
+        bytes += piece.len() as u64;
+        kept.extend_from_slice(&piece[..piece.len().min(MAX_RESPONSE_BYTES - kept.len())]);
+        if began.elapsed() > patience.max(BODY_DEADLINE) {
+            return Err(late("had not ended its response after", patience.max(BODY_DEADLINE), inquiry).await);
+        }
+    }
+    ["connection", "keep-alive", "transfer-encoding"].into_iter().for_each(|name| drop(head.headers.remove(name)));
+    let mut response = Message::new(&head.headers, kept.freeze());
+    (response.head.status, response.head.body_bytes) = (Some(head.status.as_u16()), bytes);
+    Ok(response)
+}
+
+/// Also counts it, and tells the function's owner of a failure.
+pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: Option<Place>) -> Outcome {
+    let (current, failures) = (function.pool.source(), claim.failures + 1);
+    let retry = &current.record.settings.triggers.retry;
+    let again = |asked| match failures < retry.attempts {
+        true => Verdict::RetryAt(db::now() + retry.wait(failures, asked, rand::random())),
+        false => Verdict::Failed,
+    };
+    let (verdict, error) = match &result {
+        Err(error) if error.code == Code::Overloaded => {
+            (Verdict::PutBackUntil(db::now() + AFTER_OVERLOAD_MILLIS), error.to_string())
+        }
+        Err(error) => (again(None), error.to_string()),
+        Ok(response) => {
+            let status = response.head.status.and_then(|status| StatusCode::from_u16(status).ok()).unwrap_or_default();
+            let asked = || response.headers().get("retry-after")?.to_str().ok()?.parse().ok().map(Duration::from_secs);
+            match status.as_u16() {
+                200..300 => (Verdict::Succeeded, String::new()),
+                429 | 500.. => (again(asked()), format!("the function answered {status}")),
+                _ => (Verdict::Failed, format!("the function answered {status}, which is not tried again")),
+            }
+        }
+    };
+    let ((version, sandbox), Claim { id, attempt, .. }) =
+        (place.unwrap_or_else(|| (current.clone(), "-".into())), &claim);
+    let outcome = match verdict {
+        Verdict::Succeeded => "succeeded",
+        Verdict::PutBackUntil(_) => "put_back",
+        Verdict::RetryAt(_) => {
+            version.tell_owner(&sandbox, &format!("{id} will be tried again after attempt {attempt}: {error}"));
+            "retried"
+        }
+        Verdict::Failed => {
+            version.note(&sandbox, &format!("{id} has failed for good at attempt {attempt}: {error}"));
+            "failed"
+        }
+    };
+    function.journal.metrics.attempts.with_label_values(&[claim.trigger.name(), outcome]).inc();
+    Outcome { claim, verdict, error, response: result.ok() }
+}
