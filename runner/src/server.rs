@@ -63,8 +63,7 @@ impl Server {
         // Whatever the server writes is for its own account alone.
         rustix::process::umask(0o077.into());
         crate::heap::keep_small();
-        let files = rustix::process::getrlimit(Resource::Nofile);
-        let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+        allow_many_files();
 
         let (claim, cache, ready) = (data.claim()?, CacheDir::locate()?, Arc::new(SetOnce::new()));
         let listeners = Listeners::start(&settings, &data, ready.clone())?;
@@ -130,6 +129,11 @@ impl Server {
         let _ = std::fs::remove_dir_all(self.data.cache().join("scratch"));
         tracing::info!("stopped");
     }
+}
+
+pub fn allow_many_files() {
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
 }
 
 /// Which limits this host cannot enforce, in words.

@@ -23,6 +23,7 @@ mod isolation;
 mod killed;
 mod lifecycle;
 mod limits;
+mod loadtest;
 mod microvms;
 mod outside;
 mod pools;

@@ -56,6 +56,11 @@ impl Client {
         Ok(Self { http, base: "http://localhost".into(), unreachable, _socket: Some(socket) })
     }
 
+    /// It works for as long as this client lives.
+    pub fn for_load(&self) -> hearth_loadtest::Server {
+        hearth_loadtest::Server { http: self.http.clone(), base: self.base.clone() }
+    }
+
     pub fn request(&self, method: Method, target: &str) -> RequestBuilder {
         self.http.request(method, format!("{}{target}", self.base))
     }

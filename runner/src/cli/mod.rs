@@ -10,6 +10,7 @@ mod invocation;
 mod invoke;
 mod keys;
 mod listing;
+mod loadtest;
 mod logs;
 mod new;
 mod output;
@@ -109,6 +110,8 @@ enum Command {
     Org(keys::OrgCommand),
     /// Make, list or revoke keys
     Key(keys::Keys),
+    /// Put load on a URL or on a Hearth server, check the answers, and report latencies
+    Loadtest(Box<loadtest::Loadtest>),
 }
 
 fn function_name(text: &str) -> Result<String, String> {
@@ -154,6 +157,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Snapshot(command) => command.run(&client()?).await,
         Command::Secret(command) => command.run(&client()?).await,
         Command::Org(command) => command.run(&client()?).await,
+        Command::Loadtest(loadtest) => loadtest.run(client).await,
         Command::Key(keys) => keys.run(&client()?).await,
     }
 }

@@ -1,0 +1,151 @@
+//! When requests are due.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use humantime::format_duration;
+use serde::Deserialize;
+
+const MAX_REPLAY_SECONDS: f64 = 86_400.0;
+const TIME_COLUMNS: [&str; 5] = ["time", "timestamp", "arrival", "offset", "seconds"];
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Shape {
+    /// Evenly
+    Constant,
+    /// At random, as independent callers come
+    Poisson,
+    /// From nothing up to the rate
+    Ramp,
+}
+
+#[derive(Debug, Clone)]
+pub enum Load {
+    Rate(f64, Shape),
+    Burst { count: u32, every: Option<Duration> },
+    Replay(Arc<[Duration]>),
+    Closed { callers: u32, think: Option<Duration> },
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Rate(rate, Shape::Constant) => write!(f, "{rate} a second"),
+            Self::Rate(rate, Shape::Poisson) => write!(f, "{rate} a second, at random"),
+            Self::Rate(rate, Shape::Ramp) => write!(f, "rising to {rate} a second"),
+            Self::Burst { count, every: None } => write!(f, "{count} at once"),
+            Self::Burst { count, every: Some(every) } => {
+                write!(f, "{count} at once, every {}", format_duration(*every))
+            }
+            Self::Replay(times) => write!(f, "a replay of {} arrivals", times.len()),
+            Self::Closed { callers, think } => {
+                write!(f, "{callers} {}", if *callers == 1 { "caller" } else { "callers" })?;
+                think.iter().try_for_each(|think| write!(f, ", thinking for about {}", format_duration(*think)))
+            }
+        }
+    }
+}
+
+impl Load {
+    /// From the start, in order. A closed loop has none.
+    pub fn times(self, duration: Duration) -> impl Iterator<Item = Duration> + Send {
+        let (end, mut last) = (duration.as_secs_f64(), 0.0);
+        let seconds = (0_u64..).map_while(move |number| match &self {
+            Self::Rate(rate, Shape::Constant) => Some(number as f64 / rate),
+            Self::Rate(rate, Shape::Poisson) => {
+                last -= (1.0 - rand::random::<f64>()).ln() / rate;
+                Some(last)
+            }
+            Self::Rate(rate, Shape::Ramp) => Some((2.0 * end * number as f64 / rate).sqrt()),
+            Self::Burst { count, every } => {
+                Some((number / u64::from(*count)) as f64 * every.unwrap_or(duration).as_secs_f64())
+            }
+            Self::Replay(times) => times.get(number as usize).map(Duration::as_secs_f64),
+            Self::Closed { .. } => None,
+        });
+        seconds.take_while(move |&seconds| seconds < end).map(Duration::from_secs_f64)
+    }
+}
+
+/// Seconds, or a date and a time. Only differences matter, so one without a zone counts as UTC.
+fn seconds_in(cell: &str) -> Option<f64> {
+    let date = || {
+        let civil = || cell.parse::<jiff::civil::DateTime>().ok()?.in_tz("UTC").ok().map(|time| time.timestamp());
+        cell.parse::<jiff::Timestamp>().ok().or_else(civil).map(|time| time.as_microsecond() as f64 / 1e6)
+    };
+    cell.replace(',', ".").parse().ok().filter(|seconds: &f64| seconds.is_finite()).or_else(date)
+}
+
+/// Times are in the column that is named so, or else in the first. They may be in any order.
+pub fn from_csv(text: &str, speed: f64) -> anyhow::Result<Vec<Duration>> {
+    let first_line = text.lines().find(|line| !line.trim().is_empty() && !line.starts_with('#')).unwrap_or_default();
+    let delimiter = [b'\t', b';'].into_iter().find(|&byte| first_line.contains(char::from(byte))).unwrap_or(b',');
+    let mut reader = csv::ReaderBuilder::new();
+    reader.has_headers(false).flexible(true).trim(csv::Trim::All).comment(Some(b'#')).delimiter(delimiter);
+    let (mut column, mut seconds) = (None, Vec::new());
+    for row in reader.from_reader(text.as_bytes()).into_records() {
+        let row = row?;
+        if row.iter().all(str::is_empty) {
+            continue;
+        }
+        if column.is_none() && row.get(0).and_then(seconds_in).is_none() {
+            column = row.iter().position(|name| TIME_COLUMNS.contains(&&*name.to_lowercase())).or(Some(0));
+            continue;
+        }
+        let (cell, line) =
+            (row.get(*column.get_or_insert(0)).unwrap_or_default(), row.position().map_or(0, |at| at.line()));
+        let start: String = cell.chars().take(40).collect();
+        seconds.push(seconds_in(cell).with_context(|| {
+            format!("line {line}: {start:?} is not seconds or a time such as 2030-01-31T12:00:00.5Z; name the right column `time`")
+        })?);
+    }
+    seconds.sort_by(f64::total_cmp);
+    let (first, last) = seconds.first().copied().zip(seconds.last().copied()).context("it holds no times")?;
+    ensure!(
+        (last - first) / speed <= MAX_REPLAY_SECONDS,
+        "it would take over a day; raise --speed (to 1000, if its times are milliseconds)"
+    );
+    Ok(seconds.iter().map(|time| Duration::from_secs_f64((time - first) / speed)).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_shape_has_its_count_in_each_half() {
+        let halves = |load: Load| {
+            let times: Vec<_> = load.times(Duration::from_secs(10)).collect();
+            assert!(times.is_sorted());
+            let first = times.partition_point(|time| time.as_secs() < 5);
+            [first, times.len() - first]
+        };
+        assert_eq!(halves(Load::Rate(100.0, Shape::Constant)), [500, 500]);
+        assert_eq!(halves(Load::Rate(100.0, Shape::Ramp)), [125, 375]);
+        assert_eq!(halves(Load::Burst { count: 7, every: None }), [7, 0]);
+        assert_eq!(halves(Load::Burst { count: 7, every: Some(Duration::from_secs(4)) }), [14, 7]);
+        // Of Poisson gaps, 1/e are longer than their mean. The margins are ten standard deviations.
+        let times: Vec<_> = Load::Rate(10_000.0, Shape::Poisson).times(Duration::from_secs(10)).collect();
+        let long = times.windows(2).filter(|pair| pair[1] - pair[0] > Duration::from_micros(100)).count();
+        assert!(times.len().abs_diff(100_000) < 3200 && long.abs_diff(36_788) < 1600, "{} {long}", times.len());
+    }
+
+    #[test]
+    fn a_trace_means_the_same_however_it_was_exported() {
+        for text in [
+            "0\n0.5\n3",
+            "# a note\nTime,path\n\n13,/a\n10,\"/b,c\"\n10.5,/d\n,\n",
+            "id;timestamp\n1;1900000000\n2;1900000000,5\n3;1900000003\n",
+            "when\tpath\n2030-01-31T12:00:00Z\t/\n2030-01-31T13:00:00.5+01:00\t/\n2030-01-31 12:00:03\t/",
+        ] {
+            assert_eq!(from_csv(text, 2.0).unwrap(), [0, 250, 1500].map(Duration::from_millis), "{text}");
+        }
+        for (text, cause) in [("time\n1\nsoon", "line 3: \"soon\""), ("time\n", "no times"), ("0\n1e300", "over a day")]
+        {
+            assert!(from_csv(text, 1.0).unwrap_err().to_string().contains(cause), "{text}");
+        }
+    }
+}
