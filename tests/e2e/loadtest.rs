@@ -78,7 +78,13 @@ fn a_file_of_runs_is_split_by_start_and_error_and_gives_a_page_and_a_comparison(
     assert!(page.contains("Latency over time") && page.contains("http_500: &lt;script&gt;") && !page.contains("NaN"));
     assert!(!page.contains("<script") && !page.contains("<i>") && !page.contains("<h2><b>"));
     fs::write(server.root.path().join("run.json"), output.stdout).unwrap();
-    assert!(server.cli(&["loadtest", "--compare", "run.json", "run.json"]).success().contains("50.00%  +0.0%"));
+    assert!(
+        server
+            .cli(&["loadtest", "--compare", "run.json", "run.json"])
+            .success()
+            .lines()
+            .any(|line| line.contains("50.00%") && line.ends_with("+0.0%"))
+    );
     loadtest(&server, "-f functions/load/runs.toml --expect else").0.failure(1, "no wrong answers");
 
     let before = count.load(Ordering::Relaxed);

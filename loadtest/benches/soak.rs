@@ -1,10 +1,9 @@
-//! `cargo bench --bench soak [-- SECONDS]`: load from wrk, while sandboxes are killed and versions deployed. Exits with 1
-//! if a request fails outside a killed sandbox, or if the server's memory or descriptors grow.
-#![allow(clippy::unwrap_used, reason = "a panic here is a failed run")]
+//! Load from wrk, while sandboxes are killed and versions deployed. No request may fail outside a killed sandbox, and
+//! the server's memory and descriptors may not grow.
 
 use std::collections::{HashMap, HashSet};
 use std::fs::{self, File};
-use std::process::{Command, ExitCode};
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use hearth_harness::Server;
@@ -64,8 +63,8 @@ fn is_flat(what: &str, unit: u64, samples: &[u64]) -> bool {
     medians[4] as f64 <= medians[1] as f64 * MAX_GROWTH
 }
 
-fn main() -> ExitCode {
-    let seconds = std::env::args().find_map(|argument| argument.parse::<u64>().ok()).unwrap_or(300).max(10);
+pub fn run() -> bool {
+    let seconds = 300;
     let mut server = Server::new(env!("CARGO_BIN_EXE_hearth"));
     server.allow_warning("the sandbox was lost").start().cli(&["new", "python", "hello"]).success();
     let [settings, script, report] =
@@ -109,5 +108,5 @@ fn main() -> ExitCode {
     if unexplained > 0 {
         println!("{report}");
     }
-    if unexplained == 0 && flat == [true; 2] { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    unexplained == 0 && flat == [true; 2]
 }

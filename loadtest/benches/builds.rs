@@ -1,23 +1,15 @@
-//! `cargo bench --bench builds`: what a base snapshot and cached dependencies save a function that imports pandas. Exits
-//! with 1 on a miss.
-#![allow(clippy::unwrap_used, reason = "a panic here is a failed run")]
+//! What a base snapshot and cached dependencies save a function that imports pandas.
 
 use std::fs;
-use std::process::ExitCode;
-use std::time::Instant;
 
 use hearth_harness::{Sandbox, Server};
 use serde_json::json;
 
+use crate::{median, seconds};
+
 const ROUNDS: usize = 5;
 
-fn seconds(work: impl FnOnce()) -> f64 {
-    let began = Instant::now();
-    work();
-    began.elapsed().as_secs_f64()
-}
-
-fn main() -> ExitCode {
+pub fn run() -> bool {
     let mut server = Server::new(env!("CARGO_BIN_EXE_hearth"));
     server.start().cli(&["new", "python", "frames"]).success();
     let folder = server.root.path().join("frames");
@@ -44,14 +36,11 @@ fn main() -> ExitCode {
         }));
         server.delete(&session);
     }
-    let [redeploy, restore, boot] = times.map(|mut times| {
-        times.sort_by(f64::total_cmp);
-        times[ROUNDS / 2]
-    });
+    let [redeploy, restore, boot] = times.map(median);
     println!(
         "an answer from a boot {boot:.2} s, from the base snapshot {restore:.2} s: {:.1} times (at least 5)",
         boot / restore
     );
     println!("a redeploy of changed code {redeploy:.2} s: the boot and {:.2} s (at most 2)", redeploy - boot);
-    if boot >= 5.0 * restore && redeploy <= boot + 2.0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    boot >= 5.0 * restore && redeploy <= boot + 2.0
 }

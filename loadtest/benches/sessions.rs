@@ -1,7 +1,5 @@
-//! `cargo bench --bench sessions [-- COUNT]`: what sessions cost to save, wake and keep. Exits with 1 on a miss.
-#![allow(clippy::unwrap_used, reason = "a panic here is a failed run")]
+//! What sessions cost to save, wake and keep.
 
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use hearth_harness::{Reply, Sandbox, Server, at_once, eventually, processes};
@@ -102,19 +100,16 @@ fn transfer(server: &Server) -> bool {
     grown < 64.0
 }
 
-fn main() -> ExitCode {
-    let count = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(1000);
+pub fn run() -> bool {
     let mut server = Server::new(env!("CARGO_BIN_EXE_hearth"));
     // Without the cache, every wake reads its snapshot from the store.
     server.set_variable("HEARTH_STORE__CACHE", "0B").start();
     server
-        .deploy_folder(
-            &server.folder(
-                "probe",
-                &[("main.py", include_str!("../tests/e2e/probe.py")), ("hearth.toml", "pool.warm = 0")],
-            ),
-        )
+        .deploy_folder(&server.folder(
+            "probe",
+            &[("main.py", include_str!("../../tests/e2e/probe.py")), ("hearth.toml", "pool.warm = 0")],
+        ))
         .success();
-    let verdicts = [transfer(&server), diff_size(&server), wake_time(&server), at_rest(&server, count)];
-    if verdicts == [true; 4] { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let verdicts = [transfer(&server), diff_size(&server), wake_time(&server), at_rest(&server, 1000)];
+    verdicts == [true; 4]
 }

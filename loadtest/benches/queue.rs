@@ -1,13 +1,13 @@
-//! `cargo bench --bench queue`: the rate of acknowledgements, against that of warm synchronous calls, and with a long
-//! backlog. On SQLite, or on the server at `TEST_POSTGRES_URL`. Exits with 1 on a miss.
-#![allow(clippy::unwrap_used, reason = "a panic here is a failed run")]
+//! The rate of acknowledgements, against that of warm synchronous calls, and with a long backlog. On SQLite, or on the
+//! server at `TEST_POSTGRES_URL`.
 
 use std::fs::{self, File};
-use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use aws_lc_rs::hmac;
 use hearth_harness::{Output, Server, at_once};
+
+use crate::{HELLO, median};
 
 const CONNECTIONS: usize = 32;
 const ROUNDS: usize = 5;
@@ -60,24 +60,19 @@ fn prepared() -> Server {
     let secret = server.start().root.path().join("secret");
     fs::write(&secret, SECRET).unwrap();
     Output::of(server.command(&["secret", "set", "hook"]).stdin(File::open(secret).unwrap())).success();
-    server.cli(&["new", "python", "hello"]).success();
-    let starter = fs::read_to_string(server.root.path().join("hello/main.py")).unwrap();
     let webhook = "webhook = [{ scheme = 'github', secret = 'hook' }]";
-    let (quick, stuck) =
-        (format!("concurrency = 8\npool.max = 4\n{webhook}"), format!("timeout = '1h'\npool.max = 1\n{webhook}"));
+    let (quick, stuck) = (
+        format!("concurrency = 64\ncpus = 2\npool.max = 1\n{webhook}"),
+        format!("timeout = '1h'\npool.max = 1\n{webhook}"),
+    );
     let listener = "import socket, time\nwith socket.create_server(('', 8080)):\n    time.sleep(3600)";
-    for (name, code, settings) in [("hello", &*starter, &quick), ("stuck", listener, &stuck)] {
-        server.deploy_folder(&server.folder(name, &[("main.py", code), ("hearth.toml", settings)])).success();
+    for (name, code, settings) in [("hello", ("index.js", HELLO), &quick), ("stuck", ("main.py", listener), &stuck)] {
+        server.deploy_folder(&server.folder(name, &[code, ("hearth.toml", settings)])).success();
     }
     server
 }
 
-fn median(mut rates: Vec<f64>) -> f64 {
-    rates.sort_by(f64::total_cmp);
-    rates[rates.len() / 2]
-}
-
-fn main() -> ExitCode {
+pub fn run() -> bool {
     let server = prepared();
     let (kinds, mut rates, mut drains) =
         ([Kind::Synchronous, Kind::Asynchronous, Kind::Webhook], [(); 3].map(|()| Vec::new()), Vec::new());
@@ -119,5 +114,5 @@ fn main() -> ExitCode {
     );
     is_met &= long >= short * (1.0 - NOISE);
     [server, other].iter().for_each(|server| drop(server.cli(&["function", "rm", "stuck", "--force"]).success()));
-    if is_met { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    is_met
 }

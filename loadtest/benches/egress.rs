@@ -1,9 +1,7 @@
-//! `cargo bench --bench egress`: keep-alive requests that get a credential, through Hearth and through mitmproxy. Needs
-//! `mitmdump` on PATH. Exits with 1 on a miss.
-#![allow(clippy::unwrap_used, reason = "a panic here is a failed run")]
+//! Keep-alive requests that get a credential, through Hearth and through mitmproxy.
 
 use std::net::{TcpListener, TcpStream};
-use std::process::{Child, Command, ExitCode, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -89,12 +87,13 @@ async fn send_requests(connections: usize) -> std::io::Result<()> {
     futures_util::future::try_join_all((0..connections).map(send)).await.map(drop)
 }
 
-fn main() -> ExitCode {
-    if let Some(connections) = std::env::args().nth(1).and_then(|count| count.parse().ok()) {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        runtime.block_on(send_requests(connections)).unwrap();
-        return ExitCode::SUCCESS;
-    }
+/// The benchmark's program is also its client, inside the sandbox and outside.
+pub fn be_client(connections: usize) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(send_requests(connections)).unwrap();
+}
+
+pub fn run() -> bool {
     let mut server = Server::new(env!("CARGO_BIN_EXE_hearth"));
     let internet = Internet::new(&server, &["api"]);
     internet.connect(&mut server).api("PUT /secrets/key", json!({"value": SECRET})).expect(200);
@@ -138,5 +137,5 @@ fn main() -> ExitCode {
         println!("{what:<13} Hearth {own:>6.0}/s   mitmproxy {peers:>5.0}/s   {ratio:.1} times");
     }
     println!("the last must be at least 5 times");
-    if ratio >= 5.0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    ratio >= 5.0
 }
