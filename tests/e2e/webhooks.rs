@@ -188,3 +188,30 @@ fn the_starter_comes_with_a_sender_of_test_events() {
     let ids = schemes.map(|scheme| send(scheme, OLD).success());
     assert_eq!(server.answer(ids[3].trim())["story"], json!(["opened"; 4].to_vec()));
 }
+
+#[test]
+fn a_session_outwaits_a_slow_attempt_and_a_retry_and_a_failed_delivery_follows_a_mended_path() {
+    let mut server = started();
+    set_secret(server.allow_warning("has failed for good"), "old", OLD);
+    let settings = "pool.warm = 0\ntimeout = '1s'\nsession.delete_after = '1s'\nretry.backoff = '4s'\n";
+    let webhook = webhook("slack", "session = '/thread'");
+    server.deploy(&format!("{settings}{webhook}")).success();
+    let slow = format!("time.sleep(2 * (len(calls) < 2)); {}", answering("200 if attempt > 1 else 503"));
+    let ids = [(slow.as_str(), ""), ("", "len(calls)")]
+        .map(|(script, expression)| server.enqueue(expression, &[("Hearth-Session", "a"), ("X-Script", script)]));
+    assert_eq!(server.invocation(&ids[1])["waits_for"], ids[0]);
+    let after_first =
+        hearth_harness::eventually(|| server.invocation(&ids[0]), |it| !it["error"].is_null() || it["attempts"] == 2);
+    assert!(!after_first["error"].to_string().contains("did not answer"), "{after_first}");
+    assert_eq!(server.answer(&ids[1]), 3);
+
+    let event = Event::new("slack", "1", "")
+        .signed(0, &[OLD])
+        .with("X-Script", &answering("200 if self.path == '/mended' else 404"));
+    let id = accepted(event.send(&server));
+    server.await_invocation(&id, "failed");
+    assert!(server.cli(&["logs", "probe"]).success().contains("has no name at /thread"));
+    server.deploy(&format!("{settings}{}", webhook.replace("/in/slack", "/mended"))).success();
+    server.cli(&["invocation", "retry", &id]).success();
+    server.await_invocation(&id, "succeeded");
+}

@@ -117,10 +117,14 @@ impl Checked {
         let request = client.request(Method::PUT, &format!("/v1/functions/{}{query}", self.name));
         let request = request.header("content-type", "application/gzip").header("content-length", bytes);
         let deployed = client.follow(request.body(tokio::fs::File::from_std(archive))).await?;
-        for warning in deployed["warnings"].as_array().into_iter().flatten() {
-            progress(&format!("warning: {}", plain(warning)));
-        }
+        warn(&deployed);
         Ok(deployed)
+    }
+}
+
+pub fn warn(function: &Value) {
+    for warning in function["warnings"].as_array().into_iter().flatten() {
+        progress(&format!("warning: {}", plain(warning)));
     }
 }
 

@@ -60,6 +60,7 @@ impl Command {
             Command::Rollback { name, to, format } => {
                 let request = client.request(Method::POST, &format!("/v1/functions/{name}/rollback"));
                 let function: Value = client.json(request.body(json!({"version": to}).to_string())).await?;
+                super::deploy::warn(&function);
                 format.show(&function, || format!("{name} is at version {}\n", function["version"]))
             }
             Command::Rm { name, force } => {

@@ -1,8 +1,8 @@
 //! `hearth invocation`.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -12,6 +12,7 @@ use super::output::{Format, columns, fields, harmless, plain};
 use crate::setup::progress;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+const RESTART_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -94,9 +95,16 @@ impl Command {
             }
             Self::Show { id, wait, format } => {
                 let mut shown: Value = client.get(&route(&id)).await?;
+                let mut heard = Instant::now();
                 while wait && shown["ended_at"].is_null() {
                     tokio::time::sleep(LOOK_EVERY).await;
-                    shown = client.get(&route(&id)).await?;
+                    match client.get(&route(&id)).await {
+                        Ok(now) => (shown, heard) = (now, Instant::now()),
+                        Err(error) if heard.elapsed() > RESTART_PATIENCE => {
+                            return Err(error.context("its end is not known"));
+                        }
+                        Err(_) => {}
+                    }
                 }
                 format.show(&shown, || details(shown.clone()))?;
                 ensure!(!wait || shown["state"] != "failed", "it has failed: {}", plain(&shown["error"]));
@@ -111,6 +119,11 @@ impl Command {
 impl Which {
     /// The oldest first, so that a session gets them in their order. It goes on past a refusal.
     async fn each(mut self, client: &Client, method: Method, action: &str, done: &str) -> anyhow::Result<()> {
+        if let Some(word) = self.ids.iter().find(|id| !id.starts_with("inv-")) {
+            bail!(
+                "{word:?} is not an invocation's id; for all of a function's that have failed, give `--failed FUNCTION`"
+            );
+        }
         if let Some(function) = &self.failed {
             let filter = format!("function={function}&state=failed&");
             self.ids = newest(client, &filter, usize::MAX, |item| plain(&item["id"])).await?.0;
@@ -120,6 +133,9 @@ impl Which {
         let mut refused = 0;
         for id in &self.ids {
             match client.json::<Value>(client.request(method.clone(), &(route(id) + action))).await {
+                Ok(it) if it["waits_for"].is_string() => {
+                    progress(&format!("{id} waits for {}, which is before it in its session", plain(&it["waits_for"])));
+                }
                 Ok(_) => progress(&format!("{done} {id}")),
                 Err(error) if self.ids.len() == 1 => return Err(error),
                 Err(error) => {

@@ -47,6 +47,11 @@ impl ScheduleTable {
             path: self.path.clone().map_or("/".into(), |path| path.0),
         };
         let at_its_line = |cause| text.mistake(self.cron.span().start, cause);
+        let steps = |field: &str| field.split(',').filter_map(|part| part.split_once('/')?.1.parse::<u32>().ok()).max();
+        if schedule.cron.split(' ').rev().zip([7, 12, 31, 24, 60, 60]).any(|(field, span)| steps(field) > Some(span)) {
+            let advice = "a step counts within its field, and this one is longer; for every 90 minutes, write \"0 0-21/3 * * *\" and \"30 1-22/3 * * *\" as two schedules";
+            return Err(at_its_line(advice.into()));
+        }
         match schedule.timetable().map_err(at_its_line)?.next_after(crate::db::now()) {
             Some(_) => Ok(schedule),
             None => Err(at_its_line("that time never comes; check the day and the month".into())),
@@ -63,11 +68,14 @@ impl Schedule {
     pub fn timetable(&self) -> Result<Timetable, String> {
         let parser = CronParser::builder().year(Year::Disallowed).fixed_time_rule(FixedTimeRule::NoWildcard).build();
         let cron = parser.parse(&self.cron).map_err(|error| {
-            let error = error.to_string();
-            format!(
-                "{}; `cron` is minute, hour, day, month and weekday, such as \"*/5 * * * *\"",
-                error.trim_end_matches('.')
-            )
+            let cause = match (error.to_string(), self.cron.split(' ').count()) {
+                (_, ..5 | 7..) => "this is not 5 fields, or a word such as @daily".into(),
+                (cause, _) if cause.contains("Range out") => {
+                    "a range is out of bounds or wraps; write 22-2 as 22-23,0-2".into()
+                }
+                (cause, _) => cause.trim_start_matches("Component error: ").trim_end_matches('.').to_owned(),
+            };
+            format!("{cause}; `cron` is minute (0-59), hour (0-23), day, month and weekday, such as \"*/5 * * * *\"")
         })?;
         Ok(Timetable { cron, zone: zone(&self.timezone)? })
     }

@@ -97,7 +97,12 @@ impl Text {
             return Err(self.mistake(offset, format!("`{key}` is not built yet; remove it")));
         }
         toml::from_str(&self.content).map_err(|error| {
-            let cause = suggest(error.message(), not_built).unwrap_or_else(|| in_plain_words(error.message()));
+            let mut cause = suggest(error.message(), not_built).unwrap_or_else(|| in_plain_words(error.message()));
+            let before = self.content.get(..error.span().map_or(0, |span| span.start)).unwrap_or_default();
+            let key = before.rsplit('\n').next().unwrap_or_default().trim_matches([' ', '=']);
+            if ["schedule", "webhook", "credential"].contains(&key) {
+                cause += &format!("; each is a [[{key}]] table");
+            }
             locate(error, cause)
         })
     }

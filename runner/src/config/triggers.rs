@@ -46,7 +46,7 @@ impl Retry {
 pub(super) struct RetryTable {
     attempts: Option<Count<1, 10_000>>,
     backoff: Option<Span>,
-    max_backoff: Option<Span>,
+    max_backoff: Option<Spanned<Span>>,
 }
 
 impl TriggerSettings {
@@ -57,11 +57,19 @@ impl TriggerSettings {
         retry: &RetryTable,
     ) -> Result<Self, Mistake> {
         let (default, millis) = (Retry::default(), |span: Span| span.0.as_millis() as i64);
-        let backoff_millis = retry.backoff.map_or(default.backoff_millis, millis);
+        text.check(&retry.max_backoff, |most| {
+            retry
+                .backoff
+                .filter(|first| first.0 > most.0)
+                .map(|_| "`max_backoff` is less than `backoff`; raise it".into())
+        })?;
+        let (backoff_millis, most) = (retry.backoff.map_or(default.backoff_millis, millis), retry.max_backoff.clone());
         let retry = Retry {
             attempts: retry.attempts.map_or(default.attempts, |count| count.0 as i64),
             backoff_millis,
-            max_backoff_millis: retry.max_backoff.map_or(default.max_backoff_millis.max(backoff_millis), millis),
+            max_backoff_millis: most
+                .map(Spanned::into_inner)
+                .map_or(default.max_backoff_millis.max(backoff_millis), millis),
         };
         let same_name = "another webhook has this name; give each its own `name`";
         Ok(Self {

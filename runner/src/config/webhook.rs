@@ -156,6 +156,12 @@ impl WebhookTable {
 }
 
 impl Webhook {
+    /// With the sender's query.
+    pub fn target(&self, query: &str) -> String {
+        let joint = if self.path.contains('?') { "&" } else { "?" };
+        [&*self.path, query].join(if query.is_empty() { "" } else { joint })
+    }
+
     /// Whether some server might take a request for `target` to this webhook's path, or beneath it.
     pub fn guards(&self, target: &str) -> bool {
         let ([_, own], readings) = (readings(&self.path), readings(target));

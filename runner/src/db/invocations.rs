@@ -78,6 +78,9 @@ pub struct Head {
     pub method: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub target: String,
+    /// The part of a delivery's target that its sender gave.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub query: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub status: Option<u16>,
     /// Each character of a value is one byte.

@@ -140,10 +140,10 @@ impl Invocation<'_> {
         match () {
             () if self.has_key => Ok(()),
             () if !settings.public => Err(auth::key_needed()),
-            () if settings.triggers.webhooks.iter().any(|webhook| webhook.guards(&self.route.target)) => {
-                let name = &self.route.name;
+            () if let Some(webhook) = settings.triggers.webhooks.iter().find(|it| it.guards(&self.route.target)) => {
+                let place = format!("/hooks/{}/{}", self.route.name, webhook.name);
                 Err(Code::Unauthorized
-                    .because(format!("a webhook has this path, so it needs a key; senders use /hooks/{name}")))
+                    .because(format!("a webhook has this path, so it needs a key; senders use {place}")))
             }
             () => Ok(()),
         }

@@ -130,9 +130,7 @@ pub async fn deliver(
     if request.method() != Method::POST {
         return Err(Code::Invalid.because("a webhook takes only POST"));
     }
-    let joint = if webhook.path.contains('?') { "&" } else { "?" };
-    let (target, name) =
-        ([&*webhook.path, query].join(if query.is_empty() { "" } else { joint }), webhook.name.clone());
+    let (target, name) = (webhook.target(query), webhook.name.clone());
     let host = &app.functions.services.host;
     let forward = Forward {
         request,
@@ -148,7 +146,12 @@ pub async fn deliver(
         Some((HeaderName::try_from(name.as_str()).ok()?, HeaderValue::try_from(value.as_bytes()).ok()?))
     };
     let delivery = Delivery { version, webhook, headers: request.headers().iter().filter_map(pair).collect() };
-    Ok(match app.triggers.deliver(delivery, receive(app, &forward, payload)).await? {
+    let message = async {
+        let mut message = receive(app, &forward, payload).await?;
+        message.head.query = query.into();
+        Ok(message)
+    };
+    Ok(match app.triggers.deliver(delivery, message).await? {
         Delivered::Invocation(id) => accepted(&id),
         Delivered::Challenge(challenge) => HttpResponse::Ok().json(json!({"challenge": challenge})),
         Delivered::ChallengeResponse(answer) => {

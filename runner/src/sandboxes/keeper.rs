@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 
 use super::Sandboxes;
-use super::kept::{Change, Command, Kept, Reply, Visit};
+use super::kept::{Change, Command, Kept, Reply, Shared, Visit};
 use super::life::{Chore, Event};
 use crate::db::{self, Kind, SandboxRecord, State, WakesFrom};
 use crate::error::{Code, Result};
@@ -160,12 +160,27 @@ impl Keeper {
         }
     }
 
+    /// A session whose invocation waits to be retried only seems idle.
+    async fn is_awaited(&self) -> bool {
+        let Some((function, session)) = super::session_key(&self.kept.record()) else { return false };
+        !matches!(self.all.services.db.first_of_session(&function, &session).await, Ok(None))
+    }
+
+    fn due_chore(shared: &Shared) -> Option<Chore> {
+        let now = db::now();
+        let (at, chore) = shared.life.next_chore(&shared.record.lineage.settings.timers, now)?;
+        (at <= now).then_some(chore)
+    }
+
     async fn do_chore(&mut self) {
+        let expected = Self::due_chore(&self.kept.shared.lock());
+        if expected == Some(Chore::Delete) && self.is_awaited().await {
+            return self.kept.tell(Event::Awaited);
+        }
         // Deciding and shutting the door are one step, so that no visitor slips in between.
         let chore = {
-            let (mut shared, now) = (self.kept.shared.lock(), db::now());
-            let due = shared.life.next_chore(&shared.record.lineage.settings.timers, now).filter(|&(at, _)| at <= now);
-            let Some((_, chore)) = due else { return };
+            let mut shared = self.kept.shared.lock();
+            let Some(chore) = Self::due_chore(&shared).filter(|&chore| Some(chore) == expected) else { return };
             shared.door.take_if(|_| chore != Chore::Checkpoint);
             chore
         };

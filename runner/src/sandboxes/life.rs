@@ -11,6 +11,7 @@ use crate::db::State;
 
 const FIRST_BACKOFF: i64 = 1000;
 const MAX_BACKOFF: i64 = 60_000;
+const ASK_QUEUE_EVERY: i64 = 5000;
 
 /// Of two that are due at once, the earlier here is done, which makes the other needless.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,6 +32,8 @@ pub enum Event {
     /// A full snapshot holds all that happened before this time.
     Saved(i64),
     SaveFailed,
+    /// A queued invocation still needs it.
+    Awaited,
 }
 
 #[derive(Debug, Clone)]
@@ -44,12 +47,22 @@ pub struct Life {
     /// For chores that need the store or the database.
     not_before: i64,
     backoff: i64,
+    needed_until: i64,
 }
 
 impl Life {
     pub fn new(state: State, active_at: i64) -> Self {
         let unsaved_since = state.is_live().then_some(active_at);
-        Self { state, visits: 0, has_commands: false, active_at, unsaved_since, not_before: 0, backoff: FIRST_BACKOFF }
+        Self {
+            state,
+            visits: 0,
+            has_commands: false,
+            active_at,
+            unsaved_since,
+            not_before: 0,
+            backoff: FIRST_BACKOFF,
+            needed_until: 0,
+        }
     }
 
     pub fn is_busy(&self) -> bool {
@@ -72,6 +85,7 @@ impl Life {
                 self.unsaved_since = (self.active_at > began).then_some(began);
                 (self.not_before, self.backoff) = (0, FIRST_BACKOFF);
             }
+            Event::Awaited => self.needed_until = now + ASK_QUEUE_EVERY,
             Event::SaveFailed => {
                 (self.not_before, self.backoff) = (now + self.backoff, MAX_BACKOFF.min(self.backoff * 2))
             }
@@ -90,7 +104,7 @@ impl Life {
         let after_idling = |timer: Timer| timer.0.filter(|_| !self.is_busy()).map(|span| self.active_at + span);
         let patiently = |at: Option<i64>| at.map(|at| at.max(self.not_before));
         let chores = [
-            (patiently(after_idling(timers.delete_after)), Chore::Delete),
+            (patiently(after_idling(timers.delete_after)).map(|at| at.max(self.needed_until)), Chore::Delete),
             (patiently(after_idling(timers.suspend_after)).filter(|_| self.state.is_live()), Chore::Suspend),
             (after_idling(timers.pause_after).filter(|_| self.state == State::Running), Chore::Pause),
             (

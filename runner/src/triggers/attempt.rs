@@ -7,7 +7,7 @@ use bytes::BytesMut;
 use hearth_pool::{Inquiry, Reply, SendError};
 use http_body_util::{BodyExt, Full};
 use humantime::format_duration;
-use hyper::{Request, Response, StatusCode};
+use hyper::{HeaderMap, Request, Response, StatusCode};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
@@ -15,11 +15,14 @@ use super::Triggers;
 use crate::db::{self, Claim, Message, Outcome, Verdict};
 use crate::error::{Code, Error, Result};
 use crate::functions::{Function, Version};
-use crate::sandboxes::MAX_TRIES;
+use crate::sandboxes::{Kept, MAX_TRIES};
 
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 /// For a whole response's body, unless `timeout` is longer. An endless one would hold its place for ever.
 const BODY_DEADLINE: Duration = Duration::from_secs(3600);
+/// Nothing ends a late request in a session, and the next must not run beside it. So it is waited for well past `timeout`.
+const SESSION_PATIENCE_FACTOR: u32 = 5;
+const MIN_SESSION_PATIENCE: Duration = Duration::from_secs(30);
 const AFTER_OVERLOAD_MILLIS: i64 = 1000;
 
 pub struct Attempt {
@@ -48,13 +51,17 @@ impl Attempt {
         };
         let mut tries = 1;
         loop {
-            let request = self.request(&stored)?;
             let (lease, version) = all.sandboxes.lease(function, session.as_ref(), tries > 1, true).await?;
-            let (patience, inquiry, start) = (version.record.settings.timeout(), lease.inquiry(), lease.start());
+            let (request, inquiry, start) = (self.request(&stored, &version)?, lease.inquiry(), lease.start());
+            let patience = match (version.record.settings.timeout(), &session) {
+                (timeout, None) => timeout,
+                (timeout, Some(_)) => MIN_SESSION_PATIENCE.max(timeout * SESSION_PATIENCE_FACTOR),
+            };
             *place = Some((version, lease.sandbox_id().into()));
             let mut sending = std::pin::pin!(lease.send(request));
             match timeout(patience, &mut sending).await {
-                Ok(Ok(response)) => {
+                Ok(Ok(mut response)) => {
+                    sign(response.headers_mut(), session.as_deref());
                     function.journal.metrics.count_response(start, response.status().as_u16(), began.elapsed());
                     return read(response, &inquiry, patience).await;
                 }
@@ -65,16 +72,34 @@ impl Attempt {
         }
     }
 
-    fn request(&self, stored: &Message) -> Result<Request<hearth_pool::Body>> {
-        let (claim, mut request) =
-            (&self.claim, Request::builder().method(&*stored.head.method).uri(&stored.head.target));
-        request.headers_mut().into_iter().for_each(|headers| *headers = stored.headers());
+    /// A delivery goes to its webhook's path in the version that runs it.
+    fn request(&self, stored: &Message, version: &Version) -> Result<Request<hearth_pool::Body>> {
+        let (claim, headers, head) = (&self.claim, stored.headers(), &stored.head);
+        let mut webhooks = version.record.settings.triggers.webhooks.iter();
+        let webhook = headers.get("hearth-webhook").and_then(|name| webhooks.find(|webhook| name == &webhook.name));
+        let target = webhook.map_or(head.target.clone(), |webhook| webhook.target(&head.query));
+        let mut request = Request::builder().method(&*head.method).uri(target);
+        request.headers_mut().into_iter().zip([headers]).for_each(|(own, stored)| *own = stored);
         request = request.header("hearth-invocation", &claim.id).header("hearth-trigger", claim.trigger.name());
         if !claim.session.is_empty() {
             request = request.header("hearth-session", claim.session.as_bytes());
         }
         let body = Full::new(stored.body.clone()).map_err(|never| match never {}).boxed_unsync();
         request.header("hearth-attempt", claim.attempt).body(body).map_err(|error| Code::Invalid.because(error))
+    }
+}
+
+/// Only Hearth's own headers are Hearth's.
+fn sign(headers: &mut HeaderMap, session: Option<&Kept>) {
+    let forged: Vec<_> = headers.keys().filter(|name| name.as_str().starts_with("hearth-")).cloned().collect();
+    forged.into_iter().for_each(|name| drop(headers.remove(name)));
+    let Some(kept) = session else { return };
+    let news = [
+        ("hearth-recovered", kept.take_recovered(true)),
+        ("hearth-restarted", kept.take_restarted().then(|| "true".into())),
+    ];
+    for (name, value) in news {
+        value.and_then(|value| value.try_into().ok()).map(|value| headers.insert(name, value));
     }
 }
 
@@ -113,7 +138,7 @@ pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: 
         true => Verdict::RetryAt(db::now() + retry.wait(failures, asked, rand::random())),
         false => Verdict::Failed,
     };
-    let (verdict, error) = match &result {
+    let (verdict, mut error) = match &result {
         Err(error) if error.code == Code::Overloaded => {
             (Verdict::PutBackUntil(db::now() + AFTER_OVERLOAD_MILLIS), error.to_string())
         }
@@ -130,6 +155,11 @@ pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: 
     };
     let ((version, sandbox), Claim { id, attempt, .. }) =
         (place.unwrap_or_else(|| (current.clone(), "-".into())), &claim);
+    if !error.is_empty() && !claim.session.is_empty() && version.record.number != current.record.number {
+        let (own, newest) = (version.record.number, current.record.number);
+        error +=
+            &format!(" (its session runs version {own}, and not {newest}; see `hearth sandbox upgrade {sandbox}`)");
+    }
     let outcome = match verdict {
         Verdict::Succeeded => "succeeded",
         Verdict::PutBackUntil(_) => "put_back",

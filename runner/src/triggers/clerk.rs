@@ -62,7 +62,8 @@ impl Clerk {
                         tracing::warn!(org = self.key.org, function = self.key.name, "the queue stands still: {error}");
                     }
                     // Senders may be strangers.
-                    let refusal = Code::Unavailable.because("the request could not be stored; send it again");
+                    let failed = || Code::Unavailable.because("the request could not be stored; send it again");
+                    let refusal = Some(error).filter(|error| error.code == Code::NotFound).unwrap_or_else(failed);
                     replies.into_iter().for_each(|reply| drop(reply.send(Err(refusal.clone()))));
                     tokio::time::sleep(AFTER_FAILURE).await;
                     self.due_at = [0; 2];

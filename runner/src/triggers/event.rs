@@ -56,7 +56,8 @@ impl<'de> Visitor<'de> for Seek<'_> {
     }
 
     fn visit_f64<E: Error>(self, value: f64) -> Result<Self::Value, E> {
-        self.found(value)
+        // Beyond that, different ids would be rounded to one.
+        if value.abs() < 2_f64.powi(53) { self.found(value) } else { Ok(None) }
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
@@ -89,8 +90,7 @@ mod tests {
 
     #[test]
     fn a_value_is_found_in_json_and_in_forms_whatever_else_they_hold() {
-        let json =
-            r#" {"cut": "\ud83d", "a/b": [0, {"id": 18446744073709551615}], "ts": "17.20", "no": null, "none": ""}"#;
+        let json = r#" {"cut": "\ud83d", "a/b": [0, {"id": 18446744073709551615}], "ts": "17.20", "no": null, "none": "", "huge": 18446744073709551616}"#;
         for (body, pointer, expected) in [
             (json, "/a~1b/1/id", "18446744073709551615"),
             (json, "/ts", "17.20"),
@@ -99,7 +99,7 @@ mod tests {
         ] {
             assert_eq!(find(body.as_bytes(), pointer).as_deref(), Some(expected));
         }
-        for pointer in ["/no", "/none", "/a~1b", "/a~1b/2", "/a~1b/x", "/ts/0", "/absent", "/"] {
+        for pointer in ["/no", "/huge", "/none", "/a~1b", "/a~1b/2", "/a~1b/x", "/ts/0", "/absent", "/"] {
             assert_eq!(find(json.as_bytes(), pointer), None, "{pointer}");
         }
         assert_eq!(find(&b"[".repeat(1 << 20), "/0/0"), None);

@@ -70,6 +70,13 @@ impl Delivery {
             }
             None => find(place),
         });
+        if session.is_none() && !self.webhook.session.is_empty() {
+            let (name, places) = (&self.webhook.name, self.webhook.session.join(" or "));
+            self.version.tell_owner(
+                "-",
+                &format!("a delivery to the webhook {name} has no name at {places}, so it goes to the pool"),
+            );
+        }
         let as_name = |text: String| match check_session_name(&text) {
             Ok(()) => text,
             Err(_) => format!("digest-{}", &blake3::hash(text.as_bytes()).to_hex()[..32]),
@@ -147,9 +154,18 @@ impl Triggers {
         signature::key(scheme, &secret.value).map_err(|cause| format!("the secret {name:?} cannot be used: {cause}"))
     }
 
-    /// For a deploy to tell.
-    pub async fn unusable_secrets(&self, version: &Version) -> Vec<String> {
-        let mut causes = Vec::new();
+    /// For a deploy or a rollback to tell.
+    pub async fn warnings(&self, version: &Version) -> Vec<String> {
+        let (record, mut causes) = (&version.record, Vec::new());
+        if record.settings.triggers.webhooks.iter().any(|webhook| !webhook.session.is_empty()) {
+            let versions =
+                self.sandboxes.list(&record.function.org).into_iter().filter_map(|kept| kept.record().function());
+            let behind =
+                versions.filter(|(function, number)| *function == record.function && *number != record.number).count();
+            causes.extend((behind > 0).then(|| {
+                format!("sessions keep their code, and {behind} run another version; `hearth sandbox upgrade {}/SESSION` moves one", record.function.name)
+            }));
+        }
         for webhook in &version.record.settings.triggers.webhooks {
             for name in &webhook.secrets {
                 let cause = self.key(&version.record.function.org, webhook.scheme, name).await.err();

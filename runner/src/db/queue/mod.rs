@@ -19,6 +19,8 @@ use super::{Db, FunctionKey, InvocationState, Message, Result, Transaction, json
 
 /// `due_at` behind another invocation of the same session.
 pub const NEVER: i64 = i64::MAX;
+const FIRST_OF_SESSION: &str = "SELECT id FROM invocations WHERE org = $1 AND function_name = $2 AND session = $3
+                                AND ended_at = 0 AND session <> '' ORDER BY arrival LIMIT 1";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Tally {
@@ -58,6 +60,12 @@ fn repeated([start, row, end]: [&str; 3], taken: usize, rows: usize) -> AssertSq
 }
 
 impl Db {
+    /// The unfinished invocation that all others of the session wait for.
+    pub async fn first_of_session(&self, function: &FunctionKey, session: &str) -> Result<Option<String>> {
+        let row = about(function, FIRST_OF_SESSION).bind(session).fetch_optional(&self.pool).await?;
+        row.map(|row| row.try_get(0)).transpose()
+    }
+
     /// `None` if there is no such function.
     pub async fn queue(&self, function: &FunctionKey, now: impl FnOnce() -> i64) -> Result<Option<Queue>> {
         let lock = "UPDATE functions SET arrivals = arrivals WHERE org = $1 AND name = $2
@@ -137,14 +145,11 @@ impl Queue {
         self.advance(&session).await.map(|()| Some(state))
     }
 
-    /// The unfinished invocation that all others of the session wait for.
     async fn first_of(&mut self, session: &str) -> Result<Option<String>> {
         if session.is_empty() {
             return Ok(None);
         }
-        let select = "SELECT id FROM invocations WHERE org = $1 AND function_name = $2 AND session = $3
-                      AND ended_at = 0 AND session <> '' ORDER BY arrival LIMIT 1";
-        let row = about(&self.function, select).bind(session).fetch_optional(&mut *self.transaction).await?;
+        let row = about(&self.function, FIRST_OF_SESSION).bind(session).fetch_optional(&mut *self.transaction).await?;
         row.map(|row| row.try_get(0)).transpose()
     }
 

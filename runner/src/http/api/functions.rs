@@ -105,8 +105,7 @@ async fn deploy(
     let (functions, triggers) = (app.functions.clone(), app.triggers.clone());
     narrated(app, &request, options, async move |options| {
         let Deployed { function, warnings } = functions.deploy(key, upload, options).await?;
-        let (mut deployed, of_webhooks) =
-            (describe(&function), triggers.unusable_secrets(&function.pool.source()).await);
+        let (mut deployed, of_webhooks) = (describe(&function), triggers.warnings(&function.pool.source()).await);
         deployed["warnings"] = crate::server::unenforced(&functions.services.host)
             .into_iter()
             .chain(warnings)
@@ -144,5 +143,8 @@ async fn rollback(readiness: Readiness, request: HttpRequest, payload: web::Payl
     }
     let (app, key) = admit(&readiness, &request).await?;
     let options: Options = json_body(&request, payload, MAX_JSON).await?;
-    Ok(HttpResponse::Ok().json(describe(&app.functions.rollback(key, options.version).await?)))
+    let function = app.functions.rollback(key, options.version).await?;
+    let mut described = describe(&function);
+    described["warnings"] = app.triggers.warnings(&function.pool.source()).await.into();
+    Ok(HttpResponse::Ok().json(described))
 }

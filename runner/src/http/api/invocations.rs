@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{App, Readiness, admit, in_path, page_size, query, resource, timestamp};
 use crate::db::{FunctionKey, InvocationRecord, InvocationState, Message, NEVER, Trigger};
-use crate::error::Result;
+use crate::error::{Code, Result};
 
 const DEFAULT_PAGE: usize = 100;
 const LISTED_BODY_BYTES: i32 = 1024;
@@ -54,6 +54,10 @@ async fn describe(app: &App, record: &InvocationRecord, body_bytes: i32) -> Resu
         |text: &String| json!(Some(text).filter(|text| !text.is_empty())),
     );
     let is_timed = record.state == InvocationState::Queued && record.due_at != NEVER;
+    let waits_for = match record.state == InvocationState::Queued && !is_timed {
+        true => app.functions.services.db.first_of_session(&record.function, &record.session).await?,
+        false => None,
+    };
     Ok(json!({
         "id": record.id,
         "function": record.function.name,
@@ -67,6 +71,7 @@ async fn describe(app: &App, record: &InvocationRecord, body_bytes: i32) -> Resu
         "response": response.as_ref().map(describe_message),
         "created_at": timestamp(record.created_at),
         "next_attempt_at": is_timed.then(|| timestamp(record.due_at)),
+        "waits_for": waits_for,
         "ended_at": (record.ended_at > 0).then(|| timestamp(record.ended_at)),
     }))
 }
@@ -83,6 +88,9 @@ async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
     let ((app, caller), Options { function, state, after, limit }) =
         (admit(&readiness, &request).await?, query(&request)?);
     let (db, size) = (&app.functions.services.db, page_size(limit.or(Some(DEFAULT_PAGE)))?);
+    if !after.is_empty() && !after.starts_with("inv-") {
+        return Err(Code::Invalid.because("`after` is the `next` of the page before"));
+    }
     let functions = match function {
         Some(name) => vec![app.functions.get(&FunctionKey { org: caller.org.clone(), name })?],
         None => app.functions.list(&caller.org),
