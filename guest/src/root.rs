@@ -66,7 +66,10 @@ pub fn enter(layers: &[&str], options: &str) -> io::Result<Root> {
     let mut lower = Vec::new();
     for (number, layer) in layers.iter().enumerate().rev() {
         lower.push(layer.to_string());
-        lower.extend(make_whiteouts(layer, format!("/disk/removed{number}")).step("hide what a layer has removed")?);
+        lower.extend(
+            make_whiteouts(layer, &layers[..number], format!("/disk/removed{number}"))
+                .step("hide what a layer has removed")?,
+        );
     }
     let lower = lower.join(":");
     mount_new(
@@ -94,11 +97,19 @@ pub fn enter(layers: &[&str], options: &str) -> io::Result<Root> {
 }
 
 /// Only root could put a whiteout in a layer on the host. So a layer lists them, and they go into one beneath it.
-fn make_whiteouts(layer: &str, folder: String) -> io::Result<Option<String>> {
+fn make_whiteouts(layer: &str, beneath: &[&str], folder: String) -> io::Result<Option<String>> {
     let Ok(list) = fs::read(format!("{layer}/{REMOVED}")) else { return Ok(None) };
     fs::create_dir(&folder)?;
     let paths = list.split(|&byte| byte == 0).map(|path| Path::new(OsStr::from_bytes(path)));
     for path in paths.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_)))) {
+        // gVisor leaves one for each file that a build has renamed, and thousands of those would slow every restore.
+        let is_absent = |layer: &&str| {
+            fs::symlink_metadata(Path::new(layer).join(path))
+                .is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+        };
+        if beneath.iter().all(is_absent) {
+            continue;
+        }
         let whiteout = Path::new(&folder).join(path);
         let made = whiteout.parent().map_or(Ok(()), fs::create_dir_all);
         match made.and_then(|()| Ok(rustix::fs::mknodat(CWD, &whiteout, FileType::CharacterDevice, Mode::empty(), 0)?))

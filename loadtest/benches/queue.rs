@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use aws_lc_rs::hmac;
 use hearth_harness::{Output, Server, at_once};
 
-use crate::{HELLO, median};
+use crate::{HELLO, Must, judge, median};
 
 const CONNECTIONS: usize = 32;
 const ROUNDS: usize = 5;
 const SPAN: Duration = Duration::from_secs(2);
+const SETTLE: Duration = Duration::from_millis(500);
 const BACKLOG: u64 = 100_000;
 /// Rounds differ by about this much.
 const NOISE: f64 = 0.1;
@@ -94,25 +95,26 @@ pub fn run() -> bool {
     }
     (!drains.is_empty()).then(|| println!("a backlog runs at {:.0} a second", median(drains)));
 
-    // The other server's database is empty at the start of each round.
     while waiting(&server, "stuck") < BACKLOG {
         rate(&server, "stuck", Kind::Webhook);
     }
-    let (other, mut rates) = (prepared(), [Vec::new(), Vec::new()]);
-    for _ in 0..ROUNDS {
-        rates[0].push(rate(&other, "stuck", Kind::Webhook));
-        rates[1].push(rate(&server, "stuck", Kind::Webhook));
+    // Each round begins with none waiting on the other server, and they take turns at going first.
+    let (other, mut rounds) = (prepared(), [Vec::new(), Vec::new()]);
+    for (round, kind) in [Kind::Asynchronous, Kind::Webhook].repeat(2 * ROUNDS).into_iter().enumerate() {
+        let mut rates = [0.0; 2];
+        for side in [round / 2 % 2, 1 - round / 2 % 2] {
+            std::thread::sleep(SETTLE);
+            rates[side] = rate([&server, &other][side], "stuck", kind);
+        }
+        rounds[round % 2].push(rates);
         other.cli(&["function", "rm", "stuck", "--force"]).success();
         other.deploy_folder(&other.root.path().join("functions/stuck")).success();
     }
-    let [short, long] = rates.map(median);
-    println!(
-        "webhooks that only wait: {short:.0} a second from none, and {long:.0} from {BACKLOG} to {}: {:.2} times (at least {})",
-        waiting(&server, "stuck"),
-        long / short,
-        1.0 - NOISE
-    );
-    is_met &= long >= short * (1.0 - NOISE);
-    [server, other].iter().for_each(|server| drop(server.cli(&["function", "rm", "stuck", "--force"]).success()));
+    let long = format!("from {BACKLOG} to {}", waiting(&server, "stuck"));
+    for (name, rounds) in ["asynchronous calls that wait", "webhooks that wait"].into_iter().zip(rounds) {
+        let [with, without] = [0, 1].map(|side| median(rounds.iter().map(|rates| rates[side]).collect()));
+        is_met &= judge(name, "a second", [(&long, with), ("from none", without)], Must::AtLeast(1.0 - NOISE));
+    }
+    server.cli(&["function", "rm", "stuck", "--force"]).success();
     is_met
 }

@@ -19,7 +19,7 @@ impl Dialect {
         match self {
             Dialect::Sqlite => {
                 "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
-                 PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 4096"
+                 PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 10000"
             }
             Dialect::Postgres => {
                 "SET synchronous_commit = on; SET statement_timeout = '30s'; SET client_min_messages = warning"

@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use sqlx::{Row, query};
 
 use super::{NEVER, Queue, about, batches, repeated};
@@ -35,7 +37,8 @@ impl NewInvocation {
     pub fn known_by(self, function: &FunctionKey, scope: &str, key: &[u8]) -> Self {
         let mut digest = blake3::Hasher::new();
         digest.update(format!("{}/{}/{}/{scope}/", function.org, function.name, self.trigger.name()).as_bytes());
-        Self { dedupe_key: digest.update(key).finalize().to_hex()[..32].into(), ..self }
+        // Short, as each new key changes a random page of its index.
+        Self { dedupe_key: BASE64_STANDARD.encode(&digest.update(key).finalize().as_bytes()[..15]), ..self }
     }
 }
 
