@@ -9,6 +9,7 @@ use humantime::format_duration;
 use serde::Deserialize;
 
 const MAX_REPLAY_SECONDS: f64 = 86_400.0;
+const MAX_TITLE_ROWS: usize = 10;
 const TIME_COLUMNS: [&str; 5] = ["time", "timestamp", "arrival", "offset", "seconds"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, clap::ValueEnum)]
@@ -81,22 +82,20 @@ fn seconds_in(cell: &str) -> Option<f64> {
 
 /// Times are in the column that is named so, or else in the first. They may be in any order.
 pub fn from_csv(text: &str, speed: f64) -> anyhow::Result<Vec<Duration>> {
-    let first_line = text.lines().find(|line| !line.trim().is_empty() && !line.starts_with('#')).unwrap_or_default();
-    let delimiter = [b'\t', b';'].into_iter().find(|&byte| first_line.contains(char::from(byte))).unwrap_or(b',');
+    let last_line = text.lines().rfind(|line| !line.trim().is_empty() && !line.starts_with("# ")).unwrap_or_default();
+    let delimiter = [b'\t', b';'].into_iter().find(|&byte| last_line.contains(char::from(byte))).unwrap_or(b',');
     let mut reader = csv::ReaderBuilder::new();
-    reader.has_headers(false).flexible(true).trim(csv::Trim::All).comment(Some(b'#')).delimiter(delimiter);
-    let (mut column, mut seconds) = (None, Vec::new());
-    for row in reader.from_reader(text.as_bytes()).into_records() {
+    reader.has_headers(false).flexible(true).trim(csv::Trim::All).delimiter(delimiter);
+    let is_empty = |row: &csv::StringRecord| row.iter().all(str::is_empty) || row[0].starts_with("# ");
+    let rows = || reader.from_reader(text.as_bytes()).into_records().filter(|row| !row.as_ref().is_ok_and(is_empty));
+    let named = |row: &csv::StringRecord| row.iter().position(|name| TIME_COLUMNS.contains(&&*name.to_lowercase()));
+    // A spreadsheet may have titles above its headings.
+    let heading = rows().take(MAX_TITLE_ROWS).zip(1..).find_map(|(row, count)| Some((count, named(&row.ok()?)?)));
+    let has_heading = rows().flatten().next().is_some_and(|row| seconds_in(&row[0]).is_none());
+    let ((skipped, column), mut seconds) = (heading.unwrap_or((has_heading.into(), 0)), Vec::new());
+    for row in rows().skip(skipped) {
         let row = row?;
-        if row.iter().all(str::is_empty) {
-            continue;
-        }
-        if column.is_none() && row.get(0).and_then(seconds_in).is_none() {
-            column = row.iter().position(|name| TIME_COLUMNS.contains(&&*name.to_lowercase())).or(Some(0));
-            continue;
-        }
-        let (cell, line) =
-            (row.get(*column.get_or_insert(0)).unwrap_or_default(), row.position().map_or(0, |at| at.line()));
+        let (cell, line) = (row.get(column).unwrap_or_default(), row.position().map_or(0, |at| at.line()));
         let start: String = cell.chars().take(40).collect();
         seconds.push(seconds_in(cell).with_context(|| {
             format!("line {line}: {start:?} is not seconds or a time such as 2030-01-31T12:00:00.5Z; name the right column `time`")
@@ -138,12 +137,12 @@ mod tests {
         for text in [
             "0\n0.5\n3",
             "# a note\nTime,path\n\n13,/a\n10,\"/b,c\"\n10.5,/d\n,\n",
-            "id;timestamp\n1;1900000000\n2;1900000000,5\n3;1900000003\n",
+            "sep=;\nA title\nid;timestamp\n1;1900000000\n2;1900000000,5\n3;1900000003\n",
             "when\tpath\n2030-01-31T12:00:00Z\t/\n2030-01-31T13:00:00.5+01:00\t/\n2030-01-31 12:00:03\t/",
         ] {
             assert_eq!(from_csv(text, 2.0).unwrap(), [0, 250, 1500].map(Duration::from_millis), "{text}");
         }
-        for (text, cause) in [("time\n1\nsoon", "line 3: \"soon\""), ("time\n", "no times"), ("0\n1e300", "over a day")]
+        for (text, cause) in [("time\n1\n#N/A", "line 3: \"#N/A\""), ("time\n", "no times"), ("0\n1e300", "over a day")]
         {
             assert!(from_csv(text, 1.0).unwrap_err().to_string().contains(cause), "{text}");
         }

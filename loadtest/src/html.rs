@@ -122,10 +122,21 @@ fn plots(run: &Run) -> String {
         over_time("p99", &|it| it.latency_ms.p99),
         over_time("max", &|it| it.latency_ms.max),
     ];
-    let counts = [
-        over_time("all", &|it| it.requests as f64 / run.step_seconds),
-        over_time("errors", &|it| it.errors as f64 / run.step_seconds),
-    ];
+    let per_second = |name: &str, of: fn(&Moment) -> u64| {
+        let number = |moment: &Moment| (moment.second / run.step_seconds).round() as usize;
+        let mut counts = vec![0; run.timeline.last().map_or(0, |last| number(last) + 1)];
+        run.timeline.iter().for_each(|moment| counts[number(moment)] = of(moment));
+        // Whole seconds, or a slow run would jump between none and many.
+        let width = if counts.len() < 8 { 1 } else { (1.0 / run.step_seconds).ceil() as usize };
+        let point = |(at, counts): (usize, &[u64])| {
+            [
+                (at * width) as f64 * run.step_seconds,
+                counts.iter().sum::<u64>() as f64 / (width as f64 * run.step_seconds),
+            ]
+        };
+        (name.into(), counts.chunks(width).enumerate().map(point).collect())
+    };
+    let counts = [per_second("all", |it| it.requests), per_second("errors", |it| it.errors)];
     let pool = [
         depth("warm", |it| it.warm),
         depth("busy", |it| it.busy),
