@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use aws_lc_rs::hmac;
 use hearth_harness::{Output, Server, at_once};
 
-use crate::{HELLO, Must, judge, median};
+use crate::calls::ONE_SANDBOX;
+use crate::{Must, deploy_hello, judge, median};
 
 const CONNECTIONS: usize = 32;
 const ROUNDS: usize = 5;
@@ -16,6 +17,7 @@ const SETTLE: Duration = Duration::from_millis(500);
 const BACKLOG: u64 = 100_000;
 /// Rounds differ by about this much.
 const NOISE: f64 = 0.1;
+const WEBHOOK: &str = "webhook = [{ scheme = 'github', secret = 'hook' }]";
 const SECRET: &str = "the benchmark's secret";
 
 #[derive(Clone, Copy)]
@@ -52,8 +54,7 @@ fn waiting(server: &Server, function: &str) -> u64 {
     counts["queued"].as_u64().unwrap() + counts["running"].as_u64().unwrap()
 }
 
-/// `hello` answers at once. `stuck` never does, so its queue only grows.
-fn prepared() -> Server {
+fn with_secret() -> Server {
     let mut server = Server::new(env!("CARGO_BIN_EXE_hearth"));
     if std::env::var_os("TEST_POSTGRES_URL").is_some() {
         server.set_variable("HEARTH_DATABASE", hearth_harness::fresh_postgres_database());
@@ -61,20 +62,19 @@ fn prepared() -> Server {
     let secret = server.start().root.path().join("secret");
     fs::write(&secret, SECRET).unwrap();
     Output::of(server.command(&["secret", "set", "hook"]).stdin(File::open(secret).unwrap())).success();
-    let webhook = "webhook = [{ scheme = 'github', secret = 'hook' }]";
-    let (quick, stuck) = (
-        format!("concurrency = 64\ncpus = 2\npool.max = 1\n{webhook}"),
-        format!("timeout = '1h'\npool.max = 1\n{webhook}"),
-    );
-    let listener = "import socket, time\nwith socket.create_server(('', 8080)):\n    time.sleep(3600)";
-    for (name, code, settings) in [("hello", ("index.js", HELLO), &quick), ("stuck", ("main.py", listener), &stuck)] {
-        server.deploy_folder(&server.folder(name, &[code, ("hearth.toml", settings)])).success();
-    }
     server
 }
 
+/// It never answers, so its queue only grows.
+fn deploy_stuck(server: &Server, name: &str) {
+    let code = "import socket, time\nwith socket.create_server(('', 8080)):\n    time.sleep(3600)";
+    let settings = format!("timeout = '1h'\npool.max = 1\n{WEBHOOK}");
+    server.deploy_folder(&server.folder(name, &[("main.py", code), ("hearth.toml", &settings)])).success();
+}
+
 pub fn run() -> bool {
-    let server = prepared();
+    let server = with_secret();
+    deploy_hello(&server, "hello", &format!("{ONE_SANDBOX}\n{WEBHOOK}"));
     let (kinds, mut rates, mut drains) =
         ([Kind::Synchronous, Kind::Asynchronous, Kind::Webhook], [(); 3].map(|()| Vec::new()), Vec::new());
     rate(&server, "hello", Kind::Synchronous);
@@ -95,26 +95,39 @@ pub fn run() -> bool {
     }
     (!drains.is_empty()).then(|| println!("a backlog runs at {:.0} a second", median(drains)));
 
-    while waiting(&server, "stuck") < BACKLOG {
-        rate(&server, "stuck", Kind::Webhook);
+    is_met & with_a_backlog()
+}
+
+/// Against a function with none waiting: in the same database, and in a new one, whose index of delivery ids is tiny too.
+fn with_a_backlog() -> bool {
+    let (server, kinds, mut rounds) = (with_secret(), [Kind::Asynchronous, Kind::Webhook], [Vec::new(), Vec::new()]);
+    deploy_stuck(&server, "long");
+    while waiting(&server, "long") < BACKLOG {
+        rate(&server, "long", Kind::Webhook);
     }
-    // Each round begins with none waiting on the other server, and they take turns at going first.
-    let (other, mut rounds) = (prepared(), [Vec::new(), Vec::new()]);
-    for (round, kind) in [Kind::Asynchronous, Kind::Webhook].repeat(2 * ROUNDS).into_iter().enumerate() {
-        let mut rates = [0.0; 2];
-        for side in [round / 2 % 2, 1 - round / 2 % 2] {
-            std::thread::sleep(SETTLE);
-            rates[side] = rate([&server, &other][side], "stuck", kind);
+    for round in 0..ROUNDS + 1 {
+        let new = with_secret();
+        for (kind, rounds) in kinds.into_iter().zip(&mut rounds) {
+            let (name, mut rates) = (format!("short-{round}-{}", kind as u8), [0.0; 3]);
+            [&server, &new].into_iter().for_each(|server| deploy_stuck(server, &name));
+            for side in (0..3).map(|turn| (turn + round) % 3) {
+                std::thread::sleep(SETTLE);
+                let (server, function) = [(&server, "long"), (&server, &*name), (&new, &*name)][side];
+                rates[side] = rate(server, function, kind);
+            }
+            [&server, &new]
+                .into_iter()
+                .for_each(|server| drop(server.cli(&["function", "rm", &name, "--force"]).success()));
+            rounds.push(rates);
         }
-        rounds[round % 2].push(rates);
-        other.cli(&["function", "rm", "stuck", "--force"]).success();
-        other.deploy_folder(&other.root.path().join("functions/stuck")).success();
     }
-    let long = format!("from {BACKLOG} to {}", waiting(&server, "stuck"));
-    for (name, rounds) in ["asynchronous calls that wait", "webhooks that wait"].into_iter().zip(rounds) {
-        let [with, without] = [0, 1].map(|side| median(rounds.iter().map(|rates| rates[side]).collect()));
-        is_met &= judge(name, "a second", [(&long, with), ("from none", without)], Must::AtLeast(1.0 - NOISE));
+    let (long, mut is_met) = (format!("with {BACKLOG} to {} waiting", waiting(&server, "long")), true);
+    for (name, rounds) in ["asynchronous calls", "webhooks"].into_iter().zip(rounds) {
+        let [with, without, new] = [0, 1, 2].map(|side| median(rounds.iter().map(|rates| rates[side]).collect()));
+        for other in [("with none", without), ("in a new database", new)] {
+            is_met &= judge(name, "a second", [(&long, with), other], Must::AtLeast(1.0 - NOISE));
+        }
     }
-    server.cli(&["function", "rm", "stuck", "--force"]).success();
+    server.cli(&["function", "rm", "long", "--force"]).success();
     is_met
 }
