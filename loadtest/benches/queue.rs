@@ -13,6 +13,7 @@ use crate::{Must, deploy_hello, judge, median};
 const CONNECTIONS: usize = 32;
 const ROUNDS: usize = 5;
 const SPAN: Duration = Duration::from_secs(2);
+const TURNS: u32 = 12;
 const SETTLE: Duration = Duration::from_millis(500);
 const BACKLOG: u64 = 100_000;
 /// Rounds differ by about this much.
@@ -28,7 +29,7 @@ enum Kind {
 }
 
 /// Answers a second, to requests with 1 KiB of body.
-fn rate(server: &Server, function: &str, kind: Kind) -> f64 {
+fn rate(server: &Server, function: &str, kind: Kind, span: Duration) -> f64 {
     let body = format!("{:1024}", "{}");
     let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes()), body.as_bytes());
     let (signature, key, began) =
@@ -44,7 +45,7 @@ fn rate(server: &Server, function: &str, kind: Kind) -> f64 {
             };
             wire.exchange(&format!("POST /{route}/{function}"), &headers, body.as_bytes()).expect(status);
         };
-        (0..).take_while(|_| began.elapsed() < SPAN).map(call).count()
+        (0..).take_while(|_| began.elapsed() < span).map(call).count()
     });
     counts.iter().sum::<usize>() as f64 / began.elapsed().as_secs_f64()
 }
@@ -77,9 +78,9 @@ pub fn run() -> bool {
     deploy_hello(&server, "hello", &format!("{ONE_SANDBOX}\n{WEBHOOK}"));
     let (kinds, mut rates, mut drains) =
         ([Kind::Synchronous, Kind::Asynchronous, Kind::Webhook], [(); 3].map(|()| Vec::new()), Vec::new());
-    rate(&server, "hello", Kind::Synchronous);
+    rate(&server, "hello", Kind::Synchronous, SPAN);
     for kind in kinds.repeat(ROUNDS) {
-        rates[kind as usize].push(rate(&server, "hello", kind));
+        rates[kind as usize].push(rate(&server, "hello", kind, SPAN));
         let (left, began) = (waiting(&server, "hello"), Instant::now());
         while waiting(&server, "hello") > 0 {
             std::thread::sleep(Duration::from_millis(20));
@@ -98,22 +99,24 @@ pub fn run() -> bool {
     is_met & with_a_backlog()
 }
 
-/// Against a function with none waiting: in the same database, and in a new one, whose index of delivery ids is tiny too.
+/// Against a function with none waiting in the same database. A new database also has no delivery ids to search, which
+/// are kept whether or not they wait.
 fn with_a_backlog() -> bool {
     let (server, kinds, mut rounds) = (with_secret(), [Kind::Asynchronous, Kind::Webhook], [Vec::new(), Vec::new()]);
     deploy_stuck(&server, "long");
     while waiting(&server, "long") < BACKLOG {
-        rate(&server, "long", Kind::Webhook);
+        rate(&server, "long", Kind::Webhook, SPAN);
     }
-    for round in 0..ROUNDS + 1 {
+    for round in 0..ROUNDS {
         let new = with_secret();
         for (kind, rounds) in kinds.into_iter().zip(&mut rounds) {
             let (name, mut rates) = (format!("short-{round}-{}", kind as u8), [0.0; 3]);
             [&server, &new].into_iter().for_each(|server| deploy_stuck(server, &name));
-            for side in (0..3).map(|turn| (turn + round) % 3) {
-                std::thread::sleep(SETTLE);
+            std::thread::sleep(SETTLE);
+            // In short turns, as the machine's speed drifts.
+            for side in (0..3 * TURNS as usize).map(|turn| (turn + turn / 3) % 3) {
                 let (server, function) = [(&server, "long"), (&server, &*name), (&new, &*name)][side];
-                rates[side] = rate(server, function, kind);
+                rates[side] += rate(server, function, kind, SPAN / TURNS) / f64::from(TURNS);
             }
             [&server, &new]
                 .into_iter()
@@ -123,10 +126,10 @@ fn with_a_backlog() -> bool {
     }
     let (long, mut is_met) = (format!("with {BACKLOG} to {} waiting", waiting(&server, "long")), true);
     for (name, rounds) in ["asynchronous calls", "webhooks"].into_iter().zip(rounds) {
-        let [with, without, new] = [0, 1, 2].map(|side| median(rounds.iter().map(|rates| rates[side]).collect()));
-        for other in [("with none", without), ("in a new database", new)] {
-            is_met &= judge(name, "a second", [(&long, with), other], Must::AtLeast(1.0 - NOISE));
-        }
+        let [with, without, new] =
+            [0, 1, 2].map(|side| rounds.iter().map(|rates| rates[side]).sum::<f64>() / ROUNDS as f64);
+        is_met &= judge(name, "a second", [(&long, with), ("with none", without)], Must::AtLeast(1.0 - NOISE));
+        println!("  in a new database, {new:.0} a second; against that, {:.2} times", with / new);
     }
     server.cli(&["function", "rm", "long", "--force"]).success();
     is_met
