@@ -87,11 +87,11 @@ impl Driver {
     async fn keep_sampling_the_pool(&self) {
         let step = self.recorder.lock().step;
         loop {
+            sleep(step).await;
             let second = self.began.elapsed().as_secs_f64();
             if let Ok(Some(depth)) = timeout(self.timeout, self.work.pool_depth()).await {
                 self.recorder.lock().pool.push(PoolDepth { second, ..depth });
             }
-            sleep(step).await;
         }
     }
 
@@ -116,6 +116,8 @@ impl Driver {
 pub async fn drive(plan: &Plan, work: Arc<Work>, stop: &CancellationToken, tell: &dyn Fn(News)) -> Run {
     let Plan { duration, timeout, max_in_flight, .. } = *plan;
     let (recorder, stop, tasks) = (Mutex::new(Recorder::new(duration)), stop.clone(), TaskTracker::new());
+    let at_first = tokio::time::timeout(timeout, work.pool_depth()).await;
+    recorder.lock().pool.extend(at_first.ok().flatten());
     let driver = Arc::new(Driver { work, recorder, began: Instant::now(), duration, timeout, stop, tasks });
     match plan.load.clone() {
         Load::Closed { callers, think } => (0..callers).for_each(|number| {

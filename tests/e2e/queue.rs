@@ -124,7 +124,7 @@ fn a_backlog_leaves_room_for_callers_and_other_functions_has_a_bound_and_outlast
         .allow_warning("the queue stands still")
         .allow_warning("could not be stored")
         .start();
-    let settings = "public = true\npool = { max = 2, warm = 0, queue = 0 }\nretry.attempts = 1\n";
+    let settings = "public = true\ntimeout = '10m'\npool = { max = 2, warm = 0, queue = 0 }\nretry.attempts = 1\n";
     server.deploy(&format!("{settings}env.WAIT = 600")).success();
     server.deploy_folder(&server.folder("other", &[("main.py", PROBE), ("hearth.toml", "pool.warm = 0")])).success();
     let (wait, post) = ("time.sleep(int(os.environ['WAIT']))", "POST /fn/probe/eval");
@@ -161,7 +161,7 @@ fn a_backlog_leaves_room_for_callers_and_other_functions_has_a_bound_and_outlast
         [2, 1, 1, 1, 1, 1]
     );
     let finishing = server.enqueue("time.sleep(2)", &[]);
-    server.await_invocation(&finishing, "running");
+    eventually(|| server.invocation(&finishing), |shown| shown["attempts"] == 1);
     assert_eq!(server.stop().start().await_invocation(&finishing, "succeeded")["attempts"], 1);
 }
 
