@@ -198,12 +198,11 @@ fn a_damaged_snapshot_is_refused_and_kept_and_its_files_can_be_had() {
     server.in_session("a", "sh('echo kept > ~/notes') or next(counter)");
     let session = server.session("a");
     let snapshot = server.act(&session, "suspend")["last_snapshot"]["id"].take();
-    // The first pages of a snapshot are its memory image's.
+    // The last block of a snapshot holds only its memory image's pages.
     let keys = fs::read_dir(&server.stop().stored("snap")[0]).unwrap().map(|key| key.unwrap().path());
-    let pack = keys.filter(|key| !key.ends_with("manifest")).min().unwrap();
+    let pack = keys.filter(|key| !key.ends_with("manifest")).max().unwrap();
     let mut bytes = fs::read(&pack).unwrap();
-    let pages = u32::from_be_bytes(bytes[12..16].try_into().unwrap()) as usize;
-    bytes[16 + pages * 32 + pages.div_ceil(64) * 4 + 100] ^= 1;
+    bytes.iter_mut().rev().take(8).for_each(|byte| *byte = !*byte);
     fs::write(pack, bytes).unwrap();
 
     server.allow_warning("cannot be restored here").start();
