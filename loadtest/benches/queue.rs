@@ -128,8 +128,9 @@ fn with_a_backlog() -> bool {
     for (name, rounds) in ["asynchronous calls", "webhooks"].into_iter().zip(rounds) {
         let [with, without, new] =
             [0, 1, 2].map(|side| rounds.iter().map(|rates| rates[side]).sum::<f64>() / ROUNDS as f64);
-        is_met &= judge(name, "a second", [(&long, with), ("with none", without)], Must::AtLeast(1.0 - NOISE));
-        println!("  in a new database, {new:.0} a second; against that, {:.2} times", with / new);
+        for other in [("with none", without), ("in a new database", new)] {
+            is_met &= judge(name, "a second", [(&long, with), other], Must::AtLeast(1.0 - NOISE));
+        }
     }
     server.cli(&["function", "rm", "long", "--force"]).success();
     is_met
