@@ -14,7 +14,7 @@ const CONNECTIONS: usize = 32;
 const ROUNDS: usize = 5;
 const SPAN: Duration = Duration::from_secs(2);
 const TURNS: u32 = 12;
-const SETTLE: Duration = Duration::from_millis(500);
+const SETTLE: Duration = Duration::from_secs(1);
 const BACKLOG: u64 = 100_000;
 /// Rounds differ by about this much.
 const NOISE: f64 = 0.1;
@@ -112,10 +112,15 @@ fn with_a_backlog() -> bool {
         for (kind, rounds) in kinds.into_iter().zip(&mut rounds) {
             let (name, mut rates) = (format!("short-{round}-{}", kind as u8), [0.0; 3]);
             [&server, &new].into_iter().for_each(|server| deploy_stuck(server, &name));
+            let sides = [(&server, "long"), (&server, &*name), (&new, &*name)];
+            // A first request makes the pool fill, which would slow whichever side came next.
+            for (server, function) in sides {
+                rate(server, function, kind, SPAN / TURNS);
+            }
             std::thread::sleep(SETTLE);
             // In short turns, as the machine's speed drifts.
-            for side in (0..3 * TURNS as usize).map(|turn| (turn + turn / 3) % 3) {
-                let (server, function) = [(&server, "long"), (&server, &*name), (&new, &*name)][side];
+            for side in (0..3 * TURNS as usize).map(|turn| (round + turn + turn / 3) % 3) {
+                let (server, function) = sides[side];
                 rates[side] += rate(server, function, kind, SPAN / TURNS) / f64::from(TURNS);
             }
             [&server, &new]
