@@ -14,12 +14,13 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    /// Both make a commit wait for the disk.
+    /// Both make a commit wait for the disk. Without `temp_store`, SQLite makes a file for each statement that changes
+    /// more than 16 pages.
     fn session_settings(self) -> &'static str {
         match self {
             Dialect::Sqlite => {
                 "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
-                 PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 10000"
+                 PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 10000; PRAGMA temp_store = MEMORY"
             }
             Dialect::Postgres => {
                 "SET synchronous_commit = on; SET statement_timeout = '30s'; SET client_min_messages = warning"
