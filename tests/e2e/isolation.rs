@@ -50,8 +50,8 @@ fn root_in_a_sandbox_can_change_files_but_not_mounts_and_cannot_reach_the_link()
     ] {
         assert_eq!(server.shell(&format!("({attempt}) >/dev/null 2>&1 || echo refused")), "refused\n", "{attempt}");
     }
-    for sandbox in server.sandboxes() {
-        let link = server.data.join("sandboxes").join(sandbox).join("link");
+    for folder in fs::read_dir(server.data.join("sandboxes")).unwrap() {
+        let link = folder.unwrap().path().join("link");
         eventually(|| fs::read_dir(&link).map_or(0, Iterator::count), |&sockets| sockets == 0);
     }
 }

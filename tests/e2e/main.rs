@@ -33,6 +33,7 @@ mod recipes;
 mod secrets;
 mod sessions;
 mod snapshots;
+mod spares;
 mod stdio;
 mod tls;
 mod webhooks;

@@ -1,7 +1,7 @@
 //! Host processes of a sandbox, held by pidfd so that a reused id is never signalled.
 
 use std::collections::HashMap;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -48,9 +48,18 @@ impl Process {
         if !is_marked && !is_our_dead {
             return Ok(None);
         }
+        Self::new(pid, handle).map(Some)
+    }
+
+    /// One that has not been waited for.
+    pub fn of_child(pid: u32) -> io::Result<Self> {
+        let pid = Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?;
+        Self::new(pid, process::pidfd_open(pid, PidfdFlags::empty())?)
+    }
+
+    fn new(pid: Pid, handle: OwnedFd) -> io::Result<Self> {
         // SAFETY: an `OwnedFd` is open, and the same descriptor, for as long as it lives.
-        let handle = unsafe { AsyncFd::register_with_interest(handle, Interest::READABLE) }?;
-        Ok(Some(Self { pid, handle }))
+        Ok(Self { pid, handle: unsafe { AsyncFd::register_with_interest(handle, Interest::READABLE) }? })
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -90,6 +99,12 @@ impl Process {
     /// Does nothing for a process that another has to reap.
     fn reap(&self) {
         let _ = process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+    }
+}
+
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.handle.as_fd()
     }
 }
 

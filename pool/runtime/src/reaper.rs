@@ -40,8 +40,9 @@ fn first_dead_child() -> Option<libc::pid_t> {
     (pid > 0).then_some(pid)
 }
 
-/// Commands that Hearth runs and waits for stay in its session. A sandbox's processes have their own.
+/// Commands that Hearth runs and waits for stay in its session, and in its process group or at the head of their own. A
+/// sandbox's processes have another session, and a hook is in the group of its runsc.
 fn is_a_sandboxs(pid: libc::pid_t) -> bool {
     // SAFETY: the calls take no pointer.
-    unsafe { libc::getsid(pid) != libc::getsid(0) }
+    unsafe { libc::getsid(pid) != libc::getsid(0) || ![pid, libc::getpgid(0)].contains(&libc::getpgid(pid)) }
 }

@@ -205,8 +205,7 @@ impl Server {
     pub fn remember_processes(&mut self) {
         self.processes.extend(processes::descendants(self.process().pid));
         for sandbox in self.folders() {
-            let record = fs::read(self.data.join("sandboxes").join(sandbox).join("record.json")).unwrap_or_default();
-            let record: Value = serde_json::from_slice(&record).unwrap_or_default();
+            let record = self.record_in(&sandbox);
             let places = record["cgroup"].as_object().into_iter().flat_map(|places| places.values());
             self.cgroups.extend(places.filter_map(|place| place["path"].as_str()).map(PathBuf::from));
         }
@@ -235,27 +234,48 @@ impl Server {
 
     /// The ids of the sandboxes that have a folder.
     pub fn sandboxes(&self) -> Vec<String> {
-        self.folders().into_iter().filter(|name| name.starts_with("sb-")).collect()
+        self.folders().iter().filter_map(|folder| self.sandbox_in(folder)).collect()
     }
 
-    /// Also those of Firecracker processes that have no guest yet.
+    fn sandbox_in(&self, folder: &str) -> Option<String> {
+        let named = folder.starts_with("sb-").then(|| folder.into());
+        named.or_else(|| self.record_in(folder)["identity"]["id"].as_str().map(String::from))
+    }
+
+    fn record_in(&self, folder: &str) -> Value {
+        let record = fs::read(self.data.join("sandboxes").join(folder).join("record.json")).unwrap_or_default();
+        serde_json::from_slice(&record).unwrap_or_default()
+    }
+
+    /// The folders of the runsc processes that were started ahead, and wait for a sandbox.
+    pub fn spares(&self) -> Vec<String> {
+        let waits = |folder: &String| {
+            let is_hook = |process: &Process| process.arguments.starts_with("sh -c");
+            let runsc =
+                self.strays().into_iter().find(|process| process.arguments.contains(&format!("image {folder}")));
+            self.sandbox_in(folder).is_none()
+                && runsc.is_some_and(|it| processes::descendants(it.pid).iter().any(is_hook))
+        };
+        self.folders().into_iter().filter(waits).collect()
+    }
+
+    /// Also those of spares.
     fn folders(&self) -> Vec<String> {
         let entries = fs::read_dir(self.data.join("sandboxes")).into_iter().flatten().flatten();
         entries.map(|entry| entry.file_name().into_string().unwrap()).collect()
     }
 
-    /// Each sandbox's kernel process, whoever its parent is now.
+    /// Each sandbox's kernel process, whoever its parent is now. Its `arguments` end with the sandbox's id.
     pub fn sentries(&self) -> Vec<Process> {
-        self.strays()
-            .into_iter()
-            .filter(|process| {
-                process.arguments.starts_with("runsc-sandbox")
-                    || process.arguments.contains("--api-sock") && process.arguments.contains(" sb-")
-            })
-            .collect()
+        let sentry = |process: Process| {
+            let sandbox = self.sandbox_in(process.arguments.split_whitespace().last()?)?;
+            let is_kernel = process.arguments.starts_with("runsc-sandbox") || process.arguments.contains("--api-sock");
+            is_kernel.then(|| Process { arguments: format!("{} {sandbox}", process.arguments), ..process })
+        };
+        self.strays().into_iter().filter_map(sentry).collect()
     }
 
-    fn strays(&self) -> Vec<Process> {
+    pub fn strays(&self) -> Vec<Process> {
         let mark = format!("--root={}/", self.data.display());
         // Firecracker's arguments name neither the data dir nor the sandbox.
         let monitor = |name: String| {

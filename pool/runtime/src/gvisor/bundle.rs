@@ -3,12 +3,12 @@
 use std::fs::{self, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hearth_link::{MAX_OPEN_FILES, MAX_PROCESSES};
 use serde_json::{Value, json};
 
-use crate::{Spec, console};
+use crate::console;
 
 /// The guest's. It keeps only some of them for user code.
 const CAPABILITIES: [&str; 14] = [
@@ -28,8 +28,19 @@ const CAPABILITIES: [&str; 14] = [
     "CAP_SYS_CHROOT",
 ];
 
-pub fn write(folder: &Path, spec: &Spec, guest: &Path) -> io::Result<()> {
-    let layers: Vec<String> = (0..spec.layers.len()).map(|number| format!("/layer{number}")).collect();
+pub struct Contents {
+    pub layers: Vec<PathBuf>,
+    pub disk_bytes: u64,
+    /// It runs once the sandbox's processes exist.
+    pub hook: Option<Value>,
+}
+
+pub fn layer_places(count: usize) -> Vec<String> {
+    (0..count).map(|number| format!("/layer{number}")).collect()
+}
+
+pub fn write(folder: &Path, contents: &Contents, guest: &Path) -> io::Result<()> {
+    let layers = layer_places(contents.layers.len());
     let init = folder.join("init");
     let mount_points = ["/dev", "/disk", "/link", "/proc", "/root", "/sys", "/tmp"].into_iter();
     for mount_point in mount_points.chain(layers.iter().map(String::as_str)) {
@@ -43,21 +54,22 @@ pub fn write(folder: &Path, spec: &Spec, guest: &Path) -> io::Result<()> {
     for name in ["doorbell", "console"] {
         console::make_fifo(&folder.join(name))?;
     }
-    fs::write(folder.join("config.json"), config(folder, spec, &layers).to_string())
+    fs::write(folder.join("config.json"), config(folder, contents, &layers).to_string())
 }
 
-fn config(folder: &Path, spec: &Spec, layers: &[String]) -> Value {
+fn config(folder: &Path, contents: &Contents, layers: &[String]) -> Value {
     let bind = |source: &Path, destination: &str, access: &str| json!({"type": "bind", "source": source.to_string_lossy(), "destination": destination, "options": [access]});
     let limit = |kind: &str, value: u32| json!({"type": kind, "soft": value, "hard": value});
     let disk = folder.join("disk");
     let mut mounts = vec![bind(&folder.join("link"), "/link", "ro"), bind(&disk, "/disk", "rw")];
-    mounts.extend(spec.layers.iter().zip(layers).map(|(source, destination)| bind(source, destination, "ro")));
+    mounts.extend(contents.layers.iter().zip(layers).map(|(source, destination)| bind(source, destination, "ro")));
     let arguments = [&["/guest".to_owned(), "gvisor".to_owned()], layers].concat();
     json!({
         "ociVersion": "1.0.2",
         "hostname": "sandbox",
         "root": {"path": "init", "readonly": true},
         "mounts": mounts,
+        "hooks": {"createRuntime": contents.hook.as_slice()},
         "process": {
             "args": arguments,
             "cwd": "/",
@@ -70,7 +82,7 @@ fn config(folder: &Path, spec: &Spec, layers: &[String]) -> Value {
             "dev.gvisor.spec.mount.disk.source": disk.to_string_lossy(),
             "dev.gvisor.spec.mount.disk.type": "tmpfs",
             "dev.gvisor.spec.mount.disk.share": "container",
-            "dev.gvisor.spec.mount.disk.options": format!("rw,size={}", spec.limits.disk_bytes),
+            "dev.gvisor.spec.mount.disk.options": format!("rw,size={}", contents.disk_bytes),
         },
         "linux": {
             "namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}],

@@ -8,10 +8,11 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rustix::process::Pid;
+use rustix::process::{Pid, Signal};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::net::{UnixListener, UnixStream};
+use tokio::process::Command;
 
 use super::runsc::{self, Runsc};
 use super::{bundle, state};
@@ -28,14 +29,23 @@ const OWN_PROCESSES: usize = 4;
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Record {
-    identity: Identity,
+    /// A spare has none.
+    identity: Option<Identity>,
     cgroup: Cgroup,
     /// Only the runsc that started a sandbox can capture it.
     toolkit: PathBuf,
 }
 
+impl Record {
+    fn write(&self, folder: &Path) -> io::Result<()> {
+        let staged = folder.join("record.new");
+        fs::write(&staged, serde_json::to_vec(self)?)?;
+        fs::rename(staged, folder.join(RECORD))
+    }
+}
+
 pub struct GvisorInstance {
-    folder: PathBuf,
+    pub folder: PathBuf,
     record: Record,
     /// The sentry, which is gVisor's kernel, then the gofer. All other processes die with the sentry.
     processes: Vec<Arc<Process>>,
@@ -45,33 +55,62 @@ pub struct GvisorInstance {
 }
 
 impl GvisorInstance {
-    pub fn new(toolkit: PathBuf, folder: PathBuf, identity: Identity, cgroup: Cgroup) -> Self {
-        let record = Record { identity, cgroup, toolkit };
+    pub fn new(toolkit: PathBuf, folder: PathBuf, parent: &Cgroup) -> Self {
+        let cgroup = parent.child(&format!("hearth-{}", name_of(&folder)));
+        Self::of(folder, Record { identity: None, cgroup, toolkit })
+    }
+
+    fn of(folder: PathBuf, record: Record) -> Self {
         Self { folder, record, processes: Vec::new(), console: None, freezer: Freezer::default() }
     }
 
     pub async fn reopen(folder: PathBuf) -> Result<Option<Self>, Error> {
         let record = fs::read(folder.join(RECORD)).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        let Some(Record { identity, cgroup, toolkit }) = record else { return Ok(None) };
-        let mut instance = Self::new(toolkit, folder, identity, cgroup);
+        let Some(record) = record else { return Ok(None) };
+        let mut instance = Self::of(folder, record);
+        if instance.is_spare() {
+            // Its runsc then finds that the server has gone, and gives up.
+            let _ = instance.hold_processes().inspect(|()| instance.kill());
+            let _ = instance.thaw().await;
+        }
         instance.await_runsc().await;
         instance.console = instance.open_fifo("console").ok();
-        instance.processes = instance.hold(instance.pids_in_state())?;
+        instance.hold_processes()?;
         instance.freezer =
             Freezer::adopt(&instance.record.cgroup, &instance.pids()).map_err(during("list a sandbox's processes"))?;
         Ok(Some(instance))
     }
 
+    /// runsc's name for it.
+    pub fn name(&self) -> &str {
+        name_of(&self.folder)
+    }
+
+    pub fn is_spare(&self) -> bool {
+        self.record.identity.is_none()
+    }
+
     pub async fn launch(&mut self, spec: &Spec, image: Option<&Path>) -> Result<(), Error> {
-        let cpus = spec.limits.cpus;
-        let (folder, record, spec, guest) =
-            (self.folder.clone(), self.record.clone(), spec.clone(), self.record.toolkit.join("guest"));
+        let (layers, disk_bytes) = (spec.layers.clone(), spec.limits.disk_bytes);
+        let mut command = self.prepare(bundle::Contents { layers, disk_bytes, hook: None }).await?;
+        self.claim(spec).await?;
+        match image {
+            Some(image) => command.arg("restore").arg("--image-path").arg(image),
+            None => command.arg("run"),
+        };
+        command.arg("--detach").arg(self.name());
+        let outcome = runsc::run(command, if image.is_some() { "runsc restore" } else { "runsc run" }).await;
+        self.conclude(outcome, spec)
+    }
+
+    /// Makes its folder and its cgroups, and gives the runsc that is to start it, still without a verb.
+    pub async fn prepare(&mut self, contents: bundle::Contents) -> Result<Command, Error> {
+        let (folder, record) = (self.folder.clone(), self.record.clone());
         let prepare = move || {
             fs::create_dir(&folder)?;
-            fs::write(folder.join(RECORD), serde_json::to_vec(&record)?)?;
-            bundle::write(&folder, &spec, &guest)?;
-            let doors = record.cgroup.create()?;
-            record.cgroup.limit_size(spec.limits.memory_bytes).map(|()| doors)
+            record.write(&folder)?;
+            bundle::write(&folder, &contents, &record.toolkit.join("guest"))?;
+            record.cgroup.create()
         };
         let cgroup_doors = blocking(prepare).await.map_err(during("prepare a sandbox's folder and cgroups"))?;
 
@@ -79,16 +118,46 @@ impl GvisorInstance {
         let mut command = Runsc::of(&self.record.toolkit).command(&self.folder);
         command.stdin(fifo("doorbell")?).stdout(fifo("console")?).stderr(fifo("console")?);
         self.console = Some(fifo("console")?);
-        match image {
-            Some(image) => command.arg("restore").arg("--image-path").arg(image),
-            None => command.arg("run"),
-        };
-        runsc::enclose(command.arg("--detach").arg(&self.record.identity.id), cgroup_doors);
-        let outcome = runsc::run(command, if image.is_some() { "runsc restore" } else { "runsc run" }).await;
-        self.processes = self.hold(self.pids_in_state())?;
+        runsc::enclose(&mut command, cgroup_doors);
+        Ok(command)
+    }
+
+    pub async fn claim(&mut self, spec: &Spec) -> Result<(), Error> {
+        self.record.identity = Some(spec.identity.clone());
+        let (folder, record, memory_bytes) = (self.folder.clone(), self.record.clone(), spec.limits.memory_bytes);
+        let claim = move || record.write(&folder).and_then(|()| record.cgroup.limit_size(memory_bytes));
+        blocking(claim).await.map_err(during("record a sandbox, and limit its size"))
+    }
+
+    /// Takes the outcome of the runsc that started it.
+    pub fn conclude(&mut self, outcome: Result<(), Error>, spec: &Spec) -> Result<(), Error> {
+        self.hold_processes()?;
         outcome.map_err(|error| error.with_words(&self.diagnostics()))?;
         // Only now, as the quota would slow runsc down. User code waits for the link.
-        self.record.cgroup.limit_cpu(cpus).map_err(during("limit a sandbox's CPU"))
+        self.record.cgroup.limit_cpu(spec.limits.cpus).map_err(during("limit a sandbox's CPU"))
+    }
+
+    pub fn hold_processes(&mut self) -> Result<(), Error> {
+        if self.processes.is_empty() {
+            self.processes = self.hold(self.pids_in_state())?;
+        }
+        Ok(())
+    }
+
+    pub fn gofer(&self) -> Option<Arc<Process>> {
+        self.processes.get(1).cloned()
+    }
+
+    pub fn kill(&self) {
+        self.processes.iter().for_each(|process| process.signal(Signal::KILL));
+    }
+
+    /// For one that nobody has been given.
+    pub async fn clear(self) {
+        let name = self.name().to_owned();
+        if let Err(error) = Box::new(self).destroy().await {
+            tracing::warn!(sandbox = name, "a sandbox that never ran was not cleared: {error}");
+        }
     }
 
     fn open_fifo(&self, name: &str) -> io::Result<File> {
@@ -96,7 +165,7 @@ impl GvisorInstance {
     }
 
     fn runsc_file(&self, extension: &str) -> PathBuf {
-        self.folder.join(format!("{0}_sandbox:{0}.{extension}", self.record.identity.id))
+        self.folder.join(format!("{0}_sandbox:{0}.{extension}", self.name()))
     }
 
     fn runsc_state(&self) -> Value {
@@ -140,10 +209,15 @@ impl GvisorInstance {
     }
 }
 
+fn name_of(folder: &Path) -> &str {
+    folder.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
 #[async_trait]
 impl Instance for GvisorInstance {
     fn identity(&self) -> &Identity {
-        &self.record.identity
+        static NOBODYS: Identity = Identity { id: String::new(), org: String::new(), owner: String::new(), epoch: 0 };
+        self.record.identity.as_ref().unwrap_or(&NOBODYS)
     }
 
     /// The socket exists only until the guest has dialled it, and user code is not running in that time.
@@ -173,7 +247,7 @@ impl Instance for GvisorInstance {
     async fn capture(&self, image: &Path) -> Result<(), Error> {
         let mut command = Runsc::of(&self.record.toolkit).command(&self.folder);
         command.args(["checkpoint", "--leave-running", "--compression=none", "--image-path"]).arg(image);
-        command.arg(&self.record.identity.id);
+        command.arg(self.name());
         runsc::run(command, "runsc checkpoint").await?;
         let image = image.to_owned();
         if !blocking(move || state::mend(&image)).await.map_err(during("mend the state of gVisor's kernel"))? {

@@ -1,4 +1,5 @@
-//! The gVisor runtime. Each sandbox has a folder of its own, which is also runsc's state folder for it:
+//! The gVisor runtime. Each sandbox has a folder of its own, which is also runsc's state folder for it. It is
+//! named by the sandbox's id, unless it began as a spare.
 //!
 //! | Entry | What it is |
 //! |---|---|
@@ -7,19 +8,26 @@
 //! | `disk/` | The file behind the sandbox's writable layer. |
 //! | `link/` | Holds the host's socket while it waits for the guest. |
 //! | `doorbell`, `console` | The guest's stdin, and its stdout and stderr. As FIFOs they are bounded, and can be reopened. |
+//! | `vacant/`, `image`, `gate`, `waiting` | A spare's stand-in for layers, a link to its image, and its hook's FIFOs. |
 
+mod attach;
 mod bundle;
 mod instance;
 mod runsc;
+mod spare;
+mod spares;
 mod state;
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use self::instance::GvisorInstance;
 use self::runsc::Runsc;
+use self::spare::Shape;
+use self::spares::Spares;
 use crate::cgroup::OwnCgroup;
 use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, during};
 
@@ -27,6 +35,7 @@ pub struct Gvisor {
     toolkit: PathBuf,
     sandboxes: PathBuf,
     own: OwnCgroup,
+    spares: Arc<Spares>,
     fingerprint: Fingerprint,
 }
 
@@ -36,26 +45,24 @@ impl Gvisor {
         crate::reaper::start().map_err(during("become a subreaper"))?;
         fs::create_dir_all(&options.sandboxes).map_err(during("make the folder for sandboxes"))?;
         Runsc::of(&options.toolkit).check_namespaces().await?;
+        let own = OwnCgroup::find();
         Ok(Self {
+            spares: Spares::new(options.sandboxes.clone(), options.toolkit.clone(), own.cgroup.clone()),
             toolkit: options.toolkit,
             sandboxes: options.sandboxes,
-            own: OwnCgroup::find(),
+            own,
             fingerprint: Fingerprint::of_this_host("gvisor", options.build),
         })
     }
 
     async fn start(&self, spec: &Spec, image: Option<&Path>) -> Result<Box<dyn Instance>, Error> {
-        let id = &spec.identity.id;
-        let cgroup = self.own.cgroup.child(&format!("hearth-{id}"));
         let toolkit = spec.toolkit.clone().unwrap_or_else(|| self.toolkit.clone());
-        let mut instance = GvisorInstance::new(toolkit, self.sandboxes.join(id), spec.identity.clone(), cgroup);
+        let mut instance = GvisorInstance::new(toolkit, self.sandboxes.join(&spec.identity.id), &self.own.cgroup);
         match instance.launch(spec, image).await {
             Ok(()) => Ok(Box::new(instance)),
             Err(error) => {
                 let error = instance.breach().map_or(error, Error::Breach);
-                if let Err(error) = Box::new(instance).destroy().await {
-                    tracing::warn!(sandbox = id, "a sandbox that failed to start was not cleared: {error}");
-                }
+                instance.clear().await;
                 Err(error)
             }
         }
@@ -87,18 +94,35 @@ impl Runtime for Gvisor {
     }
 
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error> {
-        self.start(spec, Some(image)).await
+        if spec.toolkit.as_ref().is_some_and(|toolkit| *toolkit != self.toolkit) {
+            return self.start(spec, Some(image)).await;
+        }
+        let instance = match self.spares.take(Shape::of(spec)).await {
+            None => self.start(spec, Some(image)).await?,
+            Some(spare) => match spare.restore(spec, image).await {
+                Ok(instance) => Box::new(instance),
+                // The spare was to blame only if it works without.
+                Err(error) => self.start(spec, Some(image)).await.inspect(|_| self.spares.pause(&error))?,
+            },
+        };
+        self.spares.restock(Shape::of(spec));
+        Ok(instance)
     }
 
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error> {
         let mut found: Vec<Box<dyn Instance>> = Vec::new();
         for entry in fs::read_dir(&self.sandboxes).map_err(during("list sandboxes"))?.flatten() {
             match GvisorInstance::reopen(entry.path()).await? {
+                Some(instance) if instance.is_spare() => instance.clear().await,
                 Some(instance) => found.push(Box::new(instance)),
                 // Nothing is started before the record is whole.
                 None => fs::remove_dir_all(entry.path()).map_err(during("remove a half-made sandbox"))?,
             }
         }
         Ok(found)
+    }
+
+    async fn close(&self) {
+        self.spares.close().await;
     }
 }

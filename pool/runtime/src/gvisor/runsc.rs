@@ -10,12 +10,12 @@ use std::time::Duration;
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::UnshareFlags;
-use tokio::process::Command;
+use tokio::process::{Child, Command};
 
 use crate::cgroup::{self, MAX_TASKS};
 use crate::{Error, during};
 
-const DEADLINE: Duration = Duration::from_secs(120);
+pub const DEADLINE: Duration = Duration::from_secs(120);
 
 const FLAGS: [&str; 6] = [
     "--network=none",
@@ -97,6 +97,9 @@ pub fn enclose(command: &mut Command, cgroup_doors: Vec<File>) {
     let thread_limit = counts_threads_by_namespace().then_some(u64::from(MAX_TASKS));
     let enter = move || {
         cgroup::join(&cgroup_doors)?;
+        // Its threads wake one another at each system call. If none takes the CPU as it wakes, they work in batches.
+        // SAFETY: the pointer is valid during the call, and zeros are a valid `sched_param`.
+        unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
         if let Some((uid_map, gid_map)) = &maps {
             // SAFETY: none of these flags unshares the descriptor table.
             unsafe {
@@ -132,11 +135,17 @@ fn write_setting(path: &CStr, value: &str) -> rustix::io::Result<usize> {
 /// A failure carries the command's stderr, if that is piped.
 pub async fn run(mut command: Command, name: &str) -> Result<(), Error> {
     let child = command.spawn().map_err(during("run runsc"))?;
-    let failed = |output: String| Err(Error::Command { command: name.into(), output });
-    match tokio::time::timeout(DEADLINE, child.wait_with_output()).await {
-        Err(_) => failed(format!("it did not end within {} s", DEADLINE.as_secs())),
-        Ok(Err(cause)) => Err(Error::Host { step: "wait for runsc", cause }),
-        Ok(Ok(output)) if output.status.success() => Ok(()),
-        Ok(Ok(output)) => failed(format!("{}. {}", output.status, String::from_utf8_lossy(&output.stderr).trim())),
+    let late = |_| Err(failed(name, format!("it did not end within {} s", DEADLINE.as_secs())));
+    tokio::time::timeout(DEADLINE, outcome(child, name)).await.unwrap_or_else(late)
+}
+
+pub async fn outcome(child: Child, name: &str) -> Result<(), Error> {
+    match child.wait_with_output().await.map_err(during("wait for runsc"))? {
+        output if output.status.success() => Ok(()),
+        output => Err(failed(name, format!("{}. {}", output.status, String::from_utf8_lossy(&output.stderr).trim()))),
     }
+}
+
+fn failed(name: &str, output: String) -> Error {
+    Error::Command { command: name.into(), output }
 }
