@@ -82,8 +82,13 @@ fn run(arguments: &[&str]) -> io::Result<()> {
                 Life { incarnation, link, tasks, runtime }
             }
         };
-        let pump = async { life.link.pump(&mut Socket::register(&socket)?, received).await.map_err(io::Error::other) };
-        life.tasks.block_on(&life.runtime, unless_superseded(&guest.platform, pump)).transpose()?;
+        // As a task, it runs right after those that wake it. Otherwise there would be a system call in between.
+        let (link, guest) = (life.link.clone(), guest.clone());
+        let pump = life.tasks.spawn_local(async move {
+            let pump = async { link.pump(&mut Socket::register(&socket)?, received).await.map_err(io::Error::other) };
+            unless_superseded(&guest.platform, pump).await
+        });
+        life.tasks.block_on(&life.runtime, pump)?.transpose()?;
         last = Some(life);
     }
 }

@@ -134,14 +134,22 @@ impl Host {
         let sandbox = Sandbox::spawn(self, blueprint, name, Birth::Restore(image));
         let refresh = async {
             sandbox.supervise();
-            await_port(&sandbox, blueprint).await?;
             match &blueprint.after_restore {
                 Some(path) => call(&sandbox, blueprint, "after_restore", Method::POST, path).await,
                 None => Ok(()),
             }
         };
-        let outcome = prepare(&sandbox, refresh).await;
-        outcome.map(|()| sandbox)
+        prepare(&sandbox, refresh).await?;
+        sandbox.rehearse();
+        Ok(sandbox)
+    }
+
+    /// Shows that a copy of a base snapshot serves, and destroys it.
+    pub async fn prove(self: &Arc<Self>, blueprint: &Blueprint, image: Pinned) -> Result<(), StartError> {
+        let sandbox = self.restore(blueprint, image, Name::fresh()).await?;
+        prepare(&sandbox, await_port(&sandbox, blueprint)).await?;
+        sandbox.destroy().await;
+        Ok(())
     }
 
     /// Restores a kept sandbox as it was, whatever its program was doing. `is_copy` is for one that was another sandbox.

@@ -1,6 +1,7 @@
 //! The handle to one end of a link, and the pump that joins it to a socket.
 
 use std::future::poll_fn;
+use std::io::Write;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
@@ -65,6 +66,33 @@ impl Link {
             Err(violation) => Err(violation),
         };
         outcome.inspect_err(|_| self.close())
+    }
+
+    /// Like `pump`, but a stream writes to `shortcut` itself, and so need not wake the pump's thread. That must be the
+    /// same socket, and never block.
+    pub async fn pump_with_shortcut<S>(
+        &self,
+        socket: &mut S,
+        shortcut: impl Write + Send + 'static,
+        peer_received: u64,
+    ) -> Result<(), Violation>
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        struct Lent<'a>(&'a Mutex<Mux>);
+        impl Drop for Lent<'_> {
+            fn drop(&mut self) {
+                self.0.lock().shortcut = None;
+            }
+        }
+        let _lent = {
+            let mut mux = self.mux.lock();
+            // Nothing takes it until this pump has rewound the journal and gone to sleep.
+            mux.pump = None;
+            mux.shortcut = Some(Box::new(shortcut));
+            Lent(&self.mux)
+        };
+        self.pump(socket, peer_received).await
     }
 
     fn poll_pump<S>(

@@ -1,6 +1,7 @@
 //! The state of one end of a link. It does no I/O: bytes go in through `receive` and out through the journal.
 
 use std::collections::{HashMap, VecDeque};
+use std::io::Write;
 use std::task::{Context, Poll, Waker};
 
 use bytes::{Buf, BytesMut};
@@ -74,7 +75,10 @@ pub(crate) struct Mux {
     next_id: u32,
     incoming: VecDeque<(u32, Vec<u8>)>,
     acceptor: Option<Waker>,
+    /// While the pump sleeps.
     pub pump: Option<Waker>,
+    /// The pump's socket, if it may be written to from any thread.
+    pub shortcut: Option<Box<dyn Write + Send>>,
     pub closed: bool,
 }
 
@@ -92,13 +96,22 @@ impl Mux {
             incoming: VecDeque::new(),
             acceptor: None,
             pump: None,
+            shortcut: None,
             closed: false,
         }
     }
 
     fn send(&mut self, frame: &Frame<'_>) {
-        if !self.closed {
-            self.journal.append(frame);
+        if self.closed {
+            return;
+        }
+        let is_idle = self.pump.is_some() && self.journal.unsent().is_empty();
+        self.journal.append(frame);
+        if let Some(socket) = self.shortcut.as_mut().filter(|_| is_idle) {
+            // The pump will meet any failure itself.
+            self.journal.mark_sent(socket.write(self.journal.unsent()).unwrap_or(0));
+        }
+        if !self.journal.unsent().is_empty() {
             wake(&mut self.pump);
         }
     }

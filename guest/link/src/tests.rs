@@ -186,3 +186,31 @@ fn a_guest_cannot_take_the_hosts_room_for_streams() {
     assert_eq!(std::iter::from_fn(|| host.poll_accept(&context).is_ready().then_some(())).count(), 512);
     host.open(b"").unwrap();
 }
+
+#[test]
+fn what_a_shortcut_does_not_take_is_left_to_the_pump_and_an_old_one_is_not_used() {
+    /// Takes a few bytes at a time.
+    struct Narrow(std::sync::mpsc::Sender<Vec<u8>>);
+    impl std::io::Write for Narrow {
+        fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
+            self.0.send(bytes[..4].into()).map(|()| 4).map_err(std::io::Error::other)
+        }
+
+        fn flush(&mut self) -> std::io::Result<()> {
+            Ok(())
+        }
+    }
+    let (host, (mut socket, mut wire), (sender, taken)) =
+        (Link::new(Side::Host), duplex(99), std::sync::mpsc::channel());
+    let (mut rest, mut expected) = ([0; 9], BytesMut::new());
+    let _stream = block_on(async {
+        tokio::select! {
+            biased;
+            _ = host.pump_with_shortcut(&mut socket, Narrow(sender), 0) => panic!("the pump ended"),
+            stream = async { (host.open(b"some").unwrap(), wire.read_exact(&mut rest).await.unwrap()) } => stream,
+        }
+    });
+    host.open(b"more").unwrap();
+    Frame::Open(1, b"some").encode(&mut expected);
+    assert_eq!([taken.iter().flatten().collect(), rest.to_vec()].concat(), expected);
+}

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use hearth_link::Handle;
 use hearth_link::message::{self, NOT_CONNECTED};
 use http_body_util::BodyExt;
@@ -16,10 +17,11 @@ use hyper::client::conn::http1;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::{Method, Request, Response};
 use hyper_util::rt::TokioIo;
-use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::{DYING, Sandbox};
+use super::driver::Driver;
+use super::owner::GUEST_DEADLINE;
+use super::{DYING, Sandbox, ask};
 use crate::Protocol;
 
 /// A connection that has rested longer is not used again: the program might close it just as the request goes out, and
@@ -28,9 +30,13 @@ const REUSE_WITHIN: Duration = Duration::from_millis(500);
 /// Some programs close each connection after its response, and do not say so. Until one of a version's connections has
 /// served twice, each gets this long to be closed.
 const CLOSED_WITHIN: Duration = Duration::from_millis(100);
+const REHEARSE_AFTER: Duration = Duration::from_millis(50);
 const MAX_RESPONSE_HEADERS: usize = 500;
 /// A connection is ready again at once, unless its last request was answered before it was all sent.
 const READY_WITHIN: Duration = Duration::from_millis(50);
+
+/// A longer body may still be on its way when nobody waits for the response any more.
+const SENT_AT_ONCE_BYTES: u64 = 16 << 10;
 
 /// A program may answer although the kernel has killed one of its processes for memory. That is this request's failure,
 /// and must not become the next one's. A quicker request cannot have eaten much, and is spared the look.
@@ -52,7 +58,7 @@ pub enum SendError {
 
 pub(crate) struct Connection {
     sender: http1::SendRequest<Body>,
-    driver: JoinHandle<hyper::Result<()>>,
+    driver: Driver,
     stream: Handle,
     last_used: Instant,
     is_reusable: bool,
@@ -107,12 +113,20 @@ impl Sandbox {
                 "the program's answer has a `Transfer-Encoding` other than chunked; use `Content-Encoding`".into(),
             ));
         }
+        if response.status().is_informational() {
+            connection.driver.run_apart(&self.host, true);
+        }
         Ok((
             response.map(|body| {
-                body.map_err(|_| {
-                    io::Error::other("the program closed the connection, or broke its framing, before the body's end")
-                })
-                .boxed_unsync()
+                connection
+                    .driver
+                    .feed(body)
+                    .map_err(|_| {
+                        io::Error::other(
+                            "the program closed the connection, or broke its framing, before the body's end",
+                        )
+                    })
+                    .boxed_unsync()
             }),
             Some(connection),
         ))
@@ -124,13 +138,16 @@ impl Sandbox {
         may_reuse: bool,
         mut request: Request<Body>,
     ) -> Result<(Response<Incoming>, Connection), SendError> {
+        let is_long = request.body().size_hint().upper().is_none_or(|bytes| bytes > SENT_AT_ONCE_BYTES);
         while may_reuse && let Some(mut connection) = self.take_idle_connection() {
+            let Connection { sender, driver, last_used, .. } = &mut connection;
             let is_closed = !self.keeps_alive.load(Ordering::Relaxed)
-                && timeout_at(connection.last_used + CLOSED_WITHIN, &mut connection.driver).await.is_ok();
-            if is_closed || !matches!(timeout(READY_WITHIN, connection.sender.ready()).await, Ok(Ok(()))) {
+                && timeout_at(*last_used + CLOSED_WITHIN, driver.ended()).await.is_ok();
+            if is_closed || !matches!(timeout(READY_WITHIN, driver.during(sender.ready())).await, Ok(Ok(()))) {
                 continue;
             }
-            match connection.sender.try_send_request(request).await {
+            driver.run_apart(&self.host, is_long);
+            match driver.during(sender.try_send_request(request)).await {
                 Ok(response) => {
                     self.keeps_alive.store(true, Ordering::Relaxed);
                     return Ok((response, connection));
@@ -142,15 +159,32 @@ impl Sandbox {
             }
         }
         let mut connection = self.connect(purpose).await.map_err(|error| SendError::Unreached(error.to_string()))?;
-        match connection.sender.send_request(request).await {
+        // A program that closes each connection may wait until this end has closed it too.
+        let may_close = !may_reuse || !self.keeps_alive.load(Ordering::Relaxed);
+        connection.driver.run_apart(&self.host, is_long || may_close);
+        match connection.driver.during(connection.sender.send_request(request)).await {
             Ok(response) => Ok((response, connection)),
             Err(error) => Err(self.explain(&error).await),
         }
     }
 
+    /// Unless a request comes first, opens a connection and closes it, so that a copy has touched the pages for that.
+    pub(crate) fn rehearse(&self) {
+        let Protocol::Http { port } = self.protocol else { return };
+        let (link, has_connected) = (self.link.clone(), self.has_connected.clone());
+        self.host.spawn(async move {
+            tokio::time::sleep(REHEARSE_AFTER).await;
+            if !has_connected.load(Ordering::Relaxed) {
+                let _ = timeout(GUEST_DEADLINE, ask::<()>(&link, &message::Request::AwaitPort(port))).await;
+            }
+        });
+    }
+
     pub(crate) fn keep(&self, mut connection: Connection) {
         connection.last_used = Instant::now();
-        self.idle_connections.lock().extend(connection.is_reusable.then_some(connection));
+        if connection.is_reusable && connection.driver.ended().now_or_never().is_none() {
+            self.idle_connections.lock().push(connection);
+        }
     }
 
     fn take_idle_connection(&self) -> Option<Connection> {
@@ -160,12 +194,13 @@ impl Sandbox {
     }
 
     async fn connect(&self, purpose: &message::Request) -> io::Result<Connection> {
+        self.has_connected.store(true, Ordering::Relaxed);
         let stream = self.link.open(&purpose.encode()?)?;
         let (handle, mut builder) = (stream.handle(), http1::Builder::new());
         let handshake =
             builder.title_case_headers(true).max_headers(MAX_RESPONSE_HEADERS).handshake(TokioIo::new(stream)).await;
         let (sender, driver) = handshake.map_err(io::Error::other)?;
-        let driver = self.host.spawn(driver.with_upgrades());
+        let driver = Driver::new(driver.with_upgrades());
         Ok(Connection { sender, driver, stream: handle, last_used: Instant::now(), is_reusable: true })
     }
 

@@ -6,6 +6,7 @@
 //! ```
 
 mod capture;
+mod driver;
 mod egress;
 mod end;
 mod http;
@@ -67,6 +68,7 @@ pub struct Sandbox {
     recorder: Arc<Recorder>,
     idle_connections: Mutex<Vec<Connection>>,
     keeps_alive: Arc<AtomicBool>,
+    has_connected: Arc<AtomicBool>,
 }
 
 impl Sandbox {
@@ -111,6 +113,7 @@ impl Sandbox {
             recorder,
             idle_connections,
             keeps_alive,
+            has_connected: Arc::default(),
         }
     }
 
@@ -180,7 +183,7 @@ impl Sandbox {
     /// The sandbox's end, if it has passed a limit.
     async fn examine(&self) -> Option<End> {
         let (is_well, verdict) = oneshot::channel();
-        self.order(Order::Examine(is_well));
+        self.order(Order::Examine(tokio::time::Instant::now(), is_well));
         verdict.await.err()?;
         Some(self.watch().ended().await).filter(|end| matches!(end, End::OutOfMemory { .. } | End::TooManyProcesses))
     }

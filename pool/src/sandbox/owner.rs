@@ -1,6 +1,7 @@
 //! The task that owns a sandbox, from its start to the removal of its last trace.
 
 use std::future::pending;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -46,8 +47,8 @@ pub(super) enum Order {
     Freeze,
     Thaw,
     Capture(PathBuf, oneshot::Sender<Result<(), String>>),
-    /// Answered only if the sandbox goes on.
-    Examine(oneshot::Sender<()>),
+    /// Answered only if the sandbox goes on. All that were asked for before one look share it.
+    Examine(Instant, oneshot::Sender<()>),
     /// For its number of processes, and whether one has just been killed for memory.
     Inspect(oneshot::Sender<(u64, bool)>),
     Retire,
@@ -132,13 +133,13 @@ impl Owner {
         }
         self.examine(instance);
         self.announcer.send_replace(Phase::Live(instance.pulse()));
-        let mut examination = tokio::time::interval(EXAMINE_EVERY);
+        let mut examination = tokio::time::interval_at(Instant::now() + EXAMINE_EVERY, EXAMINE_EVERY);
         examination.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut recording = Recording::start(&self.host, &self.link, &self.recorder);
         let mut exit: Pin<Box<dyn Future<Output = (Exit, Hint)> + Send>> = Box::pin(pending());
         let has_own_kernel = self.host.runtime.has_own_kernel();
         let mut starvation = Box::pin(await_starvation(self.link.clone()));
-        let (mut frozen, mut clock_set_at) = (false, Instant::now());
+        let (mut frozen, mut clock_set_at, mut examined_at) = (false, Instant::now(), Instant::now());
         let end = loop {
             let order = tokio::select! {
                 biased;
@@ -174,6 +175,8 @@ impl Owner {
                     if frozen && let Some(end) = self.examine(instance) {
                         break end;
                     }
+                    // Not now, while a request waits for it.
+                    examination.reset();
                 }
                 Order::Capture(image, done) => match self.capture(instance, pump, recording, &image).await {
                     Ok((relinked, outcome)) => {
@@ -182,10 +185,15 @@ impl Owner {
                     }
                     Err(cause) => return self.announce(instance, End::Lost(cause)),
                 },
-                Order::Examine(is_well) => match self.examine(instance) {
-                    Some(end) => break end,
-                    None => drop(is_well.send(())),
-                },
+                Order::Examine(asked_at, is_well) => {
+                    if asked_at > examined_at {
+                        examined_at = Instant::now();
+                        if let Some(end) = self.examine(instance) {
+                            break end;
+                        }
+                    }
+                    let _ = is_well.send(());
+                }
                 Order::Inspect(report) => {
                     let _ = report.send((instance.processes(), self.is_just_out_of_memory(instance)));
                 }
@@ -271,11 +279,12 @@ impl Owner {
             () = instance.died() => Err("its process ended".to_owned()),
             greeted = timeout(GUEST_DEADLINE, greet) => greeted.unwrap_or_else(|_| Err("the guest did not answer".into())),
         }?;
+        let shortcut = socket.as_fd().try_clone_to_owned().map_err(|error| format!("cannot use the link: {error}"))?;
         let (link, (stop, stopped)) = (self.link.clone(), oneshot::channel());
         let task = self.host.spawn(async move {
             tokio::select! {
                 biased;
-                pumped = link.pump(&mut socket, offset) => pumped?,
+                pumped = link.pump_with_shortcut(&mut socket, std::os::unix::net::UnixStream::from(shortcut), offset) => pumped?,
                 _ = stopped => {}
             }
             Ok(socket)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
-use hearth_pool::{Blueprint, Host, Name, Program, Protocol, Unheard};
+use hearth_pool::{Blueprint, Host, Program, Protocol, Unheard};
 use hearth_runtime::firecracker::BOOT_DEADLINE;
 use hearth_runtime::{Limits, Options};
 use hearth_templates::archive::{Content, ROOT_BOUNDS};
@@ -181,7 +181,7 @@ async fn try_sandbox(
     let trial = async {
         host.bake(&blueprint, &image).await?;
         let began = Instant::now();
-        host.restore(&blueprint, Arc::new(image), Name::fresh()).await?;
+        host.prove(&blueprint, Arc::new(image)).await?;
         crate::error::Result::Ok(format!("one was booted, captured, and restored in {:.0?}", began.elapsed()))
     };
     let outcome = tokio::select! {

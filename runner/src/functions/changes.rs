@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_pool::{Name, Pinned, Source};
+use hearth_pool::{Pinned, Source};
 use hearth_store::Written;
 use hearth_templates::archive::Bounds;
 use serde_json::Value;
@@ -168,7 +168,7 @@ impl Functions {
         }
         let blueprint = blueprint(&settings);
         // A version whose copies do not work must not replace one that does.
-        turn.unless_overtaken(host.restore(&blueprint, image.clone(), Name::fresh())).await??.destroy().await;
+        turn.unless_overtaken(host.prove(&blueprint, image.clone())).await??;
 
         let contents = [archive, Content::new("snapshot", &image, version::about(services, &secrets))];
         let (new_settings, release_id, toolkit) = (&settings, &template.id, services.build());

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use actix_web::body::{BodySize, MessageBody};
 use bytes::Bytes;
+use futures_util::FutureExt;
 use hearth_pool::{Inquiry, Reply};
 use humantime::format_duration;
 use tokio::sync::mpsc;
@@ -68,7 +69,8 @@ impl Relayed {
         fill: impl FnOnce(Outlet) -> F,
         report: impl FnOnce(&str) + 'static,
     ) -> Self {
-        let (sender, pieces) = mpsc::channel(1);
+        // Room for a piece and the end.
+        let (sender, pieces) = mpsc::channel(2);
         let filling = fill(Outlet { pieces: sender, patience });
         let task = async move {
             match filling.await {
@@ -76,7 +78,11 @@ impl Relayed {
                 Err(Cut::Caller) | Ok(()) => {}
             }
         };
-        actix_web::rt::spawn(task.in_current_span());
+        // Most bodies have come with their head. They then need no task, and leave in one write with it.
+        let mut task = Box::pin(task.in_current_span());
+        if task.as_mut().now_or_never().is_none() {
+            actix_web::rt::spawn(task);
+        }
         Self { pieces, size }
     }
 }
