@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic here is a failed run")]
 
 mod builds;
+mod bursts;
 mod calls;
 mod egress;
 mod growth;
@@ -21,9 +22,10 @@ const HELLO: &str = include_str!("hello.js");
 
 /// Each says whether its targets are met.
 type Part = (&'static str, fn() -> bool);
-const PARTS: [Part; 9] = [
+const PARTS: [Part; 10] = [
     ("calls", calls::run),
     ("starts", starts::run),
+    ("bursts", bursts::run),
     ("growth", growth::run),
     ("overload", growth::overload),
     ("sessions", sessions::run),
@@ -33,7 +35,7 @@ const PARTS: [Part; 9] = [
     ("soak", soak::run),
 ];
 /// The first parts have a tiny size, at which no figure is judged.
-const TINY_PARTS: usize = 4;
+const TINY_PARTS: usize = 5;
 static IS_TINY: LazyLock<bool> = LazyLock::new(|| std::env::args().any(|argument| argument == "--tiny"));
 
 fn sized(full: usize, tiny: usize) -> usize {

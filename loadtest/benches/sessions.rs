@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use hearth_harness::{Reply, Sandbox, Server, at_once, eventually, processes};
+use hearth_harness::{Reply, Sandbox, Server, at_once, eventually};
 use serde_json::json;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -70,11 +70,11 @@ fn at_rest(server: &Server, count: usize) -> bool {
     });
     eventually(|| server.sandboxes(), Vec::is_empty);
     std::thread::sleep(Duration::from_secs(1));
-    let left = processes::descendants(server.process().pid).len();
+    let left = server.sentries().len();
     let grown = server.process().memory_bytes("RssAnon").saturating_sub(before) as f64 / MIB;
     let each = stored.iter().sum::<f64>() / count as f64 / 1024.0;
     println!(
-        "{count} suspended sessions: {left} processes (none), {each:.0} KiB stored for each; the server grew by {grown:.0} MiB"
+        "{count} suspended sessions: {left} sandbox kernels (none), {each:.0} KiB stored for each; the server grew by {grown:.0} MiB"
     );
     left == 0
 }

@@ -10,11 +10,11 @@ use crate::peer::Peer;
 use crate::{Must, deploy_hello, judge, median, seconds, sized, started};
 
 const UNUSED: &str = "isolation = 'request'\n";
-/// So that what one side clears up does not slow the other.
-const SETTLE: Duration = Duration::from_millis(200);
+/// So that what one side clears up or prepares does not slow the other.
+const SETTLE: Duration = Duration::from_millis(500);
 
 fn millis(work: impl FnOnce()) -> f64 {
-    sleep(SETTLE);
+    sleep(SETTLE / sized(1, 10) as u32);
     seconds(work) * 1000.0
 }
 
@@ -47,10 +47,10 @@ fn latencies(server: &Server, peer: &Peer) -> Vec<bool> {
             restored.call();
         });
         drop(restored);
-        server.act(&session, "suspend");
-        let woken = call(server, "cold", &in_session, "wake");
         server.act(&session, "pause");
-        [warm, boot, miss, restore, call(server, "cold", &in_session, "resume"), resume, woken]
+        let resumed = call(server, "cold", &in_session, "resume");
+        server.act(&session, "suspend");
+        [warm, boot, miss, restore, resumed, resume, call(server, "cold", &in_session, "wake")]
     };
     let rounds: Vec<_> = (0..sized(15, 1)).map(round).collect();
     server.delete(&session);

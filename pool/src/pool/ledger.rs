@@ -1,7 +1,7 @@
 //! A pool's decisions. No I/O and no clock: events and the time go in, actions come out.
 //!
 //! ```text
-//! starting ──▶ shelf (unused, frozen) ──▶ serving (busy ⇄ idle ⇄ frozen) ──▶ retired ──▶ gone
+//! starting ──▶ shelf (unused, soon frozen) ──▶ serving (busy ⇄ idle ⇄ frozen) ──▶ retired ──▶ gone
 //! ```
 //!
 //! A slot counts against `max` from `Action::Start` until `Event::Gone`, whatever version it runs.
@@ -9,9 +9,11 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use deadpool::unmanaged;
 use serde::Serialize;
 use tokio::time::Instant;
+
+use super::forecast::Forecast;
+use super::shelf::{Shelf, Unused};
 
 pub(super) const FREEZE_AFTER: Duration = Duration::from_secs(1);
 pub(super) const RETIRE_AFTER: Duration = Duration::from_secs(60);
@@ -118,10 +120,11 @@ pub(super) struct Ledger<S> {
     waiters: VecDeque<Ticket>,
     /// Of the current version.
     starting: Vec<Slot>,
-    shelf: unmanaged::Pool<(Slot, S)>,
+    shelf: Shelf<S>,
     /// Oldest first, and served from the front, so that the rest go idle when load falls.
     serving: Vec<Serving<S>>,
     live: Vec<Slot>,
+    forecast: Forecast,
     next_slot: Slot,
     backoff: Duration,
     retry_at: Option<Instant>,
@@ -137,9 +140,10 @@ impl<S: Clone> Ledger<S> {
             closed: false,
             waiters: VecDeque::new(),
             starting: Vec::new(),
-            shelf: unmanaged::Pool::new(rules.max),
+            shelf: Shelf::new(rules.max),
             serving: Vec::new(),
             live: Vec::new(),
+            forecast: Forecast::default(),
             next_slot: 0,
             backoff: FIRST_BACKOFF,
             retry_at: None,
@@ -151,12 +155,13 @@ impl<S: Clone> Ledger<S> {
 
     pub fn census(&self) -> Census {
         let busy = self.serving.iter().filter(|serving| serving.requests > 0).count();
-        Census { warm: self.shelf.status().size, busy, live: self.live.len(), queued: self.waiters.len() }
+        Census { warm: self.shelf.len(), busy, live: self.live.len(), queued: self.waiters.len() }
     }
 
     /// Gives an unused sandbox away for good. Its slot counts until `Event::Gone`.
     pub fn take_unused(&mut self, now: Instant) -> Option<S> {
-        let (_, sandbox) = self.shelf.try_remove().ok()?;
+        self.forecast.note(self.shelf.len() > 0, self.rules.max, now);
+        let sandbox = self.shelf.take()?.sandbox;
         self.refill_at.get_or_insert(now + REFILL_DELAY);
         Some(sandbox)
     }
@@ -171,9 +176,9 @@ impl<S: Clone> Ledger<S> {
         is_stuck && !self.rules.single_use && self.serving.iter().any(|serving| serving.slot == slot)
     }
 
-    /// Whether it has a sandbox that is frozen, used or not.
+    /// Whether it has a sandbox that is unused or frozen.
     pub fn has_resting(&self) -> bool {
-        self.shelf.status().size > 0 || self.serving.iter().any(|serving| serving.frozen)
+        self.shelf.len() > 0 || self.serving.iter().any(|serving| serving.frozen)
     }
 
     /// Sandboxes that take requests and are not frozen.
@@ -183,14 +188,18 @@ impl<S: Clone> Ledger<S> {
 
     /// Sandboxes that are being destroyed, or started only to be.
     pub fn leaving(&self) -> usize {
-        self.live.len() - self.starting.len() - self.shelf.status().size - self.serving.len()
+        self.live.len() - self.starting.len() - self.shelf.len() - self.serving.len()
     }
 
     /// When a `Tick` is next needed.
     pub fn deadline(&self) -> Option<Instant> {
         let idle = self.serving.iter().filter(|serving| serving.requests == 0);
         let idle = idle.map(|serving| serving.idle_since + if serving.frozen { RETIRE_AFTER } else { FREEZE_AFTER });
-        [self.retry_at, self.refill_at, self.trim_at].into_iter().flatten().chain(idle).min()
+        [self.retry_at, self.refill_at, self.trim_at, self.forecast.revise_at, self.shelf.deadline()]
+            .into_iter()
+            .flatten()
+            .chain(idle)
+            .min()
     }
 
     pub fn step(&mut self, event: Event<S>, now: Instant) -> Vec<Action<S>> {
@@ -236,6 +245,8 @@ impl<S: Clone> Ledger<S> {
         if self.waiters.len() > self.rules.queue + room {
             self.waiters.pop_back();
             self.actions.push(Action::Refuse(ticket, Refusal::QueueFull));
+        } else if self.rules.single_use {
+            self.forecast.note(self.waiters.is_empty(), self.rules.max, now);
         }
     }
 
@@ -245,8 +256,7 @@ impl<S: Clone> Ledger<S> {
         } else if let Some(ticket) = self.waiters.pop_front() {
             self.put_to_work(ticket, slot, sandbox, Found::JustStarted, now);
         } else {
-            self.actions.push(Action::Freeze(sandbox.clone()));
-            self.shelve(slot, sandbox);
+            self.shelf.put(slot, sandbox, now);
         }
     }
 
@@ -273,31 +283,25 @@ impl<S: Clone> Ledger<S> {
 
     fn bury(&mut self, slot: Slot, now: Instant) {
         self.serving.retain(|serving| serving.slot != slot);
-        // The shelf has no removal by key.
-        for (other, sandbox) in self.clear_shelf().into_iter().rev() {
-            if other == slot {
-                self.back_off(now);
-            } else {
-                self.shelve(other, sandbox);
-            }
+        if self.shelf.remove(slot) {
+            self.back_off(now);
         }
     }
 
     fn make_way(&mut self, working: bool, now: Instant) {
-        self.refill_at = Some(now + SQUEEZED_FOR);
+        (self.refill_at, self.forecast) = (Some(now + SQUEEZED_FOR), Forecast::default());
         let candidates = self.serving.iter_mut().filter(|serving| !serving.draining && (working || serving.frozen));
         match candidates.min_by_key(|serving| (!serving.frozen, serving.requests)) {
-            Some(serving) if serving.frozen || self.shelf.status().size == 0 => serving.draining = true,
-            _ => self.actions.extend(self.shelf.try_remove().map(|(_, sandbox)| Action::Retire(sandbox))),
+            Some(serving) if serving.frozen || self.shelf.len() == 0 => serving.draining = true,
+            _ => self.trim(self.shelf.len().saturating_sub(1)),
         }
     }
 
     fn revise(&mut self, rules: Rules) {
-        let unused = self.clear_shelf();
-        self.actions.extend(unused.into_iter().map(|(_, sandbox)| Action::Retire(sandbox)));
+        self.trim(0);
         self.serving.iter_mut().for_each(|serving| serving.draining = true);
         self.starting.clear();
-        (self.rules, self.shelf) = (rules, unmanaged::Pool::new(rules.max));
+        (self.rules, self.shelf) = (rules, Shelf::new(rules.max));
         (self.backoff, self.retry_at, self.refill_at) = (FIRST_BACKOFF, None, None);
     }
 
@@ -311,8 +315,8 @@ impl<S: Clone> Ledger<S> {
                     self.actions.push(Action::Thaw(sandbox.clone()));
                 }
                 self.actions.push(Action::Grant { ticket, slot, sandbox, found: Found::Serving });
-            } else if let Ok((slot, sandbox)) = self.shelf.try_remove() {
-                self.actions.push(Action::Thaw(sandbox.clone()));
+            } else if let Some(Unused { slot, sandbox, is_frozen }) = self.shelf.take() {
+                self.actions.extend(is_frozen.then(|| Action::Thaw(sandbox.clone())));
                 self.put_to_work(ticket, slot, sandbox, Found::OnShelf, now);
             } else {
                 return;
@@ -324,6 +328,10 @@ impl<S: Clone> Ledger<S> {
     fn put_to_work(&mut self, ticket: Ticket, slot: Slot, sandbox: S, found: Found, now: Instant) {
         self.actions.push(Action::Grant { ticket, slot, sandbox: sandbox.clone(), found });
         let draining = self.rules.single_use;
+        // Only now is it known that no used sandbox would do.
+        if !self.rules.single_use {
+            self.forecast.note(found == Found::OnShelf, self.rules.max, now);
+        }
         self.serving.push(Serving { slot, sandbox, requests: 1, idle_since: now, frozen: false, draining });
         self.refill_at.get_or_insert(now + REFILL_DELAY);
     }
@@ -340,23 +348,40 @@ impl<S: Clone> Ledger<S> {
             }
             true
         });
-        if self.shelf.status().size <= self.rules.warm {
+        if self.forecast.revise(self.rules.warm, now) {
+            self.trim_at = Some(now);
+        }
+        let stock = self.stock();
+        if self.shelf.len() <= stock {
             self.trim_at = None;
         } else if *self.trim_at.get_or_insert(now + RETIRE_AFTER) <= now {
             self.trim_at = None;
-            while self.shelf.status().size > self.rules.warm
-                && let Ok((_, sandbox)) = self.shelf.try_remove()
-            {
-                self.actions.push(Action::Retire(sandbox));
-            }
+            self.trim(stock);
         }
+        while let Some(sandbox) = self.shelf.next_settled(now) {
+            self.actions.push(Action::Freeze(sandbox));
+        }
+    }
+
+    fn trim(&mut self, kept: usize) {
+        while self.shelf.len() > kept
+            && let Some(unused) = self.shelf.take()
+        {
+            self.actions.push(Action::Retire(unused.sandbox));
+        }
+    }
+
+    /// How many unused sandboxes to keep. With `warm = 0`, none is ever made ahead.
+    fn stock(&self) -> usize {
+        let idle = self.serving.iter().filter(|serving| serving.requests == 0).count();
+        if self.rules.warm == 0 { 0 } else { self.forecast.need.saturating_sub(idle).max(self.rules.warm) }
     }
 
     fn grow(&mut self, now: Instant) {
         self.retry_at.take_if(|at| *at <= now);
         self.refill_at.take_if(|at| *at <= now);
         let demand = self.waiters.len().div_ceil(self.rules.concurrency).min(PARALLEL_STARTS);
-        let shortfall = self.rules.warm.saturating_sub(self.shelf.status().size).min(PARALLEL_REFILLS);
+        let shortfall = self.stock().saturating_sub(self.shelf.len()).min(PARALLEL_REFILLS);
         let wanted = match self.retry_at {
             Some(_) if self.has_usable_sandbox() => 0,
             // With nothing to wait for, a caller gets a try of its own, and so an answer.
@@ -378,16 +403,6 @@ impl<S: Clone> Ledger<S> {
 
     fn take_starting(&mut self, slot: Slot) -> bool {
         self.starting.extract_if(.., |&mut starting| starting == slot).count() > 0
-    }
-
-    fn shelve(&mut self, slot: Slot, sandbox: S) {
-        if let Err(((_, sandbox), _)) = self.shelf.try_add((slot, sandbox)) {
-            self.actions.push(Action::Retire(sandbox));
-        }
-    }
-
-    fn clear_shelf(&mut self) -> Vec<(Slot, S)> {
-        std::iter::from_fn(|| self.shelf.try_remove().ok()).collect()
     }
 
     fn back_off(&mut self, now: Instant) {

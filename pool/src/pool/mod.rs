@@ -1,8 +1,10 @@
 //! A function's warm pool: carries out what its ledger decides.
 
 mod fill;
+mod forecast;
 mod lease;
 mod ledger;
+mod shelf;
 #[cfg(test)]
 mod tests;
 

@@ -6,7 +6,9 @@ use std::time::Duration;
 use proptest::prelude::*;
 use tokio::time::Instant;
 
+use super::forecast::REVISE_EVERY;
 use super::ledger::*;
+use super::shelf::SETTLE_FOR;
 
 const RULES: Rules = Rules { warm: 1, max: 2, queue: 1, concurrency: 1, single_use: false };
 
@@ -283,4 +285,32 @@ fn a_used_sandbox_is_frozen_when_it_rests() {
     let mut world = World::new(Rules { warm: 0, ..RULES });
     world.play(&[Step::Arrive, Step::Start(0), Step::Release(0, true), Step::Wait(FREEZE_AFTER)]);
     assert_eq!(world.sandboxes[&1].life, Life::Frozen);
+}
+
+#[test]
+fn a_pool_that_has_run_out_is_ready_for_such_bursts_while_they_last() {
+    // Gives the misses, and the unused sandboxes a little later.
+    let burst = |world: &mut World, size: usize| {
+        world.play(&vec![Step::Arrive; size]);
+        for _ in 0..10 {
+            while [Step::Start(0), Step::Release(0, true), Step::Clear(0)].iter().any(|&it| world.act(it).is_some()) {}
+            world.act(Step::Wait(REVISE_EVERY * 7 / 100));
+        }
+        let misses = world.grants.drain(..).filter(|&found| found != Found::OnShelf).count();
+        (misses, world.ledger.census().warm)
+    };
+    let rules = Rules { max: 8, queue: 100, single_use: true, ..RULES };
+    let mut world = World::new(rules);
+    let outcomes = [0, 5, 5, 3, 3, 3, 20, 0, 1, 0].map(|size| burst(&mut world, size));
+    assert_eq!(outcomes, [(0, 1), (4, 5), (0, 5), (0, 5), (0, 5), (0, 3), (17, 8), (0, 1), (0, 1), (0, 1)]);
+    assert_eq!(burst(&mut World::new(Rules { warm: 0, ..rules }), 5), (5, 0));
+}
+
+#[test]
+fn a_new_copy_runs_for_a_moment_and_one_that_has_done_so_is_taken_first() {
+    let mut world = World::new(Rules { warm: 2, ..RULES });
+    world.play(&[Step::Start(0), Step::Wait(SETTLE_FOR), Step::Start(0)]);
+    assert_eq!([&world.sandboxes[&1].life, &world.sandboxes[&2].life], [&Life::Frozen, &Life::Running]);
+    world.play(&[Step::Arrive, Step::Arrive]);
+    assert_eq!(world.leases, [1, 2]);
 }
