@@ -103,7 +103,7 @@ impl Driver {
             let (requests, errors, latency) = (recorder.all.len(), recorder.errors, Latency::of(&recorder.all));
             drop(recorder);
             tell(News::Progress(format!(
-                "{:>4} s  {requests} requests ({}/s), {errors} errors, p50 {}, p99 {}",
+                "{:>4} s  {requests} requests ({}/s now), {errors} errors; so far p50 {}, p99 {}",
                 self.began.elapsed().as_secs(),
                 requests - std::mem::replace(&mut before, requests),
                 crate::text::time(latency.p50),
@@ -136,7 +136,13 @@ pub async fn drive(plan: &Plan, work: Arc<Work>, stop: &CancellationToken, tell:
     }
     // After the last request, a run's time still goes on to its end.
     let is_whole = !driver.stop.is_cancelled() && !matches!(plan.load, Load::Burst { every: None, .. });
-    let elapsed = driver.began.elapsed().max(if is_whole { duration } else { Duration::ZERO });
+    let mut elapsed = driver.began.elapsed();
+    if is_whole {
+        // Even a server that keeps up answers its last request one latency after the end.
+        let is_open = !matches!(plan.load, Load::Closed { .. });
+        let quickest = Duration::from_micros(if is_open { driver.recorder.lock().all.min() } else { 0 });
+        elapsed = elapsed.saturating_sub(quickest).max(duration);
+    }
     let mut run = driver.recorder.lock().finish(&plan.name, plan.load.to_string(), elapsed);
     run.warnings.extend(
         driver.stop.is_cancelled().then(|| "it was interrupted, and requests in flight are not counted".into()),

@@ -37,7 +37,7 @@ pub enum Scenario {
 
 /// From 1 ms to a day.
 #[derive(Debug, Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
+#[serde(try_from = "serde_json::Value")]
 pub struct Span(Duration);
 
 impl FromStr for Span {
@@ -50,18 +50,18 @@ impl FromStr for Span {
     }
 }
 
-impl TryFrom<String> for Span {
+impl TryFrom<serde_json::Value> for Span {
     type Error = String;
 
-    fn try_from(text: String) -> Result<Self, String> {
-        text.parse()
+    fn try_from(value: serde_json::Value) -> Result<Self, String> {
+        value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
     }
 }
 
 #[derive(Debug, Clone, Default, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
 pub struct Options {
-    /// Any HTTP URL. It is sent only the headers that you give
+    /// Any HTTP URL. It is sent no key
     url: Option<String>,
     /// Load on a Hearth server, with a function or sandboxes that the harness makes and removes
     #[arg(long, value_enum)]
@@ -113,7 +113,7 @@ pub struct Options {
     /// As 'Name: value'; may be repeated
     #[arg(short = 'H', long = "header", help_heading = "Request", value_name = "HEADER")]
     headers: Vec<String>,
-    /// The body: text, or @FILE
+    /// The body: text, @FILE, or @- for stdin
     #[arg(short, long, help_heading = "Request", allow_hyphen_values = true)]
     data: Option<String>,
     /// Text that each answer must hold in its first 64 KiB
@@ -166,6 +166,10 @@ impl Options {
         self.url.is_some() || self.scenario.is_some() || self.function.is_some()
     }
 
+    fn deploys(&self) -> bool {
+        self.scenario.is_some_and(|scenario| ![Scenario::Create, Scenario::Forks].contains(&scenario))
+    }
+
     fn loads(&self) -> usize {
         [self.rate.is_some(), self.burst.is_some(), self.replay.is_some(), self.connections.is_some()]
             .map(usize::from)
@@ -181,13 +185,13 @@ impl Options {
         Self { scenario: Some(Scenario::Warm), ..Self::default() }
     }
 
-    /// Every scenario, briefly.
-    pub fn tour() -> Vec<Self> {
+    /// Every scenario, briefly; with `--set`, those that it applies to.
+    pub fn tour(&self) -> Vec<Self> {
         let briefly = |&scenario| {
             let duration = Some(Span(Duration::from_secs(if scenario == Scenario::Sessions { 12 } else { 4 })));
             Self { scenario: Some(scenario), duration, ..Self::default() }
         };
-        Scenario::value_variants().iter().map(briefly).collect()
+        Scenario::value_variants().iter().map(briefly).filter(|run| self.settings.is_empty() || run.deploys()).collect()
     }
 
     /// Paths in a file count from its folder.
@@ -256,7 +260,7 @@ impl Options {
     }
 
     fn target(&self) -> anyhow::Result<Target> {
-        ensure!(self.settings.is_empty() || self.scenario.is_some(), "--set is for a --scenario");
+        ensure!(self.settings.is_empty() || self.deploys(), "--set is for a --scenario that deploys a function");
         match (&self.url, &self.function, self.scenario) {
             (Some(text), None, None) => {
                 let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
@@ -289,6 +293,10 @@ impl Options {
             headers.append(name, value);
         }
         let body = self.data.as_ref().map(|data| match data.strip_prefix('@') {
+            Some("-") => {
+                let mut body = Vec::new();
+                std::io::Read::read_to_end(&mut std::io::stdin(), &mut body).map(|_| body).context("cannot read stdin")
+            }
             Some(path) => std::fs::read(path).with_context(|| format!("cannot read {path}")),
             None => Ok(data.clone().into()),
         });
@@ -313,7 +321,9 @@ impl Options {
             (_, Some(count), ..) => Load::Burst { count, every },
             (_, _, Some(path), _) => {
                 let times = arrivals::from_csv(&read(path)?, self.speed.unwrap_or(1.0));
-                Load::Replay(times.with_context(|| format!("cannot replay {}", path.display()))?.into())
+                let mut times = times.with_context(|| format!("cannot replay {}", path.display()))?;
+                times.retain(|time| self.duration.is_none_or(|span| *time < span.0));
+                Load::Replay(times.into())
             }
             _ if let Some(callers) = self.connections => closed(callers),
             (.., Some(Scenario::Burst)) => Load::Burst { count: 16, every },

@@ -8,7 +8,8 @@ use aws_lc_rs::hmac;
 use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
+use tokio_util::task::TaskTracker;
 
 use crate::Plan;
 use crate::options::{Request, Scenario, Target};
@@ -17,6 +18,7 @@ use crate::report::PoolDepth;
 use crate::server::{Server, send};
 
 const FILL_PATIENCE: Duration = Duration::from_secs(60);
+const MAKE_PATIENCE: Duration = Duration::from_secs(120);
 /// If the harness is killed, its sandboxes still go.
 const SANDBOX_LIFE: &str = "1h";
 
@@ -69,12 +71,13 @@ pub struct Work {
     secret: String,
     /// What is forked.
     parent: OnceLock<String>,
+    making: TaskTracker,
 }
 
 impl Work {
     pub fn new(plan: &Plan, server: Server) -> Self {
         let (mark, secret) = (format!("loadtest-{}", &nonce()[..8]), nonce() + &nonce());
-        Self { target: plan.target.clone(), server, mark, secret, parent: OnceLock::new() }
+        Self { target: plan.target.clone(), server, mark, secret, parent: OnceLock::new(), making: TaskTracker::new() }
     }
 
     fn function(&self) -> Option<&str> {
@@ -183,8 +186,7 @@ impl Work {
             }
             Scenario::Forks => {
                 let parent = self.parent.get().map_or("", String::as_str);
-                let child =
-                    server.api(Method::POST, &format!("/sandboxes/{parent}/fork"), json!({})).await?["items"][0].take();
+                let child = self.make(format!("/sandboxes/{parent}/fork"), json!({})).await?["items"][0].take();
                 self.exec(caller.sandbox.insert(text(&child["id"])), "cat /tmp/mark", &self.mark).await?;
                 Ok(Some(text(&child["start"])))
             }
@@ -192,10 +194,17 @@ impl Work {
         }
     }
 
+    /// The server makes a sandbox even if its caller gives up, so the call is seen through, for `clear_up` to find it.
+    async fn make(&self, path: String, body: Value) -> Result<Value, Failure> {
+        let server = self.server.clone();
+        let call = self.making.spawn(async move { server.api(Method::POST, &path, body).await });
+        call.await.unwrap_or_else(|error| Err(Failure::new("broken", error)))
+    }
+
     /// Its id, and how it started.
     async fn create(&self) -> Result<(String, String), Failure> {
         let settings = json!({"labels": {self.mark.as_str(): "1"}, "delete_after": SANDBOX_LIFE});
-        let made = self.server.api(Method::POST, "/sandboxes", settings).await?;
+        let made = self.make("/sandboxes".into(), settings).await?;
         Ok((text(&made["id"]), text(&made["start"])))
     }
 
@@ -243,6 +252,8 @@ impl Work {
 
     pub async fn clear_up(&self) -> anyhow::Result<()> {
         let mark = &self.mark;
+        self.making.close();
+        let all_made = timeout(MAKE_PATIENCE, self.making.wait()).await;
         let clear = async {
             match self.target {
                 Target::Url(..) | Target::Function(..) => Ok(()),
@@ -262,7 +273,8 @@ impl Work {
                 }
             }
         };
-        clear.await.map_err(|failure| anyhow!("{}", failure.detail))
+        clear.await.map_err(|failure| anyhow!("{}", failure.detail))?;
+        all_made.map_err(|_| anyhow!("some sandboxes were still being made"))
     }
 }
 

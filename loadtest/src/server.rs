@@ -12,6 +12,7 @@ use crate::record::Failure;
 const KEPT_BYTES: usize = 64 << 10;
 
 /// A client, and the URL that paths follow. For a Hearth server, the client sends the key.
+#[derive(Clone)]
 pub struct Server {
     pub http: reqwest::Client,
     pub base: String,

@@ -25,7 +25,13 @@ pub fn rows(run: &Run) -> Vec<[String; 6]> {
 }
 
 pub fn headline(run: &Run) -> String {
-    format!("{}, for {:.1} s: {:.1} successes a second, {} errors", run.load, run.seconds, run.rate, run.errors)
+    format!(
+        "{}, for {}: {:.1} successes a second, {} errors",
+        run.load,
+        time(run.seconds * 1000.0),
+        run.rate,
+        run.errors
+    )
 }
 
 /// The first of each error, the warnings, and the thresholds.
@@ -66,12 +72,14 @@ fn changes(before: &Run, after: &Run) -> String {
     };
     let percent = |run: &Run| 100.0 * run.errors as f64 / run.all.requests.max(1) as f64;
     let mut rows = vec![
+        row("requests", before.all.requests as f64, after.all.requests as f64, |count| count.to_string()),
         row("successes a second", before.rate, after.rate, |rate| format!("{rate:.1}")),
         row("errors", percent(before), percent(after), |part| format!("{part:.2}%")),
     ];
     let starts =
         after.by_start.iter().filter_map(|(start, new)| Some((format!("{start} "), before.by_start.get(start)?, new)));
-    for (start, old, new) in [(String::new(), &before.all, &after.all)].into_iter().chain(starts) {
+    let groups = [(String::new(), &before.all, &after.all)].into_iter().chain(starts);
+    for (start, old, new) in groups.filter(|(_, old, new)| old.requests > 0 && new.requests > 0) {
         let (old, new) = (old.latency_ms, new.latency_ms);
         let figures = [("p50", old.p50, new.p50), ("p99", old.p99, new.p99), ("max", old.max, new.max)];
         rows.extend(figures.map(|(name, old, new)| row(&format!("{start}{name}"), old, new, time)));
@@ -81,7 +89,12 @@ fn changes(before: &Run, after: &Run) -> String {
     } else {
         format!("the loads differ: {}, then {}", before.load, after.load)
     };
-    format!("{}: {loads}\n{}", after.name, table(["", "before", "after", "change"], rows))
+    let name =
+        if before.name == after.name { after.name.clone() } else { format!("{}, then {}", before.name, after.name) };
+    let warnings =
+        |when, run: &Run| run.warnings.iter().map(|it| format!("  warning, {when}: {it}\n")).collect::<String>();
+    let table = table(["", "before", "after", "change"], rows);
+    format!("{name}: {loads}\n{table}{}{}", warnings("before", before), warnings("after", after))
 }
 
 /// Runs are paired by name, unless each report has only one.

@@ -73,7 +73,7 @@ impl FromStr for Threshold {
             })
         };
         read().ok_or_else(|| {
-            format!("{text:?} is not a threshold, such as 'p99<50ms', 'wake.p50<1s', 'errors<1%' or 'rate>100' (in quotes, for the shell); latencies are mean, p50, p90, p95, p99, p999 and max")
+            format!("{text:?} is not a threshold, such as 'p99<50ms', 'wake.p50<1s', 'errors<1%' or 'rate>100' (in quotes, for the shell); latencies are mean, p50, p90, p95, p99, p999 and max, and starts are {}", STARTS.join(", "))
         })
     }
 }
@@ -86,7 +86,7 @@ impl TryFrom<String> for Threshold {
     }
 }
 
-/// Any error fails a run that has no rule on errors. A wrong answer fails any run.
+/// Any error fails a run that has no rule on errors. A wrong answer fails any run, and so does having no request.
 pub fn judge(thresholds: &[Threshold], run: &Run) -> Vec<Verdict> {
     let verdict = |threshold: &Threshold| {
         let found = match &threshold.figure {
@@ -110,7 +110,8 @@ pub fn judge(thresholds: &[Threshold], run: &Run) -> Vec<Verdict> {
         thresholds.iter().any(|threshold| matches!(threshold.figure, Figure::Errors | Figure::ErrorPercent));
     let wrong = run.by_error.get(WRONG_ANSWER).map_or(0, |errors| errors.group.requests);
     let unasked = [("no errors", if allows_errors { 0 } else { run.errors }), ("no wrong answers", wrong)].into_iter();
-    let unasked = unasked.filter(|(_, count)| *count > 0);
+    let unasked =
+        unasked.filter(|(_, count)| *count > 0).chain((run.all.requests == 0).then_some(("some requests", 0)));
     let broken = |(rule, count): (&str, u64)| Verdict {
         rule: rule.into(),
         found: Some(count as f64),
@@ -154,6 +155,7 @@ mod tests {
         assert_eq!(failed(&recorder, "p50<1s"), "no errors");
         recorder.note(second, second, Err(Failure::new(WRONG_ANSWER, "")));
         assert_eq!(failed(&recorder, "errors<50%"), "no wrong answers");
+        assert_eq!(failed(&Recorder::new(second), "errors<1"), "some requests");
         for wrong in ["p99", "p99<50", "p42<1s", "cold.p50<1s", "errors<1s", "rate>", "<", "p99<é"] {
             assert!(wrong.parse::<Threshold>().is_err(), "{wrong}");
         }

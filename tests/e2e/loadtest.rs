@@ -117,6 +117,8 @@ fn the_tour_passes_through_a_remote_servers_front_door_and_leaves_nothing() {
     loadtest(&server, "--scenario unused --set isolation='reuse' --set pool.max=1 --burst 2")
         .0
         .failure(1, "no wrong answers");
+    loadtest(&server, "--scenario create --burst 4 --timeout 20ms").0.failure(1, "no errors");
+    loadtest(&server, "--scenario forks --set pool.max=1").0.failure(2, "that deploys a function");
     for kind in ["function", "sandbox", "secret"] {
         assert!(server.cli(&[kind, "list", "--json"]).success().contains("\"items\": []"), "{kind}");
     }

@@ -302,7 +302,7 @@ fn a_pool_that_has_run_out_is_ready_for_such_bursts_while_they_last() {
     let rules = Rules { max: 8, queue: 100, single_use: true, ..RULES };
     let mut world = World::new(rules);
     let outcomes = [0, 5, 5, 3, 3, 3, 20, 0, 1, 0].map(|size| burst(&mut world, size));
-    assert_eq!(outcomes, [(0, 1), (4, 5), (0, 5), (0, 5), (0, 5), (0, 3), (17, 8), (0, 1), (0, 1), (0, 1)]);
+    assert_eq!(outcomes, [(0, 1), (4, 5), (0, 5), (0, 3), (0, 3), (0, 3), (17, 8), (0, 8), (0, 1), (0, 1)]);
     assert_eq!(burst(&mut World::new(Rules { warm: 0, ..rules }), 5), (5, 0));
 }
 

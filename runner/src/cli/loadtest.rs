@@ -68,7 +68,7 @@ impl Loadtest {
             }
             None if self.options.has_target() => return Ok(vec![self.options.clone().plan(&read)?]),
             None if self.options.has_load() => vec![Options::warm()],
-            None => Options::tour(),
+            None => self.options.tour(),
         };
         ensure!(!runs.is_empty(), "the file has no [[run]]");
         let plan = |(number, run)| match self.options.over(run).plan(&read) {
@@ -122,7 +122,7 @@ impl Loadtest {
                 Ok(run) => runs.push(run),
                 Err(error) if runs.is_empty() => return Err(error),
                 Err(error) => {
-                    outcome = Err(error);
+                    outcome = Err(error.context(format!("only {} of {} runs were made", runs.len(), plans.len())));
                     break;
                 }
             }

@@ -70,15 +70,21 @@ impl GvisorInstance {
         let mut instance = Self::of(folder, record);
         if instance.is_spare() {
             // Its runsc then finds that the server has gone, and gives up.
-            let _ = instance.hold_processes().inspect(|()| instance.kill());
+            instance.take_over()?;
             let _ = instance.thaw().await;
+            instance.kill();
         }
         instance.await_runsc().await;
         instance.console = instance.open_fifo("console").ok();
-        instance.hold_processes()?;
-        instance.freezer =
-            Freezer::adopt(&instance.record.cgroup, &instance.pids()).map_err(during("list a sandbox's processes"))?;
+        instance.take_over()?;
         Ok(Some(instance))
+    }
+
+    fn take_over(&mut self) -> Result<(), Error> {
+        self.hold_processes()?;
+        self.freezer =
+            Freezer::adopt(&self.record.cgroup, &self.pids()).map_err(during("list a sandbox's processes"))?;
+        Ok(())
     }
 
     /// runsc's name for it.
