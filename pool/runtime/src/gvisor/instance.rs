@@ -69,7 +69,7 @@ impl GvisorInstance {
         let Some(record) = record else { return Ok(None) };
         let mut instance = Self::of(folder, record);
         if instance.is_spare() {
-            // Its runsc then finds that the server has gone, and gives up.
+            // Its hook then finds that the server has gone, and ends its runsc.
             instance.take_over()?;
             let _ = instance.thaw().await;
             instance.kill();

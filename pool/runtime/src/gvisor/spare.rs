@@ -20,8 +20,9 @@ use crate::process::Process;
 use crate::{Error, Instance, Spec, blocking, console, during};
 
 /// It says that it waits, and succeeds on a line from `gate`. Opening that for writing too keeps the second open from
-/// blocking; then, if the server is gone, the read fails and runsc gives up.
-const HOOK: &str = "exec 3<>gate 4<gate 3>&- && echo 1<>waiting && read -r line <&4";
+/// blocking; then, if the server is gone, the read fails. It kills runsc, whose process group it is in, as that would
+/// clear up only some of what is frozen.
+const HOOK: &str = "exec 3<>gate 4<gate 3>&- && echo 1<>waiting && read -r line <&4 || kill -9 0";
 const VACANT: &str = "vacant";
 const IMAGE: &str = "image";
 
