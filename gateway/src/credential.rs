@@ -20,6 +20,8 @@ pub struct Secret {
     pub value: String,
     /// If there are any, it goes nowhere else.
     pub hosts: Patterns,
+    /// Whether it is replaced where a response has it. That would garble one if the value is an ordinary word.
+    pub is_hidden: bool,
 }
 
 pub fn check_secret_name(name: &str) -> Result<(), String> {

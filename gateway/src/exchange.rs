@@ -135,7 +135,9 @@ impl Gate {
         let (mut decided, mut report) = (Vec::new(), Report::default());
         for (fit, credential) in rules {
             let (secret, placeholder) = (self.secret(credential, policy, destination).await, credential.placeholder());
-            if let Ok((_, secret)) = &secret {
+            if let Ok((_, secret)) = &secret
+                && secret.is_hidden
+            {
                 credential
                     .spellings(&secret.value)
                     .zip(credential.spellings(&placeholder))

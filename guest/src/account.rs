@@ -21,14 +21,15 @@ fn id(text: &str) -> Option<u32> {
 }
 
 impl Account {
-    /// Finds the account and makes its home. `sandbox` and `root` are added to a root that lacks them. As in an image's
-    /// `USER`, a number will do, and a group may follow a colon.
+    /// Finds the account and makes its home. `sandbox`, `user` and `root` are added to a root that lacks them. As in an
+    /// image's `USER`, a number will do, and a group may follow a colon.
     pub fn prepare(user: &str) -> io::Result<Self> {
         let table = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         let (name, group) = user.split_once(':').unwrap_or((user, ""));
         let mut account = match (Self::find(&table("/etc/passwd"), name), name) {
             (Some(account), _) => account,
             (None, "sandbox") => Self::add(name, 1000, "/home/sandbox")?,
+            (None, "user") => Self::add(name, 1001, "/home/user")?,
             (None, "root") => Self::add(name, 0, "/root")?,
             (None, _) if let Some(uid) = id(name) => Self { name: name.into(), uid, gid: 0, home: "/".into() },
             (None, _) => return Err(io::Error::other(format!("the template has no user `{name}`; change `user`"))),

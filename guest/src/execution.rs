@@ -60,6 +60,7 @@ impl Backlog {
 pub struct Execution {
     pub pid: u32,
     command: String,
+    label: String,
     is_background: bool,
     has_terminal: bool,
     child: Child,
@@ -91,6 +92,7 @@ impl Execution {
         Ok(Self {
             pid: child.pid.as_raw_nonzero().get().unsigned_abs(),
             command: exec.program.argv.join(" ").chars().take(200).collect(),
+            label: exec.label.clone(),
             is_background: exec.is_background,
             has_terminal: exec.terminal.is_some(),
             child,
@@ -115,7 +117,14 @@ impl Execution {
 
     pub fn describe(&self) -> Listed {
         let Self { pid, is_background, has_terminal, .. } = *self;
-        Listed { pid, command: self.command.clone(), is_background, has_terminal, ending: self.ending.get() }
+        Listed {
+            pid,
+            command: self.command.clone(),
+            label: self.label.clone(),
+            is_background,
+            has_terminal,
+            ending: self.ending.get(),
+        }
     }
 
     /// Keeps the output until the process has exited. Its children are not waited for.
@@ -253,6 +262,13 @@ pub struct Listener {
 }
 
 impl Listener {
+    /// Leaves out what has been written so far.
+    pub fn catch_up(&mut self) {
+        let backlog = self.execution.backlog.borrow();
+        self.next.set(backlog.first + backlog.pieces.len());
+        self.dropped = 0;
+    }
+
     /// Writes events, up to the command's end.
     pub async fn tell(&self, to: &mut (impl AsyncWrite + Unpin)) -> io::Result<()> {
         let Execution { backlog, ending, changed, .. } = &*self.execution;

@@ -8,7 +8,7 @@ use hearth_link::Stream;
 use hearth_link::exec::{Exec, Listed};
 use tokio::sync::watch;
 
-use crate::execution::Execution;
+use crate::execution::{Execution, Listener};
 use crate::processes::Processes;
 use crate::serve::reply;
 
@@ -94,6 +94,14 @@ impl Executions {
     pub fn find(&self, pid: u32) -> io::Result<Rc<Execution>> {
         let found = self.listed.borrow().iter().find(|execution| execution.pid == pid).cloned();
         found.ok_or_else(|| io::Error::new(io::ErrorKind::NotFound, format!("there is no command with the pid {pid}")))
+    }
+
+    /// From now on.
+    pub fn follow_running(&self, pid: u32) -> io::Result<Listener> {
+        let ended = || io::Error::new(io::ErrorKind::NotFound, format!("the command with the pid {pid} has ended"));
+        let mut listener = Some(self.find(pid)?).filter(|execution| !execution.has_ended()).ok_or_else(ended)?.listen();
+        listener.catch_up();
+        Ok(listener)
     }
 
     pub fn list(&self) -> Vec<Listed> {

@@ -19,7 +19,11 @@ use crate::serve::{reply, send_list};
 pub const UNFINISHED: &str = ".hearth-upload-";
 const PIECE: usize = 128 << 10;
 
-fn describe(path: &Path, metadata: &Metadata) -> FileEntry {
+pub fn is_unfinished(name: &str) -> bool {
+    name.starts_with(UNFINISHED)
+}
+
+pub fn describe(path: &Path, metadata: &Metadata) -> FileEntry {
     let kind = match metadata.file_type() {
         kind if kind.is_file() => FileKind::File,
         kind if kind.is_dir() => FileKind::Folder,
@@ -80,10 +84,7 @@ pub async fn write(
     let folder = path.parent().filter(|_| old.as_ref().is_none_or(Metadata::is_file));
     let folder =
         folder.ok_or_else(|| io::Error::other("it is a folder, or a special file; add the name of the file"))?;
-    for missing in folder.ancestors().take_while(|folder| !folder.exists()).collect::<Vec<_>>().into_iter().rev() {
-        fs::create_dir(missing)?;
-        lchown(missing, Some(account.uid), Some(account.gid))?;
-    }
+    make_folders(folder, &account)?;
     let unfinished = Unfinished(folder.join(format!("{UNFINISHED}{}", COUNT.fetch_add(1, Ordering::Relaxed))));
     let (mut file, mut piece) = (File::create_new(&unfinished.0)?, Vec::with_capacity(PIECE));
     while source.read_buf(&mut piece).await? > 0 {
@@ -96,6 +97,15 @@ pub async fn write(
     processes.until_proceeding().await;
     fs::rename(&unfinished.0, &path)?;
     Ok(describe(&path, &file.metadata()?))
+}
+
+/// Those that are missing, for `account`.
+pub fn make_folders(folder: &Path, account: &Account) -> io::Result<()> {
+    for missing in folder.ancestors().take_while(|folder| !folder.exists()).collect::<Vec<_>>().into_iter().rev() {
+        fs::create_dir(missing)?;
+        lchown(missing, Some(account.uid), Some(account.gid))?;
+    }
+    Ok(())
 }
 
 /// A folder goes with all that it holds. A link is not followed.

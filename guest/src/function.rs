@@ -80,8 +80,8 @@ impl Function {
         Ok(())
     }
 
-    /// Starts the program again if it has ended. Fails if it ends before it listens.
-    pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+    /// Starts the program again if it has ended, and returns whether it had.
+    pub async fn revive(&self) -> io::Result<bool> {
         self.processes.until_proceeding().await;
         let old = self.server()?;
         if old.exit_now().is_some() {
@@ -89,6 +89,12 @@ impl Function {
             let _ = rustix::process::kill_process_group(old.pid, Signal::KILL);
             self.start()?;
         }
+        Ok(old.exit_now().is_some())
+    }
+
+    /// Revives the program. Fails if it ends before it listens.
+    pub async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        self.revive().await?;
         let server = self.server()?;
         loop {
             match relay::connect(port).await {

@@ -9,8 +9,10 @@ mod execution;
 mod executions;
 mod files;
 mod function;
+mod lambda;
 mod layer;
 mod output;
+mod paths;
 mod platform;
 mod ports;
 mod processes;
@@ -18,6 +20,7 @@ mod program;
 mod relay;
 mod root;
 mod serve;
+mod watch;
 
 use std::io;
 use std::process::ExitCode;
@@ -76,6 +79,7 @@ fn run(arguments: &[&str]) -> io::Result<()> {
                 tasks.spawn_local(guest.processes.clone().keep_reaping());
                 tasks.spawn_local(guest.processes.clone().keep_watching_memory());
                 tasks.spawn_local(guest.executions.clone().follow_all());
+                tasks.spawn_local(guest.lambda.clone().keep_serving());
                 tasks.spawn_local(egress.clone().keep_resolving());
                 tasks.spawn_local(egress.clone().keep_accepting(link.clone()));
                 guest.processes.proceed();

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use crate::egress::OWN_PORTS;
+use hearth_link::OWN_PORTS;
 
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// A program may open another port a moment before its main one.

@@ -8,7 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use hearth_link::message::{DEFAULT_PATH, Program};
+use hearth_link::message::{DEFAULT_PATH, LOGIN_PATH, Program};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
@@ -25,6 +25,8 @@ const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::SETUID)
     .union(CapabilitySet::NET_BIND_SERVICE)
     .union(CapabilitySet::AUDIT_WRITE);
+
+const PROFILE: &str = "/etc/profile.d/00-hearth-path.sh";
 
 pub enum Streams {
     /// Without `stdin`, it reads nothing.
@@ -55,6 +57,9 @@ impl Prepared {
         }
         for (name, value) in crate::egress::variables() {
             program.env.entry(name.into()).or_insert(value);
+        }
+        if program.env.contains_key(LOGIN_PATH) && !Path::new(PROFILE).exists() {
+            let _ = std::fs::write(PROFILE, format!("PATH=${{{LOGIN_PATH}:-$PATH}}\n"));
         }
         let name = program.argv.first().ok_or_else(|| io::Error::other("the command is empty"))?;
         let folders = if name.contains('/') { "" } else { program.env.get("PATH").map_or("", String::as_str) };

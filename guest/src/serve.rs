@@ -12,21 +12,26 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::cage::Cage;
 use crate::egress::trust;
+use crate::execution::Listener;
 use crate::executions::Executions;
 use crate::function::Function;
+use crate::lambda::Lambda;
 use crate::platform::Platform;
 use crate::processes::Processes;
 use crate::root::Disk;
-use crate::{Step, files, layer, ports, relay};
+use crate::watch::Watchers;
+use crate::{Step, files, layer, paths, ports, relay};
 
 pub struct Guest {
     pub platform: Platform,
     pub processes: Rc<Processes>,
     pub executions: Rc<Executions>,
+    pub lambda: Rc<Lambda>,
     /// The digest of those that it trusts.
     pub roots: RefCell<String>,
     disk: Rc<Disk>,
     function: Function,
+    watchers: Watchers,
 }
 
 impl Guest {
@@ -37,7 +42,9 @@ impl Guest {
             function: Function::new(processes.clone(), disk.clone())?,
             processes,
             executions: Rc::default(),
+            lambda: Rc::default(),
             roots: RefCell::default(),
+            watchers: Watchers::default(),
             disk,
         })
     }
@@ -62,7 +69,7 @@ impl Guest {
     }
 
     async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
-        let Self { platform, processes, executions, roots, disk, function } = self;
+        let Self { platform, processes, executions, lambda, roots, disk, function, watchers } = self;
         match Request::decode(request)? {
             Request::Connect(port) => relay::relay(stream, relay::connect(port).await).await,
             Request::Serve(port) => relay::relay(stream, function.connect(port).await).await,
@@ -109,13 +116,8 @@ impl Guest {
                 exec.program.env = function.variables().chain(exec.program.env).collect();
                 executions.run(processes, exec, stream).await
             }
-            Request::Attach(pid) => match executions.find(pid).map(|execution| execution.listen()) {
-                Ok(listener) => {
-                    reply(stream, Ok(())).await?;
-                    listener.tell(stream).await
-                }
-                Err(error) => reply::<()>(stream, Err(error)).await,
-            },
+            Request::Attach(pid) => tell(stream, executions.find(pid).map(|execution| execution.listen())).await,
+            Request::Follow(pid) => tell(stream, executions.follow_running(pid)).await,
             Request::Feed { pid, closes } => {
                 let outcome = async { executions.find(pid)?.feed(stream, closes).await }.await;
                 reply(stream, outcome).await
@@ -137,11 +139,28 @@ impl Guest {
                 processes.until_proceeding().await;
                 reply(stream, files::remove(Path::new(&path)).step(&format!("remove {path}"))).await
             }
+            Request::Path(request) => paths::answer(request, processes, watchers, stream).await,
+            Request::StartRuntime(program) => {
+                lambda.listen()?;
+                send(stream, function.prepare(program).and_then(|()| function.start())?).await
+            }
+            Request::AwaitRuntime { is_copy } => send(stream, lambda.await_runtime(is_copy).await?).await,
+            Request::Invoke(invocation) => lambda.invoke(function, invocation, stream).await,
         }
     }
 }
 
-async fn send(stream: &mut Stream, message: impl Serialize) -> io::Result<()> {
+async fn tell(stream: &mut Stream, listener: io::Result<Listener>) -> io::Result<()> {
+    match listener {
+        Ok(listener) => {
+            reply(stream, Ok(())).await?;
+            listener.tell(stream).await
+        }
+        Err(error) => reply::<()>(stream, Err(error)).await,
+    }
+}
+
+pub async fn send(stream: &mut Stream, message: impl Serialize) -> io::Result<()> {
     stream.write_all(&message::encode(&message)?).await
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use hearth_link::lambda::RUNTIME_REPORTS;
 use hearth_link::message::{Program, Refusal, Request};
 use hearth_runtime::{Instance, Limits};
 use http_body_util::BodyExt;
@@ -35,12 +36,14 @@ pub struct Blueprint {
     pub keeps_alive: Arc<AtomicBool>,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Protocol {
     /// The program keeps running, and serves on this port.
     Http { port: u16 },
     /// The program is run for each request.
     Stdio,
+    /// The program keeps running, and asks Lambda's Runtime API for events. It is told the function's name and timeout.
+    Lambda { name: String, timeout: Duration },
     /// There is no program.
     None,
 }
@@ -134,6 +137,7 @@ impl Host {
         let sandbox = Sandbox::spawn(self, blueprint, name, Birth::Restore(image));
         let refresh = async {
             sandbox.supervise();
+            await_runtime(&sandbox, blueprint, true).await?;
             match &blueprint.after_restore {
                 Some(path) => call(&sandbox, blueprint, "after_restore", Method::POST, path).await,
                 None => Ok(()),
@@ -221,27 +225,32 @@ impl Host {
 
 /// Runs `steps` once the sandbox is up. After a failure the sandbox is gone, and the error says whose fault it was.
 async fn prepare(sandbox: &Sandbox, steps: impl Future<Output = Result<(), String>>) -> Result<(), StartError> {
-    let mut watch = sandbox.watch();
+    let (mut watch, mut reported) = (sandbox.watch(), None);
     let steps = async {
         sandbox.watch().started().await;
         let cause = steps.await.err()?;
+        reported = Some(cause.clone()).filter(|cause| cause.starts_with(RUNTIME_REPORTS));
         // If the sandbox is dying, that is the better explanation, and it arrives in a moment.
         tokio::time::sleep(crate::sandbox::DYING).await;
         Some(cause)
     };
-    let outcome = tokio::select! {
+    let failure = tokio::select! {
         biased;
-        end = watch.ended() => Err(end),
-        failure = steps => match failure {
-            None => return Ok(()),
-            Some(cause) => Ok(cause),
-        },
+        failure = steps => failure,
+        _ = watch.ended() => None,
+    };
+    let outcome = match (watch.end(), failure) {
+        (Some(end), _) => Err(end),
+        (None, Some(cause)) => Ok(cause),
+        (None, None) => return Ok(()),
     };
     sandbox.retire();
     watch.gone().await;
     let cause = match outcome {
         Ok(cause) => cause,
-        Err(end @ (End::Exited(..) | End::OutOfMemory { .. } | End::TooManyProcesses)) => format!("{end}"),
+        Err(end @ (End::Exited(..) | End::OutOfMemory { .. } | End::TooManyProcesses)) => {
+            reported.unwrap_or(format!("{end}"))
+        }
         Err(end @ (End::NotStarted(_) | End::Lost(_) | End::Retired)) => return Err(StartError::Host(end.to_string())),
     };
     Err(StartError::Function { cause, output: sandbox.last_output() })
@@ -250,6 +259,7 @@ async fn prepare(sandbox: &Sandbox, steps: impl Future<Output = Result<(), Strin
 async fn launch_program(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {
     let request = match blueprint.protocol {
         Protocol::Http { .. } => Request::Start(blueprint.program.clone()),
+        Protocol::Lambda { .. } => Request::StartRuntime(blueprint.program.clone()),
         Protocol::Stdio | Protocol::None => Request::Prepare(blueprint.program.clone()),
     };
     let started = timeout(blueprint.patience, sandbox.ask::<()>(&request)).await;
@@ -259,7 +269,20 @@ async fn launch_program(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), 
 async fn start_program(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {
     launch_program(sandbox, blueprint).await?;
     sandbox.supervise();
+    await_runtime(sandbox, blueprint, false).await?;
     await_port(sandbox, blueprint).await
+}
+
+async fn await_runtime(sandbox: &Sandbox, blueprint: &Blueprint, is_copy: bool) -> Result<(), String> {
+    let Protocol::Lambda { .. } = blueprint.protocol else { return Ok(()) };
+    match timeout(blueprint.patience, sandbox.ask::<()>(&Request::AwaitRuntime { is_copy })).await {
+        Ok(outcome) => outcome.map_err(|error| error.to_string()),
+        Err(_) => Err(format!(
+            "the program did not ask $AWS_LAMBDA_RUNTIME_API for an event within {}; run a Lambda runtime, or raise `timeout`{}",
+            humantime::format_duration(blueprint.patience),
+            sandbox.hint().await
+        )),
+    }
 }
 
 async fn await_port(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {

@@ -15,6 +15,6 @@ pub use launch::{Blueprint, Name, Origin, Protocol, StartError};
 pub use pool::{Census, Inquiry, Lease, LeaseError, Pool, Reply, Rules, Source, Start};
 pub use resident::Resident;
 pub use sandbox::{
-    Body, Carrier, Egress, End, Events, FILES, Found, Hint, LogSink, Roots, Sandbox, SendError, Unheard, WorkError,
-    format_size,
+    Body, Carrier, Changes, Egress, End, Events, FILES, Found, Hint, LogSink, MAX_LAMBDA_BODY, Roots, Sandbox,
+    SendError, Unheard, WorkError, format_size,
 };

@@ -13,6 +13,8 @@ use crate::db::{Db, KeyRecord};
 use crate::error::{Code, Result};
 
 pub const PREFIX: &str = "hth_";
+/// The same key with this in place of `PREFIX` is in the form of E2B's SDKs. Only their routes take it.
+pub const E2B_PREFIX: &str = "e2b_";
 const MIN_DIGITS: usize = 32;
 const MAX_IN_AN_ORG: usize = 1000;
 const MAX_CACHED: u64 = 100_000;

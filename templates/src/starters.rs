@@ -18,4 +18,5 @@ pub const STARTERS: &[Starter] = &[
     starter!("shell": "run.sh", "hearth.toml"),
     starter!("webhook": "main.py", "send.py", "hearth.toml", ".gitignore"),
     starter!("agent": "main.py", "hearth.toml", ".gitignore"),
+    starter!("lambda": "app.py", "hearth.toml", ".gitignore"),
 ];

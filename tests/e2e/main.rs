@@ -13,6 +13,7 @@ mod contract;
 mod copies;
 mod credentials;
 mod deploys;
+mod e2b;
 mod egress;
 mod faults;
 mod files;
@@ -21,6 +22,7 @@ mod front_door;
 mod images;
 mod isolation;
 mod killed;
+mod lambda;
 mod lifecycle;
 mod limits;
 mod loadtest;
@@ -47,6 +49,11 @@ use crate::queue::Queue;
 
 const PROBE: &str = include_str!("probe.py");
 const UNUSED: &str = "isolation = 'request'\n";
+
+/// The folder with other makers' libraries.
+fn test_tools() -> String {
+    std::env::var("TEST_TOOLS").expect("this test needs libraries that tests/run installs: run it through that")
+}
 
 fn unstarted() -> Server {
     Server::new(env!("CARGO_BIN_EXE_hearth"))

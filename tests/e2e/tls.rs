@@ -11,7 +11,7 @@ use crate::*;
 fn make_certificate(server: &Server, name: &str) {
     let line = format!(
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test -keyout {name}.key -out {name}.crt \
-         -addext subjectAltName=IP:127.0.0.1,DNS:*.fn.test"
+         -addext subjectAltName=IP:127.0.0.1,DNS:*.fn.test -addext basicConstraints=CA:FALSE"
     );
     Output::of(Command::new("openssl").args(line.split(' ')).current_dir(&server.root)).success();
 }
@@ -23,7 +23,7 @@ fn curl(server: &Server, arguments: &[&str]) -> Command {
     curl
 }
 
-fn with_tls() -> Server {
+pub fn with_tls() -> Server {
     let mut server = unstarted();
     make_certificate(&server, "site");
     let config = "domain = 'fn.test'\n[tls]\ncert = 'site.crt'\nkey = 'site.key'";

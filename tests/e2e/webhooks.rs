@@ -30,8 +30,7 @@ impl Event {
     }
 
     fn signed(mut self, age: i64, secrets: &[&str]) -> Self {
-        let tools =
-            std::env::var("TEST_TOOLS").expect("this test needs the senders' libraries: run it through tests/run");
+        let tools = test_tools();
         let body = tempfile::NamedTempFile::new().unwrap();
         fs::write(&body, &self.body).unwrap();
         let mut sender = Command::new(format!("{tools}/bin/python"));

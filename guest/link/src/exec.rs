@@ -22,6 +22,9 @@ pub struct Exec {
     pub keeps_stdin: bool,
     /// No events follow, and it is listed for a while after its end.
     pub is_background: bool,
+    /// The host's own, which it gets back in the list.
+    #[serde(default)]
+    pub label: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +48,8 @@ pub struct Listed {
     pub is_background: bool,
     pub has_terminal: bool,
     pub ending: Option<Ending>,
+    #[serde(default)]
+    pub label: String,
 }
 
 /// On the wire: a tag (1 byte), then a length (4 bytes, big-endian) and that much output or JSON.

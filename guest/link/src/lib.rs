@@ -15,9 +15,11 @@ pub mod exec;
 mod frame;
 pub mod handshake;
 mod journal;
+pub mod lambda;
 mod link;
 pub mod message;
 mod mux;
+pub mod paths;
 mod stream;
 
 pub use link::Link;
@@ -28,6 +30,12 @@ pub use stream::{Handle, Stream, StreamReset};
 pub const MAX_PROCESSES: u32 = 1024;
 /// For each of them.
 pub const MAX_OPEN_FILES: u32 = 16_384;
+
+/// The guest's own, on loopback. Nothing else is likely to want them.
+pub const PROXY_PORT: u16 = 1023;
+pub const REDIRECT_PORT: u16 = 1022;
+pub const RUNTIME_API_PORT: u16 = 1021;
+pub const OWN_PORTS: [u16; 3] = [PROXY_PORT, REDIRECT_PORT, RUNTIME_API_PORT];
 
 /// Of the certificates that a guest is told to trust.
 pub const MAX_ROOTS_BYTES: usize = 1 << 20;

@@ -11,11 +11,16 @@ use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::exec::{Exec, Window};
+use crate::lambda::Invocation;
+use crate::paths::PathRequest;
 
 const MAX_MESSAGE: usize = crate::exec::MAX_PIECE;
 
 /// For a program that is given none.
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+/// A program with this variable gets it as `PATH` in login shells, whose profile would otherwise set another.
+pub const LOGIN_PATH: &str = "HEARTH_LOGIN_PATH";
 
 /// The guest's reason for resetting a [`Request::Connect`] of which no byte reached the program.
 pub const NOT_CONNECTED: &str = "nothing accepts connections on the port";
@@ -40,7 +45,9 @@ pub enum Request {
     /// Replies with the number of processes and threads, once a kernel of the guest's own has killed one for memory.
     AwaitOutOfMemory,
     /// What the host writes is the certificates, in PEM, that programs are to trust. Replies `()`.
-    Trust { digest: String },
+    Trust {
+        digest: String,
+    },
     /// Replies `()`.
     SetClock(SystemTime),
     /// Replies with an [`Exit`] each time that the program ends.
@@ -62,17 +69,28 @@ pub enum Request {
     /// The stream carries all that the sandbox has written to its disk.
     Export,
     /// Takes what `Export` gave, apart from one folder. Replies `()`, refusably.
-    Import { except: Option<String> },
+    Import {
+        except: Option<String>,
+    },
     /// Replies with the pid, refusably, and goes on with events. What the host writes is the command's stdin.
     Exec(Exec),
     /// Replies `()`, refusably, and goes on with the events of the command with this pid.
     Attach(u32),
     /// What the host writes goes to a command's stdin. Replies `()`, refusably.
-    Feed { pid: u32, closes: bool },
+    Feed {
+        pid: u32,
+        closes: bool,
+    },
     /// Replies `()`, refusably.
-    Signal { pid: u32, number: i32 },
+    Signal {
+        pid: u32,
+        number: i32,
+    },
     /// Replies `()`, refusably.
-    Resize { pid: u32, window: Window },
+    Resize {
+        pid: u32,
+        window: Window,
+    },
     /// Replies with a list of commands.
     Commands,
     /// Replies `()` once no command runs, apart from those on a terminal that are not in the background.
@@ -80,9 +98,26 @@ pub enum Request {
     /// Replies with a [`FileEntry`], refusably, and goes on with a file's bytes or a list of a folder's entries.
     ReadFile(String),
     /// What the host writes becomes the file. What is new belongs to `user`. Replies with a [`FileEntry`], refusably.
-    WriteFile { path: String, user: String, mode: Option<u32> },
+    WriteFile {
+        path: String,
+        user: String,
+        mode: Option<u32>,
+    },
     /// Replies `()`, refusably.
     RemoveFile(String),
+
+    // Since version 2:
+    /// Like `Attach`, for a command that still runs, and without what it has written so far.
+    Follow(u32),
+    Path(PathRequest),
+    /// Like `Start`, with Lambda's Runtime API.
+    StartRuntime(Program),
+    /// Replies `()` once that program waits: for an event, or for its restore. In a copy, its restore hooks run first.
+    AwaitRuntime {
+        is_copy: bool,
+    },
+    /// What the host writes is the event. Replies with an [`Outcome`](crate::lambda::Outcome).
+    Invoke(Invocation),
 }
 
 /// Opens a stream of the guest's, as JSON. The stream is a program's TCP connection.

@@ -11,8 +11,8 @@ use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
 use std::rc::Rc;
 use std::time::Duration;
 
-use hearth_link::Link;
 use hearth_link::message::Outbound;
+use hearth_link::{Link, PROXY_PORT, REDIRECT_PORT};
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::time::{sleep, timeout};
@@ -20,10 +20,6 @@ use tokio::time::{sleep, timeout};
 use self::names::Names;
 use crate::{Step, relay};
 
-/// Ports that nothing else is likely to want.
-const PROXY_PORT: u16 = 1023;
-const REDIRECT_PORT: u16 = 1022;
-pub const OWN_PORTS: [u16; 2] = [PROXY_PORT, REDIRECT_PORT];
 const BACKLOG: i32 = 1024;
 /// For a program that still writes when the far end has answered and left.
 const LINGER: Duration = Duration::from_secs(2);

@@ -51,7 +51,7 @@ pub enum SendError {
     Unreached(String),
     #[error("{0}")]
     MayHaveRun(String),
-    /// A program that is run for each request has ended badly. The sandbox is as good as before.
+    /// A handler, or a program that is run for each request, has failed. The sandbox is as good as before.
     #[error("{0}")]
     RunFailed(String),
 }
@@ -89,10 +89,13 @@ impl Sandbox {
     }
 
     async fn deliver(&self, mut request: Request<Body>, port: Option<u16>) -> Result<Answer, SendError> {
-        let purpose = match (port, self.protocol) {
+        let purpose = match (port, &self.protocol) {
             (Some(port), _) => message::Request::Connect(port),
-            (None, Protocol::Http { port }) if self.revives.load(Ordering::Relaxed) => message::Request::Serve(port),
-            (None, Protocol::Http { port }) => message::Request::Connect(port),
+            (None, &Protocol::Http { port }) if self.revives.load(Ordering::Relaxed) => message::Request::Serve(port),
+            (None, &Protocol::Http { port }) => message::Request::Connect(port),
+            (None, Protocol::Lambda { name, timeout }) => {
+                return Ok((self.invoke(request, name, *timeout).await?, None));
+            }
             (None, Protocol::Stdio | Protocol::None) => return Ok((self.run(request).await?, None)),
         };
         // A program that leaves a body unread takes it for the next request, and its answer would go to the next caller.

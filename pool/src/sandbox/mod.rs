@@ -10,8 +10,10 @@ mod driver;
 mod egress;
 mod end;
 mod http;
+mod lambda;
 mod output;
 mod owner;
+mod paths;
 mod stdio;
 mod work;
 
@@ -32,10 +34,12 @@ pub use self::egress::{Carrier, Egress, Roots};
 pub use self::end::{End, Hint, format_size};
 pub(crate) use self::http::{Answer, Connection};
 pub use self::http::{Body, SendError};
+pub use self::lambda::MAX_LAMBDA_BODY;
 use self::output::Recorder;
 pub use self::output::{LogSink, Unheard};
 pub(crate) use self::owner::Birth;
 use self::owner::{Order, Owner};
+pub use self::paths::Changes;
 pub use self::work::{Events, Found, WorkError};
 use crate::{Blueprint, Host, Name, Protocol};
 
@@ -98,7 +102,7 @@ impl Sandbox {
         };
         host.spawn(owner.run(birth));
         let (idle_connections, keeps_alive) = (Mutex::default(), blueprint.keeps_alive.clone());
-        let Blueprint { protocol, limits, .. } = *blueprint;
+        let (protocol, limits) = (blueprint.protocol.clone(), blueprint.limits);
         Self {
             id,
             host: host.clone(),
@@ -195,7 +199,7 @@ impl Sandbox {
 
     /// From now on, the sandbox ends when its server does.
     pub(crate) fn supervise(&self) {
-        if let Protocol::Http { .. } = self.protocol {
+        if let Protocol::Http { .. } | Protocol::Lambda { .. } = self.protocol {
             self.order(Order::Supervise);
         }
     }
@@ -250,6 +254,13 @@ impl Watch {
         match self.until(|phase| matches!(phase, Phase::Ended(_) | Phase::Gone(_))).await {
             Phase::Ended(end) | Phase::Gone(end) => end,
             Phase::Starting | Phase::Live(_) => End::Retired,
+        }
+    }
+
+    pub fn end(&self) -> Option<End> {
+        match &*self.0.borrow() {
+            Phase::Ended(end) | Phase::Gone(end) => Some(end.clone()),
+            _ => self.0.has_changed().err().map(|_| End::Lost("its task failed".into())),
         }
     }
 

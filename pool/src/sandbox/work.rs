@@ -31,7 +31,7 @@ impl From<io::Error> for WorkError {
     }
 }
 
-type Result<T> = std::result::Result<T, WorkError>;
+pub(super) type Result<T> = std::result::Result<T, WorkError>;
 
 pub enum Found {
     File(FileEntry, Stream),
@@ -51,11 +51,11 @@ impl Events {
     }
 }
 
-async fn refusable<T: DeserializeOwned>(source: &mut (impl AsyncRead + Unpin)) -> Result<T> {
+pub(super) async fn refusable<T: DeserializeOwned>(source: &mut (impl AsyncRead + Unpin)) -> Result<T> {
     message::read::<std::result::Result<T, Refusal>>(source).await?.map_err(WorkError::Refused)
 }
 
-async fn list<T: DeserializeOwned>(source: Stream) -> Result<Vec<T>> {
+pub(super) async fn list<T: DeserializeOwned>(source: Stream) -> Result<Vec<T>> {
     let (mut source, mut items) = (source.take(MAX_LIST_BYTES), Vec::new());
     while let Some(item) = message::read(&mut source).await? {
         if items.len() == MAX_LISTED {
@@ -69,7 +69,7 @@ async fn list<T: DeserializeOwned>(source: Stream) -> Result<Vec<T>> {
 }
 
 impl Sandbox {
-    fn open(&self, request: &Request) -> Result<Stream> {
+    pub(super) fn open(&self, request: &Request) -> Result<Stream> {
         let refused = |error: hearth_link::StreamReset| match self.is_alive() {
             true => WorkError::Refused(Refusal::Invalid(error.0)),
             false => WorkError::Broken(error.into()),
@@ -101,7 +101,16 @@ impl Sandbox {
     }
 
     pub async fn attach(&self, pid: u32) -> Result<Events> {
-        let mut stream = self.open(&Request::Attach(pid))?;
+        self.events(&Request::Attach(pid)).await
+    }
+
+    /// Only what a running command does from now on.
+    pub async fn follow(&self, pid: u32) -> Result<Events> {
+        self.events(&Request::Follow(pid)).await
+    }
+
+    async fn events(&self, request: &Request) -> Result<Events> {
+        let mut stream = self.open(request)?;
         refusable(&mut stream).await.map(|()| Events { source: tokio::io::split(stream).0, _feeding: None })
     }
 

@@ -1,5 +1,7 @@
 //! The command line's way to a server.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, bail, ensure};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{HeaderMap, HeaderValue};
@@ -14,7 +16,9 @@ pub struct Client {
     base: String,
     /// Says where the server was looked for, and what to do if it is not there.
     unreachable: String,
-    _socket: Option<SocketPath>,
+    key: Option<String>,
+    /// With the file of the operator's key.
+    local: Option<(SocketPath, PathBuf)>,
 }
 
 impl Client {
@@ -32,11 +36,11 @@ impl Client {
         let is_http = reqwest::Url::parse(&url).is_ok_and(|url| ["http", "https"].contains(&url.scheme()));
         ensure!(is_http, "HEARTH_URL must be a URL such as http://127.0.0.1:8080, and is {url:?}");
         let unreachable = format!("cannot reach a server at {url} (HEARTH_URL)");
-        let mut builder = builder(key)?;
+        let mut builder = builder(key.clone())?;
         if url.starts_with("http:") {
             builder = builder.tls_certs_only([]);
         }
-        Ok(Self { http: builder.build()?, base: url.trim_end_matches('/').into(), unreachable, _socket: None })
+        Ok(Self { http: builder.build()?, base: url.trim_end_matches('/').into(), unreachable, key, local: None })
     }
 
     /// Through the control socket.
@@ -52,8 +56,21 @@ impl Client {
             ),
             _ => anyhow::Error::from(error).context(unreachable.clone()),
         })?;
-        let http = builder(key)?.tls_certs_only([]).unix_socket(socket.path.clone()).build()?;
-        Ok(Self { http, base: "http://localhost".into(), unreachable, _socket: Some(socket) })
+        let http = builder(key.clone())?.tls_certs_only([]).unix_socket(socket.path.clone()).build()?;
+        Ok(Self { http, base: "http://localhost".into(), unreachable, key, local: Some((socket, data.api_key())) })
+    }
+
+    pub fn remote_url(&self) -> Option<&str> {
+        self.local.is_none().then_some(&self.base)
+    }
+
+    /// The one that was given, or else the operator's.
+    pub fn key(&self) -> anyhow::Result<String> {
+        match (&self.key, &self.local) {
+            (Some(key), _) => Ok(key.clone()),
+            (None, Some((_, file))) => Ok(crate::config::Text::require(file)?.content.trim().into()),
+            (None, None) => bail!("set HEARTH_API_KEY"),
+        }
     }
 
     /// It works for as long as this client lives.

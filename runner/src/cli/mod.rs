@@ -4,6 +4,7 @@ mod client;
 mod copy;
 mod deploy;
 mod doctor;
+mod env;
 mod exec;
 mod function;
 mod invocation;
@@ -110,6 +111,9 @@ enum Command {
     Org(keys::OrgCommand),
     /// Make, list or revoke keys
     Key(keys::Keys),
+    /// Print the variables that point another client at this server
+    #[command(subcommand)]
+    Env(env::Command),
     /// Put load on a URL or on a Hearth server, check the answers, and report latencies
     Loadtest(Box<loadtest::Loadtest>),
 }
@@ -157,6 +161,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Snapshot(command) => command.run(&client()?).await,
         Command::Secret(command) => command.run(&client()?).await,
         Command::Org(command) => command.run(&client()?).await,
+        Command::Env(command) => command.run(&client()?).await,
         Command::Loadtest(loadtest) => loadtest.run(client).await,
         Command::Key(keys) => keys.run(&client()?).await,
     }

@@ -1,13 +1,14 @@
 //! The server's `[gateway]`, and changes to a sandbox's rules.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 
-use hearth_gateway::{Credential, Destination, MAX_CREDENTIALS, Patterns, Rules, UpstreamProxy, check_private_range};
+use hearth_gateway::{Credential, Destination, MAX_CREDENTIALS, Patterns, UpstreamProxy, check_private_range};
 use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::SandboxSettings;
 use super::server::Variables;
 use super::text::Mistake;
 use super::values::{List, Range};
@@ -89,9 +90,9 @@ impl GatewayTable {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, expecting = "an object with `allow`, `deny` or `no_intercept`")]
 pub struct ListsChange {
-    allow: Option<Patterns>,
-    deny: Option<Patterns>,
-    no_intercept: Option<Patterns>,
+    pub allow: Option<Patterns>,
+    pub deny: Option<Patterns>,
+    pub no_intercept: Option<Patterns>,
 }
 
 /// Each list that is given replaces the old one.
@@ -99,11 +100,15 @@ pub struct ListsChange {
 pub struct RulesChange {
     pub lists: ListsChange,
     pub credentials: Option<Vec<Credential>>,
+    pub own_secrets: Option<BTreeMap<String, String>>,
 }
 
 impl RulesChange {
-    pub fn apply(self, rules: &mut Rules) -> Result<(), String> {
-        let (Self { lists: ListsChange { allow, deny, no_intercept }, credentials }, old) = (self, &mut rules.egress);
+    pub fn apply(self, settings: &mut SandboxSettings) -> Result<(), String> {
+        let SandboxSettings { rules, own_secrets: secrets, .. } = settings;
+        let (Self { lists: ListsChange { allow, deny, no_intercept }, credentials, own_secrets }, old) =
+            (self, &mut rules.egress);
+        own_secrets.into_iter().for_each(|new| *secrets = new);
         for (list, new) in [(&mut old.allow, allow), (&mut old.deny, deny), (&mut old.no_intercept, no_intercept)] {
             new.into_iter().for_each(|new| *list = new);
         }

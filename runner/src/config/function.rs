@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 use super::detect::{Detected, Folder, Given, NOTHING_FOUND, Plan, detect};
+use super::lambda;
 use super::name::{TemplateRef, check_name, check_user};
 use super::recipe::Source;
 use super::sandbox::{SessionSettings, Timer};
@@ -24,7 +25,6 @@ use super::values::{CommandLine, Count, Cpus, EnvValue, Size, Span, Target};
 use super::webhook::WebhookTable;
 
 pub const FILE: &str = "hearth.toml";
-const NOT_BUILT: &[&str] = &["handler"];
 const DEFAULT_PORT: u16 = 8080;
 const MIB: u64 = 1 << 20;
 pub const DEFAULT_LIMITS: Limits = Limits { memory_bytes: 512 * MIB, cpus: 1.0, disk_bytes: 1024 * MIB };
@@ -37,6 +37,7 @@ struct File {
     image: Option<Spanned<String>>,
     command: Option<CommandLine>,
     protocol: Option<Protocol>,
+    handler: Option<Spanned<String>>,
     build: Option<Spanned<Vec<String>>>,
     user: Option<Spanned<String>>,
     public: Option<bool>,
@@ -46,8 +47,7 @@ struct File {
     memory: Option<Size<{ 64 * MIB }>>,
     cpus: Option<Cpus>,
     disk: Option<Size<MIB>>,
-    #[serde(default)]
-    warmup: Vec<Target>,
+    warmup: Option<Spanned<Vec<Target>>>,
     after_restore: Option<Target>,
     #[serde(default)]
     env: BTreeMap<Spanned<String>, EnvValue>,
@@ -102,6 +102,7 @@ pub enum Protocol {
     #[default]
     Http,
     Stdio,
+    Lambda,
 }
 
 impl TryFrom<String> for Protocol {
@@ -111,8 +112,8 @@ impl TryFrom<String> for Protocol {
         match &*text {
             "http" => Ok(Self::Http),
             "stdio" => Ok(Self::Stdio),
-            "lambda" => Err("the protocol \"lambda\" is not built yet; use \"http\" or \"stdio\"".into()),
-            _ => Err(format!("unknown protocol {text:?}; use \"http\" or \"stdio\"")),
+            "lambda" => Ok(Self::Lambda),
+            _ => Err(format!("unknown protocol {text:?}; use \"http\", \"stdio\" or \"lambda\"")),
         }
     }
 }
@@ -172,6 +173,11 @@ impl Settings {
         self.secret_env.values().any(|name| name == secret) || injected.any(|name| name == secret)
     }
 
+    /// Of a request, where that is less than the server's.
+    pub fn max_body(&self) -> Option<u64> {
+        (self.protocol == Protocol::Lambda).then_some(hearth_pool::MAX_LAMBDA_BODY)
+    }
+
     pub fn rules(&self) -> Rules {
         let Self { warm, max, queue, concurrency, .. } = *self;
         Rules { warm, max, queue, concurrency, single_use: self.isolation == Isolation::Request }
@@ -187,6 +193,7 @@ impl Settings {
             .clone()
             .into_iter()
             .chain(defaults)
+            .chain((self.protocol == Protocol::Lambda).then(|| lambda::variables(function, self)).into_iter().flatten())
             .chain(placeholders)
             .chain(self.env.clone())
             .collect();
@@ -214,12 +221,13 @@ impl Project {
         let folder = Folder { path, label };
         folder.refuse_misnamed(FILE)?;
         let text = folder.read_up_to(FILE, MAX_BYTES)?.map_or_else(|| Text::decode(b"", FILE), Ok)?;
-        let file: File = text.parse_toml(NOT_BUILT)?;
+        let file: File = text.parse_toml(&[])?;
         file.check(&text)?;
-        let (rules, protocol) = (file.rules(&text)?, file.protocol.unwrap_or_default());
+        let (rules, protocol) = (file.rules(&text)?, file.protocol());
         let triggers = TriggerSettings::settle(&text, &file.webhook, &file.schedule, &file.retry)?;
         let build = file.build.as_ref().map(|steps| &steps.get_ref()[..]);
-        let given = Given { command: file.command.as_ref(), build, is_http: protocol == Protocol::Http };
+        let handler = file.handler.as_ref().map(|name| name.get_ref().as_str());
+        let given = Given { command: file.command.as_ref(), handler, build, is_http: protocol == Protocol::Http };
         let Detected { command, needs_node, plan } = detect(folder, &given)?;
         let (template, source) = match (file.image.map(Spanned::into_inner), file.template) {
             (Some(image), _) => (image.clone(), Source::Image(image)),
@@ -245,7 +253,7 @@ impl Project {
                 cpus: file.cpus.map_or(DEFAULT_LIMITS.cpus, |cpus| cpus.0),
                 disk_bytes: file.disk.map_or(DEFAULT_LIMITS.disk_bytes, |size| size.0),
             },
-            warmup: file.warmup.into_iter().map(|target| target.0).collect(),
+            warmup: file.warmup.into_iter().flat_map(Spanned::into_inner).map(|target| target.0).collect(),
             after_restore: file.after_restore.map(|target| target.0),
             port: DEFAULT_PORT,
             env: file.env.into_iter().map(|(name, value)| (name.into_inner(), value.0)).collect(),
@@ -285,12 +293,23 @@ impl Project {
 }
 
 fn is_setting(key: &str) -> bool {
-    let keys = "name template image command protocol build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue allow deny no_intercept webhook retry schedule";
-    keys.split(' ').chain(NOT_BUILT.iter().copied()).any(|setting| setting == key)
+    let keys = "name template image command protocol handler build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue allow deny no_intercept webhook retry schedule";
+    keys.split(' ').any(|setting| setting == key)
 }
 
 impl File {
+    fn protocol(&self) -> Protocol {
+        self.protocol.or(self.handler.as_ref().map(|_| Protocol::Lambda)).unwrap_or_default()
+    }
+
     fn check(&self, text: &Text) -> Result<(), Mistake> {
+        let is_lambda = self.protocol() == Protocol::Lambda;
+        text.check(&self.handler, |name| match self.command.is_none() && is_lambda {
+            true => lambda::check_handler(name),
+            false => Some("`handler` stands in place of `command` and `protocol`; remove those".into()),
+        })?;
+        text.check(&self.concurrency, |count| (is_lambda && count.0 > 1).then(|| lambda::NO_CONCURRENCY.into()))?;
+        text.check(&self.warmup, |paths| (is_lambda && !paths.is_empty()).then(|| lambda::NO_WARMUP.into()))?;
         text.check(&self.name, |name| check_name(name).err())?;
         text.check(&self.image, |image| {
             self.template

@@ -3,6 +3,7 @@
 mod detect;
 mod egress;
 mod function;
+mod lambda;
 mod name;
 mod recipe;
 mod sandbox;
@@ -20,7 +21,7 @@ pub use egress::{GatewaySettings, ListsChange, RulesChange};
 pub use function::{DEFAULT_LIMITS, FILE as FUNCTION_FILE, Project, Protocol, Settings};
 pub use name::{TemplateRef, check_name, check_session_name, is_label, name_from_folder};
 pub use recipe::{Recipe, Source};
-pub use sandbox::{SandboxSettings, Timer, Timers};
+pub use sandbox::{AtEnd, SandboxSettings, Term, Timer, Timers};
 pub use schedule::Schedule;
 pub use server::{
     Door, FirecrackerSettings, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings,

@@ -29,6 +29,49 @@ pub struct SandboxSettings {
     /// What `{session}` stands for: the name of the session that it is, or that it descends from.
     #[serde(default)]
     pub first_session: Option<String>,
+    #[serde(default)]
+    pub term: Option<Term>,
+    /// Whether its ports take requests with no token. Only a sandbox with a term has such ports.
+    #[serde(default)]
+    pub has_public_ports: bool,
+    /// For its credentials alone, by name, and sealed.
+    #[serde(default)]
+    pub own_secrets: BTreeMap<String, String>,
+}
+
+/// The time that a sandbox is given, whether or not it is in use.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Term {
+    /// Milliseconds.
+    pub span: i64,
+    /// `None` while it is suspended until the term is renewed.
+    pub ends_at: Option<i64>,
+    pub at_end: AtEnd,
+    pub renews_on_use: bool,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AtEnd {
+    #[default]
+    Delete,
+    Suspend,
+    /// It is suspended, and starts afresh on its files.
+    KeepFiles,
+}
+
+impl Term {
+    pub fn new(span: i64, at_end: AtEnd, renews_on_use: bool) -> Self {
+        Self { span, ends_at: None, at_end, renews_on_use }
+    }
+
+    pub fn begun(self, now: i64) -> Self {
+        Self { ends_at: Some(now + self.span), ..self }
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.ends_at.is_none()
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

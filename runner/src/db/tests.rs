@@ -188,6 +188,9 @@ async fn a_session_keeps_its_version_and_its_last_snapshot_and_an_old_epoch_chan
         prepare(db).await;
         deploy(db, 1).await;
         let settings = SandboxSettings {
+            term: None,
+            has_public_ports: false,
+            own_secrets: Default::default(),
             rules: Default::default(),
             first_session: None,
             dir: String::new(),

@@ -3,7 +3,7 @@
 mod pass;
 mod roots;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -27,6 +27,7 @@ pub const LOG_FOLDER: &str = "_egress";
 struct Own {
     rules: Arc<Rules>,
     session: Option<String>,
+    secrets: Arc<BTreeMap<String, String>>,
 }
 
 pub struct Egress {
@@ -79,7 +80,8 @@ impl Egress {
 
     /// Before the sandbox runs anything of its user's, and after each change.
     pub fn set_sandbox(&self, id: &str, settings: &SandboxSettings) {
-        let own = Own { rules: Arc::new(settings.rules.clone()), session: settings.first_session.clone() };
+        let (rules, secrets) = (Arc::new(settings.rules.clone()), Arc::new(settings.own_secrets.clone()));
+        let own = Own { rules, session: settings.first_session.clone(), secrets };
         if self.kept.write().insert(id.into(), own).is_some() {
             self.reconsider();
         }

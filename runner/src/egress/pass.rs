@@ -93,11 +93,17 @@ struct Bearer {
     own: Option<Own>,
 }
 
+impl Bearer {
+    fn own(&self) -> Option<Own> {
+        self.pass.egress.kept.read().get(&self.sandbox).or(self.own.as_ref()).cloned()
+    }
+}
+
 #[async_trait]
 impl Tenant for Bearer {
     fn policy(&self) -> Policy {
         let Pass { egress, org, version, build } = &*self.pass;
-        let own = egress.kept.read().get(&self.sandbox).or(self.own.as_ref()).cloned();
+        let own = self.own();
         let function = version.as_ref().map(|version| {
             let follows = own.is_some() || version.has_served.load(Ordering::Acquire);
             let current = egress.functions.read().get(&version.function).filter(|_| follows).cloned();
@@ -113,6 +119,9 @@ impl Tenant for Bearer {
     async fn secret(&self, name: &str) -> Result<Arc<Secret>, String> {
         match &self.pass.build {
             Some((_, tokens)) => tokens.secrets.get(name).cloned().ok_or_else(|| "a build has no secrets".into()),
+            None if let Some(sealed) = self.own().and_then(|own| own.secrets.get(name).cloned()) => {
+                self.pass.egress.secrets.unseal_own(&self.pass.org, name, &sealed)
+            }
             None => self.pass.egress.secrets.get(&self.pass.org, name).await,
         }
     }

@@ -308,6 +308,9 @@ pub(super) fn blueprint(
         protocol: match settings.protocol {
             Protocol::Http => hearth_pool::Protocol::Http { port: settings.port },
             Protocol::Stdio => hearth_pool::Protocol::Stdio,
+            Protocol::Lambda => {
+                hearth_pool::Protocol::Lambda { name: function.name.clone(), timeout: settings.timeout() }
+            }
         },
         patience: settings.timeout().max(MIN_START_PATIENCE),
         warmup: settings.warmup.clone(),

@@ -51,11 +51,15 @@ impl Forward<'_> {
         &self,
         payload: web::Payload,
         patience: Duration,
+        lambda_limit: Option<u64>,
     ) -> Result<(Outgoing, Option<web::Payload>)> {
         if self.request.method() == Method::CONNECT {
             Err(Code::Invalid.because("CONNECT is not forwarded; use a WebSocket"))
         } else if websocket::is_asked(self.request) {
             Ok((Outgoing::Handshake, Some(payload)))
+        } else if let Some(limit) = lambda_limit.filter(|&limit| limit < self.door.max_body) {
+            let body = Incoming::new(self.request, payload, limit, patience).bounded_by("of a Lambda handler");
+            Ok((body.gather().await?, None))
         } else {
             Ok((Incoming::new(self.request, payload, self.door.max_body, patience).gather().await?, None))
         }

@@ -94,11 +94,12 @@ impl Invocation<'_> {
         let forward =
             Forward { request, door, host, prefix, target: &route.target, invocation: id, session, webhook: None };
         let (function, patience) = (current.record.function.clone(), current.record.settings.timeout());
+        let max_body = current.record.settings.max_body();
         drop(current);
         if headers::request_lists(request, "prefer", "respond-async") {
             return Box::pin(queued::enqueue(app, &function, &forward, payload, self.has_key)).await;
         }
-        let (mut body, tunnel) = forward.take_body(payload, patience).await?;
+        let (mut body, tunnel) = forward.take_body(payload, patience, max_body).await?;
         let session = match session {
             Some(name) => Some(app.sandboxes.session(&function, name).await?),
             None => None,

@@ -15,7 +15,7 @@ mod tls;
 mod websocket;
 
 use std::fs;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 use std::time::Duration;
@@ -57,6 +57,21 @@ pub struct App {
     pub keys: Keys,
 }
 
+/// The front door, as a client on this host reaches it.
+struct OwnUrl(String);
+
+impl OwnUrl {
+    fn new(settings: &ServerSettings, mut front: SocketAddr) -> Self {
+        if settings.tls.is_some() {
+            // A certificate is for a name.
+            return Self(format!("https://api.{}:{}", settings.door.domain, front.port()));
+        } else if front.ip().is_unspecified() {
+            front.set_ip(if front.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+        }
+        Self(format!("http://{front}"))
+    }
+}
+
 /// Set once the server can run a sandbox.
 type Readiness = web::Data<SetOnce<App>>;
 
@@ -87,17 +102,20 @@ impl Listeners {
         });
         let (for_front, for_admin) = (Readiness::from(ready.clone()), Readiness::from(ready));
 
-        let door = web::Data::new(settings.door.clone());
+        let (door, url) = (web::Data::new(settings.door.clone()), web::Data::new(OwnUrl::new(settings, addresses.0)));
         let server = HttpServer::new(move || {
             let domain = door.domain.clone();
             let by_host = guard::fn_guard(move |request| route::function_by_host(request.head(), &domain).is_some());
             actix_web::App::new()
                 .app_data(for_front.clone())
                 .app_data(door.clone())
+                .app_data(url.clone())
                 .wrap(middleware::from_fn(connection::attend))
+                .configure(|routes| api::e2b::data_plane(routes, door.domain.clone()))
                 .service(web::scope("").guard(by_host).default_service(web::to(invoke::handle)))
                 .configure(probes)
                 .configure(api::routes)
+                .configure(api::e2b::control_plane)
                 .default_service(web::to(invoke::handle))
         })
         .on_connect(auth::note_peer)

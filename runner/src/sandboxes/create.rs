@@ -10,8 +10,8 @@ use hearth_templates::image::Defaults;
 
 use super::kept::{Change, Command, Fork, Kept};
 use super::{Sandboxes, lineage_of, newborn, save};
-use crate::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, TemplateRef, Timer, Timers};
-use crate::db::{FunctionKey, Kind, Lineage, SandboxRecord};
+use crate::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, TemplateRef, Term, Timer, Timers};
+use crate::db::{self, FunctionKey, Kind, Lineage, SandboxRecord};
 use crate::error::{Code, Result};
 
 /// What is left out comes from the snapshot, or else from the defaults.
@@ -26,6 +26,11 @@ pub struct NewSandbox {
     pub timers: [Option<Timer>; 4],
     pub labels: Option<BTreeMap<String, String>>,
     pub rules: RulesChange,
+    /// These two are never the snapshot's.
+    pub term: Option<Term>,
+    pub has_public_ports: bool,
+    /// For a template that names none.
+    pub default_user: Option<&'static str>,
 }
 
 impl NewSandbox {
@@ -37,7 +42,9 @@ impl NewSandbox {
         settings.env.extend(self.env);
         settings.timers = settings.timers.with(self.timers);
         settings.labels = self.labels.unwrap_or_default();
-        self.rules.apply(&mut settings.rules).map_err(|cause| Code::Invalid.because(cause))
+        (settings.term, settings.has_public_ports) =
+            (self.term.map(|term| term.begun(db::now())), self.has_public_ports);
+        self.rules.apply(settings).map_err(|cause| Code::Invalid.because(cause))
     }
 }
 
@@ -126,13 +133,24 @@ impl Sandboxes {
             .await
     }
 
+    /// For a while, the same `key` gives the same sandbox.
+    pub async fn create_once(self: &Arc<Self>, org: &str, key: &[u8], new: NewSandbox) -> Result<Arc<Kept>> {
+        let (all, key) = (self.clone(), (org.to_owned(), blake3::hash(key)));
+        let once = async move {
+            let create = async { all.create(&key.0, new).await.map(|kept| kept.id.clone()) };
+            let id = all.created.try_get_with(key.clone(), create).await.map_err(Arc::unwrap_or_clone)?;
+            all.get(&key.0, &id)
+        };
+        self.services.see_through(once).await
+    }
+
     async fn create_from_template(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
         let wanted = new.template.clone().unwrap_or(TemplateRef::latest("base"));
         let release = self.functions.templates.find(org, &wanted, &Default::default()).await?;
         let (Defaults { env, workdir, user, .. }, (labels, rules)) = (release.defaults, Default::default());
         let mut settings = SandboxSettings {
             template: wanted.name,
-            user: user.unwrap_or("sandbox".into()),
+            user: user.unwrap_or(new.default_user.unwrap_or("sandbox").into()),
             env,
             dir: workdir.unwrap_or_default(),
             limits: DEFAULT_LIMITS,
@@ -140,6 +158,9 @@ impl Sandboxes {
             labels,
             rules,
             first_session: None,
+            term: None,
+            has_public_ports: false,
+            own_secrets: BTreeMap::new(),
         };
         new.apply(&mut settings)?;
 
@@ -151,6 +172,8 @@ impl Sandboxes {
             Some((sandbox, start, _)) => (sandbox, start, Resident::admitted(&self.services.host)),
             None => self.start_with_room(template.start_as(Name::fresh(), settings.limits)).await?,
         };
+        // The start does not count against it.
+        settings.term = settings.term.map(|term| term.begun(db::now()));
         let lineage = Lineage { function: None, release: release.id, toolkit: self.services.build().into(), settings };
         self.settle(started, org, None, lineage).await
     }

@@ -42,7 +42,7 @@ impl Keeper {
             self.record_news().await;
             let (started, resident, alarm) = {
                 let (shared, now) = (self.kept.shared.lock(), db::now());
-                let chore = shared.life.next_chore(&shared.record.lineage.settings.timers, now).map(|(at, _)| at);
+                let chore = Self::next_chore(&shared, now).map(|(at, _)| at);
                 let alarm = chore.into_iter().chain(shared.life.backoff_ends(now)).min().map(|at| at - now);
                 (shared.commands_started, shared.resident.clone(), alarm)
             };
@@ -145,12 +145,14 @@ impl Keeper {
             }
             Change::Salvage => self.wake(Some(WakesFrom::Salvage)).await.map(drop),
             Change::Upgrade => self.upgrade().await,
+            Change::Renew { span, may_shorten } => self.renew(span, may_shorten).await,
+            Change::EndTerm { keeps_memory } => self.end_term(keeps_memory).await,
             Change::Settings { timers, labels, rules } => {
                 let mut record = self.kept.record();
                 let settings = &mut record.lineage.settings;
                 settings.timers = settings.timers.with(timers);
                 settings.labels = labels.unwrap_or_else(|| settings.labels.clone());
-                rules.apply(&mut settings.rules).map_err(|cause| Code::Invalid.because(cause))?;
+                rules.apply(settings).map_err(|cause| Code::Invalid.because(cause))?;
                 self.all.services.db.update_sandbox(&record).await?;
                 self.all.services.egress.set_sandbox(&record.id, &record.lineage.settings);
                 self.kept.shared.lock().record = record;
@@ -166,9 +168,17 @@ impl Keeper {
         !matches!(self.all.services.db.first_of_session(&function, &session).await, Ok(None))
     }
 
+    fn next_chore(Shared { life, record, .. }: &Shared, now: i64) -> Option<(i64, Chore)> {
+        let settings = &record.lineage.settings;
+        life.next_chore(&settings.timers, now)
+            .into_iter()
+            .chain(settings.term.and_then(|term| life.end_of(term, now)))
+            .min()
+    }
+
     fn due_chore(shared: &Shared) -> Option<Chore> {
         let now = db::now();
-        let (at, chore) = shared.life.next_chore(&shared.record.lineage.settings.timers, now)?;
+        let (at, chore) = Self::next_chore(shared, now)?;
         (at <= now).then_some(chore)
     }
 
@@ -186,7 +196,7 @@ impl Keeper {
         };
         let outcome = match chore {
             Chore::Pause => return self.pause().await,
-            Chore::Suspend => self.suspend().await,
+            Chore::Suspend => self.suspend_when_due().await,
             Chore::Checkpoint => self.checkpoint(Kind::Full).await.map(drop),
             Chore::Delete => self.delete().await,
         };

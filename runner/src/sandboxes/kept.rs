@@ -10,13 +10,16 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::life::{Event, Life};
-use crate::config::{RulesChange, Settings, Timer};
+use crate::config::{RulesChange, Settings, Term, Timer};
 use crate::db::{self, Kind, News, SandboxRecord, SnapshotRecord};
 use crate::error::{Code, Result};
 use crate::functions::Version;
 
 /// For a wake, and for whatever the keeper is doing before it.
 const ENTRY_PATIENCE: Duration = Duration::from_secs(600);
+
+/// For a term that is renewed by use.
+const MIN_RENEWAL_MILLIS: i64 = 300_000;
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 
@@ -31,6 +34,7 @@ pub struct Fork {
     pub kind: Kind,
     pub count: usize,
     pub session: Option<String>,
+    pub term: Option<Term>,
 }
 
 pub enum Change {
@@ -39,6 +43,15 @@ pub enum Change {
     /// Starts afresh on the saved files.
     Salvage,
     Upgrade,
+    /// Its term then ends after `span` milliseconds. Only one that may not be shortened can follow a term that is over.
+    Renew {
+        span: i64,
+        may_shorten: bool,
+    },
+    /// Suspends it until its term is renewed.
+    EndTerm {
+        keeps_memory: bool,
+    },
     Settings {
         timers: [Option<Timer>; 4],
         labels: Option<BTreeMap<String, String>>,
@@ -106,6 +119,21 @@ impl Kept {
         let shared = self.shared.lock();
         let active_at = if shared.life.is_busy() { db::now() } else { shared.life.active_at };
         SandboxRecord { state: shared.life.state, active_at, news: shared.news.clone(), ..shared.record.clone() }
+    }
+
+    pub fn term(&self) -> Option<Term> {
+        self.shared.lock().record.lineage.settings.term
+    }
+
+    /// Renews a term that is over, if use does that. Returns whether it may be used.
+    pub async fn ensure_term(&self) -> Result<bool> {
+        match self.term().filter(Term::is_over) {
+            Some(Term { renews_on_use: true, span, .. }) => self
+                .change(Change::Renew { span: span.max(MIN_RENEWAL_MILLIS), may_shorten: false })
+                .await
+                .map(|()| true),
+            over => Ok(over.is_none()),
+        }
     }
 
     /// A recovery is told in the next response. One who calls the program is told even if another was first, as it is

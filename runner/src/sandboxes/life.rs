@@ -6,7 +6,7 @@
 //!    ╰── any use, from any state
 //! ```
 
-use crate::config::{Timer, Timers};
+use crate::config::{AtEnd, Term, Timer, Timers};
 use crate::db::State;
 
 const FIRST_BACKOFF: i64 = 1000;
@@ -113,6 +113,12 @@ impl Life {
             ),
         ];
         chores.into_iter().filter_map(|(at, chore)| Some((at?.max(now), chore))).min()
+    }
+
+    /// What the end of a term calls for, however busy the sandbox is.
+    pub fn end_of(&self, term: Term, now: i64) -> Option<(i64, Chore)> {
+        let chore = if term.at_end == AtEnd::Delete { Chore::Delete } else { Chore::Suspend };
+        Some((term.ends_at?.max(self.not_before).max(now), chore))
     }
 
     /// When `idle_since` may change by itself.

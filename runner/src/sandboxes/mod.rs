@@ -7,6 +7,7 @@ mod lease;
 mod life;
 mod save;
 mod template;
+mod term;
 mod wake;
 
 use std::collections::{BTreeMap, HashMap};
@@ -16,6 +17,7 @@ use std::time::Duration;
 use futures_util::future::{BoxFuture, Shared as SharedFuture, join_all};
 use hearth_pool::{Pool, Resident, Start, format_size};
 use hearth_runtime::Instance;
+use moka::future::Cache;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore, mpsc};
 
@@ -33,6 +35,8 @@ use crate::functions::{Functions, Services, Version};
 
 /// Calls that may wait for one sandbox's keeper.
 const MAX_WAITING: usize = 4096;
+const MAX_KEYS: u64 = 100_000;
+const KEYS_KEPT_FOR: Duration = Duration::from_secs(3600);
 const ROOM_PATIENCE: Duration = Duration::from_secs(60);
 /// For a sandbox that starts from nothing.
 const FIRST_ESTIMATE: u64 = 32 << 20;
@@ -45,6 +49,7 @@ type TemplateKey = (String, String);
 struct Table {
     /// By org and id.
     all: BTreeMap<(String, String), Arc<Kept>>,
+    by_id: HashMap<String, Arc<Kept>>,
     sessions: HashMap<SessionKey, Arc<Kept>>,
     making: HashMap<SessionKey, SharedFuture<BoxFuture<'static, Result<Arc<Kept>>>>>,
 }
@@ -58,6 +63,8 @@ pub struct Sandboxes {
     pools: Mutex<HashMap<TemplateKey, Arc<Pool<Template>>>>,
     /// A capture is bound by CPU and disk, and its sandbox stands still meanwhile.
     captures: Semaphore,
+    /// Ids, by org and idempotency key.
+    created: Cache<(String, blake3::Hash), String>,
 }
 
 fn newborn(db: &Db, id: String, org: &str, lineage: Lineage, start: Start) -> SandboxRecord {
@@ -96,6 +103,9 @@ fn lineage_of(version: &Version, toolkit: &str, session: Option<&str>) -> Lineag
             labels: BTreeMap::new(),
             rules: Default::default(),
             first_session: session.map(Into::into),
+            term: None,
+            has_public_ports: false,
+            own_secrets: BTreeMap::new(),
         },
     }
 }
@@ -117,6 +127,7 @@ impl Sandboxes {
             templates: Mutex::default(),
             pools: Mutex::default(),
             captures,
+            created: Cache::builder().max_capacity(MAX_KEYS).time_to_live(KEYS_KEPT_FOR).build(),
         });
         let take_up = records.into_iter().map(|record| {
             let (all, orphan) = (&all, orphans.remove(&record.id));
@@ -154,6 +165,7 @@ impl Sandboxes {
     fn launch(&self, keeper: Keeper) -> Arc<Kept> {
         let (kept, record, mut table) = (keeper.kept.clone(), keeper.kept.record(), self.table.lock());
         table.sessions.extend(session_key(&record).map(|key| (key, kept.clone())));
+        table.by_id.insert(record.id.clone(), kept.clone());
         table.all.insert((record.org, record.id), kept.clone());
         self.services.detach(Box::pin(keeper.run()));
         kept
@@ -168,6 +180,7 @@ impl Sandboxes {
     fn forget(&self, record: &SandboxRecord) {
         let mut table = self.table.lock();
         session_key(record).and_then(|key| table.sessions.remove(&key));
+        table.by_id.remove(&record.id);
         table.all.remove(&(record.org.clone(), record.id.clone()));
     }
 
@@ -175,6 +188,11 @@ impl Sandboxes {
         let missing =
             || Code::NotFound.because(format!("there is no sandbox {id:?}; `hearth sandbox list` shows them"));
         self.table.lock().all.get(&(org.into(), id.into())).cloned().ok_or_else(missing)
+    }
+
+    /// For a caller who has no key, and so no org.
+    pub fn by_id(&self, id: &str) -> Option<Arc<Kept>> {
+        self.table.lock().by_id.get(id).cloned()
     }
 
     /// In the order of their ids.

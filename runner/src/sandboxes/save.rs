@@ -236,7 +236,8 @@ impl Keeper {
 
     async fn beget(&self, fork: Fork, snapshot: SnapshotRecord) -> Result<Vec<Arc<Kept>>> {
         failpoint::reach("fork-saved").await?;
-        let source = self.kept.record();
+        let mut source = self.kept.record();
+        source.lineage.settings.term = fork.term.map(|term| term.begun(db::now()));
         let child = |_| SandboxRecord {
             session: fork.session.clone(),
             // The source may have been given other timers, labels or rules since it was saved.

@@ -116,6 +116,24 @@ impl Secrets {
         }
     }
 
+    /// For one sandbox and one purpose. Only the master key can make it.
+    pub fn token(&self, purpose: &str, sandbox: &str) -> String {
+        self.key.digest(format!("token\0{purpose}\0{sandbox}").as_bytes())
+    }
+
+    /// For a value that is kept in a sandbox's record, and goes with that.
+    pub fn seal_own(&self, org: &str, name: &str, value: &str, is_hidden: bool) -> Result<String> {
+        let sealed = self.key.seal(&serde_json::json!((value, is_hidden)).to_string(), &[org, name]);
+        sealed.map_err(|error| Code::Unavailable.because(error))
+    }
+
+    pub fn unseal_own(&self, org: &str, name: &str, sealed: &str) -> Found {
+        let opened = self.key.unseal(sealed, &[org, name]).and_then(|json| serde_json::from_str(&json).ok());
+        let (value, is_hidden) =
+            opened.ok_or_else(|| format!("{name:?} is under another master key; set the rule again"))?;
+        Ok(Arc::new(Secret { value, hosts: Patterns::default(), is_hidden }))
+    }
+
     pub fn set_signing(&self, function: &FunctionKey, names: Vec<String>) {
         let mut signing = self.signing.write();
         let of_org = signing.entry(function.org.clone()).or_default();
@@ -160,7 +178,7 @@ impl Secrets {
         let read = async {
             let value = Box::pin(self.aws.read(org, &role, reference)).await;
             let value = value.map_err(|cause| format!("the secret {name:?} cannot be read: {cause}"))?;
-            Ok(Arc::new(Secret { value, hosts: Patterns::default() }))
+            Ok(Arc::new(Secret { value, hosts: Patterns::default(), is_hidden: true }))
         };
         self.known.get_with((org.into(), name.into(), Some(role.clone())), read).await
     }
@@ -175,7 +193,7 @@ impl Secrets {
                 "the secret {name:?} is damaged, or under another master key than the server's; restore that key, or set it again"
             )
         };
-        value.map(|(value, hosts)| Arc::new(Secret { value, hosts })).ok_or_else(unreadable)
+        value.map(|(value, hosts)| Arc::new(Secret { value, hosts, is_hidden: true })).ok_or_else(unreadable)
     }
 
     /// `wanted` has a secret's name for each variable.

@@ -182,7 +182,10 @@ impl Indexes {
         match serde_json::from_value(rule).ok().filter(|_| url.scheme() == "https") {
             Some(credential) => {
                 self.tokens.rules.credentials.push(credential);
-                self.tokens.secrets.insert(name, Arc::new(Secret { value: secret.into(), hosts: Default::default() }));
+                self.tokens.secrets.insert(
+                    name,
+                    Arc::new(Secret { value: secret.into(), hosts: Default::default(), is_hidden: true }),
+                );
             }
             None => {
                 self.warnings.push(format!("the host's token for {host} is not sent, as that needs an https:// URL"))

@@ -1,12 +1,14 @@
 //! What `hearth.toml` leaves out follows from the files beside it.
 
+mod handler;
 mod node;
 mod python;
 
 use std::collections::BTreeMap;
 use std::path::{Component, Path};
 
-use super::steps::Step;
+use self::handler::{Handler, NODE_RUNTIME, NODE_RUNTIME_PATH};
+use super::steps::{BuildFile, Step};
 use super::text::{Mistake, Text};
 use super::values::CommandLine;
 
@@ -90,6 +92,7 @@ pub struct Plan {
 /// What `hearth.toml` has said.
 pub struct Given<'a> {
     pub command: Option<&'a CommandLine>,
+    pub handler: Option<&'a str>,
     pub build: Option<&'a [String]>,
     pub is_http: bool,
 }
@@ -102,7 +105,8 @@ pub struct Detected {
 
 pub fn detect(folder: Folder<'_>, given: &Given<'_>) -> Result<Detected, Mistake> {
     let (package, installs) = (node::Package::read(folder)?, given.build.is_none());
-    let mut command = match given.command {
+    let handler = given.handler.map(|name| Handler::find(folder, name)).transpose()?;
+    let mut command = match given.command.or(handler.as_ref().map(|handler| &handler.command)) {
         Some(command) => Some(command.clone()),
         None => procfile(folder)?.or_else(|| package.as_ref().and_then(|package| package.command(folder))),
     };
@@ -118,7 +122,11 @@ pub fn detect(folder: Folder<'_>, given: &Given<'_>) -> Result<Detected, Mistake
     let words: Vec<_> = words.flat_map(|line| line.split([' ', ';', '&', '|', '(', '\n'])).collect();
     let mut plan = Plan::default();
     if given.build != Some(&[]) {
-        python::plan(folder, app.as_ref(), &words, installs, &mut plan)?;
+        let needed = handler.as_ref().map_or(&[][..], |handler| &handler.packages);
+        python::plan(folder, app.as_ref(), needed, &words, installs, &mut plan)?;
+    }
+    if handler.is_some_and(|handler| handler.is_node) {
+        plan.dependencies.push(Step::Files(vec![BuildFile::text(NODE_RUNTIME_PATH.into(), NODE_RUNTIME.into())]));
     }
     if let Some(package) = &package {
         package.plan(folder, installs, &mut plan)?;

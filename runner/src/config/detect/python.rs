@@ -105,10 +105,12 @@ impl App {
     }
 }
 
-/// `words` are those of the command and of `build`. Unless `installs`, there is only an environment to install into.
+/// `needed` are modules, each with its package. `words` are those of the command and of `build`.
+/// Unless `installs`, there is only an environment to install into.
 pub fn plan(
     folder: Folder<'_>,
     app: Option<&App>,
+    needed: &[(&'static str, &'static str)],
     words: &[&str],
     installs: bool,
     plan: &mut Plan,
@@ -135,8 +137,12 @@ pub fn plan(
     let servers = [("uvicorn", "uvicorn websockets"), ("gunicorn", "gunicorn")]
         .into_iter()
         .filter(|(name, _)| words.contains(name));
-    for (module, packages) in
-        app.filter(|_| lists_nothing).map(|app| (app.framework, app.framework)).into_iter().chain(servers)
+    for (module, packages) in app
+        .filter(|_| lists_nothing)
+        .map(|app| (app.framework, app.framework))
+        .into_iter()
+        .chain(servers)
+        .chain(needed.iter().copied())
     {
         before_code.push(Step::Shell(format!(
             "python3 -c 'import {module}' 2>/dev/null || python3 -m pip install {packages}"

@@ -1,5 +1,6 @@
 //! `/v1/sandboxes/{id}/exec` and `/processes`.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use actix_web::body::BodySize;
@@ -20,7 +21,7 @@ use crate::error::{Code, Result};
 use crate::http::headers;
 use crate::http::request_body::Incoming;
 use crate::http::response_body::{Cut, Outlet, Relayed};
-use crate::sandboxes::Visit;
+use crate::sandboxes::{Kept, Visit};
 
 const MAX_EXEC_JSON: u64 = 32 << 20;
 /// Of each of stdout and stderr, where they are not streamed.
@@ -201,6 +202,23 @@ fn is_streamed(request: &HttpRequest) -> bool {
     headers::request_lists(request, "accept", NDJSON)
 }
 
+/// A command, with what it inherits from its sandbox.
+pub fn program(
+    kept: &Kept,
+    argv: Vec<String>,
+    cwd: &str,
+    env: BTreeMap<String, String>,
+    user: Option<String>,
+    has_terminal: bool,
+) -> Program {
+    let settings = kept.record().lineage.settings;
+    let terminal = has_terminal.then(|| ("TERM".to_owned(), "xterm-256color".to_owned()));
+    let placeholders = settings.rules.credentials.iter().filter_map(hearth_gateway::Credential::variable);
+    let env = terminal.into_iter().chain(placeholders).chain(settings.env).chain(env).collect();
+    let dir = std::path::Path::new(&settings.dir).join(cwd).to_string_lossy().into();
+    Program { argv, env, dir, user: user.unwrap_or(settings.user) }
+}
+
 async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
     let (_, kept) = find(&readiness, &request).await?;
     let options: Options = json_body(&request, payload, MAX_EXEC_JSON).await?;
@@ -213,23 +231,10 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
     };
     let span =
         options.timeout.map(|span| span.0).or((!is_background && !is_streamed(&request)).then_some(DEFAULT_TIMEOUT));
-    let lineage = kept.record().lineage;
-    let terminal = options.pty.map(|_| ("TERM".to_owned(), "xterm-256color".to_owned()));
-    let placeholders = lineage.settings.rules.credentials.iter().filter_map(hearth_gateway::Credential::variable);
-    let env = terminal
-        .into_iter()
-        .chain(placeholders)
-        .chain(lineage.settings.env)
-        .chain(options.env.unwrap_or_default().0)
-        .collect();
-    let dir = std::path::Path::new(&lineage.settings.dir).join(options.cwd.unwrap_or_default());
+    let (cwd, env) = (options.cwd.unwrap_or_default(), options.env.unwrap_or_default().0);
     let exec = Exec {
-        program: Program {
-            argv: options.command.0,
-            env,
-            dir: dir.to_string_lossy().into(),
-            user: options.user.unwrap_or(lineage.settings.user),
-        },
+        program: program(&kept, options.command.0, &cwd, env, options.user, options.pty.is_some()),
+        label: String::new(),
         timeout_millis: span.map(|span| span.as_millis() as u64),
         terminal: options.pty,
         keeps_stdin: options.keep_stdin.unwrap_or(options.pty.is_some()),

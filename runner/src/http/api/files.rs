@@ -51,22 +51,20 @@ async fn read(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
             entries.sort_by(|one, other| one.name.cmp(&other.name));
             whole_list(entries.iter().map(describe))
         }
-        Found::File(entry, content) => {
-            let mut response = HttpResponse::Ok();
-            response.content_type("application/octet-stream").insert_header(("x-content-type-options", "nosniff"));
-            // It has no length, as the file may change while it is read.
-            let mut response = response.body(Relayed::spawn(
-                BodySize::Stream,
-                work::PATIENCE,
-                |outlet| send(visit.clone(), content, outlet),
-                |_| {},
-            ));
-            headers::append(response.headers_mut(), "hearth-file-mode", format!("{:o}", entry.mode));
-            headers::frame_for(&request, &mut response);
-            response
-        }
+        Found::File(entry, content) => download(&request, visit.clone(), &entry, content),
     };
     with_news(&kept, work::ask(&visit, visit.sandbox.read_file(&path)).await.map(respond))
+}
+
+pub fn download(request: &HttpRequest, visit: Visit, entry: &FileEntry, content: Stream) -> HttpResponse {
+    let mut response = HttpResponse::Ok();
+    response.content_type("application/octet-stream").insert_header(("x-content-type-options", "nosniff"));
+    // It has no length, as the file may change while it is read.
+    let body = Relayed::spawn(BodySize::Stream, work::PATIENCE, |outlet| send(visit, content, outlet), |_| {});
+    let mut response = response.body(body);
+    headers::append(response.headers_mut(), "hearth-file-mode", format!("{:o}", entry.mode));
+    headers::frame_for(request, &mut response);
+    response
 }
 
 async fn send(_visit: Visit, mut content: Stream, outlet: Outlet) -> std::result::Result<(), Cut> {

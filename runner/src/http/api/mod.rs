@@ -2,6 +2,7 @@
 
 mod builds;
 mod commands;
+pub mod e2b;
 mod files;
 mod functions;
 mod invocations;
@@ -23,7 +24,7 @@ use serde_json::{Value, json};
 
 use super::auth::{self, Caller};
 use super::request_body::Incoming;
-use super::{App, Readiness, when_ready};
+use super::{App, OwnUrl, Readiness, when_ready};
 use crate::error::{Code, Result};
 
 /// Between two pieces of a request's body.
@@ -43,7 +44,8 @@ pub fn routes(routes: &mut web::ServiceConfig) {
         .configure(sandboxes::routes)
         .configure(commands::routes)
         .configure(files::routes)
-        .configure(ports::routes);
+        .configure(ports::routes)
+        .service(resource("/address").get(address));
     routes.service(scope.default_service(web::to(unknown)));
 }
 
@@ -59,6 +61,11 @@ async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&
 async fn unknown(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     admit(&readiness, &request).await?;
     Err(Code::NotFound.because(format!("there is no route {} {}", request.method(), request.path())))
+}
+
+/// For a client on the control socket, which knows no other way to the server.
+async fn address(readiness: Readiness, url: web::Data<OwnUrl>, request: HttpRequest) -> Result<HttpResponse> {
+    admit(&readiness, &request).await.map(|_| HttpResponse::Ok().json(json!({"url": url.0})))
 }
 
 fn in_path<'a>(request: &'a HttpRequest, name: &str) -> &'a str {

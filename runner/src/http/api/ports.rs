@@ -1,15 +1,17 @@
 //! `ANY /v1/sandboxes/{id}/ports/{port}/...`: HTTP and WebSockets to a server inside.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_pool::Lease;
 
 use super::sandboxes::{find, with_news};
-use super::{Readiness, in_path};
+use super::{App, Readiness, in_path};
 use crate::error::{Code, Result};
 use crate::http::forward::Forward;
 use crate::http::{Door, headers};
+use crate::sandboxes::Kept;
 
 /// Stands for a function's `timeout`.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -33,32 +35,30 @@ async fn forward(
     let (whole, path) = (request.uri().path_and_query().map_or("", |target| target.as_str()), request.uri().path());
     let (prefix, rest) = whole.split_at(path.match_indices('/').nth(5).map_or(path.len(), |(at, _)| at));
     let target = if rest.starts_with('/') { rest.into() } else { format!("/{rest}") };
+    with_news(&kept, reach(app, &door, (&request, payload), &kept, port, (prefix, &target)).await)
+}
+
+/// `prefix` is what was taken off the front of the target.
+pub async fn reach(
+    app: &App,
+    door: &Door,
+    (request, payload): (&HttpRequest, web::Payload),
+    kept: &Arc<Kept>,
+    port: u16,
+    (prefix, target): (&str, &str),
+) -> Result<HttpResponse> {
     let (id, host) = (crate::db::invocation_id(), &app.functions.services.host);
-    let forward = Forward {
-        request: &request,
-        door: &door,
-        host,
-        prefix,
-        target: &target,
-        invocation: &id,
-        session: None,
-        webhook: None,
-    };
-    let outcome = async {
-        let (body, tunnel) = forward.take_body(payload, PATIENCE).await?;
-        let visit = kept.enter().await?;
-        let (sandbox, start) = (visit.sandbox.clone(), visit.start);
-        let answer = forward
-            .exchange(Lease::of_kept(sandbox, start, Some(port), visit), body, PATIENCE)
-            .await
-            .map_err(|failure| failure.error.code.because(format!("port {port}: {}", failure.error)))?;
-        let mut response = forward.respond(answer, tunnel, PATIENCE, |_| {})?;
-        for (name, value) in
-            [("hearth-invocation", &*id), ("hearth-sandbox", &kept.id), ("hearth-start", start.as_str())]
-        {
-            headers::append(response.headers_mut(), name, value);
-        }
-        Ok(response)
-    };
-    with_news(&kept, outcome.await)
+    let forward = Forward { request, door, host, prefix, target, invocation: &id, session: None, webhook: None };
+    let (body, tunnel) = forward.take_body(payload, PATIENCE, None).await?;
+    let visit = kept.enter().await?;
+    let (sandbox, start) = (visit.sandbox.clone(), visit.start);
+    let answer = forward
+        .exchange(Lease::of_kept(sandbox, start, Some(port), visit), body, PATIENCE)
+        .await
+        .map_err(|failure| failure.error.code.because(format!("port {port}: {}", failure.error)))?;
+    let mut response = forward.respond(answer, tunnel, PATIENCE, |_| {})?;
+    for (name, value) in [("hearth-invocation", &*id), ("hearth-sandbox", &kept.id), ("hearth-start", start.as_str())] {
+        headers::append(response.headers_mut(), name, value);
+    }
+    Ok(response)
 }

@@ -64,6 +64,7 @@ fn describe(app: &App, record: &SandboxRecord) -> Value {
         "suspend_after": settings.timers.suspend_after,
         "delete_after": settings.timers.delete_after,
         "checkpoint_every": settings.timers.checkpoint_every,
+        "expires_at": settings.term.and_then(|term| term.ends_at).map(timestamp),
         "labels": settings.labels,
         "egress": settings.rules.egress,
         "credentials": settings.rules.credentials,
@@ -95,14 +96,36 @@ struct Settings {
     credentials: Option<Vec<Credential>>,
 }
 
+/// `key` is what the caller calls them.
+pub fn check_labels(key: &str, labels: Option<&BTreeMap<String, String>>) -> Result<()> {
+    let is_fit = |(name, value): (&String, &String)| {
+        !name.is_empty() && !name.contains('=') && name.len() + value.len() <= MAX_LABEL_BYTES
+    };
+    if labels.is_some_and(|labels| labels.len() > MAX_LABELS || !labels.iter().all(is_fit)) {
+        return Err(Code::Invalid.because(format!(
+            "`{key}` has up to {MAX_LABELS} entries of up to {MAX_LABEL_BYTES} bytes, and no name is empty or holds `=`"
+        )));
+    }
+    Ok(())
+}
+
+pub fn check_snapshot_name(name: Option<&str>) -> Result<()> {
+    let is_fit = |name: &str| {
+        (1..=128).contains(&name.len())
+            && !name.starts_with('.')
+            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte))
+    };
+    let looks_like_an_id =
+        |name: &str| name.strip_prefix("snap-").is_some_and(|rest| rest.len() == 16 && hex::decode(rest).is_ok());
+    if name.is_some_and(|name| !is_fit(name) || looks_like_an_id(name)) {
+        return Err(Code::Invalid.because("a snapshot's `name` is up to 128 letters, digits and `-_.:@`, with no dot first, and not in the form of an id"));
+    }
+    Ok(())
+}
+
 impl Settings {
     fn check(self) -> Result<NewSandbox> {
-        let is_fit = |(name, value): (&String, &String)| {
-            !name.is_empty() && !name.contains('=') && name.len() + value.len() <= MAX_LABEL_BYTES
-        };
-        if self.labels.as_ref().is_some_and(|labels| labels.len() > MAX_LABELS || !labels.iter().all(is_fit)) {
-            return Err(Code::Invalid.because(format!("`labels` has up to {MAX_LABELS} entries of up to {MAX_LABEL_BYTES} bytes, and no name is empty or holds `=`")));
-        }
+        check_labels("labels", self.labels.as_ref())?;
         if self.snapshot.iter().any(|name| name.contains('\0')) {
             return Err(Code::Invalid.because("no `snapshot` has a NUL in its name"));
         }
@@ -115,7 +138,12 @@ impl Settings {
             disk: self.disk.map(|size| size.0),
             timers: [self.pause_after, self.suspend_after, self.delete_after, self.checkpoint_every],
             labels: self.labels,
-            rules: RulesChange { lists: self.egress.unwrap_or_default(), credentials: self.credentials },
+            rules: RulesChange {
+                lists: self.egress.unwrap_or_default(),
+                credentials: self.credentials,
+                own_secrets: None,
+            },
+            ..NewSandbox::default()
         })
     }
 }
@@ -129,7 +157,7 @@ async fn create(readiness: Readiness, request: HttpRequest, payload: web::Payloa
 async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
     let (app, kept) = find(&readiness, &request).await?;
     match json_body::<Settings>(&request, payload, MAX_JSON).await?.check()? {
-        NewSandbox { template: None, snapshot: None, memory: None, cpus: None, disk: None, env, timers, labels, rules }
+        NewSandbox { template: None, snapshot: None, memory: None, cpus: None, disk: None, env, timers, labels, rules, .. }
             if env.is_empty() =>
         {
             kept.change(Change::Settings { timers, labels, rules: rules.into() }).await.map(|()| shown(app, &kept))
@@ -224,7 +252,7 @@ async fn fork(readiness: Readiness, request: HttpRequest, payload: web::Payload)
     }
     let (app, kept) = find(&readiness, &request).await?;
     let Options { kind, count, session } = json_body(&request, payload, MAX_JSON).await?;
-    let fork = Fork { kind: kind.unwrap_or_default(), count: count.map_or(1, |count| count.0), session };
+    let fork = Fork { kind: kind.unwrap_or_default(), count: count.map_or(1, |count| count.0), session, term: None };
     if let Some(name) = &fork.session {
         check_session_name(name).map_err(|cause| Code::Invalid.because(cause))?;
         if fork.count > 1 {
@@ -248,16 +276,7 @@ async fn snapshot(readiness: Readiness, request: HttpRequest, payload: web::Payl
     }
     let (_, kept) = find(&readiness, &request).await?;
     let Options { kind, name } = json_body(&request, payload, MAX_JSON).await?;
-    let is_fit = |name: &String| {
-        (1..=128).contains(&name.len())
-            && !name.starts_with('.')
-            && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.:@".contains(&byte))
-    };
-    let looks_like_an_id =
-        |name: &String| name.strip_prefix("snap-").is_some_and(|rest| rest.len() == 16 && hex::decode(rest).is_ok());
-    if name.as_ref().is_some_and(|name| !is_fit(name) || looks_like_an_id(name)) {
-        return Err(Code::Invalid.because("a snapshot's `name` is up to 128 letters, digits and `-_.:@`, with no dot first, and not in the form of an id"));
-    }
+    check_snapshot_name(name.as_deref())?;
     let outcome = kept.snapshot(kind.unwrap_or_default(), name).await;
     with_news(&kept, outcome.map(|snapshot| HttpResponse::Created().json(snapshots::describe(&snapshot))))
 }

@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::io;
 use std::time::Duration;
 
-use futures_util::stream;
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
 use hearth_link::message::Refusal;
 use hearth_pool::{WorkError, format_size};
 use tokio::io::AsyncRead;
@@ -48,12 +49,19 @@ pub async fn upload<T>(
     body: Incoming,
     work: impl AsyncFnOnce(&mut (dyn AsyncRead + Unpin)) -> std::result::Result<T, WorkError>,
 ) -> Result<T> {
-    let last_piece = Cell::new(Instant::now());
     let pieces = stream::try_unfold(body, async |mut body| {
-        let piece = body.next().await.map_err(io::Error::other)?;
-        last_piece.set(Instant::now());
-        io::Result::Ok(piece.map(|piece| (piece, body)))
+        Ok(body.next().await.map_err(io::Error::other)?.map(|piece| (piece, body)))
     });
+    upload_from(visit, pieces, work).await
+}
+
+pub async fn upload_from<T>(
+    visit: &Visit,
+    pieces: impl Stream<Item = io::Result<Bytes>>,
+    work: impl AsyncFnOnce(&mut (dyn AsyncRead + Unpin)) -> std::result::Result<T, WorkError>,
+) -> Result<T> {
+    let last_piece = Cell::new(Instant::now());
+    let pieces = pieces.inspect(|_| last_piece.set(Instant::now()));
     let mut reader = StreamReader::new(Box::pin(pieces));
     let stall = async {
         while last_piece.get().elapsed() < PATIENCE {

@@ -1,0 +1,28 @@
+//! `hearth env`: the variables that point another client at this server.
+
+use anyhow::Context;
+use serde_json::{Value, json};
+
+use super::client::Client;
+use super::output::{Format, plain};
+use crate::keys;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// For E2B's SDKs: eval "$(hearth env e2b)"
+    E2b(Format),
+}
+
+impl Command {
+    pub async fn run(self, client: &Client) -> anyhow::Result<()> {
+        let (Self::E2b(format), address) = (self, client.get::<Value>("/v1/address").await?);
+        let (url, key) = (client.remote_url().map_or_else(|| plain(&address["url"]), Into::into), client.key()?);
+        let digits = key.strip_prefix(keys::PREFIX).context("HEARTH_API_KEY is not a key of Hearth's")?;
+        let key = format!("{}{digits}", keys::E2B_PREFIX);
+        let variables = json!({"E2B_API_KEY": key, "E2B_API_URL": url, "E2B_SANDBOX_URL": url});
+        let line = |(name, value): (&String, &Value)| {
+            format!("export {name}={}\n", shlex::try_quote(&plain(value)).unwrap_or_default())
+        };
+        format.show(&variables, || variables.as_object().into_iter().flatten().map(line).collect())
+    }
+}
