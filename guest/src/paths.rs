@@ -44,7 +44,11 @@ impl Inspector {
     }
 
     fn inspect(&self, path: &Path) -> io::Result<Details> {
-        let own = path.symlink_metadata().step(&format!("find {}", path.display()))?;
+        let beneath_a_file = |error: io::Error| match error.kind() {
+            io::ErrorKind::NotADirectory => io::Error::new(io::ErrorKind::NotFound, error),
+            _ => error,
+        };
+        let own = path.symlink_metadata().map_err(beneath_a_file).step(&format!("find {}", path.display()))?;
         let link_target = own.is_symlink().then(|| path.canonicalize().or_else(|_| path.read_link())).transpose()?;
         let shown = link_target.as_ref().and_then(|_| path.metadata().ok());
         Ok(Details {

@@ -27,6 +27,14 @@ pub struct Exec {
     pub label: String,
 }
 
+impl Exec {
+    /// In the foreground, with no terminal and no timeout.
+    pub fn plain(program: Program) -> Self {
+        let label = String::new();
+        Self { program, timeout_millis: None, terminal: None, keeps_stdin: false, is_background: false, label }
+    }
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Window {

@@ -224,6 +224,14 @@ impl Project {
         let file: File = text.parse_toml(&[])?;
         file.check(&text)?;
         let (rules, protocol) = (file.rules(&text)?, file.protocol());
+        if protocol == Protocol::Lambda
+            && file.handler.is_none()
+            && file.command.is_none()
+            && file.image.is_none()
+            && file.template.is_none()
+        {
+            return Err(Mistake(lambda::NO_RUNTIME.into()));
+        }
         let triggers = TriggerSettings::settle(&text, &file.webhook, &file.schedule, &file.retry)?;
         let build = file.build.as_ref().map(|steps| &steps.get_ref()[..]);
         let handler = file.handler.as_ref().map(|name| name.get_ref().as_str());

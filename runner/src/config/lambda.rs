@@ -6,6 +6,8 @@ use super::Settings;
 
 pub const NO_CONCURRENCY: &str =
     "a Lambda runtime takes one event at a time; remove `concurrency`, and raise `pool.max`";
+pub const NO_RUNTIME: &str =
+    "`protocol = \"lambda\"` needs the runtime's `command`; for Python or Node, set `handler` instead";
 pub const NO_WARMUP: &str = "a Lambda runtime's snapshot is taken before its first event; in place of `warmup`, do that work \
                              as the handler's file is loaded, or in a before-snapshot hook";
 

@@ -277,14 +277,7 @@ impl Worker<'_> {
     async fn check_user(&self) -> Result<()> {
         let Some(user) = self.job.defaults.user.clone() else { return Ok(()) };
         let program = Program { argv: vec!["true".into()], env: BTreeMap::new(), dir: "/".into(), user };
-        let exec = Exec {
-            program,
-            timeout_millis: None,
-            terminal: None,
-            keeps_stdin: false,
-            is_background: false,
-            label: String::new(),
-        };
+        let exec = Exec::plain(program);
         match self.sandbox.exec(exec, Vec::new()).await {
             // An image need not have that program.
             Err(WorkError::Refused(Refusal::Invalid(cause))) if cause.contains("change `user`") => {
@@ -324,14 +317,7 @@ impl Worker<'_> {
     ) -> Result<()> {
         let env = self.indexes.variables().chain(env.clone()).collect();
         let program = Program { argv, env, dir: self.job.dir.clone(), user: "root".into() };
-        let exec = Exec {
-            program,
-            timeout_millis: None,
-            terminal: None,
-            keeps_stdin: false,
-            is_background: false,
-            label: String::new(),
-        };
+        let exec = Exec::plain(program);
         let follow = async {
             let ((_, mut events), mut unfinished) =
                 (self.sandbox.exec(exec, Vec::new()).await?, [Vec::new(), Vec::new()]);

@@ -50,7 +50,7 @@ await pty.sendInput(terminal.pid, Buffer.from("stty size; exit\n"));
 await terminal.wait();
 ok(screen.includes("33 99"), screen);
 
-const [bytes, name, events] = [Uint8Array.from({ length: 1 << 20 }, (_, at) => at), 'é "q".txt', []];
+const [bytes, name, events] = [Uint8Array.from({ length: 1 << 20 }, (_, at) => at), 'é "q"\\.txt', []];
 same([await files.makeDir("a"), await files.makeDir("a")], [true, false]);
 const watch = await files.watchDir("a", (event) => events.push(`${event.type} ${event.name}`));
 await files.write("a/big", bytes.buffer);

@@ -88,7 +88,7 @@ async def lifecycle():
     program = await do(one.commands.run("read line; echo $A $line", background=True, stdin=True, timeout=0))
     same([await do(one.pause()), await do(one.pause()), await do(one.is_running())], [True, False, False])
     same(await ids(query=e2b.SandboxQuery(state=[e2b.SandboxState.PAUSED])), [[first]])
-    await raises(e2b.SandboxNotRunningException, "", lambda: one.commands.run("true"))
+    await raises(e2b.SandboxNotRunningException, "it is paused", lambda: one.commands.run("true"))
     await raises(e2b.SandboxNotFoundException, "", lambda: one.set_timeout(5))
     one = await do(Sandbox.connect(first))
     snapshot = await do(one.create_snapshot(name=f"saved-{sys.argv[1]}"))
@@ -159,6 +159,7 @@ async def commands():
     same(await run(sandbox, "pwd; id -u; cat", user="root", cwd="~/../etc"), "/etc\n0\n")
     same(len(await run(sandbox, "yes é | head -c 3000000", on_stdout=pieces.append)), 2000000)
     assert len(pieces) > 1
+    same(await run(sandbox, "printf $E2B_SANDBOX_ID"), sandbox.sandbox_id)
     failed = await raises(e2b.CommandExitException, "", lambda: commands.run("echo out; echo err >&2; exit 7"))
     same((failed.exit_code, failed.stdout, failed.stderr), (7, "out\n", "err\n"))
     await raises(e2b.InvalidArgumentException, "/nowhere", lambda: commands.run("true", cwd="/nowhere"))
@@ -181,12 +182,12 @@ async def commands():
     )
     cat = await do(commands.connect(cat.pid))
     await do(commands.send_stdin(cat.pid, "one "))
-
-    async def more():
-        for piece in ["two ", b"three"]:
-            yield piece
-
-    await do(commands.stream_input(cat.pid, more() if IS_ASYNC else ["two ", b"three"]))
+    if IS_ASYNC:
+        async with await do(commands.stream_input(cat.pid)) as stdin:
+            await stdin.send("two ")
+            await stdin.send(b"three")
+    else:
+        commands.stream_input(cat.pid, ["two ", b"three"])
     await do(cat.close_stdin())
     same((await do(cat.wait())).stdout, "one two three")
     await raises(e2b.NotFoundException, "", lambda: commands.connect(cat.pid))
@@ -237,7 +238,7 @@ async def files():
     same((await do(files.rename("a/b", "new/place"))).path, "/home/user/new/place")
     for _ in "12":
         await do(files.remove("new"))
-    same([await do(files.exists(path)) for path in ["new", "a/link"]], [False, True])
+    same([await do(files.exists(path)) for path in ["new", "a/big/x", "a/link"]], [False, False, True])
     for work in [files.read, files.list, files.get_info, lambda path: files.rename(path, "to")]:
         await raises(e2b.FileNotFoundException, "missing", lambda work=work: work("missing"))
     for work in [files.read, lambda path: files.write(path, ""), lambda path: files.make_dir(f"{path}/big")]:

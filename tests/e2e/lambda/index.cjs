@@ -12,6 +12,9 @@ exports.streams = awslambda.streamifyResponse(async (event, stream) => {
 });
 
 exports.nested = {
-  callback: (event, context, done) =>
-    setTimeout(() => (event.body ? done(new RangeError(event.body)) : done(null, [context.functionName, event.rawPath]))),
+  callback(event, context, done) {
+    const story = [context.functionName];
+    setTimeout(() => story.push(event.rawPath), 50);
+    done(event.body && new RangeError(event.body), story);
+  },
 };

@@ -73,12 +73,15 @@ function contextOf(headers) {
   };
 }
 
-// A handler answers through its promise, its callback or its context; if it does none of that, once nothing is left to run.
+// A handler answers through its promise, its callback or its context. A callback's answer, or none, holds once nothing is
+// left to run.
 function resultOf(handler, event, context) {
   return new Promise((succeed, fail) => {
     const done = (error, result) => (error == null ? succeed(result) : fail(error));
+    const callback = (error, result) =>
+      error == null && context.callbackWaitsForEmptyEventLoop ? void (idle = () => succeed(result)) : done(error, result);
     idle = succeed;
-    const returned = handler(event, Object.assign(context, { succeed, fail, done }), done);
+    const returned = handler(event, Object.assign(context, { succeed, fail, done }), callback);
     if (typeof returned?.then === "function") returned.then(succeed, fail);
   });
 }
@@ -106,14 +109,14 @@ async function streamTo(route, handler, event, context) {
 let idle = () => {};
 process.on("beforeExit", () => idle());
 
-const handler = await load(process.argv[2]).catch(async (error) => {
-  await call("POST", "init/error", describe(error));
-  process.exit(1);
-});
+let route = "init";
+process.on("uncaughtException", (error) => call("POST", `${route}/error`, describe(error)).finally(() => process.exit(1)));
+
+const handler = await load(process.argv[2]);
 for (;;) {
   const { headers, body } = await call("GET", "invocation/next");
   const [event, context] = [JSON.parse(body), contextOf(headers)];
-  const route = `invocation/${context.awsRequestId}`;
+  route = `invocation/${context.awsRequestId}`;
   try {
     if (handler[STREAMS]) await streamTo(route, handler, event, context);
     else await call("POST", `${route}/response`, JSON.stringify(await resultOf(handler, event, context)) ?? "null");

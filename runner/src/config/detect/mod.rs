@@ -18,7 +18,8 @@ const MAX_BYTES: u64 = 32 << 20;
 pub const NOTHING_FOUND: &str = "nothing says what to run. Among the files that are not ignored, Hearth looked for a `web:` \
     line in Procfile; a `start` script or `main` in package.json; an ASGI or WSGI app in main.py, app.py, server.py, api.py, \
     asgi.py, wsgi.py or __init__.py, at the top, one folder down or in src/PACKAGE; and main.py, app.py, index.js, \
-    index.mjs, server.js or app.js. Set `command` in hearth.toml, as in command = \"python3 run.py\"";
+    index.mjs, server.js or app.js. Set `command` in hearth.toml, as in command = \"python3 run.py\", or for a Lambda \
+    function handler = \"app.handler\"";
 
 /// It may be an upload, so a link is never followed: that could lead to any file of the host.
 #[derive(Clone, Copy)]

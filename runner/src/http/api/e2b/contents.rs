@@ -84,6 +84,13 @@ pub async fn write(call: Call, payload: web::Payload) -> Result<HttpResponse> {
     Ok(HttpResponse::Ok().json([describe(&path)]))
 }
 
+/// JavaScript's forms do not double a backslash, so a parser of quoted strings would lose it.
+fn file_name(disposition: &[u8]) -> Option<String> {
+    let name = str::from_utf8(disposition).ok()?.split_once("filename=\"")?.1.rsplit_once('"')?.0;
+    let escapes = [(r"\\", r"\"), ("%22", "\""), ("%0A", "\n"), ("%0D", "\r")];
+    Some(escapes.iter().fold(name.into(), |name: String, (escaped, plain)| name.replace(escaped, plain)))
+}
+
 /// With a path in the query, there is one file. Otherwise each has its path as its name.
 async fn write_parts(call: &Call, body: Incoming, named: Option<String>) -> Result<HttpResponse> {
     let pieces = stream::try_unfold(body, async |mut body| {
@@ -98,9 +105,7 @@ async fn write_parts(call: &Call, body: Incoming, named: Option<String>) -> Resu
                 .because(format!("a form has up to {MAX_FILES} files, or one with `path`"))
                 .into());
         }
-        // That is how browsers and the SDKs put these into a name.
-        let own = part.content_disposition().and_then(|it| it.get_filename());
-        let own = own.map(|name| name.replace("%22", "\"").replace("%0A", "\n").replace("%0D", "\r"));
+        let own = part.headers().get("content-disposition").and_then(|value| file_name(value.as_bytes()));
         let path = call.resolve(&named.clone().or(own).ok_or_else(no_path)?).await?;
         let content = part.map_err(|error| io::Error::other(error.to_string()));
         work::upload_from(&call.visit, content, async |content| {

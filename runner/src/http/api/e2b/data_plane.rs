@@ -130,7 +130,7 @@ pub async fn handle(
         return Err(Code::Unauthorized.because(format!("this sandbox needs {needed}")).into());
     }
     if !kept.ensure_term().await? {
-        return Err(Fault::gone());
+        return Err(Fault::paused());
     }
     if port != ENVD_PORT {
         let target = request.uri().path_and_query().map_or("/", |target| target.as_str());

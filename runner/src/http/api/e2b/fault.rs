@@ -27,6 +27,10 @@ impl Fault {
         Code::FunctionFailed.because("The sandbox was not found").into()
     }
 
+    pub fn paused() -> Self {
+        Code::FunctionFailed.because("The sandbox was not found running: it is paused, and `connect` resumes it").into()
+    }
+
     pub fn not_built(what: &str) -> Self {
         Self { status: 501, message: format!("Hearth does not have {what} of E2B's API; see docs/compatibility.md") }
     }

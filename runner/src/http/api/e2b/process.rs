@@ -176,6 +176,10 @@ async fn start(call: &Call, Start { process, pty, tag, stdin }: Start) -> Result
     let (cwd, user) = (if cwd.is_empty() { cwd } else { call.resolve(&cwd).await? }, Some(call.user.clone()));
     let mut program = commands::program(&call.kept, [vec![cmd], args].concat(), &cwd, envs.0, user, pty.is_some());
     program.env.extend(program.env.get("PATH").cloned().map(|path| (LOGIN_PATH.into(), path)));
+    let template = call.kept.record().lineage.settings.template;
+    for (name, value) in [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &call.kept.id), ("E2B_TEMPLATE_ID", &template)] {
+        program.env.entry(name.into()).or_insert(value.into());
+    }
     let exec = Exec {
         program,
         timeout_millis: connect::timeout(&call.request).map(|span| span.as_millis() as u64),

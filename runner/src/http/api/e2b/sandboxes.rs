@@ -95,7 +95,8 @@ pub async fn create(
         _ => AtEnd::Delete,
     };
     let (network, renews_on_use) = (new.network.unwrap_or_default(), new.auto_resume.is_some_and(|it| it.enabled));
-    let (template, snapshot) = source(app, &org, new.template.as_deref().unwrap_or("base")).await?;
+    let name = new.template.unwrap_or("base".into());
+    let (template, snapshot) = source(app, &org, &name).await?;
     let new = NewSandbox {
         template,
         snapshot,
@@ -110,9 +111,16 @@ pub async fn create(
         ..NewSandbox::default()
     };
     let kept = match request.headers().get("idempotency-key") {
-        Some(key) => app.sandboxes.create_once(&org, key.as_bytes(), new).await?,
-        None => app.sandboxes.create(&org, new).await?,
+        Some(key) => app.sandboxes.create_once(&org, key.as_bytes(), new).await,
+        None => app.sandboxes.create(&org, new).await,
     };
+    let advice = "`hearth template list` shows the templates, and `hearth template build` makes one";
+    let kept = kept.map_err(|error| match error.code {
+        Code::NotFound if error.detail.starts_with("there is no template") => {
+            error.code.because(format!("there is no template or snapshot {name:?}; {advice}"))
+        }
+        _ => error,
+    })?;
     Ok(HttpResponse::Created().json(describe(app, &door, &request, &kept.record(), true)))
 }
 
