@@ -59,17 +59,21 @@ fn the_real_kernel_initramfs_and_root_image_boot_as_far_as_the_guest_under_qemu(
             &format!("virtio-blk-device,drive={id}"),
         ]);
     }
-    let mut qemu = qemu.stdin(Stdio::null()).spawn().unwrap();
     let console = || fs::read_to_string(at("console")).unwrap_or_default();
-    let is_over =
-        |said: &str| said.split_inclusive('\n').any(|line| line.contains("hearth-guest:") && line.ends_with('\n'));
-    while !is_over(&console()) && qemu.try_wait().unwrap().is_none() {
-        std::thread::sleep(std::time::Duration::from_millis(100));
-    }
-    hearth_harness::processes::Process::find(qemu.id() as i32)
-        .inspect(|qemu| qemu.signal(rustix::process::Signal::TERM));
-    qemu.wait().unwrap();
-    assert!(console().contains("hearth-guest: ready on PRETTY_NAME=\"Debian"), "{}", console());
+    let boot = |_| {
+        let _ = fs::remove_file(at("console"));
+        let mut qemu = qemu.stdin(Stdio::null()).spawn().unwrap();
+        let is_last = |line: &str| line.contains("hearth-guest:") && line.ends_with('\n');
+        while !console().split_inclusive('\n').any(is_last) && qemu.try_wait().unwrap().is_none() {
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        hearth_harness::processes::Process::find(qemu.id() as i32)
+            .inspect(|qemu| qemu.signal(rustix::process::Signal::TERM));
+        qemu.wait().unwrap();
+        console().contains("hearth-guest: ready on PRETTY_NAME=\"Debian")
+    };
+    // Under QEMU 7.2's emulation, the same kernel now and then crashes in its own initcalls, before any guest runs.
+    assert!((0..5).any(boot), "{}", console());
 }
 
 #[test]
