@@ -60,6 +60,8 @@ pub struct Policy {
     pub session: Option<String>,
     /// As if `allow_private` had every range.
     pub reaches_private: bool,
+    /// Why nothing at all may be reached just now.
+    pub barred: Option<&'static str>,
 }
 
 /// Whose rules, and where they are changed.
@@ -80,7 +82,9 @@ impl Policy {
     }
 
     fn check_denies(&self, settings: &Settings, asked: &Destination, judged: &Destination) -> Result<(), Refusal> {
-        if let Some(pattern) = settings.deny.find(judged) {
+        if let Some(cause) = self.barred {
+            return Err(Refusal::denied(format!("{asked} is denied: {cause}")));
+        } else if let Some(pattern) = settings.deny.find(judged) {
             return Err(Refusal::denied(format!(
                 "{asked} is denied by \"{pattern}\" in the server's `gateway.deny`, which only its operator can change"
             )));

@@ -178,7 +178,11 @@ impl Work {
             Scenario::Sessions => {
                 caller.in_doubt += 1;
                 let answer = send(call().header("hearth-session", format!("user-{}", caller.number))).await?;
-                caller.check_count(check_echo(&answer.json(), &sent)?).map(|()| answer.header("hearth-start"))
+                let verdict = caller.check_count(check_echo(&answer.json(), &sent)?);
+                match answer.header("hearth-recovered") {
+                    Some(snapshot) => Err(Failure::new("recovered", format!("a session went back to {snapshot}"))),
+                    None => verdict.map(|()| answer.header("hearth-start")),
+                }
             }
             Scenario::Create => {
                 let (id, start) = self.create().await?;

@@ -135,11 +135,15 @@ pub fn read_or_create(path: &Path, make: impl FnOnce() -> String) -> io::Result<
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         outcome => return outcome.map(|line| line.trim_start_matches('\u{feff}').trim().into()),
     }
-    let (line, folder) = (make(), path.parent().unwrap_or(path));
+    let line = make();
+    write_line(path, &line).map(|()| line)
+}
+
+pub fn write_line(path: &Path, line: &str) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
     let mut staged = tempfile::NamedTempFile::new_in(folder)?;
     writeln!(staged, "{line}")?;
     staged.as_file().sync_all()?;
     staged.persist(path)?;
-    File::open(folder)?.sync_all()?;
-    Ok(line)
+    File::open(folder)?.sync_all()
 }

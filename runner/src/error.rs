@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use hearth_pool::StartError;
 
+use crate::cluster::Errand;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Code {
     Invalid,
@@ -35,7 +37,7 @@ impl Code {
     }
 
     pub fn because(self, detail: impl Display) -> Error {
-        Error { code: self, detail: format!("{detail:#}") }
+        Error { code: self, detail: format!("{detail:#}"), errand: None }
     }
 }
 
@@ -45,9 +47,18 @@ pub struct Error {
     pub code: Code,
     /// The cause, and the way out.
     pub detail: String,
+    /// It is no failure if the request can be passed to another host.
+    pub errand: Option<Box<Errand>>,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
+
+impl From<Errand> for Error {
+    fn from(errand: Errand) -> Self {
+        let error = Code::Unavailable.because("the work is moving to another host; try again");
+        Self { errand: Some(errand.into()), ..error }
+    }
+}
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {

@@ -32,3 +32,10 @@ pub async fn reach(point: &str) -> Result<()> {
     }
     Ok(())
 }
+
+/// Whether a test has made a file of that name.
+pub fn is_set(switch: &str) -> bool {
+    cfg!(debug_assertions)
+        && std::env::var_os("HEARTH_FAIL_POINTS")
+            .is_some_and(|folder| std::path::Path::new(&folder).join(switch).exists())
+}

@@ -1,6 +1,6 @@
 //! API keys. The database holds only their SHA-256 digests; a key is too random for a slower hash to add anything.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
@@ -11,6 +11,7 @@ use tokio::sync::RwLock;
 use crate::data_dir;
 use crate::db::{Db, KeyRecord};
 use crate::error::{Code, Result};
+use crate::secrets::Secrets;
 
 pub const PREFIX: &str = "hth_";
 /// The same key with this in place of `PREFIX` is in the form of E2B's SDKs. Only their routes take it.
@@ -25,23 +26,57 @@ pub struct Keys {
     known: Cache<[u8; 32], Arc<KeyRecord>>,
     /// So that no lookup puts a key back into the cache that has just been revoked.
     revoking: RwLock<()>,
+    file: PathBuf,
+    /// In a cluster, the database has the operator's key too, sealed, and each host's file follows that.
+    shared_under: Option<Arc<Secrets>>,
 }
 
 fn make() -> String {
     format!("{PREFIX}{}", hex::encode(rand::random::<[u8; 24]>()))
 }
 
+fn digest(key: &str) -> String {
+    hex::encode(Sha256::digest(key))
+}
+
 impl Keys {
-    /// The key in `file` becomes the operator's. If there is no file, a new key is written to it.
-    pub async fn open(db: Db, file: &Path) -> anyhow::Result<Self> {
+    /// The key in `file` becomes the operator's, unless the cluster has one. If there is no file, a new key is written.
+    pub async fn open(db: Db, file: &Path, shared_under: Option<Arc<Secrets>>) -> anyhow::Result<Self> {
         let key = data_dir::read_or_create(file, make).with_context(|| format!("cannot use {}", file.display()))?;
         ensure!(
             is_well_formed(key.as_bytes()),
             "{} does not hold a key ({PREFIX} and at least {MIN_DIGITS} lower-case hex digits); delete it to get a new one",
             file.display()
         );
-        db.set_operator_key(&hex::encode(Sha256::digest(key))).await?;
-        Ok(Self { db, known: Cache::new(MAX_CACHED), revoking: RwLock::default() })
+        let keys =
+            Self { db, known: Cache::new(MAX_CACHED), revoking: RwLock::default(), file: file.into(), shared_under };
+        match &keys.shared_under {
+            Some(secrets) => {
+                keys.db.share_operator_key(&digest(&key), &secrets.seal_operator_key(&key)?, false).await?
+            }
+            None => keys.db.set_operator_key(&digest(&key)).await?,
+        }
+        keys.follow().await?;
+        Ok(keys)
+    }
+
+    /// After another host has revoked some.
+    pub async fn follow(&self) -> Result<()> {
+        let alone = self.revoking.write().await;
+        self.known.invalidate_all();
+        drop(alone);
+        let Some(secrets) = &self.shared_under else { return Ok(()) };
+        let sealed = self.db.shared_operator_key().await?.unwrap_or_default();
+        let key = secrets.unseal_operator_key(&sealed).ok_or_else(|| {
+            Code::Unavailable.because(
+                "this host's master key is not the cluster's; copy `master-key` from the data dir of the first host, \
+                 or name that file in `master_key_file`",
+            )
+        })?;
+        if !std::fs::read_to_string(&self.file).is_ok_and(|known| known.trim() == key) {
+            data_dir::write_line(&self.file, &key)?;
+        }
+        Ok(())
     }
 
     pub async fn find(&self, key: &[u8]) -> Result<Option<Arc<KeyRecord>>> {
@@ -64,11 +99,11 @@ impl Keys {
             return Err(Code::Conflict.because(format!("an org has at most {MAX_IN_AN_ORG} keys; revoke some")));
         }
         let key = make();
-        self.db.add_key(record, &hex::encode(Sha256::digest(&key)), founds_org).await?;
+        self.db.add_key(record, &digest(&key), founds_org).await?;
         Ok(key)
     }
 
-    /// No request with it is admitted from now on.
+    /// No request with it is admitted from now on. A cluster's operator's key is replaced by a new one.
     pub async fn revoke(&self, org: &str, id: &str) -> Result<()> {
         let record = self.db.keys(org).await?.into_iter().find(|key| key.id == id);
         if record
@@ -77,6 +112,11 @@ impl Keys {
             })?
             .is_operator
         {
+            if let Some(secrets) = &self.shared_under {
+                let key = make();
+                self.db.share_operator_key(&digest(&key), &secrets.seal_operator_key(&key)?, true).await?;
+                return self.follow().await;
+            }
             return Err(Code::Conflict
                 .because("to replace the operator's key, delete `api-key` in the data dir and restart the server"));
         }

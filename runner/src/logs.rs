@@ -62,6 +62,9 @@ pub struct Page {
     pub items: Vec<Entry>,
     /// Where to go on from, now or later.
     pub next: String,
+    /// In a cluster: the hosts, which each have such a log.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<String>,
 }
 
 #[derive(Default)]
@@ -175,7 +178,7 @@ impl Log {
                 break;
             }
         }
-        Ok(Page { items: items.into(), next: at.to_string() })
+        Ok(Page { items: items.into(), next: at.to_string(), nodes: Vec::new() })
     }
 
     pub fn remove(&self) {

@@ -2,6 +2,7 @@
 
 mod allowance;
 mod cli;
+mod cluster;
 mod config;
 mod data_dir;
 mod db;
@@ -14,6 +15,7 @@ mod http;
 mod keys;
 mod logs;
 mod metrics;
+mod migration;
 mod orgs;
 mod sandboxes;
 mod secrets;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hearth_pool::Start;
 use prometheus::core::Collector;
-use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 
 use crate::db::FunctionKey;
 
@@ -14,6 +14,10 @@ pub struct HostMetrics {
     pub memory_used: IntGauge,
     pub memory_limit: IntGauge,
     pub kept: IntGaugeVec,
+    pub forwarded: IntCounter,
+    pub has_lease: IntGauge,
+    pub is_draining: IntGauge,
+    pub hosts: IntGauge,
 }
 
 impl HostMetrics {
@@ -24,8 +28,14 @@ impl HostMetrics {
         };
         let kept = IntGaugeVec::new(Opts::new("hearth_sandboxes", "Sessions and API-made sandboxes."), &["state"])?;
         registry.register(Box::new(kept.clone()))?;
+        let forwarded = IntCounter::new("hearth_forwarded_requests_total", "Requests passed to another host.")?;
+        registry.register(Box::new(forwarded.clone()))?;
         Ok(Self {
             kept,
+            forwarded,
+            has_lease: gauge("lease_held", "1 while this host may serve its sessions and sandboxes.")?,
+            is_draining: gauge("draining", "1 while this host sends new work to others.")?,
+            hosts: gauge("hosts_up", "Hosts that take work, as this one last saw.")?,
             memory_used: gauge("memory_used_bytes", "Memory that sandboxes hold.")?,
             memory_limit: gauge("memory_limit_bytes", "The most that they may hold.")?,
         })

@@ -22,8 +22,20 @@ fn with_rules(settings: OrgSettings) -> (OrgSettings, Arc<Rules>) {
 
 impl Orgs {
     pub async fn open(db: Db) -> Result<Arc<Self>> {
-        let table = db.org_settings().await?.into_iter().map(|(name, settings)| (name, with_rules(settings))).collect();
-        Ok(Arc::new(Self { db, table: RwLock::new(table), changing: Default::default() }))
+        let orgs = Self { db, table: RwLock::default(), changing: Default::default() };
+        orgs.load().await.map(|()| Arc::new(orgs))
+    }
+
+    async fn load(&self) -> Result<()> {
+        let all = self.db.org_settings().await?;
+        *self.table.write() = all.into_iter().map(|(name, settings)| (name, with_rules(settings))).collect();
+        Ok(())
+    }
+
+    /// After another host has changed some.
+    pub async fn follow(&self) -> Result<()> {
+        let _alone = self.changing.lock().await;
+        self.load().await
     }
 
     /// One that is newer than the server's start has the defaults until they are changed.
@@ -37,9 +49,8 @@ impl Orgs {
 
     /// Not cancel safe.
     pub async fn change(&self, org: &str, change: impl FnOnce(&mut OrgSettings)) -> Result<()> {
-        let (_alone, mut settings) = (self.changing.lock().await, self.settings(org));
-        change(&mut settings);
-        self.db.set_org_settings(org, &settings).await?;
+        let _alone = self.changing.lock().await;
+        let settings = self.db.change_org_settings(org, change).await?;
         self.table.write().insert(org.into(), with_rules(settings));
         Ok(())
     }

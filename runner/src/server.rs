@@ -9,6 +9,7 @@ use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::SetOnce;
 
+use crate::cluster::{self, Cluster};
 use crate::config::ServerSettings;
 use crate::data_dir::{Claim, DataDir};
 use crate::db::{self, Db};
@@ -66,7 +67,7 @@ impl Server {
         allow_many_files();
 
         let (claim, cache, ready) = (data.claim()?, CacheDir::locate()?, Arc::new(SetOnce::new()));
-        let listeners = Listeners::start(&settings, &data, ready.clone())?;
+        let mut listeners = Listeners::start(&settings, &data, ready.clone())?;
 
         let url = settings.database.clone().unwrap_or_else(|| db::sqlite_url(&data.database()));
         let which = || {
@@ -75,13 +76,31 @@ impl Server {
                 .as_ref()
                 .map_or(data.database().display().to_string(), |_| "the setting `database`".into())
         };
-        let db = Db::open(&url, &claim.node).await.with_context(which)?;
-        let keys = Keys::open(db.clone(), &data.api_key()).await?;
+        let db = match settings.cluster {
+            Some(_) => Db::open_shared(&url, &claim.node, &settings.store.url()).await,
+            None => Db::open(&url, &claim.node).await,
+        };
+        let db = db.with_context(which)?;
         let orgs = Orgs::open(db.clone()).await?;
         let secrets =
             Secrets::open(db.clone(), orgs.clone(), settings.master_key_file.as_deref(), &data.master_key()).await?;
+        let keys = Keys::open(db.clone(), &data.api_key(), settings.cluster.as_ref().map(|_| secrets.clone())).await?;
         settings.gateway.policy.listeners = vec![listeners.front, listeners.admin];
+        let (mut host_tls, mut address) = (None, String::new());
+        if let Some(settings_of_cluster) = &settings.cluster {
+            let listener;
+            (listener, address) = cluster::address::listen(settings_of_cluster, &url).await?;
+            let (server, client) = cluster::tls::configs(secrets.cluster_seed(), &claim.node)?;
+            settings.gateway.policy.listeners.push(listener.local_addr()?);
+            listeners.admit_hosts(listener, server)?;
+            host_tls = Some(Arc::new(client));
+            tracing::info!("joining the cluster as {}, which other hosts reach at {address}", claim.node);
+        }
         let egress = Egress::open(settings.gateway, orgs, secrets, data.logs()).await?;
+        let cluster = match settings.cluster {
+            Some(settings) => Some(Cluster::join(db.clone(), &url, settings, address, egress.tenure.clone()).await?),
+            None => None,
+        };
         let kind = Choice::settle(&settings.runtime, &cache, &data).await?;
         let storage = Storage::open(&data, db.clone(), &settings.store, kind).await.context("cannot open the store")?;
         let (runtime, toolkit) =
@@ -96,12 +115,18 @@ impl Server {
             tracing::warn!("{gap}; `hearth doctor` says how to mend that");
         }
 
-        let services = Arc::new(Services::new(db, storage, host, egress));
+        let services = Arc::new(Services::new(db, storage, host, egress, cluster.clone()));
         let functions = Functions::open(services.clone(), Templates::new(services.clone(), cache), data.logs()).await?;
         let sandboxes = Sandboxes::open(functions.clone(), records, orphans).await?;
         let triggers = Triggers::open(functions.clone(), sandboxes.clone(), settings.backlog).await?;
         services.start_collecting();
-        let _ = ready.set(App { functions, sandboxes: sandboxes.clone(), triggers: triggers.clone(), keys });
+        let _ = ready.set(App { functions, sandboxes: sandboxes.clone(), triggers: triggers.clone(), keys, host_tls });
+        if let Some(cluster) = cluster {
+            let for_reports = ready.clone();
+            cluster.begin_serving(move |report| for_reports.get().into_iter().for_each(|app| app.report(report)));
+            let follow = async move { cluster::follow::run(&cluster, ready.wait().await).await };
+            services.detach(services.closing.clone().run_until_cancelled_owned(Box::pin(follow)));
+        }
         tracing::info!(
             "serving on {}://{}, with metrics on http://{}/metrics",
             listeners.scheme,
@@ -114,6 +139,12 @@ impl Server {
     /// Lets requests in flight finish, suspends the kept sandboxes, and destroys the rest. Another signal cuts the step
     /// short that it comes in.
     pub async fn stop(self, signals: &mut StopSignals) {
+        if let Some(cluster) = &self.services.cluster {
+            tokio::select! {
+                () = self.hand_over(cluster) => {}
+                () = signals.next() => {}
+            }
+        }
         tracing::info!("stopping: requests in flight may finish; signal again to cut them off");
         tokio::select! {
             _ = futures_util::future::join(self.listeners.drain(), self.triggers.drain()) => {}
@@ -125,9 +156,22 @@ impl Server {
             () = signals.next() => {}
         }
         self.services.close().await;
+        if let Some(cluster) = &self.services.cluster {
+            cluster.leave().await;
+        }
         let _ = self.data.control_socket().and_then(|socket| std::fs::remove_file(&socket.path));
         let _ = std::fs::remove_dir_all(self.data.cache().join("scratch"));
         tracing::info!("stopped");
+    }
+
+    /// All the while it takes requests, and passes them on.
+    async fn hand_over(&self, cluster: &Cluster) {
+        cluster.begin_stopping();
+        if cluster.host_for(None, 0).is_some() {
+            tracing::info!("draining: sessions move to other hosts; signal again to skip that");
+            let linger = tokio::time::sleep(cluster.settings.linger);
+            tokio::join!(self.sandboxes.hand_over_all(cluster), self.triggers.drain(), linger);
+        }
     }
 }
 

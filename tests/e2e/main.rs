@@ -8,6 +8,7 @@ mod kept;
 mod callers;
 mod cli;
 mod clients;
+mod cluster;
 mod commands;
 mod contract;
 mod copies;

@@ -6,7 +6,7 @@ use hearth_harness::eventually;
 
 use crate::*;
 
-const UPGRADE: [(&str, &str); 2] = [("Connection", "keep-alive, Upgrade"), ("Upgrade", "WebSocket")];
+pub const UPGRADE: [(&str, &str); 2] = [("Connection", "keep-alive, Upgrade"), ("Upgrade", "WebSocket")];
 
 /// Opens one whose function goes on with `script`.
 fn open(server: &Server, script: &str) -> (Wire, String) {
@@ -20,7 +20,7 @@ fn open(server: &Server, script: &str) -> (Wire, String) {
     (wire, head.header("hearth-sandbox").into())
 }
 
-fn take(wire: &mut Wire, count: usize) -> Vec<u8> {
+pub fn take(wire: &mut Wire, count: usize) -> Vec<u8> {
     let mut bytes = vec![0; count];
     wire.0.read_exact(&mut bytes).unwrap();
     bytes

@@ -9,6 +9,11 @@ fn field(names: &[&str]) -> String {
 pub fn features() -> Vec<String> {
     let mut features: Vec<String> = field(&["flags", "Features"]).split_whitespace().map(Into::into).collect();
     features.sort();
+    // For tests of a cluster whose hosts differ.
+    let switches = std::env::var_os("HEARTH_FAIL_POINTS").filter(|_| cfg!(debug_assertions));
+    if switches.is_some_and(|folder| std::path::Path::new(&folder).join("feeble-cpu").exists()) {
+        features.pop();
+    }
     features
 }
 

@@ -158,6 +158,15 @@ impl<S: Clone> Ledger<S> {
         Census { warm: self.shelf.len(), busy, live: self.live.len(), queued: self.waiters.len() }
     }
 
+    /// Whether the next request would wait for another to end. With `may_grow`, there is memory for more sandboxes.
+    pub fn is_full(&self, may_grow: bool) -> bool {
+        let has_room = |serving: &Serving<S>| !serving.draining && serving.requests < self.rules.concurrency;
+        let to_come = if may_grow { self.rules.max.saturating_sub(self.serving.len()) } else { 0 };
+        self.shelf.len() == 0
+            && !self.serving.iter().any(has_room)
+            && self.waiters.len() >= to_come * self.rules.concurrency
+    }
+
     /// Gives an unused sandbox away for good. Its slot counts until `Event::Gone`.
     pub fn take_unused(&mut self, now: Instant) -> Option<S> {
         self.forecast.note(self.shelf.len() > 0, self.rules.max, now);

@@ -112,6 +112,11 @@ impl<V: Source> Pool<V> {
         self.state.lock().memory.is_wanting()
     }
 
+    pub fn is_full(&self) -> bool {
+        let state = self.state.lock();
+        state.ledger.is_full(!state.memory.is_wanting())
+    }
+
     pub fn census(&self) -> Census {
         self.state.lock().ledger.census()
     }

@@ -7,6 +7,7 @@
 //! digest after, and deletes what it no longer needs.
 
 mod blobs;
+mod copy;
 mod manifest;
 mod pack;
 mod packer;

@@ -8,7 +8,7 @@ use crate::{Error, ObjectRef, PAGE, Store, pack};
 
 /// The version of the manifest and pack formats.
 pub const FORMAT: u32 = 1;
-const MAX_BYTES: u64 = 256 << 20;
+pub(crate) const MAX_BYTES: u64 = 256 << 20;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {

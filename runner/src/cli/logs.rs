@@ -1,5 +1,6 @@
 //! `hearth logs`.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::io::IsTerminal;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use super::client::{Client, encoded};
 use super::function_name;
 use super::output::{Format, harmless, plain, print};
 use crate::logs::{Entry, Page};
+use crate::setup::progress;
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 const PAGE: usize = 1000;
@@ -38,6 +40,14 @@ pub struct Logs {
     format: Format,
 }
 
+/// Each keeps a log of its own.
+struct Host {
+    /// For its next page.
+    range: String,
+    waiting: VecDeque<Entry>,
+    has_more: bool,
+}
+
 impl Logs {
     pub async fn run(mut self, client: &Client) -> anyhow::Result<()> {
         if let Some(session) = self.sandbox.as_mut().filter(|sandbox| sandbox.contains('/')) {
@@ -48,18 +58,63 @@ impl Logs {
         for (name, value) in [("since", &self.since), ("sandbox", &self.sandbox)] {
             target.extend(value.iter().map(|value| format!("{name}={}&", encoded(value))));
         }
-        let mut range = self.lines.map_or(format!("after=0&limit={PAGE}"), |count| format!("limit={count}"));
+        let first = self.lines.map_or(format!("after=0&limit={PAGE}"), |count| format!("limit={count}"));
+        let (mut hosts, mut is_first_round) = (BTreeMap::new(), true);
         loop {
-            let page: Page = client.get(&format!("{target}{range}")).await?;
-            print(page.items.iter().map(|entry| self.render(entry)).collect::<anyhow::Result<Vec<_>>>()?.concat())?;
-            range = format!("after={}&limit={PAGE}", page.next);
-            match (page.items.len() == PAGE, self.follow) {
-                (_, false) if self.lines.is_some() => return Ok(()),
-                (true, _) => {}
-                (false, true) => tokio::time::sleep(POLL_EVERY).await,
-                (false, false) => return Ok(()),
+            let listed = client.get::<Page>(&format!("{target}limit=0")).await?.nodes;
+            let listed = if listed.is_empty() { vec![String::new()] } else { listed };
+            hosts.retain(|node, _| listed.contains(node));
+            for node in listed {
+                let range = if is_first_round { first.clone() } else { format!("after=0&limit={PAGE}") };
+                hosts.entry(node).or_insert(Host { range, waiting: VecDeque::new(), has_more: true });
             }
+            self.print_round(client, &target, &mut hosts, is_first_round).await?;
+            if !self.follow {
+                return Ok(());
+            }
+            is_first_round = false;
+            tokio::time::sleep(POLL_EVERY).await;
         }
+    }
+
+    /// Prints what each host has now, merged by time.
+    async fn print_round(
+        &self,
+        client: &Client,
+        target: &str,
+        hosts: &mut BTreeMap<String, Host>,
+        is_first: bool,
+    ) -> anyhow::Result<()> {
+        let (last_lines, is_alone) = (self.lines.filter(|_| is_first).map(usize::from), hosts.len() == 1);
+        hosts.values_mut().for_each(|host| host.has_more = true);
+        while hosts.values().any(|host| host.has_more) {
+            for (node, host) in hosts.iter_mut().filter(|(_, host)| host.has_more && host.waiting.is_empty()) {
+                host.has_more = false;
+                match client.get::<Page>(&format!("{target}node={node}&{}", host.range)).await {
+                    Ok(page) => {
+                        host.has_more = page.items.len() == PAGE && last_lines.is_none();
+                        (host.range, host.waiting) = (format!("after={}&limit={PAGE}", page.next), page.items.into());
+                    }
+                    Err(error) if is_alone => return Err(error),
+                    Err(error) if is_first => {
+                        progress(&harmless(&format!("the lines of {node} are left out: {error}")))
+                    }
+                    Err(_) => {}
+                }
+            }
+            let mut merged = Vec::new();
+            while hosts.values().all(|host| !host.has_more || !host.waiting.is_empty())
+                && let Some(earliest) = hosts
+                    .values_mut()
+                    .filter(|host| !host.waiting.is_empty())
+                    .min_by(|one, other| one.waiting[0].time.cmp(&other.waiting[0].time))
+            {
+                merged.extend(earliest.waiting.pop_front());
+            }
+            let shown = &merged[last_lines.map_or(0, |count| merged.len().saturating_sub(count))..];
+            print(shown.iter().map(|entry| self.render(entry)).collect::<anyhow::Result<Vec<_>>>()?.concat())?;
+        }
+        Ok(())
     }
 
     /// A pipe gets the line's exact bytes, and a terminal nothing that could drive it.

@@ -13,7 +13,9 @@ mod keys;
 mod listing;
 mod loadtest;
 mod logs;
+mod migrate;
 mod new;
+mod node;
 mod output;
 mod rules;
 mod sandbox;
@@ -111,6 +113,11 @@ enum Command {
     Org(keys::OrgCommand),
     /// Make, list or revoke keys
     Key(keys::Keys),
+    /// List, drain or undrain the hosts of a cluster
+    #[command(subcommand)]
+    Node(node::Command),
+    /// Copy a single host's records and snapshots into PostgreSQL and S3
+    Migrate(migrate::Migrate),
     /// Print the variables that point another client at this server
     #[command(subcommand)]
     Env(env::Command),
@@ -161,6 +168,8 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Snapshot(command) => command.run(&client()?).await,
         Command::Secret(command) => command.run(&client()?).await,
         Command::Org(command) => command.run(&client()?).await,
+        Command::Node(command) => command.run(&client()?).await,
+        Command::Migrate(migrate) => migrate.run(data()?).await,
         Command::Env(command) => command.run(&client()?).await,
         Command::Loadtest(loadtest) => loadtest.run(client).await,
         Command::Key(keys) => keys.run(&client()?).await,

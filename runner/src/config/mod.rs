@@ -1,5 +1,6 @@
 //! What users write: `hearth.toml`, recipes, and the server's settings.
 
+mod cluster;
 mod detect;
 mod egress;
 mod function;
@@ -17,6 +18,7 @@ mod triggers;
 pub mod values;
 mod webhook;
 
+pub use cluster::ClusterSettings;
 pub use egress::{GatewaySettings, ListsChange, RulesChange};
 pub use function::{DEFAULT_LIMITS, FILE as FUNCTION_FILE, Project, Protocol, Settings};
 pub use name::{TemplateRef, check_name, check_session_name, is_label, name_from_folder};
@@ -24,7 +26,7 @@ pub use recipe::{Recipe, Source};
 pub use sandbox::{AtEnd, SandboxSettings, Term, Timer, Timers};
 pub use schedule::Schedule;
 pub use server::{
-    Door, FirecrackerSettings, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings,
+    Bucket, Door, FirecrackerSettings, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings,
     StoreSettings, TlsFiles,
 };
 pub use steps::{BuildFile, FileContent, Step};

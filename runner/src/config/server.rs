@@ -6,6 +6,7 @@ use ipnet::IpNet;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
+use super::cluster::{ClusterSettings, ClusterTable};
 use super::egress::{GatewaySettings, GatewayTable};
 use super::text::{Mistake, Text};
 use super::values::{Count, List, Range, Size};
@@ -66,6 +67,8 @@ struct File {
     trusted_proxies: Option<List<Range>>,
     master_key_file: Option<PathBuf>,
     #[serde(default)]
+    cluster: ClusterTable,
+    #[serde(default)]
     gateway: GatewayTable,
     #[serde(default)]
     tls: TlsTable,
@@ -100,7 +103,7 @@ struct StoreTable {
     cache: Option<Size<0>>,
 }
 
-#[derive(Debug, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Bucket {
     pub name: String,
@@ -132,6 +135,13 @@ pub struct StoreSettings {
     pub endpoint: Option<String>,
     /// For unpacked snapshots.
     pub cache_bytes: u64,
+}
+
+impl StoreSettings {
+    /// Empty for the data dir's own.
+    pub fn url(&self) -> String {
+        self.bucket.as_ref().map(ToString::to_string).unwrap_or_default()
+    }
 }
 
 #[derive(Deserialize)]
@@ -176,6 +186,7 @@ pub struct ServerSettings {
     pub tls: Option<TlsFiles>,
     pub door: Door,
     pub store: StoreSettings,
+    pub cluster: Option<ClusterSettings>,
     pub gateway: GatewaySettings,
     pub master_key_file: Option<PathBuf>,
     /// For all sandboxes together.
@@ -229,7 +240,14 @@ impl Variables {
     /// Names without `__` may be anyone's: Kubernetes sets `HEARTH_PORT` for a service called hearth.
     fn refuse_the_rest(self) -> Result<(), Mistake> {
         for (name, _) in self.0 {
-            let tables = ["HEARTH_FIRECRACKER", "HEARTH_GATEWAY", "HEARTH_LIMITS", "HEARTH_STORE", "HEARTH_TLS"];
+            let tables = [
+                "HEARTH_CLUSTER",
+                "HEARTH_FIRECRACKER",
+                "HEARTH_GATEWAY",
+                "HEARTH_LIMITS",
+                "HEARTH_STORE",
+                "HEARTH_TLS",
+            ];
             let split = tables.iter().find_map(|table| Some((table, name.strip_prefix(table)?.strip_prefix('_')?)));
             if let Some((table, key)) = split.filter(|(_, key)| !key.starts_with('_')) {
                 return Err(Mistake(format!(
@@ -295,9 +313,11 @@ impl ServerSettings {
             return Err(Mistake("`firecracker.modules` are those of `firecracker.kernel`; name that too".into()));
         }
         let choice = flags.runtime.runtime.or(env.take("runtime")?).or(file.runtime).unwrap_or(RuntimeChoice::Auto);
+        let database = env.take("database")?.or(file.database).map(|url| url.0);
         let settings = Self {
+            cluster: file.cluster.settle(&mut env, database.is_some() && store.bucket.is_some())?,
             runtime: RuntimeSettings { choice, firecracker },
-            database: env.take("database")?.or(file.database).map(|url| url.0),
+            database,
             listen: flags.listen.or(env.take("listen")?).or(file.listen).unwrap_or("127.0.0.1:8080".into()),
             admin_listen: flags
                 .admin_listen

@@ -23,8 +23,25 @@ impl Dialect {
                  PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 10000; PRAGMA temp_store = MEMORY"
             }
             Dialect::Postgres => {
-                "SET synchronous_commit = on; SET statement_timeout = '30s'; SET client_min_messages = warning"
+                // A host that vanishes in a transaction must not keep its locks.
+                "SET synchronous_commit = on; SET statement_timeout = '30s'; SET client_min_messages = warning; \
+                 SET idle_in_transaction_session_timeout = '10s'"
             }
+        }
+    }
+
+    pub fn own_migrations(self) -> &'static [super::Migration] {
+        match self {
+            Dialect::Sqlite => &[],
+            Dialect::Postgres => &[(7, "changes", include_str!("../../migrations/0007_changes.postgres.sql"))],
+        }
+    }
+
+    /// For transactions that let go of objects. On two hosts at once, they would miss each other's rows or deadlock.
+    pub fn begin_collecting(self) -> &'static str {
+        match self {
+            Dialect::Sqlite => self.begin_writing(),
+            Dialect::Postgres => "BEGIN; SELECT 1 FROM pg_advisory_xact_lock(7164)",
         }
     }
 
@@ -42,8 +59,8 @@ pub fn sqlite_url(file: &Path) -> String {
     format!("sqlite://{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), ESCAPED))
 }
 
-/// The second pool is for writing.
-pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, AnyPool, Dialect)> {
+/// The second pool is for writing, where that needs its own.
+pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, Option<AnyPool>, Dialect)> {
     sqlx::any::install_default_drivers();
     let dialect = if url.starts_with("sqlite:") { Dialect::Sqlite } else { Dialect::Postgres };
     // A pool would retry a refused connection until its timeout, and then hide the cause.
@@ -59,8 +76,8 @@ pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, AnyPool, Dialect)> {
     let pool = options.clone().connect(url).await?;
     let writer = match dialect {
         // SQLite has waiting writers poll, so a busy queue would starve the rest. For one connection they wait in turn.
-        Dialect::Sqlite => options.max_connections(1).acquire_timeout(3 * patience).connect(url).await?,
-        Dialect::Postgres => pool.clone(),
+        Dialect::Sqlite => Some(options.max_connections(1).acquire_timeout(3 * patience).connect(url).await?),
+        Dialect::Postgres => None,
     };
     Ok((pool, writer, dialect))
 }

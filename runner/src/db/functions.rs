@@ -136,6 +136,7 @@ impl Db {
     }
 
     /// Without `force`, one that has invocations which are unfinished or failed stays, and their counts are given.
+    /// With it, other hosts' sessions go too.
     pub async fn remove_function(&self, function: &FunctionKey, force: bool) -> Result<Option<(i64, i64)>> {
         let mut transaction = self.begin().await?;
         let lock =
@@ -143,6 +144,10 @@ impl Db {
         let counts = lock.bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
         if !force && counts.is_some_and(|counts| counts != (0, 0)) {
             return Ok(counts);
+        }
+        if force {
+            let delete = query("DELETE FROM sandboxes WHERE org = $1 AND function_name = $2 AND owner <> $3");
+            delete.bind(&function.org).bind(&function.name).bind(&self.node).execute(&mut *transaction).await?;
         }
         Self::remove_snapshots_of(&mut transaction, function).await?;
         Self::remove_versions(&mut transaction, function, i64::MAX).await?;

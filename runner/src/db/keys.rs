@@ -1,6 +1,6 @@
 //! API keys, by their digests.
 
-use sqlx::{query, query_as};
+use sqlx::{query, query_as, query_scalar};
 
 use super::{DEFAULT_ORG, Db, Result, Transaction, now};
 
@@ -29,11 +29,33 @@ impl Db {
     /// Any earlier operator's key stops working.
     pub async fn set_operator_key(&self, digest: &str) -> Result<()> {
         let mut transaction = self.begin().await?;
-        let delete = query("DELETE FROM api_keys WHERE (role = 'operator') <> (digest = $1)");
-        delete.bind(digest).execute(&mut *transaction).await?;
-        let key = KeyRecord { is_operator: true, ..KeyRecord::new(DEFAULT_ORG, "operator") };
-        Self::insert_key(&mut transaction, &key, digest).await?;
+        Self::replace_operator(&mut transaction, digest).await?;
         transaction.commit().await
+    }
+
+    /// The cluster's operator's key, as it is sealed.
+    pub async fn shared_operator_key(&self) -> Result<Option<String>> {
+        query_scalar("SELECT sealed FROM shared_secrets WHERE name = 'operator'").fetch_optional(&self.pool).await
+    }
+
+    /// Makes it the cluster's operator's key, if there is none or it `replaces` the old.
+    pub async fn share_operator_key(&self, digest: &str, sealed: &str, replaces: bool) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        let upsert = query(
+            "INSERT INTO shared_secrets (name, sealed) VALUES ('operator', $1)
+             ON CONFLICT (name) DO UPDATE SET sealed = excluded.sealed WHERE $2 = 1",
+        );
+        if upsert.bind(sealed).bind(i64::from(replaces)).execute(&mut *transaction).await?.rows_affected() > 0 {
+            Self::replace_operator(&mut transaction, digest).await?;
+        }
+        transaction.commit().await
+    }
+
+    async fn replace_operator(transaction: &mut Transaction, digest: &str) -> Result<()> {
+        let delete = query("DELETE FROM api_keys WHERE (role = 'operator') <> (digest = $1)");
+        delete.bind(digest).execute(&mut **transaction).await?;
+        let key = KeyRecord { is_operator: true, ..KeyRecord::new(DEFAULT_ORG, "operator") };
+        Self::insert_key(transaction, &key, digest).await
     }
 
     async fn insert_key(transaction: &mut Transaction, key: &KeyRecord, digest: &str) -> Result<()> {

@@ -24,12 +24,13 @@ impl Db {
         rows.iter().map(|row| Ok((row.try_get("name")?, from_json(row, "settings")?))).collect()
     }
 
-    pub async fn set_org_settings(&self, org: &str, settings: &OrgSettings) -> Result<()> {
-        query("UPDATE orgs SET settings = $1 WHERE name = $2")
-            .bind(json(settings)?)
-            .bind(org)
-            .execute(&self.writer)
-            .await
-            .map(drop)
+    pub async fn change_org_settings(&self, org: &str, change: impl FnOnce(&mut OrgSettings)) -> Result<OrgSettings> {
+        let mut transaction = self.begin().await?;
+        let lock = query("UPDATE orgs SET settings = settings WHERE name = $1 RETURNING settings").bind(org);
+        let mut settings = from_json(&lock.fetch_one(&mut *transaction).await?, "settings")?;
+        change(&mut settings);
+        let update = query("UPDATE orgs SET settings = $1 WHERE name = $2").bind(json(&settings)?).bind(org);
+        update.execute(&mut *transaction).await?;
+        transaction.commit().await.map(|()| settings)
     }
 }

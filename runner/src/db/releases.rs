@@ -153,7 +153,7 @@ impl Db {
 
     /// A release that exists gets the new copy of its content, which mends a damaged one.
     pub async fn add_release(&self, new: &NewRelease, content: &Written) -> Result<()> {
-        let mut transaction = self.begin().await?;
+        let mut transaction = self.begin_collecting().await?;
         self.publish(&mut transaction, content).await?;
         let condemn =
             query("UPDATE objects SET state = 'dead' WHERE id IN (SELECT object FROM releases WHERE id = $1)");
@@ -169,7 +169,7 @@ impl Db {
     }
 
     pub async fn add_step(&self, org: &str, key: &str, files: &Written) -> Result<()> {
-        let mut transaction = self.begin().await?;
+        let mut transaction = self.begin_collecting().await?;
         self.publish(&mut transaction, files).await?;
         Self::cache(&mut transaction, org, key, None, Some(&files.object.id)).await?;
         transaction.commit().await
@@ -214,7 +214,7 @@ impl Db {
 
     /// Also lets go of what has lain in the cache unused. Returns the releases' ids.
     pub async fn condemn_unused_releases(&self) -> Result<Vec<String>> {
-        let (mut transaction, mut gone) = (self.begin().await?, Vec::new());
+        let (mut transaction, mut gone) = (self.begin_collecting().await?, Vec::new());
         let expire = query_scalar::<_, Option<String>>("DELETE FROM build_cache WHERE used_at < $1 RETURNING object");
         let mut objects: Vec<_> =
             expire.bind(now() - CACHED_FOR_MILLIS).fetch_all(&mut *transaction).await?.into_iter().flatten().collect();

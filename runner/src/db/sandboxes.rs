@@ -1,7 +1,5 @@
 //! Sessions, and sandboxes that were made through the API.
 
-use std::collections::HashMap;
-
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use sqlx::any::{AnyArguments, AnyRow};
@@ -59,6 +57,8 @@ pub struct News {
     pub is_told_elsewhere: bool,
     /// The program has ended, and with it what it had in memory.
     pub restarted: bool,
+    /// Its last host suspended it in the middle of a background command, so the next wakes it at once.
+    pub was_working: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -103,14 +103,49 @@ impl Lineage {
         Ok(statement.bind(name).bind(version).bind(&self.release).bind(&self.toolkit).bind(json(&self.settings)?))
     }
 
-    pub(super) fn read(row: &AnyRow) -> Result<Self> {
+    pub(super) fn read(row: &AnyRow, prefix: &str) -> Result<Self> {
+        let at = |column: &str| format!("{prefix}{column}");
         Ok(Self {
-            function: row.try_get::<Option<String>, _>("function_name")?.zip(row.try_get("version")?),
-            release: row.try_get("release_id")?,
-            toolkit: row.try_get("toolkit")?,
-            settings: from_json(row, "settings")?,
+            function: row.try_get::<Option<String>, _>(&*at("function_name"))?.zip(row.try_get(&*at("version"))?),
+            release: row.try_get(&*at("release_id"))?,
+            toolkit: row.try_get(&*at("toolkit"))?,
+            settings: from_json(row, &at("settings"))?,
         })
     }
+}
+
+/// One statement, as another host may replace a sandbox's snapshot between two.
+macro_rules! select_sandboxes {
+    ($rest:literal) => {
+        concat!(
+            "SELECT b.*, s.id AS last_id, s.sandbox AS last_sandbox, s.kind AS last_kind, s.name AS last_name,
+                    s.keeping AS last_keeping, s.parent AS last_parent, s.function_name AS last_function_name,
+                    s.version AS last_version, s.release_id AS last_release_id, s.toolkit AS last_toolkit,
+                    s.settings AS last_settings, s.created_at AS last_created_at, o.digest AS last_digest,
+                    o.logical_bytes AS last_logical_bytes, o.stored_bytes AS last_stored_bytes
+             FROM sandboxes b LEFT JOIN snapshots s ON s.id = b.snapshot LEFT JOIN objects o ON o.id = s.id ",
+            $rest
+        )
+    };
+}
+
+fn read(row: &AnyRow) -> Result<SandboxRecord> {
+    let snapshot = row.try_get::<Option<String>, _>("snapshot")?;
+    Ok(SandboxRecord {
+        id: row.try_get("id")?,
+        org: row.try_get("org")?,
+        owner: row.try_get("owner")?,
+        epoch: row.try_get("epoch")?,
+        state: from_word(row, "state")?,
+        start: row.try_get("start")?,
+        session: row.try_get("session")?,
+        snapshot: snapshot.map(|_| super::snapshots::read_prefixed(row, "last_")).transpose()?,
+        wakes_from: from_word(row, "wakes_from")?,
+        lineage: Lineage::read(row, "")?,
+        news: from_json(row, "news")?,
+        active_at: row.try_get("active_at")?,
+        created_at: row.try_get("created_at")?,
+    })
 }
 
 impl Db {
@@ -154,40 +189,25 @@ impl Db {
         self.bind_sandbox(update, record)?.fetch_one(&mut **transaction).await.map(drop)
     }
 
+    /// Fails unless the sandbox is this node's.
     pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
-        query("DELETE FROM sandboxes WHERE id = $1").bind(id).execute(&self.writer).await.map(drop)
+        let delete = query("DELETE FROM sandboxes WHERE id = $1 AND owner = $2 RETURNING id").bind(id).bind(&self.node);
+        delete.fetch_all(&self.writer).await?.pop().map(drop).ok_or(sqlx::Error::RowNotFound)
+    }
+
+    pub async fn sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
+        let select = query(select_sandboxes!("WHERE b.id = $1")).bind(id);
+        select.fetch_optional(&self.pool).await?.as_ref().map(read).transpose()
     }
 
     pub async fn own_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
-        let snapshots = self.last_snapshots().await?.into_iter().map(|snapshot| (snapshot.object.id.clone(), snapshot));
-        let snapshots: HashMap<_, _> = snapshots.collect();
-        let read = |row: &AnyRow| {
-            Ok(SandboxRecord {
-                id: row.try_get("id")?,
-                org: row.try_get("org")?,
-                owner: row.try_get("owner")?,
-                epoch: row.try_get("epoch")?,
-                state: from_word(row, "state")?,
-                start: row.try_get("start")?,
-                session: row.try_get("session")?,
-                snapshot: match row.try_get::<Option<String>, _>("snapshot")? {
-                    Some(id) => Some(snapshots.get(&id).cloned().ok_or(sqlx::Error::RowNotFound)?),
-                    None => None,
-                },
-                wakes_from: from_word(row, "wakes_from")?,
-                lineage: Lineage::read(row)?,
-                news: from_json(row, "news")?,
-                active_at: row.try_get("active_at")?,
-                created_at: row.try_get("created_at")?,
-            })
-        };
-        query("SELECT * FROM sandboxes WHERE owner = $1")
-            .bind(&self.node)
-            .fetch_all(&self.pool)
-            .await?
-            .iter()
-            .map(read)
-            .collect()
+        let select = query(select_sandboxes!("WHERE b.owner = $1")).bind(&self.node);
+        select.fetch_all(&self.pool).await?.iter().map(read).collect()
+    }
+
+    pub async fn others_sandboxes(&self, org: &str) -> Result<Vec<SandboxRecord>> {
+        let select = query(select_sandboxes!("WHERE b.org = $1 AND b.owner <> $2")).bind(org).bind(&self.node);
+        select.fetch_all(&self.pool).await?.iter().map(read).collect()
     }
 
     /// The code objects and the toolkits of the sandboxes that an earlier server may have left alive.
@@ -195,9 +215,10 @@ impl Db {
         query_scalar(
             "SELECT v.code FROM sandboxes s JOIN versions v
                  ON v.org = s.org AND v.function_name = s.function_name AND v.number = s.version
-                 WHERE s.state IN ('running', 'paused')
-             UNION SELECT 'toolkit-' || toolkit FROM sandboxes WHERE state IN ('running', 'paused')",
+                 WHERE s.owner = $1 AND s.state IN ('running', 'paused')
+             UNION SELECT 'toolkit-' || toolkit FROM sandboxes WHERE owner = $1 AND state IN ('running', 'paused')",
         )
+        .bind(&self.node)
         .fetch_all(&self.pool)
         .await
     }

@@ -54,18 +54,24 @@ macro_rules! select_snapshots {
 }
 
 fn read(row: &AnyRow) -> Result<SnapshotRecord> {
+    read_prefixed(row, "")
+}
+
+/// From columns whose names all begin with `prefix`.
+pub(super) fn read_prefixed(row: &AnyRow, prefix: &str) -> Result<SnapshotRecord> {
+    let at = |column: &str| format!("{prefix}{column}");
     Ok(SnapshotRecord {
-        object: ObjectRef { id: row.try_get("id")?, digest: row.try_get("digest")? },
+        object: ObjectRef { id: row.try_get(&*at("id"))?, digest: row.try_get(&*at("digest"))? },
         org: row.try_get("org")?,
-        sandbox: row.try_get("sandbox")?,
-        kind: from_word(row, "kind")?,
-        name: row.try_get("name")?,
-        keeping: from_word(row, "keeping")?,
-        parent: row.try_get("parent")?,
-        lineage: Lineage::read(row)?,
-        logical_bytes: row.try_get("logical_bytes")?,
-        stored_bytes: row.try_get("stored_bytes")?,
-        created_at: row.try_get("created_at")?,
+        sandbox: row.try_get(&*at("sandbox"))?,
+        kind: from_word(row, &at("kind"))?,
+        name: row.try_get(&*at("name"))?,
+        keeping: from_word(row, &at("keeping"))?,
+        parent: row.try_get(&*at("parent"))?,
+        lineage: Lineage::read(row, prefix)?,
+        logical_bytes: row.try_get(&*at("logical_bytes"))?,
+        stored_bytes: row.try_get(&*at("stored_bytes"))?,
+        created_at: row.try_get(&*at("created_at"))?,
     })
 }
 
@@ -106,11 +112,6 @@ impl Db {
         select.bind(org).bind(sandbox).bind(after).bind(limit).fetch_all(&self.pool).await?.iter().map(read).collect()
     }
 
-    pub(super) async fn last_snapshots(&self) -> Result<Vec<SnapshotRecord>> {
-        let select = query(select_snapshots!("WHERE s.id IN (SELECT snapshot FROM sandboxes)"));
-        select.fetch_all(&self.pool).await?.iter().map(read).collect()
-    }
-
     pub async fn count_named_snapshots(&self, function: &FunctionKey) -> Result<i64> {
         let count =
             query_scalar("SELECT COUNT(*) FROM snapshots WHERE org = $1 AND function_name = $2 AND keeping = 'named'");
@@ -126,16 +127,18 @@ impl Db {
             .map(drop)
     }
 
-    /// With no id, all of them: for a node's start.
+    /// With no id, all that this node took: for its start.
     pub async fn release_held_snapshots(&self, id: Option<&str>) -> Result<()> {
-        let update =
-            query("UPDATE snapshots SET keeping = 'automatic' WHERE keeping = 'held' AND ($1 = '' OR id = $1)");
-        update.bind(id.unwrap_or_default()).execute(&self.writer).await.map(drop)
+        let update = query(
+            "UPDATE snapshots SET keeping = 'automatic' WHERE keeping = 'held'
+             AND (id = $1 OR $1 = '' AND EXISTS (SELECT 1 FROM objects o WHERE o.id = snapshots.id AND owner = $2))",
+        );
+        update.bind(id.unwrap_or_default()).bind(&self.node).execute(&self.writer).await.map(drop)
     }
 
     /// Returns their ids.
     pub async fn condemn_unused_snapshots(&self) -> Result<Vec<String>> {
-        let mut transaction = self.begin().await?;
+        let mut transaction = self.begin_collecting().await?;
         let ids: Vec<String> = query_scalar(
             "DELETE FROM snapshots WHERE keeping IN ('automatic', 'deleted')
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshot = snapshots.id) RETURNING id",

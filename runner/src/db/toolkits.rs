@@ -16,13 +16,20 @@ impl Db {
         Ok(row.map(|(id, digest)| ObjectRef { id, digest }))
     }
 
-    /// Also lets go of every other toolkit that no snapshot needs.
+    /// Keeps other hosts from letting go of it.
+    pub async fn use_toolkit(&self, build: &str) -> Result<()> {
+        let update = query("UPDATE nodes SET toolkit = $1 WHERE id = $2").bind(build).bind(&self.node);
+        update.execute(&self.writer).await.map(drop)
+    }
+
+    /// Also lets go of every other toolkit that no snapshot or host needs.
     pub async fn add_toolkit(&self, build: &str, programs: &Written) -> Result<()> {
         let mut transaction = self.begin().await?;
         self.publish(&mut transaction, programs).await?;
         let unused: Vec<(String,)> = query_as(
             "DELETE FROM toolkits WHERE build NOT IN
-                 (SELECT toolkit FROM versions UNION SELECT toolkit FROM snapshots UNION SELECT toolkit FROM sandboxes)
+                 (SELECT toolkit FROM versions UNION SELECT toolkit FROM snapshots UNION SELECT toolkit FROM sandboxes
+                  UNION SELECT toolkit FROM nodes)
              RETURNING object",
         )
         .fetch_all(&mut *transaction)

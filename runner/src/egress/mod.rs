@@ -13,6 +13,7 @@ use parking_lot::{Mutex, RwLock};
 use prometheus::{IntCounterVec, Opts};
 
 pub use self::pass::Pass;
+use crate::cluster::Tenure;
 use crate::config::{GatewaySettings, SandboxSettings};
 use crate::db::FunctionKey;
 use crate::logs::Log;
@@ -28,12 +29,15 @@ struct Own {
     rules: Arc<Rules>,
     session: Option<String>,
     secrets: Arc<BTreeMap<String, String>>,
+    /// It has passed to another host.
+    is_barred: bool,
 }
 
 pub struct Egress {
     pub orgs: Arc<Orgs>,
     pub secrets: Arc<Secrets>,
     pub decisions: IntCounterVec,
+    pub tenure: Arc<Tenure>,
     gateway: Arc<Gateway>,
     roots: Roots,
     /// Of each function's current version.
@@ -58,7 +62,18 @@ impl Egress {
         let opts = Opts::new("hearth_egress_decisions_total", "Connections and requests that the gateway has judged.");
         let decisions = IntCounterVec::new(opts, &["org", "function", "outcome"])?;
         let (gateway, (functions, kept, orgs_logs)) = (Gateway::new(policy, &keys, store)?, Default::default());
-        Ok(Arc::new(Self { orgs, secrets, decisions, gateway, roots, functions, kept, logs, orgs_logs }))
+        Ok(Arc::new(Self {
+            orgs,
+            secrets,
+            decisions,
+            tenure: Arc::new(Tenure::endless()),
+            gateway,
+            roots,
+            functions,
+            kept,
+            logs,
+            orgs_logs,
+        }))
     }
 
     /// Cuts the open connections that a change of policy has forbidden.
@@ -81,10 +96,17 @@ impl Egress {
     /// Before the sandbox runs anything of its user's, and after each change.
     pub fn set_sandbox(&self, id: &str, settings: &SandboxSettings) {
         let (rules, secrets) = (Arc::new(settings.rules.clone()), Arc::new(settings.own_secrets.clone()));
-        let own = Own { rules, session: settings.first_session.clone(), secrets };
-        if self.kept.write().insert(id.into(), own).is_some() {
+        let mut kept = self.kept.write();
+        let is_barred = kept.get(id).is_some_and(|own| own.is_barred);
+        if kept.insert(id.into(), Own { rules, session: settings.first_session.clone(), secrets, is_barred }).is_some()
+        {
             self.reconsider();
         }
+    }
+
+    pub fn bar_sandbox(&self, id: &str) {
+        self.kept.write().get_mut(id).into_iter().for_each(|own| own.is_barred = true);
+        self.reconsider();
     }
 
     /// Once it has ended.

@@ -109,11 +109,13 @@ impl Tenant for Bearer {
             let current = egress.functions.read().get(&version.function).filter(|_| follows).cloned();
             current.unwrap_or_else(|| version.rules.clone())
         });
+        let is_fenced = own.as_ref().is_some_and(|own| own.is_barred || !egress.tenure.holds());
+        let barred = is_fenced.then_some("this host has lost its lease on the sandbox; try again");
         let (sandbox, session) = own.map_or((None, None), |own| (Some(own.rules), own.session));
         let sandbox = sandbox.or(build.as_ref().map(|(rules, _)| rules.clone()));
         // Package mirrors often have private addresses, and the default org is the operator's own.
         let reaches_private = build.is_some() && org == DEFAULT_ORG;
-        Policy { org: Some(egress.orgs.rules(org)), function, sandbox, session, reaches_private }
+        Policy { org: Some(egress.orgs.rules(org)), function, sandbox, session, reaches_private, barred }
     }
 
     async fn secret(&self, name: &str) -> Result<Arc<Secret>, String> {

@@ -85,18 +85,13 @@ impl Functions {
     /// Requests that are in a sandbox finish there.
     pub async fn remove(self: &Arc<Self>, key: FunctionKey, force: bool) -> Result<()> {
         self.in_turn(key, Change::Undo, async move |functions, key, _turn| {
-            let function = functions.get(&key)?;
+            functions.get(&key)?;
             if let Some((unfinished, failed)) = functions.services.db.remove_function(&key, force).await? {
                 return Err(Code::Conflict.because(format!(
                     "the function has {unfinished} unfinished and {failed} failed invocations; to delete those too, add `--force` or `?force=true`"
                 )));
             }
-            functions.services.egress.secrets.set_signing(&key, Vec::new());
-            functions.table.write().remove(&key);
-            function.pool.close();
-            functions.services.egress.forget_function(&key);
-            let _ = function.journal.metrics.unregister(&functions.registry);
-            function.journal.remove();
+            functions.stop_serving(&key);
             functions.services.storage.collect().await;
             tracing::info!(org = key.org, function = key.name, "removed");
             Ok(())
@@ -111,7 +106,12 @@ impl Functions {
         change: impl FnOnce(Arc<Self>, FunctionKey, Turn) -> F + Send + 'static,
     ) -> Result<T> {
         let (functions, (place, _presence)) = (self.clone(), self.turns.join(&key, kind)?);
-        self.services.see_through(async move { change(functions, key, place.turn().await).await }).await
+        let in_turn = async move {
+            let outcome = change(functions.clone(), key, place.turn().await).await;
+            functions.has_had_turn.notify_one();
+            outcome
+        };
+        self.services.see_through(in_turn).await
     }
 
     async fn add_version(
@@ -187,7 +187,10 @@ impl Functions {
             };
             db.add_version(version).await.map(|()| (code.object, base.object))
         };
-        let (code, base) = storage.add(&key.org, contents, publish).await?;
+        let (code, base) = storage.add(&key.org, contents, publish).await.map_err(|error| match error.code {
+            Code::Conflict => error.code.because("another change to the function came in between; deploy it again"),
+            _ => error,
+        })?;
         let record = crate::db::VersionRecord {
             function: key.clone(),
             number,

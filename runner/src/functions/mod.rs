@@ -2,6 +2,7 @@
 
 mod build;
 mod changes;
+mod follow;
 mod rotation;
 mod turns;
 mod version;
@@ -20,6 +21,7 @@ use tokio_util::task::TaskTracker;
 pub use self::changes::{CODE_BOUNDS, Deployed};
 pub use self::version::{About, Version};
 use crate::allowance::Allowance;
+use crate::cluster::Cluster;
 use crate::db::{Db, FunctionKey, State};
 use crate::egress::{Egress, LOG_FOLDER};
 use crate::error::{Code, Result};
@@ -37,6 +39,8 @@ pub struct Services {
     pub storage: Storage,
     pub host: Arc<Host>,
     pub egress: Arc<Egress>,
+    /// `None` for a host alone.
+    pub cluster: Option<Arc<Cluster>>,
     /// Tasks that never end by themselves end with this, once the host has closed.
     pub closing: CancellationToken,
     tasks: TaskTracker,
@@ -44,12 +48,13 @@ pub struct Services {
 }
 
 impl Services {
-    pub fn new(db: Db, storage: Storage, host: Arc<Host>, egress: Arc<Egress>) -> Self {
+    pub fn new(db: Db, storage: Storage, host: Arc<Host>, egress: Arc<Egress>, cluster: Option<Arc<Cluster>>) -> Self {
         Self {
             db,
             storage,
             host,
             egress,
+            cluster,
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
             executor: Handle::current(),
@@ -59,6 +64,11 @@ impl Services {
     /// Of the runtime and the guest that new sandboxes get.
     pub fn build(&self) -> &str {
         &self.host.runtime().fingerprint().build
+    }
+
+    /// Fails with an errand if new work is for another host.
+    pub fn check_open(&self) -> Result<()> {
+        self.cluster.as_ref().map_or(Ok(()), |cluster| cluster.check_open())
     }
 
     pub fn start_collecting(self: &Arc<Self>) {
@@ -126,10 +136,14 @@ pub struct Functions {
     table: RwLock<BTreeMap<FunctionKey, Arc<Function>>>,
     /// Tells the scheduler of a new current version.
     pub has_changed: Notify,
+    /// A change on this host has ended, and may have crossed another host's.
+    pub has_had_turn: Notify,
+    /// Held to change which version is served.
+    serving: parking_lot::ReentrantMutex<()>,
     turns: turns::Turns,
     logs: std::path::PathBuf,
     registry: Registry,
-    host_metrics: HostMetrics,
+    pub host_metrics: HostMetrics,
 }
 
 impl Functions {
@@ -149,6 +163,8 @@ impl Functions {
             templates,
             table: RwLock::default(),
             has_changed: Notify::new(),
+            has_had_turn: Notify::new(),
+            serving: Default::default(),
             turns: Default::default(),
             logs,
             registry,
@@ -216,6 +232,11 @@ impl Functions {
                 .with_label_values(&[name])
                 .set(kept.iter().filter(|&&found| found == state).count() as i64);
         }
+        let cluster = self.services.cluster.as_ref();
+        let hosts = cluster.map_or(1, |it| it.view.borrow().nodes.values().filter(|node| node.takes_work()).count());
+        self.host_metrics.hosts.set(hosts as i64);
+        self.host_metrics.has_lease.set(self.services.egress.tenure.holds().into());
+        self.host_metrics.is_draining.set(cluster.is_some_and(|cluster| cluster.is_draining()).into());
         let (used, limit) = self.services.host.memory();
         self.host_metrics.memory_used.set(used as i64);
         self.host_metrics.memory_limit.set(limit as i64);
@@ -239,7 +260,7 @@ impl Functions {
 
     /// From now on, the function's requests go to this version.
     fn serve(&self, version: Arc<Version>) -> Arc<Function> {
-        let key = version.record.function.clone();
+        let (_alone, key) = (self.serving.lock(), version.record.function.clone());
         version.pass.make_current();
         self.services
             .egress
@@ -258,5 +279,16 @@ impl Functions {
         self.table.write().insert(key, function.clone());
         self.has_changed.notify_one();
         function
+    }
+
+    /// For one that is no longer in the database.
+    fn stop_serving(&self, key: &FunctionKey) {
+        let _alone = self.serving.lock();
+        let Some(function) = self.table.write().remove(key) else { return };
+        self.services.egress.secrets.set_signing(key, Vec::new());
+        function.pool.close();
+        self.services.egress.forget_function(key);
+        let _ = function.journal.metrics.unregister(&self.registry);
+        function.journal.remove();
     }
 }

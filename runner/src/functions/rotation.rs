@@ -95,6 +95,21 @@ impl Functions {
         }
     }
 
+    /// After another host has changed some.
+    pub async fn follow_secrets(self: &Arc<Self>) -> Result<()> {
+        self.services.egress.secrets.forget().await;
+        for (key, function) in self.holding(|_, _| true) {
+            let functions = self.clone();
+            // Its turn may be long in coming.
+            self.services.detach(async move {
+                if function.pool.source().has_old_secrets().await {
+                    let _ = functions.renew(key).await;
+                }
+            });
+        }
+        Ok(())
+    }
+
     async fn renew(self: &Arc<Self>, key: FunctionKey) -> Result<()> {
         self.in_turn(key, Change::Renewal, async |functions, key, _turn| functions.serve_anew(&key).await).await
     }

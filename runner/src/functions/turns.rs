@@ -52,6 +52,10 @@ pub struct Turn {
 }
 
 impl Turns {
+    pub fn is_changing(&self, key: &FunctionKey) -> bool {
+        self.0.lock().get(key).is_some_and(|line| line.strong_count() > 0)
+    }
+
     /// The caller holds the guard for as long as it waits for the outcome.
     pub fn join(&self, key: &FunctionKey, change: Change) -> Result<(Place, DropGuard)> {
         let mut lines = self.0.lock();

@@ -48,6 +48,10 @@ impl About {
         }
     }
 
+    pub fn fingerprint(about: &Value) -> Option<Fingerprint> {
+        Self::deserialize(about).ok().map(|about| about.fingerprint)
+    }
+
     /// Fails, with the cause, if this host cannot restore such a snapshot with that toolkit.
     pub fn check(about: &Value, host: &Host, toolkit: &str) -> std::result::Result<(), String> {
         let Self { guest_version, fingerprint } = Self::deserialize(about).map_err(|error| error.to_string())?;
@@ -155,6 +159,21 @@ impl Version {
         known.is_some() && self.secrets().await.is_ok_and(|secrets| Some(secrets.stamp) != known)
     }
 
+    /// Whether to change to the base snapshot that the records now name. Hosts that cannot use each other's keep their own.
+    pub(super) async fn prefers(&self, recorded: &ObjectRef) -> Result<bool> {
+        let Services { storage, host, .. } = &*self.services;
+        // It is locked for as long as a fetch takes, and other functions' changes must not wait for that.
+        match self.base.try_lock().as_deref() {
+            _ if *recorded == self.record.base => return Ok(false),
+            Ok(Base { object, .. }) if object == recorded => return Ok(false),
+            Ok(Base { image: Image::Unpacked(_) | Image::Rebuilding, .. }) => {}
+            _ => return Ok(true),
+        }
+        let (about, stamp) = (storage.about(recorded).await?, self.secrets().await?.stamp);
+        Ok(about[SECRETS].as_str().unwrap_or_default() == stamp
+            && About::check(&about, host, self.services.build()).is_ok())
+    }
+
     async fn image(&self) -> std::result::Result<Option<Pinned>, StartError> {
         let mut base = self.base.lock().await;
         if matches!(base.image, Image::InStore) && base.fetch_from <= Instant::now() {
@@ -220,7 +239,11 @@ impl Version {
                 db.replace_base(old, &base, build).await.map(|()| base.object)
             };
             let content = storage::Content::new("snapshot", &image, about(&self.services, &secrets));
-            let object = storage.add(&self.record.function.org, [content], publish).await?;
+            let object = match storage.add(&self.record.function.org, [content], publish).await {
+                // Another host may have been first, or the store out of reach. The image serves this one all the same.
+                Err(_) if self.services.cluster.is_some() => None,
+                outcome => Some(outcome?),
+            };
             storage.collect().await;
             Result::Ok((object, image))
         };
@@ -228,7 +251,8 @@ impl Version {
         let mut base = self.base.lock().await;
         match outcome {
             Ok((object, image)) => {
-                (base.object, base.image) = (object, Image::Unpacked(Arc::new(image)));
+                object.into_iter().for_each(|object| base.object = object);
+                base.image = Image::Unpacked(Arc::new(image));
                 self.tell_owner("-", "the base snapshot has been rebuilt");
             }
             Err(error) => {

@@ -1,11 +1,9 @@
 //! Who is calling: a key, or an account on the control socket.
 
-use std::any::Any;
-
 use actix_web::HttpRequest;
-use actix_web::dev::Extensions;
 
 use super::App;
+use super::origin::Origin;
 use crate::db::DEFAULT_ORG;
 use crate::error::{Code, Error, Result};
 use crate::keys;
@@ -17,19 +15,6 @@ pub struct Caller {
     pub is_operator: bool,
 }
 
-/// The connection is on the control socket.
-struct LocalPeer {
-    is_admitted: bool,
-}
-
-pub fn note_peer(connection: &dyn Any, data: &mut Extensions) {
-    if let Some(socket) = connection.downcast_ref::<tokio::net::UnixStream>() {
-        let is_admitted =
-            socket.peer_cred().is_ok_and(|peer| [0, rustix::process::geteuid().as_raw()].contains(&peer.uid()));
-        data.insert(LocalPeer { is_admitted });
-    }
-}
-
 /// The Hearth key in a header, if it has one. Any other credential is the function's own business.
 pub fn key_in<'a>(name: &str, value: &'a [u8]) -> Option<&'a [u8]> {
     let mut words = value.split(|byte| b" \t,".contains(byte));
@@ -38,8 +23,8 @@ pub fn key_in<'a>(name: &str, value: &'a [u8]) -> Option<&'a [u8]> {
 
 /// `None` for a caller who offers no key. A wrong key is an error even where none is needed.
 pub async fn identify(app: &App, request: &HttpRequest) -> Result<Option<Caller>> {
-    let peer = request.conn_data::<LocalPeer>();
-    if peer.is_some_and(|peer| !peer.is_admitted) {
+    let peer = Origin::of(request).is_admitted;
+    if peer == Some(false) {
         return Err(Code::Unauthorized.because(
             "the control socket is for root and the server's own account; set HEARTH_URL and HEARTH_API_KEY",
         ));

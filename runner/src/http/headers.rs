@@ -7,6 +7,7 @@ use actix_web::{HttpRequest, HttpResponse};
 use hyper::header::{self as inner, HeaderMap};
 
 use super::forward::Forward;
+use super::origin::Origin;
 use super::{auth, route, websocket};
 use crate::sandboxes::Kept;
 
@@ -61,7 +62,7 @@ pub fn of_request(forward: &Forward<'_>) -> HeaderMap {
     let mut headers = HeaderMap::with_capacity(request.headers().len() + 10);
     let connection: Vec<&[u8]> =
         request.headers().get_all(outer::CONNECTION).map(outer::HeaderValue::as_bytes).collect();
-    let peer = request.peer_addr().map(|address| address.ip().to_canonical());
+    let Origin { address: peer, is_secure, .. } = Origin::of(request);
     let is_trusted = peer.is_some_and(|peer| door.trusted_proxies.iter().any(|range| range.contains(&peer)));
     let host = route::authority(request.head()).filter(|host| !host.is_empty()).unwrap_or("localhost");
     set(&mut headers, "host", host);
@@ -79,11 +80,7 @@ pub fn of_request(forward: &Forward<'_>) -> HeaderMap {
             headers.append(name, value);
         }
     }
-    // HTTP/2 may split this one, and HTTP/1.1 may not.
-    if request.version() == Version::HTTP_2 && headers.contains_key(inner::COOKIE) {
-        let cookies = values(&headers, "cookie").join(&b"; "[..]);
-        set(&mut headers, "cookie", cookies);
-    }
+    join_cookies(request, &mut headers);
     let peer = peer.map_or("127.0.0.1".into(), |peer| peer.to_string());
     let chain = [values(&headers, "x-forwarded-for"), vec![peer.as_bytes()]].concat().join(&b", "[..]);
     set(&mut headers, "x-forwarded-for", chain);
@@ -92,12 +89,39 @@ pub fn of_request(forward: &Forward<'_>) -> HeaderMap {
     if !prefix.is_empty() {
         set(&mut headers, "x-forwarded-prefix", prefix);
     }
-    let scheme = if request.app_config().secure() { "https" } else { "http" };
+    let scheme = if is_secure { "https" } else { "http" };
     for (name, value) in [("x-forwarded-host", host), ("x-forwarded-proto", scheme)] {
         if !headers.contains_key(name) {
             set(&mut headers, name, value);
         }
     }
+    headers
+}
+
+/// HTTP/2 may split that header, and HTTP/1.1 may not.
+fn join_cookies(request: &HttpRequest, headers: &mut HeaderMap) {
+    if request.version() == Version::HTTP_2 && headers.contains_key(inner::COOKIE) {
+        let cookies = values(headers, "cookie").join(&b"; "[..]);
+        set(headers, "cookie", cookies);
+    }
+}
+
+/// All but those of the connection, for another host to judge as if it had been called itself.
+pub fn for_host(request: &HttpRequest) -> HeaderMap {
+    let mut headers = HeaderMap::with_capacity(request.headers().len() + 4);
+    for (name, value) in request.headers() {
+        let name = name.as_str();
+        if !HOP_BY_HOP.contains(&name)
+            && name != "expect"
+            && !request_lists(request, "connection", name)
+            && let (Ok(name), Ok(value)) = (inner::HeaderName::try_from(name), value.as_bytes().try_into())
+        {
+            headers.append(name, value);
+        }
+    }
+    set(&mut headers, "host", route::authority(request.head()).unwrap_or_default());
+    set(&mut headers, super::origin::HEADER, Origin::of(request).passed_on());
+    join_cookies(request, &mut headers);
     headers
 }
 
@@ -112,13 +136,17 @@ fn set(headers: &mut HeaderMap, name: &'static str, value: impl AsRef<[u8]>) {
 }
 
 pub fn for_caller<B>(response: &hyper::Response<B>, to: &mut outer::HeaderMap) {
+    copy_back(response, to, |name| !is_hearths(name));
+}
+
+pub fn copy_back<B>(response: &hyper::Response<B>, to: &mut outer::HeaderMap, is_wanted: impl Fn(&str) -> bool) {
     let connection = values(response.headers(), "connection");
     for (name, value) in response.headers() {
         let name = name.as_str();
         let is_end_to_end = !HOP_BY_HOP.contains(&name) && !lists(connection.iter().copied(), name);
         // A 304 has no body, so its length frames nothing.
         let is_kept = matches!((response.status().as_u16(), name), (101, "upgrade") | (304, "content-length"));
-        if (is_end_to_end || is_kept) && !is_hearths(name) {
+        if (is_end_to_end || is_kept) && is_wanted(name) {
             append(to, name, value.as_bytes());
         }
     }

@@ -9,8 +9,10 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::forward::{Failure, Forward};
+use super::origin::Origin;
 use super::route::Route;
-use super::{App, Door, Readiness, auth, headers, queued, when_ready};
+use super::{App, Door, Readiness, auth, headers, queued, relay, when_ready};
+use crate::cluster::Errand;
 use crate::config::check_session_name;
 use crate::db::{DEFAULT_ORG, FunctionKey};
 use crate::error::{Code, Error, Result};
@@ -99,9 +101,12 @@ impl Invocation<'_> {
         if headers::request_lists(request, "prefer", "respond-async") {
             return Box::pin(queued::enqueue(app, &function, &forward, payload, self.has_key)).await;
         }
+        if session.is_none() {
+            self.spill(&function)?;
+        }
         let (mut body, tunnel) = forward.take_body(payload, patience, max_body).await?;
         let session = match session {
-            Some(name) => Some(app.sandboxes.session(&function, name).await?),
+            Some(name) => Some(relay::fenced(request, app.sandboxes.session(&function, name).await?)),
             None => None,
         };
         let mut tries = 1;
@@ -133,6 +138,16 @@ impl Invocation<'_> {
             }
             session.inspect(|kept| headers::tell_recovery(kept, true, &mut response));
             return Ok(response);
+        }
+    }
+
+    /// Fails with an errand if another host should take a stateless call. One that was passed here stays.
+    fn spill(&self, key: &FunctionKey) -> Result<()> {
+        let Some(cluster) = &self.app.functions.services.cluster else { return Ok(()) };
+        let wants_to = (cluster.is_draining() || self.function.pool.is_full()) && Origin::of(self.request).hops == 0;
+        match wants_to && cluster.host_with_room(Some(key)).is_some() {
+            true => Err(Errand::Room(Some(key.clone())).into()),
+            false => Ok(()),
         }
     }
 
@@ -178,6 +193,9 @@ impl Invocation<'_> {
     }
 
     fn refuse(&self, error: &Error, attempt: Option<&Attempt>) -> HttpResponse {
+        if error.errand.is_some() {
+            return error.error_response();
+        }
         let (code, status) = error.code.name_and_status();
         self.function.journal.metrics.errors.with_label_values(&[code]).inc();
         match attempt {

@@ -20,6 +20,7 @@ impl ResponseError for Error {
             Code::Unauthorized => response.insert_header(("www-authenticate", "Bearer")),
             _ => &mut response,
         };
+        self.errand.iter().for_each(|errand| drop(response.extensions_mut().insert((**errand).clone())));
         let problem =
             json!({"status": status.as_u16(), "title": status.canonical_reason(), "code": code, "detail": self.detail});
         let mut response = response.body(format!("{problem}\n"));

@@ -10,6 +10,7 @@ use hearth_templates::image::Defaults;
 
 use super::kept::{Change, Command, Fork, Kept};
 use super::{Sandboxes, lineage_of, newborn, save};
+use crate::cluster::Errand;
 use crate::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, TemplateRef, Term, Timer, Timers};
 use crate::db::{self, FunctionKey, Kind, Lineage, SandboxRecord};
 use crate::error::{Code, Result};
@@ -53,10 +54,14 @@ type Started = (Arc<Sandbox>, Start, Arc<Resident>);
 impl Sandboxes {
     /// Makes it on first use. Those who ask at once share one making.
     pub async fn session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<Kept>> {
-        let key = (function.clone(), name.to_owned());
+        let (key, errand) = ((function.clone(), name.to_owned()), || Errand::Session(function.clone(), name.into()));
+        if let Some(kept) = self.find(errand()).await? {
+            return Ok(kept);
+        }
+        self.services.check_open()?;
         let making = {
             let mut table = self.table.lock();
-            if let Some(kept) = table.sessions.get(&key) {
+            if let Some(kept) = table.sessions.get(&key).filter(|kept| !kept.has_gone()) {
                 return Ok(kept.clone());
             }
             let begin = || {
@@ -72,7 +77,11 @@ impl Sandboxes {
             };
             table.making.entry(key.clone()).or_insert_with(begin).clone()
         };
-        making.await
+        match making.await {
+            // Another host may have made it meanwhile.
+            Err(error) if error.code == Code::Conflict => self.find(errand()).await?.ok_or(error),
+            outcome => outcome,
+        }
     }
 
     async fn make_session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<Kept>> {
@@ -111,6 +120,7 @@ impl Sandboxes {
             session: session.map(Into::into),
             ..newborn(&self.services.db, sandbox.id().into(), org, lineage, start)
         };
+        let _arriving = self.arriving.read().await;
         self.services.db.add_sandboxes(std::slice::from_ref(&record)).await?;
         let mut keeper = self.keeper(record.clone());
         keeper.kept.shared.lock().first_start = Some(start);
@@ -119,6 +129,7 @@ impl Sandboxes {
     }
 
     pub async fn create(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
+        self.services.check_open()?;
         let (all, org) = (self.clone(), org.to_owned());
         self.services
             .see_through(async move {
@@ -139,7 +150,9 @@ impl Sandboxes {
         let once = async move {
             let create = async { all.create(&key.0, new).await.map(|kept| kept.id.clone()) };
             let id = all.created.try_get_with(key.clone(), create).await.map_err(Arc::unwrap_or_clone)?;
-            all.get(&key.0, &id)
+            let moved =
+                |_| Code::Conflict.because(format!("this key has made the sandbox {id}, which is no longer here"));
+            all.get(&key.0, &id).await.map_err(|error| if error.errand.is_some() { moved(()) } else { error })
         };
         self.services.see_through(once).await
     }
@@ -198,7 +211,11 @@ impl Sandboxes {
             let no_session =
                 || Code::Invalid.because("`session` names the child of a session, and this sandbox has no function");
             let (function, _) = source.record().function().ok_or_else(no_session)?;
-            if self.table.lock().sessions.contains_key(&(function, name.clone())) {
+            let is_taken = match self.services.cluster {
+                Some(_) => self.services.db.holding_of_session(&function, name).await?.is_some(),
+                None => self.own(&Errand::Session(function, name.clone())).is_some(),
+            };
+            if is_taken {
                 return Err(
                     Code::Conflict.because(format!("the session {name:?} exists; delete it, or choose another name"))
                 );
@@ -213,10 +230,14 @@ impl Sandboxes {
             .await
     }
 
-    /// One for which the host has no room stays suspended. Any other failure removes them all.
+    /// One for which the host has no room stays suspended, as does one that has gone to another.
+    /// Any other failure removes them all.
     async fn wake_or_undo(&self, children: &[Arc<Kept>]) -> Result<()> {
         let outcomes = join_all(children.iter().map(|child| async { child.enter().await.map(drop) })).await;
-        let Some(error) = outcomes.into_iter().filter_map(Result::err).find(|error| error.code != Code::Overloaded)
+        let Some(error) = outcomes
+            .into_iter()
+            .filter_map(Result::err)
+            .find(|error| error.code != Code::Overloaded && error.errand.is_none())
         else {
             return Ok(());
         };

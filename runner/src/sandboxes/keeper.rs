@@ -29,7 +29,7 @@ pub(super) struct Keeper {
     /// Taken from the inbox to find those that can share a wake or a capture.
     pub waiting: VecDeque<Command>,
     pub live: Option<Arc<Sandbox>>,
-    pub is_deleted: bool,
+    pub has_departed: bool,
 }
 
 impl Keeper {
@@ -37,7 +37,10 @@ impl Keeper {
         // Ends when no command runs any more. The number is `commands_started` when it was asked.
         let mut quiet: Option<(u64, BoxFuture<'static, ()>)> = None;
         let mut asked_at = 0;
-        while !self.is_deleted {
+        while !self.has_departed {
+            if self.kept.has_gone() {
+                return self.depart().await;
+            }
             self.kept.publish_idleness();
             self.record_news().await;
             let (started, resident, alarm) = {
@@ -107,7 +110,10 @@ impl Keeper {
         let outcome = self.ensure_running().await;
         let others = self.gather(|command| if let Command::Enter(reply) = command { Ok(reply) } else { Err(command) });
         for reply in [first].into_iter().chain(others) {
-            let died = || Code::Unavailable.because("the sandbox died as it woke; try again");
+            let died = || {
+                let death = || Code::Unavailable.because("the sandbox died as it woke; try again");
+                self.kept.tenure.check().err().unwrap_or_else(death)
+            };
             let _ = reply.send(outcome.clone().and_then(|start| self.kept.try_enter(Some(start)).ok_or_else(died)));
         }
         if let Ok(Start::Resume) = outcome {
@@ -158,6 +164,8 @@ impl Keeper {
                 self.kept.shared.lock().record = record;
                 Ok(())
             }
+            Change::Move(patience) => self.move_away(patience).await,
+            Change::CatchUp => self.catch_up().await,
             Change::Delete => self.delete().await,
         }
     }
@@ -231,20 +239,23 @@ impl Keeper {
 
     /// Shuts the door, and gives those inside a moment to finish.
     pub async fn drain(&self) {
+        self.drain_within(DRAIN_PATIENCE).await;
+    }
+
+    /// Returns whether nothing is running in it for a visitor any more.
+    pub async fn drain_within(&self, patience: Duration) -> bool {
         self.kept.shared.lock().door = None;
         let emptied = async {
             while self.kept.shared.lock().life.visits > 0 {
                 self.kept.stirred.notified().await;
             }
         };
-        if self.state() == State::Running {
-            let _ = timeout(DRAIN_PATIENCE, emptied).await;
-        }
+        self.state() != State::Running || timeout(patience, emptied).await.is_ok()
     }
 
     pub fn reopen(&self) {
         let mut shared = self.kept.shared.lock();
-        shared.door = self.live.clone().filter(|_| shared.life.state == State::Running);
+        shared.door = self.live.clone().filter(|_| shared.life.state == State::Running && !shared.has_gone);
     }
 
     pub fn state(&self) -> State {
@@ -271,6 +282,7 @@ impl Keeper {
         let have_changed = {
             let shared = &mut *self.kept.shared.lock();
             std::mem::replace(&mut shared.record.news, shared.news.clone()) != shared.news
+                || std::mem::take(&mut shared.is_unrecorded)
         };
         if have_changed {
             self.persist().await;
@@ -280,11 +292,17 @@ impl Keeper {
     async fn delete(&mut self) -> Result<()> {
         self.all.services.db.remove_sandbox(&self.kept.id).await?;
         self.all.forget(&self.kept.record());
-        self.is_deleted = true;
-        self.vacate(State::Suspended).await;
-        self.all.services.egress.forget_sandbox(&self.kept.id);
+        self.depart().await;
         self.all.services.storage.collect_soon();
         Ok(())
+    }
+
+    /// It leaves the table last, so that a sandbox which comes back finds nothing of its earlier stay.
+    pub async fn depart(&mut self) {
+        self.has_departed = true;
+        self.vacate(State::Suspended).await;
+        self.all.services.egress.forget_sandbox(&self.kept.id);
+        self.all.forget(&self.kept.record());
     }
 
     /// `record` is in the database already.

@@ -10,6 +10,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout};
 
 use super::life::{Event, Life};
+use crate::cluster::{Errand, Tenure};
 use crate::config::{RulesChange, Settings, Term, Timer};
 use crate::db::{self, Kind, News, SandboxRecord, SnapshotRecord};
 use crate::error::{Code, Result};
@@ -57,6 +58,9 @@ pub enum Change {
         labels: Option<BTreeMap<String, String>>,
         rules: Box<RulesChange>,
     },
+    /// To another host. With a time, only if the requests in it end within that.
+    Move(Option<Duration>),
+    CatchUp,
     Delete,
 }
 
@@ -76,6 +80,10 @@ pub(super) struct Shared {
     pub commands_started: u64,
     /// Room for requests to the program, and how many that is.
     pub slots: Option<(Arc<Semaphore>, usize)>,
+    /// It is no longer this host's, and its keeper is to end.
+    pub has_gone: bool,
+    /// The database is behind.
+    pub is_unrecorded: bool,
 }
 
 pub struct Kept {
@@ -84,6 +92,7 @@ pub struct Kept {
     pub(super) commands: mpsc::Sender<Command>,
     /// Tells the keeper that `life` has changed.
     pub(super) stirred: Notify,
+    pub(super) tenure: Arc<Tenure>,
 }
 
 /// Counts as activity for as long as it is held.
@@ -119,6 +128,16 @@ impl Kept {
         let shared = self.shared.lock();
         let active_at = if shared.life.is_busy() { db::now() } else { shared.life.active_at };
         SandboxRecord { state: shared.life.state, active_at, news: shared.news.clone(), ..shared.record.clone() }
+    }
+
+    pub(super) fn has_gone(&self) -> bool {
+        self.shared.lock().has_gone
+    }
+
+    pub(super) fn mark_gone(&self) {
+        let mut shared = self.shared.lock();
+        (shared.has_gone, shared.door) = (true, None);
+        self.stirred.notify_one();
     }
 
     pub fn term(&self) -> Option<Term> {
@@ -182,7 +201,7 @@ impl Kept {
     /// `None` while the door is shut.
     pub(super) fn try_enter(self: &Arc<Self>, start: Option<Start>) -> Option<Visit> {
         let mut shared = self.shared.lock();
-        let sandbox = shared.door.clone().filter(|sandbox| sandbox.is_alive())?;
+        let sandbox = shared.door.clone().filter(|sandbox| sandbox.is_alive() && self.tenure.holds())?;
         shared.life.step(Event::Entered, db::now());
         let start = shared.first_start.take().or(start).unwrap_or(Start::Reuse);
         drop(shared);
@@ -197,6 +216,7 @@ impl Kept {
         if let Some(visit) = self.try_enter(None) {
             return Ok(visit);
         }
+        self.tenure.check()?;
         let late =
             |_| Err(Code::Unavailable.because("the sandbox has not woken in 10 minutes; the server's log may say why"));
         timeout(ENTRY_PATIENCE, self.ask(Command::Enter)).await.unwrap_or_else(late)
@@ -238,6 +258,9 @@ impl Kept {
         if let Err(mpsc::error::TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
             return Err(Code::Overloaded.because("too many calls are waiting for this sandbox"));
         }
-        answer.await.unwrap_or_else(|_| Err(Code::NotFound.because("the sandbox has been deleted")))
+        answer.await.unwrap_or_else(|_| match self.has_gone() {
+            true => Err(Errand::Sandbox(self.id.clone()).into()),
+            false => Err(Code::NotFound.because("the sandbox has been deleted")),
+        })
     }
 }

@@ -40,7 +40,7 @@ pub enum Event {
 pub struct Life {
     pub state: State,
     pub visits: usize,
-    has_commands: bool,
+    pub has_commands: bool,
     pub active_at: i64,
     /// The start of the first activity that no snapshot holds.
     unsaved_since: Option<i64>,

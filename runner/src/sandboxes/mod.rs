@@ -5,6 +5,8 @@ mod keeper;
 mod kept;
 mod lease;
 mod life;
+mod moves;
+mod owners;
 mod save;
 mod template;
 mod term;
@@ -19,7 +21,7 @@ use hearth_pool::{Pool, Resident, Start, format_size};
 use hearth_runtime::Instance;
 use moka::future::Cache;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, mpsc};
+use tokio::sync::{Notify, RwLock, Semaphore, mpsc};
 
 pub use self::create::NewSandbox;
 use self::keeper::Keeper;
@@ -27,7 +29,9 @@ use self::kept::Shared;
 pub use self::kept::{Change, Fork, Kept, Visit};
 pub use self::lease::MAX_TRIES;
 use self::life::Life;
+pub use self::owners::Place;
 use self::template::Template;
+use crate::cluster::Errand;
 use crate::config::SandboxSettings;
 use crate::db::{self, Db, FunctionKey, Keeping, Lineage, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Result};
@@ -58,6 +62,8 @@ pub struct Sandboxes {
     services: Arc<Services>,
     functions: Arc<Functions>,
     table: Mutex<Table>,
+    /// Read-locked while a new sandbox has a record and no keeper yet, so that it is not taken for one handed over.
+    arriving: RwLock<()>,
     templates: Mutex<HashMap<TemplateKey, Arc<Template>>>,
     /// Each is opened by the first sandbox that could have used it.
     pools: Mutex<HashMap<TemplateKey, Arc<Pool<Template>>>>,
@@ -124,6 +130,7 @@ impl Sandboxes {
             services,
             functions,
             table: Mutex::default(),
+            arriving: RwLock::default(),
             templates: Mutex::default(),
             pools: Mutex::default(),
             captures,
@@ -157,9 +164,17 @@ impl Sandboxes {
             first_start: None,
             commands_started: 0,
             slots: None,
+            has_gone: false,
+            is_unrecorded: false,
         };
-        let kept = Arc::new(Kept { id, shared: Mutex::new(shared), commands, stirred: Notify::new() });
-        Keeper { all: self.clone(), kept, inbox, waiting: Default::default(), live: None, is_deleted: false }
+        let kept = Arc::new(Kept {
+            id,
+            shared: Mutex::new(shared),
+            commands,
+            stirred: Notify::new(),
+            tenure: self.services.egress.tenure.clone(),
+        });
+        Keeper { all: self.clone(), kept, inbox, waiting: Default::default(), live: None, has_departed: false }
     }
 
     fn launch(&self, keeper: Keeper) -> Arc<Kept> {
@@ -173,30 +188,39 @@ impl Sandboxes {
 
     /// For sandboxes that are not live yet.
     async fn register(self: &Arc<Self>, records: Vec<SandboxRecord>) -> Result<Vec<Arc<Kept>>> {
+        let _arriving = self.arriving.read().await;
         self.services.db.add_sandboxes(&records).await?;
         Ok(records.into_iter().map(|record| self.launch(self.keeper(record))).collect())
     }
 
     fn forget(&self, record: &SandboxRecord) {
         let mut table = self.table.lock();
-        session_key(record).and_then(|key| table.sessions.remove(&key));
+        if let Some(key) =
+            session_key(record).filter(|key| table.sessions.get(key).is_some_and(|it| it.id == record.id))
+        {
+            table.sessions.remove(&key);
+        }
         table.by_id.remove(&record.id);
         table.all.remove(&(record.org.clone(), record.id.clone()));
     }
 
-    pub fn get(&self, org: &str, id: &str) -> Result<Arc<Kept>> {
+    pub async fn get(self: &Arc<Self>, org: &str, id: &str) -> Result<Arc<Kept>> {
         let missing =
             || Code::NotFound.because(format!("there is no sandbox {id:?}; `hearth sandbox list` shows them"));
-        self.table.lock().all.get(&(org.into(), id.into())).cloned().ok_or_else(missing)
+        self.by_id(id).await?.filter(|kept| kept.shared.lock().record.org == org).ok_or_else(missing)
     }
 
     /// For a caller who has no key, and so no org.
-    pub fn by_id(&self, id: &str) -> Option<Arc<Kept>> {
-        self.table.lock().by_id.get(id).cloned()
+    pub async fn by_id(self: &Arc<Self>, id: &str) -> Result<Option<Arc<Kept>>> {
+        self.find(Errand::Sandbox(id.into())).await
     }
 
-    /// In the order of their ids.
-    pub fn list(&self, org: &str) -> Vec<Arc<Kept>> {
+    fn everyone(&self) -> Vec<Arc<Kept>> {
+        self.table.lock().all.values().cloned().collect()
+    }
+
+    /// This host's, in the order of their ids.
+    fn list(&self, org: &str) -> Vec<Arc<Kept>> {
         let table = self.table.lock();
         table
             .all
@@ -286,15 +310,16 @@ impl Sandboxes {
 
     /// With `force`, also its sessions and their snapshots.
     pub async fn remove_function(&self, function: FunctionKey, force: bool) -> Result<()> {
-        let mut sessions = self.list(&function.org);
-        sessions.retain(|kept| kept.record().function().is_some_and(|(of, _)| of == function));
+        let is_its = |record: &SandboxRecord| record.function().is_some_and(|(of, _)| of == function);
+        let count = self.records(&function.org).await?.into_iter().filter(is_its).count();
         let snapshots = self.services.db.count_named_snapshots(&function).await?;
-        if !force && (!sessions.is_empty() || snapshots > 0) {
+        if !force && (count > 0 || snapshots > 0) {
             return Err(Code::Conflict.because(format!(
-                "the function has {} sessions and {snapshots} named snapshots; to delete those too, add `--force` or `?force=true`",
-                sessions.len()
+                "the function has {count} sessions and {snapshots} named snapshots; to delete those too, add `--force` or `?force=true`"
             )));
         }
+        let mut sessions = self.list(&function.org);
+        sessions.retain(|kept| is_its(&kept.record()));
         // One that has been deleted meanwhile is no failure, and one that stays fails the removal.
         join_all(sessions.iter().map(|kept| kept.change(Change::Delete))).await;
         self.functions.remove(function, force).await
@@ -302,7 +327,7 @@ impl Sandboxes {
 
     /// For the server's end. One that cannot be saved is paused, for the next server to adopt.
     pub async fn suspend_all(&self) {
-        let all: Vec<_> = self.table.lock().all.values().cloned().collect();
+        let all = self.everyone();
         let save = async |kept: &Arc<Kept>| {
             if let Err(error) = kept.change(Change::Suspend).await
                 && kept.change(Change::Pause).await.is_ok()

@@ -60,6 +60,9 @@ impl Keeper {
         let memory = record.snapshot.as_ref().filter(|_| record.wakes_from == WakesFrom::Memory);
         let estimate = memory
             .map(|snapshot| snapshot.logical_bytes.unsigned_abs().min(record.lineage.settings.limits.memory_bytes));
+        if let Some((snapshot, bytes)) = memory.zip(estimate) {
+            self.seek_better_host(snapshot, bytes).await?;
+        }
         let resident = self.all.await_room(estimate).await?;
         record.lineage.toolkit = memory.map_or(services.build(), |snapshot| &snapshot.lineage.toolkit).into();
         let (sandbox, start) = match (memory, &record.snapshot) {

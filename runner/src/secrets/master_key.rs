@@ -15,6 +15,7 @@ const NEW_KEY: &str = "(umask 077; openssl rand -hex 32 > FILE)";
 pub struct MasterKey {
     cipher: RandomizedNonceKey,
     for_digests: [u8; 32],
+    pub cluster_seed: [u8; 32],
 }
 
 impl MasterKey {
@@ -23,7 +24,8 @@ impl MasterKey {
         let shown = file.display();
         ensure!(
             may_create || file.exists(),
-            "the master key {shown} is missing, and secrets cannot be read without it; restore the file. To start anew, and \
+            "the master key {shown} is missing, and secrets cannot be read without it; restore the file, or for a \
+             new host of a cluster, copy it from another. To start anew, and \
              set every secret again, write another key: {NEW_KEY}"
         );
         let text = data_dir::read_or_create(file, || hex::encode(rand::random::<[u8; 32]>()));
@@ -36,7 +38,11 @@ impl MasterKey {
 
     fn new(key: &[u8]) -> anyhow::Result<Self> {
         let cipher = RandomizedNonceKey::new(&AES_256_GCM, &blake3::derive_key("hearth sealing 1", key))?;
-        Ok(Self { cipher, for_digests: blake3::derive_key("hearth digests 1", key) })
+        Ok(Self {
+            cipher,
+            for_digests: blake3::derive_key("hearth digests 1", key),
+            cluster_seed: blake3::derive_key("hearth cluster 1", key),
+        })
     }
 
     /// It tells nothing of `bytes` to one who lacks the key, however few they are.

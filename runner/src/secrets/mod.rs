@@ -20,12 +20,13 @@ use crate::error::{Code, Result};
 use crate::orgs::Orgs;
 
 pub const MAX_VALUE_BYTES: usize = 64 << 10;
-/// Also how long a rotation in AWS may go unseen.
+/// How long a rotation in AWS may go unseen. Hearth's own are kept until they change, and so outlast an outage.
 pub const KEPT_FOR: Duration = Duration::from_secs(60);
 /// So that a sandbox's every request is not one to the database or to AWS.
 const FAILURES_KEPT_FOR: Duration = Duration::from_secs(5);
 const MAX_CACHED_BYTES: u64 = 32 << 20;
 const AUTHORITY: [&str; 1] = ["authority"];
+const OPERATOR: [&str; 1] = ["operator"];
 
 /// An org, a name, and the org's role if the secret is in AWS.
 type Key = (String, String, Option<String>);
@@ -34,8 +35,8 @@ type Found = std::result::Result<Arc<Secret>, String>;
 struct Lifetimes;
 
 impl moka::Expiry<Key, Found> for Lifetimes {
-    fn expire_after_create(&self, _: &Key, found: &Found, _: std::time::Instant) -> Option<Duration> {
-        Some(if found.is_ok() { KEPT_FOR } else { FAILURES_KEPT_FOR })
+    fn expire_after_create(&self, (.., role): &Key, found: &Found, _: std::time::Instant) -> Option<Duration> {
+        if found.is_ok() { role.as_ref().map(|_| KEPT_FOR) } else { Some(FAILURES_KEPT_FOR) }
     }
 }
 
@@ -114,6 +115,25 @@ impl Secrets {
                 Err(Code::NotFound.because(format!("there is no secret {name:?}; `hearth secret list` shows them")))
             }
         }
+    }
+
+    /// After another host has changed some.
+    pub async fn forget(&self) {
+        let _alone = self.changing.write().await;
+        self.known.invalidate_all();
+    }
+
+    pub fn seal_operator_key(&self, key: &str) -> Result<String> {
+        self.key.seal(key, &OPERATOR).map_err(|error| Code::Unavailable.because(error))
+    }
+
+    pub fn unseal_operator_key(&self, sealed: &str) -> Option<String> {
+        self.key.unseal(sealed, &OPERATOR)
+    }
+
+    /// The key of the authority under which hosts meet.
+    pub fn cluster_seed(&self) -> [u8; 32] {
+        self.key.cluster_seed
     }
 
     /// For one sandbox and one purpose. Only the master key can make it.

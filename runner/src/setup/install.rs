@@ -40,10 +40,15 @@ pub async fn runtime(
     let (build, staged) = blocking(move || kit.assemble(&staged).map(|build| (build, staged))).await?;
     let pinned = storage.layers.get(&format!("toolkit-{build}"), async || Ok(staged)).await?;
     let toolkit = (*pinned).as_ref().to_owned();
+    db.use_toolkit(&build).await?;
     if db.toolkit(Some(&build)).await?.is_none() {
         let build = &build;
         let publish = move |[programs]: [_; 1]| async move { db.add_toolkit(build, &programs).await };
-        storage.add(DEFAULT_ORG, [Content::new("toolkit", &toolkit, Value::Null)], publish).await?;
+        let added = storage.add(DEFAULT_ORG, [Content::new("toolkit", &toolkit, Value::Null)], publish).await;
+        // Another host may have been quicker.
+        if db.toolkit(Some(build)).await?.is_none() {
+            added?;
+        }
     }
     Ok((kind.open(Options { toolkit, build, sandboxes }).await?, pinned))
 }

@@ -83,6 +83,13 @@ impl Layers {
         self.layer(&root_name(release), false);
     }
 
+    /// For releases that another host has collected.
+    pub fn doubt_roots_but(&self, releases: &[String]) {
+        let is_gone = |name: &str| name.strip_prefix(ROOT).is_some_and(|id| !releases.iter().any(|kept| kept == id));
+        let known = self.known.lock();
+        known.iter().filter(|(name, _)| is_gone(name)).for_each(|(_, it)| it.stays.store(false, Ordering::Relaxed));
+    }
+
     /// `make` fills a place from `stage`. Those who ask at once share one making.
     pub async fn get<F: Future<Output = Result<Scratch>>>(
         &self,

@@ -113,6 +113,15 @@ pub struct Storage {
     has_garbage: Notify,
 }
 
+pub async fn open_store(data: &DataDir, settings: &StoreSettings) -> Store {
+    match &settings.bucket {
+        Some(bucket) => {
+            Store::new(hearth_store::S3::open(&bucket.name, &bucket.prefix, settings.endpoint.as_deref()).await)
+        }
+        None => Store::new(hearth_store::Folder::new(data.store())),
+    }
+}
+
 impl Storage {
     pub async fn open(data: &DataDir, db: Db, settings: &StoreSettings, runtime: Kind) -> anyhow::Result<Self> {
         let (scratch, layers, in_use) = (data.cache().join("scratch"), data.layers(), db.layers_in_use().await?);
@@ -123,23 +132,19 @@ impl Storage {
         })
         .await?;
         db.abandon_own_pending_objects().await?;
-        let store = match &settings.bucket {
-            Some(bucket) => {
-                Store::new(hearth_store::S3::open(&bucket.name, &bucket.prefix, settings.endpoint.as_deref()).await)
-            }
-            None => Store::new(hearth_store::Folder::new(data.store())),
-        };
-        let (known, url) =
-            (db.store_url().await?, settings.bucket.as_ref().map(ToString::to_string).unwrap_or_default());
+        let (store, known, url) = (open_store(data, settings).await, db.store_url().await?, settings.url());
         if known != url {
             let probe = futures_util::future::OptionFuture::from(
                 db.toolkit(None).await?.as_ref().map(|toolkit| store.manifest(toolkit)),
             )
             .await;
+            if let Some(Err(error @ hearth_store::Error::Io(_))) = probe {
+                return Err(error.into());
+            }
             let known = if known.is_empty() { data.store().display().to_string() } else { known };
             ensure!(
                 probe.is_none_or(|probe| probe.is_ok()),
-                "`store.url` has changed, and the new store does not have this data dir's objects; copy all of {known} there, or change it back"
+                "`store.url` has changed, and the new store does not have this data dir's objects; copy all of {known} there, as `hearth migrate` does, or change it back. For a new host of a cluster, check `store.endpoint`"
             );
             db.set_store_url(&url).await?;
         }
@@ -243,6 +248,18 @@ impl Storage {
         let image = self.images.try_get_with_by_ref(&snapshot.id, fetch).await;
         self.images.run_pending_tasks().await;
         image.map_err(|error| error.duplicate())
+    }
+
+    pub fn has_image(&self, snapshot: &str) -> bool {
+        self.images.contains_key(snapshot)
+    }
+
+    /// What its writer said about it.
+    pub async fn about(&self, object: &ObjectRef) -> std::result::Result<Value, hearth_store::Error> {
+        match self.images.get(&object.id).await {
+            Some(image) => Ok(image.about.clone()),
+            None => Ok(self.store.manifest(object).await?.about),
+        }
     }
 
     /// For a capture that has just been stored, so that its wake needs no fetch.

@@ -12,6 +12,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout};
 
 use super::Triggers;
+use crate::cluster::Errand;
 use crate::db::{self, Claim, Message, Outcome, Verdict};
 use crate::error::{Code, Error, Result};
 use crate::functions::{Function, Version};
@@ -24,6 +25,7 @@ const BODY_DEADLINE: Duration = Duration::from_secs(3600);
 const SESSION_PATIENCE_FACTOR: u32 = 5;
 const MIN_SESSION_PATIENCE: Duration = Duration::from_secs(30);
 const AFTER_OVERLOAD_MILLIS: i64 = 1000;
+const AFTER_MOVE_MILLIS: i64 = 100;
 
 pub struct Attempt {
     pub all: Arc<Triggers>,
@@ -47,7 +49,14 @@ impl Attempt {
         let stored = stored.ok_or_else(|| Code::NotFound.because("its request is gone"))?;
         let session = match &*claim.session {
             "" => None,
-            name => Some(all.sandboxes.session(&function.pool.source().record.function.clone(), name).await?),
+            name => {
+                let key = function.pool.source().record.function.clone();
+                // The claim has just shown that no other host holds it.
+                if let Some(cluster) = &all.functions.services.cluster {
+                    cluster.owners.invalidate(&Errand::Session(key.clone(), name.into())).await;
+                }
+                Some(all.sandboxes.session(&key, name).await?)
+            }
         };
         let mut tries = 1;
         loop {
@@ -61,6 +70,7 @@ impl Attempt {
             let mut sending = std::pin::pin!(lease.send(request));
             match timeout(patience, &mut sending).await {
                 Ok(Ok(mut response)) => {
+                    session.iter().try_for_each(|_| all.functions.services.egress.tenure.check())?;
                     sign(response.headers_mut(), session.as_deref());
                     function.journal.metrics.count_response(start, response.status().as_u16(), began.elapsed());
                     return read(response, &inquiry, patience).await;
@@ -141,6 +151,9 @@ pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: 
     let (verdict, mut error) = match &result {
         Err(error) if error.code == Code::Overloaded => {
             (Verdict::PutBackUntil(db::now() + AFTER_OVERLOAD_MILLIS), error.to_string())
+        }
+        Err(error) if error.errand.is_some() => {
+            (Verdict::PutBackUntil(db::now() + AFTER_MOVE_MILLIS), error.to_string())
         }
         Err(error) => (again(None), error.to_string()),
         Ok(response) => {

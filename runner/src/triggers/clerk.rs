@@ -149,6 +149,11 @@ impl Clerk {
         }
         queue.commit().await?;
 
+        let is_unfinished =
+            |ended: &Outcome| ended.verdict != db::Verdict::Succeeded || !ended.claim.session.is_empty();
+        if arrivals.len() > claims.len() || self.ended.iter().any(is_unfinished) {
+            self.all.tell_others(&self.key);
+        }
         if renews {
             self.renew_at = now + RENEW_EVERY_MILLIS;
         }

@@ -155,7 +155,8 @@ impl Triggers {
         let mut queue = self.db().queue(&function, db::now).await?.ok_or_else(|| missing(id))?;
         let state = change(&mut queue).await?.ok_or_else(|| missing(id))?;
         queue.commit().await?;
-        self.desk(&function).bell.notify_one();
+        self.look_at(&function);
+        self.tell_others(&function);
         Ok(state)
     }
 
@@ -190,14 +191,26 @@ impl Triggers {
     }
 
     fn may_begin(&self, function: &FunctionKey) -> bool {
-        !self.draining.is_cancelled() && !self.leaving.lock().contains(function)
+        let is_drained = self.functions.services.cluster.as_ref().is_some_and(|cluster| cluster.is_draining());
+        !self.draining.is_cancelled() && !is_drained && !self.leaving.lock().contains(function)
+    }
+
+    pub fn look_at(self: &Arc<Self>, function: &FunctionKey) {
+        if self.functions.get(function).is_ok() {
+            self.desk(function).bell.notify_one();
+        }
+    }
+
+    /// For invocations that are due, and that this host may not get to.
+    fn tell_others(&self, function: &FunctionKey) {
+        self.functions.services.cluster.iter().for_each(|cluster| cluster.ring_for(function));
     }
 
     async fn keep_looking(self: &Arc<Self>) {
         loop {
             for (function, backlog) in self.db().backlogs().await.unwrap_or_default() {
-                if backlog.since.is_some() && self.functions.get(&function).is_ok() {
-                    self.desk(&function).bell.notify_one();
+                if backlog.since.is_some() {
+                    self.look_at(&function);
                 }
             }
             tokio::time::sleep(LOOK_EVERY).await;

@@ -34,9 +34,19 @@ fn request(schedule: &Schedule, time: i64) -> Message {
 }
 
 /// Deals with all of a function's ticks until `now`. It is harmless at any time, and on any number of hosts.
-async fn step(db: &Db, function: &FunctionKey, schedules: &[Schedule], room: Room, now: i64) -> db::Result<Step> {
+async fn step(
+    db: &Db,
+    (function, version): (&FunctionKey, i64),
+    schedules: &[Schedule],
+    room: Room,
+    now: i64,
+) -> db::Result<Step> {
     let mut step = Step { next_at: NEVER, ..Step::default() };
     let Some(mut queue) = db.queue(function, || now).await? else { return Ok(step) };
+    // This host has yet to learn of a deploy.
+    if queue.current_version != version {
+        return Ok(Step { next_at: now + AFTER_FAILURE_MILLIS, ..step });
+    }
     let keys: Vec<_> = schedules.iter().map(Schedule::key).collect();
     for ((schedule, key), done_until) in schedules.iter().zip(&keys).zip(queue.keep_schedules(&keys).await?) {
         let mut tell = |news: String| step.news.push(format!("the schedule \"{}\" {news}", schedule.cron));
@@ -73,12 +83,21 @@ impl Triggers {
                 let which = (version.record.number, version.record.created_at);
                 let next_at = match before.remove(function) {
                     Some((known, next_at)) if known == which && next_at > now => next_at,
-                    _ => match step(self.db(), function, &version.record.settings.triggers.schedules, self.room, now)
-                        .await
+                    _ => match step(
+                        self.db(),
+                        (function, which.0),
+                        &version.record.settings.triggers.schedules,
+                        self.room,
+                        now,
+                    )
+                    .await
                     {
                         Ok(Step { next_at, has_ticked, news }) => {
                             news.iter().for_each(|news| version.tell_owner("-", news));
-                            has_ticked.then(|| self.desk(function).bell.notify_one());
+                            if has_ticked {
+                                self.look_at(function);
+                                self.tell_others(function);
+                            }
                             next_at
                         }
                         Err(error) => {

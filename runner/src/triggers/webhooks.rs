@@ -159,7 +159,7 @@ impl Triggers {
         let (record, mut causes) = (&version.record, Vec::new());
         if record.settings.triggers.webhooks.iter().any(|webhook| !webhook.session.is_empty()) {
             let versions =
-                self.sandboxes.list(&record.function.org).into_iter().filter_map(|kept| kept.record().function());
+                self.sandboxes.records(&record.function.org).await.into_iter().flatten().filter_map(|it| it.function());
             let behind =
                 versions.filter(|(function, number)| *function == record.function && *number != record.number).count();
             causes.extend((behind > 0).then(|| {

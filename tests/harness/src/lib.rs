@@ -1,6 +1,7 @@
 //! Starts real Hearth servers for tests and benchmarks, and checks that they leave nothing behind.
 #![allow(clippy::unwrap_used, reason = "a panic here is a failed test")]
 
+mod cluster;
 mod helper;
 pub mod processes;
 mod s3;
@@ -13,6 +14,7 @@ use std::fmt::Debug;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+pub use cluster::Cluster;
 pub use helper::Helper;
 pub use s3::S3Server;
 pub use sandbox::Sandbox;

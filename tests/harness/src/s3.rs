@@ -20,12 +20,16 @@ pub struct S3Server {
 
 impl S3Server {
     pub fn started() -> Self {
-        let folder = TempDir::with_prefix("hearth-s3-").unwrap();
-        fs::create_dir_all(folder.path().join("data/bucket")).unwrap();
         // On an address of its own, no other test can take the port while it is stopped.
         let [a, b] =
             [0, 1].map(|seed| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), seed) % 250 + 2);
-        let address = TcpListener::bind(format!("127.1.{a}.{b}:0")).unwrap().local_addr().unwrap().to_string();
+        Self::started_on(&format!("127.1.{a}.{b}"))
+    }
+
+    pub fn started_on(host: &str) -> Self {
+        let folder = TempDir::with_prefix("hearth-s3-").unwrap();
+        fs::create_dir_all(folder.path().join("data/bucket")).unwrap();
+        let address = TcpListener::bind((host, 0)).unwrap().local_addr().unwrap().to_string();
         let mut server = Self { folder, address, child: None };
         server.start();
         server

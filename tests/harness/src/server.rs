@@ -54,6 +54,8 @@ pub struct Server {
     pub admin_address: String,
     pub key: String,
     pub s3: Option<crate::S3Server>,
+    /// The file of a network namespace that it and its command line run in.
+    pub network: Option<PathBuf>,
     program: PathBuf,
     uid: Option<u32>,
     variables: Vec<(String, OsString)>,
@@ -76,6 +78,7 @@ impl Server {
             admin_address: String::new(),
             key: String::new(),
             s3: None,
+            network: None,
             program: program.into(),
             uid: None,
             variables: std::env::var_os("TEST_FIRECRACKER")
@@ -92,6 +95,17 @@ impl Server {
     pub fn set_variable(&mut self, name: &str, value: impl Into<OsString>) -> &mut Self {
         self.variables.push((name.into(), value.into()));
         self
+    }
+
+    /// Not started yet, with a data dir of its own and this one's variables.
+    pub fn sibling(&self) -> Self {
+        let mut sibling = Self::new(self.program.to_str().unwrap());
+        (sibling.variables, sibling.allowed_warnings) = (self.variables.clone(), self.allowed_warnings.clone());
+        sibling
+    }
+
+    pub fn node(&self) -> String {
+        fs::read_to_string(self.data.join("node-id")).unwrap().trim().into()
     }
 
     pub fn allow_warning(&mut self, words: &'static str) -> &mut Self {
@@ -145,7 +159,8 @@ impl Server {
 
     /// `hearth`, pointed at this data dir.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(&self.program);
+        let mut command = Command::new(self.network.as_ref().map_or(&*self.program, |_| Path::new("nsenter")));
+        self.network.iter().for_each(|file| _ = command.arg(format!("--net={}", file.display())).arg(&self.program));
         for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HEARTH_") && name != "HEARTH_CACHE_DIR")
         {
             command.env_remove(name);

@@ -1,7 +1,7 @@
 //! Attempts. A host holds each by a lease. Once that has ended, any host may begin the next, and the old one's outcome
 //! no longer counts.
 
-use sqlx::{Row, query};
+use sqlx::{AssertSqlSafe, Row, query};
 
 use super::{NEVER, Queue, about, batches, repeated};
 use crate::db::{Message, Result, Trigger};
@@ -50,14 +50,28 @@ pub struct Outcome {
 }
 
 impl Queue {
+    /// Unfinished invocations that this host may run: a session's are for its owner, while that has its lease.
+    fn within_reach(&self, lane: Lane) -> &'static str {
+        match lane {
+            Lane::Sessions if self.is_shared => {
+                "invocations i WHERE org = $1 AND function_name = $2 AND in_session = $3 AND ended_at = 0 AND NOT EXISTS
+                     (SELECT 1 FROM sandboxes s JOIN nodes n ON n.id = s.owner WHERE s.org = $1 AND s.function_name = $2
+                      AND s.session = i.session AND n.id <> $4 AND n.lease_until >= clock_millis())"
+            }
+            _ => "invocations WHERE org = $1 AND function_name = $2 AND in_session = $3 AND ended_at = 0 AND $4 <> ''",
+        }
+    }
+
     /// Begins an attempt of up to `count` that are due.
     pub async fn claim(&mut self, lane: Lane, count: usize) -> Result<Vec<Claim>> {
-        let update = "UPDATE invocations SET state = 'running', attempts = attempts + 1, owner = $6, due_at = $7
-             WHERE id IN (SELECT id FROM invocations WHERE org = $1 AND function_name = $2 AND in_session = $3
-                          AND ended_at = 0 AND due_at <= $4 ORDER BY due_at, arrival LIMIT $5)
-             RETURNING id, trigger_kind, session, attempts, failures, bytes, arrival";
-        let update = about(&self.function, update).bind(lane as i64).bind(self.now).bind(count as i64);
-        let update = update.bind(&self.node).bind(self.now + LEASE_MILLIS);
+        let update = AssertSqlSafe(format!(
+            "UPDATE invocations SET state = 'running', attempts = attempts + 1, owner = $4, due_at = $7
+             WHERE id IN (SELECT id FROM {} AND due_at <= $5 ORDER BY due_at, arrival LIMIT $6)
+             RETURNING id, trigger_kind, session, attempts, failures, bytes, arrival",
+            self.within_reach(lane)
+        ));
+        let update = about(&self.function, update).bind(lane as i64).bind(&self.node).bind(self.now);
+        let update = update.bind(count as i64).bind(self.now + LEASE_MILLIS);
         let mut rows = update.fetch_all(&mut *self.transaction).await?;
         rows.sort_by_key(|row| row.try_get::<i64, _>(6).ok());
         let claim = |row: &sqlx::any::AnyRow| {
@@ -74,9 +88,9 @@ impl Queue {
     }
 
     pub async fn next_due(&mut self, lane: Lane) -> Result<i64> {
-        let select = "SELECT due_at FROM invocations WHERE org = $1 AND function_name = $2 AND in_session = $3
-                      AND ended_at = 0 ORDER BY due_at LIMIT 1";
-        let row = about(&self.function, select).bind(lane as i64).fetch_optional(&mut *self.transaction).await?;
+        let select = AssertSqlSafe(format!("SELECT due_at FROM {} ORDER BY due_at LIMIT 1", self.within_reach(lane)));
+        let select = about(&self.function, select).bind(lane as i64).bind(&self.node);
+        let row = select.fetch_optional(&mut *self.transaction).await?;
         row.map_or(Ok(NEVER), |row| row.try_get(0))
     }
 

@@ -35,6 +35,8 @@ pub struct Queue {
     transaction: Transaction,
     function: FunctionKey,
     node: String,
+    is_shared: bool,
+    pub current_version: i64,
     pub now: i64,
     before: Tally,
     pub tally: Tally,
@@ -69,12 +71,21 @@ impl Db {
     /// `None` if there is no such function.
     pub async fn queue(&self, function: &FunctionKey, now: impl FnOnce() -> i64) -> Result<Option<Queue>> {
         let lock = "UPDATE functions SET arrivals = arrivals WHERE org = $1 AND name = $2
-                    RETURNING arrivals, unfinished, failed, backlog_bytes";
+                    RETURNING arrivals, unfinished, failed, backlog_bytes, current_version";
         let mut transaction = self.begin().await?;
         let row = query_as(lock).bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
-        Ok(row.map(|(arrivals, unfinished, failed, bytes)| {
+        Ok(row.map(|(arrivals, unfinished, failed, bytes, current_version)| {
             let tally = Tally { arrivals, unfinished, failed, bytes };
-            Queue { transaction, function: function.clone(), node: self.node.clone(), now: now(), before: tally, tally }
+            Queue {
+                transaction,
+                function: function.clone(),
+                node: self.node.clone(),
+                is_shared: self.is_shared,
+                current_version,
+                now: now(),
+                before: tally,
+                tally,
+            }
         }))
     }
 }

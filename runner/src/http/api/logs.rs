@@ -6,9 +6,10 @@ use std::time::UNIX_EPOCH;
 use actix_web::{HttpRequest, HttpResponse, web};
 use serde::Deserialize;
 
-use super::{Readiness, admit, functions, query, resource};
+use super::{App, Readiness, admit, functions, query, resource};
+use crate::cluster::Errand;
 use crate::error::{Code, Result};
-use crate::logs::Log;
+use crate::logs::{Log, Page};
 
 const MAX_LOG_PAGE: usize = 10_000;
 
@@ -26,30 +27,44 @@ struct Options {
     limit: Option<usize>,
     sandbox: Option<String>,
     since: Option<String>,
+    #[serde(default)]
+    node: String,
 }
 
 async fn output(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, key) = functions::admit(&readiness, &request).await?;
-    read(app.functions.get(&key)?.journal.log.clone(), query(&request)?).await
+    read(app, app.functions.get(&key)?.journal.log.clone(), query(&request)?).await
 }
 
 async fn functions_egress(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, key) = functions::admit(&readiness, &request).await?;
-    read(app.functions.get(&key)?.journal.egress_log.clone(), query(&request)?).await
+    read(app, app.functions.get(&key)?.journal.egress_log.clone(), query(&request)?).await
 }
 
 /// Of the sandboxes that have no function, or of the one that is named, whatever it is.
 async fn sandboxes_egress(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let ((app, caller), options) = (admit(&readiness, &request).await?, query::<Options>(&request)?);
-    let function = options.sandbox.as_ref().and_then(|id| app.sandboxes.get(&caller.org, id).ok()?.record().function());
+    let sandbox = app.functions.services.db.sandbox(options.sandbox.as_deref().unwrap_or_default()).await?;
+    let function = sandbox.filter(|sandbox| sandbox.org == caller.org).and_then(|sandbox| sandbox.function());
     let log = match function {
         Some((key, _)) => app.functions.get(&key)?.journal.egress_log.clone(),
         None => app.functions.services.egress.orgs_log(&caller.org),
     };
-    read(log, options).await
+    read(app, log, options).await
 }
 
-async fn read(log: Arc<Log>, Options { after, limit, sandbox, since }: Options) -> Result<HttpResponse> {
+async fn read(
+    app: &App,
+    log: Arc<Log>,
+    Options { after, limit, sandbox, since, node }: Options,
+) -> Result<HttpResponse> {
+    let services = &app.functions.services;
+    let hosts = services.cluster.iter().map(|cluster| cluster.view.borrow().nodes.clone());
+    let nodes: Vec<_> = hosts.flatten().filter(|(_, host)| host.is_alive()).map(|(id, _)| id).collect();
+    if !node.is_empty() && node != services.db.node {
+        let missing = Code::NotFound.because(format!("no host {node:?} is running; `nodes` has those that are"));
+        return Err(if nodes.contains(&node) { Errand::Host(node).into() } else { missing });
+    }
     let limit = limit.unwrap_or(1000);
     if limit > MAX_LOG_PAGE {
         return Err(Code::Invalid.because(format!("`limit` is at most {MAX_LOG_PAGE}; page on with `after`")));
@@ -58,7 +73,7 @@ async fn read(log: Arc<Log>, Options { after, limit, sandbox, since }: Options) 
     let read = move || {
         log.read(after, limit, |entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox))
     };
-    Ok(HttpResponse::Ok().json(crate::blocking(read).await?))
+    Ok(HttpResponse::Ok().json(Page { nodes, ..crate::blocking(read).await? }))
 }
 
 /// A time, or a duration before now, in the form that log entries sort by.

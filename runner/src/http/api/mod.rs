@@ -8,6 +8,7 @@ mod functions;
 mod invocations;
 mod keys;
 mod logs;
+mod nodes;
 mod orgs;
 mod ports;
 mod sandboxes;
@@ -39,6 +40,7 @@ pub fn routes(routes: &mut web::ServiceConfig) {
         .configure(templates::routes)
         .configure(logs::routes)
         .configure(invocations::routes)
+        .configure(nodes::routes)
         .configure(orgs::routes)
         .configure(secrets::routes)
         .configure(sandboxes::routes)
@@ -56,6 +58,11 @@ fn resource(path: &str) -> Resource {
 async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, Caller)> {
     let app = when_ready(readiness).await?;
     Ok((app, auth::identify(app, request).await?.ok_or_else(auth::key_needed)?))
+}
+
+async fn operator<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<&'a App> {
+    let (app, caller) = admit(readiness, request).await?;
+    if caller.is_operator { Ok(app) } else { Err(Code::Unauthorized.because("this needs the operator's key")) }
 }
 
 async fn unknown(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {

@@ -6,7 +6,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json};
 
-use super::{App, MAX_JSON, Readiness, admit, in_path, json_body, resource, whole_list};
+use super::{App, MAX_JSON, Readiness, admit, in_path, json_body, operator, resource, whole_list};
 use crate::config::is_label;
 use crate::db::KeyRecord;
 use crate::error::{Code, Result};
@@ -15,11 +15,6 @@ const MAX_ARN: usize = 2048;
 
 pub fn routes(routes: &mut web::ServiceConfig) {
     routes.service(resource("/orgs").get(list).post(found)).service(resource("/orgs/{name}").get(show).patch(amend));
-}
-
-async fn operator<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<&'a App> {
-    let (app, caller) = admit(readiness, request).await?;
-    if caller.is_operator { Ok(app) } else { Err(Code::Unauthorized.because("this needs the operator's key")) }
 }
 
 fn describe(app: &App, name: &str) -> Value {

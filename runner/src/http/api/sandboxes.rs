@@ -16,7 +16,7 @@ use crate::config::values::{Count, Cpus, Env, Size};
 use crate::config::{ListsChange, RulesChange, TemplateRef, Timer, check_session_name};
 use crate::db::{Kind, SandboxRecord, State};
 use crate::error::{Code, Result};
-use crate::http::headers;
+use crate::http::{headers, relay};
 use crate::sandboxes::{Change, Fork, Kept, NewSandbox};
 
 const MAX_LABELS: usize = 64;
@@ -34,7 +34,7 @@ pub fn routes(routes: &mut web::ServiceConfig) {
 
 pub async fn find<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, Arc<Kept>)> {
     let (app, caller) = admit(readiness, request).await?;
-    Ok((app, app.sandboxes.get(&caller.org, in_path(request, "id"))?))
+    Ok((app, relay::fenced(request, app.sandboxes.get(&caller.org, in_path(request, "id")).await?)))
 }
 
 /// The first response after a recovery says so, whatever else it says.
@@ -44,6 +44,15 @@ pub fn with_news(kept: &Kept, outcome: Result<HttpResponse>) -> Result<HttpRespo
     Ok(response)
 }
 
+fn runtime_of(app: &App, node: &str) -> String {
+    let services = &app.functions.services;
+    let reported = services
+        .cluster
+        .as_ref()
+        .and_then(|cluster| Some(cluster.view.borrow().nodes.get(node)?.report.fingerprint.as_ref()?.runtime.clone()));
+    reported.unwrap_or_else(|| services.host.runtime().fingerprint().runtime.clone())
+}
+
 fn describe(app: &App, record: &SandboxRecord) -> Value {
     let (settings, (function, version)) = (&record.lineage.settings, record.lineage.function.clone().unzip());
     json!({
@@ -51,7 +60,7 @@ fn describe(app: &App, record: &SandboxRecord) -> Value {
         "state": record.state,
         "failure": record.news.failure,
         "start": record.start,
-        "runtime": app.functions.services.host.runtime().fingerprint().runtime,
+        "runtime": runtime_of(app, &record.owner),
         "node": record.owner,
         "function": function,
         "version": version,
@@ -169,8 +178,7 @@ async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, caller) = admit(&readiness, &request).await?;
-    let (mut records, mut size): (Vec<_>, _) =
-        (app.sandboxes.list(&caller.org).iter().map(|kept| kept.record()).collect(), page_size(None)?);
+    let (mut records, mut size): (Vec<_>, _) = (app.sandboxes.records(&caller.org).await?, page_size(None)?);
     for (filter, wanted) in query::<Vec<(String, String)>>(&request)? {
         match &*filter {
             "function" => {

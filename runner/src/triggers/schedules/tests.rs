@@ -34,7 +34,7 @@ async fn a_tick_is_enqueued_once_and_missed_or_overlapping_ones_are_merged() {
         deploy(db, 1).await;
         let (hourly, at) = (schedule("0 * * * *", "UTC"), |clock: &str| time(&format!("2030-01-01T{clock}")));
         let advance =
-            async |schedules: &[Schedule], clock| step(db, &function(), schedules, ROOM, at(clock)).await.unwrap();
+            async |schedules: &[Schedule], clock| step(db, (&function(), 1), schedules, ROOM, at(clock)).await.unwrap();
         let ticks = async |clock| run(db, at(clock), Verdict::Succeeded).await.join(" ");
         assert_eq!(advance(&hourly, "00:00:01").await.next_at, at("01:00"));
         advance(&hourly, "00:59:59.999").await;
@@ -79,7 +79,7 @@ async fn a_fixed_time_comes_once_on_the_days_that_the_clocks_change_and_an_inter
         ] {
             let (schedules, mut ticks) = (schedule(cron, "America/New_York"), Vec::new());
             for now in (time(from)..time(from) + 4 * HOUR).step_by(600_000) {
-                assert_eq!(step(db, &function(), &schedules, ROOM, now).await.unwrap().news, [""; 0]);
+                assert_eq!(step(db, (&function(), 1), &schedules, ROOM, now).await.unwrap().news, [""; 0]);
                 ticks.extend(run(db, now, Verdict::Succeeded).await);
             }
             assert_eq!(ticks.join(" "), expected, "{cron} from {from}");

@@ -12,7 +12,7 @@ use hearth_link::OWN_PORTS;
 use super::super::{App, Readiness, ports, when_ready, work};
 use super::{Fault, Result, connect, contents, paths, process};
 use crate::error::Code;
-use crate::http::{Door, route};
+use crate::http::{Door, relay, route};
 use crate::sandboxes::{Kept, Visit};
 
 /// Stands for commands and files. Nothing listens on it.
@@ -112,7 +112,8 @@ pub async fn handle(
 ) -> Result<HttpResponse> {
     let (app, address) = (when_ready(&readiness).await?, Address::of(request.head(), &door.domain));
     let Address { sandbox, port } = address.ok_or_else(Fault::gone)?;
-    let kept = app.sandboxes.by_id(&sandbox).filter(|kept| kept.term().is_some()).ok_or_else(Fault::gone)?;
+    let kept = app.sandboxes.by_id(&sandbox).await?.filter(|kept| kept.term().is_some()).ok_or_else(Fault::gone)?;
+    let kept = relay::fenced(&request, kept);
     let (settings, token) = (kept.record().lineage.settings, access_token(app, &sandbox));
     let needed = match port {
         ENVD_PORT if is_same(header(request.head(), "x-access-token"), &token) => None,

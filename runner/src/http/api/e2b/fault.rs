@@ -4,6 +4,7 @@ use actix_web::http::StatusCode;
 use actix_web::{HttpResponse, ResponseError};
 use serde_json::{Value, json};
 
+use crate::cluster::Errand;
 use crate::error::{Code, Error};
 
 #[derive(Debug, thiserror::Error)]
@@ -11,13 +12,14 @@ use crate::error::{Code, Error};
 pub struct Fault {
     status: u16,
     message: String,
+    errand: Option<Box<Errand>>,
 }
 
 pub type Result<T> = std::result::Result<T, Fault>;
 
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
-        Self { status: error.code.name_and_status().1, message: error.detail }
+        Self { status: error.code.name_and_status().1, message: error.detail, errand: error.errand }
     }
 }
 
@@ -32,7 +34,11 @@ impl Fault {
     }
 
     pub fn not_built(what: &str) -> Self {
-        Self { status: 501, message: format!("Hearth does not have {what} of E2B's API; see docs/compatibility.md") }
+        Self {
+            status: 501,
+            message: format!("Hearth does not have {what} of E2B's API; see docs/compatibility.md"),
+            errand: None,
+        }
     }
 
     /// For a file: the only limit on its size is the sandbox's disk.
@@ -68,6 +74,7 @@ impl ResponseError for Fault {
             502 | 504 => response.insert_header(("should-retry", "false")),
             _ => &mut response,
         };
+        self.errand.iter().for_each(|errand| drop(response.extensions_mut().insert((**errand).clone())));
         response.json(json!({"code": self.status, "message": self.message}))
     }
 }

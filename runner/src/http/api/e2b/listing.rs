@@ -108,7 +108,7 @@ pub async fn sandboxes(readiness: Readiness, door: web::Data<Door>, request: Htt
 
     let cursor = |record: &SandboxRecord| format!("{:016}-{}", record.created_at, record.id);
     let is_descending = filter.order == Order::Desc;
-    let mut records: Vec<_> = app.sandboxes.list(&org).iter().map(|kept| kept.record()).collect();
+    let mut records = app.sandboxes.records(&org).await?;
     records.retain(|record| {
         let settings = &record.lineage.settings;
         settings.term.is_some()

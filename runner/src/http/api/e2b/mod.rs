@@ -20,6 +20,7 @@ use self::fault::{Fault, Result};
 use super::{App, Readiness, auth, in_path, when_ready};
 use crate::config::Term;
 use crate::error::Code;
+use crate::http::relay;
 use crate::keys;
 use crate::sandboxes::Kept;
 
@@ -72,7 +73,7 @@ async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&
 /// Only sandboxes with a term are seen here, so that code which kills all that it lists takes no session with it.
 async fn find<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, Arc<Kept>, Term)> {
     let (app, org) = admit(readiness, request).await?;
-    let kept = app.sandboxes.get(&org, in_path(request, "id"))?;
+    let kept = relay::fenced(request, app.sandboxes.get(&org, in_path(request, "id")).await?);
     let term = kept.term().ok_or_else(|| Code::NotFound.because("that sandbox was not made through E2B's API"))?;
     Ok((app, kept, term))
 }

@@ -1,0 +1,54 @@
+//! `hearth migrate`.
+
+use std::path::PathBuf;
+
+use hearth_pool::format_size;
+
+use super::output::Format;
+use crate::config::{Bucket, RuntimeFlags, ServerFlags, ServerSettings, StoreSettings};
+use crate::data_dir::DataDir;
+use crate::migration::migrate;
+
+#[derive(clap::Args)]
+#[command(after_help = "Example, with the server stopped:
+  hearth migrate --to-database postgres://hearth@db/hearth --to-store s3://bucket/hearth")]
+pub struct Migrate {
+    /// An empty PostgreSQL database
+    #[arg(long, value_name = "URL", env = "HEARTH_TO_DATABASE", hide_env_values = true, value_parser = postgres_url)]
+    to_database: String,
+    /// s3://BUCKET/PREFIX; credentials come from AWS's usual chain
+    #[arg(long, value_name = "URL", value_parser = |url: &str| Bucket::try_from(url.to_owned()))]
+    to_store: Bucket,
+    /// For stores other than AWS
+    #[arg(long, value_name = "URL")]
+    to_endpoint: Option<reqwest::Url>,
+    /// The server's settings as they are now [env: HEARTH_CONFIG]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    #[command(flatten)]
+    format: Format,
+}
+
+fn postgres_url(text: &str) -> Result<String, &'static str> {
+    let is_postgres = text.starts_with("postgres://") || text.starts_with("postgresql://");
+    is_postgres.then(|| text.into()).ok_or("it must begin with postgres://")
+}
+
+impl Migrate {
+    pub async fn run(self, data: DataDir) -> anyhow::Result<()> {
+        let runtime = RuntimeFlags { config: self.config, runtime: None };
+        let settings = ServerSettings::load(ServerFlags { runtime, ..Default::default() })?;
+        let endpoint = self.to_endpoint.map(|url| url.as_str().trim_end_matches('/').into());
+        let store = StoreSettings { bucket: Some(self.to_store), endpoint, cache_bytes: 0 };
+        let copied = migrate(data, settings, &self.to_database, &store).await?;
+        self.format.show(&serde_json::to_value(&copied)?, || {
+            format!(
+                "Copied and checked {} rows and {} objects ({}).\nNow set `database` and `store.url` to these, and start the \
+                 server. Other hosts need the same two, and its master key.\n",
+                copied.rows,
+                copied.objects,
+                format_size(copied.bytes)
+            )
+        })
+    }
+}

@@ -1,0 +1,180 @@
+//! What every route gains in a cluster. A handler that cannot do a request here fails with an `Errand`, and the request
+//! then goes to the host that can. What a kept sandbox answers passes only while this host has its lease.
+
+mod hop;
+mod lines;
+mod tape;
+
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use actix_web::body::{BodySize, BoxBody, MessageBody};
+use actix_web::dev::{Payload, ServiceRequest, ServiceResponse};
+use actix_web::http::ConnectionType;
+use actix_web::middleware::Next;
+use actix_web::{HttpMessage, HttpRequest, HttpResponse, ResponseError};
+use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::LocalBoxFuture;
+use tokio::time::{Instant, sleep};
+
+use self::hop::{Hop, Pieces};
+pub use self::lines::Lines;
+use self::tape::Tape;
+use super::origin::Origin;
+use super::{App, Readiness, headers};
+use crate::cluster::{Cluster, Errand, Tenure};
+use crate::error::{Code, Result};
+use crate::sandboxes::{Kept, Place};
+
+const MAX_HOPS: u8 = 6;
+const RETRY_AFTER: Duration = Duration::from_millis(200);
+const NODE: &str = "hearth-node";
+
+/// Set once the request is for a kept sandbox of this host.
+#[derive(Clone, Default)]
+struct Fence(Rc<std::cell::Cell<bool>>);
+
+pub fn fenced(request: &HttpRequest, kept: Arc<Kept>) -> Arc<Kept> {
+    request.extensions().get::<Fence>().inspect(|fence| fence.0.set(true));
+    kept
+}
+
+pub async fn attend(
+    mut request: ServiceRequest,
+    next: Next<BoxBody>,
+    is_in_cluster: bool,
+) -> actix_web::Result<ServiceResponse> {
+    let readiness = request.app_data::<Readiness>().filter(|_| is_in_cluster).cloned();
+    let app = match &readiness {
+        Some(readiness) if ["/healthz", "/readyz"].contains(&request.path()) => readiness.get(),
+        Some(readiness) => Some(super::when_ready(readiness).await?),
+        None => None,
+    };
+    let Some((app, cluster)) = app.and_then(|app| Some((app, app.functions.services.cluster.as_ref()?))) else {
+        return next.call(request).await;
+    };
+    if request.path() != "/healthz" {
+        cluster.check_grace()?;
+    }
+    let (tape, fence) = (Tape::new(request.take_payload()), Fence::default());
+    request.set_payload(Payload::Stream { payload: Box::pin(tape.clone()) });
+    request.extensions_mut().insert(fence.clone());
+    let fall = async {
+        loop {
+            cluster.tenure.end().await;
+            if fence.0.get() {
+                return;
+            }
+        }
+    };
+    let (request, mut response) = tokio::select! {
+        biased;
+        response = next.call(request) => response?.into_parts(),
+        () = fall => return Err(Tenure::refusal().into()),
+    };
+    let errand = response.extensions_mut().remove::<Errand>();
+    if let Some(errand) = errand
+        && Origin::of(&request).hops < MAX_HOPS
+        && let Some(pieces) = tape.clone().rewind()
+    {
+        let outcome = Box::pin(pass_on(app, cluster, &request, pieces, &errand)).await;
+        response = outcome.unwrap_or_else(|error| error.error_response());
+    } else if fence.0.get() {
+        cluster.tenure.check()?;
+        response = response.map_body(|_, body| Fenced::new(body, cluster.tenure.clone()).boxed());
+    }
+    tape.stop_copying();
+    if !response.headers().contains_key(NODE) {
+        headers::append(response.headers_mut(), NODE, &cluster.node);
+    }
+    // So that callers have no connection to lose when it goes.
+    if cluster.is_stopping() && !response.head().upgrade() {
+        response.head_mut().set_connection_type(ConnectionType::Close);
+    }
+    Ok(ServiceResponse::new(request, response))
+}
+
+/// Nothing is sent until a host has been reached, so a dead owner is simply waited out.
+async fn pass_on(
+    app: &App,
+    cluster: &Arc<Cluster>,
+    request: &HttpRequest,
+    pieces: impl Pieces,
+    errand: &Errand,
+) -> Result<HttpResponse> {
+    let (lines, tls) = request.app_data::<Rc<Lines>>().zip(app.host_tls.as_ref()).ok_or_else(|| errand.clone())?;
+    // What other hosts remember may point back here.
+    let (began, mut may_recall) = (Instant::now(), Origin::of(request).hops == 0);
+    loop {
+        let node = match errand {
+            Errand::Host(node) => Some(node.clone()),
+            Errand::Room(function) => cluster.host_with_room(function.as_ref()),
+            _ if may_recall && let Some(owner) = cluster.known_owner(errand).await => Some(owner),
+            _ => match app.sandboxes.locate(cluster, errand).await? {
+                Place::There(owner) => Some(owner),
+                Place::Here(_) | Place::Nowhere => None,
+            },
+        };
+        // A handler cannot be called twice, so a request that is for this host after all comes in again.
+        let node = node.unwrap_or_else(|| cluster.node.clone());
+        let cause = match lines.take(tls, &node, || cluster.address_of(&node)).await {
+            Ok(line) => {
+                app.functions.host_metrics.forwarded.inc();
+                let hop = Hop { cluster: cluster.clone(), lines: lines.clone(), node: node.clone(), line };
+                let outcome = hop.exchange(request, pieces).await;
+                if !outcome.as_ref().is_ok_and(|response| response.headers().get(NODE).is_some_and(|it| *it == node)) {
+                    cluster.owners.invalidate(errand).await;
+                }
+                return outcome;
+            }
+            Err(cause) => cause,
+        };
+        cluster.shun(&node);
+        if matches!(errand, Errand::Host(_)) || began.elapsed() > 2 * cluster.settings.lease {
+            let address = cluster.address_of(&node).unwrap_or_default();
+            tracing::warn!("{node} cannot be reached at {address}: {cause}; check its `cluster.listen`");
+            return Err(Code::Unavailable.because(format!("the host {node} cannot be reached from this one")));
+        } else if !matches!(errand, Errand::Room(_)) || node == cluster.node {
+            sleep(RETRY_AFTER).await;
+        }
+        may_recall = false;
+    }
+}
+
+/// A body that breaks off when the lease does.
+struct Fenced {
+    body: BoxBody,
+    tenure: Arc<Tenure>,
+    end: LocalBoxFuture<'static, ()>,
+}
+
+impl Fenced {
+    fn new(body: BoxBody, tenure: Arc<Tenure>) -> Self {
+        Self { body, tenure: tenure.clone(), end: async move { tenure.end().await }.boxed_local() }
+    }
+}
+
+impl MessageBody for Fenced {
+    type Error = Box<dyn std::error::Error>;
+
+    fn size(&self) -> BodySize {
+        self.body.size()
+    }
+
+    fn poll_next(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<std::result::Result<Bytes, Self::Error>>> {
+        let piece = Pin::new(&mut self.body).poll_next(cx);
+        if piece.is_pending() {
+            ready!(self.end.poll_unpin(cx));
+        } else if self.tenure.holds() {
+            return piece;
+        }
+        Poll::Ready(Some(Err(Tenure::refusal().into())))
+    }
+}

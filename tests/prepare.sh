@@ -1,0 +1,67 @@
+# shellcheck shell=bash
+# Sourced from the root of the repository. Installs what tests and benchmarks need, and puts it on PATH.
+
+postgres_folder() { find /usr/lib/postgresql/*/bin -name initdb -printf '%h\n' 2>/dev/null | sort -V | tail -n 1; }
+
+missing=()
+[ -n "$(postgres_folder || true)" ] || missing+=(postgresql)
+perl -MPod::Usage -e1 2>/dev/null || missing+=(perl)
+command -v curl >/dev/null || missing+=(curl)
+command -v qemu-system-x86_64 >/dev/null || missing+=(qemu-system-x86)
+command -v fsck.erofs >/dev/null || missing+=(erofs-utils)
+[ -x /sbin/mke2fs ] || missing+=(e2fsprogs)
+dpkg -s libcurl4-openssl-dev >/dev/null 2>&1 || missing+=(libcurl4-openssl-dev)
+command -v g++ >/dev/null || missing+=(g++)
+command -v npm >/dev/null || missing+=(npm)
+command -v ip >/dev/null || missing+=(iproute2)
+dpkg -s liblua5.3-0 libopentracing-c-wrapper0 >/dev/null 2>&1 || missing+=(liblua5.3-0 libopentracing-c-wrapper0) # For HAProxy.
+command -v wrk >/dev/null || missing+=(wrk)
+command -v openssl >/dev/null || missing+=(openssl)
+[ -x /usr/bin/python3 ] || missing+=(python3)
+for tool in git skopeo umoci; do command -v $tool >/dev/null || missing+=("$tool"); done
+dpkg -s busybox-static >/dev/null 2>&1 || missing+=(busybox-static)
+python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
+grep -qx ID=debian /etc/os-release || command -v mmdebstrap >/dev/null || missing+=(mmdebstrap)
+[ "$(id -u)" = 0 ] || command -v newuidmap >/dev/null || missing+=(uidmap)
+if [ ${#missing[@]} -gt 0 ]; then
+  sudo=$([ "$(id -u)" = 0 ] || echo sudo)
+  echo "Installing ${missing[*]}" >&2
+  $sudo apt-get update -q
+  $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
+fi
+
+# Tests that need S3 start this themselves, so that they can also stop it.
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+PATH="$PATH:$target/s3-server/bin:$target/test-tools/bin:$target/servers/usr/bin:$target/servers/usr/sbin:$target/kubernetes/bin"
+PATH="$(postgres_folder):$PATH"
+if ! command -v minio >/dev/null; then
+  command -v micromamba >/dev/null || { echo "The tests need minio on PATH, or micromamba to install it with." >&2; exit 1; }
+  micromamba create -qy -p "$target/s3-server" -c conda-forge minio-server
+fi
+
+# moto stands in for AWS's STS and Secrets Manager. The others are E2B's SDKs, AWS's runtime for Node, and
+# what signs webhooks as their senders do.
+export TEST_TOOLS="$target/test-tools"
+if ! cmp -s tests/requirements.txt "$TEST_TOOLS/installed"; then
+  python3 -m venv "$TEST_TOOLS"
+  "$TEST_TOOLS/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt
+  npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$TEST_TOOLS" \
+    @octokit/webhooks-methods@6.0.0 aws-lambda-ric@3.3.0 e2b@2.52.0 node-api-headers@1
+  # Its own install would compile curl too, which takes minutes.
+  (
+    cd "$TEST_TOOLS/node_modules/aws-lambda-ric"
+    tar -xf deps/aws-lambda-cpp-*.tar.gz --strip-components=1
+    sed 's/@PROJECT_VERSION_[A-Z]*@/0/' src/version.cpp.in >src/version.cpp
+    touch include/{uv,v8,node}.h # It names these, and uses only Node-API.
+    g++ -w -shared -fPIC -Iinclude -I../node-addon-api -I../node-api-headers/include -o dist/rapid-client.node \
+      src/{rapid-client.cc,runtime.cpp,logging.cpp,version.cpp} -lcurl
+  )
+  cp tests/requirements.txt "$TEST_TOOLS/installed"
+fi
+
+# Unpacked and not installed, as their packages would start them as services.
+for server in docker-registry haproxy nginx; do
+  command -v $server >/dev/null && continue
+  mkdir -p "$target/servers"
+  (cd "$target/servers" && apt-get download -q $server && dpkg-deb --extract ./"$server"_*.deb .)
+done
