@@ -39,6 +39,11 @@ if ! command -v minio >/dev/null; then
   micromamba create -qy -p "$target/s3-server" -c conda-forge minio-server
 fi
 
+if ! command -v kube-apiserver >/dev/null || ! command -v etcd >/dev/null || ! command -v helm >/dev/null; then
+  command -v micromamba >/dev/null || { echo "The tests need kube-apiserver, etcd and helm, or micromamba." >&2; exit 1; }
+  micromamba create -qy -p "$target/kubernetes" -c conda-forge kubernetes-server kubernetes-helm etcd
+fi
+
 # moto stands in for AWS's STS and Secrets Manager. The others are E2B's SDKs, AWS's runtime for Node, and
 # what signs webhooks as their senders do.
 export TEST_TOOLS="$target/test-tools"

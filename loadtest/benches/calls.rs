@@ -46,13 +46,17 @@ impl Drop for Nginx {
 
 /// Requests a second, and the median in microseconds.
 pub fn wrk(server: &Server, url: &str, connections: usize) -> [f64; 2] {
+    wrk_with(server, url, connections, "Accept: */*")
+}
+
+pub fn wrk_with(server: &Server, url: &str, connections: usize, header: &str) -> [f64; 2] {
     let script = server.root.path().join("figures.lua");
     let done = "function done(s, l) local e = s.errors
         print('figures', s.requests * 1e6 / s.duration, l:percentile(50), e.status + e.connect + e.read + e.write) end";
     fs::write(&script, done).unwrap();
     let mut wrk = Command::new("wrk");
     wrk.args(["-t1", &format!("-c{connections}"), &format!("-d{}s", sized(4, 1)), "--timeout=30s", "-s"]).arg(script);
-    let report = Output::of(wrk.args(["-H", &format!("X-API-Key: {}", server.key), url])).success();
+    let report = Output::of(wrk.args(["-H", header, "-H", &format!("X-API-Key: {}", server.key), url])).success();
     let figures: Vec<f64> =
         report.split("figures").last().unwrap().split_whitespace().map(|it| it.parse().unwrap()).collect();
     assert_eq!(figures[2], 0.0, "requests failed: {report}");

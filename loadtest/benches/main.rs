@@ -4,6 +4,7 @@
 mod builds;
 mod bursts;
 mod calls;
+mod cluster;
 mod egress;
 mod growth;
 mod peer;
@@ -22,7 +23,7 @@ const HELLO: &str = include_str!("hello.js");
 
 /// Each says whether its targets are met.
 type Part = (&'static str, fn() -> bool);
-const PARTS: [Part; 10] = [
+const PARTS: [Part; 11] = [
     ("calls", calls::run),
     ("starts", starts::run),
     ("bursts", bursts::run),
@@ -32,6 +33,7 @@ const PARTS: [Part; 10] = [
     ("egress", egress::run),
     ("builds", builds::run),
     ("queue", queue::run),
+    ("cluster", cluster::run),
     ("soak", soak::run),
 ];
 /// The first parts have a tiny size, at which no figure is judged.

@@ -1,5 +1,5 @@
 //! The rate of acknowledgements, against that of warm synchronous calls, and with a long backlog. On SQLite, or on the
-//! server at `TEST_POSTGRES_URL`.
+//! server at `COMPARE_ON_POSTGRES`.
 
 use std::fs::{self, File};
 use std::time::{Duration, Instant};
@@ -57,7 +57,7 @@ fn waiting(server: &Server, function: &str) -> u64 {
 
 fn with_secret() -> Server {
     let mut server = Server::new(env!("CARGO_BIN_EXE_hearth"));
-    if std::env::var_os("TEST_POSTGRES_URL").is_some() {
+    if std::env::var_os("COMPARE_ON_POSTGRES").is_some() {
         server.set_variable("HEARTH_DATABASE", hearth_harness::fresh_postgres_database());
     }
     let secret = server.start().root.path().join("secret");

@@ -109,7 +109,7 @@ impl Sandboxes {
         let mut epochs: HashMap<_, _> = self.services.db.own_epochs().await?.into_iter().collect();
         for kept in before {
             // A wake raises the epoch in the database first. To have left and come back raises it twice.
-            if epochs.remove(&kept.id).is_none_or(|epoch| epoch > kept.record().epoch + 1) {
+            if epochs.remove(&kept.id).is_none_or(|epoch| epoch > kept.record().epoch + 1) && !kept.has_gone() {
                 self.services.egress.bar_sandbox(&kept.id);
                 kept.mark_gone();
             }

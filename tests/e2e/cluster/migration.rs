@@ -6,7 +6,7 @@ use super::*;
 fn a_single_host_becomes_a_cluster_with_all_that_it_had_and_can_go_back() {
     let mut alone = started();
     ["hook", "env"].into_iter().for_each(|name| set_secret(&alone, name, SECRET));
-    alone.build("tools", "steps = ['echo built > /note']").success();
+    alone.build("tools", "from = 'base'\nsteps = ['echo built > /note']").success();
     alone.deploy(&format!("template = 'tools'\npool.warm = 0\nsecret_env.TOKEN = 'env'\n{WEBHOOK}")).success();
     let (birth, member) = (alone.in_session("a", "BIRTH"), alone.cli(&["key", "create"]).success());
     let delivered = accepted(deliver(&alone.address, "1", "", "'\u{e9}\\0'"));

@@ -1,5 +1,6 @@
 //! Several hosts on loopback, with one PostgreSQL database and one S3 store.
 
+mod chart;
 mod migration;
 mod network;
 mod trial;
@@ -100,7 +101,8 @@ fn any_host_takes_any_request_for_a_session_and_a_drain_moves_it() {
     // The listener for hosts wants a certificate.
     let listed = near.get(&format!("/v1/nodes/{}", far.node())).expect(200).json();
     let target = format!("https://{}/healthz", listed["address"].as_str().unwrap());
-    Output::of(Command::new("curl").args(["-sSk", "--noproxy", "*", &target])).failure(56, "certificate required");
+    let refused = Output::of(Command::new("curl").args(["-vk", "--noproxy", "*", &target]));
+    assert!(refused.code != 0 && refused.stdout.is_empty() && refused.stderr.contains("Request CERT"), "{refused:?}");
 
     // A request in flight ends where it is, and a background command goes on at the new host.
     near.exec(

@@ -32,6 +32,7 @@ pub struct Machine {
 
 impl Machine {
     pub fn new(number: usize) -> Self {
+        assert!(std::env::var_os("TEST_CLUSTER_SESSIONS").is_some(), "run it through tests/cluster");
         let mut holder = Command::new("unshare");
         let holder = Running(holder.args(["--net", "cat"]).stdin(Stdio::piped()).spawn().unwrap());
         let (pid, address) = (holder.0.id(), format!("10.77.0.1{number}"));

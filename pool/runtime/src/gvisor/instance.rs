@@ -56,7 +56,8 @@ pub struct GvisorInstance {
 
 impl GvisorInstance {
     pub fn new(toolkit: PathBuf, folder: PathBuf, parent: &Cgroup) -> Self {
-        let cgroup = parent.child(&format!("hearth-{}", name_of(&folder)));
+        // Two hosts of a cluster may share a cgroup, and each have a sandbox of this id.
+        let cgroup = parent.child(&format!("hearth-{}-{:08x}", name_of(&folder), rand::random::<u32>()));
         Self::of(folder, Record { identity: None, cgroup, toolkit })
     }
 

@@ -1,0 +1,19 @@
+# From the root of the repository: docker build -f deploy/Dockerfile -t hearth .
+FROM rust:1.95-trixie AS build
+WORKDIR /source
+COPY . .
+RUN cargo build --release --locked
+
+FROM debian:trixie-slim
+# mmdebstrap builds the base template at the first start, and e2fsprogs makes a microVM's disk.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates curl e2fsprogs erofs-utils mmdebstrap runsc \
+    && rm -rf /var/lib/apt/lists/*
+COPY --from=build /source/target/release/hearth /usr/local/bin/
+ENV HEARTH_LISTEN=0.0.0.0:8080 HEARTH_ADMIN_LISTEN=0.0.0.0:8081 HEARTH_CACHE_DIR=/var/lib/hearth/downloads
+VOLUME /var/lib/hearth
+EXPOSE 8080 8081 8082
+HEALTHCHECK --start-period=5m CMD ["curl", "-fs", "http://127.0.0.1:8081/readyz"]
+# With no init before it: on cgroup v2, the server can enforce limits only if it is alone in its cgroup.
+ENTRYPOINT ["hearth"]
+CMD ["serve"]
