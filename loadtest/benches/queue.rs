@@ -1,5 +1,5 @@
-//! The rate of acknowledgements, against that of warm synchronous calls, and with a long backlog. On SQLite, or on the
-//! server at `COMPARE_ON_POSTGRES`.
+//! The rate of acknowledgements, against that of warm synchronous calls, and with a long backlog. On SQLite, or with
+//! `COMPARE_ON_POSTGRES`, on PostgreSQL.
 
 use std::fs::{self, File};
 use std::time::{Duration, Instant};

@@ -24,7 +24,7 @@ fn a_single_host_becomes_a_cluster_with_all_that_it_had_and_can_go_back() {
     s3.stop();
     migrate(&alone).failure(1, "no record was copied");
     s3.start();
-    let pack = alone.stored("snap")[0].join("pack-0");
+    let pack = fs::read_dir(&alone.stored("code")[0]).unwrap().map(|key| key.unwrap().path()).max().unwrap();
     let whole = fs::read(&pack).unwrap();
     fs::write(&pack, &whole[..whole.len() - 9]).unwrap();
     migrate(&alone).failure(1, "is damaged");

@@ -1,13 +1,13 @@
 //! A real S3 server on loopback, which a test can stop and start again.
 
 use std::fs;
-use std::net::{TcpListener, TcpStream};
+use std::net::TcpListener;
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::{Wire, eventually};
+use crate::{Output, eventually};
 
 const USER: &str = "hearth";
 const PASSWORD: &str = "only-for-tests";
@@ -49,12 +49,10 @@ impl S3Server {
         ]);
         minio.stdin(Stdio::null()).stdout(Stdio::null());
         self.child = Some(minio.spawn().expect("this test needs MinIO: run it through tests/run"));
-        eventually(|| TcpStream::connect(&self.address).is_ok(), |&is_up| is_up);
-        // An unsigned request is refused as such only once all is ready.
-        eventually(
-            || Wire::connect(&self.address).exchange("HEAD /bucket", &[("Host", &self.address)], b"").status,
-            |&status| status == 403,
-        );
+        // It opens and closes its port once before it serves. An unsigned request is refused as such only once all is ready.
+        let mut curl = Command::new("curl");
+        curl.args(["-sI", "--noproxy", "*", &format!("http://{}/bucket", self.address)]);
+        eventually(|| Output::of(&mut curl).stdout, |head| head.starts_with("HTTP/1.1 403"));
     }
 
     pub fn stop(&mut self) {
