@@ -1,4 +1,4 @@
--- `run` names the server that last joined under this id. `lease_until` is by the database's clock. `phase` is the host's
+-- `run` names the place of the server that last joined under this id. `lease_until` is by the database's clock. `phase` is the host's
 -- own word, and `is_drained` the operator's. `arrivals` counts the sandboxes that were handed to it. `report` is JSON.
 ALTER TABLE nodes ADD COLUMN run TEXT NOT NULL DEFAULT '';
 ALTER TABLE nodes ADD COLUMN lease_until BIGINT NOT NULL DEFAULT 0;

@@ -35,3 +35,7 @@ CREATE CONSTRAINT TRIGGER announce AFTER UPDATE ON nodes INITIALLY DEFERRED FOR 
 
 CREATE FUNCTION clock_millis() RETURNS BIGINT LANGUAGE sql
     AS $$ SELECT (EXTRACT(EPOCH FROM clock_timestamp()) * 1000)::BIGINT $$;
+
+-- The store is marked with this, so that no other database's collector deletes in it.
+CREATE TABLE cluster (id TEXT PRIMARY KEY);
+INSERT INTO cluster (id) VALUES ('cluster-' || substr(md5(random()::TEXT || clock_timestamp()::TEXT), 1, 16));

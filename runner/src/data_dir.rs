@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
@@ -73,6 +73,17 @@ impl DataDir {
 
     pub fn store(&self) -> PathBuf {
         self.0.join("store")
+    }
+
+    /// It exists once the host has joined a cluster.
+    pub fn membership(&self) -> PathBuf {
+        self.0.join("cluster")
+    }
+
+    /// Tells this folder, until the machine goes down, from any copy of it.
+    pub fn place(&self) -> io::Result<String> {
+        let (boot, folder) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::metadata(&self.0)?);
+        Ok(format!("{}:{}:{}", boot.trim(), folder.dev(), folder.ino()))
     }
 
     pub fn control_socket(&self) -> io::Result<SocketPath> {

@@ -12,7 +12,7 @@ use crate::keys::Keys;
 use crate::orgs::Orgs;
 use crate::secrets::Secrets;
 use crate::setup::progress;
-use crate::storage::open_store;
+use crate::storage::{claim_store, open_store};
 
 #[derive(Default, Serialize)]
 pub struct Copied {
@@ -46,8 +46,10 @@ pub async fn migrate(
         _ => bail!("that database is another server's, and records cannot be merged; name an empty one"),
     };
 
+    let owner = target.cluster_id().await?;
     let (mut copied, known) = (Copied::default(), source.store_url().await?);
     if known != store.url() {
+        claim_store(&data, store, &owner, None).await.context("no record was copied")?;
         let own = StoreSettings { bucket: from.store.bucket.filter(|_| !known.is_empty()), ..from.store };
         ensure!(own.url() == known, "this host's snapshots are in {known}; set `store.url` to that");
         let (own, other, mut packs) = (open_store(&data, &own).await, open_store(&data, store).await, HashSet::new());
@@ -65,6 +67,7 @@ pub async fn migrate(
         progress("copying the records");
         copied.rows = target.copy_from(&source).await?;
     }
+    claim_store(&data, store, &owner, Some(&claim.node)).await?;
     target.set_store_url(&store.url()).await?;
     Keys::open(target.clone(), &data.api_key(), Some(secrets)).await?;
     source.close().await;

@@ -21,7 +21,7 @@ use crate::orgs::Orgs;
 use crate::sandboxes::Sandboxes;
 use crate::secrets::Secrets;
 use crate::setup::{CacheDir, Choice, install};
-use crate::storage::Storage;
+use crate::storage::{Storage, claim_store};
 use crate::templates::Templates;
 use crate::triggers::Triggers;
 
@@ -67,6 +67,12 @@ impl Server {
         allow_many_files();
 
         let (claim, cache, ready) = (data.claim()?, CacheDir::locate()?, Arc::new(SetOnce::new()));
+        anyhow::ensure!(
+            settings.cluster.is_some() || !data.membership().exists(),
+            "this data dir is a host of a cluster; give it `database` and `store.url`. To run it alone, on what it had \
+             before it joined, delete {}",
+            data.membership().display()
+        );
         let mut listeners = Listeners::start(&settings, &data, ready.clone())?;
 
         let url = settings.database.clone().unwrap_or_else(|| db::sqlite_url(&data.database()));
@@ -85,6 +91,8 @@ impl Server {
         let secrets =
             Secrets::open(db.clone(), orgs.clone(), settings.master_key_file.as_deref(), &data.master_key()).await?;
         let keys = Keys::open(db.clone(), &data.api_key(), settings.cluster.as_ref().map(|_| secrets.clone())).await?;
+        let owner = if settings.cluster.is_some() { db.cluster_id().await? } else { claim.node.clone() };
+        claim_store(&data, &settings.store, &owner, None).await?;
         settings.gateway.policy.listeners = vec![listeners.front, listeners.admin];
         let (mut host_tls, mut address) = (None, String::new());
         if let Some(settings_of_cluster) = &settings.cluster {
@@ -94,11 +102,14 @@ impl Server {
             settings.gateway.policy.listeners.push(listener.local_addr()?);
             listeners.admit_hosts(listener, server)?;
             host_tls = Some(Arc::new(client));
+            crate::data_dir::write_line(&data.membership(), &owner)?;
             tracing::info!("joining the cluster as {}, which other hosts reach at {address}", claim.node);
         }
         let egress = Egress::open(settings.gateway, orgs, secrets, data.logs()).await?;
         let cluster = match settings.cluster {
-            Some(settings) => Some(Cluster::join(db.clone(), &url, settings, address, egress.tenure.clone()).await?),
+            Some(settings) => {
+                Some(Cluster::join(db.clone(), &url, settings, (address, data.place()?), egress.tenure.clone()).await?)
+            }
             None => None,
         };
         let kind = Choice::settle(&settings.runtime, &cache, &data).await?;

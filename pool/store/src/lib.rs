@@ -23,6 +23,8 @@ pub use manifest::{FORMAT, Manifest};
 pub use s3::S3;
 pub use write::{NewObject, Source, Sparse, Written};
 
+/// The one key that belongs to no object.
+pub const OWNER: &str = "owner/name";
 pub const PAGE: usize = 4096;
 /// Packs on their way at once, for one object.
 const TRANSFERS: usize = 4;
@@ -68,6 +70,15 @@ pub struct Store {
 impl Store {
     pub fn new(blobs: impl Blobs + 'static) -> Self {
         Self { blobs: Arc::new(blobs) }
+    }
+
+    /// Who has marked it as theirs.
+    pub async fn owner(&self) -> Result<Option<String>, Error> {
+        Ok(self.blobs.get(OWNER, 256).await?.map(|name| String::from_utf8_lossy(&name).into()))
+    }
+
+    pub async fn set_owner(&self, name: &str) -> Result<(), Error> {
+        Ok(self.blobs.put(OWNER, name.into()).await?)
     }
 
     /// Deletes as much as an unfinished write left.

@@ -43,8 +43,8 @@ impl Migrate {
         let copied = migrate(data, settings, &self.to_database, &store).await?;
         self.format.show(&serde_json::to_value(&copied)?, || {
             format!(
-                "Copied and checked {} rows and {} objects ({}).\nNow set `database` and `store.url` to these, and start the \
-                 server. Other hosts need the same two, and its master key.\n",
+                "Copied and checked {} rows and {} objects ({}).\nNow set `database`, `store.url` and any `store.endpoint` to these, and start the \
+                 server. Other hosts need the same, and its master key.\n",
                 copied.rows,
                 copied.objects,
                 format_size(copied.bytes)

@@ -142,7 +142,10 @@ pub fn main() -> ExitCode {
         Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
         Err(ref error) if let Some(exec::Exited(code)) = error.downcast_ref() => ExitCode::from(*code),
         Err(error) => {
-            crate::setup::progress(&output::harmless(&format!("hearth: {error:#}")));
+            // Some errors repeat their cause in their own words.
+            let mut causes: Vec<_> = error.chain().map(ToString::to_string).collect();
+            causes.dedup_by(|inner, outer| outer.ends_with(&*inner));
+            crate::setup::progress(&output::harmless(&format!("hearth: {}", causes.join(": "))));
             ExitCode::FAILURE
         }
     }

@@ -62,7 +62,7 @@ impl Command {
                         "it still has {left} sandboxes, and goes on draining; its log says why"
                     );
                     if std::mem::replace(&mut told, left.clone()) != *left {
-                        progress(&format!("{left} sandboxes to move"));
+                        progress(&format!("{left} sandboxes to move; if that stands still, the host's log says why"));
                     }
                     tokio::time::sleep(ASK_EVERY).await;
                     node = client.get(&format!("/v1/nodes/{}", plain(&node["id"]))).await?;

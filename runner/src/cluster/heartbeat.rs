@@ -28,17 +28,26 @@ struct Heart {
 }
 
 impl Cluster {
-    /// Returns with the lease, so that no sandbox which the records then give to this host can be taken from it.
+    /// Returns with the lease, so that no sandbox which the records then give to this host can be taken from it. `run`
+    /// names the data dir's place: a server that was there before is dead, and one elsewhere is waited out.
     pub async fn join(
         db: Db,
         url: &str,
         settings: ClusterSettings,
-        address: String,
+        (address, run): (String, String),
         tenure: Arc<Tenure>,
     ) -> anyhow::Result<Arc<Self>> {
-        let (report, run) = (own_report(settings.name.clone(), address), crate::new_id("run"));
+        let report = own_report(settings.name.clone(), address);
         let (cluster, mut line) = (Arc::new(Self::new(db.node.clone(), settings, tenure)), Line::open(url).await?);
-        line.enrol(&db.node, &run).await?;
+        let deadline = Instant::now() + cluster.settings.lease + RENEW_EVERY;
+        while !line.enrol(&db.node, &run).await? {
+            ensure!(
+                Instant::now() < deadline,
+                "another server is running as {}, so this data dir is a copy of that one's; give it an empty one",
+                db.node
+            );
+            sleep(RENEW_EVERY).await;
+        }
         let mut heart =
             Heart { cluster: cluster.clone(), db: db.clone(), url: url.into(), run, report, line: Some(line) };
         heart.beat(true).await.context("cannot join the cluster")?;

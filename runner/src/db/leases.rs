@@ -19,9 +19,10 @@ impl Line {
         AnyConnection::connect(url).await.map(Self)
     }
 
-    /// From now on, only this `run` can renew the node's lease.
-    pub async fn enrol(&mut self, node: &str, run: &str) -> Result<()> {
-        query("UPDATE nodes SET run = $1 WHERE id = $2").bind(run).bind(node).execute(&mut self.0).await.map(drop)
+    /// From now on, only this `run` can renew the node's lease. Returns false while another has that.
+    pub async fn enrol(&mut self, node: &str, run: &str) -> Result<bool> {
+        let update = query("UPDATE nodes SET run = $1 WHERE id = $2 AND (run = $1 OR lease_until < clock_millis())");
+        Ok(update.bind(run).bind(node).execute(&mut self.0).await?.rows_affected() > 0)
     }
 
     /// Returns false if another server has enrolled under the same id. A node that was forgotten comes back.

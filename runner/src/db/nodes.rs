@@ -92,6 +92,10 @@ fn holding((sandbox, owner, has_lease): (String, String, bool)) -> Holding {
 }
 
 impl Db {
+    pub async fn cluster_id(&self) -> Result<String> {
+        query_scalar("SELECT id FROM cluster").fetch_one(&self.pool).await
+    }
+
     pub async fn nodes(&self) -> Result<Vec<NodeRecord>> {
         query(SELECT_NODES).fetch_all(&self.pool).await?.iter().map(NodeRecord::read).collect()
     }

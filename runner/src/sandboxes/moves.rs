@@ -16,7 +16,7 @@ use crate::functions::About;
 /// After this, requests that are still in a sandbox are cut off.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(120);
 /// After this, a host that stops gives up on those that could not be moved.
-const GIVE_UP_AFTER: Duration = Duration::from_secs(150);
+const GIVE_UP_AFTER: Duration = Duration::from_secs(480);
 const FIRST_PATIENCE: Duration = Duration::from_millis(500);
 /// Each has its door shut meanwhile.
 const MOVES_AT_ONCE: usize = 8;

@@ -25,7 +25,7 @@ impl MasterKey {
         ensure!(
             may_create || file.exists(),
             "the master key {shown} is missing, and secrets cannot be read without it; restore the file, or for a \
-             new host of a cluster, copy it from another. To start anew, and \
+             new host of a cluster, copy it from another. To start a single host anew, and \
              set every secret again, write another key: {NEW_KEY}"
         );
         let text = data_dir::read_or_create(file, || hex::encode(rand::random::<[u8; 32]>()));

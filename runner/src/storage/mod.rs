@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use hearth_pool::{FILES, Pinned};
 use hearth_store::{NewObject, ObjectRef, Store, Written};
 use hearth_templates::archive::{self, Bounds, ROOT_BOUNDS};
@@ -119,6 +119,28 @@ pub async fn open_store(data: &DataDir, settings: &StoreSettings) -> Store {
             Store::new(hearth_store::S3::open(&bucket.name, &bucket.prefix, settings.endpoint.as_deref()).await)
         }
         None => Store::new(hearth_store::Folder::new(data.store())),
+    }
+}
+
+/// Marks a bucket's prefix as `owner`'s, if it is nobody's or `former`'s. Two databases on one store would each delete
+/// what the other needs.
+pub async fn claim_store(
+    data: &DataDir,
+    settings: &StoreSettings,
+    owner: &str,
+    former: Option<&str>,
+) -> anyhow::Result<()> {
+    let Some(bucket) = &settings.bucket else { return Ok(()) };
+    let (store, place) = (open_store(data, settings).await, settings.endpoint.as_deref().unwrap_or("AWS"));
+    let failed = || format!("cannot use {bucket} at {place}; check `store.url`, `store.endpoint` and the credentials");
+    match store.owner().await.with_context(failed)?.as_deref() {
+        Some(known) if known == owner => Ok(()),
+        Some(known) if Some(known) != former => anyhow::bail!(
+            "{bucket} belongs to {known}, whose records are in another database; set `database` to that one, or choose \
+             another `store.url`. Only if that database is gone for good, delete the key {} there",
+            hearth_store::OWNER
+        ),
+        _ => store.set_owner(owner).await.with_context(failed),
     }
 }
 

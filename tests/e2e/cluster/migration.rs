@@ -44,7 +44,14 @@ fn a_single_host_becomes_a_cluster_with_all_that_it_had_and_can_go_back() {
     newcomer.wire().exchange("GET /fn/probe", &[("X-API-Key", member.trim())], b"").expect(200);
     assert_eq!(accepted(deliver(&newcomer.address, "1", "", "'\u{e9}\\0'")), delivered);
     assert_eq!(newcomer.answer(&delivered), "\u{e9}\0");
-    newcomer.cli(&["function", "rm", "probe", "--force"]).success();
+    let mut forgetful = alone.sibling();
+    variables.iter().for_each(|(name, value)| _ = forgetful.set_variable(name, value));
+    forgetful.cli(&["serve"]).failure(1, "whose records are in another database");
+    fs::remove_file(forgetful.data.join("control.sock")).unwrap();
+    forgetful
+        .cli(&["serve", "--data-dir", newcomer.stop().data.to_str().unwrap()])
+        .failure(1, "is a host of a cluster");
+    newcomer.start().cli(&["function", "rm", "probe", "--force"]).success();
 
     assert_eq!(alone.start().in_session("a", seen), json!([birth, "built\n", SECRET]));
     assert!(alone.cli(&["node", "list"]).success().contains(&alone.node()));

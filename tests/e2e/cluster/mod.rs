@@ -206,6 +206,8 @@ fn changes_reach_every_host_which_share_the_queue_and_each_others_room() {
     assert_eq!([status(&other.key), status(renewed.trim())], [401, 200]);
 
     let mut outsider = other.sibling();
+    let copy = outsider.set_variable("HEARTH_CLUSTER__LEASE", "3s").folder("copy", &[("node-id", &one.node())]);
+    outsider.cli(&["serve", "--data-dir", copy.to_str().unwrap()]).failure(1, "this data dir is a copy");
     fs::write(outsider.root.path().join("other-key"), "77".repeat(32)).unwrap();
     outsider.set_variable("HEARTH_MASTER_KEY_FILE", "other-key").cli(&["serve"]).failure(1, "is not the cluster's");
     let astray = outsider.set_variable("HEARTH_STORE__URL", "s3://bucket/other").cli(&["serve", "--data-dir", "fresh"]);

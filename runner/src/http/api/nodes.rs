@@ -67,9 +67,10 @@ fn describe((node, sandboxes): &(NodeRecord, i64)) -> Value {
     })
 }
 
-/// By its id, or by a name that only one running host has.
+/// By its id, or by its name, which means a running host if there is one.
 fn find<'a>(nodes: &'a [(NodeRecord, i64)], wanted: &str) -> Result<&'a (NodeRecord, i64)> {
-    let is_meant = |node: &NodeRecord| node.id == wanted || node.is_alive() && node.report.name == wanted;
+    let is_running = nodes.iter().any(|(node, _)| node.is_alive() && node.report.name == wanted);
+    let is_meant = |node: &NodeRecord| node.id == wanted || node.is_alive() == is_running && node.report.name == wanted;
     match nodes.iter().filter(|(node, _)| is_meant(node)).collect::<Vec<_>>()[..] {
         [only] => Ok(only),
         [] => Err(Code::NotFound.because(format!("there is no host {wanted:?}; `hearth node list` shows them"))),

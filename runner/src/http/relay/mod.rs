@@ -136,7 +136,9 @@ async fn pass_on(
         cluster.shun(&node);
         if matches!(errand, Errand::Host(_)) || began.elapsed() > 2 * cluster.settings.lease {
             let address = cluster.address_of(&node).unwrap_or_default();
-            tracing::warn!("{node} cannot be reached at {address}: {cause}; check its `cluster.listen`");
+            tracing::warn!(
+                "{node} cannot be reached at {address}: {cause}; check its `cluster.listen` and `cluster.advertise`"
+            );
             return Err(Code::Unavailable.because(format!("the host {node} cannot be reached from this one")));
         } else if !matches!(errand, Errand::Room(_)) || node == cluster.node {
             sleep(RETRY_AFTER).await;
