@@ -12,6 +12,7 @@ command -v fsck.erofs >/dev/null || missing+=(erofs-utils)
 [ -x /sbin/mke2fs ] || missing+=(e2fsprogs)
 dpkg -s libcurl4-openssl-dev >/dev/null 2>&1 || missing+=(libcurl4-openssl-dev)
 command -v g++ >/dev/null || missing+=(g++)
+command -v chromium >/dev/null || missing+=(chromium fonts-dejavu-core)
 command -v npm >/dev/null || missing+=(npm)
 command -v ip >/dev/null || missing+=(iproute2)
 dpkg -s liblua5.3-0 libopentracing-c-wrapper0 >/dev/null 2>&1 || missing+=(liblua5.3-0 libopentracing-c-wrapper0) # For HAProxy.
@@ -44,14 +45,14 @@ if ! command -v kube-apiserver >/dev/null || ! command -v etcd >/dev/null || ! c
   micromamba create -qy -p "$target/kubernetes" -c conda-forge kubernetes-server kubernetes-helm etcd
 fi
 
-# moto stands in for AWS's STS and Secrets Manager. The others are E2B's SDKs, AWS's runtime for Node, and
-# what signs webhooks as their senders do.
+# moto stands in for AWS's STS and Secrets Manager. The others are E2B's SDKs, AWS's runtime for Node,
+# what signs webhooks as their senders do, and what checks the dashboard, the traces and the API's description.
 export TEST_TOOLS="$target/test-tools"
 if ! cmp -s tests/requirements.txt "$TEST_TOOLS/installed"; then
   python3 -m venv "$TEST_TOOLS"
   "$TEST_TOOLS/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt
   npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$TEST_TOOLS" \
-    @octokit/webhooks-methods@6.0.0 aws-lambda-ric@3.3.0 e2b@2.52.0 node-api-headers@1
+    @octokit/webhooks-methods@6.0.0 aws-lambda-ric@3.3.0 e2b@2.52.0 node-api-headers@1 playwright-core@1.64.1
   # Its own install would compile curl too, which takes minutes.
   (
     cd "$TEST_TOOLS/node_modules/aws-lambda-ric"
@@ -65,8 +66,24 @@ if ! cmp -s tests/requirements.txt "$TEST_TOOLS/installed"; then
 fi
 
 # Unpacked and not installed, as their packages would start them as services.
-for server in docker-registry haproxy nginx; do
+for server in docker-registry haproxy nginx prometheus; do
   command -v $server >/dev/null && continue
   mkdir -p "$target/servers"
   (cd "$target/servers" && apt-get download -q $server && dpkg-deb --extract ./"$server"_*.deb .)
 done
+
+# The guest as it was before its version was last raised, where this clone has that history.
+export TEST_OLDER_GUEST="$target/older-guest/guest"
+raised=$(git log -1 --format=%h -G'const GUEST_VERSION' -- guest/link/src/handshake.rs 2>/dev/null || true)
+if [ "$(cat "$target/older-guest/before" 2>/dev/null)" != "$raised" ] && git cat-file -e "$raised^:guest/link" 2>/dev/null; then
+  rm -rf "$target/older-guest"
+  mkdir -p "$target/older-guest/source"
+  git archive "$raised^" | tar -xC "$target/older-guest/source"
+  (
+    cd "$target/older-guest/source"
+    host=$(rustc --print host-tuple)
+    RUSTFLAGS=-Ctarget-feature=+crt-static cargo build -q --locked -p hearth-guest --example hearth-guest --target "$host" --target-dir built
+    cp "built/$host/debug/examples/hearth-guest" ../guest
+  )
+  echo "$raised" >"$target/older-guest/before"
+fi

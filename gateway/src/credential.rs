@@ -45,7 +45,8 @@ pub fn check_secret_reference(reference: &str) -> Result<(), String> {
 }
 
 /// As it is written, and stored.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Credential", description = "A rule that puts a secret into a header")]
 #[serde(deny_unknown_fields, expecting = "a credential, with `host` and `secret`")]
 struct Fields {
     host: Pattern,
@@ -65,7 +66,8 @@ struct Fields {
     required: Option<bool>,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(inline)]
 #[serde(try_from = "Fields", into = "Fields")]
 pub struct Credential {
     fields: Fields,

@@ -92,7 +92,10 @@ impl Gate {
         };
         self.tenant.record(decided(outcome, rule));
         let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
-        let mut response = upstream.send(request, is_websocket).await?;
+        let end_span = self.tenant.trace(&upstream.route().destination, &mut request);
+        let response = upstream.send(request, is_websocket).await;
+        end_span(response.as_ref().ok().map(|response| response.status().as_u16()));
+        let mut response = response?;
         let switch = match (response.status(), near) {
             (StatusCode::SWITCHING_PROTOCOLS, Some(near)) => Some([near, hyper::upgrade::on(&mut response)]),
             (StatusCode::SWITCHING_PROTOCOLS, None) => {

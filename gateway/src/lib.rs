@@ -8,6 +8,8 @@ mod connection;
 mod credential;
 mod dial;
 mod exchange;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod headers;
 mod io;
 mod path;
@@ -65,9 +67,15 @@ pub trait Tenant: Send + Sync {
     async fn secret(&self, name: &str) -> Result<Arc<Secret>, String>;
 
     fn record(&self, decision: Decision);
+
+    /// For a request that is about to go out. It may change the headers that carry a trace.
+    fn trace(&self, destination: &Destination, request: &mut hyper::Request<hyper::body::Incoming>) -> Ending;
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+/// Is told a response's status, or that none came.
+pub type Ending = Box<dyn FnOnce(Option<u16>) + Send>;
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Decision {
     pub destination: String,
     /// The method and the path, where the gateway has read them.
@@ -77,7 +85,7 @@ pub struct Decision {
     pub outcome: Outcome,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     Allowed,

@@ -110,7 +110,8 @@ enum Hosts {
 }
 
 /// `*`, a host, `*.domain` or a range, each with an optional `:port`.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(with = "String", inline, description = "HOST, *.DOMAIN or a range, with an optional :PORT")]
 #[serde(try_from = "String", into = "String")]
 pub struct Pattern {
     hosts: Hosts,
@@ -217,7 +218,8 @@ impl From<Pattern> for String {
     }
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(with = "Vec<Pattern>", inline)]
 #[serde(try_from = "Vec<Pattern>")]
 pub struct Patterns(pub Vec<Pattern>);
 

@@ -10,7 +10,8 @@ use crate::pattern::Host;
 use crate::refusal::Refusal;
 use crate::{Credential, Destination, Patterns, Settings};
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "Egress")]
 #[serde(default, deny_unknown_fields, expecting = "a table with `allow`, `deny` or `no_intercept`")]
 pub struct Lists {
     pub allow: Patterns,

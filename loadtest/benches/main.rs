@@ -7,6 +7,7 @@ mod calls;
 mod cluster;
 mod egress;
 mod growth;
+mod mixed;
 mod peer;
 mod queue;
 mod sessions;
@@ -23,7 +24,7 @@ const HELLO: &str = include_str!("hello.js");
 
 /// Each says whether its targets are met.
 type Part = (&'static str, fn() -> bool);
-const PARTS: [Part; 11] = [
+const PARTS: [Part; 12] = [
     ("calls", calls::run),
     ("starts", starts::run),
     ("bursts", bursts::run),
@@ -35,6 +36,7 @@ const PARTS: [Part; 11] = [
     ("queue", queue::run),
     ("cluster", cluster::run),
     ("soak", soak::run),
+    ("mixed", mixed::run),
 ];
 /// The first parts have a tiny size, at which no figure is judged.
 const TINY_PARTS: usize = 5;

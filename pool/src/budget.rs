@@ -6,23 +6,28 @@
 //! - The last tenth is kept for functions that have no sandbox, as one full of endless streams can give none back.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
+
+use crate::quota::{Claim, Held, Quota};
 
 /// How often one that was refused asks again.
 pub(crate) const ASK_EVERY: Duration = Duration::from_millis(20);
 
 /// A pool or a kept sandbox, as the budget sees it.
 pub(crate) trait Tenant: Send + Sync {
+    fn claim(&self) -> Claim;
     fn standing(&self) -> Standing;
     fn make_way(self: Arc<Self>, working: bool);
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Standing {
+    /// Those that are starting or leaving too.
+    pub sandboxes: u64,
     /// With an estimate for each sandbox that is starting.
     pub used: u64,
     /// What one more sandbox would take.
@@ -38,13 +43,29 @@ pub(crate) struct Standing {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Verdict {
+pub(crate) enum Verdict {
     Admit,
     Wait,
-    Squeeze { tenant: usize, working: bool },
+    /// Nothing of its org's can make way.
+    OverQuota,
+    Squeeze {
+        tenant: usize,
+        working: bool,
+    },
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    NoMemory,
+    /// Its org is making room. That holds up nobody else.
+    AwaitsOwn,
+    OverQuota,
+}
+
+pub(crate) type Quotas = Box<dyn Fn(&str) -> Quota + Send + Sync>;
+
 pub(crate) struct Budget {
+    pub quotas: OnceLock<Quotas>,
     pub limit: u64,
     /// Held during each decision, so that two starts cannot take the same room.
     tenants: Mutex<Vec<Weak<dyn Tenant>>>,
@@ -53,7 +74,7 @@ pub(crate) struct Budget {
 
 impl Budget {
     pub fn new(limit: u64) -> Self {
-        Self { limit, tenants: Mutex::default(), was_over: false.into() }
+        Self { quotas: OnceLock::new(), limit, tenants: Mutex::default(), was_over: false.into() }
     }
 
     pub fn join(&self, tenant: Weak<dyn Tenant>) {
@@ -66,13 +87,38 @@ impl Budget {
         self.tenants.lock().iter().filter_map(Weak::upgrade).map(|tenant| tenant.standing().used).sum()
     }
 
+    pub fn held_by(&self, org: &str) -> Held {
+        let tenants: Vec<_> = self.tenants.lock().iter().filter_map(Weak::upgrade).collect();
+        let mut held = Held::default();
+        for (claim, standing) in
+            tenants.iter().map(|it| (it.claim(), it.standing())).filter(|(claim, _)| *claim.org == *org)
+        {
+            held.sandboxes += standing.sandboxes;
+            held.reserved += standing.sandboxes * claim.memory;
+            held.used += standing.used;
+        }
+        held
+    }
+
     /// Calls `reserve` if `asker` may start a sandbox. If not, an urgent asker should try again soon.
-    pub fn admit(&self, asker: &dyn Tenant, is_urgent: bool, reserve: impl FnOnce()) -> bool {
+    pub fn admit(&self, asker: &dyn Tenant, is_urgent: bool, reserve: impl FnOnce()) -> Result<(), Refusal> {
+        let (org, mut refusal) = (asker.claim().org, Refusal::NoMemory);
+        let quota = self.quotas.get().map(|quota_of| quota_of(&org)).filter(|quota| *quota != Quota::default());
         let judge = |tenants: &[Arc<dyn Tenant>], standings: &[Standing]| {
-            let asker = tenants.iter().position(|tenant| std::ptr::addr_eq(&**tenant, asker));
-            asker.map_or(Verdict::Wait, |asker| judge_start(self.limit, standings, asker, is_urgent))
+            let Some(asker) = tenants.iter().position(|tenant| std::ptr::addr_eq(&**tenant, asker)) else {
+                return Verdict::Wait;
+            };
+            let claims =
+                tenants.iter().map(|tenant| Some(tenant.claim()).filter(|it| it.org == org).map(|it| it.memory));
+            match quota.map(|quota| quota.judge(standings, &claims.collect::<Vec<_>>(), asker, is_urgent)) {
+                None | Some(Verdict::Admit) => judge_start(self.limit, standings, asker, is_urgent),
+                Some(verdict) => {
+                    refusal = if verdict == Verdict::OverQuota { Refusal::OverQuota } else { Refusal::AwaitsOwn };
+                    verdict
+                }
+            }
         };
-        self.decide(judge, reserve)
+        if self.decide(judge, reserve) { Ok(()) } else { Err(refusal) }
     }
 
     /// For when sandboxes have grown.
@@ -98,7 +144,7 @@ impl Budget {
         match verdict {
             Verdict::Admit => reserve(),
             Verdict::Squeeze { tenant, working } => tenants[tenant].clone().make_way(working),
-            Verdict::Wait => {}
+            Verdict::Wait | Verdict::OverQuota => {}
         }
         verdict == Verdict::Admit
     }
@@ -135,7 +181,7 @@ fn judge_growth(limit: u64, pools: &[Standing]) -> Verdict {
     if totals(pools).1 > limit { squeeze(pools, |_, pool| pool.used >= 2 * pool.need) } else { Verdict::Wait }
 }
 
-fn squeeze(pools: &[Standing], may_drain: impl Fn(usize, &Standing) -> bool) -> Verdict {
+pub(crate) fn squeeze(pools: &[Standing], may_drain: impl Fn(usize, &Standing) -> bool) -> Verdict {
     let pools = pools.iter().enumerate();
     let resting = pools.clone().filter(|(_, pool)| pool.has_resting).min_by_key(|(_, pool)| pool.last_request);
     let working =
@@ -154,6 +200,7 @@ mod tests {
     fn busy(sandboxes: u64) -> Standing {
         let last_request = Instant::now();
         Standing {
+            sandboxes,
             used: sandboxes * 10,
             need: 10,
             leaving: 0,
@@ -199,6 +246,20 @@ mod tests {
             judge_start(20, &[busy(0), busy(1), busy(1)], 0, true),
             Verdict::Squeeze { working: true, .. }
         ));
+    }
+
+    #[test]
+    fn an_org_at_its_quota_takes_only_from_itself() {
+        let (quota, claims) = (Quota { sandboxes: Some(4), memory: Some(500) }, [Some(100), Some(100), None]);
+        let judge =
+            |pools: [Standing; 2], is_urgent| quota.judge(&[pools[0], pools[1], resting(9, 0)], &claims, 0, is_urgent);
+        assert_eq!(judge([busy(1), busy(2)], false), Verdict::Admit);
+        assert_eq!(judge([busy(2), busy(2)], true), Verdict::OverQuota);
+        assert_eq!(judge([busy(2), resting(2, 9)], false), Verdict::OverQuota);
+        assert_eq!(judge([busy(2), resting(2, 9)], true), Verdict::Squeeze { tenant: 1, working: false });
+        assert_eq!(judge([busy(1), busy(3)], true), Verdict::Squeeze { tenant: 1, working: true });
+        assert_eq!(judge([busy(1), Standing { leaving: 1, ..busy(3) }], true), Verdict::Wait);
+        assert_eq!(quota.judge(&[busy(0), resting(1, 0)], &[Some(501), Some(1)], 0, true), Verdict::OverQuota);
     }
 
     #[test]

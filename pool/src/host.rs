@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::budget::Budget;
+use crate::{Held, Quota};
 
 /// A layer or an image on disk, which stays there for as long as this is held.
 pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
@@ -74,6 +75,15 @@ impl Host {
     /// The memory that sandboxes hold, and the most that they may.
     pub fn memory(&self) -> (u64, u64) {
         (self.budget.used(), self.budget.limit)
+    }
+
+    /// It is asked at each start of a sandbox. Only the first call counts.
+    pub fn enforce_quotas(&self, quota_of: impl Fn(&str) -> Quota + Send + Sync + 'static) {
+        let _ = self.budget.quotas.set(Box::new(quota_of));
+    }
+
+    pub fn held_by(&self, org: &str) -> Held {
+        self.budget.held_by(org)
     }
 
     /// Refills take at most half the cores, and none begins while a request waits for a start.

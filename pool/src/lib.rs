@@ -6,6 +6,7 @@ mod budget;
 mod host;
 mod launch;
 mod pool;
+mod quota;
 mod resident;
 mod sandbox;
 
@@ -13,6 +14,7 @@ pub use hearth_link::message::{Channel, Program};
 pub use host::{Host, Pinned};
 pub use launch::{Blueprint, Name, Origin, Protocol, StartError};
 pub use pool::{Census, Inquiry, Lease, LeaseError, Pool, Reply, Rules, Source, Start};
+pub use quota::{Claim, Held, Quota};
 pub use resident::Resident;
 pub use sandbox::{
     Body, Carrier, Changes, Egress, End, Events, FILES, Found, Hint, LogSink, MAX_LAMBDA_BODY, Roots, Sandbox,

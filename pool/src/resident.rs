@@ -1,17 +1,22 @@
 //! A kept sandbox's part of the host's memory.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 use tokio::time::Instant;
 
-use crate::budget::{ASK_EVERY, Standing, Tenant};
-use crate::{Host, Sandbox};
+use crate::budget::{ASK_EVERY, Refusal, Standing, Tenant};
+use crate::{Claim, Host, Sandbox};
+
+/// For a sandbox of the org's that is just starting, or just answering, to come to rest.
+const QUOTA_PATIENCE: Duration = Duration::from_secs(3);
 
 /// It counts for as long as it is held.
 pub struct Resident {
     host: Arc<Host>,
+    claim: Claim,
     state: Mutex<State>,
     squeezed: Notify,
 }
@@ -26,10 +31,15 @@ struct State {
 }
 
 impl Tenant for Resident {
+    fn claim(&self) -> Claim {
+        self.claim.clone()
+    }
+
     fn standing(&self) -> Standing {
         let state = self.state.lock();
         let need = state.meter.as_ref().map_or(state.estimate, |meter| *meter.borrow());
         Standing {
+            sandboxes: state.is_admitted.into(),
             used: if state.is_admitted { need } else { 0 },
             need,
             leaving: state.is_leaving.into(),
@@ -48,25 +58,30 @@ impl Tenant for Resident {
 
 impl Resident {
     /// For a sandbox that is there already.
-    pub fn admitted(host: &Arc<Host>) -> Arc<Self> {
-        Self::join(host, 0, true)
+    pub fn admitted(host: &Arc<Host>, claim: Claim) -> Arc<Self> {
+        Self::join(host, claim, 0, true)
     }
 
-    /// Waits, without end, until about `estimate` bytes are free. Others make way meanwhile.
-    pub async fn await_room(host: &Arc<Host>, estimate: u64) -> Arc<Self> {
-        let resident = Self::join(host, estimate, false);
-        while !host.budget.admit(&*resident, true, || resident.state.lock().is_admitted = true) {
-            resident.state.lock().is_wanting = true;
+    /// Waits, without end, until about `estimate` bytes are free. Others make way meanwhile. `None` if its org's quota
+    /// is all in use.
+    pub async fn await_room(host: &Arc<Host>, claim: Claim, estimate: u64) -> Option<Arc<Self>> {
+        let (resident, mut refusals) = (Self::join(host, claim, estimate, false), 0);
+        while let Err(refusal) = host.budget.admit(&*resident, true, || resident.state.lock().is_admitted = true) {
+            resident.state.lock().is_wanting = refusal == Refusal::NoMemory;
+            refusals = if refusal == Refusal::OverQuota { refusals + 1 } else { 0 };
+            if ASK_EVERY * refusals > QUOTA_PATIENCE {
+                return None;
+            }
             tokio::time::sleep(ASK_EVERY).await;
         }
         resident.state.lock().is_wanting = false;
-        resident
+        Some(resident)
     }
 
-    fn join(host: &Arc<Host>, estimate: u64, is_admitted: bool) -> Arc<Self> {
+    fn join(host: &Arc<Host>, claim: Claim, estimate: u64, is_admitted: bool) -> Arc<Self> {
         let state =
             State { estimate, is_admitted, meter: None, idle_since: None, is_leaving: false, is_wanting: false };
-        let resident = Arc::new(Self { host: host.clone(), state: Mutex::new(state), squeezed: Notify::new() });
+        let resident = Arc::new(Self { host: host.clone(), claim, state: Mutex::new(state), squeezed: Notify::new() });
         host.budget.join(Arc::<Self>::downgrade(&resident));
         resident
     }

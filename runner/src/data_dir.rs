@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 
-const NODE_ID: &str = "node-id";
+pub const NODE_ID: &str = "node-id";
 /// The server deletes in these, so they must be its own.
 const FOLDERS: [&str; 5] = ["cache", "layers", "logs", "sandboxes", "store"];
 
@@ -84,6 +84,11 @@ impl DataDir {
     pub fn place(&self) -> io::Result<String> {
         let (boot, folder) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::metadata(&self.0)?);
         Ok(format!("{}:{}:{}", boot.trim(), folder.dev(), folder.ino()))
+    }
+
+    /// The collector deletes nothing while a backup holds this file's lock.
+    pub fn collector_lock(&self) -> io::Result<File> {
+        File::open(self.store())
     }
 
     pub fn control_socket(&self) -> io::Result<SocketPath> {

@@ -33,9 +33,8 @@ pub async fn reach(point: &str) -> Result<()> {
     Ok(())
 }
 
-/// Whether a test has made a file of that name.
-pub fn is_set(switch: &str) -> bool {
-    cfg!(debug_assertions)
-        && std::env::var_os("HEARTH_FAIL_POINTS")
-            .is_some_and(|folder| std::path::Path::new(&folder).join(switch).exists())
+/// The content of a file of that name, if a test has made one.
+pub fn stand_in(name: &str) -> Option<Vec<u8>> {
+    let folder = std::env::var_os("HEARTH_FAIL_POINTS").filter(|_| cfg!(debug_assertions))?;
+    std::fs::read(std::path::Path::new(&folder).join(name)).ok()
 }

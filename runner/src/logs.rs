@@ -20,7 +20,7 @@ const SEGMENT_BYTES: u64 = 4 << 20;
 /// Of the stored form, for all of a function's sandboxes together.
 const BYTES_A_SECOND: u64 = 1 << 20;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Stream {
     Stdout,
@@ -30,7 +30,8 @@ pub enum Stream {
     Egress,
 }
 
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "LogEntry")]
 pub struct Entry {
     pub time: String,
     pub version: i64,
@@ -57,7 +58,8 @@ impl Entry {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, schemars::JsonSchema)]
+#[schemars(rename = "LogPage")]
 pub struct Page {
     pub items: Vec<Entry>,
     /// Where to go on from, now or later.

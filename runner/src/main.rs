@@ -1,6 +1,7 @@
 //! The `hearth` program: the command line, the front door, the records, and the wiring of all the rest.
 
 mod allowance;
+mod backup;
 mod cli;
 mod cluster;
 mod config;
@@ -20,9 +21,11 @@ mod orgs;
 mod sandboxes;
 mod secrets;
 mod server;
+mod services;
 mod setup;
 mod storage;
 mod templates;
+mod traces;
 mod triggers;
 
 fn main() -> std::process::ExitCode {

@@ -1,14 +1,17 @@
 //! Prometheus metrics. Every label is a function that exists or one of a few fixed words, so their number is bounded.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hearth_pool::Start;
 use prometheus::core::Collector;
+use prometheus::proto::Metric;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 
 use crate::db::FunctionKey;
 
-const SECONDS: [f64; 15] = [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
+pub const SECONDS: [f64; 15] =
+    [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
 
 pub struct HostMetrics {
     pub memory_used: IntGauge,
@@ -57,7 +60,44 @@ pub struct FunctionMetrics {
     pub deliveries: IntCounterVec,
 }
 
+#[derive(Default, serde::Serialize, schemars::JsonSchema)]
+pub struct Tally {
+    /// Responses, by `Hearth-Start`.
+    starts: BTreeMap<String, u64>,
+    /// Hearth's errors, and the function's own 5xx.
+    errors: u64,
+    /// For each bucket, the responses that took no longer.
+    latencies: [u64; SECONDS.len()],
+}
+
+impl Tally {
+    pub fn responses(&self) -> u64 {
+        self.starts.values().sum()
+    }
+}
+
 impl FunctionMetrics {
+    pub fn tally(&self) -> Tally {
+        let series =
+            |collector: &dyn Collector| collector.collect().into_iter().flat_map(|mut family| family.take_metric());
+        let label = |series: &Metric, name| {
+            series.get_label().iter().find(|pair| pair.name() == name).map(|pair| pair.value().to_owned())
+        };
+        let mut tally = Tally::default();
+        for series in series(&self.response_seconds) {
+            let histogram = series.get_histogram();
+            tally.starts.insert(label(&series, "start").unwrap_or_default(), histogram.get_sample_count());
+            tally
+                .latencies
+                .iter_mut()
+                .zip(histogram.get_bucket())
+                .for_each(|(sum, bucket)| *sum += bucket.cumulative_count());
+        }
+        let failed = series(&self.responses).filter(|series| label(series, "status").as_deref() == Some("5xx"));
+        tally.errors = failed.chain(series(&self.errors)).map(|series| series.get_counter().get_value() as u64).sum();
+        tally
+    }
+
     pub fn new(function: &FunctionKey) -> prometheus::Result<Self> {
         let opts = |name: &str, help: &str| {
             Opts::new(name, help)

@@ -56,7 +56,7 @@ pub async fn migrate(
         let objects = source.live_objects().await?;
         progress(&format!("copying {} objects to {}", objects.len(), store.url()));
         for object in &objects {
-            let outcome = own.copy_to(&other, object, &mut packs).await;
+            let outcome = own.export(object, &mut packs, async |key, bytes| other.import(key, bytes).await).await;
             copied.bytes += outcome.with_context(|| format!("cannot copy {}, so no record was copied", object.id))?;
         }
         copied.objects = objects.len();

@@ -1,4 +1,4 @@
-//! What the operator has set for each org. All of it is in memory, so that egress needs no query.
+//! What the operator has set for each org. All of it is in memory, so that neither egress nor a quota needs a query.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -6,52 +6,78 @@ use std::sync::Arc;
 use hearth_gateway::Rules;
 use parking_lot::RwLock;
 
-use crate::db::{Db, OrgSettings};
-use crate::error::Result;
+use crate::allowance::Allowance;
+use crate::db::{Db, OrgSettings, Quotas};
+use crate::error::{Code, Result};
+
+/// Each has the whole `request_rate`, so that a flood of calls cannot shut an org out of the API.
+#[derive(Clone, Copy)]
+pub enum Traffic {
+    Invocations,
+    Api,
+}
+
+struct Org {
+    settings: OrgSettings,
+    rules: Arc<Rules>,
+    rates: Option<[Allowance; 2]>,
+}
+
+impl Org {
+    fn new(settings: OrgSettings) -> Self {
+        let rules = Arc::new(Rules { egress: settings.egress.clone(), credentials: Vec::new() });
+        let rates = settings.quotas.request_rate.map(|rate| [(); 2].map(|()| Allowance::new(rate, rate)));
+        Self { settings, rules, rates }
+    }
+}
 
 pub struct Orgs {
     db: Db,
-    table: RwLock<HashMap<String, (OrgSettings, Arc<Rules>)>>,
+    /// One that is not here has the defaults.
+    table: RwLock<HashMap<String, Org>>,
     changing: tokio::sync::Mutex<()>,
-}
-
-fn with_rules(settings: OrgSettings) -> (OrgSettings, Arc<Rules>) {
-    let rules = Rules { egress: settings.egress.clone(), credentials: Vec::new() };
-    (settings, Arc::new(rules))
 }
 
 impl Orgs {
     pub async fn open(db: Db) -> Result<Arc<Self>> {
         let orgs = Self { db, table: RwLock::default(), changing: Default::default() };
-        orgs.load().await.map(|()| Arc::new(orgs))
+        orgs.follow().await.map(|()| Arc::new(orgs))
     }
 
-    async fn load(&self) -> Result<()> {
+    /// Reads them all, as after another host has changed some.
+    pub async fn follow(&self) -> Result<()> {
+        let _alone = self.changing.lock().await;
         let all = self.db.org_settings().await?;
-        *self.table.write() = all.into_iter().map(|(name, settings)| (name, with_rules(settings))).collect();
+        *self.table.write() = all.into_iter().map(|(name, settings)| (name, Org::new(settings))).collect();
         Ok(())
     }
 
-    /// After another host has changed some.
-    pub async fn follow(&self) -> Result<()> {
-        let _alone = self.changing.lock().await;
-        self.load().await
-    }
-
-    /// One that is newer than the server's start has the defaults until they are changed.
     pub fn settings(&self, org: &str) -> OrgSettings {
-        self.table.read().get(org).map(|(settings, _)| settings.clone()).unwrap_or_default()
+        self.table.read().get(org).map(|org| org.settings.clone()).unwrap_or_default()
     }
 
     pub fn rules(&self, org: &str) -> Arc<Rules> {
-        self.table.read().get(org).map(|(_, rules)| rules.clone()).unwrap_or_default()
+        self.table.read().get(org).map(|org| org.rules.clone()).unwrap_or_default()
+    }
+
+    pub fn quotas(&self, org: &str) -> Quotas {
+        self.table.read().get(org).map(|org| org.settings.quotas).unwrap_or_default()
+    }
+
+    pub fn count_request(&self, org: &str, traffic: Traffic) -> Result<()> {
+        match self.table.read().get(org).and_then(|org| org.rates.as_ref().zip(org.settings.quotas.request_rate)) {
+            Some((rates, rate)) if !rates[traffic as usize].try_spend(1) => Err(Code::Overloaded.because(format!(
+                "the org is past its quota of {rate} requests a second; slow down, or ask the operator"
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Not cancel safe.
     pub async fn change(&self, org: &str, change: impl FnOnce(&mut OrgSettings)) -> Result<()> {
         let _alone = self.changing.lock().await;
         let settings = self.db.change_org_settings(org, change).await?;
-        self.table.write().insert(org.into(), with_rules(settings));
+        self.table.write().insert(org.into(), Org::new(settings));
         Ok(())
     }
 }

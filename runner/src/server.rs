@@ -14,15 +14,17 @@ use crate::config::ServerSettings;
 use crate::data_dir::{Claim, DataDir};
 use crate::db::{self, Db};
 use crate::egress::Egress;
-use crate::functions::{Functions, Services};
+use crate::functions::Functions;
 use crate::http::{App, Listeners};
 use crate::keys::Keys;
 use crate::orgs::Orgs;
 use crate::sandboxes::Sandboxes;
 use crate::secrets::Secrets;
+use crate::services::Services;
 use crate::setup::{CacheDir, Choice, install};
 use crate::storage::{Storage, claim_store};
 use crate::templates::Templates;
+use crate::traces;
 use crate::triggers::Triggers;
 
 pub struct Server {
@@ -73,6 +75,9 @@ impl Server {
              before it joined, delete {}",
             data.membership().display()
         );
+        if let Some((traces, node)) = settings.traces.take().zip(Some(claim.node.clone())) {
+            crate::blocking(move || traces::start(&traces, &node)).await.context("cannot use `traces.endpoint`")?;
+        }
         let mut listeners = Listeners::start(&settings, &data, ready.clone())?;
 
         let url = settings.database.clone().unwrap_or_else(|| db::sqlite_url(&data.database()));
@@ -139,7 +144,7 @@ impl Server {
             services.detach(services.closing.clone().run_until_cancelled_owned(Box::pin(follow)));
         }
         tracing::info!(
-            "serving on {}://{}, with metrics on http://{}/metrics",
+            "serving on {}://{}, with the dashboard and /metrics on http://{}/",
             listeners.scheme,
             listeners.front,
             listeners.admin
@@ -172,6 +177,7 @@ impl Server {
         }
         let _ = self.data.control_socket().and_then(|socket| std::fs::remove_file(&socket.path));
         let _ = std::fs::remove_dir_all(self.data.cache().join("scratch"));
+        crate::blocking(traces::flush).await;
         tracing::info!("stopped");
     }
 

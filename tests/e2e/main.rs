@@ -5,6 +5,7 @@
 #[macro_use]
 mod kept;
 
+mod backups;
 mod callers;
 mod cli;
 mod clients;
@@ -13,8 +14,10 @@ mod commands;
 mod contract;
 mod copies;
 mod credentials;
+mod dashboard;
 mod deploys;
 mod e2b;
+mod edges;
 mod egress;
 mod faults;
 mod files;
@@ -28,10 +31,13 @@ mod lifecycle;
 mod limits;
 mod loadtest;
 mod microvms;
+mod observability;
+mod openapi;
 mod outside;
 mod pools;
 mod projects;
 mod queue;
+mod quotas;
 mod recipes;
 mod secrets;
 mod sessions;
@@ -39,6 +45,7 @@ mod snapshots;
 mod spares;
 mod stdio;
 mod tls;
+mod upgrades;
 mod webhooks;
 mod websockets;
 

@@ -13,6 +13,8 @@
 pub mod disk;
 pub mod exec;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 pub mod handshake;
 mod journal;
 pub mod lambda;

@@ -9,9 +9,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::ledger::{Event, Slot};
 use super::{Member, Pool, Source};
-use crate::End;
-use crate::budget::{ASK_EVERY, Standing, Tenant};
+use crate::budget::{ASK_EVERY, Refusal, Standing, Tenant};
 use crate::host::Turn;
+use crate::{Claim, End};
 
 /// For a function's first sandbox, before any has been measured.
 const FIRST_ESTIMATE: u64 = 32 << 20;
@@ -24,7 +24,7 @@ pub(super) struct Footprint {
     by_slot: HashMap<Slot, u64>,
     /// Of the newest sandbox, when it was ready.
     fresh: Option<u64>,
-    last_refusal: Option<Instant>,
+    last_refusal: Option<(Instant, Refusal)>,
     last_drain: Option<Instant>,
 }
 
@@ -33,15 +33,25 @@ impl Footprint {
         self.fresh.unwrap_or(FIRST_ESTIMATE)
     }
 
+    /// Why a start is waiting, if one is.
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.last_refusal.filter(|(at, _)| at.elapsed() < ASK_EVERY * 5).map(|(_, refusal)| refusal)
+    }
+
     pub fn is_wanting(&self) -> bool {
-        self.last_refusal.is_some_and(|at| at.elapsed() < ASK_EVERY * 5)
+        self.refusal() == Some(Refusal::NoMemory)
     }
 }
 
 impl<V: Source> Tenant for Pool<V> {
+    fn claim(&self) -> Claim {
+        self.source().claim()
+    }
+
     fn standing(&self) -> Standing {
         let state = self.state.lock();
         Standing {
+            sandboxes: state.memory.by_slot.len() as u64,
             used: state.memory.by_slot.values().sum(),
             need: state.memory.need(),
             leaving: state.ledger.leaving(),
@@ -105,12 +115,11 @@ impl<V: Source> Pool<V> {
                 let memory = &mut self.state.lock().memory;
                 memory.by_slot.insert(slot, memory.need());
             };
-            if self.host.budget.admit(self, refill_turn.is_none(), reserve) {
-                return Some(refill_turn.unwrap_or_else(|| self.host.urgent_turn()));
-            } else if refill_turn.is_some() {
-                return None;
+            match self.host.budget.admit(self, refill_turn.is_none(), reserve) {
+                Ok(()) => return Some(refill_turn.unwrap_or_else(|| self.host.urgent_turn())),
+                Err(_) if refill_turn.is_some() => return None,
+                Err(refusal) => self.state.lock().memory.last_refusal = Some((Instant::now(), refusal)),
             }
-            self.state.lock().memory.last_refusal = Some(Instant::now());
             tokio::time::sleep(ASK_EVERY).await;
         }
     }

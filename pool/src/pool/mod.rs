@@ -22,12 +22,14 @@ use self::lease::Holder;
 pub use self::lease::{Inquiry, Lease, Reply, Start};
 use self::ledger::{Action, Event, Ledger, Refusal, Slot, Ticket};
 pub use self::ledger::{Census, Rules};
-use crate::{End, Host, Origin, Sandbox, StartError};
+use crate::{Claim, End, Host, Origin, Sandbox, StartError};
 
 /// One version of a function: where a pool gets its sandboxes.
 #[async_trait]
 pub trait Source: Send + Sync + 'static {
     fn rules(&self) -> Rules;
+
+    fn claim(&self) -> Claim;
 
     /// After a failure, no sandbox is left.
     async fn start(self: Arc<Self>) -> Result<(Sandbox, Origin), StartError>;
@@ -112,9 +114,14 @@ impl<V: Source> Pool<V> {
         self.state.lock().memory.is_wanting()
     }
 
+    /// Whether a start is waiting because its org's quota is all in use.
+    pub fn is_over_quota(&self) -> bool {
+        self.state.lock().memory.refusal() == Some(crate::budget::Refusal::OverQuota)
+    }
+
     pub fn is_full(&self) -> bool {
         let state = self.state.lock();
-        state.ledger.is_full(!state.memory.is_wanting())
+        state.ledger.is_full(state.memory.refusal().is_none())
     }
 
     pub fn census(&self) -> Census {

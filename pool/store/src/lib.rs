@@ -8,6 +8,8 @@
 
 mod blobs;
 mod copy;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod manifest;
 mod pack;
 mod packer;

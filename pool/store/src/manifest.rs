@@ -1,6 +1,6 @@
 //! A manifest: zstd-compressed JSON that says where each page of an object's files lies.
 
-use std::io;
+use std::io::{self, Read};
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +9,7 @@ use crate::{Error, ObjectRef, PAGE, Store, pack};
 /// The version of the manifest and pack formats.
 pub const FORMAT: u32 = 1;
 pub(crate) const MAX_BYTES: u64 = 256 << 20;
+const MAX_JSON_BYTES: u64 = 1 << 30;
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
@@ -67,13 +68,15 @@ impl Manifest {
         zstd::encode_all(&serde_json::to_vec(self)?[..], 3)
     }
 
-    fn decode(key: &str, bytes: &[u8]) -> Result<Self, Error> {
+    pub(crate) fn decode(key: &str, bytes: &[u8]) -> Result<Self, Error> {
         #[derive(Deserialize)]
         struct AnyFormat {
             format: u32,
         }
         let damaged = |cause| Error::Damaged { key: key.into(), cause };
-        let json = zstd::decode_all(bytes).map_err(|_| damaged("it cannot be unpacked"))?;
+        let mut json = Vec::new();
+        let unpack = zstd::Decoder::new(bytes).and_then(|decoder| decoder.take(MAX_JSON_BYTES).read_to_end(&mut json));
+        unpack.map_err(|_| damaged("it cannot be unpacked"))?;
         match serde_json::from_slice(&json).map_err(|_| damaged("it is not a manifest"))? {
             AnyFormat { format: FORMAT } => {}
             AnyFormat { format } => return Err(Error::Format { key: key.into(), found: format }),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
+use futures_util::future::join_all;
 use hearth_pool::{Blueprint, Host, Program, Protocol, Unheard};
 use hearth_runtime::firecracker::BOOT_DEADLINE;
 use hearth_runtime::{Limits, Options};
@@ -15,9 +16,11 @@ use serde::Serialize;
 use super::client::Client;
 use super::output::{Format, table};
 use crate::config::{RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
-use crate::data_dir::DataDir;
+use crate::data_dir::{DataDir, is_data_dir};
+use crate::db::{Db, sqlite_url};
 use crate::server::StopSignals;
 use crate::setup::{CacheDir, Choice, Kind, Kit, Supply, choice};
+use crate::storage::{About, open_store};
 
 const CGROUP_ADVICE: &str = "Give it one: `systemd-run --user --scope -p Delegate=yes hearth serve` (as root, without --user), \
                              or `Delegate=yes` in its systemd unit. On cgroup v1 it must run as root";
@@ -55,10 +58,10 @@ pub async fn run(
     flags: RuntimeFlags,
     format: Format,
 ) -> anyhow::Result<()> {
-    let settings = ServerSettings::load(ServerFlags { runtime: flags, ..ServerFlags::default() })?.runtime;
+    let settings = ServerSettings::load(ServerFlags { runtime: flags, ..ServerFlags::default() })?;
     let (cache, mut report, mut signals) = (CacheDir::locate()?, Report::default(), StopSignals::listen()?);
     let (kind, kit) = tokio::select! {
-        checked = check_runtime(&settings, &cache, data, &mut report) => checked,
+        checked = check_runtime(&settings.runtime, &cache, data.clone(), &mut report) => checked,
         () = signals.next() => anyhow::bail!("interrupted"),
     };
     let base = Some(cache.base()).filter(|base| base.exists());
@@ -75,7 +78,8 @@ pub async fn run(
         described.with_context(|| format!("not built; run `hearth setup`{}", lack())),
     );
     if let (Some(kit), Some(base)) = (kit, base) {
-        let trial = try_sandbox(kind, &kit, base, &mut signals, &mut report).await;
+        let saved = data.as_ref().filter(|data| is_data_dir(&data.0)).map(|data| (data, &settings));
+        let trial = try_sandbox(kind, &kit, base, saved, &mut signals, &mut report).await;
         report.add("sandbox", Verdict::Failed, trial);
     }
     let server = async { client?.get::<serde_json::Value>("/v1/functions").await };
@@ -131,6 +135,43 @@ async fn check_runtime(
     (kind, Some(kit))
 }
 
+/// It reads the records as they are, so a new build can be asked before it has ever served them.
+async fn check_snapshots(
+    data: &DataDir,
+    settings: &ServerSettings,
+    host: &Host,
+    report: &mut Report,
+) -> anyhow::Result<()> {
+    ensure!(settings.database.is_some() || data.database().exists(), "give the server's --config, to check them");
+    let db = Db::peek(&settings.database.clone().unwrap_or_else(|| sqlite_url(&data.database()))).await?;
+    let (store, mut last, mut sound, mut total) = (open_store(data, &settings.store).await, String::new(), 0, 0);
+    while let some = db.full_snapshots(&last, 16).await?
+        && let Some(newest) = some.last()
+    {
+        for (snapshot, manifest) in some.iter().zip(join_all(some.iter().map(|it| store.manifest(&it.object))).await) {
+            let verdict = match manifest {
+                Err(error @ hearth_store::Error::Io(_)) => return Err(error.into()),
+                Err(error) => Err(error.to_string()),
+                Ok(manifest) => About::check(&manifest.about, host, &snapshot.lineage.toolkit),
+            };
+            (total, sound) = (total + 1, sound + usize::from(verdict.is_ok()));
+            if let Err(cause) = verdict {
+                let (id, sandbox, org) = (&snapshot.object.id, &snapshot.sandbox, &snapshot.org);
+                let finding = anyhow::anyhow!("{id}, of {sandbox} in the org {org}, cannot be woken here: {cause}");
+                report.add("snapshot", Verdict::Warning, Err(finding));
+            }
+        }
+        last = newest.object.id.clone();
+    }
+    db.close().await;
+    ensure!(
+        sound == total,
+        "{sound} of {total} can be woken; `hearth sandbox resume --kind disk` starts afresh on the files of the rest"
+    );
+    report.add("snapshots", Verdict::Ok, Ok(format!("this build can wake all {total}")));
+    Ok(())
+}
+
 fn describe_confinement(has_seccomp: bool) -> anyhow::Result<String> {
     ensure!(has_seccomp, "this build of Firecracker has no seccomp filter; use an official release");
     ensure!(rustix::process::geteuid().is_root(), "Firecracker has its seccomp filter, but only root can jail it");
@@ -141,6 +182,7 @@ async fn try_sandbox(
     kind: Kind,
     kit: &Kit,
     base: PathBuf,
+    saved: Option<(&DataDir, &ServerSettings)>,
     signals: &mut StopSignals,
     report: &mut Report,
 ) -> anyhow::Result<String> {
@@ -160,6 +202,12 @@ async fn try_sandbox(
     );
     let freezer = if host.runtime().enforcement().freezer { "the cgroup freezer" } else { "signals" };
     report.add("freezing", Verdict::Ok, Ok(format!("idle sandboxes are frozen by {freezer}")));
+
+    if let Some((data, settings)) = saved
+        && let Err(error) = check_snapshots(data, settings, &host, report).await
+    {
+        report.add("snapshots", Verdict::Warning, Err(error));
+    }
 
     layer::make(&base, &root, Content::Root, ROOT_BOUNDS, kind.layer_image())
         .with_context(|| format!("delete {} and run `hearth setup`", base.display()))?;

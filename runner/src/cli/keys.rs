@@ -19,7 +19,7 @@ pub enum OrgCommand {
     /// List the orgs
     #[command(visible_alias = "ls")]
     List(Format),
-    /// Show an org's egress lists and its role in AWS
+    /// Show an org's egress lists, its role in AWS, its quotas and what it uses
     Show {
         name: String,
         #[command(flatten)]
@@ -35,7 +35,40 @@ pub enum OrgCommand {
         aws_role: Option<String>,
         #[command(flatten)]
         format: Format,
+        #[command(flatten)]
+        quotas: Quotas,
     },
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Quotas; `none` removes one")]
+pub struct Quotas {
+    /// Live sandboxes on each host
+    #[arg(long, value_name = "N")]
+    sandboxes: Option<String>,
+    /// The sum of their `memory`, such as 8GiB
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<String>,
+    /// What it may keep in the store
+    #[arg(long, value_name = "SIZE")]
+    storage: Option<String>,
+    /// Requests a second on each host
+    #[arg(long, value_name = "N")]
+    request_rate: Option<String>,
+}
+
+impl Quotas {
+    fn into_json(self) -> Value {
+        let all = [
+            ("sandboxes", self.sandboxes),
+            ("memory", self.memory),
+            ("storage", self.storage),
+            ("request_rate", self.request_rate),
+        ];
+        let value =
+            |text: String| text.parse::<u64>().map_or(json!(Some(&text).filter(|text| *text != "none")), Into::into);
+        all.into_iter().filter_map(|(name, text)| Some((name, value(text?)))).collect()
+    }
 }
 
 #[derive(clap::Args)]
@@ -54,6 +87,9 @@ enum KeyCommand {
         /// What it is for
         #[arg(long)]
         name: Option<String>,
+        /// Let it only invoke these functions
+        #[arg(long = "function", value_name = "NAME,...", value_delimiter = ',')]
+        functions: Option<Vec<String>>,
         #[command(flatten)]
         format: Format,
     },
@@ -76,14 +112,14 @@ impl OrgCommand {
             Self::Create { name, format } => show_key(&client.post("/v1/orgs", &json!({"name": name})).await?, format),
             Self::List(format) => {
                 let list = client.get("/v1/orgs").await?;
-                format.show(&list, || columns(&list, ["name", "egress", "aws_role"]))
+                format.show(&list, || columns(&list, ["name", "usage", "egress", "aws_role"]))
             }
             Self::Show { name, format } => {
                 let org = client.get(&format!("/v1/orgs/{}", encoded(&name))).await?;
                 format.show(&org, || fields(&org))
             }
-            Self::Set { name, lists, aws_role, format } => {
-                let mut body = json!({"egress": lists.to_json()});
+            Self::Set { name, lists, aws_role, format, quotas } => {
+                let mut body = json!({"egress": lists.to_json(), "quotas": quotas.into_json()});
                 aws_role
                     .into_iter()
                     .for_each(|role| body["aws_role"] = json!(Some(role).filter(|role| role != "none")));
@@ -98,12 +134,13 @@ impl Keys {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         let org = self.org.map(|org| format!("?org={}", encoded(&org))).unwrap_or_default();
         match self.command {
-            KeyCommand::Create { name, format } => {
-                show_key(&client.post(&format!("/v1/keys{org}"), &json!({"name": name})).await?, format)
-            }
+            KeyCommand::Create { name, functions, format } => show_key(
+                &client.post(&format!("/v1/keys{org}"), &json!({"name": name, "functions": functions})).await?,
+                format,
+            ),
             KeyCommand::List(format) => {
                 let list = client.get(&format!("/v1/keys{org}")).await?;
-                format.show(&list, || columns(&list, ["id", "name", "operator", "created_at"]))
+                format.show(&list, || columns(&list, ["id", "name", "operator", "functions", "created_at"]))
             }
             KeyCommand::Revoke { id } => {
                 client.json(client.request(Method::DELETE, &format!("/v1/keys/{}{org}", encoded(&id)))).await

@@ -5,13 +5,11 @@ use std::path::PathBuf;
 use hearth_pool::format_size;
 
 use super::output::Format;
-use crate::config::{Bucket, RuntimeFlags, ServerFlags, ServerSettings, StoreSettings};
+use crate::config::{Bucket, ServerSettings, StoreSettings};
 use crate::data_dir::DataDir;
 use crate::migration::migrate;
 
 #[derive(clap::Args)]
-#[command(after_help = "Example, with the server stopped:
-  hearth migrate --to-database postgres://hearth@db/hearth --to-store s3://bucket/hearth")]
 pub struct Migrate {
     /// An empty PostgreSQL database
     #[arg(long, value_name = "URL", env = "HEARTH_TO_DATABASE", hide_env_values = true, value_parser = postgres_url)]
@@ -36,8 +34,7 @@ fn postgres_url(text: &str) -> Result<String, &'static str> {
 
 impl Migrate {
     pub async fn run(self, data: DataDir) -> anyhow::Result<()> {
-        let runtime = RuntimeFlags { config: self.config, runtime: None };
-        let settings = ServerSettings::load(ServerFlags { runtime, ..Default::default() })?;
+        let settings = ServerSettings::from_file(self.config)?;
         let endpoint = self.to_endpoint.map(|url| url.as_str().trim_end_matches('/').into());
         let store = StoreSettings { bucket: Some(self.to_store), endpoint, cache_bytes: 0 };
         let copied = migrate(data, settings, &self.to_database, &store).await?;

@@ -1,10 +1,12 @@
 //! The command line. Results go to stdout, and progress to stderr.
 
+mod backup;
 mod client;
 mod copy;
 mod deploy;
 mod doctor;
 mod env;
+mod examples;
 mod exec;
 mod function;
 mod invocation;
@@ -28,7 +30,7 @@ mod template;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::client::Client;
 use crate::config::RuntimeFlags;
@@ -118,6 +120,12 @@ enum Command {
     Node(node::Command),
     /// Copy a single host's records and snapshots into PostgreSQL and S3
     Migrate(migrate::Migrate),
+    /// Write a single host's records, snapshots and keys into one file; the server may be running
+    Backup(backup::Backup),
+    /// Make a new data dir from such a file
+    Restore(backup::Restore),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
     /// Print the variables that point another client at this server
     #[command(subcommand)]
     Env(env::Command),
@@ -129,8 +137,12 @@ fn function_name(text: &str) -> Result<String, String> {
     check_name(text).map(|()| text.into())
 }
 
+fn command() -> clap::Command {
+    examples::add_to(Cli::command())
+}
+
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(cli));
         // An interrupted download or build is not waited for.
@@ -173,6 +185,13 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Org(command) => command.run(&client()?).await,
         Command::Node(command) => command.run(&client()?).await,
         Command::Migrate(migrate) => migrate.run(data()?).await,
+        Command::Backup(backup) => backup.run(data()?).await,
+        Command::Restore(restore) => restore.run(data()?).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut command(), "hearth", &mut script);
+            output::print(script)
+        }
         Command::Env(command) => command.run(&client()?).await,
         Command::Loadtest(loadtest) => loadtest.run(client).await,
         Command::Key(keys) => keys.run(&client()?).await,

@@ -12,7 +12,7 @@ use tracing_subscriber::prelude::*;
 use super::client::Client;
 use super::deploy::{Checked, Folder};
 use super::output::{harmless, print};
-use crate::config::{ServerFlags, ServerSettings};
+use crate::config::{LogFormat, ServerFlags, ServerSettings};
 use crate::data_dir::DataDir;
 use crate::server::{Server, StopSignals};
 use crate::setup::progress;
@@ -25,7 +25,7 @@ const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(250);
 pub async fn serve(data: DataDir, flags: ServerFlags, up: Option<(Folder, bool)>) -> anyhow::Result<()> {
     let settings = ServerSettings::load(flags)?;
     let checked = up.as_ref().filter(|(_, watches)| !watches).map(|(folder, _)| folder.clone().check()).transpose()?;
-    start_tracing()?;
+    start_logging(settings.log_format)?;
     let mut signals = StopSignals::listen()?;
     let server = tokio::select! {
         server = Server::start(data, settings) => server?,
@@ -105,12 +105,13 @@ async fn deploy_and_call(server: &Server, folder: &Checked) -> anyhow::Result<()
         address => address,
     };
     super::deploy::triggers(&deployed, &format!("{}://{address}", server.listeners.scheme)).lines().for_each(progress);
+    progress(&format!("The dashboard is at http://{}/, and takes the key in {key_file}", server.listeners.admin));
     progress("\nServing until Ctrl-C. Call it with:\n");
     let _ = print(format!("curl {key}{}://{address}{target}\n", server.listeners.scheme));
     Ok(())
 }
 
-fn start_tracing() -> anyhow::Result<()> {
+fn start_logging(format: LogFormat) -> anyhow::Result<()> {
     let level = std::env::var("HEARTH_LOG")
         .ok()
         .filter(|level| !level.is_empty())
@@ -119,6 +120,12 @@ fn start_tracing() -> anyhow::Result<()> {
     // The libraries' own reports of a caller's bad request would let anyone fill the log.
     let filter = Targets::new().with_target("hearth", level).with_target("actix_server", Level::ERROR);
     let is_coloured = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).with_ansi(is_coloured);
-    Ok(tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(filter).try_init()?)
+    let lines =
+        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
+    let lines = match format {
+        LogFormat::Text => lines.with_ansi(is_coloured).boxed(),
+        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+    };
+    crate::setup::LOGS_PROGRESS.store(format == LogFormat::Json, std::sync::atomic::Ordering::Relaxed);
+    Ok(tracing_subscriber::registry().with(lines).with(filter).try_init()?)
 }

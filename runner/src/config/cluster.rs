@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use super::server::Variables;
 use super::text::Mistake;
 use super::values::Span;
+use super::variables::Variables;
 
 const MIN_LEASE: Duration = Duration::from_secs(3);
 

@@ -9,9 +9,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
 use super::SandboxSettings;
-use super::server::Variables;
 use super::text::Mistake;
 use super::values::{List, Range};
+use super::variables::Variables;
 
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct GatewaySettings {
@@ -87,7 +87,7 @@ impl GatewayTable {
     }
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "an object with `allow`, `deny` or `no_intercept`")]
 pub struct ListsChange {
     pub allow: Option<Patterns>,

@@ -4,12 +4,13 @@ use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
 use super::cluster::{ClusterSettings, ClusterTable};
 use super::egress::{GatewaySettings, GatewayTable};
+use super::observability::{LogFormat, TraceSettings, TracesTable};
 use super::text::{Mistake, Text};
 use super::values::{Count, List, Range, Size};
+use super::variables::Variables;
 
 #[derive(Debug, Default, clap::Args)]
 pub struct ServerFlags {
@@ -18,7 +19,7 @@ pub struct ServerFlags {
     /// Where functions and /v1 are served [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<String>,
-    /// Where /metrics is served [default: 127.0.0.1:8081]
+    /// Where the dashboard and /metrics are served [default: 127.0.0.1:8081]
     #[arg(long, value_name = "ADDR")]
     pub admin_listen: Option<String>,
 }
@@ -66,6 +67,9 @@ struct File {
     domain: Option<Domain>,
     trusted_proxies: Option<List<Range>>,
     master_key_file: Option<PathBuf>,
+    log_format: Option<LogFormat>,
+    #[serde(default)]
+    traces: TracesTable,
     #[serde(default)]
     cluster: ClusterTable,
     #[serde(default)]
@@ -177,7 +181,7 @@ impl TryFrom<String> for PostgresUrl {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq)]
 pub struct ServerSettings {
     pub runtime: RuntimeSettings,
     pub database: Option<String>,
@@ -187,6 +191,8 @@ pub struct ServerSettings {
     pub door: Door,
     pub store: StoreSettings,
     pub cluster: Option<ClusterSettings>,
+    pub log_format: LogFormat,
+    pub traces: Option<TraceSettings>,
     pub gateway: GatewaySettings,
     pub master_key_file: Option<PathBuf>,
     /// For all sandboxes together.
@@ -210,62 +216,16 @@ pub struct Door {
     pub max_body: u64,
 }
 
-/// The `HEARTH_` variables, which are used up as they are read.
-pub(super) struct Variables(Vec<(String, String)>);
-
-impl Variables {
-    fn name(key: &str) -> String {
-        format!("HEARTH_{}", key.to_uppercase().replace('.', "__"))
-    }
-
-    pub fn take<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Mistake> {
-        self.take_as(key, toml::Value::String)
-    }
-
-    fn take_number<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>, Mistake> {
-        self.take_as(key, |text| text.trim().parse().map_or(text.clone().into(), toml::Value::Integer))
-    }
-
-    fn take_as<T: DeserializeOwned>(
-        &mut self,
-        key: &str,
-        read: fn(String) -> toml::Value,
-    ) -> Result<Option<T>, Mistake> {
-        let name = Self::name(key);
-        let Some((_, text)) = self.0.extract_if(.., |(found, _)| *found == name).last() else { return Ok(None) };
-        let value = T::deserialize(read(text));
-        value.map(Some).map_err(|error| Mistake(format!("{name}: {}", error.message())))
-    }
-
-    /// Names without `__` may be anyone's: Kubernetes sets `HEARTH_PORT` for a service called hearth.
-    fn refuse_the_rest(self) -> Result<(), Mistake> {
-        for (name, _) in self.0 {
-            let tables = [
-                "HEARTH_CLUSTER",
-                "HEARTH_FIRECRACKER",
-                "HEARTH_GATEWAY",
-                "HEARTH_LIMITS",
-                "HEARTH_STORE",
-                "HEARTH_TLS",
-            ];
-            let split = tables.iter().find_map(|table| Some((table, name.strip_prefix(table)?.strip_prefix('_')?)));
-            if let Some((table, key)) = split.filter(|(_, key)| !key.starts_with('_')) {
-                return Err(Mistake(format!(
-                    "{name} is not a setting; a table's key takes two underscores: {table}__{key}"
-                )));
-            } else if name.contains("__") {
-                return Err(Mistake(format!("{name} is not a setting; unset it")));
-            }
-        }
-        Ok(())
-    }
-}
-
 impl ServerSettings {
     pub fn load(flags: ServerFlags) -> Result<Self, Mistake> {
         let variables =
             std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
         Self::from_sources(flags, variables)
+    }
+
+    /// For a command that takes none of the server's flags but `--config`.
+    pub fn from_file(config: Option<PathBuf>) -> Result<Self, Mistake> {
+        Self::load(ServerFlags { runtime: RuntimeFlags { config, runtime: None }, ..ServerFlags::default() })
     }
 
     pub(super) fn from_sources(
@@ -324,6 +284,8 @@ impl ServerSettings {
                 .or(env.take("admin_listen")?)
                 .or(file.admin_listen)
                 .unwrap_or("127.0.0.1:8081".into()),
+            log_format: env.take("log_format")?.or(file.log_format).unwrap_or_default(),
+            traces: file.traces.settle(&mut env)?,
             tls,
             store,
             gateway: file.gateway.settle(&mut env, beside_config)?,

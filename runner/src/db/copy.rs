@@ -1,4 +1,4 @@
-//! Copies all records into an empty PostgreSQL database.
+//! Copies all records into an empty PostgreSQL database, or a file.
 
 use anyhow::{Context, ensure};
 use futures_util::TryStreamExt;
@@ -81,6 +81,18 @@ impl Db {
     pub async fn live_objects(&self) -> Result<Vec<ObjectRef>> {
         let select = query_as("SELECT id, digest FROM objects WHERE state = 'live' ORDER BY id");
         Ok(select.fetch_all(&self.pool).await?.into_iter().map(|(id, digest)| ObjectRef { id, digest }).collect())
+    }
+
+    /// For SQLite: writes all records, as of one instant, into a new file.
+    pub async fn write_to(&self, file: &str) -> Result<()> {
+        query("VACUUM INTO $1").bind(file).execute(&self.pool).await.map(drop)
+    }
+
+    /// For SQLite.
+    pub async fn check_integrity(&self) -> anyhow::Result<()> {
+        let verdict: String = query_scalar("PRAGMA integrity_check(1)").fetch_one(&self.pool).await?;
+        ensure!(verdict == "ok", "the records are damaged: {verdict}");
+        Ok(())
     }
 
     /// In one transaction, which commits only if every row reads back the same. Returns how many there are.

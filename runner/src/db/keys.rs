@@ -1,8 +1,9 @@
 //! API keys, by their digests.
 
-use sqlx::{query, query_as, query_scalar};
+use sqlx::any::AnyRow;
+use sqlx::{Row, query, query_scalar};
 
-use super::{DEFAULT_ORG, Db, Result, Transaction, now};
+use super::{DEFAULT_ORG, Db, Result, Transaction, from_json, json, now};
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct KeyRecord {
@@ -10,18 +11,32 @@ pub struct KeyRecord {
     pub org: String,
     pub name: String,
     pub is_operator: bool,
+    /// If it may only invoke these.
+    pub functions: Option<Vec<String>>,
     pub created_at: i64,
 }
 
-type KeyRow = (String, String, String, String, i64);
-
-fn record((id, org, name, role, created_at): KeyRow) -> KeyRecord {
-    KeyRecord { id, org, name, is_operator: role == "operator", created_at }
+fn record(row: &AnyRow) -> Result<KeyRecord> {
+    Ok(KeyRecord {
+        id: row.try_get("id")?,
+        org: row.try_get("org")?,
+        name: row.try_get("name")?,
+        is_operator: row.try_get::<String, _>("role")? == "operator",
+        functions: from_json(row, "functions")?,
+        created_at: row.try_get("created_at")?,
+    })
 }
 
 impl KeyRecord {
     pub fn new(org: &str, name: &str) -> Self {
-        Self { id: crate::new_id("key"), org: org.into(), name: name.into(), is_operator: false, created_at: now() }
+        Self {
+            id: crate::new_id("key"),
+            org: org.into(),
+            name: name.into(),
+            is_operator: false,
+            functions: None,
+            created_at: now(),
+        }
     }
 }
 
@@ -60,7 +75,7 @@ impl Db {
 
     async fn insert_key(transaction: &mut Transaction, key: &KeyRecord, digest: &str) -> Result<()> {
         let insert = query(
-            "INSERT INTO api_keys (id, org, name, role, created_at, digest) VALUES ($1, $2, $3, $4, $5, $6)
+            "INSERT INTO api_keys (id, org, name, role, created_at, digest, functions) VALUES ($1, $2, $3, $4, $5, $6, $7)
              ON CONFLICT DO NOTHING",
         );
         let insert = insert.bind(&key.id).bind(&key.org).bind(&key.name).bind(if key.is_operator {
@@ -68,7 +83,7 @@ impl Db {
         } else {
             "member"
         });
-        insert.bind(key.created_at).bind(digest).execute(&mut **transaction).await.map(drop)
+        insert.bind(key.created_at).bind(digest).bind(json(&key.functions)?).execute(&mut **transaction).await.map(drop)
     }
 
     /// With `founds_org`, also makes the key's org, and fails if that exists.
@@ -82,15 +97,14 @@ impl Db {
     }
 
     pub async fn key(&self, digest: &str) -> Result<Option<KeyRecord>> {
-        let select = query_as("SELECT id, org, name, role, created_at FROM api_keys WHERE digest = $1");
-        Ok(select.bind(digest).fetch_optional(&self.pool).await?.map(record))
+        let select = query("SELECT * FROM api_keys WHERE digest = $1").bind(digest);
+        select.fetch_optional(&self.pool).await?.as_ref().map(record).transpose()
     }
 
     /// Oldest first.
     pub async fn keys(&self, org: &str) -> Result<Vec<KeyRecord>> {
-        let select =
-            query_as("SELECT id, org, name, role, created_at FROM api_keys WHERE org = $1 ORDER BY created_at, id");
-        Ok(select.bind(org).fetch_all(&self.pool).await?.into_iter().map(record).collect())
+        let select = query("SELECT * FROM api_keys WHERE org = $1 ORDER BY created_at, id").bind(org);
+        select.fetch_all(&self.pool).await?.iter().map(record).collect()
     }
 
     pub async fn remove_key(&self, id: &str) -> Result<()> {

@@ -36,7 +36,7 @@ pub use self::invocations::{Backlog, InvocationRecord, InvocationState, Message,
 pub use self::keys::KeyRecord;
 pub use self::leases::{Bell, Line, Ring};
 pub use self::nodes::{Holding, NodeRecord, Phase, Report};
-pub use self::orgs::OrgSettings;
+pub use self::orgs::{OrgSettings, Quotas};
 pub use self::queue::{Admission, Claim, Lane, NEVER, NewInvocation, Outcome, Queue, Room, Tick, Verdict};
 pub use self::releases::{NewRelease, Release};
 pub use self::sandboxes::{Lineage, News, SandboxRecord, State, WakesFrom};
@@ -55,6 +55,7 @@ const MIGRATIONS: &[Migration] = &[
     (4, "builds", include_str!("../../migrations/0004_builds.sql")),
     (5, "invocations", include_str!("../../migrations/0005_invocations.sql")),
     (6, "hosts", include_str!("../../migrations/0006_hosts.sql")),
+    (8, "quotas", include_str!("../../migrations/0008_quotas.sql")),
 ];
 
 pub type Result<T> = sqlx::Result<T>;
@@ -70,6 +71,13 @@ pub struct Db {
 }
 
 impl Db {
+    /// Only to read what every schema has, perhaps beside a running server. It changes nothing.
+    pub async fn peek(url: &str) -> anyhow::Result<Self> {
+        let (pool, _, dialect) = dialect::connect(url).await.context("cannot open the database")?;
+        let pool = Connections::new(pool);
+        Ok(Self { writer: pool.clone(), pool, dialect, node: String::new(), is_shared: false })
+    }
+
     /// Connects and migrates, and registers no node.
     pub async fn connect(url: &str, node: &str) -> anyhow::Result<Self> {
         let (pool, writer, dialect) = dialect::connect(url).await.context("cannot open the database")?;

@@ -52,8 +52,10 @@ impl Db {
         let pinned = query_scalar::<_, String>("SELECT pack FROM object_packs WHERE object = $1").bind(id);
         let pinned: HashSet<String> = pinned.fetch_all(&mut **transaction).await?.into_iter().collect();
         let used: HashSet<String> = written.packs.iter().cloned().collect();
+        let share = written.stored_bytes / used.difference(&pinned).count().max(1) as u64;
         for pack in used.difference(&pinned) {
-            query("INSERT INTO packs (key) VALUES ($1)").bind(pack).execute(&mut **transaction).await?;
+            let insert = query("INSERT INTO packs (key, org, bytes) SELECT $1, org, $2 FROM objects WHERE id = $3");
+            insert.bind(pack).bind(share as i64).bind(id).execute(&mut **transaction).await?;
             query("INSERT INTO object_packs (object, pack) VALUES ($1, $2)")
                 .bind(id)
                 .bind(pack)
@@ -99,6 +101,11 @@ impl Db {
         query("DELETE FROM object_packs WHERE object = $1").bind(id).execute(&mut *transaction).await?;
         query("DELETE FROM objects WHERE id = $1").bind(id).execute(&mut *transaction).await?;
         transaction.commit().await
+    }
+
+    pub async fn stored_bytes(&self, org: &str) -> Result<i64> {
+        let sum = query_scalar("SELECT CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM packs WHERE org = $1");
+        sum.bind(org).fetch_one(&self.pool).await
     }
 
     pub async fn dead_packs(&self) -> Result<Vec<String>> {

@@ -12,6 +12,17 @@ use super::{Db, Result, from_json, json};
 pub struct OrgSettings {
     pub egress: Lists,
     pub aws_role: Option<String>,
+    pub quotas: Quotas,
+}
+
+/// `None` is no limit. Only `storage` is for all hosts together.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Quotas {
+    pub sandboxes: Option<u64>,
+    pub memory: Option<u64>,
+    pub storage: Option<u64>,
+    pub request_rate: Option<u64>,
 }
 
 impl Db {

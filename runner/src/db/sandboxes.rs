@@ -9,7 +9,7 @@ use sqlx::{Any, Row, query, query_scalar};
 use super::{Db, FunctionKey, Result, SnapshotRecord, Transaction, from_json, json};
 use crate::config::SandboxSettings;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
     Running,

@@ -8,7 +8,7 @@ use sqlx::{Row, query, query_scalar};
 use super::sandboxes::{from_word, word};
 use super::{Db, FunctionKey, Lineage, Result, SandboxRecord, Transaction};
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     /// Memory, running programs and files
@@ -110,6 +110,12 @@ impl Db {
             "WHERE s.org = $1 AND ($2 = '' OR s.sandbox = $2) AND s.id > $3 AND s.keeping <> 'deleted' ORDER BY s.id LIMIT $4"
         ));
         select.bind(org).bind(sandbox).bind(after).bind(limit).fetch_all(&self.pool).await?.iter().map(read).collect()
+    }
+
+    /// Those of every org that hold memory, in the order of their ids.
+    pub async fn full_snapshots(&self, after: &str, limit: i64) -> Result<Vec<SnapshotRecord>> {
+        let select = query(select_snapshots!("WHERE s.kind = 'full' AND s.id > $1 ORDER BY s.id LIMIT $2"));
+        select.bind(after).bind(limit).fetch_all(&self.pool).await?.iter().map(read).collect()
     }
 
     pub async fn count_named_snapshots(&self, function: &FunctionKey) -> Result<i64> {

@@ -5,15 +5,18 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use hearth_gateway::{Decision, Outcome, Policy, Rules, Secret, Tenant};
+use hearth_gateway::{Decision, Destination, Ending, Outcome, Policy, Rules, Secret, Tenant};
 use hearth_link::message::Outbound;
 use hearth_pool::{Carrier, Roots};
+use hyper::Request;
+use hyper::body::Incoming;
 
 use super::{Egress, Own};
 use crate::db::{DEFAULT_ORG, FunctionKey};
 use crate::functions::Journal;
 use crate::logs::Stream;
 use crate::templates::Tokens;
+use crate::traces::Span;
 
 /// For all sandboxes of one version, of one org's template, or of one build.
 pub struct Pass {
@@ -126,6 +129,22 @@ impl Tenant for Bearer {
             }
             None => self.pass.egress.secrets.get(&self.pass.org, name).await,
         }
+    }
+
+    fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> Ending {
+        let span = Span::calling(|| "egress".into(), request.headers());
+        let (org, method, address) = (&self.pass.org, request.method().as_str(), destination.to_string());
+        let method = method.get(..16).unwrap_or(method);
+        span.describe(|| {
+            [
+                ("hearth.org", &**org),
+                ("hearth.sandbox", &self.sandbox),
+                ("http.request.method", method),
+                ("server.address", &address),
+            ]
+        });
+        span.pass_on(request.headers_mut());
+        Box::new(move |status| status.map_or_else(|| span.failed("upstream_failed"), |status| span.answered(status)))
     }
 
     fn record(&self, decision: Decision) {

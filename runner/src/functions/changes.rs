@@ -132,6 +132,7 @@ impl Functions {
         let Built { mut settings, template, dependencies, built, layers } =
             turn.unless_overtaken(Box::pin(self.build(&key.org, &project, upload, code, options))).await??;
         self.refuse_shared_signing(key, &settings)?;
+        services.check_fit(&key.org, settings.limits.memory_bytes)?;
         let number = db.versions(key).await?.first().map_or(1, |newest| newest.number + 1);
 
         let secrets = services.egress.secrets.environment(&key.org, &settings.secret_env).await;

@@ -10,99 +10,24 @@ mod version;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use hearth_pool::{Host, Pool};
+use hearth_pool::Pool;
 use parking_lot::RwLock;
 use prometheus::Registry;
-use tokio::runtime::Handle;
 use tokio::sync::Notify;
-use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
 pub use self::changes::{CODE_BOUNDS, Deployed};
-pub use self::version::{About, Version};
+pub use self::version::Version;
 use crate::allowance::Allowance;
-use crate::cluster::Cluster;
-use crate::db::{Db, FunctionKey, State};
-use crate::egress::{Egress, LOG_FOLDER};
+use crate::db::{FunctionKey, State};
+use crate::egress::LOG_FOLDER;
 use crate::error::{Code, Result};
 use crate::logs::Log;
 use crate::metrics::{FunctionMetrics, HostMetrics};
-use crate::storage::Storage;
+use crate::services::Services;
 use crate::templates::Templates;
 
 const WARNINGS_AT_ONCE: u64 = 100;
 const WARNINGS_A_SECOND: u64 = 1;
-
-/// What every version needs of the server.
-pub struct Services {
-    pub db: Db,
-    pub storage: Storage,
-    pub host: Arc<Host>,
-    pub egress: Arc<Egress>,
-    /// `None` for a host alone.
-    pub cluster: Option<Arc<Cluster>>,
-    /// Tasks that never end by themselves end with this, once the host has closed.
-    pub closing: CancellationToken,
-    tasks: TaskTracker,
-    executor: Handle,
-}
-
-impl Services {
-    pub fn new(db: Db, storage: Storage, host: Arc<Host>, egress: Arc<Egress>, cluster: Option<Arc<Cluster>>) -> Self {
-        Self {
-            db,
-            storage,
-            host,
-            egress,
-            cluster,
-            closing: CancellationToken::new(),
-            tasks: TaskTracker::new(),
-            executor: Handle::current(),
-        }
-    }
-
-    /// Of the runtime and the guest that new sandboxes get.
-    pub fn build(&self) -> &str {
-        &self.host.runtime().fingerprint().build
-    }
-
-    /// Fails with an errand if new work is for another host.
-    pub fn check_open(&self) -> Result<()> {
-        self.cluster.as_ref().map_or(Ok(()), |cluster| cluster.check_open())
-    }
-
-    pub fn start_collecting(self: &Arc<Self>) {
-        let services = self.clone();
-        self.detach(
-            self.closing.clone().run_until_cancelled_owned(async move { services.storage.keep_collecting().await }),
-        );
-    }
-
-    /// Runs `work` to its end on the main runtime, even if whoever asked for it leaves.
-    pub fn detach<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = T> + Send + 'static,
-    ) -> tokio::task::JoinHandle<T> {
-        self.tasks.spawn_on(work, &self.executor)
-    }
-
-    /// Runs to its end even if the caller leaves, so that nothing is left half made.
-    pub async fn see_through<T: Send + 'static>(
-        &self,
-        work: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        self.detach(work).await.unwrap_or_else(|error| Err(Code::Unavailable.because(error)))
-    }
-
-    /// Without sandboxes, deploys and rebuilds soon fail and clear up after themselves.
-    pub async fn close(&self) {
-        self.host.close().await;
-        self.closing.cancel();
-        self.tasks.close();
-        self.tasks.wait().await;
-        self.db.close().await;
-    }
-}
 
 /// What outlasts a function's versions.
 pub struct Journal {

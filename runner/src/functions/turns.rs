@@ -8,12 +8,13 @@ use parking_lot::Mutex;
 use tokio::sync::{OwnedMutexGuard, watch};
 use tokio_util::sync::{CancellationToken, DropGuard};
 
-use crate::db::FunctionKey;
+use crate::db::{DEFAULT_ORG, FunctionKey};
 use crate::error::{Code, Result};
 
 /// At one function, with the one whose turn it is.
 const MAX_CHANGES: usize = 9;
-/// Functions that are being deployed at once. Each runs a sandbox outside the memory budget.
+/// Functions that are being deployed at once. Each runs a sandbox outside the memory budget. Any org but the
+/// operator's has a quarter of this.
 const MAX_DEPLOYING: usize = 16;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,6 +65,11 @@ impl Turns {
         if line.is_none() && change == Change::Deploy && lines.len() >= MAX_DEPLOYING {
             return Err(Code::Overloaded
                 .because(format!("{MAX_DEPLOYING} functions are being deployed; try again when one is done")));
+        }
+        let of_org = lines.keys().filter(|other| other.org == key.org).count();
+        if line.is_none() && change == Change::Deploy && key.org != DEFAULT_ORG && of_org >= MAX_DEPLOYING / 4 {
+            return Err(Code::Overloaded
+                .because(format!("the org is deploying {of_org} functions; try again when one is done")));
         }
         let line = line.unwrap_or_default();
         if Arc::strong_count(&line) > MAX_CHANGES {

@@ -5,24 +5,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use hearth_link::handshake::{GUEST_VERSION, HandshakeError, SUPPORTED_GUESTS};
-use hearth_pool::{Blueprint, End, Host, LogSink, Name, Origin, Pinned, Rules, Sandbox, Source, StartError};
-use hearth_runtime::Fingerprint;
+use hearth_link::handshake::GUEST_VERSION;
+use hearth_pool::{Blueprint, Claim, End, LogSink, Name, Origin, Pinned, Rules, Sandbox, Source, StartError};
 use hearth_store::{ObjectRef, Written};
 use hearth_templates::archive::Content;
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
 
-use super::{CODE_BOUNDS, Journal, Services};
+use super::{CODE_BOUNDS, Journal};
 use crate::config::{Protocol, Settings};
 use crate::db::{FunctionKey, VersionRecord};
 use crate::egress::Pass;
 use crate::error::Result;
 use crate::logs::Stream;
 use crate::secrets::SecretEnv;
-use crate::storage::{self, Scratch, Storage};
+use crate::services::Services;
+use crate::storage::{self, About, Scratch, Storage};
 
 /// A short `timeout` is meant for requests, not for loading a program.
 const MIN_START_PATIENCE: Duration = Duration::from_secs(30);
@@ -31,36 +30,6 @@ const REFETCH_EVERY: Duration = Duration::from_secs(30);
 pub(super) const SANDBOX_UID: u32 = 1000;
 /// In a base snapshot's `about`: the stamp of the secrets that are in it.
 const SECRETS: &str = "secrets";
-
-/// What a snapshot's manifest says of it.
-#[derive(Serialize, Deserialize)]
-pub struct About {
-    guest_version: u16,
-    #[serde(flatten)]
-    fingerprint: Fingerprint,
-}
-
-impl About {
-    pub fn new(host: &Host, toolkit: &str, guest_version: u16) -> Self {
-        Self {
-            guest_version,
-            fingerprint: Fingerprint { build: toolkit.into(), ..host.runtime().fingerprint().clone() },
-        }
-    }
-
-    pub fn fingerprint(about: &Value) -> Option<Fingerprint> {
-        Self::deserialize(about).ok().map(|about| about.fingerprint)
-    }
-
-    /// Fails, with the cause, if this host cannot restore such a snapshot with that toolkit.
-    pub fn check(about: &Value, host: &Host, toolkit: &str) -> std::result::Result<(), String> {
-        let Self { guest_version, fingerprint } = Self::deserialize(about).map_err(|error| error.to_string())?;
-        if !SUPPORTED_GUESTS.contains(&guest_version) {
-            return Err(HandshakeError::Unsupported(guest_version).to_string());
-        }
-        fingerprint.mismatch(&Self::new(host, toolkit, guest_version).fingerprint).map_or(Ok(()), Err)
-    }
-}
 
 pub(super) fn about(services: &Services, secrets: &SecretEnv) -> Value {
     let mut about = json!(About::new(&services.host, services.build(), GUEST_VERSION));
@@ -255,6 +224,7 @@ impl Version {
                 base.image = Image::Unpacked(Arc::new(image));
                 self.tell_owner("-", "the base snapshot has been rebuilt");
             }
+            Err(_) if host.is_closing() => {}
             Err(error) => {
                 base.image = Image::Unusable;
                 self.note("-", &format!("the base snapshot could not be rebuilt: {error}"));
@@ -280,6 +250,10 @@ impl Version {
 impl Source for Version {
     fn rules(&self) -> Rules {
         self.record.settings.rules()
+    }
+
+    fn claim(&self) -> Claim {
+        Claim { org: self.record.function.org.as_str().into(), memory: self.record.settings.limits.memory_bytes }
     }
 
     async fn start(self: Arc<Self>) -> std::result::Result<(Sandbox, Origin), StartError> {

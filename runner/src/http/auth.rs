@@ -3,16 +3,53 @@
 use actix_web::HttpRequest;
 
 use super::App;
-use super::origin::Origin;
-use crate::db::DEFAULT_ORG;
+use super::origin::{FromHost, Origin};
+use crate::db::{DEFAULT_ORG, KeyRecord};
 use crate::error::{Code, Error, Result};
 use crate::keys;
+use crate::orgs::Traffic;
 
 const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
 
 pub struct Caller {
     pub org: String,
     pub is_operator: bool,
+    /// If it may only invoke these.
+    pub functions: Option<Vec<String>>,
+}
+
+impl Caller {
+    pub fn of(key: &KeyRecord) -> Self {
+        Self { org: key.org.clone(), is_operator: key.is_operator, functions: key.functions.clone() }
+    }
+
+    pub fn may_invoke(&self, function: &str) -> Result<()> {
+        match &self.functions {
+            Some(allowed) if !allowed.iter().any(|name| name == function) => Err(limited(allowed)),
+            _ => Ok(()),
+        }
+    }
+
+    /// For the API. It counts against the org's rate, but for the operator, who must be able to raise that.
+    pub fn may_manage(&self, app: &App, request: &HttpRequest) -> Result<()> {
+        match &self.functions {
+            Some(allowed) => Err(limited(allowed)),
+            None if self.is_operator => Ok(()),
+            None => count(app, request, &self.org, Traffic::Api),
+        }
+    }
+}
+
+fn limited(allowed: &[String]) -> Error {
+    Code::Unauthorized.because(format!("this key may only invoke {}; use another", allowed.join(", ")))
+}
+
+/// On the host that took the request.
+pub fn count(app: &App, request: &HttpRequest, org: &str, traffic: Traffic) -> Result<()> {
+    match request.app_data::<FromHost>() {
+        Some(_) => Ok(()),
+        None => app.functions.services.egress.orgs.count_request(org, traffic),
+    }
 }
 
 /// The Hearth key in a header, if it has one. Any other credential is the function's own business.
@@ -33,9 +70,9 @@ pub async fn identify(app: &App, request: &HttpRequest) -> Result<Option<Caller>
     match KEY_HEADERS.into_iter().find_map(offered) {
         Some(key) => {
             let key = app.keys.find(key).await?.ok_or_else(|| Code::Unauthorized.because("the key is not valid"))?;
-            Ok(Some(Caller { org: key.org.clone(), is_operator: key.is_operator }))
+            Ok(Some(Caller::of(&key)))
         }
-        None => Ok(peer.map(|_| Caller { org: DEFAULT_ORG.into(), is_operator: true })),
+        None => Ok(peer.map(|_| Caller { org: DEFAULT_ORG.into(), is_operator: true, functions: None })),
     }
 }
 

@@ -13,6 +13,7 @@ use super::request_body::{Incoming, Outgoing, Upload};
 use super::response_body::{self, Relayed};
 use super::{Door, headers, websocket};
 use crate::error::{Code, Error, Result};
+use crate::traces::Span;
 
 pub struct Forward<'a> {
     pub request: &'a HttpRequest,
@@ -24,6 +25,7 @@ pub struct Forward<'a> {
     pub invocation: &'a str,
     pub session: Option<&'a str>,
     pub webhook: Option<&'a str>,
+    pub span: &'a Span,
 }
 
 /// A response whose head has come.

@@ -17,7 +17,9 @@ use crate::config::check_session_name;
 use crate::db::{DEFAULT_ORG, FunctionKey};
 use crate::error::{Code, Error, Result};
 use crate::functions::{Function, Version};
+use crate::orgs::Traffic;
 use crate::sandboxes::MAX_TRIES;
+use crate::traces::Span;
 
 struct Invocation<'a> {
     id: &'a str,
@@ -27,6 +29,9 @@ struct Invocation<'a> {
     route: Route<'a>,
     function: &'a Function,
     has_key: bool,
+    /// Its key may only invoke.
+    is_limited: bool,
+    span: Span,
     began: Instant,
 }
 
@@ -78,10 +83,32 @@ async fn invoke(
         }
         (own, named) => own.or(named).unwrap_or(DEFAULT_ORG),
     };
+    caller.iter().try_for_each(|caller| caller.may_invoke(&route.name))?;
     let function = app.functions.get(&FunctionKey { org: org.into(), name: route.name.clone() })?;
+    let (has_key, is_limited) = (caller.is_some(), caller.as_ref().is_some_and(|caller| caller.functions.is_some()));
+    let span = Span::serving(|| format!("invoke {}", route.name), |name| request.headers().get(name)?.to_str().ok());
+    span.describe(|| {
+        [("hearth.org", org), ("hearth.invocation", id), ("http.request.method", request.method().as_str())]
+    });
     let invocation =
-        Invocation { id, app, door, request, route, function: &function, has_key: caller.is_some(), began };
-    Ok(invocation.run(payload).await.unwrap_or_else(|error| invocation.refuse(&error, None)))
+        Invocation { id, app, door, request, route, function: &function, has_key, is_limited, began, span };
+    let outcome = async {
+        auth::count(app, request, org, Traffic::Invocations)?;
+        invocation.run(payload).await
+    };
+    let response = outcome.await.unwrap_or_else(|error| invocation.refuse(&error, None));
+    if !response.extensions().contains::<Errand>() {
+        let told = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        invocation.span.describe(|| {
+            [
+                ("hearth.start", told("hearth-start")),
+                ("hearth.sandbox", told("hearth-sandbox")),
+                ("error.type", told("hearth-error")),
+            ]
+        });
+        invocation.span.answered(response.status().as_u16());
+    }
+    Ok(response)
 }
 
 impl Invocation<'_> {
@@ -89,12 +116,21 @@ impl Invocation<'_> {
         let current = self.function.pool.source();
         let Self { request, door, id, route, app, .. } = self;
         if route.is_hook {
-            return Box::pin(queued::deliver(app, door, request, route, payload, current)).await;
+            return Box::pin(queued::deliver(app, door, (request, payload), route, current, &self.span)).await;
         }
         self.admit(&current)?;
         let (host, prefix, session) = (&app.functions.services.host, route.prefix, self.session_name()?);
-        let forward =
-            Forward { request, door, host, prefix, target: &route.target, invocation: id, session, webhook: None };
+        let forward = Forward {
+            request,
+            door,
+            host,
+            prefix,
+            target: &route.target,
+            invocation: id,
+            session,
+            webhook: None,
+            span: &self.span,
+        };
         let (function, patience) = (current.record.function.clone(), current.record.settings.timeout());
         let max_body = current.record.settings.max_body();
         drop(current);
@@ -154,12 +190,13 @@ impl Invocation<'_> {
     fn admit(&self, version: &Version) -> Result<()> {
         let settings = &version.record.settings;
         match () {
-            () if self.has_key => Ok(()),
-            () if !settings.public => Err(auth::key_needed()),
+            () if self.has_key && !self.is_limited => Ok(()),
+            () if !settings.public && !self.has_key => Err(auth::key_needed()),
             () if let Some(webhook) = settings.triggers.webhooks.iter().find(|it| it.guards(&self.route.target)) => {
                 let place = format!("/hooks/{}/{}", self.route.name, webhook.name);
-                Err(Code::Unauthorized
-                    .because(format!("a webhook has this path, so it needs a key; senders use {place}")))
+                Err(Code::Unauthorized.because(format!(
+                    "a webhook has this path, so it needs a key of the whole org; senders use {place}"
+                )))
             }
             () => Ok(()),
         }

@@ -2,9 +2,21 @@
 
 use actix_web::http::StatusCode;
 use actix_web::{HttpResponse, ResponseError};
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::json;
 
 use crate::error::{Code, Error};
+
+#[derive(Serialize, JsonSchema)]
+pub struct Problem<'a> {
+    status: u16,
+    title: Option<&'a str>,
+    /// Also in the header `Hearth-Error`.
+    code: &'a str,
+    /// The cause, and the way out.
+    detail: &'a str,
+}
 
 impl ResponseError for Error {
     fn status_code(&self) -> StatusCode {
@@ -22,7 +34,7 @@ impl ResponseError for Error {
         };
         self.errand.iter().for_each(|errand| drop(response.extensions_mut().insert((**errand).clone())));
         let problem =
-            json!({"status": status.as_u16(), "title": status.canonical_reason(), "code": code, "detail": self.detail});
+            json!(Problem { status: status.as_u16(), title: status.canonical_reason(), code, detail: &self.detail });
         let mut response = response.body(format!("{problem}\n"));
         response.head_mut().set_camel_case_headers(true);
         response

@@ -17,6 +17,7 @@ use crate::config::Webhook;
 use crate::db::{FunctionKey, Message, NewInvocation, Room, Trigger};
 use crate::error::{Code, Result};
 use crate::functions::Version;
+use crate::traces::Span;
 use crate::triggers::{Delivered, Delivery, MAX_BODY_BYTES};
 
 /// Any request may hold this much, so that large ones cannot shut out the usual ones.
@@ -120,10 +121,10 @@ fn webhook_of(version: &Version, name: &str) -> Result<Webhook> {
 pub async fn deliver(
     app: &App,
     door: &Door,
-    request: &HttpRequest,
+    (request, payload): (&HttpRequest, web::Payload),
     route: &Route<'_>,
-    payload: web::Payload,
     version: Arc<Version>,
+    span: &Span,
 ) -> Result<HttpResponse> {
     let (name, query) = route.target.split_once('?').unwrap_or((&route.target, ""));
     let webhook = webhook_of(&version, name.trim_matches('/'))?;
@@ -141,6 +142,7 @@ pub async fn deliver(
         invocation: "",
         session: None,
         webhook: Some(&name),
+        span,
     };
     let pair = |(name, value): (&actix_web::http::header::HeaderName, &actix_web::http::header::HeaderValue)| {
         Some((HeaderName::try_from(name.as_str()).ok()?, HeaderValue::try_from(value.as_bytes()).ok()?))

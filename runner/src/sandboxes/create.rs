@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use hearth_pool::{Name, Origin, Pool, Resident, Sandbox, Start, StartError};
+use hearth_pool::{Claim, Name, Origin, Pool, Resident, Sandbox, Source, Start, StartError};
 use hearth_templates::image::Defaults;
 
 use super::kept::{Change, Command, Fork, Kept};
-use super::{Sandboxes, lineage_of, newborn, save};
+use super::{Sandboxes, claim_of, lineage_of, newborn, save};
 use crate::cluster::Errand;
 use crate::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, TemplateRef, Term, Timer, Timers};
 use crate::db::{self, FunctionKey, Kind, Lineage, SandboxRecord};
@@ -85,12 +85,15 @@ impl Sandboxes {
     }
 
     async fn make_session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<Kept>> {
+        self.services.check_storage(&function.org).await?;
         let pool = self.functions.get(function)?.pool.clone();
         let (started, version) = match pool.take() {
-            Some((sandbox, start, version)) => ((sandbox, start, Resident::admitted(&self.services.host)), version),
+            Some((sandbox, start, version)) => {
+                ((sandbox, start, Resident::admitted(&self.services.host, version.claim())), version)
+            }
             None => {
                 let version = pool.source();
-                (self.start_with_room(version.start_as(Name::fresh())).await?, version)
+                (self.start_with_room(version.claim(), version.start_as(Name::fresh())).await?, version)
             }
         };
         let kept = self
@@ -102,9 +105,10 @@ impl Sandboxes {
 
     async fn start_with_room(
         &self,
+        claim: Claim,
         start: impl Future<Output = std::result::Result<(Sandbox, Origin), StartError>>,
     ) -> Result<Started> {
-        let resident = self.await_room(None).await?;
+        let resident = self.await_room(claim, None).await?;
         let (sandbox, origin) = start.await?;
         Ok((Arc::new(sandbox), if origin == Origin::Boot { Start::Boot } else { Start::Restore }, resident))
     }
@@ -130,6 +134,7 @@ impl Sandboxes {
 
     pub async fn create(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
         self.services.check_open()?;
+        self.services.check_storage(org).await?;
         let (all, org) = (self.clone(), org.to_owned());
         self.services
             .see_through(async move {
@@ -182,8 +187,13 @@ impl Sandboxes {
         let pool = (settings.limits == DEFAULT_LIMITS)
             .then(|| self.pools.lock().entry((org.into(), release.id.clone())).or_insert_with(open).clone());
         let started = match pool.and_then(|pool| pool.take()) {
-            Some((sandbox, start, _)) => (sandbox, start, Resident::admitted(&self.services.host)),
-            None => self.start_with_room(template.start_as(Name::fresh(), settings.limits)).await?,
+            Some((sandbox, start, _)) => {
+                (sandbox, start, Resident::admitted(&self.services.host, claim_of(org, &settings)))
+            }
+            None => {
+                self.start_with_room(claim_of(org, &settings), template.start_as(Name::fresh(), settings.limits))
+                    .await?
+            }
         };
         // The start does not count against it.
         settings.term = settings.term.map(|term| term.begun(db::now()));
@@ -207,6 +217,7 @@ impl Sandboxes {
     }
 
     pub async fn fork(self: &Arc<Self>, source: Arc<Kept>, fork: Fork) -> Result<Vec<Arc<Kept>>> {
+        self.services.check_storage(&source.record().org).await?;
         if let Some(name) = &fork.session {
             let no_session =
                 || Code::Invalid.because("`session` names the child of a session, and this sandbox has no function");

@@ -30,7 +30,12 @@ impl Sandboxes {
         }
         let pool = &function.pool;
         let patience = pool.source().record.settings.timeout().max(MIN_QUEUE_PATIENCE);
+        self.services
+            .check_fit(&pool.source().record.function.org, pool.source().record.settings.limits.memory_bytes)?;
         let Ok(outcome) = timeout(patience, pool.lease(is_retry)).await else {
+            if pool.is_over_quota() {
+                return Err(self.services.over_quota(&pool.source().record.function.org));
+            }
             let waited = format_duration(patience);
             return Err(Code::Overloaded.because(match pool.is_short_of_memory() {
                 true => {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared as SharedFuture, join_all};
-use hearth_pool::{Pool, Resident, Start, format_size};
+use hearth_pool::{Claim, Pool, Resident, Start, format_size};
 use hearth_runtime::Instance;
 use moka::future::Cache;
 use parking_lot::Mutex;
@@ -35,7 +35,8 @@ use crate::cluster::Errand;
 use crate::config::SandboxSettings;
 use crate::db::{self, Db, FunctionKey, Keeping, Lineage, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Result};
-use crate::functions::{Functions, Services, Version};
+use crate::functions::{Functions, Version};
+use crate::services::Services;
 
 /// Calls that may wait for one sandbox's keeper.
 const MAX_WAITING: usize = 4096;
@@ -272,16 +273,16 @@ impl Sandboxes {
         Ok(())
     }
 
-    async fn await_room(&self, estimate: Option<u64>) -> Result<Arc<Resident>> {
-        let host = &self.services.host;
-        tokio::time::timeout(ROOM_PATIENCE, Resident::await_room(host, estimate.unwrap_or(FIRST_ESTIMATE)))
-            .await
-            .map_err(|_| {
-                let limit = format_size(host.memory().1);
-                Code::Overloaded.because(format!(
-                    "busy sandboxes hold all of the host's {limit}; try again, or raise the server's `limits.memory`"
-                ))
-            })
+    async fn await_room(&self, claim: Claim, estimate: Option<u64>) -> Result<Arc<Resident>> {
+        let (host, org) = (&self.services.host, claim.org.clone());
+        let room = Resident::await_room(host, claim, estimate.unwrap_or(FIRST_ESTIMATE));
+        let room = tokio::time::timeout(ROOM_PATIENCE, room).await.map_err(|_| {
+            let limit = format_size(host.memory().1);
+            Code::Overloaded.because(format!(
+                "busy sandboxes hold all of the host's {limit}; try again, or raise the server's `limits.memory`"
+            ))
+        })?;
+        room.ok_or_else(|| self.services.over_quota(&org))
     }
 
     pub async fn snapshot(&self, org: &str, id_or_name: &str) -> Result<SnapshotRecord> {
@@ -337,6 +338,10 @@ impl Sandboxes {
         };
         join_all(all.iter().map(save)).await;
     }
+}
+
+fn claim_of(org: &str, settings: &SandboxSettings) -> Claim {
+    Claim { org: org.into(), memory: settings.limits.memory_bytes }
 }
 
 fn session_key(record: &SandboxRecord) -> Option<SessionKey> {

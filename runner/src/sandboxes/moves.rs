@@ -11,7 +11,7 @@ use super::{Change, Sandboxes};
 use crate::cluster::{Cluster, Errand};
 use crate::db::{SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Result};
-use crate::functions::About;
+use crate::storage::About;
 
 /// After this, requests that are still in a sandbox are cut off.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(120);

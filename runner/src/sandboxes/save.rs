@@ -12,8 +12,7 @@ use super::life::Event;
 use crate::db::{self, Keeping, Kind, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Error, Result};
 use crate::failpoint;
-use crate::functions::About;
-use crate::storage::{Content, Scratch};
+use crate::storage::{About, Content, Scratch};
 
 /// After the first, for a sandbox that dies during its capture.
 const MAX_RETRIES: usize = 3;
@@ -194,6 +193,7 @@ impl Keeper {
 
     pub async fn name_snapshot(&mut self, kind: Kind, name: Option<String>) -> Result<SnapshotRecord> {
         let (services, org) = (self.all.services.clone(), self.kept.record().org);
+        services.check_storage(&org).await?;
         if let Some(name) = &name
             && services.db.snapshot(&org, name).await?.is_some()
         {

@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use hearth_pool::{
-    Blueprint, End, Name, Origin, Pinned, Program, Protocol, Rules, Sandbox, Source, StartError, Unheard,
+    Blueprint, Claim, End, Name, Origin, Pinned, Program, Protocol, Rules, Sandbox, Source, StartError, Unheard,
 };
 use hearth_runtime::Limits;
 use tokio::sync::OnceCell;
 
 use crate::config::DEFAULT_LIMITS;
 use crate::egress::Pass;
-use crate::functions::Services;
+use crate::services::Services;
 
 pub(super) struct Template {
     services: Arc<Services>,
@@ -72,6 +72,10 @@ impl Template {
 impl Source for Template {
     fn rules(&self) -> Rules {
         Rules { warm: 2, max: 4, queue: 0, concurrency: 1, single_use: true }
+    }
+
+    fn claim(&self) -> Claim {
+        Claim { org: self.blueprint.org.as_str().into(), memory: DEFAULT_LIMITS.memory_bytes }
     }
 
     async fn start(self: Arc<Self>) -> Result<(Sandbox, Origin), StartError> {

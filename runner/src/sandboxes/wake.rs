@@ -5,12 +5,13 @@ use std::sync::Arc;
 use hearth_pool::{Blueprint, End, FILES, Name, Origin, Protocol, Resident, Sandbox, Start, StartError};
 use hearth_runtime::Instance;
 
+use super::claim_of;
 use super::keeper::Keeper;
 use crate::config::SandboxSettings;
 use crate::db::{Keeping, Kind, News, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Error, Result};
 use crate::failpoint;
-use crate::functions::About;
+use crate::storage::About;
 
 const CODE_FOLDER: &str = "/app";
 
@@ -63,7 +64,7 @@ impl Keeper {
         if let Some((snapshot, bytes)) = memory.zip(estimate) {
             self.seek_better_host(snapshot, bytes).await?;
         }
-        let resident = self.all.await_room(estimate).await?;
+        let resident = self.all.await_room(claim_of(&record.org, &record.lineage.settings), estimate).await?;
         record.lineage.toolkit = memory.map_or(services.build(), |snapshot| &snapshot.lineage.toolkit).into();
         let (sandbox, start) = match (memory, &record.snapshot) {
             (Some(snapshot), _) => self.restore(&record, snapshot).await?,
@@ -173,7 +174,7 @@ impl Keeper {
         (record.epoch, record.state, record.start) = (record.epoch + 1, State::Running, Start::Boot.as_str().into());
 
         let kept_old = |error: Error| Error { detail: format!("the session stays on version {old}: {error}"), ..error };
-        let resident = self.all.await_room(None).await?;
+        let resident = self.all.await_room(claim_of(&record.org, &record.lineage.settings), None).await?;
         let sandbox = self
             .boot_on_files(&version.blueprint_to_boot().await?, &snapshot, Some(CODE_FOLDER))
             .await
@@ -208,7 +209,11 @@ impl Keeper {
         self.kept.shared.lock().record = record.clone();
         let blueprint = self.blueprint(&record, &record.lineage.toolkit, false).await?;
         match services.host.adopt(&blueprint, instance, record.epoch.unsigned_abs()).await {
-            Ok(sandbox) => self.move_in(Arc::new(sandbox), Resident::admitted(&services.host), record),
+            Ok(sandbox) => self.move_in(
+                Arc::new(sandbox),
+                Resident::admitted(&services.host, claim_of(&record.org, &record.lineage.settings)),
+                record,
+            ),
             Err(error) => self.mourn(&End::Lost(error.to_string())).await,
         }
         Ok(())

@@ -97,7 +97,7 @@ fn copy_runsc(runsc: &Path, toolkit: &Path) -> io::Result<()> {
         fs::create_dir_all(toolkit.join(SIDECARS))?;
         fs::copy(path, toolkit.join(SIDECARS).join(name))?;
     }
-    fs::write(toolkit.join("guest"), GUEST)?;
+    fs::write(toolkit.join("guest"), crate::failpoint::stand_in("guest").as_deref().unwrap_or(GUEST))?;
     fs::set_permissions(toolkit.join("guest"), Permissions::from_mode(0o755))
 }
 

@@ -118,7 +118,13 @@ impl CacheDir {
     }
 }
 
+/// Set where every line of stderr must be JSON.
+pub static LOGS_PROGRESS: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
+
 pub fn progress(step: &str) {
     use std::io::Write;
-    let _ = writeln!(std::io::stderr(), "{step}");
+    match LOGS_PROGRESS.load(std::sync::atomic::Ordering::Relaxed) {
+        true => tracing::info!("{}", step.trim()),
+        false => drop(writeln!(std::io::stderr(), "{step}")),
+    }
 }

@@ -1,5 +1,6 @@
 //! Deletes what nothing refers to. Each step can be repeated, and the database is changed after the store.
 
+use std::fs::TryLockError;
 use std::time::Duration;
 
 use super::Storage;
@@ -11,10 +12,14 @@ const RETRY_EVERY: Duration = Duration::from_secs(60);
 impl Storage {
     /// What fails is tried again later.
     pub async fn collect(&self) {
-        let _turn = self.collecting.lock().await;
+        let lock = self.collecting.lock().await;
+        if matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
+            return;
+        }
         if let Err(error) = self.try_collect().await {
             tracing::warn!("unused objects stay in the store for now: {error}");
         }
+        let _ = lock.unlock();
     }
 
     pub fn collect_soon(&self) {

@@ -1,5 +1,6 @@
 //! Joins the store, which holds bytes, to the database, which decides what exists, and to the local cache.
 
+mod about;
 mod collect;
 mod layers;
 mod sources;
@@ -19,6 +20,7 @@ use moka::policy::EvictionPolicy;
 use serde_json::Value;
 use tokio::sync::{Mutex, Notify, Semaphore};
 
+pub use self::about::About;
 use self::layers::Layers;
 pub use self::sources::files_in;
 use crate::config::StoreSettings;
@@ -109,7 +111,7 @@ pub struct Storage {
     images: Cache<String, Arc<Image>>,
     writes: Semaphore,
     reads: Semaphore,
-    collecting: Mutex<()>,
+    collecting: Mutex<fs::File>,
     has_garbage: Notify,
 }
 
@@ -182,7 +184,7 @@ impl Storage {
             images,
             writes,
             reads,
-            collecting: Mutex::default(),
+            collecting: Mutex::new(data.collector_lock()?),
             has_garbage: Notify::new(),
         })
     }

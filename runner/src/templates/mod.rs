@@ -19,7 +19,8 @@ pub use self::sources::image_key;
 use crate::config::{Recipe, Source, TemplateRef, Text};
 use crate::db::{DEFAULT_ORG, NewRelease, Release};
 use crate::error::{Code, Result};
-use crate::functions::{CODE_BOUNDS, Services};
+use crate::functions::CODE_BOUNDS;
+use crate::services::Services;
 use crate::setup::{CacheDir, digest};
 use crate::storage::{self, ARCHIVE, Scratch};
 

@@ -17,6 +17,7 @@ use crate::db::{self, Claim, Message, Outcome, Verdict};
 use crate::error::{Code, Error, Result};
 use crate::functions::{Function, Version};
 use crate::sandboxes::{Kept, MAX_TRIES};
+use crate::traces::Span;
 
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 /// For a whole response's body, unless `timeout` is longer. An endless one would hold its place for ever.
@@ -44,9 +45,23 @@ impl Attempt {
     }
 
     async fn exchange(&self, place: &mut Option<Place>) -> Result<Message> {
-        let (Self { all, function, claim }, began) = (self, Instant::now());
-        let stored = all.db().message(&claim.id, "request", i32::MAX).await?;
+        let stored = self.all.db().message(&self.claim.id, "request", i32::MAX).await?;
         let stored = stored.ok_or_else(|| Code::NotFound.because("its request is gone"))?;
+        let (claim, key) = (&self.claim, self.function.pool.source().record.function.clone());
+        let span = Span::consuming(|| format!("attempt {}", key.name), &stored.headers());
+        span.describe(|| {
+            [("hearth.org", &*key.org), ("hearth.invocation", &claim.id), ("hearth.trigger", claim.trigger.name())]
+        });
+        let outcome = self.send(&stored, &span, place).await;
+        match &outcome {
+            Ok(response) => span.answered(response.head.status.unwrap_or_default()),
+            Err(error) => span.failed(error.code.name_and_status().0),
+        }
+        outcome
+    }
+
+    async fn send(&self, stored: &Message, span: &Span, place: &mut Option<Place>) -> Result<Message> {
+        let (Self { all, function, claim }, began) = (self, Instant::now());
         let session = match &*claim.session {
             "" => None,
             name => {
@@ -61,7 +76,8 @@ impl Attempt {
         let mut tries = 1;
         loop {
             let (lease, version) = all.sandboxes.lease(function, session.as_ref(), tries > 1, true).await?;
-            let (request, inquiry, start) = (self.request(&stored, &version)?, lease.inquiry(), lease.start());
+            let (mut request, inquiry, start) = (self.request(stored, &version)?, lease.inquiry(), lease.start());
+            span.pass_on(request.headers_mut());
             let patience = match (version.record.settings.timeout(), &session) {
                 (timeout, None) => timeout,
                 (timeout, Some(_)) => MIN_SESSION_PATIENCE.max(timeout * SESSION_PATIENCE_FACTOR),

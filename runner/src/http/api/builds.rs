@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use actix_web::body::BodySize;
 use actix_web::{HttpRequest, HttpResponse, web};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
@@ -22,14 +23,15 @@ use crate::templates::{BuildOptions, Narrator};
 const HEARTBEAT: Duration = Duration::from_secs(20);
 const MAX_UNSENT_LINES: usize = 256;
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct BuildQuery {
+    source: Option<String>,
+    no_cache: bool,
+}
+
 pub fn options(request: &HttpRequest) -> Result<BuildOptions> {
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields)]
-    struct Options {
-        source: Option<String>,
-        no_cache: bool,
-    }
-    query(request).map(|Options { source, no_cache }| BuildOptions { source, no_cache, ..BuildOptions::default() })
+    query(request).map(|BuildQuery { source, no_cache }| BuildOptions { source, no_cache, ..BuildOptions::default() })
 }
 
 /// Returns a folder with the body in it.

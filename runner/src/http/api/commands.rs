@@ -3,66 +3,64 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use actix_web::body::BodySize;
 use actix_web::{HttpRequest, HttpResponse, web};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hearth_link::exec::{Ending, Event, Exec, Listed, Window};
-use hearth_link::message::{Channel, Exit};
-use hearth_pool::{Events, Program};
-use serde::Deserialize;
-use serde_json::{Value, json};
-use tokio::time::timeout;
+use hearth_link::exec::{Exec, Listed, Window};
+use hearth_pool::Program;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
+use super::following::{Encoding, Ended, Finished, Following, is_streamed};
+use super::operation::Operation;
 use super::sandboxes::{find, with_news};
-use super::{MAX_JSON, NDJSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, query, resource, whole_list, work};
+use super::{List, MAX_JSON, NDJSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, query, whole_list, work};
 use crate::config::values::{CommandLine, Env, SignalNumber, Span};
 use crate::error::{Code, Result};
-use crate::http::headers;
 use crate::http::request_body::Incoming;
-use crate::http::response_body::{Cut, Outlet, Relayed};
 use crate::sandboxes::{Kept, Visit};
 
 const MAX_EXEC_JSON: u64 = 32 << 20;
-/// Of each of stdout and stderr, where they are not streamed.
-const MAX_OUTPUT: usize = 10 << 20;
 /// For a command whose answer is not streamed.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/sandboxes/{id}/exec").post(exec))
-        .service(resource("/sandboxes/{id}/processes").get(list))
-        .service(resource("/sandboxes/{id}/processes/{pid}").get(attach).delete(kill))
-        .service(resource("/sandboxes/{id}/processes/{pid}/stdin").post(feed))
-        .service(resource("/sandboxes/{id}/processes/{pid}/signal").post(signal))
-        .service(resource("/sandboxes/{id}/processes/{pid}/resize").post(resize));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("POST /sandboxes/{id}/exec", exec, "Runs a command")
+            .takes::<Command>()
+            .gives::<Begun>()
+            .gives_bytes(NDJSON),
+        Operation::new("GET /sandboxes/{id}/processes", list, "Lists its commands").gives::<List<Process>>(),
+        Operation::new("GET /sandboxes/{id}/processes/{pid}", attach, "Follows a command's output")
+            .query::<Attachment>()
+            .gives::<Finished>()
+            .gives_bytes(NDJSON),
+        Operation::new("DELETE /sandboxes/{id}/processes/{pid}", kill, "Kills a command"),
+        Operation::new("POST /sandboxes/{id}/processes/{pid}/stdin", feed, "Writes to its stdin")
+            .query::<Feeding>()
+            .takes_bytes(),
+        Operation::new("POST /sandboxes/{id}/processes/{pid}/signal", signal, "Signals it").takes::<Signal>(),
+        Operation::new("POST /sandboxes/{id}/processes/{pid}/resize", resize, "Resizes its terminal")
+            .takes::<Terminal>(),
+    ]
 }
 
-#[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Encoding {
-    #[default]
-    #[serde(alias = "utf-8", alias = "text")]
-    Utf8,
-    Base64,
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Terminal {
+    rows: u16,
+    cols: u16,
 }
 
-impl Encoding {
-    /// Takes from `bytes`. Unless it `is_last`, a character that is not whole yet stays there.
-    fn spell(self, bytes: &mut Vec<u8>, is_last: bool) -> String {
-        let tail = bytes.utf8_chunks().last().map_or(&[][..], |chunk| chunk.invalid());
-        let is_unfinished =
-            !is_last && self == Self::Utf8 && str::from_utf8(tail).is_err_and(|error| error.error_len().is_none());
-        let rest = bytes.split_off(bytes.len() - if is_unfinished { tail.len() } else { 0 });
-        let ready = std::mem::replace(bytes, rest);
-        if self == Self::Base64 { BASE64_STANDARD.encode(ready) } else { String::from_utf8_lossy(&ready).into() }
+impl From<Terminal> for Window {
+    fn from(Terminal { rows, cols }: Terminal) -> Self {
+        Self { rows, cols }
     }
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Options {
+struct Command {
     command: CommandLine,
     stdin: Option<String>,
     keep_stdin: Option<bool>,
@@ -72,134 +70,29 @@ struct Options {
     timeout: Option<Span>,
     background: Option<bool>,
     encoding: Option<Encoding>,
-    pty: Option<Window>,
+    pty: Option<Terminal>,
 }
 
-/// Kills a command that its caller was waiting for, if the caller leaves first.
-struct Following {
-    visit: Visit,
-    events: Events,
-    encoding: Encoding,
+#[derive(Serialize, JsonSchema)]
+#[serde(untagged)]
+#[schemars(rename = "CommandResult")]
+enum Begun {
+    #[expect(dead_code, reason = "`Following` answers with what it holds")]
+    Finished(Finished),
+    Background {
+        pid: u32,
+    },
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Process {
     pid: u32,
-    kills: bool,
-}
-
-impl Drop for Following {
-    fn drop(&mut self) {
-        if self.kills {
-            self.visit.sandbox.kill(self.pid);
-        }
-    }
-}
-
-fn describe_ending(ending: Option<Ending>) -> Value {
-    let (code, signal) = match ending.map(|ending| ending.exit) {
-        Some(Exit::Code(code)) => (Some(code), None),
-        Some(Exit::Signal(signal)) => (Some(signal.saturating_add(128)), Some(signal)),
-        None => (None, None),
-    };
-    json!({"exit_code": code, "signal": signal, "timed_out": ending.is_some_and(|ending| ending.timed_out)})
-}
-
-impl Following {
-    async fn next(&mut self) -> Result<Event> {
-        match self.events.next().await {
-            Ok(event) => {
-                self.kills &= !matches!(event, Event::Ended(_));
-                Ok(event)
-            }
-            Err(error) => {
-                let cause = work::explain(&self.visit, error.into()).await;
-                Err(cause.code.because(format!(
-                    "{cause} (a suspended command goes on after the wake; this one has the pid {})",
-                    self.pid
-                )))
-            }
-        }
-    }
-
-    async fn describe(&self, ending: Ending) -> Value {
-        let mut described = describe_ending(Some(ending));
-        described["out_of_memory"] =
-            (ending.exit != Exit::Code(0) && self.visit.sandbox.is_just_out_of_memory().await).into();
-        described
-    }
-
-    /// Waits for the command's end. The guest enforces the timeout, but is not relied on for that.
-    async fn collect(mut self, patience: Duration) -> Result<HttpResponse> {
-        let (mut outputs, mut truncated) = ([Vec::new(), Vec::new()], false);
-        let gather = async {
-            loop {
-                match self.next().await? {
-                    Event::Output(channel, bytes) => {
-                        let output = &mut outputs[channel as usize];
-                        let room = MAX_OUTPUT - output.len();
-                        truncated |= bytes.len() > room;
-                        output.extend_from_slice(&bytes[..bytes.len().min(room)]);
-                    }
-                    Event::Dropped(_) => truncated = true,
-                    Event::Ended(ending) => return Result::Ok(ending),
-                }
-            }
-        };
-        let late =
-            |_| Code::Timeout.because("the command has not ended; follow it with `Accept: application/x-ndjson`");
-        let ending = timeout(patience, gather).await.map_err(late)??;
-        let mut answer = self.describe(ending).await;
-        let [stdout, stderr] = outputs.map(|mut bytes| Value::from(self.encoding.spell(&mut bytes, true)));
-        (answer["stdout"], answer["stderr"], answer["truncated"]) = (stdout, stderr, truncated.into());
-        Ok(HttpResponse::Ok().json(answer))
-    }
-
-    async fn stream(mut self, outlet: Outlet) -> std::result::Result<(), Cut> {
-        let say = async |line: Value| outlet.send(Some(format!("{line}\n").into())).await;
-        let say_output = async |channel: Channel, text: String| match channel {
-            _ if text.is_empty() => Ok(()),
-            Channel::Stdout => say(json!({"stdout": text})).await,
-            Channel::Stderr => say(json!({"stderr": text})).await,
-        };
-        say(json!({"pid": self.pid})).await?;
-        let mut held = [Vec::new(), Vec::new()];
-        let last = loop {
-            let event = tokio::select! {
-                event = self.next() => event,
-                () = outlet.caller_left() => return Err(Cut::Caller),
-            };
-            match event {
-                Ok(Event::Output(channel, bytes)) => {
-                    held[channel as usize].extend(bytes);
-                    say_output(channel, self.encoding.spell(&mut held[channel as usize], false)).await?;
-                }
-                Ok(Event::Dropped(count)) => say(json!({"dropped": count})).await?,
-                Ok(Event::Ended(ending)) => break self.describe(ending).await,
-                Err(error) => break json!({"error": {"code": error.code.name_and_status().0, "detail": error.detail}}),
-            }
-        };
-        for channel in [Channel::Stdout, Channel::Stderr] {
-            say_output(channel, self.encoding.spell(&mut held[channel as usize], true)).await?;
-        }
-        drop(self);
-        say(last).await?;
-        outlet.send(None).await
-    }
-
-    async fn respond(self, request: &HttpRequest, patience: Duration) -> Result<HttpResponse> {
-        if !is_streamed(request) {
-            return self.collect(patience).await;
-        }
-        let mut response = HttpResponse::Ok().content_type(NDJSON).body(Relayed::spawn(
-            BodySize::Stream,
-            work::PATIENCE,
-            |outlet| self.stream(outlet),
-            |_| {},
-        ));
-        headers::frame_for(request, &mut response);
-        Ok(response)
-    }
-}
-
-fn is_streamed(request: &HttpRequest) -> bool {
-    headers::request_lists(request, "accept", NDJSON)
+    command: String,
+    running: bool,
+    background: bool,
+    pty: bool,
+    #[serde(flatten)]
+    ended: Ended,
 }
 
 /// A command, with what it inherits from its sandbox.
@@ -221,7 +114,7 @@ pub fn program(
 
 async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
     let (_, kept) = find(&readiness, &request).await?;
-    let options: Options = json_body(&request, payload, MAX_EXEC_JSON).await?;
+    let options: Command = json_body(&request, payload, MAX_EXEC_JSON).await?;
     let (encoding, is_background) = (options.encoding.unwrap_or_default(), options.background.unwrap_or(false));
     let stdin = match (options.stdin.unwrap_or_default(), encoding) {
         (text, Encoding::Utf8) => text.into_bytes(),
@@ -236,7 +129,7 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
         program: program(&kept, options.command.0, &cwd, env, options.user, options.pty.is_some()),
         label: String::new(),
         timeout_millis: span.map(|span| span.as_millis() as u64),
-        terminal: options.pty,
+        terminal: options.pty.map(Into::into),
         keeps_stdin: options.keep_stdin.unwrap_or(options.pty.is_some()),
         is_background,
     };
@@ -245,7 +138,7 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
         let (pid, events) = work::ask(&visit, visit.sandbox.exec(exec, stdin)).await?;
         if is_background {
             visit.leaves_command();
-            return Ok(HttpResponse::Ok().json(json!({"pid": pid})));
+            return Ok(HttpResponse::Ok().json(Begun::Background { pid }));
         }
         Following { visit, events, encoding, pid, kills: true }
             .respond(&request, span.unwrap_or_default() + work::PATIENCE)
@@ -256,12 +149,13 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (_, kept) = find(&readiness, &request).await?;
-    let describe = |command: Listed| {
-        let mut item = describe_ending(command.ending);
-        (item["pid"], item["command"], item["running"]) =
-            (command.pid.into(), command.command.into(), command.ending.is_none().into());
-        (item["background"], item["pty"]) = (command.is_background.into(), command.has_terminal.into());
-        item
+    let describe = |command: Listed| Process {
+        pid: command.pid,
+        command: command.command,
+        running: command.ending.is_none(),
+        background: command.is_background,
+        pty: command.has_terminal,
+        ended: Ended::of(command.ending),
     };
     let visit = kept.enter().await?;
     with_news(
@@ -285,40 +179,43 @@ fn no_content((): ()) -> HttpResponse {
     HttpResponse::NoContent().finish()
 }
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Attachment {
+    encoding: Encoding,
+}
+
 async fn attach(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields)]
-    struct Options {
-        encoding: Encoding,
-    }
     with_process(&readiness, &request, async |visit, pid| {
-        let (Options { encoding }, events) = (query(&request)?, work::ask(&visit, visit.sandbox.attach(pid)).await?);
+        let (Attachment { encoding }, events) = (query(&request)?, work::ask(&visit, visit.sandbox.attach(pid)).await?);
         Following { visit, events, encoding, pid, kills: false }.respond(&request, DEFAULT_TIMEOUT).await
     })
     .await
 }
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Feeding {
+    close: bool,
+}
+
 async fn feed(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields)]
-    struct Options {
-        close: bool,
-    }
     with_process(&readiness, &request, async |visit, pid| {
-        let (Options { close }, body) = (query(&request)?, Incoming::new(&request, payload, u64::MAX, UPLOAD_PATIENCE));
+        let (Feeding { close }, body) = (query(&request)?, Incoming::new(&request, payload, u64::MAX, UPLOAD_PATIENCE));
         work::upload(&visit, body, async |input| visit.sandbox.feed(pid, input, close).await).await.map(no_content)
     })
     .await
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Signal {
+    signal: SignalNumber,
+}
+
 async fn signal(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        signal: SignalNumber,
-    }
     with_process(&readiness, &request, async |visit, pid| {
-        let Options { signal } = json_body(&request, payload, MAX_JSON).await?;
+        let Signal { signal } = json_body(&request, payload, MAX_JSON).await?;
         work::ask(&visit, visit.sandbox.signal(pid, signal.0)).await.map(no_content)
     })
     .await
@@ -333,7 +230,7 @@ async fn kill(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
 
 async fn resize(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
     with_process(&readiness, &request, async |visit, pid| {
-        let window = json_body(&request, payload, MAX_JSON).await?;
+        let window = json_body::<Terminal>(&request, payload, MAX_JSON).await?.into();
         work::ask(&visit, visit.sandbox.resize(pid, window)).await.map(no_content)
     })
     .await

@@ -4,16 +4,17 @@ use actix_web::body::BodySize;
 use actix_web::{HttpRequest, HttpResponse, web};
 use bytes::BytesMut;
 use hearth_link::Stream;
-use hearth_link::message::FileEntry;
+use hearth_link::message::{FileEntry, FileKind};
 use hearth_pool::Found;
 use percent_encoding::percent_decode_str;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
+use super::operation::Operation;
 use super::sandboxes::{find, with_news};
-use super::{Readiness, UPLOAD_PATIENCE, query, resource, timestamp, whole_list, work};
+use super::{List, Readiness, UPLOAD_PATIENCE, query, timestamp, whole_list, work};
 use crate::error::{Code, Result};
 use crate::http::headers;
 use crate::http::request_body::Incoming;
@@ -24,8 +25,17 @@ const PIECE: usize = 128 << 10;
 /// The last second that a timestamp can spell.
 const END_OF_TIME: i64 = 253_402_300_799;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes.service(resource("/sandboxes/{id}/files{path:(/.*)?}").get(read).put(write).delete(remove));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /sandboxes/{id}/files{path:(/.*)?}", read, "A file's bytes, or a folder's entries")
+            .gives::<List<File>>()
+            .gives_bytes("application/octet-stream"),
+        Operation::new("PUT /sandboxes/{id}/files{path:(/.*)?}", write, "Writes a file, and makes its parents")
+            .query::<Mode>()
+            .takes_bytes()
+            .gives::<File>(),
+        Operation::new("DELETE /sandboxes/{id}/files{path:(/.*)?}", remove, "Removes a file or a folder"),
+    ]
 }
 
 /// From the raw target, as actix's router leaves some characters encoded and others not.
@@ -38,9 +48,21 @@ fn path_of(request: &HttpRequest) -> Result<String> {
     Ok(format!("/{}", path.trim_start_matches('/')))
 }
 
-fn describe(entry: &FileEntry) -> Value {
-    let modified = timestamp(entry.modified.clamp(0, END_OF_TIME) * 1000);
-    json!({"name": entry.name, "kind": entry.kind, "bytes": entry.bytes, "mode": format!("{:o}", entry.mode), "modified_at": modified})
+#[derive(Serialize, JsonSchema)]
+struct File {
+    name: String,
+    /// `file`, `folder`, `link` or `other`.
+    #[schemars(with = "String")]
+    kind: FileKind,
+    bytes: u64,
+    /// In octal.
+    mode: String,
+    modified_at: String,
+}
+
+fn describe(entry: &FileEntry) -> File {
+    let (mode, modified_at) = (format!("{:o}", entry.mode), timestamp(entry.modified.clamp(0, END_OF_TIME) * 1000));
+    File { name: entry.name.clone(), kind: entry.kind, bytes: entry.bytes, mode, modified_at }
 }
 
 async fn read(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
@@ -78,12 +100,13 @@ async fn send(_visit: Visit, mut content: Stream, outlet: Outlet) -> std::result
     }
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Mode {
+    mode: Option<String>,
+}
+
 async fn write(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        mode: Option<String>,
-    }
     let ((_, kept), path) = (find(&readiness, &request).await?, path_of(&request)?);
     if path.ends_with('/') {
         return Err(Code::Invalid.because("the path ends in `/`; give the file's name"));
@@ -94,7 +117,7 @@ async fn write(readiness: Readiness, request: HttpRequest, payload: web::Payload
             .filter(|&mode| mode <= 0o7777)
             .ok_or_else(|| Code::Invalid.because("`mode` is octal, such as 755"))
     };
-    let (mode, settings) = (query::<Options>(&request)?.mode.map(octal).transpose()?, kept.record().lineage.settings);
+    let (mode, settings) = (query::<Mode>(&request)?.mode.map(octal).transpose()?, kept.record().lineage.settings);
     let body = Incoming::new(&request, payload, settings.limits.disk_bytes, UPLOAD_PATIENCE)
         .bounded_by("that the sandbox's `disk` sets");
     body.check_length()?;

@@ -4,24 +4,37 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::{HttpRequest, HttpResponse, web};
-use hearth_pool::format_size;
-use serde::Deserialize;
+use hearth_pool::{Census, format_size};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::builds::{self, narrated, receive};
-use super::{App, MAX_JSON, Readiness, in_path, json_body, query, resource, timestamp, whole_list};
+use super::builds::{self, BuildQuery, narrated, receive};
+use super::operation::Operation;
+use super::{App, List, MAX_JSON, NDJSON, Readiness, in_path, json_body, query, timestamp, whole_list};
 use crate::config::{Schedule, Webhook, check_name};
 use crate::db::{Backlog, DEFAULT_ORG, FunctionKey, now};
 use crate::error::{Code, Result};
 use crate::functions::{Deployed, Function};
 use crate::http::Door;
+use crate::server::unenforced;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/functions").get(list))
-        .service(resource("/functions/{name}").get(show).put(deploy).delete(remove))
-        .service(resource("/functions/{name}/versions").get(versions))
-        .service(resource("/functions/{name}/rollback").post(rollback));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /functions", list, "Lists the functions").gives::<List<Shown>>(),
+        Operation::new("GET /functions/{name}", show, "A function, with its pool and its backlog").gives::<Shown>(),
+        Operation::new("PUT /functions/{name}", deploy, "Deploys a tar or tar.gz, and answers once it serves")
+            .query::<BuildQuery>()
+            .takes_bytes()
+            .gives::<Shown>()
+            .gives_bytes(NDJSON),
+        Operation::new("DELETE /functions/{name}", remove, "Removes a function").query::<Removal>(),
+        Operation::new("GET /functions/{name}/versions", versions, "Lists its versions, newest first")
+            .gives::<List<Version>>(),
+        Operation::new("POST /functions/{name}/rollback", rollback, "Serves an earlier version again")
+            .takes::<Rollback>()
+            .gives::<Shown>(),
+    ]
 }
 
 /// The server, and the caller's org with the name in the path.
@@ -30,7 +43,64 @@ pub async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Resul
     Ok((app, FunctionKey { org: caller.org, name: in_path(request, "name").into() }))
 }
 
-fn describe(function: &Arc<Function>) -> Value {
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Function")]
+struct Shown {
+    name: String,
+    version: i64,
+    deployed_at: String,
+    template: Based,
+    pool: Pool,
+    /// As `hearth.toml` has them, with the defaults filled in.
+    #[schemars(with = "serde_json::Map<String, Value>")]
+    settings: Value,
+    /// Only where one function is shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    invocations: Option<Unsettled>,
+    /// Only after a deploy or a rollback.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    warnings: Option<Vec<String>>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "TemplateInUse")]
+pub struct Based {
+    pub name: String,
+    pub release: String,
+}
+
+/// On the host that answers.
+#[derive(Serialize, JsonSchema)]
+pub struct Pool {
+    warm: usize,
+    busy: usize,
+    live: usize,
+    queued: usize,
+}
+
+impl Pool {
+    pub fn of(function: &Function) -> Self {
+        let Census { warm, busy, live, queued } = function.pool.census();
+        Self { warm, busy, live, queued }
+    }
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Backlog")]
+struct Unsettled {
+    queued: i64,
+    running: i64,
+    failed: i64,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Version {
+    version: i64,
+    deployed_at: String,
+    current: bool,
+}
+
+fn describe(function: &Arc<Function>) -> Shown {
     let record = &function.pool.source().record;
     let (settings, triggers) = (&record.settings, &record.settings.triggers);
     let span = |millis: i64| humantime::format_duration(Duration::from_millis(millis.unsigned_abs())).to_string();
@@ -47,13 +117,15 @@ fn describe(function: &Arc<Function>) -> Value {
             schedule.timetable().ok().and_then(|times| times.next_after(now())).map(timestamp).into();
         described
     };
-    json!({
-        "name": record.function.name,
-        "version": record.number,
-        "deployed_at": timestamp(record.created_at),
-        "template": {"name": settings.template, "release": record.release},
-        "pool": function.pool.census(),
-        "settings": {
+    Shown {
+        name: name.clone(),
+        version: record.number,
+        deployed_at: timestamp(record.created_at),
+        template: Based { name: settings.template.clone(), release: record.release.clone() },
+        pool: Pool::of(function),
+        invocations: None,
+        warnings: None,
+        settings: json!({
             "command": settings.command,
             "protocol": settings.protocol,
             "user": settings.user,
@@ -76,8 +148,8 @@ fn describe(function: &Arc<Function>) -> Value {
             "retry": {"attempts": retry.attempts, "backoff": span(retry.backoff_millis), "max_backoff": span(retry.max_backoff_millis)},
             "webhooks": Value::from_iter(triggers.webhooks.iter().map(webhook)),
             "schedules": Value::from_iter(triggers.schedules.iter().map(schedule)),
-        },
-    })
+        }),
+    }
 }
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
@@ -89,7 +161,7 @@ async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
     let (app, key) = admit(&readiness, &request).await?;
     let mut shown = describe(&app.functions.get(&key)?);
     let Backlog { queued, running, failed, .. } = app.functions.services.db.backlog(&key).await?;
-    shown["invocations"] = json!({"queued": queued, "running": running, "failed": failed});
+    shown.invocations = Some(Unsettled { queued, running, failed });
     Ok(HttpResponse::Ok().json(shown))
 }
 
@@ -101,29 +173,28 @@ async fn deploy(
 ) -> Result<HttpResponse> {
     let (app, key) = admit(&readiness, &request).await?;
     check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
+    app.functions.services.check_storage(&key.org).await?;
     let (options, upload) = (builds::options(&request)?, receive(app, &request, payload, door.max_body).await?);
     let (functions, triggers) = (app.functions.clone(), app.triggers.clone());
     narrated(app, &request, options, async move |options| {
         let Deployed { function, warnings } = functions.deploy(key, upload, options).await?;
-        let (mut deployed, of_webhooks) = (describe(&function), triggers.warnings(&function.pool.source()).await);
-        deployed["warnings"] = crate::server::unenforced(&functions.services.host)
-            .into_iter()
-            .chain(warnings)
-            .chain(of_webhooks)
-            .collect();
-        Ok(deployed)
+        let (gap, of_webhooks) =
+            (unenforced(&functions.services.host), triggers.warnings(&function.pool.source()).await);
+        let warnings = gap.into_iter().chain(warnings).chain(of_webhooks).collect();
+        Ok(json!(Shown { warnings: Some(warnings), ..describe(&function) }))
     })
     .await
 }
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Removal {
+    force: bool,
+}
+
 async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields)]
-    struct Options {
-        force: bool,
-    }
     let (app, key) = admit(&readiness, &request).await?;
-    app.triggers.remove_function(key, query::<Options>(&request)?.force).await?;
+    app.triggers.remove_function(key, query::<Removal>(&request)?.force).await?;
     Ok(HttpResponse::NoContent().finish())
 }
 
@@ -131,20 +202,24 @@ async fn versions(readiness: Readiness, request: HttpRequest) -> Result<HttpResp
     let (app, key) = admit(&readiness, &request).await?;
     let current = app.functions.get(&key)?.pool.source().record.number;
     let versions = app.functions.services.db.versions(&key).await?.into_iter();
-    let item = |number, created_at| json!({"version": number, "deployed_at": timestamp(created_at), "current": number == current});
+    let item = |number, created_at| Version {
+        version: number,
+        deployed_at: timestamp(created_at),
+        current: number == current,
+    };
     Ok(whole_list(versions.map(|version| item(version.number, version.created_at))))
 }
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Rollback {
+    version: Option<i64>,
+}
+
 async fn rollback(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Default, Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        version: Option<i64>,
-    }
     let (app, key) = admit(&readiness, &request).await?;
-    let options: Options = json_body(&request, payload, MAX_JSON).await?;
+    let options: Rollback = json_body(&request, payload, MAX_JSON).await?;
     let function = app.functions.rollback(key, options.version).await?;
-    let mut described = describe(&function);
-    described["warnings"] = app.triggers.warnings(&function.pool.source()).await.into();
-    Ok(HttpResponse::Ok().json(described))
+    let warnings = Some(app.triggers.warnings(&function.pool.source()).await);
+    Ok(HttpResponse::Ok().json(Shown { warnings, ..describe(&function) }))
 }

@@ -1,26 +1,73 @@
 //! `/v1/invocations`.
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::{HttpRequest, HttpResponse};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{App, Readiness, admit, in_path, page_size, query, resource, timestamp};
+use super::operation::Operation;
+use super::{App, List, Readiness, admit, auth, in_path, page_size, query, timestamp, when_ready};
 use crate::db::{FunctionKey, InvocationRecord, InvocationState, Message, NEVER, Trigger};
 use crate::error::{Code, Result};
 
 const DEFAULT_PAGE: usize = 100;
 const LISTED_BODY_BYTES: i32 = 1024;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/invocations").get(list))
-        .service(resource("/invocations/{id}").get(show).delete(remove))
-        .service(resource("/invocations/{id}/retry").post(retry));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /invocations", list, "Lists queued invocations, newest first")
+            .query::<Filter>()
+            .gives::<List<Invocation>>(),
+        Operation::new("GET /invocations/{id}", show, "An invocation, with its request and its last response")
+            .gives::<Invocation>(),
+        Operation::new("DELETE /invocations/{id}", remove, "Deletes one that is not running"),
+        Operation::new("POST /invocations/{id}/retry", retry, "Runs a failed one again, or a queued one now")
+            .gives::<Invocation>(),
+    ]
 }
 
-fn describe_message(message: &Message) -> Value {
+#[derive(Serialize, JsonSchema)]
+struct Invocation {
+    id: String,
+    function: String,
+    trigger: &'static str,
+    webhook: Option<String>,
+    schedule: Option<String>,
+    session: Option<String>,
+    state: InvocationState,
+    attempts: i64,
+    error: Option<String>,
+    /// Only where one invocation is shown, and until it has succeeded.
+    request: Option<Stored>,
+    response: Option<Stored>,
+    created_at: String,
+    next_attempt_at: Option<String>,
+    /// The one before it in its session.
+    waits_for: Option<String>,
+    ended_at: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Message")]
+struct Stored {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    status: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    method: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    path: Option<String>,
+    /// Each is a text, or a list if it came several times.
+    headers: Value,
+    body: String,
+    /// `utf-8` or `base64`.
+    encoding: &'static str,
+    bytes: u64,
+    truncated: bool,
+}
+
+fn describe_message(message: &Message) -> Stored {
     let (head, headers) = (&message.head, message.headers());
     let values = |name| match Vec::from_iter(
         headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes())),
@@ -37,55 +84,53 @@ fn describe_message(message: &Message) -> Value {
         }
         Err(_) => (BASE64_STANDARD.encode(&message.body).into(), "base64"),
     };
-    let mut described =
-        json!({"headers": headers, "body": body, "encoding": encoding, "bytes": head.body_bytes, "truncated": is_cut});
-    match head.status {
-        Some(status) => described["status"] = status.into(),
-        None => (described["method"], described["path"]) = (json!(head.method), json!(head.target)),
-    }
-    described
+    let (method, path) = head.status.is_none().then(|| (head.method.clone(), head.target.clone())).unzip();
+    let (status, body, bytes) = (head.status, body.into_owned(), head.body_bytes);
+    Stored { status, method, path, headers, body, encoding, bytes, truncated: is_cut }
 }
 
 /// With its last response, up to `body_bytes`.
-async fn describe(app: &App, record: &InvocationRecord, body_bytes: i32) -> Result<Value> {
+async fn describe(app: &App, record: &InvocationRecord, body_bytes: i32) -> Result<Invocation> {
     let response = app.functions.services.db.message(&record.id, "response", body_bytes).await?;
     let (source, given) = (
-        |trigger| (record.trigger == trigger).then_some(&record.source),
-        |text: &String| json!(Some(text).filter(|text| !text.is_empty())),
+        |trigger| (record.trigger == trigger).then(|| record.source.clone()),
+        |text: &String| Some(text.clone()).filter(|text| !text.is_empty()),
     );
     let is_timed = record.state == InvocationState::Queued && record.due_at != NEVER;
     let waits_for = match record.state == InvocationState::Queued && !is_timed {
         true => app.functions.services.db.first_of_session(&record.function, &record.session).await?,
         false => None,
     };
-    Ok(json!({
-        "id": record.id,
-        "function": record.function.name,
-        "trigger": record.trigger.name(),
-        "webhook": source(Trigger::Webhook),
-        "schedule": source(Trigger::Schedule),
-        "session": given(&record.session),
-        "state": record.state.name(),
-        "attempts": record.attempts,
-        "error": given(&record.error),
-        "response": response.as_ref().map(describe_message),
-        "created_at": timestamp(record.created_at),
-        "next_attempt_at": is_timed.then(|| timestamp(record.due_at)),
-        "waits_for": waits_for,
-        "ended_at": (record.ended_at > 0).then(|| timestamp(record.ended_at)),
-    }))
+    Ok(Invocation {
+        id: record.id.clone(),
+        function: record.function.name.clone(),
+        trigger: record.trigger.name(),
+        webhook: source(Trigger::Webhook),
+        schedule: source(Trigger::Schedule),
+        session: given(&record.session),
+        state: record.state,
+        request: None,
+        attempts: record.attempts,
+        error: given(&record.error),
+        response: response.as_ref().map(describe_message),
+        created_at: timestamp(record.created_at),
+        next_attempt_at: is_timed.then(|| timestamp(record.due_at)),
+        waits_for,
+        ended_at: (record.ended_at > 0).then(|| timestamp(record.ended_at)),
+    })
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Filter {
+    function: Option<String>,
+    state: Option<InvocationState>,
+    after: String,
+    limit: Option<usize>,
 }
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields)]
-    struct Options {
-        function: Option<String>,
-        state: Option<InvocationState>,
-        after: String,
-        limit: Option<usize>,
-    }
-    let ((app, caller), Options { function, state, after, limit }) =
+    let ((app, caller), Filter { function, state, after, limit }) =
         (admit(&readiness, &request).await?, query(&request)?);
     let (db, size) = (&app.functions.services.db, page_size(limit.or(Some(DEFAULT_PAGE)))?);
     if !after.is_empty() && !after.starts_with("inv-") {
@@ -103,15 +148,20 @@ async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
             items.push(describe(app, &record, LISTED_BODY_BYTES).await?);
         }
     }
-    Ok(HttpResponse::Ok().json(json!({"items": items, "next": ids.get(size).map(|_| &ids[size - 1])})))
+    Ok(HttpResponse::Ok().json(List { items, next: ids.get(size).map(|_| ids[size - 1].clone()) }))
 }
 
+/// A key that may only invoke can follow the `Location` that it was given.
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), id) = (admit(&readiness, &request).await?, in_path(&request, "id"));
-    let mut shown = describe(app, &app.triggers.get(&caller.org, id).await?, i32::MAX).await?;
-    shown["request"] =
-        json!(app.functions.services.db.message(id, "request", i32::MAX).await?.as_ref().map(describe_message));
-    Ok(HttpResponse::Ok().json(shown))
+    let (app, id) = (when_ready(&readiness).await?, in_path(&request, "id"));
+    let caller = auth::identify(app, &request).await?.ok_or_else(auth::key_needed)?;
+    let record = app.triggers.get(&caller.org, id).await?;
+    match record.trigger {
+        Trigger::Async if caller.functions.is_some() => caller.may_invoke(&record.function.name)?,
+        _ => caller.may_manage(app, &request)?,
+    }
+    let request = app.functions.services.db.message(id, "request", i32::MAX).await?.as_ref().map(describe_message);
+    Ok(HttpResponse::Ok().json(Invocation { request, ..describe(app, &record, i32::MAX).await? }))
 }
 
 async fn retry(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {

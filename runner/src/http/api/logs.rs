@@ -3,24 +3,36 @@
 use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::{HttpRequest, HttpResponse};
+use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{App, Readiness, admit, functions, query, resource};
-use crate::cluster::Errand;
+use super::operation::Operation;
+use super::{App, Readiness, admit, functions, hosts_to_ask, query};
 use crate::error::{Code, Result};
 use crate::logs::{Log, Page};
 
 const MAX_LOG_PAGE: usize = 10_000;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/functions/{name}/logs").get(output))
-        .service(resource("/functions/{name}/egress").get(functions_egress))
-        .service(resource("/egress").get(sandboxes_egress));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /functions/{name}/logs", output, "What a function has printed")
+            .query::<Options>()
+            .gives::<Page>(),
+        Operation::new("GET /functions/{name}/egress", functions_egress, "The gateway's decisions for a function")
+            .query::<Options>()
+            .gives::<Page>(),
+        Operation::new(
+            "GET /egress",
+            sandboxes_egress,
+            "Those for sandboxes that have no function, or for one sandbox",
+        )
+        .query::<Options>()
+        .gives::<Page>(),
+    ]
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct Options {
     after: Option<u64>,
@@ -58,13 +70,7 @@ async fn read(
     log: Arc<Log>,
     Options { after, limit, sandbox, since, node }: Options,
 ) -> Result<HttpResponse> {
-    let services = &app.functions.services;
-    let hosts = services.cluster.iter().map(|cluster| cluster.view.borrow().nodes.clone());
-    let nodes: Vec<_> = hosts.flatten().filter(|(_, host)| host.is_alive()).map(|(id, _)| id).collect();
-    if !node.is_empty() && node != services.db.node {
-        let missing = Code::NotFound.because(format!("no host {node:?} is running; `nodes` has those that are"));
-        return Err(if nodes.contains(&node) { Errand::Host(node).into() } else { missing });
-    }
+    let nodes = hosts_to_ask(app, node)?;
     let limit = limit.unwrap_or(1000);
     if limit > MAX_LOG_PAGE {
         return Err(Code::Invalid.because(format!("`limit` is at most {MAX_LOG_PAGE}; page on with `after`")));

@@ -4,28 +4,36 @@ mod builds;
 mod commands;
 pub mod e2b;
 mod files;
+mod following;
 mod functions;
 mod invocations;
 mod keys;
 mod logs;
 mod nodes;
+mod openapi;
+mod operation;
 mod orgs;
 mod ports;
 mod sandboxes;
 mod secrets;
 mod snapshots;
+mod stats;
 mod templates;
 mod work;
 
+use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use actix_web::{HttpRequest, HttpResponse, Resource, web};
+use actix_web::{HttpRequest, HttpResponse, web};
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Value, json};
 
+use self::operation::Operation;
 use super::auth::{self, Caller};
 use super::request_body::Incoming;
 use super::{App, OwnUrl, Readiness, when_ready};
+use crate::cluster::{Cluster, Errand};
 use crate::error::{Code, Result};
 
 /// Between two pieces of a request's body.
@@ -34,30 +42,39 @@ const NDJSON: &str = "application/x-ndjson";
 const MAX_JSON: u64 = 256 << 10;
 const MAX_PAGE: usize = 1000;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    let scope = web::scope("/v1").configure(functions::routes).configure(keys::routes).configure(snapshots::routes);
-    let scope = scope
-        .configure(templates::routes)
-        .configure(logs::routes)
-        .configure(invocations::routes)
-        .configure(nodes::routes)
-        .configure(orgs::routes)
-        .configure(secrets::routes)
-        .configure(sandboxes::routes)
-        .configure(commands::routes)
-        .configure(files::routes)
-        .configure(ports::routes)
-        .service(resource("/address").get(address));
-    routes.service(scope.default_service(web::to(unknown)));
+fn operations() -> Vec<Operation> {
+    let address =
+        Operation::new("GET /address", address, "The front door, as a client on the server's host reaches it");
+    let rest = [templates::operations, orgs::operations, keys::operations, secrets::operations, openapi::operations];
+    let inside = [commands::operations, files::operations, ports::operations];
+    let rest = rest.into_iter().chain(inside).flat_map(|operations| operations());
+    for_dashboard().into_iter().chain(rest).chain([address.gives::<Address>()]).collect()
 }
 
-fn resource(path: &str) -> Resource {
-    web::resource(path).default_service(web::to(unknown))
+/// None of these answers with what a sandbox wrote, but as a string in JSON.
+fn for_dashboard() -> Vec<Operation> {
+    let parts = [functions::operations, logs::operations, stats::operations, invocations::operations];
+    let more = [sandboxes::operations, snapshots::operations, nodes::operations];
+    parts.into_iter().chain(more).flat_map(|operations| operations()).collect()
+}
+
+pub fn routes(routes: &mut web::ServiceConfig) {
+    serve(routes, operations());
+}
+
+pub fn dashboard_routes(routes: &mut web::ServiceConfig) {
+    serve(routes, for_dashboard());
+}
+
+fn serve(routes: &mut web::ServiceConfig, operations: Vec<Operation>) {
+    let scope = web::scope("/v1").configure(|routes| operation::register(routes, operations, || web::to(unknown)));
+    routes.service(scope.default_service(web::to(unknown)));
 }
 
 async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, Caller)> {
     let app = when_ready(readiness).await?;
-    Ok((app, auth::identify(app, request).await?.ok_or_else(auth::key_needed)?))
+    let caller = auth::identify(app, request).await?.ok_or_else(auth::key_needed)?;
+    caller.may_manage(app, request).map(|()| (app, caller))
 }
 
 async fn operator<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<&'a App> {
@@ -70,9 +87,14 @@ async fn unknown(readiness: Readiness, request: HttpRequest) -> Result<HttpRespo
     Err(Code::NotFound.because(format!("there is no route {} {}", request.method(), request.path())))
 }
 
+#[derive(Serialize, JsonSchema)]
+struct Address {
+    url: String,
+}
+
 /// For a client on the control socket, which knows no other way to the server.
 async fn address(readiness: Readiness, url: web::Data<OwnUrl>, request: HttpRequest) -> Result<HttpResponse> {
-    admit(&readiness, &request).await.map(|_| HttpResponse::Ok().json(json!({"url": url.0})))
+    admit(&readiness, &request).await.map(|_| HttpResponse::Ok().json(Address { url: url.0.clone() }))
 }
 
 fn in_path<'a>(request: &'a HttpRequest, name: &str) -> &'a str {
@@ -112,17 +134,36 @@ fn page_size(limit: Option<usize>) -> Result<usize> {
     limit.ok_or_else(|| Code::Invalid.because(format!("`limit` is from 1 to {MAX_PAGE}; page on with `after`")))
 }
 
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "{T}List")]
+struct List<T> {
+    items: Vec<T>,
+    /// To be passed as `after`, if there is more.
+    next: Option<String>,
+}
+
 /// `items` has one more than `size` if there is a next page.
-fn page(items: Vec<Value>, size: usize) -> HttpResponse {
-    page_by("id", items, size)
-}
-
-fn page_by(key: &str, mut items: Vec<Value>, size: usize) -> HttpResponse {
-    let next = (items.len() > size).then(|| items[size - 1][key].clone());
+fn page<T: Serialize>(mut items: Vec<T>, size: usize, cursor: fn(&T) -> &String) -> HttpResponse {
+    let next = (items.len() > size).then(|| cursor(&items[size - 1]).clone());
     items.truncate(size);
-    HttpResponse::Ok().json(json!({"items": items, "next": next}))
+    HttpResponse::Ok().json(List { items, next })
 }
 
-fn whole_list(items: impl IntoIterator<Item = Value>) -> HttpResponse {
-    page(items.into_iter().collect(), usize::MAX)
+fn whole_list<T: Serialize>(items: impl IntoIterator<Item = T>) -> HttpResponse {
+    HttpResponse::Ok().json(List { items: items.into_iter().collect(), next: None })
+}
+
+/// For a log or for counters, which each host of a cluster has of its own. Fails with an errand if `wanted` is another
+/// host, and gives those that are running.
+fn hosts_to_ask(app: &App, wanted: String) -> Result<Vec<String>> {
+    let services = &app.functions.services;
+    let running = |cluster: &Arc<Cluster>| {
+        Vec::from_iter(cluster.view.borrow().nodes.values().filter(|node| node.is_alive()).map(|node| node.id.clone()))
+    };
+    let nodes = services.cluster.as_ref().map(running).unwrap_or_default();
+    match wanted {
+        _ if wanted.is_empty() || wanted == services.db.node => Ok(nodes),
+        _ if nodes.contains(&wanted) => Err(Errand::Host(wanted).into()),
+        _ => Err(Code::NotFound.because(format!("no host {wanted:?} is running; `nodes` has those that are"))),
+    }
 }

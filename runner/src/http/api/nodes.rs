@@ -1,10 +1,12 @@
 //! `/v1/nodes`.
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::{HttpRequest, HttpResponse};
 use hearth_pool::format_size;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::Serialize;
 
-use super::{App, Readiness, in_path, operator, resource, whole_list};
+use super::operation::Operation;
+use super::{App, List, Readiness, in_path, operator, whole_list};
 use crate::cluster::own_report;
 use crate::db::{NodeRecord, Phase};
 use crate::error::{Code, Result};
@@ -12,11 +14,13 @@ use crate::error::{Code, Result};
 /// For a host that is gone, and owns nothing.
 const LISTED_FOR_MILLIS: i64 = 3_600_000;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/nodes").get(list))
-        .service(resource("/nodes/{id}").get(show))
-        .service(resource("/nodes/{id}/{action:drain|undrain}").post(act));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /nodes", list, "Lists the hosts").gives::<List<Node>>(),
+        Operation::new("GET /nodes/{id}", show, "A host, by its id or its name").gives::<Node>(),
+        Operation::new("POST /nodes/{id}/drain", act, "Has it send its work elsewhere").gives::<Node>(),
+        Operation::new("POST /nodes/{id}/undrain", act, "Has it take work again").gives::<Node>(),
+    ]
 }
 
 /// Each with the number of sandboxes that it owns.
@@ -39,7 +43,24 @@ async fn all(app: &App) -> Result<Vec<(NodeRecord, i64)>> {
         .collect())
 }
 
-fn describe((node, sandboxes): &(NodeRecord, i64)) -> Value {
+#[derive(Serialize, JsonSchema)]
+struct Node {
+    id: String,
+    name: String,
+    /// `starting`, `up`, `draining`, `drained`, `stopping`, `stopped` or `lost`.
+    state: &'static str,
+    is_drained: bool,
+    address: Option<String>,
+    version: String,
+    runtime: Option<String>,
+    sandboxes: i64,
+    live_sandboxes: usize,
+    memory: String,
+    memory_used_bytes: u64,
+    memory_limit_bytes: u64,
+}
+
+fn describe((node, sandboxes): &(NodeRecord, i64)) -> Node {
     let state = match node.phase {
         Phase::Stopped => "stopped",
         _ if !node.is_alive() => "lost",
@@ -51,20 +72,20 @@ fn describe((node, sandboxes): &(NodeRecord, i64)) -> Value {
     };
     let report = &node.report;
     let (used, live) = if node.is_alive() { (report.memory_used, report.live_sandboxes) } else { (0, 0) };
-    json!({
-        "id": node.id,
-        "name": report.name,
-        "state": state,
-        "is_drained": node.is_drained,
-        "address": Some(&report.address).filter(|address| !address.is_empty()),
-        "version": report.version,
-        "runtime": report.fingerprint.as_ref().map(|fingerprint| &fingerprint.runtime),
-        "sandboxes": sandboxes,
-        "live_sandboxes": live,
-        "memory": format!("{} of {}", format_size(used >> 20 << 20), format_size(report.memory_limit >> 20 << 20)),
-        "memory_used_bytes": used,
-        "memory_limit_bytes": report.memory_limit,
-    })
+    Node {
+        id: node.id.clone(),
+        name: report.name.clone(),
+        state,
+        is_drained: node.is_drained,
+        address: Some(report.address.clone()).filter(|address| !address.is_empty()),
+        version: report.version.clone(),
+        runtime: report.fingerprint.as_ref().map(|fingerprint| fingerprint.runtime.clone()),
+        sandboxes: *sandboxes,
+        live_sandboxes: live,
+        memory: format!("{} of {}", format_size(used >> 20 << 20), format_size(report.memory_limit >> 20 << 20)),
+        memory_used_bytes: used,
+        memory_limit_bytes: report.memory_limit,
+    }
 }
 
 /// By its id, or by its name, which means a running host if there is one.
@@ -89,7 +110,7 @@ async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
 
 async fn act(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let app = operator(&readiness, &request).await?;
-    let (nodes, is_drained) = (all(app).await?, in_path(&request, "action") == "drain");
+    let (nodes, is_drained) = (all(app).await?, request.match_pattern().is_some_and(|path| path.ends_with("/drain")));
     let (node, sandboxes) = find(&nodes, in_path(&request, "id"))?.clone();
     if is_drained && !nodes.iter().any(|(other, _)| other.id != node.id && other.takes_work()) {
         return Err(Code::Conflict.because("no other host takes work; start or undrain one first"));

@@ -2,24 +2,97 @@
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_gateway::Patterns;
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Deserializer};
-use serde_json::{Value, json};
+use hearth_pool::format_size;
+use schemars::JsonSchema;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{App, MAX_JSON, Readiness, admit, in_path, json_body, operator, resource, whole_list};
+use super::operation::Operation;
+use super::{App, List, MAX_JSON, Readiness, admit, in_path, json_body, operator, whole_list};
 use crate::config::is_label;
-use crate::db::KeyRecord;
+use crate::config::values::{Count, Size};
+use crate::db::{self, KeyRecord};
 use crate::error::{Code, Result};
 
 const MAX_ARN: usize = 2048;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes.service(resource("/orgs").get(list).post(found)).service(resource("/orgs/{name}").get(show).patch(amend));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /orgs", list, "Lists the orgs").gives::<List<Org>>(),
+        Operation::new("POST /orgs", found, "Makes an org, and its first key").takes::<NewOrg>().creates::<Founded>(),
+        Operation::new("GET /orgs/{name}", show, "An org, with its quotas and what it uses").gives::<Org>(),
+        Operation::new("PATCH /orgs/{name}", amend, "Changes its egress, its role in AWS or its quotas")
+            .takes::<OrgChange>()
+            .gives::<Org>(),
+    ]
 }
 
-fn describe(app: &App, name: &str) -> Value {
-    let settings = app.functions.services.egress.orgs.settings(name);
-    json!({"name": name, "egress": {"allow": settings.egress.allow, "deny": settings.egress.deny}, "aws_role": settings.aws_role})
+#[derive(Serialize, JsonSchema)]
+struct Org {
+    name: String,
+    egress: OrgEgress,
+    aws_role: Option<String>,
+    quotas: Quotas,
+    usage: Usage,
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct OrgEgress {
+    allow: Option<Patterns>,
+    deny: Option<Patterns>,
+}
+
+/// Null is no limit.
+#[derive(Serialize, JsonSchema)]
+struct Quotas {
+    sandboxes: Option<u64>,
+    memory: Option<String>,
+    storage: Option<String>,
+    request_rate: Option<u64>,
+}
+
+/// All but `stored_bytes` are of the host that answers.
+#[derive(Serialize, JsonSchema)]
+struct Usage {
+    /// Live ones, pooled or kept.
+    sandboxes: u64,
+    /// The sum of their `memory`.
+    memory_bytes: u64,
+    /// What they hold.
+    memory_used_bytes: u64,
+    stored_bytes: i64,
+    /// That its functions have answered, since the host started.
+    requests: u64,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Founded {
+    name: String,
+    api_key: String,
+}
+
+async fn describe(app: &App, name: &str) -> Result<Org> {
+    let services = &app.functions.services;
+    let (settings, held) = (services.egress.orgs.settings(name), services.host.held_by(name));
+    let db::Quotas { sandboxes, memory, storage, request_rate } = settings.quotas;
+    Ok(Org {
+        name: name.into(),
+        egress: OrgEgress { allow: Some(settings.egress.allow), deny: Some(settings.egress.deny) },
+        aws_role: settings.aws_role,
+        quotas: Quotas { sandboxes, memory: memory.map(format_size), storage: storage.map(format_size), request_rate },
+        usage: Usage {
+            sandboxes: held.sandboxes,
+            memory_bytes: held.reserved,
+            memory_used_bytes: held.used,
+            stored_bytes: services.db.stored_bytes(name).await?,
+            requests: app
+                .functions
+                .list(name)
+                .iter()
+                .map(|function| function.journal.metrics.tally().responses())
+                .sum(),
+        },
+    })
 }
 
 /// An org sees itself, and the operator all.
@@ -33,56 +106,79 @@ async fn meant<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let app = operator(&readiness, &request).await?;
-    Ok(whole_list(app.functions.services.db.orgs().await?.iter().map(|name| describe(app, name))))
+    let mut orgs = Vec::new();
+    for name in app.functions.services.db.orgs().await? {
+        orgs.push(describe(app, &name).await?);
+    }
+    Ok(whole_list(orgs))
 }
 
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    meant(&readiness, &request).await.map(|(app, name)| HttpResponse::Ok().json(describe(app, &name)))
+    let (app, name) = meant(&readiness, &request).await?;
+    Ok(HttpResponse::Ok().json(describe(app, &name).await?))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct NewOrg {
+    name: String,
 }
 
 async fn found(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        name: String,
-    }
     let app = operator(&readiness, &request).await?;
-    let Options { name } = json_body(&request, payload, MAX_JSON).await?;
+    let NewOrg { name } = json_body(&request, payload, MAX_JSON).await?;
     if !is_label(&name) {
         return Err(Code::Invalid.because(
             "an org's name is up to 63 lower-case letters, digits and hyphens, with no hyphen at either end",
         ));
     }
     let key = app.keys.create(&KeyRecord::new(&name, "first"), true).await?;
-    Ok(HttpResponse::Created().json(json!({"name": name, "api_key": key})))
+    Ok(HttpResponse::Created().json(Founded { name, api_key: key }))
 }
 
 /// Tells a null from a field that is left out.
-fn given<'a, D: Deserializer<'a>>(field: D) -> std::result::Result<Option<Option<String>>, D::Error> {
+fn given<'a, D: Deserializer<'a>, T: Deserialize<'a>>(field: D) -> std::result::Result<Option<Option<T>>, D::Error> {
     Option::deserialize(field).map(Some)
 }
 
+/// What is left out stays, and a null removes the quota.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct QuotaChange {
+    #[serde(deserialize_with = "given")]
+    sandboxes: Option<Option<Count<1, 1_000_000>>>,
+    #[serde(deserialize_with = "given")]
+    memory: Option<Option<Size<{ 64 << 20 }>>>,
+    #[serde(deserialize_with = "given")]
+    storage: Option<Option<Size<0>>>,
+    #[serde(deserialize_with = "given")]
+    request_rate: Option<Option<Count<1, 1_000_000>>>,
+}
+
+impl QuotaChange {
+    fn apply(self, quotas: &mut db::Quotas) {
+        let count = |given: Option<Count<_, _>>| given.map(|count| count.0 as u64);
+        quotas.sandboxes = self.sandboxes.map_or(quotas.sandboxes, count);
+        quotas.memory = self.memory.map_or(quotas.memory, |given| given.map(|size| size.0));
+        quotas.storage = self.storage.map_or(quotas.storage, |given| given.map(|size| size.0));
+        quotas.request_rate = self.request_rate.map_or(quotas.request_rate, count);
+    }
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct OrgChange {
+    egress: OrgEgress,
+    #[serde(deserialize_with = "given")]
+    aws_role: Option<Option<String>>,
+    quotas: QuotaChange,
+}
+
 async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Default, Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Lists {
-        allow: Option<Patterns>,
-        deny: Option<Patterns>,
-    }
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields)]
-    struct Options {
-        egress: Lists,
-        #[serde(deserialize_with = "given")]
-        aws_role: Option<Option<String>>,
-        quotas: Option<IgnoredAny>,
-    }
     operator(&readiness, &request).await?;
     let (app, name) = meant(&readiness, &request).await?;
-    let Options { egress: Lists { allow, deny }, aws_role, quotas } = json_body(&request, payload, MAX_JSON).await?;
-    if quotas.is_some() {
-        return Err(Code::Invalid.because("`quotas` are not built yet; leave them out"));
-    }
+    let OrgChange { egress: OrgEgress { allow, deny }, aws_role, quotas } =
+        json_body(&request, payload, MAX_JSON).await?;
     let is_role = |arn: &String| {
         arn.starts_with("arn:")
             && arn.contains(":role/")
@@ -100,9 +196,10 @@ async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload
             allow.into_iter().for_each(|allow| settings.egress.allow = allow);
             deny.into_iter().for_each(|deny| settings.egress.deny = deny);
             aws_role.into_iter().for_each(|role| settings.aws_role = role);
+            quotas.apply(&mut settings.quotas);
         });
         changed.await.map(|()| egress.reconsider())
     };
     app.functions.services.see_through(change).await?;
-    Ok(HttpResponse::Ok().json(describe(app, &name)))
+    Ok(HttpResponse::Ok().json(describe(app, &name).await?))
 }

@@ -6,18 +6,27 @@ use std::time::Duration;
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_pool::Lease;
 
+use super::operation::Operation;
 use super::sandboxes::{find, with_news};
 use super::{App, Readiness, in_path};
 use crate::error::{Code, Result};
 use crate::http::forward::Forward;
 use crate::http::{Door, headers};
 use crate::sandboxes::Kept;
+use crate::traces::Span;
 
 /// Stands for a function's `timeout`.
 const PATIENCE: Duration = Duration::from_secs(300);
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes.service(web::resource("/sandboxes/{id}/ports/{port}{path:(/.*)?}").to(forward));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new(
+            "ANY /sandboxes/{id}/ports/{port}{path:(/.*)?}",
+            forward,
+            "HTTP or a WebSocket to a server inside",
+        )
+        .gives_bytes("*/*"),
+    ]
 }
 
 async fn forward(
@@ -48,7 +57,17 @@ pub async fn reach(
     (prefix, target): (&str, &str),
 ) -> Result<HttpResponse> {
     let (id, host) = (crate::db::invocation_id(), &app.functions.services.host);
-    let forward = Forward { request, door, host, prefix, target, invocation: &id, session: None, webhook: None };
+    let forward = Forward {
+        request,
+        door,
+        host,
+        prefix,
+        target,
+        invocation: &id,
+        session: None,
+        webhook: None,
+        span: &Span::default(),
+    };
     let (body, tunnel) = forward.take_body(payload, PATIENCE, None).await?;
     let visit = kept.enter().await?;
     let (sandbox, start) = (visit.sandbox.clone(), visit.start);

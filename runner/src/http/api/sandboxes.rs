@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use actix_web::{HttpRequest, HttpResponse, ResponseError, web};
-use hearth_gateway::Credential;
+use hearth_gateway::{Credential, Lists};
 use hearth_pool::format_size;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-use super::{
-    App, MAX_JSON, Readiness, admit, in_path, json_body, page, page_size, query, resource, snapshots, timestamp,
-};
+use super::functions::Based;
+use super::operation::Operation;
+use super::snapshots::Snapshot;
+use super::{App, List, MAX_JSON, Readiness, admit, in_path, json_body, page, page_size, query, snapshots, timestamp};
 use crate::config::values::{Count, Cpus, Env, Size};
 use crate::config::{ListsChange, RulesChange, TemplateRef, Timer, check_session_name};
 use crate::db::{Kind, SandboxRecord, State};
@@ -22,14 +23,32 @@ use crate::sandboxes::{Change, Fork, Kept, NewSandbox};
 const MAX_LABELS: usize = 64;
 const MAX_LABEL_BYTES: usize = 1024;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/sandboxes").get(list).post(create))
-        .service(resource("/sandboxes/{id}").get(show).patch(amend).delete(remove))
-        .service(resource("/sandboxes/{id}/{action:pause|suspend|upgrade}").post(act))
-        .service(resource("/sandboxes/{id}/resume").post(resume))
-        .service(resource("/sandboxes/{id}/fork").post(fork))
-        .service(resource("/sandboxes/{id}/snapshots").post(snapshot));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /sandboxes", list, "Lists sessions and sandboxes")
+            .query::<Filter>()
+            .gives::<List<Sandbox>>(),
+        Operation::new("POST /sandboxes", create, "Makes a sandbox").takes::<Settings>().creates::<Sandbox>(),
+        Operation::new("GET /sandboxes/{id}", show, "A sandbox. It wakes nothing.").gives::<Sandbox>(),
+        Operation::new("PATCH /sandboxes/{id}", amend, "Changes its timers, labels, egress or credentials")
+            .takes::<Settings>()
+            .gives::<Sandbox>(),
+        Operation::new("DELETE /sandboxes/{id}", remove, "Deletes it"),
+        Operation::new("POST /sandboxes/{id}/pause", act, "Freezes it in memory").gives::<Sandbox>(),
+        Operation::new("POST /sandboxes/{id}/suspend", act, "Saves it to the store, and frees its memory")
+            .gives::<Sandbox>(),
+        Operation::new("POST /sandboxes/{id}/upgrade", act, "Moves a session to its function's current version")
+            .gives::<Sandbox>(),
+        Operation::new("POST /sandboxes/{id}/resume", resume, "Wakes it; with `disk`, afresh on its saved files")
+            .takes::<Resumption>()
+            .gives::<Sandbox>(),
+        Operation::new("POST /sandboxes/{id}/fork", fork, "Makes copies of it")
+            .takes::<Forking>()
+            .creates::<List<Sandbox>>(),
+        Operation::new("POST /sandboxes/{id}/snapshots", snapshot, "Takes a snapshot")
+            .takes::<NewSnapshot>()
+            .creates::<Snapshot>(),
+    ]
 }
 
 pub async fn find<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, Arc<Kept>)> {
@@ -53,41 +72,72 @@ fn runtime_of(app: &App, node: &str) -> String {
     reported.unwrap_or_else(|| services.host.runtime().fingerprint().runtime.clone())
 }
 
-fn describe(app: &App, record: &SandboxRecord) -> Value {
+#[derive(Serialize, JsonSchema)]
+struct Sandbox {
+    id: String,
+    state: State,
+    /// Why it has failed.
+    failure: Option<String>,
+    /// How it last came to run, in the words of `Hearth-Start`.
+    start: String,
+    runtime: String,
+    node: String,
+    function: Option<String>,
+    version: Option<i64>,
+    session: Option<String>,
+    template: Based,
+    memory: String,
+    cpus: f64,
+    disk: String,
+    pause_after: Timer,
+    suspend_after: Timer,
+    delete_after: Timer,
+    checkpoint_every: Timer,
+    expires_at: Option<String>,
+    labels: BTreeMap<String, String>,
+    egress: Lists,
+    credentials: Vec<Credential>,
+    last_snapshot: Option<Snapshot>,
+    created_at: String,
+    active_at: String,
+}
+
+fn describe(app: &App, record: &SandboxRecord) -> Sandbox {
     let (settings, (function, version)) = (&record.lineage.settings, record.lineage.function.clone().unzip());
-    json!({
-        "id": record.id,
-        "state": record.state,
-        "failure": record.news.failure,
-        "start": record.start,
-        "runtime": runtime_of(app, &record.owner),
-        "node": record.owner,
-        "function": function,
-        "version": version,
-        "session": record.session,
-        "template": {"name": settings.template, "release": record.lineage.release},
-        "memory": format_size(settings.limits.memory_bytes),
-        "cpus": settings.limits.cpus,
-        "disk": format_size(settings.limits.disk_bytes),
-        "pause_after": settings.timers.pause_after,
-        "suspend_after": settings.timers.suspend_after,
-        "delete_after": settings.timers.delete_after,
-        "checkpoint_every": settings.timers.checkpoint_every,
-        "expires_at": settings.term.and_then(|term| term.ends_at).map(timestamp),
-        "labels": settings.labels,
-        "egress": settings.rules.egress,
-        "credentials": settings.rules.credentials,
-        "last_snapshot": record.snapshot.as_ref().map(snapshots::describe),
-        "created_at": timestamp(record.created_at),
-        "active_at": timestamp(record.active_at),
-    })
+    Sandbox {
+        id: record.id.clone(),
+        state: record.state,
+        failure: record.news.failure.clone(),
+        start: record.start.clone(),
+        runtime: runtime_of(app, &record.owner),
+        node: record.owner.clone(),
+        function,
+        version,
+        session: record.session.clone(),
+        template: Based { name: settings.template.clone(), release: record.lineage.release.clone() },
+        memory: format_size(settings.limits.memory_bytes),
+        cpus: settings.limits.cpus,
+        disk: format_size(settings.limits.disk_bytes),
+        pause_after: settings.timers.pause_after,
+        suspend_after: settings.timers.suspend_after,
+        delete_after: settings.timers.delete_after,
+        checkpoint_every: settings.timers.checkpoint_every,
+        expires_at: settings.term.and_then(|term| term.ends_at).map(timestamp),
+        labels: settings.labels.clone(),
+        egress: settings.rules.egress.clone(),
+        credentials: settings.rules.credentials.clone(),
+        last_snapshot: record.snapshot.as_ref().map(snapshots::describe),
+        created_at: timestamp(record.created_at),
+        active_at: timestamp(record.active_at),
+    }
 }
 
 fn shown(app: &App, kept: &Kept) -> HttpResponse {
     HttpResponse::Ok().json(describe(app, &kept.record()))
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
+#[schemars(rename = "SandboxSettings")]
 #[serde(deny_unknown_fields)]
 struct Settings {
     template: Option<TemplateRef>,
@@ -176,42 +226,49 @@ async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload
     }
 }
 
-async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let (app, caller) = admit(&readiness, &request).await?;
-    let (mut records, mut size): (Vec<_>, _) = (app.sandboxes.records(&caller.org).await?, page_size(None)?);
-    for (filter, wanted) in query::<Vec<(String, String)>>(&request)? {
-        match &*filter {
-            "function" => {
-                records.retain(|record| record.lineage.function.as_ref().is_some_and(|(name, _)| *name == wanted))
-            }
-            "session" => records.retain(|record| record.session.as_ref() == Some(&wanted)),
-            "state" => {
-                let state = State::deserialize(Value::from(wanted))
-                    .map_err(|error| Code::Invalid.because(format!("`state`: {error}")))?;
-                records.retain(|record| record.state == state);
-            }
-            "label" => {
-                let (name, value) =
-                    wanted.split_once('=').map_or((&*wanted, None), |(name, value)| (name, Some(value)));
-                records.retain(|record| {
-                    record
-                        .lineage
-                        .settings
-                        .labels
-                        .get(name)
-                        .is_some_and(|found| value.is_none_or(|value| value == found))
-                });
-            }
-            "after" => records.retain(|record| record.id > wanted),
-            "limit" => size = page_size(Some(wanted.parse().unwrap_or(0)))?,
-            _ => {
-                return Err(Code::Invalid.because(format!(
-                    "{filter:?} is not a filter; use function, session, state, label, after or limit"
-                )));
-            }
-        }
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Filter {
+    function: Option<String>,
+    session: Option<String>,
+    state: Option<State>,
+    /// `NAME` or `NAME=VALUE`.
+    #[serde(default)]
+    label: Vec<String>,
+    after: Option<String>,
+    limit: Option<usize>,
+}
+
+impl Filter {
+    /// Only `label` may be repeated.
+    fn of(request: &HttpRequest) -> Result<Self> {
+        let (labels, rest): (Vec<_>, Vec<_>) =
+            query::<Vec<(String, String)>>(request)?.into_iter().partition(|(name, _)| name == "label");
+        let rest = form_urlencoded::Serializer::new(String::new()).extend_pairs(rest).finish();
+        let filter = web::Query::<Self>::from_query(&rest).map_err(|error| Code::Invalid.because(error))?;
+        Ok(Self { label: labels.into_iter().map(|(_, label)| label).collect(), ..filter.0 })
     }
-    Ok(page(records.iter().take(size + 1).map(|record| describe(app, record)).collect(), size))
+
+    fn admits(&self, record: &SandboxRecord) -> bool {
+        let (function, labels) =
+            (record.lineage.function.as_ref().map(|(name, _)| name), &record.lineage.settings.labels);
+        let has = |wanted: &String| match wanted.split_once('=') {
+            Some((name, value)) => labels.get(name).is_some_and(|found| found == value),
+            None => labels.contains_key(wanted),
+        };
+        self.function.as_ref().is_none_or(|wanted| function == Some(wanted))
+            && (self.session.is_none() || self.session == record.session)
+            && self.state.is_none_or(|wanted| wanted == record.state)
+            && self.after.as_ref().is_none_or(|last| record.id > *last)
+            && self.label.iter().all(has)
+    }
+}
+
+async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let ((app, caller), filter) = (admit(&readiness, &request).await?, Filter::of(&request)?);
+    let (size, records) = (page_size(filter.limit)?, app.sandboxes.records(&caller.org).await?);
+    let found = records.iter().filter(|record| filter.admits(record)).take(size + 1);
+    Ok(page(found.map(|record| describe(app, record)).collect(), size, |sandbox| &sandbox.id))
 }
 
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
@@ -229,7 +286,7 @@ async fn act(readiness: Readiness, request: HttpRequest, payload: web::Payload) 
     struct Options {}
     let (app, kept) = find(&readiness, &request).await?;
     let Options {} = json_body(&request, payload, MAX_JSON).await?;
-    let change = match in_path(&request, "action") {
+    let change = match request.match_pattern().unwrap_or_default().rsplit('/').next().unwrap_or_default() {
         "pause" => Change::Pause,
         "suspend" => Change::Suspend,
         _ => Change::Upgrade,
@@ -237,29 +294,31 @@ async fn act(readiness: Readiness, request: HttpRequest, payload: web::Payload) 
     with_news(&kept, kept.change(change).await.map(|()| shown(app, &kept)))
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Resumption {
+    kind: Option<Kind>,
+}
+
 async fn resume(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        kind: Option<Kind>,
-    }
     let (app, kept) = find(&readiness, &request).await?;
-    if json_body::<Options>(&request, payload, MAX_JSON).await?.kind == Some(Kind::Disk) {
+    if json_body::<Resumption>(&request, payload, MAX_JSON).await?.kind == Some(Kind::Disk) {
         kept.change(Change::Salvage).await?;
     }
     with_news(&kept, kept.enter().await.map(|_visit| shown(app, &kept)))
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Forking {
+    kind: Option<Kind>,
+    count: Option<Count<1, 100>>,
+    session: Option<String>,
+}
+
 async fn fork(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        kind: Option<Kind>,
-        count: Option<Count<1, 100>>,
-        session: Option<String>,
-    }
     let (app, kept) = find(&readiness, &request).await?;
-    let Options { kind, count, session } = json_body(&request, payload, MAX_JSON).await?;
+    let Forking { kind, count, session } = json_body(&request, payload, MAX_JSON).await?;
     let fork = Fork { kind: kind.unwrap_or_default(), count: count.map_or(1, |count| count.0), session, term: None };
     if let Some(name) = &fork.session {
         check_session_name(name).map_err(|cause| Code::Invalid.because(cause))?;
@@ -268,22 +327,22 @@ async fn fork(readiness: Readiness, request: HttpRequest, payload: web::Payload)
         }
     }
     let created = |children: Vec<Arc<Kept>>| {
-        HttpResponse::Created().json(
-            json!({"items": children.iter().map(|child| describe(app, &child.record())).collect::<Vec<_>>(), "next": null}),
-        )
+        let items = children.iter().map(|child| describe(app, &child.record())).collect();
+        HttpResponse::Created().json(List { items, next: None })
     };
     with_news(&kept, app.sandboxes.fork(kept.clone(), fork).await.map(created))
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct NewSnapshot {
+    kind: Option<Kind>,
+    name: Option<String>,
+}
+
 async fn snapshot(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        kind: Option<Kind>,
-        name: Option<String>,
-    }
     let (_, kept) = find(&readiness, &request).await?;
-    let Options { kind, name } = json_body(&request, payload, MAX_JSON).await?;
+    let NewSnapshot { kind, name } = json_body(&request, payload, MAX_JSON).await?;
     check_snapshot_name(name.as_deref())?;
     let outcome = kept.snapshot(kind.unwrap_or_default(), name).await;
     with_news(&kept, outcome.map(|snapshot| HttpResponse::Created().json(snapshots::describe(&snapshot))))

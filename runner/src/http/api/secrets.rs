@@ -3,20 +3,27 @@
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_gateway::Patterns;
 use percent_encoding::percent_decode_str;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
-use super::{Readiness, admit, json_body, page_by, page_size, query, resource, timestamp};
+use super::operation::Operation;
+use super::{List, Readiness, admit, json_body, page, page_size, query, timestamp};
 use crate::db::SecretRecord;
 use crate::error::{Code, Result};
 
 /// Room for the largest value, however it is escaped.
 const MAX_JSON: u64 = 1 << 20;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/secrets").get(list))
-        .service(resource("/secrets/{name:.+}").get(show).put(set).delete(remove));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /secrets", list, "Lists the secrets, without their values")
+            .query::<Paging>()
+            .gives::<List<Secret>>(),
+        Operation::new("GET /secrets/{name:.+}", show, "A secret, without its value").gives::<Secret>(),
+        Operation::new("PUT /secrets/{name:.+}", set, "Sets a secret").takes::<NewSecret>().gives::<Secret>(),
+        Operation::new("DELETE /secrets/{name:.+}", remove, "Deletes a secret"),
+    ]
 }
 
 /// From the raw path, as actix decodes only some of it.
@@ -27,22 +34,30 @@ fn name(request: &HttpRequest) -> Result<String> {
         .ok_or_else(|| Code::Invalid.because("a secret's name is UTF-8, with no NUL"))
 }
 
-fn describe(secret: &SecretRecord) -> Value {
-    let hosts: Value = serde_json::from_str(&secret.hosts).unwrap_or_default();
-    json!({"name": secret.name, "hosts": hosts, "updated_at": timestamp(secret.updated_at)})
+#[derive(Serialize, JsonSchema)]
+struct Secret {
+    name: String,
+    hosts: Vec<String>,
+    updated_at: String,
+}
+
+fn describe(secret: &SecretRecord) -> Secret {
+    let hosts = serde_json::from_str(&secret.hosts).unwrap_or_default();
+    Secret { name: secret.name.clone(), hosts, updated_at: timestamp(secret.updated_at) }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Paging {
+    after: Option<String>,
+    limit: Option<usize>,
 }
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        after: Option<String>,
-        limit: Option<usize>,
-    }
-    let ((app, caller), Options { after, limit }) = (admit(&readiness, &request).await?, query(&request)?);
+    let ((app, caller), Paging { after, limit }) = (admit(&readiness, &request).await?, query(&request)?);
     let size = page_size(limit)?;
     let secrets = app.functions.services.db.secrets(&caller.org, &after.unwrap_or_default(), size as i64 + 1).await?;
-    Ok(page_by("name", secrets.iter().map(describe).collect(), size))
+    Ok(page(secrets.iter().map(describe).collect(), size, |secret| &secret.name))
 }
 
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
@@ -52,21 +67,23 @@ async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
     Ok(HttpResponse::Ok().json(describe(&secret)))
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct NewSecret {
+    #[schemars(with = "String")]
+    value: Option<Value>,
+    hosts: Option<Patterns>,
+}
+
 async fn set(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        value: Option<Value>,
-        hosts: Option<Patterns>,
-    }
     let ((app, caller), name) = (admit(&readiness, &request).await?, name(&request)?);
     // serde would quote a value that is of the wrong type, or in the wrong place.
     let wrong = || Code::Invalid.because(r#"the body is {"value": "TEXT"}, with an optional list of "hosts""#);
     let body: Value = json_body(&request, payload, MAX_JSON).await?;
     let is_known = |key: &String| ["value", "hosts"].contains(&&**key);
     body.as_object().filter(|fields| fields.keys().all(is_known)).ok_or_else(wrong)?;
-    let Options { value: Some(Value::String(value)), hosts } =
-        Options::deserialize(body).map_err(|error| Code::Invalid.because(format!("`hosts`: {error}")))?
+    let NewSecret { value: Some(Value::String(value)), hosts } =
+        NewSecret::deserialize(body).map_err(|error| Code::Invalid.because(format!("`hosts`: {error}")))?
     else {
         return Err(wrong());
     };

@@ -1,45 +1,66 @@
 //! `/v1/snapshots`.
 
-use actix_web::{HttpRequest, HttpResponse, web};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use actix_web::{HttpRequest, HttpResponse};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 
-use super::{Readiness, admit, in_path, page, page_size, query, resource, timestamp};
-use crate::db::{Keeping, SnapshotRecord};
+use super::operation::Operation;
+use super::{List, Readiness, admit, in_path, page, page_size, query, timestamp};
+use crate::db::{Keeping, Kind, SnapshotRecord};
 use crate::error::Result;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes.service(resource("/snapshots").get(list)).service(resource("/snapshots/{id}").get(show).delete(remove));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /snapshots", list, "Lists the snapshots").query::<Filter>().gives::<List<Snapshot>>(),
+        Operation::new("GET /snapshots/{id}", show, "A snapshot, by its id or its name").gives::<Snapshot>(),
+        Operation::new("DELETE /snapshots/{id}", remove, "Deletes one that a user took"),
+    ]
 }
 
-pub fn describe(snapshot: &SnapshotRecord) -> Value {
-    json!({
-        "id": snapshot.object.id,
-        "kind": snapshot.kind,
-        "name": snapshot.name,
-        "automatic": snapshot.keeping != Keeping::Named,
-        "sandbox": snapshot.sandbox,
-        "function": snapshot.lineage.function.as_ref().map(|(name, _)| name),
-        "parent": snapshot.parent,
-        "logical_bytes": snapshot.logical_bytes,
-        "stored_bytes": snapshot.stored_bytes,
-        "created_at": timestamp(snapshot.created_at),
-    })
+#[derive(Serialize, JsonSchema)]
+pub struct Snapshot {
+    id: String,
+    kind: Kind,
+    name: Option<String>,
+    automatic: bool,
+    sandbox: String,
+    function: Option<String>,
+    parent: Option<String>,
+    logical_bytes: i64,
+    /// What it added to the store.
+    stored_bytes: i64,
+    created_at: String,
+}
+
+pub fn describe(snapshot: &SnapshotRecord) -> Snapshot {
+    Snapshot {
+        id: snapshot.object.id.clone(),
+        kind: snapshot.kind,
+        name: snapshot.name.clone(),
+        automatic: snapshot.keeping != Keeping::Named,
+        sandbox: snapshot.sandbox.clone(),
+        function: snapshot.lineage.function.as_ref().map(|(name, _)| name.clone()),
+        parent: snapshot.parent.clone(),
+        logical_bytes: snapshot.logical_bytes,
+        stored_bytes: snapshot.stored_bytes,
+        created_at: timestamp(snapshot.created_at),
+    }
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct Filter {
+    sandbox: String,
+    after: String,
+    limit: Option<usize>,
 }
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields)]
-    struct Options {
-        sandbox: String,
-        after: String,
-        limit: Option<usize>,
-    }
     let (app, caller) = admit(&readiness, &request).await?;
-    let Options { sandbox, after, limit } = query(&request)?;
+    let Filter { sandbox, after, limit } = query(&request)?;
     let size = page_size(limit)?;
     let snapshots = app.functions.services.db.snapshots(&caller.org, &sandbox, &after, size as i64 + 1).await?;
-    Ok(page(snapshots.iter().map(describe).collect(), size))
+    Ok(page(snapshots.iter().map(describe).collect(), size, |snapshot| &snapshot.id))
 }
 
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {

@@ -3,11 +3,13 @@
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_templates::archive::ROOT_BOUNDS;
 use hearth_templates::image::{Defaults, own_architecture};
-use serde::Deserialize;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::builds::{self, narrated, receive};
-use super::{MAX_JSON, Readiness, admit, in_path, json_body, query, resource, timestamp, whole_list};
+use super::builds::{self, BuildQuery, narrated, receive};
+use super::operation::Operation;
+use super::{List, MAX_JSON, NDJSON, Readiness, admit, in_path, json_body, query, timestamp, whole_list};
 use crate::config::TemplateRef;
 use crate::db::Release;
 use crate::error::{Code, Result};
@@ -16,31 +18,74 @@ use crate::templates::{Narrator, is_builtin};
 
 const MAX_SOURCE: u64 = ROOT_BOUNDS.bytes / 4;
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes
-        .service(resource("/templates").get(list))
-        .service(resource("/templates/{name}").get(show).put(build).delete(remove))
-        .service(resource("/templates/{name}/tags").post(tag))
-        .service(resource("/templates/{name}/rebuild").post(rebuild))
-        .service(resource("/sources").get(platform))
-        .service(resource("/sources/{key:[0-9a-f]{32}}").get(find_source).put(add_source));
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /templates", list, "Lists the templates and their tags").gives::<List<Template>>(),
+        Operation::new("GET /templates/{name}", show, "The release that NAME or NAME:TAG stands for")
+            .gives::<Template>(),
+        Operation::new("PUT /templates/{name}", build, "Builds a recipe, from a tar with it and its files")
+            .query::<BuildQuery>()
+            .takes_bytes()
+            .gives::<Template>()
+            .gives_bytes(NDJSON),
+        Operation::new("DELETE /templates/{name}", remove, "Removes a tag, or all of a template's"),
+        Operation::new("POST /templates/{name}/tags", tag, "Gives its release another name")
+            .takes::<NewTag>()
+            .gives::<Template>(),
+        Operation::new("POST /templates/{name}/rebuild", rebuild, "Builds a built-in template again")
+            .query::<BuildQuery>()
+            .gives::<Template>()
+            .gives_bytes(NDJSON),
+        Operation::new("GET /sources", platform, "Which images the server can use").gives::<Platform>(),
+        Operation::new("GET /sources/{key:[0-9a-f]{32}}", find_source, "The release of a source, if it is known")
+            .gives::<Source>(),
+        Operation::new("PUT /sources/{key:[0-9a-f]{32}}", add_source, "Uploads a root, as a tar")
+            .query::<SourceQuery>()
+            .takes_bytes()
+            .gives::<Source>(),
+    ]
 }
 
 fn named(request: &HttpRequest) -> Result<TemplateRef> {
     in_path(request, "name").parse().map_err(|cause| Code::Invalid.because(cause))
 }
 
-fn describe(name: &str, tag: &str, release: Option<&Release>) -> Value {
-    json!({
-        "name": name,
-        "tag": tag,
-        "builtin": is_builtin(name),
-        "release": release.map(|release| &release.id),
-        "parent": release.and_then(|release| release.parent.as_ref()),
-        "layer_bytes": release.map(|release| release.bytes),
-        "defaults": release.map(|release| &release.defaults),
-        "created_at": release.map(|release| timestamp(release.created_at)),
-    })
+#[derive(Serialize, JsonSchema)]
+struct Template {
+    name: String,
+    tag: String,
+    builtin: bool,
+    /// Null for a built-in one that has yet to be built.
+    release: Option<String>,
+    parent: Option<String>,
+    layer_bytes: Option<i64>,
+    /// `env`, `workdir`, `user` and `command`.
+    #[schemars(with = "Option<serde_json::Map<String, Value>>")]
+    defaults: Option<Defaults>,
+    created_at: Option<String>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Platform {
+    architecture: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Source {
+    release: Option<String>,
+}
+
+fn describe(name: &str, tag: &str, release: Option<&Release>) -> Template {
+    Template {
+        name: name.into(),
+        tag: tag.into(),
+        builtin: is_builtin(name),
+        release: release.map(|release| release.id.clone()),
+        parent: release.and_then(|release| release.parent.clone()),
+        layer_bytes: release.map(|release| release.bytes),
+        defaults: release.map(|release| release.defaults.clone()),
+        created_at: release.map(|release| timestamp(release.created_at)),
+    }
 }
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
@@ -67,12 +112,13 @@ async fn build(
     payload: web::Payload,
 ) -> Result<HttpResponse> {
     let ((app, caller), target) = (admit(&readiness, &request).await?, named(&request)?);
+    app.functions.services.check_storage(&caller.org).await?;
     let (options, upload) = (builds::options(&request)?, receive(app, &request, payload, door.max_body).await?);
     let (templates, sandboxes) = (app.functions.templates.clone(), app.sandboxes.clone());
     narrated(app, &request, options, async move |options| {
         let release = templates.build(&caller.org, &target, upload, &options).await?;
         sandboxes.forget_untagged_templates().await?;
-        Ok(describe(&target.name, target.tag(), Some(&release)))
+        Ok(json!(describe(&target.name, target.tag(), Some(&release))))
     })
     .await
 }
@@ -91,19 +137,20 @@ async fn rebuild(readiness: Readiness, request: HttpRequest) -> Result<HttpRespo
     narrated(app, &request, builds::options(&request)?, async move |options| {
         let release = templates.build_builtin(&name, options.no_cache, &options.narrator).await?;
         sandboxes.forget_untagged_templates().await?;
-        Ok(describe(&name, "latest", Some(&release)))
+        Ok(json!(describe(&name, "latest", Some(&release))))
     })
     .await
 }
 
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct NewTag {
+    name: TemplateRef,
+}
+
 async fn tag(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        name: TemplateRef,
-    }
     let ((app, caller), source) = (admit(&readiness, &request).await?, named(&request)?);
-    let (Options { name: target }, templates) =
+    let (NewTag { name: target }, templates) =
         (json_body(&request, payload, MAX_JSON).await?, &app.functions.templates);
     let release = templates.find(&caller.org, &source, &Narrator::default()).await?;
     templates.tag(&caller.org, &target, &release).await?;
@@ -119,28 +166,32 @@ async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpRespon
 }
 
 async fn platform(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    admit(&readiness, &request).await.map(|_| HttpResponse::Ok().json(json!({"architecture": own_architecture()})))
+    admit(&readiness, &request)
+        .await
+        .map(|_| HttpResponse::Ok().json(Platform { architecture: own_architecture().into() }))
 }
 
 async fn find_source(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, caller) = admit(&readiness, &request).await?;
     let release = app.functions.services.db.cached_release(&caller.org, in_path(&request, "key")).await?;
-    Ok(HttpResponse::Ok().json(json!({"release": release.map(|release| release.id)})))
+    Ok(HttpResponse::Ok().json(Source { release: release.map(|release| release.id) }))
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct SourceQuery {
+    defaults: Option<String>,
 }
 
 async fn add_source(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    #[derive(Deserialize)]
-    #[serde(deny_unknown_fields)]
-    struct Options {
-        defaults: Option<String>,
-    }
-    let ((app, caller), Options { defaults }) = (admit(&readiness, &request).await?, query(&request)?);
+    let ((app, caller), SourceQuery { defaults }) = (admit(&readiness, &request).await?, query(&request)?);
     let defaults = Some(defaults.as_deref().unwrap_or("{}")).filter(|json| !json.contains("\\u0000"));
     let defaults: Defaults = defaults.and_then(|json| serde_json::from_str(json).ok()).ok_or_else(|| {
         Code::Invalid.because("`defaults` is JSON, with any of `env`, `workdir`, `user` and `command`, and no NUL")
     })?;
+    app.functions.services.check_storage(&caller.org).await?;
     let upload = receive(app, &request, payload, MAX_SOURCE).await?;
     let release =
         app.functions.templates.add_release(&caller.org, in_path(&request, "key"), None, defaults, upload).await?;
-    Ok(HttpResponse::Ok().json(json!({"release": release.id})))
+    Ok(HttpResponse::Ok().json(Source { release: Some(release.id) }))
 }

@@ -46,7 +46,7 @@ impl Lines {
         let connect = async {
             let socket = TcpStream::connect(address().ok_or(io::ErrorKind::NotFound)?).await?;
             socket.set_nodelay(true)?;
-            super::super::bound_waits(&(&socket).into())?;
+            crate::http::listeners::bound_waits(&(&socket).into())?;
             let name = node.to_owned().try_into().map_err(io::Error::other)?;
             let stream = TlsConnector::from(tls.clone()).connect(name, socket).await?;
             let opened = Builder::new().max_headers(MAX_HEADERS).handshake(TokioIo::new(stream)).await;

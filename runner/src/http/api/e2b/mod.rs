@@ -17,7 +17,7 @@ use std::sync::Arc;
 use actix_web::{HttpRequest, HttpResponse, Resource, guard, web};
 
 use self::fault::{Fault, Result};
-use super::{App, Readiness, auth, in_path, when_ready};
+use super::{App, Caller, Readiness, auth, in_path, when_ready};
 use crate::config::Term;
 use crate::error::Code;
 use crate::http::relay;
@@ -62,12 +62,14 @@ async fn unknown(request: HttpRequest) -> Result<HttpResponse> {
 /// Gives the caller's org.
 async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, String)> {
     let (app, offered) = (when_ready(readiness).await?, request.headers().get("x-api-key"));
-    let org = match offered.and_then(|key| key.as_bytes().strip_prefix(keys::E2B_PREFIX.as_bytes())) {
-        Some(digits) => app.keys.find(&[keys::PREFIX.as_bytes(), digits].concat()).await?.map(|key| key.org.clone()),
-        None => auth::identify(app, request).await?.map(|caller| caller.org),
+    let caller = match offered.and_then(|key| key.as_bytes().strip_prefix(keys::E2B_PREFIX.as_bytes())) {
+        Some(digits) => app.keys.find(&[keys::PREFIX.as_bytes(), digits].concat()).await?.map(|key| Caller::of(&key)),
+        None => auth::identify(app, request).await?,
     };
     let refusal = || Code::Unauthorized.because("this is no key of this Hearth server; `hearth env e2b` prints one");
-    Ok((app, org.ok_or_else(refusal)?))
+    let caller = caller.ok_or_else(refusal)?;
+    caller.may_manage(app, request)?;
+    Ok((app, caller.org))
 }
 
 /// Only sandboxes with a term are seen here, so that code which kills all that it lists takes no session with it.

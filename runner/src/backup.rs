@@ -1,0 +1,147 @@
+//! A single host's records, store and keys as one tar file, and back.
+
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::path::{Component, Path};
+
+use anyhow::{Context, bail, ensure};
+use hearth_store::{Folder, Store};
+use serde::Serialize;
+
+use crate::config::ServerSettings;
+use crate::data_dir::{self, DataDir, NODE_ID};
+use crate::db::{self, Db};
+use crate::storage::open_store;
+
+/// The first entry, which holds the format, and the last, which shows that none is missing.
+const FIRST: &str = "hearth-backup";
+const LAST: &str = "end";
+const FORMAT: &str = "1\n";
+
+#[derive(Serialize)]
+pub struct Contents {
+    pub objects: usize,
+    pub bytes: u64,
+}
+
+fn append(tar: &mut tar::Builder<impl Write>, name: &str, length: u64, content: impl Read) -> io::Result<()> {
+    let mut header = tar::Header::new_gnu();
+    header.set_size(length);
+    header.set_mode(0o600);
+    tar.append_data(&mut header, name, content)
+}
+
+fn folder_of(path: &Path) -> anyhow::Result<std::path::PathBuf> {
+    Ok(std::path::absolute(path)?.parent().context("that is the root folder")?.into())
+}
+
+async fn export(db: &Db, store: &Store, take: impl Fn(&str, &[u8]) -> io::Result<()>) -> anyhow::Result<Contents> {
+    let (objects, mut packs, mut bytes) = (db.live_objects().await?, HashSet::new(), 0);
+    db.close().await;
+    for object in &objects {
+        bytes += store.export(object, &mut packs, async |key, blob| Ok(take(key, &blob)?)).await?;
+    }
+    Ok(Contents { objects: objects.len(), bytes })
+}
+
+/// The server may be running. `file` appears only once it is whole.
+pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> anyhow::Result<Contents> {
+    ensure!(data_dir::is_data_dir(&data.0), "{} is not a data dir; name it with --data-dir", data.0.display());
+    ensure!(
+        settings.database.is_none() && data.database().exists(),
+        "this server's records are in PostgreSQL; back up that, the store and the master key, as docs/upgrading.md says"
+    );
+    ensure!(!file.exists(), "{} exists; remove it, or choose another name", file.display());
+    let cannot_write = || format!("cannot write {}", file.display());
+    let folder = folder_of(file)?;
+    let (staged, scratch) = tempfile::NamedTempFile::new_in(&folder)
+        .and_then(|staged| {
+            Ok((
+                staged,
+                tempfile::Builder::new()
+                    .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
+                    .tempdir_in(&folder)?,
+            ))
+        })
+        .with_context(cannot_write)?;
+
+    let lock = data.collector_lock()?;
+    lock.lock()?;
+    let (live, records) = (Db::peek(&db::sqlite_url(&data.database())).await?, scratch.path().join("hearth.db"));
+    live.write_to(records.to_str().context("the file's folder is not UTF-8")?)
+        .await
+        .context("cannot copy the records")?;
+    live.close().await;
+
+    let mut tar = tar::Builder::new(BufWriter::new(staged.as_file()));
+    append(&mut tar, FIRST, FORMAT.len() as u64, FORMAT.as_bytes())?;
+    let master_key = settings.master_key_file.clone().unwrap_or(data.master_key());
+    let files = [(NODE_ID, data.0.join(NODE_ID)), ("api-key", data.api_key()), ("runtime.json", data.runtime())];
+    for (name, path) in files.into_iter().chain([("master-key", master_key), ("hearth.db", records.clone())]) {
+        let opened =
+            File::open(&path).with_context(|| format!("cannot read {}; give the server's --config", path.display()))?;
+        append(&mut tar, name, opened.metadata()?.len(), opened).with_context(cannot_write)?;
+    }
+    let (copy, store, tar) =
+        (Db::peek(&db::sqlite_url(&records)).await?, open_store(data, &settings.store).await, RefCell::new(tar));
+    let take = |key: &str, blob: &[u8]| append(&mut tar.borrow_mut(), &format!("store/{key}"), blob.len() as u64, blob);
+    let contents = export(&copy, &store, take).await.context("no backup was written")?;
+    let mut tar = tar.into_inner();
+    append(&mut tar, LAST, 0, io::empty()).and_then(|()| tar.into_inner()?.flush()).with_context(cannot_write)?;
+    staged.as_file().sync_all()?;
+    staged.persist_noclobber(file).with_context(cannot_write)?;
+    File::open(folder)?.sync_all()?;
+    Ok(contents)
+}
+
+fn unpack(file: &Path, into: &Path) -> anyhow::Result<()> {
+    let mut tar = tar::Archive::new(BufReader::new(File::open(file)?));
+    let (mut entries, mut format) = (tar.entries()?, String::new());
+    match entries.next().and_then(Result::ok).filter(|first| first.path_bytes() == FIRST.as_bytes()) {
+        Some(first) => first.take(16).read_to_string(&mut format)?,
+        None => bail!("it is not a file that `hearth backup` wrote; if it is compressed, unpack that first"),
+    };
+    ensure!(format == FORMAT, "it has format {}, which is newer than this build; use a newer Hearth", format.trim());
+    for entry in entries {
+        let mut entry = entry.context("it is damaged, or cut short")?;
+        let name = entry.path()?.into_owned();
+        if name == Path::new(LAST) {
+            return Ok(());
+        }
+        let is_plain =
+            entry.header().entry_type().is_file() && name.components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(is_plain, "it holds {name:?}, which no backup does");
+        let path = into.join(name);
+        data_dir::make_private_folder(path.parent().unwrap_or(into))?;
+        io::copy(&mut entry, &mut File::create_new(path)?).context("it is cut short, or the disk is full")?;
+    }
+    bail!("it is cut short")
+}
+
+/// Into a data dir that is missing or empty. It stays so unless all of the backup is sound.
+pub async fn restore(data: &DataDir, file: &Path) -> anyhow::Result<Contents> {
+    rustix::process::umask(0o077.into());
+    let is_foreign = |entry: io::Result<fs::DirEntry>| entry.is_ok_and(|entry| entry.file_name() != "lost+found");
+    let is_empty = fs::read_dir(&data.0).map_or(true, |mut entries| !entries.any(is_foreign));
+    ensure!(is_empty, "{} is not empty; move it away, or name another with --data-dir", data.0.display());
+    data_dir::make_private_folder(&data.0).with_context(|| format!("cannot make {}", data.0.display()))?;
+    let scratch = tempfile::TempDir::new_in(&data.0)?;
+    let staged = DataDir(scratch.path().into());
+    let check = async {
+        unpack(file, &staged.0)?;
+        let db = Db::peek(&db::sqlite_url(&staged.database())).await?;
+        db.check_integrity().await?;
+        export(&db, &Store::new(Folder::new(staged.store())), |_, _| Ok(())).await
+    };
+    let contents = check.await.with_context(|| format!("cannot restore {}", file.display()))?;
+    let folder = File::open(&data.0)?;
+    rustix::fs::syncfs(&folder)?;
+    // Without `node-id`, which goes last, no server takes a part of it for the whole.
+    let mut names = fs::read_dir(&staged.0)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    names.sort_by_key(|name| (name != "store", name == NODE_ID));
+    names.iter().try_for_each(|name| fs::rename(staged.0.join(name), data.0.join(name)))?;
+    folder.sync_all()?;
+    Ok(contents)
+}

@@ -1,0 +1,64 @@
+//! The examples under each command's `--help`.
+
+const EXAMPLES: &[(&str, &[&str])] = &[
+    ("up", &["hearth up app", "hearth up app --watch --listen 127.0.0.1:3000"]),
+    ("serve", &["hearth serve", "hearth serve --config server.toml --data-dir /srv/hearth"]),
+    ("setup", &["hearth setup --runtime gvisor"]),
+    ("doctor", &["hearth doctor", "hearth doctor --config server.toml --json"]),
+    ("new", &["hearth new python app"]),
+    ("deploy", &["hearth deploy app", "hearth deploy . --name api-v2 --dry-run"]),
+    ("invoke", &["hearth invoke app '/?name=you'", "hearth invoke app /jobs -d @job.json --session ann --async"]),
+    ("logs", &["hearth logs app -f", "hearth logs app --egress --since 10m"]),
+    ("function", &["hearth function show app", "hearth function rollback app --to 3"]),
+    ("invocation", &["hearth invocation list app --state failed", "hearth invocation retry --failed app"]),
+    (
+        "sandbox",
+        &[
+            "hearth sandbox create --memory 1GiB",
+            "hearth sandbox exec -it app/ann",
+            "hearth sandbox fork app/ann --session bob",
+        ],
+    ),
+    ("template", &["hearth template build tools.toml", "hearth template tag tools tools:stable"]),
+    ("snapshot", &["hearth snapshot list", "hearth snapshot rm before-upgrade"]),
+    ("secret", &["hearth secret set openai --host api.openai.com", "hearth secret list"]),
+    (
+        "org",
+        &[
+            "hearth org create acme",
+            "hearth org set acme --sandboxes 20 --memory 8GiB --storage 50GiB --request-rate 200",
+        ],
+    ),
+    ("key", &["hearth key create --name ci", "hearth key create --name website --function app"]),
+    ("node", &["hearth node list", "hearth node drain worker-2"]),
+    ("migrate", &["hearth migrate --to-database postgres://hearth@db/hearth --to-store s3://bucket/hearth"]),
+    ("backup", &["hearth backup /backups/monday.tar"]),
+    ("restore", &["hearth restore /backups/monday.tar --data-dir /srv/hearth"]),
+    ("env", &["hearth env e2b"]),
+    ("completions", &["hearth completions bash"]),
+    (
+        "loadtest",
+        &["hearth loadtest --html tour.html", "hearth loadtest --function app --rate 200 --threshold 'p99<50ms'"],
+    ),
+];
+
+pub fn add_to(command: clap::Command) -> clap::Command {
+    EXAMPLES.iter().fold(command, |command, (name, lines)| {
+        command.mut_subcommand(name, |inner| {
+            let more = inner.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
+            inner.after_help(format!("{more}Examples:\n  {}", lines.join("\n  ")))
+        })
+    })
+}
+
+#[cfg(test)]
+#[test]
+fn every_command_has_examples_that_it_takes() {
+    for command in super::command().get_subcommands() {
+        assert!(command.get_after_help().is_some_and(|text| text.to_string().contains("Examples")), "{command}");
+    }
+    for line in EXAMPLES.iter().flat_map(|(_, lines)| *lines) {
+        let outcome = super::command().try_get_matches_from(shlex::split(line).unwrap());
+        assert!(outcome.is_ok(), "{line}: {}", outcome.unwrap_err());
+    }
+}

@@ -1,0 +1,50 @@
+//! `/v1/stats`: an org's share of the metrics, as JSON.
+
+use std::collections::BTreeMap;
+
+use actix_web::{HttpRequest, HttpResponse};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::functions::Pool;
+use super::operation::Operation;
+use super::{Readiness, admit, hosts_to_ask, query};
+use crate::error::Result;
+use crate::metrics::{SECONDS, Tally};
+
+pub fn operations() -> Vec<Operation> {
+    let summary = "Counters of each function on one host, since it started";
+    vec![Operation::new("GET /stats", show, summary).query::<WhichHost>().gives::<Stats>()]
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct WhichHost {
+    node: String,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Stats {
+    /// In a cluster: the hosts that are running.
+    nodes: Vec<String>,
+    /// The upper ends of the latencies' buckets, in seconds.
+    buckets: Vec<f64>,
+    functions: BTreeMap<String, FunctionStats>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct FunctionStats {
+    pool: Pool,
+    #[serde(flatten)]
+    tally: Tally,
+}
+
+async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
+    let (app, caller) = admit(&readiness, &request).await?;
+    let nodes = hosts_to_ask(app, query::<WhichHost>(&request)?.node)?;
+    let functions = app.functions.list(&caller.org).into_iter().map(|function| {
+        let stats = FunctionStats { pool: Pool::of(&function), tally: function.journal.metrics.tally() };
+        (function.pool.source().record.function.name.clone(), stats)
+    });
+    Ok(HttpResponse::Ok().json(Stats { nodes, buckets: SECONDS.into(), functions: functions.collect() }))
+}

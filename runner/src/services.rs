@@ -1,0 +1,121 @@
+//! What functions, sandboxes and builds all need of the server.
+
+use std::sync::Arc;
+
+use hearth_pool::{Host, Quota, format_size};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::cluster::Cluster;
+use crate::db::{Db, Quotas};
+use crate::egress::Egress;
+use crate::error::{Code, Error, Result};
+use crate::storage::Storage;
+
+pub struct Services {
+    pub db: Db,
+    pub storage: Storage,
+    pub host: Arc<Host>,
+    pub egress: Arc<Egress>,
+    /// `None` for a host alone.
+    pub cluster: Option<Arc<Cluster>>,
+    /// Tasks that never end by themselves end with this, once the host has closed.
+    pub closing: CancellationToken,
+    tasks: TaskTracker,
+    executor: Handle,
+}
+
+impl Services {
+    pub fn new(db: Db, storage: Storage, host: Arc<Host>, egress: Arc<Egress>, cluster: Option<Arc<Cluster>>) -> Self {
+        let orgs = egress.orgs.clone();
+        host.enforce_quotas(move |org| {
+            let Quotas { sandboxes, memory, .. } = orgs.quotas(org);
+            Quota { sandboxes, memory }
+        });
+        Self {
+            db,
+            storage,
+            host,
+            egress,
+            cluster,
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+            executor: Handle::current(),
+        }
+    }
+
+    /// Of the runtime and the guest that new sandboxes get.
+    pub fn build(&self) -> &str {
+        &self.host.runtime().fingerprint().build
+    }
+
+    /// Fails with an errand if new work is for another host.
+    pub fn check_open(&self) -> Result<()> {
+        self.cluster.as_ref().map_or(Ok(()), |cluster| cluster.check_open())
+    }
+
+    /// For what would add to the store. What exists can always be saved.
+    pub async fn check_storage(&self, org: &str) -> Result<()> {
+        match self.egress.orgs.quotas(org).storage {
+            Some(quota) if self.db.stored_bytes(org).await?.unsigned_abs() >= quota => Err(Code::TooLarge.because(format!(
+                "the org has used its `storage` quota of {}; delete sandboxes, snapshots, functions or templates, or ask the operator",
+                format_size(quota)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails for a sandbox that could not start even if its org had no other.
+    pub fn check_fit(&self, org: &str, memory: u64) -> Result<()> {
+        if self.egress.orgs.quotas(org).memory.is_some_and(|quota| memory > quota) {
+            Err(self.over_quota(org))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn over_quota(&self, org: &str) -> Error {
+        let Quotas { sandboxes, memory, .. } = self.egress.orgs.quotas(org);
+        let (sandboxes, memory) = (
+            sandboxes.map(|count| format!("{count} live sandboxes")),
+            memory.map(|bytes| format!("{} of `memory`", format_size(bytes))),
+        );
+        Code::Overloaded.because(format!(
+            "another sandbox would pass the org's quota of {}; let some end, lower `memory`, or ask the operator",
+            sandboxes.into_iter().chain(memory).collect::<Vec<_>>().join(" and ")
+        ))
+    }
+
+    pub fn start_collecting(self: &Arc<Self>) {
+        let services = self.clone();
+        self.detach(
+            self.closing.clone().run_until_cancelled_owned(async move { services.storage.keep_collecting().await }),
+        );
+    }
+
+    /// Runs `work` to its end on the main runtime, even if whoever asked for it leaves.
+    pub fn detach<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        self.tasks.spawn_on(work, &self.executor)
+    }
+
+    /// Runs to its end even if the caller leaves, so that nothing is left half made.
+    pub async fn see_through<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Result<T> {
+        self.detach(work).await.unwrap_or_else(|error| Err(Code::Unavailable.because(error)))
+    }
+
+    /// Without sandboxes, deploys and rebuilds soon fail and clear up after themselves.
+    pub async fn close(&self) {
+        self.host.close().await;
+        self.closing.cancel();
+        self.tasks.close();
+        self.tasks.wait().await;
+        self.db.close().await;
+    }
+}

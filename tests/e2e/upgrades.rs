@@ -1,0 +1,85 @@
+//! What earlier builds have stored.
+
+use std::fs;
+use std::process::Command;
+
+use hearth_link::handshake::GUEST_VERSION;
+use serde_json::json;
+
+use crate::*;
+
+fn sql(server: &Server, statement: &str) {
+    let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
+    Output::of(Command::new("python3").args(["-c", script]).arg(server.data.join("hearth.db")).arg(statement))
+        .success();
+}
+
+fn open_fixture(fixture: &std::path::Path) {
+    let mut server = unstarted();
+    fs::create_dir(&server.data).unwrap();
+    Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
+    // It lacks its Debian root, so today's stands in for that.
+    server.allow_warning("missing from the store").start().stop();
+    sql(
+        &server,
+        "UPDATE releases SET object = (SELECT object FROM releases r JOIN template_tags t ON t.release_id = r.id WHERE template = 'base') WHERE parent IS NULL",
+    );
+    let doctor = server.cli(&["doctor"]).success();
+    assert!(doctor.contains("0 of 1 can be woken") && doctor.contains("cannot be woken here"), "{doctor}");
+
+    let key = |name: &str| fs::read_to_string(server.data.join(name)).unwrap().trim().to_owned();
+    let (acme, limited) = (key("acme-key"), key("limited-key"));
+    let answer = server.start().wire().exchange("POST /fn/app/a", &[("X-API-Key", &limited)], b"today").expect(200);
+    assert_eq!(answer.text(), "from the template, the-secret, today\n");
+    let org = server.wire().exchange("GET /v1/orgs/acme", &[("X-API-Key", &acme)], b"").expect(200).json();
+    assert_eq!(json!([org["egress"]["deny"], org["quotas"]["sandboxes"]]), json!([["example.com"], 3]));
+    let function = server.get("/v1/functions/app").json();
+    assert_eq!(
+        [&function["settings"]["webhooks"][0]["scheme"], &function["settings"]["schedules"][0]["cron"]],
+        ["github", "0 0 29 2 *"]
+    );
+
+    let [succeeded, failed] = ["succeeded", "failed"]
+        .map(|state| server.get(&format!("/v1/invocations?state={state}")).json()["items"][0].take());
+    assert_eq!(succeeded["response"]["body"], "from the template, the-secret, done\n");
+    assert_eq!(server.invocation(failed["id"].as_str().unwrap())["request"]["body"], "fail");
+    assert_eq!(server.get("/v1/sandboxes?function=app&session=ann").json()["items"][0]["state"], "suspended");
+    assert_eq!(server.run(&server.create(json!({"snapshot": "notes"})), "cat ~/notes"), "her notes\n");
+    server.cli(&["function", "rollback", "app"]).success();
+    assert_eq!(server.get("/fn/app").text(), "first\n");
+}
+
+#[test]
+fn every_fixture_opens_whole() {
+    let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures")).unwrap();
+    let fixtures = folder.map(|entry| entry.unwrap().path()).filter(|path| path.extension() == Some("gz".as_ref()));
+    assert!(fixtures.map(|fixture| open_fixture(&fixture)).count() > 0);
+}
+
+#[test]
+fn a_session_suspended_under_the_guest_before_this_one_wakes_with_its_memory() {
+    let (mut server, older) = (unstarted(), std::env::var("TEST_OLDER_GUEST").expect("run it through tests/run"));
+    let guest = server.root.path().join("guest");
+    // A clone without its history has no older version, and another build of this one has to do.
+    let other_build = || ([&include_bytes!(concat!(env!("OUT_DIR"), "/guest"))[..], b"\0"].concat(), GUEST_VERSION);
+    let (program, version) = fs::read(older).map_or_else(|_| other_build(), |program| (program, GUEST_VERSION - 1));
+    fs::write(&guest, program).unwrap();
+    server.start().deploy("pool.warm = 0").success();
+    let birth = server.in_session("a", "[next(counter), sh('echo kept > ~/notes'), BIRTH]")[2].take();
+    let session = server.session("a");
+    let manifest = server.stop().stored("snap")[0].join("manifest");
+    let about = serde_json::from_slice::<Value>(&zstd::decode_all(&fs::read(manifest).unwrap()[..]).unwrap()).unwrap()
+        ["about"]
+        .take();
+    assert_eq!(about["guest_version"], version);
+
+    fs::remove_file(guest).unwrap();
+    assert!(server.cli(&["doctor"]).success().contains("this build can wake all 1"));
+    server.allow_warning("another build of gvisor or of the guest").start();
+    for count in [1, 2] {
+        assert_eq!(server.in_session("a", "[next(counter), BIRTH]"), json!([count, birth]));
+        assert_eq!(server.run(&session, "cat ~/notes"), "kept\n");
+        server.act(&session, "suspend");
+    }
+    assert_eq!(server.eval("1"), 1);
+}
