@@ -68,7 +68,7 @@ impl Run {
             is_last = self.is_over.load(SeqCst);
             pause_up_to(if rand::random_ratio(1, 8) { 6000 } else { 800 });
             in_doubt += 1;
-            let Some((answer, headers)) = self.post("/fn/app", &[format!("Hearth-Session: s{number}")], "") else {
+            let Some((answer, headers)) = self.post("/fn/app", &[format!("Hearth-Session: s{number}")], "count") else {
                 continue;
             };
             let (now, sandbox) = (answer["count"].as_u64().unwrap(), headers["hearth-sandbox"][0].as_str().unwrap());
@@ -165,10 +165,8 @@ pub fn run() -> bool {
     println!(
         "{answered} answers in {MINUTES} minutes, with {sandboxes} sandboxes and {servers} servers killed, and nothing left"
     );
-    println!(
-        "sessions: {suspends} suspends, {recoveries} recoveries that were told, {} faults {faults:#?}",
-        faults.len()
-    );
+    println!("sessions: {suspends} suspends, {recoveries} recoveries that were told, {} faults", faults.len());
+    faults.iter().take(20).for_each(|fault| println!("{fault}"));
     println!("webhooks: {} acknowledged, {lost} lost", acknowledged.len());
     faults.is_empty() && lost == 0
 }

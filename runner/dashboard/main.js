@@ -44,7 +44,7 @@ async function draw(withReading) {
   const [view, drawing] = [Object.hasOwn(VIEWS, wanted) ? wanted : "functions", ++newestDrawing];
   for (const tab of nav.children) tab.ariaCurrent = tab.hash === address(view) ? "page" : null;
   try {
-    if (withReading) await takeReading();
+    if (withReading) signOut.textContent = `Sign out of ${(await takeReading()) ?? "this org"}`;
     const nodes = await VIEWS[view](Object.fromEntries(new URLSearchParams(search)));
     if (drawing !== newestDrawing) return;
     show(nodes.flat().filter(Boolean));

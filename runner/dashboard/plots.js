@@ -15,6 +15,7 @@ export function forget() {
   before = new Map();
 }
 
+/** Gives the org that the key is for. */
 export async function takeReading() {
   const [hosts, at] = [await fromEveryHost("stats"), Date.now() / 1000];
   const [steps, readings] = [new Map(), new Map()];
@@ -41,6 +42,7 @@ export async function takeReading() {
   for (const [name, step] of steps) {
     history.set(name, [...(history.get(name) ?? []).filter((old) => old.at > at - SPAN_SECONDS), step]);
   }
+  return hosts[0]?.[1].org;
 }
 
 export const latest = (name) => history.get(name)?.at(-1);
@@ -103,15 +105,16 @@ function plot(title, steps, series, isStacked = false) {
 }
 
 export function plots(name) {
-  const steps = history.get(name) ?? [];
+  // The first reading has none before it, and so no rates.
+  const steps = history.get(name)?.slice(1) ?? [];
   const share = (start) => (step) => (100 * (step.starts[start] ?? 0)) / (step.rate || 1);
   const depth = (kind, colour) => [kind, colour, (step) => step.pool[kind]];
   return element(
     "div",
     { className: "plots" },
-    plot("Requests a second", steps, [["errors", "red", (step) => step.errors], ["answered", "ember", (step) => step.rate]]),
-    plot("Latency in ms", steps, [["p99", "violet", (step) => percentile(step, 0.99)], ["p50", "blue", (step) => percentile(step, 0.5)]]),
+    plot("Requests a second", steps, [["errors", "red", (step) => step.errors], ["answered", "blue", (step) => step.rate]]),
+    plot("Latency in ms", steps, [["p99", "violet", (step) => percentile(step, 0.99)], ["p50", "teal", (step) => percentile(step, 0.5)]]),
     plot("Hearth-Start in %", steps, Object.entries(STARTS).map(([start, colour]) => [start, colour, share(start)]), true),
-    plot("Pool", steps, [depth("queued", "red"), depth("live", "faint"), depth("busy", "ember"), depth("warm", "green")]),
+    plot("Pool", steps, [depth("queued", "red"), depth("live", "faint"), depth("busy", "blue"), depth("warm", "green")]),
   );
 }

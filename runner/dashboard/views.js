@@ -130,7 +130,7 @@ async function egress(query) {
   const columns = {
     ...origin,
     Outcome: (entry) => entry.egress && state(entry.egress.outcome),
-    Destination: (entry) => text(entry.egress?.destination),
+    Destination: (entry) => mono(entry.egress?.destination),
     Request: (entry) => lines(entry.egress?.request),
     Rule: (entry) => text(entry.egress?.rule ?? entry.text),
   };

@@ -13,6 +13,7 @@ use serde::Serialize;
 use crate::config::ServerSettings;
 use crate::data_dir::{self, DataDir, NODE_ID};
 use crate::db::{self, Db};
+use crate::secrets;
 use crate::storage::open_store;
 
 /// The first entry, which holds the format, and the last, which shows that none is missing.
@@ -78,16 +79,19 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
     let mut tar = tar::Builder::new(BufWriter::new(staged.as_file()));
     append(&mut tar, FIRST, FORMAT.len() as u64, FORMAT.as_bytes())?;
     let master_key = settings.master_key_file.clone().unwrap_or(data.master_key());
+    let copy = Db::peek(&db::sqlite_url(&records)).await?;
+    secrets::check_master_key(&copy, &master_key).await?;
     let files = [(NODE_ID, data.0.join(NODE_ID)), ("api-key", data.api_key()), ("runtime.json", data.runtime())];
     for (name, path) in files.into_iter().chain([("master-key", master_key), ("hearth.db", records.clone())]) {
         let opened =
             File::open(&path).with_context(|| format!("cannot read {}; give the server's --config", path.display()))?;
         append(&mut tar, name, opened.metadata()?.len(), opened).with_context(cannot_write)?;
     }
-    let (copy, store, tar) =
-        (Db::peek(&db::sqlite_url(&records)).await?, open_store(data, &settings.store).await, RefCell::new(tar));
+    let (store, tar) = (open_store(data, &settings.store).await, RefCell::new(tar));
     let take = |key: &str, blob: &[u8]| append(&mut tar.borrow_mut(), &format!("store/{key}"), blob.len() as u64, blob);
-    let contents = export(&copy, &store, take).await.context("no backup was written")?;
+    let contents = export(&copy, &store, take).await.context(
+        "no backup was written. If an object is damaged, delete what needs it: `hearth doctor` names a snapshot's sandbox",
+    )?;
     let mut tar = tar.into_inner();
     append(&mut tar, LAST, 0, io::empty()).and_then(|()| tar.into_inner()?.flush()).with_context(cannot_write)?;
     staged.as_file().sync_all()?;

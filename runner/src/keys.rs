@@ -108,7 +108,9 @@ impl Keys {
         let record = self.db.keys(org).await?.into_iter().find(|key| key.id == id);
         if record
             .ok_or_else(|| {
-                Code::NotFound.because(format!("there is no key {id:?}; `hearth key list` shows their ids"))
+                Code::NotFound.because(format!(
+                    "there is no key {id:?}; `hearth key list` shows their ids, and `--org` another org's"
+                ))
             })?
             .is_operator
         {

@@ -10,6 +10,9 @@ use crate::allowance::Allowance;
 use crate::db::{Db, OrgSettings, Quotas};
 use crate::error::{Code, Result};
 
+/// One command, or the dashboard, makes several calls at once.
+const MIN_API_RATE: u64 = 20;
+
 /// Each has the whole `request_rate`, so that a flood of calls cannot shut an org out of the API.
 #[derive(Clone, Copy)]
 pub enum Traffic {
@@ -26,7 +29,10 @@ struct Org {
 impl Org {
     fn new(settings: OrgSettings) -> Self {
         let rules = Arc::new(Rules { egress: settings.egress.clone(), credentials: Vec::new() });
-        let rates = settings.quotas.request_rate.map(|rate| [(); 2].map(|()| Allowance::new(rate, rate)));
+        let rates = settings
+            .quotas
+            .request_rate
+            .map(|rate| [rate, rate.max(MIN_API_RATE)].map(|rate| Allowance::new(rate, rate)));
         Self { settings, rules, rates }
     }
 }

@@ -68,22 +68,23 @@ impl Services {
 
     /// Fails for a sandbox that could not start even if its org had no other.
     pub fn check_fit(&self, org: &str, memory: u64) -> Result<()> {
-        if self.egress.orgs.quotas(org).memory.is_some_and(|quota| memory > quota) {
-            Err(self.over_quota(org))
-        } else {
-            Ok(())
+        match self.egress.orgs.quotas(org).memory.filter(|&quota| memory > quota).map(format_size) {
+            Some(quota) => Err(Code::Overloaded.because(format!(
+                "a sandbox of {} can never fit the org's `memory` quota of {quota}; lower `memory`, or ask the operator",
+                format_size(memory)
+            ))),
+            None => Ok(()),
         }
     }
 
     pub fn over_quota(&self, org: &str) -> Error {
         let Quotas { sandboxes, memory, .. } = self.egress.orgs.quotas(org);
-        let (sandboxes, memory) = (
-            sandboxes.map(|count| format!("{count} live sandboxes")),
-            memory.map(|bytes| format!("{} of `memory`", format_size(bytes))),
-        );
+        let sandboxes = sandboxes.map(|count| format!("{count} live sandboxes"));
+        let quotas: Vec<_> =
+            sandboxes.into_iter().chain(memory.map(|bytes| format!("{} of `memory`", format_size(bytes)))).collect();
         Code::Overloaded.because(format!(
-            "another sandbox would pass the org's quota of {}; let some end, lower `memory`, or ask the operator",
-            sandboxes.into_iter().chain(memory).collect::<Vec<_>>().join(" and ")
+            "busy sandboxes hold the org's quota of {}; let some end, or ask the operator",
+            quotas.join(" and ")
         ))
     }
 

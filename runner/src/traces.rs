@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use hyper::HeaderMap;
@@ -11,8 +12,9 @@ use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProv
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider};
+use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider, SpanData};
 
 use crate::config::TraceSettings;
 
@@ -21,6 +23,27 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
 
 static EXPORT: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
 
+/// Warns once each time that the collector stops taking spans.
+#[derive(Debug)]
+struct Watched {
+    exporter: SpanExporter,
+    is_failing: AtomicBool,
+}
+
+impl opentelemetry_sdk::trace::SpanExporter for Watched {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        let outcome = self.exporter.export(batch).await;
+        if let (false, Err(error)) = (self.is_failing.swap(outcome.is_err(), Ordering::Relaxed), &outcome) {
+            tracing::warn!("spans are dropped, as `traces.endpoint` does not take them: {error}");
+        }
+        outcome
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.exporter.set_resource(resource);
+    }
+}
+
 /// Spans wait in a queue of 2048, and are dropped when that is full. Blocks.
 pub fn start(settings: &TraceSettings, node: &str) -> anyhow::Result<()> {
     let exporter = SpanExporter::builder().with_http().with_endpoint(&settings.url).build()?;
@@ -28,7 +51,7 @@ pub fn start(settings: &TraceSettings, node: &str) -> anyhow::Result<()> {
     let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or("hearth".into());
     let resource = Resource::builder().with_service_name(name).with_attributes(about.map(attribute));
     let provider = SdkTracerProvider::builder()
-        .with_batch_exporter(exporter)
+        .with_batch_exporter(Watched { exporter, is_failing: false.into() })
         .with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(settings.sample))))
         .with_resource(resource.build())
         .build();

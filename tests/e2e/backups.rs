@@ -22,6 +22,13 @@ fn a_running_servers_backup_becomes_a_whole_server_and_a_damaged_one_nothing() {
     server.cli(&["backup", name]).success();
     assert_eq!(file.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     server.cli(&["backup", name]).failure(1, "exists");
+    fs::write(server.root.path().join("other-key"), "77".repeat(32)).unwrap();
+    for (variable, value, words) in
+        [("HEARTH_MASTER_KEY_FILE", "other-key", "not this server's"), ("HEARTH_URL", "http://a.test", "cannot use")]
+    {
+        Output::of(server.command(&["backup", "new.tar"]).env(variable, value)).failure(1, words);
+    }
+    server.cli(&["backup", "-"]).failure(2, "not a pipe");
     server.cli(&["restore", name]).failure(1, "is not empty");
 
     // While a backup holds this lock, what it has listed stays.

@@ -71,6 +71,8 @@ fn spans_join_the_caller_the_function_and_its_upstream_and_logs_are_json() {
     server.eval("sh('curl -s https://api.mock.test')");
     assert!(!internet["api"].last().headers.contains_key("traceparent"));
 
+    drop(collector);
+    eventually(|| (server.eval("1"), server.log()).1, |log| log.contains("spans are dropped"));
     let lines = Vec::from_iter(server.log().lines().map(|line| serde_json::from_str::<Value>(line).expect(line)));
     assert!(
         lines

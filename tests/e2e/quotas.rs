@@ -33,7 +33,7 @@ fn an_org_stays_within_its_quotas_and_others_do_not_notice() {
     server.api("PATCH /orgs/acme", json!({"quotas": {"sandboxes": 9}})).expect_error(401, "unauthorized", "operator");
 
     set("--sandboxes 2 --memory 1GiB");
-    server.deploy("memory = '1025MiB'").failure(1, "quota of 2 live sandboxes and 1GiB");
+    server.deploy("memory = '1025MiB'").failure(1, "1025MiB can never fit");
     server.deploy("memory = '128MiB'\npool.warm = 4").success();
     eventually(usage, |usage| usage["sandboxes"] == 2 && usage["memory_bytes"] == 256 << 20);
     // Idle sessions make way for each other, and lose nothing.

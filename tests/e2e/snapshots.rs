@@ -234,9 +234,7 @@ fn a_snapshot_of_another_cpu_or_guest_is_refused_with_the_cause() {
         manifest["about"][field] = value;
         let bytes = zstd::encode_all(manifest.to_string().as_bytes(), 1).unwrap();
         let update = format!("UPDATE objects SET digest = '{}' WHERE id = '{snapshot}'", blake3::hash(&bytes));
-        let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
-        let database = server.stop().data.join("hearth.db");
-        Output::of(std::process::Command::new("python3").args(["-c", script]).arg(database).arg(update)).success();
+        server.stop().sql(&update);
         fs::write(&path, bytes).unwrap();
         server.start().try_in_session("a", "1").expect_error(503, "snapshot_unusable", cause);
     }

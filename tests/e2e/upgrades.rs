@@ -8,21 +8,13 @@ use serde_json::json;
 
 use crate::*;
 
-fn sql(server: &Server, statement: &str) {
-    let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
-    Output::of(Command::new("python3").args(["-c", script]).arg(server.data.join("hearth.db")).arg(statement))
-        .success();
-}
-
 fn open_fixture(fixture: &std::path::Path) {
     let mut server = unstarted();
     fs::create_dir(&server.data).unwrap();
     Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
     // It lacks its Debian root, so today's stands in for that.
     server.allow_warning("missing from the store").start().stop();
-    sql(
-        &server,
-        "UPDATE releases SET object = (SELECT object FROM releases r JOIN template_tags t ON t.release_id = r.id WHERE template = 'base') WHERE parent IS NULL",
+    server.sql("UPDATE releases SET object = (SELECT object FROM releases r JOIN template_tags t ON t.release_id = r.id WHERE template = 'base') WHERE parent IS NULL",
     );
     let doctor = server.cli(&["doctor"]).success();
     assert!(doctor.contains("0 of 1 can be woken") && doctor.contains("cannot be woken here"), "{doctor}");

@@ -28,6 +28,12 @@ impl Store {
         stream::iter(reads).buffer_unordered(TRANSFERS).try_collect().await
     }
 
+    /// Fails if one of its packs is missing. It reads none of their pages.
+    pub async fn check_presence(&self, manifest: &Manifest) -> Result<(), Error> {
+        let looks = manifest.packs.iter().map(async |pack| self.fetch(&pack.key, 1).await.map(drop));
+        stream::iter(looks).buffer_unordered(TRANSFERS).try_collect().await
+    }
+
     /// Each run comes with its file, and that file's length.
     async fn read_pack(&self, pack: PackRef, runs: Vec<(Arc<File>, u64, Run)>) -> Result<(), Error> {
         let bytes = self.fetch(&pack.key, pack::MAX_BYTES).await?;

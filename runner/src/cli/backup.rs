@@ -1,8 +1,8 @@
 //! `hearth backup` and `hearth restore`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use hearth_pool::format_size;
+use bytesize::ByteSize;
 
 use super::output::Format;
 use crate::backup::{self, Contents};
@@ -12,6 +12,7 @@ use crate::data_dir::DataDir;
 #[derive(clap::Args)]
 pub struct Backup {
     /// A new file. It holds the master key, so guard it
+    #[arg(value_parser = file)]
     file: PathBuf,
     /// The server's settings [env: HEARTH_CONFIG]
     #[arg(long, value_name = "FILE")]
@@ -23,26 +24,36 @@ pub struct Backup {
 #[derive(clap::Args)]
 pub struct Restore {
     /// What `hearth backup` wrote
+    #[arg(value_parser = file)]
     file: PathBuf,
     #[command(flatten)]
     format: Format,
 }
 
-fn show(format: Format, done: &str, contents: &Contents, place: &std::path::Path) -> anyhow::Result<()> {
-    let (objects, size) = (contents.objects, format_size(contents.bytes));
-    let text = || format!("{done} the records, the keys and {objects} objects ({size}) to {}\n", place.display());
+fn file(name: &str) -> Result<PathBuf, &'static str> {
+    if name == "-" { Err("it must be a file, and not a pipe") } else { Ok(name.into()) }
+}
+
+fn show(format: Format, contents: &Contents, from: &Path, to: &Path) -> anyhow::Result<()> {
+    let (objects, size, from, to) = (contents.objects, ByteSize(contents.bytes), from.display(), to.display());
+    let text = || format!("Copied the records, the keys and {objects} objects ({size}) from {from} to {to}\n");
     format.show(&serde_json::to_value(contents)?, text)
 }
 
 impl Backup {
-    pub async fn run(self, data: DataDir) -> anyhow::Result<()> {
+    /// `is_named` says that the flag gave the data dir, which then beats `HEARTH_URL`.
+    pub async fn run(self, data: DataDir, is_named: bool) -> anyhow::Result<()> {
+        anyhow::ensure!(
+            is_named || std::env::var_os("HEARTH_URL").is_none_or(|url| url.is_empty()),
+            "a backup reads a data dir, and cannot use HEARTH_URL; run it on the server's host, with --data-dir"
+        );
         let contents = backup::back_up(&data, &ServerSettings::from_file(self.config)?, &self.file).await?;
-        show(self.format, "Wrote", &contents, &self.file)
+        show(self.format, &contents, &data.0, &self.file)
     }
 }
 
 impl Restore {
     pub async fn run(self, data: DataDir) -> anyhow::Result<()> {
-        show(self.format, "Restored", &backup::restore(&data, &self.file).await?, &data.0)
+        show(self.format, &backup::restore(&data, &self.file).await?, &self.file, &data.0)
     }
 }

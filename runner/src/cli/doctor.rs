@@ -17,7 +17,7 @@ use super::client::Client;
 use super::output::{Format, table};
 use crate::config::{RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
 use crate::data_dir::{DataDir, is_data_dir};
-use crate::db::{Db, sqlite_url};
+use crate::db::{Db, SnapshotRecord, sqlite_url};
 use crate::server::StopSignals;
 use crate::setup::{CacheDir, Choice, Kind, Kit, Supply, choice};
 use crate::storage::{About, open_store};
@@ -83,8 +83,9 @@ pub async fn run(
         report.add("sandbox", Verdict::Failed, trial);
     }
     let server = async { client?.get::<serde_json::Value>("/v1/functions").await };
-    let serving =
-        |list: serde_json::Value| format!("running, with {} functions", list["items"].as_array().map_or(0, Vec::len));
+    let serving = |list: serde_json::Value| {
+        format!("running, with {} functions in this org", list["items"].as_array().map_or(0, Vec::len))
+    };
     report.add("server", Verdict::Warning, server.await.map(serving));
 
     let items = serde_json::to_value(&report.0)?;
@@ -145,10 +146,14 @@ async fn check_snapshots(
     ensure!(settings.database.is_some() || data.database().exists(), "give the server's --config, to check them");
     let db = Db::peek(&settings.database.clone().unwrap_or_else(|| sqlite_url(&data.database()))).await?;
     let (store, mut last, mut sound, mut total) = (open_store(data, &settings.store).await, String::new(), 0, 0);
+    let read = async |snapshot: &SnapshotRecord| {
+        let manifest = store.manifest(&snapshot.object).await?;
+        store.check_presence(&manifest).await.map(|()| manifest)
+    };
     while let some = db.full_snapshots(&last, 16).await?
         && let Some(newest) = some.last()
     {
-        for (snapshot, manifest) in some.iter().zip(join_all(some.iter().map(|it| store.manifest(&it.object))).await) {
+        for (snapshot, manifest) in some.iter().zip(join_all(some.iter().map(read)).await) {
             let verdict = match manifest {
                 Err(error @ hearth_store::Error::Io(_)) => return Err(error.into()),
                 Err(error) => Err(error.to_string()),
@@ -166,7 +171,7 @@ async fn check_snapshots(
     db.close().await;
     ensure!(
         sound == total,
-        "{sound} of {total} can be woken; `hearth sandbox resume --kind disk` starts afresh on the files of the rest"
+        "{sound} of {total} can be woken; `hearth sandbox resume --kind disk` starts afresh on the files of the rest, unless those are damaged too"
     );
     report.add("snapshots", Verdict::Ok, Ok(format!("this build can wake all {total}")));
     Ok(())

@@ -42,12 +42,20 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ),
 ];
 
+fn with_examples(command: clap::Command, lines: &[&str]) -> clap::Command {
+    let more = command.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
+    if lines.is_empty() { command } else { command.after_help(format!("{more}Examples:\n  {}", lines.join("\n  "))) }
+}
+
+/// A command beneath another gets those of the examples that are its own.
 pub fn add_to(command: clap::Command) -> clap::Command {
     EXAMPLES.iter().fold(command, |command, (name, lines)| {
-        command.mut_subcommand(name, |inner| {
-            let more = inner.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
-            inner.after_help(format!("{more}Examples:\n  {}", lines.join("\n  ")))
-        })
+        let nested = |inner: clap::Command| {
+            let own = lines.iter().copied().filter(|line| line.split(' ').nth(2) == Some(inner.get_name()));
+            let own: Vec<_> = own.collect();
+            with_examples(inner, &own)
+        };
+        command.mut_subcommand(name, |outer| with_examples(outer, lines).mut_subcommands(nested))
     })
 }
 

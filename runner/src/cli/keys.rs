@@ -1,11 +1,13 @@
 //! `hearth org` and `hearth key`.
 
 use reqwest::Method;
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::client::{Client, encoded};
 use super::output::{Format, columns, fields, plain};
 use super::rules::Lists;
+use crate::config::values::{Count, Size};
 use crate::setup::progress;
 
 #[derive(clap::Subcommand)]
@@ -25,8 +27,9 @@ pub enum OrgCommand {
         #[command(flatten)]
         format: Format,
     },
-    /// Change them; a list that is given replaces the old one
+    /// Change an org's egress lists, role or quotas; a list that is given replaces the old one
     Set {
+        /// The org
         name: String,
         #[command(flatten)]
         lists: Lists,
@@ -44,17 +47,22 @@ pub enum OrgCommand {
 #[command(next_help_heading = "Quotas; `none` removes one")]
 pub struct Quotas {
     /// Live sandboxes on each host
-    #[arg(long, value_name = "N")]
-    sandboxes: Option<String>,
+    #[arg(long, value_name = "N", value_parser = quota::<Count<1, 1_000_000>>)]
+    sandboxes: Option<Value>,
     /// The sum of their `memory`, such as 8GiB
-    #[arg(long, value_name = "SIZE")]
-    memory: Option<String>,
+    #[arg(long, value_name = "SIZE", value_parser = quota::<Size<{ 64 << 20 }>>)]
+    memory: Option<Value>,
     /// What it may keep in the store
-    #[arg(long, value_name = "SIZE")]
-    storage: Option<String>,
+    #[arg(long, value_name = "SIZE", value_parser = quota::<Size<0>>)]
+    storage: Option<Value>,
     /// Requests a second on each host
-    #[arg(long, value_name = "N")]
-    request_rate: Option<String>,
+    #[arg(long, value_name = "N", value_parser = quota::<Count<1, 1_000_000>>)]
+    request_rate: Option<Value>,
+}
+
+fn quota<T: DeserializeOwned>(text: &str) -> serde_json::Result<Value> {
+    let value = if text == "none" { Value::Null } else { text.parse::<u64>().map_or(text.into(), Into::into) };
+    serde_json::from_value::<Option<T>>(value.clone()).map(|_| value)
 }
 
 impl Quotas {
@@ -65,9 +73,7 @@ impl Quotas {
             ("storage", self.storage),
             ("request_rate", self.request_rate),
         ];
-        let value =
-            |text: String| text.parse::<u64>().map_or(json!(Some(&text).filter(|text| *text != "none")), Into::into);
-        all.into_iter().filter_map(|(name, text)| Some((name, value(text?)))).collect()
+        all.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }
 }
 
@@ -112,7 +118,7 @@ impl OrgCommand {
             Self::Create { name, format } => show_key(&client.post("/v1/orgs", &json!({"name": name})).await?, format),
             Self::List(format) => {
                 let list = client.get("/v1/orgs").await?;
-                format.show(&list, || columns(&list, ["name", "usage", "egress", "aws_role"]))
+                format.show(&list, || columns(&list, ["name", "quotas", "usage", "egress", "aws_role"]))
             }
             Self::Show { name, format } => {
                 let org = client.get(&format!("/v1/orgs/{}", encoded(&name))).await?;

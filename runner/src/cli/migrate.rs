@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use hearth_pool::format_size;
+use bytesize::ByteSize;
 
 use super::output::Format;
 use crate::config::{Bucket, ServerSettings, StoreSettings};
@@ -44,7 +44,7 @@ impl Migrate {
                  server. Other hosts need the same, and its master key.\n",
                 copied.rows,
                 copied.objects,
-                format_size(copied.bytes)
+                ByteSize(copied.bytes)
             )
         })
     }

@@ -185,7 +185,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Org(command) => command.run(&client()?).await,
         Command::Node(command) => command.run(&client()?).await,
         Command::Migrate(migrate) => migrate.run(data()?).await,
-        Command::Backup(backup) => backup.run(data()?).await,
+        Command::Backup(backup) => backup.run(data()?, cli.data_dir.is_some()).await,
         Command::Restore(restore) => restore.run(data()?).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

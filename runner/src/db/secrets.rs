@@ -53,6 +53,11 @@ impl Db {
         Ok(delete.execute(&self.writer).await?.rows_affected() > 0)
     }
 
+    pub async fn has_authority(&self, master_key: &str) -> Result<bool> {
+        let select = query("SELECT 1 FROM authorities WHERE master_key = $1").bind(master_key);
+        Ok(select.fetch_optional(&self.pool).await?.is_some())
+    }
+
     /// The certificate and the sealed key for this master key. The given ones are stored if there are none.
     pub async fn authority(&self, master_key: &str, certificate: &str, sealed: &str) -> Result<(String, String)> {
         let insert = query(

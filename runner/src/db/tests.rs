@@ -263,6 +263,27 @@ async fn a_session_keeps_its_version_and_its_last_snapshot_and_an_old_epoch_chan
     .await;
 }
 
+#[tokio::test]
+async fn the_cache_of_builds_keeps_its_newest_200_for_seven_days() {
+    on_both(async |db, _| {
+        let age = async |key: &str, millis: i64| {
+            let update = sqlx::query("UPDATE build_cache SET used_at = used_at - $1 WHERE key = $2");
+            update.bind(millis).bind(key).execute(&db.writer).await.unwrap();
+        };
+        for key in (0..=200).map(|number| number.to_string()) {
+            assert!(dead_objects(db).await.is_empty());
+            db.add_step(DEFAULT_ORG, &key, &pending(db, &key).await).await.unwrap();
+            age("0", 1).await;
+        }
+        assert_eq!(dead_objects(db).await, ["0"]);
+        age("1", 7 * 86_400_000 + 1).await;
+        age("2", 7 * 86_400_000 - 600_000).await;
+        db.condemn_unused_releases().await.unwrap();
+        assert_eq!(dead_objects(db).await, ["0", "1"]);
+    })
+    .await;
+}
+
 fn release(id: &str, parent: Option<&str>) -> NewRelease {
     NewRelease {
         id: id.into(),

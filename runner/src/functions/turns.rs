@@ -111,3 +111,13 @@ impl Turn {
             .because("a later change to the function came while this version was starting, so this one was given up"))
     }
 }
+
+#[cfg(test)]
+#[test]
+fn deploys_are_bounded_for_a_function_for_an_org_and_for_the_host() {
+    let admitted = |org: &str, name: fn(usize) -> usize| {
+        let (turns, key) = (Turns::default(), |at| FunctionKey { org: org.into(), name: name(at).to_string() });
+        Vec::from_iter((0..20).filter_map(|at| turns.join(&key(at), Change::Deploy).ok())).len()
+    };
+    assert_eq!([admitted(DEFAULT_ORG, |_| 0), admitted("acme", |at| at), admitted(DEFAULT_ORG, |at| at)], [9, 4, 16]);
+}

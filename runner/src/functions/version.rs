@@ -236,7 +236,14 @@ impl Version {
     pub fn note(&self, sandbox: &str, news: &str) {
         let VersionRecord { function, number, .. } = &self.record;
         if self.journal.may_warn() {
-            tracing::warn!(org = function.org, function = function.name, version = number, sandbox, news);
+            tracing::warn!(
+                org = function.org,
+                function = function.name,
+                version = number,
+                sandbox,
+                news,
+                "about a function"
+            );
         }
         self.tell_owner(sandbox, news);
     }

@@ -97,7 +97,9 @@ async fn invoke(
         invocation.run(payload).await
     };
     let response = outcome.await.unwrap_or_else(|error| invocation.refuse(&error, None));
-    if !response.extensions().contains::<Errand>() {
+    if response.extensions().contains::<Errand>() {
+        invocation.span.describe(|| [("hearth.forwarded", "true")]);
+    } else {
         let told = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         invocation.span.describe(|| {
             [

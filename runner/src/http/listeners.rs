@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix_web::dev::ServerHandle;
+use actix_web::dev::{ServerHandle, ServiceRequest};
 use actix_web::{HttpServer, guard, middleware, web};
 use anyhow::Context;
 use socket2::{SockRef, TcpKeepalive};
@@ -131,7 +131,11 @@ impl Listeners {
                 .configure(admin::routes)
                 .service(
                     web::scope("")
-                        .wrap(middleware::from_fn(move |request, next| relay::attend(request, next, is_in_cluster)))
+                        .wrap(middleware::from_fn(move |mut request: ServiceRequest, next| {
+                            // Another host would take some names for a function's.
+                            request.headers_mut().remove("host");
+                            relay::attend(request, next, is_in_cluster)
+                        }))
                         .configure(api::dashboard_routes),
                 )
                 .wrap(admin::safe_headers())

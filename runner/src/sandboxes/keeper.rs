@@ -360,7 +360,7 @@ impl Keeper {
     async fn note(&self, news: &str) {
         match self.all.version_of(&self.kept).await {
             Ok(Some(version)) => version.note(&self.kept.id, news),
-            _ => tracing::warn!(sandbox = self.kept.id, news),
+            _ => tracing::warn!(sandbox = self.kept.id, news, "about a sandbox"),
         }
     }
 }

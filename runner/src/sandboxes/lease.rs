@@ -8,6 +8,7 @@ use humantime::format_duration;
 use tokio::time::timeout;
 
 use super::{Kept, Sandboxes};
+use crate::db::VersionRecord;
 use crate::error::{Code, Result};
 use crate::functions::{Function, Version};
 
@@ -29,9 +30,11 @@ impl Sandboxes {
             return self.lease_in_session(kept).await;
         }
         let pool = &function.pool;
-        let patience = pool.source().record.settings.timeout().max(MIN_QUEUE_PATIENCE);
-        self.services
-            .check_fit(&pool.source().record.function.org, pool.source().record.settings.limits.memory_bytes)?;
+        let patience = {
+            let VersionRecord { function, settings, .. } = &pool.source().record;
+            self.services.check_fit(&function.org, settings.limits.memory_bytes)?;
+            settings.timeout().max(MIN_QUEUE_PATIENCE)
+        };
         let Ok(outcome) = timeout(patience, pool.lease(is_retry)).await else {
             if pool.is_over_quota() {
                 return Err(self.services.over_quota(&pool.source().record.function.org));

@@ -275,6 +275,7 @@ impl Sandboxes {
 
     async fn await_room(&self, claim: Claim, estimate: Option<u64>) -> Result<Arc<Resident>> {
         let (host, org) = (&self.services.host, claim.org.clone());
+        self.services.check_fit(&org, claim.memory)?;
         let room = Resident::await_room(host, claim, estimate.unwrap_or(FIRST_ESTIMATE));
         let room = tokio::time::timeout(ROOM_PATIENCE, room).await.map_err(|_| {
             let limit = format_size(host.memory().1);

@@ -60,6 +60,13 @@ pub struct SecretEnv {
     pub stamp: String,
 }
 
+/// Fails unless a server of this database has used the key in `file`.
+pub async fn check_master_key(db: &Db, file: &Path) -> anyhow::Result<()> {
+    let is_known = db.has_authority(&MasterKey::open(file, false)?.digest(b"")).await?;
+    anyhow::ensure!(is_known, "{} is not this server's master key; give the server's --config", file.display());
+    Ok(())
+}
+
 impl Secrets {
     /// The master key is in the `named` file, or else in `own`, which is made while there is no secret.
     pub async fn open(db: Db, orgs: Arc<Orgs>, named: Option<&Path>, own: &Path) -> anyhow::Result<Arc<Self>> {

@@ -87,6 +87,13 @@ impl Server {
             .collect()
     }
 
+    /// Runs statements on its SQLite database.
+    pub fn sql(&self, statements: &str) {
+        let script = "import sqlite3, sys; sqlite3.connect(sys.argv[1]).executescript(sys.argv[2])";
+        let mut python = std::process::Command::new("python3");
+        crate::Output::of(python.args(["-c", script]).arg(self.data.join("hearth.db")).arg(statements)).success();
+    }
+
     /// `action` is `fail`, `crash` or `wait`. Returns the point's file.
     pub fn arm(&self, point: &str, action: &str) -> std::path::PathBuf {
         let file = self.root.path().join(point);

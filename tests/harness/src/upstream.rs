@@ -72,6 +72,8 @@ impl Upstream {
     async fn serve(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
         let service = hyper::service::service_fn(move |request| self.clone().answer(request));
         let _ = auto::Builder::new(TokioExecutor::new())
+            .http1()
+            .max_headers(200)
             .serve_connection_with_upgrades(TokioIo::new(stream), service)
             .await;
     }
@@ -115,6 +117,10 @@ impl Upstream {
             }
             "/echo" => head.body(whole(&body)),
             "/redirect" => head.status(302).header("location", uri.query().unwrap()).body(whole(b"")),
+            // The count includes `Date` and `Content-Length`.
+            "/headers" => {
+                (2..uri.query().unwrap().parse().unwrap()).fold(head, |head, _| head.header("x", 1)).body(whole(b"x"))
+            }
             "/events" => head.body(in_two(b"first\n".into(), b"second\n".into())),
             "/reflect/header" => {
                 head.header("x-seen", &reflected[..]).header("hearth-error", "forged").body(whole(b""))

@@ -25,6 +25,7 @@ struct WhichHost {
 
 #[derive(Serialize, JsonSchema)]
 struct Stats {
+    org: String,
     /// In a cluster: the hosts that are running.
     nodes: Vec<String>,
     /// The upper ends of the latencies' buckets, in seconds.
@@ -46,5 +47,10 @@ async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
         let stats = FunctionStats { pool: Pool::of(&function), tally: function.journal.metrics.tally() };
         (function.pool.source().record.function.name.clone(), stats)
     });
-    Ok(HttpResponse::Ok().json(Stats { nodes, buckets: SECONDS.into(), functions: functions.collect() }))
+    Ok(HttpResponse::Ok().json(Stats {
+        org: caller.org,
+        nodes,
+        buckets: SECONDS.into(),
+        functions: functions.collect(),
+    }))
 }

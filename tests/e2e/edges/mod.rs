@@ -1,7 +1,11 @@
 //! The limits in `docs/limits.md` that are counts or lengths: each is met exactly, and then passed by one.
 
+mod crowds;
+mod waits;
+
 use serde_json::json;
 
+use crate::outside::{bearer, connected, curl};
 use crate::queue::ASYNC;
 use crate::*;
 
@@ -95,4 +99,98 @@ fn a_functions_settings_take_each_limit_and_refuse_one_more() {
         check(limit).success();
         check(limit + 1).failure(1, "hearth.toml");
     }
+}
+
+#[test]
+fn heads_commands_and_ancestors_reach_their_limits_and_no_further() {
+    let mut server = with_probe("pool.warm = 0");
+    server.allow_warning("failed: ");
+    // Both counts include `Host`, the key and `Content-Length`.
+    let with_headers = |count: usize| {
+        let names = Vec::from_iter((3..count).map(|at| format!("x-{at}")));
+        server.send("POST /v1/keys", &Vec::from_iter(names.iter().map(|name| (&**name, "1"))), b"{}").status
+    };
+    assert_eq!([96, 97].map(with_headers), [201, 431]);
+    assert_eq!([65_534, 65_535].map(|length| server.get(&format!("/healthz?{}", text(length - 9))).status), [200, 400]);
+    let unframed = |head: &str| {
+        let (mut wire, mut answer) = (server.wire(), String::new());
+        wire.write(format!("POST /v1/keys HTTP/1.0\r\n{head}\r\n").as_bytes());
+        std::io::BufRead::read_line(&mut wire.0, &mut answer).map(|_| answer[9..12].to_owned()).unwrap()
+    };
+    assert_eq!(["Content-Length: 0\r\n", ""].map(unframed), ["401", "400"]);
+    let answering = |count: usize| {
+        let script =
+            format!(r"write(b'HTTP/1.1 200 OK\r\nContent-Length: 0\r\n' + b'x: 1\r\n' * {} + b'\r\n')", count - 1);
+        server.script("GET", &[], &script).reply().status
+    };
+    assert_eq!([500, 501].map(answering), [200, 502]);
+
+    let (sandbox, sleeper) =
+        (server.create(json!({"memory": "2GiB"})), json!({"command": ["sleep", "600"], "background": true}));
+    (0..256).for_each(|_| _ = server.exec(&sandbox, sleeper.clone()));
+    server.try_act(&sandbox, "exec", sleeper).expect_error(400, "invalid", "256 commands");
+    server.delete(&sandbox);
+
+    let descend = |depth: usize| {
+        let parent = if depth == 1 { "base".into() } else { format!("t{}:latest", depth - 1) };
+        server.build(&format!("t{depth}"), &format!("from = '{parent}'\nsteps = ['touch /{depth}']"))
+    };
+    (1..=7).for_each(|depth| _ = descend(depth).success());
+    descend(8).failure(1, "up to 7 ancestors");
+}
+
+#[test]
+fn code_files_and_tags_reach_their_limits_and_no_further() {
+    let server = started();
+    // The settings are refused only once the archive has been accepted.
+    let deploy = |entries: &[(&str, u64)]| {
+        let mut archive = tar::Builder::new(Vec::new());
+        for &(path, size) in [("hearth.toml", 1)].iter().chain(entries) {
+            let mut header = tar::Header::new_gnu();
+            header.set_entry_type(if path == "." { tar::EntryType::Directory } else { tar::EntryType::Regular });
+            header.set_size(size);
+            archive.append_data(&mut header, path, &b"?"[..size.min(1) as usize]).unwrap();
+        }
+        server.send("PUT /v1/functions/edge", &[], &archive.into_inner().unwrap())
+    };
+    let path = |length: usize| format!("{}{}", format!("{}/", text(199)).repeat(5), text(length - 1000));
+    deploy(&[(&path(1024), 0)]).expect_error(400, "invalid", "hearth.toml");
+    deploy(&[(&path(1025), 0)]).expect_error(400, "invalid", "longer than 1024 bytes");
+    deploy(&vec![(".", 0); 99_999]).expect_error(400, "invalid", "hearth.toml");
+    deploy(&vec![(".", 0); 100_000]).expect_error(413, "too_large", "100000 files");
+    deploy(&[("cut", (1 << 30) - 1)]).expect_error(400, "invalid", "not a whole tar");
+    deploy(&[("cut", 1 << 30)]).expect_error(413, "too_large", "1.0 GiB");
+
+    let (folder, recipe) = (server.root.path().join("many"), "from = 'absent'\n[files]\n'/many' = 'many'");
+    for (count, cause) in [(10_000, "absent"), (10_001, "more than 10000")] {
+        std::fs::create_dir_all(&folder).unwrap();
+        (0..count).for_each(|at| std::fs::write(folder.join(at.to_string()), "").unwrap());
+        server.build("files", recipe).failure(1, cause);
+    }
+
+    server.build("t", "from = 'base'\nsteps = ['true']").success();
+    let tag = |number: usize| server.api("POST /templates/t/tags", json!({"name": format!("t:v{number}")}));
+    // `base` and `t` have one each.
+    (3..=1000).for_each(|number| _ = tag(number).expect(200));
+    tag(1001).expect_error(409, "conflict", "up to 1000 tags");
+}
+
+#[test]
+fn the_heads_that_the_gateway_reads_reach_their_limits_and_no_further() {
+    let (server, _internet) = connected(&["api"]);
+    let sandbox = server.create(json!({"credentials": [bearer("api")]}));
+    let status =
+        |arguments: &str| curl(&server, &sandbox, &format!("--http1.1 -o /dev/null -w '%{{http_code}}' {arguments}"));
+    // curl adds three of its own.
+    let sending = |count: usize| {
+        status(&format!("https://api.mock.test {}", String::from_iter((3..count).map(|at| format!("-H x-{at}:1 ")))))
+    };
+    assert_eq!([100, 101].map(sending), ["200", "431"]);
+    assert_eq!([200, 201].map(|count| status(&format!("https://api.mock.test/headers?{count}"))), ["200", "502"]);
+    let padded = |kib: usize| {
+        server.run(&sandbox, &format!("printf 'x: %0{}d' 0 >/tmp/head", kib << 10));
+        status("-H @/tmp/head https://api.mock.test")
+    };
+    assert_eq!(padded(127), "200");
+    assert!(padded(129).ends_with("431"));
 }

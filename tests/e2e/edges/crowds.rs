@@ -1,0 +1,80 @@
+//! The limits on what may be under way at once.
+
+use hearth_harness::eventually;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::json;
+
+use crate::queue::ASYNC;
+use crate::*;
+
+const ANSWER: &str = r"write(b'HTTP/1.1 204 No Content\r\n\r\n')";
+const READ: &str = "read(int(self.headers.get('Content-Length', 0)))";
+
+/// Holds a first request at a fail point, and sends more behind it, with bodies of these sizes. All but one must pass.
+#[track_caller]
+fn the_one_refused(server: &Server, point: &str, line: &str, headers: &[(&str, &str)], sizes: &[usize]) -> Reply {
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
+    let send = |size: &usize| {
+        let (mut wire, length) = (server.wire(), size.to_string());
+        wire.send_head(line, &[headers, &[("X-API-Key", &server.key), ("Content-Length", &length)]].concat());
+        wire.write(&vec![0; *size]);
+        wire
+    };
+    let (point, mut wires) = (server.arm(point, "wait"), vec![send(&0)]);
+    await_arrival(&point);
+    wires.extend(sizes.iter().map(send));
+    let has_answer = |wire: &Wire| {
+        let flags = rustix::net::RecvFlags::PEEK | rustix::net::RecvFlags::DONTWAIT;
+        rustix::net::recv(wire.0.get_ref(), &mut [0], flags).is_ok()
+    };
+    eventually(|| wires.iter().any(has_answer), |&any| any);
+    std::fs::remove_file(point).unwrap();
+    let mut refused = Vec::from_iter(wires.iter_mut().map(Wire::reply).filter(|reply| reply.status >= 300));
+    assert_eq!(refused.len(), 1, "{:?}", refused.first());
+    refused.remove(0)
+}
+
+#[test]
+fn calls_wait_for_a_sandbox_or_for_a_commit_up_to_their_limits() {
+    let server = with_probe("pool.warm = 0");
+    let line = format!("POST /v1/sandboxes/{}/suspend", server.create(json!({})).0);
+    the_one_refused(&server, "capture-halted", &line, &[], &[0; 4097]).expect_error(
+        429,
+        "overloaded",
+        "waiting for this",
+    );
+
+    let script = format!("{READ}; {ANSWER}");
+    let queued = |sizes: &[usize]| {
+        the_one_refused(&server, "queue-written", "POST /fn/probe", &[ASYNC, ("X-Script", &script)], sizes)
+    };
+    // Beyond 256 KiB each, these make 256 MiB and one byte.
+    let large = [&[(16 << 20) + (256 << 10); 16][..], &[(256 << 10) + 1]].concat();
+    queued(&large).expect_error(429, "overloaded", "too many large requests");
+    queued(&[0; 4097]).expect_error(429, "overloaded", "faster than the database");
+    server.cli(&["function", "rm", "probe", "--force"]).success();
+}
+
+#[test]
+fn attempts_wait_beyond_their_bytes_and_their_sessions() {
+    let server = with_probe("concurrency = 20\npool.max = 1\ntimeout = '1h'");
+    let script = format!("{READ}; calls.append('held'); gate.acquire(); {ANSWER}");
+    let enqueue = |headers: &[(&str, &str)], body: &[u8]| {
+        server.send("POST /fn/probe", &[&[ASYNC, ("X-Script", &script)], headers].concat(), body).expect(202);
+    };
+    let stays_at = |read: &dyn Fn() -> Value, count: usize| {
+        eventually(read, |seen| *seen == count);
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        assert_eq!(read(), count);
+    };
+    (0..4).for_each(|_| enqueue(&[], &vec![0; (16 << 20) + 1]));
+    let held = || server.eval("calls.count('held')");
+    stays_at(&held, 3);
+    server.eval("gate.release(4)");
+    eventually(held, |seen| *seen == 4);
+
+    (0..17).for_each(|number| enqueue(&[("Hearth-Session", &number.to_string())], b""));
+    stays_at(&|| server.get("/v1/functions/probe").json()["invocations"]["running"].take(), 16);
+    server.cli(&["function", "rm", "probe", "--force"]).success();
+}
