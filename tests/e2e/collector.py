@@ -12,7 +12,7 @@ class Collector(BaseHTTPRequestHandler):
     def do_POST(self):
         assert self.path == "/v1/traces"
         export = ExportTraceServiceRequest.FromString(self.rfile.read(int(self.headers["Content-Length"])))
-        for span in (span for resource in export.resource_spans for scope in resource.scope_spans for span in scope.spans):
+        for span in (span for group in export.resource_spans for scope in group.scope_spans for span in scope.spans):
             ids = {"trace": span.trace_id.hex(), "id": span.span_id.hex(), "parent": span.parent_span_id.hex()}
             attributes = {pair.key: pair.value.string_value or pair.value.int_value for pair in span.attributes}
             spans.append({"name": span.name, **ids, **attributes})
