@@ -112,6 +112,7 @@ impl Policy {
             let by_credential =
                 || rules.credentials.iter().map(Credential::hosts).find(|hosts| hosts.matches(destination));
             rule = match rules.egress.allow.find(destination) {
+                Some(_) if !rule.is_empty() && rules.egress.allow == Patterns::any() => continue,
                 Some(pattern) => format!("\"{pattern}\" in the {owner}'s `egress.allow`"),
                 None if let Some(hosts) = by_credential() => format!("the {owner}'s credential for {hosts}"),
                 None => {
@@ -243,7 +244,8 @@ mod tests {
             ..Policy::default()
         };
         let settings = Settings { deny: Patterns(vec!["banned.test".parse().unwrap()]), ..Settings::default() };
-        assert!(policy.admit(&settings, &at("a.test")).is_ok() && policy.admit(&settings, &at("b.test:1")).is_ok());
+        assert!(policy.admit(&settings, &at("a.test")).is_ok());
+        assert_eq!(policy.admit(&settings, &at("b.test:1")).unwrap(), "\"b.test\" in the function's `egress.allow`");
         for (host, setting) in [
             ("banned.test", "server's `gateway.deny`"),
             ("org-denied.test", "org's `egress.deny`"),

@@ -97,7 +97,13 @@ impl Server {
             Secrets::open(db.clone(), orgs.clone(), settings.master_key_file.as_deref(), &data.master_key()).await?;
         let keys = Keys::open(db.clone(), &data.api_key(), settings.cluster.as_ref().map(|_| secrets.clone())).await?;
         let owner = if settings.cluster.is_some() { db.cluster_id().await? } else { claim.node.clone() };
-        claim_store(&data, &settings.store, &owner, None).await?;
+        match claim_store(&data, &settings.store, &owner, None).await {
+            // An outage must not keep a host from adopting its sandboxes.
+            Err(error) if error.is::<hearth_store::Error>() && db.store_url().await? == settings.store.url() => {
+                tracing::warn!("{error:#}")
+            }
+            outcome => outcome?,
+        }
         settings.gateway.policy.listeners = vec![listeners.front, listeners.admin];
         let (mut host_tls, mut address) = (None, String::new());
         if let Some(settings_of_cluster) = &settings.cluster {

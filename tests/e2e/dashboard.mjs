@@ -35,7 +35,7 @@ try {
   await signIn(key);
   await see(/^answered [1-9]/);
   await see(/^p99 \d/);
-  await page.locator("svg rect").first().waitFor();
+  await page.locator("svg rect:visible").first().waitFor();
   await look("functions");
 
   await open("Sandboxes");

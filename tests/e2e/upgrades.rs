@@ -14,8 +14,8 @@ fn open_fixture(fixture: &std::path::Path) {
     Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
     // It lacks its Debian root, so today's stands in for that.
     server.allow_warning("missing from the store").start().stop();
-    server.sql("UPDATE releases SET object = (SELECT object FROM releases r JOIN template_tags t ON t.release_id = r.id WHERE template = 'base') WHERE parent IS NULL",
-    );
+    let base = "SELECT object FROM releases r JOIN template_tags t ON t.release_id = r.id WHERE template = 'base'";
+    server.sql(&format!("UPDATE releases SET object = ({base}) WHERE parent IS NULL"));
     let doctor = server.cli(&["doctor"]).success();
     assert!(doctor.contains("0 of 1 can be woken") && doctor.contains("cannot be woken here"), "{doctor}");
 
@@ -74,4 +74,10 @@ fn a_session_suspended_under_the_guest_before_this_one_wakes_with_its_memory() {
         server.act(&session, "suspend");
     }
     assert_eq!(server.eval("1"), 1);
+
+    // An upgrade boots it under today's guest, though its function has no new version. Another changes nothing.
+    for count in [0, 1] {
+        server.act(&session, "upgrade");
+        assert_eq!(server.in_session("a", "[next(counter), sh('cat ~/notes')]"), json!([count, "kept\n"]));
+    }
 }

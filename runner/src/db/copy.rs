@@ -142,7 +142,8 @@ impl Db {
 #[cfg(test)]
 #[tokio::test]
 async fn every_table_is_copied() {
-    let db = Db::connect("sqlite::memory:", "node-a").await.unwrap();
+    let folder = tempfile::TempDir::new().unwrap();
+    let db = Db::connect(&super::sqlite_url(&folder.path().join("test.db")), "node-a").await.unwrap();
     let select = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name <> '_sqlx_migrations' ORDER BY name";
     let mut known = TABLES;
     known.sort();

@@ -158,7 +158,7 @@ impl Keeper {
         let no_function = || Code::Conflict.because("only a session has a function to upgrade to");
         let (key, old) = self.kept.record().function().ok_or_else(no_function)?;
         let version = self.all.functions.get(&key)?.pool.source();
-        if version.record.number == old {
+        if version.record.number == old && self.kept.record().lineage.toolkit == self.all.services.build() {
             return Ok(());
         }
         if self.state() == State::Failed {

@@ -33,8 +33,10 @@ async fn a_tick_is_enqueued_once_and_missed_or_overlapping_ones_are_merged() {
         prepare(db).await;
         deploy(db, 1).await;
         let (hourly, at) = (schedule("0 * * * *", "UTC"), |clock: &str| time(&format!("2030-01-01T{clock}")));
-        let advance =
-            async |schedules: &[Schedule], clock| step(db, (&function(), 1), schedules, ROOM, at(clock)).await.unwrap();
+        let version = std::cell::Cell::new(1);
+        let advance = async |schedules: &[Schedule], clock| {
+            step(db, (&function(), version.get()), schedules, ROOM, at(clock)).await.unwrap()
+        };
         let ticks = async |clock| run(db, at(clock), Verdict::Succeeded).await.join(" ");
         assert_eq!(advance(&hourly, "00:00:01").await.next_at, at("01:00"));
         advance(&hourly, "00:59:59.999").await;
@@ -42,8 +44,10 @@ async fn a_tick_is_enqueued_once_and_missed_or_overlapping_ones_are_merged() {
         tokio::join!(advance(&hourly, "01:00"), advance(&hourly, "01:00"));
         assert_eq!(ticks("01:00").await, "01:00");
 
-        // A redeploy, and a clock that is set back.
+        // A redeploy, of which the host learns late, and a clock that is set back.
         deploy(db, 2).await;
+        assert!(!advance(&hourly, "02:00").await.has_ticked);
+        version.set(2);
         for clock in ["01:00:01", "00:30", "01:00"] {
             assert_eq!(advance(&hourly, clock).await.next_at, at("02:00"));
         }
