@@ -42,7 +42,8 @@ fn the_real_kernel_initramfs_and_root_image_boot_as_far_as_the_guest_under_qemu(
 
     let mut qemu = Command::new("timeout");
     qemu.current_dir(&server.root).args(
-        "180 qemu-system-x86_64 -M microvm -accel tcg -cpu Nehalem,check=off -nodefaults -display none".split(' '),
+        "180 qemu-system-x86_64 -M microvm -accel tcg -cpu Nehalem,-cx16,check=off -nodefaults -display none"
+            .split(' '),
     );
     qemu.args("-no-reboot -serial file:console -kernel vmlinux -initrd initramfs".split(' '));
     qemu.args([
