@@ -84,6 +84,11 @@ impl Db {
         sandbox: &SandboxRecord,
     ) -> Result<()> {
         let mut transaction = self.begin().await?;
+        if self.is_shared {
+            // Another host that removes the function locks the sandbox before its version, so this must too.
+            let lock = query("SELECT 1 FROM sandboxes WHERE id = $1 FOR NO KEY UPDATE").bind(&sandbox.id);
+            lock.execute(&mut *transaction).await?;
+        }
         self.publish(&mut transaction, written).await?;
         let insert = query(
             "INSERT INTO snapshots (function_name, version, release_id, toolkit, settings, id, org, sandbox, kind, name,

@@ -50,6 +50,7 @@ impl Trial {
         println!("{what}: {} requests in {:.0?}, errors {tally:?}", run["requests"], began.elapsed());
         assert!(run["requests"].as_u64() > Some(2 * self.sessions as u64), "{run}");
         assert!(errors.keys().all(|code| excused.contains(&&**code)), "{what}: {errors:#?}");
+        assert!(!self.cluster.hosts.iter().any(|host| host.log().contains("deadlock")), "{what}");
     }
 
     fn drain(&mut self) {
