@@ -38,6 +38,24 @@ fn each_session_has_its_own_state_and_outlives_its_program_and_a_timeout() {
 }
 
 #[test]
+fn a_forced_removal_also_ends_a_session_that_is_made_during_it() {
+    let server = with_probe("");
+    server.in_session("early", "1");
+    let (early, point) = (server.session("early"), server.arm("capture-halted", "wait"));
+    std::thread::scope(|scope| {
+        // The removal waits for this suspend.
+        scope.spawn(|| server.act(&early, "suspend"));
+        await_arrival(&point);
+        scope.spawn(|| server.api("DELETE /functions/probe?force=true", Value::Null).expect(204));
+        (0..3).for_each(|number| _ = server.try_in_session(&format!("late{number}"), "time.sleep(0.3)"));
+        std::fs::remove_file(&point).unwrap();
+    });
+    let listed = server.cli(&["sandbox", "list", "--json"]).success();
+    assert!(!listed.contains("sb-"), "{listed}");
+    eventually(|| (server.sandboxes(), server.stored("snap")), |(live, stored)| live.is_empty() && stored.is_empty());
+}
+
+#[test]
 fn timers_pause_suspend_and_delete_but_not_while_a_background_command_runs() {
     let server =
         with_probe("pool.warm = 0\n[session]\npause_after = '1s'\nsuspend_after = '1h'\ncheckpoint_every = '1s'");

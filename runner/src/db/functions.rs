@@ -136,7 +136,7 @@ impl Db {
     }
 
     /// Without `force`, one that has invocations which are unfinished or failed stays, and their counts are given.
-    /// With it, other hosts' sessions go too.
+    /// With it, its sessions go too, on every host.
     pub async fn remove_function(&self, function: &FunctionKey, force: bool) -> Result<Option<(i64, i64)>> {
         let mut transaction = self.begin().await?;
         let lock =
@@ -146,8 +146,8 @@ impl Db {
             return Ok(counts);
         }
         if force {
-            let delete = query("DELETE FROM sandboxes WHERE org = $1 AND function_name = $2 AND owner <> $3");
-            delete.bind(&function.org).bind(&function.name).bind(&self.node).execute(&mut *transaction).await?;
+            let delete = query("DELETE FROM sandboxes WHERE org = $1 AND function_name = $2");
+            delete.bind(&function.org).bind(&function.name).execute(&mut *transaction).await?;
         }
         Self::remove_snapshots_of(&mut transaction, function).await?;
         Self::remove_versions(&mut transaction, function, i64::MAX).await?;

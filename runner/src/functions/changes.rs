@@ -16,13 +16,14 @@ use super::{Function, Functions};
 use crate::config::{Project, Settings, check_name};
 use crate::db::{FunctionKey, KEPT_VERSIONS, NewVersion};
 use crate::egress::Pass;
-use crate::error::{Code, Result};
+use crate::error::{Code, Error, Result};
 use crate::storage::{Content, Scratch};
 use crate::templates::BuildOptions;
 
 pub const CODE_BOUNDS: Bounds = Bounds { bytes: 1 << 30, entries: 100_000 };
 /// How long a deploy waits for the pool's first sandbox, which the version has already shown that it can start.
 const FILL_PATIENCE: Duration = Duration::from_secs(5);
+const MAX_REMOVAL_TRIES: usize = 5;
 
 pub struct Deployed {
     pub function: Arc<Function>,
@@ -86,7 +87,15 @@ impl Functions {
     pub async fn remove(self: &Arc<Self>, key: FunctionKey, force: bool) -> Result<()> {
         self.in_turn(key, Change::Undo, async move |functions, key, _turn| {
             functions.get(&key)?;
-            if let Some((unfinished, failed)) = functions.services.db.remove_function(&key, force).await? {
+            let mut tries = 1;
+            let left = loop {
+                match functions.services.db.remove_function(&key, force).await.map_err(Error::from) {
+                    // In PostgreSQL a new session can come between the statements.
+                    Err(error) if force && error.code == Code::Conflict && tries < MAX_REMOVAL_TRIES => tries += 1,
+                    outcome => break outcome?,
+                }
+            };
+            if let Some((unfinished, failed)) = left {
                 return Err(Code::Conflict.because(format!(
                     "the function has {unfinished} unfinished and {failed} failed invocations; to delete those too, add `--force` or `?force=true`"
                 )));

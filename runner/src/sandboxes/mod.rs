@@ -320,11 +320,23 @@ impl Sandboxes {
                 "the function has {count} sessions and {snapshots} named snapshots; to delete those too, add `--force` or `?force=true`"
             )));
         }
-        let mut sessions = self.list(&function.org);
-        sessions.retain(|kept| is_its(&kept.record()));
-        // One that has been deleted meanwhile is no failure, and one that stays fails the removal.
-        join_all(sessions.iter().map(|kept| kept.change(Change::Delete))).await;
-        self.functions.remove(function, force).await
+        if !force {
+            return self.functions.remove(function, force).await;
+        }
+        let sessions = || Vec::from_iter(self.list(&function.org).into_iter().filter(|kept| is_its(&kept.record())));
+        // One that has been deleted meanwhile is no failure, and one that stays goes with the function's record.
+        join_all(sessions().iter().map(|kept| kept.change(Change::Delete))).await;
+        self.functions.remove(function.clone(), force).await?;
+        // Callers may have made more, whose records have gone with it.
+        drop(self.arriving.write().await);
+        let end = async |kept: &Arc<Kept>| {
+            if matches!(self.services.db.sandbox(&kept.id).await, Ok(None)) {
+                kept.mark_gone();
+                kept.commands.closed().await;
+            }
+        };
+        join_all(sessions().iter().map(end)).await;
+        Ok(())
     }
 
     /// For the server's end. One that cannot be saved is paused, for the next server to adopt.
@@ -333,6 +345,7 @@ impl Sandboxes {
         let save = async |kept: &Arc<Kept>| {
             if let Err(error) = kept.change(Change::Suspend).await
                 && kept.change(Change::Pause).await.is_ok()
+                && kept.record().state == State::Paused
             {
                 tracing::warn!(sandbox = kept.id, "left paused for the next start: {error}");
             }

@@ -77,4 +77,5 @@ fn attempts_wait_beyond_their_bytes_and_their_sessions() {
     (0..17).for_each(|number| enqueue(&[("Hearth-Session", &number.to_string())], b""));
     stays_at(&|| server.get("/v1/functions/probe").json()["invocations"]["running"].take(), 16);
     server.cli(&["function", "rm", "probe", "--force"]).success();
+    eventually(|| server.sandboxes(), Vec::is_empty);
 }
