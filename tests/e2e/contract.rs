@@ -138,6 +138,16 @@ fn root_is_confined_and_limits_hold() {
     );
     assert!(eaten.json()["out_of_memory"] == true || eaten.text().contains("out of memory at 128MiB"), "{eaten:?}");
     eventually(|| server.try_act(&sandbox, "exec", json!({"command": "true"})), |reply| reply.status == 200);
+
+    // The snapshot, on its way to the disk, must not count as the sandbox's memory.
+    let full = server.create(json!({"memory": "384MiB"}));
+    let hold = "import time; b = b'x' * (300 << 20); open('held', 'w'); time.sleep(6000)";
+    server.run(
+        &full,
+        &format!("python3 -c \"{hold}\" >/dev/null 2>&1 & echo $! >pid; until [ -e held ]; do sleep 1; done"),
+    );
+    server.act(&full, "suspend");
+    assert_eq!(server.run(&full, "cat /proc/$(cat pid)/comm; kill $(cat pid)"), "python3\n");
 }
 
 #[test]

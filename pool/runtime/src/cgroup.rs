@@ -185,10 +185,12 @@ impl Cgroup {
     pub fn limit_size(&self, memory_bytes: u64) -> io::Result<()> {
         if let Some(Place { path, v2 }) = &self.memory {
             let bytes = memory_bytes.to_string();
-            fs::write(path.join(if *v2 { "memory.max" } else { "memory.limit_in_bytes" }), &bytes)?;
             // These exist only where the kernel accounts for swap.
             let (swap, value) = if *v2 { ("memory.swap.max", "0") } else { ("memory.memsw.limit_in_bytes", &*bytes) };
-            let _ = fs::write(path.join(swap), value);
+            // On v1 it may never be the lower of the two, so it goes first on the way up and last on the way down.
+            let early = fs::write(path.join(swap), value);
+            fs::write(path.join(if *v2 { "memory.max" } else { "memory.limit_in_bytes" }), &bytes)?;
+            let _ = early.or_else(|_| fs::write(path.join(swap), value));
         }
         if let Some(Place { path, .. }) = &self.pids {
             fs::write(path.join("pids.max"), MAX_TASKS.to_string())?;

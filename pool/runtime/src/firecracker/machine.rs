@@ -50,8 +50,8 @@ impl Machine {
     }
 
     /// For the host's cgroup.
-    pub fn host_memory(&self) -> u64 {
-        self.ram_bytes + self.ram_bytes / 64 + MONITOR_BYTES
+    pub fn host_memory(ram_bytes: u64) -> u64 {
+        ram_bytes + ram_bytes / 64 + MONITOR_BYTES
     }
 
     pub fn command_line(&self) -> String {

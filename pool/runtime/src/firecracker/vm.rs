@@ -60,6 +60,19 @@ impl Vm {
         }
     }
 
+    /// The snapshot counts as the VM's memory until it is on the disk. If that is slow, the host's kernel may kill a
+    /// full VM, so its limit makes room meanwhile.
+    async fn save(&self) -> Result<(), Error> {
+        let (jail, cgroup) = (self.monitor.jail(), self.monitor.record.cgroup.clone());
+        let ram_bytes = fs::metadata(self.monitor.folder.join(MEMORY)).map_err(during("measure a VM's memory"))?.len();
+        let usual = Machine::host_memory(ram_bytes);
+        cgroup.limit_size(usual + ram_bytes).map_err(during("make room for a snapshot"))?;
+        Api(&jail).save().await?;
+        // Firecracker has synced it, so the kernel can drop it. What fails here is done after the next snapshot.
+        let _ = blocking(move || cgroup.limit_size(usual)).await;
+        Ok(())
+    }
+
     /// Builds for other systems than musl have no filter.
     pub fn has_seccomp(&self) -> bool {
         let status = self
@@ -98,7 +111,7 @@ async fn run(monitor: &mut Monitor, spec: &Spec, start: Start) -> Result<Pedigre
 
 fn furnish(folder: &Path, record: Record, spec: &Spec, machine: &Machine, start: &Start) -> io::Result<Pedigree> {
     let jail = record.jail(folder);
-    record.cgroup.limit_size(machine.host_memory())?;
+    record.cgroup.limit_size(Machine::host_memory(machine.ram_bytes))?;
     record.cgroup.limit_cpu(spec.limits.cpus)?;
     let mut pedigree = Pedigree { vm: record.name.clone(), ..Pedigree::default() };
     for (name, layer) in (0..).map(jail::layer).zip(&spec.layers) {
@@ -173,7 +186,7 @@ impl Instance for Vm {
             && let jail = self.monitor.jail()
             && Api(&jail).is_paused().await?
         {
-            let _ = Api(&jail).save().await;
+            let _ = self.save().await;
             Api(&jail).resume().await?;
         }
         Ok(())
@@ -190,7 +203,7 @@ impl Instance for Vm {
         Api(&jail).pause().await?;
         // The guest's memory holds what it has yet to write to its disk, so the two are of use only as a pair.
         let saved = async {
-            Api(&jail).save().await?;
+            self.save().await?;
             blocking(collect).await.map_err(during("collect a VM's image"))
         };
         let saved = saved.await;
