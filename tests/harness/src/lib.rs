@@ -3,6 +3,7 @@
 
 mod cluster;
 mod helper;
+mod prepared;
 pub mod processes;
 mod s3;
 mod sandbox;

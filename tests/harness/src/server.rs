@@ -13,7 +13,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::processes::{self, Process};
-use crate::{Reply, Wire, eventually};
+use crate::{Reply, Wire, eventually, prepared};
 
 const NOBODY: u32 = 65534;
 
@@ -56,6 +56,8 @@ pub struct Server {
     pub s3: Option<crate::S3Server>,
     /// The file of a network namespace that it and its command line run in.
     pub network: Option<PathBuf>,
+    /// The hard limit on its open files.
+    pub open_files: Option<u32>,
     program: PathBuf,
     uid: Option<u32>,
     variables: Vec<(String, OsString)>,
@@ -79,6 +81,7 @@ impl Server {
             key: String::new(),
             s3: None,
             network: None,
+            open_files: None,
             program: program.into(),
             uid: None,
             variables: std::env::var_os("TEST_FIRECRACKER")
@@ -159,8 +162,12 @@ impl Server {
 
     /// `hearth`, pointed at this data dir.
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(self.network.as_ref().map_or(&*self.program, |_| Path::new("nsenter")));
-        self.network.iter().for_each(|file| _ = command.arg(format!("--net={}", file.display())).arg(&self.program));
+        let mut line: Vec<String> = Vec::new();
+        line.extend(self.network.iter().flat_map(|file| ["nsenter".into(), format!("--net={}", file.display())]));
+        line.extend(self.open_files.iter().flat_map(|count| ["prlimit".into(), format!("--nofile={count}")]));
+        line.push(self.program.display().to_string());
+        let mut command = Command::new(&line[0]);
+        command.args(&line[1..]);
         for (name, _) in std::env::vars().filter(|(name, _)| name.starts_with("HEARTH_") && name != "HEARTH_CACHE_DIR")
         {
             command.env_remove(name);
@@ -180,6 +187,10 @@ impl Server {
     }
 
     pub fn start(&mut self) -> &mut Self {
+        let is_special = self.variables.iter().any(|(name, _)| prepared::shapes_the_data_dir(name));
+        if !is_special && !self.data.exists() {
+            prepared::copy_to(&self.data, &self.program);
+        }
         self.start_with(&["serve"])
     }
 
