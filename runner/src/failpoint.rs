@@ -3,6 +3,8 @@
 //! `HEARTH_FAIL_POINTS` names a folder. A file in it with a point's name holds `fail` or `crash`, which act once, or
 //! `wait`, which becomes `waiting` and lasts until the file is removed.
 
+use std::time::Duration;
+
 use crate::error::Result;
 
 #[cfg(not(debug_assertions))]
@@ -19,7 +21,7 @@ pub async fn reach(point: &str) -> Result<()> {
         Ok("wait") => {
             fs::write(&file, "waiting")?;
             while file.exists() {
-                tokio::time::sleep(std::time::Duration::from_millis(10)).await;
+                tokio::time::sleep(Duration::from_millis(10)).await;
             }
         }
         Ok("crash") if fs::remove_file(&file).is_ok() => {
@@ -35,6 +37,12 @@ pub async fn reach(point: &str) -> Result<()> {
 
 /// The content of a file of that name, if a test has made one.
 pub fn stand_in(name: &str) -> Option<Vec<u8>> {
-    let folder = std::env::var_os("HEARTH_FAIL_POINTS").filter(|_| cfg!(debug_assertions))?;
+    let folder = cfg!(debug_assertions).then(|| std::env::var_os("HEARTH_FAIL_POINTS"))??;
     std::fs::read(std::path::Path::new(&folder).join(name)).ok()
+}
+
+/// A long bound, divided by the number in the file `hurry`, so that a test need not wait it out.
+pub fn hurried(bound: Duration) -> Duration {
+    let shortened = |text| bound.checked_div(String::from_utf8(text).ok()?.parse().ok()?);
+    stand_in("hurry").and_then(shortened).unwrap_or(bound)
 }

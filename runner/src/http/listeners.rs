@@ -11,12 +11,14 @@ use std::time::Duration;
 use actix_web::dev::{ServerHandle, ServiceRequest};
 use actix_web::{HttpServer, guard, middleware, web};
 use anyhow::Context;
+use rustix::process::{Resource, getrlimit};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::sync::SetOnce;
 
 use super::{App, Door, OwnUrl, Readiness, admin, api, connection, invoke, origin, relay, route, tls};
 use crate::config::ServerSettings;
 use crate::data_dir::DataDir;
+use crate::failpoint::hurried;
 
 /// How long requests in flight may take after SIGTERM.
 const DRAIN_SECONDS: u64 = 120;
@@ -29,6 +31,7 @@ const LINGER: Duration = Duration::from_secs(5);
 const PEER_DEADLINE: Duration = Duration::from_secs(300);
 /// Left to itself, the kernel holds megabytes for a slow caller, and its progress shows only in steps of that size.
 const MAX_UNSENT_BYTES: u32 = 128 << 10;
+const MAX_CONNECTIONS_FOR_A_WORKER: u64 = 25_600;
 const MAX_HTTP2_STREAMS: u32 = 256;
 const MAX_HEAD_BYTES: u32 = 128 << 10;
 
@@ -54,6 +57,7 @@ impl Routes {
 
     fn serve(self, sockets: Sockets) -> std::io::Result<ServerHandle> {
         let is_for_hosts = matches!(sockets, Sockets::Hosts(..));
+        let workers = std::thread::available_parallelism().map_or(1, usize::from);
         let server = HttpServer::new(move || {
             let domain = self.door.domain.clone();
             let by_host = guard::fn_guard(move |request| route::function_by_host(request.head(), &domain).is_some());
@@ -73,11 +77,15 @@ impl Routes {
                 .default_service(web::to(invoke::handle))
         })
         .on_connect(origin::note_peer)
+        .workers(workers)
+        .max_connections(connections_for_each(workers))
+        // This bounds the TLS handshakes under way. Were it lower, a few silent callers would keep all others out.
+        .max_connection_rate(connections_for_each(workers))
         // Otherwise a client that has left would hold its sandbox until the function next writes.
         .h1_allow_half_closed(false)
         .h2_max_concurrent_streams(MAX_HTTP2_STREAMS)
         .h2_max_header_list_size(MAX_HEAD_BYTES)
-        .keep_alive(KEEP_ALIVE)
+        .keep_alive(hurried(KEEP_ALIVE))
         .client_request_timeout(REQUEST_HEAD_DEADLINE)
         .tls_handshake_timeout(REQUEST_HEAD_DEADLINE)
         .client_disconnect_timeout(LINGER)
@@ -141,6 +149,7 @@ impl Listeners {
                 .wrap(admin::safe_headers())
         })
         .workers(1)
+        .max_connections(connections_for_each(1))
         .disable_signals()
         .listen(admin)?
         .run();
@@ -165,9 +174,16 @@ impl Listeners {
     }
 }
 
+/// Callers get half of the open files at most, as sandboxes, the gateway and the database need theirs.
+fn connections_for_each(workers: usize) -> usize {
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (files / 2 / workers as u64).clamp(1, MAX_CONNECTIONS_FOR_A_WORKER) as usize
+}
+
 pub fn bound_waits(socket: &SockRef<'_>) -> std::io::Result<()> {
-    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(KEEP_ALIVE))?;
-    socket.set_tcp_user_timeout(Some(PEER_DEADLINE))?;
+    let probe_every = hurried(KEEP_ALIVE);
+    socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(probe_every).with_interval(probe_every))?;
+    socket.set_tcp_user_timeout(Some(hurried(PEER_DEADLINE)))?;
     socket.set_tcp_notsent_lowat(MAX_UNSENT_BYTES)
 }
 
