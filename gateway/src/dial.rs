@@ -231,3 +231,44 @@ async fn first_to_answer(
         tries => select_ok(tries).await.map(|(socket, _)| socket),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{AuthorityKeys, Decision, Ending, Gateway, MAX_LOOKUPS, Secret, Settings, Tenant};
+
+    struct Nobody;
+
+    #[async_trait::async_trait]
+    impl Tenant for Nobody {
+        fn policy(&self) -> Policy {
+            unreachable!()
+        }
+
+        async fn secret(&self, _: &str) -> Result<Arc<Secret>, String> {
+            unreachable!()
+        }
+
+        fn record(&self, _: Decision) {}
+
+        fn trace(&self, _: &Destination, _: &mut hyper::Request<hyper::body::Incoming>) -> Ending {
+            unreachable!()
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_name_is_remembered_for_10_seconds_and_a_look_up_is_given_up_after_15() {
+        let keys = AuthorityKeys::generate().unwrap();
+        let gate = Gateway::new(Settings::default(), &keys, RootCertStore::empty()).unwrap().gate(Nobody);
+        let (place, began) = (Destination::new("localhost", 80).unwrap(), std::time::Instant::now());
+        gate.resolve(&place).await.unwrap();
+        let (_all_turns, asked) = (gate.lookups.acquire_many(MAX_LOOKUPS as u32).await, tokio::time::Instant::now());
+        // The cache goes by the real clock.
+        while gate.resolve(&place).await.is_ok() {
+            assert!(began.elapsed().as_secs() < 90, "it is never forgotten");
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        assert!(began.elapsed().as_secs() >= 10);
+        assert_eq!(asked.elapsed().as_secs(), 15);
+    }
+}

@@ -16,7 +16,7 @@ fn make_certificate(server: &Server, name: &str) {
     Output::of(Command::new("openssl").args(line.split(' ')).current_dir(&server.root)).success();
 }
 
-fn curl(server: &Server, arguments: &[&str]) -> Command {
+pub fn curl(server: &Server, arguments: &[&str]) -> Command {
     let mut curl = Command::new("curl");
     curl.args(["-qsS", "--noproxy", "*", "--cacert", "site.crt", "--connect-to", &format!("::{}", server.address)]);
     curl.args(["-H", &format!("X-API-Key: {}", server.key)]).args(arguments).current_dir(&server.root);

@@ -35,6 +35,7 @@ use crate::cluster::Errand;
 use crate::config::SandboxSettings;
 use crate::db::{self, Db, FunctionKey, Keeping, Lineage, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Result};
+use crate::failpoint::hurried;
 use crate::functions::{Functions, Version};
 use crate::services::Services;
 
@@ -277,7 +278,7 @@ impl Sandboxes {
         let (host, org) = (&self.services.host, claim.org.clone());
         self.services.check_fit(&org, claim.memory)?;
         let room = Resident::await_room(host, claim, estimate.unwrap_or(FIRST_ESTIMATE));
-        let room = tokio::time::timeout(ROOM_PATIENCE, room).await.map_err(|_| {
+        let room = tokio::time::timeout(hurried(ROOM_PATIENCE), room).await.map_err(|_| {
             let limit = format_size(host.memory().1);
             Code::Overloaded.because(format!(
                 "busy sandboxes hold all of the host's {limit}; try again, or raise the server's `limits.memory`"

@@ -22,6 +22,7 @@ use crate::config::{BuildFile, FileContent, Step};
 use crate::db::{DEFAULT_ORG, Release};
 use crate::egress::Pass;
 use crate::error::{Code, Error, Result};
+use crate::failpoint::hurried;
 use crate::setup::digest;
 use crate::storage::{ARCHIVE, Content, Scratch};
 
@@ -263,7 +264,7 @@ impl Worker<'_> {
                 Step::Shell(line) => self.execute(shell(line), &self.job.env, &mut last_lines).await,
             }
         };
-        let outcome = timeout(PATIENCE, work)
+        let outcome = timeout(hurried(PATIENCE), work)
             .await
             .unwrap_or_else(|_| Err(Code::Timeout.because("it did not end within an hour")));
         outcome.map_err(|error| {

@@ -15,6 +15,7 @@ use super::Triggers;
 use crate::cluster::Errand;
 use crate::db::{self, Claim, Message, Outcome, Verdict};
 use crate::error::{Code, Error, Result};
+use crate::failpoint::hurried;
 use crate::functions::{Function, Version};
 use crate::sandboxes::{Kept, MAX_TRIES};
 use crate::traces::Span;
@@ -137,7 +138,7 @@ async fn late(what: &str, patience: Duration, inquiry: &Inquiry) -> Error {
 /// What is not kept is still read, as the function's work may not be done before its answer is.
 async fn read(response: Response<Reply>, inquiry: &Inquiry, patience: Duration) -> Result<Message> {
     let ((mut head, mut reply), began) = (response.into_parts(), Instant::now());
-    let (mut kept, mut bytes) = (BytesMut::new(), 0);
+    let (mut kept, mut bytes, deadline) = (BytesMut::new(), 0, patience.max(hurried(BODY_DEADLINE)));
     while !reply.is_over() && !head.status.is_informational() {
         let piece = match timeout(patience, reply.next_piece()).await {
             Ok(Ok(piece)) => piece.unwrap_or_default(),
@@ -146,8 +147,8 @@ async fn read(response: Response<Reply>, inquiry: &Inquiry, patience: Duration) 
         };
         bytes += piece.len() as u64;
         kept.extend_from_slice(&piece[..piece.len().min(MAX_RESPONSE_BYTES - kept.len())]);
-        if began.elapsed() > patience.max(BODY_DEADLINE) {
-            return Err(late("had not ended its response after", patience.max(BODY_DEADLINE), inquiry).await);
+        if began.elapsed() > deadline {
+            return Err(late("had not ended its response after", deadline, inquiry).await);
         }
     }
     ["connection", "keep-alive", "transfer-encoding"].into_iter().for_each(|name| drop(head.headers.remove(name)));

@@ -131,3 +131,13 @@ impl Signed {
         self.seconds.map(|_| blake3::Hasher::new().update(&self.preamble).update(body).finalize().as_bytes().into())
     }
 }
+
+#[cfg(test)]
+#[test]
+fn a_timestamp_may_be_300_seconds_off_either_way() {
+    let signatures = vec![hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, b"key"), b"body").as_ref().into()];
+    let signed =
+        Signed { preamble: Vec::new(), algorithm: hmac::HMAC_SHA256, signatures, seconds: Some(1000), id: None };
+    let is_taken = |seconds: i64| signed.verify(&[b"key".into()], b"body", seconds * 1000).is_ok();
+    assert_eq!([699, 700, 1300, 1301].map(is_taken), [false, true, true, false]);
+}

@@ -1,6 +1,7 @@
 //! The limits in `docs/limits.md` that are counts or lengths: each is met exactly, and then passed by one.
 
 mod crowds;
+mod sizes;
 mod waits;
 
 use serde_json::json;
@@ -11,6 +12,14 @@ use crate::*;
 
 /// A limit, the words of its refusal, and a request of a given size.
 type Edge<'a> = (usize, &'a str, &'a dyn Fn(usize) -> Reply);
+
+const HTTP2_CLIENT: &str = include_str!("http2.py");
+
+/// What one of that client's checks prints at the front door.
+fn http2(server: &Server, path: &str, check: &str, number: usize) -> String {
+    let (mut python, url) = (std::process::Command::new("python3"), format!("http://{}{path}", server.address));
+    Output::of(python.args(["-c", HTTP2_CLIENT, &url, check, &number.to_string()])).success().trim().into()
+}
 
 fn text(length: usize) -> String {
     "a".repeat(length)
@@ -112,6 +121,10 @@ fn heads_commands_and_ancestors_reach_their_limits_and_no_further() {
     };
     assert_eq!([96, 97].map(with_headers), [201, 431]);
     assert_eq!([65_534, 65_535].map(|length| server.get(&format!("/healthz?{}", text(length - 9))).status), [200, 400]);
+    for (target, encoded) in [("?<", "?%3C"), ("?>", "?%3E"), ("?\"", "?%22"), ("/`", "/%60")] {
+        assert_eq!([encoded, target].map(|rest| server.get(&format!("/fn/probe{rest}")).status), [200, 400]);
+    }
+    assert_eq!([127, 129].map(|kib| http2(&server, "/healthz", "head", kib << 10)), ["200", "431"]);
     let unframed = |head: &str| {
         let (mut wire, mut answer) = (server.wire(), String::new());
         wire.write(format!("POST /v1/keys HTTP/1.0\r\n{head}\r\n").as_bytes());
@@ -124,6 +137,11 @@ fn heads_commands_and_ancestors_reach_their_limits_and_no_further() {
         server.script("GET", &[], &script).reply().status
     };
     assert_eq!([500, 501].map(answering), [200, 502]);
+    let padding = |kib: usize| {
+        let script = format!(r"write(b'HTTP/1.1 204 OK\r\nx: ' + b'1' * ({kib} << 10) + b'\r\n\r\n')");
+        server.script("GET", &[], &script).reply().status
+    };
+    assert_eq!([400, 800].map(padding), [204, 502]);
 
     let (sandbox, sleeper) =
         (server.create(json!({"memory": "2GiB"})), json!({"command": ["sleep", "600"], "background": true}));
@@ -176,7 +194,7 @@ fn code_files_and_tags_reach_their_limits_and_no_further() {
 }
 
 #[test]
-fn the_heads_that_the_gateway_reads_reach_their_limits_and_no_further() {
+fn the_requests_that_the_gateway_reads_reach_their_limits_and_no_further() {
     let (server, _internet) = connected(&["api"]);
     let sandbox = server.create(json!({"credentials": [bearer("api")]}));
     let status =
@@ -193,4 +211,14 @@ fn the_heads_that_the_gateway_reads_reach_their_limits_and_no_further() {
     };
     assert_eq!(padded(127), "200");
     assert!(padded(129).ends_with("431"));
+
+    let http2 = |check: &str, number: usize| {
+        let command = ["python3", "-c", HTTP2_CLIENT, "https://api.mock.test:443/events", check, &number.to_string()];
+        let done = server.exec(&sandbox, json!({"command": command}));
+        format!("{}{}", done["stdout"].as_str().unwrap().trim(), done["stderr"].as_str().unwrap())
+    };
+    assert_eq!(http2("crowd", 257), "{'200': 256, '502': 1}");
+    // That crowd's connections take a moment to close.
+    hearth_harness::eventually(|| http2("head", 127 << 10), |status| status == "200");
+    assert_eq!([http2("head", 129 << 10), http2("streams", 101)], ["431", "101"]);
 }

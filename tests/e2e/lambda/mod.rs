@@ -30,7 +30,7 @@ fn a_python_handler_needs_only_its_name_and_has_snapstarts_hooks() {
         .allow_warning("the handler failed")
         .allow_warning("exited with code 3")
         .allow_warning("did not answer within");
-    server.allow_warning("starts the program again");
+    server.allow_warning("starts the program again").allow_warning("over 16MiB");
     server.cli(&["new", "lambda", "starter"]).success();
     server.cli(&["deploy", "starter"]).success();
     assert_eq!(server.get("/fn/starter/?name=you").expect(200).json()["message"], "Hello, you!");
@@ -45,7 +45,7 @@ fn a_python_handler_needs_only_its_name_and_has_snapstarts_hooks() {
     ] {
         deploy(&server, &format!("{settings}{more}"), &[("app.py", code)]).failure(1, cause);
     }
-    deploy(&server, &format!("{settings}timeout = '3s'"), &[("app.py", app)]).success();
+    deploy(&server, &settings, &[("app.py", app)]).success();
     let call = |line: &str, eval: &str, headers: &[(&str, &str)], body: &[u8]| {
         server.send(line, &[headers, &[("X-Eval", eval)]].concat(), body)
     };
@@ -66,10 +66,14 @@ fn a_python_handler_needs_only_its_name_and_has_snapstarts_hooks() {
     let reply = call("POST /fn/it", mirror, &[], &largest).expect(206);
     assert!(reply.body == largest && reply.all("set-cookie") == ["a=1", "b=2"]);
     call("POST /fn/it", "1", &[], &[&largest[..], b"!"].concat()).expect_error(413, "too_large", "of a Lambda handler");
+    // With its quotes, the first is 16 MiB.
+    eval("'a' * ((16 << 20) - 2)").expect(200);
+    eval("'a' * ((16 << 20) - 1)").expect_error(502, "function_failed", "over 16MiB");
     eval("{}['nothing']").expect_error(502, "function_failed", "KeyError: 'nothing'");
     eval("os._exit(3)").expect_error(502, "function_failed", "exited with code 3");
 
     // A session keeps its runtime through errors and wakes, and gets a new one after a timeout.
+    deploy(&server, &format!("{settings}timeout = '5s'"), &[("app.py", app)]).success();
     let in_session = |eval: &str| call("GET /fn/it", eval, &[("Hearth-Session", "a")], b"");
     let session = Sandbox(in_session("next(counter)").expect(200).header("hearth-sandbox").into());
     in_session("1 / 0").expect_error(502, "function_failed", "ZeroDivisionError");
