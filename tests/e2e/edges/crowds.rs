@@ -99,14 +99,14 @@ fn attempts_wait_beyond_their_bytes_their_number_and_their_sessions() {
 fn callers_leave_the_server_half_of_its_open_files_and_have_256_streams_each() {
     allow_many_files();
     let mut server = unstarted();
-    server.open_files = Some(512 * workers() as u32);
+    server.open_files = Some(1024);
     server.start().deploy("pool.warm = 0\npublic = true\npool.max = 1").success();
     let ask = || {
         let mut wire = server.wire();
         wire.send_head("GET /healthz", &[]);
         wire
     };
-    let mut wires = Vec::from_iter((0..256 * workers()).map(|_| ask()));
+    let mut wires = Vec::from_iter((0..512 / workers() * workers()).map(|_| ask()));
     wires.iter_mut().for_each(|wire| _ = wire.reply().expect(200));
     let mut waiting = ask();
     // That starts a sandbox.
