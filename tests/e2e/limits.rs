@@ -119,11 +119,11 @@ fn a_spinner_gets_its_cpus_and_no_more_or_the_deploy_says_so() {
     }
     server.shell("for i in 1 2; do (while :; do :; done) >/dev/null 2>&1 & done");
     let _awake = server.occupy();
+    // Not all that the server has started, as it may be making spares.
+    let sentry = server.sentries().remove(0);
     let used = || {
-        hearth_harness::processes::descendants(server.process().pid)
-            .iter()
-            .map(|process| process.cpu_time())
-            .sum::<std::time::Duration>()
+        let programs = hearth_harness::processes::descendants(sentry.pid);
+        programs.iter().chain([&sentry]).map(|process| process.cpu_time()).sum::<std::time::Duration>()
     };
     let (began, before) = (std::time::Instant::now(), used());
     std::thread::sleep(std::time::Duration::from_secs(3));
