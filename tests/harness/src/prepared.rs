@@ -1,4 +1,4 @@
-//! A first start spends seconds on storing and unpacking the base template. So it is made once, in the empty folder that
+//! A first start spends seconds on storing and unpacking the base template. So it is made once, in the folder that
 //! `TEST_PREPARED` names, and servers that would make the same data dir get a copy.
 
 use std::fs;
