@@ -9,6 +9,7 @@ mod execution;
 mod executions;
 mod files;
 mod function;
+mod hooks;
 mod lambda;
 mod layer;
 mod output;
@@ -16,10 +17,13 @@ mod paths;
 mod platform;
 mod ports;
 mod processes;
+mod procfs;
 mod program;
+mod ready;
 mod relay;
 mod root;
 mod serve;
+mod tracer;
 mod watch;
 
 use std::io;
@@ -82,6 +86,7 @@ fn run(arguments: &[&str]) -> io::Result<()> {
                 tasks.spawn_local(guest.lambda.clone().keep_serving());
                 tasks.spawn_local(egress.clone().keep_resolving());
                 tasks.spawn_local(egress.clone().keep_accepting(link.clone()));
+                tasks.spawn_local(guest.hooks.after_restore());
                 guest.processes.proceed();
                 Life { incarnation, link, tasks, runtime }
             }

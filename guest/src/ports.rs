@@ -1,4 +1,4 @@
-//! Finds a program that listens on another port than it was told to.
+//! The sandbox's TCP sockets, as `/proc/net` lists them.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -11,14 +11,44 @@ const LOOK_EVERY: Duration = Duration::from_millis(200);
 const LOOKS: usize = 10;
 const LISTENING: &str = "0A";
 
-fn listening() -> BTreeSet<u16> {
-    let tables =
-        ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default()).concat();
-    let port = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
-        [_, local, _, LISTENING, ..] => u16::from_str_radix(local.rsplit_once(':')?.1, 16).ok(),
-        _ => None,
-    };
-    tables.lines().filter_map(port).filter(|port| !OWN_PORTS.contains(port)).collect()
+struct Socket {
+    local_port: u16,
+    remote_port: u16,
+    is_listening: bool,
+    /// A connection that waits to be accepted has no inode on Linux, and is not listed on gVisor.
+    has_owner: bool,
+}
+
+impl Socket {
+    fn parse(line: &str) -> Option<Self> {
+        let port = |address: &str| u16::from_str_radix(address.rsplit_once(':')?.1, 16).ok();
+        let [_, local, remote, state, _, _, _, _, _, inode, ..] = line.split_whitespace().collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        Some(Self {
+            local_port: port(local)?,
+            remote_port: port(remote)?,
+            is_listening: state == LISTENING,
+            has_owner: inode != "0",
+        })
+    }
+}
+
+fn sockets() -> Vec<Socket> {
+    let tables = ["tcp", "tcp6"].map(|name| fs::read_to_string(format!("/proc/net/{name}")).unwrap_or_default());
+    tables.iter().flat_map(|table| table.lines()).filter_map(Socket::parse).collect()
+}
+
+/// The ports that user processes listen on.
+pub fn listening() -> BTreeSet<u16> {
+    let ports = sockets().into_iter().filter(|socket| socket.is_listening).map(|socket| socket.local_port);
+    ports.filter(|port| !OWN_PORTS.contains(port)).collect()
+}
+
+/// Whether a process holds the connection that was made to `port` from `peer_port`.
+pub fn is_accepted(port: u16, peer_port: u16) -> bool {
+    sockets().iter().any(|socket| socket.has_owner && socket.local_port == port && socket.remote_port == peer_port)
 }
 
 /// Returns once one port, which is not `expected`, has been the only one for a while.

@@ -58,6 +58,7 @@ impl Prepared {
         for (name, value) in crate::egress::variables() {
             program.env.entry(name.into()).or_insert(value);
         }
+        crate::hooks::preload(&mut program.env);
         if program.env.contains_key(LOGIN_PATH) && !Path::new(PROFILE).exists() {
             let _ = std::fs::write(PROFILE, format!("PATH=${{{LOGIN_PATH}:-$PATH}}\n"));
         }

@@ -21,7 +21,7 @@ pub async fn connect(port: u16) -> io::Result<TcpStream> {
     Ok(socket)
 }
 
-/// Returns once `port` has accepted a connection. The program sees one that is closed with nothing sent.
+/// Returns once a connection to `port` has been made. The program sees one that is closed with nothing sent.
 pub async fn await_port(port: u16) {
     let mut socket = loop {
         match connect(port).await {

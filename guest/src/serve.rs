@@ -15,18 +15,20 @@ use crate::egress::trust;
 use crate::execution::Listener;
 use crate::executions::Executions;
 use crate::function::Function;
+use crate::hooks::Hooks;
 use crate::lambda::Lambda;
 use crate::platform::Platform;
 use crate::processes::Processes;
 use crate::root::Disk;
 use crate::watch::Watchers;
-use crate::{Step, files, layer, paths, ports, relay};
+use crate::{Step, files, layer, paths, ports, procfs, ready, relay};
 
 pub struct Guest {
     pub platform: Platform,
     pub processes: Rc<Processes>,
     pub executions: Rc<Executions>,
     pub lambda: Rc<Lambda>,
+    pub hooks: Rc<Hooks>,
     /// The digest of those that it trusts.
     pub roots: RefCell<String>,
     disk: Rc<Disk>,
@@ -43,6 +45,7 @@ impl Guest {
             processes,
             executions: Rc::default(),
             lambda: Rc::default(),
+            hooks: Rc::new(Hooks::install()?),
             roots: RefCell::default(),
             watchers: Watchers::default(),
             disk,
@@ -68,9 +71,20 @@ impl Guest {
         }
     }
 
+    async fn halt(&self) -> io::Result<()> {
+        let stopped_by_user: Vec<_> = procfs::processes().filter(|&process| procfs::is_stopped(process)).collect();
+        self.processes.halt().await?;
+        self.hooks.before_snapshot(&stopped_by_user);
+        Ok(())
+    }
+
     async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
-        let Self { platform, processes, executions, lambda, roots, disk, function, watchers } = self;
-        match Request::decode(request)? {
+        let Self { platform, processes, executions, lambda, hooks, roots, disk, function, watchers } = self;
+        let request = Request::decode(request)?;
+        if can_run_a_handler(&request) {
+            hooks.until_reseeded().await;
+        }
+        match request {
             Request::Connect(port) => relay::relay(stream, relay::connect(port).await).await,
             Request::Serve(port) => relay::relay(stream, function.connect(port).await).await,
             Request::Run(variables) => function.run(&variables, stream).await,
@@ -105,7 +119,7 @@ impl Guest {
                 send(stream, ()).await
             }
             Request::SetClock(time) => send(stream, platform.set_clock(time)?).await,
-            Request::Halt => send(stream, processes.halt().await?).await,
+            Request::Halt => send(stream, self.halt().await?).await,
             Request::Proceed => confirm(stream, async { processes.proceed() }).await,
             Request::Export => layer::export(disk.upper_layer()?, stream).await,
             Request::Import { except } => {
@@ -146,8 +160,37 @@ impl Guest {
             }
             Request::AwaitRuntime { is_copy } => send(stream, lambda.await_runtime(is_copy).await?).await,
             Request::Invoke(invocation) => lambda.invoke(function, invocation, stream).await,
+            Request::StartPrepared { is_lambda } => {
+                if is_lambda {
+                    lambda.listen()?;
+                }
+                send(stream, function.start()?).await
+            }
+            Request::AwaitAccepting(port) => confirm(stream, ready::await_accepting(port)).await,
+            Request::AwaitSettled => confirm(stream, ready::await_settled()).await,
+            Request::Watch => send(stream, hooks.begin_watch()?).await,
+            Request::HaltAndInspect => {
+                hooks.try_reseeding().await;
+                self.halt().await?;
+                send(stream, hooks.findings()?).await
+            }
         }
     }
+}
+
+/// Whether a request can make a process that is in the snapshot do new work, for which that must have been reseeded.
+fn can_run_a_handler(request: &Request) -> bool {
+    matches!(
+        request,
+        Request::Connect(_)
+            | Request::Serve(_)
+            | Request::Run(_)
+            | Request::Exec(_)
+            | Request::Feed { .. }
+            | Request::Signal { .. }
+            | Request::AwaitRuntime { .. }
+            | Request::Invoke(_)
+    )
 }
 
 async fn tell(stream: &mut Stream, listener: io::Result<Listener>) -> io::Result<()> {

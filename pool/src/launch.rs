@@ -1,4 +1,4 @@
-//! The steps from nothing, or from a base snapshot, to a sandbox whose program answers requests.
+//! The steps from nothing, or from what a kept sandbox saved, to a sandbox whose program answers requests.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -86,76 +86,6 @@ impl Host {
         outcome.map(|()| sandbox)
     }
 
-    /// Boots a sandbox, warms it up, and writes its base snapshot into the empty folder `image`.
-    pub async fn bake(self: &Arc<Self>, blueprint: &Blueprint, image: &Path) -> Result<(), StartError> {
-        self.bake_or_find_port(blueprint, image, false).await.map(drop)
-    }
-
-    /// With `looks`, a program that listens on a single other port than its own gives that port, and no snapshot.
-    pub async fn bake_or_find_port(
-        self: &Arc<Self>,
-        blueprint: &Blueprint,
-        image: &Path,
-        looks: bool,
-    ) -> Result<Option<u16>, StartError> {
-        let (sandbox, mut other_port) = (Sandbox::spawn(self, blueprint, Name::fresh(), Birth::Boot), None);
-        let warm_up = async {
-            let look = async {
-                let Protocol::Http { port } = blueprint.protocol else { return None };
-                sandbox.ask::<u16>(&Request::AwaitOtherPort(port)).await.ok()
-            };
-            tokio::select! {
-                started = start_program(&sandbox, blueprint) => started?,
-                Some(port) = look, if looks => {
-                    other_port = Some(port);
-                    return Ok(());
-                }
-            }
-            for path in &blueprint.warmup {
-                call(&sandbox, blueprint, "warmup", Method::GET, path).await?;
-            }
-            sandbox.halt().await?;
-            sandbox.save_memory(image).await
-        };
-        prepare(&sandbox, warm_up).await?;
-        sandbox.destroy().await;
-        let image = image.to_owned();
-        let settled = tokio::task::spawn_blocking(move || hearth_runtime::image::settle(&image)).await;
-        let settled = settled.unwrap_or_else(|error| Err(error.into()));
-        settled
-            .map(|()| other_port)
-            .map_err(|error| StartError::Host(format!("the snapshot could not be written: {error}")))
-    }
-
-    /// Restores a copy of a base snapshot, and makes it ready for its first request.
-    pub async fn restore(
-        self: &Arc<Self>,
-        blueprint: &Blueprint,
-        image: Pinned,
-        name: Name,
-    ) -> Result<Sandbox, StartError> {
-        let sandbox = Sandbox::spawn(self, blueprint, name, Birth::Restore(image));
-        let refresh = async {
-            sandbox.supervise();
-            await_runtime(&sandbox, blueprint, true).await?;
-            match &blueprint.after_restore {
-                Some(path) => call(&sandbox, blueprint, "after_restore", Method::POST, path).await,
-                None => Ok(()),
-            }
-        };
-        prepare(&sandbox, refresh).await?;
-        sandbox.rehearse();
-        Ok(sandbox)
-    }
-
-    /// Shows that a copy of a base snapshot serves, and destroys it.
-    pub async fn prove(self: &Arc<Self>, blueprint: &Blueprint, image: Pinned) -> Result<(), StartError> {
-        let sandbox = self.restore(blueprint, image, Name::fresh()).await?;
-        prepare(&sandbox, await_port(&sandbox, blueprint)).await?;
-        sandbox.destroy().await;
-        Ok(())
-    }
-
     /// Restores a kept sandbox as it was, whatever its program was doing. `is_copy` is for one that was another sandbox.
     pub async fn wake(
         self: &Arc<Self>,
@@ -224,25 +154,31 @@ impl Host {
 }
 
 /// Runs `steps` once the sandbox is up. After a failure the sandbox is gone, and the error says whose fault it was.
-async fn prepare(sandbox: &Sandbox, steps: impl Future<Output = Result<(), String>>) -> Result<(), StartError> {
-    let (mut watch, mut reported) = (sandbox.watch(), None);
+pub(crate) async fn prepare<T>(
+    sandbox: &Sandbox,
+    steps: impl Future<Output = Result<T, String>>,
+) -> Result<T, StartError> {
+    let mut watch = sandbox.watch();
+    let mut reported = None;
     let steps = async {
         sandbox.watch().started().await;
-        let cause = steps.await.err()?;
-        reported = Some(cause.clone()).filter(|cause| cause.starts_with(RUNTIME_REPORTS));
-        // If the sandbox is dying, that is the better explanation, and it arrives in a moment.
-        tokio::time::sleep(crate::sandbox::DYING).await;
-        Some(cause)
+        let outcome = steps.await;
+        if let Err(cause) = &outcome {
+            reported = Some(cause.clone()).filter(|cause| cause.starts_with(RUNTIME_REPORTS));
+            // If the sandbox is dying, that is the better explanation, and it arrives in a moment.
+            tokio::time::sleep(crate::sandbox::DYING).await;
+        }
+        outcome
     };
-    let failure = tokio::select! {
+    let finished = tokio::select! {
         biased;
-        failure = steps => failure,
-        _ = watch.ended() => None,
+        outcome = steps => Ok(outcome),
+        end = watch.ended() => Err(end),
     };
-    let outcome = match (watch.end(), failure) {
-        (Some(end), _) => Err(end),
-        (None, Some(cause)) => Ok(cause),
-        (None, None) => return Ok(()),
+    let outcome = match (watch.end(), finished) {
+        (Some(end), _) | (None, Err(end)) => Err(end),
+        (None, Ok(Err(cause))) => Ok(cause),
+        (None, Ok(Ok(value))) => return Ok(value),
     };
     sandbox.retire();
     watch.gone().await;
@@ -266,14 +202,14 @@ async fn launch_program(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), 
     started.map_err(|_| "the guest did not start the program in time")?.map_err(|error| error.to_string())
 }
 
-async fn start_program(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {
+pub(crate) async fn start_program(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {
     launch_program(sandbox, blueprint).await?;
     sandbox.supervise();
     await_runtime(sandbox, blueprint, false).await?;
     await_port(sandbox, blueprint).await
 }
 
-async fn await_runtime(sandbox: &Sandbox, blueprint: &Blueprint, is_copy: bool) -> Result<(), String> {
+pub(crate) async fn await_runtime(sandbox: &Sandbox, blueprint: &Blueprint, is_copy: bool) -> Result<(), String> {
     let Protocol::Lambda { .. } = blueprint.protocol else { return Ok(()) };
     match timeout(blueprint.patience, sandbox.ask::<()>(&Request::AwaitRuntime { is_copy })).await {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
@@ -285,12 +221,12 @@ async fn await_runtime(sandbox: &Sandbox, blueprint: &Blueprint, is_copy: bool) 
     }
 }
 
-async fn await_port(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {
+pub(crate) async fn await_port(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {
     let Blueprint { protocol: Protocol::Http { port }, patience, .. } = *blueprint else { return Ok(()) };
-    match timeout(patience, sandbox.ask::<()>(&Request::AwaitPort(port))).await {
+    match timeout(patience, sandbox.ask::<()>(&Request::AwaitAccepting(port))).await {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
         Err(_) => Err(format!(
-            "the program did not listen on $PORT ({port}) within {}; serve HTTP on that port, or raise `timeout`{}",
+            "the program did not take connections on $PORT ({port}) within {}; serve HTTP on that port, or raise `timeout`{}",
             humantime::format_duration(patience),
             sandbox.hint().await
         )),
@@ -298,7 +234,7 @@ async fn await_port(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), Stri
 }
 
 /// A call that `setting` asks for. It fails on any status from 400 up.
-async fn call(
+pub(crate) async fn call(
     sandbox: &Sandbox,
     blueprint: &Blueprint,
     setting: &str,

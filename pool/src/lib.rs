@@ -2,6 +2,7 @@
 //!
 //! Every future here may be dropped at any point. Slow steps run in the task that owns the sandbox.
 
+mod base_snapshot;
 mod budget;
 mod host;
 mod launch;
@@ -9,7 +10,9 @@ mod pool;
 mod quota;
 mod resident;
 mod sandbox;
+mod snapshot_point;
 
+pub use base_snapshot::{Baked, BaseImage};
 pub use hearth_link::message::{Channel, Program};
 pub use host::{Host, Pinned};
 pub use launch::{Blueprint, Name, Origin, Protocol, StartError};
@@ -20,3 +23,4 @@ pub use sandbox::{
     Body, Carrier, Changes, Egress, End, Events, FILES, Found, Hint, LogSink, MAX_LAMBDA_BODY, Roots, Sandbox,
     SendError, Unheard, WorkError, format_size,
 };
+pub use snapshot_point::{SnapshotPoint, SnapshotSetting, Taken};

@@ -10,7 +10,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-BIRTH = os.urandom(8).hex()  # Shared only by copies of one process.
+BIRTH = str(time.time_ns())  # Shared only by copies of one process.
 calls = []
 counter = itertools.count()
 gate = threading.Semaphore(0)
@@ -39,8 +39,6 @@ class Probe(BaseHTTPRequestHandler):
                 self.send_header(name, self.headers.get(name, ""))
             self.end_headers()
             return self.wfile.write(body)
-        if self.path == "/reseed":
-            random.seed()
         headers = {name.lower(): self.headers.get_all(name) for name in self.headers}
         self.answer({"method": self.command, "target": self.path, "headers": headers, "body": body.decode("latin-1")})
 

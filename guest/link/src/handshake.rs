@@ -13,7 +13,7 @@ use crate::message;
 
 const MAGIC: [u8; 4] = *b"HRTH";
 /// The version of the guest in this build. Raise it with any change to frames or messages.
-pub const GUEST_VERSION: u16 = 2;
+pub const GUEST_VERSION: u16 = 3;
 /// The guests that this host can talk to. A snapshot holds its guest, so old ones come back.
 pub const SUPPORTED_GUESTS: RangeInclusive<u16> = 1..=GUEST_VERSION;
 
@@ -111,8 +111,8 @@ mod tests {
 
     #[tokio::test]
     async fn guests_out_of_range_and_strangers_are_refused_with_the_cause() {
-        assert_eq!(refusal(b"HRTH\0\0").await, "the guest is version 0, and this build supports 1 to 2");
-        assert_eq!(refusal(b"HRTH\0\x03").await, "the guest is version 3, and this build supports 1 to 2");
+        assert_eq!(refusal(b"HRTH\0\0").await, "the guest is version 0, and this build supports 1 to 3");
+        assert_eq!(refusal(b"HRTH\0\x04").await, "the guest is version 4, and this build supports 1 to 3");
         assert!(refusal(b"GET / ").await.contains("not Hearth's guest"));
         assert!(refusal(b"HRTH\0\x01\xff\xff\xff\xff").await.contains("oversized"));
     }

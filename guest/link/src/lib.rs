@@ -16,6 +16,7 @@ mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 pub mod handshake;
+pub mod hooks;
 mod journal;
 pub mod lambda;
 mod link;

@@ -52,7 +52,7 @@ pub enum Request {
     SetClock(SystemTime),
     /// Replies with an [`Exit`] each time that the program ends.
     Exits,
-    /// Replies `()` once this loopback port has accepted a connection.
+    /// Replies `()` once a connection to this loopback port has been made. The program may not have accepted it yet.
     AwaitPort(u16),
     /// Replies with a port, once that has been the only one that is listened on for a while, and is not this one.
     AwaitOtherPort(u16),
@@ -118,6 +118,20 @@ pub enum Request {
     },
     /// What the host writes is the event. Replies with an [`Outcome`](crate::lambda::Outcome).
     Invoke(Invocation),
+
+    // Since version 3:
+    /// Starts the program of an earlier `Prepare`, with Lambda's Runtime API if `is_lambda`. Replies `()`.
+    StartPrepared {
+        is_lambda: bool,
+    },
+    /// Replies `()` once a program has itself accepted a connection on this loopback port.
+    AwaitAccepting(u16),
+    /// Replies `()` once a program of several processes is idle, or after a few seconds.
+    AwaitSettled,
+    /// Has the hooks watch the programs that are started from now on, until the next restore. Replies `()`.
+    Watch,
+    /// Like `Halt`, after a `Watch`. Replies with a `Vec` of [`Finding`](crate::hooks::Finding).
+    HaltAndInspect,
 }
 
 /// Opens a stream of the guest's, as JSON. The stream is a program's TCP connection.

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use hearth_link::message::Request;
+use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, BufReader};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -24,17 +25,21 @@ impl Sandbox {
         GUEST_DEADLINE + TIME_FOR_A_MEBIBYTE * (self.limits.disk_bytes >> 20) as u32
     }
 
-    async fn tell(&self, request: &Request) -> io::Result<()> {
-        timeout(GUEST_DEADLINE, self.ask(request)).await?
+    /// For a step that needs only the guest, and not the user's program.
+    pub(crate) async fn ask_in_time<T: DeserializeOwned>(&self, request: &Request) -> Result<T, String> {
+        let answer = timeout(GUEST_DEADLINE, self.ask(request)).await;
+        answer.map_err(|_| "the guest did not answer in time")?.map_err(|error| error.to_string())
     }
 
     pub async fn halt(&self) -> Result<(), String> {
-        self.tell(&Request::Halt).await.map_err(|error| format!("the guest did not stop for a snapshot: {error}"))
+        self.ask_in_time(&Request::Halt)
+            .await
+            .map_err(|error| format!("the guest did not stop for a snapshot: {error}"))
     }
 
     /// A guest that does not answer shows that at its next use.
     pub async fn proceed(&self) {
-        let _ = self.tell(&Request::Proceed).await;
+        let _ = self.ask_in_time::<()>(&Request::Proceed).await;
     }
 
     /// Writes `FILES` into the folder `image`.

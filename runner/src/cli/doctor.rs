@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use futures_util::future::join_all;
-use hearth_pool::{Blueprint, Host, Program, Protocol, Unheard};
+use hearth_pool::{BaseImage, Blueprint, Host, Program, Protocol, SnapshotSetting, Unheard};
 use hearth_runtime::firecracker::BOOT_DEADLINE;
 use hearth_runtime::{Limits, Options};
 use hearth_templates::archive::{Content, ROOT_BOUNDS};
@@ -232,9 +232,9 @@ async fn try_sandbox(
         keeps_alive: Arc::default(),
     };
     let trial = async {
-        host.bake(&blueprint, &image).await?;
+        let taken = host.bake(&blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
         let began = Instant::now();
-        host.prove(&blueprint, Arc::new(image)).await?;
+        host.prove(&blueprint, BaseImage { files: Arc::new(image), taken }).await?;
         crate::error::Result::Ok(format!("one was booted, captured, and restored in {:.0?}", began.elapsed()))
     };
     let outcome = tokio::select! {

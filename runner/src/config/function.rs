@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hearth_gateway::{Credential, Lists, MAX_CREDENTIALS, check_secret_reference};
 use hearth_link::message::DEFAULT_PATH;
-use hearth_pool::{Program, Rules};
+use hearth_pool::{Program, Rules, SnapshotSetting};
 use hearth_runtime::Limits;
 use hearth_templates::image::{Defaults, check_reference};
 use serde::{Deserialize, Serialize};
@@ -49,6 +49,7 @@ struct File {
     disk: Option<Size<MIB>>,
     warmup: Option<Spanned<Vec<Target>>>,
     after_restore: Option<Target>,
+    snapshot: Option<SnapshotSetting>,
     #[serde(default)]
     env: BTreeMap<Spanned<String>, EnvValue>,
     #[serde(default)]
@@ -140,6 +141,8 @@ pub struct Settings {
     pub limits: Limits,
     pub warmup: Vec<String>,
     pub after_restore: Option<String>,
+    #[serde(default)]
+    pub snapshot: SnapshotSetting,
     pub env: BTreeMap<String, String>,
     pub port: u16,
     pub warm: usize,
@@ -263,6 +266,7 @@ impl Project {
             },
             warmup: file.warmup.into_iter().flat_map(Spanned::into_inner).map(|target| target.0).collect(),
             after_restore: file.after_restore.map(|target| target.0),
+            snapshot: file.snapshot.unwrap_or_default(),
             port: DEFAULT_PORT,
             env: file.env.into_iter().map(|(name, value)| (name.into_inner(), value.0)).collect(),
             warm: file.pool.warm.map_or(max.min(2), |count| count.get_ref().0),
@@ -301,7 +305,7 @@ impl Project {
 }
 
 fn is_setting(key: &str) -> bool {
-    let keys = "name template image command protocol handler build user public isolation concurrency timeout memory cpus disk warmup after_restore warm max queue allow deny no_intercept webhook retry schedule";
+    let keys = "name template image command protocol handler build user public isolation concurrency timeout memory cpus disk warmup after_restore snapshot warm max queue allow deny no_intercept webhook retry schedule";
     keys.split(' ').any(|setting| setting == key)
 }
 

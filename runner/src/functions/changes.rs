@@ -4,11 +4,12 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_pool::{Pinned, Source};
+use hearth_pool::{Baked, BaseImage, Source};
 use hearth_store::Written;
 use hearth_templates::archive::Bounds;
 use serde_json::Value;
 
+use super::base_snapshot::{self, BaseSnapshot};
 use super::build::Built;
 use super::turns::{Change, Turn};
 use super::version::{self, Version};
@@ -151,9 +152,9 @@ impl Functions {
             version::blueprint(key, settings, layers.clone(), journal.log.sink(number), pass.clone())
         };
         let image = Arc::new(storage.scratch_folder()?);
-        let bake = async |settings: &Settings, looks| {
+        let bake = async |settings: &Settings| {
             let blueprint = version::with_secrets(&blueprint(settings), &secrets);
-            Result::Ok(turn.unless_overtaken(host.bake_or_find_port(&blueprint, &image, looks)).await??)
+            Result::Ok(turn.unless_overtaken(host.bake(&blueprint, settings.snapshot, &image)).await??)
         };
         options
             .narrator
@@ -163,24 +164,32 @@ impl Functions {
             ))
             .await;
         let mut warning = None;
-        if let Some(port) = bake(&settings, !settings.env.contains_key("PORT")).await? {
-            let moved = Settings { port, ..settings.clone() };
-            // If that fails, it was a side port, and the program only slow to open its own.
-            if bake(&moved, false).await.is_ok() {
-                warning = Some(format!(
-                    "the program listens on {port} and not on $PORT; `PORT = {port}` under [env] saves the search"
-                ));
-                settings = moved;
-            } else {
-                crate::data_dir::renew_folder(&image)?;
-                bake(&settings, false).await?;
-            }
-        }
+        let first_try = version::with_secrets(&blueprint(&settings), &secrets);
+        let finds_port = !settings.env.contains_key("PORT");
+        let baked = host.bake_or_find_port(&first_try, settings.snapshot, &image, finds_port);
+        let point = match turn.unless_overtaken(baked).await?? {
+            Baked::Snapshot(point) => point,
+            Baked::OtherPort(port) => match bake(&Settings { port, ..settings.clone() }).await {
+                Ok(point) => {
+                    warning = Some(format!(
+                        "the program listens on {port} and not on $PORT; `PORT = {port}` under [env] saves the search"
+                    ));
+                    settings.port = port;
+                    point
+                }
+                // It was a side port, and the program only slow to open its own.
+                Err(_) => {
+                    crate::data_dir::renew_folder(&image)?;
+                    bake(&settings).await?
+                }
+            },
+        };
+        options.narrator.say(base_snapshot::explain(&point, settings.snapshot)).await;
         let blueprint = blueprint(&settings);
         // A version whose copies do not work must not replace one that does.
-        turn.unless_overtaken(host.prove(&blueprint, image.clone())).await??;
+        turn.unless_overtaken(host.prove(&blueprint, BaseImage { files: image.clone(), taken: point.taken })).await??;
 
-        let contents = [archive, Content::new("snapshot", &image, version::about(services, &secrets))];
+        let contents = [archive, Content::new("snapshot", &image, base_snapshot::about(services, &secrets, &point))];
         let (new_settings, release_id, toolkit) = (&settings, &template.id, services.build());
         let layer_ids = (dependencies.as_deref(), built.as_deref());
         let publish = move |[code, base]: [Written; 2]| async move {
@@ -212,10 +221,8 @@ impl Functions {
             base,
             created_at: crate::db::now(),
         };
-        Ok((
-            Version::unpacked(services.clone(), journal, record, pass, blueprint, (image as Pinned, secrets.stamp)),
-            warning,
-        ))
+        let base = BaseSnapshot::unpacked(record.base.clone(), image, point, secrets.stamp);
+        Ok((Version::unpacked(services.clone(), journal, record, pass, blueprint, base), warning))
     }
 
     async fn switch(&self, version: Arc<Version>) -> Arc<Function> {

@@ -1,5 +1,6 @@
 //! The functions of this server, and the operations on them. HTTP surfaces are adapters over these.
 
+mod base_snapshot;
 mod build;
 mod changes;
 mod follow;

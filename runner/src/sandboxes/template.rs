@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use hearth_pool::{
-    Blueprint, Claim, End, Name, Origin, Pinned, Program, Protocol, Rules, Sandbox, Source, StartError, Unheard,
+    BaseImage, Blueprint, Claim, End, Name, Origin, Pinned, Program, Protocol, Rules, Sandbox, SnapshotSetting, Source,
+    StartError, Unheard,
 };
 use hearth_runtime::Limits;
 use tokio::sync::OnceCell;
@@ -18,7 +19,7 @@ pub(super) struct Template {
     services: Arc<Services>,
     pub blueprint: Blueprint,
     /// The base snapshot. It takes a moment to make and holds nothing of value, so each server makes its own.
-    image: OnceCell<Pinned>,
+    image: OnceCell<BaseImage>,
 }
 
 impl Template {
@@ -61,10 +62,10 @@ impl Template {
         host.boot(&blueprint, name).await.map(|sandbox| (sandbox, Origin::Boot))
     }
 
-    async fn bake(&self) -> Result<Pinned, StartError> {
+    async fn bake(&self) -> Result<BaseImage, StartError> {
         let image = self.services.storage.scratch_folder().map_err(|error| StartError::Host(error.to_string()))?;
-        self.services.host.bake(&self.blueprint, &image).await?;
-        Ok(Arc::new(image))
+        let taken = self.services.host.bake(&self.blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
+        Ok(BaseImage { files: Arc::new(image), taken })
     }
 }
 

@@ -1,13 +1,7 @@
 """A Lambda handler, as it would run behind a function URL."""
 
 import json
-import random
 from typing import Any
-
-from snapshot_restore_py import register_after_restore  # type: ignore[import-not-found]
-
-# What is at the top runs once, at the deploy. Every sandbox is a copy, so each needs a seed of its own.
-register_after_restore(random.seed)
 
 
 def handler(event: dict[str, Any], context: Any) -> dict[str, Any]:

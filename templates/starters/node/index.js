@@ -1,22 +1,15 @@
 // A Hearth function: any program that serves HTTP on $PORT.
 const http = require("node:http");
-const fs = require("node:fs");
-
-// Each sandbox is a copy of one process, so Math.random and node:crypto would give the same in all. The kernel does not.
-function randomBelow(limit) {
-  const bytes = Buffer.alloc(4);
-  const source = fs.openSync("/dev/urandom");
-  fs.readSync(source, bytes);
-  fs.closeSync(source);
-  return bytes.readUInt32LE() % limit;
-}
 
 async function answer(request) {
   if (request.method === "POST") {
     return { received: Buffer.concat(await request.toArray()).toString() };
   }
+  if (request.url === "/ready") {
+    return { ready: true };
+  }
   const name = new URLSearchParams(request.url.split("?")[1]).get("name") ?? "world";
-  return { message: `Hello, ${name}!`, lucky_number: randomBelow(1_000_000) };
+  return { message: `Hello, ${name}!`, lucky_number: Math.floor(Math.random() * 1_000_000) };
 }
 
 http

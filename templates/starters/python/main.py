@@ -12,14 +12,13 @@ class Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self) -> None:
+        if self.path == "/ready":
+            return self.answer({"ready": True})
         name = parse_qs(urlsplit(self.path).query).get("name", ["world"])[0]
         self.answer({"message": f"Hello, {name}!", "lucky_number": random.randrange(1_000_000)})
 
     def do_POST(self) -> None:
-        body = self.read_body()
-        if self.path == "/reseed":
-            random.seed()  # Each sandbox is a copy of one process, the state of its generators included.
-        self.answer({"received": body.decode(errors="replace")})
+        self.answer({"received": self.read_body().decode(errors="replace")})
 
     def read_body(self) -> bytes:
         if self.headers.get("Transfer-Encoding") != "chunked":

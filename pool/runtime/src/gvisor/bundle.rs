@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::console;
 
 /// The guest's. It keeps only some of them for user code.
-const CAPABILITIES: [&str; 14] = [
+const CAPABILITIES: [&str; 15] = [
     "CAP_AUDIT_WRITE",
     "CAP_CHOWN",
     "CAP_DAC_OVERRIDE",
@@ -26,6 +26,7 @@ const CAPABILITIES: [&str; 14] = [
     "CAP_SETUID",
     "CAP_SYS_ADMIN",
     "CAP_SYS_CHROOT",
+    "CAP_SYS_PTRACE",
 ];
 
 pub struct Contents {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::{HttpRequest, HttpResponse, web};
-use hearth_pool::{Census, format_size};
+use hearth_pool::{Census, SnapshotPoint, format_size};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -54,12 +54,25 @@ struct Shown {
     /// As `hearth.toml` has them, with the defaults filled in.
     #[schemars(with = "serde_json::Map<String, Value>")]
     settings: Value,
+    /// When its base snapshot was taken. Only where one function is shown.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<SnapshotSchema>")]
+    snapshot: Option<SnapshotPoint>,
     /// Only where one function is shown.
     #[serde(skip_serializing_if = "Option::is_none")]
     invocations: Option<Unsettled>,
     /// Only after a deploy or a rollback.
     #[serde(skip_serializing_if = "Option::is_none")]
     warnings: Option<Vec<String>>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(rename = "BaseSnapshot")]
+#[expect(dead_code, reason = "it only describes `SnapshotPoint`")]
+struct SnapshotSchema {
+    #[schemars(extend("enum" = ["after_start", "before_start"]))]
+    taken: String,
+    reason: String,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -123,6 +136,7 @@ fn describe(function: &Arc<Function>) -> Shown {
         deployed_at: timestamp(record.created_at),
         template: Based { name: settings.template.clone(), release: record.release.clone() },
         pool: Pool::of(function),
+        snapshot: None,
         invocations: None,
         warnings: None,
         settings: json!({
@@ -138,6 +152,7 @@ fn describe(function: &Arc<Function>) -> Shown {
             "disk": format_size(settings.limits.disk_bytes),
             "warmup": settings.warmup,
             "after_restore": settings.after_restore,
+            "snapshot": settings.snapshot,
             "env": settings.env,
             "port": settings.port,
             "pool": {"warm": settings.warm, "max": settings.max, "queue": settings.queue},
@@ -152,6 +167,10 @@ fn describe(function: &Arc<Function>) -> Shown {
     }
 }
 
+async fn describe_with_snapshot(function: &Arc<Function>) -> Shown {
+    Shown { snapshot: function.pool.source().snapshot_point().await, ..describe(function) }
+}
+
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, key) = admit(&readiness, &request).await?;
     Ok(whole_list(app.functions.list(&key.org).iter().map(describe)))
@@ -159,7 +178,7 @@ async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
 
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, key) = admit(&readiness, &request).await?;
-    let mut shown = describe(&app.functions.get(&key)?);
+    let mut shown = describe_with_snapshot(&app.functions.get(&key)?).await;
     let Backlog { queued, running, failed, .. } = app.functions.services.db.backlog(&key).await?;
     shown.invocations = Some(Unsettled { queued, running, failed });
     Ok(HttpResponse::Ok().json(shown))
@@ -181,7 +200,7 @@ async fn deploy(
         let (gap, of_webhooks) =
             (unenforced(&functions.services.host), triggers.warnings(&function.pool.source()).await);
         let warnings = gap.into_iter().chain(warnings).chain(of_webhooks).collect();
-        Ok(json!(Shown { warnings: Some(warnings), ..describe(&function) }))
+        Ok(json!(Shown { warnings: Some(warnings), ..describe_with_snapshot(&function).await }))
     })
     .await
 }
@@ -221,5 +240,5 @@ async fn rollback(readiness: Readiness, request: HttpRequest, payload: web::Payl
     let options: Rollback = json_body(&request, payload, MAX_JSON).await?;
     let function = app.functions.rollback(key, options.version).await?;
     let warnings = Some(app.triggers.warnings(&function.pool.source()).await);
-    Ok(HttpResponse::Ok().json(Shown { warnings, ..describe(&function) }))
+    Ok(HttpResponse::Ok().json(Shown { warnings, ..describe_with_snapshot(&function).await }))
 }

@@ -1,0 +1,236 @@
+// Hearth's hook for Node. It keeps the copies of a snapshot from sharing random numbers.
+//
+// The preloaded library adds it to NODE_OPTIONS, so it runs first in each process and each worker thread. It uses no
+// syntax that is newer than Node 12.
+"use strict";
+
+const crypto = require("crypto");
+const fs = require("fs");
+const vm = require("vm");
+const workerThreads = require("worker_threads");
+
+const FINDINGS_FILE = `${__dirname}/findings`;
+const REQUIRE_HOOK = `--require=${__filename}`;
+const POOL_WORDS = 1024;
+
+/** Package managers draw names of temporary files and ids of their own runs. The others draw private property names. */
+const HARMLESS = /\/(node_modules|nodejs)\/(npm|pnpm|yarn|corepack|core-js|core-js-pure|react-dom|tsx)\/|\/yarn[^/]*(\/lib\/cli)?\.c?js/;
+
+/** The functions of `node:crypto` that draw, apart from those that are replaced below. */
+const DRAWING_FUNCTIONS = [
+  "randomBytes",
+  "pseudoRandomBytes",
+  "randomFill",
+  "randomFillSync",
+  "generateKey",
+  "generateKeySync",
+  "generateKeyPair",
+  "generateKeyPairSync",
+  "generatePrime",
+  "generatePrimeSync",
+];
+
+/** @typedef {{generation: ArrayBuffer, reseedOpenSSL(): void, startReseeder(): void}} Addon */
+/** @typedef {(plain: Function, self: unknown, args: any[]) => unknown} Replacement */
+
+/** @returns {Addon | undefined} */
+function loadAddon() {
+  const addon = { exports: /** @type {Addon} */ ({}) };
+  try {
+    process.dlopen(addon, `${__dirname}/addon.node`);
+  } catch (error) {
+    // Addons may be turned off. The guest then finds no reseeder thread, and has each sandbox start the program.
+    return undefined;
+  }
+  return addon.exports.generation && addon.exports;
+}
+
+/**
+ * Replaces a function, and keeps its name and other properties.
+ * @param {any} owner
+ * @param {string} name
+ * @param {Replacement} replacement
+ */
+function replace(owner, name, replacement) {
+  if (owner && typeof owner[name] === "function") {
+    owner[name] = new Proxy(owner[name], { apply: replacement });
+  }
+}
+
+/** Says where the draw that is under way comes from, or gives undefined if it is harmless. */
+function callSite() {
+  const { prepareStackTrace, stackTraceLimit } = Error;
+  Error.prepareStackTrace = (_, frames) => frames;
+  Error.stackTraceLimit = 100;
+  const stack = /** @type {NodeJS.CallSite[]} */ (/** @type {unknown} */ (new Error().stack));
+  Error.prepareStackTrace = prepareStackTrace;
+  Error.stackTraceLimit = stackTraceLimit;
+
+  const places = stack
+    .filter((frame) => frame.getFileName() && frame.getFileName() !== __filename)
+    .map((frame) => `${frame.getFileName()}:${frame.getLineNumber()}`.replace("file://", ""))
+    .filter((place) => !place.startsWith("node:"));
+  if (places.length === 0 || HARMLESS.test(places[0])) {
+    return undefined;
+  }
+  const ownCode = places.find((place) => !place.includes("/node_modules/")) || places[0];
+  const shorten = (/** @type {string} */ place) => place.replace(/^.*\/node_modules\/|^\/app\//, "");
+  return ownCode === places[0] ? shorten(ownCode) : `${shorten(places[0])}, reached from ${shorten(ownCode)}`;
+}
+
+/** @param {string} site */
+function reportDraw(site) {
+  try {
+    // Without O_CREAT, this fails once the snapshot has been taken.
+    const findings = fs.openSync(FINDINGS_FILE, fs.constants.O_WRONLY | fs.constants.O_APPEND);
+    fs.writeSync(findings, `draw ${site}\n`);
+    fs.closeSync(findings);
+  } catch (error) {
+    // There is nobody left to tell.
+  }
+}
+
+/** @param {Addon} addon */
+function install(addon) {
+  const generation = new Uint32Array(addon.generation);
+  const fillRandomly = crypto.randomFillSync;
+  const pool = new Uint32Array(POOL_WORDS);
+  let used = POOL_WORDS;
+  let seenGeneration = generation[0];
+  // Whether the program is starting for a base snapshot, and has not yet drawn anything that every copy would share.
+  let isWatched = fs.existsSync(FINDINGS_FILE);
+
+  /** Runs before each draw, so even code that was running at the snapshot draws nothing stale. */
+  function beforeDraw() {
+    if (generation[0] !== seenGeneration) {
+      seenGeneration = generation[0];
+      addon.reseedOpenSSL();
+      used = POOL_WORDS;
+      isWatched = isWatched && fs.existsSync(FINDINGS_FILE);
+    }
+    const site = isWatched ? callSite() : undefined;
+    if (site) {
+      isWatched = false;
+      reportDraw(site);
+    }
+  }
+
+  /** Gives an integer below 2 ** 53. */
+  function draw53Bits() {
+    if (used === POOL_WORDS) {
+      fillRandomly(pool);
+      used = 0;
+    }
+    used += 2;
+    return (pool[used - 2] >>> 11) * 2 ** 32 + pool[used - 1];
+  }
+
+  // V8's own generator cannot be reseeded, so this takes its place. It is a method, as the original is no constructor.
+  const { random } = {
+    random() {
+      beforeDraw();
+      return draw53Bits() / 2 ** 53;
+    },
+  };
+
+  /** @type {Replacement} */
+  function draw(plain, self, args) {
+    beforeDraw();
+    return Reflect.apply(plain, self, args);
+  }
+
+  /**
+   * Node would take the UUID from a cache, which a reseed does not empty.
+   * @type {Replacement}
+   */
+  function drawUUID(plain, self, [options]) {
+    const isValid = options === undefined || (typeof options === "object" && options !== null);
+    return draw(plain, self, [isValid ? { disableEntropyCache: true } : options]);
+  }
+
+  /**
+   * Node has a cache for these too, and no way around it. Its own function is called only to check the arguments.
+   * @type {Replacement}
+   */
+  function drawInteger(plain, self, args) {
+    const hasMinimum = args[1] !== undefined && typeof args[1] !== "function";
+    const [min, max, callback] = hasMinimum ? args : [0, ...args];
+    if (callback !== undefined && typeof callback !== "function") {
+      return Reflect.apply(plain, self, args);
+    }
+    draw(plain, self, [min, max]);
+    const range = max - min;
+    // Bits from the last, incomplete run of `range` values would favour the low results.
+    const limit = 2 ** 53 - (2 ** 53 % range);
+    let bits = draw53Bits();
+    while (bits >= limit) {
+      bits = draw53Bits();
+    }
+    const result = min + (bits % range);
+    return callback ? process.nextTick(callback, undefined, result) : result;
+  }
+
+  for (const name of DRAWING_FUNCTIONS) {
+    replace(crypto, name, draw);
+  }
+  replace(crypto.ECDH.prototype, "generateKeys", draw);
+  replace(crypto.DiffieHellman.prototype, "generateKeys", draw);
+  replace(crypto, "randomUUID", drawUUID);
+  replace(crypto, "randomUUIDv7", drawUUID);
+  replace(crypto, "randomInt", drawInteger);
+  if (crypto.webcrypto) {
+    const webCrypto = Object.getPrototypeOf(crypto.webcrypto);
+    const { randomUUID } = crypto;
+    replace(webCrypto, "randomUUID", () => randomUUID());
+    replace(webCrypto, "getRandomValues", draw);
+    replace(Object.getPrototypeOf(crypto.webcrypto.subtle), "generateKey", draw);
+  }
+  if (!process.execArgv.some((flag) => /^--random[-_]seed/.test(flag))) {
+    Math.random = random;
+    shareWithContexts(random);
+  }
+  loadInWorkersWithOwnVariables();
+  if (workerThreads.isMainThread) {
+    addon.startReseeder();
+  }
+}
+
+/**
+ * Each `vm` context has a `Math` of its own.
+ * @param {() => number} random
+ */
+function shareWithContexts(random) {
+  const { runInContext } = vm.Script.prototype;
+  const done = new WeakSet();
+  // The context gets a function of its own, so that its code cannot reach this context through `Math.random`.
+  const source = "(draw) => { 'use strict'; Math.random = { random() { return draw(); } }.random; }";
+  replace(vm.Script.prototype, "runInContext", (plain, self, args) => {
+    const [context] = args;
+    if (typeof context === "object" && context !== null && vm.isContext(context) && !done.has(context)) {
+      done.add(context);
+      if (!("Math" in context)) {
+        runInContext.call(new vm.Script(source), context)(random);
+      }
+    }
+    return Reflect.apply(plain, self, args);
+  });
+}
+
+/** A worker that is given an `env` takes its NODE_OPTIONS from that alone. */
+function loadInWorkersWithOwnVariables() {
+  /** @type {any} */ (workerThreads).Worker = new Proxy(workerThreads.Worker, {
+    construct(plain, [file, options], target) {
+      const env = options && options.env;
+      if (typeof env !== "object" || env === null || String(env.NODE_OPTIONS).includes(REQUIRE_HOOK)) {
+        return Reflect.construct(plain, [file, options], target);
+      }
+      const withHook = { ...env, NODE_OPTIONS: `${REQUIRE_HOOK} ${env.NODE_OPTIONS || ""}` };
+      return Reflect.construct(plain, [file, { ...options, env: withHook }], target);
+    },
+  });
+}
+
+const addon = loadAddon();
+if (addon) {
+  install(addon);
+}

@@ -1,0 +1,85 @@
+"""Hearth's hook for Python. It keeps the copies of a snapshot from sharing random numbers.
+
+Every Python process of a sandbox loads it, so it imports nothing that is slow. Each library is patched only when the
+program imports it.
+"""
+
+from __future__ import annotations
+
+import _thread
+import os
+import posix
+import sys
+
+from . import imports
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+FINDINGS_FILE = "/run/hearth/hooks/findings"
+
+# For each library, the module of this package that patches it, and the function there.
+PATCHES = {
+    "random": ("stdlib_random", "patch"),
+    "numpy.random.bit_generator": ("numpy_random", "patch_bit_generators"),
+    "numpy.random": ("numpy_random", "patch_global_generator"),
+    "gunicorn.workers.workertmp": ("prefork_servers", "patch_gunicorn"),
+    "uvicorn.supervisors.multiprocess": ("prefork_servers", "patch_uvicorn"),
+}
+
+# What the patches have added, to be called after each restore.
+reseeders: list[Callable[[], None]] = []
+
+
+def install() -> None:
+    if is_watched():
+        from . import watch
+
+        watch.begin()
+    for library, (module, function) in PATCHES.items():
+        imports.after_import(library, _load_later(module, function))
+    if sys.version_info >= (3, 12):
+        os.register_at_fork(before=_hide_warning_about_reseeder_thread)
+    # The reseeder thread looks for this name.
+    sys._hearth_reseed = reseed  # type: ignore[attr-defined]
+
+
+def is_watched() -> bool:
+    """Whether the program is starting for a base snapshot that has yet to be taken."""
+    return os.path.exists(FINDINGS_FILE)
+
+
+def reseed() -> None:
+    """The reseeder thread calls this after each restore, and once before a base snapshot, to show that it works."""
+    for reseeder in reseeders:
+        reseeder()
+    _reseed_linked_in_openssl()
+    if imports.failures:
+        raise RuntimeError(f"Hearth's hook could not patch {', '.join(imports.failures)}")
+
+
+def _load_later(module: str, function: str) -> Callable[[object], None]:
+    def patch(library: object) -> None:
+        getattr(__import__(f"{__name__}.{module}", fromlist=[function]), function)(library)
+
+    return patch
+
+
+def _reseed_linked_in_openssl() -> None:
+    """The reseeder thread finds each shared libcrypto. These modules may hold one whose symbols are hidden."""
+    ssl = sys.modules.get("_ssl")
+    if hasattr(ssl, "RAND_add"):
+        ssl.RAND_add(posix.urandom(48), 48)  # type: ignore[union-attr]
+    cryptography = sys.modules.get("cryptography.hazmat.bindings._rust")
+    library = getattr(getattr(cryptography, "_openssl", None), "lib", None)
+    if hasattr(library, "RAND_add"):
+        library.RAND_add(posix.urandom(48), 48, 48)  # type: ignore[union-attr]
+
+
+def _hide_warning_about_reseeder_thread() -> None:
+    """Python warns of a fork in any process with threads, also where the program itself has started none."""
+    if _thread._count() == 0:
+        import warnings
+
+        warnings.filterwarnings("ignore", r"This process .* is multi-threaded", DeprecationWarning)

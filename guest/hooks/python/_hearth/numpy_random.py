@@ -1,0 +1,193 @@
+"""Reseeds each NumPy generator that the system has seeded. One that the program has given a seed keeps its sequence.
+
+NumPy's classes are compiled and cannot be patched. So the system's entropy is given a type of its own, by which the
+generators that hold it are later found.
+"""
+
+from __future__ import annotations
+
+import _thread
+import gc
+import pickle
+import posix
+
+from . import is_watched, reseeders
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+# Each search for a lock's generator reads the whole heap.
+_MAX_WATCHED_GENERATORS = 200
+
+
+class _SystemEntropy(int):
+    def __reduce__(self) -> tuple[type[int], tuple[int]]:
+        return int, (int(self),)
+
+
+class _Generators:
+    """What is known of this process's generators."""
+
+    def __init__(self) -> None:
+        # These two are `numpy.random` and its own RandomState, once that module has been imported.
+        self.module: Any = None
+        self.global_state: Any = None
+        self.is_global_unseeded = True
+        # The global generator's state from before it was given a seed, which the program may put back.
+        self.state_before_seed = b""
+        self.has_others = False
+        # The others, if they were found just before the snapshot. That saves each copy the search.
+        self.found: list[Any] | None = None
+
+    def draw_entropy(self, bits: int) -> int:
+        self.has_others = True
+        self.found = None
+        return _SystemEntropy.from_bytes(posix.urandom(bits // 8), "big")
+
+    def is_unseeded(self, bit_generator: Any) -> bool:
+        if self.global_state is None or bit_generator is not self.global_state._bit_generator:
+            return _has_system_entropy(bit_generator._seed_seq)
+        if not self.is_global_unseeded:
+            self.is_global_unseeded = _state_of(bit_generator) == self.state_before_seed
+        return self.is_global_unseeded
+
+    def find_others(self) -> list[Any]:
+        kinds = (self.module.BitGenerator, self.module.SeedSequence, self.module.RandomState)
+        # The collector does not list what `gc.freeze` has set aside.
+        was_frozen = gc.get_freeze_count() > 0
+        gc.unfreeze()
+        found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
+        if was_frozen:
+            gc.freeze()
+        return [item for item in found if item is not self.global_state and item is not self.global_state._bit_generator]
+
+    def reseed(self) -> None:
+        if self.module is None:
+            return
+        _WatchedLock.check_last_use()
+        had_others = self.has_others
+        others = self.found
+        if others is None:
+            others = self.find_others() if had_others else []
+        _WatchedLock.is_paused = True
+        if self.is_unseeded(self.global_state._bit_generator):
+            self.global_state.seed()
+        for item in others:
+            self.reseed_one(item)
+        _WatchedLock.is_paused = False
+        self.has_others = had_others
+        self.found = others if is_watched() else None
+
+    def reseed_one(self, item: Any) -> None:
+        if isinstance(item, self.module.RandomState):
+            if self.is_unseeded(item._bit_generator):
+                # This drops the normal deviate that it may have kept for the next call.
+                item.set_state(item._bit_generator.state)
+        elif isinstance(item, self.module.SeedSequence):
+            if _has_system_entropy(item):
+                item.__init__(pool_size=item.pool_size)
+        elif self.is_unseeded(item):
+            item.__init__()
+
+
+_generators = _Generators()
+
+
+def patch_bit_generators(module: Any) -> None:
+    """This runs before NumPy makes its global generator."""
+    module.randbits = _generators.draw_entropy
+    if is_watched():
+        _WatchedLock.install(module)
+
+
+def patch_global_generator(module: Any) -> None:
+    _generators.module = module
+    _generators.global_state = module.mtrand._rand
+    _generators.has_others = False
+    plain_seed = module.seed
+
+    def seed(seed: Any = None) -> None:
+        _WatchedLock.check_last_use()
+        bit_generator = _generators.global_state._bit_generator
+        if _generators.is_unseeded(bit_generator):
+            _generators.state_before_seed = _state_of(bit_generator)
+        plain_seed(seed)
+        _WatchedLock.last_use = None
+        _generators.is_global_unseeded = seed is None
+
+    seed.__doc__ = plain_seed.__doc__
+    seed.__module__ = module.__name__
+    seed.__qualname__ = "seed"
+    module.seed = seed
+    reseeders.append(_generators.reseed)
+
+
+def _has_system_entropy(seed_sequence: object) -> bool:
+    return isinstance(getattr(seed_sequence, "entropy", None), _SystemEntropy)
+
+
+def _state_of(bit_generator: Any) -> bytes:
+    was_paused = _WatchedLock.is_paused
+    _WatchedLock.is_paused = True
+    try:
+        return pickle.dumps(bit_generator.state)
+    finally:
+        _WatchedLock.is_paused = was_paused
+
+
+class _WatchedLock(_thread.RLock):  # type: ignore[misc]
+    """A generator takes its lock for each draw, which is the one step of a draw that Python code can see.
+
+    Seeding takes the lock too. So a use is judged afterwards: it was a draw if the state has changed, and the generator
+    has still been given no seed.
+    """
+
+    # The generator whose lock was taken last, its state before that, and the call site.
+    last_use: tuple[Any, bytes, str | None] | None = None
+    is_paused = False
+    searches = 0
+    owner: Any = None
+
+    @classmethod
+    def install(cls, module: Any) -> None:
+        from . import watch
+
+        name = "RLock" if hasattr(module, "RLock") else "Lock"
+        plain = getattr(module, name)
+        setattr(module, name, cls)
+
+        def remove() -> None:
+            setattr(module, name, plain)
+            del cls.__enter__
+
+        watch.at_end(remove)
+
+    @classmethod
+    def check_last_use(cls) -> None:
+        if cls.last_use is None:
+            return
+        from . import watch
+
+        bit_generator, state_before, site = cls.last_use
+        cls.last_use = None
+        if _generators.is_unseeded(bit_generator) and _state_of(bit_generator) != state_before:
+            watch.report_draw(site)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        from . import watch
+
+        if watch.is_on and not self.is_paused and _generators.module is not None:
+            self.check_last_use()
+            if self.owner is None and self.searches == _MAX_WATCHED_GENERATORS:
+                watch.report_draw(watch.call_site())
+            elif self.find_owner() is not None and _generators.is_unseeded(self.owner):
+                _WatchedLock.last_use = (self.owner, _state_of(self.owner), watch.call_site())
+        return self.acquire()
+
+    def find_owner(self) -> Any:
+        if self.owner is None:
+            _WatchedLock.searches += 1
+            holders = gc.get_referrers(self)
+            self.owner = next((item for item in holders if isinstance(item, _generators.module.BitGenerator)), None)
+        return self.owner

@@ -1,0 +1,161 @@
+"""Watches a program that starts for a base snapshot, and reports the first random draw that every copy would share.
+
+Whether a value is kept cannot be seen, so each draw counts unless it is known to be harmless.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from _functools import partial  # type: ignore[import-not-found]
+
+from . import FINDINGS_FILE, imports, is_watched, reseeders
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterator
+    from types import FrameType
+    from typing import Any
+
+# These only pass a draw on, so it is their caller's.
+_GO_BETWEENS = {"_hearth", "random", "secrets", "uuid", "importlib", "_frozen_importlib", "_frozen_importlib_external"}
+# These draw names of temporary files, keys between one sandbox's own processes, and delays.
+_HARMLESS = {"tempfile", "multiprocessing", "gunicorn", "uvicorn", "hypercorn", "pip", "poetry", "pipenv"}
+
+_ASYMMETRIC = "cryptography.hazmat.primitives.asymmetric"
+# The functions that draw, apart from those of `random` and NumPy, which have their own patches.
+_DRAWING_FUNCTIONS = {
+    "os": ["urandom", "getrandom"],
+    "_ssl": ["RAND_bytes"],
+    f"{_ASYMMETRIC}.dsa": ["generate_private_key"],
+    f"{_ASYMMETRIC}.ec": ["generate_private_key"],
+    f"{_ASYMMETRIC}.rsa": ["generate_private_key"],
+    f"{_ASYMMETRIC}.ed25519": ["Ed25519PrivateKey.generate"],
+    f"{_ASYMMETRIC}.x25519": ["X25519PrivateKey.generate"],
+    "nacl.bindings": ["randombytes"],
+}
+# Each of these has a generator in native code, which the hook cannot reach.
+_OWN_GENERATORS = ["torch", "tensorflow", "polars", "uuid_utils", "fastuuid"]
+
+is_on = False
+_at_end: list[Callable[[], None]] = []
+
+
+def begin() -> None:
+    global is_on
+    is_on = True
+    for library in _DRAWING_FUNCTIONS:
+        imports.after_import(library, _watch_drawing_functions)
+    for library in _OWN_GENERATORS:
+        imports.after_import(library, _report_own_generator)
+    reseeders.append(_on_reseed)
+
+
+def at_end(undo: Callable[[], None]) -> None:
+    """Registers what takes a slow wrapper away again in the copies."""
+    _at_end.append(undo)
+
+
+def wrap(owner: object, name: str, counts: Callable[[], bool] = lambda: True) -> None:
+    """Reports the calls of a function that `counts` approves."""
+    function = getattr(owner, name)
+
+    def watched(*arguments: Any, **keywords: Any) -> Any:
+        if is_on and counts():
+            report_draw(call_site())
+        return function(*arguments, **keywords)
+
+    # Programs keep what they import. A `partial` can later be pointed at the plain function, and then costs little.
+    wrapper = _Wrapper(watched)
+    for attribute in ("__name__", "__qualname__", "__doc__", "__self__"):
+        if hasattr(function, attribute):
+            setattr(wrapper, attribute, getattr(function, attribute))
+    wrapper.plain = function
+    setattr(owner, name, wrapper)
+    at_end(lambda: wrapper.__setstate__((function, (), None, wrapper.__dict__)))
+
+
+class _Wrapper(partial):  # type: ignore[misc]
+    def __get__(self, instance: object, owner: object = None) -> _Wrapper:
+        """Like the built-in function that it stands for, it does not become a method in a class."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self.plain,)
+
+
+def call_site() -> str | None:
+    """Says where the draw that is under way comes from, or gives None if it is harmless."""
+    frames = [frame for frame in _stack() if _package(frame) not in _GO_BETWEENS]
+    if not frames or _package(frames[0]) in _HARMLESS:
+        return None
+    own_code = next((frame for frame in frames if not _is_library(frame)), frames[0])
+    if own_code is frames[0]:
+        return _location(own_code)
+    return f"{_location(frames[0])}, reached from {_location(own_code)}"
+
+
+def report_draw(site: str | None) -> None:
+    global is_on
+    if is_on and site is not None:
+        is_on = False
+        _report("draw", site)
+
+
+def _report(kind: str, text: str) -> None:
+    try:
+        findings = os.open(FINDINGS_FILE, os.O_WRONLY | os.O_APPEND)
+    except OSError:
+        # The snapshot has been taken.
+        return
+    os.write(findings, f"{kind} {text}\n".encode(errors="replace"))
+    os.close(findings)
+
+
+def _watch_drawing_functions(module: Any) -> None:
+    for path in _DRAWING_FUNCTIONS[module.__name__]:
+        class_name, _, name = path.rpartition(".")
+        owner = getattr(module, class_name, None) if class_name else module
+        if hasattr(owner, name):
+            wrap(owner, name)
+
+
+def _report_own_generator(module: Any) -> None:
+    _report("generator", module.__name__)
+
+
+def _on_reseed() -> None:
+    global is_on
+    if is_watched():
+        lambda_hooks = sys.modules.get("snapshot_restore_py")
+        if lambda_hooks is not None and lambda_hooks.get_after_restore():
+            _report("restore-hook", "")
+        return
+    is_on = False
+    while _at_end:
+        _at_end.pop()()
+
+
+def _stack() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _package(frame: FrameType) -> str:
+    # A package that is run with `-m` is named `__main__`, and its spec still has the true name.
+    spec = frame.f_globals.get("__spec__")
+    return str(getattr(spec, "name", None) or frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_library(frame: FrameType) -> bool:
+    path = frame.f_code.co_filename
+    return "-packages/" in path or path.startswith(("<", os.path.dirname(os.__file__)))
+
+
+def _location(frame: FrameType) -> str:
+    path = frame.f_code.co_filename.rpartition("-packages/")[2]
+    if path.startswith("/app/"):
+        path = path[len("/app/") :]
+    return f"{path}:{frame.f_lineno}"

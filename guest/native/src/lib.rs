@@ -1,0 +1,30 @@
+//! The part of Hearth's hooks that must be native code. It is built as two shared libraries:
+//!
+//! - `preload` is in `LD_PRELOAD` of every program. It makes Python and Node load their hooks.
+//! - `addon` is loaded by Node's hook. It is apart because other addons export the same symbol, and a preloaded one
+//!   would take their place.
+//!
+//! Both run a [`reseeder`] thread. They name no C library, so one build loads under any glibc, and under musl.
+
+#![no_std]
+
+#[cfg(feature = "addon")]
+mod addon;
+#[cfg(feature = "preload")]
+mod draws;
+#[cfg(feature = "preload")]
+mod environment;
+mod openssl;
+#[cfg(feature = "preload")]
+mod preload;
+mod protocol;
+#[cfg(feature = "preload")]
+mod python;
+mod reseeder;
+mod sys;
+
+#[cfg(panic = "abort")]
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    sys::abort()
+}

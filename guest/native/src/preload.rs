@@ -1,0 +1,34 @@
+//! What runs at the start of every dynamically linked program.
+
+use core::ffi::c_char;
+
+use crate::{environment, python, sys};
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static BEFORE_MAIN: extern "C" fn() = before_main;
+
+/// The variables are set here, and not by the guest, because a script on the way to the program may set them too.
+extern "C" fn before_main() {
+    if is_python() {
+        environment::load_python_hook();
+        python::start_reseeder();
+    }
+    if is_node() {
+        environment::load_node_hook();
+    }
+}
+
+pub fn is_python() -> bool {
+    sys::PYTHON_MARK.is_some() || sys::UWSGI_MARK.is_some()
+}
+
+pub fn is_node() -> bool {
+    sys::NODE_MARK.is_some()
+}
+
+/// A program that was built with AddressSanitizer otherwise refuses to run beside any preloaded library.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}

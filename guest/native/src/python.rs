@@ -1,0 +1,58 @@
+//! Calls Python's hook from the reseeder thread. All that is used here is in Python's stable ABI.
+
+use core::ffi::{c_char, c_int, c_void};
+
+use crate::sys::{self, WHOLE_PROCESS, find_function};
+use crate::{openssl, reseeder};
+
+type Object = *mut c_void;
+
+pub fn start_reseeder() {
+    start_thread();
+    // Pre-fork servers fork in C too, so Python's own fork handlers are not enough.
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe {
+        if let Some(register) = sys::REGISTER_ATFORK {
+            register(None, None, Some(start_thread), core::ptr::null_mut());
+        } else if let Some(register) = sys::PTHREAD_ATFORK {
+            register(None, None, Some(start_thread));
+        }
+    }
+}
+
+extern "C" fn start_thread() {
+    reseeder::start(|| {
+        openssl::reseed_all();
+        call_hook().is_some()
+    });
+}
+
+/// Returns `None` if the interpreter is not running, has no hook, or the hook has failed.
+fn call_hook() -> Option<()> {
+    // The functions are looked up late, because uWSGI may load Python as a plugin.
+    // SAFETY: each type is that of Python's C API, and objects are used only while this thread holds the GIL.
+    unsafe {
+        let is_initialized: unsafe extern "C" fn() -> c_int = find_function(WHOLE_PROCESS, c"Py_IsInitialized")?;
+        let take_gil: unsafe extern "C" fn() -> c_int = find_function(WHOLE_PROCESS, c"PyGILState_Ensure")?;
+        let release_gil: unsafe extern "C" fn(c_int) = find_function(WHOLE_PROCESS, c"PyGILState_Release")?;
+        let from_sys: unsafe extern "C" fn(*const c_char) -> Object = find_function(WHOLE_PROCESS, c"PySys_GetObject")?;
+        let call: unsafe extern "C" fn(Object, Object) -> Object =
+            find_function(WHOLE_PROCESS, c"PyObject_CallObject")?;
+        let release: unsafe extern "C" fn(Object) = find_function(WHOLE_PROCESS, c"Py_DecRef")?;
+        let report_error: unsafe extern "C" fn(Object) = find_function(WHOLE_PROCESS, c"PyErr_WriteUnraisable")?;
+
+        if is_initialized() == 0 {
+            return None;
+        }
+        let gil = take_gil();
+        let hook = from_sys(c"_hearth_reseed".as_ptr());
+        let result = if hook.is_null() { hook } else { call(hook, core::ptr::null_mut()) };
+        if !result.is_null() {
+            release(result);
+        } else if !hook.is_null() {
+            report_error(hook);
+        }
+        release_gil(gil);
+        (!result.is_null()).then_some(())
+    }
+}

@@ -1,0 +1,82 @@
+//! The thread that reseeds its process's random generators after each restore.
+
+use core::ffi::{c_int, c_void};
+use core::ptr::{self, NonNull};
+use core::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+
+use crate::protocol::{GENERATION_FILE, thread_name};
+use crate::sys::{self, File};
+
+const PROT_READ: c_int = 1;
+const MAP_SHARED: c_int = 1;
+const FUTEX_WAIT: usize = 0;
+const SIG_SETMASK: c_int = 2;
+const PR_SET_NAME: c_int = 15;
+
+/// Reseeds a runtime's generators, and returns whether it could.
+pub type Reseed = fn() -> bool;
+
+/// The process's mapping of the generation. It is never unmapped.
+static GENERATION: AtomicPtr<AtomicU32> = AtomicPtr::new(ptr::null_mut());
+/// The last generation that this process was reseeded for. A forked child inherits it, and so catches up by itself.
+static HANDLED: AtomicU32 = AtomicU32::new(0);
+
+/// Maps the generation, read-only.
+pub fn map_generation() -> Option<NonNull<AtomicU32>> {
+    let file = File::open(GENERATION_FILE, sys::O_RDONLY)?;
+    // SAFETY: the kernel chooses the address, so no memory that is in use is replaced.
+    let address = unsafe { sys::mmap(ptr::null_mut(), size_of::<u32>(), PROT_READ, MAP_SHARED, file.0, 0) };
+    NonNull::new(address.cast()).filter(|_| address as isize != -1)
+}
+
+fn generation() -> Option<&'static AtomicU32> {
+    // SAFETY: the pointer is null, or a mapping that lasts as long as the process.
+    unsafe { GENERATION.load(Ordering::Acquire).as_ref() }
+}
+
+/// Call this once in a process, and again in each forked child, as a fork copies only the calling thread.
+pub fn start(reseed: Reseed) -> Option<()> {
+    if generation().is_none() {
+        GENERATION.store(map_generation()?.as_ptr(), Ordering::Release);
+        HANDLED.store(generation()?.load(Ordering::Relaxed), Ordering::Relaxed);
+    }
+    let create_thread = sys::PTHREAD_CREATE?;
+    let set_signal_mask = sys::PTHREAD_SIGMASK?;
+    let mut thread = 0;
+    let mut programs_mask = [0; 16];
+    // The thread inherits a mask that blocks every signal, so it never takes one that is meant for the program.
+    // SAFETY: each pointer is valid during its call, and `run` expects a `Reseed` as its argument.
+    unsafe {
+        set_signal_mask(SIG_SETMASK, &all_signals(), &mut programs_mask);
+        create_thread(&mut thread, ptr::null(), run, reseed as *mut c_void);
+        set_signal_mask(SIG_SETMASK, &programs_mask, ptr::null_mut());
+    }
+    Some(())
+}
+
+/// All but 32 to 34, with which the C library makes every thread follow a call such as `setuid`.
+fn all_signals() -> sys::SignalSet {
+    let mut set = [0; 16];
+    set[0] = !(0b111 << 31);
+    set
+}
+
+extern "C" fn run(reseed: *mut c_void) -> *mut c_void {
+    // SAFETY: `start` passes a `Reseed`.
+    let reseed: Reseed = unsafe { core::mem::transmute(reseed) };
+    let Some(generation) = generation() else { return ptr::null_mut() };
+    let mut has_reseeded = true;
+    loop {
+        let handled = HANDLED.load(Ordering::Relaxed);
+        // SAFETY: the name ends in NUL, and the futex is mapped. The wait returns at once if its value has changed.
+        unsafe {
+            sys::prctl(PR_SET_NAME, thread_name(handled, has_reseeded).as_ptr());
+            sys::syscall(sys::SYS_FUTEX, generation.as_ptr(), FUTEX_WAIT, handled as usize, 0usize);
+        }
+        let current = generation.load(Ordering::Relaxed);
+        if current != handled {
+            has_reseeded = reseed();
+            HANDLED.store(current, Ordering::Relaxed);
+        }
+    }
+}
