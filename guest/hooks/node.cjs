@@ -38,7 +38,7 @@ function loadAddon() {
   const addon = { exports: /** @type {Addon} */ ({}) };
   try {
     process.dlopen(addon, `${__dirname}/addon.node`);
-  } catch (error) {
+  } catch {
     // Addons may be turned off. The guest then finds no reseeder thread, and has each sandbox start the program.
     return undefined;
   }
@@ -85,7 +85,7 @@ function reportDraw(site) {
     const findings = fs.openSync(FINDINGS_FILE, fs.constants.O_WRONLY | fs.constants.O_APPEND);
     fs.writeSync(findings, `draw ${site}\n`);
     fs.closeSync(findings);
-  } catch (error) {
+  } catch {
     // There is nobody left to tell.
   }
 }

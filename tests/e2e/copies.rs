@@ -38,14 +38,13 @@ fn copies_of_one_process_have_the_hosts_time_and_their_own_randomness() {
 }
 
 #[test]
-fn the_starter_reseeds_and_a_function_that_does_not_draws_the_same_numbers() {
-    let server = with_probe(UNUSED);
-    assert_eq!(server.eval("random.random()"), server.eval("random.random()"));
-
+fn the_python_starter_is_copied_as_it_runs_and_draws_its_own_numbers() {
+    let server = started();
     server.cli(&["new", "python", "starter"]).success();
     let settings = server.root.path().join("starter/hearth.toml");
     std::fs::write(&settings, std::fs::read_to_string(&settings).unwrap() + UNUSED).unwrap();
     server.cli(&["deploy", "starter"]).success();
+    assert_eq!(server.get("/v1/functions/starter").json()["snapshot"]["taken"], "after_start");
     let drawn: HashSet<_> =
         (0..4).map(|_| server.get("/fn/starter").expect(200).json()["lucky_number"].to_string()).collect();
     // Two of a million may be equal by chance.

@@ -35,7 +35,7 @@ fn a_program_that_never_listens_is_given_up_on() {
     let server = started();
     server
         .deploy("timeout = '1s'\ncommand = 'echo no server; sleep 99'")
-        .failure(1, "did not listen on $PORT (8080) within 30s");
+        .failure(1, "did not take connections on $PORT (8080) within 30s");
     server.get("/fn/probe").expect_error(404, "not_found", "no function");
     assert_eq!(server.sandboxes(), [""; 0]);
 }

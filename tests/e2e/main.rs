@@ -5,7 +5,9 @@
 #[macro_use]
 mod kept;
 
+mod app;
 mod backups;
+mod blocking_calls;
 mod callers;
 mod cli;
 mod clients;
@@ -35,12 +37,16 @@ mod observability;
 mod openapi;
 mod outside;
 mod pools;
+mod prefork_servers;
 mod projects;
 mod queue;
 mod quotas;
+mod randomness;
+mod readiness;
 mod recipes;
 mod secrets;
 mod sessions;
+mod snapshot_point;
 mod snapshots;
 mod spares;
 mod stdio;
@@ -52,6 +58,7 @@ mod websockets;
 use hearth_harness::{Output, Reply, Sandbox, Server, Wire};
 use serde_json::Value;
 
+use crate::app::App;
 use crate::kept::{SAVING, Sessions, await_arrival, stream};
 use crate::queue::Queue;
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-import random
+import random  # noqa: F401 (for expressions)
 import subprocess
 import sys
 import threading

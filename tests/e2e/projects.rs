@@ -7,6 +7,12 @@ use serde_json::json;
 
 use crate::*;
 
+#[track_caller]
+fn assert_is_copied_as_it_runs(server: &Server, function: &str) {
+    let snapshot = server.get(&format!("/v1/functions/{function}")).json()["snapshot"].take();
+    assert_eq!(snapshot["taken"], "after_start", "{snapshot}");
+}
+
 #[test]
 fn flask_and_fastapi_deploy_as_they_are_and_a_change_of_code_installs_nothing() {
     let server = started();
@@ -23,6 +29,7 @@ fn flask_and_fastapi_deploy_as_they_are_and_a_change_of_code_installs_nothing() 
         "{first:?}"
     );
     assert_eq!(server.get("/fn/site").expect(200).text(), "WORD");
+    assert_is_copied_as_it_runs(&server, "site");
     fs::write(folder.join("app.py"), flask.replace("WORD", "changed")).unwrap();
     assert!(server.deploy_folder(&folder).stderr.contains("==> cached"));
     fs::write(folder.join("requirements.txt"), "flask==0.0.404").unwrap();
@@ -37,6 +44,7 @@ fn flask_and_fastapi_deploy_as_they_are_and_a_change_of_code_installs_nothing() 
     ];
     server.deploy_folder(&server.folder("maths", &files)).success();
     assert_eq!(server.get("/fn/maths/twice/21").expect(200).json(), 42);
+    assert_is_copied_as_it_runs(&server, "maths");
 }
 
 #[test]
@@ -54,9 +62,11 @@ fn express_and_the_node_starter_deploy_as_they_are() {
     let deployed = server.deploy_folder(&folder);
     assert!(deployed.stderr.contains("npm ci") && deployed.stderr.contains("listens on 3000"), "{deployed:?}");
     assert_eq!(server.get("/fn/web").expect(200).json(), "production");
+    assert_is_copied_as_it_runs(&server, "web");
 
     server.cli(&["new", "node", "starter"]).success();
     server.cli(&["deploy", "starter"]).success();
+    assert_is_copied_as_it_runs(&server, "starter");
     let numbers = ["a", "b"]
         .map(|name| server.send("GET /fn/starter?name=x", &[("Hearth-Session", name)], b"").expect(200).json());
     assert!(numbers[0]["message"] == "Hello, x!" && numbers[0] != numbers[1], "{numbers:?}");

@@ -60,7 +60,9 @@ class _Generators:
         found = [item for item in gc.get_objects() if issubclass(type(item), kinds)]
         if was_frozen:
             gc.freeze()
-        return [item for item in found if item is not self.global_state and item is not self.global_state._bit_generator]
+        return [
+            item for item in found if item is not self.global_state and item is not self.global_state._bit_generator
+        ]
 
     def reseed(self) -> None:
         if self.module is None:
@@ -70,12 +72,11 @@ class _Generators:
         others = self.found
         if others is None:
             others = self.find_others() if had_others else []
-        _WatchedLock.is_paused = True
-        if self.is_unseeded(self.global_state._bit_generator):
-            self.global_state.seed()
-        for item in others:
-            self.reseed_one(item)
-        _WatchedLock.is_paused = False
+        with _Unwatched():
+            if self.is_unseeded(self.global_state._bit_generator):
+                self.global_state.seed()
+            for item in others:
+                self.reseed_one(item)
         self.has_others = had_others
         self.found = others if is_watched() else None
 
@@ -112,8 +113,8 @@ def patch_global_generator(module: Any) -> None:
         bit_generator = _generators.global_state._bit_generator
         if _generators.is_unseeded(bit_generator):
             _generators.state_before_seed = _state_of(bit_generator)
-        plain_seed(seed)
-        _WatchedLock.last_use = None
+        with _Unwatched():
+            plain_seed(seed)
         _generators.is_global_unseeded = seed is None
 
     seed.__doc__ = plain_seed.__doc__
@@ -128,12 +129,20 @@ def _has_system_entropy(seed_sequence: object) -> bool:
 
 
 def _state_of(bit_generator: Any) -> bytes:
-    was_paused = _WatchedLock.is_paused
-    _WatchedLock.is_paused = True
-    try:
+    with _Unwatched():
         return pickle.dumps(bit_generator.state)
-    finally:
-        _WatchedLock.is_paused = was_paused
+
+
+class _Unwatched:
+    """Within this, taking a generator's lock is the hook's own doing, and no draw."""
+
+    depth = 0
+
+    def __enter__(self) -> None:
+        _Unwatched.depth += 1
+
+    def __exit__(self, *_: object) -> None:
+        _Unwatched.depth -= 1
 
 
 class _WatchedLock(_thread.RLock):  # type: ignore[misc]
@@ -145,7 +154,6 @@ class _WatchedLock(_thread.RLock):  # type: ignore[misc]
 
     # The generator whose lock was taken last, its state before that, and the call site.
     last_use: tuple[Any, bytes, str | None] | None = None
-    is_paused = False
     searches = 0
     owner: Any = None
 
@@ -177,7 +185,7 @@ class _WatchedLock(_thread.RLock):  # type: ignore[misc]
     def __enter__(self) -> bool:  # type: ignore[override]
         from . import watch
 
-        if watch.is_on and not self.is_paused and _generators.module is not None:
+        if watch.is_on and not _Unwatched.depth and _generators.module is not None:
             self.check_last_use()
             if self.owner is None and self.searches == _MAX_WATCHED_GENERATORS:
                 watch.report_draw(watch.call_site())
