@@ -107,7 +107,7 @@ fn a_lambda_handler_that_keeps_an_id_is_started_in_each_sandbox() {
 #[test]
 fn a_base_snapshot_that_is_rebuilt_is_judged_again() {
     let server = started();
-    let set_mode = |mode: &str| server.api("PUT /v1/secrets/mode", json!({"value": mode}));
+    let set_mode = |mode: &str| server.api("PUT /secrets/mode", json!({"value": mode})).expect(200);
     set_mode("plain");
     let first_line = "import os; ID = os.environ['MODE'] == 'draws' and os.urandom(8).hex()";
     deploy_probe(&server, first_line, "secret_env.MODE = 'mode'").success();
@@ -120,7 +120,7 @@ fn a_base_snapshot_that_is_rebuilt_is_judged_again() {
 #[test]
 fn a_rotation_during_the_rebuild_for_another_ends_in_a_snapshot_with_the_last_value() {
     let mut server = started();
-    let rotate = |server: &Server, value: &str| server.api("PUT /v1/secrets/key", json!({"value": value}));
+    let rotate = |server: &Server, value: &str| server.api("PUT /secrets/key", json!({"value": value})).expect(200);
     rotate(&server, "first");
     deploy_probe(&server, "", "secret_env.KEY = 'key'").success();
     let storing = server.arm("store-written", "wait");

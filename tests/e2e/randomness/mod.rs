@@ -73,8 +73,8 @@ fn nodes_generators_differ_in_each_fork() {
 
 #[test]
 fn a_lambda_handlers_generators_differ_in_each_copy() {
-    let handler = "import json, random, time\nbirth = time.time()\n\
-                   def handler(*_): return json.dumps({'birth': birth, 'drawn': [random.random()]})";
+    let handler = "import random, time\nbirth = time.time()\n\
+                   def handler(*_): return {'birth': birth, 'drawn': [random.random()]}";
     assert_one_process_and_no_repeated_value(&copies(&with_function(
         "handler = 'app.handler'",
         &[("app.py", handler)],
