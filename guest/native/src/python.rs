@@ -27,7 +27,7 @@ extern "C" fn start_thread() {
     });
 }
 
-/// Returns `None` if the interpreter is not running, has no hook, or the hook has failed.
+/// Returns `None` if there is no interpreter, if it has no hook, or if the hook has failed.
 fn call_hook() -> Option<()> {
     // The functions are looked up late, because uWSGI may load Python as a plugin.
     // SAFETY: each type is that of Python's C API, and objects are used only while this thread holds the GIL.
@@ -41,8 +41,9 @@ fn call_hook() -> Option<()> {
         let release: unsafe extern "C" fn(Object) = find_function(WHOLE_PROCESS, c"Py_DecRef")?;
         let report_error: unsafe extern "C" fn(Object) = find_function(WHOLE_PROCESS, c"PyErr_WriteUnraisable")?;
 
+        // Then it has no generators either. uWSGI's HTTP router is such a process.
         if is_initialized() == 0 {
-            return None;
+            return Some(());
         }
         let gil = take_gil();
         let hook = from_sys(c"_hearth_reseed".as_ptr());

@@ -146,10 +146,11 @@ fn has_name(thread: &Thread, name: [u8; 16]) -> bool {
 async fn await_reseeders(mut pending: Vec<Thread>, generation: u32) {
     let deadline = Instant::now() + RESEED_TIMEOUT;
     let answers = [true, false].map(|has_reseeded| thread_name(generation, has_reseeded));
-    let has_answered =
-        |thread: &Thread| thread.name().is_none_or(|name| answers.iter().any(|answer| name == answer[..15]));
+    // A thread that has ended has no name, or has left its id to another.
+    let is_pending =
+        |name: Vec<u8>| name.starts_with(THREAD_PREFIX) && answers.iter().all(|answer| name != answer[..15]);
     while !pending.is_empty() && Instant::now() < deadline {
         tokio::time::sleep(POLL_INTERVAL).await;
-        pending.retain(|thread| !has_answered(thread));
+        pending.retain(|thread| thread.name().is_some_and(is_pending));
     }
 }
