@@ -11,6 +11,7 @@ pub mod firecracker;
 mod freezer;
 pub mod gvisor;
 pub mod image;
+mod leftovers;
 mod process;
 mod reaper;
 mod sparse;
@@ -158,6 +159,11 @@ pub trait Runtime: Send + Sync {
         changes.into_iter().find(|(_, changes)| *changes).map(|(name, _)| name)
     }
 
+    /// How many cores a sandbox sees if it boots with these limits. Copies of its images see as many.
+    fn cores(&self, limits: &Limits) -> usize {
+        limits.cpus.ceil() as usize
+    }
+
     fn enforcement(&self) -> Enforcement;
 
     /// The host's memory, or the limit of the server's cgroup if that is less.
@@ -169,6 +175,7 @@ pub trait Runtime: Send + Sync {
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error>;
 
     /// The sandboxes that an earlier server on this data dir left, found by its records. Call it before any boot.
+    /// One that cannot be reopened or removed is logged, and left out.
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error>;
 
     /// Ends what it has started ahead.

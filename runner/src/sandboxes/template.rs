@@ -48,7 +48,9 @@ impl Template {
     /// A snapshot fixes some of the limits, and others than its own mean a boot.
     pub async fn start_as(&self, name: Name, limits: Limits) -> Result<(Sandbox, Origin), StartError> {
         let (host, blueprint) = (&self.services.host, Blueprint { limits, ..self.blueprint.clone() });
-        if host.runtime().fixes(&DEFAULT_LIMITS, &limits).is_none() {
+        let runtime = host.runtime();
+        if runtime.fixes(&DEFAULT_LIMITS, &limits).is_none() && runtime.cores(&DEFAULT_LIMITS) == runtime.cores(&limits)
+        {
             let restore = async {
                 host.restore(&blueprint, self.image.get_or_try_init(|| self.bake()).await?.clone(), name.clone()).await
             };

@@ -207,7 +207,17 @@ impl Keeper {
         record.epoch += 1;
         services.db.update_sandbox(&record).await?;
         self.kept.shared.lock().record = record.clone();
-        let blueprint = self.blueprint(&record, &record.lineage.toolkit, false).await?;
+        let blueprint = match self.blueprint(&record, &record.lineage.toolkit, false).await {
+            Ok(blueprint) => blueprint,
+            // One sandbox must not keep the server from starting.
+            Err(error) => {
+                if let Err(error) = instance.destroy().await {
+                    tracing::warn!(sandbox = record.id, "a sandbox that an earlier server left remains: {error}");
+                }
+                self.mourn(&End::Lost(error.to_string())).await;
+                return Ok(());
+            }
+        };
         match services.host.adopt(&blueprint, instance, record.epoch.unsigned_abs()).await {
             Ok(sandbox) => self.move_in(
                 Arc::new(sandbox),

@@ -28,7 +28,7 @@ use self::monitor::Monitor;
 use self::spares::Spares;
 use self::vm::{Start, Vm};
 use crate::cgroup::OwnCgroup;
-use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, cpu, during, sparse};
+use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, cpu, during, leftovers, sparse};
 
 /// Long enough for a host that only emulates KVM.
 pub const BOOT_DEADLINE: Duration = Duration::from_secs(180);
@@ -125,11 +125,8 @@ impl Runtime for Firecracker {
 
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error> {
         let mut found: Vec<Box<dyn Instance>> = Vec::new();
-        for entry in fs::read_dir(&self.sandboxes).map_err(during("list sandboxes"))?.flatten() {
-            match Monitor::reopen(entry.path())? {
-                Some(monitor) => found.extend(Vm::adopt(monitor).await.map(|vm| Box::new(vm) as Box<dyn Instance>)),
-                None => fs::remove_dir_all(entry.path()).map_err(during("remove a half-made sandbox"))?,
-            }
+        for monitor in leftovers::reopen_all(&self.sandboxes, |folder| async { Monitor::reopen(folder) }).await? {
+            found.extend(Vm::adopt(monitor).await.map(|vm| Box::new(vm) as Box<dyn Instance>));
         }
         Ok(found)
     }

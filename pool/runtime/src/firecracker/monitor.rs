@@ -14,7 +14,7 @@ use crate::cgroup::Cgroup;
 use crate::freezer::Freezer;
 use crate::image::Pedigree;
 use crate::process::{self, Process};
-use crate::{Error, Identity, blocking, console, during};
+use crate::{Error, Identity, blocking, console, during, leftovers};
 
 const RECORD: &str = "record.json";
 const PID: &str = "pid";
@@ -179,7 +179,7 @@ impl Monitor {
 
     pub async fn destroy(self) -> Result<(), Error> {
         process::end_all(self.process.as_slice(), self.set_frozen(false)).await?;
-        let clear = move || self.record.cgroup.remove().and_then(|()| fs::remove_dir_all(self.folder));
+        let clear = move || self.record.cgroup.remove().and_then(|()| leftovers::remove(&self.folder));
         blocking(clear).await.map_err(during("remove a sandbox's cgroups and folder"))
     }
 }

@@ -31,6 +31,7 @@ const CAPABILITIES: [&str; 14] = [
 pub struct Contents {
     pub layers: Vec<PathBuf>,
     pub disk_bytes: u64,
+    pub memory_bytes: u64,
     /// It runs once the sandbox's processes exist.
     pub hook: Option<Value>,
 }

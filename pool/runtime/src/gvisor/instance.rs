@@ -14,12 +14,13 @@ use serde_json::Value;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::process::Command;
 
+use super::machine::{self, Pinning};
 use super::runsc::{self, Runsc};
 use super::{bundle, state};
 use crate::cgroup::Cgroup;
 use crate::freezer::Freezer;
 use crate::process::{self, Process};
-use crate::{Breach, Error, Identity, Instance, Pulse, Spec, blocking, console, during};
+use crate::{Breach, Error, Identity, Instance, Limits, Pulse, Spec, blocking, console, during, leftovers};
 
 const RECORD: &str = "record.json";
 /// Where the sentry keeps all of a sandbox's memory.
@@ -98,16 +99,22 @@ impl GvisorInstance {
     }
 
     pub async fn launch(&mut self, spec: &Spec, image: Option<&Path>) -> Result<(), Error> {
-        let (layers, disk_bytes) = (spec.layers.clone(), spec.limits.disk_bytes);
-        let mut command = self.prepare(bundle::Contents { layers, disk_bytes, hook: None }).await?;
+        let Limits { memory_bytes, cpus, disk_bytes } = spec.limits;
+        let contents = bundle::Contents { layers: spec.layers.clone(), disk_bytes, memory_bytes, hook: None };
+        let mut command = self.prepare(contents).await?;
         self.claim(spec).await?;
+        // An image has its count of cores in it, so a restore may use all of the host's.
+        let pinning = if image.is_none() { Pinning::apply(&mut command, machine::cores(cpus)) } else { None };
         match image {
             Some(image) => command.arg("restore").arg("--image-path").arg(image),
             None => command.arg("run"),
         };
         command.arg("--detach").arg(self.name());
         let outcome = runsc::run(command, if image.is_some() { "runsc restore" } else { "runsc run" }).await;
-        self.conclude(outcome, spec)
+        self.conclude(outcome, spec)?;
+        let Some(pinning) = pinning else { return Ok(()) };
+        let roots = self.pids();
+        blocking(move || pinning.release(&roots)).await.map_err(during("let a sandbox run on all cores"))
     }
 
     /// Makes its folder and its cgroups, and gives the runsc that is to start it, still without a verb.
@@ -117,6 +124,7 @@ impl GvisorInstance {
             fs::create_dir(&folder)?;
             record.write(&folder)?;
             bundle::write(&folder, &contents, &record.toolkit.join("guest"))?;
+            machine::prepare(&folder, contents.memory_bytes)?;
             record.cgroup.create()
         };
         let cgroup_doors = blocking(prepare).await.map_err(during("prepare a sandbox's folder and cgroups"))?;
@@ -126,6 +134,7 @@ impl GvisorInstance {
         command.stdin(fifo("doorbell")?).stdout(fifo("console")?).stderr(fifo("console")?);
         self.console = Some(fifo("console")?);
         runsc::enclose(&mut command, cgroup_doors);
+        machine::show_memory(&mut command);
         Ok(command)
     }
 
@@ -320,7 +329,7 @@ impl Instance for GvisorInstance {
         let clear = move || {
             let _ = control_socket.map(fs::remove_file);
             cgroup.remove()?;
-            fs::remove_dir_all(folder)
+            leftovers::remove(&folder)
         };
         blocking(clear).await.map_err(during("remove a sandbox's cgroups and folder"))
     }

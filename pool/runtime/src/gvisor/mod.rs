@@ -6,6 +6,7 @@
 //! | `record.json` | Whose the sandbox is, and its cgroups. Written first, removed last. |
 //! | `config.json`, `init/` | The OCI bundle. `init/` holds only the guest and mount points. |
 //! | `disk/` | The file behind the sandbox's writable layer. |
+//! | `meminfo`, `proc/` | What runsc reads as `/proc/meminfo`, and a mount point that goes with that. |
 //! | `link/` | Holds the host's socket while it waits for the guest. |
 //! | `doorbell`, `console` | The guest's stdin, and its stdout and stderr. As FIFOs they are bounded, and can be reopened. |
 //! | `vacant/`, `image`, `gate`, `waiting` | A spare's stand-in for layers, a link to its image, and its hook's FIFOs. |
@@ -13,6 +14,7 @@
 mod attach;
 mod bundle;
 mod instance;
+mod machine;
 mod runsc;
 mod spare;
 mod spares;
@@ -29,7 +31,7 @@ use self::runsc::Runsc;
 use self::spare::Shape;
 use self::spares::Spares;
 use crate::cgroup::OwnCgroup;
-use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, during};
+use crate::{Enforcement, Error, Fingerprint, Instance, Limits, Options, Runtime, Spec, during, leftovers};
 
 pub struct Gvisor {
     toolkit: PathBuf,
@@ -79,6 +81,10 @@ impl Runtime for Gvisor {
         false
     }
 
+    fn cores(&self, limits: &Limits) -> usize {
+        machine::cores(limits.cpus)
+    }
+
     fn enforcement(&self) -> Enforcement {
         let by_cgroup = self.own.cgroup.enforcement();
         let by_rlimit = !rustix::process::geteuid().is_root() && runsc::counts_threads_by_namespace();
@@ -111,12 +117,11 @@ impl Runtime for Gvisor {
 
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error> {
         let mut found: Vec<Box<dyn Instance>> = Vec::new();
-        for entry in fs::read_dir(&self.sandboxes).map_err(during("list sandboxes"))?.flatten() {
-            match GvisorInstance::reopen(entry.path()).await? {
-                Some(instance) if instance.is_spare() => instance.clear().await,
-                Some(instance) => found.push(Box::new(instance)),
-                // Nothing is started before the record is whole.
-                None => fs::remove_dir_all(entry.path()).map_err(during("remove a half-made sandbox"))?,
+        for instance in leftovers::reopen_all(&self.sandboxes, GvisorInstance::reopen).await? {
+            if instance.is_spare() {
+                instance.clear().await;
+            } else {
+                found.push(Box::new(instance));
             }
         }
         Ok(found)

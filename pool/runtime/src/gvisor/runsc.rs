@@ -8,6 +8,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use rustix::fs::{Mode, OFlags};
+use rustix::mount::MountPropagationFlags;
 use rustix::process::{Resource, Rlimit};
 use rustix::thread::UnshareFlags;
 use tokio::process::{Child, Command};
@@ -58,10 +59,6 @@ impl Runsc {
     pub async fn check_namespaces(&self) -> Result<(), Error> {
         let mut command = self.bare_command();
         enclose(command.arg("--version"), Vec::new());
-        if rustix::process::geteuid().is_root() {
-            // SAFETY: the closure makes one system call, and unshares no descriptor table.
-            unsafe { command.pre_exec(|| Ok(rustix::thread::unshare_unsafe(UnshareFlags::NEWNS)?)) };
-        }
         run(command, "runsc --version").await.map_err(|error| Error::Host {
             step: "start runsc in namespaces of its own",
             cause: io::Error::other(format!("{error}. {}", namespace_advice())),
@@ -90,7 +87,8 @@ fn namespace_advice() -> String {
     }
 }
 
-/// Makes the command join cgroups and, for an ordinary user, become root of a new user namespace.
+/// Makes the command join cgroups and enter a mount namespace of its own, so that nothing which runsc mounts outlives it.
+/// For an ordinary user, it also becomes root of a new user namespace.
 pub fn enclose(command: &mut Command, cgroup_doors: Vec<File>) {
     let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
     let maps = (!uid.is_root()).then(|| (format!("0 {uid} 1"), format!("0 {gid} 1")));
@@ -115,8 +113,12 @@ pub fn enclose(command: &mut Command, cgroup_doors: Vec<File>) {
                     Rlimit { current: thread_limit, maximum: thread_limit },
                 );
             }
+        } else {
+            // SAFETY: this flag does not unshare the descriptor table.
+            unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS)? };
         }
-        Ok(())
+        // Under systemd, mounts are shared, and new ones would otherwise appear on the host too.
+        Ok(rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
     };
     // SAFETY: `enter` only makes system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(enter) };

@@ -31,11 +31,12 @@ const IMAGE: &str = "image";
 pub struct Shape {
     layers: usize,
     disk_bytes: u64,
+    memory_bytes: u64,
 }
 
 impl Shape {
     pub fn of(spec: &Spec) -> Self {
-        Self { layers: spec.layers.len(), disk_bytes: spec.limits.disk_bytes }
+        Self { layers: spec.layers.len(), disk_bytes: spec.limits.disk_bytes, memory_bytes: spec.limits.memory_bytes }
     }
 }
 
@@ -62,9 +63,13 @@ impl Spare {
 
     async fn launch(&mut self, shape: Shape) -> Result<(), Error> {
         let folder = self.instance.folder.clone();
-        let (layers, disk_bytes) = (vec![folder.join(VACANT); shape.layers], shape.disk_bytes);
-        let hook = json!({"path": "/bin/sh", "args": ["sh", "-c", HOOK]});
-        let mut command = self.instance.prepare(bundle::Contents { layers, disk_bytes, hook: Some(hook) }).await?;
+        let contents = bundle::Contents {
+            layers: vec![folder.join(VACANT); shape.layers],
+            disk_bytes: shape.disk_bytes,
+            memory_bytes: shape.memory_bytes,
+            hook: Some(json!({"path": "/bin/sh", "args": ["sh", "-c", HOOK]})),
+        };
+        let mut command = self.instance.prepare(contents).await?;
         let make_entries = || {
             fs::create_dir(folder.join(VACANT))?;
             let fifo =

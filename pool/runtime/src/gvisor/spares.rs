@@ -14,7 +14,7 @@ use super::spare::{Shape, Spare};
 use crate::Error;
 use crate::cgroup::Cgroup;
 
-const MAX_SPARES: usize = 4;
+const MAX_SPARES: usize = 8;
 /// So that the sandbox that was just restored has the CPU for its first request.
 const DELAY: Duration = Duration::from_millis(100);
 /// Spares may not work on this host at all.
