@@ -126,7 +126,7 @@ impl Server {
         let kind = Choice::settle(&settings.runtime, &cache, &data).await?;
         let storage = Storage::open(&data, db.clone(), &settings.store, kind).await.context("cannot open the store")?;
         let (runtime, toolkit) =
-            install::runtime((kind, &settings.runtime.firecracker), &cache, &db, &storage, data.sandboxes()).await?;
+            install::runtime((kind, &settings.runtime), &cache, &db, &storage, data.sandboxes()).await?;
         let host = Host::open(runtime, claim.node.clone(), settings.memory);
         let records = db.own_sandboxes().await?;
         let live: HashSet<&str> =

@@ -119,12 +119,16 @@ async fn check_runtime(
         report.add("data dir", Verdict::Warning, Err(anyhow::anyhow!(detail)));
         kind = if settings.choice == RuntimeChoice::Auto { kept.runtime } else { kind };
     }
-    let kit = Kit::gather(kind, cache, &settings.firecracker, &Supply::default());
-    let listed = kit.as_ref().map_err(|error| anyhow::anyhow!("{error:#}")).and_then(Kit::inventory);
+    let kit = Kit::gather(kind, cache, settings, &Supply::default());
+    let listed = kit.as_ref().map_err(|error| anyhow::anyhow!("{error:#}")).map(Kit::inventory);
     let listed = listed.map(|parts| {
         parts.iter().map(|(part, path)| format!("{part} at {}", path.display())).collect::<Vec<_>>().join(", ")
     });
-    report.add(if kind == Kind::Gvisor { "runsc" } else { "firecracker" }, Verdict::Failed, listed);
+    let check = if kind == Kind::Gvisor { "runsc" } else { "firecracker" };
+    match kit.as_ref().ok().and_then(Kit::warning) {
+        Some(warning) => report.add(check, Verdict::Warning, Err(anyhow::anyhow!(warning))),
+        None => report.add(check, Verdict::Failed, listed),
+    }
     let Ok(kit @ Kit::Firecracker(_)) = kit else { return (kind, kit.ok()) };
     match choice::try_boot(kit.clone(), &scratch, BOOT_DEADLINE).await {
         Ok((_, has_seccomp)) => report.add("confinement", Verdict::Warning, describe_confinement(has_seccomp)),

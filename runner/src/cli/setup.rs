@@ -15,12 +15,17 @@ pub async fn run(flags: RuntimeFlags) -> anyhow::Result<()> {
         progress(&format!("the runtime is {}: {reason}", runtime.name()));
         let cache = cache.clone();
         crate::blocking(move || {
-            let kit = Kit::gather(runtime, &cache, &settings.firecracker, &Supply { may_fetch: true, kept: None })?;
+            let supply = Supply { kept: None, may_fetch: true, wants_latest: true };
+            let kit = Kit::gather(runtime, &cache, &settings, &supply)?;
+            if let Some(warning) = kit.warning() {
+                progress(&format!("warning: {warning}"));
+            }
             // Each server makes its own copy. This one shows a bad kernel now.
             if let Kit::Firecracker(_) = kit {
                 kit.assemble(&tempfile::TempDir::new()?.path().join("toolkit"))?;
             }
-            let (mut parts, base) = (kit.inventory()?, cache.ensure_base()?);
+            let base = cache.ensure_base()?;
+            let mut parts = kit.inventory();
             parts.push(("base template".into(), &base));
             anyhow::Ok(parts.iter().map(|(part, path)| format!("{part}: {}\n", path.display())).collect::<String>())
         })

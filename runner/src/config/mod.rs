@@ -30,8 +30,8 @@ pub use recipe::{Recipe, Source};
 pub use sandbox::{AtEnd, SandboxSettings, Term, Timer, Timers};
 pub use schedule::Schedule;
 pub use server::{
-    Bucket, Door, FirecrackerSettings, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings,
-    StoreSettings, TlsFiles,
+    Bucket, Door, FirecrackerSettings, GvisorSettings, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags,
+    ServerSettings, StoreSettings, TlsFiles,
 };
 pub use steps::{BuildFile, FileContent, Step};
 pub use text::{Text, read_text};

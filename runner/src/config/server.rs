@@ -45,7 +45,15 @@ pub enum RuntimeChoice {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RuntimeSettings {
     pub choice: RuntimeChoice,
+    pub gvisor: GvisorSettings,
     pub firecracker: FirecrackerSettings,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a [gvisor] table")]
+pub struct GvisorSettings {
+    pub binary: Option<PathBuf>,
+    pub release_url: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
@@ -80,6 +88,8 @@ struct File {
     store: StoreTable,
     #[serde(default)]
     limits: LimitsTable,
+    #[serde(default)]
+    gvisor: GvisorSettings,
     #[serde(default)]
     firecracker: FirecrackerSettings,
 }
@@ -269,6 +279,15 @@ impl ServerSettings {
             modules: path("firecracker.modules", file.firecracker.modules)?,
         };
         let master_key_file = path("master_key_file", file.master_key_file)?;
+        let gvisor = GvisorSettings {
+            binary: path("gvisor.binary", file.gvisor.binary)?,
+            release_url: env.take("gvisor.release_url")?.or(file.gvisor.release_url),
+        };
+        if gvisor.release_url.as_ref().is_some_and(|url| !(url.starts_with("http://") || url.starts_with("https://"))) {
+            return Err(Mistake(
+                "`gvisor.release_url` is an http:// or https:// URL; a file goes in `gvisor.binary`".into(),
+            ));
+        }
         if firecracker.modules.is_some() && firecracker.kernel.is_none() {
             return Err(Mistake("`firecracker.modules` are those of `firecracker.kernel`; name that too".into()));
         }
@@ -276,7 +295,7 @@ impl ServerSettings {
         let database = env.take("database")?.or(file.database).map(|url| url.0);
         let settings = Self {
             cluster: file.cluster.settle(&mut env, database.is_some() && store.bucket.is_some())?,
-            runtime: RuntimeSettings { choice, firecracker },
+            runtime: RuntimeSettings { choice, gvisor, firecracker },
             database,
             listen: flags.listen.or(env.take("listen")?).or(file.listen).unwrap_or("127.0.0.1:8080".into()),
             admin_listen: flags

@@ -34,10 +34,10 @@ impl Choice {
         let told = |runtime| Self { runtime, reason: "it was asked for by name".into() };
         let trial = async {
             firecracker::check_kvm()?;
-            let (cache, settings) = (cache.clone(), settings.firecracker.clone());
+            let (cache, settings) = (cache.clone(), settings.clone());
             let gather = move || {
-                Parts::program(&cache, &settings, &Supply::default())?;
-                Kit::gather(Kind::Firecracker, &cache, &settings, &Supply { may_fetch, kept: None })
+                Parts::program(&cache, &settings.firecracker, &Supply::default())?;
+                Kit::gather(Kind::Firecracker, &cache, &settings, &Supply { may_fetch, ..Supply::default() })
             };
             try_boot(blocking(gather).await?, scratch, GOOD_TIME).await
         };
@@ -83,9 +83,10 @@ impl Choice {
         }
         // A start that is refused must not change the choice.
         if choice.runtime == Kind::Firecracker {
-            let (cache, parts) = (cache.clone(), settings.firecracker.clone());
-            let supply = Supply { may_fetch: true, kept: None };
-            let kit = blocking(move || Kit::gather(Kind::Firecracker, &cache, &parts, &supply)).await?;
+            let cache = cache.clone();
+            let settings = settings.clone();
+            let supply = Supply { may_fetch: true, ..Supply::default() };
+            let kit = blocking(move || Kit::gather(Kind::Firecracker, &cache, &settings, &supply)).await?;
             if kept.is_some() {
                 let trial = try_boot(kit, &data.cache(), firecracker::BOOT_DEADLINE).await;
                 trial.context("no microVM boots here, so the data dir keeps gvisor")?;

@@ -5,11 +5,13 @@ use std::time::Duration;
 use anyhow::ensure;
 
 const MAX_DOWNLOAD: usize = 256 << 20;
+/// Enough for 100 MB at one megabit a second.
+pub const RELEASE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
 /// Call it on one of tokio's blocking threads.
-pub fn get(url: &str) -> anyhow::Result<Vec<u8>> {
+pub fn get(url: &str, timeout: Duration) -> anyhow::Result<Vec<u8>> {
     tokio::runtime::Handle::current().block_on(async {
-        let client = crate::http::client_builder().read_timeout(Duration::from_secs(60)).build()?;
+        let client = crate::http::client_builder().read_timeout(Duration::from_secs(60)).timeout(timeout).build()?;
         let (mut response, mut bytes) = (client.get(url).send().await?.error_for_status()?, Vec::new());
         while let Some(piece) = response.chunk().await? {
             bytes.extend_from_slice(&piece);
@@ -26,7 +28,7 @@ pub fn serve(answer: impl Fn(&str) -> Vec<u8> + Send + 'static) -> String {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     std::thread::spawn(move || {
-        for mut socket in listener.incoming().take(4).map(Result::unwrap) {
+        for mut socket in listener.incoming().take(8).map(Result::unwrap) {
             let head: Vec<_> =
                 BufReader::new(&socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
             let body = answer(&head[0]);

@@ -132,7 +132,7 @@ fn jailer(firecracker: &Path, version: &str, settings: &FirecrackerSettings) -> 
 
 /// Returns a folder with both programs, only if the release matches its checksum.
 fn fetch(url: &str, sha256: &str, scratch: &Path) -> anyhow::Result<PathBuf> {
-    let release = download::get(url)?;
+    let release = download::get(url, download::RELEASE_TIMEOUT)?;
     ensure!(hex::encode(Sha256::digest(&release)) == sha256, "{url} does not match its checksum");
     let [packed, unpacked, programs] = ["packed", "unpacked", "programs"].map(|name| scratch.join(name));
     fs::write(&packed, release)?;

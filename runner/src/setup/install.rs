@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use super::{CacheDir, Kind, Kit, Supply, progress};
 use crate::blocking;
-use crate::config::FirecrackerSettings;
+use crate::config::RuntimeSettings;
 use crate::db::{DEFAULT_ORG, Db, Release};
 use crate::storage::{ARCHIVE, Content, Storage};
 
 /// Keep the toolkit for as long as the runtime is used.
 pub async fn runtime(
-    (kind, settings): (Kind, &FirecrackerSettings),
+    (kind, settings): (Kind, &RuntimeSettings),
     cache: &CacheDir,
     db: &Db,
     storage: &Storage,
@@ -25,17 +25,21 @@ pub async fn runtime(
         let (cache, settings) = (cache.clone(), settings.clone());
         blocking(move || Kit::gather(kind, &cache, &settings, &supply))
     };
-    let found = gather(Supply::default()).await;
+    let found = gather(Supply::default()).await.ok().filter(|kit| kit.warning().is_none());
     let kept = match (&found, db.toolkit(None).await?) {
-        (Err(_), Some(object)) => storage.fetch(&object).await.ok(),
+        (None, Some(object)) => storage.fetch(&object).await.ok(),
         _ => None,
     };
     let kit = match found {
-        Ok(kit) => kit,
-        Err(_) => {
-            gather(Supply { kept: kept.as_ref().map(|(folder, _)| folder.to_path_buf()), may_fetch: true }).await?
+        Some(kit) => kit,
+        None => {
+            let kept = kept.as_ref().map(|(folder, _)| folder.to_path_buf());
+            gather(Supply { kept, may_fetch: true, wants_latest: false }).await?
         }
     };
+    if let Some(warning) = kit.warning() {
+        tracing::warn!("{warning}");
+    }
     let staged = storage.layers.stage();
     let (build, staged) = blocking(move || kit.assemble(&staged).map(|build| (build, staged))).await?;
     let pinned = storage.layers.get(&format!("toolkit-{build}"), async || Ok(staged)).await?;

@@ -3,7 +3,7 @@
 use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Context;
 use hearth_runtime::firecracker::Firecracker;
@@ -12,13 +12,12 @@ use hearth_runtime::{LAYER_IMAGE, Options, Runtime};
 use serde::{Deserialize, Serialize};
 
 use super::firecracker::Parts;
-use super::{CacheDir, Supply, runsc};
-use crate::config::FirecrackerSettings;
+use super::runsc::{HELPERS, Runsc, helpers_of};
+use super::{CacheDir, Supply};
+use crate::config::RuntimeSettings;
 use crate::storage::files_in;
 
 const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
-/// Newer releases of runsc keep some of their programs in this folder beside it.
-const SIDECARS: &str = "gvisor-bin";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,32 +49,35 @@ impl Kind {
 
 #[derive(Clone)]
 pub enum Kit {
-    Gvisor { runsc: PathBuf },
+    Gvisor(Runsc),
     Firecracker(Parts),
 }
 
 impl Kit {
     /// Blocks.
-    pub fn gather(
-        kind: Kind,
-        cache: &CacheDir,
-        settings: &FirecrackerSettings,
-        supply: &Supply,
-    ) -> anyhow::Result<Self> {
+    pub fn gather(kind: Kind, cache: &CacheDir, settings: &RuntimeSettings, supply: &Supply) -> anyhow::Result<Self> {
         match kind {
-            Kind::Gvisor => runsc::gather(cache, supply).map(|runsc| Self::Gvisor { runsc }),
-            Kind::Firecracker => Parts::gather(cache, settings, supply).map(Self::Firecracker),
+            Kind::Gvisor => Runsc::gather(cache, &settings.gvisor, supply).map(Self::Gvisor),
+            Kind::Firecracker => Parts::gather(cache, &settings.firecracker, supply).map(Self::Firecracker),
         }
     }
 
     /// What each part is, and where.
-    pub fn inventory(&self) -> anyhow::Result<Vec<(String, &Path)>> {
-        Ok(match self {
-            Self::Gvisor { runsc } => vec![(format!("runsc {}", runsc::check(runsc)?), runsc)],
+    pub fn inventory(&self) -> Vec<(String, &Path)> {
+        match self {
+            Self::Gvisor(runsc) => vec![(format!("runsc {}", runsc.version), &runsc.path)],
             Self::Firecracker(parts) => {
                 vec![(format!("firecracker {}", parts.version), &parts.firecracker), ("kernel".into(), &parts.kernel)]
             }
-        })
+        }
+    }
+
+    /// What the operator must be told about programs that work, but are not safe.
+    pub fn warning(&self) -> Option<String> {
+        match self {
+            Self::Gvisor(runsc) => runsc.warning(),
+            Self::Firecracker(_) => None,
+        }
     }
 
     /// Copies the programs and the guest into the new folder `toolkit`, and returns their digest. Sandboxes run from
@@ -83,7 +85,7 @@ impl Kit {
     pub fn assemble(&self, toolkit: &Path) -> anyhow::Result<String> {
         fs::create_dir(toolkit)?;
         match self {
-            Self::Gvisor { runsc } => copy_runsc(runsc, toolkit).context("cannot copy runsc")?,
+            Self::Gvisor(runsc) => copy_runsc(&runsc.path, toolkit).context("cannot copy runsc")?,
             Self::Firecracker(parts) => parts.copy_to(toolkit, GUEST)?,
         }
         Ok(digest(files_in(toolkit)?.iter().map(|(_, path)| path.as_path()))?)
@@ -91,11 +93,11 @@ impl Kit {
 }
 
 fn copy_runsc(runsc: &Path, toolkit: &Path) -> io::Result<()> {
-    let runsc = runsc.canonicalize()?;
-    fs::copy(&runsc, toolkit.join("runsc"))?;
-    for (name, path) in files_in(&runsc.with_file_name(SIDECARS)).unwrap_or_default() {
-        fs::create_dir_all(toolkit.join(SIDECARS))?;
-        fs::copy(path, toolkit.join(SIDECARS).join(name))?;
+    fs::copy(runsc, toolkit.join("runsc"))?;
+    for (name, path) in helpers_of(runsc)? {
+        let copy = toolkit.join(HELPERS).join(name);
+        fs::create_dir_all(copy.parent().unwrap_or(toolkit))?;
+        fs::copy(path, copy)?;
     }
     fs::write(toolkit.join("guest"), crate::failpoint::stand_in("guest").as_deref().unwrap_or(GUEST))?;
     fs::set_permissions(toolkit.join("guest"), Permissions::from_mode(0o755))

@@ -26,6 +26,8 @@ pub struct Supply {
     /// The toolkit that the data dir had last.
     pub kept: Option<PathBuf>,
     pub may_fetch: bool,
+    /// Whether to look for a newer release of gVisor even if the one at hand has no known fault.
+    pub wants_latest: bool,
 }
 
 impl Supply {
