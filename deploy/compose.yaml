@@ -13,7 +13,8 @@ services:
     stop_grace_period: 10m
     restart: unless-stopped
     environment:
-      HEARTH_DATABASE: postgres://hearth:${PASSWORD:?set it in deploy/.env}@postgres/hearth
+      # The containers share one machine and a private network. Across machines, leave `sslmode` out.
+      HEARTH_DATABASE: postgres://hearth:${PASSWORD:?set it in deploy/.env}@postgres/hearth?sslmode=disable
       HEARTH_STORE__URL: s3://hearth
       HEARTH_STORE__ENDPOINT: http://minio:9000
       HEARTH_MASTER_KEY_FILE: /run/secrets/master-key

@@ -7,11 +7,12 @@ store:
   url: "" # s3://BUCKET/PREFIX
   endpoint: "" # For stores other than AWS.
 
-# A Secret of your own, with the keys `database` and `master-key`, and perhaps `aws-access-key-id` and
+# A Secret of your own, with the keys `database` and `master-key`, and perhaps `database-ca`, `aws-access-key-id` and
 # `aws-secret-access-key`. Without one, the chart makes it from `secrets`.
 existingSecret: ""
 secrets:
-  database: "" # postgres://...
+  database: "" # postgres://... Its certificate is verified, unless the URL has an `sslmode`.
+  databaseCa: "" # In PEM and under 128 KiB, if no public authority has signed that certificate.
   masterKey: "" # openssl rand -hex 32. Keep a copy: no secret can be read without it.
   awsAccessKeyId: ""
   awsSecretAccessKey: ""

@@ -59,6 +59,8 @@ spec:
             - { name: HEARTH_CLUSTER__NAME, valueFrom: { fieldRef: { fieldPath: metadata.name } } }
             {{- $secret := include "hearth.secret" . }}
             - { name: HEARTH_DATABASE, valueFrom: { secretKeyRef: { name: {{ $secret }}, key: database } } }
+            - name: PGSSLROOTCERT
+              valueFrom: { secretKeyRef: { name: {{ $secret }}, key: database-ca, optional: true } }
             - name: AWS_ACCESS_KEY_ID
               valueFrom: { secretKeyRef: { name: {{ $secret }}, key: aws-access-key-id, optional: true } }
             - name: AWS_SECRET_ACCESS_KEY

@@ -16,6 +16,9 @@ metadata: {{- include "hearth.metadata" $ | nindent 2 }}
     helm.sh/resource-policy: keep
 stringData:
   database: {{ required "set `secrets.database` to a postgres:// URL" .database | quote }}
+  {{- if .databaseCa }}
+  database-ca: {{ .databaseCa | quote }}
+  {{- end }}
   master-key: {{ .masterKey | quote }}
   {{- if .awsAccessKeyId }}
   aws-access-key-id: {{ .awsAccessKeyId | quote }}

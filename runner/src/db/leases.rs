@@ -6,6 +6,7 @@ use std::time::Duration;
 use sqlx::postgres::PgListener;
 use sqlx::{AnyConnection, Connection, query, query_as};
 
+use super::dialect::with_tls_default;
 use super::nodes::SELECT_NODES;
 use super::sandboxes::word;
 use super::{Db, FunctionKey, NodeRecord, Phase, Report, Result, json};
@@ -16,7 +17,7 @@ pub struct Line(AnyConnection);
 
 impl Line {
     pub async fn open(url: &str) -> Result<Self> {
-        AnyConnection::connect(url).await.map(Self)
+        AnyConnection::connect(&with_tls_default(url)).await.map(Self)
     }
 
     /// From now on, only this `run` can renew the node's lease. Returns false while another has that.
@@ -63,7 +64,7 @@ pub struct Bell(PgListener);
 
 impl Bell {
     pub async fn open(url: &str) -> Result<Self> {
-        let mut listener = PgListener::connect(url).await?;
+        let mut listener = PgListener::connect(&with_tls_default(url)).await?;
         listener.listen(CHANNEL).await.map(|()| Self(listener))
     }
 

@@ -69,6 +69,8 @@ fn run_pod(pod: &Value, name: &str, machine: &Machine) -> Server {
     let placed = |text: &Value| {
         places.iter().fold(text.as_str().unwrap().to_owned(), |text, (inner, outer)| text.replace(inner, outer))
     };
+    // The pod must get the database's authority from the chart, and not from this test's own environment.
+    host.set_variable("PGSSLROOTCERT", "/nonexistent");
     for variable in items(&container["env"]) {
         let value = match (
             &variable["valueFrom"]["secretKeyRef"]["key"],
@@ -113,10 +115,17 @@ fn the_chart_installs_and_its_pods_form_a_cluster_that_outlasts_one() {
     };
     helm("").failure(1, "set `");
     let database = hearth_harness::fresh_postgres_database();
+    let authority = fs::read_to_string(std::env::var("PGSSLROOTCERT").unwrap()).unwrap();
     let values = json!({
         "image": "hearth",
         "store": {"url": url, "endpoint": endpoint},
-        "secrets": {"database": database, "masterKey": "1".repeat(64), "awsAccessKeyId": id, "awsSecretAccessKey": key},
+        "secrets": {
+            "database": database,
+            "databaseCa": authority,
+            "masterKey": "1".repeat(64),
+            "awsAccessKeyId": id,
+            "awsSecretAccessKey": key,
+        },
         "settings": "domain = 'fn.test'\ncluster.linger = '100ms'\n",
         "env": [{"name": "no_proxy", "value": "*"}, {"name": "AWS_EC2_METADATA_DISABLED", "value": "true"}],
         "autoscaling": {"enabled": true},
