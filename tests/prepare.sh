@@ -19,7 +19,7 @@ dpkg -s liblua5.3-0 libopentracing-c-wrapper0 >/dev/null 2>&1 || missing+=(liblu
 command -v wrk >/dev/null || missing+=(wrk)
 command -v openssl >/dev/null || missing+=(openssl)
 [ -x /usr/bin/python3 ] || missing+=(python3)
-for tool in git skopeo umoci; do command -v $tool >/dev/null || missing+=("$tool"); done
+for tool in git skopeo umoci zstd; do command -v $tool >/dev/null || missing+=("$tool"); done
 dpkg -s busybox-static >/dev/null 2>&1 || missing+=(busybox-static)
 python3 -c 'import ensurepip' 2>/dev/null || missing+=(python3-venv)
 grep -qx ID=debian /etc/os-release || command -v mmdebstrap >/dev/null || missing+=(mmdebstrap)
@@ -30,6 +30,12 @@ if [ ${#missing[@]} -gt 0 ]; then
   $sudo apt-get update -q
   $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
 fi
+
+# No test fetches gVisor's release. They run on the runsc that TEST_RUNSC names, or else on the machine's or Debian's.
+[ -z "${TEST_RUNSC:-}" ] || TEST_RUNSC=$(realpath -e "$TEST_RUNSC")
+set_up_hearth() {
+  HEARTH_GVISOR__BINARY=${TEST_RUNSC:-} HEARTH_GVISOR__RELEASE_URL=http://127.0.0.1:1 "$target/debug/hearth" setup --runtime gvisor
+}
 
 # Tests that need S3 start this themselves, so that they can also stop it.
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")

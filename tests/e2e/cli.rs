@@ -120,6 +120,8 @@ fn doctor_tries_a_sandbox_and_says_what_is_missing() {
 
     let old = server.folder("bin", &[("runsc", "#!/bin/sh\necho runsc version 0.0~20221219.0\n")]);
     Output::of(Command::new("chmod").arg("+x").arg(old.join("runsc"))).success();
-    let lacking = Output::of(server.command(&["doctor"]).env("HEARTH_CACHE_DIR", "empty").env("PATH", old));
+    let mut doctor = server.command(&["doctor"]);
+    let lacking =
+        Output::of(doctor.env_remove("HEARTH_GVISOR__BINARY").env("HEARTH_CACHE_DIR", "empty").env("PATH", old));
     assert!(lacking.code == 1 && lacking.stdout.contains("older than 2024-07; run `hearth setup`"), "{lacking:?}");
 }

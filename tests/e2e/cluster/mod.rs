@@ -2,7 +2,7 @@
 
 mod chart;
 mod migration;
-mod network;
+pub mod network;
 mod trial;
 
 use std::fs;

@@ -60,12 +60,16 @@ impl Machine {
     }
 }
 
-/// HAProxy, with the settings that the Compose file uses.
+/// The settings that the Compose file gives HAProxy, with fixed addresses.
+pub fn balancer_settings(bind: &str, hosts: &[String]) -> String {
+    let settings = include_str!("../../../deploy/haproxy.cfg").replace(":8080\n", &format!("{bind}\n"));
+    let servers = hosts.iter().enumerate().map(|(number, host)| format!("  server host{number} {host}\n"));
+    settings.split("  server-template").next().unwrap().to_owned() + &servers.collect::<String>()
+}
+
 pub fn balancer(folder: &std::path::Path, machines: &[Machine]) -> Running {
-    let servers = machines.iter().map(|it| format!("  server {0} {0}:8080\n", it.address)).collect::<String>();
-    let settings = include_str!("../../../deploy/haproxy.cfg").replace(":8080\n", &format!("{BALANCER}\n"));
-    let settings = settings.split("  server-template").next().unwrap();
-    fs::write(folder.join("haproxy.cfg"), format!("{settings}{servers}")).unwrap();
+    let hosts: Vec<_> = machines.iter().map(|machine| format!("{}:8080", machine.address)).collect();
+    fs::write(folder.join("haproxy.cfg"), balancer_settings(BALANCER, &hosts)).unwrap();
     let mut haproxy = Command::new("haproxy");
     let haproxy = Running(haproxy.args(["-q", "-db", "-f", "haproxy.cfg"]).current_dir(folder).spawn().unwrap());
     eventually(|| TcpStream::connect(BALANCER).is_ok(), |&is_up| is_up);

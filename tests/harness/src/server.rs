@@ -16,6 +16,15 @@ use crate::processes::{self, Process};
 use crate::{Reply, Wire, eventually, prepared};
 
 const NOBODY: u32 = 65534;
+/// Nothing listens on this port, so no test fetches gVisor's release from the internet.
+const NO_RELEASE: &str = "http://127.0.0.1:1";
+
+/// The settings for the programs that `TEST_FIRECRACKER` and `TEST_RUNSC` name.
+fn runtime_variables() -> Vec<(String, OsString)> {
+    let named = [("TEST_FIRECRACKER", "HEARTH_FIRECRACKER__BINARY"), ("TEST_RUNSC", "HEARTH_GVISOR__BINARY")];
+    let named = named.into_iter().filter_map(|(test, setting)| Some((setting.into(), std::env::var_os(test)?)));
+    named.chain([("HEARTH_GVISOR__RELEASE_URL".into(), NO_RELEASE.into())]).collect()
+}
 
 #[derive(Debug)]
 pub struct Output {
@@ -84,11 +93,8 @@ impl Server {
             open_files: None,
             program: program.into(),
             uid: None,
-            variables: std::env::var_os("TEST_FIRECRACKER")
-                .map(|path| ("HEARTH_FIRECRACKER__BINARY".into(), path))
-                .into_iter()
-                .collect(),
-            allowed_warnings: vec!["cannot enforce"],
+            variables: runtime_variables(),
+            allowed_warnings: vec!["cannot enforce", "lacks security fixes"],
             child: None,
             processes: Vec::new(),
             cgroups: Vec::new(),
@@ -119,14 +125,22 @@ impl Server {
     /// The paths of the runtime's program and of the base template, after one `hearth setup`.
     pub fn installed(&self) -> &'static [PathBuf; 2] {
         static PATHS: OnceLock<[PathBuf; 2]> = OnceLock::new();
-        PATHS.get_or_init(|| {
-            let mut setup = Command::new(&self.program);
-            setup
-                .args(["setup", "--runtime", crate::runtime()])
-                .envs(std::env::var_os("TEST_FIRECRACKER").map(|path| ("HEARTH_FIRECRACKER__BINARY", path)));
-            let report = Output::of(&mut setup).success();
-            [report.lines().next(), report.lines().last()].map(|line| line.unwrap().split_once(": ").unwrap().1.into())
-        })
+        PATHS.get_or_init(|| self.set_up(runtime_variables()))
+    }
+
+    /// The runsc that tests run on without `TEST_RUNSC`.
+    pub fn default_runsc(&self) -> PathBuf {
+        let mut variables = runtime_variables();
+        variables.push(("HEARTH_GVISOR__BINARY".into(), OsString::new()));
+        let [runsc, _] = self.set_up(variables);
+        runsc
+    }
+
+    fn set_up(&self, variables: Vec<(String, OsString)>) -> [PathBuf; 2] {
+        let mut setup = Command::new(&self.program);
+        setup.args(["setup", "--runtime", crate::runtime()]).envs(variables);
+        let report = Output::of(&mut setup).success();
+        [report.lines().next(), report.lines().last()].map(|line| line.unwrap().split_once(": ").unwrap().1.into())
     }
 
     /// Gives the server a cache folder of its own, with runsc in it. Returns where the base template belongs.
@@ -134,10 +148,14 @@ impl Server {
         let (cache, [runsc, base]) = (self.root.path().join("cache"), self.installed());
         fs::create_dir(&cache).unwrap();
         fs::copy(runsc, cache.join("runsc")).unwrap();
+        let helpers = runsc.with_file_name("gvisor-bin");
+        if helpers.exists() {
+            Output::of(Command::new("cp").arg("-r").arg(helpers).arg(&cache)).success();
+        }
         if crate::runtime() == "firecracker" {
             Output::of(Command::new("cp").arg("-r").arg(base.with_file_name("kernel")).arg(&cache)).success();
         }
-        self.set_variable("HEARTH_CACHE_DIR", &cache);
+        self.set_variable("HEARTH_CACHE_DIR", &cache).set_variable("HEARTH_GVISOR__BINARY", "");
         cache.join(base.file_name().unwrap())
     }
 

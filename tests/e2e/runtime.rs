@@ -1,0 +1,142 @@
+//! Which runsc a server gets, and what it makes of an earlier server's leftovers.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use hearth_harness::Helper;
+use serde_json::json;
+
+use crate::*;
+
+fn run_script(script: &str, arguments: &[&Path]) {
+    Output::of(Command::new("sh").args(["-ec", script, "sh"]).args(arguments)).success();
+}
+
+/// Copies a real runsc and its helper programs into `folder`, with another date in their version.
+fn copy_with_date(runsc: &Path, folder: &Path, date: &str) {
+    let script = r#"
+        old=$("$1" --version | grep -Eom1 '[0-9]{8}')
+        mkdir -p "$2/gvisor-bin"
+        cd "$(dirname "$1")"
+        for file in runsc gvisor-bin/*; do
+            [ -f "$file" ] || continue
+            LC_ALL=C sed "s/$old/$3/g" "$file" > "$2/$file"
+            chmod +x "$2/$file"
+        done
+        touch "$2/gvisor-bin/unused""#;
+    run_script(script, &[runsc, folder, Path::new(date)]);
+}
+
+/// Packs `programs` as gVisor does, and returns the archive. Its grandparent folder stands for the release's URL.
+fn pack_release(programs: &Path) -> PathBuf {
+    let folder = programs.with_file_name("release").join(std::env::consts::ARCH);
+    let script = r#"
+        mkdir -p "$2"
+        cd "$2"
+        tar -I 'zstd -1' -cf gvisor.tar.zstd -C "$1" runsc gvisor-bin
+        sha512sum gvisor.tar.zstd > gvisor.tar.zstd.sha512"#;
+    run_script(script, &[programs, &folder]);
+    folder.join("gvisor.tar.zstd")
+}
+
+/// Returns the mock, and the URL of the release that `pack_release` has put into the server's folder.
+fn serve_release(server: &Server) -> (Helper, String) {
+    let mock = Helper::start(server, &["python3", "-um", "http.server", "--bind", "127.0.0.1", "0"], "(http://");
+    let url = format!("http://{}/release", mock.address.split('/').next().unwrap());
+    (mock, url)
+}
+
+/// Its cache folder holds a runsc of July 2024, and it has none on `PATH`.
+fn with_old_runsc() -> Server {
+    let mut server = unstarted();
+    let base = server.use_own_cache();
+    std::os::unix::fs::symlink(&server.installed()[1], &base).unwrap();
+    let cache = base.parent().unwrap();
+    let _ = fs::remove_dir_all(cache.join("gvisor-bin"));
+    copy_with_date(&server.default_runsc(), cache, "20240729");
+    server.set_variable("PATH", "/nonexistent");
+    server
+}
+
+#[test]
+fn doctor_warns_of_an_old_runsc() {
+    let server = with_old_runsc();
+    // Without a base template, it tries no sandbox.
+    fs::remove_file(server.root.path().join("cache").join(server.installed()[1].file_name().unwrap())).unwrap();
+    let report: Value = serde_json::from_str(&server.cli(&["doctor", "--json"]).stdout).unwrap();
+    let finding = report["items"].as_array().unwrap().iter().find(|item| item["check"] == "runsc").unwrap();
+    assert_eq!(finding["status"], "warning");
+    assert!(finding["detail"].as_str().unwrap().contains("lacks security fixes"), "{finding}");
+}
+
+/// With `TEST_RUNSC`, the release holds that runsc, so two real builds meet.
+#[test]
+fn a_server_leaves_an_old_runsc_once_it_can_fetch_the_release_and_its_sessions_still_wake() {
+    let mut server = with_old_runsc();
+    server.start().deploy("pool.warm = 0").success();
+    let birth = server.in_session("a", "[next(counter), BIRTH]")[1].take();
+    let first_log = server.stop().log();
+    let is_fallback = |line: &str| line.contains(" WARN ") && line.contains("current release could not be fetched");
+    assert!(first_log.lines().any(is_fallback), "{first_log}");
+
+    let programs = server.root.path().join("programs");
+    copy_with_date(&server.installed()[0], &programs, "20990105");
+    pack_release(&programs);
+    let (_mock, url) = serve_release(&server);
+    server.set_variable("HEARTH_GVISOR__RELEASE_URL", url).allow_warning("another build of gvisor").start();
+    assert!(!server.log()[first_log.len()..].contains("lacks security fixes"));
+    assert_eq!(server.in_session("a", "[next(counter), BIRTH]"), json!([1, birth]));
+    assert_ne!(server.in_session("b", "BIRTH"), birth);
+    assert_eq!(server.stored("toolkit").len(), 2);
+}
+
+#[test]
+fn the_image_gets_a_release_with_its_helper_programs_only_if_the_checksum_matches() {
+    let server = unstarted();
+    let archive = pack_release(&server.folder("../programs", &[("runsc", "a"), ("gvisor-bin/gvisor_sentry", "b")]));
+    let (_mock, url) = serve_release(&server);
+    let install = |name: &str| {
+        let folder = server.root.path().join(name);
+        fs::create_dir(&folder).unwrap();
+        let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/install-runsc"));
+        let code = Output::of(script.arg(&folder).arg(&url).env("no_proxy", "127.0.0.1")).code;
+        (code, ["runsc", "gvisor-bin/gvisor_sentry"].map(|file| folder.join(file).exists()))
+    };
+    assert_eq!(install("genuine"), (0, [true, true]));
+    fs::write(archive.with_extension("zstd.sha512"), format!("{}  gvisor.tar.zstd\n", "0".repeat(128))).unwrap();
+    assert_eq!(install("tampered"), (1, [false, false]));
+}
+
+#[test]
+fn what_runsc_mounts_does_not_appear_on_the_host() {
+    let mut server = unstarted();
+    // Current releases make this mount. The script makes it for older ones too.
+    let script = format!(
+        "#!/bin/sh\ncase \"$*\" in *--detach*) touch null-netns && mount --bind /proc/self/ns/net null-netns;; esac\n\
+         exec {} \"$@\"\n",
+        server.installed()[0].display()
+    );
+    let runsc = server.folder("bin", &[("runsc", &script), ("gvisor-bin/unused", "")]).join("runsc");
+    fs::set_permissions(&runsc, Permissions::from_mode(0o755)).unwrap();
+    server.set_variable("HEARTH_GVISOR__BINARY", runsc).start().create(json!({"memory": "128MiB"}));
+    let mounts = fs::read_to_string("/proc/self/mounts").unwrap();
+    assert!(!mounts.contains(server.data.to_str().unwrap()), "{mounts}");
+}
+
+#[test]
+fn a_live_session_whose_code_is_lost_does_not_keep_the_server_from_starting() {
+    let mut server = with_probe("pool.warm = 0");
+    server.in_session("a", "1");
+    let session = server.session("a");
+    let other = server.create(json!({"memory": "128MiB"}));
+    server.crash();
+    for code in server.stored("code") {
+        fs::remove_dir_all(server.data.join("layers").join(code.file_name().unwrap())).unwrap();
+        fs::remove_dir_all(code).unwrap();
+    }
+    server.allow_warning("missing from the store").start();
+    assert_eq!(server.show(&session)["state"], "failed");
+    assert_eq!(server.run(&other, "echo adopted"), "adopted\n");
+}
