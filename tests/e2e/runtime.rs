@@ -125,6 +125,19 @@ fn what_runsc_mounts_does_not_appear_on_the_host() {
     assert!(!mounts.contains(server.data.to_str().unwrap()), "{mounts}");
 }
 
+/// Only a newer runsc, which `TEST_RUNSC` names, is at risk.
+#[test]
+fn an_idle_process_survives_many_pauses_in_a_row() {
+    let server = with_probe("pool.warm = 0");
+    server.in_session("a", "next(counter)");
+    let session = server.session("a");
+    for _ in 0..10 {
+        server.act(&session, "pause");
+        server.act(&session, "resume");
+    }
+    assert_eq!(server.in_session("a", "[next(counter), sh('echo alive')]"), json!([1, "alive\n"]));
+}
+
 #[test]
 fn a_live_session_whose_code_is_lost_does_not_keep_the_server_from_starting() {
     let mut server = with_probe("pool.warm = 0");

@@ -16,6 +16,7 @@ mod bundle;
 mod instance;
 mod machine;
 mod runsc;
+mod seccomp;
 mod spare;
 mod spares;
 mod state;

@@ -13,6 +13,7 @@ use rustix::process::{Resource, Rlimit};
 use rustix::thread::UnshareFlags;
 use tokio::process::{Child, Command};
 
+use super::seccomp;
 use crate::cgroup::{self, MAX_TASKS};
 use crate::{Error, during};
 
@@ -118,7 +119,8 @@ pub fn enclose(command: &mut Command, cgroup_doors: Vec<File>) {
             unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS)? };
         }
         // Under systemd, mounts are shared, and new ones would otherwise appear on the host too.
-        Ok(rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?)
+        rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+        seccomp::hide_notifications()
     };
     // SAFETY: `enter` only makes system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(enter) };
