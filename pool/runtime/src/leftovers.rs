@@ -99,7 +99,7 @@ mod tests {
     /// mount namespace of its own, which only root can make.
     fn start_with_mount_on(name: &str) -> Option<Vec<String>> {
         if !rustix::process::geteuid().is_root() {
-            eprintln!("SKIPPED: this test needs root");
+            crate::report_skipped("it needs root");
             return None;
         }
         let sandboxes = tempfile::TempDir::new().unwrap();

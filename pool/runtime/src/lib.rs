@@ -227,6 +227,14 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + Send
     tokio::task::spawn_blocking(work).await?
 }
 
+/// Writes past the test runner, which would hide the output of a test that passes.
+#[cfg(test)]
+fn report_skipped(reason: &str) {
+    use std::io::Write;
+    let test = std::thread::current();
+    writeln!(io::stderr(), "SKIPPED: {}, as {reason}", test.name().unwrap_or("a test")).unwrap();
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -117,7 +117,7 @@ mod tests {
         command.args(["-c", "exec 3<&0; cat <&3 & nproc; wait"]).env_remove("OMP_NUM_THREADS");
         command.stdin(Stdio::piped()).stdout(Stdio::piped());
         let Some(pinning) = Pinning::apply(&mut command, 1) else {
-            return eprintln!("SKIPPED: this test needs two cores");
+            return crate::report_skipped("it needs two cores");
         };
         let mut shell = command.spawn().unwrap();
         let mut output = BufReader::new(shell.stdout.take().unwrap()).lines();
