@@ -32,6 +32,7 @@ const CAPABILITIES: [&str; 15] = [
 pub struct Contents {
     pub layers: Vec<PathBuf>,
     pub disk_bytes: u64,
+    pub memory_bytes: u64,
     /// It runs once the sandbox's processes exist.
     pub hook: Option<Value>,
 }
