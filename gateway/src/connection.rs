@@ -26,7 +26,7 @@ use crate::io::{Activity, Io, Observed};
 use crate::pattern::Host;
 use crate::refusal::Refusal;
 use crate::upstream::{CONNECTION_WINDOW, STREAM_WINDOW, Upstream};
-use crate::{Decision, Destination, Gate, MAX_CONNECTIONS, Outcome};
+use crate::{Decision, Destination, Gate, Outcome};
 
 /// A client that has said nothing by then may be waiting for the server to speak.
 const FIRST_WORD: Duration = Duration::from_secs(1);
@@ -39,7 +39,8 @@ const TLS_HANDSHAKE: u8 = 0x16;
 
 struct Connection {
     gate: Arc<Gate>,
-    has_room: bool,
+    /// Why it has no slot, in which case all that it asks for is refused.
+    too_many: Option<String>,
     /// The last that it was admitted to.
     route: Mutex<Option<Arc<Route>>>,
     /// For requests to the proxy, the last one's.
@@ -90,10 +91,12 @@ impl Gate {
     }
 
     async fn attend(self: Arc<Self>, stream: impl Io, work: impl AsyncFnOnce(Arc<Connection>, Observed<Activity>)) {
-        let (room, activity, mut changes) =
-            (self.connections.try_acquire(), Activity::new(), self.gateway.changes.subscribe());
+        let slot = self.connection_slot();
+        let too_many = slot.as_ref().err().cloned();
+        let activity = Activity::new();
+        let mut changes = self.gateway.changes.subscribe();
         let (route, upstream, sequel) = Default::default();
-        let connection = Arc::new(Connection { gate: self.clone(), has_room: room.is_ok(), route, upstream, sequel });
+        let connection = Arc::new(Connection { gate: self.clone(), too_many, route, upstream, sequel });
         let until_denied = async {
             while changes.changed().await.is_ok() {
                 let route = connection.route.lock().clone();
@@ -108,7 +111,7 @@ impl Gate {
             () = work(connection.clone(), Observed { stream: Box::new(stream), observer: activity.clone() }) => {}
             () = until_denied => {}
             () = activity.until_idle() => {}
-            () = sleep(PARTING), if room.is_err() => {}
+            () = sleep(PARTING), if slot.is_err() => {}
         }
     }
 }
@@ -131,8 +134,8 @@ impl Connection {
     }
 
     async fn admit(&self, destination: Destination) -> Result<(Route, String), Refusal> {
-        if !self.has_room {
-            return Err(Refusal::denied(format!("the sandbox has {MAX_CONNECTIONS} connections open; close some")));
+        if let Some(cause) = &self.too_many {
+            return Err(Refusal::denied(cause.clone()));
         }
         self.gate.admit(destination).await
     }

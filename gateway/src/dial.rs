@@ -8,6 +8,7 @@ use std::time::Duration;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use futures_util::future::select_ok;
+use hearth_fair::{FairSemaphore, Share};
 use hyper::header::HeaderValue;
 use moka::future::Cache;
 use percent_encoding::percent_decode_str;
@@ -16,7 +17,6 @@ use serde::Deserialize;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
@@ -64,7 +64,7 @@ impl TryFrom<String> for UpstreamProxy {
 
 pub(crate) struct Dialer {
     names: Cache<String, Arc<[SocketAddr]>>,
-    lookups: Arc<Semaphore>,
+    lookups: FairSemaphore,
     pub tls: TlsConnector,
     /// A WebSocket needs HTTP/1.1.
     pub tls_for_upgrades: TlsConnector,
@@ -81,7 +81,7 @@ impl Dialer {
         };
         Ok(Self {
             names: Cache::builder().max_capacity(MAX_NAMES).time_to_live(NAMES_KEPT_FOR).build(),
-            lookups: Arc::new(Semaphore::new(MAX_LOOKUPS_IN_ALL)),
+            lookups: FairSemaphore::new(MAX_LOOKUPS_IN_ALL, Share::Half),
             tls: offering(&["h2", "http/1.1"]),
             tls_for_upgrades: offering(&["http/1.1"]),
         })
@@ -147,10 +147,12 @@ impl Gate {
             Host::Name(name) => (&self.gateway.dialer, name),
         };
         let look_up = async {
-            let turns = (self.lookups.clone().acquire_owned().await, dialer.lookups.clone().acquire_owned().await);
+            let of_sandbox = self.lookups.clone().acquire_owned().await;
+            let of_org = dialer.lookups.acquire(self.tenant.org()).await;
             let name = name.clone();
             let found = tokio::task::spawn_blocking(move || {
-                let _turns = turns;
+                // The thread stays busy after a timeout, so it keeps the permits.
+                let _permits = (of_sandbox, of_org);
                 (name, 0).to_socket_addrs().map(Arc::<[_]>::from_iter)
             });
             Some(found.await??).filter(|found| !found.is_empty()).ok_or_else(|| io::Error::other("it has no address"))
@@ -235,31 +237,20 @@ async fn first_to_answer(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{AuthorityKeys, Decision, Ending, Gateway, MAX_LOOKUPS, Secret, Settings, Tenant};
+    use crate::MAX_LOOKUPS;
+    use crate::testing::{SandboxOf, gateway};
 
-    struct Nobody;
-
-    #[async_trait::async_trait]
-    impl Tenant for Nobody {
-        fn policy(&self) -> Policy {
-            unreachable!()
-        }
-
-        async fn secret(&self, _: &str) -> Result<Arc<Secret>, String> {
-            unreachable!()
-        }
-
-        fn record(&self, _: Decision) {}
-
-        fn trace(&self, _: &Destination, _: &mut hyper::Request<hyper::body::Incoming>) -> Ending {
-            unreachable!()
-        }
+    #[tokio::test]
+    async fn one_orgs_slow_look_ups_do_not_hold_up_another_org() {
+        let gateway = gateway(0);
+        let _slow = Vec::from_iter(std::iter::from_fn(|| gateway.dialer.lookups.try_acquire("slow")));
+        let place = Destination::new("localhost", 80).unwrap();
+        assert!(gateway.gate(SandboxOf("other")).resolve(&place).await.is_ok());
     }
 
     #[tokio::test(start_paused = true)]
     async fn a_name_is_remembered_for_10_seconds_and_a_look_up_is_given_up_after_15() {
-        let keys = AuthorityKeys::generate().unwrap();
-        let gate = Gateway::new(Settings::default(), &keys, RootCertStore::empty()).unwrap().gate(Nobody);
+        let gate = gateway(0).gate(SandboxOf("acme"));
         let (place, began) = (Destination::new("localhost", 80).unwrap(), std::time::Instant::now());
         gate.resolve(&place).await.unwrap();
         let (_all_turns, asked) = (gate.lookups.acquire_many(MAX_LOOKUPS as u32).await, tokio::time::Instant::now());

@@ -17,6 +17,9 @@ mod pattern;
 mod policy;
 mod redact;
 mod refusal;
+mod slots;
+#[cfg(test)]
+mod testing;
 mod upstream;
 
 use std::collections::HashMap;
@@ -24,6 +27,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use hearth_fair::{FairSemaphore, Share};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Semaphore, watch};
@@ -60,6 +64,9 @@ pub struct Settings {
 /// One sandbox, as the server knows it.
 #[async_trait]
 pub trait Tenant: Send + Sync {
+    /// The sandboxes of one org have one share of the host's look-ups and connections.
+    fn org(&self) -> &str;
+
     /// As it is now.
     fn policy(&self) -> Policy;
 
@@ -121,6 +128,8 @@ pub struct Gateway {
     settings: Settings,
     authority: Authority,
     dialer: Dialer,
+    /// Of all sandboxes. Each connection may hold one of the server's open files.
+    connections: FairSemaphore,
     changes: watch::Sender<()>,
 }
 
@@ -128,27 +137,33 @@ pub struct Gateway {
 pub struct Gate {
     gateway: Arc<Gateway>,
     tenant: Box<dyn Tenant>,
-    connections: Semaphore,
+    connections: Arc<Semaphore>,
     upstreams: Arc<Semaphore>,
     lookups: Arc<Semaphore>,
 }
 
 impl Gateway {
-    /// `roots` are what upstreams are verified against.
+    /// `roots` are what upstreams are verified against. `max_connections` is for all sandboxes together.
     pub fn new(
         settings: Settings,
         keys: &AuthorityKeys,
         roots: rustls::RootCertStore,
+        max_connections: usize,
     ) -> Result<Arc<Self>, SetupError> {
-        let (authority, dialer) = (Authority::new(keys)?, Dialer::new(roots)?);
-        Ok(Arc::new(Self { settings, authority, dialer, changes: watch::Sender::new(()) }))
+        Ok(Arc::new(Self {
+            settings,
+            authority: Authority::new(keys)?,
+            dialer: Dialer::new(roots)?,
+            connections: FairSemaphore::new(max_connections, Share::Half),
+            changes: watch::Sender::new(()),
+        }))
     }
 
     pub fn gate(self: &Arc<Self>, tenant: impl Tenant + 'static) -> Arc<Gate> {
         Arc::new(Gate {
             gateway: self.clone(),
             tenant: Box::new(tenant),
-            connections: Semaphore::new(MAX_CONNECTIONS),
+            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             upstreams: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS)),
         })

@@ -13,13 +13,13 @@ use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::{Connected, Connection};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use rustls::pki_types::ServerName;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
+use crate::Gate;
 use crate::dial::{DEADLINE, Route, UpstreamProxy};
 use crate::io::{Io, Observed, Observer};
 use crate::refusal::Refusal;
-use crate::{Gate, MAX_CONNECTIONS};
+use crate::slots::Slot;
 
 const IDLE_KEPT_FOR: Duration = Duration::from_secs(30);
 const MAX_IDLE: usize = 8;
@@ -44,7 +44,7 @@ struct Connector {
 struct Facts {
     is_http2: bool,
     is_proxy: bool,
-    _permit: OwnedSemaphorePermit,
+    _slot: Slot,
 }
 
 impl Observer for Facts {}
@@ -65,8 +65,7 @@ impl Connector {
 
     async fn connect(self) -> Result<TokioIo<Observed<Facts>>, String> {
         let (destination, dialer) = (&self.route.destination, &self.gate.gateway.dialer);
-        let too_many = |_| format!("the sandbox has {MAX_CONNECTIONS} requests' connections open; send fewer at once");
-        let _permit = self.gate.upstreams.clone().try_acquire_owned().map_err(too_many)?;
+        let slot = self.gate.upstream_slot()?;
         let socket = match self.plain_proxy() {
             Some(proxy) => self.gate.connect_to_proxy(proxy).await.map_err(|error| error.to_string())?,
             None => self.gate.connect(&self.route).await.map_err(|refusal| refusal.detail)?,
@@ -88,7 +87,7 @@ impl Connector {
         };
         Ok(TokioIo::new(Observed {
             stream,
-            observer: Facts { is_http2, is_proxy: self.plain_proxy().is_some(), _permit },
+            observer: Facts { is_http2, is_proxy: self.plain_proxy().is_some(), _slot: slot },
         }))
     }
 

@@ -3,8 +3,10 @@
 //! - Memory is measured, not reserved: a pool's claim is what its sandboxes hold now.
 //! - A refill takes only what is free. A start that a request waits for makes others give way: first sandboxes at
 //!   rest, of the function that was called longest ago; then working ones, of a function that holds more than it would.
+//! - Pools of different orgs are compared by what their orgs hold, so more functions do not get an org more memory.
 //! - The last tenth is kept for functions that have no sandbox, as one full of endless streams can give none back.
 
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
@@ -108,10 +110,11 @@ impl Budget {
             let Some(asker) = tenants.iter().position(|tenant| std::ptr::addr_eq(&**tenant, asker)) else {
                 return Verdict::Wait;
             };
-            let claims =
-                tenants.iter().map(|tenant| Some(tenant.claim()).filter(|it| it.org == org).map(|it| it.memory));
-            match quota.map(|quota| quota.judge(standings, &claims.collect::<Vec<_>>(), asker, is_urgent)) {
-                None | Some(Verdict::Admit) => judge_start(self.limit, standings, asker, is_urgent),
+            let claims = Vec::from_iter(tenants.iter().map(|tenant| tenant.claim()));
+            let orgs = Vec::from_iter(claims.iter().map(|claim| &*claim.org));
+            let own_claims = claims.iter().map(|claim| (claim.org == org).then_some(claim.memory));
+            match quota.map(|quota| quota.judge(standings, &own_claims.collect::<Vec<_>>(), asker, is_urgent)) {
+                None | Some(Verdict::Admit) => judge_start(self.limit, standings, &orgs, asker, is_urgent),
                 Some(verdict) => {
                     refusal = if verdict == Verdict::OverQuota { Refusal::OverQuota } else { Refusal::AwaitsOwn };
                     verdict
@@ -156,14 +159,27 @@ fn totals(pools: &[Standing]) -> (u64, u64) {
     (pools.iter().map(|pool| pool.used).sum(), pools.iter().map(staying).sum())
 }
 
-fn judge_start(limit: u64, pools: &[Standing], asker: usize, is_urgent: bool) -> Verdict {
+/// `orgs` has the org of each pool.
+fn judge_start(limit: u64, pools: &[Standing], orgs: &[&str], asker: usize, is_urgent: bool) -> Verdict {
     let (own, (held, staying)) = (&pools[asker], totals(pools));
     let is_first = is_urgent && own.used == 0;
     let ceiling = if is_first { limit } else { limit.saturating_sub(own.need.max(limit / 10)) };
     // A function must be able to run on an empty host, whatever its estimate.
     let fits = |total: u64| total + own.need <= ceiling || (total == 0 && is_urgent);
-    let goes_first = |other: &Standing| other.is_wanting && (!is_urgent || other.used < own.used);
-    if pools.iter().any(goes_first) {
+    let mut used_by_org = HashMap::<&str, u64>::new();
+    for (pool, org) in pools.iter().zip(orgs) {
+        *used_by_org.entry(org).or_default() += pool.used;
+    }
+    // Returns what the asker holds and what another pool holds. Between orgs, each counts with its org's total.
+    let holdings = |other: usize| match orgs[other] == orgs[asker] {
+        true => (own.used, pools[other].used),
+        false => (used_by_org[orgs[asker]], used_by_org[orgs[other]]),
+    };
+    let goes_first = |other: usize| {
+        let (ours, theirs) = holdings(other);
+        pools[other].is_wanting && (!is_urgent || !is_first && theirs < ours)
+    };
+    if (0..pools.len()).any(goes_first) {
         Verdict::Wait
     } else if fits(held) {
         Verdict::Admit
@@ -171,8 +187,11 @@ fn judge_start(limit: u64, pools: &[Standing], asker: usize, is_urgent: bool) ->
         Verdict::Wait
     } else {
         // After giving one up, the other must not be the poorer, or the two would trade it for ever.
-        let is_richer = |other: &Standing| is_first || other.used >= own.used + own.need + other.need;
-        squeeze(pools, |at, other| at != asker && is_richer(other))
+        let is_richer = |other: usize| {
+            let (ours, theirs) = holdings(other);
+            ours == 0 || theirs >= ours + own.need + pools[other].need
+        };
+        squeeze(pools, |other, _| other != asker && is_richer(other))
     }
 }
 
@@ -216,9 +235,9 @@ mod tests {
         Standing { has_resting: true, can_drain: false, last_request, ..busy(sandboxes) }
     }
 
-    /// The first pool asks.
+    /// The first pool asks, and all are of one org.
     fn urgent(pools: &[Standing]) -> Verdict {
-        judge_start(100, pools, 0, true)
+        judge_start(100, pools, &vec!["a"; pools.len()], 0, true)
     }
 
     #[test]
@@ -226,7 +245,7 @@ mod tests {
         assert_eq!(urgent(&[busy(8)]), Verdict::Admit);
         assert_eq!(urgent(&[busy(9)]), Verdict::Wait);
         assert_eq!(urgent(&[busy(0), busy(9)]), Verdict::Admit);
-        assert_eq!(judge_start(100, &[busy(0), resting(9, 0)], 0, false), Verdict::Wait);
+        assert_eq!(judge_start(100, &[busy(0), resting(9, 0)], &["a"; 2], 0, false), Verdict::Wait);
         assert_eq!(urgent(&[Standing { need: 500, ..busy(0) }]), Verdict::Admit);
     }
 
@@ -243,9 +262,23 @@ mod tests {
         assert_eq!(urgent(&[busy(4), busy(5)]), Verdict::Wait);
         assert_eq!(urgent(&[busy(6), Standing { is_wanting: true, ..busy(2) }]), Verdict::Wait);
         assert!(matches!(
-            judge_start(20, &[busy(0), busy(1), busy(1)], 0, true),
+            judge_start(20, &[busy(0), busy(1), busy(1)], &["a"; 3], 0, true),
             Verdict::Squeeze { working: true, .. }
         ));
+    }
+
+    #[test]
+    fn an_org_with_many_functions_gives_way_to_an_org_with_one() {
+        let pools = [busy(2), busy(2), busy(2), busy(3)];
+        let verdict = judge_start(100, &pools, &["one", "many", "many", "many"], 0, true);
+        assert_eq!(verdict, Verdict::Squeeze { tenant: 3, working: true });
+    }
+
+    #[test]
+    fn a_further_function_takes_nothing_from_an_org_that_holds_less() {
+        let pools = [busy(0), busy(4), busy(3), busy(3)];
+        let verdict = judge_start(100, &pools, &["many", "one", "many", "many"], 0, true);
+        assert_eq!(verdict, Verdict::Squeeze { tenant: 3, working: true });
     }
 
     #[test]

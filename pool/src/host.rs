@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use hearth_runtime::{Instance, Runtime};
 use tokio::runtime::Handle;
-use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::budget::Budget;
+use crate::starts::StartQueue;
 use crate::{Held, Quota};
 
 /// A layer or an image on disk, which stays there for as long as this is held.
@@ -19,12 +19,8 @@ pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
 pub struct Host {
     pub(crate) runtime: Box<dyn Runtime>,
     pub(crate) node: String,
-    /// A start is bound by CPU, so more of them at once only makes each slower.
-    pub(crate) start_slots: Semaphore,
+    pub(crate) starts: StartQueue,
     pub(crate) budget: Budget,
-    refill_turns: Semaphore,
-    /// Starts that a request waits for.
-    urgent_starts: watch::Sender<usize>,
     pub(crate) closing: CancellationToken,
     tasks: TaskTracker,
     executor: Handle,
@@ -37,11 +33,9 @@ impl Host {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Arc::new(Self {
             budget: Budget::new(memory.unwrap_or_else(|| runtime.available_memory() / 10 * 8)),
-            refill_turns: Semaphore::new(cores.div_ceil(2)),
-            urgent_starts: watch::Sender::new(0),
             runtime,
             node,
-            start_slots: Semaphore::new(cores + 1),
+            starts: StartQueue::new(cores),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
             executor: Handle::current(),
@@ -86,18 +80,6 @@ impl Host {
         self.budget.held_by(org)
     }
 
-    /// Refills take at most half the cores, and none begins while a request waits for a start.
-    pub(crate) async fn refill_turn(&self) -> Turn<'_> {
-        let permit = self.refill_turns.acquire().await.ok();
-        let _ = self.urgent_starts.subscribe().wait_for(|&count| count == 0).await;
-        Turn::Refill { _permit: permit }
-    }
-
-    pub(crate) fn urgent_turn(&self) -> Turn<'_> {
-        self.urgent_starts.send_modify(|count| *count += 1);
-        Turn::Urgent(self)
-    }
-
     pub fn is_closing(&self) -> bool {
         self.closing.is_cancelled()
     }
@@ -125,19 +107,5 @@ impl Host {
         self.tasks.close();
         self.tasks.wait().await;
         self.runtime.close().await;
-    }
-}
-
-/// Held for as long as a pool's start takes.
-pub(crate) enum Turn<'a> {
-    Refill { _permit: Option<SemaphorePermit<'a>> },
-    Urgent(&'a Host),
-}
-
-impl Drop for Turn<'_> {
-    fn drop(&mut self) {
-        if let Turn::Urgent(host) = self {
-            host.urgent_starts.send_modify(|count| *count -= 1);
-        }
     }
 }

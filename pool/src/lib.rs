@@ -9,6 +9,7 @@ mod pool;
 mod quota;
 mod resident;
 mod sandbox;
+mod starts;
 
 pub use hearth_link::message::{Channel, Program};
 pub use host::{Host, Pinned};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, ensure};
 use moka::future::Cache;
 use sha2::{Digest, Sha256};
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, Semaphore};
 
 use crate::data_dir;
 use crate::db::{Db, KeyRecord};
@@ -19,6 +19,8 @@ pub const E2B_PREFIX: &str = "e2b_";
 const MIN_DIGITS: usize = 32;
 const MAX_IN_AN_ORG: usize = 1000;
 const MAX_CACHED: u64 = 100_000;
+/// Anyone can send a wrong key, and each costs a query. Those must not take all of the database's connections.
+const MAX_LOOKUPS: usize = 2;
 
 pub struct Keys {
     db: Db,
@@ -26,6 +28,7 @@ pub struct Keys {
     known: Cache<[u8; 32], Arc<KeyRecord>>,
     /// So that no lookup puts a key back into the cache that has just been revoked.
     revoking: RwLock<()>,
+    lookups: Semaphore,
     file: PathBuf,
     /// In a cluster, the database has the operator's key too, sealed, and each host's file follows that.
     shared_under: Option<Arc<Secrets>>,
@@ -48,8 +51,14 @@ impl Keys {
             "{} does not hold a key ({PREFIX} and at least {MIN_DIGITS} lower-case hex digits); delete it to get a new one",
             file.display()
         );
-        let keys =
-            Self { db, known: Cache::new(MAX_CACHED), revoking: RwLock::default(), file: file.into(), shared_under };
+        let keys = Self {
+            db,
+            known: Cache::new(MAX_CACHED),
+            revoking: RwLock::default(),
+            lookups: Semaphore::new(MAX_LOOKUPS),
+            file: file.into(),
+            shared_under,
+        };
         match &keys.shared_under {
             Some(secrets) => {
                 keys.db.share_operator_key(&digest(&key), &secrets.seal_operator_key(&key)?, false).await?
@@ -87,6 +96,7 @@ impl Keys {
         if let Some(record) = self.known.get(&digest).await {
             return Ok(Some(record));
         }
+        let _turn = self.lookups.acquire().await;
         let _not_now = self.revoking.read().await;
         let Some(record) = self.db.key(&hex::encode(digest)).await?.map(Arc::new) else { return Ok(None) };
         self.known.insert(digest, record.clone()).await;
@@ -124,7 +134,9 @@ impl Keys {
         }
         let _alone = self.revoking.write().await;
         // First, so that a caller that leaves halfway cannot leave the key in the cache.
-        self.known.invalidate_all();
+        if let Some((digest, _)) = self.known.iter().find(|(_, record)| record.id == id) {
+            self.known.invalidate(&*digest).await;
+        }
         Ok(self.db.remove_key(id).await?)
     }
 }
@@ -132,4 +144,51 @@ impl Keys {
 fn is_well_formed(key: &[u8]) -> bool {
     let is_hex = |digits: &[u8]| digits.iter().all(|digit| matches!(digit, b'0'..=b'9' | b'a'..=b'f'));
     key.strip_prefix(PREFIX.as_bytes()).is_some_and(|digits| digits.len() >= MIN_DIGITS && is_hex(digits))
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+    use crate::db::{DEFAULT_ORG, sqlite_url};
+
+    async fn open(folder: &Path) -> Keys {
+        let db = Db::open(&sqlite_url(&folder.join("test.db")), "node").await.unwrap();
+        Keys::open(db, &folder.join("api-key"), None).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn an_unknown_key_waits_for_a_turn_before_it_reaches_the_database() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let keys = open(folder.path()).await;
+        // Any query now fails at once.
+        keys.db.close().await;
+        let others = keys.lookups.acquire_many(MAX_LOOKUPS as u32).await;
+        let key = make();
+        let mut lookup = Box::pin(keys.find(key.as_bytes()));
+        assert!((&mut lookup).now_or_never().is_none());
+        drop(others);
+        assert!(lookup.await.is_err());
+    }
+
+    #[tokio::test]
+    async fn revoking_a_key_drops_only_that_key_from_the_cache() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let keys = open(folder.path()).await;
+        for id in ["kept", "revoked"] {
+            let record = KeyRecord {
+                id: id.into(),
+                org: DEFAULT_ORG.into(),
+                name: id.into(),
+                is_operator: false,
+                functions: None,
+                created_at: 0,
+            };
+            let key = keys.create(&record, false).await.unwrap();
+            keys.find(key.as_bytes()).await.unwrap();
+        }
+        keys.revoke(DEFAULT_ORG, "revoked").await.unwrap();
+        assert_eq!(Vec::from_iter(keys.known.iter().map(|(_, record)| record.id.clone())), ["kept"]);
+    }
 }

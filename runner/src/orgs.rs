@@ -13,17 +13,20 @@ use crate::error::{Code, Result};
 /// One command, or the dashboard, makes several calls at once.
 const MIN_API_RATE: u64 = 20;
 
-/// Each has the whole `request_rate`, so that a flood of calls cannot shut an org out of the API.
+/// Each has the whole `request_rate`, so that a flood of one kind cannot shut out the others.
 #[derive(Clone, Copy)]
 pub enum Traffic {
+    /// Calls with a key, and deliveries whose signature is right.
     Invocations,
+    /// Calls with no key to public functions.
+    Public,
     Api,
 }
 
 struct Org {
     settings: OrgSettings,
     rules: Arc<Rules>,
-    rates: Option<[Allowance; 2]>,
+    rates: Option<[Allowance; 3]>,
 }
 
 impl Org {
@@ -32,7 +35,7 @@ impl Org {
         let rates = settings
             .quotas
             .request_rate
-            .map(|rate| [rate, rate.max(MIN_API_RATE)].map(|rate| Allowance::new(rate, rate)));
+            .map(|rate| [rate, rate, rate.max(MIN_API_RATE)].map(|rate| Allowance::new(rate, rate)));
         Self { settings, rules, rates }
     }
 }

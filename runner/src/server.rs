@@ -15,8 +15,9 @@ use crate::data_dir::{Claim, DataDir};
 use crate::db::{self, Db};
 use crate::egress::Egress;
 use crate::functions::Functions;
-use crate::http::{App, Listeners};
+use crate::http::{App, BodyMemory, Listeners};
 use crate::keys::Keys;
+use crate::logs::{self, LogReader};
 use crate::orgs::Orgs;
 use crate::sandboxes::Sandboxes;
 use crate::secrets::Secrets;
@@ -142,7 +143,15 @@ impl Server {
         let sandboxes = Sandboxes::open(functions.clone(), records, orphans).await?;
         let triggers = Triggers::open(functions.clone(), sandboxes.clone(), settings.backlog).await?;
         services.start_collecting();
-        let _ = ready.set(App { functions, sandboxes: sandboxes.clone(), triggers: triggers.clone(), keys, host_tls });
+        let _ = ready.set(App {
+            functions,
+            sandboxes: sandboxes.clone(),
+            triggers: triggers.clone(),
+            keys,
+            body_memory: BodyMemory::new(),
+            log_reader: LogReader::new(),
+            host_tls,
+        });
         if let Some(cluster) = cluster {
             let for_reports = ready.clone();
             cluster.begin_serving(move |report| for_reports.get().into_iter().for_each(|app| app.report(report)));
@@ -183,6 +192,7 @@ impl Server {
         }
         let _ = self.data.control_socket().and_then(|socket| std::fs::remove_file(&socket.path));
         let _ = std::fs::remove_dir_all(self.data.cache().join("scratch"));
+        logs::flush_all().await;
         crate::blocking(traces::flush).await;
         tracing::info!("stopped");
     }

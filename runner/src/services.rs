@@ -1,8 +1,9 @@
 //! What functions, sandboxes and builds all need of the server.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use hearth_pool::{Host, Quota, format_size};
+use hearth_pool::{Claim, Host, Quota, Resident, format_size};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -11,7 +12,12 @@ use crate::cluster::Cluster;
 use crate::db::{Db, Quotas};
 use crate::egress::Egress;
 use crate::error::{Code, Error, Result};
+use crate::failpoint::hurried;
 use crate::storage::Storage;
+
+const ROOM_TIMEOUT: Duration = Duration::from_secs(60);
+/// The memory of a sandbox that starts from nothing, until it has been measured.
+const FIRST_ESTIMATE: u64 = 32 << 20;
 
 pub struct Services {
     pub db: Db,
@@ -75,6 +81,20 @@ impl Services {
             ))),
             None => Ok(()),
         }
+    }
+
+    /// Waits until the org's quota and the host's memory have room for a sandbox outside any pool.
+    pub async fn await_room(&self, claim: Claim, estimate: Option<u64>) -> Result<Arc<Resident>> {
+        let org = claim.org.clone();
+        self.check_fit(&org, claim.memory)?;
+        let room = Resident::await_room(&self.host, claim, estimate.unwrap_or(FIRST_ESTIMATE));
+        let room = tokio::time::timeout(hurried(ROOM_TIMEOUT), room).await.map_err(|_| {
+            let limit = format_size(self.host.memory().1);
+            Code::Overloaded.because(format!(
+                "busy sandboxes hold all of the host's {limit}; try again, or raise the server's `limits.memory`"
+            ))
+        })?;
+        room.ok_or_else(|| self.over_quota(&org))
     }
 
     pub fn over_quota(&self, org: &str) -> Error {

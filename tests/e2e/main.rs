@@ -44,6 +44,7 @@ mod sessions;
 mod snapshots;
 mod spares;
 mod stdio;
+mod tenants;
 mod tls;
 mod upgrades;
 mod webhooks;

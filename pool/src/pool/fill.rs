@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use super::ledger::{Event, Slot};
 use super::{Member, Pool, Source};
 use crate::budget::{ASK_EVERY, Refusal, Standing, Tenant};
-use crate::host::Turn;
+use crate::starts::Turn;
 use crate::{Claim, End};
 
 /// For a function's first sandbox, before any has been measured.
@@ -100,13 +100,14 @@ impl<V: Source> Pool<V> {
 
     /// A refill becomes urgent when a request arrives, and a start stops being so when the requests have been served.
     async fn await_room(&self, slot: Slot) -> Option<Turn<'_>> {
+        let org = self.claim().org;
         let mut has_waiters = self.has_waiters.subscribe();
         loop {
             let refill_turn = tokio::select! {
                 biased;
                 () = self.host.closing.cancelled() => return None,
                 _ = has_waiters.wait_for(|&has| has) => None,
-                turn = self.host.refill_turn() => Some(turn),
+                turn = self.host.starts.refill_turn(&org) => Some(turn),
             };
             if !self.state.lock().ledger.is_starting(slot) {
                 return None;
@@ -116,7 +117,7 @@ impl<V: Source> Pool<V> {
                 memory.by_slot.insert(slot, memory.need());
             };
             match self.host.budget.admit(self, refill_turn.is_none(), reserve) {
-                Ok(()) => return Some(refill_turn.unwrap_or_else(|| self.host.urgent_turn())),
+                Ok(()) => return Some(refill_turn.unwrap_or_else(|| self.host.starts.urgent_turn())),
                 Err(_) if refill_turn.is_some() => return None,
                 Err(refusal) => self.state.lock().memory.last_refusal = Some((Instant::now(), refusal)),
             }

@@ -110,7 +110,7 @@ impl Owner {
             biased;
             () = self.host.closing.cancelled() => return Err(End::Retired),
             () = self.announcer.closed() => return Err(End::Retired),
-            slot = self.host.start_slots.acquire() => slot,
+            slot = self.host.starts.slot(&self.spec.identity.org) => slot,
         };
         let outcome = match &image {
             Some(image) => self.host.runtime.restore(&self.spec, (**image).as_ref()).await,

@@ -302,3 +302,27 @@ fn a_signing_secret_that_was_pasted_in_place_of_its_name_is_not_repeated() {
     let refusal = read_toml("[[webhook]]\nscheme = 'stripe'\nsecret = 'whsec_abc123'").unwrap_err();
     assert!(refusal.contains("line 3: `secret` is a secret's name") && !refusal.contains("abc123"), "{refusal}");
 }
+
+#[test]
+fn requirements_that_include_themselves_are_read_once_under_any_spelling() {
+    let spellings: String = (1..50).map(|depth| format!("-r {}requirements.txt\n", ".//".repeat(depth))).collect();
+    let project = project(&[("main.py", b""), ("requirements.txt", spellings.as_bytes())]).unwrap();
+    let count = |step: &Step| if let Step::Files(files) = step { files.len() } else { 0 };
+    assert_eq!(project.plan.dependencies.iter().chain(&project.plan.with_code).map(count).sum::<usize>(), 1);
+}
+
+#[test]
+fn requirements_and_their_includes_are_bounded_together() {
+    let half = vec![b'#'; 4 << 20];
+    let files =
+        [("main.py", &b""[..]), ("requirements.txt", b"-r a.txt\n-r b.txt"), ("a.txt", &half), ("b.txt", &half)];
+    let error = project(&files).err().unwrap();
+    assert!(error.contains("larger than 8MiB together"), "{error}");
+}
+
+#[test]
+fn a_manifest_over_1_mib_is_not_parsed() {
+    let manifest = format!("{{}}{}", " ".repeat(1 << 20));
+    let error = project(&[("index.js", b""), ("package.json", manifest.as_bytes())]).err().unwrap();
+    assert!(error.contains("package.json is larger than 1MiB"), "{error}");
+}

@@ -103,6 +103,10 @@ impl Db {
         transaction.commit().await
     }
 
+    pub async fn org_of_object(&self, id: &str) -> Result<Option<String>> {
+        query_scalar("SELECT org FROM objects WHERE id = $1").bind(id).fetch_optional(&self.pool).await
+    }
+
     pub async fn stored_bytes(&self, org: &str) -> Result<i64> {
         let sum = query_scalar("SELECT CAST(COALESCE(SUM(bytes), 0) AS BIGINT) FROM packs WHERE org = $1");
         sum.bind(org).fetch_one(&self.pool).await

@@ -71,6 +71,21 @@ impl Db {
         query_scalar("SELECT id FROM releases").fetch_all(&self.pool).await
     }
 
+    /// The size of all the org's releases when they are unpacked.
+    pub async fn release_bytes(&self, org: &str) -> Result<i64> {
+        let sum = query_scalar(
+            "SELECT CAST(COALESCE(SUM(o.logical_bytes), 0) AS BIGINT)
+             FROM releases r JOIN objects o ON o.id = r.object WHERE r.org = $1",
+        );
+        sum.bind(org).fetch_one(&self.pool).await
+    }
+
+    /// Drops the releases from the org's cache that were last used before this time. Those in use stay in the store.
+    pub async fn uncache_releases(&self, org: &str, used_before: i64) -> Result<()> {
+        let delete = query("DELETE FROM build_cache WHERE org = $1 AND used_at < $2 AND release_id IS NOT NULL");
+        delete.bind(org).bind(used_before).execute(&self.writer).await.map(drop)
+    }
+
     /// It and its ancestors, from the bottom up.
     pub async fn release_chain(&self, id: &str) -> Result<Vec<Release>> {
         let (mut chain, mut next) = (Vec::new(), Some(id.to_owned()));
@@ -121,7 +136,7 @@ impl Db {
     }
 
     /// An empty `tag` means all. If that would take the last tag from a release in use, nothing changes, and this says
-    /// what uses it.
+    /// what uses it. A built-in template's release serves all orgs, and only this org's uses of it count.
     pub async fn untag(&self, org: &str, template: &str, tag: &str) -> Result<Vec<String>> {
         let mut transaction = self.begin().await?;
         let delete = query_scalar::<_, String>(
@@ -133,20 +148,21 @@ impl Db {
                 continue;
             }
             let select = query_scalar(
-                "SELECT 'the function ' || function_name FROM versions WHERE release_id = $1
-                 UNION SELECT 'the sandbox ' || id FROM sandboxes WHERE release_id = $1
-                 UNION SELECT 'the snapshot ' || id FROM snapshots WHERE release_id = $1 AND keeping = 'named'
+                "SELECT 'the function ' || function_name FROM versions WHERE release_id = $1 AND org = $2
+                 UNION SELECT 'the sandbox ' || id FROM sandboxes WHERE release_id = $1 AND org = $2
+                 UNION SELECT 'the snapshot ' || id FROM snapshots
+                     WHERE release_id = $1 AND org = $2 AND keeping = 'named'
                  UNION SELECT 'the template ' || template FROM template_tags t JOIN releases r ON r.id = t.release_id
-                     WHERE r.parent = $1
+                     WHERE r.parent = $1 AND t.org = $2
                  ORDER BY 1 LIMIT 5",
             );
-            let users: Vec<String> = select.bind(&release).fetch_all(&mut *transaction).await?;
+            let users: Vec<String> = select.bind(&release).bind(org).fetch_all(&mut *transaction).await?;
             if !users.is_empty() {
                 return Ok(users);
             }
-            let forget =
-                "DELETE FROM build_cache WHERE release_id IN (SELECT id FROM releases WHERE id = $1 OR parent = $1)";
-            query(forget).bind(&release).execute(&mut *transaction).await?;
+            let forget = "DELETE FROM build_cache
+                          WHERE org = $2 AND release_id IN (SELECT id FROM releases WHERE id = $1 OR parent = $1)";
+            query(forget).bind(&release).bind(org).execute(&mut *transaction).await?;
         }
         transaction.commit().await.map(|()| Vec::new())
     }

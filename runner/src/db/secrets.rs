@@ -1,6 +1,6 @@
 //! Secrets and the gateway's authority, as they are sealed.
 
-use sqlx::{query, query_as};
+use sqlx::{query, query_as, query_scalar};
 
 use super::{Db, Result};
 
@@ -30,6 +30,10 @@ impl Db {
             "SELECT org, name, hosts, '', updated_at FROM secrets WHERE org = $1 AND name > $2 ORDER BY name LIMIT $3",
         );
         Ok(select.bind(org).bind(after).bind(limit).fetch_all(&self.pool).await?.into_iter().map(record).collect())
+    }
+
+    pub async fn count_secrets(&self, org: &str) -> Result<i64> {
+        query_scalar("SELECT COUNT(*) FROM secrets WHERE org = $1").bind(org).fetch_one(&self.pool).await
     }
 
     /// Its org and its name.

@@ -293,3 +293,32 @@ fn release(id: &str, parent: Option<&str>) -> NewRelease {
         key: id.into(),
     }
 }
+
+/// Gives `acme` the only tag of the release `r1`, as is the case after a built-in template has been rebuilt.
+async fn tag_shared_release_as_acme(db: &Db) {
+    prepare(db).await;
+    sqlx::query("INSERT INTO orgs (name) VALUES ('acme')").execute(&db.writer).await.unwrap();
+    db.tag("acme", "mine", "latest", "r1").await.unwrap();
+}
+
+#[tokio::test]
+async fn another_orgs_function_does_not_keep_a_tag_from_being_removed() {
+    on_both(async |db, _| {
+        tag_shared_release_as_acme(db).await;
+        deploy(db, 1).await;
+        assert_eq!(db.untag("acme", "mine", "").await.unwrap(), Vec::<String>::new());
+        assert_eq!(db.condemn_unused_releases().await.unwrap(), Vec::<String>::new());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn removing_a_tag_leaves_another_orgs_cache_of_builds() {
+    on_both(async |db, _| {
+        tag_shared_release_as_acme(db).await;
+        db.add_release(&release("child", Some("r1")), &pending(db, "layer").await).await.unwrap();
+        db.untag("acme", "mine", "").await.unwrap();
+        assert!(db.cached_release(DEFAULT_ORG, "child").await.unwrap().is_some());
+    })
+    .await;
+}

@@ -11,6 +11,7 @@ use hearth_gateway::{Gateway, Outcome, Rules};
 use hearth_pool::Roots;
 use parking_lot::{Mutex, RwLock};
 use prometheus::{IntCounterVec, Opts};
+use rustix::process::{Resource, getrlimit};
 
 pub use self::pass::Pass;
 use crate::cluster::Tenure;
@@ -61,7 +62,8 @@ impl Egress {
         let (store, roots) = crate::blocking(move || roots::gather(&extra_roots, &certificate)).await?;
         let opts = Opts::new("hearth_egress_decisions_total", "Connections and requests that the gateway has judged.");
         let decisions = IntCounterVec::new(opts, &["org", "function", "outcome"])?;
-        let (gateway, (functions, kept, orgs_logs)) = (Gateway::new(policy, &keys, store)?, Default::default());
+        let open_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let gateway = Gateway::new(policy, &keys, store, (open_files / 2) as usize)?;
         Ok(Arc::new(Self {
             orgs,
             secrets,
@@ -69,10 +71,10 @@ impl Egress {
             tenure: Arc::new(Tenure::endless()),
             gateway,
             roots,
-            functions,
-            kept,
+            functions: RwLock::default(),
+            kept: RwLock::default(),
             logs,
-            orgs_logs,
+            orgs_logs: Mutex::default(),
         }))
     }
 

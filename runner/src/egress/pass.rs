@@ -104,6 +104,10 @@ impl Bearer {
 
 #[async_trait]
 impl Tenant for Bearer {
+    fn org(&self) -> &str {
+        &self.pass.org
+    }
+
     fn policy(&self) -> Policy {
         let Pass { egress, org, version, build } = &*self.pass;
         let own = self.own();

@@ -11,7 +11,7 @@ use crate::db::Release;
 use crate::error::{Code, Result};
 use crate::setup::digest;
 use crate::storage::ARCHIVE;
-use crate::templates::{BuildOptions, Job, key};
+use crate::templates::{BuildOptions, Job, Product, key};
 
 /// Of the function's own variables, only these reach the installers, so that no other spoils the cache.
 const INSTALLERS_VARIABLES: [&str; 2] = ["PIP_", "NPM_CONFIG_"];
@@ -38,12 +38,18 @@ impl Functions {
         let (storage, plan) = (&self.services.storage, &project.plan);
         let template = self.templates.source(org, &project.source, options).await?;
         let settings = project.settings(&template.defaults).map_err(|mistake| Code::Invalid.because(mistake))?;
+        self.services.check_fit(org, settings.limits.memory_bytes)?;
         let job = |beneath: &[Pinned], steps: &Vec<_>, is_passed: &dyn Fn(&str) -> bool| {
             let mut env = template.defaults.env.clone();
             env.extend(settings.inherited_env.get_key_value("PATH").map(|(name, path)| (name.clone(), path.clone())));
             env.extend(settings.env.clone().into_iter().filter(|(name, _)| is_passed(name)));
-            let (dir, memory_bytes, app_owner) = ("/app".into(), settings.limits.memory_bytes, Some(SANDBOX_UID));
-            Job { env, dir, memory_bytes, app_owner, ..Job::on(org, &template, beneath.into(), steps.clone()) }
+            Job {
+                env,
+                dir: "/app".into(),
+                product: Product::Function { memory_bytes: settings.limits.memory_bytes },
+                app_owner: Some(SANDBOX_UID),
+                ..Job::on(org, &template, beneath.into(), steps.clone())
+            }
         };
         let (mut layers, mut dependencies, mut built) = (storage.roots(&template.id).await?, None, None);
         if !plan.dependencies.is_empty() {

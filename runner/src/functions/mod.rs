@@ -101,7 +101,7 @@ impl Functions {
         }
         let functions = Arc::new(functions);
         let services = &functions.services;
-        services.detach(services.closing.clone().run_until_cancelled_owned(functions.clone().keep_following_aws()));
+        services.detach(services.closing.clone().run_until_cancelled_owned(functions.clone().keep_following_secrets()));
         Ok(functions)
     }
 

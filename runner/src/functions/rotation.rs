@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use hearth_gateway::{AWS_PREFIX, Patterns};
+use futures_util::future::join_all;
+use hearth_gateway::Patterns;
 use hearth_pool::Source;
 
 use super::turns::Change;
@@ -10,6 +11,7 @@ use super::{Function, Functions, Version};
 use crate::config::Settings;
 use crate::db::{FunctionKey, SecretRecord};
 use crate::error::{Code, Result};
+use crate::failpoint;
 use crate::secrets::KEPT_FOR;
 
 impl Functions {
@@ -65,10 +67,8 @@ impl Functions {
         let functions = self.clone();
         let set = async move {
             let record = functions.services.egress.secrets.set(&org, &name, &value, hosts).await?;
-            for (key, _) in functions.holding(|of, held| (of, held) == (&org, &name)) {
-                functions.renew(key).await?;
-            }
-            Ok(record)
+            let holders = functions.holding(|of, held| (of, held) == (&org, &name));
+            functions.renew_all(holders.into_iter().map(|(key, _)| key)).await.map(|()| record)
         };
         self.services.see_through(set).await
     }
@@ -83,13 +83,14 @@ impl Functions {
         self.services.egress.secrets.remove(org, name).await
     }
 
-    /// A rotation in AWS is seen only by asking.
-    pub(super) async fn keep_following_aws(self: Arc<Self>) {
+    /// A rotation in AWS is seen only by asking. This also repeats a renewal that has failed.
+    pub(super) async fn keep_following_secrets(self: Arc<Self>) {
         loop {
             tokio::time::sleep(KEPT_FOR).await;
-            for (key, function) in self.holding(|_, name| name.starts_with(AWS_PREFIX)) {
-                if function.pool.source().has_old_secrets().await {
-                    let _ = self.renew(key).await;
+            // A function that is being changed is skipped, so that renewals do not pile up behind a deploy.
+            for (key, function) in self.holding(|_, _| true) {
+                if !self.turns.is_changing(&key) {
+                    self.renew_if_outdated(key, function);
                 }
             }
         }
@@ -99,18 +100,36 @@ impl Functions {
     pub async fn follow_secrets(self: &Arc<Self>) -> Result<()> {
         self.services.egress.secrets.forget().await;
         for (key, function) in self.holding(|_, _| true) {
-            let functions = self.clone();
-            // Its turn may be long in coming.
-            self.services.detach(async move {
-                if function.pool.source().has_old_secrets().await {
-                    let _ = functions.renew(key).await;
-                }
-            });
+            self.renew_if_outdated(key, function);
         }
         Ok(())
     }
 
+    /// Returns at once, as the function's turn may be long in coming and other functions must not wait for it.
+    fn renew_if_outdated(self: &Arc<Self>, key: FunctionKey, function: Arc<Function>) {
+        let functions = self.clone();
+        self.services.detach(async move {
+            if function.pool.source().has_old_secrets().await {
+                let _ = functions.renew(key).await;
+            }
+        });
+    }
+
+    /// Renews all of them at once, so that neither a failure nor a long wait leaves another with the old value.
+    async fn renew_all(self: &Arc<Self>, keys: impl Iterator<Item = FunctionKey>) -> Result<()> {
+        let renewals =
+            keys.map(|key| async move { self.renew(key.clone()).await.err().map(|error| (key.name, error)) });
+        let failures = Vec::from_iter(join_all(renewals).await.into_iter().flatten());
+        let Some((_, first)) = failures.first() else { return Ok(()) };
+        let names = Vec::from_iter(failures.iter().map(|(name, _)| &**name)).join(", ");
+        Err(first.code.because(format!(
+            "the secret is set, but these functions still have its old value: {names}. Hearth tries again each minute, \
+             or you can set it again. The cause: {first}"
+        )))
+    }
+
     async fn renew(self: &Arc<Self>, key: FunctionKey) -> Result<()> {
+        failpoint::reach(&format!("renewal-of-{}", key.name)).await?;
         self.in_turn(key, Change::Renewal, async |functions, key, _turn| functions.serve_anew(&key).await).await
     }
 

@@ -14,13 +14,25 @@ const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
 pub struct Caller {
     pub org: String,
     pub is_operator: bool,
+    /// `None` on the control socket.
+    pub key_id: Option<String>,
     /// If it may only invoke these.
     pub functions: Option<Vec<String>>,
 }
 
 impl Caller {
     pub fn of(key: &KeyRecord) -> Self {
-        Self { org: key.org.clone(), is_operator: key.is_operator, functions: key.functions.clone() }
+        Self {
+            org: key.org.clone(),
+            is_operator: key.is_operator,
+            key_id: Some(key.id.clone()),
+            functions: key.functions.clone(),
+        }
+    }
+
+    /// The id of its key, if that may only invoke some functions.
+    pub fn limited_key(&self) -> Option<&str> {
+        self.key_id.as_deref().filter(|_| self.functions.is_some())
     }
 
     pub fn may_invoke(&self, function: &str) -> Result<()> {
@@ -72,7 +84,7 @@ pub async fn identify(app: &App, request: &HttpRequest) -> Result<Option<Caller>
             let key = app.keys.find(key).await?.ok_or_else(|| Code::Unauthorized.because("the key is not valid"))?;
             Ok(Some(Caller::of(&key)))
         }
-        None => Ok(peer.map(|_| Caller { org: DEFAULT_ORG.into(), is_operator: true, functions: None })),
+        None => Ok(peer.map(|_| Caller { org: DEFAULT_ORG.into(), is_operator: true, key_id: None, functions: None })),
     }
 }
 

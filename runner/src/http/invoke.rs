@@ -8,6 +8,7 @@ use hearth_pool::Start;
 use tokio::time::Instant;
 use tracing::Instrument;
 
+use super::auth::Caller;
 use super::forward::{Failure, Forward};
 use super::origin::Origin;
 use super::route::Route;
@@ -28,9 +29,8 @@ struct Invocation<'a> {
     request: &'a HttpRequest,
     route: Route<'a>,
     function: &'a Function,
-    has_key: bool,
-    /// Its key may only invoke.
-    is_limited: bool,
+    /// `None` if the request has no key.
+    caller: Option<&'a Caller>,
     span: Span,
     began: Instant,
 }
@@ -85,18 +85,13 @@ async fn invoke(
     };
     caller.iter().try_for_each(|caller| caller.may_invoke(&route.name))?;
     let function = app.functions.get(&FunctionKey { org: org.into(), name: route.name.clone() })?;
-    let (has_key, is_limited) = (caller.is_some(), caller.as_ref().is_some_and(|caller| caller.functions.is_some()));
     let span = Span::serving(|| format!("invoke {}", route.name), |name| request.headers().get(name)?.to_str().ok());
     span.describe(|| {
         [("hearth.org", org), ("hearth.invocation", id), ("http.request.method", request.method().as_str())]
     });
     let invocation =
-        Invocation { id, app, door, request, route, function: &function, has_key, is_limited, began, span };
-    let outcome = async {
-        auth::count(app, request, org, Traffic::Invocations)?;
-        invocation.run(payload).await
-    };
-    let response = outcome.await.unwrap_or_else(|error| invocation.refuse(&error, None));
+        Invocation { id, app, door, request, route, function: &function, caller: caller.as_ref(), began, span };
+    let response = invocation.run(payload).await.unwrap_or_else(|error| invocation.refuse(&error, None));
     if response.extensions().contains::<Errand>() {
         invocation.span.describe(|| [("hearth.forwarded", "true")]);
     } else {
@@ -122,6 +117,9 @@ impl Invocation<'_> {
         }
         self.admit(&current)?;
         let (host, prefix, session) = (&app.functions.services.host, route.prefix, self.session_name()?);
+        // Only a call that is admitted counts, so that nobody without a key can use up the rate of those with one.
+        let traffic = if self.caller.is_some() { Traffic::Invocations } else { Traffic::Public };
+        auth::count(app, request, &current.record.function.org, traffic)?;
         let forward = Forward {
             request,
             door,
@@ -137,7 +135,7 @@ impl Invocation<'_> {
         let max_body = current.record.settings.max_body();
         drop(current);
         if headers::request_lists(request, "prefer", "respond-async") {
-            return Box::pin(queued::enqueue(app, &function, &forward, payload, self.has_key)).await;
+            return Box::pin(queued::enqueue(app, &function, &forward, payload, self.caller)).await;
         }
         if session.is_none() {
             self.spill(&function)?;
@@ -150,7 +148,7 @@ impl Invocation<'_> {
         let mut tries = 1;
         loop {
             let (lease, version) =
-                app.sandboxes.lease(self.function, session.as_ref(), tries > 1, self.has_key).await?;
+                app.sandboxes.lease(self.function, session.as_ref(), tries > 1, self.caller.is_some()).await?;
             // A deploy may have made the function private during the wait.
             self.admit(&version)?;
             let (patience, sandbox) = (version.record.settings.timeout(), lease.sandbox_id().to_owned());
@@ -192,8 +190,8 @@ impl Invocation<'_> {
     fn admit(&self, version: &Version) -> Result<()> {
         let settings = &version.record.settings;
         match () {
-            () if self.has_key && !self.is_limited => Ok(()),
-            () if !settings.public && !self.has_key => Err(auth::key_needed()),
+            () if self.caller.is_some_and(|caller| caller.functions.is_none()) => Ok(()),
+            () if !settings.public && self.caller.is_none() => Err(auth::key_needed()),
             () if let Some(webhook) = settings.triggers.webhooks.iter().find(|it| it.guards(&self.route.target)) => {
                 let place = format!("/hooks/{}/{}", self.route.name, webhook.name);
                 Err(Code::Unauthorized.because(format!(
@@ -207,7 +205,7 @@ impl Invocation<'_> {
     fn session_name(&self) -> Result<Option<&str>> {
         let mut names = self.request.headers().get_all("hearth-session");
         let Some(name) = names.next() else { return Ok(None) };
-        if !self.has_key {
+        if self.caller.is_none() {
             return Err(auth::key_needed());
         }
         let name = str::from_utf8(name.as_bytes()).ok().filter(|_| names.next().is_none());

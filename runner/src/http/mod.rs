@@ -3,6 +3,7 @@
 mod admin;
 mod api;
 mod auth;
+mod body_memory;
 mod connection;
 mod forward;
 mod headers;
@@ -25,12 +26,14 @@ use std::time::Duration;
 use actix_web::web;
 use tokio::sync::SetOnce;
 
+pub use self::body_memory::BodyMemory;
 pub use self::listeners::{Listeners, bind};
 use crate::config::{Door, ServerSettings};
 use crate::db::Report;
 use crate::error::{Code, Result};
 use crate::functions::Functions;
 use crate::keys::Keys;
+use crate::logs::LogReader;
 use crate::sandboxes::Sandboxes;
 use crate::triggers::Triggers;
 
@@ -42,6 +45,8 @@ pub struct App {
     pub sandboxes: Arc<Sandboxes>,
     pub triggers: Arc<Triggers>,
     pub keys: Keys,
+    pub body_memory: BodyMemory,
+    pub log_reader: LogReader,
     /// In a cluster: how this host calls the others.
     pub host_tls: Option<Arc<rustls::ClientConfig>>,
 }

@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use actix_web::http::Method;
 use actix_web::{HttpRequest, HttpResponse, web};
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use hyper::header::{ACCEPT_ENCODING, CONTENT_LENGTH, HeaderName, HeaderValue};
 use serde_json::json;
-use tokio::sync::OwnedSemaphorePermit;
 
+use super::auth::{self, Caller};
+use super::body_memory::Reservation;
 use super::forward::Forward;
 use super::request_body::Incoming;
 use super::route::Route;
@@ -17,15 +18,14 @@ use crate::config::Webhook;
 use crate::db::{FunctionKey, Message, NewInvocation, Room, Trigger};
 use crate::error::{Code, Result};
 use crate::functions::Version;
+use crate::orgs::Traffic;
 use crate::traces::Span;
 use crate::triggers::{Delivered, Delivery, MAX_BODY_BYTES};
 
-/// Any request may hold this much, so that large ones cannot shut out the usual ones.
-const FREE_BYTES: usize = 256 << 10;
 const MAX_KEY_BYTES: usize = 1024;
 
-/// A body, with its part of the server's allowance for those.
-struct Held(Bytes, #[expect(dead_code, reason = "it is given back as the body is dropped")] Vec<OwnedSemaphorePermit>);
+/// A body, with the memory that is reserved for it.
+struct Held(Bytes, #[expect(dead_code, reason = "it is given back as the body is dropped")] Reservation);
 
 impl AsRef<[u8]> for Held {
     fn as_ref(&self) -> &[u8] {
@@ -33,21 +33,13 @@ impl AsRef<[u8]> for Held {
     }
 }
 
-async fn receive(app: &App, forward: &Forward<'_>, payload: web::Payload) -> Result<Message> {
+async fn receive(forward: &Forward<'_>, payload: web::Payload, reservation: Reservation) -> Result<Message> {
     let (request, patience) = (forward.request, std::time::Duration::ZERO);
-    let mut incoming = match forward.door.max_body {
+    let incoming = match forward.door.max_body {
         limit @ ..MAX_BODY_BYTES => Incoming::new(request, payload, limit, patience),
         _ => Incoming::new(request, payload, MAX_BODY_BYTES, patience).bounded_by("for a request that is queued"),
     };
-    let (mut body, mut permits) = (BytesMut::new(), Vec::new());
-    while let Some(piece) = incoming.next().await? {
-        body.extend_from_slice(&piece);
-        while body.len() > (permits.len() + 1) * FREE_BYTES {
-            let permit = app.triggers.intake.clone().try_acquire_many_owned(FREE_BYTES as u32);
-            permits
-                .push(permit.map_err(|_| Code::Overloaded.because("too many large requests are arriving; try again"))?);
-        }
-    }
+    let body = incoming.collect(&reservation).await?;
     let mut headers = headers::of_request(forward);
     if !body.is_empty()
         || ["content-length", "transfer-encoding"].iter().any(|name| request.headers().contains_key(*name))
@@ -63,7 +55,7 @@ async fn receive(app: &App, forward: &Forward<'_>, payload: web::Payload) -> Res
         request.method().as_str(),
         forward.target,
         &headers,
-        Bytes::from_owner(Held(body.freeze(), permits)),
+        Bytes::from_owner(Held(body, reservation)),
     ))
 }
 
@@ -73,12 +65,21 @@ fn accepted(id: &str) -> HttpResponse {
     response.json(json!({"id": id}))
 }
 
+/// Callers with one scope share their idempotency keys. Only keys of the whole org are trusted with each other's calls.
+fn idempotency_scope(caller: Option<&Caller>) -> String {
+    match caller.map(Caller::limited_key) {
+        None => "public".into(),
+        Some(None) => "org".into(),
+        Some(Some(key_id)) => format!("key {key_id}"),
+    }
+}
+
 pub async fn enqueue(
     app: &App,
     function: &FunctionKey,
     forward: &Forward<'_>,
     payload: web::Payload,
-    has_key: bool,
+    caller: Option<&Caller>,
 ) -> Result<HttpResponse> {
     let (request, whole) = (forward.request, app.triggers.room);
     if request.method() == Method::CONNECT || websocket::is_asked(request) {
@@ -90,15 +91,19 @@ pub async fn enqueue(
     if keys.len() > 1 || keys.iter().any(|key| !(1..=MAX_KEY_BYTES).contains(&key.len())) {
         return Err(Code::Invalid.because(format!("give one `Idempotency-Key`, of 1 to {MAX_KEY_BYTES} bytes")));
     }
-    // Strangers can neither crowd out the function's own work, nor take its keys.
-    let (room, scope) = match has_key {
-        true => (whole, "org"),
-        false => (Room { count: (whole.count + 1) / 2, bytes: whole.bytes / 2 }, "public"),
+    // Callers with no key must not crowd out the function's own work.
+    let room = match caller {
+        Some(_) => whole,
+        None => Room { count: (whole.count + 1) / 2, bytes: whole.bytes / 2 },
     };
-    let mut new = NewInvocation::new(Trigger::Async, "", receive(app, forward, payload).await?, room);
+    let reservation = match caller {
+        Some(_) => app.body_memory.authenticated(&function.org),
+        None => app.body_memory.anonymous(&function.org),
+    };
+    let mut new = NewInvocation::new(Trigger::Async, "", receive(forward, payload, reservation).await?, room);
     new.session = forward.session.unwrap_or_default().into();
     if let Some(key) = keys.first() {
-        new = new.known_by(function, scope, key);
+        new = new.known_by(function, &idempotency_scope(caller), key);
     }
     let mut response = accepted(&app.triggers.enqueue(function, new).await?.0);
     headers::append(response.headers_mut(), "preference-applied", "respond-async");
@@ -147,13 +152,15 @@ pub async fn deliver(
     let pair = |(name, value): (&actix_web::http::header::HeaderName, &actix_web::http::header::HeaderValue)| {
         Some((HeaderName::try_from(name.as_str()).ok()?, HeaderValue::try_from(value.as_bytes()).ok()?))
     };
+    let org = version.record.function.org.clone();
     let delivery = Delivery { version, webhook, headers: request.headers().iter().filter_map(pair).collect() };
     let message = async {
-        let mut message = receive(app, &forward, payload).await?;
+        let mut message = receive(&forward, payload, app.body_memory.anonymous(&org)).await?;
         message.head.query = query.into();
         Ok(message)
     };
-    Ok(match app.triggers.deliver(delivery, message).await? {
+    let count = || auth::count(app, request, &org, Traffic::Invocations);
+    Ok(match app.triggers.deliver(delivery, message, count).await? {
         Delivered::Invocation(id) => accepted(&id),
         Delivered::Challenge(challenge) => HttpResponse::Ok().json(json!({"challenge": challenge})),
         Delivered::ChallengeResponse(answer) => {

@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::body_memory::Reservation;
 use crate::error::{Code, Error, Result};
 
 /// A body up to this size that arrives within `GATHER_WITHIN` is read before a sandbox is taken. It then reaches the
@@ -100,6 +101,16 @@ impl Incoming {
         self.credit = self.patience.min(self.credit.saturating_sub(began.elapsed()) + TIME_FOR_A_BYTE * count as u32);
         self.received += count as u64;
         if self.received > self.limit { Err(self.too_large()) } else { Ok(piece) }
+    }
+
+    /// Reads the whole body into memory, which `reservation` grows to cover.
+    pub async fn collect(mut self, reservation: &Reservation) -> Result<Bytes> {
+        let mut body = BytesMut::new();
+        while let Some(piece) = self.next().await? {
+            reservation.resize(body.len() + piece.len())?;
+            body.extend_from_slice(&piece);
+        }
+        Ok(body.freeze())
     }
 
     pub async fn gather(mut self) -> Result<Outgoing> {

@@ -108,7 +108,7 @@ impl Sandboxes {
         claim: Claim,
         start: impl Future<Output = std::result::Result<(Sandbox, Origin), StartError>>,
     ) -> Result<Started> {
-        let resident = self.await_room(claim, None).await?;
+        let resident = self.services.await_room(claim, None).await?;
         let (sandbox, origin) = start.await?;
         Ok((Arc::new(sandbox), if origin == Origin::Boot { Start::Boot } else { Start::Restore }, resident))
     }
@@ -154,7 +154,7 @@ impl Sandboxes {
         let (all, key) = (self.clone(), (org.to_owned(), blake3::hash(key)));
         let once = async move {
             let create = async { all.create(&key.0, new).await.map(|kept| kept.id.clone()) };
-            let id = all.created.try_get_with(key.clone(), create).await.map_err(Arc::unwrap_or_clone)?;
+            let id = all.created.of(&key.0).try_get_with(key.1, create).await.map_err(Arc::unwrap_or_clone)?;
             let moved =
                 |_| Code::Conflict.because(format!("this key has made the sandbox {id}, which is no longer here"));
             all.get(&key.0, &id).await.map_err(|error| if error.errand.is_some() { moved(()) } else { error })

@@ -1,6 +1,7 @@
 //! Kept sandboxes: sessions, and those made through the API. Unlike a pooled one, each has a record and loses nothing.
 
 mod create;
+mod idempotency;
 mod keeper;
 mod kept;
 mod lease;
@@ -14,16 +15,16 @@ mod wake;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::{BoxFuture, Shared as SharedFuture, join_all};
-use hearth_pool::{Claim, Pool, Resident, Start, format_size};
+use hearth_fair::{FairSemaphore, Share};
+use hearth_pool::{Claim, Pool, Start};
 use hearth_runtime::Instance;
-use moka::future::Cache;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, RwLock, Semaphore, mpsc};
+use tokio::sync::{Notify, RwLock, mpsc};
 
 pub use self::create::NewSandbox;
+use self::idempotency::IdempotencyKeys;
 use self::keeper::Keeper;
 use self::kept::Shared;
 pub use self::kept::{Change, Fork, Kept, Visit};
@@ -35,17 +36,13 @@ use crate::cluster::Errand;
 use crate::config::SandboxSettings;
 use crate::db::{self, Db, FunctionKey, Keeping, Lineage, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use crate::error::{Code, Result};
-use crate::failpoint::hurried;
 use crate::functions::{Functions, Version};
 use crate::services::Services;
 
 /// Calls that may wait for one sandbox's keeper.
 const MAX_WAITING: usize = 4096;
-const MAX_KEYS: u64 = 100_000;
-const KEYS_KEPT_FOR: Duration = Duration::from_secs(3600);
-const ROOM_PATIENCE: Duration = Duration::from_secs(60);
-/// For a sandbox that starts from nothing.
-const FIRST_ESTIMATE: u64 = 32 << 20;
+/// For each org.
+const MAX_IDEMPOTENCY_KEYS: u64 = 100_000;
 
 type SessionKey = (FunctionKey, String);
 /// An org, and a release's id.
@@ -70,9 +67,8 @@ pub struct Sandboxes {
     /// Each is opened by the first sandbox that could have used it.
     pools: Mutex<HashMap<TemplateKey, Arc<Pool<Template>>>>,
     /// A capture is bound by CPU and disk, and its sandbox stands still meanwhile.
-    captures: Semaphore,
-    /// Ids, by org and idempotency key.
-    created: Cache<(String, blake3::Hash), String>,
+    captures: FairSemaphore,
+    created: IdempotencyKeys,
 }
 
 fn newborn(db: &Db, id: String, org: &str, lineage: Lineage, start: Start) -> SandboxRecord {
@@ -126,7 +122,7 @@ impl Sandboxes {
         mut orphans: HashMap<String, Box<dyn Instance>>,
     ) -> Result<Arc<Self>> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let (services, captures) = (functions.services.clone(), Semaphore::new(cores + 1));
+        let services = functions.services.clone();
         services.db.release_held_snapshots(None).await?;
         let all = Arc::new(Self {
             services,
@@ -135,8 +131,8 @@ impl Sandboxes {
             arriving: RwLock::default(),
             templates: Mutex::default(),
             pools: Mutex::default(),
-            captures,
-            created: Cache::builder().max_capacity(MAX_KEYS).time_to_live(KEYS_KEPT_FOR).build(),
+            captures: FairSemaphore::new(2 * (cores + 1), Share::Half),
+            created: IdempotencyKeys::new(MAX_IDEMPOTENCY_KEYS),
         });
         let take_up = records.into_iter().map(|record| {
             let (all, orphan) = (&all, orphans.remove(&record.id));
@@ -272,19 +268,6 @@ impl Sandboxes {
         self.templates.lock().retain(|(_, release), _| tagged.contains(release));
         self.pools.lock().extract_if(|(_, release), _| !tagged.contains(release)).for_each(|(_, pool)| pool.close());
         Ok(())
-    }
-
-    async fn await_room(&self, claim: Claim, estimate: Option<u64>) -> Result<Arc<Resident>> {
-        let (host, org) = (&self.services.host, claim.org.clone());
-        self.services.check_fit(&org, claim.memory)?;
-        let room = Resident::await_room(host, claim, estimate.unwrap_or(FIRST_ESTIMATE));
-        let room = tokio::time::timeout(hurried(ROOM_PATIENCE), room).await.map_err(|_| {
-            let limit = format_size(host.memory().1);
-            Code::Overloaded.because(format!(
-                "busy sandboxes hold all of the host's {limit}; try again, or raise the server's `limits.memory`"
-            ))
-        })?;
-        room.ok_or_else(|| self.services.over_quota(&org))
     }
 
     pub async fn snapshot(&self, org: &str, id_or_name: &str) -> Result<SnapshotRecord> {

@@ -36,7 +36,8 @@ impl Keeper {
     /// The sandbox is left halted, even after a failure: follow this with `carry_on`, or end it.
     pub async fn capture(&self, sandbox: &Sandbox, kind: Kind, toolkit: &str) -> Result<Capture> {
         let services = &self.all.services;
-        let (_turn, image) = (self.all.captures.acquire().await, services.storage.scratch_folder()?);
+        let _turn = self.all.captures.acquire(&self.kept.record().org).await;
+        let image = services.storage.scratch_folder()?;
         let failed = |cause| Code::Unavailable.because(cause);
         sandbox.thaw();
         let taken_at = Some(db::now());

@@ -64,7 +64,7 @@ impl Keeper {
         if let Some((snapshot, bytes)) = memory.zip(estimate) {
             self.seek_better_host(snapshot, bytes).await?;
         }
-        let resident = self.all.await_room(claim_of(&record.org, &record.lineage.settings), estimate).await?;
+        let resident = self.all.services.await_room(claim_of(&record.org, &record.lineage.settings), estimate).await?;
         record.lineage.toolkit = memory.map_or(services.build(), |snapshot| &snapshot.lineage.toolkit).into();
         let (sandbox, start) = match (memory, &record.snapshot) {
             (Some(snapshot), _) => self.restore(&record, snapshot).await?,
@@ -174,7 +174,7 @@ impl Keeper {
         (record.epoch, record.state, record.start) = (record.epoch + 1, State::Running, Start::Boot.as_str().into());
 
         let kept_old = |error: Error| Error { detail: format!("the session stays on version {old}: {error}"), ..error };
-        let resident = self.all.await_room(claim_of(&record.org, &record.lineage.settings), None).await?;
+        let resident = self.all.services.await_room(claim_of(&record.org, &record.lineage.settings), None).await?;
         let sandbox = self
             .boot_on_files(&version.blueprint_to_boot().await?, &snapshot, Some(CODE_FOLDER))
             .await

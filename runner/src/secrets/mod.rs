@@ -20,6 +20,8 @@ use crate::error::{Code, Result};
 use crate::orgs::Orgs;
 
 pub const MAX_VALUE_BYTES: usize = 64 << 10;
+/// It is high because a credential can name a secret for each session.
+const MAX_IN_AN_ORG: i64 = 10_000;
 /// How long a rotation in AWS may go unseen. Hearth's own are kept until they change, and so outlast an outage.
 pub const KEPT_FOR: Duration = Duration::from_secs(60);
 /// So that a sandbox's every request is not one to the database or to AWS.
@@ -101,9 +103,14 @@ impl Secrets {
             return Err(Code::Invalid.because("a secret's `value` is 1 byte to 64 KiB of text, with no NUL"));
         }
         let _alone = self.changing.write().await;
+        let old = self.db.secret(org, name).await?;
+        if old.is_none() && self.db.count_secrets(org).await? >= MAX_IN_AN_ORG {
+            return Err(Code::Conflict
+                .because(format!("an org has at most {MAX_IN_AN_ORG} secrets; remove some with `hearth secret rm`")));
+        }
         let hosts = match hosts {
             Some(hosts) => serde_json::json!(hosts).to_string(),
-            None => self.db.secret(org, name).await?.map_or("[]".into(), |old| old.hosts),
+            None => old.map_or("[]".into(), |old| old.hosts),
         };
         let sealed = self.key.seal(value, &[org, name, &hosts]).map_err(|error| Code::Unavailable.because(error))?;
         let record = SecretRecord { org: org.into(), name: name.into(), hosts, sealed, updated_at: db::now() };

@@ -36,7 +36,7 @@ impl AsRef<Path> for Layer {
 }
 
 pub struct Layers {
-    folder: PathBuf,
+    pub(super) folder: PathBuf,
     known: Mutex<HashMap<String, Arc<Layer>>>,
 }
 
@@ -59,7 +59,7 @@ impl Layers {
 
     /// A place beside the layers that does not exist yet, so that a rename can make it one.
     pub fn stage(&self) -> Scratch {
-        Scratch(self.folder.join(crate::new_id("staged")))
+        Scratch::at(self.folder.join(crate::new_id("staged")))
     }
 
     fn layer(&self, name: &str, stays: bool) -> Arc<Layer> {

@@ -4,13 +4,16 @@ mod about;
 mod collect;
 mod layers;
 mod sources;
+mod uploads;
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, io};
 
 use anyhow::{Context, ensure};
+use hearth_fair::{FairSemaphore, Permit, Share};
 use hearth_pool::{FILES, Pinned};
 use hearth_store::{NewObject, ObjectRef, Store, Written};
 use hearth_templates::archive::{self, Bounds, ROOT_BOUNDS};
@@ -18,11 +21,12 @@ use hearth_templates::layer;
 use moka::future::Cache;
 use moka::policy::EvictionPolicy;
 use serde_json::Value;
-use tokio::sync::{Mutex, Notify, Semaphore};
+use tokio::sync::{Mutex, Notify};
 
 pub use self::about::About;
 use self::layers::Layers;
 pub use self::sources::files_in;
+use self::uploads::Uploads;
 use crate::config::StoreSettings;
 use crate::data_dir::{self, DataDir};
 use crate::db::{Db, Release};
@@ -30,18 +34,30 @@ use crate::error::{Code, Result};
 use crate::failpoint;
 use crate::setup::Kind;
 
-/// Each holds up to about 128 MiB while it lasts.
-const MAX_TRANSFERS: usize = 4;
+/// In each direction. Each holds up to about 128 MiB while it lasts.
+const MAX_TRANSFERS: usize = 8;
+/// The store can be read while the database is down, so a read does not wait long to learn whose it is.
+const OWNER_LOOKUP_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The one file in a release's object, and in the object of a version's code.
 pub const ARCHIVE: &str = "archive";
 
 /// A folder of the cache that is removed when dropped.
-pub struct Scratch(PathBuf);
+pub struct Scratch {
+    path: PathBuf,
+    /// An upload counts against its org's share until its files are gone.
+    permit: Option<Permit>,
+}
+
+impl Scratch {
+    fn at(path: PathBuf) -> Self {
+        Self { path, permit: None }
+    }
+}
 
 impl AsRef<Path> for Scratch {
     fn as_ref(&self) -> &Path {
-        &self.0
+        &self.path
     }
 }
 
@@ -49,16 +65,20 @@ impl std::ops::Deref for Scratch {
     type Target = Path;
 
     fn deref(&self) -> &Path {
-        &self.0
+        &self.path
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        let path = std::mem::take(&mut self.0);
+        let path = std::mem::take(&mut self.path);
+        let permit = self.permit.take();
         // Without a runtime the server is ending, and its next start clears the folder.
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn_blocking(move || fs::remove_dir_all(path));
+            runtime.spawn_blocking(move || {
+                let _ = fs::remove_dir_all(path);
+                drop(permit);
+            });
         }
     }
 }
@@ -109,8 +129,9 @@ pub struct Storage {
     layer_image: Option<&'static str>,
     /// By the snapshot's id.
     images: Cache<String, Arc<Image>>,
-    writes: Semaphore,
-    reads: Semaphore,
+    writes: FairSemaphore,
+    reads: FairSemaphore,
+    uploads: Uploads,
     collecting: Mutex<fs::File>,
     has_garbage: Notify,
 }
@@ -174,7 +195,6 @@ impl Storage {
         }
         let images = Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(settings.cache_bytes >> 10);
         let images = images.weigher(|_, image: &Arc<Image>| image.kibibytes).build();
-        let (writes, reads) = (Semaphore::new(MAX_TRANSFERS), Semaphore::new(MAX_TRANSFERS));
         Ok(Self {
             store,
             db,
@@ -182,16 +202,39 @@ impl Storage {
             layers,
             layer_image: runtime.layer_image(),
             images,
-            writes,
-            reads,
+            writes: FairSemaphore::new(MAX_TRANSFERS, Share::Half),
+            reads: FairSemaphore::new(MAX_TRANSFERS, Share::Half),
+            uploads: Uploads::new(),
             collecting: Mutex::new(data.collector_lock()?),
             has_garbage: Notify::new(),
         })
     }
 
     pub fn scratch_folder(&self) -> io::Result<Scratch> {
-        let scratch = Scratch(self.scratch.join(crate::new_id("t")));
+        let scratch = Scratch::at(self.scratch.join(crate::new_id("t")));
         fs::create_dir(&scratch).map(|()| scratch)
+    }
+
+    /// A folder for a function's code or a recipe that the org is about to upload.
+    pub fn upload_folder(&self, org: &str) -> Result<Scratch> {
+        self.folder_holding(self.uploads.admit_code(org)?)
+    }
+
+    /// A folder for a root that the org is about to upload. It waits for the org's earlier one.
+    pub async fn source_folder(&self, org: &str) -> Result<Scratch> {
+        self.folder_holding(self.uploads.admit_source(org).await?)
+    }
+
+    fn folder_holding(&self, permit: Permit) -> Result<Scratch> {
+        let mut folder = self.scratch_folder()?;
+        folder.permit = Some(permit);
+        Ok(folder)
+    }
+
+    /// What is free for uploads and for layers. If those lie on different filesystems, it is the lesser.
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        let free = |path: &Path| rustix::fs::statvfs(path).map(|stats| stats.f_bavail.saturating_mul(stats.f_frsize));
+        Ok(free(&self.scratch)?.min(free(&self.layers.folder)?))
     }
 
     /// Stores the objects, then has `publish` refer to them in the database. If any step fails, they are given up. Not
@@ -222,7 +265,8 @@ impl Storage {
     }
 
     async fn write(&self, org: &str, content: Content<'_>) -> Result<Written> {
-        let (_turn, Content { id, folder, mut about, parent }) = (self.writes.acquire().await, content);
+        let _turn = self.writes.acquire(org).await;
+        let Content { id, folder, mut about, parent } = content;
         let shared = self.db.reserve_object(org, &id, parent.as_ref().map(|parent| &*parent.id)).await?;
         failpoint::reach("store-reserved").await?;
         let parent = match parent.zip(shared) {
@@ -261,7 +305,12 @@ impl Storage {
         object: &ObjectRef,
         wanted: impl Fn(&str) -> bool,
     ) -> std::result::Result<(Scratch, Value), hearth_store::Error> {
-        let (_turn, manifest) = (self.reads.acquire().await, self.store.manifest(object).await?);
+        let org = match tokio::time::timeout(OWNER_LOOKUP_TIMEOUT, self.db.org_of_object(&object.id)).await {
+            Ok(Ok(Some(org))) => org,
+            _ => String::new(),
+        };
+        let _turn = self.reads.acquire(&org).await;
+        let manifest = self.store.manifest(object).await?;
         self.store.read(&manifest, &folder, wanted).await?;
         Ok((folder, manifest.about))
     }

@@ -16,7 +16,7 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use super::indexes::Indexes;
-use super::{BuildOptions, Narrator, Templates};
+use super::{BuildOptions, Narrator, Product, Templates};
 use crate::blocking;
 use crate::config::{BuildFile, FileContent, Step};
 use crate::db::{DEFAULT_ORG, Release};
@@ -26,10 +26,9 @@ use crate::failpoint::hurried;
 use crate::setup::digest;
 use crate::storage::{ARCHIVE, Content, Scratch};
 
-const MIN_MEMORY: u64 = 2 << 30;
 const DISK: u64 = 16 << 30;
 const MAX_CPUS: usize = 4;
-/// For each step, and for the wait for a turn.
+/// For each step.
 const PATIENCE: Duration = Duration::from_secs(3600);
 const MAX_LINE: usize = 1000;
 const LAST_LINES: usize = 20;
@@ -48,7 +47,7 @@ pub struct Job {
     pub steps: Vec<Step>,
     pub env: BTreeMap<String, String>,
     pub dir: String,
-    pub memory_bytes: u64,
+    pub product: Product,
     /// Of the release that it makes.
     pub parent: Option<String>,
     pub defaults: Defaults,
@@ -71,7 +70,7 @@ impl Job {
             steps,
             env: BTreeMap::new(),
             dir: "/".into(),
-            memory_bytes: MIN_MEMORY,
+            product: Product::Template,
             parent: Some(parent.id.clone()),
             defaults: Defaults::default(),
             app_owner: None,
@@ -127,17 +126,13 @@ impl Templates {
     /// Returns a folder with the layer's tar. Each step that has a key is cached under that.
     pub(super) async fn make_layer(&self, job: &Job, keys: &[String], options: &BuildOptions) -> Result<Scratch> {
         let (services, narrator) = (&self.services, &options.narrator);
-        if self.builds.available_permits() == 0 {
-            narrator.say("waiting for other builds").await;
-        }
-        let _turn = timeout(PATIENCE, self.builds.acquire())
-            .await
-            .map_err(|_| Code::Overloaded.because("other builds have taken an hour; try again"))?;
+        let admission = self.admit(job, narrator).await?;
         let indexes = if job.org == DEFAULT_ORG { blocking(Indexes::of_this_host).await } else { Indexes::default() };
         for warning in &indexes.warnings {
             narrator.say(format!("warning: {warning}")).await;
         }
-        let (blueprint, cached) = (self.blueprint(job, &indexes), self.last_cached(job, keys, options).await?);
+        let blueprint = self.blueprint(job, &indexes, admission.memory_bytes);
+        let cached = self.last_cached(job, keys, options).await?;
         let (sandbox, done, mut parent) = match &cached {
             Some((done, object, saved)) => {
                 let files = saved.join(FILES);
@@ -149,6 +144,7 @@ impl Templates {
             }
             None => (services.host.boot(&blueprint, Name::fresh()).await?, 0, None),
         };
+        admission.resident.measure(&sandbox);
         let (worker, mut saved) =
             (Worker { sandbox, job, indexes: &indexes, narrator }, cached.map(|(.., saved)| Arc::new(saved)));
         worker.write(&indexes.files()).await?;
@@ -179,12 +175,12 @@ impl Templates {
             .map_err(|error| Code::FunctionFailed.because(format!("what the build wrote cannot be kept: {error}")))
     }
 
-    fn blueprint(&self, job: &Job, indexes: &Indexes) -> Blueprint {
+    fn blueprint(&self, job: &Job, indexes: &Indexes, memory_bytes: u64) -> Blueprint {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_CPUS) as f64;
         Blueprint {
             org: job.org.clone(),
             layers: job.beneath.clone(),
-            limits: Limits { memory_bytes: job.memory_bytes.max(MIN_MEMORY), cpus, disk_bytes: DISK },
+            limits: Limits { memory_bytes, cpus, disk_bytes: DISK },
             toolkit: None,
             program: Program { argv: Vec::new(), env: BTreeMap::new(), dir: job.dir.clone(), user: "root".into() },
             protocol: Protocol::None,
@@ -344,8 +340,11 @@ impl Worker<'_> {
         };
         match follow.await {
             Ok(Exit::Code(0)) => Ok(()),
-            Ok(_) if self.sandbox.is_just_out_of_memory().await => Err(Code::FunctionFailed
-                .because(format!("out of memory at {}", format_size(self.sandbox.limits().memory_bytes)))),
+            Ok(_) if self.sandbox.is_just_out_of_memory().await => Err(Code::FunctionFailed.because(format!(
+                "out of memory at {}; for more, raise the function's `memory`, or ask the operator to raise the org's \
+                 quota or `limits.memory`",
+                format_size(self.sandbox.limits().memory_bytes)
+            ))),
             Ok(exit) => Err(Code::FunctionFailed.because(format!("it {exit}"))),
             Err(error) => Err(self.explain(error).await),
         }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use hearth_templates::RECIPES;
 
-use super::{BuildOptions, Narrator, Templates, builder};
+use super::disk::DiskRoom;
+use super::{BuildOptions, Job, Narrator, Product, Templates, builder};
 use crate::config::{Recipe, Text};
 use crate::db::{DEFAULT_ORG, Release};
 use crate::error::{Code, Result};
@@ -24,7 +25,9 @@ pub fn is_builtin(name: &str) -> bool {
 impl Templates {
     /// With `afresh`, it gets today's packages. It goes on if the caller leaves.
     pub async fn build_builtin(self: &Arc<Self>, name: &str, afresh: bool, narrator: &Narrator) -> Result<Release> {
-        let (all, name, narrator) = (self.clone(), name.to_owned(), narrator.clone());
+        let all = self.clone();
+        let name = name.to_owned();
+        let narrator = narrator.lossy();
         let build = async move {
             let _alone = all.builtin.lock().await;
             let built = all.services.closing.run_until_cancelled(all.ensure(&name, afresh, &narrator)).await;
@@ -49,7 +52,8 @@ impl Templates {
             return install::copy_base(&self.cache, db, storage, afresh).await.map_err(failed);
         };
         let parent = Box::pin(self.ensure(&parent.name, false, narrator)).await?;
-        let (job, key) = (self.job(DEFAULT_ORG, &recipe, &parent).await?, builder::key(&(&parent.id, text)));
+        let job = Job { product: Product::Builtin, ..self.job(DEFAULT_ORG, &recipe, &parent).await? };
+        let key = builder::key(&(&parent.id, text));
         let cached = self.cache.0.join(format!("{name}-{}.tar", &key[..12]));
         let turn = self.cache.take_turn(name).await;
         let folder = if cached.exists() && !afresh {
@@ -67,7 +71,9 @@ impl Templates {
             folder
         };
         drop(turn);
-        let release = self.add_release(DEFAULT_ORG, &key, Some(parent.id), job.defaults, folder).await?;
+        let release = self
+            .add_release_within(DiskRoom::UNLIMITED, DEFAULT_ORG, &key, Some(parent.id), job.defaults, folder)
+            .await?;
         db.tag(DEFAULT_ORG, name, "latest", &release.id).await?;
         Ok(release)
     }

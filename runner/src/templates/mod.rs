@@ -1,20 +1,27 @@
 //! Templates: their releases and tags, and the builds that make releases and functions' layers.
 
+mod admission;
 mod builder;
 mod builtin;
+mod disk;
 mod indexes;
+mod narrator;
 mod sources;
 
 use std::path::Path;
 use std::sync::Arc;
 
-use hearth_templates::archive::{self, Content, ROOT_BOUNDS};
+use hearth_fair::{FairSemaphore, Share};
+use hearth_templates::archive::{self, Content};
 use hearth_templates::image::Defaults;
-use tokio::sync::{Mutex, Semaphore, mpsc};
+use tokio::sync::Mutex;
 
+pub use self::admission::Product;
 pub use self::builder::{Job, key};
 pub use self::builtin::is_builtin;
+use self::disk::DiskRoom;
 pub use self::indexes::Tokens;
+pub use self::narrator::Narrator;
 pub use self::sources::image_key;
 use crate::config::{Recipe, Source, TemplateRef, Text};
 use crate::db::{DEFAULT_ORG, NewRelease, Release};
@@ -28,26 +35,11 @@ use crate::storage::{self, ARCHIVE, Scratch};
 pub const RECIPE: &str = ".hearth-recipe.toml";
 /// Each is a drive of a microVM, which has room for about 16.
 const MAX_LAYERS: usize = 8;
-const MAX_BUILDS: usize = 2;
+/// Sandboxes that run steps. One org has at most half of these.
+const MAX_BUILDS: usize = 4;
+/// Recipes that lie unpacked on the disk while they are built or wait for that. One org has at most half of these.
+const MAX_RECIPES: usize = 8;
 const MAX_TAGS: usize = 1000;
-
-/// A build's output, for whoever follows it.
-#[derive(Clone, Default)]
-pub struct Narrator(pub Option<mpsc::Sender<String>>);
-
-impl Narrator {
-    /// Waits for a slow listener. One that has left is no failure.
-    pub async fn say(&self, line: impl Into<String>) {
-        if let Some(listener) = &self.0 {
-            let _ = listener.send(line.into()).await;
-        }
-    }
-
-    /// For code that cannot wait, and says little.
-    pub fn mention(&self, line: &str) {
-        let _ = self.0.as_ref().map(|listener| listener.try_send(line.into()));
-    }
-}
 
 #[derive(Clone, Default)]
 pub struct BuildOptions {
@@ -60,14 +52,21 @@ pub struct BuildOptions {
 pub struct Templates {
     services: Arc<Services>,
     cache: CacheDir,
-    builds: Semaphore,
+    builds: FairSemaphore,
+    recipes: FairSemaphore,
     /// So that those who want a built-in one at once share one build.
     builtin: Mutex<()>,
 }
 
 impl Templates {
     pub fn new(services: Arc<Services>, cache: CacheDir) -> Arc<Self> {
-        Arc::new(Self { services, cache, builds: Semaphore::new(MAX_BUILDS), builtin: Mutex::default() })
+        Arc::new(Self {
+            services,
+            cache,
+            builds: FairSemaphore::new(MAX_BUILDS, Share::Half),
+            recipes: FairSemaphore::new(MAX_RECIPES, Share::Half),
+            builtin: Mutex::default(),
+        })
     }
 
     /// A built-in one is built first, if this is its first use.
@@ -163,6 +162,7 @@ impl Templates {
         options: &BuildOptions,
     ) -> Result<Release> {
         self.check_target(org, target).await?;
+        let turn = admission::await_turn(&self.recipes, org, &options.narrator).await?;
         let unpack = move || {
             let folder = upload.join("unpacked");
             archive::unpack(&upload.join(ARCHIVE), &folder, Content::Code { owner: 0 }, CODE_BOUNDS)?;
@@ -171,9 +171,9 @@ impl Templates {
             let text = text.transpose().map_err(|mistake| Code::Invalid.because(mistake))?.flatten();
             let text =
                 text.ok_or_else(|| Code::Invalid.because(format!("the archive has no file {RECIPE} at its top")))?;
-            Result::Ok((Recipe::read(&text, &folder).map_err(|mistake| Code::Invalid.because(mistake))?, upload))
+            Result::Ok((Recipe::read(&text, &folder).map_err(|mistake| Code::Invalid.because(mistake))?, upload, turn))
         };
-        let (recipe, _upload) = crate::blocking(unpack).await?;
+        let (recipe, _upload, _turn) = crate::blocking(unpack).await?;
         if matches!(&recipe.source, Source::Template(parent) if (&parent.name, parent.tag()) == (&target.name, target.tag()))
         {
             return Err(
@@ -208,31 +208,60 @@ impl Templates {
         defaults: Defaults,
         folder: Scratch,
     ) -> Result<Release> {
-        let (services, org, key) = (self.services.clone(), org.to_owned(), key.to_owned());
-        self.services
-            .see_through(async move {
-                add_release(&services.db, &services.storage, (org, key, parent, defaults), &folder).await
-            })
-            .await
+        let room = self.disk_room(org).await?;
+        self.add_release_within(room, org, key, parent, defaults, folder).await
+    }
+
+    async fn add_release_within(
+        &self,
+        room: DiskRoom,
+        org: &str,
+        key: &str,
+        parent: Option<String>,
+        defaults: Defaults,
+        folder: Scratch,
+    ) -> Result<Release> {
+        let services = self.services.clone();
+        let release = (org.to_owned(), key.to_owned(), parent, defaults);
+        let store = async move { store_release(&services.db, &services.storage, release, &folder, room).await };
+        self.services.see_through(store).await
     }
 }
 
-/// Not cancel safe.
+/// For the server's own setup, which no org's share bounds. Not cancel safe.
 pub async fn add_release(
+    db: &crate::db::Db,
+    storage: &storage::Storage,
+    release: (String, String, Option<String>, Defaults),
+    folder: &Path,
+) -> Result<Release> {
+    store_release(db, storage, release, folder, DiskRoom::UNLIMITED).await
+}
+
+/// Not cancel safe.
+async fn store_release(
     db: &crate::db::Db,
     storage: &storage::Storage,
     (org, key, parent, defaults): (String, String, Option<String>, Defaults),
     folder: &Path,
+    room: DiskRoom,
 ) -> Result<Release> {
     let tar = folder.join(ARCHIVE);
     let content = crate::blocking(move || digest([tar.as_path()])).await?;
     let new = &NewRelease { id: builder::key(&(&org, &parent, &defaults, content)), org, parent, defaults, key };
-    let unpack = async || storage.make_layer(folder, Content::Root, ROOT_BOUNDS).await;
-    let _layer = storage.layers.get_root(&new.id, unpack).await?;
-    let publish = move |[content]: [_; 1]| async move { db.add_release(new, &content).await };
-    let added =
-        storage.add(&new.org, [storage::Content::new("release", folder, serde_json::Value::Null)], publish).await;
-    added.inspect_err(|_| storage.layers.doubt_root(&new.id))?;
+    let unpack = async || storage.make_layer(folder, Content::Root, room.bounds()).await;
+    let add = async {
+        let layer = storage.layers.get_root(&new.id, unpack).await.map_err(|error| room.explain(error))?;
+        let place = (*layer).as_ref().to_owned();
+        let unpacked_bytes = crate::blocking(move || disk::unpacked_bytes(&place)).await?;
+        let publish = move |[mut content]: [hearth_store::Written; 1]| async move {
+            // A compressed or a sparse tar is smaller than what it takes on the disk.
+            content.logical_bytes = content.logical_bytes.max(unpacked_bytes);
+            db.add_release(new, &content).await
+        };
+        storage.add(&new.org, [storage::Content::new("release", folder, serde_json::Value::Null)], publish).await
+    };
+    add.await.inspect_err(|_| storage.layers.doubt_root(&new.id))?;
     Ok(db.release(&new.id).await?.ok_or(sqlx::Error::RowNotFound)?)
 }
 

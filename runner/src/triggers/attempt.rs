@@ -40,7 +40,10 @@ type Place = (Arc<Version>, String);
 
 impl Attempt {
     pub async fn run(self, loaded: Arc<Semaphore>) -> Outcome {
-        let (_room, mut place) = (loaded.acquire_many(self.claim.bytes as u32).await, None);
+        let org = self.function.pool.source().record.function.org.clone();
+        let _of_function = loaded.acquire_many(self.claim.bytes as u32).await;
+        let _of_org = self.all.attempt_bytes.acquire_many(&org, self.claim.bytes as usize).await;
+        let mut place = None;
         let result = self.exchange(&mut place).await;
         judge(&self.function, self.claim, result, place)
     }

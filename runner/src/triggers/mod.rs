@@ -11,9 +11,10 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use hearth_fair::{FairSemaphore, Share};
 use hearth_pool::format_size;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
+use tokio::sync::{Notify, mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -27,8 +28,8 @@ use crate::sandboxes::Sandboxes;
 /// GitHub's largest event.
 pub const MAX_BODY_BYTES: u64 = 25 << 20;
 const MAX_BACKLOG_BYTES: i64 = 4 << 30;
-/// Of the bodies that are being received or written, beyond what any request may hold.
-const MAX_INTAKE_BYTES: usize = 256 << 20;
+/// Of the requests that are in attempts at once, for all functions together.
+const MAX_ATTEMPT_BYTES: usize = 512 << 20;
 /// Requests that may wait for one function's next commit.
 const MAX_ARRIVING: usize = 4096;
 const SUCCESS_KEPT_MILLIS: i64 = 7 * 24 * 3_600_000;
@@ -55,7 +56,7 @@ pub struct Triggers {
     /// Functions that are being removed, for which nothing is begun.
     leaving: Mutex<Vec<FunctionKey>>,
     pub room: Room,
-    pub intake: Arc<Semaphore>,
+    attempt_bytes: FairSemaphore,
     /// No more attempts or ticks are begun.
     draining: CancellationToken,
     /// Has a token for each attempt, until its outcome is recorded.
@@ -73,7 +74,7 @@ impl Triggers {
             desks: Mutex::default(),
             leaving: Mutex::default(),
             room: Room { count: backlog, bytes: MAX_BACKLOG_BYTES },
-            intake: Arc::new(Semaphore::new(MAX_INTAKE_BYTES)),
+            attempt_bytes: FairSemaphore::new(MAX_ATTEMPT_BYTES, Share::Half),
             draining: CancellationToken::new(),
             attempts: TaskTracker::new(),
         });

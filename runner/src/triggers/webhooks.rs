@@ -87,13 +87,15 @@ impl Delivery {
 
 impl Triggers {
     /// `request` gives what the function is to get. It is awaited only if the delivery may be a real one.
+    /// `count_request` charges the org's rate, and is called only once the signature has been found right.
     pub async fn deliver(
         self: &Arc<Self>,
         delivery: Delivery,
         request: impl Future<Output = Result<Message>>,
+        count_request: impl FnOnce() -> Result<()>,
     ) -> Result<Delivered> {
         let delivery = Arc::new(delivery);
-        let outcome = self.take(&delivery, request).await;
+        let outcome = self.take(&delivery, request, count_request).await;
         if let Err(error) = &outcome {
             delivery.count("refused");
             if matches!(error.code, Code::TooLarge | Code::Overloaded) {
@@ -107,6 +109,7 @@ impl Triggers {
         self: &Arc<Self>,
         delivery: &Arc<Delivery>,
         request: impl Future<Output = Result<Message>>,
+        count_request: impl FnOnce() -> Result<()>,
     ) -> Result<Delivered> {
         let Delivery { version, webhook, headers } = &**delivery;
         if let Some(challenge) = headers.get("webhook-challenge").filter(|_| webhook.scheme == Scheme::Standard) {
@@ -117,11 +120,12 @@ impl Triggers {
         let (keys, request) = (self.keys(delivery).await?, request.await?);
         let (inspected, body): (_, Bytes) = (delivery.clone(), request.body.clone());
         let inspect = move || inspected.inspect(signed, &keys, &body);
-        let (id, session) =
-            match if request.body.len() > QUICK_BYTES { crate::blocking(inspect).await } else { inspect() }? {
-                Content::Challenge(challenge) => return Ok(Delivered::Challenge(challenge)),
-                Content::Event { id, session } => (id, session),
-            };
+        let content = if request.body.len() > QUICK_BYTES { crate::blocking(inspect).await } else { inspect() }?;
+        count_request()?;
+        let (id, session) = match content {
+            Content::Challenge(challenge) => return Ok(Delivered::Challenge(challenge)),
+            Content::Event { id, session } => (id, session),
+        };
         let (function, mut new) =
             (&version.record.function, NewInvocation::new(Trigger::Webhook, &webhook.name, request, self.room));
         new.session = session.unwrap_or_default();

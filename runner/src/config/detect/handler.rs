@@ -1,6 +1,6 @@
 //! `handler`: which runtime runs a Lambda handler.
 
-use super::Folder;
+use super::{Folder, MAX_SEARCHED};
 use crate::config::text::Mistake;
 use crate::config::values::CommandLine;
 
@@ -24,8 +24,8 @@ impl Handler {
         let node = &name[..name[start..].find('.').map_or(0, |dot| start + dot)];
         let words = |words: &[&str]| CommandLine(words.iter().chain([&name]).map(ToString::to_string).collect());
         if [".py", "/__init__.py"].iter().any(|ending| folder.has(&format!("{python}{ending}"))) {
-            let sources =
-                folder.names().into_iter().filter(|file| file.ends_with(".py")).chain([format!("{python}.py")]);
+            let scripts = folder.names().into_iter().filter(|file| file.ends_with(".py")).take(MAX_SEARCHED);
+            let sources = scripts.chain([format!("{python}.py")]);
             let uses_aws =
                 sources.filter_map(|file| folder.read(&file).ok()?).any(|text| text.content.contains("boto3"));
             let packages =

@@ -12,8 +12,12 @@ use super::steps::{BuildFile, Step};
 use super::text::{Mistake, Text};
 use super::values::CommandLine;
 
-/// Lock files and pinned requirements are long.
-const MAX_BYTES: u64 = 32 << 20;
+/// For a file that is parsed or searched. Parsing takes many times the file's size in memory.
+const MAX_BYTES: u64 = 1 << 20;
+/// A lock file is only copied.
+const MAX_LOCK_BYTES: u64 = 32 << 20;
+/// Of the files or folders at one level, only this many are searched for an app or an import.
+const MAX_SEARCHED: usize = 256;
 
 pub const NOTHING_FOUND: &str = "nothing says what to run. Among the files that are not ignored, Hearth looked for a `web:` \
     line in Procfile; a `start` script or `main` in package.json; an ASGI or WSGI app in main.py, app.py, server.py, api.py, \

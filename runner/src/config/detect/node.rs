@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::{Folder, Plan};
+use super::{Folder, MAX_LOCK_BYTES, Plan};
 use crate::config::steps::{BuildFile, Step};
 use crate::config::text::Mistake;
 use crate::config::values::CommandLine;
@@ -81,7 +81,11 @@ impl Package {
             lean_package["scripts"] = serde_json::json!({});
             let mut files = vec![BuildFile::text(format!("/app/{FILE}"), lean_package.to_string())];
             for name in [lock, ".npmrc"].into_iter().filter(|name| !name.is_empty()) {
-                files.extend(folder.read(name)?.map(|text| BuildFile::text(format!("/app/{name}"), text.content)));
+                files.extend(
+                    folder
+                        .read_up_to(name, MAX_LOCK_BYTES)?
+                        .map(|text| BuildFile::text(format!("/app/{name}"), text.content)),
+                );
             }
             plan.dependencies.extend([Step::Files(files), install]);
         }

@@ -1,12 +1,18 @@
 //! Python projects: what to install, and which server an app needs.
 
-use super::{Folder, Plan};
+use std::path::{Component, Path, PathBuf};
+
+use hearth_pool::format_size;
+
+use super::{Folder, MAX_SEARCHED, Plan};
 use crate::config::steps::{BuildFile, Step};
 use crate::config::text::Mistake;
 use crate::config::values::CommandLine;
 
 const REQUIREMENTS: &str = "requirements.txt";
 const MAX_INCLUDES: usize = 50;
+/// For `requirements.txt` and all that it includes, together.
+const MAX_REQUIREMENTS_BYTES: u64 = 8 << 20;
 const PROGRAMS: &str = "/opt/hearth/venv/bin";
 /// A template's own virtual environment is used as it is.
 const MAKE_VENV: &str = "python3 -c 'import sys; sys.exit(sys.prefix == sys.base_prefix)' || \
@@ -50,9 +56,13 @@ impl App {
         // Beside a script, an app further down is more likely its helper, unless the script imports it.
         let script = ["main.py", "app.py"].iter().find_map(|name| folder.read(name).ok()?).map(|text| text.content);
         let is_used = |name: &String| script.as_ref().is_none_or(|script| script.contains(&format!("from {name}")));
-        let inner = folder.names().into_iter().filter(is_package).filter(is_used).map(|name| format!("{name}/"));
+        let packages_in = |folder: Folder<'_>| {
+            let names = folder.names().into_iter().filter(is_package);
+            Vec::from_iter(names.filter(|name| folder.path.join(name).is_dir()).take(MAX_SEARCHED).filter(is_used))
+        };
+        let inner = packages_in(folder).into_iter().map(|name| format!("{name}/"));
         let source_root = folder.path.join(SOURCE_ROOT);
-        let packages = Folder { path: &source_root, ..folder }.names().into_iter().filter(is_package).filter(is_used);
+        let packages = packages_in(Folder { path: &source_root, ..folder }).into_iter();
         let inner = inner.chain(packages.map(|name| format!("{SOURCE_ROOT}{name}/")));
         let files =
             [String::new()].into_iter().chain(inner).flat_map(|place| MODULES.map(|module| format!("{place}{module}")));
@@ -74,12 +84,14 @@ impl App {
         let parameters = source.lines().find_map(|line| line.strip_prefix("def create_app(")?.split([',', ')']).next());
         let is_optional = |first: &&str| first.trim().is_empty() || first.contains(['=', '*']);
         let factory = parameters.filter(is_optional).map(|_| ("create_app", ""));
+        // The source is searched here and not for each assignment, which would take quadratic time.
+        let imported = Vec::from_iter(FRAMEWORKS.iter().filter(|(package, ..)| imports(package)));
+        let called = imported.iter().find(|(_, maker, _)| source.contains(&format!("{maker}(")));
         assigned.chain(factory).find_map(|(object, call)| {
-            let makes = |maker: &str| {
-                call == maker || ["", "create_app"].contains(&call) && source.contains(&format!("{maker}("))
-            };
-            let &(framework, _, is_asgi) =
-                FRAMEWORKS.iter().find(|(package, maker, _)| imports(package) && makes(maker))?;
+            let &&(framework, _, is_asgi) = match call {
+                "" | "create_app" => called,
+                _ => imported.iter().find(|(_, maker, _)| call == *maker),
+            }?;
             Some(Self { file: file.clone(), object: object.into(), is_factory: call.is_empty(), framework, is_asgi })
         })
     }
@@ -169,9 +181,23 @@ fn meaning(line: &str) -> &str {
     Some(line.split(" #").next().unwrap_or_default().trim()).filter(|line| !line.starts_with('#')).unwrap_or_default()
 }
 
+/// The path of `included` from the top of the project. It has no `.` and no `//`, so that each file has one spelling.
+fn resolve_include(including: &str, included: &str) -> String {
+    let path = Path::new(including).with_file_name(included);
+    PathBuf::from_iter(path.components().filter(|part| *part != Component::CurDir)).display().to_string()
+}
+
 /// Reads a file of requirements and those that it includes, as UTF-8. Returns whether one names a path in the project.
 fn gather(folder: Folder<'_>, name: &str, files: &mut Vec<(String, String)>) -> Result<bool, Mistake> {
-    let Some(text) = folder.read(name)? else { return Ok(true) };
+    let Some(text) = folder.read_up_to(name, MAX_REQUIREMENTS_BYTES)? else { return Ok(true) };
+    let total = text.content.len() + files.iter().map(|(_, content)| content.len()).sum::<usize>();
+    if total as u64 > MAX_REQUIREMENTS_BYTES {
+        return Err(Mistake(format!(
+            "{REQUIREMENTS} and the files that it includes are larger than {} together; shorten them, or \
+             install with `build`",
+            format_size(MAX_REQUIREMENTS_BYTES)
+        )));
+    }
     files.push((name.into(), text.content.clone()));
     let mut needs_code = false;
     for line in text.content.lines().map(meaning) {
@@ -182,10 +208,10 @@ fn gather(folder: Folder<'_>, name: &str, files: &mut Vec<(String, String)>) -> 
                 || word.starts_with("file:")
                 || !word.contains(':') && (word.contains('/') || word.ends_with(".whl"))
         };
-        needs_code |= match included.map(|path| std::path::Path::new(name).with_file_name(path).display().to_string()) {
+        needs_code |= match included.map(|path| resolve_include(name, path)) {
             Some(_) if line.contains("://") => false,
             Some(path) if files.iter().any(|(known, _)| *known == path) => false,
-            Some(path) if folder.has(&path) && files.len() < MAX_INCLUDES => gather(folder, &path, files)?,
+            Some(path) if files.len() < MAX_INCLUDES && folder.has(&path) => gather(folder, &path, files)?,
             Some(_) => true,
             None => {
                 line.split([' ', '=']).any(is_local)

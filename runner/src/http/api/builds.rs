@@ -1,5 +1,6 @@
 //! What the routes that build something share: an upload, and output that a caller can follow.
 
+use std::path::Path;
 use std::time::Duration;
 
 use actix_web::body::BodySize;
@@ -34,16 +35,25 @@ pub fn options(request: &HttpRequest) -> Result<BuildOptions> {
     query(request).map(|BuildQuery { source, no_cache }| BuildOptions { source, no_cache, ..BuildOptions::default() })
 }
 
-/// Returns a folder with the body in it.
-pub async fn receive(app: &App, request: &HttpRequest, payload: web::Payload, limit: u64) -> Result<Scratch> {
-    let (mut body, upload) =
-        (Incoming::new(request, payload, limit, UPLOAD_PATIENCE), app.functions.services.storage.scratch_folder()?);
-    let mut file = tokio::fs::File::create(upload.join(ARCHIVE)).await?;
+/// Returns a folder with the body in it, which is a function's code or a recipe.
+pub async fn receive(
+    app: &App,
+    org: &str,
+    request: &HttpRequest,
+    payload: web::Payload,
+    limit: u64,
+) -> Result<Scratch> {
+    let upload = app.functions.services.storage.upload_folder(org)?;
+    save_archive(Incoming::new(request, payload, limit, UPLOAD_PATIENCE), &upload).await?;
+    Ok(upload)
+}
+
+pub async fn save_archive(mut body: Incoming, folder: &Path) -> Result<()> {
+    let mut file = tokio::fs::File::create(folder.join(ARCHIVE)).await?;
     while let Some(piece) = body.next().await? {
         file.write_all(&piece).await?;
     }
-    file.flush().await?;
-    Ok(upload)
+    Ok(file.flush().await?)
 }
 
 /// `work` runs on the main runtime, and is dropped if the caller leaves.
@@ -55,7 +65,7 @@ pub async fn narrated<F: Future<Output = Result<Value>> + Send + 'static>(
 ) -> Result<HttpResponse> {
     let (is_followed, (narrator, mut lines)) =
         (headers::request_lists(request, "accept", NDJSON), mpsc::channel(MAX_UNSENT_LINES));
-    options.narrator = Narrator(is_followed.then_some(narrator));
+    options.narrator = Narrator::new(is_followed.then_some(narrator));
     let task = AbortOnDropHandle::new(app.functions.services.detach(Box::pin(work(options))));
     let mut outcome = Box::pin(async { task.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error))) });
     if !is_followed {

@@ -1,6 +1,7 @@
 //! `/v1/sandboxes/{id}/exec` and `/processes`.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::{HttpRequest, HttpResponse, web};
@@ -14,7 +15,9 @@ use serde::{Deserialize, Serialize};
 use super::following::{Encoding, Ended, Finished, Following, is_streamed};
 use super::operation::Operation;
 use super::sandboxes::{find, with_news};
-use super::{List, MAX_JSON, NDJSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, query, whole_list, work};
+use super::{
+    List, MAX_JSON, NDJSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, large_json_body, query, whole_list, work,
+};
 use crate::config::values::{CommandLine, Env, SignalNumber, Span};
 use crate::error::{Code, Result};
 use crate::http::request_body::Incoming;
@@ -113,8 +116,10 @@ pub fn program(
 }
 
 async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    let (_, kept) = find(&readiness, &request).await?;
-    let options: Command = json_body(&request, payload, MAX_EXEC_JSON).await?;
+    let (app, kept) = find(&readiness, &request).await?;
+    let org = kept.record().org;
+    let input_memory = app.body_memory.authenticated(&org);
+    let options: Command = large_json_body(&request, payload, MAX_EXEC_JSON, &input_memory).await?;
     let (encoding, is_background) = (options.encoding.unwrap_or_default(), options.background.unwrap_or(false));
     let stdin = match (options.stdin.unwrap_or_default(), encoding) {
         (text, Encoding::Utf8) => text.into_bytes(),
@@ -141,7 +146,7 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
             return Ok(HttpResponse::Ok().json(Begun::Background { pid }));
         }
         Following { visit, events, encoding, pid, kills: true }
-            .respond(&request, span.unwrap_or_default() + work::PATIENCE)
+            .respond(&request, span.unwrap_or_default() + work::PATIENCE, app.body_memory.authenticated(&org))
             .await
     };
     with_news(&kept, outcome.await)
@@ -171,8 +176,16 @@ async fn with_process(
     work: impl AsyncFnOnce(Visit, u32) -> Result<HttpResponse>,
 ) -> Result<HttpResponse> {
     let (_, kept) = find(readiness, request).await?;
+    with_process_of(&kept, request, work).await
+}
+
+async fn with_process_of(
+    kept: &Arc<Kept>,
+    request: &HttpRequest,
+    work: impl AsyncFnOnce(Visit, u32) -> Result<HttpResponse>,
+) -> Result<HttpResponse> {
     let pid = in_path(request, "pid").parse().map_err(|_| Code::NotFound.because("a pid is a number"))?;
-    with_news(&kept, work(kept.enter().await?, pid).await)
+    with_news(kept, work(kept.enter().await?, pid).await)
 }
 
 fn no_content((): ()) -> HttpResponse {
@@ -186,9 +199,11 @@ struct Attachment {
 }
 
 async fn attach(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    with_process(&readiness, &request, async |visit, pid| {
+    let (app, kept) = find(&readiness, &request).await?;
+    let reservation = app.body_memory.authenticated(&kept.record().org);
+    with_process_of(&kept, &request, async |visit, pid| {
         let (Attachment { encoding }, events) = (query(&request)?, work::ask(&visit, visit.sandbox.attach(pid)).await?);
-        Following { visit, events, encoding, pid, kills: false }.respond(&request, DEFAULT_TIMEOUT).await
+        Following { visit, events, encoding, pid, kills: false }.respond(&request, DEFAULT_TIMEOUT, reservation).await
     })
     .await
 }

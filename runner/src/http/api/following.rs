@@ -16,6 +16,7 @@ use tokio::time::timeout;
 
 use super::{NDJSON, work};
 use crate::error::{Code, Result};
+use crate::http::body_memory::Reservation;
 use crate::http::headers;
 use crate::http::response_body::{Cut, Outlet, Relayed};
 use crate::sandboxes::Visit;
@@ -41,6 +42,30 @@ impl Encoding {
         let rest = bytes.split_off(bytes.len() - if is_unfinished { tail.len() } else { 0 });
         let ready = std::mem::replace(bytes, rest);
         if self == Self::Base64 { BASE64_STANDARD.encode(ready) } else { String::from_utf8_lossy(&ready).into() }
+    }
+}
+
+/// The start of a command's stdout and stderr, for a response that is not streamed.
+struct Collected {
+    outputs: [Vec<u8>; 2],
+    truncated: bool,
+    reservation: Reservation,
+    /// The org's share of memory has run out. Nothing more is kept, so that the output has no gap.
+    is_full: bool,
+}
+
+impl Collected {
+    fn new(reservation: Reservation) -> Self {
+        Self { outputs: Default::default(), truncated: false, reservation, is_full: false }
+    }
+
+    fn add(&mut self, channel: Channel, bytes: &[u8]) {
+        let fitting = bytes.len().min(MAX_OUTPUT - self.outputs[channel as usize].len());
+        let total = fitting + self.outputs.iter().map(Vec::len).sum::<usize>();
+        self.is_full = self.is_full || self.reservation.resize(total).is_err();
+        let kept = if self.is_full { 0 } else { fitting };
+        self.truncated |= kept < bytes.len();
+        self.outputs[channel as usize].extend_from_slice(&bytes[..kept]);
     }
 }
 
@@ -121,18 +146,13 @@ impl Following {
     }
 
     /// Waits for the command's end. The guest enforces the timeout, but is not relied on for that.
-    async fn collect(mut self, patience: Duration) -> Result<HttpResponse> {
-        let (mut outputs, mut truncated) = ([Vec::new(), Vec::new()], false);
+    async fn collect(mut self, patience: Duration, reservation: Reservation) -> Result<HttpResponse> {
+        let mut collected = Collected::new(reservation);
         let gather = async {
             loop {
                 match self.next().await? {
-                    Event::Output(channel, bytes) => {
-                        let output = &mut outputs[channel as usize];
-                        let room = MAX_OUTPUT - output.len();
-                        truncated |= bytes.len() > room;
-                        output.extend_from_slice(&bytes[..bytes.len().min(room)]);
-                    }
-                    Event::Dropped(_) => truncated = true,
+                    Event::Output(channel, bytes) => collected.add(channel, &bytes),
+                    Event::Dropped(_) => collected.truncated = true,
                     Event::Ended(ending) => return Result::Ok(ending),
                 }
             }
@@ -140,7 +160,8 @@ impl Following {
         let late =
             |_| Code::Timeout.because("the command has not ended; follow it with `Accept: application/x-ndjson`");
         let ending = timeout(patience, gather).await.map_err(late)??;
-        let [stdout, stderr] = outputs.map(|mut bytes| self.encoding.spell(&mut bytes, true));
+        let truncated = collected.truncated;
+        let [stdout, stderr] = collected.outputs.map(|mut bytes| self.encoding.spell(&mut bytes, true));
         Ok(HttpResponse::Ok().json(Finished { verdict: self.judge(ending).await, stdout, stderr, truncated }))
     }
 
@@ -176,9 +197,15 @@ impl Following {
         outlet.send(None).await
     }
 
-    pub async fn respond(self, request: &HttpRequest, patience: Duration) -> Result<HttpResponse> {
+    /// `reservation` covers output that is not streamed.
+    pub async fn respond(
+        self,
+        request: &HttpRequest,
+        patience: Duration,
+        reservation: Reservation,
+    ) -> Result<HttpResponse> {
         if !is_streamed(request) {
-            return self.collect(patience).await;
+            return self.collect(patience, reservation).await;
         }
         let mut response = HttpResponse::Ok().content_type(NDJSON).body(Relayed::spawn(
             BodySize::Stream,
@@ -193,4 +220,23 @@ impl Following {
 
 pub fn is_streamed(request: &HttpRequest) -> bool {
     headers::request_lists(request, "accept", NDJSON)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::http::BodyMemory;
+
+    #[test]
+    fn output_is_truncated_when_the_orgs_share_of_memory_is_used_up() {
+        let memory = BodyMemory::new();
+        let others = memory.authenticated("acme");
+        assert!(others.resize(usize::MAX).is_err());
+        let mut collected = Collected::new(memory.authenticated("acme"));
+        for bytes in [&b"start"[..], &[b'x'; 1 << 20], b"end"] {
+            collected.add(Channel::Stdout, bytes);
+        }
+        assert!(collected.outputs[Channel::Stdout as usize] == b"start");
+        assert!(collected.truncated);
+    }
 }

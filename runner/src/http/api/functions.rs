@@ -174,7 +174,8 @@ async fn deploy(
     let (app, key) = admit(&readiness, &request).await?;
     check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
     app.functions.services.check_storage(&key.org).await?;
-    let (options, upload) = (builds::options(&request)?, receive(app, &request, payload, door.max_body).await?);
+    let options = builds::options(&request)?;
+    let upload = receive(app, &key.org, &request, payload, door.max_body).await?;
     let (functions, triggers) = (app.functions.clone(), app.triggers.clone());
     narrated(app, &request, options, async move |options| {
         let Deployed { function, warnings } = functions.deploy(key, upload, options).await?;

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use super::operation::Operation;
 use super::{App, Readiness, admit, functions, hosts_to_ask, query};
 use crate::error::{Code, Result};
-use crate::logs::{Log, Page};
+use crate::logs::{Entry, Log, Page};
 
 const MAX_LOG_PAGE: usize = 10_000;
 
@@ -45,12 +45,12 @@ struct Options {
 
 async fn output(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, key) = functions::admit(&readiness, &request).await?;
-    read(app, app.functions.get(&key)?.journal.log.clone(), query(&request)?).await
+    read(app, &key.org, app.functions.get(&key)?.journal.log.clone(), query(&request)?).await
 }
 
 async fn functions_egress(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let (app, key) = functions::admit(&readiness, &request).await?;
-    read(app, app.functions.get(&key)?.journal.egress_log.clone(), query(&request)?).await
+    read(app, &key.org, app.functions.get(&key)?.journal.egress_log.clone(), query(&request)?).await
 }
 
 /// Of the sandboxes that have no function, or of the one that is named, whatever it is.
@@ -62,11 +62,12 @@ async fn sandboxes_egress(readiness: Readiness, request: HttpRequest) -> Result<
         Some((key, _)) => app.functions.get(&key)?.journal.egress_log.clone(),
         None => app.functions.services.egress.orgs_log(&caller.org),
     };
-    read(app, log, options).await
+    read(app, &caller.org, log, options).await
 }
 
 async fn read(
     app: &App,
+    org: &str,
     log: Arc<Log>,
     Options { after, limit, sandbox, since, node }: Options,
 ) -> Result<HttpResponse> {
@@ -76,10 +77,8 @@ async fn read(
         return Err(Code::Invalid.because(format!("`limit` is at most {MAX_LOG_PAGE}; page on with `after`")));
     }
     let since = since.as_deref().map(moment).transpose()?.unwrap_or_default();
-    let read = move || {
-        log.read(after, limit, |entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox))
-    };
-    Ok(HttpResponse::Ok().json(Page { nodes, ..crate::blocking(read).await? }))
+    let wanted = move |entry: &Entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox);
+    Ok(HttpResponse::Ok().json(Page { nodes, ..app.log_reader.read(org, log, after, limit, wanted).await? }))
 }
 
 /// A time, or a duration before now, in the form that log entries sort by.

@@ -31,6 +31,7 @@ use serde::de::DeserializeOwned;
 
 use self::operation::Operation;
 use super::auth::{self, Caller};
+use super::body_memory::Reservation;
 use super::request_body::Incoming;
 use super::{App, OwnUrl, Readiness, when_ready};
 use crate::cluster::{Cluster, Errand};
@@ -118,7 +119,22 @@ async fn json_body<T: DeserializeOwned>(request: &HttpRequest, payload: web::Pay
     while let Some(piece) = body.next().await? {
         json.extend_from_slice(&piece);
     }
-    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&json).trim_ascii();
+    parse_json(&json)
+}
+
+/// As `json_body`, for a route whose `limit` is so high that the body must count against the org's share of memory.
+async fn large_json_body<T: DeserializeOwned>(
+    request: &HttpRequest,
+    payload: web::Payload,
+    limit: u64,
+    reservation: &Reservation,
+) -> Result<T> {
+    let body = Incoming::new(request, payload, limit, UPLOAD_PATIENCE).bounded_by("for this route's JSON");
+    parse_json(&body.collect(reservation).await?)
+}
+
+fn parse_json<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json).trim_ascii();
     let mut json = serde_json::Deserializer::from_slice(if json.is_empty() { b"{}" } else { json });
     let value = serde_path_to_error::deserialize(&mut json)
         .map_err(|error| Code::Invalid.because(format!("the body's JSON is wrong: {error}")))?;

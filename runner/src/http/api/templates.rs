@@ -9,11 +9,14 @@ use serde_json::{Value, json};
 
 use super::builds::{self, BuildQuery, narrated, receive};
 use super::operation::Operation;
-use super::{List, MAX_JSON, NDJSON, Readiness, admit, in_path, json_body, query, timestamp, whole_list};
+use super::{
+    List, MAX_JSON, NDJSON, Readiness, UPLOAD_PATIENCE, admit, in_path, json_body, query, timestamp, whole_list,
+};
 use crate::config::TemplateRef;
 use crate::db::Release;
 use crate::error::{Code, Result};
 use crate::http::Door;
+use crate::http::request_body::Incoming;
 use crate::templates::{Narrator, is_builtin};
 
 const MAX_SOURCE: u64 = ROOT_BOUNDS.bytes / 4;
@@ -113,7 +116,8 @@ async fn build(
 ) -> Result<HttpResponse> {
     let ((app, caller), target) = (admit(&readiness, &request).await?, named(&request)?);
     app.functions.services.check_storage(&caller.org).await?;
-    let (options, upload) = (builds::options(&request)?, receive(app, &request, payload, door.max_body).await?);
+    let options = builds::options(&request)?;
+    let upload = receive(app, &caller.org, &request, payload, door.max_body).await?;
     let (templates, sandboxes) = (app.functions.templates.clone(), app.sandboxes.clone());
     narrated(app, &request, options, async move |options| {
         let release = templates.build(&caller.org, &target, upload, &options).await?;
@@ -189,8 +193,15 @@ async fn add_source(readiness: Readiness, request: HttpRequest, payload: web::Pa
     let defaults: Defaults = defaults.and_then(|json| serde_json::from_str(json).ok()).ok_or_else(|| {
         Code::Invalid.because("`defaults` is JSON, with any of `env`, `workdir`, `user` and `command`, and no NUL")
     })?;
+    let upload = app.functions.services.storage.source_folder(&caller.org).await?;
     app.functions.services.check_storage(&caller.org).await?;
-    let upload = receive(app, &request, payload, MAX_SOURCE).await?;
+    let body = match app.functions.templates.disk_room(&caller.org).await? {
+        room if room.bytes < MAX_SOURCE => {
+            Incoming::new(&request, payload, room.bytes, UPLOAD_PATIENCE).bounded_by(room.explanation)
+        }
+        _ => Incoming::new(&request, payload, MAX_SOURCE, UPLOAD_PATIENCE).bounded_by("for a source"),
+    };
+    builds::save_archive(body, &upload).await?;
     let release =
         app.functions.templates.add_release(&caller.org, in_path(&request, "key"), None, defaults, upload).await?;
     Ok(HttpResponse::Ok().json(Source { release: Some(release.id) }))

@@ -10,9 +10,11 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use super::super::{json_body, work};
+use super::super::{large_json_body, work};
+use super::data_plane::Call;
 use super::{Fault, Result};
 use crate::error::Code;
+use crate::http::body_memory::Reservation;
 use crate::http::headers;
 use crate::http::request_body::Incoming;
 use crate::http::response_body::{Cut, Outlet, Relayed};
@@ -35,11 +37,11 @@ pub fn late() -> Fault {
     Code::Timeout.because("the time ran out").into()
 }
 
-pub async fn unary<T: DeserializeOwned>(request: &HttpRequest, payload: web::Payload) -> Result<T> {
-    if request.content_type() != "application/json" {
+pub async fn unary<T: DeserializeOwned>(call: &Call, payload: web::Payload) -> Result<T> {
+    if call.request.content_type() != "application/json" {
         return Err(Fault::not_built("any codec but JSON"));
     }
-    Ok(json_body(request, payload, MAX_MESSAGE as u64).await?)
+    Ok(large_json_body(&call.request, payload, MAX_MESSAGE as u64, &call.reservation).await?)
 }
 
 fn frame(flags: u8, message: &Value) -> Bytes {
@@ -63,18 +65,24 @@ pub fn conclude(request: &HttpRequest, outcome: Result<HttpResponse>) -> HttpRes
 }
 
 /// The messages of a request's stream.
-pub struct Messages {
+pub struct Messages<'a> {
     body: Incoming,
     unread: BytesMut,
+    reservation: &'a Reservation,
 }
 
-impl Messages {
-    pub fn new(request: &HttpRequest, payload: web::Payload) -> Result<Self> {
+impl<'a> Messages<'a> {
+    pub fn new(call: &'a Call, payload: web::Payload) -> Result<Self> {
+        let request = &call.request;
         if request.content_type() != STREAMED {
             return Err(Fault::not_built("any codec but JSON"));
         }
         let patience = timeout(request).unwrap_or(Duration::from_secs(86_400));
-        Ok(Self { body: Incoming::new(request, payload, u64::MAX, patience), unread: BytesMut::new() })
+        Ok(Self {
+            body: Incoming::new(request, payload, u64::MAX, patience),
+            unread: BytesMut::new(),
+            reservation: &call.reservation,
+        })
     }
 
     pub async fn next<T: DeserializeOwned>(&mut self) -> Result<Option<T>> {
@@ -92,15 +100,18 @@ impl Messages {
                 }
             }
             match self.body.next().await? {
-                Some(piece) => self.unread.extend_from_slice(&piece),
+                Some(piece) => {
+                    self.reservation.resize(self.unread.len() + piece.len())?;
+                    self.unread.extend_from_slice(&piece);
+                }
                 None if self.unread.is_empty() => return Ok(None),
                 None => return Err(wrong(&"it is cut off").into()),
             }
         }
     }
 
-    pub async fn only<T: DeserializeOwned>(request: &HttpRequest, payload: web::Payload) -> Result<T> {
-        let mut messages = Self::new(request, payload)?;
+    pub async fn only<T: DeserializeOwned>(call: &'a Call, payload: web::Payload) -> Result<T> {
+        let mut messages = Self::new(call, payload)?;
         match (messages.next().await?, messages.next::<Value>().await?) {
             (Some(message), None) => Ok(message),
             _ => Err(Code::Invalid.because("this call takes one message").into()),

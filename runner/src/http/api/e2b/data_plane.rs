@@ -12,6 +12,7 @@ use hearth_link::OWN_PORTS;
 use super::super::{App, Readiness, ports, when_ready, work};
 use super::{Fault, Result, connect, contents, paths, process};
 use crate::error::Code;
+use crate::http::body_memory::Reservation;
 use crate::http::{Door, relay, route};
 use crate::sandboxes::{Kept, Visit};
 
@@ -70,6 +71,8 @@ pub struct Call {
     pub kept: Arc<Kept>,
     pub visit: Visit,
     pub user: String,
+    /// Covers the message that is being read or acted on.
+    pub reservation: Reservation,
 }
 
 impl Call {
@@ -146,7 +149,14 @@ pub async fn handle(
             .because("this sandbox's memory is of an older Hearth; resume it on its files alone")
             .into());
     }
-    let call = Call { user: named_user(&request).unwrap_or(settings.user), request: request.clone(), kept, visit };
+    let reservation = app.body_memory.authenticated(&kept.record().org);
+    let call = Call {
+        user: named_user(&request).unwrap_or(settings.user),
+        request: request.clone(),
+        kept,
+        visit,
+        reservation,
+    };
     match (request.method().as_str(), request.path()) {
         ("GET", "/files") => contents::read(call).await,
         ("POST", "/files") => contents::write(call, payload).await.map_err(Fault::of_writing),

@@ -78,10 +78,11 @@ async fn watch(call: &Call, asked: Asked) -> Result<HttpResponse> {
 
 pub async fn answer(method: &str, call: Call, payload: web::Payload) -> Result<HttpResponse> {
     if method == "WatchDir" {
-        return watch(&call, Messages::only(&call.request, payload).await?).await;
+        return watch(&call, Messages::only(&call, payload).await?).await;
     }
-    let (asked, visit, sandbox): (Asked, _, _) =
-        (unary(&call.request, payload).await?, &call.visit, &call.visit.sandbox);
+    let asked: Asked = unary(&call, payload).await?;
+    let visit = &call.visit;
+    let sandbox = &visit.sandbox;
     let (path, user, watcher) = (call.resolve(&asked.path), call.user.clone(), asked.watcher_id.parse().unwrap_or(0));
     let answer = match method {
         "Stat" => json!({"entry": describe(&ask(visit, sandbox.inspect(path.await?)).await?)}),

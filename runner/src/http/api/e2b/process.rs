@@ -93,21 +93,22 @@ enum InputEvent {
 }
 
 pub async fn answer(method: &str, call: Call, payload: web::Payload) -> Result<HttpResponse> {
-    let (request, visit) = (&call.request, &call.visit);
+    let visit = &call.visit;
     match method {
-        "Start" => start(&call, Messages::only(request, payload).await?).await,
+        "Start" => start(&call, Messages::only(&call, payload).await?).await,
         "Connect" => {
-            let command = find(&call, Messages::only::<About>(request, payload).await?.process).await?;
+            let command = find(&call, Messages::only::<About>(&call, payload).await?.process).await?;
             let events = work::ask(visit, visit.sandbox.follow(command.pid)).await?;
             Ok(follow(&call, command.pid, command.has_terminal, events))
         }
         "List" => {
-            unary::<Value>(request, payload).await?;
+            unary::<Value>(&call, payload).await?;
             Ok(HttpResponse::Ok()
                 .json(json!({"processes": Value::from_iter(running(&call).await?.iter().map(describe))})))
         }
         "StreamInput" => {
-            let (mut messages, mut pid) = (Messages::new(request, payload)?, None);
+            let mut messages = Messages::new(&call, payload)?;
+            let mut pid = None;
             while let Some(event) = messages.next().await? {
                 match (event, pid) {
                     (InputEvent::Start { process }, _) => pid = Some(find(&call, process).await?.pid),
@@ -119,7 +120,7 @@ pub async fn answer(method: &str, call: Call, payload: web::Payload) -> Result<H
             Ok(connect::single(&json!({})))
         }
         "SendInput" | "CloseStdin" | "SendSignal" | "Update" => {
-            let About { process, input, pty, signal } = unary(request, payload).await?;
+            let About { process, input, pty, signal } = unary(&call, payload).await?;
             let pid = find(&call, process).await?.pid;
             let send = async |number| work::ask(visit, visit.sandbox.signal(pid, number)).await;
             match (method, signal.as_deref(), pty) {

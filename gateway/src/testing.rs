@@ -1,0 +1,36 @@
+//! A gateway and sandboxes for tests that carry no traffic.
+
+use std::sync::Arc;
+
+use rustls::RootCertStore;
+
+use crate::{AuthorityKeys, Decision, Destination, Ending, Gateway, Policy, Secret, Settings, Tenant};
+
+pub fn gateway(max_connections: usize) -> Arc<Gateway> {
+    let keys = AuthorityKeys::generate().unwrap();
+    Gateway::new(Settings::default(), &keys, RootCertStore::empty(), max_connections).unwrap()
+}
+
+/// A sandbox of this org.
+pub struct SandboxOf(pub &'static str);
+
+#[async_trait::async_trait]
+impl Tenant for SandboxOf {
+    fn org(&self) -> &str {
+        self.0
+    }
+
+    fn policy(&self) -> Policy {
+        unreachable!()
+    }
+
+    async fn secret(&self, _: &str) -> Result<Arc<Secret>, String> {
+        unreachable!()
+    }
+
+    fn record(&self, _: Decision) {}
+
+    fn trace(&self, _: &Destination, _: &mut hyper::Request<hyper::body::Incoming>) -> Ending {
+        unreachable!()
+    }
+}
