@@ -11,6 +11,7 @@ mod quota;
 mod resident;
 mod sandbox;
 mod snapshot_point;
+mod starts;
 
 pub use base_snapshot::{Baked, BaseImage};
 pub use hearth_link::message::{Channel, Program};

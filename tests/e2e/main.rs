@@ -53,6 +53,7 @@ mod snapshot_point;
 mod snapshots;
 mod spares;
 mod stdio;
+mod tenants;
 mod tls;
 mod upgrades;
 mod webhooks;
