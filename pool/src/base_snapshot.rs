@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use hearth_link::handshake::GUEST_VERSION;
 use hearth_link::hooks::Finding;
 use hearth_link::message::Request;
 use hyper::Method;
@@ -118,7 +119,9 @@ impl Host {
         image: BaseImage,
         name: Name,
     ) -> Result<Sandbox, StartError> {
-        let sandbox = Sandbox::spawn(self, blueprint, name, Birth::Restore(image.files));
+        // A base snapshot of another guest is rebuilt, and never restored.
+        let birth = Birth::Restore { image: image.files, guest_version: GUEST_VERSION };
+        let sandbox = Sandbox::spawn(self, blueprint, name, birth);
         let steps = async {
             let starts_program = image.taken == Taken::BeforeStart;
             if starts_program && matches!(blueprint.protocol, Protocol::Http { .. } | Protocol::Lambda { .. }) {

@@ -91,10 +91,11 @@ impl Host {
         self: &Arc<Self>,
         blueprint: &Blueprint,
         image: Pinned,
+        guest_version: u16,
         name: Name,
         is_copy: bool,
     ) -> Result<Sandbox, StartError> {
-        let sandbox = Sandbox::spawn(self, blueprint, name, Birth::Restore(image));
+        let sandbox = Sandbox::spawn(self, blueprint, name, Birth::Restore { image, guest_version });
         let refresh = async {
             sandbox.revive_program();
             match blueprint.after_restore.as_ref().filter(|_| is_copy) {

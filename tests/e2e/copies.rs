@@ -1,8 +1,10 @@
 //! What a copy of a base snapshot shares with the others, and what it must not.
 
 use std::collections::HashSet;
+use std::process::Command;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use hearth_harness::eventually;
 use serde_json::{Value, json};
 
 use crate::*;
@@ -57,4 +59,21 @@ fn programs_and_files_from_before_the_snapshot_carry_on_in_each_copy() {
     let server = with_probe(&format!("{UNUSED}command = '{start}'"));
     let states = server.shell("cat /tmp/early; grep -h '(sleep)' /proc/[0-9]*/stat | cut -d' ' -f3 | sort");
     assert_eq!(states, "early\nS\nT\n");
+}
+
+#[test]
+fn a_templates_damaged_base_snapshot_is_taken_again() {
+    let mut server = started();
+    let start_of_new_sandbox = |server: &Server| {
+        // Other limits than the default keep it from coming out of the warm pool.
+        let sandbox = server.create(json!({"memory": "256MiB"}));
+        server.show(&sandbox)["start"].take()
+    };
+    assert_eq!(start_of_new_sandbox(&server), "restore");
+    let mut find = Command::new("find");
+    find.arg(&server.data).args(["-name", "checkpoint.img", "-print", "-delete"]);
+    assert_eq!(Output::of(&mut find).success().lines().count(), 1);
+
+    server.allow_warning("so it is taken again");
+    eventually(|| start_of_new_sandbox(&server), |start| start == "restore");
 }

@@ -65,6 +65,8 @@ pub struct Spec {
     pub limits: Limits,
     /// A folder with another build of the runtime and the guest, for an image that was taken with those.
     pub toolkit: Option<PathBuf>,
+    /// Of the guest that is in the image, or that is to boot.
+    pub guest_version: u16,
 }
 
 /// What an image depends on, apart from its layers.

@@ -22,6 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 use std::time::Duration;
 
+use hearth_link::handshake::GUEST_VERSION;
 use hearth_link::message::{self, Request};
 use hearth_link::{Link, Side};
 use hearth_runtime::{Identity, Limits, Pulse, Spec};
@@ -84,11 +85,15 @@ impl Sandbox {
         let (link, recorder) = (Link::new(Side::Host), Arc::new(Recorder::new(id.clone(), blueprint.logs.clone())));
         let ((orders, inbox), (announcer, phase)) = (mpsc::unbounded_channel(), watch::channel(Phase::Starting));
         let (meter, memory) = watch::channel(0);
+        let expected_guest = match birth {
+            Birth::Restore { guest_version, .. } => guest_version,
+            Birth::Boot | Birth::Adopt(_) => GUEST_VERSION,
+        };
         let guest_version = Arc::<AtomicU16>::default();
         let owner = Owner {
             guest_version: guest_version.clone(),
             host: host.clone(),
-            spec: Spec { identity, layers, limits: blueprint.limits, toolkit },
+            spec: Spec { identity, layers, limits: blueprint.limits, toolkit, guest_version: expected_guest },
             _pinned: blueprint.layers.iter().chain(&blueprint.toolkit).cloned().collect(),
             is_kept: matches!(birth, Birth::Adopt(_)),
             link: link.clone(),

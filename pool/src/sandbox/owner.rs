@@ -37,7 +37,7 @@ const SET_CLOCK_EVERY: Duration = Duration::from_secs(600);
 
 pub(crate) enum Birth {
     Boot,
-    Restore(Pinned),
+    Restore { image: Pinned, guest_version: u16 },
     Adopt(Box<dyn Instance>),
 }
 
@@ -99,7 +99,7 @@ impl Owner {
     async fn start(&mut self, birth: Birth) -> Result<Box<dyn Instance>, End> {
         let image = match birth {
             Birth::Boot => None,
-            Birth::Restore(image) => Some(image),
+            Birth::Restore { image, .. } => Some(image),
             Birth::Adopt(instance) => {
                 // If this fails, so does the handshake, and then the sandbox is cleared.
                 let _ = instance.thaw().await;

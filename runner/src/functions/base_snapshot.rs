@@ -135,7 +135,7 @@ impl Version {
                 base.image = Image::Unusable;
             }
             Ok((files, about)) => match About::check(&about, host, self.services.build()) {
-                Ok(()) => base.use_image(Arc::new(files), point_in(&about)),
+                Ok(_) => base.use_image(Arc::new(files), point_in(&about)),
                 Err(cause) => self.give_up_on(base, &cause),
             },
             // A store that is down says nothing against the snapshot.

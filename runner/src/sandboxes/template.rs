@@ -9,17 +9,28 @@ use hearth_pool::{
     StartError, Unheard,
 };
 use hearth_runtime::Limits;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
 
 use crate::config::DEFAULT_LIMITS;
 use crate::egress::Pass;
 use crate::services::Services;
 
+const REBUILD_EVERY: Duration = Duration::from_secs(60);
+
 pub(super) struct Template {
     services: Arc<Services>,
     pub blueprint: Blueprint,
-    /// The base snapshot. It takes a moment to make and holds nothing of value, so each server makes its own.
-    image: OnceCell<BaseImage>,
+    base: Mutex<BaseSnapshot>,
+}
+
+/// It takes a moment to make and holds nothing of value, so each server makes its own.
+#[derive(Default)]
+struct BaseSnapshot {
+    image: Option<BaseImage>,
+    /// Whether one has been tried before, so that the next is a rebuild.
+    has_been_baked: bool,
+    rebuilt_at: Option<Instant>,
 }
 
 impl Template {
@@ -43,25 +54,48 @@ impl Template {
             egress: Some(Pass::of_template(services.egress.clone(), org)),
             keeps_alive: Arc::default(),
         };
-        Self { services, blueprint, image: OnceCell::new() }
+        Self { services, blueprint, base: Mutex::default() }
     }
 
     /// A snapshot fixes some of the limits, and others than its own mean a boot.
     pub async fn start_as(&self, name: Name, limits: Limits) -> Result<(Sandbox, Origin), StartError> {
-        let (host, blueprint) = (&self.services.host, Blueprint { limits, ..self.blueprint.clone() });
+        let host = &self.services.host;
+        let blueprint = Blueprint { limits, ..self.blueprint.clone() };
         let runtime = host.runtime();
-        if runtime.fixes(&DEFAULT_LIMITS, &limits).is_none() && runtime.cores(&DEFAULT_LIMITS) == runtime.cores(&limits)
-        {
-            let restore = async {
-                host.restore(&blueprint, self.image.get_or_try_init(|| self.bake()).await?.clone(), name.clone()).await
-            };
-            match restore.await {
+        let fits_snapshot = runtime.fixes(&DEFAULT_LIMITS, &limits).is_none()
+            && runtime.cores(&DEFAULT_LIMITS) == runtime.cores(&limits);
+        let mut failed = None;
+        if fits_snapshot && let Some(image) = self.base_image().await {
+            match host.restore(&blueprint, image.clone(), name.clone()).await {
                 Ok(sandbox) => return Ok((sandbox, Origin::Restore)),
                 Err(error) if host.is_closing() => return Err(error),
-                Err(error) => tracing::warn!("a template's base snapshot cannot be used, so a sandbox boots: {error}"),
+                Err(error) => failed = Some((image, error)),
             }
         }
-        host.boot(&blueprint, name).await.map(|sandbox| (sandbox, Origin::Boot))
+        // If the boot fails too, the fault is the host's and not the snapshot's.
+        let sandbox = host.boot(&blueprint, name).await?;
+        if let Some((failed, error)) = failed {
+            let mut base = self.base.lock().await;
+            if base.image.take_if(|image| Arc::ptr_eq(&image.files, &failed.files)).is_some() {
+                tracing::warn!("a template's base snapshot cannot be used, so it is taken again: {error}");
+            }
+        }
+        Ok((sandbox, Origin::Boot))
+    }
+
+    /// `None` means that sandboxes must boot for now.
+    async fn base_image(&self) -> Option<BaseImage> {
+        let mut base = self.base.lock().await;
+        if base.image.is_none() && base.rebuilt_at.is_none_or(|at| at.elapsed() >= REBUILD_EVERY) {
+            match self.bake().await {
+                Ok(image) => base.image = Some(image),
+                Err(_) if self.services.host.is_closing() => {}
+                Err(error) => tracing::warn!("a template's base snapshot cannot be taken, so sandboxes boot: {error}"),
+            }
+            base.rebuilt_at = base.has_been_baked.then(Instant::now);
+            base.has_been_baked = true;
+        }
+        base.image.clone()
     }
 
     async fn bake(&self) -> Result<BaseImage, StartError> {

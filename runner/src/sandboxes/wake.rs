@@ -106,12 +106,12 @@ impl Keeper {
     async fn restore(&self, record: &SandboxRecord, snapshot: &SnapshotRecord) -> Result<(Sandbox, Start)> {
         let services = &self.all.services;
         let image = services.storage.image(&snapshot.object).await.map_err(|error| unusable(snapshot, error))?;
-        About::check(&image.about, &services.host, &snapshot.lineage.toolkit)
+        let guest_version = About::check(&image.about, &services.host, &snapshot.lineage.toolkit)
             .map_err(|cause| refuse(snapshot, cause))?;
         failpoint::reach("wake-fetched").await?;
         let (blueprint, is_copy) =
             (self.blueprint(record, &snapshot.lineage.toolkit, false).await?, snapshot.sandbox != record.id);
-        match services.host.wake(&blueprint, image, self.next_name(), is_copy).await {
+        match services.host.wake(&blueprint, image, guest_version, self.next_name(), is_copy).await {
             Ok(sandbox) if is_copy => Ok((sandbox, Start::Restore)),
             Ok(sandbox) => {
                 // Nobody else is likely to want it, and a microVM's next suspend can then reuse its memory file.

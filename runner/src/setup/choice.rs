@@ -126,6 +126,7 @@ pub async fn try_boot(kit: Kit, scratch: &Path, deadline: Duration) -> anyhow::R
     let scratch = tempfile::TempDir::new_in(scratch)?;
     let [toolkit, tar, root, sandboxes] = ["toolkit", "tar", "root", "sandboxes"].map(|name| scratch.path().join(name));
     let spec = Spec {
+        guest_version: hearth_link::handshake::GUEST_VERSION,
         identity: Identity { id: "trial".into(), org: String::new(), owner: String::new(), epoch: 1 },
         layers: vec![root.clone()],
         limits: DEFAULT_LIMITS,

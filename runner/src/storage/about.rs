@@ -25,12 +25,12 @@ impl About {
         Self::deserialize(about).ok().map(|about| about.fingerprint)
     }
 
-    /// Fails, with the cause, if this host cannot restore such a snapshot with that toolkit.
-    pub fn check(about: &Value, host: &Host, toolkit: &str) -> Result<(), String> {
+    /// Fails, with the cause, if this host cannot restore such a snapshot with that toolkit. Otherwise gives its guest's version.
+    pub fn check(about: &Value, host: &Host, toolkit: &str) -> Result<u16, String> {
         let Self { guest_version, fingerprint } = Self::deserialize(about).map_err(|error| error.to_string())?;
         if !SUPPORTED_GUESTS.contains(&guest_version) {
             return Err(HandshakeError::Unsupported(guest_version).to_string());
         }
-        fingerprint.mismatch(&Self::new(host, toolkit, guest_version).fingerprint).map_or(Ok(()), Err)
+        fingerprint.mismatch(&Self::new(host, toolkit, guest_version).fingerprint).map_or(Ok(guest_version), Err)
     }
 }

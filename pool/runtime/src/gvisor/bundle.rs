@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::console;
 
 /// The guest's. It keeps only some of them for user code.
-const CAPABILITIES: [&str; 15] = [
+const CAPABILITIES: [&str; 14] = [
     "CAP_AUDIT_WRITE",
     "CAP_CHOWN",
     "CAP_DAC_OVERRIDE",
@@ -26,13 +26,16 @@ const CAPABILITIES: [&str; 15] = [
     "CAP_SETUID",
     "CAP_SYS_ADMIN",
     "CAP_SYS_CHROOT",
-    "CAP_SYS_PTRACE",
 ];
+/// From this version on, the guest also has `CAP_SYS_PTRACE`, with which it halts user processes. A newer runsc restores
+/// a snapshot only under the capabilities that it was taken with, so an older guest must not be given it.
+const FIRST_GUEST_THAT_TRACES: u16 = 3;
 
 pub struct Contents {
     pub layers: Vec<PathBuf>,
     pub disk_bytes: u64,
     pub memory_bytes: u64,
+    pub guest_version: u16,
     /// It runs once the sandbox's processes exist.
     pub hook: Option<Value>,
 }
@@ -66,6 +69,8 @@ fn config(folder: &Path, contents: &Contents, layers: &[String]) -> Value {
     let mut mounts = vec![bind(&folder.join("link"), "/link", "ro"), bind(&disk, "/disk", "rw")];
     mounts.extend(contents.layers.iter().zip(layers).map(|(source, destination)| bind(source, destination, "ro")));
     let arguments = [&["/guest".to_owned(), "gvisor".to_owned()], layers].concat();
+    let tracing = (contents.guest_version >= FIRST_GUEST_THAT_TRACES).then_some("CAP_SYS_PTRACE");
+    let capabilities: Vec<_> = CAPABILITIES.into_iter().chain(tracing).collect();
     json!({
         "ociVersion": "1.0.2",
         "hostname": "sandbox",
@@ -76,7 +81,7 @@ fn config(folder: &Path, contents: &Contents, layers: &[String]) -> Value {
             "args": arguments,
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
-            "capabilities": {"bounding": CAPABILITIES, "effective": CAPABILITIES, "permitted": CAPABILITIES},
+            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
             "rlimits": [limit("RLIMIT_NPROC", MAX_PROCESSES), limit("RLIMIT_NOFILE", MAX_OPEN_FILES)],
         },
         // A tmpfs whose pages lie in a file on the host: it has a size, is captured, and does not count as memory.

@@ -100,7 +100,13 @@ impl GvisorInstance {
 
     pub async fn launch(&mut self, spec: &Spec, image: Option<&Path>) -> Result<(), Error> {
         let Limits { memory_bytes, cpus, disk_bytes } = spec.limits;
-        let contents = bundle::Contents { layers: spec.layers.clone(), disk_bytes, memory_bytes, hook: None };
+        let contents = bundle::Contents {
+            layers: spec.layers.clone(),
+            disk_bytes,
+            memory_bytes,
+            guest_version: spec.guest_version,
+            hook: None,
+        };
         let mut command = self.prepare(contents).await?;
         self.claim(spec).await?;
         // An image has its count of cores in it, so a restore may use all of the host's.

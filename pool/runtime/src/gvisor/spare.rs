@@ -67,6 +67,7 @@ impl Spare {
             layers: vec![folder.join(VACANT); shape.layers],
             disk_bytes: shape.disk_bytes,
             memory_bytes: shape.memory_bytes,
+            guest_version: hearth_link::handshake::GUEST_VERSION,
             hook: Some(json!({"path": "/bin/sh", "args": ["sh", "-c", HOOK]})),
         };
         let mut command = self.instance.prepare(contents).await?;
