@@ -18,9 +18,24 @@ if TYPE_CHECKING:
     from typing import Any
 
 # These only pass a draw on, so it is their caller's.
-_GO_BETWEENS = {"_hearth", "random", "secrets", "uuid", "importlib", "_frozen_importlib", "_frozen_importlib_external"}
-# These draw names of temporary files, keys between one sandbox's own processes, and delays.
-_HARMLESS = {"tempfile", "multiprocessing", "gunicorn", "uvicorn", "hypercorn", "pip", "poetry", "pipenv"}
+_GO_BETWEENS = ("_hearth", "random", "secrets", "uuid", "importlib", "_frozen_importlib", "_frozen_importlib_external")
+# These modules, and those beneath them, draw nothing that must differ between sandboxes.
+_HARMLESS = (
+    # Names of temporary files, and keys between one sandbox's own processes.
+    "tempfile",
+    "multiprocessing",
+    # The same, and delays.
+    "gunicorn",
+    "hypercorn",
+    "uvicorn",
+    "pip",
+    "pipenv",
+    "poetry",
+    # Keys of a dictionary. FastAPI imports it.
+    "opentelemetry.context",
+)
+# While it is imported, this draws the examples of its docstrings.
+_HARMLESS_AT_IMPORT = ("scipy.stats",)
 
 _ASYMMETRIC = "cryptography.hazmat.primitives.asymmetric"
 # The functions that draw, apart from those of `random` and NumPy, which have their own patches.
@@ -86,8 +101,11 @@ class _Wrapper(partial):  # type: ignore[misc]
 
 def call_site() -> str | None:
     """Says where the draw that is under way comes from, or gives None if it is harmless."""
-    frames = [frame for frame in _stack() if _package(frame) not in _GO_BETWEENS]
-    if not frames or _package(frames[0]) in _HARMLESS:
+    frames = [frame for frame in _stack() if not _is_in(frame, _GO_BETWEENS)]
+    if not frames or _is_in(frames[0], _HARMLESS):
+        return None
+    importing = next((frame for frame in frames if frame.f_code.co_name == "<module>"), None)
+    if importing is not None and _is_in(importing, _HARMLESS_AT_IMPORT):
         return None
     own_code = next((frame for frame in frames if not _is_library(frame)), frames[0])
     if own_code is frames[0]:
@@ -143,10 +161,11 @@ def _stack() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _package(frame: FrameType) -> str:
+def _is_in(frame: FrameType, modules: tuple[str, ...]) -> bool:
     # A package that is run with `-m` is named `__main__`, and its spec still has the true name.
     spec = frame.f_globals.get("__spec__")
-    return str(getattr(spec, "name", None) or frame.f_globals.get("__name__")).partition(".")[0]
+    name = getattr(spec, "name", None) or frame.f_globals.get("__name__")
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
 def _is_library(frame: FrameType) -> bool:
