@@ -13,7 +13,10 @@ const FINDINGS_FILE = `${__dirname}/findings`;
 const REQUIRE_HOOK = `--require=${__filename}`;
 const POOL_WORDS = 1024;
 
-/** Package managers draw names of temporary files and ids of their own runs. The others draw private property names. */
+/**
+ * Package managers and tsx draw names of temporary files, and ids of their own runs. core-js and react-dom draw names of
+ * private properties.
+ */
 const HARMLESS = /\/(node_modules|nodejs)\/(npm|pnpm|yarn|corepack|core-js|core-js-pure|react-dom|tsx)\/|\/yarn[^/]*(\/lib\/cli)?\.c?js/;
 
 /** The functions of `node:crypto` that draw, apart from those that are replaced below. */
@@ -86,7 +89,7 @@ function reportDraw(site) {
     fs.writeSync(findings, `draw ${site}\n`);
     fs.closeSync(findings);
   } catch {
-    // There is nobody left to tell.
+    // This process is in a copy already, where a draw is no longer shared.
   }
 }
 
@@ -98,7 +101,7 @@ function install(addon) {
   let used = POOL_WORDS;
   let seenGeneration = generation[0];
   // Whether the program is starting for a base snapshot, and has not yet drawn anything that every copy would share.
-  let isWatched = fs.existsSync(FINDINGS_FILE);
+  let isMonitored = fs.existsSync(FINDINGS_FILE);
 
   /** Runs before each draw, so even code that was running at the snapshot draws nothing stale. */
   function beforeDraw() {
@@ -106,11 +109,11 @@ function install(addon) {
       seenGeneration = generation[0];
       addon.reseedOpenSSL();
       used = POOL_WORDS;
-      isWatched = isWatched && fs.existsSync(FINDINGS_FILE);
+      isMonitored = isMonitored && fs.existsSync(FINDINGS_FILE);
     }
-    const site = isWatched ? callSite() : undefined;
+    const site = isMonitored ? callSite() : undefined;
     if (site) {
-      isWatched = false;
+      isMonitored = false;
       reportDraw(site);
     }
   }

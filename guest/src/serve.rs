@@ -168,7 +168,7 @@ impl Guest {
             }
             Request::AwaitAccepting(port) => confirm(stream, ready::await_accepting(port)).await,
             Request::AwaitSettled => confirm(stream, ready::await_settled()).await,
-            Request::Watch => send(stream, hooks.begin_watch()?).await,
+            Request::Monitor => send(stream, hooks.begin_monitoring()?).await,
             Request::HaltAndInspect => {
                 hooks.try_reseeding().await;
                 self.halt().await?;

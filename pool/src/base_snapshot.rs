@@ -76,7 +76,7 @@ impl Host {
         let sandbox = Sandbox::spawn(self, blueprint, Name::fresh(), Birth::Boot);
         let steps = async {
             if fixed.is_none() {
-                sandbox.ask_in_time::<()>(&Request::Watch).await?;
+                sandbox.ask_in_time::<()>(&Request::Monitor).await?;
             }
             tokio::select! {
                 started = start_program(&sandbox, blueprint) => started?,

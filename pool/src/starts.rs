@@ -8,11 +8,13 @@ use tokio::time::timeout;
 
 /// How long a refill gives way to urgent starts. Without a bound, one slow program would stop every org's refills.
 const MAX_REFILL_DELAY: Duration = Duration::from_secs(2);
+/// How long a refill keeps its turn. A program that takes longer to start must not hold up other refills.
+const MAX_REFILL_TURN: Duration = Duration::from_secs(10);
 
 pub(crate) struct StartQueue {
     /// A start is bound by CPU, so more of them at once only makes each slower.
     slots: FairSemaphore,
-    /// A refill holds one while its program starts, which can take as long as the program likes.
+    /// A refill holds one while its sandbox and its program start.
     refills: FairSemaphore,
     /// The number of starts that a request waits for.
     urgent: watch::Sender<usize>,
@@ -51,6 +53,20 @@ impl StartQueue {
     }
 }
 
+impl Turn<'_> {
+    /// Holds the turn while `start` runs, or for a refill, until `MAX_REFILL_TURN` is over.
+    pub async fn during<T>(self, start: impl Future<Output = T>) -> T {
+        let mut start = std::pin::pin!(start);
+        if let Turn::Refill { .. } = self {
+            if let Ok(outcome) = timeout(MAX_REFILL_TURN, &mut start).await {
+                return outcome;
+            }
+            drop(self);
+        }
+        start.await
+    }
+}
+
 impl Drop for Turn<'_> {
     fn drop(&mut self) {
         if let Turn::Urgent(queue) = self {
@@ -71,6 +87,17 @@ mod tests {
         let slow = Vec::from_iter(std::iter::from_fn(|| queue.refill_turn("slow").now_or_never()));
         assert_eq!(slow.len(), 1);
         assert!(queue.refill_turn("other").now_or_never().is_some());
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_refill_that_never_ends_gives_its_turn_up() {
+        let queue = StartQueue::new(2);
+        let endless = queue.refill_turn("org").await.during(std::future::pending::<()>());
+        let next = timeout(2 * MAX_REFILL_TURN, queue.refill_turn("org"));
+        tokio::select! {
+            () = endless => unreachable!(),
+            turn = next => assert!(turn.is_ok()),
+        }
     }
 
     #[tokio::test(start_paused = true)]

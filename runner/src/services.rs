@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hearth_fair::{FairSemaphore, Share};
 use hearth_pool::{Claim, Host, Quota, Resident, format_size};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
@@ -15,6 +16,7 @@ use crate::error::{Code, Error, Result};
 use crate::failpoint::hurried;
 use crate::storage::Storage;
 
+const MAX_REBUILDS: usize = 8;
 const ROOM_TIMEOUT: Duration = Duration::from_secs(60);
 /// The memory of a sandbox that starts from nothing, until it has been measured.
 const FIRST_ESTIMATE: u64 = 32 << 20;
@@ -24,6 +26,8 @@ pub struct Services {
     pub storage: Storage,
     pub host: Arc<Host>,
     pub egress: Arc<Egress>,
+    /// A rebuild of a base snapshot holds one, as its sandbox is outside the memory budget.
+    pub rebuilds: FairSemaphore,
     /// `None` for a host alone.
     pub cluster: Option<Arc<Cluster>>,
     /// Tasks that never end by themselves end with this, once the host has closed.
@@ -44,6 +48,7 @@ impl Services {
             storage,
             host,
             egress,
+            rebuilds: FairSemaphore::new(MAX_REBUILDS, Share::Half),
             cluster,
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),

@@ -32,22 +32,22 @@ for _ in range(2):
 """
 
 
-def run(program, expression="0", *, is_watched=True):
+def run(program, expression="0", *, is_monitored=True):
     """Returns what the hook has reported, and the expression's value in each copy."""
     with tempfile.TemporaryDirectory() as folder:
         findings = Path(folder, "findings")
-        if is_watched:
+        if is_monitored:
             findings.touch()
         command = [sys.executable, "-B", "-c", DRIVER, HOOK_FOLDER, findings, program, expression]
         values = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-        return Path(folder, "findings.read").read_text() if is_watched else "", values
+        return Path(folder, "findings.read").read_text() if is_monitored else "", values
 
 
 class Reseeding(unittest.TestCase):
     def assert_differs(self, program, expression):
-        for is_watched in (True, False):
-            with self.subTest(program, is_watched=is_watched):
-                first, second = run(program, expression, is_watched=is_watched)[1]
+        for is_monitored in (True, False):
+            with self.subTest(program, is_monitored=is_monitored):
+                first, second = run(program, expression, is_monitored=is_monitored)[1]
                 self.assertNotEqual(first, second)
 
     def assert_keeps_its_sequence(self, program, expression):
@@ -67,6 +67,14 @@ class Reseeding(unittest.TestCase):
 
     def test_the_clock_is_no_seed(self):
         self.assert_differs("import random, time; random.seed(time.time())", "random.random()")
+        self.assert_differs("import numpy.random as r, time; r.seed(int(time.time()))", "r.random()")
+        first, second = run("import numpy.random as r, time; own = r.default_rng(time.time_ns())", "own.random()")[1]
+        self.assertNotEqual(first, second)
+
+    def test_a_state_that_numpy_is_given_is_kept(self):
+        given = "import numpy.random as r; r.set_state(r.RandomState(1).get_state())"
+        self.assert_keeps_its_sequence(given, "r.random()")
+        self.assert_keeps_its_sequence("import numpy.random as r; own = r.PCG64(1).jumped()", "own.random_raw()")
 
     def test_a_state_that_is_put_back_after_a_seed_is_reseeded(self):
         program = "import random as r; state = r.getstate(); r.seed(1); r.setstate(state)"
@@ -96,7 +104,7 @@ class Reseeding(unittest.TestCase):
         self.assert_differs(program, "(Own().draw(), Own().read(8))")
 
 
-class Watching(unittest.TestCase):
+class Monitoring(unittest.TestCase):
     def test_a_draw_is_reported_with_its_line(self):
         draws = [
             "import uuid\nuuid.uuid4()",

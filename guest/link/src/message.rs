@@ -128,9 +128,9 @@ pub enum Request {
     AwaitAccepting(u16),
     /// Replies `()` once a program of several processes is idle, or after a few seconds.
     AwaitSettled,
-    /// Has the hooks watch the programs that are started from now on, until the next restore. Replies `()`.
-    Watch,
-    /// Like `Halt`, after a `Watch`. Replies with a `Vec` of [`Finding`](crate::hooks::Finding).
+    /// Has the hooks monitor the random draws of programs that are started from now on, until the next restore. Replies `()`.
+    Monitor,
+    /// Like `Halt`, after a `Monitor`. Replies with a `Vec` of [`Finding`](crate::hooks::Finding).
     HaltAndInspect,
 }
 

@@ -72,9 +72,13 @@ extern "C" fn reseed_openssl(_: Env, _: *mut c_void) -> Value {
 }
 
 extern "C" fn start_reseeder(_: Env, _: *mut c_void) -> Value {
-    reseeder::start(|| {
+    reseeder::start(run_reseeder);
+    null_mut()
+}
+
+extern "C" fn run_reseeder(_: *mut c_void) -> *mut c_void {
+    reseeder::run(|| {
         openssl::reseed_all();
         true
-    });
-    null_mut()
+    })
 }

@@ -5,7 +5,7 @@ use core::ffi::CStr;
 /// Holds the generation, a `u32` that the guest raises after each restore. Reseeder threads wait on it as a futex.
 pub const GENERATION_FILE: &CStr = c"/run/hearth/hooks/generation";
 
-/// Exists only while a program is watched for a base snapshot. Hooks append a line of `KIND TEXT` for each finding.
+/// Exists only while a program is monitored for a base snapshot. Hooks append a line of `KIND TEXT` for each finding.
 pub const FINDINGS_FILE: &CStr = c"/run/hearth/hooks/findings";
 
 /// Begins the name of each reseeder thread.

@@ -1,30 +1,47 @@
 //! Calls Python's hook from the reseeder thread. All that is used here is in Python's stable ABI.
 
-use core::ffi::{c_char, c_int, c_void};
+use core::ffi::{c_char, c_int, c_uint, c_void};
 
 use crate::sys::{self, WHOLE_PROCESS, find_function};
 use crate::{openssl, reseeder};
 
+/// The wait of a forked child's thread is in steps, as one long sleep would end at once when a restore moves the clock.
+const WAIT_STEPS: usize = 20;
+const WAIT_STEP_MICROS: c_uint = 10_000;
+
 type Object = *mut c_void;
 
 pub fn start_reseeder() {
-    start_thread();
+    reseeder::start(run);
     // Pre-fork servers fork in C too, so Python's own fork handlers are not enough.
     // SAFETY: the handler is a function of this library, which is never unloaded.
     unsafe {
         if let Some(register) = sys::REGISTER_ATFORK {
-            register(None, None, Some(start_thread), core::ptr::null_mut());
+            register(None, None, Some(start_in_child), core::ptr::null_mut());
         } else if let Some(register) = sys::PTHREAD_ATFORK {
-            register(None, None, Some(start_thread));
+            register(None, None, Some(start_in_child));
         }
     }
 }
 
-extern "C" fn start_thread() {
-    reseeder::start(|| {
+extern "C" fn start_in_child() {
+    reseeder::start(run_in_child);
+}
+
+extern "C" fn run(_: *mut c_void) -> *mut c_void {
+    reseeder::run(|| {
         openssl::reseed_all();
         call_hook().is_some()
-    });
+    })
+}
+
+/// Right after a fork, Python makes a new GIL and frees other threads' states, so the thread must keep out of it at first.
+extern "C" fn run_in_child(argument: *mut c_void) -> *mut c_void {
+    reseeder::announce(true);
+    for _ in 0..WAIT_STEPS {
+        sys::usleep(WAIT_STEP_MICROS);
+    }
+    run(argument)
 }
 
 /// Returns `None` if there is no interpreter, if it has no hook, or if the hook has failed.

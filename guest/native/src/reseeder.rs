@@ -13,8 +13,8 @@ const FUTEX_WAIT: usize = 0;
 const SIG_SETMASK: c_int = 2;
 const PR_SET_NAME: c_int = 15;
 
-/// Reseeds a runtime's generators, and returns whether it could.
-pub type Reseed = fn() -> bool;
+/// A thread's function. It ends in a call of `run`.
+pub type ThreadMain = extern "C" fn(*mut c_void) -> *mut c_void;
 
 /// The process's mapping of the generation. It is never unmapped.
 static GENERATION: AtomicPtr<AtomicU32> = AtomicPtr::new(ptr::null_mut());
@@ -35,7 +35,7 @@ fn generation() -> Option<&'static AtomicU32> {
 }
 
 /// Call this once in a process, and again in each forked child, as a fork copies only the calling thread.
-pub fn start(reseed: Reseed) -> Option<()> {
+pub fn start(main: ThreadMain) -> Option<()> {
     if generation().is_none() {
         GENERATION.store(map_generation()?.as_ptr(), Ordering::Release);
         HANDLED.store(generation()?.load(Ordering::Relaxed), Ordering::Relaxed);
@@ -45,10 +45,10 @@ pub fn start(reseed: Reseed) -> Option<()> {
     let mut thread = 0;
     let mut programs_mask = [0; 16];
     // The thread inherits a mask that blocks every signal, so it never takes one that is meant for the program.
-    // SAFETY: each pointer is valid during its call, and `run` expects a `Reseed` as its argument.
+    // SAFETY: each pointer is valid during its call, and no `ThreadMain` uses its argument.
     unsafe {
         set_signal_mask(SIG_SETMASK, &all_signals(), &mut programs_mask);
-        create_thread(&mut thread, ptr::null(), run, reseed as *mut c_void);
+        create_thread(&mut thread, ptr::null(), main, ptr::null_mut());
         set_signal_mask(SIG_SETMASK, &programs_mask, ptr::null_mut());
     }
     Some(())
@@ -57,26 +57,31 @@ pub fn start(reseed: Reseed) -> Option<()> {
 /// All but 32 to 34, with which the C library makes every thread follow a call such as `setuid`.
 fn all_signals() -> sys::SignalSet {
     let mut set = [0; 16];
+    // Bit n stands for signal n + 1.
     set[0] = !(0b111 << 31);
     set
 }
 
-extern "C" fn run(reseed: *mut c_void) -> *mut c_void {
-    // SAFETY: `start` passes a `Reseed`.
-    let reseed: Reseed = unsafe { core::mem::transmute(reseed) };
+/// Names the calling thread for the last generation that it has handled.
+pub fn announce(has_reseeded: bool) {
+    let name = thread_name(HANDLED.load(Ordering::Relaxed), has_reseeded);
+    // SAFETY: the name ends in NUL.
+    unsafe { sys::prctl(PR_SET_NAME, name.as_ptr()) };
+}
+
+/// Calls `reseed` for each new generation. That reseeds a runtime's generators, and returns whether it could.
+pub fn run(reseed: fn() -> bool) -> *mut c_void {
     let Some(generation) = generation() else { return ptr::null_mut() };
-    let mut has_reseeded = true;
+    announce(true);
     loop {
         let handled = HANDLED.load(Ordering::Relaxed);
-        // SAFETY: the name ends in NUL, and the futex is mapped. The wait returns at once if its value has changed.
-        unsafe {
-            sys::prctl(PR_SET_NAME, thread_name(handled, has_reseeded).as_ptr());
-            sys::syscall(sys::SYS_FUTEX, generation.as_ptr(), FUTEX_WAIT, handled as usize, 0usize);
-        }
+        // SAFETY: the futex is mapped. The wait returns at once if its value has changed.
+        unsafe { sys::syscall(sys::SYS_FUTEX, generation.as_ptr(), FUTEX_WAIT, handled as usize, 0usize) };
         let current = generation.load(Ordering::Relaxed);
         if current != handled {
-            has_reseeded = reseed();
+            let has_reseeded = reseed();
             HANDLED.store(current, Ordering::Relaxed);
+            announce(has_reseeded);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! What is used of the process's C library. The `libc` crate would tie the build to one version of glibc.
 
-use core::ffi::{CStr, c_char, c_int, c_long, c_void};
+use core::ffi::{CStr, c_char, c_int, c_long, c_uint, c_void};
 
 pub const O_RDONLY: c_int = 0;
 pub const O_WRONLY: c_int = 1;
@@ -37,6 +37,7 @@ unsafe extern "C" {
     pub fn getenv(name: *const c_char) -> *const c_char;
     pub fn setenv(name: *const c_char, value: *const c_char, overwrites: c_int) -> c_int;
     pub fn dl_iterate_phdr(visitor: ObjectVisitor, data: *mut c_void) -> c_int;
+    pub safe fn usleep(micros: c_uint) -> c_int;
     pub safe fn __errno_location() -> *mut c_int;
 }
 

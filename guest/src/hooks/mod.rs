@@ -5,10 +5,10 @@
 //! the threads reseed, and requests wait until they have.
 
 mod generation;
+mod monitor;
 #[allow(dead_code, reason = "the hooks use the rest")]
 #[path = "../../native/src/protocol.rs"]
 mod protocol;
-mod watch;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -24,8 +24,8 @@ use rustix::process::Pid;
 use tokio::sync::watch::Sender;
 
 use self::generation::Generation;
+use self::monitor::Monitor;
 use self::protocol::{THREAD_PREFIX, thread_name};
-use self::watch::Watch;
 use crate::Step;
 use crate::procfs::{self, Thread};
 
@@ -52,15 +52,15 @@ const FILES: [(&str, &[u8]); 10] = [
     hook_file!("python/_hearth/numpy_random.py"),
     hook_file!("python/_hearth/prefork_servers.py"),
     hook_file!("python/_hearth/stdlib_random.py"),
-    hook_file!("python/_hearth/watch.py"),
+    hook_file!("python/_hearth/monitor.py"),
 ];
 
 pub struct Hooks {
     generation: Generation,
-    /// Those that are in the snapshot. They are listed before it, so that no copy has to.
+    /// The reseeder threads that are in the snapshot. They are listed before it is taken, so that no copy has to list them.
     reseeders: RefCell<Vec<Thread>>,
     is_reseeding: Sender<bool>,
-    watch: RefCell<Option<Watch>>,
+    monitor: RefCell<Option<Monitor>>,
 }
 
 /// Adds the hooks' library to a program's variables, after any that the user preloads.
@@ -83,7 +83,7 @@ impl Hooks {
             generation: Generation::create().step("share the generation with the hooks")?,
             reseeders: RefCell::default(),
             is_reseeding: Sender::new(false),
-            watch: RefCell::default(),
+            monitor: RefCell::default(),
         })
     }
 
@@ -95,7 +95,7 @@ impl Hooks {
 
     /// Call this before user processes go on. The future ends once they have reseeded.
     pub fn after_restore(self: &Rc<Self>) -> impl Future<Output = ()> + use<> {
-        self.watch.take();
+        self.monitor.take();
         self.is_reseeding.send_replace(true);
         let generation = self.generation.raise();
         let hooks = self.clone();
@@ -110,8 +110,8 @@ impl Hooks {
     }
 
     /// From now until the next restore, the hooks report what every copy would share.
-    pub fn begin_watch(&self) -> io::Result<()> {
-        self.watch.replace(Some(Watch::begin().step("watch for random draws")?));
+    pub fn begin_monitoring(&self) -> io::Result<()> {
+        self.monitor.replace(Some(Monitor::begin().step("monitor random draws")?));
         Ok(())
     }
 
@@ -125,9 +125,9 @@ impl Hooks {
         let success = thread_name(self.generation.get(), true);
         let reseeded = find_reseeders().into_iter().filter(|thread| has_name(thread, success));
         let reseeded: Vec<_> = reseeded.map(|thread| thread.process).collect();
-        let watch = self.watch.borrow();
-        let watch = watch.as_ref().ok_or_else(|| io::Error::other("the program was not watched"))?;
-        Ok(watch.findings(&reseeded))
+        let monitor = self.monitor.borrow();
+        let monitor = monitor.as_ref().ok_or_else(|| io::Error::other("the program was not monitored"))?;
+        Ok(monitor.findings(&reseeded))
     }
 }
 

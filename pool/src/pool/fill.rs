@@ -75,13 +75,12 @@ impl<V: Source> Pool<V> {
     pub(super) async fn fill(self: Arc<Self>, slot: Slot, source: Arc<V>) {
         let last_event = match self.await_room(slot).await {
             None => Event::StartSkipped(slot),
-            Some(turn) => match source.clone().start().await {
+            Some(turn) => match turn.during(source.clone().start()).await {
                 Err(error) => {
                     self.state.lock().last_failure = Some(error);
                     Event::StartFailed(slot)
                 }
                 Ok((sandbox, origin)) => {
-                    drop(turn);
                     self.follow(
                         slot,
                         Member { sandbox: Arc::new(sandbox), origin, source, taken: CancellationToken::new() },

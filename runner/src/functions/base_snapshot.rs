@@ -153,7 +153,14 @@ impl Version {
         base.image = Image::Unusable;
     }
 
-    /// Call this after a boot has worked. `failed` is the image whose restore had not, with the cause.
+    /// Does what the next start would do for an outdated base snapshot, and starts no sandbox for a request.
+    pub(super) async fn refresh_base(self: Arc<Self>) {
+        if self.base_image().await.is_ok() {
+            self.rebuild_if_unusable(None).await;
+        }
+    }
+
+    /// `failed` is an image that could not be restored although a boot then worked, with the cause.
     pub(super) async fn rebuild_if_unusable(self: &Arc<Self>, failed: Option<(BaseImage, String)>) {
         let mut base = self.base.lock().await;
         if let (Some((failed, cause)), Image::Unpacked(current)) = (failed, &base.image)
@@ -171,6 +178,7 @@ impl Version {
     async fn rebuild(self: Arc<Self>, old: ObjectRef) {
         let Services { storage, host, .. } = &*self.services;
         let bake = async {
+            let _permit = self.services.rebuilds.acquire(&self.record.function.org).await;
             let files = storage.scratch_folder()?;
             let secrets = self.secrets().await?;
             let blueprint = with_secrets(self.blueprint().await?, &secrets);

@@ -142,7 +142,7 @@ impl Functions {
             self.serve(version.clone());
             // Otherwise the old value would stay in the store until the next request.
             if version.rules().warm == 0 {
-                services.detach(async move { drop(version.start().await) });
+                services.detach(version.refresh_base());
             }
         }
         Ok(())

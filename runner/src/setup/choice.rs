@@ -34,7 +34,8 @@ impl Choice {
         let told = |runtime| Self { runtime, reason: "it was asked for by name".into() };
         let trial = async {
             firecracker::check_kvm()?;
-            let (cache, settings) = (cache.clone(), settings.clone());
+            let cache = cache.clone();
+            let settings = settings.clone();
             let gather = move || {
                 Parts::program(&cache, &settings.firecracker, &Supply::default())?;
                 Kit::gather(Kind::Firecracker, &cache, &settings, &Supply { may_fetch, ..Supply::default() })

@@ -39,6 +39,7 @@ const MAX_LAYERS: usize = 8;
 const MAX_BUILDS: usize = 4;
 /// Recipes that lie unpacked on the disk while they are built or wait for that. One org has at most half of these.
 const MAX_RECIPES: usize = 8;
+const MAX_UNPACKS: usize = 8;
 const MAX_TAGS: usize = 1000;
 
 #[derive(Clone, Default)]
@@ -54,6 +55,8 @@ pub struct Templates {
     cache: CacheDir,
     builds: FairSemaphore,
     recipes: FairSemaphore,
+    /// An org adds one release at a time, or each would be offered the same room on the disk.
+    unpacks: FairSemaphore,
     /// So that those who want a built-in one at once share one build.
     builtin: Mutex<()>,
 }
@@ -64,6 +67,7 @@ impl Templates {
             services,
             cache,
             builds: FairSemaphore::new(MAX_BUILDS, Share::Half),
+            unpacks: FairSemaphore::new(MAX_UNPACKS, Share::One),
             recipes: FairSemaphore::new(MAX_RECIPES, Share::Half),
             builtin: Mutex::default(),
         })
@@ -208,6 +212,7 @@ impl Templates {
         defaults: Defaults,
         folder: Scratch,
     ) -> Result<Release> {
+        let _permit = self.unpacks.acquire(org).await;
         let room = self.disk_room(org).await?;
         self.add_release_within(room, org, key, parent, defaults, folder).await
     }

@@ -10,6 +10,7 @@ import _thread
 import os
 import posix
 import sys
+import time
 
 from . import imports
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 FINDINGS_FILE = "/run/hearth/hooks/findings"
+_STARTED_AT = time.time()
 
 # For each library, the module of this package that patches it, and the function there.
 PATCHES = {
@@ -33,10 +35,10 @@ reseeders: list[Callable[[], None]] = []
 
 
 def install() -> None:
-    if is_watched():
-        from . import watch
+    if is_monitored():
+        from . import monitor
 
-        watch.begin()
+        monitor.begin()
     for library, (module, function) in PATCHES.items():
         imports.after_import(library, _load_later(module, function))
     if sys.version_info >= (3, 12):
@@ -45,18 +47,30 @@ def install() -> None:
     sys._hearth_reseed = reseed  # type: ignore[attr-defined]
 
 
-def is_watched() -> bool:
+def is_monitored() -> bool:
     """Whether the program is starting for a base snapshot that has yet to be taken."""
     return os.path.exists(FINDINGS_FILE)
 
 
+def is_the_time(seed: object) -> bool:
+    """A program that seeds with the clock wants another sequence at each start, so that counts as no seed."""
+    if not isinstance(seed, (int, float)):
+        return False
+    now = time.time()
+    return any((_STARTED_AT - 1) * unit <= seed <= now * unit for unit in (1, 1e3, 1e6, 1e9))
+
+
 def reseed() -> None:
     """The reseeder thread calls this after each restore, and once before a base snapshot, to show that it works."""
-    for reseeder in reseeders:
-        reseeder()
-    _reseed_linked_in_openssl()
-    if imports.failures:
-        raise RuntimeError(f"Hearth's hook could not patch {', '.join(imports.failures)}")
+    failures = list(imports.failures)
+    # One that fails must not keep the others from running.
+    for reseeder in [*reseeders, _reseed_linked_in_openssl]:
+        try:
+            reseeder()
+        except Exception as error:
+            failures.append(f"{reseeder.__module__} ({error!r})")
+    if failures:
+        raise RuntimeError(f"Hearth's hook could not reseed: {', '.join(failures)}")
 
 
 def _load_later(module: str, function: str) -> Callable[[object], None]:

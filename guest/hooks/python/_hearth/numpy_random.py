@@ -11,14 +11,15 @@ import gc
 import pickle
 import posix
 
-from . import is_watched, reseeders
+from . import is_monitored, is_the_time, reseeders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 # Each search for a lock's generator reads the whole heap.
-_MAX_WATCHED_GENERATORS = 200
+_MAX_MONITORED_GENERATORS = 200
+_MAX_SAVED_STATES = 64
 
 
 class _SystemEntropy(int):
@@ -34,8 +35,8 @@ class _Generators:
         self.module: Any = None
         self.global_state: Any = None
         self.is_global_unseeded = True
-        # The global generator's state from before it was given a seed, which the program may put back.
-        self.state_before_seed = b""
+        # The hashes of the last states that were taken from it while it had no seed. Putting one back is no seed.
+        self.saved_states: list[int] = []
         self.has_others = False
         # The others, if they were found just before the snapshot. That saves each copy the search.
         self.found: list[Any] | None = None
@@ -46,11 +47,9 @@ class _Generators:
         return _SystemEntropy.from_bytes(posix.urandom(bits // 8), "big")
 
     def is_unseeded(self, bit_generator: Any) -> bool:
-        if self.global_state is None or bit_generator is not self.global_state._bit_generator:
-            return _has_system_entropy(bit_generator._seed_seq)
-        if not self.is_global_unseeded:
-            self.is_global_unseeded = _state_of(bit_generator) == self.state_before_seed
-        return self.is_global_unseeded
+        if self.global_state is not None and bit_generator is self.global_state._bit_generator:
+            return self.is_global_unseeded
+        return _has_system_entropy(bit_generator._seed_seq) and not _was_given_a_state(bit_generator)
 
     def find_others(self) -> list[Any]:
         kinds = (self.module.BitGenerator, self.module.SeedSequence, self.module.RandomState)
@@ -67,18 +66,19 @@ class _Generators:
     def reseed(self) -> None:
         if self.module is None:
             return
-        _WatchedLock.check_last_use()
+        _MonitoredLock.check_last_use()
         had_others = self.has_others
         others = self.found
         if others is None:
-            others = self.find_others() if had_others else []
-        with _Unwatched():
+            # One that was seeded with the clock has drawn no entropy, so a base snapshot always gets a search.
+            others = self.find_others() if had_others or is_monitored() else []
+        with _Unmonitored():
             if self.is_unseeded(self.global_state._bit_generator):
                 self.global_state.seed()
             for item in others:
                 self.reseed_one(item)
-        self.has_others = had_others
-        self.found = others if is_watched() else None
+        self.has_others = had_others or bool(others)
+        self.found = others if is_monitored() else None
 
     def reseed_one(self, item: Any) -> None:
         if isinstance(item, self.module.RandomState):
@@ -98,54 +98,83 @@ _generators = _Generators()
 def patch_bit_generators(module: Any) -> None:
     """This runs before NumPy makes its global generator."""
     module.randbits = _generators.draw_entropy
-    if is_watched():
-        _WatchedLock.install(module)
+    if is_monitored():
+        _MonitoredLock.install(module)
 
 
 def patch_global_generator(module: Any) -> None:
     _generators.module = module
     _generators.global_state = module.mtrand._rand
     _generators.has_others = False
-    plain_seed = module.seed
-
-    def seed(seed: Any = None) -> None:
-        _WatchedLock.check_last_use()
-        bit_generator = _generators.global_state._bit_generator
-        if _generators.is_unseeded(bit_generator):
-            _generators.state_before_seed = _state_of(bit_generator)
-        with _Unwatched():
-            plain_seed(seed)
-        _generators.is_global_unseeded = seed is None
-
-    seed.__doc__ = plain_seed.__doc__
-    seed.__module__ = module.__name__
-    seed.__qualname__ = "seed"
-    module.seed = seed
+    _track_global_seeds(module)
     reseeders.append(_generators.reseed)
 
 
+def _track_global_seeds(module: Any) -> None:
+    plain_seed = module.seed
+    plain_get_state = module.get_state
+    plain_set_state = module.set_state
+
+    def state_hash() -> int:
+        return hash(_state_of(_generators.global_state._bit_generator))
+
+    def seed(seed: Any = None) -> None:
+        _MonitoredLock.check_last_use()
+        with _Unmonitored():
+            plain_seed(seed)
+        _generators.is_global_unseeded = seed is None or is_the_time(seed)
+
+    def get_state(legacy: bool = True) -> Any:
+        if _generators.is_global_unseeded:
+            _generators.saved_states.append(state_hash())
+            del _generators.saved_states[:-_MAX_SAVED_STATES]
+        return plain_get_state(legacy)
+
+    def set_state(state: Any) -> None:
+        _MonitoredLock.check_last_use()
+        with _Unmonitored():
+            plain_set_state(state)
+        _generators.is_global_unseeded = state_hash() in _generators.saved_states
+
+    for function in (seed, get_state, set_state):
+        function.__doc__ = getattr(module, function.__name__).__doc__
+        function.__module__ = module.__name__
+        function.__qualname__ = function.__name__
+        setattr(module, function.__name__, function)
+
+
 def _has_system_entropy(seed_sequence: object) -> bool:
-    return isinstance(getattr(seed_sequence, "entropy", None), _SystemEntropy)
+    entropy = getattr(seed_sequence, "entropy", None)
+    return isinstance(entropy, _SystemEntropy) or is_the_time(entropy)
+
+
+def _was_given_a_state(bit_generator: Any) -> bool:
+    """That shows only in NumPy's default kind, PCG64, whose increment comes from its seed and never changes."""
+    if not type(bit_generator).__name__.startswith("PCG64"):
+        return False
+    with _Unmonitored():
+        as_seeded = type(bit_generator)(bit_generator._seed_seq)
+        return bool(bit_generator.state["state"]["inc"] != as_seeded.state["state"]["inc"])
 
 
 def _state_of(bit_generator: Any) -> bytes:
-    with _Unwatched():
+    with _Unmonitored():
         return pickle.dumps(bit_generator.state)
 
 
-class _Unwatched:
+class _Unmonitored:
     """Within this, taking a generator's lock is the hook's own doing, and no draw."""
 
     depth = 0
 
     def __enter__(self) -> None:
-        _Unwatched.depth += 1
+        _Unmonitored.depth += 1
 
     def __exit__(self, *_: object) -> None:
-        _Unwatched.depth -= 1
+        _Unmonitored.depth -= 1
 
 
-class _WatchedLock(_thread.RLock):  # type: ignore[misc]
+class _MonitoredLock(_thread.RLock):  # type: ignore[misc]
     """A generator takes its lock for each draw, which is the one step of a draw that Python code can see.
 
     Seeding takes the lock too. So a use is judged afterwards: it was a draw if the state has changed, and the generator
@@ -159,7 +188,7 @@ class _WatchedLock(_thread.RLock):  # type: ignore[misc]
 
     @classmethod
     def install(cls, module: Any) -> None:
-        from . import watch
+        from . import monitor
 
         name = "RLock" if hasattr(module, "RLock") else "Lock"
         plain = getattr(module, name)
@@ -169,33 +198,33 @@ class _WatchedLock(_thread.RLock):  # type: ignore[misc]
             setattr(module, name, plain)
             del cls.__enter__
 
-        watch.at_end(remove)
+        monitor.at_end(remove)
 
     @classmethod
     def check_last_use(cls) -> None:
         if cls.last_use is None:
             return
-        from . import watch
+        from . import monitor
 
         bit_generator, state_before, site = cls.last_use
         cls.last_use = None
         if _generators.is_unseeded(bit_generator) and _state_of(bit_generator) != state_before:
-            watch.report_draw(site)
+            monitor.report_draw(site)
 
     def __enter__(self) -> bool:  # type: ignore[override]
-        from . import watch
+        from . import monitor
 
-        if watch.is_on and not _Unwatched.depth and _generators.module is not None:
+        if monitor.is_on and not _Unmonitored.depth and _generators.module is not None:
             self.check_last_use()
-            if self.owner is None and self.searches == _MAX_WATCHED_GENERATORS:
-                watch.report_draw(watch.call_site())
+            if self.owner is None and self.searches == _MAX_MONITORED_GENERATORS:
+                monitor.report_draw(monitor.call_site())
             elif self.find_owner() is not None and _generators.is_unseeded(self.owner):
-                _WatchedLock.last_use = (self.owner, _state_of(self.owner), watch.call_site())
+                _MonitoredLock.last_use = (self.owner, _state_of(self.owner), monitor.call_site())
         return self.acquire()
 
     def find_owner(self) -> Any:
         if self.owner is None:
-            _WatchedLock.searches += 1
+            _MonitoredLock.searches += 1
             holders = gc.get_referrers(self)
             self.owner = next((item for item in holders if isinstance(item, _generators.module.BitGenerator)), None)
         return self.owner

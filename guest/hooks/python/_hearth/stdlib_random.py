@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from _weakref import ref
 
-from . import is_watched, reseeders
+from . import is_monitored, is_the_time, reseeders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,8 +40,8 @@ def patch(random: Any) -> None:
                 plain_seed(generator)
 
     reseeders.append(reseed)
-    if is_watched():
-        _watch_draws(random)
+    if is_monitored():
+        _monitor_draws(random)
 
 
 def _mark(generator: object, *, is_unseeded: bool) -> None:
@@ -64,7 +63,7 @@ def _track_seeds(generator_class: Any) -> None:
         plain_seed(self, a, version)
         # gunicorn seeds each worker with bytes from the system.
         is_gunicorns = sys._getframe(1).f_globals.get("__name__") == "gunicorn.util"
-        _mark(self, is_unseeded=a is None or is_gunicorns or _is_the_time(a))
+        _mark(self, is_unseeded=a is None or is_gunicorns or is_the_time(a))
 
     def getstate(self: Any) -> Any:
         state = plain_getstate(self)
@@ -84,33 +83,25 @@ def _track_seeds(generator_class: Any) -> None:
         setattr(generator_class, method.__name__, method)
 
 
-def _is_the_time(seed: object) -> bool:
-    """A program that seeds with the clock wants another sequence at each start."""
-    if not isinstance(seed, (int, float)):
-        return False
-    now = time.time()
-    return any((now - 2) * unit <= seed <= now * unit for unit in (1, 1e3, 1e6, 1e9))
-
-
-def _watch_draws(random: Any) -> None:
-    from . import watch
+def _monitor_draws(random: Any) -> None:
+    from . import monitor
 
     # It differs from `os.urandom` if `random` was imported before the hook.
     random._urandom = os.urandom
 
-    def watch_method(name: str) -> None:
+    def monitor_method(name: str) -> None:
         plain = getattr(random.Random, name)
 
         def method(self: Any, *arguments: Any) -> Any:
-            if watch.is_on and id(self) in _unseeded:
-                watch.report_draw(watch.call_site())
+            if monitor.is_on and id(self) in _unseeded:
+                monitor.report_draw(monitor.call_site())
             return plain(self, *arguments)
 
         method.__name__ = name
         setattr(random.Random, name, method)
-        watch.at_end(lambda: delattr(random.Random, name))
+        monitor.at_end(lambda: delattr(random.Random, name))
 
     # Every other method draws through these two.
     for name in ("random", "getrandbits"):
-        watch_method(name)
-        watch.wrap(random, name, counts=lambda: id(random._inst) in _unseeded)
+        monitor_method(name)
+        monitor.wrap(random, name, counts=lambda: id(random._inst) in _unseeded)

@@ -1,4 +1,4 @@
-"""Watches a program that starts for a base snapshot, and reports the first random draw that every copy would share.
+"""Monitors a program that starts for a base snapshot, and reports the first random draw that every copy would share.
 
 Whether a value is kept cannot be seen, so each draw counts unless it is known to be harmless.
 """
@@ -9,7 +9,7 @@ import os
 import sys
 from _functools import partial  # type: ignore[import-not-found]
 
-from . import FINDINGS_FILE, imports, is_watched, reseeders
+from . import FINDINGS_FILE, imports, is_monitored, reseeders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,21 +17,29 @@ if TYPE_CHECKING:
     from types import FrameType
     from typing import Any
 
-# These only pass a draw on, so it is their caller's.
-_GO_BETWEENS = ("_hearth", "random", "secrets", "uuid", "importlib", "_frozen_importlib", "_frozen_importlib_external")
+# These modules draw only for their callers, so the report names the caller.
+_PASS_DRAWS_ON = (
+    "_hearth",
+    "random",
+    "secrets",
+    "uuid",
+    "importlib",
+    "_frozen_importlib",
+    "_frozen_importlib_external",
+)
 # These modules, and those beneath them, draw nothing that must differ between sandboxes.
 _HARMLESS = (
     # Names of temporary files, and keys between one sandbox's own processes.
     "tempfile",
     "multiprocessing",
-    # The same, and delays.
+    # These servers and installers draw such names too, and the lengths of delays.
     "gunicorn",
     "hypercorn",
     "uvicorn",
     "pip",
     "pipenv",
     "poetry",
-    # Keys of a dictionary. FastAPI imports it.
+    # FastAPI imports this module, which draws the keys of a private dictionary.
     "opentelemetry.context",
 )
 # While it is imported, this draws the examples of its docstrings.
@@ -60,7 +68,7 @@ def begin() -> None:
     global is_on
     is_on = True
     for library in _DRAWING_FUNCTIONS:
-        imports.after_import(library, _watch_drawing_functions)
+        imports.after_import(library, _monitor_drawing_functions)
     for library in _OWN_GENERATORS:
         imports.after_import(library, _report_own_generator)
     reseeders.append(_on_reseed)
@@ -75,13 +83,13 @@ def wrap(owner: object, name: str, counts: Callable[[], bool] = lambda: True) ->
     """Reports the calls of a function that `counts` approves."""
     function = getattr(owner, name)
 
-    def watched(*arguments: Any, **keywords: Any) -> Any:
+    def monitored(*arguments: Any, **keywords: Any) -> Any:
         if is_on and counts():
             report_draw(call_site())
         return function(*arguments, **keywords)
 
     # Programs keep what they import. A `partial` can later be pointed at the plain function, and then costs little.
-    wrapper = _Wrapper(watched)
+    wrapper = _Wrapper(monitored)
     for attribute in ("__name__", "__qualname__", "__doc__", "__self__"):
         if hasattr(function, attribute):
             setattr(wrapper, attribute, getattr(function, attribute))
@@ -101,7 +109,7 @@ class _Wrapper(partial):  # type: ignore[misc]
 
 def call_site() -> str | None:
     """Says where the draw that is under way comes from, or gives None if it is harmless."""
-    frames = [frame for frame in _stack() if not _is_in(frame, _GO_BETWEENS)]
+    frames = [frame for frame in _stack() if not _is_in(frame, _PASS_DRAWS_ON)]
     if not frames or _is_in(frames[0], _HARMLESS):
         return None
     importing = next((frame for frame in frames if frame.f_code.co_name == "<module>"), None)
@@ -130,7 +138,7 @@ def _report(kind: str, text: str) -> None:
     os.close(findings)
 
 
-def _watch_drawing_functions(module: Any) -> None:
+def _monitor_drawing_functions(module: Any) -> None:
     for path in _DRAWING_FUNCTIONS[module.__name__]:
         class_name, _, name = path.rpartition(".")
         owner = getattr(module, class_name, None) if class_name else module
@@ -144,7 +152,7 @@ def _report_own_generator(module: Any) -> None:
 
 def _on_reseed() -> None:
     global is_on
-    if is_watched():
+    if is_monitored():
         lambda_hooks = sys.modules.get("snapshot_restore_py")
         if lambda_hooks is not None and lambda_hooks.get_after_restore():
             _report("restore-hook", "")

@@ -16,19 +16,19 @@ use crate::procfs;
 const MAX_FINDINGS_BYTES: u64 = 64 << 10;
 const DEVICES: [&str; 2] = ["/dev/random", "/dev/urandom"];
 
-/// Shells, launchers and small tools. They need no hook, and what they draw is a file's name at most.
+/// Shells, launchers and small tools. They need no hook, and their own draws are names of temporary files.
 const LAUNCHERS: &str = "ash bash cat catatonit dash doas dumb-init env flock gosu ksh mktemp nice nohup pnpm runuser sed \
                          setpriv setsid sh sleep stdbuf su su-exec sudo tail tee time timeout tini tini-static uv uvx \
                          xargs zsh";
 
 /// The hooks report for as long as this exists.
-pub struct Watch {
+pub struct Monitor {
     findings: File,
     /// It has an event once any process has read one of `DEVICES`.
     device_reads: OwnedFd,
 }
 
-impl Watch {
+impl Monitor {
     pub fn begin() -> io::Result<Self> {
         let findings = File::create_new(path_of(FINDINGS_FILE))?;
         findings.set_permissions(Permissions::from_mode(0o622))?;
@@ -58,7 +58,7 @@ impl Watch {
     }
 }
 
-impl Drop for Watch {
+impl Drop for Monitor {
     fn drop(&mut self) {
         let _ = fs::remove_file(path_of(FINDINGS_FILE));
     }
