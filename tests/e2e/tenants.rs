@@ -198,6 +198,15 @@ fn sources_count_by_their_unpacked_size() {
 }
 
 #[test]
+fn a_source_of_an_org_with_no_quota_must_leave_half_of_the_free_disk() {
+    let server = started();
+    let key = create_org(&server);
+    std::fs::write(server.root.path().join("free-disk"), (8 << 20).to_string()).unwrap();
+    upload_source(&server, &key, 5).expect_error(413, "too_large", "share of the server's free disk");
+    upload_source(&server, &key, 3).expect(200);
+}
+
+#[test]
 fn a_source_that_is_larger_than_the_orgs_room_is_not_received() {
     let (server, key) = with_small_storage_quota();
     let headers = [("X-API-Key", &*key), ("Content-Length", "1000000000")];

@@ -233,6 +233,11 @@ impl Storage {
 
     /// What is free for uploads and for layers. If those lie on different filesystems, it is the lesser.
     pub fn free_bytes(&self) -> io::Result<u64> {
+        if let Some(bytes) =
+            failpoint::stand_in("free-disk").and_then(|text| String::from_utf8(text).ok()?.parse().ok())
+        {
+            return Ok(bytes);
+        }
         let free = |path: &Path| rustix::fs::statvfs(path).map(|stats| stats.f_bavail.saturating_mul(stats.f_frsize));
         Ok(free(&self.scratch)?.min(free(&self.layers.folder)?))
     }

@@ -64,6 +64,8 @@ fn lists_watchers_and_forms_reach_their_limits_and_no_further() {
 #[test]
 fn a_templates_source_is_refused_just_past_its_limits() {
     let server = started();
+    // On a smaller disk, the org's share of it would be the lower limit.
+    std::fs::write(server.root.path().join("free-disk"), (1u64 << 40).to_string()).unwrap();
     let line = format!("PUT /v1/sources/{:032}", 0);
     let mut wire = server.wire();
     wire.send_head(&line, &[("X-API-Key", &server.key), ("Content-Length", &((16u64 << 30) + 1).to_string())]);
