@@ -125,7 +125,7 @@ fn certificates_pass_strict_validation_on_a_slow_clock_and_outlast_the_server() 
     let verify = "openssl s_client -connect api.mock.test:443 </dev/null 2>&- | openssl x509 > leaf.pem && \
                   openssl verify -x509_strict -purpose sslserver -verify_hostname api.mock.test \
                   -attime $(($(date +%s) - 600)) -CAfile /tmp/first.pem leaf.pem";
-    assert!(!server.run(&sandbox, "cp $SSL_CERT_FILE /tmp/first.pem; cat /run/hearth/*").contains("PRIVATE"));
+    assert_eq!(server.run(&sandbox, "cp $SSL_CERT_FILE /tmp/first.pem; grep -rl PRIVATE /run/hearth; echo $?"), "1\n");
     assert_eq!(server.run(&sandbox, verify), "leaf.pem: OK\n");
     assert_eq!(server.stop().start().run(&sandbox, verify), "leaf.pem: OK\n");
 }
