@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
+use hex::FromHex;
 use moka::future::Cache;
 use sha2::{Digest, Sha256};
 use tokio::sync::{RwLock, Semaphore};
@@ -18,13 +19,13 @@ pub const PREFIX: &str = "hth_";
 pub const E2B_PREFIX: &str = "e2b_";
 const MIN_DIGITS: usize = 32;
 const MAX_IN_AN_ORG: usize = 1000;
-const MAX_CACHED: u64 = 100_000;
+const MAX_CACHED: u32 = 100_000;
 /// Anyone can send a wrong key, and each costs a query. Those must not take all of the database's connections.
 const MAX_LOOKUPS: usize = 2;
 
 pub struct Keys {
     db: Db,
-    /// Keys that were found, so that an invocation needs no query.
+    /// Keys by their digests, so that a request with a right key needs no query and never waits behind wrong ones.
     known: Cache<[u8; 32], Arc<KeyRecord>>,
     /// So that no lookup puts a key back into the cache that has just been revoked.
     revoking: RwLock<()>,
@@ -53,7 +54,7 @@ impl Keys {
         );
         let keys = Self {
             db,
-            known: Cache::new(MAX_CACHED),
+            known: Cache::new(MAX_CACHED.into()),
             revoking: RwLock::default(),
             lookups: Semaphore::new(MAX_LOOKUPS),
             file: file.into(),
@@ -69,10 +70,13 @@ impl Keys {
         Ok(keys)
     }
 
-    /// After another host has revoked some.
+    /// Reads the keys anew, as after another host has revoked some.
     pub async fn follow(&self) -> Result<()> {
         let alone = self.revoking.write().await;
         self.known.invalidate_all();
+        for (digest, record) in self.db.newest_keys(MAX_CACHED).await? {
+            self.remember(&digest, record).await;
+        }
         drop(alone);
         let Some(secrets) = &self.shared_under else { return Ok(()) };
         let sealed = self.db.shared_operator_key().await?.unwrap_or_default();
@@ -86,6 +90,12 @@ impl Keys {
             data_dir::write_line(&self.file, &key)?;
         }
         Ok(())
+    }
+
+    async fn remember(&self, hex_digest: &str, record: KeyRecord) {
+        if let Ok(digest) = <[u8; 32]>::from_hex(hex_digest) {
+            self.known.insert(digest, Arc::new(record)).await;
+        }
     }
 
     pub async fn find(&self, key: &[u8]) -> Result<Option<Arc<KeyRecord>>> {
@@ -109,7 +119,9 @@ impl Keys {
             return Err(Code::Conflict.because(format!("an org has at most {MAX_IN_AN_ORG} keys; revoke some")));
         }
         let key = make();
+        let _not_revoking = self.revoking.read().await;
         self.db.add_key(record, &digest(&key), founds_org).await?;
+        self.remember(&digest(&key), record.clone()).await;
         Ok(key)
     }
 
@@ -158,6 +170,10 @@ mod tests {
         Keys::open(db, &folder.join("api-key"), None).await.unwrap()
     }
 
+    async fn create(keys: &Keys, id: &str) -> String {
+        keys.create(&KeyRecord { id: id.into(), ..KeyRecord::new(DEFAULT_ORG, id) }, false).await.unwrap()
+    }
+
     #[tokio::test]
     async fn an_unknown_key_waits_for_a_turn_before_it_reaches_the_database() {
         let folder = tempfile::TempDir::new().unwrap();
@@ -173,22 +189,31 @@ mod tests {
     }
 
     #[tokio::test]
+    async fn a_new_key_is_found_without_the_database() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let keys = open(folder.path()).await;
+        let key = create(&keys, "new").await;
+        keys.db.close().await;
+        assert!(keys.find(key.as_bytes()).await.unwrap().is_some());
+    }
+
+    #[tokio::test]
+    async fn a_key_from_before_a_restart_is_found_without_the_database() {
+        let folder = tempfile::TempDir::new().unwrap();
+        let key = create(&open(folder.path()).await, "old").await;
+        let keys = open(folder.path()).await;
+        keys.db.close().await;
+        assert!(keys.find(key.as_bytes()).await.unwrap().is_some());
+    }
+
+    #[tokio::test]
     async fn revoking_a_key_drops_only_that_key_from_the_cache() {
         let folder = tempfile::TempDir::new().unwrap();
         let keys = open(folder.path()).await;
-        for id in ["kept", "revoked"] {
-            let record = KeyRecord {
-                id: id.into(),
-                org: DEFAULT_ORG.into(),
-                name: id.into(),
-                is_operator: false,
-                functions: None,
-                created_at: 0,
-            };
-            let key = keys.create(&record, false).await.unwrap();
-            keys.find(key.as_bytes()).await.unwrap();
-        }
+        create(&keys, "kept").await;
+        create(&keys, "revoked").await;
         keys.revoke(DEFAULT_ORG, "revoked").await.unwrap();
-        assert_eq!(Vec::from_iter(keys.known.iter().map(|(_, record)| record.id.clone())), ["kept"]);
+        let cached = keys.known.iter().filter(|(_, record)| !record.is_operator).map(|(_, record)| record.id.clone());
+        assert_eq!(Vec::from_iter(cached), ["kept"]);
     }
 }

@@ -101,6 +101,13 @@ impl Db {
         select.fetch_optional(&self.pool).await?.as_ref().map(record).transpose()
     }
 
+    /// The newest keys of all orgs, each after its digest.
+    pub async fn newest_keys(&self, limit: u32) -> Result<Vec<(String, KeyRecord)>> {
+        let select = query("SELECT * FROM api_keys ORDER BY created_at DESC LIMIT $1").bind(i64::from(limit));
+        let rows = select.fetch_all(&self.pool).await?;
+        rows.iter().map(|row| Ok((row.try_get("digest")?, record(row)?))).collect()
+    }
+
     /// Oldest first.
     pub async fn keys(&self, org: &str) -> Result<Vec<KeyRecord>> {
         let select = query("SELECT * FROM api_keys WHERE org = $1 ORDER BY created_at, id").bind(org);
