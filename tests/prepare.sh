@@ -78,18 +78,19 @@ for server in docker-registry haproxy nginx prometheus; do
   (cd "$target/servers" && apt-get download -q $server && dpkg-deb --extract ./"$server"_*.deb .)
 done
 
-# The guest as it was before its version was last raised, where this clone has that history.
-export TEST_OLDER_GUEST="$target/older-guest/guest"
-raised=$(git log -1 --format=%h -G'const GUEST_VERSION' -- guest/link/src/handshake.rs 2>/dev/null || true)
-if [ "$(cat "$target/older-guest/before" 2>/dev/null)" != "$raised" ] && git cat-file -e "$raised^:guest/link" 2>/dev/null; then
-  rm -rf "$target/older-guest"
-  mkdir -p "$target/older-guest/source"
-  git archive "$raised^" | tar -xC "$target/older-guest/source"
+# Each earlier version of the guest, as it was last, where this clone has that history.
+export TEST_OLDER_GUESTS="$target/older-guests"
+for raised in $(git log --format=%h -G'const GUEST_VERSION' -- guest/link/src/handshake.rs 2>/dev/null || true); do
+  version=$(git show "$raised^:guest/link/src/handshake.rs" 2>/dev/null | grep -oP 'const GUEST_VERSION: u16 = \K\d+') || continue
+  [ ! -e "$TEST_OLDER_GUESTS/$version" ] || continue
+  rm -rf "$TEST_OLDER_GUESTS/source"
+  mkdir -p "$TEST_OLDER_GUESTS/source"
+  # With today's dates, as cargo would take older files for the ones that it has built.
+  git archive "$raised^" | tar -xmC "$TEST_OLDER_GUESTS/source"
   (
-    cd "$target/older-guest/source"
+    cd "$TEST_OLDER_GUESTS/source"
     host=$(rustc --print host-tuple)
-    RUSTFLAGS=-Ctarget-feature=+crt-static cargo build -q --locked -p hearth-guest --example hearth-guest --target "$host" --target-dir built
-    cp "built/$host/debug/examples/hearth-guest" ../guest
+    RUSTFLAGS=-Ctarget-feature=+crt-static cargo build -q --locked -p hearth-guest --example hearth-guest --target "$host" --target-dir ../built
+    cp "../built/$host/debug/examples/hearth-guest" "../$version"
   )
-  echo "$raised" >"$target/older-guest/before"
-fi
+done

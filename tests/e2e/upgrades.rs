@@ -8,6 +8,8 @@ use serde_json::json;
 
 use crate::*;
 
+const THIS_GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
+
 fn open_fixture(fixture: &std::path::Path) {
     let mut server = unstarted();
     fs::create_dir(&server.data).unwrap();
@@ -49,12 +51,20 @@ fn every_fixture_opens_whole() {
 }
 
 #[test]
-fn a_session_suspended_under_the_guest_before_this_one_wakes_with_its_memory() {
-    let (mut server, older) = (unstarted(), std::env::var("TEST_OLDER_GUEST").expect("run it through tests/run"));
+fn a_session_suspended_under_any_earlier_guest_wakes_with_its_memory() {
+    let folder = std::env::var("TEST_OLDER_GUESTS").expect("run it through tests/run");
+    for version in 1..GUEST_VERSION {
+        match fs::read(format!("{folder}/{version}")) {
+            Ok(program) => wake_a_session_of(&program, version),
+            // A clone without its history has no older version, and another build of this one has to do.
+            Err(_) => wake_a_session_of(&[THIS_GUEST, b"\0"].concat(), GUEST_VERSION),
+        }
+    }
+}
+
+fn wake_a_session_of(program: &[u8], version: u16) {
+    let mut server = unstarted();
     let guest = server.root.path().join("guest");
-    // A clone without its history has no older version, and another build of this one has to do.
-    let other_build = || ([&include_bytes!(concat!(env!("OUT_DIR"), "/guest"))[..], b"\0"].concat(), GUEST_VERSION);
-    let (program, version) = fs::read(older).map_or_else(|_| other_build(), |program| (program, GUEST_VERSION - 1));
     fs::write(&guest, program).unwrap();
     server.start().deploy("pool.warm = 0").success();
     let birth = server.in_session("a", "[next(counter), sh('echo kept > ~/notes'), BIRTH]")[2].take();
