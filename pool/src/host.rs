@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::budget::Budget;
+use crate::disk_share::DiskShares;
 use crate::starts::StartQueue;
 use crate::{Held, Quota};
 
@@ -21,6 +22,7 @@ pub struct Host {
     pub(crate) node: String,
     pub(crate) starts: StartQueue,
     pub(crate) budget: Budget,
+    pub(crate) disk_shares: Arc<DiskShares>,
     pub(crate) closing: CancellationToken,
     tasks: TaskTracker,
     executor: Handle,
@@ -36,6 +38,7 @@ impl Host {
             runtime,
             node,
             starts: StartQueue::new(cores),
+            disk_shares: Arc::default(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
             executor: Handle::current(),
@@ -74,6 +77,12 @@ impl Host {
     /// It is asked at each start of a sandbox. Only the first call counts.
     pub fn enforce_quotas(&self, quota_of: impl Fn(&str) -> Quota + Send + Sync + 'static) {
         let _ = self.budget.quotas.set(Box::new(quota_of));
+    }
+
+    /// Keeps the files of each org's live sandboxes below what `free_bytes` says is free. An org for which it gives `None`
+    /// has no such bound. Only the first call counts.
+    pub fn share_disk(&self, free_bytes: impl Fn(&str) -> Option<u64> + Send + Sync + 'static) {
+        let _ = self.disk_shares.free_bytes.set(Box::new(free_bytes));
     }
 
     pub fn held_by(&self, org: &str) -> Held {

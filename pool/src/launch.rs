@@ -185,7 +185,7 @@ pub(crate) async fn prepare<T>(
     watch.gone().await;
     let cause = match outcome {
         Ok(cause) => cause,
-        Err(end @ (End::Exited(..) | End::OutOfMemory { .. } | End::TooManyProcesses)) => {
+        Err(end @ (End::Exited(..) | End::OutOfMemory { .. } | End::TooManyProcesses | End::OutOfDiskShare)) => {
             reported.unwrap_or(format!("{end}"))
         }
         Err(end @ (End::NotStarted(_) | End::Lost(_) | End::Retired)) => return Err(StartError::Host(end.to_string())),

@@ -4,6 +4,7 @@
 
 mod base_snapshot;
 mod budget;
+mod disk_share;
 mod host;
 mod launch;
 mod pool;

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::cluster::Cluster;
-use crate::db::{Db, Quotas};
+use crate::db::{DEFAULT_ORG, Db, Quotas};
 use crate::egress::Egress;
 use crate::error::{Code, Error, Result};
 use crate::failpoint::hurried;
@@ -43,6 +43,8 @@ impl Services {
             let Quotas { sandboxes, memory, .. } = orgs.quotas(org);
             Quota { sandboxes, memory }
         });
+        let free_space = storage.free_space.clone();
+        host.share_disk(move |org| if org == DEFAULT_ORG { None } else { free_space.bytes().ok() });
         Self {
             db,
             storage,

@@ -7,7 +7,7 @@ use crate::queue::{ASYNC, accepted};
 use crate::*;
 
 /// From now on, the server's helpers use this key. Returns the one before.
-fn act_as(server: &mut Server, key: &str) -> String {
+pub fn act_as(server: &mut Server, key: &str) -> String {
     let url = format!("http://{}", server.address);
     server.set_variable("HEARTH_URL", url).set_variable("HEARTH_API_KEY", key.trim());
     std::mem::replace(&mut server.key, key.trim().into())

@@ -7,6 +7,7 @@ use hearth_harness::eventually;
 use serde_json::json;
 
 use crate::queue::{ASYNC, accepted};
+use crate::quotas::act_as;
 use crate::*;
 
 const WEBHOOK: &str = "pool.warm = 0\n[[webhook]]\nscheme = 'github'\nsecret = 'hook'\npath = '/events'";
@@ -204,6 +205,17 @@ fn a_source_of_an_org_with_no_quota_must_leave_half_of_the_free_disk() {
     std::fs::write(server.root.path().join("free-disk"), (8 << 20).to_string()).unwrap();
     upload_source(&server, &key, 5).expect_error(413, "too_large", "share of the server's free disk");
     upload_source(&server, &key, 3).expect(200);
+}
+
+#[test]
+fn an_orgs_sandbox_ends_before_it_fills_the_hosts_disk() {
+    let mut server = started();
+    let key = create_org(&server);
+    act_as(&mut server, &key);
+    server.deploy("disk = '1TiB'").success();
+    std::fs::write(server.root.path().join("free-disk"), (64 << 20).to_string()).unwrap();
+    let write = "sh('head -c 100M /dev/zero > /tmp/big; sleep 600')";
+    server.try_eval(write).expect_error(502, "function_failed", "their share of the server's disk");
 }
 
 #[test]

@@ -209,6 +209,9 @@ pub trait Instance: Send + Sync {
     /// The host's memory that it holds, apart from cached files.
     fn memory_bytes(&self) -> u64;
 
+    /// What its files take of the host's disk.
+    fn disk_bytes(&self) -> u64;
+
     /// Roughly how many processes it has, or has had at once.
     fn processes(&self) -> u64;
 

@@ -3,13 +3,18 @@
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
 use rustix::fs::{self as raw, seek};
 use rustix::io::Errno;
 
 const PAGE: u64 = 4096;
+
+/// What a file takes of the disk, or 0 if it is gone.
+pub(crate) fn allocated_bytes(path: &Path) -> u64 {
+    fs::symlink_metadata(path).map_or(0, |metadata| metadata.blocks() * 512)
+}
 
 /// The bytes that are not holes, in order.
 pub fn extents(file: &File) -> io::Result<Vec<Range<u64>>> {

@@ -21,12 +21,20 @@ pub enum End {
     OutOfMemory { limit: u64, processes: u64 },
     #[error("too many processes and threads; start fewer")]
     TooManyProcesses,
+    #[error("the org's sandboxes have used up their share of the server's disk; write less, or ask the operator")]
+    OutOfDiskShare,
     #[error("the sandbox could not be started: {0}")]
     NotStarted(String),
     #[error("the sandbox was lost: {0}")]
     Lost(String),
     #[error("the sandbox was suspended, deleted or shut down")]
     Retired,
+}
+
+impl End {
+    pub(crate) fn is_for_a_limit(&self) -> bool {
+        matches!(self, Self::OutOfMemory { .. } | Self::TooManyProcesses | Self::OutOfDiskShare)
+    }
 }
 
 /// A limit that the sandbox was at. It reads as the rest of a sentence, or as nothing.

@@ -42,6 +42,7 @@ pub(crate) use self::owner::Birth;
 use self::owner::{Order, Owner};
 pub use self::paths::Changes;
 pub use self::work::{Events, Found, WorkError};
+use crate::disk_share::DiskMeter;
 use crate::{Blueprint, Host, Name, Protocol};
 
 /// How long after a broken exchange the news of the program's death may take.
@@ -102,6 +103,7 @@ impl Sandbox {
             inbox,
             announcer,
             memory: meter,
+            disk: DiskMeter::new(host.disk_shares.clone(), &blueprint.org),
             processes: 0,
             oom_kills: None,
         };
@@ -194,7 +196,7 @@ impl Sandbox {
         let (is_well, verdict) = oneshot::channel();
         self.order(Order::Examine(tokio::time::Instant::now(), is_well));
         verdict.await.err()?;
-        Some(self.watch().ended().await).filter(|end| matches!(end, End::OutOfMemory { .. } | End::TooManyProcesses))
+        Some(self.watch().ended().await).filter(End::is_for_a_limit)
     }
 
     /// Orders are carried out in turn. One that comes after the end needs no doing.

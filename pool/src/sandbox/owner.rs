@@ -21,6 +21,7 @@ use tokio::time::{Instant, timeout};
 use super::egress::{self, Egress};
 use super::output::{Recorder, Recording};
 use super::{DYING, End, Hint, Phase, ask};
+use crate::disk_share::DiskMeter;
 use crate::{Host, Pinned};
 
 /// For each step that needs only the guest, and not the user's program.
@@ -66,6 +67,7 @@ pub(super) struct Owner {
     pub inbox: mpsc::UnboundedReceiver<Order>,
     pub announcer: watch::Sender<Phase>,
     pub memory: watch::Sender<u64>,
+    pub disk: DiskMeter,
     /// The most that were seen while memory was short.
     pub processes: u64,
     /// How many kills for memory have been seen, and when the last one was.
@@ -244,7 +246,7 @@ impl Owner {
         self.oom_kills.is_some_and(|(_, at)| at.elapsed() < OOM_EXPLAINS_FOR)
     }
 
-    /// Publishes the sandbox's memory. Where no cgroup enforces the limit, this does.
+    /// Publishes the sandbox's memory, and enforces the limits that no cgroup does.
     fn examine(&mut self, instance: &dyn Instance) -> Option<End> {
         let bytes = instance.memory_bytes();
         self.memory
@@ -259,7 +261,10 @@ impl Owner {
         if breach.is_some() || is_enforced && bytes > limit / 4 {
             self.processes = self.processes.max(instance.processes());
         }
-        breach.map(|breach| self.breached(breach))
+        match breach {
+            Some(breach) => Some(self.breached(breach)),
+            None => self.disk.has_outgrown_share(|| instance.disk_bytes()).then_some(End::OutOfDiskShare),
+        }
     }
 
     async fn link_up(&self, instance: &dyn Instance, is_first: bool) -> Result<Pump, String> {

@@ -150,6 +150,7 @@ impl Source for Version {
             End::Exited(..) => "exit",
             End::TooManyProcesses => "processes",
             End::OutOfMemory { .. } => "memory",
+            End::OutOfDiskShare => "disk",
             End::NotStarted(_) | End::Lost(_) | End::Retired => "lost",
         };
         self.journal.metrics.sandbox_failures.with_label_values(&[cause]).inc();

@@ -2,6 +2,7 @@
 
 mod about;
 mod collect;
+mod free_space;
 mod layers;
 mod sources;
 mod uploads;
@@ -24,6 +25,7 @@ use serde_json::Value;
 use tokio::sync::{Mutex, Notify};
 
 pub use self::about::About;
+pub use self::free_space::FreeSpace;
 use self::layers::Layers;
 pub use self::sources::files_in;
 use self::uploads::Uploads;
@@ -125,6 +127,7 @@ pub struct Storage {
     db: Db,
     scratch: PathBuf,
     pub layers: Layers,
+    pub free_space: FreeSpace,
     /// The name of each layer's disk image, where the runtime needs one.
     layer_image: Option<&'static str>,
     /// By the snapshot's id.
@@ -196,6 +199,7 @@ impl Storage {
         let images = Cache::builder().eviction_policy(EvictionPolicy::lru()).max_capacity(settings.cache_bytes >> 10);
         let images = images.weigher(|_, image: &Arc<Image>| image.kibibytes).build();
         Ok(Self {
+            free_space: FreeSpace(vec![scratch.clone(), data.layers(), data.sandboxes()]),
             store,
             db,
             scratch,
@@ -229,17 +233,6 @@ impl Storage {
         let mut folder = self.scratch_folder()?;
         folder.permit = Some(permit);
         Ok(folder)
-    }
-
-    /// What is free for uploads and for layers. If those lie on different filesystems, it is the lesser.
-    pub fn free_bytes(&self) -> io::Result<u64> {
-        if let Some(bytes) =
-            failpoint::stand_in("free-disk").and_then(|text| String::from_utf8(text).ok()?.parse().ok())
-        {
-            return Ok(bytes);
-        }
-        let free = |path: &Path| rustix::fs::statvfs(path).map(|stats| stats.f_bavail.saturating_mul(stats.f_frsize));
-        Ok(free(&self.scratch)?.min(free(&self.layers.folder)?))
     }
 
     /// Stores the objects, then has `publish` refer to them in the database. If any step fails, they are given up. Not

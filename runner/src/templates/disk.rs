@@ -86,7 +86,7 @@ impl Templates {
     async fn measure_disk(&self, org: &str) -> Result<(u64, DiskRoom)> {
         let held = self.services.db.release_bytes(org).await?.unsigned_abs();
         let quota = self.services.egress.orgs.quotas(org).storage;
-        Ok((held, DiskRoom::of(org, held, self.services.storage.free_bytes()?, quota)))
+        Ok((held, DiskRoom::of(org, held, self.services.storage.free_space.bytes()?, quota)))
     }
 }
 

@@ -223,6 +223,10 @@ impl Instance for Vm {
         self.monitor.record.cgroup.memory_bytes().unwrap_or_else(by_process)
     }
 
+    fn disk_bytes(&self) -> u64 {
+        sparse::allocated_bytes(&self.monitor.folder.join(DISK))
+    }
+
     /// Only the guest can tell.
     fn processes(&self) -> u64 {
         0

@@ -20,7 +20,7 @@ use super::{bundle, state};
 use crate::cgroup::Cgroup;
 use crate::freezer::Freezer;
 use crate::process::{self, Process};
-use crate::{Breach, Error, Identity, Instance, Limits, Pulse, Spec, blocking, console, during, leftovers};
+use crate::{Breach, Error, Identity, Instance, Limits, Pulse, Spec, blocking, console, during, leftovers, sparse};
 
 const RECORD: &str = "record.json";
 /// Where the sentry keeps all of a sandbox's memory.
@@ -298,6 +298,12 @@ impl Instance for GvisorInstance {
     fn memory_bytes(&self) -> u64 {
         let by_process = || self.processes.iter().map(|process| process.memory_bytes(MEMORY_FILE)).sum();
         self.record.cgroup.memory_bytes().unwrap_or_else(by_process)
+    }
+
+    /// runsc keeps the pages of all the sandbox's files in one file of this folder.
+    fn disk_bytes(&self) -> u64 {
+        let files = fs::read_dir(self.folder.join("disk")).into_iter().flatten().flatten();
+        files.map(|file| sparse::allocated_bytes(&file.path())).sum()
     }
 
     /// Each has a process on the host, which the sentry keeps for the next.
