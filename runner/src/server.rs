@@ -39,22 +39,25 @@ pub struct Server {
 }
 
 /// SIGTERM, SIGINT and SIGHUP.
-pub struct StopSignals([Signal; 3]);
+pub struct StopSignals(Vec<Signal>);
 
 impl StopSignals {
     pub fn listen() -> std::io::Result<Self> {
+        let mut signals = vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         // Under nohup, a hang-up is meant to be ignored.
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
         let ignored =
             status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
-        let hangup = if ignored.unwrap_or(0) & 1 == 0 { SignalKind::hangup() } else { SignalKind::terminate() };
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?, signal(hangup)?]))
+        if ignored.unwrap_or(0) & 1 == 0 {
+            signals.push(signal(SignalKind::hangup())?);
+        }
+        Ok(Self(signals))
     }
 
     pub async fn next(&mut self) {
         use futures_util::FutureExt;
         futures_util::future::select_all(self.0.iter_mut().map(|signal| signal.recv().boxed())).await;
-        // One signal may have reached two of the listeners.
+        // Signals that come together count as one, as when a service manager follows SIGTERM with SIGHUP.
         for signal in &mut self.0 {
             signal.recv().now_or_never();
         }
