@@ -10,6 +10,7 @@ const vm = require("vm");
 const workerThreads = require("worker_threads");
 
 const FINDINGS_FILE = `${__dirname}/findings`;
+const HARMLESS_FOLDER = `${__dirname}/harmless`;
 const REQUIRE_HOOK = `--require=${__filename}`;
 const POOL_WORDS = 1024;
 
@@ -93,6 +94,20 @@ function reportDraw(site) {
   }
 }
 
+/**
+ * Some builds of Node read /dev/urandom as they load `dns`, which `listen(port, host)` does. That is only for the ids of
+ * queries, which never leave the sandbox. So it is loaded here, with the read marked as harmless.
+ */
+function loadResolver() {
+  try {
+    const mark = fs.mkdtempSync(`${HARMLESS_FOLDER}/`);
+    require("dns");
+    fs.rmdirSync(mark);
+  } catch {
+    // The snapshot has been taken meanwhile.
+  }
+}
+
 /** @param {Addon} addon */
 function install(addon) {
   const generation = new Uint32Array(addon.generation);
@@ -102,6 +117,9 @@ function install(addon) {
   let seenGeneration = generation[0];
   // Whether the program is starting for a base snapshot, and has not yet drawn anything that every copy would share.
   let isMonitored = fs.existsSync(FINDINGS_FILE);
+  if (isMonitored) {
+    loadResolver();
+  }
 
   /** Runs before each draw, so even code that was running at the snapshot draws nothing stale. */
   function beforeDraw() {

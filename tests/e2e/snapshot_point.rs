@@ -76,6 +76,17 @@ fn a_draw_by_any_other_way_is_found() {
 }
 
 #[test]
+fn nodes_resolver_is_no_draw_but_a_read_of_the_same_device_after_it_is() {
+    let server = started();
+    let listens = "require('http').createServer().listen(process.env.PORT, '0.0.0.0');";
+    server.deploy_files("pool.warm = 0", &[("index.js", listens)]).success();
+    assert_eq!(snapshot(&server, "app")["taken"], "after_start");
+    let reads = "const fs = require('fs'); fs.readSync(fs.openSync('/dev/urandom'), Buffer.alloc(8));";
+    server.deploy_files("pool.warm = 0", &[("index.js", &format!("{reads}{listens}"))]).success();
+    assert_before_start(&server, "app", "/dev/urandom");
+}
+
+#[test]
 fn a_program_that_runs_without_the_hook_is_started_in_each_sandbox() {
     let server = started();
     deploy_probe(&server, "", "command = 'python3 -I main.py'").success();

@@ -8,6 +8,10 @@ pub const GENERATION_FILE: &CStr = c"/run/hearth/hooks/generation";
 /// Exists only while a program is monitored for a base snapshot. Hooks append a line of `KIND TEXT` for each finding.
 pub const FINDINGS_FILE: &CStr = c"/run/hearth/hooks/findings";
 
+/// Exists for as long as `FINDINGS_FILE`. While a hook has an entry in it, reads of `/dev/urandom` are harmless.
+#[allow(dead_code, reason = "only the guest and the hook for Node use it")]
+pub const HARMLESS_FOLDER: &CStr = c"/run/hearth/hooks/harmless";
+
 /// Begins the name of each reseeder thread.
 pub const THREAD_PREFIX: &[u8] = b"hearth-";
 

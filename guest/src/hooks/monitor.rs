@@ -2,15 +2,16 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
+use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 
 use hearth_link::hooks::{Finding, MAX_FINDINGS, MAX_TEXT_CHARACTERS};
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
+use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::process::Pid;
 
 use super::path_of;
-use super::protocol::FINDINGS_FILE;
+use super::protocol::{FINDINGS_FILE, HARMLESS_FOLDER};
 use crate::procfs;
 
 const MAX_FINDINGS_BYTES: u64 = 64 << 10;
@@ -24,19 +25,23 @@ const LAUNCHERS: &str = "ash bash cat catatonit dash doas dumb-init env flock go
 /// The hooks report for as long as this exists.
 pub struct Monitor {
     findings: File,
-    /// It has an event once any process has read one of `DEVICES`.
-    device_reads: OwnedFd,
+    /// It has an event for each read of one of `DEVICES` and for each change in `HARMLESS_FOLDER`, in their order.
+    events: OwnedFd,
 }
 
 impl Monitor {
     pub fn begin() -> io::Result<Self> {
         let findings = File::create_new(path_of(FINDINGS_FILE))?;
         findings.set_permissions(Permissions::from_mode(0o622))?;
-        let device_reads = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        let harmless = path_of(HARMLESS_FOLDER);
+        fs::create_dir(harmless)?;
+        fs::set_permissions(harmless, Permissions::from_mode(0o733))?;
+        let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        inotify::add_watch(&events, harmless, WatchFlags::CREATE | WatchFlags::DELETE)?;
         for device in DEVICES {
-            inotify::add_watch(&device_reads, device, WatchFlags::ACCESS | WatchFlags::ONESHOT)?;
+            inotify::add_watch(&events, device, WatchFlags::ACCESS)?;
         }
-        Ok(Self { findings, device_reads })
+        Ok(Self { findings, events })
     }
 
     /// `reseeded` are the processes that have shown that their hooks work.
@@ -48,7 +53,7 @@ impl Monitor {
         let mut reports = Vec::new();
         let _ = (&self.findings).take(MAX_FINDINGS_BYTES).read_to_end(&mut reports);
         findings.extend(String::from_utf8_lossy(&reports).lines().filter_map(parse_report));
-        if rustix::io::read(&self.device_reads, &mut [0; 256]).is_ok() {
+        if self.has_read_a_device() {
             findings.push(Finding::ReadRandomDevice);
         }
         // The sort is stable, so the first draw stays first.
@@ -56,11 +61,28 @@ impl Monitor {
         findings.truncate(MAX_FINDINGS);
         findings
     }
+
+    /// Reads that a hook has marked as harmless do not count.
+    fn has_read_a_device(&self) -> bool {
+        let mut buffer = [MaybeUninit::uninit(); 1024];
+        let mut events = inotify::Reader::new(&self.events, &mut buffer);
+        let mut marks = 0;
+        while let Ok(event) = events.next() {
+            match event.events() {
+                flags if flags.contains(ReadFlags::CREATE) => marks += 1,
+                flags if flags.contains(ReadFlags::DELETE) => marks -= 1,
+                flags if flags.contains(ReadFlags::ACCESS) && marks > 0 => {}
+                _ => return true,
+            }
+        }
+        false
+    }
 }
 
 impl Drop for Monitor {
     fn drop(&mut self) {
         let _ = fs::remove_file(path_of(FINDINGS_FILE));
+        let _ = fs::remove_dir(path_of(HARMLESS_FOLDER));
     }
 }
 
