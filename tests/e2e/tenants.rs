@@ -211,7 +211,7 @@ fn a_source_of_an_org_with_no_quota_must_leave_half_of_the_free_disk() {
 fn an_orgs_sandbox_ends_before_it_fills_the_hosts_disk() {
     let mut server = started();
     let key = create_org(&server);
-    act_as(&mut server, &key);
+    act_as(server.allow_warning("share of the server's disk"), &key);
     server.deploy("disk = '1TiB'").success();
     std::fs::write(server.root.path().join("free-disk"), (64 << 20).to_string()).unwrap();
     let write = "sh('head -c 100M /dev/zero > /tmp/big; sleep 600')";

@@ -1,6 +1,7 @@
 //! What earlier builds have stored.
 
 use std::fs;
+use std::path::Path;
 use std::process::Command;
 
 use hearth_link::handshake::GUEST_VERSION;
@@ -10,7 +11,7 @@ use crate::*;
 
 const THIS_GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
 
-fn open_fixture(fixture: &std::path::Path) {
+fn open_fixture(fixture: &Path) {
     let mut server = unstarted();
     fs::create_dir(&server.data).unwrap();
     Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
@@ -62,22 +63,33 @@ fn a_session_suspended_under_any_earlier_guest_wakes_with_its_memory() {
     }
 }
 
+fn guest_version_in(snapshot: &Path) -> Value {
+    let manifest = zstd::decode_all(&fs::read(snapshot.join("manifest")).unwrap()[..]).unwrap();
+    serde_json::from_slice::<Value>(&manifest).unwrap()["about"]["guest_version"].take()
+}
+
 fn wake_a_session_of(program: &[u8], version: u16) {
-    let mut server = unstarted();
+    let mut server = with_probe("pool.warm = 0");
+    server.in_session("first", "1");
     let guest = server.root.path().join("guest");
     fs::write(&guest, program).unwrap();
-    server.start().deploy("pool.warm = 0").success();
+    // An old guest came with an old runsc.
+    let runsc = server.installed()[0].clone();
+    let old_runsc = server.default_runsc();
+    server.allow_warning("another build of gvisor or of the guest").allow_warning("could not be rebuilt");
+    server.stop().set_variable("HEARTH_GVISOR__BINARY", old_runsc).start();
+    // A boot on saved files is the one way of starting a session that asks nothing new of the guest.
+    server.fork(&server.session("first"), json!({"kind": "disk", "session": "a"}));
+    server.delete(&server.session("first"));
     let birth = server.in_session("a", "[next(counter), sh('echo kept > ~/notes'), BIRTH]")[2].take();
     let session = server.session("a");
-    let manifest = server.stop().stored("snap")[0].join("manifest");
-    let about = serde_json::from_slice::<Value>(&zstd::decode_all(&fs::read(manifest).unwrap()[..]).unwrap()).unwrap()
-        ["about"]
-        .take();
-    assert_eq!(about["guest_version"], version);
+    let versions = Vec::from_iter(server.stop().stored("snap").iter().map(|snapshot| guest_version_in(snapshot)));
+    assert!(versions.contains(&version.into()), "{versions:?}");
 
     fs::remove_file(guest).unwrap();
+    server.set_variable("HEARTH_GVISOR__BINARY", runsc);
     assert!(server.cli(&["doctor"]).success().contains("this build can wake all 1"));
-    server.allow_warning("another build of gvisor or of the guest").start();
+    server.start();
     for count in [1, 2] {
         assert_eq!(server.in_session("a", "[next(counter), BIRTH]"), json!([count, birth]));
         assert_eq!(server.run(&session, "cat ~/notes"), "kept\n");
