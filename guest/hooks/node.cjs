@@ -14,18 +14,24 @@ const HARMLESS_FOLDER = `${__dirname}/harmless`;
 const REQUIRE_HOOK = `--require=${__filename}`;
 const POOL_WORDS = 1024;
 
+/** These libraries draw many ids' bytes at once, into a pool that a fork would share. */
+const KEEPS_A_POOL = /\/node_modules\/(nanoid|uuid)\//;
+const MIN_POOL_BYTES = 128;
+const MAX_POOLS = 64;
+/** These libraries' generators take their seed from the clock. */
+const SEEDS_FROM_THE_CLOCK = /\/node_modules\/(mersenne-twister|mersennetwister)\//;
+
 /**
  * Package managers and tsx draw names of temporary files, and ids of their own runs. core-js and react-dom draw names of
- * private properties.
+ * private properties. bcryptjs draws once to see whether it can.
  */
-const HARMLESS = /\/(node_modules|nodejs)\/(npm|pnpm|yarn|corepack|core-js|core-js-pure|react-dom|tsx)\/|\/yarn[^/]*(\/lib\/cli)?\.c?js/;
+const HARMLESS = /\/(node_modules|nodejs)\/(bcryptjs|npm|pnpm|yarn|corepack|core-js|core-js-pure|react-dom|tsx)\/|\/yarn[^/]*(\/lib\/cli)?\.c?js/;
 
 /** The functions of `node:crypto` that draw, apart from those that are replaced below. */
 const DRAWING_FUNCTIONS = [
   "randomBytes",
   "pseudoRandomBytes",
   "randomFill",
-  "randomFillSync",
   "generateKey",
   "generateKeySync",
   "generateKeyPair",
@@ -34,7 +40,7 @@ const DRAWING_FUNCTIONS = [
   "generatePrimeSync",
 ];
 
-/** @typedef {{generation: ArrayBuffer, reseedOpenSSL(): void, startReseeder(): void}} Addon */
+/** @typedef {{generation: ArrayBuffer, reseedOpenSSL(): void, startReseeder(): void, addPool(pool: Uint8Array): void}} Addon */
 /** @typedef {(plain: Function, self: unknown, args: any[]) => unknown} Replacement */
 
 /** @returns {Addon | undefined} */
@@ -61,8 +67,8 @@ function replace(owner, name, replacement) {
   }
 }
 
-/** Says where the draw that is under way comes from, or gives undefined if it is harmless. */
-function callSite() {
+/** The file and the line of each caller, from the innermost on, apart from Node's own and this hook's. */
+function callers() {
   const { prepareStackTrace, stackTraceLimit } = Error;
   Error.prepareStackTrace = (_, frames) => frames;
   Error.stackTraceLimit = 100;
@@ -70,10 +76,15 @@ function callSite() {
   Error.prepareStackTrace = prepareStackTrace;
   Error.stackTraceLimit = stackTraceLimit;
 
-  const places = stack
+  return stack
     .filter((frame) => frame.getFileName() && frame.getFileName() !== __filename)
     .map((frame) => `${frame.getFileName()}:${frame.getLineNumber()}`.replace("file://", ""))
     .filter((place) => !place.startsWith("node:"));
+}
+
+/** Says where the draw that is under way comes from, or gives undefined if it is harmless. */
+function callSite() {
+  const places = callers();
   if (places.length === 0 || HARMLESS.test(places[0])) {
     return undefined;
   }
@@ -82,12 +93,12 @@ function callSite() {
   return ownCode === places[0] ? shorten(ownCode) : `${shorten(places[0])}, reached from ${shorten(ownCode)}`;
 }
 
-/** @param {string} site */
-function reportDraw(site) {
+/** @param {string} finding */
+function report(finding) {
   try {
     // Without O_CREAT, this fails once the snapshot has been taken.
     const findings = fs.openSync(FINDINGS_FILE, fs.constants.O_WRONLY | fs.constants.O_APPEND);
-    fs.writeSync(findings, `draw ${site}\n`);
+    fs.writeSync(findings, `${finding}\n`);
     fs.closeSync(findings);
   } catch {
     // This process is in a copy already, where a draw is no longer shared.
@@ -108,6 +119,16 @@ function loadResolver() {
   }
 }
 
+function reportOwnGenerators() {
+  replace(require("module").prototype, "load", (plain, self, args) => {
+    const library = SEEDS_FROM_THE_CLOCK.exec(args[0]);
+    if (library) {
+      report(`generator ${library[1]}`);
+    }
+    return Reflect.apply(plain, self, args);
+  });
+}
+
 /** @param {Addon} addon */
 function install(addon) {
   const generation = new Uint32Array(addon.generation);
@@ -119,6 +140,7 @@ function install(addon) {
   let isMonitored = fs.existsSync(FINDINGS_FILE);
   if (isMonitored) {
     loadResolver();
+    reportOwnGenerators();
   }
 
   /** Runs before each draw, so even code that was running at the snapshot draws nothing stale. */
@@ -132,7 +154,7 @@ function install(addon) {
     const site = isMonitored ? callSite() : undefined;
     if (site) {
       isMonitored = false;
-      reportDraw(site);
+      report(`draw ${site}`);
     }
   }
 
@@ -158,6 +180,24 @@ function install(addon) {
   function draw(plain, self, args) {
     beforeDraw();
     return Reflect.apply(plain, self, args);
+  }
+
+  /** @type {Set<Uint8Array>} */
+  const librariesPools = new Set();
+
+  /**
+   * Has the reseeder thread refill a library's pool after each restore. A worker's memory may be freed before that.
+   * @type {Replacement}
+   */
+  function fill(plain, self, args) {
+    const [bytes] = args;
+    const isLarge = bytes instanceof Uint8Array && bytes.length >= MIN_POOL_BYTES;
+    const canAdd = isLarge && workerThreads.isMainThread && librariesPools.size < MAX_POOLS;
+    if (canAdd && !librariesPools.has(bytes) && KEEPS_A_POOL.test(callers()[0])) {
+      librariesPools.add(bytes);
+      addon.addPool(bytes);
+    }
+    return draw(plain, self, args);
   }
 
   /**
@@ -196,6 +236,7 @@ function install(addon) {
   }
   replace(crypto.ECDH.prototype, "generateKeys", draw);
   replace(crypto.DiffieHellman.prototype, "generateKeys", draw);
+  replace(crypto, "randomFillSync", fill);
   replace(crypto, "randomUUID", drawUUID);
   replace(crypto, "randomUUIDv7", drawUUID);
   replace(crypto, "randomInt", drawInteger);
@@ -203,7 +244,7 @@ function install(addon) {
     const webCrypto = Object.getPrototypeOf(crypto.webcrypto);
     const { randomUUID } = crypto;
     replace(webCrypto, "randomUUID", () => randomUUID());
-    replace(webCrypto, "getRandomValues", draw);
+    replace(webCrypto, "getRandomValues", fill);
     replace(Object.getPrototypeOf(crypto.webcrypto.subtle), "generateKey", draw);
   }
   if (!process.execArgv.some((flag) => /^--random[-_]seed/.test(flag))) {

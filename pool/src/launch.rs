@@ -227,7 +227,7 @@ pub(crate) async fn await_port(sandbox: &Sandbox, blueprint: &Blueprint) -> Resu
     match timeout(patience, sandbox.ask::<()>(&Request::AwaitAccepting(port))).await {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
         Err(_) => Err(format!(
-            "the program did not take connections on $PORT ({port}) within {}; serve HTTP on that port, or raise `timeout`{}",
+            "the program did not take connections on $PORT ({port}) within {}; mend any error in its output, serve HTTP on that port, or raise `timeout`{}",
             humantime::format_duration(patience),
             sandbox.hint().await
         )),

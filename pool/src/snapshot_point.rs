@@ -53,7 +53,9 @@ impl SnapshotPoint {
             Some(Finding::DrawByProgram(name)) => {
                 (Taken::BeforeStart, format!("`{}` drew a random value for the program {SHARED}", printable(name)))
             }
-            Some(Finding::ReadRandomDevice) => (Taken::BeforeStart, format!("the program read /dev/urandom {SHARED}")),
+            Some(Finding::ReadRandomDevice) => {
+                (Taken::BeforeStart, format!("the program, or a library such as SQLite, read /dev/urandom {SHARED}"))
+            }
             Some(Finding::CannotReseed(name)) => {
                 (Taken::BeforeStart, format!("Hearth cannot reseed the random generators of `{}`", printable(name)))
             }

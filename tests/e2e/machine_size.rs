@@ -50,3 +50,11 @@ fn a_sandbox_sees_its_own_limits_and_not_those_of_its_base_snapshot_or_of_a_spar
         hearth_harness::eventually(|| server.spares(), |spares| !spares.is_empty());
     }
 }
+
+#[test]
+fn nodes_heap_fits_a_small_sandbox() {
+    let server = started();
+    let sandbox = server.create(json!({"template": "node", "memory": "256MiB"}));
+    let limit = server.run(&sandbox, "node -p 'v8.getHeapStatistics().heap_size_limit'");
+    assert!((64 * MIB..=128 * MIB).contains(&limit.trim().parse().unwrap()), "{limit}");
+}

@@ -96,6 +96,16 @@ fn a_program_that_runs_without_the_hook_is_started_in_each_sandbox() {
 }
 
 #[test]
+fn a_node_library_that_seeds_itself_from_the_clock_is_started_in_each_sandbox() {
+    let server = started();
+    let package = json!({"dependencies": {"mersenne-twister": "^1"}}).to_string();
+    let program = "import 'mersenne-twister'; (await import('http')).createServer().listen(process.env.PORT);";
+    let settings = "pool.warm = 0\ncommand = 'node index.mjs'";
+    server.deploy_files(settings, &[("index.mjs", program), ("package.json", &package)]).success();
+    assert_before_start(&server, "app", "`mersenne-twister`");
+}
+
+#[test]
 fn a_pool_that_warmup_fills_differs_in_each_sandbox() {
     let program = "let pool, used = 0;\n\
                    const next = () => (pool ??= require('crypto').randomBytes(800)).toString('hex', used, used += 8);\n\

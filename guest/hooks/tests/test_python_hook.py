@@ -71,6 +71,10 @@ class Reseeding(unittest.TestCase):
         first, second = run("import numpy.random as r, time; own = r.default_rng(time.time_ns())", "own.random()")[1]
         self.assertNotEqual(first, second)
 
+    def test_the_seed_that_tornado_gives_a_worker_is_no_seed(self):
+        seeds = "import random; exec('random.seed(1)', {'__name__': 'tornado.process', 'random': random})"
+        self.assert_differs(seeds, "random.random()")
+
     def test_a_state_that_numpy_is_given_is_kept(self):
         given = "import numpy.random as r; r.set_state(r.RandomState(1).get_state())"
         self.assert_keeps_its_sequence(given, "r.random()")
@@ -128,6 +132,14 @@ class Monitoring(unittest.TestCase):
     def test_a_draw_after_a_seed_is_not_reported(self):
         program = "import random, numpy.random as r; random.seed(1); random.random(); r.seed(1); r.rand()"
         self.assertEqual(run(f"{program}; r.RandomState(1).rand(); r.default_rng(1).random()")[0], "")
+
+    def test_a_seed_that_is_worked_out_from_the_clock_is_reported(self):
+        for seed in ("str(time.time())", "datetime.datetime.now().microsecond", "int(time.time() * 1000) % 2**32"):
+            with self.subTest(seed):
+                self.assertEqual(run(f"import datetime, random, time\nrandom.Random({seed})")[0], "draw main.py:2\n")
+
+    def test_a_constant_seed_beside_a_use_of_the_clock_is_not_reported(self):
+        self.assertEqual(run("import random, time; SEED = 42; began = time.time(); random.seed(SEED)")[0], "")
 
     def test_a_generator_that_is_only_made_is_not_reported(self):
         self.assertEqual(run("import random, numpy.random as r; kept = random.Random(), r.default_rng()")[0], "")

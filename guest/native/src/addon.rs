@@ -2,12 +2,13 @@
 //!
 //! - `generation`, an `ArrayBuffer` over the guest's count of restores;
 //! - `reseedOpenSSL()`;
-//! - `startReseeder()`, whose thread reseeds OpenSSL for draws that pass through no JavaScript, such as TLS's.
+//! - `startReseeder()`, whose thread reseeds OpenSSL for draws that pass through no JavaScript, such as TLS's;
+//! - `addPool(bytes)`, for a `Uint8Array` that this thread is to refill too.
 
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
 
-use crate::{openssl, reseeder, sys};
+use crate::{openssl, pools, reseeder, sys};
 
 type Env = *mut c_void;
 type Value = *mut c_void;
@@ -31,6 +32,15 @@ unsafe extern "C" {
         data: *mut c_void,
         result: *mut Value,
     ) -> c_int;
+    fn napi_get_cb_info(
+        env: Env,
+        call: *mut c_void,
+        count: *mut usize,
+        arguments: *mut Value,
+        this: *mut Value,
+        data: *mut *mut c_void,
+    ) -> c_int;
+    fn napi_get_buffer_info(env: Env, buffer: Value, bytes: *mut *mut u8, length: *mut usize) -> c_int;
     fn napi_set_named_property(env: Env, object: Value, name: *const c_char, value: Value) -> c_int;
 }
 
@@ -39,7 +49,8 @@ unsafe extern "C" {
 unsafe extern "C" fn napi_register_module_v1(env: Env, exports: Value) -> Value {
     // Each thread gets its own mapping, as some versions of V8 refuse two buffers over one address.
     let Some(generation) = reseeder::map_generation() else { return exports };
-    let functions: [(&CStr, Callback); 2] = [(c"reseedOpenSSL", reseed_openssl), (c"startReseeder", start_reseeder)];
+    let functions: [(&CStr, Callback); 3] =
+        [(c"addPool", add_pool), (c"reseedOpenSSL", reseed_openssl), (c"startReseeder", start_reseeder)];
     // SAFETY: Node passes a valid environment and object. The mapping lasts until `unmap` is called for it.
     unsafe {
         let mut buffer = null_mut();
@@ -71,6 +82,21 @@ extern "C" fn reseed_openssl(_: Env, _: *mut c_void) -> Value {
     null_mut()
 }
 
+extern "C" fn add_pool(env: Env, call: *mut c_void) -> Value {
+    let mut pool = null_mut();
+    let mut bytes = null_mut();
+    let mut length = 0;
+    // SAFETY: each result has room. The hook calls this only in the main thread, and never lets go of the pool.
+    unsafe {
+        if napi_get_cb_info(env, call, &mut 1, &mut pool, null_mut(), null_mut()) == 0
+            && napi_get_buffer_info(env, pool, &mut bytes, &mut length) == 0
+        {
+            pools::add(bytes, length);
+        }
+    }
+    null_mut()
+}
+
 extern "C" fn start_reseeder(_: Env, _: *mut c_void) -> Value {
     reseeder::start(run_reseeder);
     null_mut()
@@ -79,6 +105,7 @@ extern "C" fn start_reseeder(_: Env, _: *mut c_void) -> Value {
 extern "C" fn run_reseeder(_: *mut c_void) -> *mut c_void {
     reseeder::run(|| {
         openssl::reseed_all();
+        pools::refill_all();
         true
     })
 }

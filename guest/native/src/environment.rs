@@ -2,7 +2,7 @@
 //!
 //! All of this runs before `main`, while the process has one thread.
 
-use core::ffi::CStr;
+use core::ffi::{CStr, c_long};
 
 use crate::sys::{self, File};
 
@@ -27,7 +27,21 @@ pub fn load_node_hook() {
     let mut words = arguments.chain(users_options.split(|&byte| byte == b' '));
     let is_restricted = words.any(|word| NODE_PERMISSION_FLAGS.contains(&word));
     let hook = if is_restricted { &[] } else { NODE_HOOK };
-    set(c"NODE_OPTIONS", &[hook, users_options], b' ');
+    set(c"NODE_OPTIONS", &[hook, heap_option(users_options), users_options], b' ');
+}
+
+/// V8 never sizes its heap below 256 MiB, which is too much for a small sandbox.
+fn heap_option(users_options: &[u8]) -> &'static [u8] {
+    if users_options.split(|&byte| byte == b' ').any(|word| word.starts_with(b"--max-old-space-size")) {
+        return &[];
+    }
+    match (sys::get_phys_pages() * c_long::from(sys::getpagesize())) >> 20 {
+        1..96 => b"--max-old-space-size=32",
+        96..192 => b"--max-old-space-size=56",
+        192..320 => b"--max-old-space-size=112",
+        320..448 => b"--max-old-space-size=192",
+        _ => &[],
+    }
 }
 
 fn read_command_line(buffer: &mut [u8]) -> &[u8] {

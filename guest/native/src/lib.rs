@@ -14,7 +14,10 @@ mod addon;
 mod draws;
 #[cfg(feature = "preload")]
 mod environment;
+mod libraries;
 mod openssl;
+#[cfg(feature = "addon")]
+mod pools;
 #[cfg(feature = "preload")]
 mod preload;
 mod protocol;

@@ -3,7 +3,7 @@
 use core::ffi::{c_char, c_int, c_uint, c_void};
 
 use crate::sys::{self, WHOLE_PROCESS, find_function};
-use crate::{openssl, reseeder};
+use crate::{libraries, openssl, reseeder};
 
 /// The wait of a forked child's thread is in steps, as one long sleep would end at once when a restore moves the clock.
 const WAIT_STEPS: usize = 20;
@@ -31,8 +31,20 @@ extern "C" fn start_in_child() {
 extern "C" fn run(_: *mut c_void) -> *mut c_void {
     reseeder::run(|| {
         openssl::reseed_all();
+        reseed_sqlite();
         call_hook().is_some()
     })
+}
+
+/// SQLite has one generator for `random()` and `randomblob()`. Once it is asked for no bytes, it takes a new seed.
+fn reseed_sqlite() {
+    type Randomness = unsafe extern "C" fn(c_int, *mut c_void);
+    // SAFETY: this is the function's type, and it takes a null buffer.
+    unsafe {
+        libraries::for_each_function::<Randomness>(b"libsqlite3", c"sqlite3_randomness", |randomness| {
+            randomness(0, core::ptr::null_mut());
+        })
+    };
 }
 
 /// Right after a fork, Python makes a new GIL and frees other threads' states, so the thread must keep out of it at first.

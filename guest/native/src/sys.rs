@@ -37,6 +37,8 @@ unsafe extern "C" {
     pub fn getenv(name: *const c_char) -> *const c_char;
     pub fn setenv(name: *const c_char, value: *const c_char, overwrites: c_int) -> c_int;
     pub fn dl_iterate_phdr(visitor: ObjectVisitor, data: *mut c_void) -> c_int;
+    pub safe fn get_phys_pages() -> c_long;
+    pub safe fn getpagesize() -> c_int;
     pub safe fn usleep(micros: c_uint) -> c_int;
     pub safe fn __errno_location() -> *mut c_int;
 }

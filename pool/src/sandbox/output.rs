@@ -83,7 +83,13 @@ impl Recorder {
     }
 
     pub fn tail(&self) -> String {
-        String::from_utf8_lossy(self.tail.lock().make_contiguous()).into()
+        let mut tail = self.tail.lock();
+        let is_cut = tail.len() == TAIL;
+        let text = String::from_utf8_lossy(tail.make_contiguous());
+        match text.split_once('\n') {
+            Some((_part_of_a_line, rest)) if is_cut && !rest.is_empty() => rest.into(),
+            _ => text.into(),
+        }
     }
 
     pub fn is_flooded(&self) -> bool {

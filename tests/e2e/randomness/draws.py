@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import sqlite3
 import ssl
 import sys
 import time
@@ -17,6 +18,7 @@ ssl.create_default_context()
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         drawn = [random.random(), OWN.random(), ssl.RAND_bytes(16).hex()]
+        drawn += sqlite3.connect(":memory:").execute("SELECT hex(randomblob(16))").fetchone()
         answer = {"birth": BIRTH, "drawn": drawn, "path": os.environ.get("PYTHONPATH"), "mark": hasattr(sys, "mark")}
         self.send_response(200)
         self.end_headers()

@@ -72,6 +72,16 @@ fn nodes_generators_differ_in_each_fork() {
 }
 
 #[test]
+fn the_ids_that_node_libraries_take_from_pools_differ_in_each_fork() {
+    let package = json!({"dependencies": {"nanoid": "^3", "uuid": "^8"}}).to_string();
+    let program = "const birth = Date.now(), { nanoid } = require('nanoid'), uuid = require('uuid');\n\
+                   const answer = () => JSON.stringify({ birth, drawn: [nanoid(), uuid.v4()] });\n\
+                   require('http').createServer((_, response) => response.end(answer())).listen(process.env.PORT);";
+    let server = with_function("", &[("index.js", program), ("package.json", &package)]);
+    assert_one_process_and_no_repeated_value(&forks(&server));
+}
+
+#[test]
 fn a_lambda_handlers_generators_differ_in_each_copy() {
     let handler = "import random, time\nbirth = time.time()\n\
                    def handler(*_): return {'birth': birth, 'drawn': [random.random()]}";

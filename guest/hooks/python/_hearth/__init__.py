@@ -60,6 +60,16 @@ def is_the_time(seed: object) -> bool:
     return any((_STARTED_AT - 1) * unit <= seed <= now * unit for unit in (1, 1e3, 1e6, 1e9))
 
 
+def counts_as_seed(seed: object) -> bool:
+    """Whether a generator that the program has just seeded with this must keep its sequence."""
+    if seed is None or is_the_time(seed):
+        return False
+    monitor = sys.modules.get(f"{__name__}.monitor")
+    if monitor is not None:
+        monitor.check_seed(seed)
+    return True
+
+
 def reseed() -> None:
     """The reseeder thread calls this after each restore, and once before a base snapshot, to show that it works."""
     failures = list(imports.failures)

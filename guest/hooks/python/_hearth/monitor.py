@@ -14,7 +14,7 @@ from . import FINDINGS_FILE, imports, is_monitored, reseeders
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
-    from types import FrameType
+    from types import CodeType, FrameType
     from typing import Any
 
 # These modules draw only for their callers, so the report names the caller.
@@ -35,6 +35,7 @@ _HARMLESS = (
     # These servers and installers draw such names too, and the lengths of delays.
     "gunicorn",
     "hypercorn",
+    "tornado.process",
     "uvicorn",
     "pip",
     "pipenv",
@@ -59,6 +60,8 @@ _DRAWING_FUNCTIONS = {
 }
 # Each of these has a generator in native code, which the hook cannot reach.
 _OWN_GENERATORS = ["torch", "tensorflow", "polars", "uuid_utils", "fastuuid"]
+# Code that uses one of these names may make a seed that differs at each start.
+_CLOCKS = {"getpid", "monotonic", "monotonic_ns", "now", "perf_counter", "time", "time_ns", "today", "utcnow"}
 
 is_on = False
 _at_end: list[Callable[[], None]] = []
@@ -119,6 +122,23 @@ def call_site() -> str | None:
     if own_code is frames[0]:
         return _location(own_code)
     return f"{_location(frames[0])}, reached from {_location(own_code)}"
+
+
+def check_seed(seed: object) -> None:
+    """Reports a seed that may have been worked out from the clock, such as `datetime.now().microsecond`.
+
+    Such a generator is not reseeded, as its seed may be meant to hold for a day. Each sandbox must start the program.
+    """
+    if not is_on:
+        return
+    callers = [frame.f_code for frame in _stack() if not _is_in(frame, _PASS_DRAWS_ON)]
+    is_written_out = isinstance(seed, (int, str, bytes)) and any(_has_constant(code, seed) for code in callers)
+    if callers and not is_written_out and _CLOCKS.intersection(callers[0].co_names):
+        report_draw(call_site())
+
+
+def _has_constant(code: CodeType, value: object) -> bool:
+    return any(type(constant) is type(value) and constant == value for constant in code.co_consts)
 
 
 def report_draw(site: str | None) -> None:

@@ -11,7 +11,7 @@ import gc
 import pickle
 import posix
 
-from . import is_monitored, is_the_time, reseeders
+from . import counts_as_seed, is_monitored, is_the_time, reseeders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ def _track_global_seeds(module: Any) -> None:
         _MonitoredLock.check_last_use()
         with _Unmonitored():
             plain_seed(seed)
-        _generators.is_global_unseeded = seed is None or is_the_time(seed)
+        _generators.is_global_unseeded = not counts_as_seed(seed)
 
     def get_state(legacy: bool = True) -> Any:
         if _generators.is_global_unseeded:

@@ -6,13 +6,15 @@ import os
 import sys
 from _weakref import ref
 
-from . import is_monitored, is_the_time, reseeders
+from . import counts_as_seed, is_monitored, reseeders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _MAX_SAVED_STATES = 64
+# These modules of pre-fork servers seed each worker with bytes from the system.
+_SEED_THEIR_WORKERS = ("gunicorn.util", "tornado.process")
 
 # The generators that the system has seeded, by id, as a subclass need not be hashable.
 _unseeded: dict[int, ref[Any]] = {}
@@ -61,9 +63,8 @@ def _track_seeds(generator_class: Any) -> None:
 
     def seed(self: Any, a: Any = None, version: int = 2) -> None:
         plain_seed(self, a, version)
-        # gunicorn seeds each worker with bytes from the system.
-        is_gunicorns = sys._getframe(1).f_globals.get("__name__") == "gunicorn.util"
-        _mark(self, is_unseeded=a is None or is_gunicorns or is_the_time(a))
+        is_a_servers = sys._getframe(1).f_globals.get("__name__") in _SEED_THEIR_WORKERS
+        _mark(self, is_unseeded=is_a_servers or not counts_as_seed(a))
 
     def getstate(self: Any) -> Any:
         state = plain_getstate(self)
