@@ -63,9 +63,10 @@ fn a_session_suspended_under_any_earlier_guest_wakes_with_its_memory() {
     }
 }
 
-fn guest_version_in(snapshot: &Path) -> Value {
-    let manifest = zstd::decode_all(&fs::read(snapshot.join("manifest")).unwrap()[..]).unwrap();
-    serde_json::from_slice::<Value>(&manifest).unwrap()["about"]["guest_version"].take()
+/// `None` for a snapshot that is gone, though others still use its packs.
+fn guest_version_in(snapshot: &Path) -> Option<Value> {
+    let manifest = zstd::decode_all(&fs::read(snapshot.join("manifest")).ok()?[..]).unwrap();
+    Some(serde_json::from_slice::<Value>(&manifest).unwrap()["about"]["guest_version"].take())
 }
 
 fn wake_a_session_of(program: &[u8], version: u16) {
@@ -83,7 +84,8 @@ fn wake_a_session_of(program: &[u8], version: u16) {
     server.delete(&server.session("first"));
     let birth = server.in_session("a", "[next(counter), sh('echo kept > ~/notes'), BIRTH]")[2].take();
     let session = server.session("a");
-    let versions = Vec::from_iter(server.stop().stored("snap").iter().map(|snapshot| guest_version_in(snapshot)));
+    let versions =
+        Vec::from_iter(server.stop().stored("snap").iter().filter_map(|snapshot| guest_version_in(snapshot)));
     assert!(versions.contains(&version.into()), "{versions:?}");
 
     fs::remove_file(guest).unwrap();
