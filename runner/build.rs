@@ -12,7 +12,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     for input in ["../guest", "../Cargo.lock", "../Cargo.toml"] {
         println!("cargo::rerun-if-changed={input}");
     }
-    let (target, out) = (env::var("TARGET")?, PathBuf::from(env::var("OUT_DIR")?));
+    let target = env::var("TARGET")?;
+    let out = PathBuf::from(env::var("OUT_DIR")?);
     // OUT_DIR is PROFILE/build/PACKAGE/out. Beside PROFILE, one build of the guest serves clippy, tests and release.
     let is_usual = out.ancestors().nth(2).is_some_and(|folder| folder.ends_with("build"));
     let target_dir = out.ancestors().nth(4).filter(|_| is_usual).unwrap_or(&out).join("guest");

@@ -67,7 +67,8 @@ impl Authority {
     }
 
     fn issue(&self, host: &str) -> Option<ServerConfig> {
-        let (mut parameters, now) = (CertificateParams::new([host.to_owned()]).ok()?, OffsetDateTime::now_utc());
+        let mut parameters = CertificateParams::new([host.to_owned()]).ok()?;
+        let now = OffsetDateTime::now_utc();
         parameters.distinguished_name.push(DnType::CommonName, "Hearth gateway");
         parameters.serial_number = Some((rand::random::<u64>() | 1).into());
         (parameters.not_before, parameters.not_after) = (now - BACKDATED, now + LEAF_LIFE);

@@ -151,13 +151,15 @@ impl Connection {
         if self.gate.tenant.policy().credentials(&route.destination).next().is_some() {
             return Ok(Far::Intercepted(self.upstream(route, true)));
         }
-        let (route, outcome) = (self.route.lock().insert(Arc::new(route)).clone(), Outcome::Allowed);
+        let route = self.route.lock().insert(Arc::new(route)).clone();
+        let outcome = Outcome::Allowed;
         self.gate.tenant.record(Decision { destination: route.destination.to_string(), request: None, rule, outcome });
         self.gate.connect(&route).await.map(Far::Connected)
     }
 
     async fn answer_as_proxy(self: Arc<Self>, mut request: Request<Incoming>) -> Response<Body> {
-        let (is_tunnel, scheme) = (request.method() == Method::CONNECT, request.uri().scheme_str());
+        let is_tunnel = request.method() == Method::CONNECT;
+        let scheme = request.uri().scheme_str();
         let is_tls = matches!(scheme, Some("https" | "wss"));
         let default_port = if is_tls { Some(443) } else { matches!(scheme, Some("http" | "ws")).then_some(80) };
         let authority = request.uri().authority().filter(|_| is_tunnel || default_port.is_some());
@@ -194,7 +196,8 @@ impl Connection {
         request: Request<Incoming>,
         sni_agrees: bool,
     ) -> Response<Body> {
-        let (destination, described) = (&upstream.route().destination, exchange::describe(&request));
+        let destination = &upstream.route().destination;
+        let described = exchange::describe(&request);
         let exchange = async {
             if !sni_agrees {
                 return Err(Refusal::denied(format!(

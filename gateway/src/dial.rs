@@ -106,7 +106,8 @@ impl Gate {
     pub(crate) async fn admit(&self, destination: Destination) -> Result<(Route, String), Refusal> {
         let settings = &self.gateway.settings;
         self.tenant.policy().admit(settings, &destination)?;
-        let (routed, is_name) = (settings.hosts.get(&destination), matches!(destination.host, Host::Name(_)));
+        let routed = settings.hosts.get(&destination);
+        let is_name = matches!(destination.host, Host::Name(_));
         let addresses = match routed {
             None if is_name && settings.upstream_proxy_resolves => Vec::new(),
             _ => self.resolve(routed.unwrap_or(&destination)).await.map_err(|error| {
@@ -132,7 +133,8 @@ impl Gate {
 
     /// Whether a route is still allowed, and by which rule.
     pub(crate) fn confirm(&self, policy: &Policy, route: &Route) -> Result<String, Refusal> {
-        let (settings, destination) = (&self.gateway.settings, &route.destination);
+        let settings = &self.gateway.settings;
+        let destination = &route.destination;
         route
             .addresses
             .iter()
@@ -169,7 +171,8 @@ impl Gate {
     }
 
     pub(crate) async fn connect(&self, route: &Route) -> Result<TcpStream, Refusal> {
-        let (settings, destination) = (&self.gateway.settings, &route.destination);
+        let settings = &self.gateway.settings;
+        let destination = &route.destination;
         let proxy = settings.upstream_proxy.as_ref().filter(|_| !settings.hosts.contains_key(destination));
         let reach = async |address: SocketAddr| match proxy.filter(|_| address::classify(address.ip()) == Class::Public)
         {
@@ -251,9 +254,11 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_name_is_remembered_for_10_seconds_and_a_look_up_is_given_up_after_15() {
         let gate = gateway(0).gate(SandboxOf("acme"));
-        let (place, began) = (Destination::new("localhost", 80).unwrap(), std::time::Instant::now());
+        let place = Destination::new("localhost", 80).unwrap();
+        let began = std::time::Instant::now();
         gate.resolve(&place).await.unwrap();
-        let (_all_turns, asked) = (gate.lookups.acquire_many(MAX_LOOKUPS as u32).await, tokio::time::Instant::now());
+        let _all_turns = gate.lookups.acquire_many(MAX_LOOKUPS as u32).await;
+        let asked = tokio::time::Instant::now();
         // The cache goes by the real clock.
         while gate.resolve(&place).await.is_ok() {
             assert!(began.elapsed().as_secs() < 90, "it is never forgotten");

@@ -53,15 +53,17 @@ impl Gate {
         upstream: &Upstream,
         mut request: Request<Incoming>,
     ) -> Result<(Response<Body>, Option<Switch>), Refusal> {
-        let (policy, destination) = (self.tenant.policy(), &upstream.route().destination);
+        let policy = self.tenant.policy();
+        let destination = &upstream.route().destination;
         let allowed_by = self.confirm(&policy, upstream.route())?;
         if request.method() == Method::CONNECT {
             return Err(Refusal::denied("a tunnel cannot be opened inside one that the gateway reads"));
         }
         let is_websocket = headers::lists(request.headers(), header::UPGRADE, "websocket");
         headers::prepare_request(request.headers_mut(), is_websocket);
-        let (mut path, mut redactor, mut report) =
-            (request.uri().path().to_owned(), Redactor::default(), Report::default());
+        let mut path = request.uri().path().to_owned();
+        let mut redactor = Redactor::default();
+        let mut report = Report::default();
         if upstream.is_tls() {
             report = self.inject(&policy, destination, &mut request, &mut path, &mut redactor).await?;
         }
@@ -83,7 +85,8 @@ impl Gate {
             Report { omission: Some(cause), .. } => (Outcome::Allowed, format!("no credential, as {cause}")),
             Report { .. } => (Outcome::Allowed, allowed_by),
         };
-        let (destination, described) = (destination.to_string(), Some(describe(&request)));
+        let destination = destination.to_string();
+        let described = Some(describe(&request));
         let decided = move |outcome, rule| Decision {
             destination: destination.clone(),
             request: described.clone(),
@@ -135,9 +138,11 @@ impl Gate {
         let mut rules: Vec<_> =
             policy.credentials(destination).map(|credential| (fit(credential), credential)).collect();
         rules.sort_by_key(|(fit, _)| std::cmp::Reverse(*fit));
-        let (mut decided, mut report) = (Vec::new(), Report::default());
+        let mut decided = Vec::new();
+        let mut report = Report::default();
         for (fit, credential) in rules {
-            let (secret, placeholder) = (self.secret(credential, policy, destination).await, credential.placeholder());
+            let secret = self.secret(credential, policy, destination).await;
+            let placeholder = credential.placeholder();
             if let Ok((_, secret)) = &secret
                 && secret.is_hidden
             {

@@ -31,7 +31,8 @@ pub fn check(bytes: &[u8]) {
     }
     let Some(destination) = Destination::parse(asked, Some(443)) else { return };
     assert_eq!(Destination::parse(&destination.to_string(), None).as_ref(), Some(&destination));
-    let (deny, settings) = (Patterns(denied.parse::<Pattern>().into_iter().collect()), Settings::default());
+    let deny = Patterns(denied.parse::<Pattern>().into_iter().collect());
+    let settings = Settings::default();
     let is_denied = deny.find(&destination).is_some();
     let rules = Rules { egress: Lists { deny, ..Lists::default() }, credentials: Vec::new() };
     let policy = Policy { function: Some(Arc::new(rules)), ..Policy::default() };

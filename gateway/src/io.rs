@@ -100,7 +100,8 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn silence_is_bounded_and_more_closely_after_a_half_close() {
         for (closes, allowed) in [(false, MAX_SILENCE), (true, MAX_SILENCE_HALF_CLOSED)] {
-            let (activity, (near, _far)) = (Activity::new(), tokio::io::duplex(9));
+            let activity = Activity::new();
+            let (near, _far) = tokio::io::duplex(9);
             let mut stream = Observed { stream: Box::new(near), observer: activity.clone() };
             tokio::time::advance(MAX_SILENCE / 2).await;
             let _ = if closes { stream.shutdown().await } else { stream.write_all(b"x").await };

@@ -6,7 +6,8 @@ const MAX_ENCODINGS: usize = 4;
 
 /// Decodes what needs no encoding, and resolves dot segments. `None` if some server could still find `..` in it.
 pub(crate) fn normalise(path: &str) -> Option<String> {
-    let (mut kept, mut ends_in_dots) = (Vec::new(), false);
+    let mut kept = Vec::new();
+    let mut ends_in_dots = false;
     for segment in path.strip_prefix('/')?.split('/').map(decode_unreserved) {
         ends_in_dots = segment == "." || segment == "..";
         match &*segment {

@@ -62,7 +62,9 @@ impl Redactor {
         let open_end = |from| if is_last { text.len() } else { self.open_end(text, from) };
         let find = |secret: &[u8], from: usize| memmem::find(&text[from..], secret).map(|at| from + at);
         let mut found: Vec<_> = self.pairs.iter().map(|(secret, _)| find(secret, 0)).collect();
-        let (mut out, mut from, mut end) = (Vec::with_capacity(text.len()), 0, open_end(0));
+        let mut out = Vec::with_capacity(text.len());
+        let mut from = 0;
+        let mut end = open_end(0);
         loop {
             let places =
                 found.iter().zip(&self.pairs).filter_map(|(at, pair)| Some((at.filter(|&at| at < end)?, pair)));
@@ -128,7 +130,8 @@ impl Redactor {
 
         let mut frames =
             Box::pin(stream::unfold(Flow { redactor: self, body: Some(body), trailers: None }, Flow::next).fuse());
-        let (mut ahead, mut last) = (Vec::new(), None);
+        let mut ahead = Vec::new();
+        let mut last = None;
         // Returns whether there is no more.
         let read_ahead = async {
             while ahead.len() as u64 <= MAX_SIZED && last.is_none() {

@@ -41,7 +41,8 @@ impl Refusal {
     pub fn response(&self) -> Response<Body> {
         let status =
             if self.outcome == Outcome::UpstreamFailed { StatusCode::BAD_GATEWAY } else { StatusCode::FORBIDDEN };
-        let (code, detail) = (self.outcome.name(), &self.detail);
+        let code = self.outcome.name();
+        let detail = &self.detail;
         let problem =
             json!({"status": status.as_u16(), "title": status.canonical_reason(), "code": code, "detail": detail});
         let mut response = Response::new(Body::from(format!("{problem}\n")));

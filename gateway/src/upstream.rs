@@ -64,7 +64,8 @@ impl Connector {
     }
 
     async fn connect(self) -> Result<TokioIo<Observed<Facts>>, String> {
-        let (destination, dialer) = (&self.route.destination, &self.gate.gateway.dialer);
+        let destination = &self.route.destination;
+        let dialer = &self.gate.gateway.dialer;
         let slot = self.gate.upstream_slot()?;
         let socket = match self.plain_proxy() {
             Some(proxy) => self.gate.connect_to_proxy(proxy).await.map_err(|error| error.to_string())?,

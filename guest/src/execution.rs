@@ -82,7 +82,9 @@ impl Execution {
                 (Streams::Terminal(theirs), ours.try_clone()?, [Some(ours), None])
             }
             None => {
-                let ((stdin, input), (out, stdout), (err, stderr)) = (io::pipe()?, io::pipe()?, io::pipe()?);
+                let (stdin, input) = io::pipe()?;
+                let (out, stdout) = io::pipe()?;
+                let (err, stderr) = io::pipe()?;
                 let theirs = Streams::Plain { stdin: Some(stdin.into()), stdout: stdout.into(), stderr: stderr.into() };
                 (theirs, input.into(), [Some(out.into()), Some(err.into())])
             }
@@ -182,7 +184,8 @@ impl Execution {
     }
 
     fn read_piece(&self, channel: Channel) -> io::Result<usize> {
-        let (output, mut piece) = (self.outputs[channel as usize].borrow(), Vec::with_capacity(MAX_PIECE));
+        let output = self.outputs[channel as usize].borrow();
+        let mut piece = Vec::with_capacity(MAX_PIECE);
         let count = rustix::io::read(
             output.as_ref().ok_or(io::ErrorKind::NotConnected)?,
             rustix::buffer::spare_capacity(&mut piece),
@@ -208,8 +211,8 @@ impl Execution {
 
     pub async fn feed(&self, source: &mut (impl AsyncRead + Unpin), closes: bool) -> io::Result<()> {
         let closed = |_| io::Error::other("the command's stdin is closed; start it with `keep_stdin`");
-        let (input, mut piece) =
-            (watched(&self.input, Interest::WRITABLE).map_err(closed)?, Vec::with_capacity(MAX_PIECE));
+        let input = watched(&self.input, Interest::WRITABLE).map_err(closed)?;
+        let mut piece = Vec::with_capacity(MAX_PIECE);
         let write = async |mut bytes: &[u8]| {
             while !bytes.is_empty() {
                 bytes =

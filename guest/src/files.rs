@@ -79,14 +79,16 @@ pub async fn write(
 ) -> io::Result<FileEntry> {
     static COUNT: AtomicU64 = AtomicU64::new(0);
     processes.until_proceeding().await;
-    let (account, path) = (Account::prepare(user)?, path.canonicalize().unwrap_or_else(|_| path.into()));
+    let account = Account::prepare(user)?;
+    let path = path.canonicalize().unwrap_or_else(|_| path.into());
     let old = path.metadata().ok();
     let folder = path.parent().filter(|_| old.as_ref().is_none_or(Metadata::is_file));
     let folder =
         folder.ok_or_else(|| io::Error::other("it is a folder, or a special file; add the name of the file"))?;
     make_folders(folder, &account)?;
     let unfinished = Unfinished(folder.join(format!("{UNFINISHED}{}", COUNT.fetch_add(1, Ordering::Relaxed))));
-    let (mut file, mut piece) = (File::create_new(&unfinished.0)?, Vec::with_capacity(PIECE));
+    let mut file = File::create_new(&unfinished.0)?;
+    let mut piece = Vec::with_capacity(PIECE);
     while source.read_buf(&mut piece).await? > 0 {
         file.write_all(&piece)?;
         piece.clear();

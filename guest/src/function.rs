@@ -37,13 +37,15 @@ pub struct Function {
 
 impl Function {
     pub fn new(processes: Rc<Processes>, disk: Rc<Disk>) -> io::Result<Self> {
-        let (stdout, stderr) = (Output::new()?, Output::new()?);
+        let stdout = Output::new()?;
+        let stderr = Output::new()?;
         let (program, variables) = Default::default();
         Ok(Self { processes, disk, stdout, stderr, program, variables, server: watch::Sender::new(None) })
     }
 
     pub fn prepare(&self, program: Program) -> io::Result<()> {
-        let (account, dir) = (Account::prepare(&program.user)?, Path::new(&program.dir));
+        let account = Account::prepare(&program.user)?;
+        let dir = Path::new(&program.dir);
         // Any other is an image's, and may be all of its root.
         if dir == Path::new("/app") { account.claim(dir) } else { std::fs::create_dir_all(dir) }?;
         if program.argv.is_empty() {
@@ -107,7 +109,8 @@ impl Function {
     pub async fn run(&self, variables: &[(String, Vec<u8>)], stream: &mut Stream) -> io::Result<()> {
         let program = self.program()?;
         let failed = |error| io::Error::other(format!("{RUN_FAILED}was not run: {error}"));
-        let (stdin, stdout) = (self.take_input(stream).await.map_err(failed)?, Output::new()?);
+        let stdin = self.take_input(stream).await.map_err(failed)?;
+        let stdout = Output::new()?;
         let command = program.command(
             variables,
             Streams::Plain { stdin: Some(stdin), stdout: stdout.writer()?, stderr: self.stderr.writer()? },

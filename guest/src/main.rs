@@ -78,7 +78,8 @@ fn run(arguments: &[&str]) -> io::Result<()> {
             None => {
                 root.identity.set(&incarnation.sandbox)?;
                 egress.renew()?;
-                let (link, tasks) = (Link::new(Side::Guest), LocalSet::new());
+                let link = Link::new(Side::Guest);
+                let tasks = LocalSet::new();
                 tasks.spawn_local(guest.clone().serve(link.clone()));
                 tasks.spawn_local(guest.processes.clone().keep_reaping());
                 tasks.spawn_local(guest.processes.clone().keep_watching_memory());
@@ -92,7 +93,8 @@ fn run(arguments: &[&str]) -> io::Result<()> {
             }
         };
         // As a task, it runs right after those that wake it. Otherwise there would be a system call in between.
-        let (link, guest) = (life.link.clone(), guest.clone());
+        let link = life.link.clone();
+        let guest = guest.clone();
         let pump = life.tasks.spawn_local(async move {
             let pump = async { link.pump(&mut Socket::register(&socket)?, received).await.map_err(io::Error::other) };
             unless_superseded(&guest.platform, pump).await

@@ -41,7 +41,8 @@ impl Output {
     ) -> io::Result<T> {
         let reader = self.reader.lock().await;
         let mut pipe = pipe::Receiver::from_owned_fd(reader.try_clone()?)?;
-        let (mut piece, mut end) = (Vec::with_capacity(PIECE), std::pin::pin!(end));
+        let mut piece = Vec::with_capacity(PIECE);
+        let mut end = std::pin::pin!(end);
         let outcome = loop {
             tokio::select! {
                 biased;

@@ -114,7 +114,8 @@ async fn list(top: &Path, depth: u32, stream: &mut Stream) -> io::Result<()> {
         return reply::<()>(stream, Err(error)).await;
     }
     reply(stream, Ok(())).await?;
-    let (inspector, mut pending) = (Inspector::new(), vec![(top.to_owned(), depth)]);
+    let inspector = Inspector::new();
+    let mut pending = vec![(top.to_owned(), depth)];
     while let Some((folder, depth)) = pending.pop() {
         for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
             if depth > 1 && entry.file_type().is_ok_and(|kind| kind.is_dir()) {

@@ -53,7 +53,8 @@ pub fn is_accepted(port: u16, peer_port: u16) -> bool {
 
 /// Returns once one port, which is not `expected`, has been the only one for a while.
 pub async fn await_other(expected: u16) -> u16 {
-    let (mut last, mut looks) = (BTreeSet::new(), 0);
+    let mut last = BTreeSet::new();
+    let mut looks = 0;
     loop {
         tokio::time::sleep(LOOK_EVERY).await;
         let now = listening();

@@ -72,7 +72,8 @@ impl Prepared {
 
     /// `variables` come from a caller, so the program's own win.
     pub fn command(&self, variables: &[(String, Vec<u8>)], streams: Streams) -> io::Result<Command> {
-        let (uid, gid) = (Uid::from_raw(self.account.uid), Gid::from_raw(self.account.gid));
+        let uid = Uid::from_raw(self.account.uid);
+        let gid = Gid::from_raw(self.account.gid);
         let has_terminal = matches!(streams, Streams::Terminal(_));
         let (stdin, stdout, stderr) = match streams {
             Streams::Plain { stdin, stdout, stderr } => (stdin, stdout, stderr),

@@ -5,7 +5,7 @@ use std::io;
 use std::path::Path;
 use std::rc::Rc;
 
-use hearth_link::message::{self, Channel, Refusal, Request, Strain};
+use hearth_link::message::{self, Channel, LimitsReached, Refusal, Request};
 use hearth_link::{Link, Stream};
 use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -38,7 +38,8 @@ pub struct Guest {
 
 impl Guest {
     pub fn new(platform: Platform, disk: Disk, cage: Option<Cage>) -> io::Result<Self> {
-        let (processes, disk) = (Rc::new(Processes::new(cage)), Rc::new(disk));
+        let processes = Rc::new(Processes::new(cage));
+        let disk = Rc::new(disk);
         Ok(Self {
             platform,
             function: Function::new(processes.clone(), disk.clone())?,
@@ -57,7 +58,8 @@ impl Guest {
             let guest = self.clone();
             tokio::task::spawn_local(async move {
                 // Whatever is still being done for a stream that the host has dropped is given up.
-                let (handle, answer) = (stream.handle(), guest.answer(&request, &mut stream));
+                let handle = stream.handle();
+                let answer = guest.answer(&request, &mut stream);
                 let outcome = tokio::select! {
                     biased;
                     outcome = answer => outcome,
@@ -96,11 +98,12 @@ impl Guest {
             Request::Exits => function.tell_exits(stream).await,
             Request::AwaitPort(port) => confirm(stream, relay::await_port(port)).await,
             Request::AwaitOtherPort(port) => send(stream, ports::await_other(port).await).await,
-            Request::Strain => {
+            Request::LimitsReached => {
                 let exit = function.server().ok().and_then(|server| server.exit_now());
-                let (disk_is_full, process_limit) = (disk.is_full(), processes.limit_if_reached());
+                let disk_is_full = disk.is_full();
+                let process_limit = processes.limit_if_reached();
                 let is_out_of_memory = processes.cage.as_ref().is_some_and(Cage::is_just_out_of_memory);
-                send(stream, Strain { disk_is_full, is_out_of_memory, process_limit, exit }).await
+                send(stream, LimitsReached { disk_is_full, is_out_of_memory, process_limit, exit }).await
             }
             Request::AwaitOutOfMemory => {
                 let cage = processes.cage.as_ref().ok_or(io::ErrorKind::Unsupported)?;

@@ -41,7 +41,8 @@ pub struct Watcher {
 
 impl Watcher {
     pub fn new(watch: &Watch) -> io::Result<Self> {
-        let (inotify, top) = (inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?, watch.path.clone().into());
+        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
+        let top = watch.path.clone().into();
         let mut watcher =
             Self { inotify, top, is_recursive: watch.is_recursive, folders: HashMap::new(), upload: None };
         let entered = fs::read_dir(&watcher.top).and_then(|_| watcher.enter(PathBuf::new(), &mut |_| {}));
@@ -81,8 +82,10 @@ impl Watcher {
     }
 
     fn take_changes(&mut self) -> io::Result<Vec<Change>> {
-        let (mut buffer, inotify) = ([MaybeUninit::uninit(); 4096], self.inotify.try_clone()?);
-        let (mut reader, mut changes) = (inotify::Reader::new(inotify, &mut buffer), Vec::new());
+        let mut buffer = [MaybeUninit::uninit(); 4096];
+        let inotify = self.inotify.try_clone()?;
+        let mut reader = inotify::Reader::new(inotify, &mut buffer);
+        let mut changes = Vec::new();
         while changes.len() < CHANGES_AT_ONCE || !reader.is_buffer_empty() {
             match reader.next() {
                 Ok(event) => self.note(&event, &mut changes)?,

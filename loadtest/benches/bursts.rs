@@ -21,7 +21,8 @@ fn replay(server: &Server, name: &str, warm: usize, max: usize) -> [f64; 2] {
     let run = loadtest(server, &format!("--function {name} --replay {}", file.display()));
     server.cli(&["function", "rm", name]).success();
     assert_eq!(run["errors"], 0, "{run}");
-    let (samples, hits) = (run["pool"].as_array().unwrap(), run["by_start"]["warm"]["requests"].as_f64());
+    let samples = run["pool"].as_array().unwrap();
+    let hits = run["by_start"]["warm"]["requests"].as_f64();
     let live: f64 = samples.iter().map(|sample| sample["live"].as_f64().unwrap()).sum();
     [100.0 - 100.0 * hits.unwrap_or(0.0) / run["requests"].as_f64().unwrap(), live / samples.len().max(1) as f64]
 }

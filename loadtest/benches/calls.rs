@@ -18,7 +18,8 @@ struct Nginx(Child, SocketAddr);
 
 impl Nginx {
     fn before(server: &Server, upstream: SocketAddr) -> Self {
-        let (address, folder) = (free_address(), server.root.path().join("nginx"));
+        let address = free_address();
+        let folder = server.root.path().join("nginx");
         let places = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
             .map(|kind| format!("{kind}_temp_path {kind};"))
             .concat();
@@ -85,8 +86,8 @@ pub fn run() -> bool {
         judge("1 connection, median", "µs", in_turn(1, 1), Must::AtMost(2.0)),
     ];
 
-    let (own, [rate, micros]) =
-        (loadtest(&server, &format!("{} -c 8 --duration {}s", urls[1], sized(4, 1))), wrk(&server, &urls[1], 8));
+    let own = loadtest(&server, &format!("{} -c 8 --duration {}s", urls[1], sized(4, 1)));
+    let [rate, micros] = wrk(&server, &urls[1], 8);
     println!(
         "on nginx with 8 connections, hearth loadtest saw {:.0} a second and a median of {} ms; wrk saw {rate:.0} and {} ms",
         own["rate"].as_f64().unwrap(),

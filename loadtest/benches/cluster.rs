@@ -27,12 +27,14 @@ pub fn run() -> bool {
     let count = "SELECT xact_commit + xact_rollback FROM pg_stat_database WHERE datname = current_database()";
     let transactions = || cluster.sql(count).parse::<f64>().unwrap();
     sleep(SETTLING);
-    let (calls_before, before) = (answered(), transactions());
+    let calls_before = answered();
+    let before = transactions();
     let span = seconds(|| {
         kinds.iter().for_each(|(host, header)| _ = load(host, header, 32));
         sleep(SETTLING);
     });
-    let (busy, calls) = (transactions() - before, answered() - calls_before);
+    let busy = transactions() - before;
+    let calls = answered() - calls_before;
     let before = transactions();
     sleep(Duration::from_secs_f64(span));
     let what = format!("Transactions in {span:.0} s, with {calls} warm calls: stateless, in a session, and forwarded");

@@ -98,7 +98,8 @@ pub fn run() -> bool {
     let internet = Internet::new(&server, &["api"]);
     internet.connect(&mut server).api("PUT /secrets/key", json!({"value": SECRET})).expect(200);
     let credential = json!({"host": "api.mock.test", "value": "Bearer {secret}", "secret": "key"});
-    let (sandbox, peer) = (server.create(json!({"credentials": [credential]})), Peer::start(&server, &internet));
+    let sandbox = server.create(json!({"credentials": [credential]}));
+    let peer = Peer::start(&server, &internet);
 
     let client = std::env::current_exe().unwrap();
     server.send(
@@ -108,9 +109,11 @@ pub fn run() -> bool {
     );
 
     let rate = |send: &dyn Fn() -> String| {
-        let (before, began) = (internet["api"].connections(), Instant::now());
+        let before = internet["api"].connections();
+        let began = Instant::now();
         send();
-        let (took, seen) = (began.elapsed(), internet["api"].take_seen());
+        let took = began.elapsed();
+        let seen = internet["api"].take_seen();
         assert!(
             seen.len() == REQUESTS
                 && seen.iter().all(|seen| seen.headers["authorization"] == format!("Bearer {SECRET}"))
@@ -120,7 +123,8 @@ pub fn run() -> bool {
     };
     let mut ratio = 0.0;
     for connections in [1, 32] {
-        let (what, line) = (format!("{connections} at a time"), format!("/client {connections}"));
+        let what = format!("{connections} at a time");
+        let line = format!("/client {connections}");
         let outside = || {
             let mut command = Command::new(&client);
             command.arg(connections.to_string()).current_dir(&server.root);

@@ -48,11 +48,13 @@ pub fn overload() -> bool {
     server.deploy_folder(&server.folder("work", &[("index.js", code), ("hearth.toml", settings)])).success();
     let peak =
         loadtest(&server, &format!("--function work -c 8 --duration {}s", sized(15, 1)))["rate"].as_f64().unwrap();
-    let (seconds, process) = (sized(300, 1), server.process());
+    let seconds = sized(300, 1);
+    let process = server.process();
     let (run, samples) = std::thread::scope(|scope| {
         let line =
             format!("--function work --rate {:.0} --arrivals poisson --duration {seconds}s", 3.0 * peak.max(1.0));
-        let (server, mut samples) = (&server, Vec::new());
+        let server = &server;
+        let mut samples = Vec::new();
         let load = scope.spawn(move || loadtest(server, &line));
         while !load.is_finished() || samples.len() < 5 {
             samples.push([process.memory_bytes("RssAnon") as f64 / f64::from(1 << 20), process.descriptors() as f64]);

@@ -77,7 +77,8 @@ enum Must {
 
 /// Prints a line with the ratio of the first figure to the second.
 fn judge(what: &str, unit: &str, [(one, first), (other, second)]: [(&str, f64); 2], must: Must) -> bool {
-    let (ratio, digits) = (first / second, if first.min(second) < 100.0 { 2 } else { 0 });
+    let ratio = first / second;
+    let digits = if first.min(second) < 100.0 { 2 } else { 0 };
     let (is_met, target) = match must {
         Must::AtLeast(bound) => (ratio >= bound, format!("at least {bound}")),
         Must::AtMost(bound) => (ratio <= bound, format!("at most {bound}")),

@@ -63,7 +63,11 @@ impl Run {
     }
 
     fn keep_counting(&self, number: usize) {
-        let (mut id, mut count, mut saved, mut in_doubt, mut is_last) = (String::new(), 0, 0, 0, false);
+        let mut id = String::new();
+        let mut count = 0;
+        let mut saved = 0;
+        let mut in_doubt = 0;
+        let mut is_last = false;
         while !is_last || (1..10).contains(&in_doubt) {
             is_last = self.is_over.load(SeqCst);
             pause_up_to(if rand::random_ratio(1, 8) { 6000 } else { 800 });
@@ -71,7 +75,8 @@ impl Run {
             let Some((answer, headers)) = self.post("/fn/app", &[format!("Hearth-Session: s{number}")], "count") else {
                 continue;
             };
-            let (now, sandbox) = (answer["count"].as_u64().unwrap(), headers["hearth-sandbox"][0].as_str().unwrap());
+            let now = answer["count"].as_u64().unwrap();
+            let sandbox = headers["hearth-sandbox"][0].as_str().unwrap();
             // The answer that said so may be among those that were lost.
             let is_told = !headers["hearth-recovered"].is_null();
             let may_go_back = (is_told || in_doubt > 1) && self.killed.lock().unwrap().contains(sandbox);
@@ -111,7 +116,8 @@ impl Run {
 
     /// Returns how many sandboxes and servers it has killed.
     fn keep_killing(&self, server: &mut Server) -> [usize; 2] {
-        let (began, mut kills) = (Instant::now(), [0; 2]);
+        let began = Instant::now();
+        let mut kills = [0; 2];
         while began.elapsed() < Duration::from_secs(MINUTES * 60) {
             pause_up_to(8000);
             let sentries = server.sentries();
@@ -156,7 +162,8 @@ pub fn run() -> bool {
         serde_json::from_str::<Value>(shown["response"]["body"].as_str().unwrap_or_default())
             .is_ok_and(|it| it["echo"] == *body)
     };
-    let (lost, faults) = (acknowledged.len() - acknowledged.iter().filter(has_run).count(), run.faults.lock().unwrap());
+    let lost = acknowledged.len() - acknowledged.iter().filter(has_run).count();
+    let faults = run.faults.lock().unwrap();
     server.cli(&["function", "rm", "app", "--force"]).success();
     eventually(|| ["snap", "snapshot", "code"].map(|kind| server.stored(kind).len()), |left| *left == [0; 3]);
     server.stop();

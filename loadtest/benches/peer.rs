@@ -8,7 +8,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
 use hearth_harness::processes::{self, Process};
-use hearth_harness::{Output, Server, patience};
+use hearth_harness::{Output, Server, timeout};
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -34,7 +34,7 @@ pub fn free_address() -> SocketAddr {
 pub fn await_listener(address: SocketAddr) {
     let began = Instant::now();
     while TcpStream::connect(address).is_err() {
-        assert!(began.elapsed() < patience(), "the peer did not start");
+        assert!(began.elapsed() < timeout(), "the peer did not start");
         std::thread::sleep(Duration::from_millis(1));
     }
 }
@@ -42,7 +42,8 @@ pub fn await_listener(address: SocketAddr) {
 impl Peer {
     /// The server must have the template `node`.
     pub fn new(server: &Server) -> Self {
-        let (node, folder) = (server.get("/v1/templates/node").expect(200).json(), server.root.path().join("peer"));
+        let node = server.get("/v1/templates/node").expect(200).json();
+        let folder = server.root.path().join("peer");
         let root = folder.join("root");
         fs::create_dir_all(root.join("app")).unwrap();
         for release in [&node["parent"], &node["release"]] {

@@ -32,8 +32,9 @@ enum Kind {
 fn rate(server: &Server, function: &str, kind: Kind, span: Duration) -> f64 {
     let body = format!("{:1024}", "{}");
     let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, SECRET.as_bytes()), body.as_bytes());
-    let (signature, key, began) =
-        (format!("sha256={}", hex::encode(signature)), ("X-API-Key", &*server.key), Instant::now());
+    let signature = format!("sha256={}", hex::encode(signature));
+    let key = ("X-API-Key", &*server.key);
+    let began = Instant::now();
     let counts = at_once(CONNECTIONS, |_| {
         let mut wire = server.wire();
         let call = |_| {
@@ -76,12 +77,14 @@ fn deploy_stuck(server: &Server, name: &str) {
 pub fn run() -> bool {
     let server = with_secret();
     deploy_hello(&server, "hello", &format!("{ONE_SANDBOX}\n{WEBHOOK}"));
-    let (kinds, mut rates, mut drains) =
-        ([Kind::Synchronous, Kind::Asynchronous, Kind::Webhook], [(); 3].map(|()| Vec::new()), Vec::new());
+    let kinds = [Kind::Synchronous, Kind::Asynchronous, Kind::Webhook];
+    let mut rates = [(); 3].map(|()| Vec::new());
+    let mut drains = Vec::new();
     rate(&server, "hello", Kind::Synchronous, SPAN);
     for kind in kinds.repeat(ROUNDS) {
         rates[kind as usize].push(rate(&server, "hello", kind, SPAN));
-        let (left, began) = (waiting(&server, "hello"), Instant::now());
+        let left = waiting(&server, "hello");
+        let began = Instant::now();
         while waiting(&server, "hello") > 0 {
             std::thread::sleep(Duration::from_millis(20));
         }
@@ -102,7 +105,9 @@ pub fn run() -> bool {
 /// Against a function with none waiting in the same database. A new database also has no delivery ids to search, which
 /// are kept whether or not they wait.
 fn with_a_backlog() -> bool {
-    let (server, kinds, mut rounds) = (with_secret(), [Kind::Asynchronous, Kind::Webhook], [Vec::new(), Vec::new()]);
+    let server = with_secret();
+    let kinds = [Kind::Asynchronous, Kind::Webhook];
+    let mut rounds = [Vec::new(), Vec::new()];
     deploy_stuck(&server, "long");
     while waiting(&server, "long") < BACKLOG {
         rate(&server, "long", Kind::Webhook, SPAN);
@@ -110,7 +115,8 @@ fn with_a_backlog() -> bool {
     for round in 0..ROUNDS {
         let new = with_secret();
         for (kind, rounds) in kinds.into_iter().zip(&mut rounds) {
-            let (name, mut rates) = (format!("short-{round}-{}", kind as u8), [0.0; 3]);
+            let name = format!("short-{round}-{}", kind as u8);
+            let mut rates = [0.0; 3];
             [&server, &new].into_iter().for_each(|server| deploy_stuck(server, &name));
             let sides = [(&server, "long"), (&server, &*name), (&new, &*name)];
             // A first request makes the pool fill, which would slow whichever side came next.
@@ -129,7 +135,8 @@ fn with_a_backlog() -> bool {
             rounds.push(rates);
         }
     }
-    let (long, mut is_met) = (format!("with {BACKLOG} to {} waiting", waiting(&server, "long")), true);
+    let long = format!("with {BACKLOG} to {} waiting", waiting(&server, "long"));
+    let mut is_met = true;
     for (name, rounds) in ["asynchronous calls", "webhooks"].into_iter().zip(rounds) {
         let [with, without, new] =
             [0, 1, 2].map(|side| rounds.iter().map(|rates| rates[side]).sum::<f64>() / ROUNDS as f64);

@@ -23,11 +23,13 @@ fn suspend(server: &Server, reply: &Reply) -> f64 {
 
 fn diff_size(server: &Server) -> bool {
     let fill = "setattr(sys, 'noise', [bytearray(os.urandom(1 << 20)) for _ in range(256)])";
-    let (reply, began) = (call(server, "large", fill), Instant::now());
+    let reply = call(server, "large", fill);
+    let began = Instant::now();
     let first = suspend(server, &reply) / MIB;
     println!("256 MiB of noise: {first:.1} MiB stored, in {:.2?}", began.elapsed());
     let change = "open('/dev/urandom', 'rb', 0).readinto(sys.noise[100])";
-    let (reply, began) = (call(server, "large", change), Instant::now());
+    let reply = call(server, "large", change);
+    let began = Instant::now();
     let second = suspend(server, &reply) / MIB;
     println!("after 1 MiB has changed: {second:.2} MiB stored (under 3), in {:.2?}", began.elapsed());
     second < 3.0
@@ -80,10 +82,14 @@ fn at_rest(server: &Server, count: usize) -> bool {
 }
 
 fn transfer(server: &Server) -> bool {
-    let (sandbox, process) = (server.create(json!({"disk": "2GiB"})), server.process());
-    let (target, piece) = (format!("/v1/sandboxes/{}/files/tmp/large", sandbox.0), vec![7; 1 << 20]);
+    let sandbox = server.create(json!({"disk": "2GiB"}));
+    let process = server.process();
+    let target = format!("/v1/sandboxes/{}/files/tmp/large", sandbox.0);
+    let piece = vec![7; 1 << 20];
     std::fs::write(format!("/proc/{}/clear_refs", process.pid), "5").unwrap();
-    let (before, began, mut wire) = (process.memory_bytes("VmHWM"), Instant::now(), server.wire());
+    let before = process.memory_bytes("VmHWM");
+    let began = Instant::now();
+    let mut wire = server.wire();
     wire.send_head(&format!("PUT {target}"), &[("X-API-Key", &server.key), ("Content-Length", "1073741824")]);
     (0..1024).for_each(|_| _ = wire.write(&piece));
     wire.reply().expect(200);

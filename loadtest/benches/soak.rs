@@ -33,7 +33,8 @@ fn kill_one(server: &Server, history: &mut History) {
 }
 
 fn disturb(server: &Server, mut is_loaded: impl FnMut() -> bool) -> History {
-    let (mut history, began) = (History::default(), Instant::now());
+    let mut history = History::default();
+    let began = Instant::now();
     for second in (1..).take_while(|_| is_loaded()) {
         history.memory.push(server.process().memory_bytes("RssAnon"));
         history.descriptors.push(server.process().descriptors() as u64);
@@ -81,7 +82,8 @@ pub fn run() -> bool {
     let history = disturb(&server, || wrk.try_wait().unwrap().is_none());
     assert!(wrk.wait().unwrap().success());
 
-    let (report, log) = (fs::read_to_string(report).unwrap(), server.log());
+    let report = fs::read_to_string(report).unwrap();
+    let log = server.log();
     let totals = report.lines().find_map(|line| line.strip_prefix("totals ")?.split_once(' ')).unwrap();
     let [requests, broken] = [totals.0, totals.1].map(|count| count.parse::<usize>().unwrap());
     // wrk sees only a broken connection where a response was cut off, so the server's log must name the sandbox.

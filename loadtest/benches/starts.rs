@@ -33,7 +33,8 @@ fn latencies(server: &Server, peer: &Peer) -> Vec<bool> {
         server.await_warm("hello", 2);
         let warm = call(server, "hello", &[], "warm");
         server.await_warm("hello", 2);
-        let (mut booted, mut restored) = (None, None);
+        let mut booted = None;
+        let mut restored = None;
         let boot = millis(|| {
             drop(Wire::connect(&booted.insert(peer.listening()).1.to_string()).exchange("GET /", &[], b"").expect(200))
         });
@@ -65,7 +66,8 @@ fn latencies(server: &Server, peer: &Peer) -> Vec<bool> {
 }
 
 fn two_at_a_time(work: impl Fn() + Sync) -> f64 {
-    let (began, each) = (Instant::now(), sized(40, 1));
+    let began = Instant::now();
+    let each = sized(40, 1);
     at_once(2, |_| (0..each).for_each(|_| work()));
     2.0 * each as f64 / began.elapsed().as_secs_f64()
 }
@@ -91,10 +93,8 @@ fn at_rest(server: &Server, peer: &Peer) -> [bool; 2] {
     let ours = held_mebibytes() - without_server;
 
     let all = [processes::descendants(server.process().pid), vec![server.process()]].concat();
-    let (used, span) = (
-        || all.iter().map(processes::Process::cpu_time).sum::<Duration>(),
-        Duration::from_millis(sized(10_000, 100) as u64),
-    );
+    let used = || all.iter().map(processes::Process::cpu_time).sum::<Duration>();
+    let span = Duration::from_millis(sized(10_000, 100) as u64);
     let before = used();
     sleep(span);
     let percent = 100.0 * used().saturating_sub(before).div_duration_f64(span);

@@ -55,7 +55,8 @@ impl fmt::Display for Load {
 impl Load {
     /// From the start, in order. A closed loop has none.
     pub fn times(self, duration: Duration) -> impl Iterator<Item = Duration> + Send {
-        let (end, mut last) = (duration.as_secs_f64(), 0.0);
+        let end = duration.as_secs_f64();
+        let mut last = 0.0;
         let seconds = (0_u64..).map_while(move |number| match &self {
             Self::Rate(rate, Shape::Constant) => Some(number as f64 / rate),
             Self::Rate(rate, Shape::Poisson) => {
@@ -104,12 +105,14 @@ pub fn from_csv(text: &str, speed: f64) -> anyhow::Result<Vec<Duration>> {
         rows().flatten().next().is_some_and(|row| row.iter().all(|cell| cell.is_empty() || is_word(cell)));
     let skipped = heading.map_or(has_heading.into(), |(skipped, _)| skipped);
     let dated = || rows().flatten().nth(skipped)?.iter().position(|cell| seconds_in_date(cell).is_some());
-    let (column, mut seconds) = (heading.map(|(_, column)| column).or_else(dated).unwrap_or(0), Vec::new());
+    let column = heading.map(|(_, column)| column).or_else(dated).unwrap_or(0);
+    let mut seconds = Vec::new();
     let headings = skipped.checked_sub(1).and_then(|at| rows().flatten().nth(at)).unwrap_or_default();
     let days = headings.iter().position(|name| name.eq_ignore_ascii_case("date")).filter(|&days| days != column);
     for row in rows().skip(skipped) {
         let row = row?;
-        let (cell, line) = (row.get(column).unwrap_or_default(), row.position().map_or(0, |at| at.line()));
+        let cell = row.get(column).unwrap_or_default();
+        let line = row.position().map_or(0, |at| at.line());
         // Beneath a single heading, a comma is a decimal one.
         let cell = if headings.len() == 1 && row.len() == 2 { format!("{cell}.{}", &row[1]) } else { cell.into() };
         let on_its_day = || seconds_in_date(&format!("{} {cell}", row.get(days?)?));

@@ -36,14 +36,16 @@ impl Driver {
             || Err(Failure::new("no_answer", format!("none within {}", humantime::format_duration(self.timeout))));
         let attempt = timeout_at((due + self.timeout).into(), self.work.once(caller));
         let Some(outcome) = self.stop.run_until_cancelled(attempt).await else { return };
-        let (outcome, latency) = (outcome.unwrap_or_else(|_| late()), due.elapsed());
+        let outcome = outcome.unwrap_or_else(|_| late());
+        let latency = due.elapsed();
         self.recorder.lock().note(due - self.began, latency, outcome);
         let _ = timeout(self.timeout, self.work.tidy(caller)).await;
     }
 
     /// Blocks. It has a thread of its own, as tokio's timers would add up to a millisecond to every latency.
     fn open_loop(self: Arc<Self>, load: Load, max_in_flight: usize, runtime: &Handle) {
-        let (room, mut held_until) = (Arc::new(Semaphore::new(max_in_flight)), self.began);
+        let room = Arc::new(Semaphore::new(max_in_flight));
+        let mut held_until = self.began;
         for due in load.times(self.duration).map(|offset| self.began + offset) {
             while let Some(wait) = due.checked_duration_since(Instant::now()).filter(|_| !self.stop.is_cancelled()) {
                 std::thread::sleep(wait.min(MAX_NAP));
@@ -100,7 +102,9 @@ impl Driver {
         loop {
             sleep(TELL_EVERY).await;
             let recorder = self.recorder.lock();
-            let (requests, errors, latency) = (recorder.all.len(), recorder.errors, Latency::of(&recorder.all));
+            let requests = recorder.all.len();
+            let errors = recorder.errors;
+            let latency = Latency::of(&recorder.all);
             drop(recorder);
             tell(News::Progress(format!(
                 "{:>4} s  {requests} requests ({}/s now), {errors} errors; so far p50 {}, p99 {}",
@@ -115,7 +119,9 @@ impl Driver {
 
 pub async fn drive(plan: &Plan, work: Arc<Work>, stop: &CancellationToken, tell: &dyn Fn(News)) -> Run {
     let Plan { duration, timeout, max_in_flight, .. } = *plan;
-    let (recorder, stop, tasks) = (Mutex::new(Recorder::new(duration)), stop.clone(), TaskTracker::new());
+    let recorder = Mutex::new(Recorder::new(duration));
+    let stop = stop.clone();
+    let tasks = TaskTracker::new();
     let at_first = tokio::time::timeout(timeout, work.pool_depth()).await;
     recorder.lock().pool.extend(at_first.ok().flatten());
     let driver = Arc::new(Driver { work, recorder, began: Instant::now(), duration, timeout, stop, tasks });
@@ -124,7 +130,8 @@ pub async fn drive(plan: &Plan, work: Arc<Work>, stop: &CancellationToken, tell:
             driver.tasks.spawn(driver.clone().closed_loop(Caller::numbered(number), think));
         }),
         open => {
-            let (pacer, runtime) = (driver.clone(), Handle::current());
+            let pacer = driver.clone();
+            let runtime = Handle::current();
             driver.tasks.spawn_blocking(move || pacer.open_loop(open, max_in_flight, &runtime));
         }
     }

@@ -75,8 +75,10 @@ fn plot(title: &str, scales: [Scale; 2], series: &[Series]) -> String {
     let ticks = [0, 1].map(|axis| scales[axis].ticks(points().map(|point| point[axis])));
     let part =
         |axis: usize, at: f64| (at - ticks[axis][0].0) / (ticks[axis][ticks[axis].len() - 1].0 - ticks[axis][0].0);
-    let (x, y) = (|at| LEFT + WIDTH * part(0, at), |at| BOTTOM - HEIGHT * part(1, at));
-    let (mut legend, mut picture) = (String::new(), String::new());
+    let x = |at| LEFT + WIDTH * part(0, at);
+    let y = |at| BOTTOM - HEIGHT * part(1, at);
+    let mut legend = String::new();
+    let mut picture = String::new();
     for (x, label) in ticks[0].iter().map(|(at, label)| (x(*at), label)) {
         picture += &format!(
             r#"<line x1="{x:.1}" x2="{x:.1}" y1="{BOTTOM}" y2="{}"/><text x="{x:.1}" y="223" text-anchor="middle">{label}</text>"#,

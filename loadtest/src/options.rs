@@ -237,7 +237,8 @@ impl Options {
         for (name, number) in [("rate", self.rate), ("speed", self.speed)] {
             ensure!(number.is_none_or(|number| (0.001..=1e6).contains(&number)), "--{name} is from 0.001 to 1000000");
         }
-        let (target, load) = (self.target()?, self.load(read)?);
+        let target = self.target()?;
+        let load = self.load(read)?;
         let usual = match &load {
             Load::Replay(times) => times.last().map_or(Duration::ZERO, |last| *last + Duration::from_millis(1)),
             _ => Duration::from_secs(10),
@@ -307,7 +308,8 @@ impl Options {
 
     fn load(&self, read: &dyn Fn(&Path) -> anyhow::Result<String>) -> anyhow::Result<Load> {
         ensure!(self.loads() <= 1, "a run has one of --rate, --burst, --replay and --connections");
-        let (think, every) = (self.think.map(|span| span.0), self.every.map(|span| span.0));
+        let think = self.think.map(|span| span.0);
+        let every = self.every.map(|span| span.0);
         let closed = |callers| Load::Closed { callers, think };
         let load = match (self.rate, self.burst, &self.replay, self.scenario) {
             (None, None, None, Some(Scenario::Sessions)) => Load::Closed {

@@ -87,7 +87,8 @@ impl Recorder {
     }
 
     pub fn finish(&self, name: &str, load: String, elapsed: Duration) -> Run {
-        let (latency_ms, lag_ms) = (Latency::of(&self.all), Latency::of(&self.lag));
+        let latency_ms = Latency::of(&self.all);
+        let lag_ms = Latency::of(&self.lag);
         let is_behind = lag_ms.p99 > HARMLESS_LAG_MILLIS.max(latency_ms.p99 / 10.0);
         let warnings = [
             is_behind.then(|| {

@@ -17,8 +17,8 @@ use crate::record::{Failure, Outcome, WRONG_ANSWER};
 use crate::report::PoolDepth;
 use crate::server::{Server, send};
 
-const FILL_PATIENCE: Duration = Duration::from_secs(60);
-const MAKE_PATIENCE: Duration = Duration::from_secs(120);
+const FILL_TIMEOUT: Duration = Duration::from_secs(60);
+const MAKE_TIMEOUT: Duration = Duration::from_secs(120);
 /// If the harness is killed, its sandboxes still go.
 const SANDBOX_LIFE: &str = "1h";
 
@@ -38,7 +38,8 @@ impl Caller {
 
     /// A call is in doubt until its answer has come.
     fn check_count(&mut self, count: u64) -> Result<(), Failure> {
-        let (before, in_doubt) = (std::mem::replace(&mut self.count, count), std::mem::take(&mut self.in_doubt));
+        let before = std::mem::replace(&mut self.count, count);
+        let in_doubt = std::mem::take(&mut self.in_doubt);
         require((before + 1..=before + in_doubt).contains(&count), || {
             format!("a session's counter went from {before} to {count}")
         })
@@ -76,7 +77,8 @@ pub struct Work {
 
 impl Work {
     pub fn new(plan: &Plan, server: Server) -> Self {
-        let (mark, secret) = (format!("loadtest-{}", &nonce()[..8]), nonce() + &nonce());
+        let mark = format!("loadtest-{}", &nonce()[..8]);
+        let secret = nonce() + &nonce();
         Self { target: plan.target.clone(), server, mark, secret, parent: OnceLock::new(), making: TaskTracker::new() }
     }
 
@@ -147,15 +149,17 @@ impl Work {
         let archive = pack().map_err(|error| Failure::new("", error))?;
         let deployed =
             send(self.server.request(Method::PUT, &format!("/v1/functions/{}", self.mark)).body(archive)).await?;
-        let (wanted, began) = (deployed.json()["settings"]["pool"]["warm"].as_u64(), Instant::now());
-        while self.pool_depth().await.map(|depth| depth.warm) < wanted && began.elapsed() < FILL_PATIENCE {
+        let wanted = deployed.json()["settings"]["pool"]["warm"].as_u64();
+        let began = Instant::now();
+        while self.pool_depth().await.map(|depth| depth.warm) < wanted && began.elapsed() < FILL_TIMEOUT {
             sleep(Duration::from_millis(50)).await;
         }
         Ok(())
     }
 
     pub async fn once(&self, caller: &mut Caller) -> Outcome {
-        let (server, sent) = (&self.server, nonce());
+        let server = &self.server;
+        let sent = nonce();
         let scenario = match &self.target {
             Target::Url(url, request) => {
                 return plain(server.http.request(request.method.clone(), url.clone()), request).await;
@@ -222,7 +226,8 @@ impl Work {
         let signature =
             hex::encode(hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, self.secret.as_bytes()), event.as_bytes()));
         let request = self.server.request(Method::POST, &format!("/hooks/{}", self.mark)).body(event.to_owned());
-        let (request, began) = (request.header("x-github-delivery", event), Instant::now());
+        let request = request.header("x-github-delivery", event);
+        let began = Instant::now();
         let id = text(&send(request.header("x-hub-signature-256", format!("sha256={signature}"))).await?.json()["id"]);
         loop {
             // So the end is seen at most a fifth late.
@@ -257,7 +262,7 @@ impl Work {
     pub async fn clear_up(&self) -> anyhow::Result<()> {
         let mark = &self.mark;
         self.making.close();
-        let all_made = timeout(MAKE_PATIENCE, self.making.wait()).await;
+        let all_made = timeout(MAKE_TIMEOUT, self.making.wait()).await;
         let clear = async {
             match self.target {
                 Target::Url(..) | Target::Function(..) => Ok(()),

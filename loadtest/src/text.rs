@@ -80,7 +80,8 @@ fn changes(before: &Run, after: &Run) -> String {
         after.by_start.iter().filter_map(|(start, new)| Some((format!("{start} "), before.by_start.get(start)?, new)));
     let groups = [(String::new(), &before.all, &after.all)].into_iter().chain(starts);
     for (start, old, new) in groups.filter(|(_, old, new)| old.requests > 0 && new.requests > 0) {
-        let (old, new) = (old.latency_ms, new.latency_ms);
+        let old = old.latency_ms;
+        let new = new.latency_ms;
         let figures = [("p50", old.p50, new.p50), ("p99", old.p99, new.p99), ("max", old.max, new.max)];
         rows.extend(figures.map(|(name, old, new)| row(&format!("{start}{name}"), old, new, time)));
     }

@@ -63,7 +63,8 @@ impl FromStr for Threshold {
                 (_, "s") => timing(1000.0)?,
                 _ => return None,
             };
-            let (is_upper, is_inclusive) = (rest.starts_with('<'), rest[1..].starts_with('='));
+            let is_upper = rest.starts_with('<');
+            let is_inclusive = rest[1..].starts_with('=');
             Some(Self {
                 rule: rule.clone(),
                 figure,
@@ -130,7 +131,8 @@ mod tests {
 
     #[test]
     fn rules_hold_or_fail_by_their_figure_and_no_rule_excuses_a_wrong_answer() {
-        let (mut recorder, second) = (Recorder::new(Duration::from_secs(1)), Duration::from_secs(1));
+        let mut recorder = Recorder::new(Duration::from_secs(1));
+        let second = Duration::from_secs(1);
         for millis in 1..100 {
             recorder.note(
                 second,

@@ -104,7 +104,8 @@ impl Budget {
 
     /// Calls `reserve` if `asker` may start a sandbox. If not, an urgent asker should try again soon.
     pub fn admit(&self, asker: &dyn Tenant, is_urgent: bool, reserve: impl FnOnce()) -> Result<(), Refusal> {
-        let (org, mut refusal) = (asker.claim().org, Refusal::NoMemory);
+        let org = asker.claim().org;
+        let mut refusal = Refusal::NoMemory;
         let quota = self.quotas.get().map(|quota_of| quota_of(&org)).filter(|quota| *quota != Quota::default());
         let judge = |tenants: &[Arc<dyn Tenant>], standings: &[Standing]| {
             let Some(asker) = tenants.iter().position(|tenant| std::ptr::addr_eq(&**tenant, asker)) else {
@@ -161,7 +162,8 @@ fn totals(pools: &[Standing]) -> (u64, u64) {
 
 /// `orgs` has the org of each pool.
 fn judge_start(limit: u64, pools: &[Standing], orgs: &[&str], asker: usize, is_urgent: bool) -> Verdict {
-    let (own, (held, staying)) = (&pools[asker], totals(pools));
+    let own = &pools[asker];
+    let (held, staying) = totals(pools);
     let is_first = is_urgent && own.used == 0;
     let ceiling = if is_first { limit } else { limit.saturating_sub(own.need.max(limit / 10)) };
     // A function must be able to run on an empty host, whatever its estimate.
@@ -283,7 +285,8 @@ mod tests {
 
     #[test]
     fn an_org_at_its_quota_takes_only_from_itself() {
-        let (quota, claims) = (Quota { sandboxes: Some(4), memory: Some(500) }, [Some(100), Some(100), None]);
+        let quota = Quota { sandboxes: Some(4), memory: Some(500) };
+        let claims = [Some(100), Some(100), None];
         let judge =
             |pools: [Standing; 2], is_urgent| quota.judge(&[pools[0], pools[1], resting(9, 0)], &claims, 0, is_urgent);
         assert_eq!(judge([busy(1), busy(2)], false), Verdict::Admit);

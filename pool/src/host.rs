@@ -102,7 +102,8 @@ impl Host {
 
     /// For work that a caller's runtime begins and this one may finish, after the other has shut down.
     pub(crate) fn with_own_timers<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
-        let (executor, mut work) = (self.executor.clone(), Box::pin(work));
+        let executor = self.executor.clone();
+        let mut work = Box::pin(work);
         std::future::poll_fn(move |cx| {
             let _inside = executor.enter();
             work.as_mut().poll(cx)

@@ -26,7 +26,7 @@ pub struct Blueprint {
     pub program: Program,
     pub protocol: Protocol,
     /// For the program to listen, and for each call that Hearth makes itself.
-    pub patience: Duration,
+    pub timeout: Duration,
     pub warmup: Vec<String>,
     pub after_restore: Option<String>,
     pub logs: Arc<dyn LogSink>,
@@ -120,7 +120,7 @@ impl Host {
         let sandbox = Sandbox::spawn(self, blueprint, name, Birth::Boot);
         let steps = async {
             let files = tokio::fs::File::open(files).await.map_err(|error| error.to_string())?;
-            let imported = timeout(sandbox.patience_for_files(), sandbox.import(files, except)).await;
+            let imported = timeout(sandbox.timeout_for_files(), sandbox.import(files, except)).await;
             imported.map_err(|_| "the saved files took too long to put back")?.map_err(|error| match error {
                 WorkError::Refused(Refusal::DiskFull) => {
                     format!("the saved files do not fit in {}; raise `disk`", format_size(blueprint.limits.disk_bytes))
@@ -199,7 +199,7 @@ async fn launch_program(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), 
         Protocol::Lambda { .. } => Request::StartRuntime(blueprint.program.clone()),
         Protocol::Stdio | Protocol::None => Request::Prepare(blueprint.program.clone()),
     };
-    let started = timeout(blueprint.patience, sandbox.ask::<()>(&request)).await;
+    let started = timeout(blueprint.timeout, sandbox.ask::<()>(&request)).await;
     started.map_err(|_| "the guest did not start the program in time")?.map_err(|error| error.to_string())
 }
 
@@ -212,23 +212,23 @@ pub(crate) async fn start_program(sandbox: &Sandbox, blueprint: &Blueprint) -> R
 
 pub(crate) async fn await_runtime(sandbox: &Sandbox, blueprint: &Blueprint, is_copy: bool) -> Result<(), String> {
     let Protocol::Lambda { .. } = blueprint.protocol else { return Ok(()) };
-    match timeout(blueprint.patience, sandbox.ask::<()>(&Request::AwaitRuntime { is_copy })).await {
+    match timeout(blueprint.timeout, sandbox.ask::<()>(&Request::AwaitRuntime { is_copy })).await {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
         Err(_) => Err(format!(
             "the program did not ask $AWS_LAMBDA_RUNTIME_API for an event within {}; run a Lambda runtime, or raise `timeout`{}",
-            humantime::format_duration(blueprint.patience),
+            humantime::format_duration(blueprint.timeout),
             sandbox.hint().await
         )),
     }
 }
 
 pub(crate) async fn await_port(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {
-    let Blueprint { protocol: Protocol::Http { port }, patience, .. } = *blueprint else { return Ok(()) };
-    match timeout(patience, sandbox.ask::<()>(&Request::AwaitAccepting(port))).await {
+    let Blueprint { protocol: Protocol::Http { port }, timeout, .. } = *blueprint else { return Ok(()) };
+    match tokio::time::timeout(timeout, sandbox.ask::<()>(&Request::AwaitAccepting(port))).await {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
         Err(_) => Err(format!(
             "the program did not take connections on $PORT ({port}) within {}; mend any error in its output, serve HTTP on that port, or raise `timeout`{}",
-            humantime::format_duration(patience),
+            humantime::format_duration(timeout),
             sandbox.hint().await
         )),
     }
@@ -256,7 +256,7 @@ pub(crate) async fn call(
         }
         if head.status.as_u16() < 400 { Ok(()) } else { Err(format!("the function answered {}", head.status)) }
     };
-    let late = || format!("no answer within {}", humantime::format_duration(blueprint.patience));
-    let outcome = timeout(blueprint.patience, exchange).await.unwrap_or_else(|_| Err(late()));
+    let late = || format!("no answer within {}", humantime::format_duration(blueprint.timeout));
+    let outcome = timeout(blueprint.timeout, exchange).await.unwrap_or_else(|_| Err(late()));
     outcome.map_err(|cause| format!("{method} {path}, from `{setting}`, failed: {cause}"))
 }

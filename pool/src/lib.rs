@@ -18,9 +18,9 @@ pub use base_snapshot::{Baked, BaseImage};
 pub use hearth_link::message::{Channel, Program};
 pub use host::{Host, Pinned};
 pub use launch::{Blueprint, Name, Origin, Protocol, StartError};
-pub use pool::{Census, Inquiry, Lease, LeaseError, Pool, Reply, Rules, Source, Start};
+pub use pool::{Census, Inquiry, Lease, LeaseError, Pool, Reply, Rules, SandboxFactory, Start};
 pub use quota::{Claim, Held, Quota};
-pub use resident::Resident;
+pub use resident::MemoryLease;
 pub use sandbox::{
     Body, Carrier, Changes, Egress, End, Events, FILES, Found, Hint, LogSink, MAX_LAMBDA_BODY, Roots, Sandbox,
     SendError, Unheard, WorkError, format_size,

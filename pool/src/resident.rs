@@ -11,10 +11,10 @@ use crate::budget::{ASK_EVERY, Refusal, Standing, Tenant};
 use crate::{Claim, Host, Sandbox};
 
 /// For a sandbox of the org's that is just starting, or just answering, to come to rest.
-const QUOTA_PATIENCE: Duration = Duration::from_secs(3);
+const QUOTA_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// It counts for as long as it is held.
-pub struct Resident {
+pub struct MemoryLease {
     host: Arc<Host>,
     claim: Claim,
     state: Mutex<State>,
@@ -30,7 +30,7 @@ struct State {
     is_wanting: bool,
 }
 
-impl Tenant for Resident {
+impl Tenant for MemoryLease {
     fn claim(&self) -> Claim {
         self.claim.clone()
     }
@@ -56,7 +56,7 @@ impl Tenant for Resident {
     }
 }
 
-impl Resident {
+impl MemoryLease {
     /// For a sandbox that is there already.
     pub fn admitted(host: &Arc<Host>, claim: Claim) -> Arc<Self> {
         Self::join(host, claim, 0, true)
@@ -65,11 +65,12 @@ impl Resident {
     /// Waits, without end, until about `estimate` bytes are free. Others make way meanwhile. `None` if its org's quota
     /// is all in use.
     pub async fn await_room(host: &Arc<Host>, claim: Claim, estimate: u64) -> Option<Arc<Self>> {
-        let (resident, mut refusals) = (Self::join(host, claim, estimate, false), 0);
+        let resident = Self::join(host, claim, estimate, false);
+        let mut refusals = 0;
         while let Err(refusal) = host.budget.admit(&*resident, true, || resident.state.lock().is_admitted = true) {
             resident.state.lock().is_wanting = refusal == Refusal::NoMemory;
             refusals = if refusal == Refusal::OverQuota { refusals + 1 } else { 0 };
-            if ASK_EVERY * refusals > QUOTA_PATIENCE {
+            if ASK_EVERY * refusals > QUOTA_TIMEOUT {
                 return None;
             }
             tokio::time::sleep(ASK_EVERY).await;
@@ -88,7 +89,8 @@ impl Resident {
 
     /// From now on, this sandbox's memory counts in place of the estimate.
     pub fn measure(&self, sandbox: &Sandbox) {
-        let (mut meter, host) = (sandbox.memory(), self.host.clone());
+        let mut meter = sandbox.memory();
+        let host = self.host.clone();
         self.state.lock().meter = Some(meter.clone());
         self.host.spawn(async move {
             while meter.changed().await.is_ok() {
@@ -116,7 +118,7 @@ impl Resident {
     }
 }
 
-impl Drop for Resident {
+impl Drop for MemoryLease {
     fn drop(&mut self) {
         // The budget may be holding the last reference, under its lock.
         let host = self.host.clone();

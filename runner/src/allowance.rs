@@ -23,13 +23,15 @@ impl Allowance {
 
     /// May overdraw. Returns how long it takes to earn the overdraft back.
     pub fn spend(&self, amount: u64) -> Duration {
-        let (mut full_at, now) = (self.full_at.lock(), Instant::now());
+        let mut full_at = self.full_at.lock();
+        let now = Instant::now();
         *full_at = full_at.max(now) + self.time_to_earn(amount);
         full_at.saturating_duration_since(now + self.time_to_earn(self.at_once))
     }
 
     pub fn try_spend(&self, amount: u64) -> bool {
-        let (mut full_at, now) = (self.full_at.lock(), Instant::now());
+        let mut full_at = self.full_at.lock();
+        let now = Instant::now();
         let later = full_at.max(now) + self.time_to_earn(amount);
         let is_covered = later <= now + self.time_to_earn(self.at_once);
         if is_covered {

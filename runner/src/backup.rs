@@ -39,7 +39,9 @@ fn folder_of(path: &Path) -> anyhow::Result<std::path::PathBuf> {
 }
 
 async fn export(db: &Db, store: &Store, take: impl Fn(&str, &[u8]) -> io::Result<()>) -> anyhow::Result<Contents> {
-    let (objects, mut packs, mut bytes) = (db.live_objects().await?, HashSet::new(), 0);
+    let objects = db.live_objects().await?;
+    let mut packs = HashSet::new();
+    let mut bytes = 0;
     db.close().await;
     for object in &objects {
         bytes += store.export(object, &mut packs, async |key, blob| Ok(take(key, &blob)?)).await?;
@@ -70,7 +72,8 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
 
     let lock = data.collector_lock()?;
     lock.lock()?;
-    let (live, records) = (Db::peek(&db::sqlite_url(&data.database())).await?, scratch.path().join("hearth.db"));
+    let live = Db::peek(&db::sqlite_url(&data.database())).await?;
+    let records = scratch.path().join("hearth.db");
     live.write_to(records.to_str().context("the file's folder is not UTF-8")?)
         .await
         .context("cannot copy the records")?;
@@ -87,7 +90,8 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
             File::open(&path).with_context(|| format!("cannot read {}; give the server's --config", path.display()))?;
         append(&mut tar, name, opened.metadata()?.len(), opened).with_context(cannot_write)?;
     }
-    let (store, tar) = (open_store(data, &settings.store).await, RefCell::new(tar));
+    let store = open_store(data, &settings.store).await;
+    let tar = RefCell::new(tar);
     let take = |key: &str, blob: &[u8]| append(&mut tar.borrow_mut(), &format!("store/{key}"), blob.len() as u64, blob);
     let contents = export(&copy, &store, take).await.context(
         "no backup was written. If an object is damaged, delete what needs it: `hearth doctor` names a snapshot's sandbox",
@@ -102,7 +106,8 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
 
 fn unpack(file: &Path, into: &Path) -> anyhow::Result<()> {
     let mut tar = tar::Archive::new(BufReader::new(File::open(file)?));
-    let (mut entries, mut format) = (tar.entries()?, String::new());
+    let mut entries = tar.entries()?;
+    let mut format = String::new();
     match entries.next().and_then(Result::ok).filter(|first| first.path_bytes() == FIRST.as_bytes()) {
         Some(first) => first.take(16).read_to_string(&mut format)?,
         None => bail!("it is not a file that `hearth backup` wrote; if it is compressed, unpack that first"),

@@ -82,7 +82,8 @@ impl DataDir {
 
     /// Tells this folder, until the machine goes down, from any copy of it.
     pub fn place(&self) -> io::Result<String> {
-        let (boot, folder) = (fs::read_to_string("/proc/sys/kernel/random/boot_id")?, fs::metadata(&self.0)?);
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+        let folder = fs::metadata(&self.0)?;
         Ok(format!("{}:{}:{}", boot.trim(), folder.dev(), folder.ino()))
     }
 

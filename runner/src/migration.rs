@@ -47,12 +47,15 @@ pub async fn migrate(
     };
 
     let owner = target.cluster_id().await?;
-    let (mut copied, known) = (Copied::default(), source.store_url().await?);
+    let mut copied = Copied::default();
+    let known = source.store_url().await?;
     if known != store.url() {
         claim_store(&data, store, &owner, None).await.context("no record was copied")?;
         let own = StoreSettings { bucket: from.store.bucket.filter(|_| !known.is_empty()), ..from.store };
         ensure!(own.url() == known, "this host's snapshots are in {known}; set `store.url` to that");
-        let (own, other, mut packs) = (open_store(&data, &own).await, open_store(&data, store).await, HashSet::new());
+        let own = open_store(&data, &own).await;
+        let other = open_store(&data, store).await;
+        let mut packs = HashSet::new();
         let objects = source.live_objects().await?;
         progress(&format!("copying {} objects to {}", objects.len(), store.url()));
         for object in &objects {
@@ -61,7 +64,8 @@ pub async fn migrate(
         }
         copied.objects = objects.len();
     }
-    let (orgs, key_file) = (Orgs::open(source.clone()).await?, from.master_key_file.as_deref());
+    let orgs = Orgs::open(source.clone()).await?;
+    let key_file = from.master_key_file.as_deref();
     let secrets = Secrets::open(source.clone(), orgs, key_file, &data.master_key()).await?;
     if !has_records {
         progress("copying the records");

@@ -72,7 +72,9 @@ impl Server {
         crate::heap::keep_small();
         allow_many_files();
 
-        let (claim, cache, ready) = (data.claim()?, CacheDir::locate()?, Arc::new(SetOnce::new()));
+        let claim = data.claim()?;
+        let cache = CacheDir::locate()?;
+        let ready = Arc::new(SetOnce::new());
         anyhow::ensure!(
             settings.cluster.is_some() || !data.membership().exists(),
             "this data dir is a host of a cluster; give it `database` and `store.url`. To run it alone, on what it had \
@@ -109,7 +111,8 @@ impl Server {
             outcome => outcome?,
         }
         settings.gateway.policy.listeners = vec![listeners.front, listeners.admin];
-        let (mut host_tls, mut address) = (None, String::new());
+        let mut host_tls = None;
+        let mut address = String::new();
         if let Some(settings_of_cluster) = &settings.cluster {
             let listener;
             (listener, address) = cluster::address::listen(settings_of_cluster, &url).await?;

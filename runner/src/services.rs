@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hearth_fair::{FairSemaphore, Share};
-use hearth_pool::{Claim, Host, Quota, Resident, format_size};
+use hearth_pool::{Claim, Host, MemoryLease, Quota, format_size};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -91,10 +91,10 @@ impl Services {
     }
 
     /// Waits until the org's quota and the host's memory have room for a sandbox outside any pool.
-    pub async fn await_room(&self, claim: Claim, estimate: Option<u64>) -> Result<Arc<Resident>> {
+    pub async fn await_room(&self, claim: Claim, estimate: Option<u64>) -> Result<Arc<MemoryLease>> {
         let org = claim.org.clone();
         self.check_fit(&org, claim.memory)?;
-        let room = Resident::await_room(&self.host, claim, estimate.unwrap_or(FIRST_ESTIMATE));
+        let room = MemoryLease::await_room(&self.host, claim, estimate.unwrap_or(FIRST_ESTIMATE));
         let room = tokio::time::timeout(hurried(ROOM_TIMEOUT), room).await.map_err(|_| {
             let limit = format_size(self.host.memory().1);
             Code::Overloaded.because(format!(

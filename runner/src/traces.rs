@@ -19,7 +19,7 @@ use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider, SpanData};
 use crate::config::TraceSettings;
 
 const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
-const FLUSH_PATIENCE: Duration = Duration::from_secs(3);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 
 static EXPORT: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
 
@@ -62,7 +62,7 @@ pub fn start(settings: &TraceSettings, node: &str) -> anyhow::Result<()> {
 
 /// Blocks.
 pub fn flush() {
-    EXPORT.get().map(|(provider, _)| provider.shutdown_with_timeout(FLUSH_PATIENCE));
+    EXPORT.get().map(|(provider, _)| provider.shutdown_with_timeout(FLUSH_TIMEOUT));
 }
 
 fn attribute((key, value): (&'static str, &str)) -> KeyValue {

@@ -267,8 +267,10 @@ fn write_file(
     mut stamp: Stamp,
     content: Content,
 ) -> Result<Stamp, Error> {
-    let (mut file, size) = (File::create_new(place)?, entry.size());
-    let (mut piece, mut left) = (vec![0; size.min(script::MAX_BYTES) as usize], size);
+    let mut file = File::create_new(place)?;
+    let size = entry.size();
+    let mut piece = vec![0; size.min(script::MAX_BYTES) as usize];
+    let mut left = size;
     while left > 0 {
         let piece = &mut piece[..left.min(script::MAX_BYTES) as usize];
         entry.read_exact(piece).map_err(Error::Malformed)?;

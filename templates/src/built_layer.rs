@@ -33,7 +33,8 @@ fn malformed() -> io::Error {
 
 /// `/tmp` is left out. With `app_owner`, that user gets what root has made in `/app`.
 pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64) -> io::Result<()> {
-    let (mut saved, tar) = (BufReader::with_capacity(1 << 18, File::open(saved)?), BufWriter::new(File::create(tar)?));
+    let mut saved = BufReader::with_capacity(1 << 18, File::open(saved)?);
+    let tar = BufWriter::new(File::create(tar)?);
     let mut layer =
         Converter { tar: tar::Builder::new(tar), app_owner, room: max_bytes, open: None, removed: Vec::new() };
     loop {

@@ -57,7 +57,8 @@ fn survey(root: &Path) -> io::Result<Vec<Node>> {
     let mut by_inode = HashMap::new();
     let mut next = 0;
     while let Some(node) = nodes.get(next) {
-        let (at, place) = (next, node.path.clone());
+        let at = next;
+        let place = node.path.clone();
         next += 1;
         let Body::Folder(_) = node.body else { continue };
         let mut children = fs::read_dir(root.join(&place))?.collect::<io::Result<Vec<_>>>()?;
@@ -85,7 +86,8 @@ fn survey(root: &Path) -> io::Result<Vec<Node>> {
 
 /// Each block has its entries and then their names. The kernel looks a name up by halving, so they are in order.
 fn listing(entries: &[(Vec<u8>, usize)], nodes: &[Node]) -> Vec<u8> {
-    let (mut sorted, mut bytes) = (entries.iter().collect::<Vec<_>>(), Vec::new());
+    let mut sorted = entries.iter().collect::<Vec<_>>();
+    let mut bytes = Vec::new();
     sorted.sort();
     let mut rest = &sorted[..];
     while !rest.is_empty() {

@@ -32,7 +32,8 @@ pub fn fetch(scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
         }
         None => {
             progress("fetching Debian's cloud kernel with mmdebstrap");
-            let (tar, root) = (scratch.join("kernel.tar"), scratch.join("root"));
+            let tar = scratch.join("kernel.tar");
+            let root = scratch.join("root");
             let mut command = Command::new("mmdebstrap");
             command.current_dir("/").env_remove("TMPDIR").args(["--variant=extract", "--mode=unshare"]);
             command.args([&format!("--include={PACKAGE}"), base::DEFAULT_SUITE]).arg(&tar);
@@ -89,7 +90,9 @@ fn unpack(bytes: &[u8]) -> io::Result<Vec<u8>> {
 
 /// The first part of an initramfs: a cpio archive with what the guest loads from `/modules`, in the order of their names.
 pub fn modules_archive(modules: Option<&Path>) -> io::Result<Vec<u8>> {
-    let (mut known, mut ordered, mut cpio) = (HashMap::new(), Vec::new(), Vec::new());
+    let mut known = HashMap::new();
+    let mut ordered = Vec::new();
+    let mut cpio = Vec::new();
     modules.map_or(Ok(()), |folder| find_modules(folder, &mut known))?;
     MODULES.iter().try_for_each(|name| add_module(name, &mut known, &mut ordered))?;
     append(&mut cpio, "modules", 0o040700, b"");

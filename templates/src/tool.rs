@@ -37,7 +37,8 @@ pub(crate) fn run(mut command: Command, mut hear: impl FnMut(&str)) -> io::Resul
 }
 
 pub(crate) fn lines(program: &str, arguments: &[&str]) -> io::Result<Vec<String>> {
-    let (mut command, mut lines) = (Command::new(program), Vec::new());
+    let mut command = Command::new(program);
+    let mut lines = Vec::new();
     command.args(arguments);
     run(command, |line| lines.push(line.to_owned())).map(|()| lines)
 }

@@ -40,7 +40,8 @@ fn a_running_servers_backup_becomes_a_whole_server_and_a_damaged_one_nothing() {
     server.delete(&server.create(json!({})));
     eventually(|| server.stored("snap"), Vec::is_empty);
 
-    let (mut copy, mut bytes) = (unstarted(), fs::read(&file).unwrap());
+    let mut copy = unstarted();
+    let mut bytes = fs::read(&file).unwrap();
     let restore = |bytes: &[u8]| fs::write(&file, bytes).map(|()| copy.cli(&["restore", name])).unwrap();
     let middle = bytes.len() / 2;
     restore(b"hello").failure(1, "not a file that `hearth backup` wrote");

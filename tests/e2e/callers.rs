@@ -29,7 +29,8 @@ fn slow_and_endless_requests_are_given_up_on() {
     let mut server = unstarted();
     server.set_variable("HEARTH_LIMITS__BODY", "1MiB").allow_warning("fell 10s behind").start();
     server.deploy("timeout = '2s'\nconcurrency = 8").success();
-    let (trickle, flood) = (Duration::from_millis(200), Duration::ZERO);
+    let trickle = Duration::from_millis(200);
+    let flood = Duration::ZERO;
     let chunk = [&b"10000\r\n"[..], &[0; 0x10000], b"\r\n"].concat();
     let cases: [&(dyn Fn() + Sync); 6] = [
         &|| {
@@ -91,7 +92,8 @@ fn a_slow_upload_is_not_the_functions_fault_and_a_conversation_may_be_one_sided(
 fn large_bodies_and_a_caller_that_does_not_read_cost_little_memory() {
     let server = with_probe("timeout = '5s'\npool.max = 1");
     server.get("/fn/probe").expect(200);
-    let (process, mebibyte) = (server.process(), vec![1; 1 << 20]);
+    let process = server.process();
+    let mebibyte = vec![1; 1 << 20];
     std::fs::write(format!("/proc/{}/clear_refs", process.pid), "5").unwrap();
     let before = process.memory_bytes("VmHWM");
 

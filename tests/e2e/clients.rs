@@ -45,7 +45,8 @@ print(client.execute('', user_expressions={'it': sys.argv[1]}, reply=True, timeo
 #[test]
 fn code_runtime_keeps_a_jupyter_kernel_and_its_real_clients_pass_the_gateway_after_a_wake_and_a_fork() {
     let mut server = unstarted();
-    let (mut internet, database) = (Internet::new(&server, &["api", "plain"]), fresh_postgres_database());
+    let mut internet = Internet::new(&server, &["api", "plain"]);
+    let database = fresh_postgres_database();
     let address = database.split(['@', '/']).nth(3).unwrap();
     internet.routes += &format!("'db.mock.test:5432' = '{address}'");
     Output::of(Command::new("sh").args(["-ec", PUBLISH]).current_dir(&internet.files)).success();

@@ -66,7 +66,8 @@ fn the_children_of_a_fork_have_their_own_disks_the_right_time_and_other_randomne
     children.extend(server.fork(&parent, json!({"kind": "disk"})));
     let mut randoms = std::collections::HashSet::new();
     for (number, child) in children.iter().enumerate() {
-        let (before, seen) = (now(), server.run(child, "date +%s.%N; od -An -N16 -tx1 /dev/urandom"));
+        let before = now();
+        let seen = server.run(child, "date +%s.%N; od -An -N16 -tx1 /dev/urandom");
         let (time, random) = seen.split_once('\n').unwrap();
         assert!((before - 1.0..now() + 1.0).contains(&time.parse().unwrap()), "{time} is not about {before}");
         assert!(randoms.insert(random.to_owned()));

@@ -63,7 +63,8 @@ fn denies_beat_allows_and_each_refusal_names_its_setting_and_is_logged() {
 #[test]
 fn the_hosts_loopback_is_closed_in_every_spelling_and_the_gateway_has_no_port_there() {
     let (server, internet) = connected(&["near"]);
-    let (sandbox, port) = (server.create(json!({})), internet["near"].port);
+    let sandbox = server.create(json!({}));
+    let port = internet["near"].port;
     for host in ["127.0.0.1", "localhost", "2130706433", "0x7f.1", "0.0.0.0", "[::ffff:127.0.0.1]", "x.localhost"] {
         for request in [format!("CONNECT {host}:{port}"), format!("GET http://{host}:{port}/")] {
             let line =
@@ -160,7 +161,8 @@ print(status.decode())"#;
 
 #[test]
 fn a_server_may_speak_first_and_a_sandboxs_connections_are_bounded() {
-    let (mut server, listener) = (unstarted(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let mut server = unstarted();
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let mut internet = Internet::new(&server, &[]);
     internet.routes = format!("'mail.mock.test:25' = 'localhost:{}'", listener.local_addr().unwrap().port());
     std::thread::spawn(move || {
@@ -186,8 +188,8 @@ fn a_server_may_speak_first_and_a_sandboxs_connections_are_bounded() {
 fn an_upstream_proxy_gets_checked_addresses_or_else_names() {
     let mut server = unstarted();
     let mut internet = Internet::new(&server, &["proxy", "routed"]);
-    let (proxy, account) =
-        (format!("upstream_proxy = 'http://me:p%40ss@127.0.0.1:{}'", internet["proxy"].port), "bWU6cEBzcw==");
+    let proxy = format!("upstream_proxy = 'http://me:p%40ss@127.0.0.1:{}'", internet["proxy"].port);
+    let account = "bWU6cEBzcw==";
     internet.settings = format!("{proxy}\nupstream_proxy_resolves = true");
     set_secret(internet.connect(&mut server), "key", SECRET);
     let sandbox = server.create(json!({"credentials": [bearer("api")]}));

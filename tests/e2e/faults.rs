@@ -155,7 +155,8 @@ fn a_fork_tries_again_when_its_source_dies_and_then_says_so() {
     let mut server = started();
     let source = server.allow_warning("Its next use goes back to").create(json!({}));
     let fork_with_deaths = |deaths: usize| {
-        let (halted, saved) = ("capture-halted", "capture-files-saved");
+        let halted = "capture-halted";
+        let saved = "capture-files-saved";
         let mut point = server.arm(halted, "wait");
         std::thread::scope(|scope| {
             let fork = scope.spawn(|| server.try_act(&source, "fork", json!({})));
@@ -208,7 +209,8 @@ fn with_s3_down_a_sandbox_stays_usable_and_is_saved_once_it_is_back() {
 #[test]
 fn with_the_store_full_a_sandbox_stays_usable_and_is_saved_once_there_is_room() {
     let mut server = with_probe("pool.warm = 0");
-    let (store, mount) = (server.stop().data.join("store"), server.root.path().join("small"));
+    let store = server.stop().data.join("store");
+    let mount = server.root.path().join("small");
     // A small filesystem that needs no root, reached through the process whose namespace has it.
     let script = r#"mkdir "$1" && mount -t tmpfs -o size=400m tmpfs "$1" && cp -r "$0/." "$1" && rm -r "$0" &&
         ln -s "/proc/$$/root$1" "$0" && read -r _"#;
@@ -218,7 +220,8 @@ fn with_the_store_full_a_sandbox_stays_usable_and_is_saved_once_there_is_room() 
     eventually(|| store.is_symlink(), |&is| is);
 
     assert_unbroken(server.allow_warning("No space left").start(), 0);
-    let (session, ballast) = (server.session("a"), store.join("ballast"));
+    let session = server.session("a");
+    let ballast = store.join("ballast");
     std::io::copy(&mut std::io::repeat(0), &mut std::fs::File::create(&ballast).unwrap()).unwrap_err();
     server.try_act(&session, "suspend", json!({})).expect_error(503, "unavailable", "No space left");
     assert_unbroken(&server, 1);

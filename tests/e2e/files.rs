@@ -14,7 +14,8 @@ fn files_keep_any_bytes_and_a_failed_write_changes_nothing() {
     let mut server = unstarted();
     let sandbox = server.set_variable("HEARTH_LIMITS__BODY", "1MiB").start().create(json!({"disk": "16MiB"}));
     let at = |path: &str| format!("/v1/sandboxes/{}/files/{path}", sandbox.0);
-    let (file, content) = (at("new/a%20%25%3F%C3%BC/data"), (0..=255).cycle().take(10 << 20).collect::<Vec<u8>>());
+    let file = at("new/a%20%25%3F%C3%BC/data");
+    let content = (0..=255).cycle().take(10 << 20).collect::<Vec<u8>>();
     server.send(&format!("PUT {file}?mode=750"), &[], &content).expect(200);
     assert_eq!(
         server.run(&sandbox, "cd /new; stat -c '%n %U %a' * */data"),
@@ -49,7 +50,8 @@ fn files_keep_any_bytes_and_a_failed_write_changes_nothing() {
 #[test]
 fn cp_takes_a_folder_there_and_back() {
     let server = started();
-    let (sandbox, folder) = (server.create(json!({})), server.folder("tree", &[("a b/run", "one"), (".hidden", "")]));
+    let sandbox = server.create(json!({}));
+    let folder = server.folder("tree", &[("a b/run", "one"), (".hidden", "")]);
     fs::set_permissions(folder.join("a b/run"), fs::Permissions::from_mode(0o755)).unwrap();
     fs::create_dir(folder.join("empty")).unwrap();
     let inside = format!("{}:/tmp/tree", sandbox.0);
@@ -78,7 +80,8 @@ fn a_port_is_forwarded_and_wakes_the_sandbox_and_the_pool_serves_the_next() {
     );
     assert!(!reply.text().contains(&server.key));
 
-    let (mut wire, mut echo) = (server.wire(), [0; 2]);
+    let mut wire = server.wire();
+    let mut echo = [0; 2];
     let script = r"write(b'HTTP/1.1 101 Go\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n'); write(read(2))";
     wire.send_head(
         &format!("GET {}", at("/")),

@@ -30,7 +30,8 @@ fn targets_and_bodies_pass_byte_for_byte() {
         assert_eq!((reply.header("content-type"), reply.header("content-encoding")), (kind, "gzip"));
     }
 
-    let (mut wire, body) = (server.wire(), all_bytes(2 << 20));
+    let mut wire = server.wire();
+    let body = all_bytes(2 << 20);
     let headers = [("X-API-Key", &*server.key), ("Expect", "100-continue"), ("Content-Length", "2097152")];
     wire.send_head("POST /fn/probe/mirror", &headers).head().expect(100);
     assert!(wire.write(&body).reply().expect(200).body == body);
@@ -105,7 +106,8 @@ fn a_body_that_ends_with_its_connection_is_whole_and_one_that_breaks_off_is_not(
     let until_close = format!("{}; self.close_connection = True", raw(r"200 OK\r\n\r\nall of it"));
     assert_eq!(server.script("GET", &[], &until_close).reply().expect(200).text(), "all of it");
 
-    let (mut old_client, mut text) = (server.wire(), String::new());
+    let mut old_client = server.wire();
+    let mut text = String::new();
     old_client.write(
         format!("GET /fn/probe HTTP/1.0\r\nX-API-Key: {}\r\nX-Script: {until_close}\r\n\r\n", server.key).as_bytes(),
     );

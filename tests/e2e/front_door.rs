@@ -11,7 +11,8 @@ use crate::*;
 #[test]
 fn keys_are_checked_stored_hashed_and_kept_from_the_function() {
     let mut server = with_probe("");
-    let (bearer, wrong) = (format!("bearer {}", server.key), format!("hth_{}", "0".repeat(48)));
+    let bearer = format!("bearer {}", server.key);
+    let wrong = format!("hth_{}", "0".repeat(48));
     let call = |target: &str, headers: &[(&str, &str)]| server.wire().exchange(&format!("GET {target}"), headers, b"");
     for target in ["/fn/probe", "/o/default/fn/probe", "/v1/functions", "/v1/functions/probe/logs", "/v1/other"] {
         call(target, &[]).expect_error(401, "unauthorized", "needs a key");

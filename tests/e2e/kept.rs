@@ -62,7 +62,8 @@ pub struct Streamed {
 }
 
 pub fn stream(server: &Server, sandbox: &Sandbox, options: Value) -> Streamed {
-    let (mut wire, body) = (server.wire(), options.to_string());
+    let mut wire = server.wire();
+    let body = options.to_string();
     let headers =
         [("X-API-Key", &*server.key), ("Accept", "application/x-ndjson"), ("Content-Length", &body.len().to_string())];
     wire.send_head(&format!("POST /v1/sandboxes/{}/exec", sandbox.0), &headers)
@@ -81,7 +82,8 @@ impl Streamed {
 
     /// stdout, stderr and the last line.
     pub fn rest(&mut self) -> (String, String, Value) {
-        let (mut stdout, mut stderr) = (String::new(), String::new());
+        let mut stdout = String::new();
+        let mut stderr = String::new();
         loop {
             let line = self.line();
             match (line["stdout"].as_str(), line["stderr"].as_str()) {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use aws_lc_rs::hmac;
-use hearth_harness::{at_once, eventually, fresh_postgres_database, patience};
+use hearth_harness::{at_once, eventually, fresh_postgres_database, timeout};
 use serde_json::json;
 
 use crate::outside::set_secret;
@@ -30,8 +30,9 @@ fn deliver(address: &str, number: usize) -> Option<String> {
          X-Hub-Signature-256: sha256={signature}\r\nContent-Length: {}\r\n\r\n{body}",
         body.len()
     );
-    let (mut socket, mut reply) = (TcpStream::connect(address).ok()?, String::new());
-    socket.set_read_timeout(Some(patience())).and_then(|()| socket.write_all(request.as_bytes())).ok()?;
+    let mut socket = TcpStream::connect(address).ok()?;
+    let mut reply = String::new();
+    socket.set_read_timeout(Some(timeout())).and_then(|()| socket.write_all(request.as_bytes())).ok()?;
     let _ = socket.read_to_string(&mut reply);
     let acknowledgement: Value =
         serde_json::from_str(reply.strip_prefix("HTTP/1.1 202")?.split_once("\r\n\r\n")?.1).ok()?;
@@ -46,7 +47,8 @@ fn every_acknowledged_delivery_runs(mut server: Server) {
     set_secret(&server, "hook", "a secret");
     let webhook = "[[webhook]]\nscheme = 'github'\nsecret = 'hook'\npath = '/eval'\nsession = 'header:X-Thread'";
     server.deploy(&format!("concurrency = 8\npool = {{ warm = 0, max = 2 }}\nretry.attempts = 1\n{webhook}")).success();
-    let (address, acknowledged) = (RwLock::new(server.address.clone()), AtomicUsize::new(0));
+    let address = RwLock::new(server.address.clone());
+    let acknowledged = AtomicUsize::new(0);
     let send = |number| {
         let id = eventually(|| deliver(&address.read().unwrap().clone(), number), Option::is_some).unwrap();
         acknowledged.fetch_add(1, Ordering::Relaxed);
@@ -70,7 +72,8 @@ fn every_acknowledged_delivery_runs(mut server: Server) {
     eventually(|| server.get("/v1/functions/probe").json()["invocations"].take(), |left| *left == nothing_left);
 
     // Each has the answer that only its own body gives, and none was taken twice.
-    let (mut ran, mut after) = (HashMap::new(), json!(""));
+    let mut ran = HashMap::new();
+    let mut after = json!("");
     while let Some(cursor) = after.as_str() {
         let mut page = server.get(&format!("/v1/invocations?limit=1000&after={cursor}")).expect(200).json();
         let text = |value: &Value| value.as_str().unwrap().to_owned();

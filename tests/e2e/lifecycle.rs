@@ -15,10 +15,12 @@ fn only_object(server: &Server, kind: &str) -> PathBuf {
 }
 
 fn survives_a_restart(mut server: Server) {
-    let (base, cached) = (server.use_own_cache(), &server.installed()[1]);
+    let base = server.use_own_cache();
+    let cached = &server.installed()[1];
     std::os::unix::fs::symlink(cached, &base).unwrap();
     server.start().deploy("").success();
-    let (birth, key) = (server.eval("print('before') or BIRTH"), server.key.clone());
+    let birth = server.eval("print('before') or BIRTH");
+    let key = server.key.clone();
     server.stop();
     // Neither cache holds anything that the data dir needs.
     fs::remove_dir_all(server.data.join("cache")).unwrap();

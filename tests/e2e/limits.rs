@@ -125,7 +125,8 @@ fn a_spinner_gets_its_cpus_and_no_more_or_the_deploy_says_so() {
         let programs = hearth_harness::processes::descendants(sentry.pid);
         programs.iter().chain([&sentry]).map(|process| process.cpu_time()).sum::<std::time::Duration>()
     };
-    let (began, before) = (std::time::Instant::now(), used());
+    let began = std::time::Instant::now();
+    let before = used();
     std::thread::sleep(std::time::Duration::from_secs(3));
     // An upper bound, which a busy machine only makes easier to keep.
     let share = used().saturating_sub(before).as_secs_f64() / began.elapsed().as_secs_f64();

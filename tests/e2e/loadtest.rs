@@ -13,12 +13,15 @@ use crate::*;
 
 /// Serves one request at a time. `answer` gets its number and its head, and gives the status and further headers.
 fn mock(answer: impl Fn(usize, &str) -> &'static str + Send + Sync + 'static) -> (String, Arc<AtomicUsize>) {
-    let (listener, count) = (TcpListener::bind("127.0.0.1:0").unwrap(), Arc::new(AtomicUsize::new(0)));
-    let (url, counter, answer) =
-        (format!("http://{}/", listener.local_addr().unwrap()), count.clone(), Arc::new(Mutex::new(answer)));
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let count = Arc::new(AtomicUsize::new(0));
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let counter = count.clone();
+    let answer = Arc::new(Mutex::new(answer));
     std::thread::spawn(move || {
         for socket in listener.incoming().flatten() {
-            let (counter, answer) = (counter.clone(), answer.clone());
+            let counter = counter.clone();
+            let answer = answer.clone();
             std::thread::spawn(move || {
                 let mut lines = BufReader::new(&socket).lines().map_while(Result::ok).peekable();
                 while lines.peek().is_some() {
@@ -72,7 +75,8 @@ fn a_file_of_runs_is_split_by_start_and_error_and_gives_a_page_and_a_comparison(
     );
     let (output, report) = loadtest(&server, "-f functions/load/runs.toml --html page.html");
     assert_eq!((output.code, &report["requests"], &report["errors"]), (0, &json!(12), &json!(6)), "{output:?}");
-    let (starts, errors) = (&report["runs"][1]["by_start"], &report["runs"][1]["by_error"]);
+    let starts = &report["runs"][1]["by_start"];
+    let errors = &report["runs"][1]["by_error"];
     assert_eq!([&starts["<i>"], &errors["http_500"], &errors["overloaded"]].map(|group| &group["requests"]), [4, 2, 2]);
     let page = fs::read_to_string(server.root.path().join("page.html")).unwrap();
     assert!(page.contains("Latency over time") && page.contains("http_500: &lt;script&gt;") && !page.contains("NaN"));

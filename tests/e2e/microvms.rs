@@ -31,7 +31,9 @@ fn the_real_kernel_initramfs_and_root_image_boot_as_far_as_the_guest_under_qemu(
     use_dud(&mut server, "v1.16.1");
     let report = server.cli(&["setup", "--runtime", "firecracker"]).success();
     let paths: Vec<_> = report.lines().map(|line| Path::new(line.split_once(": ").unwrap().1)).collect();
-    let (image, base, at) = (paths[1], paths[2], |name| server.root.path().join(name));
+    let image = paths[1];
+    let base = paths[2];
+    let at = |name| server.root.path().join(name);
     let modules = kernel::modules_archive(Some(&image.with_file_name(kernel::MODULES_FOLDER))).unwrap();
     fs::write(at("initramfs"), kernel::initramfs(modules, include_bytes!(concat!(env!("OUT_DIR"), "/guest")))).unwrap();
     fs::write(at("vmlinux"), kernel::elf_image(image).unwrap()).unwrap();
@@ -145,7 +147,8 @@ fn on_firecracker_copies_are_jailed_and_share_memory_and_no_wake_copies_it() {
     Output::of(pause.args(["-fsX", "PATCH", "-d", r#"{"state": "Paused"}"#, "http://localhost/vm"])).success();
     assert_eq!(server.start().in_session("a", "next(counter)"), 4);
 
-    let (log, mut seen) = (server.log(), HashSet::new());
+    let log = server.log();
+    let mut seen = HashSet::new();
     let exchanges = log.lines().filter_map(|line| line.split_once("firecracker exchange ")?.1.parse::<Value>().ok());
     let mut exchanges: Vec<_> = exchanges.filter(|exchange| exchange["answer"]["state"] != "Running").collect();
     exchanges

@@ -61,7 +61,8 @@ fn spans_join_the_caller_the_function_and_its_upstream_and_logs_are_json() {
     let about = ["name", "hearth.invocation", "hearth.start", "http.response.status_code"].map(|key| &served[key]);
     assert_eq!(json!(about), json!(["invoke probe", reply.header("hearth-invocation"), "restore", 200]));
     assert_eq!(reply.json(), header(&served));
-    let (out, upstream) = (child_of(&served["id"]), internet["api"].last().headers);
+    let out = child_of(&served["id"]);
+    let upstream = internet["api"].last().headers;
     assert_eq!([&out["name"], &out["server.address"]], ["egress", "api.mock.test:443"]);
     assert_eq!([&upstream["traceparent"], &upstream["tracestate"]], [&header(&out), "a=b"]);
 
@@ -102,7 +103,8 @@ fn promtool_accepts_the_metrics_and_every_query_in_deploy() {
     };
     promtool("metrics", &metrics, "check metrics");
 
-    let (alerts, grafana) = (include_str!("../../deploy/alerts.yaml"), include_str!("../../deploy/grafana.json"));
+    let alerts = include_str!("../../deploy/alerts.yaml");
+    let grafana = include_str!("../../deploy/grafana.json");
     promtool("alerts.yaml", alerts, "check rules alerts.yaml");
     let panels = serde_json::from_str::<Value>(grafana).unwrap()["panels"].take();
     let queries = panels.as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap());

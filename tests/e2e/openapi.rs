@@ -21,7 +21,8 @@ fn generated_requests_get_no_5xx_and_answers_match_their_description() {
     server.set_variable("HEARTH_GATEWAY__DENY", "*").set_variable("HEARTH_LIMITS__MEMORY", "2GiB").start();
     server.deploy("pool.warm = 0").success();
     server.build("tools", "from = 'base'\nsteps = ['true']").success();
-    let (sandbox, invocation) = (server.create(json!({})), server.enqueue("1", &[]));
+    let sandbox = server.create(json!({}));
+    let invocation = server.enqueue("1", &[]);
     let snapshot = server.try_act(&sandbox, "snapshots", json!({"kind": "disk"})).expect(201).json()["id"].take();
     let pid = server.exec(&sandbox, json!({"command": "true", "background": true}))["pid"].take();
     let document = server.wire().exchange("GET /v1/openapi.json", &[], b"").expect(200).json();

@@ -125,8 +125,8 @@ fn concurrency_and_the_queue_hold_exactly_and_waiters_are_served_in_order() {
 #[test]
 fn deploys_and_rollbacks_under_load_fail_no_request() {
     let server = with_probe("pool.max = 3");
-    let (is_done, changes) =
-        (AtomicBool::new(false), [&["deploy", "functions/probe"][..], &["function", "rollback", "probe"]].repeat(2));
+    let is_done = AtomicBool::new(false);
+    let changes = [&["deploy", "functions/probe"][..], &["function", "rollback", "probe"]].repeat(2);
     at_once(5, |number| {
         while number > 0 && !is_done.load(Ordering::Relaxed) {
             server.eval("time.sleep(0.01)");
@@ -170,7 +170,8 @@ fn idle_sandboxes_fill_only_the_memory_budget_and_make_way() {
 
 #[test]
 fn a_busy_function_cannot_starve_another_of_memory() {
-    let (server, is_done) = (on_a_small_host("pool.warm = 0"), AtomicBool::new(false));
+    let server = on_a_small_host("pool.warm = 0");
+    let is_done = AtomicBool::new(false);
     at_once(9, |number| {
         while number > 0 && !is_done.load(Ordering::Relaxed) {
             server.eval("time.sleep(0.1)");

@@ -127,7 +127,8 @@ fn a_backlog_leaves_room_for_callers_and_other_functions_has_a_bound_and_outlast
     let settings = "public = true\ntimeout = '10m'\npool = { max = 2, warm = 0, queue = 0 }\nretry.attempts = 1\n";
     server.deploy(&format!("{settings}env.WAIT = 600")).success();
     server.deploy_folder(&server.folder("other", &[("main.py", PROBE), ("hearth.toml", "pool.warm = 0")])).success();
-    let (wait, post) = ("time.sleep(int(os.environ['WAIT']))", "POST /fn/probe/eval");
+    let wait = "time.sleep(int(os.environ['WAIT']))";
+    let post = "POST /fn/probe/eval";
 
     // No 202 comes before the commit.
     server.arm("queue-written", "fail");

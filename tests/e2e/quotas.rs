@@ -16,7 +16,8 @@ pub fn act_as(server: &mut Server, key: &str) -> String {
 #[test]
 fn an_org_stays_within_its_quotas_and_others_do_not_notice() {
     let mut server = with_probe("pool.warm = 1");
-    let (key, data) = (server.cli(&["org", "create", "acme"]).success(), server.data.display().to_string());
+    let key = server.cli(&["org", "create", "acme"]).success();
+    let data = server.data.display().to_string();
     let operator = act_as(&mut server, &key);
     let set = |flags: &str| {
         server
@@ -57,7 +58,8 @@ fn an_org_stays_within_its_quotas_and_others_do_not_notice() {
     drop(held);
 
     // What a deleted snapshot's child still needs goes on counting.
-    let (session, before) = (server.session("c"), usage()["stored_bytes"].as_u64().unwrap());
+    let session = server.session("c");
+    let before = usage()["stored_bytes"].as_u64().unwrap();
     server.run(&session, "head -c 8000000 /dev/urandom > noise");
     for _ in 0..2 {
         server.in_session("c", "1");

@@ -28,7 +28,8 @@ fn steps_run_in_a_sandbox_and_those_that_have_not_changed_are_cached() {
     let random = || server.run(&server.create(json!({"template": "tools"})), "cat /random last; hi/a.sh");
     let mended = server.build("tools", &recipe("echo one > last"));
     assert!(mended.stderr.contains("2/3 (cached)") && !mended.stderr.contains("\nhello\n"), "{mended:?}");
-    let (first, release) = (random(), mended.success());
+    let first = random();
+    let release = mended.success();
     assert!(first.ends_with("one\nhello\n"));
     server.build("tools", &recipe("echo two > last")).success();
     assert_eq!(random(), first.replace("one", "two"));
@@ -85,7 +86,8 @@ fn what_exists_keeps_its_release_when_a_tag_moves_and_one_in_use_cannot_be_remov
 #[test]
 fn the_default_orgs_builds_get_the_hosts_indexes_and_never_hold_their_tokens() {
     let mut server = unstarted();
-    let (internet, npmrc) = (Internet::new(&server, &["pip", "npm"]), server.root.path().join("npmrc"));
+    let internet = Internet::new(&server, &["pip", "npm"]);
+    let npmrc = server.root.path().join("npmrc");
     fs::write(&npmrc, "@team:registry=https://npm.mock.test/team/\n//npm.mock.test/team/:_authToken=${TOKEN}\n")
         .unwrap();
     server.set_variable("PIP_INDEX_URL", "https://me:p%40ssword@pip.mock.test/simple");

@@ -41,7 +41,8 @@ fn each_session_has_its_own_state_and_outlives_its_program_and_a_timeout() {
 fn a_forced_removal_also_ends_a_session_that_is_made_during_it() {
     let server = with_probe("");
     server.in_session("early", "1");
-    let (early, point) = (server.session("early"), server.arm("capture-halted", "wait"));
+    let early = server.session("early");
+    let point = server.arm("capture-halted", "wait");
     std::thread::scope(|scope| {
         // The removal waits for this suspend.
         scope.spawn(|| server.act(&early, "suspend"));

@@ -91,7 +91,8 @@ fn fifty_requests_cause_one_wake_and_one_during_a_suspend_is_served(mut server: 
     server.start().deploy("session.concurrency = 50").success();
     let count = "next(counter)";
     at_once(10, |_| server.in_session("a", count));
-    let (session, point) = (server.session("a"), server.arm("store-written", "wait"));
+    let session = server.session("a");
+    let point = server.arm("store-written", "wait");
     let mut counts = at_once(52, |number| {
         if number == 0 {
             server.act(&session, "suspend");
@@ -170,7 +171,8 @@ fn a_disk_snapshot_keeps_every_kind_of_file_and_what_was_removed() {
 #[test]
 fn forks_that_wait_together_share_a_capture_that_began_after_they_asked() {
     let server = started();
-    let (source, point) = (server.create(json!({})), server.arm("store-written", "wait"));
+    let source = server.create(json!({}));
+    let point = server.arm("store-written", "wait");
     let snapshots = at_once(5, |number| {
         if number > 0 {
             await_arrival(&point);

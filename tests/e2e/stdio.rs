@@ -4,8 +4,8 @@ use crate::*;
 
 /// Its script runs the header `X-Script`.
 fn with_shell(settings: &str) -> Server {
-    let (server, settings) =
-        (started(), format!("protocol = 'stdio'\ncommand = 'eval \"$HTTP_X_SCRIPT\"'\n{settings}"));
+    let server = started();
+    let settings = format!("protocol = 'stdio'\ncommand = 'eval \"$HTTP_X_SCRIPT\"'\n{settings}");
     server.deploy_folder(&server.folder("probe", &[("hearth.toml", &settings)])).success();
     server
 }

@@ -23,7 +23,8 @@ fn open_fixture(fixture: &Path) {
     assert!(doctor.contains("0 of 1 can be woken") && doctor.contains("cannot be woken here"), "{doctor}");
 
     let key = |name: &str| fs::read_to_string(server.data.join(name)).unwrap().trim().to_owned();
-    let (acme, limited) = (key("acme-key"), key("limited-key"));
+    let acme = key("acme-key");
+    let limited = key("limited-key");
     let answer = server.start().wire().exchange("POST /fn/app/a", &[("X-API-Key", &limited)], b"today").expect(200);
     assert_eq!(answer.text(), "from the template, the-secret, today\n");
     let org = server.wire().exchange("GET /v1/orgs/acme", &[("X-API-Key", &acme)], b"").expect(200).json();

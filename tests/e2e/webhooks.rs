@@ -172,14 +172,16 @@ fn the_starter_comes_with_a_sender_of_test_events() {
     let server = started();
     set_secret(&server, "webhook-secret", OLD);
     server.cli(&["new", "webhook", "hook"]).success();
-    let (settings, schemes) = (server.root.path().join("hook/hearth.toml"), ["github", "stripe", "slack", "standard"]);
+    let settings = server.root.path().join("hook/hearth.toml");
+    let schemes = ["github", "stripe", "slack", "standard"];
     let more = schemes[1..].iter().map(|scheme| {
         format!("[[webhook]]\nscheme = '{scheme}'\nsecret = 'webhook-secret'\npath = '/event'\nsession = '/pull_request/id'\n")
     });
     fs::write(&settings, fs::read_to_string(&settings).unwrap() + &more.collect::<String>()).unwrap();
     server.cli(&["deploy", "hook"]).success();
     let send = |scheme: &str, secret| {
-        let (mut sender, url) = (Command::new("python3"), format!("http://{}/hooks/hook/{scheme}", server.address));
+        let mut sender = Command::new("python3");
+        let url = format!("http://{}/hooks/hook/{scheme}", server.address);
         sender.arg(settings.with_file_name("send.py")).args([&url, "--scheme", scheme]);
         Output::of(sender.env("WEBHOOK_SECRET", secret).env("no_proxy", "127.0.0.1"))
     };

@@ -18,7 +18,8 @@ fn at_once<T>(work: impl Future<Output = T>) -> Option<T> {
 /// What the host's end makes of `bytes` when they arrive in pieces of that size: whether it took them all, and what
 /// each stream then holds.
 fn receive(bytes: &[u8], piece: usize) -> (bool, Vec<Vec<u8>>) {
-    let (mut host, cx) = (Mux::new(Side::Host), Context::from_waker(Waker::noop()));
+    let mut host = Mux::new(Side::Host);
+    let cx = Context::from_waker(Waker::noop());
     let mut streams = Vec::from_iter((0..2).filter_map(|_| host.open(b"own").ok()));
     let is_taken = bytes.chunks(piece).try_for_each(|piece| host.receive(piece)).is_ok();
     while let std::task::Poll::Ready(Some((id, purpose))) = host.poll_accept(&cx) {

@@ -104,7 +104,8 @@ mod tests {
     #[tokio::test]
     async fn each_end_learns_where_the_other_stands() {
         let (mut host, mut guest) = tokio::io::duplex(3);
-        let (hello, sent) = (Hello { received: 7, roots: "digest".into() }, a_welcome());
+        let hello = Hello { received: 7, roots: "digest".into() };
+        let sent = a_welcome();
         let (heard, told) = tokio::join!(welcome(&mut host, &sent), greet(&mut guest, &hello));
         assert_eq!((heard.unwrap(), told.unwrap()), ((GUEST_VERSION, hello), sent));
     }

@@ -38,8 +38,9 @@ pub enum Request {
     /// Runs the prepared program once, with these variables where it has none of the name. The stream is its stdin, which
     /// must end before it starts, and its stdout. It ends cleanly if the program exits with 0, and is otherwise reset with [`RUN_FAILED`] and the cause.
     Run(Vec<(String, Vec<u8>)>),
-    /// Replies with the sandbox's [`Strain`].
-    Strain,
+    /// Replies with the sandbox's [`LimitsReached`]. The guests in stored snapshots know it as `strain`.
+    #[serde(rename = "strain")]
+    LimitsReached,
     /// Replies with an [`Exit`] once the program has ended.
     AwaitExit,
     /// Replies with the number of processes and threads, once a kernel of the guest's own has killed one for memory.
@@ -206,7 +207,7 @@ pub enum Exit {
 
 /// Which of its limits a sandbox is at. A program that fails is seldom able to say so itself.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Strain {
+pub struct LimitsReached {
     pub disk_is_full: bool,
     /// A kernel of the guest's own has just killed a process for memory.
     pub is_out_of_memory: bool,

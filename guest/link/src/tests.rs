@@ -20,11 +20,15 @@ fn block_on<T>(work: impl Future<Output = T>) -> T {
 
 /// Joins the two ends until one direction has carried its budget. Whatever is in flight then is lost.
 async fn join_until_cut(host: &Link, guest: &Link, budgets: (u64, u64), buffer: usize) {
-    let ((mut host_socket, host_wire), (mut guest_socket, guest_wire)) = (duplex(buffer), duplex(buffer));
+    let (mut host_socket, host_wire) = duplex(buffer);
+    let (mut guest_socket, guest_wire) = duplex(buffer);
     let split = tokio::io::split::<DuplexStream>;
-    let ((from_host, mut to_host), (from_guest, mut to_guest)) = (split(host_wire), split(guest_wire));
-    let (mut from_host, mut from_guest) = (from_host.take(budgets.0), from_guest.take(budgets.1));
-    let (host_has, guest_has) = (host.received(), guest.received());
+    let (from_host, mut to_host) = split(host_wire);
+    let (from_guest, mut to_guest) = split(guest_wire);
+    let mut from_host = from_host.take(budgets.0);
+    let mut from_guest = from_guest.take(budgets.1);
+    let host_has = host.received();
+    let guest_has = guest.received();
     let wire = async move {
         tokio::select! {
             biased;
@@ -39,7 +43,8 @@ async fn join_until_cut(host: &Link, guest: &Link, budgets: (u64, u64), buffer: 
 
 /// Runs `work` over sockets that are cut after each of `cuts`, and then over one that lasts.
 fn over_cut_sockets<T>(cuts: &[(u64, u64)], buffer: usize, work: impl AsyncFnOnce(&Link, &Link) -> T) -> T {
-    let (host, guest) = (Link::new(Side::Host), Link::new(Side::Guest));
+    let host = Link::new(Side::Host);
+    let guest = Link::new(Side::Guest);
     let sockets = async {
         for &budgets in cuts.iter().chain([&(u64::MAX, u64::MAX)]) {
             join_until_cut(&host, &guest, budgets, buffer).await;
@@ -128,9 +133,11 @@ proptest! {
 #[test]
 fn a_stream_that_is_not_read_stops_its_writer_and_no_other() {
     over_cut_sockets(&[], 4096, async |host, guest| {
-        let (mut stalled, lively) = (host.open(b"").unwrap(), host.open(b"").unwrap());
+        let mut stalled = host.open(b"").unwrap();
+        let lively = host.open(b"").unwrap();
         assert!(timeout(STUCK, stalled.write_all(&pattern(0, 300 << 10))).await.is_err());
-        let (_unread, (other, _)) = (guest.accept().await, guest.accept().await.unwrap());
+        let _unread = guest.accept().await;
+        let (other, _) = guest.accept().await.unwrap();
         let (_, heard) = tokio::join!(exchange(lively, pattern(1, 2 << 20), 9999), exchange(other, vec![], 1));
         assert!(heard == pattern(1, 2 << 20));
     });
@@ -154,7 +161,8 @@ fn a_reset_arrives_after_the_data_with_its_reason() {
 fn closing_a_link_fails_its_streams_at_once() {
     block_on(async {
         let host = Link::new(Side::Host);
-        let (mut stream, mut byte) = (host.open(b"").unwrap(), [0]);
+        let mut stream = host.open(b"").unwrap();
+        let mut byte = [0];
         let (read, ()) = tokio::join!(stream.read(&mut byte), async { host.close() });
         assert!(read.unwrap_err().to_string().contains("closed"));
         assert!(host.open(b"").is_err());
@@ -164,7 +172,8 @@ fn closing_a_link_fails_its_streams_at_once() {
 #[test]
 fn a_guest_that_breaks_the_rules_is_cut_off() {
     let verdict = |frame: Frame<'_>| {
-        let (mut host, mut bytes) = (Mux::new(Side::Host), BytesMut::new());
+        let mut host = Mux::new(Side::Host);
+        let mut bytes = BytesMut::new();
         host.open(b"").unwrap();
         frame.encode(&mut bytes);
         (0..100_000).try_for_each(|_| host.receive(&bytes))
@@ -179,7 +188,8 @@ fn a_guest_that_breaks_the_rules_is_cut_off() {
 
 #[test]
 fn a_guest_cannot_take_the_hosts_room_for_streams() {
-    let (mut host, mut bytes) = (Mux::new(Side::Host), BytesMut::new());
+    let mut host = Mux::new(Side::Host);
+    let mut bytes = BytesMut::new();
     (1..5000).for_each(|number| Frame::Open(number * 2, b"").encode(&mut bytes));
     host.receive(&bytes).unwrap();
     let context = std::task::Context::from_waker(std::task::Waker::noop());
@@ -200,9 +210,11 @@ fn what_a_shortcut_does_not_take_is_left_to_the_pump_and_an_old_one_is_not_used(
             Ok(())
         }
     }
-    let (host, (mut socket, mut wire), (sender, taken)) =
-        (Link::new(Side::Host), duplex(99), std::sync::mpsc::channel());
-    let (mut rest, mut expected) = ([0; 9], BytesMut::new());
+    let host = Link::new(Side::Host);
+    let (mut socket, mut wire) = duplex(99);
+    let (sender, taken) = std::sync::mpsc::channel();
+    let mut rest = [0; 9];
+    let mut expected = BytesMut::new();
     let _stream = block_on(async {
         tokio::select! {
             biased;

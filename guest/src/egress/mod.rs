@@ -73,7 +73,8 @@ impl Egress {
     }
 
     pub async fn keep_resolving(self: Rc<Self>) -> io::Result<()> {
-        let (socket, mut query) = (UdpSocket::from_std(self.resolver.try_clone()?)?, [0; 512]);
+        let socket = UdpSocket::from_std(self.resolver.try_clone()?)?;
+        let mut query = [0; 512];
         loop {
             let Ok((length, asker)) = socket.recv_from(&mut query).await else { continue };
             // Only now, because the rule has the kernel track every connection, a function's requests included.
@@ -88,8 +89,8 @@ impl Egress {
     }
 
     pub async fn keep_accepting(self: Rc<Self>, link: Link) -> io::Result<()> {
-        let (proxy, redirected) =
-            (TcpListener::from_std(self.proxy.try_clone()?)?, TcpListener::from_std(self.redirected.try_clone()?)?);
+        let proxy = TcpListener::from_std(self.proxy.try_clone()?)?;
+        let redirected = TcpListener::from_std(self.redirected.try_clone()?)?;
         loop {
             let (accepted, is_redirected) = tokio::select! {
                 accepted = proxy.accept() => (accepted, false),

@@ -33,7 +33,8 @@ impl Names {
 
     fn address_of(&mut self, name: &str) -> Ipv4Addr {
         let place = self.places.get(name).copied().unwrap_or_else(|| {
-            let (name, place) = (Rc::<str>::from(name), self.next);
+            let name = Rc::<str>::from(name);
+            let place = self.next;
             self.next = (place + 1) % MAX_NAMES;
             match self.in_order.get_mut(place) {
                 Some(old) => drop(self.places.remove(&std::mem::replace(old, name.clone()))),
@@ -49,12 +50,14 @@ impl Names {
     /// Any other question than for an IPv4 address gets an empty answer. `None` for what is no query.
     pub fn answer(&mut self, query: &[u8]) -> Option<Vec<u8>> {
         let [id_high, id_low, flags @ ..8, _, 0, 1, ..] = *query else { return None };
-        let (mut labels, mut at) = (Vec::new(), HEADER);
+        let mut labels = Vec::new();
+        let mut at = HEADER;
         while let length @ 1.. = usize::from(*query.get(at).filter(|&&length| length < 64)?) {
             labels.push(String::from_utf8_lossy(query.get(at + 1..=at + length)?).to_ascii_lowercase());
             at += 1 + length;
         }
-        let (question, name) = (query.get(HEADER..at + 5)?, labels.join("."));
+        let question = query.get(HEADER..at + 5)?;
+        let name = labels.join(".");
         let has_answer = question.ends_with(&ADDRESS_QUESTION) && !name.is_empty();
         // A response with authority, from a server that recurses.
         let mut answer =

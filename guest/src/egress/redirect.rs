@@ -40,7 +40,8 @@ fn control_socket() -> io::Result<OwnedFd> {
 }
 
 fn count_entries(socket: &OwnedFd) -> io::Result<u32> {
-    let (mut info, mut length) = (padded::<84>(b"nat"), 84);
+    let mut info = padded::<84>(b"nat");
+    let mut length = 84;
     // SAFETY: the call writes at most `length` bytes, which `info` has.
     let outcome = unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::SOL_IP, IPT_SO_GET_INFO, info.as_mut_ptr().cast(), &mut length)
@@ -62,13 +63,17 @@ pub fn install(port: u16) -> io::Result<()> {
     matching[80..82].copy_from_slice(&(libc::IPPROTO_TCP as u16).to_ne_bytes());
     let range =
         [&1u32.to_ne_bytes()[..], &PORT_IS_GIVEN.to_ne_bytes(), &[0; 8], &port.to_be_bytes(), &port.to_be_bytes()];
-    let (rule, accept) = (entry(&matching, "REDIRECT", &range.concat()), entry(&[], "", &ACCEPT.to_ne_bytes()));
+    let rule = entry(&matching, "REDIRECT", &range.concat());
+    let accept = entry(&[], "", &ACCEPT.to_ne_bytes());
     let table = [&accept[..], &accept, &rule, &accept, &accept, &entry(&[], "ERROR", &padded::<30>(b"ERROR"))].concat();
 
-    let (socket, step, rule) = (control_socket()?, accept.len() as u32, rule.len() as u32);
+    let socket = control_socket()?;
+    let step = accept.len() as u32;
+    let rule = rule.len() as u32;
     let old_entries = count_entries(&socket)?;
     let mut old_counters = vec![[0u64; 2]; old_entries as usize];
-    let (starts, policies) = ([0, step, 0, 2 * step, 3 * step + rule], [0, step, 0, 2 * step + rule, 3 * step + rule]);
+    let starts = [0, step, 0, 2 * step, 3 * step + rule];
+    let policies = [0, step, 0, 2 * step + rule, 3 * step + rule];
     let numbers = [&[NAT_HOOKS, ENTRIES, table.len() as u32][..], &starts, &policies, &[old_entries]].concat();
     let mut request = padded::<32>(b"nat").to_vec();
     request.extend(numbers.iter().flat_map(|number| number.to_ne_bytes()));

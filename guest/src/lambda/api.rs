@@ -85,7 +85,8 @@ impl Lambda {
 
     /// A result that nobody waits for is read all the same, as a runtime ends if it is refused.
     async fn pass_on(&self, wire: &mut Wire<'_>, head: &Head, id: &str) -> io::Result<()> {
-        let (mut body, parts) = (wire.consume(head).await?, self.conclude(id));
+        let mut body = wire.consume(head).await?;
+        let parts = self.conclude(id);
         let tell = async |part| {
             if let Some(parts) = &parts {
                 let _ = parts.send(part).await;
@@ -107,7 +108,8 @@ impl Lambda {
 }
 
 async fn read_error(wire: &mut Wire<'_>, head: &Head) -> io::Result<String> {
-    let (mut body, mut json) = (wire.consume(head).await?, Vec::new());
+    let mut body = wire.consume(head).await?;
+    let mut json = Vec::new();
     while let Some(piece) = wire.next_piece(&mut body).await? {
         json.extend(piece.iter().take(MAX_ERROR_BYTES - json.len()));
     }
@@ -115,7 +117,8 @@ async fn read_error(wire: &mut Wire<'_>, head: &Head) -> io::Result<String> {
 }
 
 fn error_in_trailers(body: &Body) -> Option<String> {
-    let (kind, json) = (body.trailers.get(ERROR_TYPE), body.trailers.get("lambda-runtime-function-error-body"));
+    let kind = body.trailers.get(ERROR_TYPE);
+    let json = body.trailers.get("lambda-runtime-function-error-body");
     (!kind.is_empty()).then(|| describe_error(kind, &BASE64_STANDARD.decode(json).unwrap_or_default()))
 }
 

@@ -161,7 +161,8 @@ impl Lambda {
             if function.revive().await? {
                 self.state.send_modify(|state| (state.failure, state.taken) = Default::default());
             }
-            let (program, mut changes) = (function.server()?, self.state.subscribe());
+            let program = function.server()?;
+            let mut changes = self.state.subscribe();
             let deadline = {
                 let state = changes.borrow_and_update();
                 if state.awaiting_event > state.queued.len() {
@@ -185,7 +186,8 @@ impl Lambda {
     }
 
     pub async fn invoke(&self, function: &Function, invocation: Invocation, stream: &mut Stream) -> io::Result<()> {
-        let (mut payload, (sender, mut parts)) = (Vec::new(), mpsc::channel(1));
+        let mut payload = Vec::new();
+        let (sender, mut parts) = mpsc::channel(1);
         stream.take(MAX_PAYLOAD as u64).read_to_end(&mut payload).await?;
         // No snapshot was taken of a program that gets here first.
         self.state.send_modify(|state| state.is_restored = true);

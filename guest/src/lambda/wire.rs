@@ -100,7 +100,8 @@ impl Wire<'_> {
             let Status::Complete(length) = request.parse(bytes).map_err(io::Error::other)? else {
                 return Ok(Status::Partial);
             };
-            let (method, path) = (request.method.unwrap_or_default().into(), request.path.unwrap_or_default().into());
+            let method = request.method.unwrap_or_default().into();
+            let path = request.path.unwrap_or_default().into();
             Ok(Status::Complete(Head { method, path, headers: Headers::of(request.headers), length }))
         })
         .await

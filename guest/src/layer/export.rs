@@ -76,8 +76,12 @@ impl Exporter<'_> {
     }
 
     async fn add(&mut self, at: Vec<u8>) -> io::Result<()> {
-        let (stat, path) = (fs::statat(&self.upper, &at, AtFlags::SYMLINK_NOFOLLOW)?, Name::new(&at));
-        let (uid, gid, seconds, nanos) = (stat.st_uid, stat.st_gid, stat.st_mtime, stat.st_mtime_nsec as i64);
+        let stat = fs::statat(&self.upper, &at, AtFlags::SYMLINK_NOFOLLOW)?;
+        let path = Name::new(&at);
+        let uid = stat.st_uid;
+        let gid = stat.st_gid;
+        let seconds = stat.st_mtime;
+        let nanos = stat.st_mtime_nsec as i64;
         let stamp = Stamp { mode: stat.st_mode & 0o7777, uid, gid, seconds, nanos };
         let record = match FileType::from_raw_mode(stat.st_mode) {
             FileType::Directory => {
@@ -109,7 +113,8 @@ impl Exporter<'_> {
         let too_sparse = || io::Error::other("sparse files have more than 16 GiB of holes; remove or shorten this one");
         self.room = self.room.checked_sub(size).ok_or_else(too_sparse)?;
         for offset in (0..size).step_by(PIECE) {
-            let (start, bytes) = (self.data.len(), (size - offset).min(PIECE as u64) as usize);
+            let start = self.data.len();
+            let bytes = (size - offset).min(PIECE as u64) as usize;
             self.data.resize(start + bytes.next_multiple_of(PAGE), 0);
             file.read_exact_at(&mut self.data[start..start + bytes], offset)?;
             if self.data[start..].chunks(PAGE).all(|page| page == [0; PAGE]) {

@@ -24,7 +24,8 @@ struct Importer<'a> {
 
 /// What lies in the folder `except` is left out.
 pub async fn import(from: &mut Stream, except: Option<&Path>) -> io::Result<()> {
-    let (mut importer, mut buffer) = (Importer { except, file: None, folders: Vec::new() }, Vec::new());
+    let mut importer = Importer { except, file: None, folders: Vec::new() };
+    let mut buffer = Vec::new();
     loop {
         let mut magic = [0; MAGIC.len()];
         from.read_exact(&mut magic).await?;

@@ -31,7 +31,8 @@ pub struct Vm {
 impl Vm {
     pub fn enter(layers: u8, memory_bytes: u64) -> io::Result<(Self, Root, Cage)> {
         let layers = boot::prepare(layers)?;
-        let (cage, random) = (Cage::new(memory_bytes)?, File::open("/dev/urandom")?);
+        let cage = Cage::new(memory_bytes)?;
+        let random = File::open("/dev/urandom")?;
         // With any of these on, the upper layer alone would not say what has changed.
         let options = ",index=off,metacopy=off,redirect_dir=off";
         let root = root::enter(&layers.iter().map(String::as_str).collect::<Vec<_>>(), options)?;
@@ -62,7 +63,8 @@ impl Vm {
             length: i32,
             bytes: [u8; 32],
         }
-        let (entropy, random) = (Entropy { bits: 256, length: 32, bytes: *seed }, self.random.as_raw_fd());
+        let entropy = Entropy { bits: 256, length: 32, bytes: *seed };
+        let random = self.random.as_raw_fd();
         // SAFETY: the first call reads `entropy`, which is laid out as `rand_pool_info`. The second takes no argument.
         let failed =
             unsafe { libc::ioctl(random, RNDADDENTROPY, &entropy) < 0 || libc::ioctl(random, RNDRESEEDCRNG) < 0 };

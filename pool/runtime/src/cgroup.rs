@@ -59,7 +59,8 @@ pub struct OwnCgroup {
 impl OwnCgroup {
     pub fn find() -> Self {
         let read = |path| fs::read_to_string(path).unwrap_or_default();
-        let (memberships, mounts) = (read("/proc/self/cgroup"), read("/proc/self/mountinfo"));
+        let memberships = read("/proc/self/cgroup");
+        let mounts = read("/proc/self/mountinfo");
         let writable = |controller| {
             let path = locate(&memberships, &mounts, controller)?;
             let may_write = |path: &Path| rustix::fs::access(path, Access::WRITE_OK).is_ok();
@@ -141,7 +142,8 @@ fn locate(memberships: &str, mounts: &str, controller: &str) -> Option<PathBuf> 
             _ => false,
         };
         let mut fields = place.split(' ').skip(3);
-        let (root, mount_point) = (fields.next()?, fields.next()?);
+        let root = fields.next()?;
+        let mount_point = fields.next()?;
         matches.then_some(Path::new(mount_point).join(Path::new(own).strip_prefix(root).ok()?))
     })
 }

@@ -47,7 +47,8 @@ pub fn settle(image: &Path) -> io::Result<()> {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         opened => opened?,
     };
-    let (memory, own) = (image.join(MEMORY), image.join("own"));
+    let memory = image.join(MEMORY);
+    let own = image.join("own");
     if fs::metadata(&memory)?.nlink() > 1 {
         sparse::copy(&memory, &own)?;
         fs::rename(own, &memory)?;
@@ -65,7 +66,8 @@ mod tests {
     #[test]
     fn a_diff_brings_its_zeros_and_changes_only_memory_that_nobody_else_has() {
         let folder = tempfile::TempDir::new().unwrap();
-        let (memory, other) = (folder.path().join(MEMORY), folder.path().join("a running VM's"));
+        let memory = folder.path().join(MEMORY);
+        let other = folder.path().join("a running VM's");
         let pages = |path: &Path| fs::read(path).unwrap().chunks(4096).map(|page| page[0]).collect::<Vec<_>>();
         let settle_with = |page: u64, byte: u8| {
             let diff = File::create(folder.path().join(DIFF)).unwrap();

@@ -84,7 +84,8 @@ pub struct Fingerprint {
 
 impl Fingerprint {
     fn of_this_host(runtime: &str, build: String) -> Self {
-        let (runtime, architecture) = (runtime.into(), std::env::consts::ARCH.into());
+        let runtime = runtime.into();
+        let architecture = std::env::consts::ARCH.into();
         Self { runtime, build, architecture, cpu_features: cpu::features(), machine: None }
     }
 

@@ -136,7 +136,8 @@ pub fn trees(roots: &[Pid]) -> io::Result<Vec<Pid>> {
             children.entry(parent).or_default().push(pid);
         }
     }
-    let (mut pending, mut found) = (roots.to_vec(), Vec::new());
+    let mut pending = roots.to_vec();
+    let mut found = Vec::new();
     while let Some(pid) = pending.pop() {
         pending.extend(children.remove(&pid).unwrap_or_default());
         found.push(pid);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// For a child of our own to be reaped by whoever started it.
-const OWNER_PATIENCE: Duration = Duration::from_millis(10);
+const OWNER_TIMEOUT: Duration = Duration::from_millis(10);
 
 /// Makes this process a subreaper, so that it, and not a slow or absent init, reaps its sandboxes.
 pub fn start() -> io::Result<()> {
@@ -20,7 +20,7 @@ pub fn start() -> io::Result<()> {
                     // SAFETY: a null pointer asks for no status.
                     unsafe { libc::waitpid(pid, std::ptr::null_mut(), libc::WNOHANG | libc::__WALL) };
                 }
-                Some(_) => tokio::time::sleep(OWNER_PATIENCE).await,
+                Some(_) => tokio::time::sleep(OWNER_TIMEOUT).await,
                 None if deaths.recv().await.is_none() => return,
                 None => {}
             }

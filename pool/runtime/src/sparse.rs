@@ -41,7 +41,8 @@ pub(crate) fn overlay(mut from: &File, mut to: &File) -> io::Result<()> {
 
 /// The copy has the same holes, and shares its blocks where the filesystem can do that.
 pub(crate) fn copy(from: &Path, to: &Path) -> io::Result<()> {
-    let (from, to) = (File::open(from)?, File::create_new(to)?);
+    let from = File::open(from)?;
+    let to = File::create_new(to)?;
     if raw::ioctl_ficlone(&to, &from).is_err() {
         to.set_len(from.metadata()?.len())?;
         overlay(&from, &to)?;

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::ledger::{Event, Slot};
-use super::{Member, Pool, Source};
+use super::{Member, Pool, SandboxFactory};
 use crate::budget::{ASK_EVERY, Refusal, Standing, Tenant};
 use crate::starts::Turn;
 use crate::{Claim, End};
@@ -43,7 +43,7 @@ impl Footprint {
     }
 }
 
-impl<V: Source> Tenant for Pool<V> {
+impl<V: SandboxFactory> Tenant for Pool<V> {
     fn claim(&self) -> Claim {
         self.source().claim()
     }
@@ -71,7 +71,7 @@ impl<V: Source> Tenant for Pool<V> {
     }
 }
 
-impl<V: Source> Pool<V> {
+impl<V: SandboxFactory> Pool<V> {
     pub(super) async fn fill(self: Arc<Self>, slot: Slot, source: Arc<V>) {
         let last_event = match self.await_room(slot).await {
             None => Event::StartSkipped(slot),
@@ -125,9 +125,12 @@ impl<V: Source> Pool<V> {
     }
 
     async fn follow(self: &Arc<Self>, slot: Slot, member: Member<V>) {
-        let (Member { sandbox, source, .. }, taken) = (&member, member.taken.clone());
-        let (id, source, mut watch, mut memory) =
-            (sandbox.id().to_owned(), source.clone(), sandbox.watch(), sandbox.memory());
+        let Member { sandbox, source, .. } = &member;
+        let taken = member.taken.clone();
+        let id = sandbox.id().to_owned();
+        let source = source.clone();
+        let mut watch = sandbox.watch();
+        let mut memory = sandbox.memory();
         self.apply(|state| {
             state.memory.fresh = Some(*memory.borrow()).filter(|&bytes| bytes > 0);
             Event::Started(slot, Arc::new(member))

@@ -35,7 +35,8 @@ impl Forecast {
         if self.revise_at.take_if(|at| *at <= now).is_none() {
             return false;
         }
-        let (before, peak) = (self.need, std::mem::take(&mut self.peak));
+        let before = self.need;
+        let peak = std::mem::take(&mut self.peak);
         self.need = if peak > warm { before.min(peak) } else { 0 };
         self.revise_at = (self.need > 0).then_some(now + REVISE_EVERY);
         self.need < before

@@ -115,7 +115,8 @@ impl Lease {
     /// Returns at the response's head. The lease lasts until the end of its body.
     pub async fn send(mut self, request: Request<Body>) -> Result<Response<Reply>, SendError> {
         self.clean = false;
-        let (sandbox, port) = (self.sandbox.clone(), self.port);
+        let sandbox = self.sandbox.clone();
+        let port = self.port;
         let answer = self.sandbox.host.with_own_timers(async move { sandbox.send(request, port).await });
         let mut sent = Sent { lease: Some(self), answer: Some(answer.boxed()) };
         let outcome = match &mut sent.answer {
@@ -151,7 +152,8 @@ impl Lease {
         if !self.holder.wants_proof() {
             return;
         }
-        let (host, mut lease) = (self.sandbox.host.clone(), self);
+        let host = self.sandbox.host.clone();
+        let mut lease = self;
         host.spawn(async move {
             if let Ok(Some(connection)) = tokio::time::timeout(GRACE, rest).await {
                 connection.into_iter().for_each(|connection| lease.sandbox.keep(connection));
@@ -264,8 +266,9 @@ impl Reply {
 impl Drop for Reply {
     fn drop(&mut self) {
         if let Some(lease) = self.lease.take().filter(|_| self.may_linger) {
-            let (body, mut connection, is_endless) =
-                (std::mem::take(&mut self.body), self.connection.take(), self.is_endless);
+            let body = std::mem::take(&mut self.body);
+            let mut connection = self.connection.take();
+            let is_endless = self.is_endless;
             // Leaving is how an event stream ends. It is over once the program has closed its side too.
             connection.iter_mut().filter(|_| is_endless).for_each(Connection::hang_up);
             lease.linger(async move { (discard(body).await.is_some() || is_endless).then_some(connection) });

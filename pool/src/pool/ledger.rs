@@ -319,7 +319,8 @@ impl<S: Clone> Ledger<S> {
             let has_room = |serving: &&mut Serving<S>| !serving.draining && serving.requests < self.rules.concurrency;
             if let Some(serving) = self.serving.iter_mut().find(has_room) {
                 serving.requests += 1;
-                let (slot, sandbox) = (serving.slot, serving.sandbox.clone());
+                let slot = serving.slot;
+                let sandbox = serving.sandbox.clone();
                 if std::mem::take(&mut serving.frozen) {
                     self.actions.push(Action::Thaw(sandbox.clone()));
                 }

@@ -26,7 +26,7 @@ use crate::{Claim, End, Host, Origin, Sandbox, StartError};
 
 /// One version of a function: where a pool gets its sandboxes.
 #[async_trait]
-pub trait Source: Send + Sync + 'static {
+pub trait SandboxFactory: Send + Sync + 'static {
     fn rules(&self) -> Rules;
 
     fn claim(&self) -> Claim;
@@ -59,7 +59,7 @@ struct Member<V> {
 /// With the version that the sandbox runs.
 type Answer<V> = Result<(Lease, Arc<V>), LeaseError>;
 
-struct State<V: Source> {
+struct State<V: SandboxFactory> {
     ledger: Ledger<Arc<Member<V>>>,
     source: Arc<V>,
     waiters: HashMap<Ticket, oneshot::Sender<Answer<V>>>,
@@ -71,14 +71,14 @@ struct State<V: Source> {
     last_request: Instant,
 }
 
-pub struct Pool<V: Source> {
+pub struct Pool<V: SandboxFactory> {
     host: Arc<Host>,
     state: Mutex<State<V>>,
     alarm_moved: Arc<Notify>,
     has_waiters: watch::Sender<bool>,
 }
 
-impl<V: Source> Pool<V> {
+impl<V: SandboxFactory> Pool<V> {
     /// Starts to fill at once. It lives until `close`.
     pub fn open(host: Arc<Host>, source: Arc<V>) -> Arc<Self> {
         let ledger = Ledger::new(source.rules());
@@ -176,8 +176,8 @@ impl<V: Source> Pool<V> {
     }
 
     async fn wait_in_line(self: &Arc<Self>, is_retry: bool) -> Answer<V> {
-        struct Place<'a, V: Source>(&'a Arc<Pool<V>>, Option<Ticket>);
-        impl<V: Source> Drop for Place<'_, V> {
+        struct Place<'a, V: SandboxFactory>(&'a Arc<Pool<V>>, Option<Ticket>);
+        impl<V: SandboxFactory> Drop for Place<'_, V> {
             fn drop(&mut self) {
                 if let Some(ticket) = self.1 {
                     self.0.apply(|state| {
@@ -265,13 +265,13 @@ impl<V: Source> Pool<V> {
     }
 }
 
-struct Seat<V: Source> {
+struct Seat<V: SandboxFactory> {
     pool: Arc<Pool<V>>,
     slot: Slot,
     is_single_use: bool,
 }
 
-impl<V: Source> Holder for Seat<V> {
+impl<V: SandboxFactory> Holder for Seat<V> {
     fn release(&self, clean: bool) {
         self.pool.apply(|_| Event::Released { slot: self.slot, clean });
     }
@@ -285,7 +285,7 @@ impl<V: Source> Holder for Seat<V> {
     }
 }
 
-impl<V: Source> Drop for Pool<V> {
+impl<V: SandboxFactory> Drop for Pool<V> {
     fn drop(&mut self) {
         // So that the timer task sees that it is no longer needed.
         self.alarm_moved.notify_one();

@@ -21,7 +21,7 @@ const TIME_FOR_A_MEBIBYTE: Duration = Duration::from_millis(100);
 const MAX_INDEX_BYTES: u64 = 256 << 20;
 
 impl Sandbox {
-    pub(crate) fn patience_for_files(&self) -> Duration {
+    pub(crate) fn timeout_for_files(&self) -> Duration {
         GUEST_DEADLINE + TIME_FOR_A_MEBIBYTE * (self.limits.disk_bytes >> 20) as u32
     }
 
@@ -52,7 +52,7 @@ impl Sandbox {
             if count == bound { Err(io::Error::other("there are too many; delete some")) } else { Ok(()) }
         };
         let late = |_| Err(io::Error::other("that took too long; a huge sparse file can be the cause"));
-        let outcome = timeout(self.patience_for_files(), save).await.unwrap_or_else(late);
+        let outcome = timeout(self.timeout_for_files(), save).await.unwrap_or_else(late);
         outcome.map_err(|error| format!("the sandbox's files could not be saved: {error}"))
     }
 

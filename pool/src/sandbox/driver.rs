@@ -40,7 +40,8 @@ impl Driver {
     }
 
     pub async fn during<T>(&self, wait: impl Future<Output = T>) -> T {
-        let (mut work, mut wait) = (self.work.clone().fuse(), pin!(wait));
+        let mut work = self.work.clone().fuse();
+        let mut wait = pin!(wait);
         poll_fn(|cx| {
             let _ = work.poll_unpin(cx);
             wait.as_mut().poll(cx)

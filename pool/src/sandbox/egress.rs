@@ -27,7 +27,8 @@ pub trait Egress: Send + Sync {
 
 /// Returns when the link is closed, and that ends every connection.
 pub(super) async fn carry_all(egress: Arc<dyn Egress>, sandbox: String, link: Link) {
-    let (mut carrier, mut connections) = (None, JoinSet::new());
+    let mut carrier = None;
+    let mut connections = JoinSet::new();
     while let Some((stream, purpose)) = link.accept().await {
         while connections.try_join_next().is_some() {}
         if let Ok(outbound) = Outbound::decode(&purpose) {

@@ -4,11 +4,11 @@ use std::fmt;
 use std::time::Duration;
 
 use hearth_link::Link;
-use hearth_link::message::{Exit, Request, Strain};
+use hearth_link::message::{Exit, LimitsReached, Request};
 use hearth_runtime::Limits;
 
 /// A sandbox in trouble may be too busy to answer.
-const HINT_PATIENCE: Duration = Duration::from_secs(2);
+const HINT_TIMEOUT: Duration = Duration::from_secs(2);
 /// Each process takes megabytes, so endless forks mostly run out of memory before they reach the limit on processes.
 const CROWD: u64 = 32;
 const TOO_MANY: &str = ", with too many processes; start fewer, or raise `memory`";
@@ -60,11 +60,11 @@ pub enum Hint {
 
 impl Hint {
     pub(super) async fn ask(link: &Link, limits: &Limits) -> Self {
-        match tokio::time::timeout(HINT_PATIENCE, super::ask(link, &Request::Strain)).await {
-            Ok(Ok(Strain { is_out_of_memory: true, .. })) => Self::OutOfMemory { bytes: limits.memory_bytes },
-            Ok(Ok(Strain { disk_is_full: true, .. })) => Self::DiskFull { bytes: limits.disk_bytes },
-            Ok(Ok(Strain { process_limit: Some(limit), .. })) => Self::Processes { limit },
-            Ok(Ok(Strain { exit: Some(exit), .. })) => Self::Exited(exit),
+        match tokio::time::timeout(HINT_TIMEOUT, super::ask(link, &Request::LimitsReached)).await {
+            Ok(Ok(LimitsReached { is_out_of_memory: true, .. })) => Self::OutOfMemory { bytes: limits.memory_bytes },
+            Ok(Ok(LimitsReached { disk_is_full: true, .. })) => Self::DiskFull { bytes: limits.disk_bytes },
+            Ok(Ok(LimitsReached { process_limit: Some(limit), .. })) => Self::Processes { limit },
+            Ok(Ok(LimitsReached { exit: Some(exit), .. })) => Self::Exited(exit),
             _ => Self::None,
         }
     }

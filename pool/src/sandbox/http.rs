@@ -174,7 +174,8 @@ impl Sandbox {
     /// Unless a request comes first, opens a connection and closes it, so that a copy has touched the pages for that.
     pub(crate) fn rehearse(&self) {
         let Protocol::Http { port } = self.protocol else { return };
-        let (link, has_connected) = (self.link.clone(), self.has_connected.clone());
+        let link = self.link.clone();
+        let has_connected = self.has_connected.clone();
         self.host.spawn(async move {
             tokio::time::sleep(REHEARSE_AFTER).await;
             if !has_connected.load(Ordering::Relaxed) {
@@ -199,7 +200,8 @@ impl Sandbox {
     async fn connect(&self, purpose: &message::Request) -> io::Result<Connection> {
         self.has_connected.store(true, Ordering::Relaxed);
         let stream = self.link.open(&purpose.encode()?)?;
-        let (handle, mut builder) = (stream.handle(), http1::Builder::new());
+        let handle = stream.handle();
+        let mut builder = http1::Builder::new();
         let handshake =
             builder.title_case_headers(true).max_headers(MAX_RESPONSE_HEADERS).handshake(TokioIo::new(stream)).await;
         let (sender, driver) = handshake.map_err(io::Error::other)?;

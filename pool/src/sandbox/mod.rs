@@ -83,8 +83,10 @@ impl Sandbox {
         let identity = Identity { id: id.clone(), org: blueprint.org.clone(), owner: host.node.clone(), epoch };
         let toolkit = blueprint.toolkit.as_ref().map(|toolkit| (**toolkit).as_ref().to_owned());
         let layers = blueprint.layers.iter().map(|layer| (**layer).as_ref().to_owned()).collect();
-        let (link, recorder) = (Link::new(Side::Host), Arc::new(Recorder::new(id.clone(), blueprint.logs.clone())));
-        let ((orders, inbox), (announcer, phase)) = (mpsc::unbounded_channel(), watch::channel(Phase::Starting));
+        let link = Link::new(Side::Host);
+        let recorder = Arc::new(Recorder::new(id.clone(), blueprint.logs.clone()));
+        let (orders, inbox) = mpsc::unbounded_channel();
+        let (announcer, phase) = watch::channel(Phase::Starting);
         let (meter, memory) = watch::channel(0);
         let expected_guest = match birth {
             Birth::Restore { guest_version, .. } => guest_version,
@@ -108,8 +110,10 @@ impl Sandbox {
             oom_kills: None,
         };
         host.spawn(owner.run(birth));
-        let (idle_connections, keeps_alive) = (Mutex::default(), blueprint.keeps_alive.clone());
-        let (protocol, limits) = (blueprint.protocol.clone(), blueprint.limits);
+        let idle_connections = Mutex::default();
+        let keeps_alive = blueprint.keeps_alive.clone();
+        let protocol = blueprint.protocol.clone();
+        let limits = blueprint.limits;
         Self {
             id,
             host: host.clone(),

@@ -19,7 +19,7 @@ use crate::Host;
 /// A longer line is logged in pieces.
 const MAX_PIECE: usize = 16 << 10;
 /// How long a line without an end is held back.
-const LINE_PATIENCE: Duration = Duration::from_millis(200);
+const LINE_TIMEOUT: Duration = Duration::from_millis(200);
 /// While the log takes no more, this much of the newest output waits, and what is older is dropped.
 const BACKLOG: usize = 256 << 10;
 /// Of that backlog, this much is still logged when the sandbox ends.
@@ -113,7 +113,9 @@ impl Recorder {
     }
 
     async fn follow(self: Arc<Self>, channel: Channel, mut source: impl AsyncRead + Unpin) -> io::Result<()> {
-        let (mut backlog, mut open_at, mut is_due) = (Backlog::default(), Instant::now(), false);
+        let mut backlog = Backlog::default();
+        let mut open_at = Instant::now();
+        let mut is_due = false;
         loop {
             while open_at <= Instant::now()
                 && let Some(piece) = backlog.take(is_due)
@@ -121,13 +123,13 @@ impl Recorder {
                 open_at = self.record(channel, piece).await?;
             }
             let is_held = open_at > Instant::now();
-            let patience = match (backlog.bytes.is_empty(), is_held) {
+            let timeout = match (backlog.bytes.is_empty(), is_held) {
                 (true, _) => Duration::MAX,
                 (false, true) => open_at - Instant::now(),
-                (false, false) => LINE_PATIENCE,
+                (false, false) => LINE_TIMEOUT,
             };
             backlog.bytes.reserve(if is_held { BACKLOG } else { 1024 });
-            let read = timeout(patience, source.read_buf(&mut backlog.bytes)).await;
+            let read = tokio::time::timeout(timeout, source.read_buf(&mut backlog.bytes)).await;
             if let Ok(Ok(0) | Err(_)) = read {
                 break;
             }
@@ -158,7 +160,9 @@ impl Recording {
     pub fn start(host: &Host, link: &Link, recorder: &Arc<Recorder>) -> Self {
         let enough = CancellationToken::new();
         let tasks = [Channel::Stdout, Channel::Stderr].map(|channel| {
-            let (link, recorder, enough) = (link.clone(), recorder.clone(), enough.clone());
+            let link = link.clone();
+            let recorder = recorder.clone();
+            let enough = enough.clone();
             host.spawn(async move {
                 let (source, mut guest) = tokio::io::split(link.open(&Request::Output(channel).encode()?)?);
                 let ask_for_the_rest = async {

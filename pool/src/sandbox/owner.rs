@@ -141,7 +141,9 @@ impl Owner {
         let mut exit: Pin<Box<dyn Future<Output = (Exit, Hint)> + Send>> = Box::pin(pending());
         let has_own_kernel = self.host.runtime.has_own_kernel();
         let mut starvation = Box::pin(await_starvation(self.link.clone()));
-        let (mut frozen, mut clock_set_at, mut examined_at) = (false, Instant::now(), Instant::now());
+        let mut frozen = false;
+        let mut clock_set_at = Instant::now();
+        let mut examined_at = Instant::now();
         let end = loop {
             let order = tokio::select! {
                 biased;
@@ -160,7 +162,8 @@ impl Owner {
                     Some(end) => break end,
                     None if has_own_kernel && clock_set_at.elapsed() > SET_CLOCK_EVERY => {
                         clock_set_at = Instant::now();
-                        let (link, request) = (self.link.clone(), Request::SetClock(SystemTime::now()));
+                        let link = self.link.clone();
+                        let request = Request::SetClock(SystemTime::now());
                         self.host.spawn(async move { timeout(GUEST_DEADLINE, ask::<()>(&link, &request)).await });
                         continue;
                     }
@@ -251,7 +254,8 @@ impl Owner {
         let bytes = instance.memory_bytes();
         self.memory
             .send_if_modified(|known| known.abs_diff(bytes) >= MEMORY_STEP && std::mem::replace(known, bytes) != bytes);
-        let (limit, is_enforced) = (self.spec.limits.memory_bytes, self.host.runtime.enforcement().memory);
+        let limit = self.spec.limits.memory_bytes;
+        let is_enforced = self.host.runtime.enforcement().memory;
         let mut breach = instance.breach();
         if self.is_kept && breach.take_if(|breach| *breach == Breach::Memory).is_some() {
             self.is_just_out_of_memory(instance);
@@ -285,7 +289,8 @@ impl Owner {
             greeted = timeout(GUEST_DEADLINE, greet) => greeted.unwrap_or_else(|_| Err("the guest did not answer".into())),
         }?;
         let shortcut = socket.as_fd().try_clone_to_owned().map_err(|error| format!("cannot use the link: {error}"))?;
-        let (link, (stop, stopped)) = (self.link.clone(), oneshot::channel());
+        let link = self.link.clone();
+        let (stop, stopped) = oneshot::channel();
         let task = self.host.spawn(async move {
             tokio::select! {
                 biased;

@@ -28,7 +28,8 @@ impl Sandbox {
         let mut stream = open().map_err(|error| SendError::RunFailed(format!("the program was not run: {error}")))?;
         feed(body, &mut stream).await.map_err(|_| SendError::RunFailed("the request's body broke off".into()))?;
 
-        let (mut held, mut is_whole) = (BytesMut::new(), false);
+        let mut held = BytesMut::new();
+        let mut is_whole = false;
         while !is_whole && held.len() <= HELD_BYTES {
             held.reserve(4096);
             match stream.read_buf(&mut held).await {

@@ -56,7 +56,8 @@ pub(super) async fn refusable<T: DeserializeOwned>(source: &mut (impl AsyncRead 
 }
 
 pub(super) async fn list<T: DeserializeOwned>(source: Stream) -> Result<Vec<T>> {
-    let (mut source, mut items) = (source.take(MAX_LIST_BYTES), Vec::new());
+    let mut source = source.take(MAX_LIST_BYTES);
+    let mut items = Vec::new();
     while let Some(item) = message::read(&mut source).await? {
         if items.len() == MAX_LISTED {
             return Err(WorkError::Refused(Refusal::Invalid(format!(
@@ -79,7 +80,8 @@ impl Sandbox {
 
     /// Sends all of `input`, unless the guest refuses sooner. If `input` fails, the guest sees no clean end.
     async fn send_all<T: DeserializeOwned>(&self, request: &Request, mut input: impl AsyncRead + Unpin) -> Result<T> {
-        let (mut stream, mut piece) = (self.open(request)?, Vec::with_capacity(128 << 10));
+        let mut stream = self.open(request)?;
+        let mut piece = Vec::with_capacity(128 << 10);
         while input.read_buf(&mut piece).await.map_err(WorkError::Input)? > 0 && stream.write_all(&piece).await.is_ok()
         {
             piece.clear();

@@ -26,7 +26,8 @@ impl Store {
         };
         let new = manifest.packs.into_iter().zip(is_used).filter(|(pack, _)| done.insert(pack.key.clone()));
         let packs = new.collect::<Vec<_>>().into_iter().map(async |(pack, is_used)| {
-            let (key, bytes) = (pack.key.clone(), self.fetch(&pack.key, pack::MAX_BYTES).await?);
+            let key = pack.key.clone();
+            let bytes = self.fetch(&pack.key, pack::MAX_BYTES).await?;
             give(&key, blocking(move || pack::decode(&pack, &bytes, &is_used).map(|_| bytes)).await?).await
         });
         let sizes: Vec<u64> = stream::iter(packs).buffer_unordered(TRANSFERS).try_collect().await?;

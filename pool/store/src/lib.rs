@@ -23,7 +23,7 @@ use std::sync::Arc;
 pub use blobs::{Blobs, Folder};
 pub use manifest::{FORMAT, Manifest};
 pub use s3::S3;
-pub use write::{NewObject, Source, Sparse, Written};
+pub use write::{InputFile, NewObject, Sparse, Written};
 
 /// The one key that belongs to no object.
 pub const OWNER: &str = "owner/name";

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use crate::manifest::{self, FileMap, PackRef, Run};
 use crate::pack::{self, PageHash};
-use crate::{FORMAT, Manifest, PAGE, Source, Sparse};
+use crate::{FORMAT, InputFile, Manifest, PAGE, Sparse};
 
 const PAGES_AT_ONCE: usize = 256;
 
@@ -48,20 +48,21 @@ impl Packer {
     /// Also gives the object's logical size.
     pub fn pack(
         mut self,
-        sources: &[Source],
+        sources: &[InputFile],
         about: serde_json::Value,
         parent: Option<&Manifest>,
     ) -> io::Result<(Manifest, u64)> {
         let mut files = sources.iter().map(|source| self.add_file(source, parent)).collect::<io::Result<Vec<_>>>()?;
-        let size = |(source, file): (&Source, &FileMap)| match source.content.extents.first() == Some(&(0..file.bytes))
-        {
-            true => file.bytes,
-            false => file.runs.iter().map(|run| u64::from(run.count) * PAGE as u64).sum(),
-        };
+        let size =
+            |(source, file): (&InputFile, &FileMap)| match source.content.extents.first() == Some(&(0..file.bytes)) {
+                true => file.bytes,
+                false => file.runs.iter().map(|run| u64::from(run.count) * PAGE as u64).sum(),
+            };
         let logical_bytes = sources.iter().zip(&files).map(size).sum();
         self.seal()?;
         // Only packs that are used are listed, so that the parent's others can go.
-        let (mut packs, mut numbers) = (Vec::new(), HashMap::new());
+        let mut packs = Vec::new();
+        let mut numbers = HashMap::new();
         for run in files.iter_mut().flat_map(|file| &mut file.runs) {
             run.pack = *numbers.entry(run.pack).or_insert_with(|| {
                 packs.push(self.packs[run.pack as usize].clone());
@@ -71,13 +72,15 @@ impl Packer {
         Ok((Manifest { format: FORMAT, about, packs, files, shunned: Vec::new() }, logical_bytes))
     }
 
-    fn add_file(&mut self, source: &Source, parent: Option<&Manifest>) -> io::Result<FileMap> {
-        let Source { name, content, diff, follows_parent } = source;
+    fn add_file(&mut self, source: &InputFile, parent: Option<&Manifest>) -> io::Result<FileMap> {
+        let InputFile { name, content, diff, follows_parent } = source;
         if !manifest::is_file_name(name) {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, format!("{name:?} cannot name a file")));
         }
-        let (file, mut places) = (File::open(&content.path)?, Places::new());
-        let (bytes, executable) = (file.metadata()?.len(), file.metadata()?.permissions().mode() & 0o100 != 0);
+        let file = File::open(&content.path)?;
+        let mut places = Places::new();
+        let bytes = file.metadata()?.len();
+        let executable = file.metadata()?.permissions().mode() & 0o100 != 0;
         let before = parent.filter(|_| *follows_parent).and_then(|parent| {
             Some((parent, parent.files.iter().find(|file| file.name == *name && file.bytes == bytes)?))
         });

@@ -24,7 +24,7 @@ impl Bench {
 
     async fn write(&self, id: &str, content: &[u8], parent: Option<&Written>) -> Written {
         let content = self.sparse("source", content, &[(0, content.len())]);
-        self.write_source(id, Source { name: "memory".into(), content, diff: None, follows_parent: false }, parent)
+        self.write_source(id, InputFile { name: "memory".into(), content, diff: None, follows_parent: false }, parent)
             .await
     }
 
@@ -34,7 +34,7 @@ impl Bench {
         Sparse { path, extents: extents.iter().map(|&(start, end)| start as u64..end as u64).collect() }
     }
 
-    async fn write_source(&self, id: &str, source: Source, parent: Option<&Written>) -> Written {
+    async fn write_source(&self, id: &str, source: InputFile, parent: Option<&Written>) -> Written {
         let mut parent = match parent {
             Some(parent) => Some(self.store.manifest(&parent.object).await.unwrap()),
             None => None,
@@ -99,7 +99,7 @@ async fn in_a_diff_zeros_are_zeros_and_a_hole_is_what_the_parent_has() {
         let diff = Some(bench.sparse("diff", &pages([0, 0, 9, 0, 0]), &[(PAGE, 3 * PAGE)]));
         let content = bench.sparse("content", &content, &[(0, 5 * PAGE)]);
         let written = bench
-            .write_source(id, Source { name: "memory".into(), content, diff, follows_parent }, Some(&parent))
+            .write_source(id, InputFile { name: "memory".into(), content, diff, follows_parent }, Some(&parent))
             .await;
         bench.read(&written.object).await.unwrap()
     };
@@ -158,7 +158,8 @@ proptest! {
         generations in prop::collection::vec((prop::collection::vec(0..40u32, 0..150), 0..PAGE), 1..4),
     ) {
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-            let (bench, mut parent) = (Bench::new(), None);
+            let bench = Bench::new();
+            let mut parent = None;
             for (number, (numbers, cut)) in generations.into_iter().enumerate() {
                 let mut content = pages(numbers);
                 content.truncate(content.len().saturating_sub(cut));

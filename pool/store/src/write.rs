@@ -20,7 +20,7 @@ pub struct Sparse {
 }
 
 /// One file of a new object.
-pub struct Source {
+pub struct InputFile {
     pub name: String,
     /// Its holes are zeros.
     pub content: Sparse,
@@ -33,7 +33,7 @@ pub struct Source {
 pub struct NewObject<'a> {
     /// Letters, digits and hyphens, never used before.
     pub id: &'a str,
-    pub files: Vec<Source>,
+    pub files: Vec<InputFile>,
     pub about: serde_json::Value,
     /// Pages in this object's packs are not stored again. Those packs must stay for as long as the new object does,
     /// and must be the same org's.

@@ -35,7 +35,10 @@ fn file(name: &str) -> Result<PathBuf, &'static str> {
 }
 
 fn show(format: Format, contents: &Contents, from: &Path, to: &Path) -> anyhow::Result<()> {
-    let (objects, size, from, to) = (contents.objects, ByteSize(contents.bytes), from.display(), to.display());
+    let objects = contents.objects;
+    let size = ByteSize(contents.bytes);
+    let from = from.display();
+    let to = to.display();
     let text = || format!("Copied the records, the keys and {objects} objects ({size}) from {from} to {to}\n");
     format.show(&serde_json::to_value(contents)?, text)
 }

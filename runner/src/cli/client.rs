@@ -125,7 +125,8 @@ impl Client {
 
     /// For a route that builds. Shows its output as it comes, and returns its result.
     pub async fn follow(&self, request: RequestBuilder) -> anyhow::Result<Value> {
-        let (mut response, mut held) = (self.send(request.header("accept", "application/x-ndjson")).await?, Vec::new());
+        let mut response = self.send(request.header("accept", "application/x-ndjson")).await?;
+        let mut held = Vec::new();
         ensure!(response.status().is_success(), "the server answered {}, and not as Hearth does", response.status());
         while let Some(piece) = response.chunk().await.ok().flatten() {
             held.extend_from_slice(&piece);
@@ -148,7 +149,8 @@ impl Client {
 
     /// Every page of a list, as one. `target` ends in `?` or `&`.
     pub async fn get_all(&self, target: &str) -> anyhow::Result<Value> {
-        let (mut items, mut after) = (Vec::new(), String::new());
+        let mut items = Vec::new();
+        let mut after = String::new();
         loop {
             let page: Value = self.get(&format!("{target}after={after}")).await?;
             items.extend(page["items"].as_array().into_iter().flatten().cloned());

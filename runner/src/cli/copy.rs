@@ -109,7 +109,8 @@ impl Files<'_> {
     }
 
     async fn download(&self, from: &str, to: &Path) -> anyhow::Result<()> {
-        let (mut pending, mut count) = (vec![(from.to_owned(), to.to_owned())], 0);
+        let mut pending = vec![(from.to_owned(), to.to_owned())];
+        let mut count = 0;
         while let Some((from, mut to)) = pending.pop() {
             let response = self.client.send(self.client.request(Method::GET, &self.target(&from))).await?;
             if response.headers().contains_key("hearth-file-mode") {

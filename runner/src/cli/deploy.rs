@@ -102,7 +102,8 @@ impl Checked {
     }
 
     pub async fn deploy(&self, client: &Client) -> anyhow::Result<Value> {
-        let (path, listing) = (self.path.clone(), self.list()?);
+        let path = self.path.clone();
+        let listing = self.list()?;
         let files = listing.files;
         let archive =
             crate::blocking(move || pack(listing.entries.into_iter().map(|entry| (path.join(&entry), entry)))).await?;

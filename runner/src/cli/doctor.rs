@@ -59,7 +59,9 @@ pub async fn run(
     format: Format,
 ) -> anyhow::Result<()> {
     let settings = ServerSettings::load(ServerFlags { runtime: flags, ..ServerFlags::default() })?;
-    let (cache, mut report, mut signals) = (CacheDir::locate()?, Report::default(), StopSignals::listen()?);
+    let cache = CacheDir::locate()?;
+    let mut report = Report::default();
+    let mut signals = StopSignals::listen()?;
     let (kind, kit) = tokio::select! {
         checked = check_runtime(&settings.runtime, &cache, data.clone(), &mut report) => checked,
         () = signals.next() => anyhow::bail!("interrupted"),
@@ -111,7 +113,8 @@ async fn check_runtime(
     report.add("runtime", Verdict::Ok, Ok(format!("{}: {reason}", kind.name())));
     if let Some(kept) = data.and_then(|data| Choice::kept_by(&data).ok().flatten()).filter(|kept| kept.runtime != kind)
     {
-        let (old, new) = (kept.runtime.name(), kind.name());
+        let old = kept.runtime.name();
+        let new = kind.name();
         let detail = format!(
             "it keeps {old} ({}), so that is what `hearth serve` uses; `hearth serve --runtime {new}` changes that, and saved sandboxes then keep only their files",
             kept.reason
@@ -149,7 +152,10 @@ async fn check_snapshots(
 ) -> anyhow::Result<()> {
     ensure!(settings.database.is_some() || data.database().exists(), "give the server's --config, to check them");
     let db = Db::peek(&settings.database.clone().unwrap_or_else(|| sqlite_url(&data.database()))).await?;
-    let (store, mut last, mut sound, mut total) = (open_store(data, &settings.store).await, String::new(), 0, 0);
+    let store = open_store(data, &settings.store).await;
+    let mut last = String::new();
+    let mut sound = 0;
+    let mut total = 0;
     let read = async |snapshot: &SnapshotRecord| {
         let manifest = store.manifest(&snapshot.object).await?;
         store.check_presence(&manifest).await.map(|()| manifest)
@@ -165,7 +171,9 @@ async fn check_snapshots(
             };
             (total, sound) = (total + 1, sound + usize::from(verdict.is_ok()));
             if let Err(cause) = verdict {
-                let (id, sandbox, org) = (&snapshot.object.id, &snapshot.sandbox, &snapshot.org);
+                let id = &snapshot.object.id;
+                let sandbox = &snapshot.sandbox;
+                let org = &snapshot.org;
                 let finding = anyhow::anyhow!("{id}, of {sandbox} in the org {org}, cannot be woken here: {cause}");
                 report.add("snapshot", Verdict::Warning, Err(finding));
             }
@@ -228,7 +236,7 @@ async fn try_sandbox(
         toolkit: None,
         program: Program { argv, env: Default::default(), dir: "/app".into(), user: "sandbox".into() },
         protocol: Protocol::Http { port: 8080 },
-        patience: Duration::from_secs(120),
+        timeout: Duration::from_secs(120),
         warmup: vec!["/".into()],
         after_restore: None,
         logs: Arc::new(Unheard),

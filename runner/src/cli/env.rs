@@ -15,8 +15,10 @@ pub enum Command {
 
 impl Command {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let (Self::E2b(format), address) = (self, client.get::<Value>("/v1/address").await?);
-        let (url, key) = (client.remote_url().map_or_else(|| plain(&address["url"]), Into::into), client.key()?);
+        let Self::E2b(format) = self;
+        let address = client.get::<Value>("/v1/address").await?;
+        let url = client.remote_url().map_or_else(|| plain(&address["url"]), Into::into);
+        let key = client.key()?;
         let digits = key.strip_prefix(keys::PREFIX).context("HEARTH_API_KEY is not a key of Hearth's")?;
         let key = format!("{}{digits}", keys::E2B_PREFIX);
         let variables = json!({"E2B_API_KEY": key, "E2B_API_URL": url, "E2B_SANDBOX_URL": url});

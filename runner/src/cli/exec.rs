@@ -165,7 +165,8 @@ impl Console {
 }
 
 async fn pass_stdin(client: &Client, process: &str, is_wanted: bool) -> anyhow::Result<()> {
-    let (mut stdin, mut is_open) = (tokio::io::stdin(), is_wanted);
+    let mut stdin = tokio::io::stdin();
+    let mut is_open = is_wanted;
     while is_open {
         let mut piece = Vec::with_capacity(1 << 20);
         is_open = stdin.read_buf(&mut piece).await.unwrap_or(0) > 0;

@@ -12,7 +12,7 @@ use super::output::{Format, columns, fields, harmless, plain};
 use crate::setup::progress;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
-const RESTART_PATIENCE: Duration = Duration::from_secs(60);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -65,7 +65,8 @@ async fn newest<T>(
     limit: usize,
     keep: fn(&Value) -> T,
 ) -> anyhow::Result<(Vec<T>, String)> {
-    let (mut items, mut after) = (Vec::new(), String::new());
+    let mut items = Vec::new();
+    let mut after = String::new();
     loop {
         let size = (limit - items.len()).min(1000);
         let page: Value =
@@ -100,7 +101,7 @@ impl Command {
                     tokio::time::sleep(LOOK_EVERY).await;
                     match client.get(&route(&id)).await {
                         Ok(now) => (shown, heard) = (now, Instant::now()),
-                        Err(error) if heard.elapsed() > RESTART_PATIENCE => {
+                        Err(error) if heard.elapsed() > RESTART_TIMEOUT => {
                             return Err(error.context("its end is not known"));
                         }
                         Err(_) => {}

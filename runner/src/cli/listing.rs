@@ -51,14 +51,16 @@ impl Listing {
     }
 
     fn visit(&mut self, top: &Path, inner: &Path, rules: &mut Vec<Gitignore>) -> anyhow::Result<()> {
-        let (folder, inherited) = (top.join(inner), rules.len());
+        let folder = top.join(inner);
+        let inherited = rules.len();
         rules.extend(rules_of(&folder)?);
         let names = fs::read_dir(&folder).and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect());
         let mut names: Vec<_> = names.with_context(|| format!("cannot list {}", folder.display()))?;
         names.retain(|name| name != ".git");
         names.sort();
         for name in names {
-            let (path, entry) = (folder.join(&name), inner.join(&name));
+            let path = folder.join(&name);
+            let entry = inner.join(&name);
             let metadata = path.symlink_metadata().with_context(|| format!("cannot pack {}", path.display()))?;
             let verdict = rules
                 .iter()

@@ -100,7 +100,8 @@ impl Loadtest {
         let page = self.html.as_ref().map(open).transpose()?;
         crate::server::allow_many_files();
 
-        let (stop, mut signals) = (CancellationToken::new(), StopSignals::listen()?);
+        let stop = CancellationToken::new();
+        let mut signals = StopSignals::listen()?;
         let stopper = stop.clone();
         tokio::spawn(async move {
             signals.next().await;
@@ -109,7 +110,8 @@ impl Loadtest {
             signals.next().await;
             std::process::exit(1);
         });
-        let (mut runs, mut outcome) = (Vec::new(), Ok(()));
+        let mut runs = Vec::new();
+        let mut outcome = Ok(());
         for plan in plans.iter().take_while(|_| !stop.is_cancelled()) {
             let server = match client.as_ref().filter(|_| plan.needs_server()) {
                 Some(client) => client.for_load(),

@@ -59,7 +59,8 @@ impl Logs {
             target.extend(value.iter().map(|value| format!("{name}={}&", encoded(value))));
         }
         let first = self.lines.map_or(format!("after=0&limit={PAGE}"), |count| format!("limit={count}"));
-        let (mut hosts, mut is_first_round) = (BTreeMap::new(), true);
+        let mut hosts = BTreeMap::new();
+        let mut is_first_round = true;
         loop {
             let listed = client.get::<Page>(&format!("{target}limit=0")).await?.nodes;
             let listed = if listed.is_empty() { vec![String::new()] } else { listed };
@@ -85,7 +86,8 @@ impl Logs {
         hosts: &mut BTreeMap<String, Host>,
         is_first: bool,
     ) -> anyhow::Result<()> {
-        let (last_lines, is_alone) = (self.lines.filter(|_| is_first).map(usize::from), hosts.len() == 1);
+        let last_lines = self.lines.filter(|_| is_first).map(usize::from);
+        let is_alone = hosts.len() == 1;
         hosts.values_mut().for_each(|host| host.has_more = true);
         while hosts.values().any(|host| host.has_more) {
             for (node, host) in hosts.iter_mut().filter(|(_, host)| host.has_more && host.waiting.is_empty()) {

@@ -54,7 +54,8 @@ impl Command {
             }
             Self::Drain { node, timeout, no_wait, format } => {
                 let mut node: Value = client.post(&format!("/v1/nodes/{}/drain", encoded(&node)), &json!({})).await?;
-                let (began, mut told) = (std::time::Instant::now(), Value::Null);
+                let began = std::time::Instant::now();
+                let mut told = Value::Null;
                 while node["state"] == "draining" && !no_wait {
                     let left = &node["sandboxes"];
                     anyhow::ensure!(

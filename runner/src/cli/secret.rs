@@ -76,7 +76,8 @@ async fn read_value() -> anyhow::Result<String> {
     let is_typed = io::stdin().is_terminal();
     let read = move || {
         // UTF-16 takes up to twice the room.
-        let (mut stdin, mut bytes) = (io::stdin().lock().take(4 * MAX_VALUE_BYTES as u64), Vec::new());
+        let mut stdin = io::stdin().lock().take(4 * MAX_VALUE_BYTES as u64);
+        let mut bytes = Vec::new();
         if is_typed { stdin.read_until(b'\n', &mut bytes) } else { stdin.read_to_end(&mut bytes) }.map(|_| bytes)
     };
     let bytes = if is_typed { unseen(crate::blocking(read)).await? } else { crate::blocking(read).await? };
@@ -94,7 +95,8 @@ async fn read_value() -> anyhow::Result<String> {
 }
 
 async fn unseen(read: impl Future<Output = io::Result<Vec<u8>>>) -> anyhow::Result<Vec<u8>> {
-    let (before, mut signals) = (termios::tcgetattr(io::stdin())?, crate::server::StopSignals::listen()?);
+    let before = termios::tcgetattr(io::stdin())?;
+    let mut signals = crate::server::StopSignals::listen()?;
     let mut quiet = before.clone();
     quiet.local_modes.remove(LocalModes::ECHO);
     termios::tcsetattr(io::stdin(), OptionalActions::Now, &quiet)?;

@@ -9,7 +9,8 @@ use crate::setup::{CacheDir, Choice, Kit, Supply, progress};
 
 pub async fn run(flags: RuntimeFlags) -> anyhow::Result<()> {
     let settings = ServerSettings::load(ServerFlags { runtime: flags, ..ServerFlags::default() })?.runtime;
-    let (cache, mut signals) = (CacheDir::locate()?, StopSignals::listen()?);
+    let cache = CacheDir::locate()?;
+    let mut signals = StopSignals::listen()?;
     let gather = async {
         let Choice { runtime, reason } = Choice::make(&settings, &cache, &cache.0, true).await;
         progress(&format!("the runtime is {}: {reason}", runtime.name()));

@@ -42,7 +42,8 @@ async fn upload(
     let in_cache = CacheDir::locate()
         .and_then(|cache| Ok(std::fs::create_dir_all(&cache.0).and_then(|()| TempDir::new_in(cache.0))?));
     let scratch = in_cache.or_else(|_| TempDir::new())?;
-    let (place, wanted) = (scratch.path().to_owned(), architecture.to_owned());
+    let place = scratch.path().to_owned();
+    let wanted = architecture.to_owned();
     let image = match source {
         Source::Image(reference) => Image::in_registry(reference, architecture).await?,
         Source::Archive(path) => Image::saved(&folder.join(path), &place, architecture).await?,
@@ -59,14 +60,17 @@ async fn upload(
             .await;
         }
         Source::Debian { suite, packages } => {
-            let (key, suite, packages) = (key(&("debian", suite, packages)), suite.clone(), packages.clone());
+            let key = key(&("debian", suite, packages));
+            let suite = suite.clone();
+            let packages = packages.clone();
             let bootstrap =
                 move || flatten(&[(base::bootstrap(&suite, &packages, &place, &progress)?, None)], &place, &wanted);
             return offer(client, &key, &Defaults::default(), no_cache, blocking(bootstrap)).await;
         }
         Source::Template(_) => anyhow::bail!("it is on the server"),
     };
-    let (key, defaults) = (image_key(&image), image.defaults.clone());
+    let key = image_key(&image);
+    let defaults = image.defaults.clone();
     offer(client, &key, &defaults, false, image.root(&place, architecture, &progress)).await
 }
 

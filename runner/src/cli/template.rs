@@ -152,7 +152,8 @@ impl Read {
     }
 
     async fn build(self, client: &Client, no_cache: bool) -> anyhow::Result<Value> {
-        let (Self { path, recipe, target }, what) = (&self, self.path.display());
+        let Self { path, recipe, target } = &self;
+        let what = self.path.display();
         progress(&format!("building {target} from {what}"));
         let query = source::query(client, &recipe.source, folder_of(path), no_cache).await?;
         let files = recipe.local_files.iter().map(|file| (folder_of(path).join(file), file.clone()));

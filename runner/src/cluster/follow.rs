@@ -28,7 +28,8 @@ pub async fn run(cluster: &Cluster, app: &App) {
 }
 
 async fn keep_following(cluster: &Cluster, app: &App) {
-    let (mut view, mut seen) = (cluster.view.subscribe(), BTreeMap::new());
+    let mut view = cluster.view.subscribe();
+    let mut seen = BTreeMap::new();
     loop {
         let revisions = view.borrow_and_update().revisions.clone();
         for (topic, revision) in revisions {
@@ -60,7 +61,8 @@ async fn follow(app: &App, topic: &str) -> Result<()> {
 
 /// Takes up the sandboxes that were handed to this host, and lets go of those that it lost while it had no lease.
 async fn keep_accounts(cluster: &Cluster, app: &App) {
-    let (mut view, mut settled) = (cluster.view.subscribe(), (0, None));
+    let mut view = cluster.view.subscribe();
+    let mut settled = (0, None);
     loop {
         let arrivals = view.borrow_and_update().nodes.get(&cluster.node).map(|own| own.arrivals);
         let lapses = cluster.tenure.lapses();
@@ -91,7 +93,8 @@ async fn keep_answering_bells(cluster: &Cluster, app: &App) {
 }
 
 async fn keep_draining(cluster: &Cluster, app: &App) {
-    let (mut view, mut was_drained) = (cluster.view.subscribe(), false);
+    let mut view = cluster.view.subscribe();
+    let mut was_drained = false;
     while view.changed().await.is_ok() {
         let is_drained = cluster.is_draining() && !cluster.is_stopping();
         if is_drained {
@@ -109,8 +112,8 @@ async fn keep_draining(cluster: &Cluster, app: &App) {
 
 /// A sandbox's timers run only while it has an owner.
 async fn keep_sweeping(cluster: &Cluster, app: &App) {
-    let (db, patience) =
-        (&app.functions.services.db, cluster.settings.lease.as_millis() as i64 * ORPHANED_AFTER_LEASES);
+    let db = &app.functions.services.db;
+    let timeout = cluster.settings.lease.as_millis() as i64 * ORPHANED_AFTER_LEASES;
     loop {
         sleep(SWEEP_EVERY).await;
         let nodes: Vec<_> = cluster.view.borrow().nodes.values().cloned().collect();
@@ -118,7 +121,7 @@ async fn keep_sweeping(cluster: &Cluster, app: &App) {
         let is_first = nodes.iter().find(|node| node.takes_work()).is_some_and(|first| first.id == cluster.node);
         for node in nodes.iter().filter(|node| !node.is_alive() && cluster.may_take_from(&node.id)) {
             // One that has stopped by itself may have left sandboxes paused, for its next start.
-            let is_overdue = -node.lease_left > patience;
+            let is_overdue = -node.lease_left > timeout;
             if cluster.is_draining() || !is_overdue && (node.phase != Phase::Stopped || node.report.live_sandboxes > 0)
             {
                 continue;

@@ -38,7 +38,8 @@ impl Cluster {
         tenure: Arc<Tenure>,
     ) -> anyhow::Result<Arc<Self>> {
         let report = own_report(settings.name.clone(), address);
-        let (cluster, mut line) = (Arc::new(Self::new(db.node.clone(), settings, tenure)), Line::open(url).await?);
+        let cluster = Arc::new(Self::new(db.node.clone(), settings, tenure));
+        let mut line = Line::open(url).await?;
         let deadline = Instant::now() + cluster.settings.lease + RENEW_EVERY;
         while !line.enrol(&db.node, &run).await? {
             ensure!(
@@ -51,7 +52,8 @@ impl Cluster {
         let mut heart =
             Heart { cluster: cluster.clone(), db: db.clone(), url: url.into(), run, report, line: Some(line) };
         heart.beat(true).await.context("cannot join the cluster")?;
-        let (all, url) = (cluster.clone(), url.to_owned());
+        let all = cluster.clone();
+        let url = url.to_owned();
         tokio::spawn(cluster.has_left.clone().run_until_cancelled_owned(async move {
             tokio::join!(heart.keep_beating(), all.keep_listening(&url), all.keep_ringing(&db), all.keep_watch(&db))
         }));
@@ -106,8 +108,10 @@ impl Cluster {
 
 impl Heart {
     async fn keep_beating(&mut self) {
-        let (cluster, mut last_failure) = (self.cluster.clone(), None);
-        let (mut phases, mut renew_at) = (cluster.phase.subscribe(), Instant::now());
+        let cluster = self.cluster.clone();
+        let mut last_failure = None;
+        let mut phases = cluster.phase.subscribe();
+        let mut renew_at = Instant::now();
         let every = RENEW_EVERY.min(cluster.settings.lease / 10);
         loop {
             let renews = tokio::select! {
@@ -137,7 +141,8 @@ impl Heart {
         };
         if renews {
             cluster.reporter.get().inspect(|fill| fill(&mut self.report));
-            let (phase, asked_at) = (*cluster.phase.borrow(), uptime());
+            let phase = *cluster.phase.borrow();
+            let asked_at = uptime();
             let lease = if phase == Phase::Stopped { Duration::ZERO } else { cluster.settings.lease };
             ensure!(
                 line.renew(&cluster.node, &self.run, lease, phase, &self.report).await?,

@@ -153,7 +153,8 @@ impl Cluster {
     /// One of the other hosts that take work and are `fit`. Of two picked at random, the one with more memory free, so
     /// that old figures do not send all work to one.
     fn choose(&self, is_fit: impl Fn(&Report) -> bool) -> Option<String> {
-        let (view, unreachable) = (self.view.borrow(), self.unreachable.lock());
+        let view = self.view.borrow();
+        let unreachable = self.unreachable.lock();
         let answers = |node: &NodeRecord| unreachable.get(&node.id).is_none_or(|since| since.elapsed() >= SHUNNED_FOR);
         let others = view.nodes.values().filter(|node| node.id != self.node && node.takes_work() && answers(node));
         let fit: Vec<_> = others.filter(|node| is_fit(&node.report)).collect();

@@ -80,7 +80,8 @@ impl Tenure {
 #[cfg(test)]
 #[test]
 fn a_lease_that_is_renewed_late_holds_only_once_the_losses_are_known() {
-    let (tenure, later) = (Tenure::endless(), uptime() + 3_600_000);
+    let tenure = Tenure::endless();
+    let later = uptime() + 3_600_000;
     assert!(!tenure.extend(later) && tenure.holds());
     assert!(!tenure.extend(uptime()) && !tenure.holds());
     assert!(tenure.extend(later) && !tenure.holds());

@@ -21,10 +21,12 @@ pub fn configs(seed: [u8; 32], node: &str) -> anyhow::Result<(ServerConfig, Clie
     let mut roots = RootCertStore::empty();
     roots.add(authority.self_signed(&authority_key)?.into())?;
 
-    let (own_key, issuer) = (KeyPair::generate()?, Issuer::new(authority, authority_key));
+    let own_key = KeyPair::generate()?;
+    let issuer = Issuer::new(authority, authority_key);
     let chain = vec![CertificateParams::new([node.to_owned()])?.signed_by(&own_key, &issuer)?.into()];
     let key = || PrivateKeyDer::Pkcs8(own_key.serialize_der().into());
-    let (provider, roots) = (Arc::new(default_provider()), Arc::new(roots));
+    let provider = Arc::new(default_provider());
+    let roots = Arc::new(roots);
     let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;
     let server = ServerConfig::builder_with_provider(provider.clone()).with_protocol_versions(&[&TLS13])?;
     let client = ClientConfig::builder_with_provider(provider).with_protocol_versions(&[&TLS13])?;

@@ -106,8 +106,8 @@ pub struct RulesChange {
 impl RulesChange {
     pub fn apply(self, settings: &mut SandboxSettings) -> Result<(), String> {
         let SandboxSettings { rules, own_secrets: secrets, .. } = settings;
-        let (Self { lists: ListsChange { allow, deny, no_intercept }, credentials, own_secrets }, old) =
-            (self, &mut rules.egress);
+        let Self { lists: ListsChange { allow, deny, no_intercept }, credentials, own_secrets } = self;
+        let old = &mut rules.egress;
         own_secrets.into_iter().for_each(|new| *secrets = new);
         for (list, new) in [(&mut old.allow, allow), (&mut old.deny, deny), (&mut old.no_intercept, no_intercept)] {
             new.into_iter().for_each(|new| *list = new);

@@ -226,7 +226,8 @@ impl Project {
         let text = folder.read_up_to(FILE, MAX_BYTES)?.map_or_else(|| Text::decode(b"", FILE), Ok)?;
         let file: File = text.parse_toml(&[])?;
         file.check(&text)?;
-        let (rules, protocol) = (file.rules(&text)?, file.protocol());
+        let rules = file.rules(&text)?;
+        let protocol = file.protocol();
         if protocol == Protocol::Lambda
             && file.handler.is_none()
             && file.command.is_none()
@@ -283,7 +284,8 @@ impl Project {
     }
 
     pub fn settings(&self, template: &Defaults) -> Result<Settings, Mistake> {
-        let (mut settings, mut user) = (self.own.clone(), "sandbox");
+        let mut settings = self.own.clone();
+        let mut user = "sandbox";
         if settings.command.is_empty() {
             // As its makers have run it.
             (settings.command, user) = (template.command.clone(), "root");

@@ -29,8 +29,8 @@ pub struct TraceSettings {
 
 impl TracesTable {
     pub(super) fn settle(self, env: &mut Variables) -> Result<Option<TraceSettings>, Mistake> {
-        let (endpoint, sample) =
-            (env.take("traces.endpoint")?.or(self.endpoint), env.take_number("traces.sample")?.or(self.sample));
+        let endpoint = env.take("traces.endpoint")?.or(self.endpoint);
+        let sample = env.take_number("traces.sample")?.or(self.sample);
         if sample.is_some_and(|share| endpoint.is_none() || !(0.0..=1.0).contains(&share)) {
             return Err(Mistake("`traces.sample` is from 0 to 1, and needs `traces.endpoint` beside it".into()));
         }

@@ -103,7 +103,8 @@ impl Recipe {
         let source =
             source.filter(|_| sources.is_empty()).ok_or_else(|| text.mistake(offset.unwrap_or(0), one_source))?;
 
-        let (mut files, mut local_files) = (Vec::new(), Vec::new());
+        let mut files = Vec::new();
+        let mut local_files = Vec::new();
         for (to, from) in &file.files {
             let gathered = gather(folder, from, to.get_ref(), &mut files, &mut local_files);
             gathered.map_err(|cause| text.mistake(to.span().start, cause))?;
@@ -129,7 +130,8 @@ impl Recipe {
     }
 
     pub fn defaults(&self, of_source: &Defaults) -> Defaults {
-        let (own, mut env) = (self.own.clone(), of_source.env.clone());
+        let own = self.own.clone();
+        let mut env = of_source.env.clone();
         for (name, value) in own.env {
             let before = env.get(&name).map_or(if name == "PATH" { DEFAULT_PATH } else { "" }, String::as_str);
             let is_own_name =
@@ -164,7 +166,8 @@ fn gather(
     if let Some(link) = from.ancestors().find(|path| path.file_name().is_some() && folder.join(path).is_symlink()) {
         return Err(format!("{} is a link; put a copy there, or make the link in a step", link.display()));
     }
-    let (place, unreadable) = (folder.join(from), |error| format!("cannot read {}: {error}", from.display()));
+    let place = folder.join(from);
+    let unreadable = |error| format!("cannot read {}: {error}", from.display());
     let metadata = place.metadata().map_err(unreadable)?;
     if metadata.is_dir() {
         let mut names: Vec<_> =

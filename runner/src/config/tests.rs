@@ -139,7 +139,8 @@ fn detected(files: &[&str]) -> Result<String, String> {
         .iter()
         .map(|file| file.split_once('=').map_or((*file, &b""[..]), |(name, text)| (name, text.as_bytes())))
         .collect();
-    let (project, settings) = (project(&files)?, read(&files)?);
+    let project = project(&files)?;
+    let settings = read(&files)?;
     let spell = |steps: &[Step]| {
         let spell = |step: &Step| match step {
             Step::Shell(line) => {

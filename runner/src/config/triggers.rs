@@ -56,14 +56,16 @@ impl TriggerSettings {
         schedules: &[Spanned<ScheduleTable>],
         retry: &RetryTable,
     ) -> Result<Self, Mistake> {
-        let (default, millis) = (Retry::default(), |span: Span| span.0.as_millis() as i64);
+        let default = Retry::default();
+        let millis = |span: Span| span.0.as_millis() as i64;
         text.check(&retry.max_backoff, |most| {
             retry
                 .backoff
                 .filter(|first| first.0 > most.0)
                 .map(|_| "`max_backoff` is less than `backoff`; raise it".into())
         })?;
-        let (backoff_millis, most) = (retry.backoff.map_or(default.backoff_millis, millis), retry.max_backoff.clone());
+        let backoff_millis = retry.backoff.map_or(default.backoff_millis, millis);
+        let most = retry.max_backoff.clone();
         let retry = Retry {
             attempts: retry.attempts.map_or(default.attempts, |count| count.0 as i64),
             backoff_millis,

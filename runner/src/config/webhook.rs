@@ -105,7 +105,8 @@ fn session_fault(place: &String) -> Option<String> {
 
 impl WebhookTable {
     pub fn settle(&self, text: &Text) -> Result<Webhook, Mistake> {
-        let (scheme, secrets) = (*self.scheme.get_ref(), self.secret.get_ref().0.clone());
+        let scheme = *self.scheme.get_ref();
+        let secrets = self.secret.get_ref().0.clone();
         text.check(&self.name, |name| {
             (!is_label(name)).then(|| "a webhook's name is up to 63 lower-case letters, digits and hyphens".into())
         })?;
@@ -164,7 +165,8 @@ impl Webhook {
 
     /// Whether some server might take a request for `target` to this webhook's path, or beneath it.
     pub fn guards(&self, target: &str) -> bool {
-        let ([_, own], readings) = (readings(&self.path), readings(target));
+        let [_, own] = readings(&self.path);
+        let readings = readings(target);
         readings.iter().any(|path| path.starts_with(&own) && (path.is_empty() || !own.is_empty()))
     }
 }
@@ -175,7 +177,8 @@ fn readings(target: &str) -> [Vec<String>; 2] {
     for _ in 0..3 {
         path = percent_encoding::percent_decode_str(&path).decode_utf8_lossy().into_owned();
     }
-    let (mut literal, mut resolved) = (Vec::new(), Vec::new());
+    let mut literal = Vec::new();
+    let mut resolved = Vec::new();
     for segment in path.split(['?', '#', '\0']).next().unwrap_or_default().to_lowercase().split(['/', '\\']) {
         match segment.split(';').next().unwrap_or_default().trim() {
             "" | "." => {}

@@ -97,7 +97,8 @@ impl Db {
 
     /// In one transaction, which commits only if every row reads back the same. Returns how many there are.
     pub async fn copy_from(&self, source: &Db) -> anyhow::Result<u64> {
-        let (mut transaction, mut rows) = (self.begin().await?, 0);
+        let mut transaction = self.begin().await?;
+        let mut rows = 0;
         for statement in
             ["SET LOCAL idle_in_transaction_session_timeout = 0", "SET LOCAL statement_timeout = 0", "DELETE FROM orgs"]
         {
@@ -111,9 +112,11 @@ impl Db {
             let (names, types): (Vec<_>, Vec<_>) =
                 describe.bind(table).fetch_all(&mut *transaction).await?.into_iter().unzip();
             let places: Vec<_> = (1..=names.len()).map(|number| format!("${number}")).collect();
-            let (names, places) = (names.join(", "), places.join(", "));
+            let names = names.join(", ");
+            let places = places.join(", ");
             let select = |from: &str| query(AssertSqlSafe(format!("SELECT {names} FROM {from}")));
-            let (mut read, mut written) = (Checksum::default(), Checksum::default());
+            let mut read = Checksum::default();
+            let mut written = Checksum::default();
 
             let mut originals = select(if table == "releases" { RELEASES } else { table }).fetch(&source.pool);
             while let Some(row) = originals.try_next().await? {

@@ -111,19 +111,19 @@ pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, Option<AnyPool>, Diale
     let url = &with_tls_default(url);
     let dialect = if url.starts_with("sqlite:") { Dialect::Sqlite } else { Dialect::Postgres };
     // A pool would retry a refused connection until its timeout, and then hide the cause.
-    let patience = Duration::from_secs(10);
-    let first = tokio::time::timeout(patience, <sqlx::AnyConnection as sqlx::Connection>::connect(url)).await;
+    let timeout = Duration::from_secs(10);
+    let first = tokio::time::timeout(timeout, <sqlx::AnyConnection as sqlx::Connection>::connect(url)).await;
     let mut first = first.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_tls)?;
     sqlx::raw_sql(dialect.session_settings()).execute(&mut first).await?;
     sqlx::Connection::close(first).await?;
     let options =
-        AnyPoolOptions::new().max_connections(8).acquire_timeout(patience).after_connect(move |connection, _| {
+        AnyPoolOptions::new().max_connections(8).acquire_timeout(timeout).after_connect(move |connection, _| {
             Box::pin(async move { sqlx::raw_sql(dialect.session_settings()).execute(connection).await.map(drop) })
         });
     let pool = options.clone().connect(url).await?;
     let writer = match dialect {
         // SQLite has waiting writers poll, so a busy queue would starve the rest. For one connection they wait in turn.
-        Dialect::Sqlite => Some(options.max_connections(1).acquire_timeout(3 * patience).connect(url).await?),
+        Dialect::Sqlite => Some(options.max_connections(1).acquire_timeout(3 * timeout).connect(url).await?),
         Dialect::Postgres => None,
     };
     Ok((pool, writer, dialect))

@@ -161,7 +161,8 @@ macro_rules! select_backlogs {
 
 fn backlog(row: &AnyRow) -> Result<(FunctionKey, Backlog)> {
     let number = |at: usize| row.try_get::<i64, _>(at);
-    let (running, since) = (number(4)?, [number(5)?, number(6)?].into_iter().filter(|&time| time > 0).min());
+    let running = number(4)?;
+    let since = [number(5)?, number(6)?].into_iter().filter(|&time| time > 0).min();
     let function = FunctionKey { org: row.try_get(0)?, name: row.try_get(1)? };
     Ok((function, Backlog { queued: number(2)? - running, running, failed: number(3)?, since }))
 }

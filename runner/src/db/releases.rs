@@ -88,7 +88,8 @@ impl Db {
 
     /// It and its ancestors, from the bottom up.
     pub async fn release_chain(&self, id: &str) -> Result<Vec<Release>> {
-        let (mut chain, mut next) = (Vec::new(), Some(id.to_owned()));
+        let mut chain = Vec::new();
+        let mut next = Some(id.to_owned());
         while let Some(id) = next {
             let release = self.release(&id).await?.ok_or(sqlx::Error::RowNotFound)?;
             next = release.parent.clone();
@@ -230,7 +231,8 @@ impl Db {
 
     /// Also lets go of what has lain in the cache unused. Returns the releases' ids.
     pub async fn condemn_unused_releases(&self) -> Result<Vec<String>> {
-        let (mut transaction, mut gone) = (self.begin_collecting().await?, Vec::new());
+        let mut transaction = self.begin_collecting().await?;
+        let mut gone = Vec::new();
         let expire = query_scalar::<_, Option<String>>("DELETE FROM build_cache WHERE used_at < $1 RETURNING object");
         let mut objects: Vec<_> =
             expire.bind(now() - CACHED_FOR_MILLIS).fetch_all(&mut *transaction).await?.into_iter().flatten().collect();

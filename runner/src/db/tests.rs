@@ -39,7 +39,8 @@ pub async fn prepare(db: &Db) {
 }
 
 async fn add(db: &Db, number: i64, code: &Written, base: &Written) -> Result<()> {
-    let (function, settings) = (&function(), &Settings::example());
+    let function = &function();
+    let settings = &Settings::example();
     db.add_version(NewVersion {
         function,
         number,
@@ -55,7 +56,8 @@ async fn add(db: &Db, number: i64, code: &Written, base: &Written) -> Result<()>
 }
 
 pub async fn deploy(db: &Db, number: i64) {
-    let (code, base) = (pending(db, &format!("code{number}")).await, pending(db, &format!("base{number}")).await);
+    let code = pending(db, &format!("code{number}")).await;
+    let base = pending(db, &format!("base{number}")).await;
     add(db, number, &code, &base).await.unwrap();
 }
 
@@ -113,7 +115,8 @@ async fn versions_are_kept_rolled_back_pruned_and_removed() {
 async fn an_abandoned_object_cannot_be_published_and_a_published_one_cannot_be_abandoned() {
     on_both(async |db, _| {
         prepare(db).await;
-        let (code, base) = (pending(db, "code").await, pending(db, "base").await);
+        let code = pending(db, "code").await;
+        let base = pending(db, "base").await;
         db.abandon_object("base").await.unwrap();
         assert!(add(db, 1, &code, &base).await.is_err());
         assert_eq!(db.current_versions().await.unwrap(), []);
@@ -203,7 +206,10 @@ async fn a_session_keeps_its_version_and_its_last_snapshot_and_an_old_epoch_chan
         };
         let lineage =
             Lineage { function: Some((function().name, 1)), release: "r1".into(), toolkit: "kit1".into(), settings };
-        let (id, org, owner, start) = ("sb-1".into(), DEFAULT_ORG.into(), "node-a".into(), "warm".into());
+        let id = "sb-1".into();
+        let org = DEFAULT_ORG.into();
+        let owner = "node-a".into();
+        let start = "warm".into();
         let mut session = SandboxRecord {
             news: News { recovered: Some("none".into()), ..News::default() },
             id,

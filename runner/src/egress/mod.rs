@@ -57,7 +57,8 @@ impl Egress {
         secrets: Arc<Secrets>,
         logs: PathBuf,
     ) -> anyhow::Result<Arc<Self>> {
-        let (keys, GatewaySettings { policy, extra_roots }) = (secrets.authority().await?, settings);
+        let keys = secrets.authority().await?;
+        let GatewaySettings { policy, extra_roots } = settings;
         let certificate = keys.certificate.clone();
         let (store, roots) = crate::blocking(move || roots::gather(&extra_roots, &certificate)).await?;
         let opts = Opts::new("hearth_egress_decisions_total", "Connections and requests that the gateway has judged.");
@@ -97,7 +98,8 @@ impl Egress {
 
     /// Before the sandbox runs anything of its user's, and after each change.
     pub fn set_sandbox(&self, id: &str, settings: &SandboxSettings) {
-        let (rules, secrets) = (Arc::new(settings.rules.clone()), Arc::new(settings.own_secrets.clone()));
+        let rules = Arc::new(settings.rules.clone());
+        let secrets = Arc::new(settings.own_secrets.clone());
         let mut kept = self.kept.write();
         let is_barred = kept.get(id).is_some_and(|own| own.is_barred);
         if kept.insert(id.into(), Own { rules, session: settings.first_session.clone(), secrets, is_barred }).is_some()

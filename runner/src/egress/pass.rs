@@ -137,7 +137,9 @@ impl Tenant for Bearer {
 
     fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> Ending {
         let span = Span::calling(|| "egress".into(), request.headers());
-        let (org, method, address) = (&self.pass.org, request.method().as_str(), destination.to_string());
+        let org = &self.pass.org;
+        let method = request.method().as_str();
+        let address = destination.to_string();
         let method = method.get(..16).unwrap_or(method);
         span.describe(|| {
             [

@@ -15,7 +15,8 @@ use crate::config::read_text;
 
 /// The system's and the operator's. Sandboxes also get `authority`, which is PEM. Blocks.
 pub fn gather(extra: &[PathBuf], authority: &str) -> anyhow::Result<(RootCertStore, Roots)> {
-    let (mut store, mut all) = (RootCertStore::empty(), rustls_native_certs::load_native_certs().certs);
+    let mut store = RootCertStore::empty();
+    let mut all = rustls_native_certs::load_native_certs().certs;
     store.add_parsable_certificates(all.clone());
     for file in extra {
         let mut add = || {

@@ -35,7 +35,8 @@ impl Functions {
         code: Pinned,
         options: &BuildOptions,
     ) -> Result<Built> {
-        let (storage, plan) = (&self.services.storage, &project.plan);
+        let storage = &self.services.storage;
+        let plan = &project.plan;
         let template = self.templates.source(org, &project.source, options).await?;
         let settings = project.settings(&template.defaults).map_err(|mistake| Code::Invalid.because(mistake))?;
         self.services.check_fit(org, settings.limits.memory_bytes)?;
@@ -51,7 +52,9 @@ impl Functions {
                 ..Job::on(org, &template, beneath.into(), steps.clone())
             }
         };
-        let (mut layers, mut dependencies, mut built) = (storage.roots(&template.id).await?, None, None);
+        let mut layers = storage.roots(&template.id).await?;
+        let mut dependencies = None;
+        let mut built = None;
         if !plan.dependencies.is_empty() {
             options.narrator.say("installing dependencies").await;
             let is_passed =

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_pool::{Baked, BaseImage, Source};
+use hearth_pool::{Baked, BaseImage, SandboxFactory};
 use hearth_store::Written;
 use hearth_templates::archive::Bounds;
 use serde_json::Value;
@@ -23,7 +23,7 @@ use crate::templates::BuildOptions;
 
 pub const CODE_BOUNDS: Bounds = Bounds { bytes: 1 << 30, entries: 100_000 };
 /// How long a deploy waits for the pool's first sandbox, which the version has already shown that it can start.
-const FILL_PATIENCE: Duration = Duration::from_secs(5);
+const FILL_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REMOVAL_TRIES: usize = 5;
 
 pub struct Deployed {
@@ -63,7 +63,8 @@ impl Functions {
     pub async fn rollback(self: &Arc<Self>, key: FunctionKey, to: Option<i64>) -> Result<Arc<Function>> {
         self.get(&key)?;
         self.in_turn(key, Change::Undo, async move |functions, key, turn| {
-            let (function, services) = (functions.get(&key)?, &functions.services);
+            let function = functions.get(&key)?;
+            let services = &functions.services;
             let current = function.pool.source().record.number;
             let mut versions = services.db.versions(&key).await?.into_iter();
             let record = match to {
@@ -115,7 +116,8 @@ impl Functions {
         kind: Change,
         change: impl FnOnce(Arc<Self>, FunctionKey, Turn) -> F + Send + 'static,
     ) -> Result<T> {
-        let (functions, (place, _presence)) = (self.clone(), self.turns.join(&key, kind)?);
+        let functions = self.clone();
+        let (place, _presence) = self.turns.join(&key, kind)?;
         let in_turn = async move {
             let outcome = change(functions.clone(), key, place.turn().await).await;
             functions.has_had_turn.notify_one();
@@ -133,7 +135,9 @@ impl Functions {
         options: &BuildOptions,
     ) -> Result<(Arc<Version>, Option<String>)> {
         let services = &self.services;
-        let (db, storage, host) = (&services.db, &services.storage, &services.host);
+        let db = &services.db;
+        let storage = &services.storage;
+        let host = &services.host;
         let archive = Content::new("code", upload, Value::Null);
         let code = storage.layers.get(&archive.id, || version::unpack_code(storage, upload)).await?;
         let folder = (*code).as_ref().join(hearth_templates::layer::CODE);
@@ -190,7 +194,9 @@ impl Functions {
         turn.unless_overtaken(host.prove(&blueprint, BaseImage { files: image.clone(), taken: point.taken })).await??;
 
         let contents = [archive, Content::new("snapshot", &image, base_snapshot::about(services, &secrets, &point))];
-        let (new_settings, release_id, toolkit) = (&settings, &template.id, services.build());
+        let new_settings = &settings;
+        let release_id = &template.id;
+        let toolkit = services.build();
         let layer_ids = (dependencies.as_deref(), built.as_deref());
         let publish = move |[code, base]: [Written; 2]| async move {
             let version = NewVersion {
@@ -226,7 +232,8 @@ impl Functions {
     }
 
     async fn switch(&self, version: Arc<Version>) -> Arc<Function> {
-        let (record, function) = (&version.record, self.serve(version.clone()));
+        let record = &version.record;
+        let function = self.serve(version.clone());
         tracing::info!(
             org = record.function.org,
             function = record.function.name,
@@ -240,7 +247,7 @@ impl Functions {
                 tokio::time::sleep(Duration::from_millis(10)).await;
             }
         };
-        let _ = tokio::time::timeout(FILL_PATIENCE, filled).await;
+        let _ = tokio::time::timeout(FILL_TIMEOUT, filled).await;
         crate::blocking(crate::heap::trim).await;
         function
     }

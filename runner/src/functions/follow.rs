@@ -13,7 +13,8 @@ impl Functions {
         let mut before: BTreeMap<_, _> =
             self.table.read().iter().map(|(key, function)| (key.clone(), function.pool.source())).collect();
         for record in self.services.db.current_versions().await? {
-            let (key, served) = (record.function.clone(), before.remove(&record.function));
+            let key = record.function.clone();
+            let served = before.remove(&record.function);
             let is_behind = match &served {
                 Some(served) if served.record.code == record.code => served.prefers(&record.base).await?,
                 Some(_) => true,
@@ -34,7 +35,8 @@ impl Functions {
 
     /// What this host has done since the database was read is newer than that.
     fn unless_changed(&self, key: &FunctionKey, known: Option<&Arc<Version>>) -> Option<impl Sized> {
-        let (alone, now) = (self.serving.lock(), self.get(key).ok().map(|function| function.pool.source()));
+        let alone = self.serving.lock();
+        let now = self.get(key).ok().map(|function| function.pool.source());
         (now.as_ref().map(Arc::as_ptr) == known.map(Arc::as_ptr)).then_some(alone)
     }
 }

@@ -139,7 +139,8 @@ impl Functions {
     /// `kept` has the state of each kept sandbox.
     pub fn render_metrics(&self, kept: &[State]) -> prometheus::Result<String> {
         for function in self.table.read().values() {
-            let (census, metrics) = (function.pool.census(), &function.journal.metrics);
+            let census = function.pool.census();
+            let metrics = &function.journal.metrics;
             for (state, count) in
                 [("warm", census.warm), ("busy", census.busy), ("other", census.live - census.warm - census.busy)]
             {
@@ -186,7 +187,8 @@ impl Functions {
 
     /// From now on, the function's requests go to this version.
     fn serve(&self, version: Arc<Version>) -> Arc<Function> {
-        let (_alone, key) = (self.serving.lock(), version.record.function.clone());
+        let _alone = self.serving.lock();
+        let key = version.record.function.clone();
         version.pass.make_current();
         self.services
             .egress

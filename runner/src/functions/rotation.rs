@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use hearth_gateway::Patterns;
-use hearth_pool::Source;
+use hearth_pool::SandboxFactory;
 
 use super::turns::Change;
 use super::{Function, Functions, Version};
@@ -136,7 +136,8 @@ impl Functions {
     /// The current version then finds its base snapshot outdated, and boots until that is rebuilt. Call it in turn.
     pub(super) async fn serve_anew(&self, key: &FunctionKey) -> Result<()> {
         let Ok(function) = self.get(key) else { return Ok(()) };
-        let (services, number) = (&self.services, function.pool.source().record.number);
+        let services = &self.services;
+        let number = function.pool.source().record.number;
         if let Some(record) = services.db.versions(key).await?.into_iter().find(|version| version.number == number) {
             let version = Version::new(services.clone(), function.journal.clone(), record);
             self.serve(version.clone());
@@ -150,7 +151,8 @@ impl Functions {
 
     /// For a deploy to tell: the credentials that would be refused now.
     pub(super) async fn unusable_credentials(&self, version: &Version) -> Vec<String> {
-        let (org, mut causes) = (&version.record.function.org, Vec::new());
+        let org = &version.record.function.org;
+        let mut causes = Vec::new();
         for credential in &version.record.settings.rules.credentials {
             let Some(name) = credential.secret_name(None) else { continue };
             let hosts = credential.hosts();

@@ -81,7 +81,8 @@ impl Turns {
         }
         let deploy_slot = (change == Change::Deploy).then(|| self.deploy_slot(&key.org, &line)).transpose()?;
         lines.insert(key.clone(), Arc::downgrade(&line));
-        let (number, caller_left) = (line.newest.borrow().change + 1, CancellationToken::new());
+        let number = line.newest.borrow().change + 1;
+        let caller_left = CancellationToken::new();
         line.newest.send_modify(|newest| {
             *newest = Newest { change: number, undo: if change == Change::Undo { number } else { newest.undo } };
         });

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use hearth_pool::{Blueprint, Claim, End, LogSink, Name, Origin, Pinned, Rules, Sandbox, Source, StartError};
+use hearth_pool::{Blueprint, Claim, End, LogSink, Name, Origin, Pinned, Rules, Sandbox, SandboxFactory, StartError};
 use hearth_templates::archive::Content;
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
@@ -22,7 +22,7 @@ use crate::services::Services;
 use crate::storage::{Scratch, Storage};
 
 /// A short `timeout` is meant for requests, not for loading a program.
-const MIN_START_PATIENCE: Duration = Duration::from_secs(30);
+const MIN_START_TIMEOUT: Duration = Duration::from_secs(30);
 pub(super) const SANDBOX_UID: u32 = 1000;
 
 pub struct Version {
@@ -56,7 +56,8 @@ impl Version {
 
     /// It lacks the values of `[secret_env]`, which only a boot needs.
     pub async fn blueprint(&self) -> std::result::Result<&Blueprint, StartError> {
-        let (record, storage) = (&self.record, &self.services.storage);
+        let record = &self.record;
+        let storage = &self.services.storage;
         let fetch = async || {
             let unpack = async || unpack_code(storage, &storage.fetch(&record.code).await?.0).await;
             let code = storage.layers.get(&record.code.id, unpack).await?;
@@ -119,7 +120,7 @@ impl Version {
 }
 
 #[async_trait]
-impl Source for Version {
+impl SandboxFactory for Version {
     fn rules(&self) -> Rules {
         self.record.settings.rules()
     }
@@ -129,7 +130,8 @@ impl Source for Version {
     }
 
     async fn start(self: Arc<Self>) -> std::result::Result<(Sandbox, Origin), StartError> {
-        let (began, metrics) = (Instant::now(), &self.journal.metrics);
+        let began = Instant::now();
+        let metrics = &self.journal.metrics;
         let outcome = self.start_as(Name::fresh()).await;
         match &outcome {
             Ok((_, origin)) => {
@@ -183,7 +185,7 @@ pub(super) fn blueprint(
                 hearth_pool::Protocol::Lambda { name: function.name.clone(), timeout: settings.timeout() }
             }
         },
-        patience: settings.timeout().max(MIN_START_PATIENCE),
+        timeout: settings.timeout().max(MIN_START_TIMEOUT),
         warmup: settings.warmup.clone(),
         after_restore: settings.after_restore.clone(),
         logs,

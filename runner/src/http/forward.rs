@@ -52,7 +52,7 @@ impl Forward<'_> {
     pub async fn take_body(
         &self,
         payload: web::Payload,
-        patience: Duration,
+        timeout: Duration,
         lambda_limit: Option<u64>,
     ) -> Result<(Outgoing, Option<web::Payload>)> {
         if self.request.method() == Method::CONNECT {
@@ -60,10 +60,10 @@ impl Forward<'_> {
         } else if websocket::is_asked(self.request) {
             Ok((Outgoing::Handshake, Some(payload)))
         } else if let Some(limit) = lambda_limit.filter(|&limit| limit < self.door.max_body) {
-            let body = Incoming::new(self.request, payload, limit, patience).bounded_by("of a Lambda handler");
+            let body = Incoming::new(self.request, payload, limit, timeout).bounded_by("of a Lambda handler");
             Ok((body.gather().await?, None))
         } else {
-            Ok((Incoming::new(self.request, payload, self.door.max_body, patience).gather().await?, None))
+            Ok((Incoming::new(self.request, payload, self.door.max_body, timeout).gather().await?, None))
         }
     }
 
@@ -71,7 +71,7 @@ impl Forward<'_> {
         &self,
         lease: Lease,
         body: Outgoing,
-        patience: Duration,
+        timeout: Duration,
     ) -> std::result::Result<Answer, Failure> {
         let mut headers = headers::for_function(self);
         let (body, mut upload) = body.into_body(&mut headers);
@@ -87,8 +87,9 @@ impl Forward<'_> {
                 biased;
                 outcome = &mut sending => break outcome,
                 () = upload.advanced() => upload.check()?,
-                () = sleep(patience), if !upload.awaits_caller() => {
-                    let (waited, advice) = (format_duration(patience), inquiry.hint().await.or_else("; raise `timeout`"));
+                () = sleep(timeout), if !upload.awaits_caller() => {
+                    let waited = format_duration(timeout);
+                    let advice = inquiry.hint().await.or_else("; raise `timeout`");
                     return Err(Code::Timeout.because(format!("the function did not answer within {waited}{advice}")).into());
                 }
             }
@@ -113,7 +114,7 @@ impl Forward<'_> {
         &self,
         answer: Answer,
         tunnel: Option<web::Payload>,
-        patience: Duration,
+        timeout: Duration,
         report: impl FnOnce(&str) + 'static,
     ) -> Result<HttpResponse> {
         let Answer { response: mut answer, inquiry, upload } = answer;
@@ -130,14 +131,14 @@ impl Forward<'_> {
                 let upgrade = hyper::upgrade::on(&mut answer);
                 Relayed::spawn(
                     size,
-                    patience,
+                    timeout,
                     |outlet| websocket::relay(upgrade, answer.into_body(), caller, outlet),
                     report,
                 )
             }
             None => Relayed::spawn(
                 size,
-                patience,
+                timeout,
                 |outlet| response_body::relay(answer.into_body(), inquiry, upload, outlet),
                 report,
             ),

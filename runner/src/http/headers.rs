@@ -67,7 +67,8 @@ pub fn of_request(forward: &Forward<'_>) -> HeaderMap {
     let host = route::authority(request.head()).filter(|host| !host.is_empty()).unwrap_or("localhost");
     set(&mut headers, "host", host);
     for (name, value) in request.headers() {
-        let (name, value) = (name.as_str(), value.as_bytes());
+        let name = name.as_str();
+        let value = value.as_bytes();
         // actix has answered `Expect` already.
         let stays_here =
             HOP_BY_HOP.contains(&name) || ["expect", "host"].contains(&name) || lists(connection.iter().copied(), name);

@@ -116,7 +116,9 @@ impl Invocation<'_> {
             return Box::pin(queued::deliver(app, door, (request, payload), route, current, &self.span)).await;
         }
         self.admit(&current)?;
-        let (host, prefix, session) = (&app.functions.services.host, route.prefix, self.session_name()?);
+        let host = &app.functions.services.host;
+        let prefix = route.prefix;
+        let session = self.session_name()?;
         // Only a call that is admitted counts, so that nobody without a key can use up the rate of those with one.
         let traffic = if self.caller.is_some() { Traffic::Invocations } else { Traffic::Public };
         auth::count(app, request, &current.record.function.org, traffic)?;
@@ -131,7 +133,8 @@ impl Invocation<'_> {
             webhook: None,
             span: &self.span,
         };
-        let (function, patience) = (current.record.function.clone(), current.record.settings.timeout());
+        let function = current.record.function.clone();
+        let timeout = current.record.settings.timeout();
         let max_body = current.record.settings.max_body();
         drop(current);
         if headers::request_lists(request, "prefer", "respond-async") {
@@ -140,7 +143,7 @@ impl Invocation<'_> {
         if session.is_none() {
             self.spill(&function)?;
         }
-        let (mut body, tunnel) = forward.take_body(payload, patience, max_body).await?;
+        let (mut body, tunnel) = forward.take_body(payload, timeout, max_body).await?;
         let session = match session {
             Some(name) => Some(relay::fenced(request, app.sandboxes.session(&function, name).await?)),
             None => None,
@@ -151,13 +154,15 @@ impl Invocation<'_> {
                 app.sandboxes.lease(self.function, session.as_ref(), tries > 1, self.caller.is_some()).await?;
             // A deploy may have made the function private during the wait.
             self.admit(&version)?;
-            let (patience, sandbox) = (version.record.settings.timeout(), lease.sandbox_id().to_owned());
+            let timeout = version.record.settings.timeout();
+            let sandbox = lease.sandbox_id().to_owned();
             let attempt = Attempt { version, sandbox, start: lease.start(), sent: Instant::now() };
             let spare = body.try_clone().filter(|_| tries < MAX_TRIES);
-            let outcome = match (forward.exchange(lease, body, patience).await, spare) {
+            let outcome = match (forward.exchange(lease, body, timeout).await, spare) {
                 (Ok(answer), _) => {
-                    let (version, sandbox) = (attempt.version.clone(), attempt.sandbox.clone());
-                    forward.respond(answer, tunnel, patience, move |cause| version.note(&sandbox, cause))
+                    let version = attempt.version.clone();
+                    let sandbox = attempt.sandbox.clone();
+                    forward.respond(answer, tunnel, timeout, move |cause| version.note(&sandbox, cause))
                 }
                 (Err(Failure { is_unreached: true, .. }), Some(spare)) => {
                     (body, tries) = (spare, tries + 1);
@@ -221,8 +226,10 @@ impl Invocation<'_> {
 
     /// Says which sandbox had the request, whatever came of it.
     fn sign(&self, attempt: &Attempt, response: &mut HttpResponse) {
-        let (headers, millis) = (response.headers_mut(), |span: Duration| span.as_secs_f64() * 1000.0);
-        let (wait, function) = (millis(attempt.sent - self.began), millis(attempt.sent.elapsed()));
+        let headers = response.headers_mut();
+        let millis = |span: Duration| span.as_secs_f64() * 1000.0;
+        let wait = millis(attempt.sent - self.began);
+        let function = millis(attempt.sent.elapsed());
         headers::append(headers, "server-timing", format!("wait;dur={wait:.2}, function;dur={function:.2}"));
         headers::append(headers, "hearth-sandbox", &attempt.sandbox);
         headers::append(headers, "hearth-version", attempt.version.record.number.to_string());

@@ -116,7 +116,8 @@ pub struct Listeners {
 impl Listeners {
     pub fn start(settings: &ServerSettings, data: &DataDir, ready: Arc<SetOnce<App>>) -> anyhow::Result<Self> {
         let tls = settings.tls.as_ref().map(tls::server_config).transpose()?;
-        let (front, admin) = (bind(&settings.listen, "--listen")?, bind(&settings.admin_listen, "--admin-listen")?);
+        let front = bind(&settings.listen, "--listen")?;
+        let admin = bind(&settings.admin_listen, "--admin-listen")?;
         let addresses = (front.local_addr()?, admin.local_addr()?);
         let control = data.control_socket().and_then(|socket| {
             // The data dir's lock is held, so a socket that is there has no server.
@@ -129,7 +130,8 @@ impl Listeners {
             url: web::Data::new(OwnUrl::new(settings, addresses.0)),
             is_in_cluster: settings.cluster.is_some(),
         };
-        let (for_admin, control) = (routes.clone(), control.context("cannot make the control socket")?);
+        let for_admin = routes.clone();
+        let control = control.context("cannot make the control socket")?;
         let front = routes.clone().serve(Sockets::Front(front, tls, control))?;
 
         let admin = HttpServer::new(move || {

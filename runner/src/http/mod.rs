@@ -38,7 +38,7 @@ use crate::sandboxes::Sandboxes;
 use crate::triggers::Triggers;
 
 /// How long a request waits for a server that is still starting.
-const STARTUP_PATIENCE: Duration = Duration::from_secs(30);
+const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct App {
     pub functions: Arc<Functions>,
@@ -54,7 +54,8 @@ pub struct App {
 impl App {
     /// Fills in what changes as the host works.
     pub fn report(&self, report: &mut Report) {
-        let (host, functions) = (&self.functions.services.host, self.functions.all());
+        let host = &self.functions.services.host;
+        let functions = self.functions.all();
         report.fingerprint.get_or_insert_with(|| host.runtime().fingerprint().clone());
         (report.memory_used, report.memory_limit) = host.memory();
         report.live_sandboxes = self.sandboxes.states().into_iter().filter(|state| state.is_live()).count();
@@ -87,7 +88,7 @@ async fn when_ready(readiness: &Readiness) -> Result<&App> {
         return Ok(app);
     }
     let starting = |_| Code::Unavailable.because("the server is still starting; its output shows what it is doing");
-    tokio::time::timeout(STARTUP_PATIENCE, readiness.wait()).await.map_err(starting)
+    tokio::time::timeout(STARTUP_TIMEOUT, readiness.wait()).await.map_err(starting)
 }
 
 /// For the requests that Hearth itself makes.

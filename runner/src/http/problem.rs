@@ -24,7 +24,8 @@ impl ResponseError for Error {
     }
 
     fn error_response(&self) -> HttpResponse {
-        let ((code, _), status) = (self.code.name_and_status(), self.status_code());
+        let (code, _) = self.code.name_and_status();
+        let status = self.status_code();
         let mut response = HttpResponse::build(status);
         response.content_type("application/problem+json").insert_header(("hearth-error", code));
         match self.code {

@@ -34,10 +34,11 @@ impl AsRef<[u8]> for Held {
 }
 
 async fn receive(forward: &Forward<'_>, payload: web::Payload, reservation: Reservation) -> Result<Message> {
-    let (request, patience) = (forward.request, std::time::Duration::ZERO);
+    let request = forward.request;
+    let timeout = std::time::Duration::ZERO;
     let incoming = match forward.door.max_body {
-        limit @ ..MAX_BODY_BYTES => Incoming::new(request, payload, limit, patience),
-        _ => Incoming::new(request, payload, MAX_BODY_BYTES, patience).bounded_by("for a request that is queued"),
+        limit @ ..MAX_BODY_BYTES => Incoming::new(request, payload, limit, timeout),
+        _ => Incoming::new(request, payload, MAX_BODY_BYTES, timeout).bounded_by("for a request that is queued"),
     };
     let body = incoming.collect(&reservation).await?;
     let mut headers = headers::of_request(forward);
@@ -81,7 +82,8 @@ pub async fn enqueue(
     payload: web::Payload,
     caller: Option<&Caller>,
 ) -> Result<HttpResponse> {
-    let (request, whole) = (forward.request, app.triggers.room);
+    let request = forward.request;
+    let whole = app.triggers.room;
     if request.method() == Method::CONNECT || websocket::is_asked(request) {
         return Err(
             Code::Invalid.because("a WebSocket or a CONNECT cannot be queued; leave out `Prefer: respond-async`")
@@ -136,7 +138,8 @@ pub async fn deliver(
     if request.method() != Method::POST {
         return Err(Code::Invalid.because("a webhook takes only POST"));
     }
-    let (target, name) = (webhook.target(query), webhook.name.clone());
+    let target = webhook.target(query);
+    let name = webhook.name.clone();
     let host = &app.functions.services.host;
     let forward = Forward {
         request,

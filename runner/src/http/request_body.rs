@@ -27,13 +27,13 @@ const GATHER_BYTES: usize = 256 << 10;
 const GATHER_WITHIN: Duration = Duration::from_secs(1);
 
 /// A short `timeout` is meant for the function, not for its caller's network.
-const MIN_CALLER_PATIENCE: Duration = Duration::from_secs(10);
+const MIN_CALLER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Each byte buys its caller this much time, so a body must average 1000 bytes a second.
 const TIME_FOR_A_BYTE: Duration = Duration::from_millis(1);
 
 /// How long a caller may stall, under a function's `timeout`.
-pub fn caller_patience(timeout: Duration) -> Duration {
-    timeout.max(MIN_CALLER_PATIENCE)
+pub fn caller_timeout(timeout: Duration) -> Duration {
+    timeout.max(MIN_CALLER_TIMEOUT)
 }
 
 pub struct Incoming {
@@ -45,8 +45,8 @@ pub struct Incoming {
     limit: u64,
     /// Of the limit, for messages.
     source: &'static str,
-    patience: Duration,
-    /// What is left of `patience`.
+    timeout: Duration,
+    /// What is left of `timeout`.
     credit: Duration,
     is_paced: Rc<Cell<bool>>,
 }
@@ -56,10 +56,11 @@ impl Incoming {
         let is_chunked = request.headers().contains_key("transfer-encoding");
         let length = request.headers().get("content-length").filter(|_| !is_chunked);
         let length = length.and_then(|length| length.to_str().ok()?.trim().parse().ok());
-        let (is_announced, patience, is_paced) =
-            (is_chunked || length.is_some(), caller_patience(timeout), Rc::new(true.into()));
+        let is_announced = is_chunked || length.is_some();
+        let timeout = caller_timeout(timeout);
+        let is_paced = Rc::new(true.into());
         let source = "(`limits.body`)";
-        Self { payload, length, is_announced, received: 0, limit, source, patience, credit: patience, is_paced }
+        Self { payload, length, is_announced, received: 0, limit, source, timeout, credit: timeout, is_paced }
     }
 
     /// For a limit that is not `limits.body`.
@@ -87,7 +88,7 @@ impl Incoming {
         let piece = match timeout(self.credit, self.payload.next()).await {
             Ok(piece) => piece,
             Err(_) if self.is_paced.get() => {
-                let behind = humantime::format_duration(self.patience);
+                let behind = humantime::format_duration(self.timeout);
                 return Err(
                     Code::Timeout.because(format!("the request's body stalled, or fell {behind} behind 1 kB a second"))
                 );
@@ -98,7 +99,7 @@ impl Incoming {
             .transpose()
             .map_err(|error| Code::Invalid.because(format!("the request's body broke off: {error}")))?;
         let count = piece.as_ref().map_or(0, Bytes::len);
-        self.credit = self.patience.min(self.credit.saturating_sub(began.elapsed()) + TIME_FOR_A_BYTE * count as u32);
+        self.credit = self.timeout.min(self.credit.saturating_sub(began.elapsed()) + TIME_FOR_A_BYTE * count as u32);
         self.received += count as u64;
         if self.received > self.limit { Err(self.too_large()) } else { Ok(piece) }
     }
@@ -115,7 +116,8 @@ impl Incoming {
 
     pub async fn gather(mut self) -> Result<Outgoing> {
         self.check_length()?;
-        let (mut start, deadline) = (BytesMut::new(), Instant::now() + GATHER_WITHIN);
+        let mut start = BytesMut::new();
+        let deadline = Instant::now() + GATHER_WITHIN;
         while start.len() <= GATHER_BYTES && self.length.is_none_or(|length| length <= GATHER_BYTES as u64) {
             let Ok(piece) = timeout_at(deadline, self.next()).await else { break };
             match piece? {
@@ -167,8 +169,10 @@ impl Outgoing {
                     Some(length) => headers.insert("content-length", length.into()),
                     None => headers.insert("transfer-encoding", HeaderValue::from_static("chunked")),
                 };
-                let ((pieces, receiver), (reporter, progress)) = (mpsc::channel(1), watch::channel(Ok(Turn::Function)));
-                let (body, is_paced) = (Piped { receiver, length: rest.length }, rest.is_paced.clone());
+                let (pieces, receiver) = mpsc::channel(1);
+                let (reporter, progress) = watch::channel(Ok(Turn::Function));
+                let body = Piped { receiver, length: rest.length };
+                let is_paced = rest.is_paced.clone();
                 // The payload cannot leave its worker's thread.
                 let task = actix_web::rt::spawn(async move {
                     if let Err(error) = pump(start, rest, &pieces, &reporter).await {

@@ -16,7 +16,7 @@ use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
 use tracing::Instrument;
 
-use super::request_body::{Upload, caller_patience};
+use super::request_body::{Upload, caller_timeout};
 
 /// Why a response that has begun does not reach its end.
 pub enum Cut {
@@ -40,13 +40,13 @@ pub struct Relayed {
 pub struct Outlet {
     pieces: mpsc::Sender<Option<Bytes>>,
     /// The function's `timeout`.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 impl Outlet {
     /// `None` ends the body.
     pub async fn send(&self, piece: Option<Bytes>) -> Result<(), Cut> {
-        match timeout(caller_patience(self.patience), self.pieces.send(piece)).await {
+        match timeout(caller_timeout(self.timeout), self.pieces.send(piece)).await {
             Ok(Ok(())) => Ok(()),
             Ok(Err(_)) | Err(_) => Err(Cut::Caller),
         }
@@ -65,13 +65,13 @@ impl Relayed {
     /// `report` is told of a cut that was the function's doing.
     pub fn spawn<F: Future<Output = Result<(), Cut>> + 'static>(
         size: BodySize,
-        patience: Duration,
+        timeout: Duration,
         fill: impl FnOnce(Outlet) -> F,
         report: impl FnOnce(&str) + 'static,
     ) -> Self {
         // Room for a piece and the end.
         let (sender, pieces) = mpsc::channel(2);
-        let filling = fill(Outlet { pieces: sender, patience });
+        let filling = fill(Outlet { pieces: sender, timeout });
         let task = async move {
             match filling.await {
                 Err(Cut::Function(cause)) => report(&format!("the response was cut off: {cause}")),
@@ -126,8 +126,9 @@ pub async fn relay(mut reply: Reply, inquiry: Inquiry, mut upload: Upload, outle
                 Ok(()) => continue,
                 Err(_) => return Err(Cut::Caller),
             },
-            () = sleep(outlet.patience) => {
-                let (waited, hint) = (format_duration(outlet.patience), inquiry.hint().await);
+            () = sleep(outlet.timeout) => {
+                let waited = format_duration(outlet.timeout);
+                let hint = inquiry.hint().await;
                 return Err(Cut::Function(format!("the function was silent for {waited}{}", hint.or_else("; raise `timeout`"))));
             }
         };

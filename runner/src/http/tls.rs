@@ -57,7 +57,8 @@ async fn follow(files: TlsFiles, mut loaded: Stamp, current: Arc<Current>) {
 }
 
 fn load(files: &TlsFiles) -> anyhow::Result<Arc<CertifiedKey>> {
-    let (cert, key) = (files.cert.display(), files.key.display());
+    let cert = files.cert.display();
+    let key = files.key.display();
     let chain = read_text(&files.cert).context("`tls.cert` must be a PEM file")?;
     let chain: Vec<_> = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>().unwrap_or_default();
     ensure!(

@@ -17,7 +17,7 @@ use super::response_body::{Cut, Outlet};
 
 const PIECE: usize = 16 << 10;
 /// For the function to close its end after the caller has. If it does not, its sandbox is not used again.
-const CLOSING_PATIENCE: Duration = Duration::from_millis(250);
+const CLOSING_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Exactly the requests whose payload actix turns into the raw connection.
 pub fn is_asked(request: &HttpRequest) -> bool {
@@ -43,7 +43,7 @@ pub async fn relay(upgrade: OnUpgrade, mut reply: Reply, mut caller: web::Payloa
             activity.notify_one();
         }
         let _ = to_function.shutdown().await;
-        tokio::time::sleep(CLOSING_PATIENCE).await;
+        tokio::time::sleep(CLOSING_TIMEOUT).await;
     };
     let outward = async {
         let mut piece = BytesMut::with_capacity(PIECE);
@@ -56,10 +56,10 @@ pub async fn relay(upgrade: OnUpgrade, mut reply: Reply, mut caller: web::Payloa
         }
         Ok(())
     };
-    let silence = async { while timeout(outlet.patience, activity.notified()).await.is_ok() {} };
+    let silence = async { while timeout(outlet.timeout, activity.notified()).await.is_ok() {} };
     let departure = async {
         outlet.caller_left().await;
-        tokio::time::sleep(CLOSING_PATIENCE).await;
+        tokio::time::sleep(CLOSING_TIMEOUT).await;
     };
     tokio::select! {
         biased;
@@ -68,7 +68,7 @@ pub async fn relay(upgrade: OnUpgrade, mut reply: Reply, mut caller: web::Payloa
         () = inward => return Err(Cut::Caller),
         () = departure => return Err(Cut::Caller),
         () = silence => {
-            let waited = humantime::format_duration(outlet.patience);
+            let waited = humantime::format_duration(outlet.timeout);
             return Err(Cut::Function(format!("the WebSocket was silent both ways for {waited}; send pings, or raise `timeout`")));
         }
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::join_all;
-use hearth_pool::{Claim, Name, Origin, Pool, Resident, Sandbox, Source, Start, StartError};
+use hearth_pool::{Claim, MemoryLease, Name, Origin, Pool, Sandbox, SandboxFactory, Start, StartError};
 use hearth_templates::image::Defaults;
 
 use super::kept::{Change, Command, Fork, Kept};
@@ -49,12 +49,13 @@ impl NewSandbox {
     }
 }
 
-type Started = (Arc<Sandbox>, Start, Arc<Resident>);
+type Started = (Arc<Sandbox>, Start, Arc<MemoryLease>);
 
 impl Sandboxes {
     /// Makes it on first use. Those who ask at once share one making.
     pub async fn session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<Kept>> {
-        let (key, errand) = ((function.clone(), name.to_owned()), || Errand::Session(function.clone(), name.into()));
+        let key = (function.clone(), name.to_owned());
+        let errand = || Errand::Session(function.clone(), name.into());
         if let Some(kept) = self.find(errand()).await? {
             return Ok(kept);
         }
@@ -65,7 +66,8 @@ impl Sandboxes {
                 return Ok(kept.clone());
             }
             let begin = || {
-                let (all, key) = (self.clone(), key.clone());
+                let all = self.clone();
+                let key = key.clone();
                 let task = self.services.detach(async move {
                     let outcome = all.make_session(&key.0, &key.1).await;
                     all.table.lock().making.remove(&key);
@@ -89,7 +91,7 @@ impl Sandboxes {
         let pool = self.functions.get(function)?.pool.clone();
         let (started, version) = match pool.take() {
             Some((sandbox, start, version)) => {
-                ((sandbox, start, Resident::admitted(&self.services.host, version.claim())), version)
+                ((sandbox, start, MemoryLease::admitted(&self.services.host, version.claim())), version)
             }
             None => {
                 let version = pool.source();
@@ -135,7 +137,8 @@ impl Sandboxes {
     pub async fn create(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
         self.services.check_open()?;
         self.services.check_storage(org).await?;
-        let (all, org) = (self.clone(), org.to_owned());
+        let all = self.clone();
+        let org = org.to_owned();
         self.services
             .see_through(async move {
                 match new.snapshot.clone() {
@@ -151,7 +154,8 @@ impl Sandboxes {
 
     /// For a while, the same `key` gives the same sandbox.
     pub async fn create_once(self: &Arc<Self>, org: &str, key: &[u8], new: NewSandbox) -> Result<Arc<Kept>> {
-        let (all, key) = (self.clone(), (org.to_owned(), blake3::hash(key)));
+        let all = self.clone();
+        let key = (org.to_owned(), blake3::hash(key));
         let once = async move {
             let create = async { all.create(&key.0, new).await.map(|kept| kept.id.clone()) };
             let id = all.created.of(&key.0).try_get_with(key.1, create).await.map_err(Arc::unwrap_or_clone)?;
@@ -165,7 +169,8 @@ impl Sandboxes {
     async fn create_from_template(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<Kept>> {
         let wanted = new.template.clone().unwrap_or(TemplateRef::latest("base"));
         let release = self.functions.templates.find(org, &wanted, &Default::default()).await?;
-        let (Defaults { env, workdir, user, .. }, (labels, rules)) = (release.defaults, Default::default());
+        let Defaults { env, workdir, user, .. } = release.defaults;
+        let (labels, rules) = Default::default();
         let mut settings = SandboxSettings {
             template: wanted.name,
             user: user.unwrap_or(new.default_user.unwrap_or("sandbox").into()),
@@ -188,7 +193,7 @@ impl Sandboxes {
             .then(|| self.pools.lock().entry((org.into(), release.id.clone())).or_insert_with(open).clone());
         let started = match pool.and_then(|pool| pool.take()) {
             Some((sandbox, start, _)) => {
-                (sandbox, start, Resident::admitted(&self.services.host, claim_of(org, &settings)))
+                (sandbox, start, MemoryLease::admitted(&self.services.host, claim_of(org, &settings)))
             }
             None => {
                 self.start_with_room(claim_of(org, &settings), template.start_as(Name::fresh(), settings.limits))

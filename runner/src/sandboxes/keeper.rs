@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
-use hearth_pool::{End, Resident, Sandbox, Start};
+use hearth_pool::{End, MemoryLease, Sandbox, Start};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::Sandboxes;
 use super::kept::{Change, Command, Kept, Reply, Shared, Visit};
@@ -18,7 +18,7 @@ use crate::db::{self, Kind, SandboxRecord, State, WakesFrom};
 use crate::error::{Code, Result};
 
 /// For requests in flight, before a pause or a suspend that was asked for.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(5);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 /// The wall clock may jump.
 const MAX_SLEEP_MILLIS: i64 = 3_600_000;
 
@@ -44,7 +44,8 @@ impl Keeper {
             self.kept.publish_idleness();
             self.record_news().await;
             let (started, resident, alarm) = {
-                let (shared, now) = (self.kept.shared.lock(), db::now());
+                let shared = self.kept.shared.lock();
+                let now = db::now();
                 let chore = Self::next_chore(&shared, now).map(|(at, _)| at);
                 let alarm = chore.into_iter().chain(shared.life.backoff_ends(now)).min().map(|at| at - now);
                 (shared.commands_started, shared.resident.clone(), alarm)
@@ -164,7 +165,7 @@ impl Keeper {
                 self.kept.shared.lock().record = record;
                 Ok(())
             }
-            Change::Move(patience) => self.move_away(patience).await,
+            Change::Move(timeout) => self.move_away(timeout).await,
             Change::CatchUp => self.catch_up().await,
             Change::Delete => self.delete().await,
         }
@@ -239,18 +240,18 @@ impl Keeper {
 
     /// Shuts the door, and gives those inside a moment to finish.
     pub async fn drain(&self) {
-        self.drain_within(DRAIN_PATIENCE).await;
+        self.drain_within(DRAIN_TIMEOUT).await;
     }
 
     /// Returns whether nothing is running in it for a visitor any more.
-    pub async fn drain_within(&self, patience: Duration) -> bool {
+    pub async fn drain_within(&self, timeout: Duration) -> bool {
         self.kept.shared.lock().door = None;
         let emptied = async {
             while self.kept.shared.lock().life.visits > 0 {
                 self.kept.stirred.notified().await;
             }
         };
-        self.state() != State::Running || timeout(patience, emptied).await.is_ok()
+        self.state() != State::Running || tokio::time::timeout(timeout, emptied).await.is_ok()
     }
 
     pub fn reopen(&self) {
@@ -306,7 +307,7 @@ impl Keeper {
     }
 
     /// `record` is in the database already.
-    pub fn move_in(&mut self, sandbox: Arc<Sandbox>, resident: Arc<Resident>, record: SandboxRecord) {
+    pub fn move_in(&mut self, sandbox: Arc<Sandbox>, resident: Arc<MemoryLease>, record: SandboxRecord) {
         sandbox.mark_kept();
         resident.measure(&sandbox);
         let kept = self.kept.clone();

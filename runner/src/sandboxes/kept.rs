@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_pool::{Hint, Resident, Sandbox, Start};
+use hearth_pool::{Hint, MemoryLease, Sandbox, Start};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout};
@@ -17,7 +17,7 @@ use crate::error::{Code, Result};
 use crate::functions::Version;
 
 /// For a wake, and for whatever the keeper is doing before it.
-const ENTRY_PATIENCE: Duration = Duration::from_secs(600);
+const ENTRY_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// For a term that is renewed by use.
 const MIN_RENEWAL_MILLIS: i64 = 300_000;
@@ -70,7 +70,7 @@ pub(super) struct Shared {
     pub life: Life,
     /// Set while visitors may come straight in.
     pub door: Option<Arc<Sandbox>>,
-    pub resident: Option<Arc<Resident>>,
+    pub resident: Option<Arc<MemoryLease>>,
     /// The function's version, once it has been looked up.
     pub version: Option<Arc<Version>>,
     /// For the first visitor of a new sandbox.
@@ -189,8 +189,10 @@ impl Kept {
     }
 
     pub(super) fn publish_idleness(&self) {
-        let (shared, now) = (self.shared.lock(), db::now());
-        let (resident, since) = (shared.resident.clone(), shared.life.idle_since(now));
+        let shared = self.shared.lock();
+        let now = db::now();
+        let resident = shared.resident.clone();
+        let since = shared.life.idle_since(now);
         drop(shared);
         let instant = |since: i64| {
             Instant::now().checked_sub(Duration::from_millis(now.abs_diff(since))).unwrap_or_else(Instant::now)
@@ -219,11 +221,11 @@ impl Kept {
         self.tenure.check()?;
         let late =
             |_| Err(Code::Unavailable.because("the sandbox has not woken in 10 minutes; the server's log may say why"));
-        timeout(ENTRY_PATIENCE, self.ask(Command::Enter)).await.unwrap_or_else(late)
+        timeout(ENTRY_TIMEOUT, self.ask(Command::Enter)).await.unwrap_or_else(late)
     }
 
     /// Waits in turn for room to call the program, within the session's `concurrency` and the pool's `queue`.
-    pub async fn slot(&self, settings: &Settings, patience: Duration) -> Result<OwnedSemaphorePermit> {
+    pub async fn slot(&self, settings: &Settings, timeout: Duration) -> Result<OwnedSemaphorePermit> {
         let count = settings.session.concurrency;
         let slots = match &mut self.shared.lock().slots {
             Some((slots, known)) if *known == count => slots.clone(),
@@ -237,7 +239,7 @@ impl Kept {
         if Arc::strong_count(&slots) > 1 + count + settings.queue {
             return Err(busy("its queue is full"));
         }
-        timeout(patience, slots.acquire_owned())
+        tokio::time::timeout(timeout, slots.acquire_owned())
             .await
             .ok()
             .and_then(|permit| permit.ok())

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use hearth_pool::{Lease, LeaseError, StartError, format_size};
 use humantime::format_duration;
-use tokio::time::timeout;
 
 use super::{Kept, Sandboxes};
 use crate::db::VersionRecord;
@@ -13,7 +12,7 @@ use crate::error::{Code, Result};
 use crate::functions::{Function, Version};
 
 /// A short `timeout` is meant for the function, not for the wait in which its sandbox starts.
-const MIN_QUEUE_PATIENCE: Duration = Duration::from_secs(30);
+const MIN_QUEUE_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a request that never reached the function.
 pub const MAX_TRIES: usize = 3;
 
@@ -30,16 +29,16 @@ impl Sandboxes {
             return self.lease_in_session(kept).await;
         }
         let pool = &function.pool;
-        let patience = {
+        let timeout = {
             let VersionRecord { function, settings, .. } = &pool.source().record;
             self.services.check_fit(&function.org, settings.limits.memory_bytes)?;
-            settings.timeout().max(MIN_QUEUE_PATIENCE)
+            settings.timeout().max(MIN_QUEUE_TIMEOUT)
         };
-        let Ok(outcome) = timeout(patience, pool.lease(is_retry)).await else {
+        let Ok(outcome) = tokio::time::timeout(timeout, pool.lease(is_retry)).await else {
             if pool.is_over_quota() {
                 return Err(self.services.over_quota(&pool.source().record.function.org));
             }
-            let waited = format_duration(patience);
+            let waited = format_duration(timeout);
             return Err(Code::Overloaded.because(match pool.is_short_of_memory() {
                 true => {
                     let limit = format_size(self.services.host.memory().1);
@@ -66,7 +65,7 @@ impl Sandboxes {
         let version =
             async || self.version_of(kept).await?.ok_or_else(|| Code::NotFound.because("the function is gone"));
         let before = version().await?;
-        let slot = kept.slot(&before.record.settings, before.record.settings.timeout().max(MIN_QUEUE_PATIENCE)).await?;
+        let slot = kept.slot(&before.record.settings, before.record.settings.timeout().max(MIN_QUEUE_TIMEOUT)).await?;
         let visit = kept.enter().await?;
         // It may have been upgraded meanwhile.
         Ok((Lease::of_kept(visit.sandbox.clone(), visit.start, None, (visit, slot)), version().await?))

@@ -205,7 +205,8 @@ mod tests {
         }
 
         fn wait(&mut self, span: i64) {
-            let (until, mut at_one_instant) = (self.now + span, 0);
+            let until = self.now + span;
+            let mut at_one_instant = 0;
             while let Some((at, chore)) =
                 self.life.next_chore(&self.timers, self.now).filter(|&(at, _)| at <= until && !self.is_deleted)
             {

@@ -72,7 +72,8 @@ pub struct Sandboxes {
 }
 
 fn newborn(db: &Db, id: String, org: &str, lineage: Lineage, start: Start) -> SandboxRecord {
-    let (now, start) = (db::now(), start.as_str().into());
+    let now = db::now();
+    let start = start.as_str().into();
     SandboxRecord {
         id,
         org: org.into(),
@@ -91,7 +92,8 @@ fn newborn(db: &Db, id: String, org: &str, lineage: Lineage, start: Start) -> Sa
 }
 
 fn lineage_of(version: &Version, toolkit: &str, session: Option<&str>) -> Lineage {
-    let (record, settings) = (&version.record, &version.record.settings);
+    let record = &version.record;
+    let settings = &version.record.settings;
     let program = settings.program(&record.function.name);
     Lineage {
         function: Some((record.function.name.clone(), record.number)),
@@ -135,7 +137,8 @@ impl Sandboxes {
             created: IdempotencyKeys::new(MAX_IDEMPOTENCY_KEYS),
         });
         let take_up = records.into_iter().map(|record| {
-            let (all, orphan) = (&all, orphans.remove(&record.id));
+            let all = &all;
+            let orphan = orphans.remove(&record.id);
             async move {
                 let mut keeper = all.keeper(record);
                 if keeper.state().is_live() {
@@ -151,7 +154,8 @@ impl Sandboxes {
     fn keeper(self: &Arc<Self>, record: SandboxRecord) -> Keeper {
         self.services.egress.set_sandbox(&record.id, &record.lineage.settings);
         let (commands, inbox) = mpsc::channel(MAX_WAITING);
-        let (id, life) = (record.id.clone(), Life::new(record.state, record.active_at));
+        let id = record.id.clone();
+        let life = Life::new(record.state, record.active_at);
         let shared = Shared {
             news: record.news.clone(),
             record,
@@ -176,7 +180,9 @@ impl Sandboxes {
     }
 
     fn launch(&self, keeper: Keeper) -> Arc<Kept> {
-        let (kept, record, mut table) = (keeper.kept.clone(), keeper.kept.record(), self.table.lock());
+        let kept = keeper.kept.clone();
+        let record = keeper.kept.record();
+        let mut table = self.table.lock();
         table.sessions.extend(session_key(&record).map(|key| (key, kept.clone())));
         table.by_id.insert(record.id.clone(), kept.clone());
         table.all.insert((record.org, record.id), kept.clone());

@@ -14,10 +14,10 @@ use crate::error::{Code, Result};
 use crate::storage::About;
 
 /// After this, requests that are still in a sandbox are cut off.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(120);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(120);
 /// After this, a host that stops gives up on those that could not be moved.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(480);
-const FIRST_PATIENCE: Duration = Duration::from_millis(500);
+const FIRST_TIMEOUT: Duration = Duration::from_millis(500);
 /// Each has its door shut meanwhile.
 const MOVES_AT_ONCE: usize = 8;
 
@@ -25,7 +25,8 @@ impl Sandboxes {
     /// For as long as this host drains, and another takes work. A busy sandbox is passed over at first, and waited for
     /// longer in each round, so that a long request holds up others as little as it can.
     pub async fn hand_over_all(&self, cluster: &Cluster) {
-        let (began, mut patience) = (Instant::now(), FIRST_PATIENCE);
+        let began = Instant::now();
+        let mut timeout = FIRST_TIMEOUT;
         let may_go_on = || cluster.is_draining() && cluster.tenure.holds() && cluster.host_for(None, 0).is_some();
         while let all = self.everyone()
             && !all.is_empty()
@@ -33,9 +34,9 @@ impl Sandboxes {
             && began.elapsed() < GIVE_UP_AFTER
         {
             let moves = all.into_iter().map(|kept| async move {
-                let left = DRAIN_PATIENCE.saturating_sub(began.elapsed());
+                let left = DRAIN_TIMEOUT.saturating_sub(began.elapsed());
                 if may_go_on()
-                    && let Err(error) = kept.change(Change::Move((!left.is_zero()).then_some(patience.min(left)))).await
+                    && let Err(error) = kept.change(Change::Move((!left.is_zero()).then_some(timeout.min(left)))).await
                     && error.code == Code::Unavailable
                     && error.errand.is_none()
                 {
@@ -44,18 +45,18 @@ impl Sandboxes {
             });
             stream::iter(moves.collect::<Vec<_>>()).buffer_unordered(MOVES_AT_ONCE).count().await;
             if !self.everyone().is_empty() {
-                sleep(FIRST_PATIENCE).await;
+                sleep(FIRST_TIMEOUT).await;
             }
-            patience = DRAIN_PATIENCE.min(patience * 2);
+            timeout = DRAIN_TIMEOUT.min(timeout * 2);
         }
     }
 }
 
 impl Keeper {
-    /// With `patience`, it stays if requests are still in it after that long.
-    pub async fn move_away(&mut self, patience: Option<Duration>) -> Result<()> {
+    /// With `timeout`, it stays if requests are still in it after that long.
+    pub async fn move_away(&mut self, timeout: Option<Duration>) -> Result<()> {
         let Some(cluster) = self.all.services.cluster.clone() else { return Ok(()) };
-        if !self.drain_within(patience.unwrap_or_default()).await && patience.is_some() {
+        if !self.drain_within(timeout.unwrap_or_default()).await && timeout.is_some() {
             self.reopen();
             return Err(Code::Conflict.because("the sandbox is busy"));
         }
@@ -88,7 +89,8 @@ impl Keeper {
         else {
             return Ok(());
         };
-        let (record, (used, limit)) = (self.kept.record(), services.host.memory());
+        let record = self.kept.record();
+        let (used, limit) = services.host.memory();
         let Some(needs) = self.needs(&record).await? else { return Ok(()) };
         let here = Fingerprint { build: needs.build.clone(), ..services.host.runtime().fingerprint().clone() };
         let heir = match needs.mismatch(&here) {

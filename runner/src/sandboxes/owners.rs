@@ -46,7 +46,8 @@ impl Sandboxes {
 
     /// Asks the database, and takes the sandbox over if its owner's lease has ended.
     pub async fn locate(self: &Arc<Self>, cluster: &Cluster, errand: &Errand) -> Result<Place> {
-        let (db, began) = (&self.services.db, Instant::now());
+        let db = &self.services.db;
+        let began = Instant::now();
         cluster.owners.invalidate(errand).await;
         while began.elapsed() < 2 * cluster.settings.lease {
             cluster.tenure.check()?;
@@ -60,7 +61,8 @@ impl Sandboxes {
                 cluster.owners.insert(errand.clone(), owner.clone()).await;
                 return Ok(Place::There(owner));
             }
-            let (all, may_take) = (self.clone(), owner != db.node && cluster.may_take_from(&owner));
+            let all = self.clone();
+            let may_take = owner != db.node && cluster.may_take_from(&owner);
             let fetch = async move {
                 if may_take {
                     all.services.db.take_over(&owner, &sandbox, 1).await?;

@@ -193,7 +193,8 @@ impl Keeper {
     }
 
     pub async fn name_snapshot(&mut self, kind: Kind, name: Option<String>) -> Result<SnapshotRecord> {
-        let (services, org) = (self.all.services.clone(), self.kept.record().org);
+        let services = self.all.services.clone();
+        let org = self.kept.record().org;
         services.check_storage(&org).await?;
         if let Some(name) = &name
             && services.db.snapshot(&org, name).await?.is_some()

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use hearth_pool::{
-    BaseImage, Blueprint, Claim, End, Name, Origin, Pinned, Program, Protocol, Rules, Sandbox, SnapshotSetting, Source,
-    StartError, Unheard,
+    BaseImage, Blueprint, Claim, End, Name, Origin, Pinned, Program, Protocol, Rules, Sandbox, SandboxFactory,
+    SnapshotSetting, StartError, Unheard,
 };
 use hearth_runtime::Limits;
 use tokio::sync::Mutex;
@@ -47,7 +47,7 @@ impl Template {
                 user: "sandbox".into(),
             },
             protocol: Protocol::None,
-            patience: Duration::from_secs(30),
+            timeout: Duration::from_secs(30),
             warmup: Vec::new(),
             after_restore: None,
             logs: Arc::new(Unheard),
@@ -106,7 +106,7 @@ impl Template {
 }
 
 #[async_trait]
-impl Source for Template {
+impl SandboxFactory for Template {
     fn rules(&self) -> Rules {
         Rules { warm: 2, max: 4, queue: 0, concurrency: 1, single_use: true }
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hearth_pool::{Blueprint, End, FILES, Name, Origin, Protocol, Resident, Sandbox, Start, StartError};
+use hearth_pool::{Blueprint, End, FILES, MemoryLease, Name, Origin, Protocol, Sandbox, Start, StartError};
 use hearth_runtime::Instance;
 
 use super::claim_of;
@@ -52,7 +52,8 @@ impl Keeper {
     /// The sandbox is recorded as running only once it runs, and before anyone has used it. A crash in between loses
     /// nothing.
     pub async fn wake(&mut self, wakes_from: Option<WakesFrom>) -> Result<Start> {
-        let (services, mut record) = (self.all.services.clone(), self.kept.record());
+        let services = self.all.services.clone();
+        let mut record = self.kept.record();
         if record.state == State::Failed {
             let last = record.snapshot.as_ref().map_or("none", |last| &last.object.id);
             record.news = News { recovered: Some(last.into()), ..News::default() };
@@ -109,8 +110,8 @@ impl Keeper {
         let guest_version = About::check(&image.about, &services.host, &snapshot.lineage.toolkit)
             .map_err(|cause| refuse(snapshot, cause))?;
         failpoint::reach("wake-fetched").await?;
-        let (blueprint, is_copy) =
-            (self.blueprint(record, &snapshot.lineage.toolkit, false).await?, snapshot.sandbox != record.id);
+        let blueprint = self.blueprint(record, &snapshot.lineage.toolkit, false).await?;
+        let is_copy = snapshot.sandbox != record.id;
         match services.host.wake(&blueprint, image, guest_version, self.next_name(), is_copy).await {
             Ok(sandbox) if is_copy => Ok((sandbox, Start::Restore)),
             Ok(sandbox) => {
@@ -199,7 +200,8 @@ impl Keeper {
 
     /// For a sandbox that its record says is live. The epoch is raised first, so that no two links ever share one.
     pub async fn adopt(&mut self, instance: Option<Box<dyn Instance>>) -> Result<()> {
-        let (services, mut record) = (self.all.services.clone(), self.kept.record());
+        let services = self.all.services.clone();
+        let mut record = self.kept.record();
         let Some(instance) = instance else {
             self.mourn(&End::Lost("it was gone when the server started".into())).await;
             return Ok(());
@@ -221,7 +223,7 @@ impl Keeper {
         match services.host.adopt(&blueprint, instance, record.epoch.unsigned_abs()).await {
             Ok(sandbox) => self.move_in(
                 Arc::new(sandbox),
-                Resident::admitted(&services.host, claim_of(&record.org, &record.lineage.settings)),
+                MemoryLease::admitted(&services.host, claim_of(&record.org, &record.lineage.settings)),
                 record,
             ),
             Err(error) => self.mourn(&End::Lost(error.to_string())).await,

@@ -138,7 +138,8 @@ pub async fn try_boot(kit: Kit, scratch: &Path, deadline: Duration) -> anyhow::R
         layer::make(&tar, &root, Content::Root, ROOT_BOUNDS, Some(LAYER_IMAGE))?;
         anyhow::Ok(Options { build: kit.assemble(&toolkit)?, toolkit, sandboxes })
     };
-    let (runtime, began) = (Firecracker::new(blocking(prepare).await?)?, Instant::now());
+    let runtime = Firecracker::new(blocking(prepare).await?)?;
+    let began = Instant::now();
     let has_seccomp = runtime.try_boot(&spec, deadline).await?;
     Ok((began.elapsed(), has_seccomp))
 }

@@ -12,7 +12,8 @@ pub const RELEASE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 pub fn get(url: &str, timeout: Duration) -> anyhow::Result<Vec<u8>> {
     tokio::runtime::Handle::current().block_on(async {
         let client = crate::http::client_builder().read_timeout(Duration::from_secs(60)).timeout(timeout).build()?;
-        let (mut response, mut bytes) = (client.get(url).send().await?.error_for_status()?, Vec::new());
+        let mut response = client.get(url).send().await?.error_for_status()?;
+        let mut bytes = Vec::new();
         while let Some(piece) = response.chunk().await? {
             bytes.extend_from_slice(&piece);
             ensure!(bytes.len() <= MAX_DOWNLOAD, "{url} is larger than 256 MiB");

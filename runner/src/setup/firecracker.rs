@@ -77,7 +77,8 @@ impl Parts {
         if let Some(named) = &settings.binary {
             return Ok(named.clone());
         }
-        let (cached, installed) = (cache.0.join(format!("{FIRECRACKER}-{PINNED}")), on_path(FIRECRACKER));
+        let cached = cache.0.join(format!("{FIRECRACKER}-{PINNED}"));
+        let installed = on_path(FIRECRACKER);
         let candidates = installed.iter().cloned().chain([cached.join(FIRECRACKER)]).chain(supply.kept(FIRECRACKER));
         if let Some(found) = candidates.into_iter().find(|program| check(program).is_ok()) {
             return Ok(found);
@@ -170,7 +171,8 @@ mod tests {
                 .unwrap();
         }
         let release = builder.into_inner().unwrap();
-        let (genuine, url) = (hex::encode(Sha256::digest(&release)), download::serve(move |_| release.clone()));
+        let genuine = hex::encode(Sha256::digest(&release));
+        let url = download::serve(move |_| release.clone());
         crate::blocking(move || {
             let scratch = tempfile::TempDir::new().unwrap();
             assert!(fetch(&url, PINNED_SHA256, scratch.path()).unwrap_err().to_string().contains("does not match"));

@@ -22,7 +22,8 @@ pub async fn runtime(
     sandboxes: PathBuf,
 ) -> anyhow::Result<(Box<dyn Runtime>, Pinned)> {
     let gather = |supply: Supply| {
-        let (cache, settings) = (cache.clone(), settings.clone());
+        let cache = cache.clone();
+        let settings = settings.clone();
         blocking(move || Kit::gather(kind, &cache, &settings, &supply))
     };
     let found = gather(Supply::default()).await.ok().filter(|kit| kit.warning().is_none());
@@ -70,7 +71,8 @@ pub async fn base(cache: &CacheDir, db: &Db, storage: &Storage) -> anyhow::Resul
 
 /// From the cache folder, where it is built first if it is missing, or `afresh`.
 pub async fn copy_base(cache: &CacheDir, db: &Db, storage: &Storage, afresh: bool) -> anyhow::Result<Release> {
-    let (cache, folder) = (cache.clone(), storage.scratch_folder()?);
+    let cache = cache.clone();
+    let folder = storage.scratch_folder()?;
     let tar = blocking(move || cache.build_base(|tar| tar.exists() && !afresh)).await?;
     progress("copying the base template into the data dir");
     std::os::unix::fs::symlink(&tar, folder.join(ARCHIVE))?;

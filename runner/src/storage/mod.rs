@@ -157,7 +157,8 @@ pub async fn claim_store(
     former: Option<&str>,
 ) -> anyhow::Result<()> {
     let Some(bucket) = &settings.bucket else { return Ok(()) };
-    let (store, place) = (open_store(data, settings).await, settings.endpoint.as_deref().unwrap_or("AWS"));
+    let store = open_store(data, settings).await;
+    let place = settings.endpoint.as_deref().unwrap_or("AWS");
     let failed = || format!("cannot use {bucket} at {place}; check `store.url`, `store.endpoint` and the credentials");
     match store.owner().await.with_context(failed)?.as_deref() {
         Some(known) if known == owner => Ok(()),
@@ -172,15 +173,20 @@ pub async fn claim_store(
 
 impl Storage {
     pub async fn open(data: &DataDir, db: Db, settings: &StoreSettings, runtime: Kind) -> anyhow::Result<Self> {
-        let (scratch, layers, in_use) = (data.cache().join("scratch"), data.layers(), db.layers_in_use().await?);
-        let (folder, mut in_use) = (scratch.clone(), in_use);
+        let scratch = data.cache().join("scratch");
+        let layers = data.layers();
+        let in_use = db.layers_in_use().await?;
+        let folder = scratch.clone();
+        let mut in_use = in_use;
         in_use.extend(db.release_ids().await?.iter().map(|id| layers::root_name(id)));
         let layers = crate::blocking(move || {
             data_dir::renew_folder(&folder).and_then(|()| Layers::open(layers, &in_use, runtime.name()))
         })
         .await?;
         db.abandon_own_pending_objects().await?;
-        let (store, known, url) = (open_store(data, settings).await, db.store_url().await?, settings.url());
+        let store = open_store(data, settings).await;
+        let known = db.store_url().await?;
+        let url = settings.url();
         if known != url {
             let probe = futures_util::future::OptionFuture::from(
                 db.toolkit(None).await?.as_ref().map(|toolkit| store.manifest(toolkit)),
@@ -278,7 +284,8 @@ impl Storage {
             },
             None => None,
         };
-        let (folder, about_parent) = (folder.to_owned(), parent.as_ref().map(|parent| parent.about.clone()));
+        let folder = folder.to_owned();
+        let about_parent = parent.as_ref().map(|parent| parent.about.clone());
         let gather = move || sources::gather(&folder, &mut about, about_parent.as_ref()).map(|files| (files, about));
         let (files, about) = crate::blocking(gather).await?;
         Ok(self.store.write(NewObject { id: &id, files, about, parent: parent.as_ref() }).await?)
@@ -352,7 +359,9 @@ impl Storage {
 
     /// Makes a layer, in the runtime's form, of the archive in the folder `files`.
     pub async fn make_layer(&self, files: &Path, content: archive::Content, bounds: Bounds) -> Result<Scratch> {
-        let (archive, staged, image) = (files.join(ARCHIVE), self.layers.stage(), self.layer_image);
+        let archive = files.join(ARCHIVE);
+        let staged = self.layers.stage();
+        let image = self.layer_image;
         Ok(crate::blocking(move || layer::make(&archive, &staged, content, bounds, image).map(|()| staged)).await?)
     }
 

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use hearth_runtime::image::{DIFF, MEMORY, Pedigree};
-use hearth_store::{Source, Sparse};
+use hearth_store::{InputFile, Sparse};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -13,10 +13,10 @@ const PEDIGREE: &str = "pedigree";
 
 /// A microVM's image also leaves its pedigree in `about`, so that its child can tell whether its diff is all that it
 /// needs to read. Blocks.
-pub fn gather(folder: &Path, about: &mut Value, about_parent: Option<&Value>) -> io::Result<Vec<Source>> {
+pub fn gather(folder: &Path, about: &mut Value, about_parent: Option<&Value>) -> io::Result<Vec<InputFile>> {
     let sparse =
         |path: PathBuf| io::Result::Ok(Sparse { extents: hearth_runtime::extents(&File::open(&path)?)?, path });
-    let source = |(name, path)| Ok(Source { name, content: sparse(path)?, diff: None, follows_parent: false });
+    let source = |(name, path)| Ok(InputFile { name, content: sparse(path)?, diff: None, follows_parent: false });
     let mut sources = files_in(folder)?.into_iter().map(source).collect::<io::Result<Vec<_>>>()?;
     let Some(pedigree) = Pedigree::of(folder) else { return Ok(sources) };
     let diff = sources.extract_if(.., |source| source.name == DIFF).next();

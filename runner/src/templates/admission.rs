@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hearth_fair::{FairSemaphore, Permit};
-use hearth_pool::{Claim, Resident};
+use hearth_pool::{Claim, MemoryLease};
 use tokio::time::timeout;
 
 use super::{Job, Narrator, Templates};
@@ -33,7 +33,7 @@ pub enum Product {
 /// A build's slot, and its part of the org's quota and of the host's memory. Both are given back when this is dropped.
 pub(super) struct Admission {
     pub memory_bytes: u64,
-    pub resident: Arc<Resident>,
+    pub resident: Arc<MemoryLease>,
     _slot: Permit,
 }
 

@@ -29,7 +29,7 @@ use crate::storage::{ARCHIVE, Content, Scratch};
 const DISK: u64 = 16 << 30;
 const MAX_CPUS: usize = 4;
 /// For each step.
-const PATIENCE: Duration = Duration::from_secs(3600);
+const TIMEOUT: Duration = Duration::from_secs(3600);
 const MAX_LINE: usize = 1000;
 const LAST_LINES: usize = 20;
 
@@ -125,7 +125,8 @@ impl Templates {
 
     /// Returns a folder with the layer's tar. Each step that has a key is cached under that.
     pub(super) async fn make_layer(&self, job: &Job, keys: &[String], options: &BuildOptions) -> Result<Scratch> {
-        let (services, narrator) = (&self.services, &options.narrator);
+        let services = &self.services;
+        let narrator = &options.narrator;
         let admission = self.admit(job, narrator).await?;
         let indexes = if job.org == DEFAULT_ORG { blocking(Indexes::of_this_host).await } else { Indexes::default() };
         for warning in &indexes.warnings {
@@ -145,8 +146,8 @@ impl Templates {
             None => (services.host.boot(&blueprint, Name::fresh()).await?, 0, None),
         };
         admission.resident.measure(&sandbox);
-        let (worker, mut saved) =
-            (Worker { sandbox, job, indexes: &indexes, narrator }, cached.map(|(.., saved)| Arc::new(saved)));
+        let worker = Worker { sandbox, job, indexes: &indexes, narrator };
+        let mut saved = cached.map(|(.., saved)| Arc::new(saved));
         worker.write(&indexes.files()).await?;
         for (number, step) in job.steps.iter().enumerate() {
             let state = if number < done { " (cached)" } else { "" };
@@ -167,7 +168,8 @@ impl Templates {
         };
         worker.check_user().await?;
         worker.sandbox.destroy().await;
-        let (folder, owner) = (services.storage.scratch_folder()?, job.app_owner);
+        let folder = services.storage.scratch_folder()?;
+        let owner = job.app_owner;
         let convert =
             move || built_layer::convert(&saved.join(FILES), &folder.join(ARCHIVE), owner, DISK).map(|()| folder);
         blocking(convert)
@@ -184,7 +186,7 @@ impl Templates {
             toolkit: None,
             program: Program { argv: Vec::new(), env: BTreeMap::new(), dir: job.dir.clone(), user: "root".into() },
             protocol: Protocol::None,
-            patience: Duration::from_secs(120),
+            timeout: Duration::from_secs(120),
             warmup: Vec::new(),
             after_restore: None,
             logs: Arc::new(Unheard),
@@ -228,9 +230,13 @@ impl Templates {
         files: Arc<Scratch>,
         parent: Option<ObjectRef>,
     ) -> Result<ObjectRef> {
-        let (services, org, key) = (self.services.clone(), org.to_owned(), key.to_owned());
+        let services = self.services.clone();
+        let org = org.to_owned();
+        let key = key.to_owned();
         let store = async move {
-            let (db, org, key) = (&services.db, &org, &key);
+            let db = &services.db;
+            let org = &org;
+            let key = &key;
             let publish = move |[files]: [hearth_store::Written; 1]| async move {
                 db.add_step(org, key, &files).await.map(|()| files.object)
             };
@@ -260,7 +266,7 @@ impl Worker<'_> {
                 Step::Shell(line) => self.execute(shell(line), &self.job.env, &mut last_lines).await,
             }
         };
-        let outcome = timeout(hurried(PATIENCE), work)
+        let outcome = timeout(hurried(TIMEOUT), work)
             .await
             .unwrap_or_else(|_| Err(Code::Timeout.because("it did not end within an hour")));
         outcome.map_err(|error| {
@@ -298,7 +304,7 @@ impl Worker<'_> {
                 FileContent::Text(text) => Box::new(text.as_bytes()),
                 FileContent::OnHost(file) => Box::new(tokio::fs::File::open(file).await?),
             };
-            let written = timeout(PATIENCE, self.sandbox.write_file(path, "root", Some(*mode), content)).await;
+            let written = timeout(TIMEOUT, self.sandbox.write_file(path, "root", Some(*mode), content)).await;
             if let Err(error) = written.unwrap_or_else(|late| Err(WorkError::Broken(late.into()))) {
                 return Err(self.explain(error).await);
             }
@@ -316,8 +322,8 @@ impl Worker<'_> {
         let program = Program { argv, env, dir: self.job.dir.clone(), user: "root".into() };
         let exec = Exec::plain(program);
         let follow = async {
-            let ((_, mut events), mut unfinished) =
-                (self.sandbox.exec(exec, Vec::new()).await?, [Vec::new(), Vec::new()]);
+            let (_, mut events) = self.sandbox.exec(exec, Vec::new()).await?;
+            let mut unfinished = [Vec::new(), Vec::new()];
             loop {
                 let exit = match events.next().await? {
                     Event::Output(channel, bytes) => {

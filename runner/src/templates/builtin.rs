@@ -37,7 +37,8 @@ impl Templates {
     }
 
     async fn ensure(&self, name: &str, afresh: bool, narrator: &Narrator) -> Result<Release> {
-        let (db, storage) = (&self.services.db, &self.services.storage);
+        let db = &self.services.db;
+        let storage = &self.services.storage;
         if let Some(release) = db.tagged(DEFAULT_ORG, name, "latest").await?.filter(|_| !afresh) {
             return Ok(release);
         }
@@ -64,7 +65,8 @@ impl Templates {
             narrator.say(format!("building the template {name}, once; this takes some minutes")).await;
             let options = BuildOptions { narrator: narrator.clone(), ..BuildOptions::default() };
             let folder = self.make_layer(&job, &[], &options).await?;
-            let (cache, tar) = (self.cache.clone(), folder.join(ARCHIVE));
+            let cache = self.cache.clone();
+            let tar = folder.join(ARCHIVE);
             if let Err(error) = blocking(move || cache.keep(&tar, cached)).await {
                 tracing::warn!("the template {name} is not kept for other data dirs: {error:#}");
             }

@@ -72,7 +72,8 @@ impl Indexes {
     /// Blocks.
     pub fn of_this_host() -> Self {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let (mut indexes, home) = (Self::default(), std::env::home_dir().unwrap_or_default());
+        let mut indexes = Self::default();
+        let home = std::env::home_dir().unwrap_or_default();
         let apt_logins =
             std::fs::read_dir("/etc/apt/auth.conf.d").into_iter().flatten().flatten().map(|entry| entry.path());
         apt_logins.chain(["/etc/apt/auth.conf".into(), home.join(".netrc")]).for_each(|file| indexes.read_netrc(&file));

@@ -75,7 +75,8 @@ impl Templates {
 
     /// A built-in one is built first, if this is its first use.
     pub async fn find(self: &Arc<Self>, org: &str, wanted: &TemplateRef, narrator: &Narrator) -> Result<Release> {
-        let (db, owner) = (&self.services.db, if is_builtin(&wanted.name) { DEFAULT_ORG } else { org });
+        let db = &self.services.db;
+        let owner = if is_builtin(&wanted.name) { DEFAULT_ORG } else { org };
         match db.tagged(owner, &wanted.name, wanted.tag()).await? {
             Some(release) => Ok(release),
             None if is_builtin(&wanted.name) && wanted.tag() == "latest" => {
@@ -108,7 +109,8 @@ impl Templates {
 
     /// The org's and the built-in ones, with `None` for those that have not been built yet.
     pub async fn list(&self, org: &str) -> Result<Vec<(String, String, Option<Release>)>> {
-        let (db, mut all) = (&self.services.db, Vec::new());
+        let db = &self.services.db;
+        let mut all = Vec::new();
         for name in builtin::names() {
             all.push((name.into(), "latest".into(), db.tagged(DEFAULT_ORG, name, "latest").await?));
         }
@@ -193,7 +195,8 @@ impl Templates {
     }
 
     async fn job(&self, org: &str, recipe: &Recipe, source: &Release) -> Result<Job> {
-        let (beneath, defaults) = (self.services.storage.roots(&source.id).await?, recipe.defaults(&source.defaults));
+        let beneath = self.services.storage.roots(&source.id).await?;
+        let defaults = recipe.defaults(&source.defaults);
         if beneath.len() >= MAX_LAYERS {
             return Err(
                 Code::Invalid.because(format!("a template has up to {} ancestors; join some recipes", MAX_LAYERS - 1))

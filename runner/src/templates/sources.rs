@@ -28,11 +28,14 @@ impl Templates {
             (Source::Image(reference), None) if org == DEFAULT_ORG => {
                 let failed = |error| Code::Invalid.because(format!("cannot use the image {reference}: {error}"));
                 let image = Image::in_registry(reference, own_architecture()).await.map_err(failed)?;
-                let (key, defaults, storage) = (image_key(&image), image.defaults.clone(), &self.services.storage);
+                let key = image_key(&image);
+                let defaults = image.defaults.clone();
+                let storage = &self.services.storage;
                 if let Some(release) = db.cached_release(org, &key).await? {
                     return Ok(release);
                 }
-                let (scratch, folder) = (storage.scratch_folder()?, storage.scratch_folder()?);
+                let scratch = storage.scratch_folder()?;
+                let folder = storage.scratch_folder()?;
                 let root = image.root(&scratch, own_architecture(), &|line| options.narrator.mention(line)).await.map_err(failed)?;
                 std::fs::rename(root, folder.join(ARCHIVE))?;
                 self.add_release(org, &key, None, defaults, folder).await

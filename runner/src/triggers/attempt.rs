@@ -9,7 +9,7 @@ use http_body_util::{BodyExt, Full};
 use humantime::format_duration;
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use tokio::sync::Semaphore;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
 use super::Triggers;
 use crate::cluster::Errand;
@@ -24,8 +24,8 @@ const MAX_RESPONSE_BYTES: usize = 1 << 20;
 /// For a whole response's body, unless `timeout` is longer. An endless one would hold its place for ever.
 const BODY_DEADLINE: Duration = Duration::from_secs(3600);
 /// Nothing ends a late request in a session, and the next must not run beside it. So it is waited for well past `timeout`.
-const SESSION_PATIENCE_FACTOR: u32 = 5;
-const MIN_SESSION_PATIENCE: Duration = Duration::from_secs(30);
+const SESSION_TIMEOUT_FACTOR: u32 = 5;
+const MIN_SESSION_TIMEOUT: Duration = Duration::from_secs(30);
 const AFTER_OVERLOAD_MILLIS: i64 = 1000;
 const AFTER_MOVE_MILLIS: i64 = 100;
 
@@ -51,7 +51,8 @@ impl Attempt {
     async fn exchange(&self, place: &mut Option<Place>) -> Result<Message> {
         let stored = self.all.db().message(&self.claim.id, "request", i32::MAX).await?;
         let stored = stored.ok_or_else(|| Code::NotFound.because("its request is gone"))?;
-        let (claim, key) = (&self.claim, self.function.pool.source().record.function.clone());
+        let claim = &self.claim;
+        let key = self.function.pool.source().record.function.clone();
         let span = Span::consuming(|| format!("attempt {}", key.name), &stored.headers());
         span.describe(|| {
             [("hearth.org", &*key.org), ("hearth.invocation", &claim.id), ("hearth.trigger", claim.trigger.name())]
@@ -65,7 +66,8 @@ impl Attempt {
     }
 
     async fn send(&self, stored: &Message, span: &Span, place: &mut Option<Place>) -> Result<Message> {
-        let (Self { all, function, claim }, began) = (self, Instant::now());
+        let Self { all, function, claim } = self;
+        let began = Instant::now();
         let session = match &*claim.session {
             "" => None,
             name => {
@@ -80,31 +82,35 @@ impl Attempt {
         let mut tries = 1;
         loop {
             let (lease, version) = all.sandboxes.lease(function, session.as_ref(), tries > 1, true).await?;
-            let (mut request, inquiry, start) = (self.request(stored, &version)?, lease.inquiry(), lease.start());
+            let mut request = self.request(stored, &version)?;
+            let inquiry = lease.inquiry();
+            let start = lease.start();
             span.pass_on(request.headers_mut());
-            let patience = match (version.record.settings.timeout(), &session) {
+            let timeout = match (version.record.settings.timeout(), &session) {
                 (timeout, None) => timeout,
-                (timeout, Some(_)) => MIN_SESSION_PATIENCE.max(timeout * SESSION_PATIENCE_FACTOR),
+                (timeout, Some(_)) => MIN_SESSION_TIMEOUT.max(timeout * SESSION_TIMEOUT_FACTOR),
             };
             *place = Some((version, lease.sandbox_id().into()));
             let mut sending = std::pin::pin!(lease.send(request));
-            match timeout(patience, &mut sending).await {
+            match tokio::time::timeout(timeout, &mut sending).await {
                 Ok(Ok(mut response)) => {
                     session.iter().try_for_each(|_| all.functions.services.egress.tenure.check())?;
                     sign(response.headers_mut(), session.as_deref());
                     function.journal.metrics.count_response(start, response.status().as_u16(), began.elapsed());
-                    return read(response, &inquiry, patience).await;
+                    return read(response, &inquiry, timeout).await;
                 }
                 Ok(Err(SendError::Unreached(_))) if tries < MAX_TRIES => tries += 1,
                 Ok(Err(error)) => return Err(Code::FunctionFailed.because(error)),
-                Err(_) => return Err(late("did not answer within", patience, &inquiry).await),
+                Err(_) => return Err(late("did not answer within", timeout, &inquiry).await),
             }
         }
     }
 
     /// A delivery goes to its webhook's path in the version that runs it.
     fn request(&self, stored: &Message, version: &Version) -> Result<Request<hearth_pool::Body>> {
-        let (claim, headers, head) = (&self.claim, stored.headers(), &stored.head);
+        let claim = &self.claim;
+        let headers = stored.headers();
+        let head = &stored.head;
         let mut webhooks = version.record.settings.triggers.webhooks.iter();
         let webhook = headers.get("hearth-webhook").and_then(|name| webhooks.find(|webhook| name == &webhook.name));
         let target = webhook.map_or(head.target.clone(), |webhook| webhook.target(&head.query));
@@ -133,20 +139,24 @@ fn sign(headers: &mut HeaderMap, session: Option<&Kept>) {
     }
 }
 
-async fn late(what: &str, patience: Duration, inquiry: &Inquiry) -> Error {
-    let (waited, advice) = (format_duration(patience), inquiry.hint().await.or_else("; raise `timeout`"));
+async fn late(what: &str, timeout: Duration, inquiry: &Inquiry) -> Error {
+    let waited = format_duration(timeout);
+    let advice = inquiry.hint().await.or_else("; raise `timeout`");
     Code::Timeout.because(format!("the function {what} {waited}{advice}"))
 }
 
 /// What is not kept is still read, as the function's work may not be done before its answer is.
-async fn read(response: Response<Reply>, inquiry: &Inquiry, patience: Duration) -> Result<Message> {
-    let ((mut head, mut reply), began) = (response.into_parts(), Instant::now());
-    let (mut kept, mut bytes, deadline) = (BytesMut::new(), 0, patience.max(hurried(BODY_DEADLINE)));
+async fn read(response: Response<Reply>, inquiry: &Inquiry, timeout: Duration) -> Result<Message> {
+    let (mut head, mut reply) = response.into_parts();
+    let began = Instant::now();
+    let mut kept = BytesMut::new();
+    let mut bytes = 0;
+    let deadline = timeout.max(hurried(BODY_DEADLINE));
     while !reply.is_over() && !head.status.is_informational() {
-        let piece = match timeout(patience, reply.next_piece()).await {
+        let piece = match tokio::time::timeout(timeout, reply.next_piece()).await {
             Ok(Ok(piece)) => piece.unwrap_or_default(),
             Ok(Err(error)) => return Err(Code::FunctionFailed.because(inquiry.cause_or(&error.to_string()).await)),
-            Err(_) => return Err(late("was silent for", patience, inquiry).await),
+            Err(_) => return Err(late("was silent for", timeout, inquiry).await),
         };
         bytes += piece.len() as u64;
         kept.extend_from_slice(&piece[..piece.len().min(MAX_RESPONSE_BYTES - kept.len())]);
@@ -162,7 +172,8 @@ async fn read(response: Response<Reply>, inquiry: &Inquiry, patience: Duration) 
 
 /// Also counts it, and tells the function's owner of a failure.
 pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: Option<Place>) -> Outcome {
-    let (current, failures) = (function.pool.source(), claim.failures + 1);
+    let current = function.pool.source();
+    let failures = claim.failures + 1;
     let retry = &current.record.settings.triggers.retry;
     let again = |asked| match failures < retry.attempts {
         true => Verdict::RetryAt(db::now() + retry.wait(failures, asked, rand::random())),
@@ -186,10 +197,11 @@ pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: 
             }
         }
     };
-    let ((version, sandbox), Claim { id, attempt, .. }) =
-        (place.unwrap_or_else(|| (current.clone(), "-".into())), &claim);
+    let (version, sandbox) = place.unwrap_or_else(|| (current.clone(), "-".into()));
+    let Claim { id, attempt, .. } = &claim;
     if !error.is_empty() && !claim.session.is_empty() && version.record.number != current.record.number {
-        let (own, newest) = (version.record.number, current.record.number);
+        let own = version.record.number;
+        let newest = current.record.number;
         error +=
             &format!(" (its session runs version {own}, and not {newest}; see `hearth sandbox upgrade {sandbox}`)");
     }

@@ -133,7 +133,8 @@ impl Clerk {
             }
         }
         arrivals.iter().for_each(|new| self.due_at[usize::from(!new.session.is_empty())] = 0);
-        let (mut claims, now) = (Vec::new(), queue.now);
+        let mut claims = Vec::new();
+        let now = queue.now;
         for lane in LANES {
             let room = self.room(function, lane);
             if room > 0 && self.due_at[lane as usize] <= now {

@@ -72,7 +72,8 @@ impl<'de> Visitor<'de> for Seek<'_> {
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
-        let (wanted, mut found) = (self.0.first().and_then(|step| step.parse().ok()), None);
+        let wanted = self.0.first().and_then(|step| step.parse().ok());
+        let mut found = None;
         for index in 0_usize.. {
             if wanted == Some(index) {
                 found = list.next_element_seed(Seek(&self.0[1..]))?.flatten();

@@ -35,7 +35,7 @@ const MAX_ARRIVING: usize = 4096;
 const SUCCESS_KEPT_MILLIS: i64 = 7 * 24 * 3_600_000;
 /// For what other hosts have queued or left.
 const LOOK_EVERY: Duration = Duration::from_secs(10);
-const MEASURE_PATIENCE: Duration = Duration::from_secs(2);
+const MEASURE_TIMEOUT: Duration = Duration::from_secs(2);
 const FORGET_EVERY: Duration = Duration::from_secs(60);
 /// How long attempts under way may take after SIGTERM.
 const DRAIN: Duration = Duration::from_secs(30);
@@ -111,7 +111,8 @@ impl Triggers {
 
     /// Returns once it is on disk, with its id and whether it has been queued now.
     pub async fn enqueue(self: &Arc<Self>, function: &FunctionKey, new: NewInvocation) -> Result<(String, bool)> {
-        let ((reply, answer), room) = (oneshot::channel(), new.room);
+        let (reply, answer) = oneshot::channel();
+        let room = new.room;
         if let Err(mpsc::error::TrySendError::Full(_)) = self.desk(function).inbox.try_send((new, reply)) {
             return Err(Code::Overloaded.because("requests arrive faster than the database takes them; try again"));
         }
@@ -179,7 +180,7 @@ impl Triggers {
 
     /// Sets the gauges of each function's backlog. They stay as they are while the database does not answer.
     pub async fn measure(&self) {
-        let Ok(Ok(backlogs)) = tokio::time::timeout(MEASURE_PATIENCE, self.db().backlogs()).await else { return };
+        let Ok(Ok(backlogs)) = tokio::time::timeout(MEASURE_TIMEOUT, self.db().backlogs()).await else { return };
         for (function, backlog) in backlogs {
             let Ok(function) = self.functions.get(&function) else { continue };
             let metrics = &function.journal.metrics;

@@ -56,7 +56,8 @@ async fn step(
         if let Some(first) = timetable.next_after(done_until).filter(|&first| first <= now) {
             let time = timetable.last_until(now).unwrap_or(first).max(first);
             let new = NewInvocation::new(Trigger::Schedule, &schedule.cron, request(schedule, time), room);
-            let (tick, at) = (queue.tick(key, new).await?, rfc3339(time));
+            let tick = queue.tick(key, new).await?;
+            let at = rfc3339(time);
             match tick {
                 Tick::Queued if time > first => {
                     tell(format!("has missed its ticks from {}; that of {at} runs", rfc3339(first)))
@@ -79,7 +80,8 @@ impl Triggers {
         loop {
             let mut before = std::mem::take(&mut seen);
             for version in self.functions.all().iter().map(|function| function.pool.source()) {
-                let (function, now) = (&version.record.function, db::now());
+                let function = &version.record.function;
+                let now = db::now();
                 let which = (version.record.number, version.record.created_at);
                 let next_at = match before.remove(function) {
                     Some((known, next_at)) if known == which && next_at > now => next_at,

@@ -95,7 +95,8 @@ impl Signed {
                 at(time, plain(&form("X-Slack-Signature", "v0=", None), format!("v0:{time}:"))?)
             }
             Scheme::Standard => {
-                let (id, time) = (first("webhook-id")?, first("webhook-timestamp")?);
+                let id = first("webhook-id")?;
+                let time = first("webhook-timestamp")?;
                 let signed = plain(&form("webhook-signature", "", Some("webhook-id")), format!("{id}.{time}."))?;
                 let texts = lines("webhook-signature").flat_map(str::split_whitespace);
                 let signatures =

@@ -71,7 +71,8 @@ impl Delivery {
             None => find(place),
         });
         if session.is_none() && !self.webhook.session.is_empty() {
-            let (name, places) = (&self.webhook.name, self.webhook.session.join(" or "));
+            let name = &self.webhook.name;
+            let places = self.webhook.session.join(" or ");
             self.version.tell_owner(
                 "-",
                 &format!("a delivery to the webhook {name} has no name at {places}, so it goes to the pool"),
@@ -117,7 +118,8 @@ impl Triggers {
             return Ok(Delivered::ChallengeResponse(signature::challenge_response(&keys[0], challenge.as_bytes())));
         }
         let signed = Signed::read(webhook, headers).map_err(|cause| delivery.refuse(cause))?;
-        let (keys, request) = (self.keys(delivery).await?, request.await?);
+        let keys = self.keys(delivery).await?;
+        let request = request.await?;
         let (inspected, body): (_, Bytes) = (delivery.clone(), request.body.clone());
         let inspect = move || inspected.inspect(signed, &keys, &body);
         let content = if request.body.len() > QUICK_BYTES { crate::blocking(inspect).await } else { inspect() }?;
@@ -126,8 +128,8 @@ impl Triggers {
             Content::Challenge(challenge) => return Ok(Delivered::Challenge(challenge)),
             Content::Event { id, session } => (id, session),
         };
-        let (function, mut new) =
-            (&version.record.function, NewInvocation::new(Trigger::Webhook, &webhook.name, request, self.room));
+        let function = &version.record.function;
+        let mut new = NewInvocation::new(Trigger::Webhook, &webhook.name, request, self.room);
         new.session = session.unwrap_or_default();
         if let Some(id) = id {
             new = new.known_by(function, &webhook.name, &id);
@@ -139,7 +141,9 @@ impl Triggers {
 
     /// At least one. During a rotation, the others may be missing.
     async fn keys(&self, delivery: &Delivery) -> Result<Vec<Vec<u8>>> {
-        let (org, mut keys, mut last_cause) = (&delivery.version.record.function.org, Vec::new(), String::new());
+        let org = &delivery.version.record.function.org;
+        let mut keys = Vec::new();
+        let mut last_cause = String::new();
         for name in &delivery.webhook.secrets {
             match self.key(org, delivery.webhook.scheme, name).await {
                 Ok(key) => keys.push(key),
@@ -160,7 +164,8 @@ impl Triggers {
 
     /// For a deploy or a rollback to tell.
     pub async fn warnings(&self, version: &Version) -> Vec<String> {
-        let (record, mut causes) = (&version.record, Vec::new());
+        let record = &version.record;
+        let mut causes = Vec::new();
         if record.settings.triggers.webhooks.iter().any(|webhook| !webhook.session.is_empty()) {
             let versions =
                 self.sandboxes.records(&record.function.org).await.into_iter().flatten().filter_map(|it| it.function());

@@ -34,7 +34,8 @@ fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn unpack_code(folder: &TempDir, archive: &[u8]) -> Result<PathBuf, Error> {
-    let (file, target) = (folder.path().join("archive"), folder.path().join("target"));
+    let file = folder.path().join("archive");
+    let target = folder.path().join("target");
     fs::write(&file, archive).unwrap();
     unpack(&file, &target, Content::Code { owner: 1000 }, BOUNDS).map(|_| target)
 }
@@ -63,7 +64,8 @@ fn files_links_and_times_arrive_from_a_tar_and_a_tar_gz() {
 fn nothing_gets_out_and_no_bound_is_passed() {
     use EntryType::*;
     let outside = TempDir::new().unwrap();
-    let (away, victim) = (outside.path().to_str().unwrap(), outside.path().join("victim"));
+    let away = outside.path().to_str().unwrap();
+    let victim = outside.path().join("victim");
     fs::write(&victim, "intact").unwrap();
     let victim = victim.to_str().unwrap();
     let whole = gzip(&tar(&[(Regular, "a", "text")]));

@@ -99,7 +99,9 @@ impl Tree {
     /// Follows links as a program in the image would, for which `/..` is `/`.
     fn resolve(&self, path: &Path) -> io::Result<PathBuf> {
         let parts = |path: &Path| path.components().rev().map(|part| part.as_os_str().to_owned()).collect::<Vec<_>>();
-        let (mut done, mut left, mut links) = (PathBuf::new(), parts(path), 0);
+        let mut done = PathBuf::new();
+        let mut left = parts(path);
+        let mut links = 0;
         while let Some(part) = left.pop() {
             match part.as_bytes() {
                 b"." => {}
@@ -133,7 +135,8 @@ impl Tree {
     }
 
     fn add(&mut self, entry: &mut tar::Entry<'_, impl Read>, layer: usize) -> io::Result<()> {
-        let (path, header) = (self.locate(&entry.path()?)?, entry.header().clone());
+        let path = self.locate(&entry.path()?)?;
+        let header = entry.header().clone();
         self.entries += 1;
         if self.entries > ROOT_BOUNDS.entries || self.stored.saturating_add(entry.size()) > ROOT_BOUNDS.bytes {
             return Err(io::Error::other("it has more than 2,000,000 entries or 64 GiB"));
@@ -155,7 +158,8 @@ impl Tree {
                 _ => return Err(refused(&path, "is a hard link to something that the image lacks")),
             },
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
-                let (offset, bytes) = (self.stored, io::copy(entry, &mut self.contents)?);
+                let offset = self.stored;
+                let bytes = io::copy(entry, &mut self.contents)?;
                 if bytes != entry.size() {
                     return Err(refused(&path, "breaks off; the archive is not whole"));
                 }
@@ -192,7 +196,8 @@ impl Tree {
     }
 
     fn write(&self, to: &Path) -> io::Result<()> {
-        let (mut tar, mut first_names) = (tar::Builder::new(BufWriter::new(File::create(to)?)), HashMap::new());
+        let mut tar = tar::Builder::new(BufWriter::new(File::create(to)?));
+        let mut first_names = HashMap::new();
         for (path, Node { kind, mode, numbers: [uid, gid, seconds], .. }) in &self.nodes {
             let header = |kind, bytes| crate::archive::header(kind, bytes, *mode, [*uid, *gid, *seconds]);
             let mut link: Header =
@@ -240,10 +245,8 @@ mod tests {
         };
         let root = flatten(&layers.iter().enumerate().map(write).collect::<Vec<_>>(), scratch.path(), "amd64")?;
         let describe = |mut entry: tar::Entry<'_, File>| {
-            let (path, link) = (
-                entry.path().unwrap().display().to_string(),
-                entry.link_name().unwrap().map(|to| to.display().to_string()),
-            );
+            let path = entry.path().unwrap().display().to_string();
+            let link = entry.link_name().unwrap().map(|to| to.display().to_string());
             format!("{path}:{}{}", link.unwrap_or_default(), io::read_to_string(&mut entry).unwrap())
         };
         Ok(tar::Archive::new(File::open(root)?)

@@ -181,7 +181,8 @@ impl Image {
         if (&*platform.os, &*platform.architecture) != ("linux", architecture) {
             return Err(wrong_architecture(&format!("{}/{}", platform.os, platform.architecture), architecture));
         }
-        let (process, digests) = (config.unwrap_or_default(), rootfs.diff_ids.unwrap_or_default());
+        let process = config.unwrap_or_default();
+        let digests = rootfs.diff_ids.unwrap_or_default();
         if digests.len() != manifest.layers.len() {
             return Err(io::Error::other("its manifest and its configuration do not list the same layers"));
         }
@@ -215,7 +216,8 @@ impl Image {
             layers.push((file, Some(digest.clone())));
         }
         progress("joining the layers");
-        let (scratch, architecture) = (scratch.to_owned(), architecture.to_owned());
+        let scratch = scratch.to_owned();
+        let architecture = architecture.to_owned();
         tokio::task::spawn_blocking(move || flatten(&layers, &scratch, &architecture)).await?
     }
 }

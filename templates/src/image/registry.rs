@@ -14,7 +14,7 @@ use oci_client::{Client, Reference, manifest};
 
 use super::{Descriptor, mismatch};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MANIFESTS: [&str; 4] = [
     manifest::OCI_IMAGE_INDEX_MEDIA_TYPE,
     manifest::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
@@ -73,8 +73,8 @@ impl Registry {
             let may_fall_back = is_local && protocol == ClientProtocol::Https;
             let config = ClientConfig {
                 protocol,
-                read_timeout: Some(PATIENCE),
-                connect_timeout: Some(PATIENCE / 4),
+                read_timeout: Some(TIMEOUT),
+                connect_timeout: Some(TIMEOUT / 4),
                 ..Default::default()
             };
             let client = Client::try_from(config).map_err(io::Error::other)?;

@@ -47,7 +47,8 @@ fn items(list: &Value) -> &[Value] {
 
 /// Starts the pod's command, with its variables and volumes.
 fn run_pod(pod: &Value, name: &str, machine: &Machine) -> Server {
-    let (mut host, container) = (unstarted(), &pod["containers"][0]);
+    let mut host = unstarted();
+    let container = &pod["containers"][0];
     let secret = object("/api/v1", "secrets")["data"].take();
     let secret = |key: &Value| {
         String::from_utf8(BASE64_STANDARD.decode(secret[key.as_str().unwrap()].as_str().unwrap()).unwrap()).unwrap()
@@ -104,9 +105,11 @@ fn run_pod(pod: &Value, name: &str, machine: &Machine) -> Server {
 #[test]
 #[ignore = "tests/cluster runs it, in network namespaces"]
 fn the_chart_installs_and_its_pods_form_a_cluster_that_outlasts_one() {
-    let (machines, folder, s3) = ([4, 5].map(Machine::new), tempfile::tempdir().unwrap(), S3Server::started_on(HUB));
-    let (_kubernetes, [url, endpoint, id, key, ..]) =
-        (start_kubernetes(folder.path()), s3.variables().map(|(_, value)| value));
+    let machines = [4, 5].map(Machine::new);
+    let folder = tempfile::tempdir().unwrap();
+    let s3 = S3Server::started_on(HUB);
+    let _kubernetes = start_kubernetes(folder.path());
+    let [url, endpoint, id, key, ..] = s3.variables().map(|(_, value)| value);
     let helm = |more: &str| {
         let line = format!(
             "helm upgrade --install --kube-apiserver {API} --kube-token {TOKEN} --kube-insecure-skip-tls-verify {more} hearth"

@@ -8,11 +8,13 @@ fn a_single_host_becomes_a_cluster_with_all_that_it_had_and_can_go_back() {
     ["hook", "env"].into_iter().for_each(|name| set_secret(&alone, name, SECRET));
     alone.build("tools", "from = 'base'\nsteps = ['echo built > /note']").success();
     alone.deploy(&format!("template = 'tools'\npool.warm = 0\nsecret_env.TOKEN = 'env'\n{WEBHOOK}")).success();
-    let (birth, member) = (alone.in_session("a", "BIRTH"), alone.cli(&["key", "create"]).success());
+    let birth = alone.in_session("a", "BIRTH");
+    let member = alone.cli(&["key", "create"]).success();
     let delivered = accepted(deliver(&alone.address, "1", "", "'\u{e9}\\0'"));
     alone.answer(&delivered);
 
-    let (database, mut s3) = (hearth_harness::fresh_postgres_database(), S3Server::started());
+    let database = hearth_harness::fresh_postgres_database();
+    let mut s3 = S3Server::started();
     let variables = s3.variables();
     let migrate = |server: &Server| {
         let [(_, store), (_, endpoint), credentials @ ..] = variables.clone();

@@ -62,7 +62,8 @@ fn any_host_takes_any_request_for_a_session_and_a_drain_moves_it() {
     let forged = r#"{"address": "203.0.113.9", "is_admitted": true}"#;
     let session = ("Hearth-Session", "a");
     let reply = near.send("PUT /fn/probe/a%2Fb/../c?d", &[session, ("Hearth-Origin", forged)], b"body").expect(200);
-    let (seen, own) = (reply.json(), ["hearth-node", "hearth-start"].map(|name| reply.all(name)));
+    let seen = reply.json();
+    let own = ["hearth-node", "hearth-start"].map(|name| reply.all(name));
     assert_eq!(json!(own), json!([[far.node()], ["reuse"]]));
     assert_eq!([&seen["target"], &seen["body"]], ["/a%2Fb/../c?d", "body"]);
     let told =
@@ -87,7 +88,8 @@ fn any_host_takes_any_request_for_a_session_and_a_drain_moves_it() {
     drop(socket);
 
     // The command line comes in by the control socket, with no key.
-    let (sandbox, child) = (near.session("a"), far.create(json!({})));
+    let sandbox = near.session("a");
+    let child = far.create(json!({}));
     assert_eq!(near.cli(&["sandbox", "exec", "probe/a", "--", "echo", "hi"]).success(), "hi\n");
     near.fork(&sandbox, json!({"session": "b"}));
     near.try_act(&near.session("both"), "fork", json!({"session": "b"})).expect_error(409, "conflict", "exists");

@@ -35,7 +35,8 @@ impl Machine {
         assert!(std::env::var_os("TEST_CLUSTER_SESSIONS").is_some(), "run it through tests/cluster");
         let mut holder = Command::new("unshare");
         let holder = Running(holder.args(["--net", "cat"]).stdin(Stdio::piped()).spawn().unwrap());
-        let (pid, address) = (holder.0.id(), format!("10.77.0.1{number}"));
+        let pid = holder.0.id();
+        let address = format!("10.77.0.1{number}");
         let network = PathBuf::from(format!("/proc/{pid}/ns/net"));
         eventually(|| fs::read_link(&network).ok(), |own| *own != fs::read_link("/proc/self/ns/net").ok());
         run(&format!("ip link add host{number} master hub up type veth peer name eth0 netns {pid}"));

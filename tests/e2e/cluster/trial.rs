@@ -29,7 +29,9 @@ struct Trial {
 impl Trial {
     /// Does `harm` under `hearth loadtest` with counting sessions. Only the `excused` errors may come of it.
     fn under_load(&mut self, what: &str, excused: &[&str], harm: impl FnOnce(&mut Self)) {
-        let (began, sessions, client) = (Instant::now(), self.sessions.to_string(), unstarted());
+        let began = Instant::now();
+        let sessions = self.sessions.to_string();
+        let client = unstarted();
         let mut load = client.command(&["loadtest", "--json", "--scenario", "sessions", "--connections", &sessions]);
         load.args(["--think", "500ms", "--duration", "20m", "--timeout", "2m", "--set", "pool.warm = 0"]);
         load.args(["--set", "session.checkpoint_every = '10s'"]);
@@ -87,7 +89,8 @@ impl Trial {
         assert_eq!(other.get(&format!("/v1/nodes/{}", victim.node())).json()["state"], "lost");
 
         // It adopts only what is still its own.
-        let (taken, kept) = (other.session("awake"), other.session("unasked"));
+        let taken = other.session("awake");
+        let kept = other.session("unasked");
         let left = victim.start().sandboxes();
         assert!(left.contains(&kept.0) && !left.contains(&taken.0), "{left:?}");
         assert_eq!(["awake", "unasked"].map(|name| victim.in_session(name, COUNT)), [2, 1]);
@@ -96,10 +99,11 @@ impl Trial {
     /// Cuts the owner of a new session off from the database until another host has it. Returns whether the first then
     /// still answered for it, and whether its sandbox still got out.
     fn split(&mut self, name: &str) -> [bool; 2] {
-        let ([cut, other, _], machine) = (&self.cluster.hosts, &self.machines[0]);
+        let [cut, other, _] = &self.cluster.hosts;
+        let machine = &self.machines[0];
         cut.in_session(name, CALL_OUT);
-        let (session, last_call) =
-            (cut.session(name), || self.calls_out.lock().unwrap().get(&machine.address).copied());
+        let session = cut.session(name);
+        let last_call = || self.calls_out.lock().unwrap().get(&machine.address).copied();
         let saved = cut.try_act(&session, "snapshots", json!({})).expect(201).json()["id"].take();
         let since = Some(Instant::now());
         eventually(last_call, |last| *last > since);
@@ -109,8 +113,9 @@ impl Trial {
         let is_over = AtomicBool::new(false);
         let (answered_until, (passed_at, first)) = thread::scope(|scope| {
             let asker = scope.spawn(|| {
-                let (mut last, began) = (None, Instant::now());
-                while !is_over.load(Ordering::SeqCst) && began.elapsed() < hearth_harness::patience() {
+                let mut last = None;
+                let began = Instant::now();
+                while !is_over.load(Ordering::SeqCst) && began.elapsed() < hearth_harness::timeout() {
                     let reply = cut.try_in_session(name, "1");
                     last =
                         (reply.status == 200 && reply.header("hearth-node") == cut.node()).then(Instant::now).or(last);
@@ -206,12 +211,14 @@ fn keep_delivering(is_over: &AtomicBool, every: Duration) -> Vec<String> {
 fn three_hosts_lose_nothing_and_never_share_a_session() {
     let sessions: usize =
         std::env::var("TEST_CLUSTER_SESSIONS").expect("run it through tests/cluster").parse().unwrap();
-    let (witness, calls_out) = (TcpListener::bind((HUB, 0)).unwrap(), Arc::default());
+    let witness = TcpListener::bind((HUB, 0)).unwrap();
+    let calls_out = Arc::default();
     let mut model = unstarted();
     let config = model.root.path().join("server.toml");
     fs::write(&config, format!("gateway.hosts.'witness.test:80' = '{}'", witness.local_addr().unwrap())).unwrap();
     model.set_variable("HEARTH_CONFIG", config).set_variable("HEARTH_CLUSTER__LEASE", "9s").allow_warning(" WARN ");
-    let (mut cluster, machines) = (Cluster::unstarted(model, S3Server::started_on(HUB)), [0, 1, 2].map(Machine::new));
+    let mut cluster = Cluster::unstarted(model, S3Server::started_on(HUB));
+    let machines = [0, 1, 2].map(Machine::new);
     for (host, machine) in cluster.hosts.iter_mut().zip(&machines) {
         host.network = Some(machine.network.clone());
         host.set_variable("HEARTH_LISTEN", format!("{}:8080", machine.address));
@@ -234,7 +241,8 @@ fn three_hosts_lose_nothing_and_never_share_a_session() {
     deploy_everywhere(&trial.cluster.hosts, &settings);
 
     let is_over = Arc::new(AtomicBool::new(false));
-    let (signal, every) = (is_over.clone(), Duration::from_millis(1000 / sessions as u64));
+    let signal = is_over.clone();
+    let every = Duration::from_millis(1000 / sessions as u64);
     let sender = thread::spawn(move || keep_delivering(&signal, every));
     trial.under_load("a drain", &[], Trial::drain);
     trial.under_load("a rolling restart", &[], Trial::restart_in_turn);
@@ -244,7 +252,8 @@ fn three_hosts_lose_nothing_and_never_share_a_session() {
     trial.under_load("an outage of S3", &["unavailable"], Trial::lose_store);
     is_over.store(true, Ordering::SeqCst);
 
-    let (acknowledged, cluster) = (sender.join().unwrap(), &trial.cluster);
+    let acknowledged = sender.join().unwrap();
+    let cluster = &trial.cluster;
     eventually(|| cluster.sql("SELECT unfinished FROM functions WHERE name = 'probe'"), |left| left == "0");
     let succeeded = cluster.sql("SELECT id FROM invocations WHERE state = 'succeeded'");
     let lost = Vec::from_iter(acknowledged.iter().filter(|id| !succeeded.contains(*id)));

@@ -9,7 +9,8 @@ use crate::outside::{SECRET, connected};
 use crate::*;
 
 fn sdk(server: &Server, program: &str) -> Command {
-    let (mut command, exports) = (Command::new(program), server.cli(&["env", "e2b"]).success());
+    let mut command = Command::new(program);
+    let exports = server.cli(&["env", "e2b"]).success();
     let variables = exports.lines().map(|line| shlex::split(line).unwrap().remove(1));
     let variables: Vec<_> = variables.collect();
     // Without them, an SDK would call the hosted service.
@@ -70,10 +71,12 @@ fn a_term_and_a_token_outlast_the_server_and_no_other_org_sees_the_sandbox() {
     let call = |server: &Server, line: &str, key: &str, body: Value| {
         server.wire().exchange(line, &[("X-API-Key", &key.replace("hth_", "e2b_"))], body.to_string().as_bytes())
     };
-    let (key, other) = (server.key.clone(), server.cli(&["org", "create", "other"]).success());
+    let key = server.key.clone();
+    let other = server.cli(&["org", "create", "other"]).success();
     // The first version of the route, as SDKs before 2.51 call it.
     let made = call(&server, "POST /sandboxes", &key, json!({"templateID": "base", "secure": true})).expect(201).json();
-    let (id, token) = (made["sandboxID"].as_str().unwrap(), made["envdAccessToken"].as_str().unwrap());
+    let id = made["sandboxID"].as_str().unwrap();
+    let token = made["envdAccessToken"].as_str().unwrap();
     assert!(call(&server, "POST /sandboxes", &key, json!({"secure": false})).expect(400).text().contains("secure"));
     assert!(call(&server, "POST /sandboxes", &key, json!({"novel": 1})).expect(400).text().contains("novel"));
     call(&server, &format!("GET /sandboxes/{id}"), other.trim(), json!({})).expect(404);

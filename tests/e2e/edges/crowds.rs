@@ -31,12 +31,14 @@ fn workers() -> usize {
 fn the_one_refused(server: &Server, point: &str, line: &str, headers: &[(&str, &str)], sizes: &[usize]) -> Reply {
     allow_many_files();
     let send = |size: &usize| {
-        let (mut wire, length) = (server.wire(), size.to_string());
+        let mut wire = server.wire();
+        let length = size.to_string();
         wire.send_head(line, &[headers, &[("X-API-Key", &server.key), ("Content-Length", &length)]].concat());
         wire.write(&vec![0; *size]);
         wire
     };
-    let (point, mut wires) = (server.arm(point, "wait"), vec![send(&0)]);
+    let point = server.arm(point, "wait");
+    let mut wires = vec![send(&0)];
     await_arrival(&point);
     wires.extend(sizes.iter().map(send));
     eventually(|| wires.iter().any(has_answer), |&any| any);

@@ -25,7 +25,7 @@ def text(value):
 class Connection:
     def __init__(self):
         self.socket = socket.create_connection((url.hostname, url.port))
-        self.socket.settimeout(int(os.environ.get("TEST_PATIENCE_SECONDS", 90)))
+        self.socket.settimeout(int(os.environ.get("TEST_TIMEOUT_SECONDS", 90)))
         if url.scheme == "https":
             context = ssl.create_default_context()
             context.set_alpn_protocols(["h2"])

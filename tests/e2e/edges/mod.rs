@@ -17,7 +17,8 @@ const HTTP2_CLIENT: &str = include_str!("http2.py");
 
 /// What one of that client's checks prints at the front door.
 fn http2(server: &Server, path: &str, check: &str, number: usize) -> String {
-    let (mut python, url) = (std::process::Command::new("python3"), format!("http://{}{path}", server.address));
+    let mut python = std::process::Command::new("python3");
+    let url = format!("http://{}{path}", server.address);
     Output::of(python.args(["-c", HTTP2_CLIENT, &url, check, &number.to_string()])).success().trim().into()
 }
 
@@ -69,7 +70,8 @@ fn the_api_takes_each_limit_and_refuses_one_more() {
         }),
     ];
     for (limit, words, ask) in edges {
-        let (at, past) = (ask(limit), ask(limit + 1));
+        let at = ask(limit);
+        let past = ask(limit + 1);
         assert!(at.status < 300, "{words}: {at:?}");
         assert!((400..500).contains(&past.status) && past.text().contains(words), "{words}: {past:?}");
     }
@@ -126,7 +128,8 @@ fn heads_commands_and_ancestors_reach_their_limits_and_no_further() {
     }
     assert_eq!([127, 129].map(|kib| http2(&server, "/healthz", "head", kib << 10)), ["200", "431"]);
     let unframed = |head: &str| {
-        let (mut wire, mut answer) = (server.wire(), String::new());
+        let mut wire = server.wire();
+        let mut answer = String::new();
         wire.write(format!("POST /v1/keys HTTP/1.0\r\n{head}\r\n").as_bytes());
         std::io::BufRead::read_line(&mut wire.0, &mut answer).map(|_| answer[9..12].to_owned()).unwrap()
     };
@@ -143,8 +146,8 @@ fn heads_commands_and_ancestors_reach_their_limits_and_no_further() {
     };
     assert_eq!([400, 800].map(padding), [204, 502]);
 
-    let (sandbox, sleeper) =
-        (server.create(json!({"memory": "2GiB"})), json!({"command": ["sleep", "600"], "background": true}));
+    let sandbox = server.create(json!({"memory": "2GiB"}));
+    let sleeper = json!({"command": ["sleep", "600"], "background": true});
     (0..256).for_each(|_| _ = server.exec(&sandbox, sleeper.clone()));
     server.try_act(&sandbox, "exec", sleeper).expect_error(400, "invalid", "256 commands");
     server.delete(&sandbox);
@@ -179,7 +182,8 @@ fn code_files_and_tags_reach_their_limits_and_no_further() {
     deploy(&[("cut", (1 << 30) - 1)]).expect_error(400, "invalid", "not a whole tar");
     deploy(&[("cut", 1 << 30)]).expect_error(413, "too_large", "1.0 GiB");
 
-    let (folder, recipe) = (server.root.path().join("many"), "from = 'absent'\n[files]\n'/many' = 'many'");
+    let folder = server.root.path().join("many");
+    let recipe = "from = 'absent'\n[files]\n'/many' = 'many'";
     for (count, cause) in [(10_000, "absent"), (10_001, "more than 10000")] {
         std::fs::create_dir_all(&folder).unwrap();
         (0..count).for_each(|at| std::fs::write(folder.join(at.to_string()), "").unwrap());

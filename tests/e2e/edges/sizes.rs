@@ -10,7 +10,8 @@ fn a_body_may_be_as_large_as_the_servers_setting_however_it_comes() {
     let mut server = unstarted();
     server.set_variable("HEARTH_LIMITS__BODY", "1MiB").start().deploy("pool.warm = 0").success();
     let send = |size: usize| {
-        let (body, script) = (vec![0; size], r"read(1 << 20); self.rfile.readline(); read(1); self.answer(1)");
+        let body = vec![0; size];
+        let script = r"read(1 << 20); self.rfile.readline(); read(1); self.answer(1)";
         let mut chunked = server.script("POST", &[("Transfer-Encoding", "chunked")], script);
         chunked.write(format!("{size:x}\r\n").as_bytes()).write(&body).write(b"\r\n0\r\n\r\n");
         let [sized, queued] = [&[][..], &[ASYNC]].map(|headers| server.send("POST /fn/probe/mirror", headers, &body));
@@ -25,7 +26,8 @@ fn lists_watchers_and_forms_reach_their_limits_and_no_further() {
     let server = started();
     let key = server.key.replace("hth_", "e2b_");
     let made = server.wire().exchange("POST /sandboxes", &[("X-API-Key", &key)], br#"{"templateID": "base"}"#).json();
-    let (id, token) = (made["sandboxID"].as_str().unwrap(), made["envdAccessToken"].as_str().unwrap());
+    let id = made["sandboxID"].as_str().unwrap();
+    let token = made["envdAccessToken"].as_str().unwrap();
     let sandbox = Sandbox::of(&server.get("/v1/sandboxes").json()["items"][0]);
     let post = |target: &str, kind: &str, body: String| {
         let headers = [("E2b-Sandbox-Id", id), ("X-Access-Token", token), ("Content-Type", kind)];
@@ -72,7 +74,8 @@ fn a_templates_source_is_refused_just_past_its_limits() {
     wire.reply().expect_error(413, "too_large", "16GiB");
     drop(wire);
     let claiming = |bytes: u64| {
-        let (mut archive, mut header) = (tar::Builder::new(Vec::new()), tar::Header::new_gnu());
+        let mut archive = tar::Builder::new(Vec::new());
+        let mut header = tar::Header::new_gnu();
         header.set_size(bytes);
         archive.append_data(&mut header, "cut", &b""[..]).unwrap();
         server.send(&line, &[], &archive.into_inner().unwrap())

@@ -25,7 +25,8 @@ fn deploy_with(server: &Server, settings: &str, files: &[(&str, &str)], copied: 
 
 #[test]
 fn a_python_handler_needs_only_its_name_and_has_snapstarts_hooks() {
-    let (mut server, app) = (started(), include_str!("app.py"));
+    let mut server = started();
+    let app = include_str!("app.py");
     server
         .allow_warning("the handler failed")
         .allow_warning("exited with code 3")
@@ -61,8 +62,8 @@ fn a_python_handler_needs_only_its_name_and_has_snapstarts_hooks() {
     let seen = ["rawPath", "cookies", "queryStringParameters", "body", "isBase64Encoded"].map(|name| &event[name]);
     assert_eq!(json!(seen), json!(["/a%20b", ["a=1", "b=2"], {"x": "1,é 2"}, "/w==", true]));
     assert_eq!([&event["headers"]["x-twice"], &event["requestContext"]["http"]["method"]], ["1,2", "PUT"]);
-    let (mirror, largest) =
-        ("{**event, 'statusCode': 206, 'headers': {}, 'cookies': ['a=1', 'b=2']}", vec![0xfe; 6 << 20]);
+    let mirror = "{**event, 'statusCode': 206, 'headers': {}, 'cookies': ['a=1', 'b=2']}";
+    let largest = vec![0xfe; 6 << 20];
     let reply = call("POST /fn/it", mirror, &[], &largest).expect(206);
     assert!(reply.body == largest && reply.all("set-cookie") == ["a=1", "b=2"]);
     call("POST /fn/it", "1", &[], &[&largest[..], b"!"].concat()).expect_error(413, "too_large", "of a Lambda handler");

@@ -15,7 +15,8 @@ pub struct Cluster<const N: usize> {
 impl<const N: usize> Cluster<N> {
     /// Each host is like `model`, which is never started.
     pub fn unstarted(mut model: Server, s3: S3Server) -> Self {
-        let (database, key_file) = (fresh_postgres_database(), model.root.path().join("master-key"));
+        let database = fresh_postgres_database();
+        let key_file = model.root.path().join("master-key");
         std::fs::write(&key_file, "5a".repeat(32)).unwrap();
         s3.variables().into_iter().for_each(|(name, value)| _ = model.set_variable(name, value));
         model.set_variable("HEARTH_DATABASE", &database).set_variable("HEARTH_MASTER_KEY_FILE", key_file);

@@ -15,7 +15,8 @@ impl Helper {
     /// It must choose a port on loopback, and print its address after `announcement`.
     pub fn start(beside: &Server, words: &[&str], announcement: &str) -> Self {
         let path = beside.root.path().join(format!("{}.log", words[0].rsplit('/').next().unwrap()));
-        let (log, mut command) = (File::create(&path).unwrap(), Command::new(words[0]));
+        let log = File::create(&path).unwrap();
+        let mut command = Command::new(words[0]);
         command
             .args(&words[1..])
             .current_dir(&beside.root)

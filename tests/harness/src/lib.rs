@@ -8,6 +8,7 @@ pub mod processes;
 mod s3;
 mod sandbox;
 mod server;
+mod shared;
 mod upstream;
 mod wire;
 
@@ -20,12 +21,13 @@ pub use helper::Helper;
 pub use s3::S3Server;
 pub use sandbox::Sandbox;
 pub use server::{Output, Server};
+pub use shared::Shared;
 pub use upstream::Internet;
 pub use wire::{Reply, Wire};
 
 /// After this, something has hung. No test measures speed.
-pub fn patience() -> Duration {
-    Duration::from_secs(std::env::var("TEST_PATIENCE_SECONDS").map_or(90, |seconds| seconds.parse().unwrap()))
+pub fn timeout() -> Duration {
+    Duration::from_secs(std::env::var("TEST_TIMEOUT_SECONDS").map_or(90, |seconds| seconds.parse().unwrap()))
 }
 
 /// What servers run on: Firecracker where `tests/firecracker` has named one.
@@ -42,7 +44,7 @@ pub fn eventually<T: Debug>(mut read: impl FnMut() -> T, holds: impl Fn(&T) -> b
         if holds(&value) {
             return value;
         }
-        assert!(began.elapsed() < patience(), "gave up waiting; last saw {value:?}");
+        assert!(began.elapsed() < timeout(), "gave up waiting; last saw {value:?}");
         std::thread::sleep(Duration::from_millis(20));
     }
 }

@@ -66,7 +66,9 @@ pub fn all() -> Vec<Process> {
 }
 
 pub fn descendants(ancestor: i32) -> Vec<Process> {
-    let (mut others, mut found, mut parents) = (all(), Vec::new(), vec![ancestor]);
+    let mut others = all();
+    let mut found = Vec::new();
+    let mut parents = vec![ancestor];
     while let Some(parent) = parents.pop() {
         for child in others.extract_if(.., |process| process.parent == parent) {
             parents.push(child.pid);

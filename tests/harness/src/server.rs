@@ -145,7 +145,8 @@ impl Server {
 
     /// Gives the server a cache folder of its own, with runsc in it. Returns where the base template belongs.
     pub fn use_own_cache(&mut self) -> PathBuf {
-        let (cache, [runsc, base]) = (self.root.path().join("cache"), self.installed());
+        let cache = self.root.path().join("cache");
+        let [runsc, base] = self.installed();
         fs::create_dir(&cache).unwrap();
         fs::copy(runsc, cache.join("runsc")).unwrap();
         let helpers = runsc.with_file_name("gvisor-bin");

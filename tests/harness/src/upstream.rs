@@ -79,8 +79,9 @@ impl Upstream {
     }
 
     async fn answer(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
-        let (uri, headers, upgrade) =
-            (request.uri().clone(), request.headers().clone(), hyper::upgrade::on(&mut request));
+        let uri = request.uri().clone();
+        let headers = request.headers().clone();
+        let upgrade = hyper::upgrade::on(&mut request);
         let target = if request.version() == Version::HTTP_2 {
             uri.path_and_query().unwrap().to_string()
         } else {
@@ -90,8 +91,8 @@ impl Upstream {
         self.seen.lock().push(Seen { line, version: request.version(), headers: headers.clone() });
         let body = request.into_body().collect().await.map(|body| body.to_bytes()).unwrap_or_default();
         let mut reflected = headers.get("authorization").map_or(Vec::new(), |value| value.as_bytes().into());
-        let (head, whole) =
-            (Response::builder(), |bytes: &[u8]| Full::new(Bytes::copy_from_slice(bytes)).boxed_unsync());
+        let head = Response::builder();
+        let whole = |bytes: &[u8]| Full::new(Bytes::copy_from_slice(bytes)).boxed_unsync();
         let in_two = |first: Vec<u8>, second: Vec<u8>| {
             let upstream = self.clone();
             let later =
@@ -183,13 +184,15 @@ impl Internet {
         parameters.distinguished_name.push(DnType::CommonName, "mock authority");
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let issuer = CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
-        let (authority, files) = (server.root.path().join("mock-ca.pem"), server.root.path().join("files"));
+        let authority = server.root.path().join("mock-ca.pem");
+        let files = server.root.path().join("files");
         std::fs::write(&authority, issuer.pem()).and_then(|()| std::fs::create_dir(&files)).unwrap();
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let (mut upstreams, mut routes) = (HashMap::new(), String::new());
+        let mut upstreams = HashMap::new();
+        let mut routes = String::new();
         for &name in names {
-            let (key, host) =
-                (KeyPair::generate().unwrap(), if name == "untrusted" { "another.test" } else { "*.mock.test" });
+            let key = KeyPair::generate().unwrap();
+            let host = if name == "untrusted" { "another.test" } else { "*.mock.test" };
             let certificate = CertificateParams::new([host.into()]).unwrap().signed_by(&key, &issuer).unwrap();
             let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
             let mut tls = ServerConfig::builder_with_provider(default_provider().into())
@@ -200,7 +203,8 @@ impl Internet {
                 .unwrap();
             tls.alpn_protocols.extend((name == "h2").then(|| b"h2".into()).into_iter().chain([b"http/1.1".into()]));
             let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-            let (port, (connections, seen)) = (listener.local_addr().unwrap().port(), Default::default());
+            let port = listener.local_addr().unwrap().port();
+            let (connections, seen) = Default::default();
             let upstream =
                 Arc::new(Upstream { port, gate: Semaphore::new(0), connections, seen, files: files.clone() });
             runtime.spawn(accept(listener, Arc::new(tls).into(), upstream.clone()));
@@ -222,7 +226,8 @@ impl Internet {
 async fn accept(listener: TcpListener, tls: TlsAcceptor, upstream: Arc<Upstream>) {
     while let Ok((socket, _)) = listener.accept().await {
         upstream.connections.fetch_add(1, Ordering::SeqCst);
-        let (tls, upstream) = (tls.clone(), upstream.clone());
+        let tls = tls.clone();
+        let upstream = upstream.clone();
         tokio::spawn(async move {
             let mut first = [0];
             socket.set_nodelay(true)?;

@@ -6,7 +6,7 @@ use std::net::TcpStream;
 
 use serde_json::Value;
 
-use crate::patience;
+use crate::timeout;
 
 #[derive(Clone)]
 pub struct Reply {
@@ -71,8 +71,8 @@ impl Wire {
     pub fn connect(address: &str) -> Self {
         let socket = TcpStream::connect(address).unwrap();
         socket.set_nodelay(true).unwrap();
-        socket.set_read_timeout(Some(patience())).unwrap();
-        socket.set_write_timeout(Some(patience())).unwrap();
+        socket.set_read_timeout(Some(timeout())).unwrap();
+        socket.set_write_timeout(Some(timeout())).unwrap();
         Self(BufReader::new(socket))
     }
 

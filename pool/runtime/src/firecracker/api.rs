@@ -107,8 +107,8 @@ mod tests {
 
     /// Answers as the real one did, and tells which of the recorded exchanges each request was.
     fn replay(jail: &Path, recorded: Vec<Value>) -> mpsc::Receiver<usize> {
-        let (listener, (tell, heard)) =
-            (std::os::unix::net::UnixListener::bind(jail.join(API)).unwrap(), mpsc::channel());
+        let listener = std::os::unix::net::UnixListener::bind(jail.join(API)).unwrap();
+        let (tell, heard) = mpsc::channel();
         std::thread::spawn(move || {
             for socket in listener.incoming() {
                 let mut socket = BufReader::new(socket.unwrap());
@@ -120,7 +120,8 @@ mod tests {
                 let found = recorded.iter().position(|known| known["request"] == request && known["body"] == body);
                 let found = found.unwrap_or_else(|| panic!("real Firecracker has never been sent {request} {body}"));
                 tell.send(found).unwrap();
-                let (status, answer) = (&recorded[found]["status"], &recorded[found]["answer"]);
+                let status = &recorded[found]["status"];
+                let answer = &recorded[found]["answer"];
                 let answer = if answer.is_null() { String::new() } else { answer.to_string() };
                 let reply = format!("HTTP/1.1 {status} \r\nContent-Length: {}\r\n\r\n{answer}", answer.len());
                 socket.get_mut().write_all(reply.as_bytes()).unwrap();
@@ -133,7 +134,9 @@ mod tests {
     async fn every_request_is_one_that_real_firecracker_has_taken() {
         let recorded: Vec<Value> = include_str!("exchanges.jsonl").lines().map(|line| line.parse().unwrap()).collect();
         let jail = tempfile::TempDir::new().unwrap();
-        let (count, heard, api) = (recorded.len(), replay(jail.path(), recorded), Api(jail.path()));
+        let count = recorded.len();
+        let heard = replay(jail.path(), recorded);
+        let api = Api(jail.path());
         api.boot(&Machine::new(&Limits { memory_bytes: 512 << 20, cpus: 1.0, disk_bytes: 1 << 30 }, 2)).await.unwrap();
         api.pause().await.unwrap();
         api.save().await.unwrap();

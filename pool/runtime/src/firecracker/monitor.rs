@@ -79,12 +79,14 @@ impl Monitor {
     }
 
     async fn spawn(&mut self, toolkit: PathBuf) -> Result<(), Error> {
-        let (folder, record) = (self.folder.clone(), self.record.clone());
+        let folder = self.folder.clone();
+        let record = self.record.clone();
         let spawn = move || {
             fs::create_dir(&folder)?;
             record.write(&folder)?;
             console::make_fifo(&folder.join(CONSOLE))?;
-            let (console, pid_file) = (console::open_fifo(&folder.join(CONSOLE))?, File::create_new(folder.join(PID))?);
+            let console = console::open_fifo(&folder.join(CONSOLE))?;
+            let pid_file = File::create_new(folder.join(PID))?;
             let doors = record.cgroup.create()?;
             record.jail(&folder).command(&toolkit, console.try_clone()?, doors, pid_file)?.spawn()?;
             Ok(console)

@@ -48,7 +48,9 @@ impl Spares {
             Supply::Open(_) | Supply::Unopened => {}
         }
         let (shelf, ready) = mpsc::channel(SPARES);
-        let (sandboxes, toolkit, parent) = (self.sandboxes.clone(), self.toolkit.clone(), self.parent.clone());
+        let sandboxes = self.sandboxes.clone();
+        let toolkit = self.toolkit.clone();
+        let parent = self.parent.clone();
         // A failure ends this until the next sandbox is wanted, whose own start then shows the cause.
         tokio::spawn(async move {
             while let Ok(place) = shelf.reserve().await

@@ -63,7 +63,8 @@ impl Vm {
     /// The snapshot counts as the VM's memory until it is on the disk. If that is slow, the host's kernel may kill a
     /// full VM, so its limit makes room meanwhile.
     async fn save(&self) -> Result<(), Error> {
-        let (jail, cgroup) = (self.monitor.jail(), self.monitor.record.cgroup.clone());
+        let jail = self.monitor.jail();
+        let cgroup = self.monitor.record.cgroup.clone();
         let ram_bytes = fs::metadata(self.monitor.folder.join(MEMORY)).map_err(during("measure a VM's memory"))?.len();
         let usual = Machine::host_memory(ram_bytes);
         cgroup.limit_size(usual + ram_bytes).map_err(during("make room for a snapshot"))?;
@@ -89,14 +90,16 @@ impl Vm {
 }
 
 async fn run(monitor: &mut Monitor, spec: &Spec, start: Start) -> Result<Pedigree, Error> {
-    let (machine, folder) =
-        (Machine::new(&spec.limits, spec.layers.len()), monitor.folder.with_file_name(&spec.identity.id));
+    let machine = Machine::new(&spec.limits, spec.layers.len());
+    let folder = monitor.folder.with_file_name(&spec.identity.id);
     fs::rename(&monitor.folder, &folder).map_err(during("name a sandbox's folder"))?;
     monitor.folder.clone_from(&folder);
     let boot_deadline = if let Start::Boot { deadline, .. } = start { Some(deadline) } else { None };
-    let (record, spec) = (monitor.record.clone(), spec.clone());
+    let record = monitor.record.clone();
+    let spec = spec.clone();
     let pedigree = blocking(move || furnish(&folder, record, &spec, &machine, &start)).await;
-    let (pedigree, jail) = (pedigree.map_err(during("prepare a VM's files and cgroups"))?, monitor.jail());
+    let pedigree = pedigree.map_err(during("prepare a VM's files and cgroups"))?;
+    let jail = monitor.jail();
     match boot_deadline {
         None => Api(&jail).load().await?,
         Some(deadline) => {
@@ -193,7 +196,9 @@ impl Instance for Vm {
     }
 
     async fn capture(&self, image: &Path) -> Result<(), Error> {
-        let (jail, folder, image) = (self.monitor.jail(), self.monitor.folder.clone(), image.to_owned());
+        let jail = self.monitor.jail();
+        let folder = self.monitor.folder.clone();
+        let image = image.to_owned();
         let pedigree = Pedigree { id: format!("{:032x}", rand::random::<u128>()), ..self.pedigree.clone() };
         let collect = move || {
             [DISK, STATE].iter().try_for_each(|name| sparse::copy(&folder.join(name), &image.join(name)))?;

@@ -27,12 +27,13 @@ struct Mount {
 /// `runsc` started `gofer`, with `vacant` at each of the `targets`. Blocks. It needs Linux 5.12.
 pub fn attach([runsc, gofer]: [&Process; 2], vacant: &Path, layers: &[PathBuf], targets: &[String]) -> io::Result<()> {
     let mount = |(layer, target): (&PathBuf, &String)| {
-        let (layer, target) =
-            (CString::new(layer.as_os_str().as_bytes())?, CString::new([GOFER_ROOT, target].concat())?);
+        let layer = CString::new(layer.as_os_str().as_bytes())?;
+        let target = CString::new([GOFER_ROOT, target].concat())?;
         Ok(Mount { layer, target, tree: None })
     };
     let mut mounts = layers.iter().zip(targets).map(mount).collect::<io::Result<Vec<_>>>()?;
-    let (vacant, is_root) = (rustix::fs::stat(vacant)?, rustix::process::geteuid().is_root());
+    let vacant = rustix::fs::stat(vacant)?;
+    let is_root = rustix::process::geteuid().is_root();
 
     // Only a process with one thread can enter these namespaces.
     // SAFETY: the child only makes system calls, and then exits; it neither allocates nor takes a lock.
@@ -80,7 +81,8 @@ fn seal(tree: &OwnedFd) -> Result<(), Errno> {
         propagation: libc::MS_PRIVATE,
         userns_fd: 0,
     };
-    let (size, flags) = (size_of_val(&attributes), libc::AT_EMPTY_PATH);
+    let size = size_of_val(&attributes);
+    let flags = libc::AT_EMPTY_PATH;
     // SAFETY: both pointers are valid during the call, which only reads through them.
     match unsafe { libc::syscall(libc::SYS_mount_setattr, tree.as_raw_fd(), c"".as_ptr(), flags, &attributes, size) } {
         0 => Ok(()),

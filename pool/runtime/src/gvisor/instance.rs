@@ -125,7 +125,8 @@ impl GvisorInstance {
 
     /// Makes its folder and its cgroups, and gives the runsc that is to start it, still without a verb.
     pub async fn prepare(&mut self, contents: bundle::Contents) -> Result<Command, Error> {
-        let (folder, record) = (self.folder.clone(), self.record.clone());
+        let folder = self.folder.clone();
+        let record = self.record.clone();
         let prepare = move || {
             fs::create_dir(&folder)?;
             record.write(&folder)?;
@@ -146,7 +147,9 @@ impl GvisorInstance {
 
     pub async fn claim(&mut self, spec: &Spec) -> Result<(), Error> {
         self.record.identity = Some(spec.identity.clone());
-        let (folder, record, memory_bytes) = (self.folder.clone(), self.record.clone(), spec.limits.memory_bytes);
+        let folder = self.folder.clone();
+        let record = self.record.clone();
+        let memory_bytes = spec.limits.memory_bytes;
         let claim = move || record.write(&folder).and_then(|()| record.cgroup.limit_size(memory_bytes));
         blocking(claim).await.map_err(during("record a sandbox, and limit its size"))
     }
@@ -337,7 +340,8 @@ impl Instance for GvisorInstance {
 
         // Where the folder's path is too long for a socket, runsc puts it elsewhere.
         let control_socket = self.runsc_state()["sandbox"]["controlSocketPath"].as_str().map(PathBuf::from);
-        let (folder, cgroup) = (self.folder, self.record.cgroup);
+        let folder = self.folder;
+        let cgroup = self.record.cgroup;
         let clear = move || {
             let _ = control_socket.map(fs::remove_file);
             cgroup.remove()?;

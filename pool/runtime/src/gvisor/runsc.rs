@@ -91,7 +91,8 @@ fn namespace_advice() -> String {
 /// Makes the command join cgroups and enter a mount namespace of its own, so that nothing which runsc mounts outlives it.
 /// For an ordinary user, it also becomes root of a new user namespace.
 pub fn enclose(command: &mut Command, cgroup_doors: Vec<File>) {
-    let (uid, gid) = (rustix::process::geteuid(), rustix::process::getegid());
+    let uid = rustix::process::geteuid();
+    let gid = rustix::process::getegid();
     let maps = (!uid.is_root()).then(|| (format!("0 {uid} 1"), format!("0 {gid} 1")));
     let thread_limit = counts_threads_by_namespace().then_some(u64::from(MAX_TASKS));
     let enter = move || {

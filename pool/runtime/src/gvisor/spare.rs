@@ -117,7 +117,8 @@ impl Spare {
         let gone = || during("use a spare sandbox")(io::ErrorKind::NotFound);
         let (runsc, gofer) = self.runsc.clone().zip(self.instance.gofer()).ok_or_else(gone)?;
         self.instance.thaw().await?;
-        let (folder, layers) = (self.instance.folder.clone(), spec.layers.clone());
+        let folder = self.instance.folder.clone();
+        let layers = spec.layers.clone();
         let furnish = blocking(move || {
             std::os::unix::fs::symlink(image, folder.join(IMAGE))?;
             attach::attach([&runsc, &gofer], &folder.join(VACANT), &layers, &bundle::layer_places(layers.len()))

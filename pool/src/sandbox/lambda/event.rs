@@ -41,7 +41,9 @@ pub fn of(head: &Parts, body: &[u8], id: &str) -> Value {
     if !cookies.is_empty() {
         headers.insert("cookie".into(), cookies.join("; "));
     }
-    let (query, host, now) = (head.uri.query().unwrap_or_default(), header(head, "host"), jiff::Timestamp::now());
+    let query = head.uri.query().unwrap_or_default();
+    let host = header(head, "host");
+    let now = jiff::Timestamp::now();
     let prefix = host.split(['.', ':']).next();
     let mut event = json!({
         "version": "2.0",

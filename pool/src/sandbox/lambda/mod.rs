@@ -37,7 +37,8 @@ impl Sandbox {
         let (head, body) = request.into_parts();
         let too_large = |_| format!("the request's body broke off, or is over {}", format_size(MAX_LAMBDA_BODY));
         let body = Limited::new(body, MAX_LAMBDA_BODY as usize).collect().await.map_err(too_large);
-        let (id, body) = (event::request_id(&head), body.map_err(SendError::RunFailed)?.to_bytes());
+        let id = event::request_id(&head);
+        let body = body.map_err(SendError::RunFailed)?.to_bytes();
         let payload = event::of(&head, &body, &id).to_string();
         let arn = format!("arn:aws:lambda:us-east-1:000000000000:function:{name}");
         let invocation = Invocation { id, arn, timeout_millis: timeout.as_millis() as u64 };

@@ -46,7 +46,8 @@ pub fn of_bare_stream(content_type: &str) -> Result<Response<()>, String> {
 }
 
 fn head(result: &Value, default_type: &str) -> Result<Response<()>, String> {
-    let (mut response, status) = (Response::new(()), &result["statusCode"]);
+    let mut response = Response::new(());
+    let status = &result["statusCode"];
     if !status.is_null() {
         let status = text(status).parse::<StatusCode>().ok().filter(|status| (200..600).contains(&status.as_u16()));
         *response.status_mut() = status.ok_or_else(|| wrong("statusCode", "from 200 to 599"))?;
@@ -57,7 +58,8 @@ fn head(result: &Value, default_type: &str) -> Result<Response<()>, String> {
         return Err(wrong("cookies", "a list"));
     }
     let headers = result["headers"].as_object().into_iter().flatten().map(|(name, value)| (name.as_str(), value));
-    let (headers, mut bytes) = (headers.chain([(SET_COOKIE.as_str(), &result["cookies"])]), 0);
+    let headers = headers.chain([(SET_COOKIE.as_str(), &result["cookies"])]);
+    let mut bytes = 0;
     for (name, values) in headers.filter(|(_, values)| !values.is_null()) {
         for value in values.as_array().map_or(std::slice::from_ref(values), Vec::as_slice).iter().map(text) {
             bytes += name.len() + value.len();

@@ -49,7 +49,8 @@ impl Folder<'_> {
     }
 
     pub fn read_up_to(&self, name: &str, max_bytes: u64) -> Result<Option<Text>, Mistake> {
-        let (path, label) = (self.path.join(name), self.label.join(name).display().to_string());
+        let path = self.path.join(name);
+        let label = self.label.join(name).display().to_string();
         if !self.is_plain(name) || path.exists() && !path.is_file() {
             return Err(Mistake(format!("{label} must be a file, and not a link or a folder")));
         }
@@ -109,7 +110,8 @@ pub struct Detected {
 }
 
 pub fn detect(folder: Folder<'_>, given: &Given<'_>) -> Result<Detected, Mistake> {
-    let (package, installs) = (node::Package::read(folder)?, given.build.is_none());
+    let package = node::Package::read(folder)?;
+    let installs = given.build.is_none();
     let handler = given.handler.map(|name| Handler::find(folder, name)).transpose()?;
     let mut command = match given.command.or(handler.as_ref().map(|handler| &handler.command)) {
         Some(command) => Some(command.clone()),

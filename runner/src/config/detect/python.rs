@@ -77,8 +77,8 @@ impl App {
         };
         let assigned = source.lines().filter_map(|line| {
             let (name, value) = line.split_once('=')?;
-            let (name, call) =
-                (name.split(':').next()?.trim_end(), value.split_once('(')?.0.trim().rsplit('.').next()?);
+            let name = name.split(':').next()?.trim_end();
+            let call = value.split_once('(')?.0.trim().rsplit('.').next()?;
             is_identifier(name).then_some((name, call))
         });
         let parameters = source.lines().find_map(|line| line.strip_prefix("def create_app(")?.split([',', ')']).next());
@@ -100,7 +100,8 @@ impl App {
         let in_package = self.file.strip_prefix(SOURCE_ROOT).filter(|rest| rest.contains('/'));
         let module = in_package.unwrap_or(&self.file).trim_end_matches("/__init__").replace('/', ".");
         let root = |flag: &str| in_package.map(|_| format!(" {flag} {SOURCE_ROOT}")).unwrap_or_default();
-        let (app, is_factory) = (format!("{module}:{}", self.object), self.is_factory);
+        let app = format!("{module}:{}", self.object);
+        let is_factory = self.is_factory;
         CommandLine::shell(&match self.is_asgi {
             true => format!(
                 "exec python3 -m uvicorn {app}{}{} --port $PORT --no-access-log",
@@ -127,7 +128,8 @@ pub fn plan(
     installs: bool,
     plan: &mut Plan,
 ) -> Result<(), Mistake> {
-    let (mut before_code, mut with_code) = (Vec::new(), Vec::new());
+    let mut before_code = Vec::new();
+    let mut with_code = Vec::new();
     if installs {
         folder.refuse_misnamed(REQUIREMENTS)?;
         if folder.has("Pipfile") && !folder.has(REQUIREMENTS) && !folder.has("pyproject.toml") {
@@ -140,7 +142,8 @@ pub fn plan(
         };
         let install = |place| Step::Shell(format!("python3 -m pip install -r {place}{REQUIREMENTS}"));
         let has_lines = |(_, text): &(String, String)| text.lines().any(|line| !meaning(line).is_empty());
-        let (is_wanted, place) = (files.iter().any(has_lines), if needs_code { "/app" } else { STAGE });
+        let is_wanted = files.iter().any(has_lines);
+        let place = if needs_code { "/app" } else { STAGE };
         let files = files.into_iter().map(|(name, text)| BuildFile::text(format!("{place}/{name}"), text));
         let steps = is_wanted.then(|| [Step::Files(files.collect()), install(format!("{place}/"))]);
         if needs_code { &mut with_code } else { &mut before_code }.splice(..0, steps.into_iter().flatten());

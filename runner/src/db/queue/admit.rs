@@ -54,9 +54,13 @@ impl Queue {
     /// In the order of arrival. A webhook's delivery that has failed for good is queued again, under its first id.
     pub async fn admit(&mut self, arrivals: &[NewInvocation]) -> Result<Vec<Admission>> {
         let mut known = self.known(arrivals).await?;
-        let (mut admissions, mut rows, mut requests, mut busy) = (Vec::new(), Vec::new(), Vec::new(), HashSet::new());
+        let mut admissions = Vec::new();
+        let mut rows = Vec::new();
+        let mut requests = Vec::new();
+        let mut busy = HashSet::new();
         for new in arrivals {
-            let (earlier, bytes) = (known.get(&new.dedupe_key).cloned(), new.request.bytes());
+            let earlier = known.get(&new.dedupe_key).cloned();
+            let bytes = new.request.bytes();
             let (id, session, replaced) = match earlier {
                 Some((id, InvocationState::Failed)) if new.trigger == Trigger::Webhook => {
                     let (_, session, bytes) = self.find(&id).await?.ok_or(sqlx::Error::RowNotFound)?;

@@ -110,7 +110,8 @@ impl Queue {
     }
 
     pub async fn settle(&mut self, outcomes: &[Outcome]) -> Result<()> {
-        let (mut responses, mut done) = (Vec::new(), Vec::new());
+        let mut responses = Vec::new();
+        let mut done = Vec::new();
         for Outcome { claim, verdict, error, response } in outcomes {
             let (state, attempts, failures, due_at, ended_at) = match *verdict {
                 Verdict::Succeeded => ("succeeded", claim.attempt, claim.failures, NEVER, self.now),

@@ -54,7 +54,8 @@ fn batches<T>(mut items: &[T]) -> impl Iterator<Item = &[T]> {
 
 /// Numbers each `?` in `rows` copies of `row`, after the `taken` parameters that the statement has besides.
 fn repeated([start, row, end]: [&str; 3], taken: usize, rows: usize) -> AssertSqlSafe<Arc<str>> {
-    let (all, mut sql) = (vec![row; rows].join(", "), format!("{start} "));
+    let all = vec![row; rows].join(", ");
+    let mut sql = format!("{start} ");
     for (number, part) in all.split('?').enumerate() {
         sql += &if number == 0 { part.into() } else { format!("${}{part}", taken + number) };
     }

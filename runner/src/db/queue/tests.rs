@@ -55,7 +55,8 @@ async fn with_function(test: impl AsyncFn(&Db)) {
 async fn an_invocation_is_retried_kept_as_failed_revived_and_forgotten_only_once_it_has_succeeded() {
     with_function(async |db| {
         let arrivals = [new(Trigger::Async, "k", ""), new(Trigger::Async, "k", "")];
-        let (id, far) = (&arrivals[0].id, now() + 1000);
+        let id = &arrivals[0].id;
+        let far = now() + 1000;
         assert_eq!(admit(db, 10, &arrivals).await, [Admission::Queued(id.clone()), Admission::Known(id.clone())]);
         let stored = db.message(id, "request", ALL_BYTES).await.unwrap().unwrap();
         assert_eq!((&stored, stored.headers()["cookie"].as_bytes()), (&arrivals[0].request, &b"it's \xff"[..]));
@@ -124,7 +125,8 @@ async fn hosts_share_the_queue_and_take_over_only_once_a_lease_has_ended() {
     with_function(async |db| {
         let other = &Db { node: "node-b".into(), ..db.clone() };
         let same = || Vec::from_iter((0..100).map(|key| new(Trigger::Webhook, &key.to_string(), "")));
-        let (ours, theirs) = (same(), same());
+        let ours = same();
+        let theirs = same();
         let (one, two) = tokio::join!(admit(db, 0, &ours), admit(other, 0, &theirs));
         assert_eq!(one.iter().chain(&two).filter(|it| matches!(it, Admission::Queued(_))).count(), 100);
         let claims =
@@ -159,7 +161,8 @@ async fn a_full_backlog_still_recognises_what_it_has_and_is_listed_in_pages() {
         let arrivals =
             [within("a", 1, 999), within("b", 1, 999), within("a", 1, 999), within("c", 9, 500), within("d", 9, 999)];
         let [first, last] = [0, 4].map(|index| arrivals[index].id.clone());
-        let (queued, known) = (Admission::Queued, Admission::Known(first.clone()));
+        let queued = Admission::Queued;
+        let known = Admission::Known(first.clone());
         assert_eq!(
             admit(db, 1, &arrivals).await,
             [queued(first.clone()), Admission::Full, known, Admission::Full, queued(last.clone())]
@@ -167,7 +170,8 @@ async fn a_full_backlog_still_recognises_what_it_has_and_is_listed_in_pages() {
 
         at(db, 1, async |queue| queue.claim(Lane::Pool, 1).await).await;
         let page = async |before| db.invocation_ids(&[function()], &InvocationState::ALL, before, 1).await.unwrap();
-        let (older, newer) = ((&first).min(&last), (&first).max(&last));
+        let older = (&first).min(&last);
+        let newer = (&first).max(&last);
         assert_eq!(
             [page("").await, page(newer).await, page(older).await],
             [vec![newer.clone()], vec![older.clone()], vec![]]

@@ -12,7 +12,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{App, NDJSON, UPLOAD_PATIENCE, query};
+use super::{App, NDJSON, UPLOAD_TIMEOUT, query};
 use crate::error::{Code, Result};
 use crate::http::headers;
 use crate::http::request_body::Incoming;
@@ -44,7 +44,7 @@ pub async fn receive(
     limit: u64,
 ) -> Result<Scratch> {
     let upload = app.functions.services.storage.upload_folder(org)?;
-    save_archive(Incoming::new(request, payload, limit, UPLOAD_PATIENCE), &upload).await?;
+    save_archive(Incoming::new(request, payload, limit, UPLOAD_TIMEOUT), &upload).await?;
     Ok(upload)
 }
 
@@ -63,8 +63,8 @@ pub async fn narrated<F: Future<Output = Result<Value>> + Send + 'static>(
     mut options: BuildOptions,
     work: impl FnOnce(BuildOptions) -> F,
 ) -> Result<HttpResponse> {
-    let (is_followed, (narrator, mut lines)) =
-        (headers::request_lists(request, "accept", NDJSON), mpsc::channel(MAX_UNSENT_LINES));
+    let is_followed = headers::request_lists(request, "accept", NDJSON);
+    let (narrator, mut lines) = mpsc::channel(MAX_UNSENT_LINES);
     options.narrator = Narrator::new(is_followed.then_some(narrator));
     let task = AbortOnDropHandle::new(app.functions.services.detach(Box::pin(work(options))));
     let mut outcome = Box::pin(async { task.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error))) });
@@ -88,7 +88,7 @@ pub async fn narrated<F: Future<Output = Result<Value>> + Send + 'static>(
         }
     };
     let mut response =
-        HttpResponse::Ok().content_type(NDJSON).body(Relayed::spawn(BodySize::Stream, UPLOAD_PATIENCE, tell, |_| {}));
+        HttpResponse::Ok().content_type(NDJSON).body(Relayed::spawn(BodySize::Stream, UPLOAD_TIMEOUT, tell, |_| {}));
     headers::frame_for(request, &mut response);
     Ok(response)
 }

@@ -16,7 +16,7 @@ use super::following::{Encoding, Ended, Finished, Following, is_streamed};
 use super::operation::Operation;
 use super::sandboxes::{find, with_news};
 use super::{
-    List, MAX_JSON, NDJSON, Readiness, UPLOAD_PATIENCE, in_path, json_body, large_json_body, query, whole_list, work,
+    List, MAX_JSON, NDJSON, Readiness, UPLOAD_TIMEOUT, in_path, json_body, large_json_body, query, whole_list, work,
 };
 use crate::config::values::{CommandLine, Env, SignalNumber, Span};
 use crate::error::{Code, Result};
@@ -120,7 +120,8 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
     let org = kept.record().org;
     let input_memory = app.body_memory.authenticated(&org);
     let options: Command = large_json_body(&request, payload, MAX_EXEC_JSON, &input_memory).await?;
-    let (encoding, is_background) = (options.encoding.unwrap_or_default(), options.background.unwrap_or(false));
+    let encoding = options.encoding.unwrap_or_default();
+    let is_background = options.background.unwrap_or(false);
     let stdin = match (options.stdin.unwrap_or_default(), encoding) {
         (text, Encoding::Utf8) => text.into_bytes(),
         (text, Encoding::Base64) => BASE64_STANDARD
@@ -129,7 +130,8 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
     };
     let span =
         options.timeout.map(|span| span.0).or((!is_background && !is_streamed(&request)).then_some(DEFAULT_TIMEOUT));
-    let (cwd, env) = (options.cwd.unwrap_or_default(), options.env.unwrap_or_default().0);
+    let cwd = options.cwd.unwrap_or_default();
+    let env = options.env.unwrap_or_default().0;
     let exec = Exec {
         program: program(&kept, options.command.0, &cwd, env, options.user, options.pty.is_some()),
         label: String::new(),
@@ -146,7 +148,7 @@ async fn exec(readiness: Readiness, request: HttpRequest, payload: web::Payload)
             return Ok(HttpResponse::Ok().json(Begun::Background { pid }));
         }
         Following { visit, events, encoding, pid, kills: true }
-            .respond(&request, span.unwrap_or_default() + work::PATIENCE, app.body_memory.authenticated(&org))
+            .respond(&request, span.unwrap_or_default() + work::TIMEOUT, app.body_memory.authenticated(&org))
             .await
     };
     with_news(&kept, outcome.await)
@@ -202,7 +204,8 @@ async fn attach(readiness: Readiness, request: HttpRequest) -> Result<HttpRespon
     let (app, kept) = find(&readiness, &request).await?;
     let reservation = app.body_memory.authenticated(&kept.record().org);
     with_process_of(&kept, &request, async |visit, pid| {
-        let (Attachment { encoding }, events) = (query(&request)?, work::ask(&visit, visit.sandbox.attach(pid)).await?);
+        let Attachment { encoding } = query(&request)?;
+        let events = work::ask(&visit, visit.sandbox.attach(pid)).await?;
         Following { visit, events, encoding, pid, kills: false }.respond(&request, DEFAULT_TIMEOUT, reservation).await
     })
     .await
@@ -216,7 +219,8 @@ struct Feeding {
 
 async fn feed(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
     with_process(&readiness, &request, async |visit, pid| {
-        let (Feeding { close }, body) = (query(&request)?, Incoming::new(&request, payload, u64::MAX, UPLOAD_PATIENCE));
+        let Feeding { close } = query(&request)?;
+        let body = Incoming::new(&request, payload, u64::MAX, UPLOAD_TIMEOUT);
         work::upload(&visit, body, async |input| visit.sandbox.feed(pid, input, close).await).await.map(no_content)
     })
     .await

@@ -14,7 +14,7 @@ use tokio::time::timeout;
 
 use super::operation::Operation;
 use super::sandboxes::{find, with_news};
-use super::{List, Readiness, UPLOAD_PATIENCE, query, timestamp, whole_list, work};
+use super::{List, Readiness, UPLOAD_TIMEOUT, query, timestamp, whole_list, work};
 use crate::error::{Code, Result};
 use crate::http::headers;
 use crate::http::request_body::Incoming;
@@ -61,12 +61,14 @@ struct File {
 }
 
 fn describe(entry: &FileEntry) -> File {
-    let (mode, modified_at) = (format!("{:o}", entry.mode), timestamp(entry.modified.clamp(0, END_OF_TIME) * 1000));
+    let mode = format!("{:o}", entry.mode);
+    let modified_at = timestamp(entry.modified.clamp(0, END_OF_TIME) * 1000);
     File { name: entry.name.clone(), kind: entry.kind, bytes: entry.bytes, mode, modified_at }
 }
 
 async fn read(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((_, kept), path) = (find(&readiness, &request).await?, path_of(&request)?);
+    let (_, kept) = find(&readiness, &request).await?;
+    let path = path_of(&request)?;
     let visit = kept.enter().await?;
     let respond = |found| match found {
         Found::Folder(mut entries) => {
@@ -82,7 +84,7 @@ pub fn download(request: &HttpRequest, visit: Visit, entry: &FileEntry, content:
     let mut response = HttpResponse::Ok();
     response.content_type("application/octet-stream").insert_header(("x-content-type-options", "nosniff"));
     // It has no length, as the file may change while it is read.
-    let body = Relayed::spawn(BodySize::Stream, work::PATIENCE, |outlet| send(visit, content, outlet), |_| {});
+    let body = Relayed::spawn(BodySize::Stream, work::TIMEOUT, |outlet| send(visit, content, outlet), |_| {});
     let mut response = response.body(body);
     headers::append(response.headers_mut(), "hearth-file-mode", format!("{:o}", entry.mode));
     headers::frame_for(request, &mut response);
@@ -92,7 +94,7 @@ pub fn download(request: &HttpRequest, visit: Visit, entry: &FileEntry, content:
 async fn send(_visit: Visit, mut content: Stream, outlet: Outlet) -> std::result::Result<(), Cut> {
     loop {
         let mut piece = BytesMut::with_capacity(PIECE);
-        match timeout(work::PATIENCE, content.read_buf(&mut piece)).await {
+        match timeout(work::TIMEOUT, content.read_buf(&mut piece)).await {
             Ok(Ok(0)) => return outlet.send(None).await,
             Ok(Ok(_)) => outlet.send(Some(piece.freeze())).await?,
             _ => return Err(Cut::Caller),
@@ -107,7 +109,8 @@ struct Mode {
 }
 
 async fn write(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    let ((_, kept), path) = (find(&readiness, &request).await?, path_of(&request)?);
+    let (_, kept) = find(&readiness, &request).await?;
+    let path = path_of(&request)?;
     if path.ends_with('/') {
         return Err(Code::Invalid.because("the path ends in `/`; give the file's name"));
     }
@@ -117,8 +120,9 @@ async fn write(readiness: Readiness, request: HttpRequest, payload: web::Payload
             .filter(|&mode| mode <= 0o7777)
             .ok_or_else(|| Code::Invalid.because("`mode` is octal, such as 755"))
     };
-    let (mode, settings) = (query::<Mode>(&request)?.mode.map(octal).transpose()?, kept.record().lineage.settings);
-    let body = Incoming::new(&request, payload, settings.limits.disk_bytes, UPLOAD_PATIENCE)
+    let mode = query::<Mode>(&request)?.mode.map(octal).transpose()?;
+    let settings = kept.record().lineage.settings;
+    let body = Incoming::new(&request, payload, settings.limits.disk_bytes, UPLOAD_TIMEOUT)
         .bounded_by("that the sandbox's `disk` sets");
     body.check_length()?;
     let visit = kept.enter().await?;
@@ -130,7 +134,8 @@ async fn write(readiness: Readiness, request: HttpRequest, payload: web::Payload
 }
 
 async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((_, kept), path) = (find(&readiness, &request).await?, path_of(&request)?);
+    let (_, kept) = find(&readiness, &request).await?;
+    let path = path_of(&request)?;
     // A client that forgot the name must not empty the sandbox.
     if std::path::Path::new(&path).file_name().is_none() {
         return Err(Code::Invalid.because("give the name of what is to be removed"));

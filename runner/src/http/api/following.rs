@@ -12,7 +12,6 @@ use hearth_pool::Events;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::time::timeout;
 
 use super::{NDJSON, work};
 use crate::error::{Code, Result};
@@ -146,7 +145,7 @@ impl Following {
     }
 
     /// Waits for the command's end. The guest enforces the timeout, but is not relied on for that.
-    async fn collect(mut self, patience: Duration, reservation: Reservation) -> Result<HttpResponse> {
+    async fn collect(mut self, timeout: Duration, reservation: Reservation) -> Result<HttpResponse> {
         let mut collected = Collected::new(reservation);
         let gather = async {
             loop {
@@ -159,7 +158,7 @@ impl Following {
         };
         let late =
             |_| Code::Timeout.because("the command has not ended; follow it with `Accept: application/x-ndjson`");
-        let ending = timeout(patience, gather).await.map_err(late)??;
+        let ending = tokio::time::timeout(timeout, gather).await.map_err(late)??;
         let truncated = collected.truncated;
         let [stdout, stderr] = collected.outputs.map(|mut bytes| self.encoding.spell(&mut bytes, true));
         Ok(HttpResponse::Ok().json(Finished { verdict: self.judge(ending).await, stdout, stderr, truncated }))
@@ -201,15 +200,15 @@ impl Following {
     pub async fn respond(
         self,
         request: &HttpRequest,
-        patience: Duration,
+        timeout: Duration,
         reservation: Reservation,
     ) -> Result<HttpResponse> {
         if !is_streamed(request) {
-            return self.collect(patience, reservation).await;
+            return self.collect(timeout, reservation).await;
         }
         let mut response = HttpResponse::Ok().content_type(NDJSON).body(Relayed::spawn(
             BodySize::Stream,
-            work::PATIENCE,
+            work::TIMEOUT,
             |outlet| self.stream(outlet),
             |_| {},
         ));

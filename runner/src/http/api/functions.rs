@@ -115,12 +115,14 @@ struct Version {
 
 fn describe(function: &Arc<Function>) -> Shown {
     let record = &function.pool.source().record;
-    let (settings, triggers) = (&record.settings, &record.settings.triggers);
+    let settings = &record.settings;
+    let triggers = &record.settings.triggers;
     let span = |millis: i64| humantime::format_duration(Duration::from_millis(millis.unsigned_abs())).to_string();
-    let (retry, FunctionKey { org, name }) = (triggers.retry, &record.function);
+    let retry = triggers.retry;
+    let FunctionKey { org, name } = &record.function;
     let webhook = |webhook: &Webhook| {
-        let (mut described, org) =
-            (json!(webhook), if org == DEFAULT_ORG { String::new() } else { format!("/o/{org}") });
+        let mut described = json!(webhook);
+        let org = if org == DEFAULT_ORG { String::new() } else { format!("/o/{org}") };
         described["url"] = format!("{org}/hooks/{name}/{}", webhook.name).into();
         described
     };
@@ -195,11 +197,12 @@ async fn deploy(
     app.functions.services.check_storage(&key.org).await?;
     let options = builds::options(&request)?;
     let upload = receive(app, &key.org, &request, payload, door.max_body).await?;
-    let (functions, triggers) = (app.functions.clone(), app.triggers.clone());
+    let functions = app.functions.clone();
+    let triggers = app.triggers.clone();
     narrated(app, &request, options, async move |options| {
         let Deployed { function, warnings } = functions.deploy(key, upload, options).await?;
-        let (gap, of_webhooks) =
-            (unenforced(&functions.services.host), triggers.warnings(&function.pool.source()).await);
+        let gap = unenforced(&functions.services.host);
+        let of_webhooks = triggers.warnings(&function.pool.source()).await;
         let warnings = gap.into_iter().chain(warnings).chain(of_webhooks).collect();
         Ok(json!(Shown { warnings: Some(warnings), ..describe_with_snapshot(&function).await }))
     })

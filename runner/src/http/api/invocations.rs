@@ -68,7 +68,8 @@ struct Stored {
 }
 
 fn describe_message(message: &Message) -> Stored {
-    let (head, headers) = (&message.head, message.headers());
+    let head = &message.head;
+    let headers = message.headers();
     let values = |name| match Vec::from_iter(
         headers.get_all(name).iter().map(|value| String::from_utf8_lossy(value.as_bytes())),
     ) {
@@ -85,17 +86,17 @@ fn describe_message(message: &Message) -> Stored {
         Err(_) => (BASE64_STANDARD.encode(&message.body).into(), "base64"),
     };
     let (method, path) = head.status.is_none().then(|| (head.method.clone(), head.target.clone())).unzip();
-    let (status, body, bytes) = (head.status, body.into_owned(), head.body_bytes);
+    let status = head.status;
+    let body = body.into_owned();
+    let bytes = head.body_bytes;
     Stored { status, method, path, headers, body, encoding, bytes, truncated: is_cut }
 }
 
 /// With its last response, up to `body_bytes`.
 async fn describe(app: &App, record: &InvocationRecord, body_bytes: i32) -> Result<Invocation> {
     let response = app.functions.services.db.message(&record.id, "response", body_bytes).await?;
-    let (source, given) = (
-        |trigger| (record.trigger == trigger).then(|| record.source.clone()),
-        |text: &String| Some(text.clone()).filter(|text| !text.is_empty()),
-    );
+    let source = |trigger| (record.trigger == trigger).then(|| record.source.clone());
+    let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
     let is_timed = record.state == InvocationState::Queued && record.due_at != NEVER;
     let waits_for = match record.state == InvocationState::Queued && !is_timed {
         true => app.functions.services.db.first_of_session(&record.function, &record.session).await?,
@@ -130,9 +131,10 @@ struct Filter {
 }
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), Filter { function, state, after, limit }) =
-        (admit(&readiness, &request).await?, query(&request)?);
-    let (db, size) = (&app.functions.services.db, page_size(limit.or(Some(DEFAULT_PAGE)))?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let Filter { function, state, after, limit } = query(&request)?;
+    let db = &app.functions.services.db;
+    let size = page_size(limit.or(Some(DEFAULT_PAGE)))?;
     if !after.is_empty() && !after.starts_with("inv-") {
         return Err(Code::Invalid.because("`after` is the `next` of the page before"));
     }
@@ -142,7 +144,8 @@ async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
     };
     let functions: Vec<_> = functions.iter().map(|function| function.pool.source().record.function.clone()).collect();
     let states = state.map_or(InvocationState::ALL.into(), |state| vec![state]);
-    let (ids, mut items) = (db.invocation_ids(&functions, &states, &after, size + 1).await?, Vec::new());
+    let ids = db.invocation_ids(&functions, &states, &after, size + 1).await?;
+    let mut items = Vec::new();
     for id in ids.iter().take(size) {
         if let Some(record) = db.invocation(&caller.org, id).await?.filter(|record| states.contains(&record.state)) {
             items.push(describe(app, &record, LISTED_BODY_BYTES).await?);
@@ -153,7 +156,8 @@ async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
 
 /// A key that may only invoke can follow the `Location` that it was given.
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let (app, id) = (when_ready(&readiness).await?, in_path(&request, "id"));
+    let app = when_ready(&readiness).await?;
+    let id = in_path(&request, "id");
     let caller = auth::identify(app, &request).await?.ok_or_else(auth::key_needed)?;
     let record = app.triggers.get(&caller.org, id).await?;
     match record.trigger {
@@ -165,7 +169,8 @@ async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
 }
 
 async fn retry(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), id) = (admit(&readiness, &request).await?, in_path(&request, "id"));
+    let (app, caller) = admit(&readiness, &request).await?;
+    let id = in_path(&request, "id");
     app.triggers.retry(&caller.org, id).await?;
     Ok(HttpResponse::Ok().json(describe(app, &app.triggers.get(&caller.org, id).await?, LISTED_BODY_BYTES).await?))
 }

@@ -55,7 +55,8 @@ async fn functions_egress(readiness: Readiness, request: HttpRequest) -> Result<
 
 /// Of the sandboxes that have no function, or of the one that is named, whatever it is.
 async fn sandboxes_egress(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), options) = (admit(&readiness, &request).await?, query::<Options>(&request)?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let options = query::<Options>(&request)?;
     let sandbox = app.functions.services.db.sandbox(options.sandbox.as_deref().unwrap_or_default()).await?;
     let function = sandbox.filter(|sandbox| sandbox.org == caller.org).and_then(|sandbox| sandbox.function());
     let log = match function {

@@ -38,7 +38,7 @@ use crate::cluster::{Cluster, Errand};
 use crate::error::{Code, Result};
 
 /// Between two pieces of a request's body.
-const UPLOAD_PATIENCE: Duration = Duration::from_secs(60);
+const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
 const NDJSON: &str = "application/x-ndjson";
 const MAX_JSON: u64 = 256 << 10;
 const MAX_PAGE: usize = 1000;
@@ -114,8 +114,8 @@ fn query<T: DeserializeOwned>(request: &HttpRequest) -> Result<T> {
 
 /// An empty body is `{}`.
 async fn json_body<T: DeserializeOwned>(request: &HttpRequest, payload: web::Payload, limit: u64) -> Result<T> {
-    let (mut body, mut json) =
-        (Incoming::new(request, payload, limit, UPLOAD_PATIENCE).bounded_by("for this route's JSON"), Vec::new());
+    let mut body = Incoming::new(request, payload, limit, UPLOAD_TIMEOUT).bounded_by("for this route's JSON");
+    let mut json = Vec::new();
     while let Some(piece) = body.next().await? {
         json.extend_from_slice(&piece);
     }
@@ -129,7 +129,7 @@ async fn large_json_body<T: DeserializeOwned>(
     limit: u64,
     reservation: &Reservation,
 ) -> Result<T> {
-    let body = Incoming::new(request, payload, limit, UPLOAD_PATIENCE).bounded_by("for this route's JSON");
+    let body = Incoming::new(request, payload, limit, UPLOAD_TIMEOUT).bounded_by("for this route's JSON");
     parse_json(&body.collect(reservation).await?)
 }
 

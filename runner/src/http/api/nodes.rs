@@ -29,7 +29,8 @@ async fn all(app: &App) -> Result<Vec<(NodeRecord, i64)>> {
     let nodes = match services.cluster {
         Some(_) => services.db.nodes().await?,
         None => {
-            let (id, mut report) = (services.db.node.clone(), own_report(None, String::new()));
+            let id = services.db.node.clone();
+            let mut report = own_report(None, String::new());
             app.report(&mut report);
             vec![NodeRecord { id, phase: Phase::Up, is_drained: false, lease_left: 0, arrivals: 0, report }]
         }
@@ -110,7 +111,8 @@ async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
 
 async fn act(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
     let app = operator(&readiness, &request).await?;
-    let (nodes, is_drained) = (all(app).await?, request.match_pattern().is_some_and(|path| path.ends_with("/drain")));
+    let nodes = all(app).await?;
+    let is_drained = request.match_pattern().is_some_and(|path| path.ends_with("/drain"));
     let (node, sandboxes) = find(&nodes, in_path(&request, "id"))?.clone();
     if is_drained && !nodes.iter().any(|(other, _)| other.id != node.id && other.takes_work()) {
         return Err(Code::Conflict.because("no other host takes work; start or undrain one first"));

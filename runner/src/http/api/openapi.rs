@@ -17,7 +17,8 @@ pub fn operations() -> Vec<Operation> {
 
 /// The path without actix's patterns, and its parameters.
 fn template(pattern: &str) -> (String, Vec<Value>) {
-    let (pattern, mut parameters) = (pattern.replace("{path:(/.*)?}", "/{path}"), Vec::new());
+    let pattern = pattern.replace("{path:(/.*)?}", "/{path}");
+    let mut parameters = Vec::new();
     let segments = pattern.split('/').map(|segment| {
         let Some(inner) = segment.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) else {
             return segment.into();
@@ -63,7 +64,8 @@ fn query_parameters(shape: Value) -> Vec<Value> {
 
 fn document() -> Value {
     let settings = SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
-    let (mut generator, mut paths) = (settings.into_generator(), json!({}));
+    let mut generator = settings.into_generator();
+    let mut paths = json!({});
     let problem = json!({"application/problem+json": {"schema": generator.subschema_for::<Problem>()}});
     for operation in super::operations() {
         let (path, mut parameters) = template(operation.path);

@@ -73,7 +73,8 @@ struct Founded {
 
 async fn describe(app: &App, name: &str) -> Result<Org> {
     let services = &app.functions.services;
-    let (settings, held) = (services.egress.orgs.settings(name), services.host.held_by(name));
+    let settings = services.egress.orgs.settings(name);
+    let held = services.host.held_by(name);
     let db::Quotas { sandboxes, memory, storage, request_rate } = settings.quotas;
     Ok(Org {
         name: name.into(),
@@ -97,7 +98,8 @@ async fn describe(app: &App, name: &str) -> Result<Org> {
 
 /// An org sees itself, and the operator all.
 async fn meant<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, String)> {
-    let ((app, caller), name) = (admit(readiness, request).await?, in_path(request, "name").to_owned());
+    let (app, caller) = admit(readiness, request).await?;
+    let name = in_path(request, "name").to_owned();
     match name == caller.org || caller.is_operator && app.functions.services.db.orgs().await?.contains(&name) {
         true => Ok((app, name)),
         false => Err(Code::NotFound.because(format!("there is no org {name:?}"))),
@@ -190,7 +192,8 @@ async fn amend(readiness: Readiness, request: HttpRequest, payload: web::Payload
             Code::Invalid.because("`aws_role` is an ARN such as \"arn:aws:iam::123456789012:role/NAME\", or null")
         );
     }
-    let (egress, org) = (app.functions.services.egress.clone(), name.clone());
+    let egress = app.functions.services.egress.clone();
+    let org = name.clone();
     let change = async move {
         let changed = egress.orgs.change(&org, |settings| {
             allow.into_iter().for_each(|allow| settings.egress.allow = allow);

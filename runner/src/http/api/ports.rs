@@ -16,7 +16,7 @@ use crate::sandboxes::Kept;
 use crate::traces::Span;
 
 /// Stands for a function's `timeout`.
-const PATIENCE: Duration = Duration::from_secs(300);
+const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub fn operations() -> Vec<Operation> {
     vec![
@@ -41,7 +41,8 @@ async fn forward(
         .ok()
         .filter(|&port| port > 0)
         .ok_or_else(|| Code::Invalid.because("a port is a number from 1 to 65535"))?;
-    let (whole, path) = (request.uri().path_and_query().map_or("", |target| target.as_str()), request.uri().path());
+    let whole = request.uri().path_and_query().map_or("", |target| target.as_str());
+    let path = request.uri().path();
     let (prefix, rest) = whole.split_at(path.match_indices('/').nth(5).map_or(path.len(), |(at, _)| at));
     let target = if rest.starts_with('/') { rest.into() } else { format!("/{rest}") };
     with_news(&kept, reach(app, &door, (&request, payload), &kept, port, (prefix, &target)).await)
@@ -56,7 +57,8 @@ pub async fn reach(
     port: u16,
     (prefix, target): (&str, &str),
 ) -> Result<HttpResponse> {
-    let (id, host) = (crate::db::invocation_id(), &app.functions.services.host);
+    let id = crate::db::invocation_id();
+    let host = &app.functions.services.host;
     let forward = Forward {
         request,
         door,
@@ -68,14 +70,15 @@ pub async fn reach(
         webhook: None,
         span: &Span::default(),
     };
-    let (body, tunnel) = forward.take_body(payload, PATIENCE, None).await?;
+    let (body, tunnel) = forward.take_body(payload, TIMEOUT, None).await?;
     let visit = kept.enter().await?;
-    let (sandbox, start) = (visit.sandbox.clone(), visit.start);
+    let sandbox = visit.sandbox.clone();
+    let start = visit.start;
     let answer = forward
-        .exchange(Lease::of_kept(sandbox, start, Some(port), visit), body, PATIENCE)
+        .exchange(Lease::of_kept(sandbox, start, Some(port), visit), body, TIMEOUT)
         .await
         .map_err(|failure| failure.error.code.because(format!("port {port}: {}", failure.error)))?;
-    let mut response = forward.respond(answer, tunnel, PATIENCE, |_| {})?;
+    let mut response = forward.respond(answer, tunnel, TIMEOUT, |_| {})?;
     for (name, value) in [("hearth-invocation", &*id), ("hearth-sandbox", &kept.id), ("hearth-start", start.as_str())] {
         headers::append(response.headers_mut(), name, value);
     }

@@ -103,7 +103,8 @@ struct Sandbox {
 }
 
 fn describe(app: &App, record: &SandboxRecord) -> Sandbox {
-    let (settings, (function, version)) = (&record.lineage.settings, record.lineage.function.clone().unzip());
+    let settings = &record.lineage.settings;
+    let (function, version) = record.lineage.function.clone().unzip();
     Sandbox {
         id: record.id.clone(),
         state: record.state,
@@ -250,8 +251,8 @@ impl Filter {
     }
 
     fn admits(&self, record: &SandboxRecord) -> bool {
-        let (function, labels) =
-            (record.lineage.function.as_ref().map(|(name, _)| name), &record.lineage.settings.labels);
+        let function = record.lineage.function.as_ref().map(|(name, _)| name);
+        let labels = &record.lineage.settings.labels;
         let has = |wanted: &String| match wanted.split_once('=') {
             Some((name, value)) => labels.get(name).is_some_and(|found| found == value),
             None => labels.contains_key(wanted),
@@ -265,8 +266,10 @@ impl Filter {
 }
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), filter) = (admit(&readiness, &request).await?, Filter::of(&request)?);
-    let (size, records) = (page_size(filter.limit)?, app.sandboxes.records(&caller.org).await?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let filter = Filter::of(&request)?;
+    let size = page_size(filter.limit)?;
+    let records = app.sandboxes.records(&caller.org).await?;
     let found = records.iter().filter(|record| filter.admits(record)).take(size + 1);
     Ok(page(found.map(|record| describe(app, record)).collect(), size, |sandbox| &sandbox.id))
 }

@@ -54,14 +54,16 @@ struct Paging {
 }
 
 async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), Paging { after, limit }) = (admit(&readiness, &request).await?, query(&request)?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let Paging { after, limit } = query(&request)?;
     let size = page_size(limit)?;
     let secrets = app.functions.services.db.secrets(&caller.org, &after.unwrap_or_default(), size as i64 + 1).await?;
     Ok(page(secrets.iter().map(describe).collect(), size, |secret| &secret.name))
 }
 
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), name) = (admit(&readiness, &request).await?, name(&request)?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let name = name(&request)?;
     let secret = app.functions.services.db.secret(&caller.org, &name).await?;
     let secret = secret.ok_or_else(|| Code::NotFound.because(format!("there is no secret {name:?}")))?;
     Ok(HttpResponse::Ok().json(describe(&secret)))
@@ -76,7 +78,8 @@ struct NewSecret {
 }
 
 async fn set(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    let ((app, caller), name) = (admit(&readiness, &request).await?, name(&request)?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let name = name(&request)?;
     // serde would quote a value that is of the wrong type, or in the wrong place.
     let wrong = || Code::Invalid.because(r#"the body is {"value": "TEXT"}, with an optional list of "hosts""#);
     let body: Value = json_body(&request, payload, MAX_JSON).await?;

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::builds::{self, BuildQuery, narrated, receive};
 use super::operation::Operation;
 use super::{
-    List, MAX_JSON, NDJSON, Readiness, UPLOAD_PATIENCE, admit, in_path, json_body, query, timestamp, whole_list,
+    List, MAX_JSON, NDJSON, Readiness, UPLOAD_TIMEOUT, admit, in_path, json_body, query, timestamp, whole_list,
 };
 use crate::config::TemplateRef;
 use crate::db::Release;
@@ -99,7 +99,8 @@ async fn list(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
 
 /// It builds nothing.
 async fn show(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), wanted) = (admit(&readiness, &request).await?, named(&request)?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let wanted = named(&request)?;
     let mut all = app.functions.templates.list(&caller.org).await?.into_iter();
     let release = match all.find(|(name, tag, _)| (name, &**tag) == (&wanted.name, wanted.tag())) {
         Some((.., release)) => release,
@@ -114,11 +115,13 @@ async fn build(
     request: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let ((app, caller), target) = (admit(&readiness, &request).await?, named(&request)?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let target = named(&request)?;
     app.functions.services.check_storage(&caller.org).await?;
     let options = builds::options(&request)?;
     let upload = receive(app, &caller.org, &request, payload, door.max_body).await?;
-    let (templates, sandboxes) = (app.functions.templates.clone(), app.sandboxes.clone());
+    let templates = app.functions.templates.clone();
+    let sandboxes = app.sandboxes.clone();
     narrated(app, &request, options, async move |options| {
         let release = templates.build(&caller.org, &target, upload, &options).await?;
         sandboxes.forget_untagged_templates().await?;
@@ -128,7 +131,8 @@ async fn build(
 }
 
 async fn rebuild(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let ((app, caller), TemplateRef { name, .. }) = (admit(&readiness, &request).await?, named(&request)?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let TemplateRef { name, .. } = named(&request)?;
     if !is_builtin(&name) {
         return Err(Code::Invalid.because("only a built-in template is built without its recipe"));
     }
@@ -137,7 +141,8 @@ async fn rebuild(readiness: Readiness, request: HttpRequest) -> Result<HttpRespo
             Code::Unauthorized.because("every org shares a built-in template, so this needs the operator's key")
         );
     }
-    let (templates, sandboxes) = (app.functions.templates.clone(), app.sandboxes.clone());
+    let templates = app.functions.templates.clone();
+    let sandboxes = app.sandboxes.clone();
     narrated(app, &request, builds::options(&request)?, async move |options| {
         let release = templates.build_builtin(&name, options.no_cache, &options.narrator).await?;
         sandboxes.forget_untagged_templates().await?;
@@ -153,9 +158,10 @@ struct NewTag {
 }
 
 async fn tag(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    let ((app, caller), source) = (admit(&readiness, &request).await?, named(&request)?);
-    let (NewTag { name: target }, templates) =
-        (json_body(&request, payload, MAX_JSON).await?, &app.functions.templates);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let source = named(&request)?;
+    let NewTag { name: target } = json_body(&request, payload, MAX_JSON).await?;
+    let templates = &app.functions.templates;
     let release = templates.find(&caller.org, &source, &Narrator::default()).await?;
     templates.tag(&caller.org, &target, &release).await?;
     app.sandboxes.forget_untagged_templates().await?;
@@ -188,7 +194,8 @@ struct SourceQuery {
 }
 
 async fn add_source(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    let ((app, caller), SourceQuery { defaults }) = (admit(&readiness, &request).await?, query(&request)?);
+    let (app, caller) = admit(&readiness, &request).await?;
+    let SourceQuery { defaults } = query(&request)?;
     let defaults = Some(defaults.as_deref().unwrap_or("{}")).filter(|json| !json.contains("\\u0000"));
     let defaults: Defaults = defaults.and_then(|json| serde_json::from_str(json).ok()).ok_or_else(|| {
         Code::Invalid.because("`defaults` is JSON, with any of `env`, `workdir`, `user` and `command`, and no NUL")
@@ -197,9 +204,9 @@ async fn add_source(readiness: Readiness, request: HttpRequest, payload: web::Pa
     app.functions.services.check_storage(&caller.org).await?;
     let body = match app.functions.templates.disk_room(&caller.org).await? {
         room if room.bytes < MAX_SOURCE => {
-            Incoming::new(&request, payload, room.bytes, UPLOAD_PATIENCE).bounded_by(room.explanation)
+            Incoming::new(&request, payload, room.bytes, UPLOAD_TIMEOUT).bounded_by(room.explanation)
         }
-        _ => Incoming::new(&request, payload, MAX_SOURCE, UPLOAD_PATIENCE).bounded_by("for a source"),
+        _ => Incoming::new(&request, payload, MAX_SOURCE, UPLOAD_TIMEOUT).bounded_by("for a source"),
     };
     builds::save_archive(body, &upload).await?;
     let release =

@@ -17,7 +17,7 @@ use crate::http::request_body::Incoming;
 use crate::sandboxes::Visit;
 
 /// For any one step of a guest's. It is long because a snapshot holds the guest up.
-pub const PATIENCE: Duration = Duration::from_secs(300);
+pub const TIMEOUT: Duration = Duration::from_secs(300);
 
 pub fn late() -> Error {
     Code::Timeout.because("the sandbox did nothing for 5 minutes")
@@ -37,7 +37,7 @@ pub async fn explain(visit: &Visit, error: WorkError) -> Error {
 }
 
 pub async fn ask<T>(visit: &Visit, work: impl Future<Output = std::result::Result<T, WorkError>>) -> Result<T> {
-    match timeout(PATIENCE, work).await.map_err(|_| late())? {
+    match timeout(TIMEOUT, work).await.map_err(|_| late())? {
         Ok(answer) => Ok(answer),
         Err(error) => Err(explain(visit, error).await),
     }
@@ -64,8 +64,8 @@ pub async fn upload_from<T>(
     let pieces = pieces.inspect(|_| last_piece.set(Instant::now()));
     let mut reader = StreamReader::new(Box::pin(pieces));
     let stall = async {
-        while last_piece.get().elapsed() < PATIENCE {
-            sleep_until(last_piece.get() + PATIENCE).await;
+        while last_piece.get().elapsed() < TIMEOUT {
+            sleep_until(last_piece.get() + TIMEOUT).await;
         }
     };
     tokio::select! {

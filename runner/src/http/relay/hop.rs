@@ -26,7 +26,7 @@ use crate::http::response_body::{self, Cut, Outlet, Relayed};
 use crate::http::{headers, websocket};
 
 /// For a caller who takes nothing. The other host has given up by then, unless a function's `timeout` is longer.
-const CALLER_PATIENCE: Duration = Duration::from_secs(300);
+const CALLER_TIMEOUT: Duration = Duration::from_secs(300);
 const PIECE: usize = 16 << 10;
 
 pub trait Pieces: Stream<Item = std::result::Result<Bytes, PayloadError>> + Unpin + 'static {}
@@ -45,7 +45,8 @@ fn broke(error: impl ToString) -> Cut {
 
 impl Hop {
     pub async fn exchange(mut self, request: &HttpRequest, pieces: impl Pieces) -> Result<HttpResponse> {
-        let (mut headers, is_sent) = (headers::for_host(request), Rc::new(Cell::new(true)));
+        let mut headers = headers::for_host(request);
+        let is_sent = Rc::new(Cell::new(true));
         let (body, tunnel): (Body, _) = if websocket::is_asked(request) {
             headers.insert("connection", HeaderValue::from_static("Upgrade"));
             headers.insert("upgrade", HeaderValue::from_static("websocket"));
@@ -72,13 +73,12 @@ impl Hop {
         if let Some(caller) = tunnel.filter(|_| answer.status() == 101) {
             let upgrade = hyper::upgrade::on(&mut answer);
             let body =
-                Relayed::spawn(BodySize::Stream, CALLER_PATIENCE, |out| self.splice(upgrade, caller, out), |_| {});
+                Relayed::spawn(BodySize::Stream, CALLER_TIMEOUT, |out| self.splice(upgrade, caller, out), |_| {});
             response.head_mut().set_connection_type(ConnectionType::Upgrade);
             return Ok(response.set_body(body).map_into_boxed_body());
         }
         let size = response_body::size_of(&answer);
-        let body =
-            Relayed::spawn(size, CALLER_PATIENCE, |out| self.pass_back(answer.into_body(), is_sent, out), |_| {});
+        let body = Relayed::spawn(size, CALLER_TIMEOUT, |out| self.pass_back(answer.into_body(), is_sent, out), |_| {});
         let mut response = response.set_body(body).map_into_boxed_body();
         headers::frame_for(request, &mut response);
         Ok(response)
@@ -141,7 +141,8 @@ async fn frame(
     headers: &mut hyper::HeaderMap,
     is_sent: Rc<Cell<bool>>,
 ) -> Body {
-    let (mut pieces, is_chunked) = (pieces.peekable(), request.headers().contains_key("transfer-encoding"));
+    let mut pieces = pieces.peekable();
+    let is_chunked = request.headers().contains_key("transfer-encoding");
     let length = request.headers().get("content-length").filter(|_| !is_chunked);
     let length = length.and_then(|length| length.to_str().ok()?.trim().parse::<u64>().ok());
     // On HTTP/2, only the stream shows whether there is a body.

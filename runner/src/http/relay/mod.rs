@@ -60,7 +60,8 @@ pub async fn attend(
     if request.path() != "/healthz" {
         cluster.check_grace()?;
     }
-    let (tape, fence) = (Tape::new(request.take_payload()), Fence::default());
+    let tape = Tape::new(request.take_payload());
+    let fence = Fence::default();
     request.set_payload(Payload::Stream { payload: Box::pin(tape.clone()) });
     request.extensions_mut().insert(fence.clone());
     let fall = async {
@@ -108,7 +109,8 @@ async fn pass_on(
 ) -> Result<HttpResponse> {
     let (lines, tls) = request.app_data::<Rc<Lines>>().zip(app.host_tls.as_ref()).ok_or_else(|| errand.clone())?;
     // What other hosts remember may point back here.
-    let (began, mut may_recall) = (Instant::now(), Origin::of(request).hops == 0);
+    let began = Instant::now();
+    let mut may_recall = Origin::of(request).hops == 0;
     loop {
         let node = match errand {
             Errand::Host(node) => Some(node.clone()),

@@ -32,7 +32,8 @@ async fn a_tick_is_enqueued_once_and_missed_or_overlapping_ones_are_merged() {
     on_both(async |db, _| {
         prepare(db).await;
         deploy(db, 1).await;
-        let (hourly, at) = (schedule("0 * * * *", "UTC"), |clock: &str| time(&format!("2030-01-01T{clock}")));
+        let hourly = schedule("0 * * * *", "UTC");
+        let at = |clock: &str| time(&format!("2030-01-01T{clock}"));
         let version = std::cell::Cell::new(1);
         let advance = async |schedules: &[Schedule], clock| {
             step(db, (&function(), version.get()), schedules, ROOM, at(clock)).await.unwrap()
@@ -81,7 +82,8 @@ async fn a_fixed_time_comes_once_on_the_days_that_the_clocks_change_and_an_inter
             ("30 0,1 * * *", "2030-11-03T03:50", "04:30 05:30"),
             ("30 * * * *", "2030-11-03T03:50", "04:30 05:30 06:30 07:30"),
         ] {
-            let (schedules, mut ticks) = (schedule(cron, "America/New_York"), Vec::new());
+            let schedules = schedule(cron, "America/New_York");
+            let mut ticks = Vec::new();
             for now in (time(from)..time(from) + 4 * HOUR).step_by(600_000) {
                 assert_eq!(step(db, (&function(), 1), &schedules, ROOM, now).await.unwrap().news, [""; 0]);
                 ticks.extend(run(db, now, Verdict::Succeeded).await);

@@ -14,12 +14,14 @@ const INSTANCE: &[u8] = b"pkg/sentry/vfs.EpollInstance";
 const INTEREST: &[u8] = b"pkg/sentry/vfs.epollInterest";
 
 pub fn mend(graphs: &[u8]) -> Option<Vec<u8>> {
-    let (mut reader, mut edits) = (Reader::new(graphs), Vec::new());
+    let mut reader = Reader::new(graphs);
+    let mut edits = Vec::new();
     while let Some(objects) = reader.graph() {
         edits.extend(edits_of_graph(&mut reader, objects)?);
     }
     edits.sort_by_key(|(place, _)| place.start);
-    let (mut mended, mut done) = (Vec::with_capacity(graphs.len() + edits.len()), 0);
+    let mut mended = Vec::with_capacity(graphs.len() + edits.len());
+    let mut done = 0;
     for (place, bytes) in edits {
         mended.extend_from_slice(&graphs[done..place.start]);
         mended.extend_from_slice(bytes);
@@ -30,7 +32,9 @@ pub fn mend(graphs: &[u8]) -> Option<Vec<u8>> {
 }
 
 fn edits_of_graph(reader: &mut Reader, objects: u64) -> Option<Vec<(Range<usize>, &'static [u8])>> {
-    let (mut instances, mut interests, mut maps) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut instances = Vec::new();
+    let mut interests = Vec::new();
+    let mut maps = HashMap::new();
     for _ in 0..objects {
         match reader.object(&[INSTANCE, INTEREST])? {
             (id, Object::Map(map)) => drop(maps.insert(id, map.targets)),
@@ -46,7 +50,8 @@ fn edits_of_graph(reader: &mut Reader, objects: u64) -> Option<Vec<(Range<usize>
             (_, Object::Other) => {}
         }
     }
-    let (mut edits, mut live) = (Vec::new(), HashSet::new());
+    let mut edits = Vec::new();
+    let mut live = HashSet::new();
     for (Value { targets: map, .. }, queue) in instances {
         // A closed instance has no map. Its queue stays, as a restore refuses objects to which nothing leads.
         let Some(map) = map.first() else { continue };

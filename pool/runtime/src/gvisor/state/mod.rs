@@ -15,7 +15,8 @@ const PIECE_BYTES: usize = 1 << 20;
 
 /// Returns false, and changes nothing, if the format is another than those known. Blocks.
 pub fn mend(image: &Path) -> io::Result<bool> {
-    let (path, mut file) = (image.join("checkpoint.img"), Vec::new());
+    let path = image.join("checkpoint.img");
+    let mut file = Vec::new();
     File::open(&path)?.take(MAX_BYTES).read_to_end(&mut file)?;
     match mended(&file).filter(|_| (file.len() as u64) < MAX_BYTES) {
         Some(mended) => fs::write(path, mended).map(|()| true),
@@ -60,7 +61,9 @@ mod tests {
     fn graph(is_mended: bool) -> Vec<u8> {
         let text = |text: &str| [&[text.len() as u8], text.as_bytes()].concat();
         let kind = |name: &str, fields: [&str; 2]| [vec![17], text(name), vec![2], fields.map(text).concat()].concat();
-        let (nil, yes, list) = (&[5][..], &[0, 1][..], &[11, 3, 13, 2, 6, 3, 0, 6, 3, 0][..]);
+        let nil = &[5][..];
+        let yes = &[0, 1][..];
+        let list = &[11, 3, 13, 2, 6, 3, 0, 6, 3, 0][..];
         let [list, live, deleted] = if is_mended { [nil, nil, yes] } else { [list, yes, nil] };
         [
             &[0x84, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 1][..],
@@ -95,7 +98,8 @@ mod tests {
 
     #[test]
     fn a_damaged_file_is_left_alone_and_nothing_in_it_can_exhaust_the_stack_or_the_time() {
-        let (whole, header) = (file(0, None, &graph(false)), &graph(false)[..10]);
+        let whole = file(0, None, &graph(false));
+        let header = &graph(false)[..10];
         for at in 0..whole.len() {
             assert_eq!(mended(&whole[..at]), None, "cut at {at}");
             for byte in 0..=255 {

@@ -69,13 +69,16 @@ impl<'a> Reader<'a> {
             let fields = (0..self.number()?).map(|_| self.string()).collect::<Option<_>>()?;
             self.types.push((name, fields));
         }
-        let (id, start, kind) = (self.number()?, self.at, self.number()?);
+        let id = self.number()?;
+        let start = self.at;
+        let kind = self.number()?;
         if kind == STRUCT
             && let Some((name, names)) =
                 usize::try_from(self.number()?).ok().and_then(|number| self.types.get(number.checked_sub(1)?))
             && wanted.contains(name)
         {
-            let (name, names) = (*name, names.clone());
+            let name = *name;
+            let names = names.clone();
             (self.number()? == FIELDS && self.number()? == names.len() as u64).then_some(())?;
             let fields = names.into_iter().map(|name| Some((name, self.value()?))).collect::<Option<_>>()?;
             return Some((id, Object::Struct(name, fields)));
@@ -92,7 +95,8 @@ impl<'a> Reader<'a> {
     }
 
     fn number(&mut self) -> Option<u64> {
-        let (mut number, mut shift) = (0, 0);
+        let mut number = 0;
+        let mut shift = 0;
         while shift < 64 {
             let byte = *self.bytes.get(self.at)?;
             self.at += 1;
@@ -137,7 +141,8 @@ impl<'a> Reader<'a> {
             // Only the first entry tells its kinds.
             ARRAY | MAP => {
                 let Some(others) = self.number()?.checked_sub(1) else { return Some(()) };
-                let (first, second) = (self.skip(depth)?, if kind == MAP { self.skip(depth)? } else { NIL });
+                let first = self.skip(depth)?;
+                let second = if kind == MAP { self.skip(depth)? } else { NIL };
                 let have_no_bytes = [first, second].iter().all(|kind| matches!(*kind, NIL | NO_FIELDS));
                 (0..if have_no_bytes { 0 } else { others })
                     .try_for_each(|_| self.skip_content(first, depth).and_then(|()| self.skip_content(second, depth)))
@@ -148,7 +153,8 @@ impl<'a> Reader<'a> {
 
     /// An object's id, then the indexes and field names that lead into it, and its type if there are any.
     fn skip_reference(&mut self, depth: u32) -> Option<()> {
-        let (target, steps) = (self.number()?, self.number()?);
+        let target = self.number()?;
+        let steps = self.number()?;
         for _ in 0..steps {
             let step = self.number()?;
             // A negative number is a name's length.

@@ -77,9 +77,9 @@ impl<'a> Messages<'a> {
         if request.content_type() != STREAMED {
             return Err(Fault::not_built("any codec but JSON"));
         }
-        let patience = timeout(request).unwrap_or(Duration::from_secs(86_400));
+        let timeout = timeout(request).unwrap_or(Duration::from_secs(86_400));
         Ok(Self {
-            body: Incoming::new(request, payload, u64::MAX, patience),
+            body: Incoming::new(request, payload, u64::MAX, timeout),
             unread: BytesMut::new(),
             reservation: &call.reservation,
         })
@@ -125,10 +125,11 @@ pub fn stream(
     [first, keepalive]: [Value; 2],
     mut next: impl AsyncFnMut() -> Result<Option<Value>> + 'static,
 ) -> HttpResponse {
-    let (silence, span) =
-        (Duration::from_secs(number(request, "keepalive-ping-interval").unwrap_or(50)), timeout(request));
+    let silence = Duration::from_secs(number(request, "keepalive-ping-interval").unwrap_or(50));
+    let span = timeout(request);
     let fill = async move |outlet: Outlet| {
-        let (mut message, mut deadline) = (Ok(Some(first)), pin!(sleep(span.unwrap_or_default())));
+        let mut message = Ok(Some(first));
+        let mut deadline = pin!(sleep(span.unwrap_or_default()));
         while let Ok(Some(told)) = &message {
             outlet.send(Some(frame(0, told))).await?;
             let mut coming = pin!(next());
@@ -146,7 +147,7 @@ pub fn stream(
         outlet.send(Some(frame(IS_LAST, &last))).await?;
         outlet.send(None).await
     };
-    let body = Relayed::spawn(BodySize::Stream, work::PATIENCE, fill, |_| {});
+    let body = Relayed::spawn(BodySize::Stream, work::TIMEOUT, fill, |_| {});
     let mut response = HttpResponse::Ok().content_type(STREAMED).body(body);
     headers::frame_for(request, &mut response);
     response

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, BufReader};
 
-use super::super::{UPLOAD_PATIENCE, files, work};
+use super::super::{UPLOAD_TIMEOUT, files, work};
 use super::data_plane::{Call, is_same};
 use super::{Result, refuse};
 use crate::db;
@@ -69,8 +69,9 @@ pub async fn write(call: Call, payload: web::Payload) -> Result<HttpResponse> {
         ("metadata", request.headers().keys().any(|name| name.as_str().starts_with("x-metadata-"))),
         ("Content-Encoding", encoding.is_some_and(|encoding| is_multipart || encoding != b"gzip")),
     ])?;
-    let body = Incoming::new(request, payload, visit.sandbox.limits().disk_bytes, UPLOAD_PATIENCE);
-    let (body, named) = (body.bounded_by("that the sandbox's `disk` sets"), parameter(request, "path"));
+    let body = Incoming::new(request, payload, visit.sandbox.limits().disk_bytes, UPLOAD_TIMEOUT);
+    let body = body.bounded_by("that the sandbox's `disk` sets");
+    let named = parameter(request, "path");
     body.check_length()?;
     if is_multipart {
         return write_parts(&call, body, named).await;
@@ -97,7 +98,8 @@ async fn write_parts(call: &Call, body: Incoming, named: Option<String>) -> Resu
         let piece = body.next().await.map_err(|error| PayloadError::Io(io::Error::other(error)))?;
         Ok(piece.map(|piece| (piece, body)))
     });
-    let (mut parts, mut written) = (Multipart::new(call.request.headers(), pieces), Vec::new());
+    let mut parts = Multipart::new(call.request.headers(), pieces);
+    let mut written = Vec::new();
     let wrong = |error| Code::Invalid.because(format!("the form is wrong: {error}"));
     while let Some(part) = parts.try_next().await.map_err(wrong)? {
         if written.len() == if named.is_some() { 1 } else { MAX_FILES } {

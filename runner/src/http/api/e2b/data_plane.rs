@@ -113,11 +113,13 @@ pub async fn handle(
     request: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let (app, address) = (when_ready(&readiness).await?, Address::of(request.head(), &door.domain));
+    let app = when_ready(&readiness).await?;
+    let address = Address::of(request.head(), &door.domain);
     let Address { sandbox, port } = address.ok_or_else(Fault::gone)?;
     let kept = app.sandboxes.by_id(&sandbox).await?.filter(|kept| kept.term().is_some()).ok_or_else(Fault::gone)?;
     let kept = relay::fenced(&request, kept);
-    let (settings, token) = (kept.record().lineage.settings, access_token(app, &sandbox));
+    let settings = kept.record().lineage.settings;
+    let token = access_token(app, &sandbox);
     let needed = match port {
         ENVD_PORT if is_same(header(request.head(), "x-access-token"), &token) => None,
         ENVD_PORT if contents::is_signed(&request, &token) => None,

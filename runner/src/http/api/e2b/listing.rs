@@ -19,8 +19,10 @@ fn state(record: &SandboxRecord) -> &'static str {
 }
 
 pub fn describe(app: &App, door: &Door, request: &HttpRequest, record: &SandboxRecord, with_tokens: bool) -> Value {
-    let (settings, lists) = (&record.lineage.settings, &record.lineage.settings.rules.egress);
-    let (term, authority) = (settings.term.unwrap_or_default(), route::authority(request.head()).unwrap_or_default());
+    let settings = &record.lineage.settings;
+    let lists = &record.lineage.settings.rules.egress;
+    let term = settings.term.unwrap_or_default();
+    let authority = route::authority(request.head()).unwrap_or_default();
     let port = authority.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
     let mut described = json!({
         "sandboxID": record.id,
@@ -141,7 +143,8 @@ pub async fn snapshots(readiness: Readiness, request: HttpRequest) -> Result<Htt
     }
     let (app, org) = admit(&readiness, &request).await?;
     let Options { sandbox, name, limit, next_token: mut after } = query(&request)?;
-    let (size, mut found) = (page_size(limit.or(Some(DEFAULT_PAGE)))?, Vec::new());
+    let size = page_size(limit.or(Some(DEFAULT_PAGE)))?;
+    let mut found = Vec::new();
     let is_wanted = |snapshot: &SnapshotRecord| {
         snapshot.keeping == Keeping::Named
             && snapshot.lineage.settings.term.is_some()

@@ -61,7 +61,8 @@ async fn unknown(request: HttpRequest) -> Result<HttpResponse> {
 
 /// Gives the caller's org.
 async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a App, String)> {
-    let (app, offered) = (when_ready(readiness).await?, request.headers().get("x-api-key"));
+    let app = when_ready(readiness).await?;
+    let offered = request.headers().get("x-api-key");
     let caller = match offered.and_then(|key| key.as_bytes().strip_prefix(keys::E2B_PREFIX.as_bytes())) {
         Some(digits) => app.keys.find(&[keys::PREFIX.as_bytes(), digits].concat()).await?.map(|key| Caller::of(&key)),
         None => auth::identify(app, request).await?,

@@ -59,8 +59,8 @@ fn patterns(option: &str, hosts: &[String]) -> Result<Patterns> {
 impl Network {
     /// What is allowed, and what is denied. To E2B an allow beats a deny, and to Hearth a deny beats an allow.
     fn lists(&self, has_internet: bool) -> Result<(Patterns, Patterns)> {
-        let (mut deny, everything) =
-            (patterns("denyOut", self.deny_out.as_deref().unwrap_or_default())?, Patterns::any());
+        let mut deny = patterns("denyOut", self.deny_out.as_deref().unwrap_or_default())?;
+        let everything = Patterns::any();
         let allow = match &self.allow_out {
             Some(hosts) => patterns("allowOut", hosts)?,
             None if has_internet && !deny.0.contains(&everything.0[0]) => everything,
@@ -80,7 +80,8 @@ impl Network {
             ("network.httpsPorts", self.https_ports.as_ref().is_some_and(|ports| !ports.is_empty())),
         ])?;
         let (allow, deny) = self.lists(![has_internet, self.allow_internet_access].contains(&Some(false)))?;
-        let (mut credentials, mut own_secrets) = (Vec::new(), BTreeMap::new());
+        let mut credentials = Vec::new();
+        let mut own_secrets = BTreeMap::new();
         for (host, rules) in self.rules.unwrap_or_default() {
             let headers = rules.into_iter().flat_map(|rule| rule.transform.headers);
             // A later rule has the last word.
@@ -89,7 +90,8 @@ impl Network {
                 let (template, secret) = match org_secret_in(&value)? {
                     Some(found) => found,
                     None => {
-                        let (name, (template, secret)) = (format!("e2b:{host}:{header}"), split_scheme(&value));
+                        let name = format!("e2b:{host}:{header}");
+                        let (template, secret) = split_scheme(&value);
                         let is_hidden = SECRET_WORDS.iter().any(|word| header.contains(word));
                         own_secrets.insert(
                             name.clone(),

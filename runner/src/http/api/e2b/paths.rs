@@ -83,7 +83,9 @@ pub async fn answer(method: &str, call: Call, payload: web::Payload) -> Result<H
     let asked: Asked = unary(&call, payload).await?;
     let visit = &call.visit;
     let sandbox = &visit.sandbox;
-    let (path, user, watcher) = (call.resolve(&asked.path), call.user.clone(), asked.watcher_id.parse().unwrap_or(0));
+    let path = call.resolve(&asked.path);
+    let user = call.user.clone();
+    let watcher = asked.watcher_id.parse().unwrap_or(0);
     let answer = match method {
         "Stat" => json!({"entry": describe(&ask(visit, sandbox.inspect(path.await?)).await?)}),
         "ListDir" => {
@@ -96,7 +98,8 @@ pub async fn answer(method: &str, call: Call, payload: web::Payload) -> Result<H
             json!({"entry": describe(&made.ok_or_else(|| Code::Conflict.because("the folder exists"))?)})
         }
         "Move" => {
-            let (from, to) = (call.resolve(&asked.source).await?, call.resolve(&asked.destination).await?);
+            let from = call.resolve(&asked.source).await?;
+            let to = call.resolve(&asked.destination).await?;
             json!({"entry": describe(&ask(visit, sandbox.move_file(from, to, user)).await?)})
         }
         "Remove" => {

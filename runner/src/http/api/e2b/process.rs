@@ -174,7 +174,8 @@ async fn start(call: &Call, Start { process, pty, tag, stdin }: Start) -> Result
     let Config { cmd, args, envs, cwd } = process;
     let config = json!({"cmd": cmd, "args": args, "envs": envs.0, "cwd": Some(&cwd).filter(|cwd| !cwd.is_empty())});
     let label = Some(json!({"config": config, "tag": tag}).to_string()).filter(|label| label.len() <= MAX_LABEL);
-    let (cwd, user) = (if cwd.is_empty() { cwd } else { call.resolve(&cwd).await? }, Some(call.user.clone()));
+    let cwd = if cwd.is_empty() { cwd } else { call.resolve(&cwd).await? };
+    let user = Some(call.user.clone());
     let mut program = commands::program(&call.kept, [vec![cmd], args].concat(), &cwd, envs.0, user, pty.is_some());
     program.env.extend(program.env.get("PATH").cloned().map(|path| (LOGIN_PATH.into(), path)));
     let template = call.kept.record().lineage.settings.template;
@@ -196,7 +197,8 @@ async fn start(call: &Call, Start { process, pty, tag, stdin }: Start) -> Result
 
 /// The stream is no visit, so a pause does not wait for it.
 fn follow(call: &Call, pid: u32, has_terminal: bool, mut events: Events) -> HttpResponse {
-    let (sandbox, mut has_ended) = (call.visit.sandbox.clone(), false);
+    let sandbox = call.visit.sandbox.clone();
+    let mut has_ended = false;
     let next = async move || {
         while !has_ended {
             let event = match events.next().await {

@@ -94,7 +94,8 @@ pub async fn create(
         (Some(true), _) => AtEnd::Suspend,
         _ => AtEnd::Delete,
     };
-    let (network, renews_on_use) = (new.network.unwrap_or_default(), new.auto_resume.is_some_and(|it| it.enabled));
+    let network = new.network.unwrap_or_default();
+    let renews_on_use = new.auto_resume.is_some_and(|it| it.enabled);
     let name = new.template.unwrap_or("base".into());
     let (template, snapshot) = source(app, &org, &name).await?;
     let new = NewSandbox {
@@ -199,7 +200,8 @@ pub async fn fork(
     }
     let (app, kept, term) = find(&readiness, &request).await?;
     let Options { count, timeout } = json_body(&request, payload, MAX_JSON).await?;
-    let (count, term) = (count.map_or(1, |count| count.0), Term::new(millis(timeout), term.at_end, term.renews_on_use));
+    let count = count.map_or(1, |count| count.0);
+    let term = Term::new(millis(timeout), term.at_end, term.renews_on_use);
     let children = app.sandboxes.fork(kept, Fork { kind: Kind::Full, count, session: None, term: Some(term) }).await?;
     let results =
         children.iter().map(|child| json!({"sandbox": describe(app, &door, &request, &child.record(), true)}));
