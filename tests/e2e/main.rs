@@ -55,6 +55,7 @@ mod spares;
 mod stdio;
 mod tenants;
 mod tls;
+mod tutorial;
 mod upgrades;
 mod webhooks;
 mod websockets;
