@@ -1,41 +1,54 @@
 //! Starts real Hearth servers for tests and benchmarks, and checks that they leave nothing behind.
+//!
+//! [`Server`] is the place to start. [`Wire`] is the HTTP client, [`Internet`] has servers for sandboxes to call, and
+//! [`Shared`] lets several tests use one server. Every helper reports a failure by panicking.
 #![allow(clippy::unwrap_used, reason = "a panic here is a failed test")]
 
 mod cluster;
 mod helper;
+mod internet;
+mod output;
 mod prepared;
 pub mod processes;
 mod s3;
 mod sandbox;
 mod server;
 mod shared;
+mod side_by_side;
 mod upstream;
 mod wire;
 
 use std::fmt::Debug;
+use std::hash::{BuildHasher, RandomState};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
 pub use helper::Helper;
+pub use internet::Internet;
+pub use output::Output;
 pub use s3::S3Server;
-pub use sandbox::Sandbox;
-pub use server::{Output, Server};
+pub use sandbox::{Sandbox, TemporarySandbox};
+pub use server::Server;
 pub use shared::Shared;
-pub use upstream::Internet;
+pub use side_by_side::Outcomes;
+pub use upstream::{Seen, Upstream};
 pub use wire::{Reply, Wire};
 
-/// After this, something has hung. No test measures speed.
+/// Returns how long a test waits for anything before it assumes a hang. `TEST_TIMEOUT_SECONDS` overrides it.
 pub fn timeout() -> Duration {
-    Duration::from_secs(std::env::var("TEST_TIMEOUT_SECONDS").map_or(90, |seconds| seconds.parse().unwrap()))
+    match std::env::var("TEST_TIMEOUT_SECONDS") {
+        Ok(seconds) => Duration::from_secs(seconds.parse().unwrap()),
+        Err(_) => Duration::from_secs(90),
+    }
 }
 
-/// What servers run on: Firecracker where `tests/firecracker` has named one.
+/// Returns the name of the runtime that servers use. It is Firecracker only under `tests/firecracker`.
 pub fn runtime() -> &'static str {
     if std::env::var_os("TEST_FIRECRACKER").is_some() { "firecracker" } else { "gvisor" }
 }
 
-/// Polls `read` until `holds`, and returns that value.
+/// Calls `read` until `holds` accepts its value, and returns that value. Panics after [`timeout`].
 #[track_caller]
 pub fn eventually<T: Debug>(mut read: impl FnMut() -> T, holds: impl Fn(&T) -> bool) -> T {
     let began = Instant::now();
@@ -49,7 +62,7 @@ pub fn eventually<T: Debug>(mut read: impl FnMut() -> T, holds: impl Fn(&T) -> b
     }
 }
 
-/// Runs `work` on `count` threads.
+/// Runs `work` on `count` threads, gives each its number from 0, and returns their results in that order.
 pub fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     std::thread::scope(|scope| {
         let work = &work;
@@ -58,16 +71,16 @@ pub fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T
     })
 }
 
-/// The URL of a new database on the PostgreSQL server that `tests/run` starts.
+/// Returns a random number that is good enough to keep names apart.
+fn random_number() -> u64 {
+    RandomState::new().hash_one(0)
+}
+
+/// Creates a database on the PostgreSQL server that `tests/run` starts, and returns its URL.
 pub fn fresh_postgres_database() -> String {
     let server = std::env::var("TEST_POSTGRES_URL").expect("this test needs PostgreSQL: run it through tests/run");
-    let name = format!("test_{:x}", std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), 0));
+    let name = format!("test_{:x}", random_number());
     let mut psql = Command::new("psql");
-    assert!(
-        psql.args(["-Xq", &format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")])
-            .status()
-            .unwrap()
-            .success()
-    );
+    Output::of(psql.args(["-Xq", &format!("{server}/postgres"), "-c", &format!("CREATE DATABASE {name}")])).success();
     format!("{server}/{name}")
 }

@@ -7,11 +7,12 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::TempDir;
 
-use crate::{Output, eventually};
+use crate::{Output, Server, eventually, random_number};
 
 const USER: &str = "hearth";
 const PASSWORD: &str = "only-for-tests";
 
+/// A MinIO server with one bucket. Dropping it kills the process and removes its data.
 pub struct S3Server {
     folder: TempDir,
     address: String,
@@ -19,13 +20,14 @@ pub struct S3Server {
 }
 
 impl S3Server {
+    /// Starts a server on loopback.
     pub fn started() -> Self {
-        // On an address of its own, no other test can take the port while it is stopped.
-        let [a, b] =
-            [0, 1].map(|seed| std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), seed) % 250 + 2);
-        Self::started_on(&format!("127.1.{a}.{b}"))
+        // The server has its own address, so no other test can take its port while it is stopped.
+        let octet = || random_number() % 250 + 2;
+        Self::started_on(&format!("127.1.{}.{}", octet(), octet()))
     }
 
+    /// Starts a server on a free port of the IP address `host`.
     pub fn started_on(host: &str) -> Self {
         let folder = TempDir::with_prefix("hearth-s3-").unwrap();
         fs::create_dir_all(folder.path().join("data/bucket")).unwrap();
@@ -35,6 +37,7 @@ impl S3Server {
         server
     }
 
+    /// Starts the server again, with the same address and data, and waits until it serves.
     pub fn start(&mut self) {
         let mut minio = Command::new("minio");
         minio
@@ -49,7 +52,9 @@ impl S3Server {
         ]);
         minio.stdin(Stdio::null()).stdout(Stdio::null());
         self.child = Some(minio.spawn().expect("this test needs MinIO: run it through tests/run"));
-        // It opens and closes its port once before it serves. An unsigned request is refused as such only once all is ready.
+
+        // MinIO opens and closes its port once before it serves. It answers an unsigned request with 403 only when
+        // it is fully ready.
         let mut curl = Command::new("curl");
         curl.args(["-sI", "--noproxy", "*", &format!("http://{}/bucket", self.address)]);
         eventually(|| Output::of(&mut curl).stdout, |head| head.starts_with("HTTP/1.1 403"));
@@ -61,7 +66,8 @@ impl S3Server {
         }
     }
 
-    /// These also keep the SDK from looking for credentials anywhere else.
+    /// Returns the environment variables that make Hearth use this store.
+    /// They also keep AWS's SDK from looking for credentials anywhere else.
     pub fn variables(&self) -> [(&'static str, String); 6] {
         [
             ("HEARTH_STORE__URL", "s3://bucket/a prefix".into()),
@@ -73,7 +79,14 @@ impl S3Server {
         ]
     }
 
-    /// It has a folder for each object of the store.
+    /// Makes `server` use this store from its next start.
+    pub fn configure(&self, server: &mut Server) {
+        for (name, value) in self.variables() {
+            server.set_variable(name, value);
+        }
+    }
+
+    /// Returns the folder in which MinIO keeps a subfolder for each object of the store.
     pub fn objects_folder(&self) -> PathBuf {
         self.folder.path().join("data/bucket/a prefix")
     }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Once, Weak};
 
 use parking_lot::Mutex;
@@ -28,19 +29,26 @@ static KEPT: Mutex<VecDeque<Arc<dyn Any + Send + Sync>>> = Mutex::new(VecDeque::
 pub struct Shared<T> {
     make: fn() -> T,
     current: Mutex<Weak<T>>,
+    /// Whether `make` has panicked. It is then not tried again, because each try could take a whole timeout.
+    has_failed: AtomicBool,
 }
 
 impl<T: Send + Sync + 'static> Shared<T> {
     pub const fn new(make: fn() -> T) -> Self {
-        Self { make, current: Mutex::new(Weak::new()) }
+        Self { make, current: Mutex::new(Weak::new()), has_failed: AtomicBool::new(false) }
     }
 
+    /// Returns the fixture, after making it if it is not alive.
     pub fn get(&self) -> Arc<T> {
         let mut current = self.current.lock();
         if let Some(fixture) = current.upgrade() {
             return fixture;
         }
+        // The flag stays set only if `make` panics.
+        assert!(!self.has_failed.swap(true, Ordering::Relaxed), "another test has failed to make this fixture");
         let fixture = Arc::new((self.make)());
+        self.has_failed.store(false, Ordering::Relaxed);
+
         *current = Arc::downgrade(&fixture);
         drop(current);
         keep(fixture.clone());
@@ -48,6 +56,7 @@ impl<T: Send + Sync + 'static> Shared<T> {
     }
 }
 
+/// Keeps a new fixture alive, and drops the oldest if there are too many.
 fn keep(fixture: Arc<dyn Any + Send + Sync>) {
     static REGISTERED: Once = Once::new();
     // SAFETY: `drop_all` takes no arguments, and a panic in it aborts the process instead of unwinding into C.

@@ -1,8 +1,22 @@
-//! Servers on loopback for sandboxes to call. Each notes what reaches it, and speaks TLS or not as its client does.
+//! A mock server on loopback for sandboxes to call. It records each request that reaches it.
+//!
+//! | Path | Response |
+//! |---|---|
+//! | `/echo` | The request's body |
+//! | `/events` | `first`, and then `second` once [`Upstream::gate`] has a permit |
+//! | `/redirect?URL` | A redirect to that URL |
+//! | `/headers?COUNT` | That many headers |
+//! | `/reflect/WAY` | The request's `Authorization`, in one of the ways of [`Upstream::reflect`] |
+//! | `/corrupt` | A body that claims to be gzip, and is not |
+//! | `/ws` | An upgrade to a connection that echoes |
+//! | `/v1/messages` | A language model's answer, which counts the messages that it was sent |
+//! | `/files/PATH` | A file of [`Internet::files`](crate::Internet::files) |
+//! | Any other | `from upstream` |
+//!
+//! It also acts as a proxy, which connects every tunnel to the mock itself.
 
-use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,24 +26,23 @@ use futures_util::{StreamExt, stream};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
-use hyper::{HeaderMap, Request, Response, Version};
+use hyper::upgrade::OnUpgrade;
+use hyper::{HeaderMap, Request, Response, Version, http};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use parking_lot::Mutex;
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
 use serde_json::{Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::ServerConfig;
-use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
-use tokio_rustls::rustls::pki_types::PrivateKeyDer;
-
-use crate::Server;
 
 type Body = UnsyncBoxBody<Bytes, Infallible>;
 
+/// The first byte that a TLS client sends.
+const TLS_HANDSHAKE: u8 = 0x16;
+
+/// The head of a request that reached an upstream.
 #[derive(Debug, Clone)]
 pub struct Seen {
     /// The method and the target.
@@ -38,9 +51,10 @@ pub struct Seen {
     pub headers: HeaderMap,
 }
 
+/// One mock server. It speaks TLS or plain HTTP on the same port, whichever its client does.
 pub struct Upstream {
     pub port: u16,
-    /// A stream sends its second piece when this has a permit.
+    /// A streamed response sends its second piece when this has a permit.
     pub gate: Semaphore,
     connections: AtomicUsize,
     seen: Mutex<Vec<Seen>>,
@@ -48,28 +62,55 @@ pub struct Upstream {
 }
 
 impl Upstream {
+    pub(crate) fn new(port: u16, files: PathBuf) -> Self {
+        Self { port, gate: Semaphore::new(0), connections: AtomicUsize::new(0), seen: Mutex::default(), files }
+    }
+
+    /// Returns how many connections the upstream has ever accepted.
     pub fn connections(&self) -> usize {
         self.connections.load(Ordering::SeqCst)
     }
 
+    /// Returns the requests so far, oldest first.
     pub fn seen(&self) -> Vec<Seen> {
         self.seen.lock().clone()
     }
 
+    /// Returns the requests so far, and forgets them.
     pub fn take_seen(&self) -> Vec<Seen> {
         std::mem::take(&mut self.seen.lock())
     }
 
+    /// Returns the latest request.
     pub fn last(&self) -> Seen {
         self.seen.lock().last().unwrap().clone()
     }
 
-    /// The lines of the requests that had this text anywhere in their head.
+    /// Returns the method and target of each request that had `text` anywhere in its head.
     pub fn saw(&self, text: &str) -> Vec<String> {
         self.seen().into_iter().filter(|seen| format!("{seen:?}").contains(text)).map(|seen| seen.line).collect()
     }
 
-    async fn serve(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
+    pub(crate) async fn accept_connections(self: Arc<Self>, listener: TcpListener, tls: TlsAcceptor) {
+        while let Ok((socket, _)) = listener.accept().await {
+            self.connections.fetch_add(1, Ordering::SeqCst);
+            tokio::spawn(self.clone().serve_socket(socket, tls.clone()));
+        }
+    }
+
+    async fn serve_socket(self: Arc<Self>, socket: TcpStream, tls: TlsAcceptor) -> io::Result<()> {
+        let mut first_byte = [0];
+        socket.set_nodelay(true)?;
+        socket.peek(&mut first_byte).await?;
+        if first_byte == [TLS_HANDSHAKE] {
+            self.serve_http(tls.accept(socket).await?).await;
+        } else {
+            self.serve_http(socket).await;
+        }
+        Ok(())
+    }
+
+    async fn serve_http(self: Arc<Self>, stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) {
         let service = hyper::service::service_fn(move |request| self.clone().answer(request));
         let _ = auto::Builder::new(TokioExecutor::new())
             .http1()
@@ -78,165 +119,112 @@ impl Upstream {
             .await;
     }
 
-    async fn answer(self: Arc<Self>, mut request: Request<Incoming>) -> Result<Response<Body>, Infallible> {
-        let uri = request.uri().clone();
-        let headers = request.headers().clone();
-        let upgrade = hyper::upgrade::on(&mut request);
-        let target = if request.version() == Version::HTTP_2 {
-            uri.path_and_query().unwrap().to_string()
-        } else {
-            uri.to_string()
+    fn record(&self, request: &Request<Incoming>) {
+        // HTTP/2 always has a whole URL. In HTTP/1.1 a whole URL shows that the client takes this for a proxy.
+        let target = match request.version() {
+            Version::HTTP_2 => request.uri().path_and_query().unwrap().to_string(),
+            _ => request.uri().to_string(),
         };
         let line = format!("{} {target}", request.method());
-        self.seen.lock().push(Seen { line, version: request.version(), headers: headers.clone() });
-        let body = request.into_body().collect().await.map(|body| body.to_bytes()).unwrap_or_default();
-        let mut reflected = headers.get("authorization").map_or(Vec::new(), |value| value.as_bytes().into());
-        let head = Response::builder();
-        let whole = |bytes: &[u8]| Full::new(Bytes::copy_from_slice(bytes)).boxed_unsync();
-        let in_two = |first: Vec<u8>, second: Vec<u8>| {
-            let upstream = self.clone();
-            let later =
-                async move { upstream.gate.acquire().await.map(|permit| permit.forget()).map(|()| second).unwrap() };
-            StreamBody::new(stream::iter([first]).chain(stream::once(later)).map(|piece| Ok(Frame::data(piece.into()))))
-                .boxed_unsync()
-        };
-        let response = match uri.path() {
-            // As a proxy, it takes every tunnel to itself.
+        self.seen.lock().push(Seen { line, version: request.version(), headers: request.headers().clone() });
+    }
+
+    async fn answer(self: Arc<Self>, mut request: Request<Incoming>) -> http::Result<Response<Body>> {
+        self.record(&request);
+        let upgrade = hyper::upgrade::on(&mut request);
+        let (request, body) = request.into_parts();
+        let body = body.collect().await.map(|body| body.to_bytes()).unwrap_or_default();
+        let query = request.uri.query().unwrap_or_default();
+
+        let mut head = Response::builder();
+        match request.uri.path() {
+            // Only `CONNECT` has no path.
             "" => {
-                tokio::spawn(async move {
-                    let mut far = TcpStream::connect(("127.0.0.1", self.port)).await.unwrap();
-                    tokio::io::copy_bidirectional(&mut TokioIo::new(upgrade.await.unwrap()), &mut far).await
-                });
+                tokio::spawn(tunnel(upgrade, self.port));
                 head.body(whole(b""))
             }
             "/ws" => {
-                tokio::spawn(async {
-                    let (mut from, mut to) = tokio::io::split(TokioIo::new(upgrade.await.unwrap()));
-                    tokio::io::copy(&mut from, &mut to).await
-                });
+                tokio::spawn(echo(upgrade));
                 head.status(101).header("connection", "upgrade").header("upgrade", "websocket").body(whole(b""))
             }
             "/echo" => head.body(whole(&body)),
-            "/redirect" => head.status(302).header("location", uri.query().unwrap()).body(whole(b"")),
-            // The count includes `Date` and `Content-Length`.
+            "/redirect" => head.status(302).header("location", query).body(whole(b"")),
             "/headers" => {
-                (2..uri.query().unwrap().parse().unwrap()).fold(head, |head, _| head.header("x", 1)).body(whole(b"x"))
+                // `Date` and `Content-Length` are the first two.
+                for _ in 2..query.parse().unwrap() {
+                    head = head.header("x", 1);
+                }
+                head.body(whole(b"x"))
             }
-            "/events" => head.body(in_two(b"first\n".into(), b"second\n".into())),
-            "/reflect/header" => {
-                head.header("x-seen", &reflected[..]).header("hearth-error", "forged").body(whole(b""))
-            }
-            "/reflect/json" => head.body(whole(json!(String::from_utf8_lossy(&reflected)).to_string().as_bytes())),
-            "/reflect/body" => head.body(whole(&reflected)),
-            "/reflect/pieces" => {
-                let rest = reflected.split_off(reflected.len() - 12);
-                head.body(in_two(reflected, rest))
-            }
-            "/reflect/gzip" | "/reflect/odd" => {
-                let member = |part: &[u8]| {
-                    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
-                    gzip.write_all(part).and_then(|()| gzip.finish()).unwrap()
-                };
-                let members: Vec<_> = reflected.chunks(20).flat_map(member).collect();
-                head.header("content-encoding", &uri.path()[9..]).body(whole(&members))
-            }
-            "/corrupt" => head.header("content-encoding", "gzip").body(in_two(b"no gzip at all".into(), Vec::new())),
+            "/events" => head.body(self.in_two_pieces(b"first\n", b"second\n")),
+            "/corrupt" => head.header("content-encoding", "gzip").body(self.in_two_pieces(b"no gzip at all", b"")),
             "/v1/messages" => {
-                let heard = serde_json::from_slice::<Value>(&body).unwrap()["messages"].as_array().unwrap().len();
-                head.body(whole(
-                    json!({"content": [{"type": "text", "text": format!("I have {heard}")}]}).to_string().as_bytes(),
-                ))
+                let count = serde_json::from_slice::<Value>(&body).unwrap()["messages"].as_array().unwrap().len();
+                let answer = json!({"content": [{"type": "text", "text": format!("I have {count}")}]});
+                head.body(whole(answer.to_string().as_bytes()))
             }
+            path if let Some(way) = path.strip_prefix("/reflect/") => match request.headers.get("authorization") {
+                Some(authorization) => self.reflect(way, authorization.as_bytes()),
+                None => self.reflect(way, b""),
+            },
             path if let Some(file) = path.strip_prefix("/files/") => match std::fs::read(self.files.join(file)) {
                 Ok(bytes) => head.body(whole(&bytes)),
                 Err(_) => head.status(404).body(whole(b"")),
             },
             _ => head.body(whole(b"from upstream")),
-        };
-        Ok(response.unwrap())
-    }
-}
-
-/// Some upstreams, each of which a server reaches as `NAME.mock.test` on the ports 443 and 80.
-pub struct Internet {
-    upstreams: HashMap<&'static str, Arc<Upstream>>,
-    /// What `/files/` serves.
-    pub files: PathBuf,
-    pub authority: PathBuf,
-    /// For `[gateway]`, and for `[gateway.hosts]`.
-    pub settings: String,
-    pub routes: String,
-    _runtime: tokio::runtime::Runtime,
-}
-
-impl std::ops::Index<&str> for Internet {
-    type Output = Upstream;
-
-    fn index(&self, name: &str) -> &Upstream {
-        &self.upstreams[name]
-    }
-}
-
-impl Internet {
-    /// Only one named `h2` offers HTTP/2, and one named `untrusted` has a certificate for another name.
-    pub fn new(server: &Server, names: &[&'static str]) -> Self {
-        let mut parameters = CertificateParams::default();
-        parameters.distinguished_name.push(DnType::CommonName, "mock authority");
-        parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let issuer = CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
-        let authority = server.root.path().join("mock-ca.pem");
-        let files = server.root.path().join("files");
-        std::fs::write(&authority, issuer.pem()).and_then(|()| std::fs::create_dir(&files)).unwrap();
-        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        let mut upstreams = HashMap::new();
-        let mut routes = String::new();
-        for &name in names {
-            let key = KeyPair::generate().unwrap();
-            let host = if name == "untrusted" { "another.test" } else { "*.mock.test" };
-            let certificate = CertificateParams::new([host.into()]).unwrap().signed_by(&key, &issuer).unwrap();
-            let key = PrivateKeyDer::Pkcs8(key.serialize_der().into());
-            let mut tls = ServerConfig::builder_with_provider(default_provider().into())
-                .with_safe_default_protocol_versions()
-                .unwrap()
-                .with_no_client_auth()
-                .with_single_cert(vec![certificate.into()], key)
-                .unwrap();
-            tls.alpn_protocols.extend((name == "h2").then(|| b"h2".into()).into_iter().chain([b"http/1.1".into()]));
-            let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
-            let port = listener.local_addr().unwrap().port();
-            let (connections, seen) = Default::default();
-            let upstream =
-                Arc::new(Upstream { port, gate: Semaphore::new(0), connections, seen, files: files.clone() });
-            runtime.spawn(accept(listener, Arc::new(tls).into(), upstream.clone()));
-            routes.extend([443, 80].map(|asked| format!("'{name}.mock.test:{asked}' = '127.0.0.1:{port}'\n")));
-            upstreams.insert(name, upstream);
         }
-        Self { upstreams, files, authority, settings: String::new(), routes, _runtime: runtime }
     }
 
-    /// Starts the server.
-    pub fn connect<'a>(&self, server: &'a mut Server) -> &'a mut Server {
-        let Self { settings, routes, .. } = self;
-        let config = format!("[gateway]\nextra_roots = ['mock-ca.pem']\n{settings}\n[gateway.hosts]\n{routes}");
-        std::fs::write(server.root.path().join("server.toml"), config).unwrap();
-        server.set_variable("HEARTH_CONFIG", "server.toml").start()
+    /// Sends a credential back to the client, in one of the ways in which the gateway must find and redact it.
+    fn reflect(self: Arc<Self>, way: &str, credential: &[u8]) -> http::Result<Response<Body>> {
+        let head = Response::builder();
+        match way {
+            "header" => head.header("x-seen", credential).header("hearth-error", "forged").body(whole(b"")),
+            "json" => head.body(whole(json!(String::from_utf8_lossy(credential)).to_string().as_bytes())),
+            "body" => head.body(whole(credential)),
+            "pieces" => {
+                let (first, second) = credential.split_at(credential.len() - 12);
+                head.body(self.in_two_pieces(first, second))
+            }
+            // The credential is split over several gzip members. `odd` is an encoding that nobody knows.
+            "gzip" | "odd" => {
+                let members: Vec<_> = credential.chunks(20).flat_map(gzip).collect();
+                head.header("content-encoding", way).body(whole(&members))
+            }
+            _ => head.status(404).body(whole(b"")),
+        }
+    }
+
+    /// Makes a body that sends `first` at once, and `second` when the gate has a permit.
+    fn in_two_pieces(self: Arc<Self>, first: &[u8], second: &[u8]) -> Body {
+        let first = Bytes::copy_from_slice(first);
+        let second = Bytes::copy_from_slice(second);
+        let later = async move {
+            self.gate.acquire().await.unwrap().forget();
+            second
+        };
+        let pieces = stream::iter([first]).chain(stream::once(later));
+        StreamBody::new(pieces.map(|piece| Ok(Frame::data(piece)))).boxed_unsync()
     }
 }
 
-async fn accept(listener: TcpListener, tls: TlsAcceptor, upstream: Arc<Upstream>) {
-    while let Ok((socket, _)) = listener.accept().await {
-        upstream.connections.fetch_add(1, Ordering::SeqCst);
-        let tls = tls.clone();
-        let upstream = upstream.clone();
-        tokio::spawn(async move {
-            let mut first = [0];
-            socket.set_nodelay(true)?;
-            socket.peek(&mut first).await?;
-            match first {
-                [0x16] => upstream.serve(tls.accept(socket).await?).await,
-                _ => upstream.serve(socket).await,
-            }
-            std::io::Result::Ok(())
-        });
-    }
+fn whole(bytes: &[u8]) -> Body {
+    Full::new(Bytes::copy_from_slice(bytes)).boxed_unsync()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
+    encoder.write_all(bytes).unwrap();
+    encoder.finish().unwrap()
+}
+
+async fn tunnel(upgrade: OnUpgrade, port: u16) {
+    let mut server = TcpStream::connect(("127.0.0.1", port)).await.unwrap();
+    let mut client = TokioIo::new(upgrade.await.unwrap());
+    let _ = tokio::io::copy_bidirectional(&mut client, &mut server).await;
+}
+
+async fn echo(upgrade: OnUpgrade) {
+    let (mut reader, mut writer) = tokio::io::split(TokioIo::new(upgrade.await.unwrap()));
+    let _ = tokio::io::copy(&mut reader, &mut writer).await;
 }
