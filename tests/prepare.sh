@@ -1,8 +1,12 @@
 # shellcheck shell=bash
-# Sourced from the root of the repository. Installs what tests and benchmarks need, and puts it on PATH.
+# Installs what the full tier of tests and the benchmarks need, and puts it on PATH.
+# Source it from the root of the repository.
+
+. tests/runsc.sh
 
 postgres_folder() { find /usr/lib/postgresql/*/bin -name initdb -printf '%h\n' 2>/dev/null | sort -V | tail -n 1; }
 
+# First come the system's packages.
 missing=()
 [ -n "$(postgres_folder || true)" ] || missing+=(postgresql)
 perl -MPod::Usage -e1 2>/dev/null || missing+=(perl)
@@ -31,61 +35,58 @@ if [ ${#missing[@]} -gt 0 ]; then
   $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qy --no-install-recommends "${missing[@]}"
 fi
 
-# No test fetches gVisor's release. They run on the runsc that TEST_RUNSC names, or else on the machine's or Debian's.
-[ -z "${TEST_RUNSC:-}" ] || TEST_RUNSC=$(realpath -e "$TEST_RUNSC")
-set_up_hearth() {
-  HEARTH_GVISOR__BINARY=${TEST_RUNSC:-} HEARTH_GVISOR__RELEASE_URL=http://127.0.0.1:1 "$target/debug/hearth" setup --runtime gvisor
-}
-
-# Tests that need S3 start this themselves, so that they can also stop it.
-target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+# The programs below are installed inside the target folder.
 PATH="$PATH:$target/s3-server/bin:$target/test-tools/bin:$target/servers/usr/bin:$target/servers/usr/sbin:$target/kubernetes/bin"
 PATH="$(postgres_folder):$PATH"
+
+# Tests that need S3 start MinIO themselves, so that they can also stop it.
 if ! command -v minio >/dev/null; then
   command -v micromamba >/dev/null || { echo "The tests need minio on PATH, or micromamba to install it with." >&2; exit 1; }
   micromamba create -qy -p "$target/s3-server" -c conda-forge minio-server
 fi
 
+# The test of the Helm chart installs it into a real API server.
 if ! command -v kube-apiserver >/dev/null || ! command -v etcd >/dev/null || ! command -v helm >/dev/null; then
   command -v micromamba >/dev/null || { echo "The tests need kube-apiserver, etcd and helm, or micromamba." >&2; exit 1; }
   micromamba create -qy -p "$target/kubernetes" -c conda-forge kubernetes-server kubernetes-helm etcd
 fi
 
-# moto stands in for AWS's STS and Secrets Manager. The others are E2B's SDKs, AWS's runtime for Node,
-# what signs webhooks as their senders do, and what checks the dashboard, the traces and the API's description.
+# moto stands in for AWS's STS and Secrets Manager. The other packages are E2B's SDKs, AWS's runtime for Node,
+# the libraries that webhook senders sign with, and the tools that check the dashboard, traces and OpenAPI description.
 export TEST_TOOLS="$target/test-tools"
 if ! cmp -s tests/requirements.txt "$TEST_TOOLS/installed"; then
   python3 -m venv "$TEST_TOOLS"
   "$TEST_TOOLS/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt
   npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$TEST_TOOLS" \
     @octokit/webhooks-methods@6.0.0 aws-lambda-ric@3.3.0 e2b@2.52.0 node-api-headers@1 playwright-core@1.64.1
-  # Its own install would compile curl too, which takes minutes.
+  # The install script of aws-lambda-ric would also compile curl, which takes minutes. This builds only its addon.
   (
     cd "$TEST_TOOLS/node_modules/aws-lambda-ric"
     tar -xf deps/aws-lambda-cpp-*.tar.gz --strip-components=1
     sed 's/@PROJECT_VERSION_[A-Z]*@/0/' src/version.cpp.in >src/version.cpp
-    touch include/{uv,v8,node}.h # It names these, and uses only Node-API.
+    touch include/{uv,v8,node}.h # The addon includes these headers, but uses only Node-API.
     g++ -w -shared -fPIC -Iinclude -I../node-addon-api -I../node-api-headers/include -o dist/rapid-client.node \
       src/{rapid-client.cc,runtime.cpp,logging.cpp,version.cpp} -lcurl
   )
   cp tests/requirements.txt "$TEST_TOOLS/installed"
 fi
 
-# Unpacked and not installed, as their packages would start them as services.
+# These servers are only unpacked, because installing their packages would start them as services.
 for server in docker-registry haproxy nginx prometheus; do
   command -v $server >/dev/null && continue
   mkdir -p "$target/servers"
   (cd "$target/servers" && apt-get download -q $server && dpkg-deb --extract ./"$server"_*.deb .)
 done
 
-# Each earlier version of the guest, as it was last, where this clone has that history.
+# The tests of upgrades need each earlier version of the guest. If this clone has the history, each version is built
+# from the last commit before GUEST_VERSION was raised.
 export TEST_OLDER_GUESTS="$target/older-guests"
 for raised in $(git log --format=%h -G'const GUEST_VERSION' -- guest/link/src/handshake.rs 2>/dev/null || true); do
   version=$(git show "$raised^:guest/link/src/handshake.rs" 2>/dev/null | grep -oP 'const GUEST_VERSION: u16 = \K\d+') || continue
   [ ! -e "$TEST_OLDER_GUESTS/$version" ] || continue
   rm -rf "$TEST_OLDER_GUESTS/source"
   mkdir -p "$TEST_OLDER_GUESTS/source"
-  # With today's dates, as cargo would take older files for the ones that it has built.
+  # The files get today's date (-m). With older dates, cargo would assume that it has already built them.
   git archive "$raised^" | tar -xmC "$TEST_OLDER_GUESTS/source"
   (
     cd "$TEST_OLDER_GUESTS/source"

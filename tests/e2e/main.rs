@@ -1,9 +1,20 @@
-//! End-to-end tests, through the real program and real sandboxes. Each has a server of its own, and dropping that
-//! server checks that nothing was left behind.
+//! End-to-end tests, through the real program and real sandboxes. There is a module for each feature.
+//!
+//! A test gets a [`Server`] from [`unstarted`], [`started`] or [`with_probe`]. Dropping the server checks that nothing
+//! was left behind. A server costs seconds, so tests that cannot disturb each other use a
+//! [`Shared`](hearth_harness::Shared) one. `quick.rs` has short examples.
+//!
+//! The modules import these helpers with `use crate::*`:
+//!
+//! - [`Probe`] deploys and calls a function that evaluates any Python. [`NamedProbe`] gives it another name.
+//! - [`Sessions`] calls the probe's sessions, and [`Queue`] queues calls to it.
+//! - [`App`] deploys a program of the test's own.
+//!
+//! `outside.rs` has the helpers for egress, and `tests/harness` has the server and the HTTP client.
 #![allow(clippy::unwrap_used, reason = "a panic here is a failed test")]
 
 #[macro_use]
-mod kept;
+mod macros;
 
 mod app;
 mod backups;
@@ -27,6 +38,7 @@ mod forwarding;
 mod front_door;
 mod images;
 mod isolation;
+mod kept;
 mod killed;
 mod lambda;
 mod lifecycle;
@@ -39,9 +51,11 @@ mod openapi;
 mod outside;
 mod pools;
 mod prefork_servers;
+mod probe;
 mod projects;
 mod proxy;
 mod queue;
+mod quick;
 mod quotas;
 mod randomness;
 mod readiness;
@@ -65,77 +79,35 @@ use serde_json::Value;
 
 use crate::app::App;
 use crate::kept::{SAVING, Sessions, await_arrival, stream};
+use crate::probe::{NamedProbe, PROBE, Probe, STREAM, UNUSED};
 use crate::queue::Queue;
 
-const PROBE: &str = include_str!("probe.py");
-const UNUSED: &str = "isolation = 'request'\n";
-
-/// The folder with other makers' libraries.
+/// Returns the folder in which `tests/run` has installed other projects' libraries.
 fn test_tools() -> String {
     std::env::var("TEST_TOOLS").expect("this test needs libraries that tests/run installs: run it through that")
 }
 
+/// Makes a server that a test can configure before it starts.
 fn unstarted() -> Server {
     Server::new(env!("CARGO_BIN_EXE_hearth"))
 }
 
+/// Starts a server with the default settings.
 fn started() -> Server {
     let mut server = unstarted();
     server.start();
     server
 }
 
-/// A server on which the probe is deployed with these settings.
+/// Starts a server, and deploys the probe to it with `settings` as its `hearth.toml`.
 fn with_probe(settings: &str) -> Server {
     let server = started();
     server.deploy(settings).success();
     server
 }
 
-/// The probe, as the function `probe`.
-trait Probe {
-    fn deploy(&self, settings: &str) -> Output;
-    fn try_eval(&self, expression: &str) -> Reply;
-    /// Sends a request's head, and leaves the rest to `script`.
-    fn script(&self, method: &str, headers: &[(&str, &str)], script: &str) -> Wire;
-
-    #[track_caller]
-    fn eval(&self, expression: &str) -> Value {
-        self.try_eval(expression).expect(200).json()
-    }
-
-    /// What a shell line prints, on stdout or stderr.
-    #[track_caller]
-    fn shell(&self, line: &str) -> String {
-        self.eval(&format!("sh({})", Value::from(line))).as_str().unwrap().into()
-    }
-
-    /// Holds room in a sandbox until the connection is dropped.
-    fn occupy(&self) -> Wire {
-        let mut wire = self.script("GET", &[], &format!("{STREAM}; time.sleep(600)"));
-        wire.head().expect(200);
-        wire
-    }
-}
-
-/// Begins a chunked response in a script.
-const STREAM: &str = r"write(b'HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n')";
-
-impl Probe for Server {
-    fn deploy(&self, settings: &str) -> Output {
-        self.deploy_folder(&self.folder("probe", &[("main.py", PROBE), ("hearth.toml", settings)]))
-    }
-
-    fn try_eval(&self, expression: &str) -> Reply {
-        self.send("POST /fn/probe/eval", &[], expression.as_bytes())
-    }
-
-    fn script(&self, method: &str, headers: &[(&str, &str)], script: &str) -> Wire {
-        let mut wire = self.wire();
-        wire.send_head(
-            &format!("{method} /fn/probe"),
-            &[headers, &[("X-API-Key", &self.key), ("X-Script", script)]].concat(),
-        );
-        wire
-    }
+/// Asserts that `text` contains `words`, and shows the text if it does not.
+#[track_caller]
+fn assert_contains(text: &str, words: &str) {
+    assert!(text.contains(words), "no {words:?} in {text:?}");
 }

@@ -1,4 +1,12 @@
-"""The function that the tests deploy. `POST /eval` runs Python in the server's own process; others echo."""
+"""The function that most tests deploy. `probe.rs` has the helpers that call it.
+
+- A request with an `X-Script` header runs that Python, which reads the body and writes the raw response itself.
+- `/eval` evaluates its body as Python, in this process, and answers with the value as JSON.
+- `/mirror` answers with the request's body.
+- Any other request is answered with a description of itself, as JSON.
+
+Scripts and expressions can use every global name of this file.
+"""
 
 import itertools
 import json
@@ -10,13 +18,14 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-BIRTH = str(time.time_ns())  # Shared only by copies of one process.
-calls = []
-counter = itertools.count()
-gate = threading.Semaphore(0)
+BIRTH = str(time.time_ns())  # Two sandboxes have the same value only if they are copies of one process.
+calls = []  # The method and the target of each request so far.
+counter = itertools.count()  # `next(counter)` shows whether a sandbox has kept its memory.
+gate = threading.Semaphore(0)  # One request can wait on this until another releases it.
 
 
 def sh(line):
+    """Runs a shell line, and returns its stdout and stderr together."""
     return subprocess.run(line, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
@@ -28,7 +37,7 @@ class Probe(BaseHTTPRequestHandler):
     def serve(self):
         arrived = time.time()
         calls.append(f"{self.command} {self.path}")
-        if script := self.headers["X-Script"]:  # The script reads the body and writes the raw response itself.
+        if script := self.headers["X-Script"]:
             return exec(script, {**globals(), "self": self, "read": self.rfile.read, "write": self.wfile.write})
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.path == "/eval":
