@@ -2,19 +2,24 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
-use std::fs::{self, File};
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::fs::{
+    File, {self},
+};
+use std::io::{
+    BufReader, BufWriter, Read, Write, {self},
+};
 use std::path::{Component, Path};
 
 use anyhow::{Context, bail, ensure};
+use hearth_db::Db;
+use hearth_engine::data_dir::{
+    DataDir, NODE_ID, {self},
+};
+use hearth_engine::secrets;
+use hearth_engine::storage::open_store;
+use hearth_model::config::ServerSettings;
 use hearth_store::{Folder, Store};
 use serde::Serialize;
-
-use crate::config::ServerSettings;
-use crate::data_dir::{self, DataDir, NODE_ID};
-use crate::db::{self, Db};
-use crate::secrets;
-use crate::storage::open_store;
 
 /// The first entry, which holds the format, and the last, which shows that none is missing.
 const FIRST: &str = "hearth-backup";
@@ -72,7 +77,7 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
 
     let lock = data.collector_lock()?;
     lock.lock()?;
-    let live = Db::peek(&db::sqlite_url(&data.database())).await?;
+    let live = Db::peek(&hearth_db::sqlite_url(&data.database())).await?;
     let records = scratch.path().join("hearth.db");
     live.write_to(records.to_str().context("the file's folder is not UTF-8")?)
         .await
@@ -82,7 +87,7 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
     let mut tar = tar::Builder::new(BufWriter::new(staged.as_file()));
     append(&mut tar, FIRST, FORMAT.len() as u64, FORMAT.as_bytes())?;
     let master_key = settings.master_key_file.clone().unwrap_or(data.master_key());
-    let copy = Db::peek(&db::sqlite_url(&records)).await?;
+    let copy = Db::peek(&hearth_db::sqlite_url(&records)).await?;
     secrets::check_master_key(&copy, &master_key).await?;
     let files = [(NODE_ID, data.0.join(NODE_ID)), ("api-key", data.api_key()), ("runtime.json", data.runtime())];
     for (name, path) in files.into_iter().chain([("master-key", master_key), ("hearth.db", records.clone())]) {
@@ -140,7 +145,7 @@ pub async fn restore(data: &DataDir, file: &Path) -> anyhow::Result<Contents> {
     let staged = DataDir(scratch.path().into());
     let check = async {
         unpack(file, &staged.0)?;
-        let db = Db::peek(&db::sqlite_url(&staged.database())).await?;
+        let db = Db::peek(&hearth_db::sqlite_url(&staged.database())).await?;
         db.check_integrity().await?;
         export(&db, &Store::new(Folder::new(staged.store())), |_, _| Ok(())).await
     };

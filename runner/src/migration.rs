@@ -3,16 +3,17 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, bail, ensure};
+use hearth_db::Db;
+use hearth_engine::data_dir::{
+    DataDir, {self},
+};
+use hearth_engine::keys::Keys;
+use hearth_engine::orgs::Orgs;
+use hearth_engine::secrets::Secrets;
+use hearth_engine::setup::progress;
+use hearth_engine::storage::{claim_store, open_store};
+use hearth_model::config::{ServerSettings, StoreSettings};
 use serde::Serialize;
-
-use crate::config::{ServerSettings, StoreSettings};
-use crate::data_dir::{self, DataDir};
-use crate::db::{self, Db};
-use crate::keys::Keys;
-use crate::orgs::Orgs;
-use crate::secrets::Secrets;
-use crate::setup::progress;
-use crate::storage::{claim_store, open_store};
 
 #[derive(Default, Serialize)]
 pub struct Copied {
@@ -33,7 +34,7 @@ pub async fn migrate(
     let claim = data.claim().context("stop the server first")?;
     // The settings may have been changed to the new ones already.
     let own_database = from.database.as_deref().filter(|&url| url != database || !data.database().exists());
-    let source_url = own_database.map_or(db::sqlite_url(&data.database()), Into::into);
+    let source_url = own_database.map_or(hearth_db::sqlite_url(&data.database()), Into::into);
     ensure!(own_database.is_some() || data.database().exists(), "this data dir has no SQLite; set its `database`");
     let source = Db::open(&source_url, &claim.node).await.context("the records to be copied")?;
     let target = Db::connect(database, &claim.node).await.context("--to-database")?;

@@ -5,8 +5,12 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
-use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader, Read};
+use std::fs::{
+    File, Permissions, {self},
+};
+use std::io::{
+    BufRead, BufReader, Read, {self},
+};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};

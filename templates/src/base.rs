@@ -8,7 +8,9 @@ use std::{fs, io};
 
 use serde::Deserialize;
 
-use crate::apt::{self, Mirror};
+use crate::apt::{
+    Mirror, {self},
+};
 use crate::image::{Image, own_architecture};
 use crate::{Progress, tool};
 

@@ -2,7 +2,9 @@
 //! no path is used on this machine, and the tar is unpacked like any other.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Write};
+use std::io::{
+    BufReader, BufWriter, Read, Write, {self},
+};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 

@@ -6,8 +6,12 @@
 //! The first block has the superblock. All inodes follow, breadth first and by name, and then their contents in turn.
 
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
+use std::fs::{
+    File, {self},
+};
+use std::io::{
+    BufWriter, Read, Write, {self},
+};
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};

@@ -3,12 +3,16 @@
 use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, Read};
+use std::io::{
+    Read, {self},
+};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::apt::Mirror;
-use crate::archive::{self, Bounds, Content};
+use crate::archive::{
+    Bounds, Content, {self},
+};
 use crate::{Progress, base, tool};
 
 const PACKAGE: &str = "linux-image-cloud-amd64";

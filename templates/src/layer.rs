@@ -3,7 +3,9 @@
 use std::fs;
 use std::path::Path;
 
-use crate::archive::{self, Bounds, Content, Error, Stamp};
+use crate::archive::{
+    Bounds, Content, Error, Stamp, {self},
+};
 use crate::disk_image;
 
 /// Where a layer has a function's code.

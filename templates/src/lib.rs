@@ -10,6 +10,7 @@ mod disk_image;
 pub mod image;
 pub mod kernel;
 pub mod layer;
+pub mod project;
 mod script;
 pub mod starters;
 mod tool;

@@ -1,7 +1,9 @@
 //! Runs the host's own programs.
 
 use std::collections::VecDeque;
-use std::io::{self, BufRead, BufReader};
+use std::io::{
+    BufRead, BufReader, {self},
+};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 

@@ -35,7 +35,7 @@ fn the_real_kernel_initramfs_and_root_image_boot_as_far_as_the_guest_under_qemu(
     let base = paths[2];
     let at = |name| server.root.path().join(name);
     let modules = kernel::modules_archive(Some(&image.with_file_name(kernel::MODULES_FOLDER))).unwrap();
-    fs::write(at("initramfs"), kernel::initramfs(modules, include_bytes!(concat!(env!("OUT_DIR"), "/guest")))).unwrap();
+    fs::write(at("initramfs"), kernel::initramfs(modules, hearth_engine::setup::GUEST)).unwrap();
     fs::write(at("vmlinux"), kernel::elf_image(image).unwrap()).unwrap();
     layer::make(base, &at("root"), Content::Root, Bounds { bytes: 1 << 30, entries: 100_000 }, Some(LAYER_IMAGE))
         .unwrap();

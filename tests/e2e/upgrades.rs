@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::*;
 
-const THIS_GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
+const THIS_GUEST: &[u8] = hearth_engine::setup::GUEST;
 
 fn open_fixture(fixture: &Path) {
     let mut server = unstarted();

@@ -3,11 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
+use hearth_engine::data_dir::DataDir;
+use hearth_model::config::ServerSettings;
 
 use super::output::Format;
-use crate::backup::{self, Contents};
-use crate::config::ServerSettings;
-use crate::data_dir::DataDir;
+use crate::backup::{
+    Contents, {self},
+};
 
 #[derive(clap::Args)]
 pub struct Backup {

@@ -3,13 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
+use hearth_engine::data_dir::{DataDir, SocketPath};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::header::{HeaderMap, HeaderValue};
 use reqwest::{Method, RequestBuilder, Response};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
-
-use crate::data_dir::{DataDir, SocketPath};
 
 pub struct Client {
     http: reqwest::Client,
@@ -68,7 +67,7 @@ impl Client {
     pub fn key(&self) -> anyhow::Result<String> {
         match (&self.key, &self.local) {
             (Some(key), _) => Ok(key.clone()),
-            (None, Some((_, file))) => Ok(crate::config::Text::require(file)?.content.trim().into()),
+            (None, Some((_, file))) => Ok(hearth_templates::project::Text::require(file)?.content.trim().into()),
             (None, None) => bail!("set HEARTH_API_KEY"),
         }
     }
@@ -96,7 +95,7 @@ impl Client {
         })?;
         if let Some(snapshot) = response.headers().get("hearth-recovered").and_then(|snapshot| snapshot.to_str().ok()) {
             let point = if snapshot == "none" { "its beginning" } else { snapshot };
-            crate::setup::progress(&format!("warning: the sandbox had died, and has gone back to {point}"));
+            hearth_engine::setup::progress(&format!("warning: the sandbox had died, and has gone back to {point}"));
         }
         if !response.headers().contains_key("hearth-error") {
             return Ok(response);
@@ -133,7 +132,7 @@ impl Client {
             while let Some(end) = held.iter().position(|&byte| byte == b'\n') {
                 let mut line: Value = serde_json::from_slice(held.drain(..=end).as_slice()).unwrap_or_default();
                 match (line["output"].as_str(), line["error"]["detail"].as_str()) {
-                    (Some(output), _) => crate::setup::progress(&super::output::harmless(output)),
+                    (Some(output), _) => hearth_engine::setup::progress(&super::output::harmless(output)),
                     (_, Some(detail)) => bail!("{detail}"),
                     _ if line["result"].is_object() => return Ok(line["result"].take()),
                     _ => {}
@@ -179,11 +178,11 @@ pub fn encoded(text: &str) -> String {
 fn builder(key: Option<String>) -> anyhow::Result<reqwest::ClientBuilder> {
     let mut headers = HeaderMap::new();
     if let Some(key) = key {
-        ensure!(key.starts_with(crate::keys::PREFIX), "HEARTH_API_KEY is not a key: keys begin with `hth_`");
+        ensure!(key.starts_with(hearth_engine::keys::PREFIX), "HEARTH_API_KEY is not a key: keys begin with `hth_`");
         let mut value = HeaderValue::try_from(key).context("HEARTH_API_KEY is not a key")?;
         value.set_sensitive(true);
         // Not `Authorization`, which a caller may need for the function itself.
         headers.insert("x-api-key", value);
     }
-    Ok(crate::http::client_builder().default_headers(headers).redirect(reqwest::redirect::Policy::none()))
+    Ok(hearth_engine::net::client_builder().default_headers(headers).redirect(reqwest::redirect::Policy::none()))
 }

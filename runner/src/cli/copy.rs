@@ -1,18 +1,20 @@
 //! `hearth sandbox cp`.
 
-use std::fs::{self, Permissions};
+use std::fs::{
+    Permissions, {self},
+};
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail, ensure};
+use hearth_engine::setup::progress;
 use reqwest::{Method, Response};
 use serde_json::{Value, json};
 
 use super::client::{Client, encoded};
 use super::output::{harmless, print};
 use super::sandbox::route;
-use crate::setup::progress;
 
 /// A sandbox may claim folders without end.
 const MAX_ENTRIES: usize = 1_000_000;

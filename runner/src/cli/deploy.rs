@@ -9,6 +9,8 @@ use anyhow::{Context, anyhow, bail, ensure};
 use bytesize::ByteSize;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use hearth_engine::setup::progress;
+use hearth_model::config::{Project, check_name, name_from_folder};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -16,8 +18,6 @@ use super::client::Client;
 use super::function_name;
 use super::listing::Listing;
 use super::output::{Format, harmless, plain};
-use crate::config::{Project, check_name, name_from_folder};
-use crate::setup::progress;
 
 const LARGE_BYTES: u64 = 10 << 20;
 const MAX_NAMED: usize = 8;
@@ -106,7 +106,8 @@ impl Checked {
         let listing = self.list()?;
         let files = listing.files;
         let archive =
-            crate::blocking(move || pack(listing.entries.into_iter().map(|entry| (path.join(&entry), entry)))).await?;
+            hearth_engine::blocking(move || pack(listing.entries.into_iter().map(|entry| (path.join(&entry), entry))))
+                .await?;
         let bytes = archive.metadata()?.len();
         progress(&format!(
             "deploying {} ({files} file{}, {})",

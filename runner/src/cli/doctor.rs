@@ -6,6 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, ensure};
 use futures_util::future::join_all;
+use hearth_db::{Db, SnapshotRecord, sqlite_url};
+use hearth_engine::data_dir::{DataDir, is_data_dir};
+use hearth_engine::setup::{CacheDir, Choice, Kit, Supply, choice};
+use hearth_engine::storage::{About, open_store};
+use hearth_model::RuntimeKind;
+use hearth_model::config::{RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
 use hearth_pool::{BaseImage, Blueprint, Host, Program, Protocol, SnapshotSetting, Unheard};
 use hearth_runtime::firecracker::BOOT_DEADLINE;
 use hearth_runtime::{Limits, Options};
@@ -15,12 +21,7 @@ use serde::Serialize;
 
 use super::client::Client;
 use super::output::{Format, table};
-use crate::config::{RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
-use crate::data_dir::{DataDir, is_data_dir};
-use crate::db::{Db, SnapshotRecord, sqlite_url};
 use crate::server::StopSignals;
-use crate::setup::{CacheDir, Choice, Kind, Kit, Supply, choice};
-use crate::storage::{About, open_store};
 
 const CGROUP_ADVICE: &str = "Give it one: `systemd-run --user --scope -p Delegate=yes hearth serve` (as root, without --user), \
                              or `Delegate=yes` in its systemd unit. On cgroup v1 it must run as root";
@@ -107,7 +108,7 @@ async fn check_runtime(
     cache: &CacheDir,
     data: Option<DataDir>,
     report: &mut Report,
-) -> (Kind, Option<Kit>) {
+) -> (RuntimeKind, Option<Kit>) {
     let scratch = if cache.0.is_dir() { cache.0.clone() } else { std::env::temp_dir() };
     let Choice { runtime: mut kind, reason } = Choice::make(settings, cache, &scratch, false).await;
     report.add("runtime", Verdict::Ok, Ok(format!("{}: {reason}", kind.name())));
@@ -127,7 +128,7 @@ async fn check_runtime(
     let listed = listed.map(|parts| {
         parts.iter().map(|(part, path)| format!("{part} at {}", path.display())).collect::<Vec<_>>().join(", ")
     });
-    let check = if kind == Kind::Gvisor { "runsc" } else { "firecracker" };
+    let check = if kind == RuntimeKind::Gvisor { "runsc" } else { "firecracker" };
     match kit.as_ref().ok().and_then(Kit::warning) {
         Some(warning) => report.add(check, Verdict::Warning, Err(anyhow::anyhow!(warning))),
         None => report.add(check, Verdict::Failed, listed),
@@ -196,7 +197,7 @@ fn describe_confinement(has_seccomp: bool) -> anyhow::Result<String> {
 }
 
 async fn try_sandbox(
-    kind: Kind,
+    kind: RuntimeKind,
     kit: &Kit,
     base: PathBuf,
     saved: Option<(&DataDir, &ServerSettings)>,
@@ -209,9 +210,13 @@ async fn try_sandbox(
         ["toolkit", "image", "root", "sandboxes"].map(|name| scratch.path().join(name));
     std::fs::create_dir(&image)?;
     let build = kit.assemble(&toolkit)?;
-    let host = Host::open(kind.open(Options { toolkit, build, sandboxes }).await?, "doctor".into(), None);
+    let host = Host::open(
+        hearth_engine::setup::open_runtime(kind, Options { toolkit, build, sandboxes }).await?,
+        "doctor".into(),
+        None,
+    );
 
-    let gap = crate::server::unenforced(&host).map(|gap| anyhow::anyhow!("{gap}. {CGROUP_ADVICE}"));
+    let gap = hearth_engine::unenforced_limits(&host).map(|gap| anyhow::anyhow!("{gap}. {CGROUP_ADVICE}"));
     report.add(
         "limits",
         Verdict::Warning,
@@ -230,7 +235,7 @@ async fn try_sandbox(
         .with_context(|| format!("delete {} and run `hearth setup`", base.display()))?;
     let argv = ["python3", "-m", "http.server", "8080"].map(String::from).into();
     let blueprint = Blueprint {
-        org: crate::db::DEFAULT_ORG.into(),
+        org: hearth_model::DEFAULT_ORG.into(),
         layers: vec![Arc::new(root)],
         limits: Limits { memory_bytes: 256 << 20, cpus: 1.0, disk_bytes: 16 << 20 },
         toolkit: None,
@@ -247,7 +252,7 @@ async fn try_sandbox(
         let taken = host.bake(&blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
         let began = Instant::now();
         host.prove(&blueprint, BaseImage { files: Arc::new(image), taken }).await?;
-        crate::error::Result::Ok(format!("one was booted, captured, and restored in {:.0?}", began.elapsed()))
+        hearth_engine::error::Result::Ok(format!("one was booted, captured, and restored in {:.0?}", began.elapsed()))
     };
     let outcome = tokio::select! {
         outcome = trial => outcome.map_err(Into::into),

@@ -1,11 +1,11 @@
 //! `hearth env`: the variables that point another client at this server.
 
 use anyhow::Context;
+use hearth_engine::keys;
 use serde_json::{Value, json};
 
 use super::client::Client;
 use super::output::{Format, plain};
-use crate::keys;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

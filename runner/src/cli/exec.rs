@@ -2,13 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::future::pending;
-use std::io::{self, IsTerminal, Write};
+use std::io::{
+    IsTerminal, Write, {self},
+};
 
 use anyhow::{Context, bail};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hearth_engine::setup::progress;
 use reqwest::{Method, RequestBuilder};
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios::{
+    OptionalActions, Termios, {self},
+};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt};
 use tokio::signal::unix::{SignalKind, signal};
@@ -16,7 +21,6 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::client::Client;
 use super::output::{plain, print};
 use super::sandbox::{pair, route};
-use crate::setup::progress;
 
 #[derive(clap::Args)]
 pub struct Console {

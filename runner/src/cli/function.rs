@@ -1,12 +1,12 @@
 //! `hearth function`.
 
+use hearth_engine::setup::progress;
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::client::Client;
 use super::function_name;
 use super::output::{Format, pairs, plain, table};
-use crate::setup::progress;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{bail, ensure};
+use hearth_engine::setup::progress;
 use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::client::{Client, encoded};
 use super::function_name;
 use super::output::{Format, columns, fields, harmless, plain};
-use crate::setup::progress;
 
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 const RESTART_TIMEOUT: Duration = Duration::from_secs(60);

@@ -1,13 +1,13 @@
 //! `hearth invoke`.
 
 use anyhow::{Context, ensure};
+use hearth_engine::setup::progress;
 use reqwest::header::{HeaderName, HeaderValue};
 use reqwest::{Body, Method};
 
 use super::client::Client;
 use super::function_name;
 use super::output::{harmless, plain, print};
-use crate::setup::progress;
 
 #[derive(clap::Args)]
 pub struct Invoke {

@@ -1,5 +1,7 @@
 //! `hearth org` and `hearth key`.
 
+use hearth_engine::setup::progress;
+use hearth_model::config::values::{Count, Size};
 use reqwest::Method;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -7,8 +9,6 @@ use serde_json::{Value, json};
 use super::client::{Client, encoded};
 use super::output::{Format, columns, fields, plain};
 use super::rules::Lists;
-use crate::config::values::{Count, Size};
-use crate::setup::progress;
 
 #[derive(clap::Subcommand)]
 pub enum OrgCommand {

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
+use hearth_engine::data_dir;
+use hearth_model::CODE_BOUNDS;
+use hearth_model::config::FUNCTION_FILE;
+use hearth_templates::project::Text;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
-
-use crate::config::{FUNCTION_FILE, Text};
-use crate::data_dir;
-use crate::functions::CODE_BOUNDS;
 
 /// In each folder, the later beats the earlier.
 const RULE_FILES: [&str; 2] = [".gitignore", ".hearthignore"];

@@ -5,15 +5,15 @@ use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
+use hearth_engine::setup::progress;
 use hearth_loadtest::{News, Options, Plan, Report, Server};
+use hearth_templates::project::Text;
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
 use super::output::{Format, harmless, print};
-use crate::config::Text;
 use crate::server::StopSignals;
-use crate::setup::progress;
 
 const MAX_FILE_BYTES: u64 = 256 << 20;
 
@@ -63,7 +63,8 @@ impl Loadtest {
     fn plans(&self) -> anyhow::Result<Vec<Plan>> {
         let runs = match &self.file {
             Some(path) => {
-                let (runs, folder): (Runs, _) = (Text::require(path)?.parse_toml(&[])?, path.parent().unwrap_or(path));
+                let (runs, folder): (Runs, _) =
+                    (hearth_model::config::parse_toml(&Text::require(path)?)?, path.parent().unwrap_or(path));
                 runs.run.into_iter().map(|run| run.beside(folder)).collect()
             }
             None if self.options.has_target() => return Ok(vec![self.options.clone().plan(&read)?]),
@@ -116,7 +117,8 @@ impl Loadtest {
             let server = match client.as_ref().filter(|_| plan.needs_server()) {
                 Some(client) => client.for_load(),
                 None => {
-                    let builder = crate::http::client_builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+                    let builder =
+                        hearth_engine::net::client_builder().no_proxy().redirect(reqwest::redirect::Policy::none());
                     Server { http: builder.http1_only().build()?, base: String::new() }
                 }
             };

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hearth_engine::setup::progress;
+use hearth_engine::telemetry::logs::{Entry, Page};
 
 use super::client::{Client, encoded};
 use super::function_name;
 use super::output::{Format, harmless, plain, print};
-use crate::logs::{Entry, Page};
-use crate::setup::progress;
 
 const POLL_EVERY: Duration = Duration::from_millis(200);
 const PAGE: usize = 1000;

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
+use hearth_engine::data_dir::DataDir;
+use hearth_model::config::{Bucket, ServerSettings, StoreSettings};
 
 use super::output::Format;
-use crate::config::{Bucket, ServerSettings, StoreSettings};
-use crate::data_dir::DataDir;
 use crate::migration::migrate;
 
 #[derive(clap::Args)]

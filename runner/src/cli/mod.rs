@@ -31,11 +31,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use hearth_engine::data_dir::DataDir;
+use hearth_model::config::{RuntimeFlags, ServerFlags, check_name};
 
 use self::client::Client;
-use crate::config::RuntimeFlags;
-use crate::config::{ServerFlags, check_name};
-use crate::data_dir::DataDir;
 
 /// Runs HTTP functions in sandboxes that are restored from snapshots.
 #[derive(Parser)]
@@ -157,7 +156,7 @@ pub fn main() -> ExitCode {
             // Some errors repeat their cause in their own words.
             let mut causes: Vec<_> = error.chain().map(ToString::to_string).collect();
             causes.dedup_by(|inner, outer| outer.ends_with(&*inner));
-            crate::setup::progress(&output::harmless(&format!("hearth: {}", causes.join(": "))));
+            hearth_engine::setup::progress(&output::harmless(&format!("hearth: {}", causes.join(": "))));
             ExitCode::FAILURE
         }
     }

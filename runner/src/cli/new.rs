@@ -7,10 +7,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use clap::builder::PossibleValuesParser;
+use hearth_model::config::{check_name, name_from_folder};
 use hearth_templates::starters::STARTERS;
 
 use super::output::print;
-use crate::config::{check_name, name_from_folder};
 
 #[derive(clap::Args)]
 pub struct New {

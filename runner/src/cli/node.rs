@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use hearth_engine::setup::progress;
 use serde_json::{Value, json};
 
 use super::client::{Client, encoded};
 use super::output::{Format, columns, plain};
-use crate::setup::progress;
 
 const ASK_EVERY: Duration = Duration::from_millis(500);
 

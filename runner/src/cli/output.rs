@@ -1,6 +1,8 @@
 //! Writing to stdout.
 
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct Format {

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
+use hearth_db::Kind;
+use hearth_engine::setup::progress;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -10,8 +12,6 @@ use super::client::{Client, encoded};
 use super::output::{Format, columns, fields, plain};
 use super::rules::Rules;
 use super::{copy, exec};
-use crate::db::Kind;
-use crate::setup::progress;
 
 #[derive(clap::Args)]
 pub struct One {

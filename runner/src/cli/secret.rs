@@ -1,18 +1,22 @@
 //! `hearth secret`.
 
-use std::io::{self, BufRead, IsTerminal, Read};
+use std::io::{
+    BufRead, IsTerminal, Read, {self},
+};
 
 use anyhow::{Context, ensure};
+use hearth_engine::secrets::MAX_VALUE_BYTES;
+use hearth_engine::setup::progress;
 use hearth_gateway::Pattern;
+use hearth_templates::project::Text;
 use reqwest::Method;
-use rustix::termios::{self, LocalModes, OptionalActions};
+use rustix::termios::{
+    LocalModes, OptionalActions, {self},
+};
 use serde_json::{Value, json};
 
 use super::client::{Client, encoded};
 use super::output::{Format, columns};
-use crate::config::Text;
-use crate::secrets::MAX_VALUE_BYTES;
-use crate::setup::progress;
 
 const SHORT: usize = 8;
 
@@ -80,7 +84,8 @@ async fn read_value() -> anyhow::Result<String> {
         let mut bytes = Vec::new();
         if is_typed { stdin.read_until(b'\n', &mut bytes) } else { stdin.read_to_end(&mut bytes) }.map(|_| bytes)
     };
-    let bytes = if is_typed { unseen(crate::blocking(read)).await? } else { crate::blocking(read).await? };
+    let bytes =
+        if is_typed { unseen(hearth_engine::blocking(read)).await? } else { hearth_engine::blocking(read).await? };
     let text = Text::decode(&bytes, "the value on stdin")
         .context("a secret is text; encode other bytes, as with base64")?
         .content;

@@ -4,6 +4,9 @@ use std::io::IsTerminal;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Context;
+use hearth_engine::data_dir::DataDir;
+use hearth_engine::setup::progress;
+use hearth_model::config::{LogFormat, ServerFlags, ServerSettings};
 use reqwest::Method;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
@@ -12,10 +15,7 @@ use tracing_subscriber::prelude::*;
 use super::client::Client;
 use super::deploy::{Checked, Folder};
 use super::output::{harmless, print};
-use crate::config::{LogFormat, ServerFlags, ServerSettings};
-use crate::data_dir::DataDir;
 use crate::server::{Server, StopSignals};
-use crate::setup::progress;
 
 /// Of the first response, in `up`.
 const MAX_SHOWN: usize = 500;
@@ -50,7 +50,7 @@ pub async fn serve(data: DataDir, flags: ServerFlags, up: Option<(Folder, bool)>
 async fn watch(server: &Server, folder: &Folder) -> ! {
     let look = async || {
         let folder = folder.clone();
-        crate::blocking(move || folder.state()).await
+        hearth_engine::blocking(move || folder.state()).await
     };
     let mut state = look().await;
     loop {
@@ -126,6 +126,6 @@ fn start_logging(format: LogFormat) -> anyhow::Result<()> {
         LogFormat::Text => lines.with_ansi(is_coloured).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
-    crate::setup::LOGS_PROGRESS.store(format == LogFormat::Json, std::sync::atomic::Ordering::Relaxed);
+    hearth_engine::setup::LOGS_PROGRESS.store(format == LogFormat::Json, std::sync::atomic::Ordering::Relaxed);
     Ok(tracing_subscriber::registry().with(lines).with(filter).try_init()?)
 }

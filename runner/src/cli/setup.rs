@@ -1,11 +1,11 @@
 //! `hearth setup`.
 
 use anyhow::bail;
+use hearth_engine::setup::{CacheDir, Choice, Kit, Supply, progress};
+use hearth_model::config::{RuntimeFlags, ServerFlags, ServerSettings};
 
 use super::output::print;
-use crate::config::{RuntimeFlags, ServerFlags, ServerSettings};
 use crate::server::StopSignals;
-use crate::setup::{CacheDir, Choice, Kit, Supply, progress};
 
 pub async fn run(flags: RuntimeFlags) -> anyhow::Result<()> {
     let settings = ServerSettings::load(ServerFlags { runtime: flags, ..ServerFlags::default() })?.runtime;
@@ -15,7 +15,7 @@ pub async fn run(flags: RuntimeFlags) -> anyhow::Result<()> {
         let Choice { runtime, reason } = Choice::make(&settings, &cache, &cache.0, true).await;
         progress(&format!("the runtime is {}: {reason}", runtime.name()));
         let cache = cache.clone();
-        crate::blocking(move || {
+        hearth_engine::blocking(move || {
             let supply = Supply { kept: None, may_fetch: true, wants_latest: true };
             let kit = Kit::gather(runtime, &cache, &settings, &supply)?;
             if let Some(warning) = kit.warning() {

@@ -4,6 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use bytesize::ByteSize;
+use hearth_engine::blocking;
+use hearth_engine::builds::{image_key, key};
+use hearth_engine::setup::{CacheDir, digest, progress};
+use hearth_model::config::Source;
 use hearth_templates::base;
 use hearth_templates::image::{Defaults, Image, flatten};
 use reqwest::Method;
@@ -12,10 +16,6 @@ use tempfile::TempDir;
 
 use super::client::{Client, encoded};
 use super::output::plain;
-use crate::blocking;
-use crate::config::Source;
-use crate::setup::{CacheDir, digest, progress};
-use crate::templates::{image_key, key};
 
 /// The query for a build. Paths count from `folder`.
 pub async fn query(client: &Client, source: &Source, folder: &Path, no_cache: bool) -> anyhow::Result<String> {

@@ -4,6 +4,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
+use hearth_engine::builds::{RECIPE, is_builtin};
+use hearth_engine::setup::progress;
+use hearth_model::config::{Recipe, Source, TemplateRef, name_from_folder};
+use hearth_templates::project::Text;
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -11,9 +15,6 @@ use super::client::Client;
 use super::deploy::pack;
 use super::output::{Format, columns, plain};
 use super::source;
-use crate::config::{Recipe, Source, TemplateRef, Text, name_from_folder};
-use crate::setup::progress;
-use crate::templates::{RECIPE, is_builtin};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -1,7 +1,9 @@
 //! One image in a registry, read with this account's Docker credentials.
 
 use std::error::Error;
-use std::io::{self, Write};
+use std::io::{
+    Write, {self},
+};
 use std::net::IpAddr;
 use std::time::Duration;
 

@@ -1,13 +1,17 @@
 //! An image in files: what `docker save` writes, an OCI archive, or an OCI layout.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{
+    Read, {self},
+};
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::{Descriptor, MAX_DOCUMENT, Manifest, parse};
-use crate::archive::{self, Content, ROOT_BOUNDS};
+use crate::archive::{
+    Content, ROOT_BOUNDS, {self},
+};
 
 /// Its folder, in canonical form.
 pub(super) struct Saved(PathBuf);

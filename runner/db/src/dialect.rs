@@ -1,0 +1,194 @@
+//! All that differs between SQLite and PostgreSQL.
+
+use std::io;
+use std::net::IpAddr;
+use std::path::Path;
+use std::time::Duration;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
+use reqwest::Url;
+use sqlx::AnyPool;
+use sqlx::any::AnyPoolOptions;
+use sqlx::postgres::PgSslMode;
+
+#[derive(Clone, Copy)]
+pub enum Dialect {
+    Sqlite,
+    Postgres,
+}
+
+impl Dialect {
+    /// Both make a commit wait for the disk. Without `temp_store`, SQLite makes a file for each statement that changes
+    /// more than 16 pages.
+    fn session_settings(self) -> &'static str {
+        match self {
+            Dialect::Sqlite => {
+                "PRAGMA busy_timeout = 30000; PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA foreign_keys = ON; \
+                 PRAGMA cache_size = -8192; PRAGMA wal_autocheckpoint = 10000; PRAGMA temp_store = MEMORY"
+            }
+            Dialect::Postgres => {
+                // A host that vanishes in a transaction must not keep its locks.
+                "SET synchronous_commit = on; SET statement_timeout = '30s'; SET client_min_messages = warning; \
+                 SET idle_in_transaction_session_timeout = '10s'"
+            }
+        }
+    }
+
+    pub fn own_migrations(self) -> &'static [super::Migration] {
+        match self {
+            Dialect::Sqlite => &[],
+            Dialect::Postgres => &[(7, "changes", include_str!("../migrations/0007_changes.postgres.sql"))],
+        }
+    }
+
+    /// For transactions that let go of objects. On two hosts at once, they would miss each other's rows or deadlock.
+    pub fn begin_collecting(self) -> &'static str {
+        match self {
+            Dialect::Sqlite => self.begin_writing(),
+            Dialect::Postgres => "BEGIN; SELECT 1 FROM pg_advisory_xact_lock(7164)",
+        }
+    }
+
+    /// In SQLite, a transaction that reads before it writes fails, rather than waits, if another wrote in between.
+    pub fn begin_writing(self) -> &'static str {
+        match self {
+            Dialect::Sqlite => "BEGIN IMMEDIATE",
+            Dialect::Postgres => "BEGIN",
+        }
+    }
+}
+
+pub fn sqlite_url(file: &Path) -> String {
+    const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
+    format!("sqlite://{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), ESCAPED))
+}
+
+/// Adds `sslmode=verify-full` to the URL of a PostgreSQL server on another machine, unless a mode has been chosen.
+/// sqlx's own default checks no certificate, and accepts plain text.
+pub fn with_tls_default(url: &str) -> String {
+    apply_tls_default(url, |name| std::env::var(name).ok())
+}
+
+/// `variable` reads PostgreSQL's environment variables, which stand in for what the URL leaves out.
+fn apply_tls_default(text: &str, variable: impl Fn(&str) -> Option<String>) -> String {
+    // sqlx says what is wrong with a URL that does not parse.
+    let Ok(mut url) = Url::parse(text) else { return text.into() };
+    let parameter = |name: &str| url.query_pairs().filter(|(key, _)| key == name).last().map(|(_, it)| it.into_owned());
+    let has_mode = parameter("sslmode").or(parameter("ssl-mode")).is_some()
+        || variable("PGSSLMODE").is_some_and(|mode| mode.parse::<PgSslMode>().is_ok());
+    let in_authority = url.host_str().map(|host| percent_decode_str(host).decode_utf8_lossy().into_owned());
+    let host = parameter("host").or(in_authority).or(variable("PGHOST"));
+    let address = parameter("hostaddr").or(variable("PGHOSTADDR"));
+    if url.scheme() == "sqlite" || has_mode || [host, address].iter().flatten().all(|host| is_this_machine(host)) {
+        return text.into();
+    }
+    url.query_pairs_mut().append_pair("sslmode", "verify-full");
+    url.into()
+}
+
+/// A host that begins with a slash is the folder of a Unix socket.
+fn is_this_machine(host: &str) -> bool {
+    let is_loopback = host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback());
+    is_loopback || host.starts_with('/') || host.eq_ignore_ascii_case("localhost")
+}
+
+/// Adds the ways out to a failure of TLS. rustls reports a refused certificate as invalid data.
+fn explain_tls(error: sqlx::Error) -> sqlx::Error {
+    let cause = match &error {
+        sqlx::Error::Tls(cause) => cause.to_string(),
+        sqlx::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => cause.to_string(),
+        _ => return error,
+    };
+    sqlx::Error::InvalidArgument(format!(
+        "{cause}. PostgreSQL on another machine must have a certificate for the name in the URL. If its authority is \
+         not a public one, add `sslrootcert=FILE` to the URL; on a network that you trust, `sslmode=disable` turns TLS off"
+    ))
+}
+
+/// The second pool is for writing, where that needs its own.
+pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, Option<AnyPool>, Dialect)> {
+    sqlx::any::install_default_drivers();
+    let url = &with_tls_default(url);
+    let dialect = if url.starts_with("sqlite:") { Dialect::Sqlite } else { Dialect::Postgres };
+    // A pool would retry a refused connection until its timeout, and then hide the cause.
+    let timeout = Duration::from_secs(10);
+    let first = tokio::time::timeout(timeout, <sqlx::AnyConnection as sqlx::Connection>::connect(url)).await;
+    let mut first = first.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_tls)?;
+    sqlx::raw_sql(dialect.session_settings()).execute(&mut first).await?;
+    sqlx::Connection::close(first).await?;
+    let options =
+        AnyPoolOptions::new().max_connections(8).acquire_timeout(timeout).after_connect(move |connection, _| {
+            Box::pin(async move { sqlx::raw_sql(dialect.session_settings()).execute(connection).await.map(drop) })
+        });
+    let pool = options.clone().connect(url).await?;
+    let writer = match dialect {
+        // SQLite has waiting writers poll, so a busy queue would starve the rest. For one connection they wait in turn.
+        Dialect::Sqlite => Some(options.max_connections(1).acquire_timeout(3 * timeout).connect(url).await?),
+        Dialect::Postgres => None,
+    };
+    Ok((pool, writer, dialect))
+}
+
+#[cfg(test)]
+mod tests {
+    use sqlx::postgres::PgConnectOptions;
+
+    use super::*;
+
+    fn is_changed(url: &str) -> bool {
+        apply_tls_default(url, |_| None) != url
+    }
+
+    #[test]
+    fn a_server_on_another_machine_is_verified() {
+        for url in [
+            "postgres://hearth:p%40ss@db.internal/hearth",
+            "postgresql://10.0.0.7:5433/hearth?sslrootcert=/etc/ca.pem",
+            "postgres://[2001:db8::1]/hearth",
+            "postgres://localhost.example.com/hearth",
+            "postgres://localhost/hearth?host=db.internal",
+            "postgres://localhost/hearth?hostaddr=10.0.0.7",
+        ] {
+            let options: PgConnectOptions = apply_tls_default(url, |_| None).parse().unwrap();
+            assert!(matches!(options.get_ssl_mode(), PgSslMode::VerifyFull), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_server_that_only_pghost_names_is_verified() {
+        let variable = |name: &str| (name == "PGHOST").then(|| "db.internal".into());
+        assert_eq!(apply_tls_default("postgres:///hearth", variable), "postgres:///hearth?sslmode=verify-full");
+    }
+
+    #[test]
+    fn a_database_on_this_machine_needs_no_certificate() {
+        for url in [
+            "postgres://hearth@localhost/hearth",
+            "postgres://127.0.0.1:5433/hearth",
+            "postgres://[::1]/hearth",
+            "postgres:///hearth",
+            "postgres:///hearth?host=/run/postgresql",
+            "postgres://%2Frun%2Fpostgresql/hearth",
+            "sqlite://data/hearth.db?mode=rwc",
+        ] {
+            assert!(!is_changed(url), "{url}");
+        }
+    }
+
+    #[test]
+    fn a_chosen_mode_is_kept() {
+        assert!(!is_changed("postgres://db.internal/hearth?sslmode=disable"));
+        assert!(!is_changed("postgres://db.internal/hearth?ssl-mode=require"));
+        let url = "postgres://db.internal/hearth";
+        assert_eq!(apply_tls_default(url, |name| (name == "PGSSLMODE").then(|| "require".into())), url);
+    }
+
+    #[tokio::test]
+    async fn a_server_without_tls_is_refused_with_the_way_out() {
+        // The name stands for another machine, and `hostaddr` keeps the connection on this one.
+        let url = hearth_harness::fresh_postgres_database().replace("@127.0.0.1", "@db.test") + "?hostaddr=127.0.0.1";
+        let error = connect(&url).await.err().unwrap().to_string();
+        assert!(error.contains("does not support TLS") && error.contains("`sslmode=disable`"), "{error}");
+        connect(&format!("{url}&sslmode=disable")).await.unwrap();
+    }
+}

@@ -1,0 +1,175 @@
+//! Functions and their versions.
+
+use hearth_model::FunctionKey;
+use hearth_model::clock::now;
+use hearth_model::config::Settings;
+use hearth_store::{ObjectRef, Written};
+use sqlx::any::AnyRow;
+use sqlx::{Row, query, query_as};
+
+use super::{Db, Result, Transaction, json};
+
+/// A deploy removes all but this many of a function's newest versions, and those that sandboxes or snapshots need.
+pub const KEPT_VERSIONS: i64 = 10;
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct VersionRecord {
+    pub function: FunctionKey,
+    pub number: i64,
+    pub settings: Settings,
+    /// The template's.
+    pub release: String,
+    pub dependencies: Option<String>,
+    pub built: Option<String>,
+    pub code: ObjectRef,
+    pub base: ObjectRef,
+    pub created_at: i64,
+}
+
+pub struct NewVersion<'a> {
+    pub function: &'a FunctionKey,
+    pub number: i64,
+    pub settings: &'a Settings,
+    pub release: &'a str,
+    pub dependencies: Option<&'a str>,
+    pub built: Option<&'a str>,
+    pub code: &'a Written,
+    pub base: &'a Written,
+    pub toolkit: &'a str,
+}
+
+macro_rules! select_versions {
+    ($rest:literal) => {
+        concat!(
+            "SELECT v.org, v.function_name, v.number, v.settings, v.created_at, v.release_id,
+                    v.dependencies, v.built, code.id, code.digest, base.id, base.digest
+             FROM versions v JOIN objects code ON code.id = v.code
+             JOIN objects base ON base.id = v.base ",
+            $rest
+        )
+    };
+}
+
+fn version_record(row: &AnyRow) -> Result<VersionRecord> {
+    let object = |at: usize| Result::Ok(ObjectRef { id: row.try_get(at)?, digest: row.try_get(at + 1)? });
+    let settings =
+        serde_json::from_str(&row.try_get::<String, _>(3)?).map_err(|error| sqlx::Error::Decode(error.into()))?;
+    Ok(VersionRecord {
+        function: FunctionKey { org: row.try_get(0)?, name: row.try_get(1)? },
+        number: row.try_get(2)?,
+        settings,
+        created_at: row.try_get(4)?,
+        release: row.try_get(5)?,
+        dependencies: row.try_get(6)?,
+        built: row.try_get(7)?,
+        code: object(8)?,
+        base: object(10)?,
+    })
+}
+
+impl Db {
+    /// The current version of every function.
+    pub async fn current_versions(&self) -> Result<Vec<VersionRecord>> {
+        let select = select_versions!(
+            "JOIN functions f ON f.org = v.org AND f.name = v.function_name AND f.current_version = v.number"
+        );
+        query(select).fetch_all(&self.pool).await?.iter().map(version_record).collect()
+    }
+
+    /// Newest first.
+    pub async fn versions(&self, function: &FunctionKey) -> Result<Vec<VersionRecord>> {
+        let select = query(select_versions!("WHERE v.org = $1 AND v.function_name = $2 ORDER BY v.number DESC"));
+        let rows = select.bind(&function.org).bind(&function.name).fetch_all(&self.pool).await?;
+        rows.iter().map(version_record).collect()
+    }
+
+    /// Makes it the current version, and makes the function if it is new.
+    pub async fn add_version(&self, version: NewVersion<'_>) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        self.publish(&mut transaction, version.code).await?;
+        self.publish(&mut transaction, version.base).await?;
+        Self::point_at(&mut transaction, version.function, version.number).await?;
+        query(
+            "INSERT INTO versions (org, function_name, number, settings, release_id, code, base, toolkit, created_at,
+                                   dependencies, built)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+        )
+        .bind(&version.function.org)
+        .bind(&version.function.name)
+        .bind(version.number)
+        .bind(json(version.settings)?)
+        .bind(version.release)
+        .bind(&version.code.object.id)
+        .bind(&version.base.object.id)
+        .bind(version.toolkit)
+        .bind(now())
+        .bind(version.dependencies)
+        .bind(version.built)
+        .execute(&mut *transaction)
+        .await?;
+        Self::remove_versions(&mut transaction, version.function, version.number - KEPT_VERSIONS).await?;
+        transaction.commit().await
+    }
+
+    pub async fn set_current_version(&self, function: &FunctionKey, number: i64) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        Self::point_at(&mut transaction, function, number).await?;
+        transaction.commit().await
+    }
+
+    /// Fails if the version that had `old` is gone.
+    pub async fn replace_base(&self, old: &str, new: &Written, toolkit: &str) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        self.publish(&mut transaction, new).await?;
+        query("UPDATE versions SET base = $1, toolkit = $2 WHERE base = $3 RETURNING number")
+            .bind(&new.object.id)
+            .bind(toolkit)
+            .bind(old)
+            .fetch_one(&mut *transaction)
+            .await?;
+        Self::condemn(&mut transaction, old).await?;
+        transaction.commit().await
+    }
+
+    /// Without `force`, one that has invocations which are unfinished or failed stays, and their counts are given.
+    /// With it, its sessions go too, on every host.
+    pub async fn remove_function(&self, function: &FunctionKey, force: bool) -> Result<Option<(i64, i64)>> {
+        let mut transaction = self.begin().await?;
+        let lock =
+            query_as("UPDATE functions SET failed = failed WHERE org = $1 AND name = $2 RETURNING unfinished, failed");
+        let counts = lock.bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
+        if !force && counts.is_some_and(|counts| counts != (0, 0)) {
+            return Ok(counts);
+        }
+        if force {
+            let delete = query("DELETE FROM sandboxes WHERE org = $1 AND function_name = $2");
+            delete.bind(&function.org).bind(&function.name).execute(&mut *transaction).await?;
+        }
+        Self::remove_snapshots_of(&mut transaction, function).await?;
+        Self::remove_versions(&mut transaction, function, i64::MAX).await?;
+        let delete = query("DELETE FROM functions WHERE org = $1 AND name = $2");
+        delete.bind(&function.org).bind(&function.name).execute(&mut *transaction).await?;
+        transaction.commit().await.map(|()| None)
+    }
+
+    async fn point_at(transaction: &mut Transaction, function: &FunctionKey, number: i64) -> Result<()> {
+        let upsert = query(
+            "INSERT INTO functions (org, name, current_version) VALUES ($1, $2, $3)
+             ON CONFLICT (org, name) DO UPDATE SET current_version = excluded.current_version",
+        );
+        upsert.bind(&function.org).bind(&function.name).bind(number).execute(&mut **transaction).await.map(drop)
+    }
+
+    async fn remove_versions(transaction: &mut Transaction, function: &FunctionKey, up_to: i64) -> Result<()> {
+        let delete = "DELETE FROM versions WHERE org = $1 AND function_name = $2 AND number <= $3
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE org = $1 AND function_name = $2 AND version = number)
+             AND NOT EXISTS (SELECT 1 FROM snapshots WHERE org = $1 AND function_name = $2 AND version = number)
+             RETURNING code, base";
+        let delete = query_as::<_, (String, String)>(delete).bind(&function.org).bind(&function.name).bind(up_to);
+        for (code, base) in delete.fetch_all(&mut **transaction).await? {
+            Self::condemn(transaction, &code).await?;
+            Self::condemn(transaction, &base).await?;
+        }
+        Ok(())
+    }
+}

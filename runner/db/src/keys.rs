@@ -1,0 +1,122 @@
+//! API keys, by their digests.
+
+use hearth_model::DEFAULT_ORG;
+use hearth_model::clock::now;
+use sqlx::any::AnyRow;
+use sqlx::{Row, query, query_scalar};
+
+use super::{Db, Result, Transaction, from_json, json};
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct KeyRecord {
+    pub id: String,
+    pub org: String,
+    pub name: String,
+    pub is_operator: bool,
+    /// If it may only invoke these.
+    pub functions: Option<Vec<String>>,
+    pub created_at: i64,
+}
+
+fn record(row: &AnyRow) -> Result<KeyRecord> {
+    Ok(KeyRecord {
+        id: row.try_get("id")?,
+        org: row.try_get("org")?,
+        name: row.try_get("name")?,
+        is_operator: row.try_get::<String, _>("role")? == "operator",
+        functions: from_json(row, "functions")?,
+        created_at: row.try_get("created_at")?,
+    })
+}
+
+impl KeyRecord {
+    pub fn new(org: &str, name: &str) -> Self {
+        Self {
+            id: hearth_model::new_id("key"),
+            org: org.into(),
+            name: name.into(),
+            is_operator: false,
+            functions: None,
+            created_at: now(),
+        }
+    }
+}
+
+impl Db {
+    /// Any earlier operator's key stops working.
+    pub async fn set_operator_key(&self, digest: &str) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        Self::replace_operator(&mut transaction, digest).await?;
+        transaction.commit().await
+    }
+
+    /// The cluster's operator's key, as it is sealed.
+    pub async fn shared_operator_key(&self) -> Result<Option<String>> {
+        query_scalar("SELECT sealed FROM shared_secrets WHERE name = 'operator'").fetch_optional(&self.pool).await
+    }
+
+    /// Makes it the cluster's operator's key, if there is none or it `replaces` the old.
+    pub async fn share_operator_key(&self, digest: &str, sealed: &str, replaces: bool) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        let upsert = query(
+            "INSERT INTO shared_secrets (name, sealed) VALUES ('operator', $1)
+             ON CONFLICT (name) DO UPDATE SET sealed = excluded.sealed WHERE $2 = 1",
+        );
+        if upsert.bind(sealed).bind(i64::from(replaces)).execute(&mut *transaction).await?.rows_affected() > 0 {
+            Self::replace_operator(&mut transaction, digest).await?;
+        }
+        transaction.commit().await
+    }
+
+    async fn replace_operator(transaction: &mut Transaction, digest: &str) -> Result<()> {
+        let delete = query("DELETE FROM api_keys WHERE (role = 'operator') <> (digest = $1)");
+        delete.bind(digest).execute(&mut **transaction).await?;
+        let key = KeyRecord { is_operator: true, ..KeyRecord::new(DEFAULT_ORG, "operator") };
+        Self::insert_key(transaction, &key, digest).await
+    }
+
+    async fn insert_key(transaction: &mut Transaction, key: &KeyRecord, digest: &str) -> Result<()> {
+        let insert = query(
+            "INSERT INTO api_keys (id, org, name, role, created_at, digest, functions) VALUES ($1, $2, $3, $4, $5, $6, $7)
+             ON CONFLICT DO NOTHING",
+        );
+        let insert = insert.bind(&key.id).bind(&key.org).bind(&key.name).bind(if key.is_operator {
+            "operator"
+        } else {
+            "member"
+        });
+        insert.bind(key.created_at).bind(digest).bind(json(&key.functions)?).execute(&mut **transaction).await.map(drop)
+    }
+
+    /// With `founds_org`, also makes the key's org, and fails if that exists.
+    pub async fn add_key(&self, key: &KeyRecord, digest: &str, founds_org: bool) -> Result<()> {
+        let mut transaction = self.begin().await?;
+        if founds_org {
+            query("INSERT INTO orgs (name) VALUES ($1)").bind(&key.org).execute(&mut *transaction).await?;
+        }
+        Self::insert_key(&mut transaction, key, digest).await?;
+        transaction.commit().await
+    }
+
+    pub async fn key(&self, digest: &str) -> Result<Option<KeyRecord>> {
+        let select = query("SELECT * FROM api_keys WHERE digest = $1").bind(digest);
+        select.fetch_optional(&self.pool).await?.as_ref().map(record).transpose()
+    }
+
+    /// The newest keys of all orgs, each after its digest.
+    pub async fn newest_keys(&self, limit: u32) -> Result<Vec<(String, KeyRecord)>> {
+        let select = query("SELECT * FROM api_keys ORDER BY created_at DESC LIMIT $1").bind(i64::from(limit));
+        let rows = select.fetch_all(&self.pool).await?;
+        rows.iter().map(|row| Ok((row.try_get("digest")?, record(row)?))).collect()
+    }
+
+    /// Oldest first.
+    pub async fn keys(&self, org: &str) -> Result<Vec<KeyRecord>> {
+        let select = query("SELECT * FROM api_keys WHERE org = $1 ORDER BY created_at, id").bind(org);
+        select.fetch_all(&self.pool).await?.iter().map(record).collect()
+    }
+
+    pub async fn remove_key(&self, id: &str) -> Result<()> {
+        query("DELETE FROM api_keys WHERE id = $1").bind(id).execute(&self.writer).await.map(drop)
+    }
+}

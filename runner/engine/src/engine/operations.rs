@@ -1,0 +1,147 @@
+//! Operations on functions, templates and orgs that involve more than one part of the engine.
+
+use std::sync::Arc;
+
+use hearth_db::{OrgSettings, Release};
+use hearth_model::FunctionKey;
+use hearth_model::config::TemplateRef;
+use tokio::task::JoinHandle;
+
+use super::{Engine, unenforced_limits};
+use crate::builds::{BuildLog, BuildOptions};
+use crate::error::Result;
+use crate::functions::Deployed;
+use crate::invoke::{Call, Exchange, Invoked};
+use crate::storage::Scratch;
+use crate::telemetry::logs::Log;
+
+/// What an org uses. All but `stored_bytes` count this host alone.
+pub struct OrgUsage {
+    /// Live sandboxes, pooled or kept.
+    pub sandboxes: u64,
+    /// The sum of those sandboxes' `memory` settings.
+    pub memory_bytes: u64,
+    pub memory_used_bytes: u64,
+    pub stored_bytes: i64,
+    /// Requests that the org's functions have answered since the host started.
+    pub requests: u64,
+}
+
+impl Engine {
+    /// Takes one request to a sandbox of a function. See [`crate::invoke`].
+    pub async fn invoke<E: Exchange>(&self, call: Call<'_>, exchange: E) -> Invoked<E::Response> {
+        self.invoker.invoke(call, exchange).await
+    }
+
+    /// Starts `work` on the main runtime, for a handler whose work is too heavy for an HTTP worker.
+    pub fn spawn<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+        self.services.tasks.spawn(work)
+    }
+
+    /// Fails if the org has used up its `storage` quota. Call this before receiving an upload.
+    pub async fn check_storage(&self, org: &str) -> Result<()> {
+        self.services.check_storage(org).await
+    }
+
+    /// Returns an empty folder in which to save the uploaded archive of a function's code or a recipe.
+    pub fn upload_folder(&self, org: &str) -> Result<Scratch> {
+        self.services.storage.upload_folder(org)
+    }
+
+    /// Returns an empty folder in which to save an uploaded image or root file system.
+    pub async fn source_folder(&self, org: &str) -> Result<Scratch> {
+        self.services.storage.source_folder(org).await
+    }
+
+    /// Deploys the archive in `upload`, and returns once the new version answers requests.
+    pub async fn deploy(&self, function: FunctionKey, upload: Scratch, options: BuildOptions) -> Result<Deployed> {
+        let deployed = self.functions.deploy(function, upload, options).await?;
+        let mut warnings = Vec::from_iter(unenforced_limits(&self.services.host));
+        warnings.extend(deployed.warnings);
+        warnings.extend(self.triggers.warnings(&deployed.function.current_version()).await);
+        Ok(Deployed { function: deployed.function, warnings })
+    }
+
+    /// Goes back to version `to`, or else to the version before the current one.
+    pub async fn rollback(&self, function: FunctionKey, to: Option<i64>) -> Result<Deployed> {
+        let function = self.functions.rollback(function, to).await?;
+        let warnings = self.triggers.warnings(&function.current_version()).await;
+        Ok(Deployed { function, warnings })
+    }
+
+    /// Removes a function. With `force`, also removes its sessions, and its unfinished and failed invocations.
+    pub async fn remove_function(&self, function: FunctionKey, force: bool) -> Result<()> {
+        self.triggers.remove_function(function, force).await
+    }
+
+    /// Builds the recipe in `upload`, and tags the release as `target`.
+    pub async fn build_template(
+        &self,
+        org: &str,
+        target: &TemplateRef,
+        upload: Scratch,
+        options: &BuildOptions,
+    ) -> Result<Release> {
+        let release = self.builds.build(org, target, upload, options).await?;
+        self.sandboxes.forget_untagged_templates().await?;
+        Ok(release)
+    }
+
+    /// Builds a built-in template again.
+    pub async fn rebuild_builtin_template(&self, name: &str, options: &BuildOptions) -> Result<Release> {
+        let release = self.builds.build_builtin(name, options.no_cache, &options.build_log).await?;
+        self.sandboxes.forget_untagged_templates().await?;
+        Ok(release)
+    }
+
+    /// Gives the release that `source` names the tag `target` too.
+    pub async fn tag_template(&self, org: &str, source: &TemplateRef, target: &TemplateRef) -> Result<Release> {
+        let release = self.builds.find(org, source, &BuildLog::default()).await?;
+        self.builds.tag(org, target, &release).await?;
+        self.sandboxes.forget_untagged_templates().await?;
+        Ok(release)
+    }
+
+    pub async fn remove_template(&self, org: &str, template: &TemplateRef) -> Result<()> {
+        self.builds.remove(org, template).await?;
+        self.sandboxes.forget_untagged_templates().await
+    }
+
+    pub async fn org_usage(&self, org: &str) -> Result<OrgUsage> {
+        let held = self.services.host.held_by(org);
+        let stored_bytes = self.services.db.stored_bytes(org).await?;
+        let functions = self.functions.list(org);
+        Ok(OrgUsage {
+            sandboxes: held.sandboxes,
+            memory_bytes: held.reserved,
+            memory_used_bytes: held.used,
+            stored_bytes,
+            requests: functions.iter().map(|function| function.telemetry.metrics.tally().responses()).sum(),
+        })
+    }
+
+    /// Changes an org's settings, and cuts the open connections that its new egress rules forbid.
+    pub async fn change_org(&self, org: String, change: impl FnOnce(&mut OrgSettings) + Send + 'static) -> Result<()> {
+        let orgs = self.orgs.clone();
+        let egress = self.services.egress.clone();
+        let change_and_enforce = async move {
+            orgs.change(&org, change).await?;
+            egress.reconsider();
+            Ok(())
+        };
+        self.services.tasks.run_detached(change_and_enforce).await
+    }
+
+    /// Returns the log that holds the gateway's decisions about a kept sandbox. That is its function's log if it is a
+    /// session, and otherwise the log that the org's other sandboxes share.
+    pub async fn egress_log(&self, org: &str, sandbox: Option<&str>) -> Result<Arc<Log>> {
+        if let Some(id) = sandbox
+            && let Some(record) = self.services.db.sandbox(id).await?
+            && record.org == org
+            && let Some((function, _version)) = record.function()
+        {
+            return Ok(self.functions.get(&function)?.telemetry.egress_log.clone());
+        }
+        Ok(self.services.egress.orgs_log(org))
+    }
+}

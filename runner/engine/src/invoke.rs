@@ -1,0 +1,201 @@
+//! The one path by which a request reaches a function: lease a sandbox, send, and try again if nothing arrived.
+//!
+//! The front door and the queue both use it. They differ only in how a request is sent and its response is read, which
+//! each supplies as an [`Exchange`].
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use hearth_pool::{Lease, LeaseError, Start, StartError, format_size};
+use humantime::format_duration;
+use tokio::time::Instant;
+
+use crate::error::{Code, Error, Result};
+use crate::functions::{Function, Version};
+use crate::sandboxes::{SandboxHandle, Sandboxes};
+use crate::services::Services;
+
+/// A request may wait at least this long for a sandbox. A short `timeout` is meant to bound the function's own work,
+/// and not the start of its sandbox.
+const MIN_LEASE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How many sandboxes are tried for a request that none of them has received.
+const MAX_TRIES: usize = 3;
+
+/// Says where a request should go.
+#[derive(Clone, Copy)]
+pub struct Call<'a> {
+    pub function: &'a Function,
+    /// The session's sandbox, or `None` for any sandbox of the function's pool.
+    pub session: Option<&'a Arc<SandboxHandle>>,
+    /// Whether an error may describe the host's own problems. A caller without a key is not told of them.
+    pub is_trusted: bool,
+    /// When the request arrived, for the function's metrics.
+    pub began: Instant,
+}
+
+/// Sends one request to a sandbox, and reads the head of the response.
+pub trait Exchange {
+    type Response;
+
+    /// Checks that the request may go to this version, which may have been deployed while the request waited.
+    fn admit(&self, _version: &Version) -> Result<()> {
+        Ok(())
+    }
+
+    /// Sends the request over the lease. It is called again only after it has returned [`SendFailure::Retry`].
+    fn send(
+        &mut self,
+        lease: Lease,
+        placement: &Placement,
+    ) -> impl Future<Output = std::result::Result<Self::Response, SendFailure>>;
+
+    /// Returns the response's HTTP status.
+    fn status(response: &Self::Response) -> u16;
+}
+
+pub enum SendFailure {
+    /// The program saw nothing of the request, and the request can be sent again.
+    Retry(Error),
+    /// The request may have run, or its body is used up.
+    Final(Error),
+}
+
+impl From<Error> for SendFailure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+/// The sandbox that a request was sent to.
+pub struct Placement {
+    pub version: Arc<Version>,
+    pub sandbox: String,
+    pub start: Start,
+    pub sent_at: Instant,
+}
+
+/// What came of a request.
+pub struct Invoked<R> {
+    /// This is `None` if the request failed before it was sent.
+    pub placement: Option<Placement>,
+    pub outcome: Result<R>,
+}
+
+/// Returns the response headers that tell a session's caller that state was lost, and marks the loss as reported. Call
+/// this only if the headers will reach the caller. A restart is reported only with an answer from the restarted program.
+pub fn take_recovery_headers(session: &SandboxHandle, has_answered: bool) -> Vec<(&'static str, String)> {
+    let mut headers = Vec::new();
+    if has_answered && session.take_restarted() {
+        headers.push(("hearth-restarted", "true".into()));
+    }
+    if let Some(snapshot) = session.take_recovered(true) {
+        headers.push(("hearth-recovered", snapshot));
+    }
+    headers
+}
+
+pub(crate) struct Invoker {
+    services: Arc<Services>,
+    sandboxes: Arc<Sandboxes>,
+}
+
+impl Invoker {
+    pub fn new(services: Arc<Services>, sandboxes: Arc<Sandboxes>) -> Self {
+        Self { services, sandboxes }
+    }
+
+    pub async fn invoke<E: Exchange>(&self, call: Call<'_>, mut exchange: E) -> Invoked<E::Response> {
+        let mut tries = 1;
+        loop {
+            let leased = match call.session {
+                Some(session) => self.lease_session(session).await,
+                None => self.lease_pooled(call, tries > 1).await,
+            };
+            let (lease, version) = match leased {
+                Ok(leased) => leased,
+                Err(error) => return Invoked { placement: None, outcome: Err(error) },
+            };
+            if let Err(error) = exchange.admit(&version) {
+                return Invoked { placement: None, outcome: Err(error) };
+            }
+
+            let sandbox = lease.sandbox_id().to_owned();
+            let placement = Placement { version, sandbox, start: lease.start(), sent_at: Instant::now() };
+            let outcome = match exchange.send(lease, &placement).await {
+                Ok(response) => {
+                    let metrics = &call.function.telemetry.metrics;
+                    metrics.count_response(placement.start, E::status(&response), call.began.elapsed());
+                    Ok(response)
+                }
+                Err(SendFailure::Retry(_)) if tries < MAX_TRIES => {
+                    tries += 1;
+                    continue;
+                }
+                Err(SendFailure::Retry(error) | SendFailure::Final(error)) => Err(error),
+            };
+            return Invoked { placement: Some(placement), outcome };
+        }
+    }
+
+    /// Waits for a sandbox of the function's pool. A retry goes to the front of the queue, as it has waited once already.
+    async fn lease_pooled(&self, call: Call<'_>, is_retry: bool) -> Result<(Lease, Arc<Version>)> {
+        let function = call.function;
+        let timeout = {
+            let version = function.current_version();
+            self.services.check_fits_quota(&function.key.org, version.record.settings.limits.memory_bytes)?;
+            lease_timeout(&version)
+        };
+        match tokio::time::timeout(timeout, function.pool.lease(is_retry)).await {
+            Ok(Ok(leased)) => Ok(leased),
+            Ok(Err(error)) => Err(explain_lease_error(error, call.is_trusted)),
+            Err(_) => Err(self.explain_lease_timeout(function, timeout)),
+        }
+    }
+
+    fn explain_lease_timeout(&self, function: &Function, timeout: Duration) -> Error {
+        let waited = format_duration(timeout);
+        if function.pool.is_over_quota() {
+            self.services.quota_error(&function.key.org)
+        } else if function.pool.is_short_of_memory() {
+            Code::Overloaded.because(format!(
+                "no sandbox came free in {waited}, and the host has no memory for another within {}; raise the \
+                 server's `limits.memory`",
+                format_size(self.services.memory_limit())
+            ))
+        } else {
+            Code::Overloaded.because(format!("no sandbox came free in {waited}; raise `pool.max`"))
+        }
+    }
+
+    /// Waits until the session can take one more request, and wakes it if it is not running.
+    async fn lease_session(&self, session: &Arc<SandboxHandle>) -> Result<(Lease, Arc<Version>)> {
+        let version = self.version_of(session).await?;
+        let slot = session.slot(&version.record.settings, lease_timeout(&version)).await?;
+        let guard = session.enter().await?;
+        let lease = Lease::of_kept(guard.sandbox.clone(), guard.start, None, (guard, slot));
+        // The session may have been upgraded during the wait.
+        Ok((lease, self.version_of(session).await?))
+    }
+
+    async fn version_of(&self, session: &SandboxHandle) -> Result<Arc<Version>> {
+        self.sandboxes.version_of(session).await?.ok_or_else(|| Code::NotFound.because("the function is gone"))
+    }
+}
+
+fn lease_timeout(version: &Version) -> Duration {
+    version.record.settings.timeout().max(MIN_LEASE_TIMEOUT)
+}
+
+/// The caller may be a stranger, so the result never quotes the program's output. That stays in the function's log.
+fn explain_lease_error(error: LeaseError, is_trusted: bool) -> Error {
+    match error {
+        LeaseError::QueueFull => Code::Overloaded
+            .because("every sandbox is busy and the queue is full; raise `pool.max`, `concurrency` or `pool.queue`"),
+        LeaseError::Closed => Code::NotFound.because("the function has been removed"),
+        LeaseError::Start(StartError::Host(cause)) if is_trusted => Code::Unavailable.because(cause),
+        LeaseError::Start(StartError::Host(_)) => {
+            Code::Unavailable.because("no sandbox could be started; the function's log says why")
+        }
+        LeaseError::Start(error) => Code::FunctionFailed.because(format!("the function did not start: {error}")),
+    }
+}

@@ -1,0 +1,43 @@
+//! Everything that a Hearth server does, apart from speaking HTTP. [`Engine`] is the way in.
+//!
+//! Each module imports only from the rows below its own:
+//!
+//! | Modules | Their job |
+//! |---|---|
+//! | `engine` | Starts and stops all the rest, and offers the operations that span several modules. |
+//! | `triggers` | Queues asynchronous calls, webhooks and scheduled runs, and works through the queue. |
+//! | `invoke` | Takes one request to a sandbox, for a waiting caller or for the queue. |
+//! | `sandboxes` | Keeps sessions and API-made sandboxes: pause, suspend, wake and fork. |
+//! | `functions` | Deploys functions, and holds each one's current version and warm pool. |
+//! | `builds`, `base_snapshot` | Builds templates and layers; restores sandboxes from a base snapshot. |
+//! | `services` | Bundles the parts below, for the modules above that need most of them. |
+//! | `egress`, `setup`, `keys` | Connects sandboxes to the gateway; finds the runtime's programs; checks API keys. |
+//! | `cluster`, `secrets`, `storage` | Tracks the other hosts; holds secrets; stores snapshots and layers. |
+//! | `orgs`, `telemetry` | Holds each org's settings; writes logs, metrics and traces. |
+//! | `error`, `tasks`, `net` and others | Small tools that all of the above use. |
+
+mod allowance;
+pub mod builds;
+pub mod cluster;
+pub mod data_dir;
+pub mod egress;
+mod engine;
+pub mod error;
+pub mod failpoint;
+pub mod functions;
+pub mod heap;
+pub mod invoke;
+pub mod keys;
+pub mod net;
+pub mod orgs;
+pub mod sandboxes;
+pub mod secrets;
+mod services;
+pub mod setup;
+pub mod storage;
+mod tasks;
+pub mod telemetry;
+pub mod triggers;
+
+pub use self::engine::{Engine, NodeSummary, OrgUsage, unenforced_limits};
+pub use self::tasks::blocking;

@@ -1,0 +1,37 @@
+//! How the values that check themselves appear in the API's description.
+
+use std::borrow::Cow;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+
+use super::values::{Count, Cpus, Env, SignalNumber, Size, Span};
+use super::{TemplateRef, Timer};
+
+macro_rules! schemas {
+    ($([$($generics:tt)*] $type:ty => $schema:tt)*) => {$(
+        impl<$($generics)*> JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                std::any::type_name::<Self>().into()
+            }
+
+            fn json_schema(_: &mut SchemaGenerator) -> Schema {
+                json_schema!($schema)
+            }
+        }
+    )*};
+}
+
+schemas! {
+    [const MIN: u64] Size<MIN> => {"type": "string", "pattern": "^[0-9.]+ ?[A-Za-z]+$", "examples": ["512MiB"]}
+    [const MIN: usize, const MAX: usize] Count<MIN, MAX> => {"type": "integer", "minimum": MIN, "maximum": MAX}
+    [] Span => {"type": "string", "pattern": "^([0-9]+ ?[a-z]+ ?)+$", "examples": ["60s"]}
+    [] Timer => {"type": "string", "pattern": "^(never|([0-9]+ ?[a-z]+ ?)+)$", "examples": ["10m", "never"]}
+    [] Cpus => {"type": "number", "minimum": 0.1, "maximum": 256}
+    [] Env => {"type": "object", "additionalProperties": {"type": ["string", "integer", "boolean"]}}
+    [] SignalNumber => {"type": ["string", "integer"], "examples": ["TERM", 15]}
+    [] TemplateRef => {"type": "string", "pattern": "^[a-z0-9-]+(:[A-Za-z0-9._-]+)?$", "examples": ["base"]}
+}
