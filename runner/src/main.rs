@@ -4,6 +4,7 @@
 
 mod backup;
 mod cli;
+mod logging;
 mod migration;
 mod server;
 

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use anyhow::Context;
 use futures_util::FutureExt;
 use hearth_engine::data_dir::{Claim, DataDir};
 use hearth_engine::setup::CacheDir;
@@ -31,6 +30,7 @@ impl Server {
         allow_many_files();
 
         let claim = data.claim()?;
+        crate::logging::start(settings.log_format, settings.traces.take(), &claim.node).await?;
         let cache = CacheDir::locate()?;
         anyhow::ensure!(
             settings.cluster.is_some() || !data.membership().exists(),
@@ -38,10 +38,6 @@ impl Server {
              before it joined, delete {}",
             data.membership().display()
         );
-        if let Some(trace_settings) = settings.traces.take() {
-            let node = claim.node.clone();
-            blocking(move || traces::start(&trace_settings, &node)).await.context("cannot use `traces.endpoint`")?;
-        }
 
         let engine_slot = Arc::new(SetOnce::new());
         let mut listeners = Listeners::start(&settings, &data, engine_slot.clone())?;

@@ -7,10 +7,10 @@ use actix_web::http::{ConnectionType, Method, StatusCode};
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Error, Result};
-use hearth_engine::telemetry::traces::Span;
 use hearth_pool::{Inquiry, Lease, Reply, SendError};
 use humantime::format_duration;
 use tokio::time::sleep;
+use tracing::Span;
 
 use super::request_body::{Incoming, Outgoing, Upload};
 use super::response_body::{

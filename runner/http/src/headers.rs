@@ -84,7 +84,7 @@ pub fn of_request(forward: &Forward<'_>) -> HeaderMap {
         }
     }
     join_cookies(request, &mut headers);
-    forward.span.pass_on(&mut headers);
+    hearth_engine::telemetry::traces::inject(forward.span, &mut headers);
     let peer = peer.map_or("127.0.0.1".into(), |peer| peer.to_string());
     let chain = [values(&headers, "x-forwarded-for"), vec![peer.as_bytes()]].concat().join(&b", "[..]);
     set(&mut headers, "x-forwarded-for", chain);

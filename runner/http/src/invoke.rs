@@ -8,12 +8,13 @@ use hearth_engine::error::{Code, Error, ForwardTarget, Result};
 use hearth_engine::functions::{Function, Version};
 use hearth_engine::invoke::{Call, Exchange, Invoked, Placement, SendFailure, take_recovery_headers};
 use hearth_engine::orgs::Traffic;
-use hearth_engine::telemetry::traces::Span;
+use hearth_engine::telemetry::traces;
 use hearth_model::config::check_session_name;
 use hearth_model::{DEFAULT_ORG, FunctionKey};
 use hearth_pool::Lease;
 use tokio::time::Instant;
 use tracing::Instrument;
+use tracing::Span;
 
 use super::auth::Caller;
 use super::forward::{Failure, Forward};
@@ -42,6 +43,7 @@ pub async fn handle(
     payload: web::Payload,
 ) -> HttpResponse {
     let id = hearth_db::invocation_id();
+    // This span puts the id on the request's log lines, until the response's body has ended.
     let span = tracing::info_span!("invocation", id);
     let outcome = invoke(&readiness, &door, &request, payload, &id).instrument(span).await;
     let mut response = outcome.unwrap_or_else(|error| crate::problem::response(&error));
@@ -77,27 +79,28 @@ async fn invoke(
     };
     caller.iter().try_for_each(|caller| caller.may_invoke(&route.name))?;
     let function = engine.functions.get(&FunctionKey { org: org.into(), name: route.name.clone() })?;
-    let span = Span::serving(|| format!("invoke {}", route.name), |name| request.headers().get(name)?.to_str().ok());
-    span.describe(|| {
-        [("hearth.org", org), ("hearth.invocation", id), ("http.request.method", request.method().as_str())]
-    });
+    let header = |name| request.headers().get(name)?.to_str().ok();
+    let span = traces::invoke_span(&function.key, id, request.method().as_str(), header);
     let invocation =
         Invocation { id, engine, door, request, route, function: &function, caller: caller.as_ref(), began, span };
     let response = invocation.run(payload).await.unwrap_or_else(|error| invocation.refuse(&error, None));
-    if response.extensions().contains::<ForwardTarget>() {
-        invocation.span.describe(|| [("hearth.forwarded", "true")]);
-    } else {
-        let told = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
-        invocation.span.describe(|| {
-            [
-                ("hearth.start", told("hearth-start")),
-                ("hearth.sandbox", told("hearth-sandbox")),
-                ("error.type", told("hearth-error")),
-            ]
-        });
-        invocation.span.answered(response.status().as_u16());
-    }
+    record_response(&invocation.span, &response);
     Ok(response)
+}
+
+fn record_response(span: &Span, response: &HttpResponse) {
+    if span.is_disabled() {
+        return;
+    }
+    if response.extensions().contains::<ForwardTarget>() {
+        span.record("hearth.forwarded", "true");
+        return;
+    }
+    let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok());
+    span.record("hearth.start", header("hearth-start"));
+    span.record("hearth.sandbox", header("hearth-sandbox"));
+    span.record("error.type", header("hearth-error"));
+    traces::record_status(span, response.status().as_u16());
 }
 
 impl Invocation<'_> {

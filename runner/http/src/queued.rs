@@ -10,12 +10,12 @@ use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
 use hearth_engine::functions::Version;
 use hearth_engine::orgs::Traffic;
-use hearth_engine::telemetry::traces::Span;
 use hearth_engine::triggers::{Delivered, Delivery, MAX_BODY_BYTES};
 use hearth_model::FunctionKey;
 use hearth_model::config::Webhook;
 use hyper::header::{ACCEPT_ENCODING, CONTENT_LENGTH, HeaderName, HeaderValue};
 use serde_json::json;
+use tracing::Span;
 
 use super::auth::{
     Caller, {self},

@@ -1,16 +1,11 @@
 //! `hearth serve` and `hearth up`.
 
-use std::io::IsTerminal;
 use std::net::{Ipv4Addr, SocketAddr};
 
-use anyhow::Context;
 use hearth_engine::data_dir::DataDir;
 use hearth_engine::setup::progress;
-use hearth_model::config::{LogFormat, ServerFlags, ServerSettings};
+use hearth_model::config::{ServerFlags, ServerSettings};
 use reqwest::Method;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use super::client::Client;
 use super::deploy::{Checked, Folder};
@@ -25,7 +20,6 @@ const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(250);
 pub async fn serve(data: DataDir, flags: ServerFlags, up: Option<(Folder, bool)>) -> anyhow::Result<()> {
     let settings = ServerSettings::load(flags)?;
     let checked = up.as_ref().filter(|(_, watches)| !watches).map(|(folder, _)| folder.clone().check()).transpose()?;
-    start_logging(settings.log_format)?;
     let mut signals = StopSignals::listen()?;
     let server = tokio::select! {
         server = Server::start(data, settings) => server?,
@@ -109,23 +103,4 @@ async fn deploy_and_call(server: &Server, folder: &Checked) -> anyhow::Result<()
     progress("\nServing until Ctrl-C. Call it with:\n");
     let _ = print(format!("curl {key}{}://{address}{target}\n", server.listeners.scheme));
     Ok(())
-}
-
-fn start_logging(format: LogFormat) -> anyhow::Result<()> {
-    let level = std::env::var("HEARTH_LOG")
-        .ok()
-        .filter(|level| !level.is_empty())
-        .map_or(Ok(Level::INFO), |level| level.parse());
-    let level = level.ok().context("HEARTH_LOG must be error, warn, info or debug")?;
-    // The libraries' own reports of a caller's bad request would let anyone fill the log.
-    let filter = Targets::new().with_target("hearth", level).with_target("actix_server", Level::ERROR);
-    let is_coloured = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let lines =
-        tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).log_internal_errors(false);
-    let lines = match format {
-        LogFormat::Text => lines.with_ansi(is_coloured).boxed(),
-        LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
-    };
-    hearth_engine::setup::LOGS_PROGRESS.store(format == LogFormat::Json, std::sync::atomic::Ordering::Relaxed);
-    Ok(tracing_subscriber::registry().with(lines).with(filter).try_init()?)
 }

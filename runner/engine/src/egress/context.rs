@@ -16,7 +16,7 @@ use hyper::body::Incoming;
 use super::{Egress, Own};
 use crate::telemetry::FunctionTelemetry;
 use crate::telemetry::logs::Stream;
-use crate::telemetry::traces::Span;
+use crate::telemetry::traces;
 
 /// The credentials for package indexes that the gateway adds for a build.
 #[derive(Clone, Default)]
@@ -144,21 +144,12 @@ impl Tenant for Bearer {
     }
 
     fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> Ending {
-        let span = Span::calling(|| "egress".into(), request.headers());
-        let org = &self.pass.org;
-        let method = request.method().as_str();
-        let address = destination.to_string();
-        let method = method.get(..16).unwrap_or(method);
-        span.describe(|| {
-            [
-                ("hearth.org", &**org),
-                ("hearth.sandbox", &self.sandbox),
-                ("http.request.method", method),
-                ("server.address", &address),
-            ]
-        });
-        span.pass_on(request.headers_mut());
-        Box::new(move |status| status.map_or_else(|| span.failed("upstream_failed"), |status| span.answered(status)))
+        let span = traces::egress_span(&self.pass.org, &self.sandbox, destination, request);
+        traces::inject(&span, request.headers_mut());
+        Box::new(move |status| match status {
+            Some(status) => traces::record_status(&span, status),
+            None => traces::record_failure(&span, "upstream_failed"),
+        })
     }
 
     fn record(&self, decision: Decision) {

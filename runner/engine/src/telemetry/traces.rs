@@ -1,38 +1,189 @@
-//! Spans, sent by OTLP. Without an endpoint there are none, and `traceparent` passes as any other header.
+//! The spans that are sent to an OpenTelemetry collector. `docs/observability.md` describes them for users.
+//!
+//! They are `tracing` spans with a target of their own, which [`start`] returns a layer for. Without a collector that
+//! target is disabled: the spans then cost nothing, and `traceparent` passes through like any other header.
 
 use std::collections::HashMap;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use hearth_model::FunctionKey;
 use hearth_model::config::TraceSettings;
 use hyper::HeaderMap;
-use hyper::header::HeaderName;
+use hyper::header::HeaderValue;
 use opentelemetry::propagation::TextMapPropagator;
-use opentelemetry::trace::{SpanKind, Status, TraceContextExt, Tracer, TracerProvider};
+use opentelemetry::trace::{Status, TracerProvider};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use opentelemetry_sdk::trace::{Sampler, SdkTracer, SdkTracerProvider, SpanData};
+use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider, SpanData};
+use tracing::field::Empty;
+use tracing::{Level, Span, info_span};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::{Layer, Registry};
 
-const HEADERS: [&str; 2] = ["traceparent", "tracestate"];
+/// The `tracing` target of the exported spans. Nothing else is exported, so no log line can reach the collector.
+pub const TARGET: &str = "otlp";
+
+const TRACEPARENT: &str = "traceparent";
+const TRACE_HEADERS: [&str; 2] = [TRACEPARENT, "tracestate"];
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
+/// A sandbox chooses its requests' methods, so they are cut to this length.
+const MAX_METHOD_BYTES: usize = 16;
 
-static EXPORT: OnceLock<(SdkTracerProvider, SdkTracer)> = OnceLock::new();
+static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();
 
-/// Warns once each time that the collector stops taking spans.
+pub type ExportLayer = Box<dyn Layer<Registry> + Send + Sync>;
+
+/// Starts the exporter, and returns the layer that feeds it. Up to 2048 spans wait for the collector, and any more are
+/// dropped. This function blocks.
+pub fn start(settings: &TraceSettings, node: &str) -> anyhow::Result<ExportLayer> {
+    let exporter = SpanExporter::builder().with_http().with_endpoint(&settings.url).build()?;
+    let resource = Resource::builder()
+        .with_service_name(std::env::var("OTEL_SERVICE_NAME").unwrap_or("hearth".into()))
+        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")))
+        .with_attribute(KeyValue::new("service.instance.id", node.to_owned()));
+    let provider = SdkTracerProvider::builder()
+        .with_batch_exporter(WarningExporter { exporter, is_failing: false.into() })
+        .with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(settings.sample))))
+        .with_resource(resource.build())
+        .build();
+    let layer = tracing_opentelemetry::layer()
+        .with_tracer(provider.tracer("hearth"))
+        .with_location(false)
+        .with_threads(false)
+        .with_target(false)
+        .with_tracked_inactivity(false)
+        .with_context_activation(false);
+    let _ = PROVIDER.set(provider);
+    Ok(layer.with_filter(Targets::new().with_target(TARGET, Level::INFO)).boxed())
+}
+
+/// Sends the spans that are still waiting. This function blocks.
+pub fn flush() {
+    if let Some(provider) = PROVIDER.get() {
+        let _ = provider.shutdown_with_timeout(FLUSH_TIMEOUT);
+    }
+}
+
+/// Returns the span for a call or a webhook delivery. `header` looks up a header of the request.
+pub fn invoke_span<'a>(
+    function: &FunctionKey,
+    invocation: &str,
+    method: &str,
+    header: impl Fn(&'static str) -> Option<&'a str>,
+) -> Span {
+    let span = info_span!(
+        target: TARGET,
+        parent: None,
+        "invoke",
+        otel.name = format!("invoke {}", function.name),
+        otel.kind = "server",
+        hearth.org = function.org,
+        hearth.invocation = invocation,
+        http.request.method = method,
+        hearth.forwarded = Empty,
+        hearth.start = Empty,
+        hearth.sandbox = Empty,
+        "error.type" = Empty,
+    );
+    continue_trace(span, header)
+}
+
+/// Returns the span for one attempt of a queued request that has these headers.
+pub fn attempt_span(function: &FunctionKey, invocation: &str, trigger: &str, headers: &HeaderMap) -> Span {
+    let span = info_span!(
+        target: TARGET,
+        parent: None,
+        "attempt",
+        otel.name = format!("attempt {}", function.name),
+        otel.kind = "consumer",
+        hearth.org = function.org,
+        hearth.invocation = invocation,
+        hearth.trigger = trigger,
+    );
+    continue_trace(span, |name| headers.get(name)?.to_str().ok())
+}
+
+/// Returns the span for a request out of a sandbox. A request that is part of no trace gets a disabled span, because
+/// its upstream must not be sent a trace header that the sandbox did not ask for.
+pub fn egress_span<B>(org: &str, sandbox: &str, destination: &dyn ToString, request: &hyper::Request<B>) -> Span {
+    let headers = request.headers();
+    if !headers.contains_key(TRACEPARENT) {
+        return Span::none();
+    }
+    let method = request.method().as_str();
+    let span = info_span!(
+        target: TARGET,
+        parent: None,
+        "egress",
+        otel.kind = "client",
+        hearth.org = org,
+        hearth.sandbox = sandbox,
+        http.request.method = method.get(..MAX_METHOD_BYTES).unwrap_or(method),
+        server.address = destination.to_string(),
+    );
+    continue_trace(span, |name| headers.get(name)?.to_str().ok())
+}
+
+/// Makes `span` a child of the span that the request's trace headers name, if they name one.
+fn continue_trace<'a>(span: Span, header: impl Fn(&'static str) -> Option<&'a str>) -> Span {
+    if span.is_disabled() {
+        return span;
+    }
+    let mut given = HashMap::new();
+    for name in TRACE_HEADERS {
+        if let Some(value) = header(name) {
+            given.insert(name.to_owned(), value.to_owned());
+        }
+    }
+    let _ = span.set_parent(TraceContextPropagator::new().extract_with_context(&Context::new(), &given));
+    span
+}
+
+/// Sets the trace headers of an outgoing request, so that `span` becomes the parent of the receiver's spans.
+pub fn inject(span: &Span, headers: &mut HeaderMap) {
+    if span.is_disabled() {
+        return;
+    }
+    let mut own = HashMap::new();
+    TraceContextPropagator::new().inject_context(&span.context(), &mut own);
+    for name in TRACE_HEADERS {
+        match own.remove(name).map(HeaderValue::try_from) {
+            Some(Ok(value)) if !value.is_empty() => headers.insert(name, value),
+            _ => headers.remove(name),
+        };
+    }
+}
+
+/// Records the status of the response. A 5xx marks the span as failed.
+pub fn record_status(span: &Span, status: u16) {
+    span.set_attribute("http.response.status_code", i64::from(status));
+    if status >= 500 {
+        record_failure(span, "");
+    }
+}
+
+pub fn record_failure(span: &Span, cause: &'static str) {
+    span.set_status(Status::error(cause));
+}
+
+/// An exporter that logs one warning each time that the collector stops taking spans.
 #[derive(Debug)]
-struct Watched {
+struct WarningExporter {
     exporter: SpanExporter,
     is_failing: AtomicBool,
 }
 
-impl opentelemetry_sdk::trace::SpanExporter for Watched {
+impl opentelemetry_sdk::trace::SpanExporter for WarningExporter {
     async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
         let outcome = self.exporter.export(batch).await;
-        if let (false, Err(error)) = (self.is_failing.swap(outcome.is_err(), Ordering::Relaxed), &outcome) {
+        let was_failing = self.is_failing.swap(outcome.is_err(), Ordering::Relaxed);
+        if !was_failing && let Err(error) = &outcome {
             tracing::warn!("spans are dropped, as `traces.endpoint` does not take them: {error}");
         }
         outcome
@@ -40,100 +191,5 @@ impl opentelemetry_sdk::trace::SpanExporter for Watched {
 
     fn set_resource(&mut self, resource: &Resource) {
         self.exporter.set_resource(resource);
-    }
-}
-
-/// Spans wait in a queue of 2048, and are dropped when that is full. Blocks.
-pub fn start(settings: &TraceSettings, node: &str) -> anyhow::Result<()> {
-    let exporter = SpanExporter::builder().with_http().with_endpoint(&settings.url).build()?;
-    let about = [("service.version", env!("CARGO_PKG_VERSION")), ("service.instance.id", node)];
-    let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or("hearth".into());
-    let resource = Resource::builder().with_service_name(name).with_attributes(about.map(attribute));
-    let provider = SdkTracerProvider::builder()
-        .with_batch_exporter(Watched { exporter, is_failing: false.into() })
-        .with_sampler(Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(settings.sample))))
-        .with_resource(resource.build())
-        .build();
-    let tracer = provider.tracer("hearth");
-    let _ = EXPORT.set((provider, tracer));
-    Ok(())
-}
-
-/// Blocks.
-pub fn flush() {
-    EXPORT.get().map(|(provider, _)| provider.shutdown_with_timeout(FLUSH_TIMEOUT));
-}
-
-fn attribute((key, value): (&'static str, &str)) -> KeyValue {
-    KeyValue::new(key, value.to_owned())
-}
-
-/// It ends when it is dropped.
-#[derive(Default)]
-pub struct Span(Option<Context>);
-
-impl Span {
-    fn begin<'a>(
-        kind: SpanKind,
-        name: impl FnOnce() -> String,
-        header: impl Fn(&'static str) -> Option<&'a str>,
-    ) -> Self {
-        Self(EXPORT.get().map(|(_, tracer)| {
-            let given = HEADERS.into_iter().filter_map(|name| Some((name.to_owned(), header(name)?.to_owned())));
-            let parent =
-                TraceContextPropagator::new().extract_with_context(&Context::new(), &HashMap::<_, _>::from_iter(given));
-            parent.with_span(tracer.span_builder(name()).with_kind(kind).start_with_context(tracer, &parent))
-        }))
-    }
-
-    pub fn serving<'a>(name: impl FnOnce() -> String, header: impl Fn(&'static str) -> Option<&'a str>) -> Self {
-        Self::begin(SpanKind::Server, name, header)
-    }
-
-    /// For an attempt of a queued request with these headers.
-    pub fn consuming(name: impl FnOnce() -> String, headers: &HeaderMap) -> Self {
-        Self::begin(SpanKind::Consumer, name, |name| headers.get(name)?.to_str().ok())
-    }
-
-    /// For a request out of a sandbox. One that is in no trace is left alone: its upstream must not be told of one.
-    pub fn calling(name: impl FnOnce() -> String, headers: &HeaderMap) -> Self {
-        match headers.contains_key(HEADERS[0]) {
-            true => Self::begin(SpanKind::Client, name, |name| headers.get(name)?.to_str().ok()),
-            false => Self::default(),
-        }
-    }
-
-    /// Empty values are left out.
-    pub fn describe<'a, const N: usize>(&self, attributes: impl FnOnce() -> [(&'static str, &'a str); N]) {
-        if let Some(context) = &self.0 {
-            context
-                .span()
-                .set_attributes(attributes().into_iter().filter(|(_, value)| !value.is_empty()).map(attribute));
-        }
-    }
-
-    /// Makes this the parent of whatever gets these headers.
-    pub fn pass_on(&self, headers: &mut HeaderMap) {
-        let Some(context) = &self.0 else { return };
-        let mut own = HashMap::new();
-        TraceContextPropagator::new().inject_context(context, &mut own);
-        for name in HEADERS {
-            match own.remove(name).filter(|value| !value.is_empty()).and_then(|value| value.try_into().ok()) {
-                Some(value) => headers.insert(HeaderName::from_static(name), value),
-                None => headers.remove(name),
-            };
-        }
-    }
-
-    pub fn answered(&self, status: u16) {
-        let Some(context) = &self.0 else { return };
-        context.span().set_attribute(KeyValue::new("http.response.status_code", i64::from(status)));
-        if status >= 500 {
-            self.failed("");
-        }
-    }
-
-    pub fn failed(&self, cause: &str) {
-        self.0.iter().for_each(|context| context.span().set_status(Status::error(cause.to_owned())));
     }
 }

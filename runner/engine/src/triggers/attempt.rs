@@ -19,7 +19,8 @@ use crate::failpoint::hurried;
 use crate::functions::{Function, Version};
 use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure, take_recovery_headers};
 use crate::sandboxes::SandboxHandle;
-use crate::telemetry::traces::Span;
+use crate::telemetry::traces;
+use tracing::Span;
 
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 /// For a whole response's body, unless `timeout` is longer. An endless one would hold its place for ever.
@@ -50,15 +51,11 @@ impl Attempt {
         let stored = self.all.db.message(&self.claim.id, "request", i32::MAX).await?;
         let stored = stored.ok_or_else(|| Code::NotFound.because("its request is gone"))?;
         let claim = &self.claim;
-        let key = self.function.key.clone();
-        let span = Span::consuming(|| format!("attempt {}", key.name), &stored.headers());
-        span.describe(|| {
-            [("hearth.org", &*key.org), ("hearth.invocation", &claim.id), ("hearth.trigger", claim.trigger.name())]
-        });
+        let span = traces::attempt_span(&self.function.key, &claim.id, claim.trigger.name(), &stored.headers());
         let outcome = self.send(&stored, &span, place).await;
         match &outcome {
-            Ok(response) => span.answered(response.head.status.unwrap_or_default()),
-            Err(error) => span.failed(error.code().name()),
+            Ok(response) => traces::record_status(&span, response.head.status.unwrap_or_default()),
+            Err(error) => traces::record_failure(&span, error.code().name()),
         }
         outcome
     }
@@ -128,7 +125,7 @@ impl Exchange for Replay<'_> {
 
     async fn send(&mut self, lease: Lease, placement: &Placement) -> std::result::Result<Answer, SendFailure> {
         let mut request = self.attempt.request(self.stored, &placement.version)?;
-        self.span.pass_on(request.headers_mut());
+        traces::inject(self.span, request.headers_mut());
         let mut timeout = placement.version.record.settings.timeout();
         if self.session.is_some() {
             timeout = MIN_SESSION_TIMEOUT.max(timeout * SESSION_TIMEOUT_FACTOR);

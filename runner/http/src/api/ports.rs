@@ -7,8 +7,8 @@ use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::SandboxHandle;
-use hearth_engine::telemetry::traces::Span;
 use hearth_pool::Lease;
+use tracing::Span;
 
 use super::operation::Operation;
 use super::sandboxes::{find, with_news};
@@ -68,7 +68,7 @@ pub async fn reach(
         invocation: &id,
         session: None,
         webhook: None,
-        span: &Span::default(),
+        span: &Span::none(),
     };
     let (body, tunnel) = forward.take_body(payload, TIMEOUT, None).await?;
     let visit = kept.enter().await?;
