@@ -12,44 +12,49 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-/// The most that one org may hold.
+/// The largest part of a semaphore's permits that one org may hold.
 #[derive(Debug, Clone, Copy)]
 pub enum Share {
-    /// Every permit. Use this only for work that is short whatever the org does.
+    /// An org may hold every permit. Use this only for work that is short whatever the org does.
     All,
-    /// Half of the permits that other orgs do not hold, rounded up. The rest stays free for the next org to come.
+    /// An org may hold half of the permits that other orgs do not hold, rounded up. The rest stay free for the next
+    /// org that asks.
     Half,
-    /// One permit.
+    /// An org may hold one permit.
     One,
 }
 
-/// Clones share the same permits.
+/// A semaphore with one queue for each org. Clones share the same permits.
 #[derive(Clone)]
 pub struct FairSemaphore(Arc<Mutex<State>>);
 
+/// Everything that the semaphore's lock protects.
 struct State {
     share: Share,
+    /// The number of permits that no org holds.
     free: usize,
-    /// It increases with each request and each grant, and so puts them in order.
+    /// A counter that increases with each request and each grant, and so puts them in order.
     clock: u64,
-    /// Only orgs that hold a permit or wait for one are here.
+    /// The accounts of the orgs that hold a permit or wait for one. Any other org has no entry.
     accounts: HashMap<Arc<str>, Account>,
 }
 
+/// The permits that one org holds, and its requests that wait.
 struct Account {
     held: usize,
-    /// The clock at the org's last grant, or at its arrival if it has had none.
+    /// The value of the clock at the org's last grant, or at its first request if it has had no grant.
     served_at: u64,
-    /// By ticket, which is the order of arrival.
+    /// The waiting requests by ticket. A ticket is the clock's value at the request, so the oldest comes first.
     waiters: BTreeMap<u64, Waiter>,
 }
 
+/// A request that waits for `count` permits.
 struct Waiter {
     count: usize,
     grant: oneshot::Sender<()>,
 }
 
-/// Gives its permits back when it is dropped.
+/// One or more permits that an org holds. Dropping this value gives them back.
 #[must_use]
 pub struct Permit {
     semaphore: FairSemaphore,
@@ -63,12 +68,13 @@ impl FairSemaphore {
         Self(Arc::new(Mutex::new(State { share, free: permits, clock: 0, accounts: HashMap::new() })))
     }
 
-    /// Cancel safe.
+    /// Waits until the org may have one more permit. This is cancel safe.
     pub async fn acquire(&self, org: &str) -> Permit {
         self.acquire_many(org, 1).await
     }
 
-    /// Cancel safe. It never returns if `count` is more than an org could hold on an idle host.
+    /// Waits until the org may have `count` more permits, and takes them together. This is cancel safe. It never
+    /// returns if `count` is more than an org could hold while all permits are free.
     pub async fn acquire_many(&self, org: &str, count: usize) -> Permit {
         let (permit, granted) = self.request(org, count);
         // Only a grant or the permit's own drop removes the sender, so this cannot fail.
@@ -76,50 +82,70 @@ impl FairSemaphore {
         permit
     }
 
-    /// Returns `None` where `acquire` would wait.
+    /// Takes a permit at once, or returns `None` if `acquire` would wait.
     pub fn try_acquire(&self, org: &str) -> Option<Permit> {
         let (permit, mut granted) = self.request(org, 1);
-        granted.try_recv().ok().map(|()| permit)
+        match granted.try_recv() {
+            Ok(()) => Some(permit),
+            // Dropping the permit withdraws the request.
+            Err(_) => None,
+        }
     }
 
+    /// Returns how many permits the org holds.
     pub fn held_by(&self, org: &str) -> usize {
         self.0.lock().accounts.get(org).map_or(0, |account| account.held)
     }
 
-    /// Joins the org's queue. The permit exists from now on, so that its drop also cancels a request that still waits.
+    /// Adds a request to the org's queue, and returns its permit with a receiver that signals the grant. The permit
+    /// exists before the grant, so that dropping it also cancels a request that still waits.
     fn request(&self, org: &str, count: usize) -> (Permit, oneshot::Receiver<()>) {
         let org = Arc::<str>::from(org);
         let (grant, granted) = oneshot::channel();
+
         let mut state = self.0.lock();
         state.clock += 1;
         let ticket = state.clock;
         let new_account = || Account { held: 0, served_at: ticket, waiters: BTreeMap::new() };
-        state.accounts.entry(org.clone()).or_insert_with(new_account).waiters.insert(ticket, Waiter { count, grant });
+        let account = state.accounts.entry(org.clone()).or_insert_with(new_account);
+        account.waiters.insert(ticket, Waiter { count, grant });
         state.grant_all_that_fit();
+
         (Permit { semaphore: self.clone(), org, ticket, count }, granted)
     }
 }
 
 impl Share {
+    /// Returns whether an org that has `held` permits may take `wanted` more while `free` are left.
     fn allows(self, held: usize, wanted: usize, free: usize) -> bool {
         match self {
             Self::All => wanted <= free,
+            // For a single permit, this holds exactly while the org has under half of `held + free`.
             Self::Half => held + wanted <= free,
             Self::One => held + wanted <= 1 && wanted <= free,
         }
     }
 }
 
+impl Account {
+    /// Returns whether the org has a waiting request, and its oldest request fits its share.
+    fn can_be_served(&self, share: Share, free: usize) -> bool {
+        match self.waiters.values().next() {
+            Some(oldest) => share.allows(self.held, oldest.count, free),
+            None => false,
+        }
+    }
+}
+
 impl State {
+    /// Grants requests until no more fit. The org that holds the fewest permits goes first. Among orgs that hold
+    /// equally many, the org that was served longest ago goes first.
     fn grant_all_that_fit(&mut self) {
         loop {
-            let is_eligible = |account: &&mut Account| {
-                let first = account.waiters.first_key_value();
-                first.is_some_and(|(_, waiter)| self.share.allows(account.held, waiter.count, self.free))
-            };
-            let eligible = self.accounts.values_mut().filter(is_eligible);
+            let eligible = self.accounts.values_mut().filter(|account| account.can_be_served(self.share, self.free));
             let Some(account) = eligible.min_by_key(|account| (account.held, account.served_at)) else { return };
             let Some((_, waiter)) = account.waiters.pop_first() else { return };
+
             self.clock += 1;
             self.free -= waiter.count;
             account.held += waiter.count;
@@ -133,11 +159,14 @@ impl Drop for Permit {
     fn drop(&mut self) {
         let state = &mut *self.semaphore.0.lock();
         let Some(account) = state.accounts.get_mut(&self.org) else { return };
+
+        // A grant removes the request from the queue, so a request that is still there has taken nothing.
         let was_granted = account.waiters.remove(&self.ticket).is_none();
         if was_granted {
             account.held -= self.count;
             state.free += self.count;
         }
+
         if account.held == 0 && account.waiters.is_empty() {
             state.accounts.remove(&self.org);
         }

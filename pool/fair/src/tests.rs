@@ -1,13 +1,16 @@
+//! Tests the shares and the order of grants. Futures are polled by hand, so no test depends on timing.
+
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::*;
 
+/// Takes permits until the org would have to wait.
 fn take_all(semaphore: &FairSemaphore, org: &str) -> Vec<Permit> {
     std::iter::from_fn(|| semaphore.try_acquire(org)).collect()
 }
 
-/// Returns a request that is in the org's queue.
+/// Asks for a permit, asserts that the request has to wait, and returns the request.
 #[track_caller]
 fn wait<'a>(semaphore: &'a FairSemaphore, org: &'a str) -> BoxFuture<'a, Permit> {
     let mut request = semaphore.acquire(org).boxed();
@@ -47,11 +50,16 @@ fn orgs_that_hold_equally_many_take_turns() {
     let mut order = Vec::new();
     while !waiting.is_empty() {
         drop(permit.take());
-        let granted = waiting.iter_mut().position(|(_, request)| {
+        let mut granted_at = None;
+        for (position, (_, request)) in waiting.iter_mut().enumerate() {
             permit = request.now_or_never();
-            permit.is_some()
-        });
-        order.push(waiting.remove(granted.unwrap()).0);
+            if permit.is_some() {
+                granted_at = Some(position);
+                break;
+            }
+        }
+        let (org, _) = waiting.remove(granted_at.unwrap());
+        order.push(org);
     }
     assert_eq!(order, ["a", "b", "a", "b", "a"]);
 }
