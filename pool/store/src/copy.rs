@@ -1,46 +1,72 @@
-//! An object's blobs as they are, for a copy in another store or in a backup.
+//! Copies an object's blobs unchanged, into another store or into a backup.
 
 use std::collections::HashSet;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
-use crate::{Error, ObjectRef, Store, TRANSFERS, blocking, manifest, pack};
+use crate::manifest;
+use crate::pack::{self, PackRef};
+use crate::{CONCURRENT_TRANSFERS, Error, ObjectRef, Store, blocking};
 
 impl Store {
-    /// Gives `take` each key and its bytes, once the pages that the object uses in them are checked. `done` has the packs
-    /// that it has had already, and gets this object's. Returns the number of bytes.
+    /// Calls `write_blob` with the key and bytes of each of an object's packs, and then of its manifest. Returns the
+    /// number of bytes passed on. The pages that the object uses are verified first.
+    ///
+    /// Packs whose keys are in `exported_packs` are skipped and the others are added to it, so a pack that several
+    /// objects share is exported once.
     pub async fn export(
         &self,
         object: &ObjectRef,
-        done: &mut HashSet<String>,
-        take: impl AsyncFn(&str, Vec<u8>) -> Result<(), Error>,
+        exported_packs: &mut HashSet<String>,
+        write_blob: impl AsyncFn(&str, Vec<u8>) -> Result<(), Error>,
     ) -> Result<u64, Error> {
         let manifest = self.manifest(object).await?;
-        let mut is_used: Vec<_> = manifest.packs.iter().map(|pack| vec![false; pack.pages as usize]).collect();
-        for run in manifest.files.iter().flat_map(|file| &file.runs) {
-            is_used[run.pack as usize][run.slot as usize..][..run.count as usize].fill(true);
+        let used_slots = manifest.used_slots();
+
+        let mut exports = Vec::new();
+        for (pack, is_used) in manifest.packs.into_iter().zip(used_slots) {
+            if exported_packs.insert(pack.key.clone()) {
+                exports.push(self.export_pack(pack, is_used, &write_blob));
+            }
         }
-        let give = async |key: &str, bytes: Vec<u8>| {
-            let length = bytes.len() as u64;
-            take(key, bytes).await.map(|()| length)
-        };
-        let new = manifest.packs.into_iter().zip(is_used).filter(|(pack, _)| done.insert(pack.key.clone()));
-        let packs = new.collect::<Vec<_>>().into_iter().map(async |(pack, is_used)| {
-            let key = pack.key.clone();
-            let bytes = self.fetch(&pack.key, pack::MAX_BYTES).await?;
-            give(&key, blocking(move || pack::decode(&pack, &bytes, &is_used).map(|_| bytes)).await?).await
-        });
-        let sizes: Vec<u64> = stream::iter(packs).buffer_unordered(TRANSFERS).try_collect().await?;
-        let key = manifest::key(&object.id);
-        Ok(sizes.iter().sum::<u64>() + give(&key, self.fetch(&key, manifest::MAX_BYTES).await?).await?)
+        let pack_sizes: Vec<u64> = stream::iter(exports).buffer_unordered(CONCURRENT_TRANSFERS).try_collect().await?;
+
+        let manifest_key = manifest::key(&object.id);
+        let manifest_bytes = self.fetch(&manifest_key, manifest::MAX_BYTES).await?;
+        let manifest_size = manifest_bytes.len() as u64;
+        write_blob(&manifest_key, manifest_bytes).await?;
+        Ok(pack_sizes.iter().sum::<u64>() + manifest_size)
     }
 
-    /// Writes what `export` gave, and reads it back.
+    /// Verifies the used pages of one pack, passes the pack to `write_blob`, and returns its size.
+    async fn export_pack(
+        &self,
+        pack: PackRef,
+        is_used: Vec<bool>,
+        write_blob: &impl AsyncFn(&str, Vec<u8>) -> Result<(), Error>,
+    ) -> Result<u64, Error> {
+        let key = pack.key.clone();
+        let bytes = self.fetch(&key, pack::MAX_BYTES).await?;
+        let verify = move || {
+            pack::decode(&pack, &bytes, &is_used)?;
+            Ok(bytes)
+        };
+        let bytes = blocking(verify).await?;
+
+        let size = bytes.len() as u64;
+        write_blob(&key, bytes).await?;
+        Ok(size)
+    }
+
+    /// Writes a blob that `export` produced, and reads it back to verify the copy.
     pub async fn import(&self, key: &str, bytes: Vec<u8>) -> Result<(), Error> {
         self.blobs.put(key, bytes.clone()).await?;
-        match self.fetch(key, bytes.len() as u64 + 1).await? == bytes {
-            true => Ok(()),
-            false => Err(Error::Damaged { key: key.into(), cause: "its copy does not read back the same" }),
+
+        // Asking for one more byte also catches a copy that is too long.
+        let copy = self.fetch(key, bytes.len() as u64 + 1).await?;
+        if copy != bytes {
+            return Err(Error::damaged(key, "its copy does not read back the same"));
         }
+        Ok(())
     }
 }

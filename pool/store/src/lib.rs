@@ -1,69 +1,59 @@
-//! Keeps sets of files page by page: snapshots, and whatever they need.
+//! Stores sets of files page by page, so that a snapshot shares its unchanged pages with an earlier one.
 //!
-//! An *object* is a few named files. Its new pages go into immutable *packs*, and its *manifest* maps every run of pages
-//! straight to a pack, so reading never walks a chain of parents. `docs/storage.md` gives the formats.
+//! An *object* is a few named files. Its new pages go into immutable *packs*. Its *manifest* maps every run of pages
+//! straight to a pack, so reading never walks a chain of parents. Packs and manifests are both kept as *blobs*, in a
+//! folder or in an S3 bucket. `docs/storage.md` gives the formats.
 //!
-//! The store does not know which objects exist. Its user records an object's id before writing it and the manifest's
-//! digest after, and deletes what it no longer needs.
+//! The store does not know which objects exist. The caller records an object's id before writing it, records the
+//! manifest's digest afterwards, and deletes the objects that it no longer needs.
 
 mod blobs;
 mod copy;
+mod error;
+mod folder;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
+mod input;
 mod manifest;
 mod pack;
 mod packer;
 mod read;
 mod s3;
+#[cfg(test)]
+mod tests;
 mod write;
 
 use std::io;
 use std::sync::Arc;
 
-pub use blobs::{Blobs, Folder};
-pub use manifest::{FORMAT, Manifest};
+pub use blobs::Blobs;
+pub use error::Error;
+pub use folder::Folder;
+pub use input::{InputFile, Sparse};
+pub use manifest::Manifest;
 pub use s3::S3;
-pub use write::{InputFile, NewObject, Sparse, Written};
+pub use write::{NewObject, Written};
 
-/// The one key that belongs to no object.
-pub const OWNER: &str = "owner/name";
+/// The version of the manifest and pack formats.
+pub const FORMAT: u32 = 1;
+/// The size of a page, in bytes.
 pub const PAGE: usize = 4096;
-/// Packs on their way at once, for one object.
-const TRANSFERS: usize = 4;
+/// The key of the blob that names the store's owner. Every other key belongs to an object.
+pub const OWNER: &str = "owner/name";
+const MAX_OWNER_BYTES: u64 = 256;
+/// How many packs of one object are uploaded or downloaded at once.
+const CONCURRENT_TRANSFERS: usize = 4;
 
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    #[error("`{0}` is missing from the store")]
-    Missing(String),
-    #[error("`{key}` in the store is damaged: {cause}")]
-    Damaged { key: String, cause: &'static str },
-    #[error("`{key}` has format {found}, and this build reads format {FORMAT}; use a newer Hearth")]
-    Format { key: String, found: u32 },
-    #[error("the store failed: {0}")]
-    Io(#[from] io::Error),
-}
-
-impl Error {
-    /// For a failure that several share.
-    pub fn duplicate(&self) -> Self {
-        match self {
-            Self::Missing(key) => Self::Missing(key.clone()),
-            Self::Damaged { key, cause } => Self::Damaged { key: key.clone(), cause },
-            Self::Format { key, found } => Self::Format { key: key.clone(), found: *found },
-            Self::Io(error) => Self::Io(io::Error::new(error.kind(), error.to_string())),
-        }
-    }
-}
-
-/// Names an object, and proves that what is read is what was written.
+/// Names an object, and lets a reader verify that it gets what was written.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct ObjectRef {
-    /// Never used for another object, even after a deletion.
+    /// The object's id. It is never used for another object, even after a deletion.
     pub id: String,
     /// The manifest's BLAKE3 hash, in hex.
     pub digest: String,
 }
 
+/// Reads, writes and deletes objects. Clones share the same backend.
 #[derive(Clone)]
 pub struct Store {
     blobs: Arc<dyn Blobs>,
@@ -74,37 +64,44 @@ impl Store {
         Self { blobs: Arc::new(blobs) }
     }
 
-    /// Who has marked it as theirs.
+    /// Returns the name that `set_owner` recorded, or `None` if nobody has claimed the store.
     pub async fn owner(&self) -> Result<Option<String>, Error> {
-        Ok(self.blobs.get(OWNER, 256).await?.map(|name| String::from_utf8_lossy(&name).into()))
+        let name = self.blobs.get(OWNER, MAX_OWNER_BYTES).await?;
+        Ok(name.map(|name| String::from_utf8_lossy(&name).into()))
     }
 
+    /// Records whose store this is, so that another installation can tell that it must not use it.
     pub async fn set_owner(&self, name: &str) -> Result<(), Error> {
         Ok(self.blobs.put(OWNER, name.into()).await?)
     }
 
-    /// Deletes as much as an unfinished write left.
+    /// Deletes every blob that an unfinished write of the object `id` left behind.
     pub async fn delete_unfinished(&self, id: &str) -> Result<(), Error> {
         Ok(self.blobs.delete_under(id).await?)
     }
 
-    /// Its packs stay, as other objects may share them.
+    /// Deletes an object's manifest. The object's packs stay, because other objects may share them.
     pub async fn delete_manifest(&self, id: &str) -> Result<(), Error> {
         Ok(self.blobs.delete(&manifest::key(id)).await?)
     }
 
+    /// Deletes a pack. The caller must know that no object uses the pack.
     pub async fn delete_pack(&self, key: &str) -> Result<(), Error> {
         Ok(self.blobs.delete(key).await?)
     }
 
+    /// Returns the first `at_most` bytes of a blob that is expected to exist.
     async fn fetch(&self, key: &str, at_most: u64) -> Result<Vec<u8>, Error> {
         self.blobs.get(key, at_most).await?.ok_or_else(|| Error::Missing(key.into()))
     }
 }
 
+/// Returns the BLAKE3 hash of `bytes` in hex, which is how manifests and pack indexes are identified.
+fn hex_digest(bytes: &[u8]) -> String {
+    blake3::hash(bytes).to_hex().to_string()
+}
+
+/// Runs `work` on tokio's pool of blocking threads.
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + Send + 'static) -> Result<T, Error> {
     tokio::task::spawn_blocking(work).await.map_err(io::Error::from)?
 }
-
-#[cfg(test)]
-mod tests;

@@ -1,4 +1,6 @@
-//! Turns files into packs and a manifest. Pages are matched by content, because a gVisor image moves them about.
+//! Turns files into packs and a manifest. This is the blocking half of a write; `write.rs` uploads what it produces.
+//!
+//! Pages are matched by their content and not by their position, because pages move from one gVisor image to the next.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
@@ -8,172 +10,257 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use tokio::sync::mpsc;
 
-use crate::manifest::{self, FileMap, PackRef, Run};
-use crate::pack::{self, PageHash};
-use crate::{FORMAT, InputFile, Manifest, PAGE, Sparse};
+use crate::input::InputFile;
+use crate::manifest::{self, FileMap, Manifest, Run};
+use crate::pack::{self, PackRef, PageHash};
+use crate::{FORMAT, PAGE};
 
-const PAGES_AT_ONCE: usize = 256;
+const PAGES_PER_READ: usize = 256;
+/// The permission bit that lets a file's owner execute it.
+const OWNER_EXECUTE: u32 = 0o100;
 
-/// The pack and slot of each page of a file that is not zeros.
-type Places = BTreeMap<u64, (u32, u32)>;
-
-impl Sparse {
-    fn pages(&self) -> Vec<Range<u64>> {
-        self.extents.iter().map(|bytes| bytes.start / PAGE as u64..bytes.end.div_ceil(PAGE as u64)).collect()
-    }
+/// Where one page is stored.
+#[derive(Clone, Copy)]
+struct PageAddress {
+    /// An index into [`Packer::packs`].
+    pack: u32,
+    slot: u32,
 }
 
+/// The addresses of a file's pages, by page number. A page of zeros has no entry.
+type PageMap = BTreeMap<u64, PageAddress>;
+
+/// A pack that is ready to be uploaded.
+pub(crate) struct FinishedPack {
+    pub key: String,
+    pub bytes: Vec<u8>,
+}
+
+/// Builds the packs and the manifest of one object, storing each distinct page once.
 pub(crate) struct Packer {
-    id: String,
+    object_id: String,
+    /// The packs inherited from the parent, and then the packs finished so far.
     packs: Vec<PackRef>,
-    /// The pack and slot of each page seen so far.
-    known: HashMap<PageHash, (u32, u32)>,
-    /// The pack being filled, which will be `packs[packs.len()]`.
-    hashes: Vec<PageHash>,
-    pages: Vec<u8>,
-    sealed: mpsc::Sender<(String, Vec<u8>)>,
+    /// The address of every page seen so far.
+    known_pages: HashMap<PageHash, PageAddress>,
+    /// The hashes and the pages of the pack that is being filled. That pack becomes the next entry of `packs`.
+    pending_hashes: Vec<PageHash>,
+    pending_pages: Vec<u8>,
+    uploads: mpsc::Sender<FinishedPack>,
 }
 
 impl Packer {
-    pub fn new(id: &str, sealed: mpsc::Sender<(String, Vec<u8>)>) -> Self {
-        Self { id: id.into(), packs: Vec::new(), known: HashMap::new(), hashes: Vec::new(), pages: Vec::new(), sealed }
+    /// Returns a packer that sends each pack to `uploads` as soon as the pack is finished.
+    pub fn new(object_id: &str, uploads: mpsc::Sender<FinishedPack>) -> Self {
+        Self {
+            object_id: object_id.into(),
+            packs: Vec::new(),
+            known_pages: HashMap::new(),
+            pending_hashes: Vec::new(),
+            pending_pages: Vec::new(),
+            uploads,
+        }
     }
 
+    /// Lets the new object use the pages of one of its parent's packs. `hashes` comes from that pack's index.
     pub fn inherit(&mut self, pack: &PackRef, hashes: &[PageHash]) {
-        let number = self.packs.len() as u32;
-        self.known.extend(hashes.iter().zip(0..).map(|(hash, slot)| (*hash, (number, slot))));
+        let pack_number = self.packs.len() as u32;
+        self.known_pages.reserve(hashes.len());
+        for (slot, hash) in hashes.iter().enumerate() {
+            self.known_pages.insert(*hash, PageAddress { pack: pack_number, slot: slot as u32 });
+        }
         self.packs.push(pack.clone());
     }
 
-    /// Also gives the object's logical size.
+    /// Packs all the files. Returns the manifest, and the object's logical size in bytes. This call blocks.
     pub fn pack(
         mut self,
-        sources: &[InputFile],
+        inputs: &[InputFile],
         about: serde_json::Value,
         parent: Option<&Manifest>,
     ) -> io::Result<(Manifest, u64)> {
-        let mut files = sources.iter().map(|source| self.add_file(source, parent)).collect::<io::Result<Vec<_>>>()?;
-        let size =
-            |(source, file): (&InputFile, &FileMap)| match source.content.extents.first() == Some(&(0..file.bytes)) {
-                true => file.bytes,
-                false => file.runs.iter().map(|run| u64::from(run.count) * PAGE as u64).sum(),
-            };
-        let logical_bytes = sources.iter().zip(&files).map(size).sum();
-        self.seal()?;
-        // Only packs that are used are listed, so that the parent's others can go.
-        let mut packs = Vec::new();
-        let mut numbers = HashMap::new();
+        let mut files = Vec::new();
+        let mut logical_bytes = 0;
+        for input in inputs {
+            let file = self.add_file(input, parent)?;
+            logical_bytes += logical_size(input, &file);
+            files.push(file);
+        }
+        self.finish_pack()?;
+
+        let packs = self.keep_used_packs(&mut files);
+        let manifest = Manifest { format: FORMAT, about, packs, files, excluded_packs: Vec::new() };
+        Ok((manifest, logical_bytes))
+    }
+
+    /// Returns only the packs that `files` use, and renumbers the runs to match. A pack of the parent that is left out
+    /// can be deleted together with the parent.
+    fn keep_used_packs(&self, files: &mut [FileMap]) -> Vec<PackRef> {
+        let mut used_packs = Vec::new();
+        let mut new_numbers = HashMap::new();
         for run in files.iter_mut().flat_map(|file| &mut file.runs) {
-            run.pack = *numbers.entry(run.pack).or_insert_with(|| {
-                packs.push(self.packs[run.pack as usize].clone());
-                packs.len() as u32 - 1
+            run.pack = *new_numbers.entry(run.pack).or_insert_with(|| {
+                used_packs.push(self.packs[run.pack as usize].clone());
+                used_packs.len() as u32 - 1
             });
         }
-        Ok((Manifest { format: FORMAT, about, packs, files, shunned: Vec::new() }, logical_bytes))
+        used_packs
     }
 
-    fn add_file(&mut self, source: &InputFile, parent: Option<&Manifest>) -> io::Result<FileMap> {
-        let InputFile { name, content, diff, follows_parent } = source;
-        if !manifest::is_file_name(name) {
+    /// Stores the new pages of one file, and returns the file's entry for the manifest.
+    fn add_file(&mut self, input: &InputFile, parent: Option<&Manifest>) -> io::Result<FileMap> {
+        let name = &input.name;
+        if !manifest::is_valid_file_name(name) {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, format!("{name:?} cannot name a file")));
         }
-        let file = File::open(&content.path)?;
-        let mut places = Places::new();
-        let bytes = file.metadata()?.len();
-        let executable = file.metadata()?.permissions().mode() & 0o100 != 0;
-        let before = parent.filter(|_| *follows_parent).and_then(|parent| {
-            Some((parent, parent.files.iter().find(|file| file.name == *name && file.bytes == bytes)?))
-        });
-        let unknown =
-            before.map_or_else(|| content.pages(), |(parent, file)| self.take_over(parent, file, &mut places));
-        let changed = diff.as_ref().map(Sparse::pages).unwrap_or_default();
-        let is_changed =
-            |page| changed.get(changed.partition_point(|run| run.end <= page)).is_some_and(|run| run.start <= page);
-        self.add_pages(&file, bytes, &unknown, is_changed, &mut places)?;
-        if let Some(diff) = diff {
-            self.add_pages(&File::open(&diff.path)?, bytes, &changed, |_| false, &mut places)?;
+        let content = File::open(&input.content.path)?;
+        let metadata = content.metadata()?;
+        let file_bytes = metadata.len();
+        let executable = metadata.permissions().mode() & OWNER_EXECUTE != 0;
+
+        let mut page_map = PageMap::new();
+        let pages_to_read = if input.follows_parent
+            && let Some(parent) = parent
+            && let Some(parent_file) = parent.files.iter().find(|file| file.name == *name && file.bytes == file_bytes)
+        {
+            self.reuse_parent_pages(parent, parent_file, &mut page_map)
+        } else {
+            input.content.page_ranges()
+        };
+
+        // A page that the diff replaces is skipped in the content, so that it is not stored in vain.
+        let diff_pages = input.diff.as_ref().map(|diff| diff.page_ranges()).unwrap_or_default();
+        self.add_pages(&content, file_bytes, &pages_to_read, &diff_pages, &mut page_map)?;
+        if let Some(diff) = &input.diff {
+            self.add_pages(&File::open(&diff.path)?, file_bytes, &diff_pages, &[], &mut page_map)?;
         }
-        let mut runs: Vec<Run> = Vec::new();
-        for (page, (pack, slot)) in places {
-            match runs.last_mut() {
-                Some(run)
-                    if (run.page + u64::from(run.count), run.pack, run.slot + run.count) == (page, pack, slot) =>
-                {
-                    run.count += 1;
-                }
-                _ => runs.push(Run { page, count: 1, pack, slot }),
-            }
-        }
-        Ok(FileMap { name: name.clone(), bytes, executable, runs })
+
+        Ok(FileMap { name: name.clone(), bytes: file_bytes, executable, runs: merge_into_runs(page_map) })
     }
 
-    /// Leaves pages where the parent has them. Returns those whose pack was not inherited.
-    fn take_over(&self, parent: &Manifest, file: &FileMap, places: &mut Places) -> Vec<Range<u64>> {
-        let numbers: HashMap<&str, u32> = self.packs.iter().map(|pack| &*pack.key).zip(0..).collect();
-        let mut lost = Vec::new();
-        for run in &file.runs {
-            let pages = run.page..run.page + u64::from(run.count);
-            match numbers.get(&*parent.packs[run.pack as usize].key) {
-                Some(&pack) => places.extend(pages.zip(run.slot..).map(|(page, slot)| (page, (pack, slot)))),
-                None => lost.push(pages),
+    /// Copies the addresses of the pages of `parent_file` into `page_map`. Returns the ranges of pages whose pack was
+    /// not inherited, which the caller has to read and store again.
+    fn reuse_parent_pages(&self, parent: &Manifest, parent_file: &FileMap, page_map: &mut PageMap) -> Vec<Range<u64>> {
+        let mut pack_numbers = HashMap::new();
+        for (number, pack) in self.packs.iter().enumerate() {
+            pack_numbers.insert(pack.key.as_str(), number as u32);
+        }
+
+        let mut not_inherited = Vec::new();
+        for run in &parent_file.runs {
+            let key = parent.packs[run.pack as usize].key.as_str();
+            let Some(&pack) = pack_numbers.get(key) else {
+                not_inherited.push(run.pages());
+                continue;
+            };
+            for (page, slot) in run.pages().zip(run.slot..) {
+                page_map.insert(page, PageAddress { pack, slot });
             }
         }
-        lost
+        not_inherited
     }
 
+    /// Reads the pages in `ranges` from `file`, stores the new ones, and enters their addresses in `page_map`. Pages
+    /// that are also in the sorted ranges `skipped` are left out.
     fn add_pages(
         &mut self,
         file: &File,
-        bytes: u64,
-        runs: &[Range<u64>],
-        skips: impl Fn(u64) -> bool,
-        places: &mut Places,
+        file_bytes: u64,
+        ranges: &[Range<u64>],
+        skipped: &[Range<u64>],
+        page_map: &mut PageMap,
     ) -> io::Result<()> {
-        let mut buffer = vec![0; PAGES_AT_ONCE * PAGE];
-        for run in runs {
-            let end = bytes.min(run.end * PAGE as u64);
-            for start in (run.start * PAGE as u64..end).step_by(buffer.len()) {
-                let length = (end - start).min(buffer.len() as u64) as usize;
-                let piece = &mut buffer[..length.next_multiple_of(PAGE)];
-                file.read_exact_at(&mut piece[..length], start)?;
-                piece[length..].fill(0);
-                for (page, content) in (start / PAGE as u64..).zip(piece.chunks(PAGE)).filter(|(page, _)| !skips(*page))
-                {
+        let mut buffer = vec![0; PAGES_PER_READ * PAGE];
+        for range in ranges {
+            let start = range.start * PAGE as u64;
+            let end = file_bytes.min(range.end * PAGE as u64);
+            for offset in (start..end).step_by(buffer.len()) {
+                let pages = read_pages(file, offset..end, &mut buffer)?;
+                let first_page = offset / PAGE as u64;
+                for (page, content) in (first_page..).zip(pages.chunks(PAGE)) {
+                    if contains_page(skipped, page) {
+                        continue;
+                    }
                     if content == [0; PAGE] {
-                        places.remove(&page)
+                        // Zeros in a diff replace a page that the parent had.
+                        page_map.remove(&page);
                     } else {
-                        places.insert(page, self.place(content)?)
-                    };
+                        page_map.insert(page, self.store_page(content)?);
+                    }
                 }
             }
         }
         Ok(())
     }
 
-    fn place(&mut self, page: &[u8]) -> io::Result<(u32, u32)> {
-        let hash = pack::hash(page);
-        if let Some(&place) = self.known.get(&hash) {
-            return Ok(place);
+    /// Returns the address of a page with this content. A page not seen before is added to the pending pack.
+    fn store_page(&mut self, content: &[u8]) -> io::Result<PageAddress> {
+        let hash = pack::hash_page(content);
+        if let Some(&address) = self.known_pages.get(&hash) {
+            return Ok(address);
         }
-        let place = (self.packs.len() as u32, self.hashes.len() as u32);
-        self.known.insert(hash, place);
-        self.hashes.push(hash);
-        self.pages.extend_from_slice(page);
-        if self.hashes.len() == pack::MAX_PAGES {
-            self.seal()?;
+
+        let address = PageAddress { pack: self.packs.len() as u32, slot: self.pending_hashes.len() as u32 };
+        self.known_pages.insert(hash, address);
+        self.pending_hashes.push(hash);
+        self.pending_pages.extend_from_slice(content);
+        if self.pending_hashes.len() == pack::MAX_PAGES {
+            self.finish_pack()?;
         }
-        Ok(place)
+        Ok(address)
     }
 
-    fn seal(&mut self) -> io::Result<()> {
-        if self.hashes.is_empty() {
+    /// Encodes the pending pack, if it has any page, and sends it off. This waits while the uploads are behind.
+    fn finish_pack(&mut self) -> io::Result<()> {
+        if self.pending_hashes.is_empty() {
             return Ok(());
         }
-        let key = format!("{}/pack-{}", self.id, self.packs.len());
-        let (pack, bytes) = pack::encode(key.clone(), &self.hashes, &self.pages)?;
+        let key = format!("{}/pack-{}", self.object_id, self.packs.len());
+        let (pack, bytes) = pack::encode(key.clone(), &self.pending_hashes, &self.pending_pages)?;
         self.packs.push(pack);
-        self.hashes.clear();
-        self.pages.clear();
-        self.sealed.blocking_send((key, bytes)).map_err(|_| io::Error::other("the write was given up"))
+        self.pending_hashes.clear();
+        self.pending_pages.clear();
+
+        self.uploads.blocking_send(FinishedPack { key, bytes }).map_err(|_| io::Error::other("the write was given up"))
     }
+}
+
+/// Reads as much of the range `bytes` as fits into `buffer`, and returns it padded with zeros to whole pages.
+fn read_pages<'a>(file: &File, bytes: Range<u64>, buffer: &'a mut [u8]) -> io::Result<&'a [u8]> {
+    let length = (bytes.end - bytes.start).min(buffer.len() as u64) as usize;
+    let pages = &mut buffer[..length.next_multiple_of(PAGE)];
+    file.read_exact_at(&mut pages[..length], bytes.start)?;
+    pages[length..].fill(0);
+    Ok(pages)
+}
+
+fn contains_page(sorted_ranges: &[Range<u64>], page: u64) -> bool {
+    let candidate = sorted_ranges.partition_point(|range| range.end <= page);
+    sorted_ranges.get(candidate).is_some_and(|range| range.contains(&page))
+}
+
+/// Joins pages that are consecutive both in the file and in one pack into runs.
+fn merge_into_runs(page_map: PageMap) -> Vec<Run> {
+    let mut runs: Vec<Run> = Vec::new();
+    for (page, PageAddress { pack, slot }) in page_map {
+        if let Some(run) = runs.last_mut()
+            && run.pages().end == page
+            && run.pack == pack
+            && run.slot + run.count == slot
+        {
+            run.count += 1;
+        } else {
+            runs.push(Run { page, count: 1, pack, slot });
+        }
+    }
+    runs
+}
+
+/// Returns a file's length or, if the file has holes, the size of its pages that are not zeros.
+fn logical_size(input: &InputFile, file: &FileMap) -> u64 {
+    let has_no_holes = input.content.extents.first() == Some(&(0..file.bytes));
+    if has_no_holes {
+        return file.bytes;
+    }
+    file.runs.iter().map(|run| u64::from(run.count) * PAGE as u64).sum()
 }

@@ -1,4 +1,4 @@
-//! Blobs in an S3 bucket.
+//! Keeps the store's blobs in an S3 bucket, which all hosts of a cluster can share.
 
 use std::error::Error;
 use std::io;
@@ -6,127 +6,169 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use aws_config::BehaviorVersion;
+use aws_config::environment::EnvironmentVariableRegionProvider;
 use aws_config::meta::region::RegionProviderChain;
+use aws_config::profile::ProfileFileRegionProvider;
 use aws_config::retry::RetryConfig;
 use aws_config::timeout::TimeoutConfig;
 use aws_sdk_s3::Client;
 use aws_sdk_s3::config::{Region, RequestChecksumCalculation, ResponseChecksumValidation};
 use aws_sdk_s3::error::{ProvideErrorMetadata, SdkError};
+use aws_sdk_s3::operation::get_object::GetObjectOutput;
 
-use crate::Blobs;
+use crate::blobs::Blobs;
 
-const ATTEMPTS: u32 = 4;
-const CONNECT_DEADLINE: Duration = Duration::from_secs(5);
-/// Until a response's head. A suspend holds its sandbox still, so a store that hangs must be given up on soon.
-const ATTEMPT_DEADLINE: Duration = Duration::from_secs(10);
-const TIME_FOR_A_MEBIBYTE: Duration = Duration::from_secs(2);
+const DEFAULT_REGION: &str = "us-east-1";
+const MAX_ATTEMPTS: u32 = 4;
+const INITIAL_BACKOFF: Duration = Duration::from_millis(200);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long one attempt may take until the response's head arrives. It is short because a sandbox stays halted while
+/// its suspend waits for the store.
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(10);
+/// How much longer an attempt may take for each MiB that it transfers.
+const TIMEOUT_PER_MIB: Duration = Duration::from_secs(2);
 
-fn timeouts(deadline: Duration) -> TimeoutConfig {
-    TimeoutConfig::builder().connect_timeout(CONNECT_DEADLINE).operation_attempt_timeout(deadline).build()
-}
-
-fn deadline_for(bytes: u64) -> Duration {
-    ATTEMPT_DEADLINE + TIME_FOR_A_MEBIBYTE * (bytes >> 20) as u32
-}
-
+/// A backend that keeps each blob as an S3 object.
 pub struct S3 {
     client: Client,
     bucket: String,
-    /// Empty, or with a final slash.
+    /// The text before every key. It is empty or ends with a slash.
     prefix: String,
 }
 
 impl S3 {
-    /// Credentials and the region come from AWS's usual chain. With an `endpoint`, the bucket goes in the path, and the
-    /// region is not looked for beyond the environment and the profile.
+    /// Makes a client for a bucket. Credentials and the region come from AWS's usual chain of providers.
+    ///
+    /// `endpoint` names an S3-compatible service other than AWS. The bucket's name then goes in the URL's path, and the
+    /// region is looked for only in the environment and the profile.
     pub async fn open(bucket: &str, prefix: &str, endpoint: Option<&str>) -> Self {
         let region = match endpoint {
-            Some(_) => {
-                RegionProviderChain::first_try(aws_config::environment::EnvironmentVariableRegionProvider::new())
-                    .or_else(aws_config::profile::ProfileFileRegionProvider::new())
-            }
+            Some(_) => RegionProviderChain::first_try(EnvironmentVariableRegionProvider::new())
+                .or_else(ProfileFileRegionProvider::new()),
             None => RegionProviderChain::default_provider(),
         };
-        let shared = aws_config::defaults(BehaviorVersion::latest())
-            .region(region.or_else(Region::new("us-east-1")))
-            .retry_config(
-                RetryConfig::standard().with_max_attempts(ATTEMPTS).with_initial_backoff(Duration::from_millis(200)),
-            )
-            .timeout_config(timeouts(ATTEMPT_DEADLINE));
-        // Many other stores refuse the SDK's own checksums, and every page has its hash anyway.
-        let mut config = aws_sdk_s3::config::Builder::from(&shared.load().await)
+        let retries = RetryConfig::standard().with_max_attempts(MAX_ATTEMPTS).with_initial_backoff(INITIAL_BACKOFF);
+        let sdk_config = aws_config::defaults(BehaviorVersion::latest())
+            .region(region.or_else(Region::new(DEFAULT_REGION)))
+            .retry_config(retries)
+            .timeout_config(timeout_config(ATTEMPT_TIMEOUT))
+            .load()
+            .await;
+
+        // Many S3-compatible services refuse the SDK's own checksums, and every page has a hash anyway.
+        let mut config = aws_sdk_s3::config::Builder::from(&sdk_config)
             .request_checksum_calculation(RequestChecksumCalculation::WhenRequired)
             .response_checksum_validation(ResponseChecksumValidation::WhenRequired);
         if let Some(endpoint) = endpoint {
             config = config.endpoint_url(endpoint).force_path_style(true);
         }
+
         let prefix = prefix.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
         Self { client: Client::from_conf(config.build()), bucket: bucket.into(), prefix }
     }
 
-    async fn delete_whole_key(&self, key: String) -> io::Result<()> {
-        self.client.delete_object().bucket(&self.bucket).key(key).send().await.map(drop).map_err(explain)
+    /// Returns the key that a blob has in the bucket.
+    fn bucket_key(&self, key: &str) -> String {
+        format!("{}{key}", self.prefix)
     }
-}
 
-/// The store's own words, or else the root of the failure.
-fn explain<E: Error + ProvideErrorMetadata + 'static>(error: SdkError<E>) -> io::Error {
-    let root =
-        std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last().map(ToString::to_string);
-    io::Error::other(match (error.code(), error.message(), error.raw_response()) {
-        (Some(code), message, _) => format!("S3 answered {code}: {}", message.unwrap_or_default()),
-        (None, _, Some(response)) => format!("S3 answered with the status {}", response.status()),
-        (None, _, None) => format!("S3 cannot be reached: {}", root.unwrap_or_default()),
-    })
+    async fn delete_bucket_key(&self, bucket_key: String) -> io::Result<()> {
+        let request = self.client.delete_object().bucket(&self.bucket).key(bucket_key);
+        request.send().await.map_err(to_io_error)?;
+        Ok(())
+    }
 }
 
 #[async_trait]
 impl Blobs for S3 {
     async fn put(&self, key: &str, value: Vec<u8>) -> io::Result<()> {
-        let put = self.client.put_object().bucket(&self.bucket).key(format!("{}{key}", self.prefix));
-        let patient = aws_sdk_s3::Config::builder().timeout_config(timeouts(deadline_for(value.len() as u64)));
-        put.body(value.into()).customize().config_override(patient).send().await.map(drop).map_err(explain)
+        let timeouts = timeout_config(transfer_timeout(value.len() as u64));
+        let config = aws_sdk_s3::Config::builder().timeout_config(timeouts);
+
+        let request = self.client.put_object().bucket(&self.bucket).key(self.bucket_key(key)).body(value.into());
+        request.customize().config_override(config).send().await.map_err(to_io_error)?;
+        Ok(())
     }
 
     async fn get(&self, key: &str, at_most: u64) -> io::Result<Option<Vec<u8>>> {
+        // The SDK's retries and timeout end with the response's head, so this loop retries a body that fails.
         let mut attempt = 1;
         loop {
-            let get = self.client.get_object().bucket(&self.bucket).key(format!("{}{key}", self.prefix));
-            let mut object = match get.range(format!("bytes=0-{}", at_most - 1)).send().await {
+            let request = self.client.get_object().bucket(&self.bucket).key(self.bucket_key(key));
+            let response = match request.range(format!("bytes=0-{}", at_most - 1)).send().await {
+                Ok(response) => response,
                 Err(error) if error.code() == Some("NoSuchKey") => return Ok(None),
+                // A range that starts at 0 is invalid only for an empty value.
                 Err(error) if error.code() == Some("InvalidRange") => return Ok(Some(Vec::new())),
-                outcome => outcome.map_err(explain)?,
+                Err(error) => return Err(to_io_error(error)),
             };
-            let length = object.content_length.unwrap_or(0).unsigned_abs().min(at_most);
-            let read = async {
-                let mut value = Vec::with_capacity(length as usize);
-                while (value.len() as u64) < at_most
-                    && let Some(piece) = object.body.try_next().await?
-                {
-                    value.extend_from_slice(&piece);
-                }
-                io::Result::Ok(value)
-            };
-            // The SDK's retries and deadline end with the response's head.
-            match tokio::time::timeout(deadline_for(length), read).await.unwrap_or_else(|late| Err(late.into())) {
-                Err(_) if attempt < ATTEMPTS => attempt += 1,
-                outcome => return outcome.map(Some),
+
+            match read_body(response, at_most).await {
+                Ok(value) => return Ok(Some(value)),
+                Err(_) if attempt < MAX_ATTEMPTS => attempt += 1,
+                Err(error) => return Err(error),
             }
         }
     }
 
     async fn delete(&self, key: &str) -> io::Result<()> {
-        self.delete_whole_key(format!("{}{key}", self.prefix)).await
+        self.delete_bucket_key(self.bucket_key(key)).await
     }
 
     async fn delete_under(&self, object: &str) -> io::Result<()> {
-        let list = self.client.list_objects_v2().bucket(&self.bucket).prefix(format!("{}{object}/", self.prefix));
-        let mut pages = list.into_paginator().send();
-        while let Some(page) = pages.try_next().await.map_err(explain)? {
-            for key in page.contents.into_iter().flatten().filter_map(|object| object.key) {
-                self.delete_whole_key(key).await?;
+        let prefix = self.bucket_key(&format!("{object}/"));
+        let mut listings = self.client.list_objects_v2().bucket(&self.bucket).prefix(prefix).into_paginator().send();
+        while let Some(listing) = listings.try_next().await.map_err(to_io_error)? {
+            for entry in listing.contents.unwrap_or_default() {
+                if let Some(bucket_key) = entry.key {
+                    self.delete_bucket_key(bucket_key).await?;
+                }
             }
         }
         Ok(())
     }
+}
+
+/// Reads a response's body until it ends or has given `at_most` bytes, within a timeout that grows with its length.
+async fn read_body(mut response: GetObjectOutput, at_most: u64) -> io::Result<Vec<u8>> {
+    let length = response.content_length.unwrap_or(0).unsigned_abs().min(at_most);
+    let read = async {
+        let mut value = Vec::with_capacity(length as usize);
+        while (value.len() as u64) < at_most
+            && let Some(chunk) = response.body.try_next().await?
+        {
+            value.extend_from_slice(&chunk);
+        }
+        io::Result::Ok(value)
+    };
+    tokio::time::timeout(transfer_timeout(length), read).await?
+}
+
+fn timeout_config(attempt_timeout: Duration) -> TimeoutConfig {
+    TimeoutConfig::builder().connect_timeout(CONNECT_TIMEOUT).operation_attempt_timeout(attempt_timeout).build()
+}
+
+/// Returns how long one attempt to transfer this many bytes may take.
+fn transfer_timeout(bytes: u64) -> Duration {
+    let mebibytes = (bytes >> 20) as u32;
+    ATTEMPT_TIMEOUT + TIMEOUT_PER_MIB * mebibytes
+}
+
+/// Describes a failure by the service's own answer or, if there was no answer, by its root cause.
+fn to_io_error<E: Error + ProvideErrorMetadata + 'static>(error: SdkError<E>) -> io::Error {
+    let message = if let Some(code) = error.code() {
+        format!("S3 answered {code}: {}", error.message().unwrap_or_default())
+    } else if let Some(response) = error.raw_response() {
+        format!("S3 answered with the status {}", response.status())
+    } else {
+        format!("S3 cannot be reached: {}", root_cause(&error))
+    };
+    io::Error::other(message)
+}
+
+fn root_cause(mut error: &dyn Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
 }

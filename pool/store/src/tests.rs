@@ -1,59 +1,82 @@
+//! Tests the store through its public methods, with a temporary folder as the backend.
+
 use std::fs;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use proptest::prelude::*;
-use serde_json::json;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use super::*;
 
-struct Bench {
+/// The name of the only file in each test object.
+const FILE_NAME: &str = "memory";
+
+struct Fixture {
     folder: TempDir,
     store: Store,
 }
 
-impl Bench {
+impl Fixture {
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
-        Self { store: Store::new(Folder::new(folder.path().join("store"))), folder }
+        let store = Store::new(Folder::new(folder.path().join("store")));
+        Self { folder, store }
     }
 
-    fn blob(&self, key: &str) -> PathBuf {
+    fn blob_path(&self, key: &str) -> PathBuf {
         self.folder.path().join("store").join(key)
     }
 
-    async fn write(&self, id: &str, content: &[u8], parent: Option<&Written>) -> Written {
-        let content = self.sparse("source", content, &[(0, content.len())]);
-        self.write_source(id, InputFile { name: "memory".into(), content, diff: None, follows_parent: false }, parent)
-            .await
-    }
-
-    fn sparse(&self, name: &str, content: &[u8], extents: &[(usize, usize)]) -> Sparse {
+    /// Writes `content` to a file, and describes everything outside `extent` as holes.
+    fn sparse_file(&self, name: &str, content: &[u8], extent: Range<usize>) -> Sparse {
         let path = self.folder.path().join(name);
         fs::write(&path, content).unwrap();
-        Sparse { path, extents: extents.iter().map(|&(start, end)| start as u64..end as u64).collect() }
+        let extent = extent.start as u64..extent.end as u64;
+        Sparse { path, extents: vec![extent] }
     }
 
-    async fn write_source(&self, id: &str, source: InputFile, parent: Option<&Written>) -> Written {
-        let mut parent = match parent {
-            Some(parent) => Some(self.store.manifest(&parent.object).await.unwrap()),
-            None => None,
-        };
-        parent.iter_mut().for_each(|parent| parent.shun_sparse_packs(|key| key.starts_with("shared")));
-        let files = vec![source];
-        self.store.write(NewObject { id, files, about: json!(id), parent: parent.as_ref() }).await.unwrap()
+    /// Writes an object whose file has this content.
+    async fn write(&self, id: &str, content: &[u8], parent: Option<&Written>) -> Written {
+        let content = self.sparse_file("content", content, 0..content.len());
+        let input = InputFile { name: FILE_NAME.into(), content, diff: None, follows_parent: false };
+        self.write_input(id, input, parent).await
     }
 
+    /// Writes an object with one file. The packs of objects whose ids begin with "shared" count as shared.
+    async fn write_input(&self, id: &str, input: InputFile, parent: Option<&Written>) -> Written {
+        let mut parent_manifest = None;
+        if let Some(parent) = parent {
+            let mut manifest = self.store.manifest(&parent.object).await.unwrap();
+            manifest.shun_sparse_packs(|key| key.starts_with("shared"));
+            parent_manifest = Some(manifest);
+        }
+        let new = NewObject { id, files: vec![input], about: json!(id), parent: parent_manifest.as_ref() };
+        self.store.write(new).await.unwrap()
+    }
+
+    /// Returns the content of an object's file.
     async fn read(&self, object: &ObjectRef) -> Result<Vec<u8>, Error> {
         let target = TempDir::new().unwrap();
         let manifest = self.store.manifest(object).await?;
         assert_eq!(manifest.about, json!(object.id));
         self.store.read(&manifest, target.path(), |_| true).await?;
-        Ok(fs::read(target.path().join("memory")).unwrap())
+        Ok(fs::read(target.path().join(FILE_NAME)).unwrap())
+    }
+
+    /// Returns a file of five pages, with a diff that sets its second page to zeros and its third to page 9.
+    fn input_with_diff(&self, content: &[u8]) -> InputFile {
+        InputFile {
+            name: FILE_NAME.into(),
+            content: self.sparse_file("content", content, 0..5 * PAGE),
+            diff: Some(self.sparse_file("diff", &pages([0, 0, 9, 0, 0]), PAGE..3 * PAGE)),
+            follows_parent: false,
+        }
     }
 }
 
-/// Incompressible pages. Page `n` is the same in every call, and page 0 is zeros.
+/// Returns incompressible pages. Each number stands for the same page in every call, and 0 stands for zeros.
 fn pages(numbers: impl IntoIterator<Item = u32>) -> Vec<u8> {
     let mut bytes = Vec::new();
     for number in numbers {
@@ -66,88 +89,194 @@ fn pages(numbers: impl IntoIterator<Item = u32>) -> Vec<u8> {
     bytes
 }
 
+/// Returns most of the pages 1 to 5000, at other positions, with two new pages and some zeros among them.
+fn moved_pages() -> Vec<u8> {
+    pages([9001, 9002].into_iter().chain(1..=2000).chain([0; 100]).chain(2101..=5000))
+}
+
 #[tokio::test]
 async fn a_child_stores_only_new_pages_even_when_all_have_moved() {
-    let bench = Bench::new();
-    let parent = bench.write("parent", &pages(1..=5000), None).await;
+    let fixture = Fixture::new();
+    let parent = fixture.write("parent", &pages(1..=5000), None).await;
     assert!(parent.stored_bytes > 5000 * PAGE as u64);
-    let changed = pages([9001, 9002].into_iter().chain(1..=2000).chain([0; 100]).chain(2101..=5000));
-    let child = bench.write("child", &changed, Some(&parent)).await;
+
+    let content = moved_pages();
+    let child = fixture.write("child", &content, Some(&parent)).await;
     assert!(child.stored_bytes < 3 * PAGE as u64, "{child:?}");
-    assert_eq!(child.logical_bytes, changed.len() as u64);
-    fs::remove_file(bench.blob("parent/manifest")).unwrap();
-    assert!(bench.read(&child.object).await.unwrap() == changed, "the child needs its parent's manifest");
+    assert_eq!(child.logical_bytes, content.len() as u64);
 }
 
 #[tokio::test]
-async fn a_mostly_dead_pack_is_left_behind_unless_others_share_it() {
-    let bench = Bench::new();
-    for (first, expected) in [("own", "own-c/pack-0"), ("shared", "shared/pack-0")] {
-        let full = bench.write(first, &pages(1..=100), None).await;
-        let sparse = bench.write(&format!("{first}-b"), &pages(1..=24), Some(&full)).await;
-        let next = bench.write(&format!("{first}-c"), &pages(1..=24), Some(&sparse)).await;
-        assert_eq!((&sparse.packs, &next.packs[..]), (&full.packs, &[expected.to_owned()][..]));
-        assert!(bench.read(&next.object).await.unwrap() == pages(1..=24));
-    }
+async fn a_child_can_be_read_without_its_parents_manifest() {
+    let fixture = Fixture::new();
+    let parent = fixture.write("parent", &pages(1..=5000), None).await;
+    let content = moved_pages();
+    let child = fixture.write("child", &content, Some(&parent)).await;
+
+    fs::remove_file(fixture.blob_path("parent/manifest")).unwrap();
+    assert!(fixture.read(&child.object).await.unwrap() == content);
+}
+
+/// Writes an object, a child that uses under a quarter of its pack, and a grandchild. Returns the grandchild's packs.
+async fn packs_after_underuse(first_id: &str) -> Vec<String> {
+    let fixture = Fixture::new();
+    let first = fixture.write(first_id, &pages(1..=100), None).await;
+    let child = fixture.write("child", &pages(1..=24), Some(&first)).await;
+    assert_eq!(child.packs, first.packs);
+
+    let grandchild = fixture.write("grandchild", &pages(1..=24), Some(&child)).await;
+    assert!(fixture.read(&grandchild.object).await.unwrap() == pages(1..=24));
+    grandchild.packs
 }
 
 #[tokio::test]
-async fn in_a_diff_zeros_are_zeros_and_a_hole_is_what_the_parent_has() {
-    let bench = Bench::new();
-    let parent = bench.write("parent", &pages(1..=5), None).await;
-    let write = async |id, content: Vec<u8>, follows_parent| {
-        let diff = Some(bench.sparse("diff", &pages([0, 0, 9, 0, 0]), &[(PAGE, 3 * PAGE)]));
-        let content = bench.sparse("content", &content, &[(0, 5 * PAGE)]);
-        let written = bench
-            .write_source(id, InputFile { name: "memory".into(), content, diff, follows_parent }, Some(&parent))
-            .await;
-        bench.read(&written.object).await.unwrap()
-    };
-    // Other content shows whether it was read.
-    assert!(write("follows", pages([7; 5]), true).await == pages([1, 0, 9, 4, 5]));
-    assert!(write("stranger", pages([7; 5]), false).await == pages([7, 0, 9, 7, 7]));
-    bench.store.delete_pack("parent/pack-0").await.unwrap();
-    assert!(write("mends", pages(1..=5), true).await == pages([1, 0, 9, 4, 5]));
+async fn an_underused_pack_is_not_passed_on() {
+    assert_eq!(packs_after_underuse("own").await, ["grandchild/pack-0"]);
+}
+
+#[tokio::test]
+async fn an_underused_pack_is_passed_on_if_other_objects_share_it() {
+    assert_eq!(packs_after_underuse("shared").await, ["shared/pack-0"]);
+}
+
+#[tokio::test]
+async fn a_diff_replaces_the_content_except_at_its_holes() {
+    let fixture = Fixture::new();
+    let parent = fixture.write("parent", &pages(1..=5), None).await;
+
+    let input = fixture.input_with_diff(&pages([7; 5]));
+    let child = fixture.write_input("child", input, Some(&parent)).await;
+    assert!(fixture.read(&child.object).await.unwrap() == pages([7, 0, 9, 7, 7]));
+}
+
+#[tokio::test]
+async fn a_file_that_follows_its_parent_takes_unchanged_pages_from_the_parent() {
+    let fixture = Fixture::new();
+    let parent = fixture.write("parent", &pages(1..=5), None).await;
+
+    // The content differs from the parent's, so the result shows that the content was not read.
+    let input = InputFile { follows_parent: true, ..fixture.input_with_diff(&pages([7; 5])) };
+    let child = fixture.write_input("child", input, Some(&parent)).await;
+    assert!(fixture.read(&child.object).await.unwrap() == pages([1, 0, 9, 4, 5]));
+}
+
+#[tokio::test]
+async fn the_pages_of_a_missing_parent_pack_are_stored_again() {
+    let fixture = Fixture::new();
+    let parent = fixture.write("parent", &pages(1..=5), None).await;
+    fixture.store.delete_pack("parent/pack-0").await.unwrap();
+
+    let input = InputFile { follows_parent: true, ..fixture.input_with_diff(&pages(1..=5)) };
+    let child = fixture.write_input("child", input, Some(&parent)).await;
+    assert!(fixture.read(&child.object).await.unwrap() == pages([1, 0, 9, 4, 5]));
 }
 
 #[tokio::test]
 async fn damage_anywhere_is_noticed() {
-    let bench = Bench::new();
-    let written = bench.write("one", &pages(1..=70), None).await;
+    let fixture = Fixture::new();
+    let written = fixture.write("one", &pages(1..=70), None).await;
     for key in ["one/manifest", "one/pack-0"] {
-        let whole = fs::read(bench.blob(key)).unwrap();
-        for at in [0, 12, 40, whole.len() / 2, whole.len() - 1] {
-            let mut flipped = whole.clone();
+        let intact = fs::read(fixture.blob_path(key)).unwrap();
+        for at in [0, 12, 40, intact.len() / 2, intact.len() - 1] {
+            let mut flipped = intact.clone();
             flipped[at] ^= 1;
-            for damaged in [&flipped[..], &whole[..at]] {
-                fs::write(bench.blob(key), damaged).unwrap();
-                let error = bench.read(&written.object).await.unwrap_err();
+            let truncated = intact[..at].to_vec();
+
+            for damaged in [flipped, truncated] {
+                fs::write(fixture.blob_path(key), damaged).unwrap();
+                let error = fixture.read(&written.object).await.unwrap_err();
                 assert!(matches!(&error, Error::Damaged { key: named, .. } if named == key), "{key} at {at}: {error}");
             }
         }
-        fs::write(bench.blob(key), whole).unwrap();
+        fs::write(fixture.blob_path(key), intact).unwrap();
     }
-    bench.store.delete_manifest("one").await.unwrap();
-    assert!(matches!(bench.read(&written.object).await, Err(Error::Missing(_))));
 }
 
 #[tokio::test]
-async fn manifests_from_the_future_or_that_point_astray_are_refused() {
-    let bench = Bench::new();
-    let file = |name, runs| json!([{"name": name, "bytes": 1, "executable": false, "runs": runs}]);
-    let astray = json!([{"page": 0, "count": 1, "pack": 0, "slot": 0}]);
-    let cases = [
-        (json!({"format": 2}), "has format 2"),
-        (json!({"format": 1, "about": 0, "packs": [], "files": file("../out", json!([]))}), "points outside"),
-        (json!({"format": 1, "about": 0, "packs": [], "files": file("in", astray)}), "points outside"),
-    ];
-    for (number, (manifest, cause)) in cases.into_iter().enumerate() {
-        let bytes = zstd::encode_all(manifest.to_string().as_bytes(), 1).unwrap();
-        let object = ObjectRef { id: number.to_string(), digest: blake3::hash(&bytes).to_hex().to_string() };
-        bench.store.blobs.put(&format!("{number}/manifest"), bytes).await.unwrap();
-        let error = bench.store.manifest(&object).await.unwrap_err().to_string();
-        assert!(error.contains(cause), "{error}");
-    }
+async fn an_object_whose_manifest_was_deleted_is_missing() {
+    let fixture = Fixture::new();
+    let written = fixture.write("one", &pages([1]), None).await;
+    fixture.store.delete_manifest("one").await.unwrap();
+    assert!(matches!(fixture.read(&written.object).await, Err(Error::Missing(_))));
+}
+
+#[tokio::test]
+async fn an_exported_object_reads_the_same_from_its_copy() {
+    let fixture = Fixture::new();
+    let written = fixture.write("one", &pages(1..=70), None).await;
+
+    let copy = Fixture::new();
+    let import = async |key: &str, bytes| copy.store.import(key, bytes).await;
+    let exported_bytes = fixture.store.export(&written.object, &mut Default::default(), import).await.unwrap();
+    assert_eq!(exported_bytes, written.stored_bytes);
+    assert!(copy.read(&written.object).await.unwrap() == pages(1..=70));
+}
+
+#[tokio::test]
+async fn a_manifest_is_written_in_format_1() {
+    let fixture = Fixture::new();
+    fixture.write("one", &pages([1, 2, 0, 1]), None).await;
+
+    let pack = fs::read(fixture.blob_path("one/pack-0")).unwrap();
+    let index_digest = hex_digest(&pack[..16 + 2 * 32 + 4]);
+    let runs = json!([{"page": 0, "count": 2, "pack": 0, "slot": 0}, {"page": 3, "count": 1, "pack": 0, "slot": 0}]);
+    let expected = json!({
+        "format": 1,
+        "about": "one",
+        "packs": [{"key": "one/pack-0", "pages": 2, "index_digest": index_digest}],
+        "files": [{"name": "memory", "bytes": 16384, "executable": false, "runs": runs}],
+    });
+
+    let stored = fs::File::open(fixture.blob_path("one/manifest")).unwrap();
+    let json = zstd::decode_all(stored).unwrap();
+    assert_eq!(serde_json::from_slice::<Value>(&json).unwrap(), expected);
+}
+
+#[tokio::test]
+async fn a_pack_is_written_in_format_1() {
+    let fixture = Fixture::new();
+    let page = pages([1]);
+    fixture.write("one", &page, None).await;
+
+    let pack = fs::read(fixture.blob_path("one/pack-0")).unwrap();
+    let block = &pack[52..];
+    assert_eq!(pack[..16], *b"HRTHPACK\0\0\0\x01\0\0\0\x01");
+    assert_eq!(pack[16..48], *blake3::hash(&page).as_bytes());
+    assert_eq!(pack[48..52], (block.len() as u32).to_be_bytes());
+    assert!(zstd::decode_all(block).unwrap() == page);
+}
+
+/// Stores `manifest` under a correct digest, and returns the text of the error with which it is refused.
+async fn refusal_of(manifest: Value) -> String {
+    let fixture = Fixture::new();
+    let bytes = zstd::encode_all(manifest.to_string().as_bytes(), 1).unwrap();
+    let object = ObjectRef { id: "one".into(), digest: hex_digest(&bytes) };
+    fixture.store.blobs.put("one/manifest", bytes).await.unwrap();
+    fixture.store.manifest(&object).await.unwrap_err().to_string()
+}
+
+fn manifest_without_packs(file_name: &str, runs: Value) -> Value {
+    let file = json!({"name": file_name, "bytes": 1, "executable": false, "runs": runs});
+    json!({"format": 1, "about": 0, "packs": [], "files": [file]})
+}
+
+#[tokio::test]
+async fn a_manifest_of_a_newer_format_is_refused() {
+    let error = refusal_of(json!({"format": 2})).await;
+    assert!(error.contains("has format 2"), "{error}");
+}
+
+#[tokio::test]
+async fn a_file_name_that_leaves_the_folder_is_refused() {
+    let error = refusal_of(manifest_without_packs("../out", json!([]))).await;
+    assert!(error.contains("points outside"), "{error}");
+}
+
+#[tokio::test]
+async fn a_run_in_an_unlisted_pack_is_refused() {
+    let runs = json!([{"page": 0, "count": 1, "pack": 0, "slot": 0}]);
+    let error = refusal_of(manifest_without_packs("in", runs)).await;
+    assert!(error.contains("points outside"), "{error}");
 }
 
 proptest! {
@@ -158,13 +287,14 @@ proptest! {
         generations in prop::collection::vec((prop::collection::vec(0..40u32, 0..150), 0..PAGE), 1..4),
     ) {
         tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
-            let bench = Bench::new();
+            let fixture = Fixture::new();
             let mut parent = None;
-            for (number, (numbers, cut)) in generations.into_iter().enumerate() {
-                let mut content = pages(numbers);
-                content.truncate(content.len().saturating_sub(cut));
-                let written = bench.write(&number.to_string(), &content, parent.as_ref()).await;
-                assert!(bench.read(&written.object).await.unwrap() == content);
+            for (generation, (page_numbers, bytes_cut_off)) in generations.into_iter().enumerate() {
+                let mut content = pages(page_numbers);
+                content.truncate(content.len().saturating_sub(bytes_cut_off));
+
+                let written = fixture.write(&generation.to_string(), &content, parent.as_ref()).await;
+                assert!(fixture.read(&written.object).await.unwrap() == content);
                 parent = Some(written);
             }
         });

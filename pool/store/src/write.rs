@@ -1,103 +1,124 @@
-//! Writes an object.
+//! Writes a new object. A blocking thread turns the files into packs, while this module uploads the finished ones.
 
 use std::io;
-use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
-use crate::manifest::{self, PackRef};
-use crate::pack;
-use crate::packer::Packer;
-use crate::{Error, Manifest, ObjectRef, Store, TRANSFERS};
+use crate::input::InputFile;
+use crate::manifest::{self, Manifest};
+use crate::pack::{self, PackRef};
+use crate::packer::{FinishedPack, Packer};
+use crate::{CONCURRENT_TRANSFERS, Error, ObjectRef, Store, hex_digest};
 
-/// A file, and the bytes of it that are not holes, in order.
-pub struct Sparse {
-    pub path: PathBuf,
-    pub extents: Vec<Range<u64>>,
-}
+/// How many pack indexes are fetched at once. An index is far smaller than its pack.
+const CONCURRENT_INDEX_FETCHES: usize = 2 * CONCURRENT_TRANSFERS;
 
-/// One file of a new object.
-pub struct InputFile {
-    pub name: String,
-    /// Its holes are zeros.
-    pub content: Sparse,
-    /// Pages that replace those of `content`. Its holes change nothing.
-    pub diff: Option<Sparse>,
-    /// Apart from the diff, this is the parent's file of the same name, so `content` need not be read.
-    pub follows_parent: bool,
-}
-
+/// An object that is to be written.
 pub struct NewObject<'a> {
-    /// Letters, digits and hyphens, never used before.
+    /// An id of letters, digits and hyphens that was never used before.
     pub id: &'a str,
     pub files: Vec<InputFile>,
+    /// Metadata to keep in [`Manifest::about`].
     pub about: serde_json::Value,
-    /// Pages in this object's packs are not stored again. Those packs must stay for as long as the new object does,
-    /// and must be the same org's.
+    /// An earlier object whose pages are not stored again. The parent must belong to the same org, and its packs must
+    /// stay for as long as the new object does.
     pub parent: Option<&'a Manifest>,
 }
 
+/// What the caller has to record about an object that was written.
 #[derive(Debug, Clone)]
 pub struct Written {
     pub object: ObjectRef,
-    /// Its files' lengths; for one with holes, its pages that are not zeros.
+    /// The total length of the object's files. A file with holes counts only its pages that are not zeros.
     pub logical_bytes: u64,
-    /// What this object added to the store.
+    /// How many bytes this object added to the store.
     pub stored_bytes: u64,
-    /// The keys of all that it uses, its parent's included.
+    /// The keys of all packs that the object uses, including those that it shares with its parent.
     pub packs: Vec<String>,
 }
 
 impl Store {
-    /// Holds about seven packs in memory, and 80 bytes for each page. The manifest is written last.
+    /// Writes an object's packs, and then its manifest. Meanwhile it holds about seven packs in memory, and 80 bytes
+    /// for each page.
     pub async fn write(&self, new: NewObject<'_>) -> Result<Written, Error> {
-        let (sealed, mut to_upload) = mpsc::channel(1);
-        let mut packer = Packer::new(new.id, sealed);
-        let mut inherited = new.parent.map(|parent| parent.packs.clone()).unwrap_or_default();
-        inherited.retain(|pack| new.parent.is_some_and(|parent| !parent.shunned.contains(&pack.key)));
-        let index = async |pack: PackRef| {
-            self.fetch(&pack.key, pack::index_length(pack.pages as usize) as u64).await.map(|start| (pack, start))
-        };
-        let mut indexes = stream::iter(inherited).map(index).buffered(TRANSFERS * 2);
-        while let Some(outcome) = indexes.next().await {
-            // What a damaged pack held is stored anew.
-            match outcome {
-                Ok((pack, start)) => {
-                    pack::index(&pack, &start).iter().for_each(|index| packer.inherit(&pack, index.hashes))
-                }
-                Err(Error::Missing(_)) => {}
-                Err(error) => return Err(error),
+        let NewObject { id, files, about, parent } = new;
+        let (pack_sender, pack_receiver) = mpsc::channel(1);
+        let mut packer = Packer::new(id, pack_sender);
+        if let Some(parent) = parent {
+            self.inherit_packs(parent, &mut packer).await?;
+        }
+
+        // A manifest can be large, so the packer's thread gets a copy only if some file needs it.
+        let needs_parent = files.iter().any(|file| file.follows_parent);
+        let parent = if needs_parent { parent.cloned() } else { None };
+        let packing = tokio::task::spawn_blocking(move || packer.pack(&files, about, parent.as_ref()));
+        let pack_bytes = self.upload_packs(pack_receiver).await?;
+        let (manifest, logical_bytes) = packing.await.map_err(io::Error::from)??;
+
+        let encoded = manifest.encode()?;
+        let stored_bytes = pack_bytes + encoded.len() as u64;
+        let object = ObjectRef { id: id.into(), digest: hex_digest(&encoded) };
+        self.blobs.put(&manifest::key(id), encoded).await?;
+
+        let packs = manifest.packs.into_iter().map(|pack| pack.key).collect();
+        Ok(Written { object, logical_bytes, stored_bytes, packs })
+    }
+
+    /// Tells `packer` which pages the parent's packs hold. A pack that is missing, or whose index is damaged, is left
+    /// out, so the new object stores its pages again.
+    async fn inherit_packs(&self, parent: &Manifest, packer: &mut Packer) -> Result<(), Error> {
+        let mut fetches = Vec::new();
+        for pack in &parent.packs {
+            if !parent.excluded_packs.contains(&pack.key) {
+                fetches.push(self.fetch_index(pack));
             }
         }
-        let parent = new.parent.filter(|_| new.files.iter().any(|file| file.follows_parent)).cloned();
-        let packing = tokio::task::spawn_blocking(move || packer.pack(&new.files, new.about, parent.as_ref()));
+
+        let mut results = stream::iter(fetches).buffered(CONCURRENT_INDEX_FETCHES);
+        while let Some(result) = results.next().await {
+            let (pack, index_bytes) = match result {
+                Ok(fetched) => fetched,
+                Err(Error::Missing(_)) => continue,
+                Err(error) => return Err(error),
+            };
+            if let Ok(index) = pack::decode_index(pack, &index_bytes) {
+                packer.inherit(pack, index.hashes);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns `pack` together with the bytes of its index, which are not verified yet.
+    async fn fetch_index<'a>(&self, pack: &'a PackRef) -> Result<(&'a PackRef, Vec<u8>), Error> {
+        let length = pack::index_length(pack.pages as usize);
+        let index_bytes = self.fetch(&pack.key, length as u64).await?;
+        Ok((pack, index_bytes))
+    }
+
+    /// Uploads packs until the packer is done, and returns their total size.
+    ///
+    /// After a failure no more uploads begin, and dropping `receiver` stops the packer. Uploads that have begun still
+    /// run to their end, so that none arrives after the caller has deleted the unfinished object.
+    async fn upload_packs(&self, mut receiver: mpsc::Receiver<FinishedPack>) -> io::Result<u64> {
         let has_failed = AtomicBool::new(false);
-        let upload = async |(key, bytes): (String, Vec<u8>)| {
-            let length = bytes.len() as u64;
-            self.blobs
-                .put(&key, bytes)
-                .await
-                .map(|()| length)
-                .inspect_err(|_| has_failed.store(true, Ordering::Relaxed))
-        };
-        // Uploads that have begun are seen to their end, so that none lands after the object has been cleared away.
-        let sealed = stream::poll_fn(move |cx| to_upload.poll_recv(cx))
-            .take_while(|_| std::future::ready(!has_failed.load(Ordering::Relaxed)));
-        let uploads: Vec<_> = sealed.map(upload).buffer_unordered(TRANSFERS).collect().await;
-        let mut stored_bytes = uploads.into_iter().sum::<io::Result<u64>>()?;
-        let (manifest, logical_bytes) = packing.await.map_err(io::Error::from)??;
-        let bytes = manifest.encode()?;
-        stored_bytes += bytes.len() as u64;
-        let object = ObjectRef { id: new.id.into(), digest: blake3::hash(&bytes).to_hex().to_string() };
-        self.blobs.put(&manifest::key(new.id), bytes).await?;
-        Ok(Written {
-            object,
-            logical_bytes,
-            stored_bytes,
-            packs: manifest.packs.into_iter().map(|pack| pack.key).collect(),
-        })
+        let results: Vec<_> = stream::poll_fn(move |cx| receiver.poll_recv(cx))
+            .take_while(|_| std::future::ready(!has_failed.load(Ordering::Relaxed)))
+            .map(|pack| self.upload_pack(pack, &has_failed))
+            .buffer_unordered(CONCURRENT_TRANSFERS)
+            .collect()
+            .await;
+        results.into_iter().sum()
+    }
+
+    /// Uploads one pack and returns its size. A failure also sets `has_failed`.
+    async fn upload_pack(&self, pack: FinishedPack, has_failed: &AtomicBool) -> io::Result<u64> {
+        let size = pack.bytes.len() as u64;
+        if let Err(error) = self.blobs.put(&pack.key, pack.bytes).await {
+            has_failed.store(true, Ordering::Relaxed);
+            return Err(error);
+        }
+        Ok(size)
     }
 }
