@@ -1,7 +1,10 @@
-//! The image of a microVM. Its memory is a file that was there already, and a diff, until it is settled.
+//! Handles the parts of a microVM's image that code outside the runtime also needs: its memory and its pedigree.
 //!
-//! Whoever uses a memory file has a hard link to it. So an image whose link is the only one can take the diff in place,
-//! and a sandbox that is suspended and woken again and again never copies its memory.
+//! A fresh image holds its memory as two files: the memory file that the VM started from, and a diff. [`settle`] merges
+//! the two, which a restore requires.
+//!
+//! Every user of a memory file has a hard link to it. If an image's link is the only one, the diff can be applied in
+//! place. A sandbox that is suspended and woken again and again therefore never copies its memory.
 
 use std::fs::{self, File};
 use std::io;
@@ -12,47 +15,59 @@ use serde::{Deserialize, Serialize};
 
 use crate::sparse;
 
+/// The name of the file with the VM's memory.
 pub const MEMORY: &str = "memory";
-/// Every page that has changed since the VM started from `MEMORY`. The rest is holes.
+/// The name of the file with every page that has changed since the VM started from [`MEMORY`]. The rest is holes.
 pub const DIFF: &str = "memory.diff";
-pub(crate) const PEDIGREE: &str = "pedigree.json";
+const PEDIGREE_FILE: &str = "pedigree.json";
 
-/// Where an image's memory comes from.
+/// Says where a microVM image comes from. The field names are stored in images, manifests and sandbox records.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pedigree {
+    /// The image's random id.
     pub(crate) id: String,
-    /// The VM that it was taken of.
+    /// The name of the VM that the image was taken of.
     pub(crate) vm: String,
-    /// The image from which that was restored.
+    /// The id of the image from which that VM was restored, or `None` if the VM booted.
     pub(crate) origin: Option<String>,
-    /// The UUIDs of the disk images that it has mounted.
+    /// The UUIDs of the layers' disk images that the VM has mounted.
     pub(crate) layers: Vec<String>,
 }
 
 impl Pedigree {
-    /// `None` for gVisor's images, and for folders that are no image.
+    /// Reads an image's pedigree. Returns `None` for a gVisor image, and for a folder that is not an image.
     pub fn of(image: &Path) -> Option<Self> {
-        serde_json::from_slice(&fs::read(image.join(PEDIGREE)).ok()?).ok()
+        let json = fs::read(image.join(PEDIGREE_FILE)).ok()?;
+        serde_json::from_slice(&json).ok()
     }
 
-    /// Whether memory differs from that of the earlier image only where the diff has pages.
+    pub(crate) fn write(&self, image: &Path) -> io::Result<()> {
+        fs::write(image.join(PEDIGREE_FILE), serde_json::to_vec(self)?)
+    }
+
+    /// Returns whether this image's memory differs from the earlier image's only where this image's diff has pages.
     pub fn follows(&self, earlier: &Self) -> bool {
         self.vm == earlier.vm || self.origin.as_ref() == Some(&earlier.id)
     }
 }
 
-/// Makes an image fit to be restored. Any other than a microVM's is that already. Blocks.
+/// Merges an image's diff into its memory file, so that the image can be restored. An image without a diff, such as
+/// gVisor's, is left as it is. This call blocks.
 pub fn settle(image: &Path) -> io::Result<()> {
     let diff = match File::open(image.join(DIFF)) {
+        Ok(diff) => diff,
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        opened => opened?,
+        Err(error) => return Err(error),
     };
+
     let memory = image.join(MEMORY);
-    let own = image.join("own");
-    if fs::metadata(&memory)?.nlink() > 1 {
-        sparse::copy(&memory, &own)?;
-        fs::rename(own, &memory)?;
+    let is_shared = fs::metadata(&memory)?.nlink() > 1;
+    if is_shared {
+        let private_copy = image.join("own");
+        sparse::copy(&memory, &private_copy)?;
+        fs::rename(private_copy, &memory)?;
     }
+
     sparse::overlay(&diff, &File::options().write(true).open(memory)?)?;
     fs::remove_file(image.join(DIFF))
 }
@@ -61,24 +76,53 @@ pub fn settle(image: &Path) -> io::Result<()> {
 mod tests {
     use std::os::unix::fs::FileExt;
 
+    use tempfile::TempDir;
+
     use super::*;
 
+    const PAGE: usize = 4096;
+
+    /// Returns an image whose memory is three pages of sevens, and whose diff fills the middle page with `byte`.
+    fn image_with_diff(byte: u8) -> TempDir {
+        let image = TempDir::new().unwrap();
+        fs::write(image.path().join(MEMORY), [7; 3 * PAGE]).unwrap();
+        let diff = File::create(image.path().join(DIFF)).unwrap();
+        diff.set_len(3 * PAGE as u64).unwrap();
+        diff.write_all_at(&[byte; PAGE], PAGE as u64).unwrap();
+        image
+    }
+
+    fn first_byte_of_each_page(path: &Path) -> Vec<u8> {
+        fs::read(path).unwrap().chunks(PAGE).map(|page| page[0]).collect()
+    }
+
     #[test]
-    fn a_diff_brings_its_zeros_and_changes_only_memory_that_nobody_else_has() {
-        let folder = tempfile::TempDir::new().unwrap();
-        let memory = folder.path().join(MEMORY);
-        let other = folder.path().join("a running VM's");
-        let pages = |path: &Path| fs::read(path).unwrap().chunks(4096).map(|page| page[0]).collect::<Vec<_>>();
-        let settle_with = |page: u64, byte: u8| {
-            let diff = File::create(folder.path().join(DIFF)).unwrap();
-            diff.set_len(3 * 4096).and_then(|()| diff.write_all_at(&[byte; 4096], page * 4096)).unwrap();
-            settle(folder.path()).unwrap();
-            fs::metadata(&memory).unwrap().ino()
-        };
-        fs::write(&memory, [7; 3 * 4096]).unwrap();
-        fs::hard_link(&memory, &other).unwrap();
-        let inode = settle_with(1, 0);
-        assert_eq!((pages(&memory), pages(&other)), (vec![7, 0, 7], vec![7, 7, 7]));
-        assert_eq!((settle_with(2, 9), pages(&memory)), (inode, vec![7, 0, 9]));
+    fn zeros_in_a_diff_replace_the_page() {
+        let image = image_with_diff(0);
+        settle(image.path()).unwrap();
+        assert_eq!(first_byte_of_each_page(&image.path().join(MEMORY)), [7, 0, 7]);
+    }
+
+    #[test]
+    fn a_diff_does_not_change_the_memory_of_another_user() {
+        let image = image_with_diff(0);
+        let memory = image.path().join(MEMORY);
+        let other_link = image.path().join("a running VM's");
+        fs::hard_link(&memory, &other_link).unwrap();
+
+        settle(image.path()).unwrap();
+        assert_eq!(first_byte_of_each_page(&memory), [7, 0, 7]);
+        assert_eq!(first_byte_of_each_page(&other_link), [7, 7, 7]);
+    }
+
+    #[test]
+    fn memory_that_is_not_shared_is_changed_in_place() {
+        let image = image_with_diff(9);
+        let memory = image.path().join(MEMORY);
+        let inode = fs::metadata(&memory).unwrap().ino();
+
+        settle(image.path()).unwrap();
+        assert_eq!(fs::metadata(&memory).unwrap().ino(), inode);
+        assert_eq!(first_byte_of_each_page(&memory), [7, 9, 7]);
     }
 }

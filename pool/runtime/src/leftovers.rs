@@ -1,39 +1,43 @@
-//! What an earlier server left in the folder for sandboxes. A fault in one entry costs only that entry.
+//! Goes through what an earlier server left in the folder for sandboxes, and removes the folders of dead sandboxes.
+//!
+//! A problem with one entry affects neither the other entries nor the server's start.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use rustix::mount::UnmountFlags;
 
-use crate::{Error, during};
+use crate::error::{Error, during};
 
-/// Since August 2026, runsc mounts a network namespace on this file in its state folder. The mount outlives a sandbox
-/// that was started in the host's mount namespace.
+/// The file in its state folder on which runsc, since August 2026, mounts a network namespace. The mount outlives a
+/// sandbox that was started in the host's mount namespace.
 const RUNSC_MOUNT: &str = "null-netns";
-/// Begins the name of a folder that could not be removed.
-const SET_ASIDE: &str = "unremovable-";
+/// The start of the new name of a folder that could not be removed.
+const SET_ASIDE_PREFIX: &str = "unremovable-";
 
-/// Calls `reopen` on each entry, which gives `None` for one that has no record. Such an entry is removed.
+/// Calls `reopen` on each entry of `sandboxes`, and returns the sandboxes that it found. `reopen` returns `None` for an
+/// entry without a record, which is then removed. An entry that fails is logged and left for the next start.
 pub async fn reopen_all<T, Reopening: Future<Output = Result<Option<T>, Error>>>(
     sandboxes: &Path,
     reopen: impl Fn(PathBuf) -> Reopening,
 ) -> Result<Vec<T>, Error> {
     let entries = fs::read_dir(sandboxes).map_err(during("list sandboxes"))?;
-    // The list is taken first, because an entry that is set aside would be listed again.
+    // The list is taken first, because an entry that is set aside would be listed again under its new name.
     let paths: Vec<PathBuf> = entries.flatten().map(|entry| entry.path()).collect();
+
     let mut found = Vec::new();
     for path in paths {
         let reopened = if is_set_aside(&path) { Ok(None) } else { reopen(path.clone()).await };
-        let outcome = match reopened {
+        let result = match reopened {
             Ok(Some(sandbox)) => {
                 found.push(sandbox);
                 continue;
             }
-            // No process is started before the record is whole.
+            // An entry without a record has no process, because the record is always written first.
             Ok(None) => remove(&path).map_err(during("remove it")),
             Err(error) => Err(error),
         };
-        if let Err(error) = outcome {
+        if let Err(error) = result {
             tracing::warn!(
                 "{} is left from an earlier server, and the next start tries again: {error}",
                 path.display()
@@ -43,24 +47,26 @@ pub async fn reopen_all<T, Reopening: Future<Output = Result<Option<T>, Error>>>
     Ok(found)
 }
 
-/// Removes the folder of a sandbox whose processes have ended. If that fails, the folder is renamed, because a session
-/// needs the same name when it wakes. Blocks.
+/// Removes the folder of a sandbox whose processes have ended. If that fails, the folder is set aside under another
+/// name, because a session needs the same name when it wakes. This call blocks.
 pub fn remove(folder: &Path) -> io::Result<()> {
     if !fs::symlink_metadata(folder)?.is_dir() {
         return fs::remove_file(folder);
     }
+
     // This fails in the usual case, in which nothing is mounted there.
     let _ = rustix::mount::unmount(folder.join(RUNSC_MOUNT), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW);
     let Err(error) = fs::remove_dir_all(folder) else { return Ok(()) };
-    let aside = folder.with_file_name(format!("{SET_ASIDE}{:016x}", rand::random::<u64>()));
-    if is_set_aside(folder) || fs::rename(folder, &aside).is_err() {
+
+    let new_path = folder.with_file_name(format!("{SET_ASIDE_PREFIX}{:016x}", rand::random::<u64>()));
+    if is_set_aside(folder) || fs::rename(folder, &new_path).is_err() {
         return Err(error);
     }
-    Err(io::Error::new(error.kind(), format!("{error}; the rest of it is now {}", aside.display())))
+    Err(io::Error::new(error.kind(), format!("{error}; the rest of it is now {}", new_path.display())))
 }
 
 fn is_set_aside(path: &Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(SET_ASIDE.as_bytes()))
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(SET_ASIDE_PREFIX.as_bytes()))
 }
 
 #[cfg(test)]
@@ -70,20 +76,31 @@ mod tests {
 
     use super::*;
 
-    #[tokio::test]
-    async fn a_sandbox_that_cannot_be_reopened_costs_no_other() {
-        let sandboxes = tempfile::TempDir::new().unwrap();
+    /// Makes three sandbox folders, and reopens them with a failure for the one named "broken".
+    async fn reopen_with_one_failure(sandboxes: &Path) -> Vec<PathBuf> {
         for name in ["first", "broken", "last"] {
-            fs::create_dir(sandboxes.path().join(name)).unwrap();
+            fs::create_dir(sandboxes.join(name)).unwrap();
         }
         let reopen = |folder: PathBuf| async move {
-            match folder.ends_with("broken") {
-                true => Err(during("take hold of it")(io::ErrorKind::PermissionDenied)),
-                false => Ok(Some(folder)),
+            if folder.ends_with("broken") {
+                return Err(Error::host("take hold of it", "permission denied"));
             }
+            Ok(Some(folder))
         };
-        assert_eq!(reopen_all(sandboxes.path(), reopen).await.unwrap().len(), 2);
-        assert!(sandboxes.path().join("broken").exists(), "its record is needed for the next try");
+        reopen_all(sandboxes, reopen).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_sandbox_that_cannot_be_reopened_does_not_affect_the_others() {
+        let sandboxes = tempfile::TempDir::new().unwrap();
+        assert_eq!(reopen_with_one_failure(sandboxes.path()).await.len(), 2);
+    }
+
+    #[tokio::test]
+    async fn a_sandbox_that_cannot_be_reopened_is_kept_for_the_next_start() {
+        let sandboxes = tempfile::TempDir::new().unwrap();
+        reopen_with_one_failure(sandboxes.path()).await;
+        assert!(sandboxes.path().join("broken").exists());
     }
 
     #[tokio::test]
@@ -95,8 +112,8 @@ mod tests {
         assert_eq!(fs::read_dir(sandboxes.path()).unwrap().count(), 0);
     }
 
-    /// Leaves a folder with a mount on the file `name`, and returns the names that a start then leaves. It works in a
-    /// mount namespace of its own, which only root can make.
+    /// Makes a sandbox folder with a mount on its file `name`, cleans up as a starting server does, and returns the
+    /// names that remain. This needs a private mount namespace, so it returns `None` for any user but root.
     fn start_with_mount_on(name: &str) -> Option<Vec<String>> {
         if !rustix::process::geteuid().is_root() {
             crate::report_skipped("it needs root");
@@ -126,7 +143,7 @@ mod tests {
     }
 
     #[test]
-    fn a_folder_that_cannot_be_removed_frees_its_name_and_fails_no_start() {
+    fn a_folder_that_cannot_be_removed_is_set_aside_without_failing_the_start() {
         let Some(left) = start_with_mount_on("unknown") else { return };
         assert!(matches!(&left[..], [name] if name.starts_with("unremovable-")), "{left:?}");
     }

@@ -1,4 +1,6 @@
-//! Host processes of a sandbox, held by pidfd so that a reused id is never signalled.
+//! Signals, awaits and measures the host processes of a sandbox.
+//!
+//! Each process is held by a pidfd, so a signal never reaches another process that has since been given the same id.
 
 use std::collections::HashMap;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -12,156 +14,148 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::{Error, during};
+use crate::error::{Error, during};
+use crate::process_tree;
+use crate::sparse::STAT_BLOCK_BYTES;
 
-const DEATH_DEADLINE: Duration = Duration::from_secs(20);
+/// How long killed processes may take to end.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(20);
+/// How many of a process's descriptors are searched for its memory files. Those files are among the first that it
+/// opens, and thousands of others may follow.
+const DESCRIPTORS_TO_SEARCH: usize = 128;
 
-/// Knows at once when a sandbox has been killed. Its processes take milliseconds to end, and a request that was sent in
-/// that time would be lost.
+/// Detects at once that a sandbox has been killed. Waiting for its processes to end would take milliseconds, and a
+/// request that was sent in that time would be lost.
 #[derive(Clone, Default)]
-pub struct Pulse(pub(crate) Vec<Arc<Process>>);
+pub struct Pulse(Vec<Arc<Process>>);
 
 impl Pulse {
+    pub(crate) fn new(processes: &[Arc<Process>]) -> Self {
+        Self(processes.to_vec())
+    }
+
+    /// Returns false once any of the sandbox's main processes has begun to exit.
     pub fn is_alive(&self) -> bool {
         !self.0.iter().any(|process| process.is_dying())
     }
 }
 
+/// A handle to one host process. Dropping the handle leaves the process running.
 pub struct Process {
     pub pid: Pid,
-    handle: AsyncFd<OwnedFd>,
+    pidfd: AsyncFd<OwnedFd>,
 }
 
 impl Process {
-    /// The process that a record names, if it still is the one meant: `mark` is one of its arguments, or it is a dead
-    /// child of ours that waits to be reaped.
-    pub fn recorded(pid: i32, mark: &str) -> io::Result<Option<Self>> {
+    /// Opens a process whose id was read from a file. Returns `None` if the process is gone.
+    ///
+    /// The id may have passed to another process since it was written. So a process counts only if `marker` is one of
+    /// its arguments, or if it is a dead child of the server that waits to be reaped.
+    pub fn open_recorded(pid: i32, marker: &str) -> io::Result<Option<Self>> {
         let Some(pid) = Pid::from_raw(pid.max(0)) else { return Ok(None) };
-        let handle = match process::pidfd_open(pid, PidfdFlags::empty()) {
-            Ok(handle) => handle,
+        let pidfd = match process::pidfd_open(pid, PidfdFlags::empty()) {
+            Ok(pidfd) => pidfd,
             Err(Errno::SRCH | Errno::INVAL | Errno::NOENT) => return Ok(None),
             Err(error) => return Err(error.into()),
         };
+
         let arguments = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        let is_marked = arguments.split(|&byte| byte == 0).any(|argument| argument == mark.as_bytes());
-        let is_our_dead = arguments.is_empty() && parent(pid) == Some(process::getpid());
-        if !is_marked && !is_our_dead {
+        let has_marker = arguments.split(|&byte| byte == 0).any(|argument| argument == marker.as_bytes());
+        let is_dead_child = arguments.is_empty() && process_tree::parent(pid) == Some(process::getpid());
+        if !has_marker && !is_dead_child {
             return Ok(None);
         }
-        Self::new(pid, handle).map(Some)
+        Self::new(pid, pidfd).map(Some)
     }
 
-    /// One that has not been waited for.
-    pub fn of_child(pid: u32) -> io::Result<Self> {
+    /// Opens a child of the server. The child must not have been waited for, or its id could have been reused.
+    pub fn open_child(pid: u32) -> io::Result<Self> {
         let pid = Pid::from_raw(pid as i32).ok_or(Errno::SRCH)?;
         Self::new(pid, process::pidfd_open(pid, PidfdFlags::empty())?)
     }
 
-    fn new(pid: Pid, handle: OwnedFd) -> io::Result<Self> {
-        // SAFETY: an `OwnedFd` is open, and the same descriptor, for as long as it lives.
-        Ok(Self { pid, handle: unsafe { AsyncFd::register_with_interest(handle, Interest::READABLE) }? })
+    fn new(pid: Pid, pidfd: OwnedFd) -> io::Result<Self> {
+        // SAFETY: an `OwnedFd` stays open, and stays the same descriptor, for as long as it lives.
+        let pidfd = unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }?;
+        Ok(Self { pid, pidfd })
     }
 
-    pub fn signal(&self, signal: Signal) {
-        let _ = process::pidfd_send_signal(&self.handle, signal);
+    /// Sends SIGKILL, without waiting. This does nothing if the process has already ended.
+    pub fn kill(&self) {
+        let _ = process::pidfd_send_signal(&self.pidfd, Signal::KILL);
     }
 
+    /// Waits until the process has ended. This is cancel safe.
     pub async fn ended(&self) {
-        let _ = self.handle.readable().await;
+        let _ = self.pidfd.readable().await;
     }
 
-    /// `process_mrelease` frees the memory of a dying process, and refuses any other. Before Linux 5.15, none is dying.
+    /// Returns whether the process has begun to exit, or is gone.
+    ///
+    /// `process_mrelease` frees the memory of a dying process and refuses any other, so its result answers the
+    /// question. Linux before 5.15 lacks that call, and there this always returns false.
     fn is_dying(&self) -> bool {
         // SAFETY: the call takes an open descriptor and flags, and no pointer.
-        let outcome = unsafe { libc::syscall(libc::SYS_process_mrelease, self.handle.as_raw_fd(), 0) };
-        outcome == 0 || matches!(io::Error::last_os_error().raw_os_error(), Some(libc::ESRCH | libc::EAGAIN))
+        let result = unsafe { libc::syscall(libc::SYS_process_mrelease, self.pidfd.as_raw_fd(), 0) };
+        result == 0 || matches!(io::Error::last_os_error().raw_os_error(), Some(libc::ESRCH | libc::EAGAIN))
     }
 
-    pub fn heap_bytes(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid)).unwrap_or_default();
-        let heap =
-            status.lines().find_map(|line| line.strip_prefix("RssAnon:")?.trim_end_matches("kB").trim().parse().ok());
-        heap.unwrap_or(0u64) * 1024
+    /// Returns the process's resident memory that no file backs, or 0 if the process is gone.
+    pub fn anonymous_bytes(&self) -> u64 {
+        let kibibytes = status_number(self.pid, "RssAnon:").unwrap_or(0);
+        kibibytes * 1024
     }
 
-    /// Its heap, and the memory files whose names begin with `memory_file`.
-    pub fn memory_bytes(&self, memory_file: &str) -> u64 {
-        // They are among the first that it opens, and there may be thousands of others.
-        let descriptors = fs::read_dir(format!("/proc/{}/fd", self.pid)).into_iter().flatten().flatten().take(128);
-        let is_memory = |path: &std::path::PathBuf| {
-            fs::read_link(path).is_ok_and(|name| name.to_string_lossy().starts_with(memory_file))
-        };
-        let files = descriptors.map(|entry| entry.path()).filter(is_memory).filter_map(|path| fs::metadata(path).ok());
-        let blocks: HashMap<u64, u64> = files.map(|file| (file.ino(), file.blocks())).collect();
-        self.heap_bytes() + blocks.values().sum::<u64>() * 512
+    /// Returns the memory in the process's open memfds whose names begin with `name_prefix`.
+    pub fn memfd_bytes(&self, name_prefix: &str) -> u64 {
+        let Ok(descriptors) = fs::read_dir(format!("/proc/{}/fd", self.pid)) else { return 0 };
+
+        // A file that is open more than once must count only once.
+        let mut blocks_by_inode = HashMap::new();
+        for descriptor in descriptors.flatten().take(DESCRIPTORS_TO_SEARCH) {
+            let link = descriptor.path();
+            if let Ok(target) = fs::read_link(&link)
+                && target.to_string_lossy().starts_with(name_prefix)
+                && let Ok(file) = fs::metadata(&link)
+            {
+                blocks_by_inode.insert(file.ino(), file.blocks());
+            }
+        }
+        blocks_by_inode.values().sum::<u64>() * STAT_BLOCK_BYTES
     }
 
-    /// Does nothing for a process that another has to reap.
+    /// Reaps the process if it is a dead child of the server, and otherwise does nothing.
     fn reap(&self) {
-        let _ = process::waitid(WaitId::PidFd(self.handle.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
+        let _ = process::waitid(WaitId::PidFd(self.pidfd.as_fd()), WaitIdOptions::EXITED | WaitIdOptions::NOHANG);
     }
 }
 
 impl AsFd for Process {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.handle.as_fd()
+        self.pidfd.as_fd()
     }
 }
 
-/// Under cgroup v1, a frozen process does not die until `thaw` is done.
-pub async fn end_all(processes: &[Arc<Process>], thaw: impl Future) -> Result<(), Error> {
-    processes.iter().for_each(|process| process.signal(Signal::KILL));
+/// Returns the number on the line of `/proc/PID/status` that begins with `label`.
+pub fn status_number(pid: impl std::fmt::Display, label: &str) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let value = status.lines().find_map(|line| line.strip_prefix(label))?;
+    value.trim_end_matches("kB").trim().parse().ok()
+}
+
+/// Kills the processes, and waits until they have ended. `thaw` is awaited after the signals are sent, because a
+/// process that cgroup v1 has frozen does not die until it is thawed.
+pub async fn kill_and_wait(processes: &[Arc<Process>], thaw: impl Future) -> Result<(), Error> {
+    for process in processes {
+        process.kill();
+    }
     thaw.await;
+
     let all_ended = async {
         for process in processes {
             process.ended().await;
             process.reap();
         }
     };
-    tokio::time::timeout(DEATH_DEADLINE, all_ended).await.map_err(during("end a sandbox's processes"))
-}
-
-fn parent(pid: Pid) -> Option<Pid> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let fields = std::str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
-    Pid::from_raw(fields.split_whitespace().nth(1)?.parse().ok()?)
-}
-
-/// `roots` and all beneath them, each after its parent.
-pub fn trees(roots: &[Pid]) -> io::Result<Vec<Pid>> {
-    let mut children = HashMap::<Pid, Vec<Pid>>::new();
-    for entry in fs::read_dir("/proc")?.flatten() {
-        let pid = entry.file_name().to_str().and_then(|name| Pid::from_raw(name.parse().ok()?));
-        if let Some((pid, parent)) = pid.and_then(|pid| Some((pid, parent(pid)?))) {
-            children.entry(parent).or_default().push(pid);
-        }
-    }
-    let mut pending = roots.to_vec();
-    let mut found = Vec::new();
-    while let Some(pid) = pending.pop() {
-        pending.extend(children.remove(&pid).unwrap_or_default());
-        found.push(pid);
-    }
-    Ok(found)
-}
-
-/// Stops `roots` and all beneath them, until a pass finds nothing new.
-pub fn stop_trees(roots: &[Pid]) -> io::Result<Vec<Pid>> {
-    let mut stopped: Vec<Pid> = Vec::new();
-    let mut found = roots.to_vec();
-    while !found.is_empty() {
-        for &pid in &found {
-            let _ = process::kill_process(pid, Signal::STOP);
-        }
-        stopped.append(&mut found);
-        found.extend(trees(roots)?.into_iter().filter(|pid| !stopped.contains(pid)));
-    }
-    Ok(stopped)
-}
-
-/// Undoes `stop_trees`. Children go first: while their parents are stopped, none can be reaped and its id reused.
-pub fn continue_trees(stopped: &[Pid]) {
-    for &pid in stopped.iter().rev() {
-        let _ = process::kill_process(pid, Signal::CONT);
-    }
+    tokio::time::timeout(EXIT_TIMEOUT, all_ended).await.map_err(during("end a sandbox's processes"))
 }

@@ -1,148 +1,203 @@
-//! Firecracker's API. Every path in a request is relative to the jail, so a snapshot fits any other VM's.
+//! Calls Firecracker's HTTP API, which listens on a Unix socket in the jail.
+//!
+//! Every path in a request is relative to the jail. A snapshot records those paths, so it can be loaded in any jail.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use http_body_util::{BodyExt, Limited};
-use hyper::Method;
+use hyper::{Method, StatusCode};
 use hyper_util::rt::TokioIo;
 use serde_json::{Value, json};
 
-use super::jail::{self, API, DISK, INITRAMFS, KERNEL, STATE, VSOCK};
+use super::jail::{self, API_SOCKET, DISK, INITRAMFS, KERNEL, STATE, VSOCK_SOCKET};
 use super::machine::Machine;
 use crate::Error;
 use crate::image::{DIFF, MEMORY};
 
-/// A snapshot writes and syncs all the memory that has changed.
-const DEADLINE: Duration = Duration::from_secs(300);
-const MAX_ANSWER: usize = 64 << 10;
+/// How long one request may take. It is long because a snapshot writes and syncs all the memory that has changed.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(300);
+const MAX_RESPONSE_BYTES: usize = 64 << 10;
+/// How much of Firecracker's error message is kept.
+const MAX_FAULT_CHARS: usize = 1000;
+/// The guest's vsock address. Each VM has a vsock device of its own, so all can use the same address.
 const GUEST_CID: u32 = 3;
 
-/// Holds the jail's path.
-pub struct Api<'a>(pub &'a Path);
+type BoxError = Box<dyn std::error::Error + Send + Sync>;
 
-impl Api<'_> {
+/// A client for one Firecracker process. It opens a new connection for each request.
+pub struct Api {
+    socket: PathBuf,
+}
+
+impl Api {
+    pub fn new(jail_root: &Path) -> Self {
+        Self { socket: jail_root.join(API_SOCKET) }
+    }
+
+    /// Configures the machine, its kernel and its devices, and starts it. This does not wait for the guest.
     pub async fn boot(&self, machine: &Machine) -> Result<(), Error> {
-        let size =
-            json!({"vcpu_count": machine.cores, "mem_size_mib": machine.ram_bytes >> 20, "track_dirty_pages": true});
-        self.put("/machine-config", size).await?;
-        let source =
-            json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": machine.command_line()});
+        let ram_mib = machine.ram_bytes >> 20;
+        let config = json!({"vcpu_count": machine.cores, "mem_size_mib": ram_mib, "track_dirty_pages": true});
+        self.put("/machine-config", config).await?;
+
+        let boot_args = machine.command_line();
+        let source = json!({"kernel_image_path": KERNEL, "initrd_path": INITRAMFS, "boot_args": boot_args});
         self.put("/boot-source", source).await?;
-        for name in [DISK.into()].into_iter().chain((0..machine.layers).map(jail::layer)) {
-            let drive =
-                json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": name != DISK});
-            self.put(&format!("/drives/{name}"), drive).await?;
+
+        self.add_drive(DISK).await?;
+        for number in 0..machine.layers {
+            self.add_drive(&jail::layer_name(number)).await?;
         }
-        self.put("/vsock", json!({"guest_cid": GUEST_CID, "uds_path": VSOCK})).await?;
+
+        self.put("/vsock", json!({"guest_cid": GUEST_CID, "uds_path": VSOCK_SOCKET})).await?;
         self.put("/actions", json!({"action_type": "InstanceStart"})).await
     }
 
-    /// The file is mapped privately, so all VMs that have it share the pages that they have not written.
-    pub async fn load(&self) -> Result<(), Error> {
+    /// Attaches the jail's file `name` as a drive. Only [`DISK`] is writable.
+    async fn add_drive(&self, name: &str) -> Result<(), Error> {
+        let read_only = name != DISK;
+        let drive = json!({"drive_id": name, "path_on_host": name, "is_root_device": false, "is_read_only": read_only});
+        self.put(&format!("/drives/{name}"), drive).await
+    }
+
+    /// Loads the snapshot in the jail, and resumes the VM. The memory file is mapped privately, so all VMs that use the
+    /// file share the pages that they have not written.
+    pub async fn load_snapshot(&self) -> Result<(), Error> {
         let memory = json!({"backend_type": "File", "backend_path": MEMORY});
         let load = json!({"snapshot_path": STATE, "mem_backend": memory, "track_dirty_pages": true, "resume_vm": true});
         self.put("/snapshot/load", load).await
     }
 
-    /// On 1.16.1, vsock stalls for good if the VM is resumed without a `save` in between.
+    /// Pauses the VM. Call `create_snapshot` before `resume`, or vsock stalls for good on Firecracker 1.16.1.
     pub async fn pause(&self) -> Result<(), Error> {
-        self.call(Method::PATCH, "/vm", json!({"state": "Paused"})).await.map(drop)
+        self.set_state("Paused").await
     }
 
-    /// Firecracker writes the pages that have changed since its last snapshot into the file as it finds it. So that
-    /// holds all since the start, and no snapshot that fails or is thrown away can spoil a later one.
-    pub async fn save(&self) -> Result<(), Error> {
-        self.put("/snapshot/create", json!({"snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": DIFF}))
-            .await
+    /// Writes the state and the changed memory of a paused VM.
+    ///
+    /// Firecracker adds the pages that have changed since its last snapshot to the existing diff file. That file thus
+    /// holds every change since the VM started, and a snapshot that fails or is discarded cannot spoil a later one.
+    pub async fn create_snapshot(&self) -> Result<(), Error> {
+        let snapshot = json!({"snapshot_type": "Diff", "snapshot_path": STATE, "mem_file_path": DIFF});
+        self.put("/snapshot/create", snapshot).await
     }
 
     pub async fn resume(&self) -> Result<(), Error> {
-        self.call(Method::PATCH, "/vm", json!({"state": "Resumed"})).await.map(drop)
+        self.set_state("Resumed").await
     }
 
     pub async fn is_paused(&self) -> Result<bool, Error> {
-        Ok(self.call(Method::GET, "/", Value::Null).await?["state"] == "Paused")
+        let description = self.call(Method::GET, "/", Value::Null).await?;
+        Ok(description["state"] == "Paused")
+    }
+
+    async fn set_state(&self, state: &str) -> Result<(), Error> {
+        self.call(Method::PATCH, "/vm", json!({"state": state})).await?;
+        Ok(())
     }
 
     async fn put(&self, path: &str, body: Value) -> Result<(), Error> {
-        self.call(Method::PUT, path, body).await.map(drop)
+        self.call(Method::PUT, path, body).await?;
+        Ok(())
     }
 
+    /// Sends a request, and returns the JSON of a successful response. `Value::Null` stands for an empty body.
     async fn call(&self, method: Method, path: &str, body: Value) -> Result<Value, Error> {
-        let failed = |output: String| Error::Command { command: format!("firecracker {method} {path}"), output };
-        let exchange = async {
-            let socket = TokioIo::new(jail::dial(&self.0.join(API)).await?);
-            let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
-            tokio::spawn(connection);
-            let request = hyper::Request::builder().method(&method).uri(path);
-            let (head, answer) = sender
-                .send_request(request.body(if body.is_null() { String::new() } else { body.to_string() })?)
-                .await?
-                .into_parts();
-            let answer = Limited::new(answer, MAX_ANSWER).collect().await?.to_bytes();
-            Ok::<_, Box<dyn std::error::Error + Send + Sync>>((
-                head.status,
-                serde_json::from_slice(&answer).unwrap_or(Value::Null),
-            ))
+        let request = format!("{method} {path}");
+        let failure = |output: String| Error::Command { command: format!("firecracker {request}"), output };
+
+        let (status, answer) = match tokio::time::timeout(REQUEST_TIMEOUT, self.send(method, path, &body)).await {
+            Ok(Ok(response)) => response,
+            Ok(Err(error)) => return Err(failure(error.to_string())),
+            Err(elapsed) => return Err(failure(elapsed.to_string())),
         };
-        let outcome = tokio::time::timeout(DEADLINE, exchange).await.unwrap_or_else(|late| Err(late.into()));
-        let (status, answer) = outcome.map_err(|error| failed(error.to_string()))?;
-        let record = || json!({"request": format!("{method} {path}"), "body": body, "status": status.as_u16(), "answer": answer});
-        tracing::debug!("firecracker exchange {}", record());
-        match answer["fault_message"].as_str() {
-            _ if status.is_success() => Ok(answer),
-            fault => Err(failed(fault.unwrap_or(status.as_str()).chars().take(1000).collect())),
+
+        // An end-to-end test compares these log lines with `exchanges.jsonl`.
+        let exchange = || json!({"request": request, "body": body, "status": status.as_u16(), "answer": answer});
+        tracing::debug!("firecracker exchange {}", exchange());
+
+        if !status.is_success() {
+            let fault = answer["fault_message"].as_str().unwrap_or(status.as_str());
+            return Err(failure(fault.chars().take(MAX_FAULT_CHARS).collect()));
         }
+        Ok(answer)
+    }
+
+    /// Makes one HTTP exchange. A response that is not JSON is returned as `Value::Null`.
+    async fn send(&self, method: Method, path: &str, body: &Value) -> Result<(StatusCode, Value), BoxError> {
+        let socket = TokioIo::new(jail::connect(&self.socket).await?);
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(socket).await?;
+        tokio::spawn(connection);
+
+        let body = if body.is_null() { String::new() } else { body.to_string() };
+        let request = hyper::Request::builder().method(method).uri(path).body(body)?;
+        let response = sender.send_request(request).await?;
+
+        let status = response.status();
+        let bytes = Limited::new(response.into_body(), MAX_RESPONSE_BYTES).collect().await?.to_bytes();
+        Ok((status, serde_json::from_slice(&bytes).unwrap_or(Value::Null)))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use std::io::{BufRead, BufReader, Read, Write};
+    use std::os::unix::net::{UnixListener, UnixStream};
     use std::sync::mpsc;
 
     use super::*;
     use crate::Limits;
 
-    /// Answers as the real one did, and tells which of the recorded exchanges each request was.
-    fn replay(jail: &Path, recorded: Vec<Value>) -> mpsc::Receiver<usize> {
-        let listener = std::os::unix::net::UnixListener::bind(jail.join(API)).unwrap();
-        let (tell, heard) = mpsc::channel();
+    /// Returns a request's method and path as one string, and its JSON body.
+    fn read_request(socket: &UnixStream) -> (String, Value) {
+        let mut reader = BufReader::new(socket);
+        let head: Vec<_> = (&mut reader).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
+        let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
+        let body = serde_json::from_reader(reader.take(length.unwrap_or(0))).unwrap_or(Value::Null);
+        (head[0].strip_suffix(" HTTP/1.1").unwrap().into(), body)
+    }
+
+    fn write_response(mut socket: &UnixStream, exchange: &Value) {
+        let status = &exchange["status"];
+        let body = if exchange["answer"].is_null() { String::new() } else { exchange["answer"].to_string() };
+        let response = format!("HTTP/1.1 {status} \r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        socket.write_all(response.as_bytes()).unwrap();
+    }
+
+    /// Starts a mock that answers as real Firecracker did. The receiver gets each request's index in `recorded`.
+    fn replay(jail_root: &Path, recorded: Vec<Value>) -> mpsc::Receiver<usize> {
+        let listener = UnixListener::bind(jail_root.join(API_SOCKET)).unwrap();
+        let (sender, receiver) = mpsc::channel();
         std::thread::spawn(move || {
             for socket in listener.incoming() {
-                let mut socket = BufReader::new(socket.unwrap());
-                let head: Vec<_> =
-                    (&mut socket).lines().map(Result::unwrap).take_while(|line| !line.is_empty()).collect();
-                let length = head.iter().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
-                let body = serde_json::from_reader((&mut socket).take(length.unwrap_or(0))).unwrap_or(Value::Null);
-                let request = head[0].strip_suffix(" HTTP/1.1").unwrap();
-                let found = recorded.iter().position(|known| known["request"] == request && known["body"] == body);
-                let found = found.unwrap_or_else(|| panic!("real Firecracker has never been sent {request} {body}"));
-                tell.send(found).unwrap();
-                let status = &recorded[found]["status"];
-                let answer = &recorded[found]["answer"];
-                let answer = if answer.is_null() { String::new() } else { answer.to_string() };
-                let reply = format!("HTTP/1.1 {status} \r\nContent-Length: {}\r\n\r\n{answer}", answer.len());
-                socket.get_mut().write_all(reply.as_bytes()).unwrap();
+                let socket = socket.unwrap();
+                let (request, body) = read_request(&socket);
+                let index = recorded.iter().position(|known| known["request"] == request && known["body"] == body);
+                let index = index.unwrap_or_else(|| panic!("real Firecracker has never been sent {request} {body}"));
+                sender.send(index).unwrap();
+                write_response(&socket, &recorded[index]);
             }
         });
-        heard
+        receiver
     }
 
     #[tokio::test]
-    async fn every_request_is_one_that_real_firecracker_has_taken() {
+    async fn every_request_is_one_that_real_firecracker_has_accepted() {
         let recorded: Vec<Value> = include_str!("exchanges.jsonl").lines().map(|line| line.parse().unwrap()).collect();
-        let jail = tempfile::TempDir::new().unwrap();
-        let count = recorded.len();
-        let heard = replay(jail.path(), recorded);
-        let api = Api(jail.path());
-        api.boot(&Machine::new(&Limits { memory_bytes: 512 << 20, cpus: 1.0, disk_bytes: 1 << 30 }, 2)).await.unwrap();
+        let all_in_order: Vec<_> = (0..recorded.len()).collect();
+        let jail_root = tempfile::TempDir::new().unwrap();
+        let received = replay(jail_root.path(), recorded);
+
+        let api = Api::new(jail_root.path());
+        let limits = Limits { memory_bytes: 512 << 20, cpus: 1.0, disk_bytes: 1 << 30 };
+        api.boot(&Machine::new(&limits, 2)).await.unwrap();
         api.pause().await.unwrap();
-        api.save().await.unwrap();
+        api.create_snapshot().await.unwrap();
         api.resume().await.unwrap();
-        api.load().await.unwrap();
+        api.load_snapshot().await.unwrap();
         assert!(api.is_paused().await.unwrap());
-        assert_eq!(heard.try_iter().collect::<Vec<_>>(), (0..count).collect::<Vec<_>>());
+
+        assert_eq!(received.try_iter().collect::<Vec<_>>(), all_in_order);
     }
 }

@@ -1,20 +1,25 @@
-//! The Firecracker runtime. Each process has a folder of its own, which takes the sandbox's id once it has a guest:
+//! Runs each sandbox as a Firecracker microVM.
+//!
+//! Each Firecracker process has a folder of its own. The folder has a random name at first, and is renamed to the
+//! sandbox's id when the process gets a guest. It holds:
 //!
 //! | Entry | What it is |
 //! |---|---|
-//! | `record.json`, `pid` | Whose the sandbox is, its cgroups and its process. Written first, removed last. |
-//! | `firecracker/NAME/root/` | The jail. It has Firecracker's two sockets, and a hard link to each file below. |
-//! | `memory` | What it was restored from. Never written, and shared with every other copy. |
-//! | `memory.diff`, `state` | Written by each capture. |
-//! | `disk`, `layerN` | Its own writable drive, and the shared read-only ones. |
-//! | `console` | A FIFO with the serial port's output, and Firecracker's. |
+//! | `record.json`, `pid` | The sandbox's identity, cgroups and process. The record is written before all else. |
+//! | `firecracker/NAME/root/` | The jail. It has Firecracker's two sockets, and hard links to the VM's files below. |
+//! | `memory` | The memory that the VM started from. It is never written, and other copies of the image share it. |
+//! | `memory.diff`, `state` | The changed pages and the device state, which each capture writes. |
+//! | `disk`, `layerN` | The VM's own writable drive, and the shared read-only drives. |
+//! | `console` | A FIFO with the output of the serial port and of Firecracker. |
 
 mod api;
 mod jail;
+mod launch;
 mod machine;
-mod monitor;
 mod spares;
 mod vm;
+mod vmm;
+mod vsock;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -23,75 +28,85 @@ use std::{fs, io};
 use async_trait::async_trait;
 
 pub use self::jail::{FIRECRACKER, INITRAMFS, JAILER, KERNEL};
+use self::launch::StartMode;
 pub use self::machine::Machine;
-use self::monitor::Monitor;
-use self::spares::Spares;
-use self::vm::{Start, Vm};
-use crate::cgroup::OwnCgroup;
-use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, cpu, during, leftovers, sparse};
+use self::spares::SpareVmms;
+use self::vm::Vm;
+use self::vmm::Vmm;
+use crate::error::during;
+use crate::own_cgroup::OwnCgroup;
+use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, cpu, leftovers, reaper, sparse};
 
-/// Long enough for a host that only emulates KVM.
+/// How long a guest may take to boot. This is long enough for a host that only emulates KVM.
 pub const BOOT_DEADLINE: Duration = Duration::from_secs(180);
 
+/// The [`Runtime`] whose sandboxes are microVMs.
 pub struct Firecracker {
     toolkit: PathBuf,
     sandboxes: PathBuf,
-    spares: Spares,
-    own: OwnCgroup,
+    spares: SpareVmms,
+    own_cgroup: OwnCgroup,
     fingerprint: Fingerprint,
 }
 
-/// Fails, with what to do, if this account cannot use KVM.
+/// Checks that this account can use KVM. The error says how to fix the problem.
 pub fn check_kvm() -> Result<(), Error> {
+    if std::env::consts::ARCH != "x86_64" {
+        return Err(Error::host("use KVM", "Hearth runs microVMs only on x86-64"));
+    }
     let advice = match fs::File::options().read(true).write(true).open("/dev/kvm") {
-        _ if std::env::consts::ARCH != "x86_64" => "Hearth runs microVMs only on x86-64".into(),
         Ok(_) => return Ok(()),
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
             "this account may not open /dev/kvm; run `sudo usermod -aG kvm $USER`, and log in again".into()
         }
         Err(error) => format!("/dev/kvm: {error}; it needs bare metal, or a machine with nested virtualisation"),
     };
-    Err(Error::Host { step: "use KVM", cause: io::Error::other(advice) })
+    Err(Error::host("use KVM", advice))
 }
 
 impl Firecracker {
-    /// The toolkit has `firecracker`, `vmlinux`, `initramfs` and, for root, `jailer`.
-    pub fn new(Options { toolkit, build, sandboxes }: Options) -> Result<Self, Error> {
+    /// Checks that this host can run microVMs, and sets the runtime up. The toolkit must hold `firecracker`, `vmlinux`,
+    /// `initramfs` and, for root, `jailer`.
+    pub fn new(options: Options) -> Result<Self, Error> {
+        let Options { toolkit, build, sandboxes } = options;
         check_kvm()?;
-        crate::reaper::start().map_err(during("become a subreaper"))?;
+        reaper::start().map_err(during("become a subreaper"))?;
         fs::create_dir_all(&sandboxes).map_err(during("make the folder for sandboxes"))?;
         if !sparse::keeps_exact_holes(&sandboxes).map_err(during("try the data dir's filesystem"))? {
-            let cause = io::Error::other("its filesystem does not keep holes page by page; put it on ext4 or XFS");
-            return Err(Error::Host { step: "take diff snapshots in the data dir", cause });
+            let advice = "its filesystem does not keep holes page by page; put it on ext4 or XFS";
+            return Err(Error::host("take diff snapshots in the data dir", advice));
         }
-        let own = OwnCgroup::find();
-        let fingerprint =
-            Fingerprint { machine: Some(cpu::machine()), ..Fingerprint::of_this_host(FIRECRACKER, build) };
-        let spares = Spares::new(sandboxes.clone(), toolkit.clone(), own.cgroup.clone());
-        Ok(Self { toolkit, sandboxes, spares, own, fingerprint })
+
+        let own_cgroup = OwnCgroup::find();
+        let mut fingerprint = Fingerprint::of_this_host(FIRECRACKER, build);
+        fingerprint.machine = Some(cpu::machine());
+        let spares = SpareVmms::new(sandboxes.clone(), toolkit.clone(), own_cgroup.cgroup.clone());
+        Ok(Self { toolkit, sandboxes, spares, own_cgroup, fingerprint })
     }
 
-    /// Boots a guest as far as its first word, and ends it. Returns whether Firecracker ran under a seccomp filter.
-    /// Dropping this also ends the guest.
-    pub async fn try_boot(&self, spec: &Spec, deadline: Duration) -> Result<bool, Error> {
-        let started = tokio::time::timeout(deadline, Monitor::start(&self.sandboxes, &self.toolkit, &self.own.cgroup));
-        let silent = |_| Error::Host {
-            step: "start Firecracker",
-            cause: std::io::Error::other("it did not open its API socket in time"),
+    /// Tests this host by booting a guest until it first speaks, and then destroying it. Returns whether Firecracker
+    /// ran under a seccomp filter. Dropping the future also kills the guest.
+    pub async fn try_boot(&self, spec: &Spec, timeout: Duration) -> Result<bool, Error> {
+        let starting = Vmm::start(&self.sandboxes, &self.toolkit, &self.own_cgroup.cgroup);
+        let vmm = match tokio::time::timeout(timeout, starting).await {
+            Ok(started) => started?,
+            Err(_) => return Err(Error::host("start Firecracker", "it did not open its API socket in time")),
         };
-        let monitor = started.await.map_err(silent)??;
-        let _fuse = monitor.fuse();
-        let vm = Vm::start(monitor, spec, Start::Boot { toolkit: self.toolkit.clone(), deadline }).await?;
+
+        let _kill_guard = vmm.kill_on_drop();
+        let vm = Vm::start(vmm, spec, StartMode::Boot { toolkit: self.toolkit.clone(), timeout }).await?;
         let has_seccomp = vm.has_seccomp();
-        Box::new(vm).destroy().await.map(|()| has_seccomp)
+        Box::new(vm).destroy().await?;
+        Ok(has_seccomp)
     }
 
-    async fn start(&self, spec: &Spec, start: Start) -> Result<Box<dyn Instance>, Error> {
-        let monitor = match &spec.toolkit {
-            Some(toolkit) => Monitor::start(&self.sandboxes, toolkit, &self.own.cgroup).await?,
+    async fn start(&self, spec: &Spec, mode: StartMode) -> Result<Box<dyn Instance>, Error> {
+        // Spares run the runtime's own toolkit, so a sandbox that names another needs a new process.
+        let vmm = match &spec.toolkit {
+            Some(toolkit) => Vmm::start(&self.sandboxes, toolkit, &self.own_cgroup.cgroup).await?,
             None => self.spares.take().await?,
         };
-        Ok(Box::new(Vm::start(monitor, spec, start).await?))
+        Ok(Box::new(Vm::start(vmm, spec, mode).await?))
     }
 }
 
@@ -105,30 +120,34 @@ impl Runtime for Firecracker {
         true
     }
 
-    /// A guest cannot have more memory than its machine, nor more of the host's threads.
+    /// Reports memory and tasks as enforced even without cgroups. A guest cannot use more memory than its machine has,
+    /// and its processes take no threads on the host.
     fn enforcement(&self) -> Enforcement {
-        Enforcement { memory: true, tasks: true, ..self.own.cgroup.enforcement() }
+        Enforcement { memory: true, tasks: true, ..self.own_cgroup.cgroup.enforcement() }
     }
 
     fn available_memory(&self) -> u64 {
-        self.own.available_memory()
+        self.own_cgroup.available_memory()
     }
 
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error> {
         let toolkit = spec.toolkit.as_ref().unwrap_or(&self.toolkit).clone();
-        self.start(spec, Start::Boot { toolkit, deadline: BOOT_DEADLINE }).await
+        self.start(spec, StartMode::Boot { toolkit, timeout: BOOT_DEADLINE }).await
     }
 
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error> {
-        self.start(spec, Start::Restore(image.into())).await
+        self.start(spec, StartMode::Restore { image: image.into() }).await
     }
 
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error> {
-        let mut found: Vec<Box<dyn Instance>> = Vec::new();
-        for monitor in leftovers::reopen_all(&self.sandboxes, |folder| async { Monitor::reopen(folder) }).await? {
-            found.extend(Vm::adopt(monitor).await.map(|vm| Box::new(vm) as Box<dyn Instance>));
+        let vmms = leftovers::reopen_all(&self.sandboxes, |folder| async { Vmm::reopen(folder) }).await?;
+        let mut adopted: Vec<Box<dyn Instance>> = Vec::new();
+        for vmm in vmms {
+            if let Some(vm) = Vm::adopt(vmm).await {
+                adopted.push(Box::new(vm));
+            }
         }
-        Ok(found)
+        Ok(adopted)
     }
 
     async fn close(&self) {

@@ -1,75 +1,89 @@
-//! Firecracker processes that are started and jailed ahead of the sandboxes that will need them.
+//! Starts and jails a few Firecracker processes ahead of need, so that a new sandbox does not have to wait for one.
 
 use std::path::PathBuf;
 
 use tokio::sync::{Mutex, mpsc};
 
-use super::monitor::Monitor;
+use super::vmm::Vmm;
+use crate::Error;
 use crate::cgroup::Cgroup;
-use crate::{Error, Pulse};
 
-const SPARES: usize = 2;
+const SPARE_COUNT: usize = 2;
 
+/// The state of the task that starts spares.
 enum Supply {
-    /// Until the first sandbox is wanted.
-    Unopened,
-    Open(mpsc::Receiver<Monitor>),
+    /// No sandbox has been asked for yet, so no task runs.
+    NotStarted,
+    /// The task sends spares to this channel, and closes it if a spare fails to start.
+    Started(mpsc::Receiver<Vmm>),
+    /// The runtime has closed, and no more spares are started.
     Closed,
 }
 
-pub struct Spares {
+/// Hands out Firecracker processes that have no guest yet.
+pub struct SpareVmms {
     sandboxes: PathBuf,
     toolkit: PathBuf,
-    parent: Cgroup,
+    parent_cgroup: Cgroup,
     supply: Mutex<Supply>,
 }
 
-impl Spares {
-    pub fn new(sandboxes: PathBuf, toolkit: PathBuf, parent: Cgroup) -> Self {
-        Self { sandboxes, toolkit, parent, supply: Mutex::new(Supply::Unopened) }
+impl SpareVmms {
+    pub fn new(sandboxes: PathBuf, toolkit: PathBuf, parent_cgroup: Cgroup) -> Self {
+        Self { sandboxes, toolkit, parent_cgroup, supply: Mutex::new(Supply::NotStarted) }
     }
 
-    /// Starts one if none is ready.
-    pub async fn take(&self) -> Result<Monitor, Error> {
-        while let Some(monitor) = self.next_ready().await {
-            if monitor.process.is_some() && Pulse(monitor.process.as_slice().into()).is_alive() {
-                return Ok(monitor);
+    /// Returns a live spare, or starts a new process if no spare is ready.
+    pub async fn take(&self) -> Result<Vmm, Error> {
+        while let Some(vmm) = self.next_ready().await {
+            if vmm.process.is_some() && vmm.pulse().is_alive() {
+                return Ok(vmm);
             }
-            monitor.clear().await;
+            vmm.discard().await;
         }
-        Monitor::start(&self.sandboxes, &self.toolkit, &self.parent).await
+        Vmm::start(&self.sandboxes, &self.toolkit, &self.parent_cgroup).await
     }
 
-    async fn next_ready(&self) -> Option<Monitor> {
+    /// Returns a spare if one is ready. Starts the refill task if that task is not running and has left no spare.
+    async fn next_ready(&self) -> Option<Vmm> {
         let mut supply = self.supply.lock().await;
         match &mut *supply {
-            Supply::Open(ready) if !ready.is_closed() || !ready.is_empty() => return ready.try_recv().ok(),
-            Supply::Closed => return None,
-            Supply::Open(_) | Supply::Unopened => {}
-        }
-        let (shelf, ready) = mpsc::channel(SPARES);
-        let sandboxes = self.sandboxes.clone();
-        let toolkit = self.toolkit.clone();
-        let parent = self.parent.clone();
-        // A failure ends this until the next sandbox is wanted, whose own start then shows the cause.
-        tokio::spawn(async move {
-            while let Ok(place) = shelf.reserve().await
-                && let Ok(monitor) = Monitor::start(&sandboxes, &toolkit, &parent).await
-            {
-                place.send(monitor);
+            Supply::Closed => None,
+            Supply::Started(ready) if !ready.is_closed() || !ready.is_empty() => ready.try_recv().ok(),
+            Supply::Started(_) | Supply::NotStarted => {
+                *supply = Supply::Started(self.spawn_refill_task());
+                None
             }
-        });
-        *supply = Supply::Open(ready);
-        None
+        }
     }
 
-    pub async fn close(&self) {
-        if let Supply::Open(mut ready) = std::mem::replace(&mut *self.supply.lock().await, Supply::Closed) {
-            ready.close();
-            // This also waits for one whose place is reserved.
-            while let Some(monitor) = ready.recv().await {
-                monitor.clear().await;
+    /// Spawns a task that keeps the returned channel full of spares.
+    ///
+    /// The task ends silently at its first failure. The next sandbox then starts a process of its own, which reports
+    /// the cause.
+    fn spawn_refill_task(&self) -> mpsc::Receiver<Vmm> {
+        let (sender, receiver) = mpsc::channel(SPARE_COUNT);
+        let sandboxes = self.sandboxes.clone();
+        let toolkit = self.toolkit.clone();
+        let parent_cgroup = self.parent_cgroup.clone();
+        tokio::spawn(async move {
+            while let Ok(permit) = sender.reserve().await
+                && let Ok(vmm) = Vmm::start(&sandboxes, &toolkit, &parent_cgroup).await
+            {
+                permit.send(vmm);
             }
+        });
+        receiver
+    }
+
+    /// Destroys all spares, and starts no more.
+    pub async fn close(&self) {
+        let mut supply = self.supply.lock().await;
+        let Supply::Started(mut ready) = std::mem::replace(&mut *supply, Supply::Closed) else { return };
+        ready.close();
+        // This also waits for a spare that is still starting, because the task holds a permit of the channel for it.
+        while let Some(vmm) = ready.recv().await {
+            vmm.discard().await;
         }
     }
 }

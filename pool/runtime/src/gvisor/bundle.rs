@@ -1,4 +1,6 @@
-//! The OCI bundle of a sandbox.
+//! Writes the OCI bundle from which runsc starts a sandbox: `config.json`, and a root folder with only the guest in it.
+//!
+//! The layers and the writable disk are separate mounts. The guest combines them into the root that user code sees.
 
 use std::fs::{self, Permissions};
 use std::io;
@@ -8,9 +10,20 @@ use std::path::{Path, PathBuf};
 use hearth_link::{MAX_OPEN_FILES, MAX_PROCESSES};
 use serde_json::{Value, json};
 
-use crate::console;
+use crate::console::{self, CONSOLE};
 
-/// The guest's. It keeps only some of them for user code.
+/// The folder in which runsc keeps the file behind the sandbox's writable layer.
+pub const DISK_FOLDER: &str = "disk";
+/// The folder in which the host listens for the guest.
+pub const LINK_FOLDER: &str = "link";
+/// The FIFO that is the guest's stdin. The host writes a byte to it when the guest should connect.
+pub const GUEST_STDIN: &str = "doorbell";
+/// The folder that is the guest's root.
+const ROOT_FOLDER: &str = "init";
+/// The mount points in the guest's root, apart from those of the layers.
+const MOUNT_POINTS: [&str; 7] = ["dev", "disk", "link", "proc", "root", "sys", "tmp"];
+
+/// The guest's capabilities. The guest passes only some of them on to user code.
 const CAPABILITIES: [&str; 14] = [
     "CAP_AUDIT_WRITE",
     "CAP_CHOWN",
@@ -27,72 +40,101 @@ const CAPABILITIES: [&str; 14] = [
     "CAP_SYS_ADMIN",
     "CAP_SYS_CHROOT",
 ];
-/// From this version on, the guest also has `CAP_SYS_PTRACE`, with which it halts user processes. A newer runsc restores
-/// a snapshot only under the capabilities that it was taken with, so an older guest must not be given it.
-const FIRST_GUEST_THAT_TRACES: u16 = 3;
+/// From this version on, the guest also has `CAP_SYS_PTRACE`, with which it halts user processes. A newer runsc
+/// restores a snapshot only under the capabilities that it was taken with, so an older guest must not get this one.
+const FIRST_GUEST_WITH_PTRACE: u16 = 3;
 
-pub struct Contents {
+/// What differs from one sandbox's bundle to the next.
+pub struct Bundle {
+    /// The host's folder for each layer, from the bottom up.
     pub layers: Vec<PathBuf>,
     pub disk_bytes: u64,
     pub memory_bytes: u64,
     pub guest_version: u16,
-    /// It runs once the sandbox's processes exist.
+    /// An OCI hook that runsc runs once the sandbox's host processes exist. Only a spare has one.
     pub hook: Option<Value>,
 }
 
-pub fn layer_places(count: usize) -> Vec<String> {
+/// Returns the paths at which the guest sees its layers.
+pub fn layer_mount_points(count: usize) -> Vec<String> {
     (0..count).map(|number| format!("/layer{number}")).collect()
 }
 
-pub fn write(folder: &Path, contents: &Contents, guest: &Path) -> io::Result<()> {
-    let layers = layer_places(contents.layers.len());
-    let init = folder.join("init");
-    let mount_points = ["/dev", "/disk", "/link", "/proc", "/root", "/sys", "/tmp"].into_iter();
-    for mount_point in mount_points.chain(layers.iter().map(String::as_str)) {
-        fs::create_dir_all(init.join(&mount_point[1..]))?;
+impl Bundle {
+    /// Writes the bundle into a sandbox's folder, with the folders that it mounts and the guest's FIFOs.
+    pub fn write(&self, folder: &Path, guest_program: &Path) -> io::Result<()> {
+        self.write_root(&folder.join(ROOT_FOLDER), guest_program)?;
+        for name in [DISK_FOLDER, LINK_FOLDER] {
+            fs::create_dir(folder.join(name))?;
+        }
+        for name in [GUEST_STDIN, CONSOLE] {
+            console::make_fifo(&folder.join(name))?;
+        }
+        fs::write(folder.join("config.json"), self.config(folder).to_string())
     }
-    fs::set_permissions(&init, Permissions::from_mode(0o755))?;
-    fs::hard_link(guest, init.join("guest")).or_else(|_| fs::copy(guest, init.join("guest")).map(drop))?;
-    for name in ["disk", "link"] {
-        fs::create_dir(folder.join(name))?;
+
+    fn write_root(&self, root: &Path, guest_program: &Path) -> io::Result<()> {
+        for name in MOUNT_POINTS {
+            fs::create_dir_all(root.join(name))?;
+        }
+        for mount_point in layer_mount_points(self.layers.len()) {
+            fs::create_dir_all(root.join(mount_point.trim_start_matches('/')))?;
+        }
+        fs::set_permissions(root, Permissions::from_mode(0o755))?;
+
+        let guest = root.join("guest");
+        if fs::hard_link(guest_program, &guest).is_err() {
+            fs::copy(guest_program, &guest)?;
+        }
+        Ok(())
     }
-    for name in ["doorbell", "console"] {
-        console::make_fifo(&folder.join(name))?;
+
+    /// Returns the contents of `config.json`.
+    fn config(&self, folder: &Path) -> Value {
+        let disk = folder.join(DISK_FOLDER);
+        let mut mounts = vec![bind_mount(&folder.join(LINK_FOLDER), "/link", "ro"), bind_mount(&disk, "/disk", "rw")];
+        let mut arguments = vec!["/guest".to_owned(), "gvisor".to_owned()];
+        for (layer, mount_point) in self.layers.iter().zip(layer_mount_points(self.layers.len())) {
+            mounts.push(bind_mount(layer, &mount_point, "ro"));
+            arguments.push(mount_point);
+        }
+
+        let mut capabilities = CAPABILITIES.to_vec();
+        if self.guest_version >= FIRST_GUEST_WITH_PTRACE {
+            capabilities.push("CAP_SYS_PTRACE");
+        }
+
+        let namespaces = ["pid", "network", "ipc", "uts", "mount"].map(|kind| json!({"type": kind}));
+        json!({
+            "ociVersion": "1.0.2",
+            "hostname": "sandbox",
+            "root": {"path": ROOT_FOLDER, "readonly": true},
+            "mounts": mounts,
+            "hooks": {"createRuntime": self.hook.as_slice()},
+            "process": {
+                "args": arguments,
+                "cwd": "/",
+                "user": {"uid": 0, "gid": 0},
+                "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
+                "rlimits": [rlimit("RLIMIT_NPROC", MAX_PROCESSES), rlimit("RLIMIT_NOFILE", MAX_OPEN_FILES)],
+            },
+            // These make the disk a tmpfs whose pages are in a file on the host. Such a tmpfs has a size limit, is part
+            // of a capture, and does not count as memory.
+            "annotations": {
+                "dev.gvisor.spec.mount.disk.source": disk.to_string_lossy(),
+                "dev.gvisor.spec.mount.disk.type": "tmpfs",
+                "dev.gvisor.spec.mount.disk.share": "container",
+                "dev.gvisor.spec.mount.disk.options": format!("rw,size={}", self.disk_bytes),
+            },
+            "linux": {"namespaces": namespaces},
+        })
     }
-    fs::write(folder.join("config.json"), config(folder, contents, &layers).to_string())
 }
 
-fn config(folder: &Path, contents: &Contents, layers: &[String]) -> Value {
-    let bind = |source: &Path, destination: &str, access: &str| json!({"type": "bind", "source": source.to_string_lossy(), "destination": destination, "options": [access]});
-    let limit = |kind: &str, value: u32| json!({"type": kind, "soft": value, "hard": value});
-    let disk = folder.join("disk");
-    let mut mounts = vec![bind(&folder.join("link"), "/link", "ro"), bind(&disk, "/disk", "rw")];
-    mounts.extend(contents.layers.iter().zip(layers).map(|(source, destination)| bind(source, destination, "ro")));
-    let arguments = [&["/guest".to_owned(), "gvisor".to_owned()], layers].concat();
-    let tracing = (contents.guest_version >= FIRST_GUEST_THAT_TRACES).then_some("CAP_SYS_PTRACE");
-    let capabilities: Vec<_> = CAPABILITIES.into_iter().chain(tracing).collect();
-    json!({
-        "ociVersion": "1.0.2",
-        "hostname": "sandbox",
-        "root": {"path": "init", "readonly": true},
-        "mounts": mounts,
-        "hooks": {"createRuntime": contents.hook.as_slice()},
-        "process": {
-            "args": arguments,
-            "cwd": "/",
-            "user": {"uid": 0, "gid": 0},
-            "capabilities": {"bounding": capabilities, "effective": capabilities, "permitted": capabilities},
-            "rlimits": [limit("RLIMIT_NPROC", MAX_PROCESSES), limit("RLIMIT_NOFILE", MAX_OPEN_FILES)],
-        },
-        // A tmpfs whose pages lie in a file on the host: it has a size, is captured, and does not count as memory.
-        "annotations": {
-            "dev.gvisor.spec.mount.disk.source": disk.to_string_lossy(),
-            "dev.gvisor.spec.mount.disk.type": "tmpfs",
-            "dev.gvisor.spec.mount.disk.share": "container",
-            "dev.gvisor.spec.mount.disk.options": format!("rw,size={}", contents.disk_bytes),
-        },
-        "linux": {
-            "namespaces": [{"type": "pid"}, {"type": "network"}, {"type": "ipc"}, {"type": "uts"}, {"type": "mount"}],
-        },
-    })
+fn bind_mount(source: &Path, destination: &str, access: &str) -> Value {
+    json!({"type": "bind", "source": source.to_string_lossy(), "destination": destination, "options": [access]})
+}
+
+fn rlimit(kind: &str, value: u32) -> Value {
+    json!({"type": kind, "soft": value, "hard": value})
 }

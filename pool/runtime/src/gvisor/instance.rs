@@ -1,184 +1,227 @@
-//! One gVisor sandbox: its folder, its cgroups and its two host processes.
+//! Manages one gVisor sandbox: its folder, its cgroup, and its sentry and gofer processes.
+//!
+//! A start has three steps: `prepare`, `assign` and `finish_start`. `launch` runs them together with runsc. A spare
+//! runs the first step ahead of need, and the other two when it is used.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
-use std::time::Duration;
 
 use async_trait::async_trait;
-use rustix::process::{Pid, Signal};
+use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::process::Command;
 
-use super::machine::{self, Pinning};
-use super::runsc::{self, Runsc};
-use super::{bundle, state};
+use super::bundle::{Bundle, DISK_FOLDER, GUEST_STDIN, LINK_FOLDER};
+use super::confine::confine;
+use super::hardware::{self, CorePinning};
+use super::runsc_state::{self, RunscState, container_name};
+use super::{runsc, state};
 use crate::cgroup::Cgroup;
+use crate::console::{self, CONSOLE};
+use crate::error::during;
 use crate::freezer::Freezer;
 use crate::process::{self, Process};
-use crate::{Breach, Error, Identity, Instance, Limits, Pulse, Spec, blocking, console, during, leftovers, sparse};
+use crate::{Breach, Error, Identity, Instance, Pulse, Spec, blocking, leftovers, process_tree, record, sparse};
 
-const RECORD: &str = "record.json";
-/// Where the sentry keeps all of a sandbox's memory.
-const MEMORY_FILE: &str = "/memfd:runsc-memory";
-/// The sentry, the gofer, the parent of the processes that run guest code, and the guest.
-const OWN_PROCESSES: usize = 4;
+/// The name of the memfd in which the sentry keeps all of a sandbox's memory.
+const SENTRY_MEMFD: &str = "/memfd:runsc-memory";
+/// How many host processes a sandbox has without any user process: the sentry, the gofer, the parent of the processes
+/// that run the sandbox's code, and the guest.
+const BASE_PROCESSES: usize = 4;
 
+/// The contents of a gVisor sandbox's `record.json`. A later server, perhaps of a newer version, reads it.
 #[derive(Clone, Serialize, Deserialize)]
-struct Record {
-    /// A spare has none.
+struct GvisorRecord {
+    /// The sandbox's identity, or `None` for a spare.
     identity: Option<Identity>,
     cgroup: Cgroup,
-    /// Only the runsc that started a sandbox can capture it.
+    /// The toolkit that started the sandbox. Only the runsc in that toolkit can capture it.
     toolkit: PathBuf,
 }
 
-impl Record {
-    fn write(&self, folder: &Path) -> io::Result<()> {
-        let staged = folder.join("record.new");
-        fs::write(&staged, serde_json::to_vec(self)?)?;
-        fs::rename(staged, folder.join(RECORD))
-    }
-}
-
+/// A sandbox that runs under gVisor.
 pub struct GvisorInstance {
     pub folder: PathBuf,
-    record: Record,
-    /// The sentry, which is gVisor's kernel, then the gofer. All other processes die with the sentry.
+    record: GvisorRecord,
+    /// The sentry and then the gofer, without any that was already gone. All other processes die with the sentry.
     processes: Vec<Arc<Process>>,
-    /// Held open, so that the last words of a sandbox stay in the FIFO after it.
+    /// The console's FIFO. It is held open so that a sandbox's last output can be read after the sandbox has died.
     console: Option<File>,
     freezer: Freezer,
 }
 
 impl GvisorInstance {
-    pub fn new(toolkit: PathBuf, folder: PathBuf, parent: &Cgroup) -> Self {
-        // Two hosts of a cluster may share a cgroup, and each have a sandbox of this id.
-        let cgroup = parent.child(&format!("hearth-{}-{:08x}", name_of(&folder), rand::random::<u32>()));
-        Self::of(folder, Record { identity: None, cgroup, toolkit })
+    /// Returns a handle for a sandbox that does not exist yet. Nothing is created until `prepare`.
+    pub fn new(toolkit: PathBuf, folder: PathBuf, parent_cgroup: &Cgroup) -> Self {
+        // The random suffix is for two hosts of a cluster that share a cgroup and each have a sandbox with this id.
+        let cgroup = parent_cgroup.child(&format!("hearth-{}-{:08x}", container_name(&folder), rand::random::<u32>()));
+        Self::from_record(folder, GvisorRecord { identity: None, cgroup, toolkit })
     }
 
-    fn of(folder: PathBuf, record: Record) -> Self {
+    fn from_record(folder: PathBuf, record: GvisorRecord) -> Self {
         Self { folder, record, processes: Vec::new(), console: None, freezer: Freezer::default() }
     }
 
+    /// Reopens a sandbox that an earlier server left. Returns `None` if the folder has no record. A spare is killed,
+    /// and the caller must then discard it.
     pub async fn reopen(folder: PathBuf) -> Result<Option<Self>, Error> {
-        let record = fs::read(folder.join(RECORD)).ok().and_then(|json| serde_json::from_slice(&json).ok());
-        let Some(record) = record else { return Ok(None) };
-        let mut instance = Self::of(folder, record);
+        let Some(record) = record::read(&folder) else { return Ok(None) };
+        let mut instance = Self::from_record(folder, record);
         if instance.is_spare() {
-            // Its hook then finds that the server has gone, and ends its runsc.
-            instance.take_over()?;
+            // Once thawed, the spare's hook finds that its server has gone, and kills its runsc.
+            instance.adopt_processes()?;
             let _ = instance.thaw().await;
             instance.kill();
         }
-        instance.await_runsc().await;
-        instance.console = instance.open_fifo("console").ok();
-        instance.take_over()?;
+
+        runsc_state::wait_until_idle(&instance.folder).await;
+        instance.console = instance.open_fifo(CONSOLE).ok();
+        instance.adopt_processes()?;
         Ok(Some(instance))
     }
 
-    fn take_over(&mut self) -> Result<(), Error> {
-        self.hold_processes()?;
-        self.freezer =
-            Freezer::adopt(&self.record.cgroup, &self.pids()).map_err(during("list a sandbox's processes"))?;
+    /// Opens processes that an earlier server started, and that it may have left frozen.
+    fn adopt_processes(&mut self) -> Result<(), Error> {
+        self.open_main_processes()?;
+        let freezer = Freezer::adopt(&self.record.cgroup, &self.pids());
+        self.freezer = freezer.map_err(during("list a sandbox's processes"))?;
         Ok(())
     }
 
-    /// runsc's name for it.
+    /// Returns runsc's name for the sandbox.
     pub fn name(&self) -> &str {
-        name_of(&self.folder)
+        container_name(&self.folder)
     }
 
     pub fn is_spare(&self) -> bool {
         self.record.identity.is_none()
     }
 
+    /// Restores `image`, or boots if there is no image. After an error, the caller must discard the sandbox.
     pub async fn launch(&mut self, spec: &Spec, image: Option<&Path>) -> Result<(), Error> {
-        let Limits { memory_bytes, cpus, disk_bytes } = spec.limits;
-        let contents = bundle::Contents {
+        let bundle = Bundle {
             layers: spec.layers.clone(),
-            disk_bytes,
-            memory_bytes,
+            disk_bytes: spec.limits.disk_bytes,
+            memory_bytes: spec.limits.memory_bytes,
             guest_version: spec.guest_version,
             hook: None,
         };
-        let mut command = self.prepare(contents).await?;
-        self.claim(spec).await?;
-        // An image has its count of cores in it, so a restore may use all of the host's.
-        let pinning = if image.is_none() { Pinning::apply(&mut command, machine::cores(cpus)) } else { None };
+        let command = self.prepare(bundle).await?;
+        self.assign(spec).await?;
         match image {
-            Some(image) => command.arg("restore").arg("--image-path").arg(image),
-            None => command.arg("run"),
-        };
-        command.arg("--detach").arg(self.name());
-        let outcome = runsc::run(command, if image.is_some() { "runsc restore" } else { "runsc run" }).await;
-        self.conclude(outcome, spec)?;
+            Some(image) => self.restore(command, spec, image).await,
+            None => self.boot(command, spec).await,
+        }
+    }
+
+    /// Runs `runsc run` on only as many cores as the sandbox is to see, and then lets the sandbox use all cores.
+    async fn boot(&mut self, mut command: Command, spec: &Spec) -> Result<(), Error> {
+        let pinning = CorePinning::apply(&mut command, hardware::cores(spec.limits.cpus));
+        command.args(["run", "--detach", self.name()]);
+        let runsc_result = runsc::run(command, "runsc run").await;
+        self.finish_start(runsc_result, spec)?;
+
         let Some(pinning) = pinning else { return Ok(()) };
         let roots = self.pids();
         blocking(move || pinning.release(&roots)).await.map_err(during("let a sandbox run on all cores"))
     }
 
-    /// Makes its folder and its cgroups, and gives the runsc that is to start it, still without a verb.
-    pub async fn prepare(&mut self, contents: bundle::Contents) -> Result<Command, Error> {
+    /// Runs `runsc restore`. This needs no pinning, because the number of cores is part of the image.
+    async fn restore(&mut self, mut command: Command, spec: &Spec, image: &Path) -> Result<(), Error> {
+        command.args(["restore", "--image-path"]).arg(image).args(["--detach", self.name()]);
+        let runsc_result = runsc::run(command, "runsc restore").await;
+        self.finish_start(runsc_result, spec)
+    }
+
+    /// Creates the sandbox's folder and cgroup. Returns the runsc command that will start the sandbox, to which the
+    /// caller adds the subcommand.
+    pub async fn prepare(&mut self, bundle: Bundle) -> Result<Command, Error> {
         let folder = self.folder.clone();
         let record = self.record.clone();
-        let prepare = move || {
+        let create = move || {
             fs::create_dir(&folder)?;
-            record.write(&folder)?;
-            bundle::write(&folder, &contents, &record.toolkit.join("guest"))?;
-            machine::prepare(&folder, contents.memory_bytes)?;
+            record::write(&folder, &record)?;
+            bundle.write(&folder, &record.toolkit.join("guest"))?;
+            hardware::write_meminfo(&folder, bundle.memory_bytes)?;
             record.cgroup.create()
         };
-        let cgroup_doors = blocking(prepare).await.map_err(during("prepare a sandbox's folder and cgroups"))?;
+        let join_files = blocking(create).await.map_err(during("prepare a sandbox's folder and cgroups"))?;
 
-        let fifo = |name| self.open_fifo(name).map_err(during("open a sandbox's FIFOs"));
-        let mut command = Runsc::of(&self.record.toolkit).command(&self.folder);
-        command.stdin(fifo("doorbell")?).stdout(fifo("console")?).stderr(fifo("console")?);
-        self.console = Some(fifo("console")?);
-        runsc::enclose(&mut command, cgroup_doors);
-        machine::show_memory(&mut command);
+        let open_fifo = |name| self.open_fifo(name).map_err(during("open a sandbox's FIFOs"));
+        let mut command = runsc::command(&self.record.toolkit, &self.folder);
+        command.stdin(open_fifo(GUEST_STDIN)?).stdout(open_fifo(CONSOLE)?).stderr(open_fifo(CONSOLE)?);
+        self.console = Some(open_fifo(CONSOLE)?);
+
+        confine(&mut command, join_files);
+        hardware::mount_meminfo(&mut command);
         Ok(command)
     }
 
-    pub async fn claim(&mut self, spec: &Spec) -> Result<(), Error> {
+    /// Records whose sandbox this is, and sets its limits on memory and threads.
+    pub async fn assign(&mut self, spec: &Spec) -> Result<(), Error> {
         self.record.identity = Some(spec.identity.clone());
         let folder = self.folder.clone();
         let record = self.record.clone();
         let memory_bytes = spec.limits.memory_bytes;
-        let claim = move || record.write(&folder).and_then(|()| record.cgroup.limit_size(memory_bytes));
-        blocking(claim).await.map_err(during("record a sandbox, and limit its size"))
+        let assign = move || {
+            record::write(&folder, &record)?;
+            record.cgroup.limit_memory_and_tasks(memory_bytes)
+        };
+        blocking(assign).await.map_err(during("record a sandbox, and limit its size"))
     }
 
-    /// Takes the outcome of the runsc that started it.
-    pub fn conclude(&mut self, outcome: Result<(), Error>, spec: &Spec) -> Result<(), Error> {
-        self.hold_processes()?;
-        outcome.map_err(|error| error.with_words(&self.diagnostics()))?;
-        // Only now, as the quota would slow runsc down. User code waits for the link.
+    /// Completes a start once runsc has exited with `runsc_result`.
+    pub fn finish_start(&mut self, runsc_result: Result<(), Error>, spec: &Spec) -> Result<(), Error> {
+        // The processes are opened even after a failure, so that they can be killed.
+        self.open_main_processes()?;
+        runsc_result.map_err(|error| error.with_diagnostics(&self.diagnostics()))?;
+
+        // The CPU quota comes last, because it would slow runsc down. No user code runs before the link is up.
         self.record.cgroup.limit_cpu(spec.limits.cpus).map_err(during("limit a sandbox's CPU"))
     }
 
-    pub fn hold_processes(&mut self) -> Result<(), Error> {
+    /// Opens the sentry and the gofer that runsc's state file names, unless they are open already.
+    pub fn open_main_processes(&mut self) -> Result<(), Error> {
         if self.processes.is_empty() {
-            self.processes = self.hold(self.pids_in_state())?;
+            self.processes = self.open_processes(RunscState::read(&self.folder).pids())?;
         }
         Ok(())
+    }
+
+    /// Opens each of `pids` that still belongs to this sandbox.
+    fn open_processes(&self, pids: Vec<i32>) -> Result<Vec<Arc<Process>>, Error> {
+        let marker = runsc::root_flag(&self.folder);
+        let mut processes = Vec::new();
+        for pid in pids {
+            let process = Process::open_recorded(pid, &marker).map_err(during("take hold of a sandbox's processes"))?;
+            if let Some(process) = process {
+                processes.push(Arc::new(process));
+            }
+        }
+        Ok(processes)
     }
 
     pub fn gofer(&self) -> Option<Arc<Process>> {
         self.processes.get(1).cloned()
     }
 
-    pub fn kill(&self) {
-        self.processes.iter().for_each(|process| process.signal(Signal::KILL));
+    fn pids(&self) -> Vec<Pid> {
+        self.processes.iter().map(|process| process.pid).collect()
     }
 
-    /// For one that nobody has been given.
-    pub async fn clear(self) {
+    /// Sends SIGKILL to the sentry and the gofer, without waiting.
+    pub fn kill(&self) {
+        for process in &self.processes {
+            process.kill();
+        }
+    }
+
+    /// Destroys a sandbox that no caller was given, and only logs a failure.
+    pub async fn discard(self) {
         let name = self.name().to_owned();
         if let Err(error) = Box::new(self).destroy().await {
             tracing::warn!(sandbox = name, "a sandbox that never ran was not cleared: {error}");
@@ -189,95 +232,54 @@ impl GvisorInstance {
         console::open_fifo(&self.folder.join(name))
     }
 
-    fn runsc_file(&self, extension: &str) -> PathBuf {
-        self.folder.join(format!("{0}_sandbox:{0}.{extension}", self.name()))
-    }
+    /// Listens in the link folder, tells the guest to connect, and accepts that connection. The socket's file exists
+    /// only until the guest has connected, and user code does not run during that time.
+    async fn accept_guest(&self) -> io::Result<UnixStream> {
+        // The folder is reached through a descriptor, because a socket's path is limited to 107 bytes.
+        let link_folder = File::open(self.folder.join(LINK_FOLDER))?;
+        let socket_path = format!("/proc/self/fd/{}/socket", link_folder.as_raw_fd());
+        let _ = fs::remove_file(&socket_path);
+        let listener = UnixListener::bind(&socket_path)?;
 
-    fn runsc_state(&self) -> Value {
-        let json = fs::read(self.runsc_file("state")).unwrap_or_default();
-        serde_json::from_slice(&json).unwrap_or_default()
+        self.open_fifo(GUEST_STDIN)?.write_all(b"!")?;
+        let (socket, _) = listener.accept().await?;
+        fs::remove_file(&socket_path)?;
+        Ok(socket)
     }
-
-    fn pids_in_state(&self) -> Vec<i32> {
-        let state = self.runsc_state();
-        [&state["sandbox"]["pid"], &state["goferPid"]].iter().filter_map(|pid| pid.as_i64()?.try_into().ok()).collect()
-    }
-
-    /// A `runsc` that a crashed server began may still be making the sandbox. It holds this lock meanwhile.
-    async fn await_runsc(&self) {
-        for _ in 0..500 {
-            let is_idle = File::open(self.runsc_file("lock")).is_ok_and(|lock| lock.try_lock().is_ok());
-            let age = fs::metadata(self.folder.join(RECORD)).and_then(|record| record.modified());
-            let is_too_young_to_lock = age.is_ok_and(|made| made.elapsed().is_ok_and(|age| age.as_secs() < 2));
-            let is_made = self.runsc_state()["status"] == "running";
-            if (is_idle || !self.runsc_file("lock").exists()) && (is_made || !is_too_young_to_lock) {
-                return;
-            }
-            tokio::time::sleep(Duration::from_millis(20)).await;
-        }
-    }
-
-    fn pids(&self) -> Vec<Pid> {
-        self.processes.iter().map(|process| process.pid).collect()
-    }
-
-    fn hold(&self, pids: Vec<i32>) -> Result<Vec<Arc<Process>>, Error> {
-        let mark = runsc::root_flag(&self.folder);
-        let held = pids.into_iter().filter_map(|pid| Process::recorded(pid, &mark).transpose());
-        held.map(|process| process.map(Arc::new))
-            .collect::<io::Result<_>>()
-            .map_err(during("take hold of a sandbox's processes"))
-    }
-
-    async fn set_frozen(&self, frozen: bool) -> io::Result<()> {
-        self.freezer.set(frozen, &self.record.cgroup, self.pids()).await
-    }
-}
-
-fn name_of(folder: &Path) -> &str {
-    folder.file_name().and_then(|name| name.to_str()).unwrap_or_default()
 }
 
 #[async_trait]
 impl Instance for GvisorInstance {
     fn identity(&self) -> &Identity {
-        static NOBODYS: Identity = Identity { id: String::new(), org: String::new(), owner: String::new(), epoch: 0 };
-        self.record.identity.as_ref().unwrap_or(&NOBODYS)
+        // Only a spare has no identity, and no spare is ever handed to a caller.
+        static EMPTY: Identity = Identity { id: String::new(), org: String::new(), owner: String::new(), epoch: 0 };
+        self.record.identity.as_ref().unwrap_or(&EMPTY)
     }
 
-    /// The socket exists only until the guest has dialled it, and user code is not running in that time.
     async fn connect(&self) -> Result<UnixStream, Error> {
-        let accept = async {
-            // Reached through a descriptor, because a socket's path is limited to 107 bytes.
-            let folder = File::open(self.folder.join("link"))?;
-            let path = format!("/proc/self/fd/{}/socket", folder.as_raw_fd());
-            let _ = fs::remove_file(&path);
-            let listener = UnixListener::bind(&path)?;
-            self.open_fifo("doorbell")?.write_all(b"!")?;
-            let (socket, _) = listener.accept().await?;
-            fs::remove_file(&path)?;
-            io::Result::Ok(socket)
-        };
-        accept.await.map_err(during("accept the guest's connection"))
+        self.accept_guest().await.map_err(during("accept the guest's connection"))
     }
 
     async fn freeze(&self) -> Result<(), Error> {
-        self.set_frozen(true).await.map_err(during("freeze a sandbox"))
+        self.freezer.freeze(&self.record.cgroup, self.pids()).await.map_err(during("freeze a sandbox"))
     }
 
     async fn thaw(&self) -> Result<(), Error> {
-        self.set_frozen(false).await.map_err(during("thaw a sandbox"))
+        self.freezer.thaw(&self.record.cgroup).await.map_err(during("thaw a sandbox"))
     }
 
     async fn capture(&self, image: &Path) -> Result<(), Error> {
-        let mut command = Runsc::of(&self.record.toolkit).command(&self.folder);
+        let mut command = runsc::command(&self.record.toolkit, &self.folder);
         command.args(["checkpoint", "--leave-running", "--compression=none", "--image-path"]).arg(image);
         command.arg(self.name());
         runsc::run(command, "runsc checkpoint").await?;
+
         let image = image.to_owned();
-        if !blocking(move || state::mend(&image)).await.map_err(during("mend the state of gVisor's kernel"))? {
-            static TOLD: Once = Once::new();
-            TOLD.call_once(|| {
+        let repairing = blocking(move || state::repair(&image));
+        let is_known_format = repairing.await.map_err(during("mend the state of gVisor's kernel"))?;
+        if !is_known_format {
+            static WARNING: Once = Once::new();
+            WARNING.call_once(|| {
                 tracing::warn!("this runsc's snapshots have an unknown format, so their epoll state is not mended")
             });
         }
@@ -285,37 +287,38 @@ impl Instance for GvisorInstance {
     }
 
     async fn died(&self) {
-        match &self.processes[..] {
-            [sentry, gofer] => tokio::select! {
-                () = sentry.ended() => {}
-                () = gofer.ended() => {}
-            },
-            _one_is_gone_already => {}
+        // If either process is missing, the sandbox is dead already.
+        let [sentry, gofer] = &self.processes[..] else { return };
+        tokio::select! {
+            () = sentry.ended() => {}
+            () = gofer.ended() => {}
         }
     }
 
     fn pulse(&self) -> Pulse {
-        Pulse(self.processes.clone())
+        Pulse::new(&self.processes)
     }
 
     fn memory_bytes(&self) -> u64 {
-        let by_process = || self.processes.iter().map(|process| process.memory_bytes(MEMORY_FILE)).sum();
-        self.record.cgroup.memory_bytes().unwrap_or_else(by_process)
-    }
-
-    /// runsc keeps the pages of all the sandbox's files in one file of this folder.
-    fn disk_bytes(&self) -> u64 {
-        let files = fs::read_dir(self.folder.join("disk")).into_iter().flatten().flatten();
-        files.map(|file| sparse::allocated_bytes(&file.path())).sum()
-    }
-
-    /// Each has a process on the host, which the sentry keeps for the next.
-    fn processes(&self) -> u64 {
-        match self.record.cgroup.members().len() {
-            0 => process::trees(&self.pids()).map_or(0, |all| all.len()),
-            members => members,
+        if let Some(bytes) = self.record.cgroup.memory_bytes() {
+            return bytes;
         }
-        .saturating_sub(OWN_PROCESSES) as u64
+        self.processes.iter().map(|process| process.anonymous_bytes() + process.memfd_bytes(SENTRY_MEMFD)).sum()
+    }
+
+    /// Measures the disk folder, where runsc keeps the pages of all the sandbox's files in one file.
+    fn disk_bytes(&self) -> u64 {
+        let Ok(files) = fs::read_dir(self.folder.join(DISK_FOLDER)) else { return 0 };
+        files.flatten().map(|file| sparse::allocated_bytes(&file.path())).sum()
+    }
+
+    /// Counts host processes. Each process in the sandbox has one, and the sentry keeps it for reuse afterwards.
+    fn processes(&self) -> u64 {
+        let mut host_processes = self.record.cgroup.members().len();
+        if host_processes == 0 {
+            host_processes = process_tree::list(&self.pids()).unwrap_or_default().len();
+        }
+        host_processes.saturating_sub(BASE_PROCESSES) as u64
     }
 
     fn oom_kills(&self) -> u64 {
@@ -331,22 +334,43 @@ impl Instance for GvisorInstance {
     }
 
     async fn destroy(mut self: Box<Self>) -> Result<(), Error> {
-        // A runsc that was cut short has started processes that its state does not name.
-        if self.processes.len() < 2 {
-            self.processes.extend(self.hold(self.record.cgroup.members()).unwrap_or_default());
+        // A runsc that was interrupted may have started processes that its state file does not name.
+        let has_sentry_and_gofer = self.processes.len() >= 2;
+        if !has_sentry_and_gofer {
+            let members = self.open_processes(self.record.cgroup.members()).unwrap_or_default();
+            self.processes.extend(members);
         }
-        // The folder stays if a process does, so that the next start tries again.
-        process::end_all(&self.processes, self.thaw()).await?;
+        // If a process survives, the folder stays too, so that the next server tries again.
+        process::kill_and_wait(&self.processes, self.thaw()).await?;
 
-        // Where the folder's path is too long for a socket, runsc puts it elsewhere.
-        let control_socket = self.runsc_state()["sandbox"]["controlSocketPath"].as_str().map(PathBuf::from);
+        let control_socket = RunscState::read(&self.folder).control_socket();
         let folder = self.folder;
         let cgroup = self.record.cgroup;
-        let clear = move || {
-            let _ = control_socket.map(fs::remove_file);
+        let remove = move || {
+            if let Some(control_socket) = control_socket {
+                let _ = fs::remove_file(control_socket);
+            }
             cgroup.remove()?;
             leftovers::remove(&folder)
         };
-        blocking(clear).await.map_err(during("remove a sandbox's cgroups and folder"))
+        blocking(remove).await.map_err(during("remove a sandbox's cgroups and folder"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_record_keeps_its_stored_format() {
+        let stored = json!({
+            "identity": {"id": "sb-1", "org": "acme", "owner": "node", "epoch": 2},
+            "cgroup": {"memory": {"path": "/a", "v2": true}, "cpu": null, "pids": null, "freezer": null},
+            "toolkit": "/toolkit",
+        });
+        let record = GvisorRecord::deserialize(&stored).unwrap();
+        assert_eq!(json!(record), stored);
     }
 }

@@ -1,21 +1,28 @@
-//! The gVisor runtime. Each sandbox has a folder of its own, which is also runsc's state folder for it. It is
-//! named by the sandbox's id, unless it began as a spare.
+//! Runs each sandbox under gVisor, a kernel that runs as an ordinary process on the host.
+//!
+//! gVisor's program is `runsc`. It starts two processes for a sandbox: the *sentry*, which is the kernel, and the
+//! *gofer*, which serves the host's files to the sentry.
+//!
+//! Each sandbox has a folder of its own, which is also runsc's state folder for that sandbox. The folder is named after
+//! the sandbox's id, unless the sandbox began as a spare. It holds:
 //!
 //! | Entry | What it is |
 //! |---|---|
-//! | `record.json` | Whose the sandbox is, and its cgroups. Written first, removed last. |
+//! | `record.json` | The sandbox's identity, cgroups and toolkit. It is written before all else. |
 //! | `config.json`, `init/` | The OCI bundle. `init/` holds only the guest and mount points. |
-//! | `disk/` | The file behind the sandbox's writable layer. |
-//! | `meminfo`, `proc/` | What runsc reads as `/proc/meminfo`, and a mount point that goes with that. |
-//! | `link/` | Holds the host's socket while it waits for the guest. |
-//! | `doorbell`, `console` | The guest's stdin, and its stdout and stderr. As FIFOs they are bounded, and can be reopened. |
-//! | `vacant/`, `image`, `gate`, `waiting` | A spare's stand-in for layers, a link to its image, and its hook's FIFOs. |
+//! | `disk/` | Holds the file behind the sandbox's writable layer. |
+//! | `meminfo`, `proc/` | The file that runsc reads as `/proc/meminfo`, and a mount point that this needs. |
+//! | `link/` | Holds the host's socket while the host waits for the guest to connect. |
+//! | `doorbell`, `console` | FIFOs for the guest's stdin and for its output. They are bounded, and can be reopened. |
+//! | `vacant/`, `image`, `gate`, `waiting` | A spare's placeholder for layers, link to its image, and hook FIFOs. |
 
 mod attach;
 mod bundle;
+mod confine;
+mod hardware;
 mod instance;
-mod machine;
 mod runsc;
+mod runsc_state;
 mod seccomp;
 mod spare;
 mod spares;
@@ -28,47 +35,65 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use self::instance::GvisorInstance;
-use self::runsc::Runsc;
-use self::spare::Shape;
-use self::spares::Spares;
-use crate::cgroup::OwnCgroup;
-use crate::{Enforcement, Error, Fingerprint, Instance, Limits, Options, Runtime, Spec, during, leftovers};
+use self::spare::SpareKey;
+use self::spares::SpareSandboxes;
+use crate::error::during;
+use crate::own_cgroup::OwnCgroup;
+use crate::{Enforcement, Error, Fingerprint, Instance, Limits, Options, Runtime, Spec, leftovers, reaper};
 
+/// The [`Runtime`] whose sandboxes run under gVisor.
 pub struct Gvisor {
     toolkit: PathBuf,
     sandboxes: PathBuf,
-    own: OwnCgroup,
-    spares: Arc<Spares>,
+    own_cgroup: OwnCgroup,
+    spares: Arc<SpareSandboxes>,
     fingerprint: Fingerprint,
 }
 
 impl Gvisor {
-    /// The toolkit has `runsc` and `guest`.
+    /// Checks that this host can run gVisor, and sets the runtime up. The toolkit must hold `runsc` and `guest`.
     pub async fn new(options: Options) -> Result<Self, Error> {
-        crate::reaper::start().map_err(during("become a subreaper"))?;
-        fs::create_dir_all(&options.sandboxes).map_err(during("make the folder for sandboxes"))?;
-        Runsc::of(&options.toolkit).check_namespaces().await?;
-        let own = OwnCgroup::find();
-        Ok(Self {
-            spares: Spares::new(options.sandboxes.clone(), options.toolkit.clone(), own.cgroup.clone()),
-            toolkit: options.toolkit,
-            sandboxes: options.sandboxes,
-            own,
-            fingerprint: Fingerprint::of_this_host("gvisor", options.build),
-        })
+        let Options { toolkit, build, sandboxes } = options;
+        reaper::start().map_err(during("become a subreaper"))?;
+        fs::create_dir_all(&sandboxes).map_err(during("make the folder for sandboxes"))?;
+        runsc::check_namespaces(&toolkit).await?;
+
+        let own_cgroup = OwnCgroup::find();
+        let spares = SpareSandboxes::new(sandboxes.clone(), toolkit.clone(), own_cgroup.cgroup.clone());
+        let fingerprint = Fingerprint::of_this_host("gvisor", build);
+        Ok(Self { toolkit, sandboxes, own_cgroup, spares, fingerprint })
     }
 
-    async fn start(&self, spec: &Spec, image: Option<&Path>) -> Result<Box<dyn Instance>, Error> {
-        let toolkit = spec.toolkit.clone().unwrap_or_else(|| self.toolkit.clone());
-        let mut instance = GvisorInstance::new(toolkit, self.sandboxes.join(&spec.identity.id), &self.own.cgroup);
-        match instance.launch(spec, image).await {
-            Ok(()) => Ok(Box::new(instance)),
-            Err(error) => {
-                let error = instance.breach().map_or(error, Error::Breach);
-                instance.clear().await;
-                Err(error)
-            }
-        }
+    /// Restores `image`, or boots if there is no image, with a new runsc.
+    async fn start_without_spare(&self, spec: &Spec, image: Option<&Path>) -> Result<GvisorInstance, Error> {
+        let toolkit = spec.toolkit.as_ref().unwrap_or(&self.toolkit).clone();
+        let folder = self.sandboxes.join(&spec.identity.id);
+        let mut instance = GvisorInstance::new(toolkit, folder, &self.own_cgroup.cgroup);
+        let Err(error) = instance.launch(spec, image).await else { return Ok(instance) };
+
+        // A limit that the sandbox reached explains the failure better than runsc's error does.
+        let error = match instance.breach() {
+            Some(breach) => Error::Breach(breach),
+            None => error,
+        };
+        instance.discard().await;
+        Err(error)
+    }
+
+    /// Restores `image` into a spare. If there is no spare, or the spare fails, this starts a new runsc.
+    async fn restore_preferring_spare(&self, spec: &Spec, image: &Path) -> Result<GvisorInstance, Error> {
+        let Some(spare) = self.spares.take(SpareKey::of(spec)).await else {
+            return self.start_without_spare(spec, Some(image)).await;
+        };
+        let spare_error = match spare.restore(spec, image).await {
+            Ok(instance) => return Ok(instance),
+            Err(error) => error,
+        };
+
+        // The spare is to blame only if the same image can be restored without it.
+        let instance = self.start_without_spare(spec, Some(image)).await?;
+        self.spares.back_off(&spare_error);
+        Ok(instance)
     }
 }
 
@@ -83,49 +108,44 @@ impl Runtime for Gvisor {
     }
 
     fn cores(&self, limits: &Limits) -> usize {
-        machine::cores(limits.cpus)
+        hardware::cores(limits.cpus)
     }
 
     fn enforcement(&self) -> Enforcement {
-        let by_cgroup = self.own.cgroup.enforcement();
-        let by_rlimit = !rustix::process::geteuid().is_root() && runsc::counts_threads_by_namespace();
-        Enforcement { tasks: by_cgroup.tasks || by_rlimit, ..by_cgroup }
+        let by_cgroup = self.own_cgroup.cgroup.enforcement();
+        Enforcement { tasks: by_cgroup.tasks || confine::limits_threads_by_rlimit(), ..by_cgroup }
     }
 
     fn available_memory(&self) -> u64 {
-        self.own.available_memory()
+        self.own_cgroup.available_memory()
     }
 
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error> {
-        self.start(spec, None).await
+        Ok(Box::new(self.start_without_spare(spec, None).await?))
     }
 
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error> {
-        if spec.toolkit.as_ref().is_some_and(|toolkit| *toolkit != self.toolkit) {
-            return self.start(spec, Some(image)).await;
+        // Spares run the runtime's own toolkit.
+        let needs_other_toolkit = spec.toolkit.as_ref().is_some_and(|toolkit| *toolkit != self.toolkit);
+        if needs_other_toolkit {
+            return Ok(Box::new(self.start_without_spare(spec, Some(image)).await?));
         }
-        let instance = match self.spares.take(Shape::of(spec)).await {
-            None => self.start(spec, Some(image)).await?,
-            Some(spare) => match spare.restore(spec, image).await {
-                Ok(instance) => Box::new(instance),
-                // The spare was to blame only if it works without.
-                Err(error) => self.start(spec, Some(image)).await.inspect(|_| self.spares.pause(&error))?,
-            },
-        };
-        self.spares.restock(Shape::of(spec));
-        Ok(instance)
+
+        let instance = self.restore_preferring_spare(spec, image).await?;
+        self.spares.refill(SpareKey::of(spec));
+        Ok(Box::new(instance))
     }
 
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error> {
-        let mut found: Vec<Box<dyn Instance>> = Vec::new();
+        let mut adopted: Vec<Box<dyn Instance>> = Vec::new();
         for instance in leftovers::reopen_all(&self.sandboxes, GvisorInstance::reopen).await? {
             if instance.is_spare() {
-                instance.clear().await;
+                instance.discard().await;
             } else {
-                found.push(Box::new(instance));
+                adopted.push(Box::new(instance));
             }
         }
-        Ok(found)
+        Ok(adopted)
     }
 
     async fn close(&self) {

@@ -1,156 +1,111 @@
-//! Runs the `runsc` program.
+//! Builds and runs commands of `runsc`, gVisor's program.
 
-use std::ffi::CStr;
-use std::fs::File;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use rustix::fs::{Mode, OFlags};
-use rustix::mount::MountPropagationFlags;
-use rustix::process::{Resource, Rlimit};
-use rustix::thread::UnshareFlags;
 use tokio::process::{Child, Command};
 
-use super::seccomp;
-use crate::cgroup::{self, MAX_TASKS};
-use crate::{Error, during};
+use super::confine::confine;
+use crate::cgroup::JoinFiles;
+use crate::error::{Error, during};
 
-pub const DEADLINE: Duration = Duration::from_secs(120);
+/// How long one runsc command may take.
+pub const COMMAND_TIMEOUT: Duration = Duration::from_secs(120);
 
+/// The flags of every command for a sandbox.
 const FLAGS: [&str; 6] = [
     "--network=none",
-    // For the guest's redirect rule. User code does not get the capability.
+    // The guest needs raw sockets to set its redirect rule. User code does not get the capability for them.
     "--net-raw",
-    // The guest dials the socket in its link folder. No other socket is mounted.
+    // The guest connects to the host's socket in its link folder. No other socket is mounted.
     "--host-uds=open",
     // The guest builds the overlay itself.
     "--overlay2=none",
     // Layers never change, so lookups can be cached.
     "--file-access-mounts=exclusive",
+    // Hearth manages the sandbox's cgroup itself.
     "--ignore-cgroups",
 ];
 
-pub struct Runsc {
-    program: PathBuf,
+/// A kernel setting that can keep an ordinary user from making user namespaces.
+struct NamespaceSysctl {
+    name: &'static str,
+    forbidding_value: &'static str,
+    allowing_value: &'static str,
 }
 
-impl Runsc {
-    pub fn of(toolkit: &Path) -> Self {
-        Self { program: toolkit.join("runsc") }
-    }
+const NAMESPACE_SYSCTLS: [NamespaceSysctl; 3] = [
+    NamespaceSysctl { name: "user.max_user_namespaces", forbidding_value: "0", allowing_value: "15000" },
+    NamespaceSysctl { name: "kernel.unprivileged_userns_clone", forbidding_value: "0", allowing_value: "1" },
+    NamespaceSysctl {
+        name: "kernel.apparmor_restrict_unprivileged_userns",
+        forbidding_value: "1",
+        allowing_value: "0",
+    },
+];
 
-    /// A command for the sandbox in `folder`.
-    pub fn command(&self, folder: &Path) -> Command {
-        let mut command = self.bare_command();
-        command.current_dir(folder).arg(root_flag(folder)).args(FLAGS);
-        command
-    }
-
-    fn bare_command(&self) -> Command {
-        let mut command = Command::new(&self.program);
-        // Its own process group, so that a Ctrl-C meant for the server does not end it halfway.
-        command.env_clear().process_group(0).kill_on_drop(true);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-        command
-    }
-
-    /// Fails, with what to run, if this account cannot make the namespaces that gVisor needs.
-    pub async fn check_namespaces(&self) -> Result<(), Error> {
-        let mut command = self.bare_command();
-        enclose(command.arg("--version"), Vec::new());
-        run(command, "runsc --version").await.map_err(|error| Error::Host {
-            step: "start runsc in namespaces of its own",
-            cause: io::Error::other(format!("{error}. {}", namespace_advice())),
-        })
-    }
+/// Returns a runsc command for the sandbox in `folder`. The caller adds the subcommand.
+pub fn command(toolkit: &Path, folder: &Path) -> Command {
+    let mut command = base_command(toolkit);
+    command.current_dir(folder).arg(root_flag(folder)).args(FLAGS);
+    command
 }
 
-/// runsc passes this flag on to the sentry and the gofer, so it also proves whose a recorded process id is.
+fn base_command(toolkit: &Path) -> Command {
+    let mut command = Command::new(toolkit.join("runsc"));
+    // runsc gets a process group of its own, so that a Ctrl-C meant for the server does not stop it halfway.
+    command.env_clear().process_group(0).kill_on_drop(true);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+    command
+}
+
+/// Returns the flag that names a sandbox's state folder. runsc passes this flag on to the sentry and the gofer, so it
+/// also shows whether a recorded process id still belongs to that sandbox.
 pub fn root_flag(folder: &Path) -> String {
     format!("--root={}", folder.display())
 }
 
+/// Checks that this account can make the namespaces that gVisor needs. The error says how to fix the problem.
+pub async fn check_namespaces(toolkit: &Path) -> Result<(), Error> {
+    let mut command = base_command(toolkit);
+    command.arg("--version");
+    confine(&mut command, JoinFiles::default());
+
+    let explain =
+        |error| Error::host("start runsc in namespaces of its own", format!("{error}. {}", namespace_advice()));
+    run(command, "runsc --version").await.map_err(explain)
+}
+
 fn namespace_advice() -> String {
-    let is = |setting: &str, value: &str| {
-        std::fs::read_to_string(format!("/proc/sys/{}", setting.replace('.', "/")))
-            .is_ok_and(|text| text.trim() == value)
-    };
-    let switches = [
-        ("user.max_user_namespaces", "0", "15000"),
-        ("kernel.unprivileged_userns_clone", "0", "1"),
-        ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
-    ];
-    match switches.iter().find(|(setting, closed, _)| is(setting, closed)) {
-        Some((setting, _, open)) => format!("To allow them, run: sudo sysctl -w {setting}={open}"),
-        None => "A container needs `--privileged`, and the data dir's filesystem must not be mounted `noexec`".into(),
-    }
-}
-
-/// Makes the command join cgroups and enter a mount namespace of its own, so that nothing which runsc mounts outlives it.
-/// For an ordinary user, it also becomes root of a new user namespace.
-pub fn enclose(command: &mut Command, cgroup_doors: Vec<File>) {
-    let uid = rustix::process::geteuid();
-    let gid = rustix::process::getegid();
-    let maps = (!uid.is_root()).then(|| (format!("0 {uid} 1"), format!("0 {gid} 1")));
-    let thread_limit = counts_threads_by_namespace().then_some(u64::from(MAX_TASKS));
-    let enter = move || {
-        cgroup::join(&cgroup_doors)?;
-        // Its threads wake one another at each system call. If none takes the CPU as it wakes, they work in batches.
-        // SAFETY: the pointer is valid during the call, and zeros are a valid `sched_param`.
-        unsafe { libc::sched_setscheduler(0, libc::SCHED_BATCH, &std::mem::zeroed()) };
-        if let Some((uid_map, gid_map)) = &maps {
-            // SAFETY: none of these flags unshares the descriptor table.
-            unsafe {
-                rustix::thread::unshare_unsafe(UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWNET)?
-            };
-            write_setting(c"/proc/self/setgroups", "deny")?;
-            write_setting(c"/proc/self/uid_map", uid_map)?;
-            write_setting(c"/proc/self/gid_map", gid_map)?;
-            // This stands in for the pids controller. It fails only if the limit is lower already.
-            if thread_limit.is_some() {
-                let _ = rustix::process::setrlimit(
-                    Resource::Nproc,
-                    Rlimit { current: thread_limit, maximum: thread_limit },
-                );
-            }
-        } else {
-            // SAFETY: this flag does not unshare the descriptor table.
-            unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS)? };
+    for NamespaceSysctl { name, forbidding_value, allowing_value } in NAMESPACE_SYSCTLS {
+        let path = format!("/proc/sys/{}", name.replace('.', "/"));
+        if std::fs::read_to_string(path).is_ok_and(|value| value.trim() == forbidding_value) {
+            return format!("To allow them, run: sudo sysctl -w {name}={allowing_value}");
         }
-        // Under systemd, mounts are shared, and new ones would otherwise appear on the host too.
-        rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-        seccomp::hide_notifications()
-    };
-    // SAFETY: `enter` only makes system calls; it neither allocates nor takes a lock.
-    unsafe { command.pre_exec(enter) };
+    }
+    "A container needs `--privileged`, and the data dir's filesystem must not be mounted `noexec`".into()
 }
 
-/// Before Linux 5.14, a process limit counts all of the account's threads.
-pub fn counts_threads_by_namespace() -> bool {
-    let release = rustix::system::uname().release().to_string_lossy().into_owned();
-    release.split('.').map_while(|part| part.parse::<u32>().ok()).take(2).ge([5, 14])
-}
-
-fn write_setting(path: &CStr, value: &str) -> rustix::io::Result<usize> {
-    rustix::io::write(rustix::fs::open(path, OFlags::WRONLY | OFlags::CLOEXEC, Mode::empty())?, value.as_bytes())
-}
-
-/// A failure carries the command's stderr, if that is piped.
+/// Runs a command to its end, or kills it after [`COMMAND_TIMEOUT`]. `name` stands for the command in errors.
 pub async fn run(mut command: Command, name: &str) -> Result<(), Error> {
     let child = command.spawn().map_err(during("run runsc"))?;
-    let late = |_| Err(failed(name, format!("it did not end within {} s", DEADLINE.as_secs())));
-    tokio::time::timeout(DEADLINE, outcome(child, name)).await.unwrap_or_else(late)
-}
-
-pub async fn outcome(child: Child, name: &str) -> Result<(), Error> {
-    match child.wait_with_output().await.map_err(during("wait for runsc"))? {
-        output if output.status.success() => Ok(()),
-        output => Err(failed(name, format!("{}. {}", output.status, String::from_utf8_lossy(&output.stderr).trim()))),
+    match tokio::time::timeout(COMMAND_TIMEOUT, wait(child, name)).await {
+        Ok(result) => result,
+        Err(_) => Err(command_error(name, format!("it did not end within {} s", COMMAND_TIMEOUT.as_secs()))),
     }
 }
 
-fn failed(name: &str, output: String) -> Error {
+/// Waits for a command to exit, with no timeout. An error includes the command's stderr, if that is piped.
+pub async fn wait(child: Child, name: &str) -> Result<(), Error> {
+    let output = child.wait_with_output().await.map_err(during("wait for runsc"))?;
+    if !output.status.success() {
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        return Err(command_error(name, format!("{}. {}", output.status, stderr.trim())));
+    }
+    Ok(())
+}
+
+fn command_error(name: &str, output: String) -> Error {
     Error::Command { command: name.into(), output }
 }

@@ -1,49 +1,60 @@
 //! Keeps gVisor from using seccomp's notifications, which do not survive freezing.
 //!
-//! Newer releases drive each of a sandbox's host processes by such notifications. A freeze withdraws the one that is
-//! pending, and after two freezes in a row gVisor takes the process for dead and kills it. gVisor asks once whether the
-//! host has the feature, and uses futexes if it has not. A filter answers that one question with no.
+//! Newer releases drive each of a sandbox's host processes by such notifications. A freeze withdraws the pending
+//! notification, and after two freezes in a row gVisor takes the process for dead and kills it.
+//!
+//! gVisor probes once whether the host has the feature, and uses futexes if it does not. The filter in this module
+//! makes that one probe fail.
 
 use std::io;
 use std::mem::offset_of;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, seccomp_data, sock_filter, sock_fprog};
 
-const NUMBER: usize = offset_of!(seccomp_data, nr);
-/// Each argument has 8 bytes, of which the low half comes first on x86-64 and ARM64.
-const ARGUMENTS: usize = offset_of!(seccomp_data, args);
+// These are offsets into the data that a filter examines. Each argument has 8 bytes, and its low half comes first on
+// x86-64 and ARM64.
+const SYSCALL_NUMBER: usize = offset_of!(seccomp_data, nr);
+const FLAGS_ARGUMENT: usize = offset_of!(seccomp_data, args) + 8;
+const PROGRAM_ARGUMENT_LOW: usize = offset_of!(seccomp_data, args) + 16;
+const PROGRAM_ARGUMENT_HIGH: usize = PROGRAM_ARGUMENT_LOW + 4;
 
-/// Fails `seccomp(SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, NULL)` as a kernel without the feature does.
-/// With no filter to install, that call can only be the question. Each jump leads to the last instruction.
+/// A filter that fails `seccomp(SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER, NULL)` as a kernel without
+/// the feature does. That call passes no program to install, so it can only be the probe. Each skip leads to the last
+/// instruction, which allows the call.
 static FILTER: [sock_filter; 10] = [
-    load(NUMBER),
-    skip_unless(libc::SYS_seccomp as u32, 7),
-    load(ARGUMENTS + 8),
-    skip_unless(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as u32, 5),
-    load(ARGUMENTS + 16),
-    skip_unless(0, 3),
-    load(ARGUMENTS + 20),
-    skip_unless(0, 1),
-    answer(libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32),
-    answer(libc::SECCOMP_RET_ALLOW),
+    load(SYSCALL_NUMBER),
+    skip_unless_equal(libc::SYS_seccomp as u32, 7),
+    load(FLAGS_ARGUMENT),
+    skip_unless_equal(libc::SECCOMP_FILTER_FLAG_NEW_LISTENER as u32, 5),
+    load(PROGRAM_ARGUMENT_LOW),
+    skip_unless_equal(0, 3),
+    load(PROGRAM_ARGUMENT_HIGH),
+    skip_unless_equal(0, 1),
+    return_action(libc::SECCOMP_RET_ERRNO | libc::EINVAL as u32),
+    return_action(libc::SECCOMP_RET_ALLOW),
 ];
 
+/// Returns an instruction that loads the 32 bits at `offset`.
 const fn load(offset: usize) -> sock_filter {
     sock_filter { code: (BPF_LD | BPF_W | BPF_ABS) as u16, jt: 0, jf: 0, k: offset as u32 }
 }
 
-const fn skip_unless(value: u32, instructions: u8) -> sock_filter {
+/// Returns an instruction that skips the next `instructions` unless the loaded number equals `value`.
+const fn skip_unless_equal(value: u32, instructions: u8) -> sock_filter {
     sock_filter { code: (BPF_JMP | BPF_JEQ | BPF_K) as u16, jt: 0, jf: instructions, k: value }
 }
 
-const fn answer(action: u32) -> sock_filter {
+/// Returns an instruction that ends the filter with `action`.
+const fn return_action(action: u32) -> sock_filter {
     sock_filter { code: (BPF_RET | BPF_K) as u16, jt: 0, jf: 0, k: action }
 }
 
-/// Applies to this thread and to all that it starts. It needs `CAP_SYS_ADMIN`, and neither allocates nor takes a lock.
+/// Installs the filter for the calling thread and for everything that it starts. This needs `CAP_SYS_ADMIN`. It neither
+/// allocates nor takes a lock, so it may run between `fork` and `exec`.
 pub fn hide_notifications() -> io::Result<()> {
     let program = sock_fprog { len: FILTER.len() as u16, filter: FILTER.as_ptr().cast_mut() };
-    // This filter confines nothing, so it should not switch on the CPU's slow defences. gVisor's own filters decide that.
+    // This filter confines nothing, so it should not switch on the CPU's slow mitigations of speculative execution.
+    // gVisor's own filters decide about those.
     let flags = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     // SAFETY: `program` and the instructions that it points to are valid during the call, which only reads them.
     match unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &program) } {
@@ -56,7 +67,7 @@ pub fn hide_notifications() -> io::Result<()> {
 mod tests {
     use super::*;
 
-    /// The error of an attempt to install the filter at an address where there is none.
+    /// Tries to install a filter from an address that holds none, and returns the error number.
     fn error_of(flags: libc::c_ulong, address: usize) -> Option<i32> {
         // SAFETY: the kernel checks the address, and only reads there.
         unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, address) };
@@ -64,9 +75,9 @@ mod tests {
     }
 
     #[test]
-    fn only_the_question_about_notifications_is_refused() {
+    fn only_the_probe_for_notifications_is_refused() {
         let in_filtered_thread = || {
-            // This stands in for the capability.
+            // With this set, installing a filter needs no capability.
             rustix::thread::set_no_new_privs(true).unwrap();
             hide_notifications().unwrap();
             let listener = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER;

@@ -1,4 +1,14 @@
-//! Mends `checkpoint.img`, the state of gVisor's kernel, as soon as runsc has written it.
+//! Repairs `checkpoint.img`, the saved state of gVisor's kernel, as soon as runsc has written it.
+//!
+//! `epoll.rs` says what needs repair, and `wire.rs` reads gVisor's encoding. This module handles the file around the
+//! encoded objects, whose layout has changed between runsc releases:
+//!
+//! | Part | What it holds |
+//! |---|---|
+//! | Magic | `gVisorSF` |
+//! | Metadata | Its length as 8 big-endian bytes, and then that many bytes |
+//! | Digest | 32 bytes, which runsc has left out since March 2026 |
+//! | Body | The object graphs. Until September 2024 they were cut into chunks, each after a 4-byte length. |
 
 mod epoll;
 mod wire;
@@ -9,46 +19,63 @@ use std::path::Path;
 
 const MAGIC: &[u8] = b"gVisorSF";
 const DIGEST_BYTES: usize = 32;
-/// A kernel with a thousand threads has under a tenth of this.
-const MAX_BYTES: u64 = 512 << 20;
-const PIECE_BYTES: usize = 1 << 20;
+/// The size from which a file is not repaired. The state of a kernel with a thousand threads is under a tenth of this.
+const MAX_FILE_BYTES: u64 = 512 << 20;
+/// The size of the chunks in which a chunked body is written back. runsc makes a chunk of nearly every byte, but large
+/// chunks restore sooner.
+const CHUNK_BYTES: usize = 1 << 20;
 
-/// Returns false, and changes nothing, if the format is another than those known. Blocks.
-pub fn mend(image: &Path) -> io::Result<bool> {
+/// Repairs the state file in `image`. Returns false, and changes nothing, if the file is too large or its format is
+/// unknown. This call blocks.
+pub fn repair(image: &Path) -> io::Result<bool> {
     let path = image.join("checkpoint.img");
     let mut file = Vec::new();
-    File::open(&path)?.take(MAX_BYTES).read_to_end(&mut file)?;
-    match mended(&file).filter(|_| (file.len() as u64) < MAX_BYTES) {
-        Some(mended) => fs::write(path, mended).map(|()| true),
-        None => Ok(false),
+    File::open(&path)?.take(MAX_FILE_BYTES).read_to_end(&mut file)?;
+    if file.len() as u64 >= MAX_FILE_BYTES {
+        return Ok(false);
     }
+
+    let Some(repaired) = repair_file(&file) else { return Ok(false) };
+    fs::write(path, repaired)?;
+    Ok(true)
 }
 
-fn mended(file: &[u8]) -> Option<Vec<u8>> {
-    let (length, rest) = file.strip_prefix(MAGIC)?.split_first_chunk()?;
-    let rest = rest.get(usize::try_from(u64::from_be_bytes(*length)).ok()?..)?;
-    // The metadata has had no digest since March 2026.
-    let body = if wire::begins_with_graph(rest) { rest } else { rest.get(DIGEST_BYTES..)? };
-    let mut mended = file[..file.len() - body.len()].to_vec();
+/// Returns the repaired file in the layout that it came in, or `None` if its format is unknown.
+fn repair_file(file: &[u8]) -> Option<Vec<u8>> {
+    let body = find_body(file)?;
+    let mut repaired = file[..file.len() - body.len()].to_vec();
+
     if wire::begins_with_graph(body) {
-        mended.extend(epoll::mend(body)?);
-        return Some(mended);
+        repaired.extend(epoll::repair(body)?);
+    } else {
+        let graphs = epoll::repair(&join_chunks(body)?)?;
+        for chunk in graphs.chunks(CHUNK_BYTES) {
+            repaired.extend((chunk.len() as u32).to_be_bytes());
+            repaired.extend_from_slice(chunk);
+        }
     }
-    // Until September 2024, nearly every byte was a piece with a length of its own. Large pieces restore sooner.
-    for piece in epoll::mend(&join_pieces(body)?)?.chunks(PIECE_BYTES) {
-        mended.extend((piece.len() as u32).to_be_bytes());
-        mended.extend_from_slice(piece);
-    }
-    Some(mended)
+    Some(repaired)
 }
 
-fn join_pieces(mut pieces: &[u8]) -> Option<Vec<u8>> {
-    let mut joined = Vec::with_capacity(pieces.len() / 4);
-    while !pieces.is_empty() {
-        let (length, rest) = pieces.split_first_chunk()?;
-        let (piece, rest) = rest.split_at_checked(u32::from_be_bytes(*length) as usize)?;
-        joined.extend_from_slice(piece);
-        pieces = rest;
+/// Returns what follows the magic, the metadata and any digest.
+fn find_body(file: &[u8]) -> Option<&[u8]> {
+    let (length, after_length) = file.strip_prefix(MAGIC)?.split_first_chunk()?;
+    let metadata_bytes = usize::try_from(u64::from_be_bytes(*length)).ok()?;
+    let after_metadata = after_length.get(metadata_bytes..)?;
+
+    let has_digest = !wire::begins_with_graph(after_metadata);
+    if has_digest { after_metadata.get(DIGEST_BYTES..) } else { Some(after_metadata) }
+}
+
+/// Returns the contents of a chunked body, without the lengths.
+fn join_chunks(mut body: &[u8]) -> Option<Vec<u8>> {
+    // Most chunks are one byte after a four-byte length.
+    let mut joined = Vec::with_capacity(body.len() / 4);
+    while !body.is_empty() {
+        let (length, after_length) = body.split_first_chunk()?;
+        let (chunk, rest) = after_length.split_at_checked(u32::from_be_bytes(*length) as usize)?;
+        joined.extend_from_slice(chunk);
+        body = rest;
     }
     Some(joined)
 }
@@ -57,58 +84,119 @@ fn join_pieces(mut pieces: &[u8]) -> Option<Vec<u8>> {
 mod tests {
     use super::*;
 
-    /// An instance with the interest 3, which is marked ready, and the interest 4, which was deleted.
-    fn graph(is_mended: bool) -> Vec<u8> {
-        let text = |text: &str| [&[text.len() as u8], text.as_bytes()].concat();
-        let kind = |name: &str, fields: [&str; 2]| [vec![17], text(name), vec![2], fields.map(text).concat()].concat();
-        let nil = &[5][..];
-        let yes = &[0, 1][..];
-        let list = &[11, 3, 13, 2, 6, 3, 0, 6, 3, 0][..];
-        let [list, live, deleted] = if is_mended { [nil, nil, yes] } else { [list, yes, nil] };
+    /// The header of a graph of four objects.
+    const GRAPH_HEADER: &[u8] = &[0x84, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 1];
+    const NIL: &[u8] = &[5];
+    const TRUE: &[u8] = &[0, 1];
+
+    fn string(text: &str) -> Vec<u8> {
+        [&[text.len() as u8], text.as_bytes()].concat()
+    }
+
+    fn type_definition(name: &str, fields: [&str; 2]) -> Vec<u8> {
+        [vec![17], string(name), vec![2], fields.map(string).concat()].concat()
+    }
+
+    /// Encodes an epoll instance that has one live interest, and a second interest that was deleted. The arguments are
+    /// the `ready` fields of those three objects.
+    fn graph(ready_queue: &[u8], live_is_ready: &[u8], deleted_is_ready: &[u8]) -> Vec<u8> {
         [
-            &[0x84, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 1][..],
-            &kind("pkg/sentry/vfs.EpollInstance", ["interest", "ready"]),
-            &kind("pkg/sentry/vfs.epollInterest", ["epoll", "ready"]),
-            &kind("pkg/sentry/vfs.epollInterestList", ["head", "tail"]),
+            GRAPH_HEADER,
+            &type_definition("pkg/sentry/vfs.EpollInstance", ["interest", "ready"]),
+            &type_definition("pkg/sentry/vfs.epollInterest", ["epoll", "ready"]),
+            &type_definition("pkg/sentry/vfs.epollInterestList", ["head", "tail"]),
+            // Object 1 is the instance, and points to object 2.
             &[2, 1, 11, 1, 13, 2, 6, 2, 0],
-            list,
+            ready_queue,
+            // Object 2 is the map of live interests, and points to object 3.
             &[2, 2, 10, 1, 1, 8, 6, 3, 0],
+            // Objects 3 and 4 are the interests, and point to the instance.
             &[2, 3, 11, 2, 13, 2, 6, 1, 0],
-            live,
+            live_is_ready,
             &[2, 4, 11, 2, 13, 2, 6, 1, 0],
-            deleted,
+            deleted_is_ready,
         ]
         .concat()
     }
 
-    fn file(digest_bytes: usize, piece_bytes: Option<usize>, graph: &[u8]) -> Vec<u8> {
-        let piece = |piece: &[u8]| [&(piece.len() as u32).to_be_bytes(), piece].concat();
-        let body = piece_bytes.map_or(graph.to_vec(), |bytes| graph.chunks(bytes).flat_map(piece).collect());
-        [MAGIC, &2u64.to_be_bytes(), b"{}", &vec![7; digest_bytes], &body].concat()
+    fn saved_graph() -> Vec<u8> {
+        let queue_with_object_3 = [11, 3, 13, 2, 6, 3, 0, 6, 3, 0];
+        graph(&queue_with_object_3, TRUE, NIL)
+    }
+
+    fn repaired_graph() -> Vec<u8> {
+        graph(NIL, NIL, TRUE)
+    }
+
+    fn chunked(graph: &[u8], chunk_bytes: usize) -> Vec<u8> {
+        let with_length = |chunk: &[u8]| [&(chunk.len() as u32).to_be_bytes(), chunk].concat();
+        graph.chunks(chunk_bytes).flat_map(with_length).collect()
+    }
+
+    fn file_without_digest(body: &[u8]) -> Vec<u8> {
+        [MAGIC, &2u64.to_be_bytes(), b"{}", body].concat()
+    }
+
+    fn file_with_digest(body: &[u8]) -> Vec<u8> {
+        file_without_digest(&[&[7; DIGEST_BYTES], body].concat())
     }
 
     #[test]
-    fn each_generation_of_the_file_is_mended_and_keeps_its_framing() {
-        for (digest, pieces) in [(32, Some(1)), (32, None), (0, None)] {
-            let expected = file(digest, pieces.map(|_| PIECE_BYTES), &graph(true));
-            assert_eq!(mended(&file(digest, pieces, &graph(false))).as_ref(), Some(&expected));
-            assert_eq!(mended(&expected).as_ref(), Some(&expected));
+    fn a_chunked_file_is_repaired_into_large_chunks() {
+        let saved = file_with_digest(&chunked(&saved_graph(), 1));
+        assert_eq!(repair_file(&saved), Some(file_with_digest(&chunked(&repaired_graph(), CHUNK_BYTES))));
+    }
+
+    #[test]
+    fn a_file_with_a_digest_is_repaired() {
+        assert_eq!(repair_file(&file_with_digest(&saved_graph())), Some(file_with_digest(&repaired_graph())));
+    }
+
+    #[test]
+    fn a_file_without_a_digest_is_repaired() {
+        assert_eq!(repair_file(&file_without_digest(&saved_graph())), Some(file_without_digest(&repaired_graph())));
+    }
+
+    #[test]
+    fn a_second_repair_changes_nothing() {
+        let graph = repaired_graph();
+        let chunks = chunked(&graph, CHUNK_BYTES);
+        for file in [file_with_digest(&chunks), file_with_digest(&graph), file_without_digest(&graph)] {
+            assert_eq!(repair_file(&file).as_ref(), Some(&file));
         }
     }
 
     #[test]
-    fn a_damaged_file_is_left_alone_and_nothing_in_it_can_exhaust_the_stack_or_the_time() {
-        let whole = file(0, None, &graph(false));
-        let header = &graph(false)[..10];
-        for at in 0..whole.len() {
-            assert_eq!(mended(&whole[..at]), None, "cut at {at}");
+    fn a_truncated_file_is_left_alone() {
+        let file = file_without_digest(&saved_graph());
+        for length in 0..file.len() {
+            assert_eq!(repair_file(&file[..length]), None, "cut at {length}");
+        }
+    }
+
+    #[test]
+    fn no_changed_byte_causes_a_panic() {
+        let file = file_without_digest(&saved_graph());
+        for at in 0..file.len() {
+            let mut damaged = file.clone();
             for byte in 0..=255 {
-                mended(&[&whole[..at], &[byte], &whole[at + 1..]].concat());
+                damaged[at] = byte;
+                repair_file(&damaged);
             }
         }
-        let endless_array_of_nil = [&[2, 1, 9][..], &[0xff; 9], &[1, 5]].concat();
-        for objects in [[&[2, 1][..], &[11, 1].repeat(1 << 20)].concat(), endless_array_of_nil] {
-            assert_eq!(mended(&file(0, None, &[header, &objects].concat())), None);
-        }
+    }
+
+    #[test]
+    fn deep_nesting_cannot_exhaust_the_stack() {
+        let nested_structs = [11, 1].repeat(1 << 20);
+        let graph = [GRAPH_HEADER, &[2, 1], &nested_structs].concat();
+        assert_eq!(repair_file(&file_without_digest(&graph)), None);
+    }
+
+    #[test]
+    fn a_huge_array_of_empty_values_is_not_walked() {
+        let length_of_u64_max = [0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 0xff, 1];
+        let graph = [GRAPH_HEADER, &[2, 1, 9], &length_of_u64_max, NIL].concat();
+        assert_eq!(repair_file(&file_without_digest(&graph)), None);
     }
 }

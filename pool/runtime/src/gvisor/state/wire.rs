@@ -1,105 +1,174 @@
-//! Walks gVisor's encoding of an object graph. A sandbox's kernel wrote it, so it is not trusted.
+//! Walks gVisor's encoding of an object graph, far enough to find the bytes of chosen fields.
+//!
+//! A graph is a header with the number of its objects, followed by type definitions and objects. Every value begins
+//! with a tag that gives its kind, and all numbers are varints.
+//!
+//! A sandbox's kernel wrote the bytes, so they are not trusted. Every method returns `None` for malformed input.
 
+use std::collections::HashMap;
 use std::ops::Range;
 
+/// The bit that marks a header as the start of a graph.
 const GRAPH_FLAG: u64 = 1 << 63;
+/// The deepest nesting that is followed, so that no input can exhaust the stack.
 const MAX_DEPTH: u32 = 64;
 
-const BOOL: u64 = 0;
-const FLOAT64: u64 = 4;
-const NIL: u64 = 5;
-const REFERENCE: u64 = 6;
-const STRING: u64 = 7;
-const SLICE: u64 = 8;
-const ARRAY: u64 = 9;
-const MAP: u64 = 10;
-const STRUCT: u64 = 11;
-const NO_FIELDS: u64 = 12;
-const FIELDS: u64 = 13;
-const INTERFACE: u64 = 14;
-const COMPLEX64: u64 = 15;
-const COMPLEX128: u64 = 16;
-const TYPE: u64 = 17;
+/// The tags with which values begin.
+mod tag {
+    /// The tags from `BOOL` to `FLOAT64` are those of the values that are a single number.
+    pub const BOOL: u64 = 0;
+    pub const FLOAT64: u64 = 4;
+    pub const NIL: u64 = 5;
+    pub const REFERENCE: u64 = 6;
+    pub const STRING: u64 = 7;
+    pub const SLICE: u64 = 8;
+    pub const ARRAY: u64 = 9;
+    pub const MAP: u64 = 10;
+    pub const STRUCT: u64 = 11;
+    pub const NO_FIELDS: u64 = 12;
+    pub const FIELDS: u64 = 13;
+    pub const INTERFACE: u64 = 14;
+    pub const COMPLEX64: u64 = 15;
+    pub const COMPLEX128: u64 = 16;
+    pub const TYPE_DEFINITION: u64 = 17;
+}
 
-/// Of any type.
-pub const ZERO: &[u8] = &[NIL as u8];
-pub const TRUE: &[u8] = &[BOOL as u8, 1];
+/// The tags with which descriptions of types begin.
+mod type_tag {
+    pub const NAMED: u64 = 0;
+    pub const POINTER: u64 = 1;
+    pub const ARRAY: u64 = 2;
+    pub const SLICE: u64 = 3;
+    pub const MAP: u64 = 4;
+    pub const NIL: u64 = 5;
+}
 
+/// The encoding of the zero value of any type, such as `false` or an empty list.
+pub const ZERO_VALUE: &[u8] = &[tag::NIL as u8];
+pub const TRUE: &[u8] = &[tag::BOOL as u8, 1];
+
+pub type ObjectId = u64;
+
+/// Returns whether `bytes` begin with a graph's header, and not with a digest or a chunk's length.
 pub fn begins_with_graph(bytes: &[u8]) -> bool {
-    Reader::new(bytes).graph().is_some() && bytes.get(7..10) == Some(&[0x80, 0x80, 1])
+    // The header is a ten-byte varint. For any real number of objects, its last three bytes hold only `GRAPH_FLAG`.
+    Reader::new(bytes).begin_graph().is_some() && bytes.get(7..10) == Some(&[0x80, 0x80, 1])
 }
 
-/// A value's place, and the ids of the objects that it points to.
-#[derive(Default)]
-pub struct Value {
-    pub place: Range<usize>,
-    pub targets: Vec<u64>,
+/// A value that the reader has passed over.
+pub struct EncodedValue {
+    /// The position of the value's bytes in the input.
+    pub span: Range<usize>,
+    /// The objects that the value points to. Pointers into the middle of an object are left out.
+    pub targets: Vec<ObjectId>,
 }
 
+/// One object of a graph.
 pub enum Object<'a> {
-    /// The name of its type, and its fields.
-    Struct(&'a [u8], Vec<(&'a [u8], Value)>),
-    Map(Value),
+    /// A struct of a type that the caller asked for, with its fields by name.
+    Struct {
+        type_name: &'a [u8],
+        fields: HashMap<&'a [u8], EncodedValue>,
+    },
+    Map(EncodedValue),
     Other,
 }
 
+#[derive(Clone)]
+struct TypeDefinition<'a> {
+    name: &'a [u8],
+    field_names: Vec<&'a [u8]>,
+}
+
+/// A cursor over a series of graphs.
 pub struct Reader<'a> {
     bytes: &'a [u8],
-    at: usize,
-    /// The names of each type and of its fields.
-    types: Vec<(&'a [u8], Vec<&'a [u8]>)>,
-    targets: Vec<u64>,
+    position: usize,
+    /// The types that the current graph has defined so far. A struct names its type by position, counting from 1.
+    types: Vec<TypeDefinition<'a>>,
+    /// The objects that the value being read has pointed to so far.
+    targets: Vec<ObjectId>,
 }
 
 impl<'a> Reader<'a> {
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { bytes, at: 0, types: Vec::new(), targets: Vec::new() }
+        Self { bytes, position: 0, types: Vec::new(), targets: Vec::new() }
     }
 
-    /// Enters the next graph, if one follows, and gives the count of its objects.
-    pub fn graph(&mut self) -> Option<u64> {
+    /// Reads the header of the next graph, and returns the number of its objects. Returns `None` if no graph follows.
+    pub fn begin_graph(&mut self) -> Option<u64> {
         self.types.clear();
-        self.number()?.checked_sub(GRAPH_FLAG)
+        self.read_number()?.checked_sub(GRAPH_FLAG)
     }
 
-    /// The next object and its id. A struct is taken apart only if its type's name is `wanted`.
-    pub fn object(&mut self, wanted: &[&[u8]]) -> Option<(u64, Object<'a>)> {
-        while self.number()? == TYPE {
-            let name = self.string()?;
-            let fields = (0..self.number()?).map(|_| self.string()).collect::<Option<_>>()?;
-            self.types.push((name, fields));
+    /// Reads the next object and its id. A struct is split into fields only if its type is among `wanted_types`.
+    pub fn next_object(&mut self, wanted_types: &[&[u8]]) -> Option<(ObjectId, Object<'a>)> {
+        // Type definitions may come first. The tag that ends this loop is the tag of the object's id.
+        while self.read_number()? == tag::TYPE_DEFINITION {
+            self.read_type_definition()?;
         }
-        let id = self.number()?;
-        let start = self.at;
-        let kind = self.number()?;
-        if kind == STRUCT
-            && let Some((name, names)) =
-                usize::try_from(self.number()?).ok().and_then(|number| self.types.get(number.checked_sub(1)?))
-            && wanted.contains(name)
-        {
-            let name = *name;
-            let names = names.clone();
-            (self.number()? == FIELDS && self.number()? == names.len() as u64).then_some(())?;
-            let fields = names.into_iter().map(|name| Some((name, self.value()?))).collect::<Option<_>>()?;
-            return Some((id, Object::Struct(name, fields)));
+        let id = self.read_number()?;
+
+        let start = self.position;
+        let tag = self.read_number()?;
+        if tag == tag::STRUCT {
+            let type_number = self.read_number()?;
+            if let Some(definition) = self.find_type(type_number)
+                && wanted_types.contains(&definition.name)
+            {
+                return Some((id, self.read_struct_fields(definition.clone())?));
+            }
         }
-        self.at = start;
-        let value = self.value()?;
-        Some((id, if kind == MAP { Object::Map(value) } else { Object::Other }))
+
+        // Any other object is read again from its tag, as one value.
+        self.position = start;
+        let value = self.read_value()?;
+        Some((id, if tag == tag::MAP { Object::Map(value) } else { Object::Other }))
     }
 
-    fn value(&mut self) -> Option<Value> {
-        let start = self.at;
-        self.skip(0)?;
-        Some(Value { place: start..self.at, targets: std::mem::take(&mut self.targets) })
+    fn read_type_definition(&mut self) -> Option<()> {
+        let name = self.read_string()?;
+        let field_count = self.read_number()?;
+        let mut field_names = Vec::new();
+        for _ in 0..field_count {
+            field_names.push(self.read_string()?);
+        }
+        self.types.push(TypeDefinition { name, field_names });
+        Some(())
     }
 
-    fn number(&mut self) -> Option<u64> {
+    fn find_type(&self, type_number: u64) -> Option<&TypeDefinition<'a>> {
+        let index = usize::try_from(type_number).ok()?.checked_sub(1)?;
+        self.types.get(index)
+    }
+
+    fn read_struct_fields(&mut self, definition: TypeDefinition<'a>) -> Option<Object<'a>> {
+        let tag = self.read_number()?;
+        let field_count = self.read_number()?;
+        if tag != tag::FIELDS || field_count != definition.field_names.len() as u64 {
+            return None;
+        }
+
+        let mut fields = HashMap::new();
+        for name in definition.field_names {
+            fields.insert(name, self.read_value()?);
+        }
+        Some(Object::Struct { type_name: definition.name, fields })
+    }
+
+    fn read_value(&mut self) -> Option<EncodedValue> {
+        let start = self.position;
+        self.skip_value(0)?;
+        Some(EncodedValue { span: start..self.position, targets: std::mem::take(&mut self.targets) })
+    }
+
+    /// Reads a varint: seven bits in each byte, lowest first, with the top bit set in every byte but the last.
+    fn read_number(&mut self) -> Option<u64> {
         let mut number = 0;
         let mut shift = 0;
-        while shift < 64 {
-            let byte = *self.bytes.get(self.at)?;
-            self.at += 1;
+        while shift < u64::BITS {
+            let byte = *self.bytes.get(self.position)?;
+            self.position += 1;
             number |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
                 return Some(number);
@@ -109,71 +178,158 @@ impl<'a> Reader<'a> {
         None
     }
 
-    fn take(&mut self, length: u64) -> Option<&'a [u8]> {
-        let taken = self.bytes[self.at..].get(..usize::try_from(length).ok()?)?;
-        self.at += taken.len();
-        Some(taken)
+    fn read_bytes(&mut self, length: u64) -> Option<&'a [u8]> {
+        let length = usize::try_from(length).ok()?;
+        let bytes = self.bytes[self.position..].get(..length)?;
+        self.position += length;
+        Some(bytes)
     }
 
-    fn string(&mut self) -> Option<&'a [u8]> {
-        let length = self.number()?;
-        self.take(length)
+    fn read_string(&mut self) -> Option<&'a [u8]> {
+        let length = self.read_number()?;
+        self.read_bytes(length)
     }
 
-    /// Returns the kind of what it has passed.
-    fn skip(&mut self, depth: u32) -> Option<u64> {
-        let kind = self.number()?;
-        self.skip_content(kind, depth).map(|()| kind)
+    /// Skips a tag and the value after it, and returns the tag.
+    fn skip_value(&mut self, depth: u32) -> Option<u64> {
+        let tag = self.read_number()?;
+        self.skip_untagged(tag, depth)?;
+        Some(tag)
     }
 
-    fn skip_content(&mut self, kind: u64, depth: u32) -> Option<()> {
-        let depth = Some(depth + 1).filter(|&depth| depth < MAX_DEPTH)?;
-        match kind {
-            NIL | NO_FIELDS => Some(()),
-            BOOL..=FLOAT64 => self.number().map(drop),
-            COMPLEX64 | COMPLEX128 => self.number().and_then(|_| self.number()).map(drop),
-            STRING => self.string().map(drop),
-            REFERENCE => self.skip_reference(depth),
-            SLICE => self.skip_content(COMPLEX64, depth).and_then(|()| self.skip_reference(depth)),
-            STRUCT => self.number().and_then(|_| self.skip(depth)).map(drop),
-            INTERFACE => self.skip_type(depth).and_then(|()| self.skip(depth)).map(drop),
-            FIELDS => (0..self.number()?).try_for_each(|_| self.skip(depth).map(drop)),
-            // Only the first entry tells its kinds.
-            ARRAY | MAP => {
-                let Some(others) = self.number()?.checked_sub(1) else { return Some(()) };
-                let first = self.skip(depth)?;
-                let second = if kind == MAP { self.skip(depth)? } else { NIL };
-                let have_no_bytes = [first, second].iter().all(|kind| matches!(*kind, NIL | NO_FIELDS));
-                (0..if have_no_bytes { 0 } else { others })
-                    .try_for_each(|_| self.skip_content(first, depth).and_then(|()| self.skip_content(second, depth)))
-            }
-            _ => None,
+    /// Skips a value whose tag is already known.
+    fn skip_untagged(&mut self, tag: u64, outer_depth: u32) -> Option<()> {
+        let depth = outer_depth + 1;
+        if depth >= MAX_DEPTH {
+            return None;
         }
-    }
 
-    /// An object's id, then the indexes and field names that lead into it, and its type if there are any.
-    fn skip_reference(&mut self, depth: u32) -> Option<()> {
-        let target = self.number()?;
-        let steps = self.number()?;
-        for _ in 0..steps {
-            let step = self.number()?;
-            // A negative number is a name's length.
-            if step & 1 == 1 {
-                self.take((step >> 1) + 1)?;
+        match tag {
+            tag::NIL | tag::NO_FIELDS => {}
+            tag::BOOL..=tag::FLOAT64 => {
+                self.read_number()?;
             }
-        }
-        match (target, steps) {
-            (0, 0) => {}
-            (_, 0) => self.targets.push(target),
-            _ => self.skip_type(depth)?,
+            tag::COMPLEX64 | tag::COMPLEX128 => {
+                let _real = self.read_number()?;
+                let _imaginary = self.read_number()?;
+            }
+            tag::STRING => {
+                self.read_string()?;
+            }
+            tag::REFERENCE => self.skip_reference(depth)?,
+            tag::SLICE => {
+                let _length = self.read_number()?;
+                let _capacity = self.read_number()?;
+                self.skip_reference(depth)?;
+            }
+            tag::STRUCT => {
+                let _type_number = self.read_number()?;
+                self.skip_value(depth)?;
+            }
+            tag::INTERFACE => {
+                self.skip_type(depth)?;
+                self.skip_value(depth)?;
+            }
+            tag::FIELDS => {
+                let field_count = self.read_number()?;
+                for _ in 0..field_count {
+                    self.skip_value(depth)?;
+                }
+            }
+            tag::ARRAY => self.skip_array(depth)?,
+            tag::MAP => self.skip_map(depth)?,
+            _ => return None,
         }
         Some(())
     }
 
-    fn skip_type(&mut self, depth: u32) -> Option<()> {
-        // Named, pointer, array, slice, map and none: how many numbers follow, and how many types.
-        let (numbers, types) = *[(1, 0), (0, 1), (1, 1), (0, 1), (0, 2), (0, 0)].get(self.number()? as usize)?;
-        (0..numbers).try_for_each(|_| self.number().map(drop))?;
-        (0..types).try_for_each(|_| (depth < MAX_DEPTH).then(|| self.skip_type(depth + 1))?)
+    /// Skips an array. Only its first element has a tag, which applies to the other elements too.
+    fn skip_array(&mut self, depth: u32) -> Option<()> {
+        let length = self.read_number()?;
+        if length == 0 {
+            return Some(());
+        }
+
+        let element_tag = self.skip_value(depth)?;
+        if takes_no_bytes(element_tag) {
+            return Some(());
+        }
+        for _ in 1..length {
+            self.skip_untagged(element_tag, depth)?;
+        }
+        Some(())
     }
+
+    /// Skips a map. Only its first key and its first value have tags, which apply to the other entries too.
+    fn skip_map(&mut self, depth: u32) -> Option<()> {
+        let length = self.read_number()?;
+        if length == 0 {
+            return Some(());
+        }
+
+        let key_tag = self.skip_value(depth)?;
+        let value_tag = self.skip_value(depth)?;
+        if takes_no_bytes(key_tag) && takes_no_bytes(value_tag) {
+            return Some(());
+        }
+        for _ in 1..length {
+            self.skip_untagged(key_tag, depth)?;
+            self.skip_untagged(value_tag, depth)?;
+        }
+        Some(())
+    }
+
+    /// Skips a pointer. It is an object's id, followed by a path of indexes and field names that leads into that
+    /// object. If the path is not empty, the object's type follows.
+    fn skip_reference(&mut self, depth: u32) -> Option<()> {
+        let target = self.read_number()?;
+        let path_length = self.read_number()?;
+        for _ in 0..path_length {
+            // A step is a signed number in zigzag encoding, so an odd number is negative. A negative step gives the
+            // length of the field name that follows it.
+            let step = self.read_number()?;
+            if step & 1 == 1 {
+                self.read_bytes((step >> 1) + 1)?;
+            }
+        }
+
+        let is_nil = target == 0;
+        if path_length > 0 {
+            self.skip_type(depth)?;
+        } else if !is_nil {
+            self.targets.push(target);
+        }
+        Some(())
+    }
+
+    /// Skips the description of a type.
+    fn skip_type(&mut self, depth: u32) -> Option<()> {
+        if depth > MAX_DEPTH {
+            return None;
+        }
+
+        match self.read_number()? {
+            type_tag::NAMED => {
+                let _type_number = self.read_number()?;
+            }
+            type_tag::POINTER | type_tag::SLICE => self.skip_type(depth + 1)?,
+            type_tag::ARRAY => {
+                let _length = self.read_number()?;
+                self.skip_type(depth + 1)?;
+            }
+            type_tag::MAP => {
+                self.skip_type(depth + 1)?;
+                self.skip_type(depth + 1)?;
+            }
+            type_tag::NIL => {}
+            _ => return None,
+        }
+        Some(())
+    }
+}
+
+/// Returns whether a value with this tag has no bytes after the tag. A list of such values is not walked, because its
+/// length is not bounded by the size of the input.
+fn takes_no_bytes(tag: u64) -> bool {
+    matches!(tag, tag::NIL | tag::NO_FIELDS)
 }
