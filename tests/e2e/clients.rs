@@ -1,14 +1,14 @@
-//! Unmodified programs in `code-runtime`, with no flags.
+//! The template `code-runtime`. Its programs must work, and pass the gateway, without any flags or changes.
 
 use std::process::Command;
 
-use hearth_harness::{Internet, fresh_postgres_database};
+use hearth_harness::{Internet, Shared, TemporarySandbox, eventually, fresh_postgres_database};
 use serde_json::json;
 
-use crate::outside::*;
+use crate::outside::{SECRET, set_secret};
 use crate::*;
 
-/// A repository, a wheel and an npm package, to be served as files.
+/// A shell script that makes a git repository, a wheel and an npm package for the upstreams to serve.
 const PUBLISH: &str = r#"
 git init -q work && git -C work -c user.name=test -c user.email=test@test commit -q --allow-empty -m cloned
 git clone -q --bare work repo.git && git -C repo.git update-server-info
@@ -19,7 +19,7 @@ python3 -m zipfile -c tiny-1-py3-none-any.whl tiny.py tiny-1.dist-info
 echo '{"name": "tiny", "version": "1.0.0"}' > package/package.json && tar -czf tiny.tgz package
 "#;
 
-/// Each with a part of the first request that it makes.
+/// For each HTTP client: a part of the first request that it makes, and its command line.
 const CLIENTS: [(&str, &str); 8] = [
     ("/curl", "curl -fsS https://$HOST/curl"),
     ("/urllib", "python3 -c \"import urllib.request as u; u.urlopen('https://$HOST/urllib')\""),
@@ -34,61 +34,119 @@ const CLIENTS: [(&str, &str); 8] = [
     (".tgz", "npm install --prefix . --cache cache --no-audit --no-update-notifier https://$HOST/files/tiny.tgz"),
 ];
 
-/// Runs its arguments in the kernel, and prints the value. A busy machine would make the heartbeat take it for dead.
+/// A program that evaluates its argument in the Jupyter kernel, and prints the value.
+/// The heartbeat is off, because on a busy machine it would take the kernel for dead.
 const IN_KERNEL: &str = "import sys, jupyter_client
 client = jupyter_client.BlockingKernelClient(connection_file='/tmp/kernel.json')
 client.load_connection_file()
 client.start_channels(hb=False)
 print(client.execute('', user_expressions={'it': sys.argv[1]}, reply=True, timeout=80)['content']['user_expressions']['it']['data']['text/plain'])";
 
-/// One test, as each server takes long to take in so large a template.
-#[test]
-fn code_runtime_keeps_a_jupyter_kernel_and_its_real_clients_pass_the_gateway_after_a_wake_and_a_fork() {
+/// The user `me` with the password `SECRET`, as basic authentication encodes them.
+const BASIC_CREDENTIAL: &str = "bWU6c2stMDEyMzQ1Njc4OS10aGUtcmVhbC1vbmU=";
+
+/// A server with the template `clients`, which is `code-runtime` with a few more programs.
+struct CodeRuntime {
+    server: Server,
+    internet: Internet,
+    /// The URL by which a sandbox reaches a PostgreSQL database.
+    database: String,
+}
+
+static CODE_RUNTIME: Shared<CodeRuntime> = Shared::new(|| {
     let mut server = unstarted();
-    let mut internet = Internet::new(&server, &["api", "plain"]);
+    let mut internet = Internet::new(&server, &["plain", "woken", "forked"]);
     let database = fresh_postgres_database();
-    let address = database.split(['@', '/']).nth(3).unwrap();
-    internet.routes += &format!("'db.mock.test:5432' = '{address}'");
+    let database_address = database.split(['@', '/']).nth(3).unwrap();
+    internet.routes += &format!("'db.mock.test:5432' = '{database_address}'");
     Output::of(Command::new("sh").args(["-ec", PUBLISH]).current_dir(&internet.files)).success();
     set_secret(internet.connect(&mut server), "key", SECRET);
 
-    server
-        .build(
-            "clients",
-            "from = 'code-runtime'\npackages = ['postgresql-client', 'python3-httpx', 'python3-requests']",
-        )
-        .success();
+    let recipe = "from = 'code-runtime'\npackages = ['postgresql-client', 'python3-httpx', 'python3-requests']";
+    server.build("clients", recipe).success();
+    CodeRuntime { server, internet, database: database.replace(database_address, "db.mock.test") }
+});
 
-    let credential = json!({"host": "api.mock.test", "basic_user": "me", "secret": "key", "env": "KEY"});
-    let sandbox = server
-        .create(json!({"template": "clients", "credentials": [credential], "egress": {"allow": ["plain.mock.test", "db.mock.test:5432"]}}));
-    let use_all = |sandbox: &Sandbox, name: &str| {
-        for (mark, line) in CLIENTS {
-            let before = internet[name].seen().len();
-            server.run(sandbox, &format!("cd $(mktemp -d) && HOST={name}.mock.test && {line}"));
-            let seen = &internet[name].seen()[before];
-            let is_injected = format!("{:?}", seen.headers).contains("bWU6c2stMDEyMzQ1Njc4OS10aGUtcmVhbC1vbmU=");
-            assert!(seen.line.contains(mark) && is_injected == (name == "api"), "{line}: {seen:?}");
+impl CodeRuntime {
+    /// Creates a sandbox that has a credential for every upstream except `plain`.
+    fn sandbox(&self) -> TemporarySandbox<'_> {
+        let credential = |host| json!({"host": host, "basic_user": "me", "secret": "key", "env": "KEY"});
+        self.server.create_temporary(json!({
+            "template": "clients",
+            "credentials": [credential("woken.mock.test"), credential("forked.mock.test")],
+            "egress": {"allow": ["plain.mock.test", "db.mock.test:5432"]},
+        }))
+    }
+
+    /// Asserts that each HTTP client reaches the upstream `name`, and that `psql` reaches the database.
+    /// No two tests may use the same upstream.
+    fn assert_clients_work(&self, sandbox: &Sandbox, name: &str) {
+        let upstream = &self.internet[name];
+        for (expected_request, line) in CLIENTS {
+            upstream.take_seen();
+            self.server.run(sandbox, &format!("cd $(mktemp -d) && HOST={name}.mock.test && {line}"));
+
+            let first = upstream.seen().remove(0);
+            assert_contains(&first.line, expected_request);
+            let has_credential = format!("{:?}", first.headers).contains(BASIC_CREDENTIAL);
+            assert_eq!(has_credential, name != "plain", "{line}: {first:?}");
         }
-        let query = format!("psql -XAtc 'select 6 * 7' {}", database.replace(address, "db.mock.test"));
-        assert_eq!(server.run(sandbox, &query), "42\n");
-    };
-    let in_kernel = |sandbox: &Sandbox, code: &str| {
-        let mut outcome = server.exec(sandbox, json!({"command": ["python3", "-c", IN_KERNEL, code]}));
+        assert_eq!(self.server.run(sandbox, &format!("psql -XAtc 'select 6 * 7' {}", self.database)), "42\n");
+    }
+
+    /// Returns what the sandbox's Jupyter kernel prints for an expression.
+    fn in_kernel(&self, sandbox: &Sandbox, expression: &str) -> Value {
+        let mut outcome = self.server.exec(sandbox, json!({"command": ["python3", "-c", IN_KERNEL, expression]}));
         eprintln!("{}", outcome["stderr"]);
         outcome["stdout"].take()
-    };
-    server.exec(&sandbox, json!({"command": "python3 -m ipykernel -f /tmp/kernel.json", "background": true}));
-    hearth_harness::eventually(
-        || in_kernel(&sandbox, "(counter := iter(range(9))) and next(counter)"),
-        |value| value == "0\n",
-    );
-    assert_eq!(server.run(&sandbox, "echo 'int main() { return 7; }' | cc -xc -; ./a.out; echo $?"), "7\n");
-    use_all(&sandbox, "plain");
-    server.act(&sandbox, "suspend");
-    assert_eq!(in_kernel(&sandbox, "next(counter)"), "1\n");
-    use_all(&sandbox, "api");
-    let child = server.fork(&sandbox, json!({})).remove(0);
-    assert_eq!([&child, &sandbox].map(|sandbox| in_kernel(sandbox, "next(counter)")), ["2\n"; 2]);
-    use_all(&child, "api");
+    }
+}
+
+#[test]
+fn the_c_compiler_works() {
+    let runtime = CODE_RUNTIME.get();
+    let line = "echo 'int main() { return 7; }' | cc -xc -; ./a.out; echo $?";
+    assert_eq!(runtime.server.run(&runtime.sandbox(), line), "7\n");
+}
+
+#[test]
+fn real_clients_reach_an_allowed_host_without_a_credential() {
+    let runtime = CODE_RUNTIME.get();
+    runtime.assert_clients_work(&runtime.sandbox(), "plain");
+}
+
+#[test]
+fn real_clients_get_their_credential_after_a_wake() {
+    let runtime = CODE_RUNTIME.get();
+    let sandbox = runtime.sandbox();
+
+    runtime.server.act(&sandbox, "suspend");
+
+    runtime.assert_clients_work(&sandbox, "woken");
+}
+
+#[test]
+fn real_clients_get_their_credential_in_a_fork() {
+    let runtime = CODE_RUNTIME.get();
+    let parent = runtime.sandbox();
+
+    let child = runtime.server.fork_temporary(&parent, json!({}));
+
+    runtime.assert_clients_work(&child, "forked");
+}
+
+#[test]
+fn a_jupyter_kernel_keeps_its_state_through_snapshots() {
+    let runtime = CODE_RUNTIME.get();
+    let parent = runtime.sandbox();
+    runtime.server.exec(&parent, json!({"command": "python3 -m ipykernel -f /tmp/kernel.json", "background": true}));
+    let start_counting = "(counter := iter(range(9))) and next(counter)";
+    eventually(|| runtime.in_kernel(&parent, start_counting), |count| count == "0\n");
+
+    runtime.server.act(&parent, "suspend");
+    assert_eq!(runtime.in_kernel(&parent, "next(counter)"), "1\n");
+
+    let child = runtime.server.fork_temporary(&parent, json!({}));
+    assert_eq!(runtime.in_kernel(&child, "next(counter)"), "2\n");
+    assert_eq!(runtime.in_kernel(&parent, "next(counter)"), "2\n");
 }
