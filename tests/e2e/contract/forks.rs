@@ -1,11 +1,10 @@
 //! What the children of a sandbox take from it, and what they have of their own.
 
 use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
 use hearth_harness::Shared;
-use parking_lot::Mutex;
 use serde_json::json;
 
 use super::SERVER;
@@ -129,7 +128,7 @@ fn each_child_writes_to_its_own_disk() {
 #[test]
 fn the_parents_stream_goes_on_after_its_forks() {
     let family = FAMILY.get();
-    let mut command = family.command.lock();
+    let mut command = family.command.lock().unwrap();
 
     let stdin = format!("POST /v1/sandboxes/{}/processes/{}/stdin?close=true", family.parent.0, command.pid);
     family.server.send(&stdin, &[], b"after").expect(204);

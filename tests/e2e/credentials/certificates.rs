@@ -4,7 +4,6 @@ use serde_json::json;
 
 use super::SERVER;
 use crate::outside::{bearer, connected};
-use crate::*;
 
 /// Saves the authorities that the sandbox trusts now.
 const SAVE_AUTHORITIES: &str = "cp $SSL_CERT_FILE /tmp/first.pem";
