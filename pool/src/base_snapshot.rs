@@ -58,7 +58,7 @@ impl Host {
             self.bake_before_start(blueprint, image).await?;
         }
         let image = image.to_owned();
-        let settled = tokio::task::spawn_blocking(move || hearth_runtime::image::settle(&image)).await;
+        let settled = tokio::task::spawn_blocking(move || hearth_runtime::image::apply_diff(&image)).await;
         settled
             .unwrap_or_else(|error| Err(error.into()))
             .map_err(|error| StartError::Host(format!("the snapshot could not be written: {error}")))?;

@@ -1,7 +1,8 @@
-//! Handles the parts of a microVM's image that code outside the runtime also needs: its memory and its pedigree.
+//! Handles the parts of a microVM's image that code outside the runtime also needs: its memory, and its
+//! *pedigree*, which is the record of where the image comes from.
 //!
-//! A fresh image holds its memory as two files: the memory file that the VM started from, and a diff. [`settle`] merges
-//! the two, which a restore requires.
+//! A fresh image holds its memory as two files: the memory file that the VM started from, and a diff. [`apply_diff`]
+//! merges the two, which a restore requires.
 //!
 //! Every user of a memory file has a hard link to it. If an image's link is the only one, the diff can be applied in
 //! place. A sandbox that is suspended and woken again and again therefore never copies its memory.
@@ -53,7 +54,7 @@ impl Pedigree {
 
 /// Merges an image's diff into its memory file, so that the image can be restored. An image without a diff, such as
 /// gVisor's, is left as it is. This call blocks.
-pub fn settle(image: &Path) -> io::Result<()> {
+pub fn apply_diff(image: &Path) -> io::Result<()> {
     let diff = match File::open(image.join(DIFF)) {
         Ok(diff) => diff,
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
@@ -99,7 +100,7 @@ mod tests {
     #[test]
     fn zeros_in_a_diff_replace_the_page() {
         let image = image_with_diff(0);
-        settle(image.path()).unwrap();
+        apply_diff(image.path()).unwrap();
         assert_eq!(first_byte_of_each_page(&image.path().join(MEMORY)), [7, 0, 7]);
     }
 
@@ -110,7 +111,7 @@ mod tests {
         let other_link = image.path().join("a running VM's");
         fs::hard_link(&memory, &other_link).unwrap();
 
-        settle(image.path()).unwrap();
+        apply_diff(image.path()).unwrap();
         assert_eq!(first_byte_of_each_page(&memory), [7, 0, 7]);
         assert_eq!(first_byte_of_each_page(&other_link), [7, 7, 7]);
     }
@@ -121,7 +122,7 @@ mod tests {
         let memory = image.path().join(MEMORY);
         let inode = fs::metadata(&memory).unwrap().ino();
 
-        settle(image.path()).unwrap();
+        apply_diff(image.path()).unwrap();
         assert_eq!(fs::metadata(&memory).unwrap().ino(), inode);
         assert_eq!(first_byte_of_each_page(&memory), [7, 9, 7]);
     }

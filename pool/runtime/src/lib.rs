@@ -31,7 +31,7 @@ use std::io;
 pub use cgroup::Enforcement;
 pub use error::{Breach, Error};
 pub use fingerprint::Fingerprint;
-pub use process::Pulse;
+pub use process::Liveness;
 pub use sparse::extents;
 pub use spec::{Identity, LAYER_IMAGE, Limits, Options, Spec};
 pub use traits::{Instance, Runtime};

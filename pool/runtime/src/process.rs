@@ -27,9 +27,9 @@ const DESCRIPTORS_TO_SEARCH: usize = 128;
 /// Detects at once that a sandbox has been killed. Waiting for its processes to end would take milliseconds, and a
 /// request that was sent in that time would be lost.
 #[derive(Clone, Default)]
-pub struct Pulse(Vec<Arc<Process>>);
+pub struct Liveness(Vec<Arc<Process>>);
 
-impl Pulse {
+impl Liveness {
     pub(crate) fn new(processes: &[Arc<Process>]) -> Self {
         Self(processes.to_vec())
     }

@@ -36,8 +36,8 @@ pub struct Limits {
     pub disk_bytes: u64,
 }
 
-/// Describes a sandbox to boot or restore. A restore needs the layers that its image was booted with, and limits that
-/// [`Runtime::fixes`](crate::Runtime::fixes) accepts.
+/// Describes a sandbox to boot or restore. A restore needs the layers that its image was booted with, and limits in
+/// which [`crate::Runtime::conflicting_limit`] finds no conflict.
 #[derive(Debug, Clone)]
 pub struct Spec {
     pub identity: Identity,

@@ -8,7 +8,7 @@ use tokio::net::UnixStream;
 use crate::cgroup::Enforcement;
 use crate::error::{Breach, Error};
 use crate::fingerprint::Fingerprint;
-use crate::process::Pulse;
+use crate::process::Liveness;
 use crate::spec::{Identity, Limits, Spec};
 
 /// Starts sandboxes on this host.
@@ -26,7 +26,7 @@ pub trait Runtime: Send + Sync {
 
     /// Returns the name of a setting that keeps an image taken with the limits `taken` from being restored with the
     /// limits `wanted`. Returns `None` if the restore is possible.
-    fn fixes(&self, taken: &Limits, wanted: &Limits) -> Option<&'static str> {
+    fn conflicting_limit(&self, taken: &Limits, wanted: &Limits) -> Option<&'static str> {
         if taken.disk_bytes != wanted.disk_bytes {
             return Some("disk");
         }
@@ -54,8 +54,8 @@ pub trait Runtime: Send + Sync {
     /// Starts a new sandbox from its layers alone.
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error>;
 
-    /// Starts a copy of a captured sandbox. Call [`crate::image::settle`] on `image` first. The image may be removed
-    /// once this call returns.
+    /// Starts a copy of a captured sandbox. Call [`crate::image::apply_diff`] on `image` first. The image may be
+    /// removed once this call returns.
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error>;
 
     /// Returns the sandboxes that an earlier server left in this data dir, found by their records. Call this before
@@ -83,15 +83,15 @@ pub trait Instance: Send + Sync {
     /// Writes the sandbox's memory and disk, as of one instant, into the empty folder `image`. The sandbox keeps
     /// running.
     ///
-    /// The guest's socket must be closed first. Before the next capture, either call [`crate::image::settle`] on the
-    /// image or discard it, because a microVM's image shares its diff file with the running VM.
+    /// The guest's socket must be closed first. Before the next capture, either call [`crate::image::apply_diff`] on
+    /// the image or discard it, because a microVM's image shares its diff file with the running VM.
     async fn capture(&self, image: &Path) -> Result<(), Error>;
 
     /// Waits until the sandbox has died. This is cancel safe.
     async fn died(&self);
 
     /// Returns a handle that can check, without waiting, whether the sandbox is still alive.
-    fn pulse(&self) -> Pulse;
+    fn liveness(&self) -> Liveness;
 
     /// Returns how much of the host's memory the sandbox holds, not counting cached files.
     fn memory_bytes(&self) -> u64;

@@ -25,7 +25,7 @@ use std::time::Duration;
 use hearth_link::handshake::GUEST_VERSION;
 use hearth_link::message::{self, Request};
 use hearth_link::{Link, Side};
-use hearth_runtime::{Identity, Limits, Pulse, Spec};
+use hearth_runtime::{Identity, Limits, Liveness, Spec};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::sync::{mpsc, oneshot, watch};
@@ -54,7 +54,7 @@ const SWARM: u64 = 64;
 #[derive(Clone)]
 enum Phase {
     Starting,
-    Live(Pulse),
+    Live(Liveness),
     Ended(End),
     Gone(End),
 }
@@ -170,7 +170,7 @@ impl Sandbox {
     }
 
     pub fn is_alive(&self) -> bool {
-        matches!(&*self.phase.borrow(), Phase::Live(pulse) if pulse.is_alive())
+        matches!(&*self.phase.borrow(), Phase::Live(liveness) if liveness.is_alive())
     }
 
     /// What may lie behind a failure that the program did not explain.

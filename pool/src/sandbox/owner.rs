@@ -134,7 +134,7 @@ impl Owner {
             self.host.spawn(egress::carry_all(egress, self.spec.identity.id.clone(), self.link.clone()));
         }
         self.examine(instance);
-        self.announcer.send_replace(Phase::Live(instance.pulse()));
+        self.announcer.send_replace(Phase::Live(instance.liveness()));
         let mut examination = tokio::time::interval_at(Instant::now() + EXAMINE_EVERY, EXAMINE_EVERY);
         examination.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
         let mut recording = Recording::start(&self.host, &self.link, &self.recorder);

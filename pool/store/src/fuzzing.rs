@@ -28,7 +28,7 @@ fn check_as_manifest_json(json: &[u8]) {
             assert!(run.page * (PAGE as u64) < file.bytes);
         }
     }
-    manifest.shun_sparse_packs(|_| false);
+    manifest.exclude_underused_packs(|_| false);
 
     // The input also serves as the bytes of a pack, which cannot match the digest that the input itself contains.
     if let Some(first_pack) = manifest.packs.first() {

@@ -6,13 +6,13 @@ use std::path::PathBuf;
 use crate::PAGE;
 
 /// A file that may have holes.
-pub struct Sparse {
+pub struct SparseFile {
     pub path: PathBuf,
     /// The ranges of bytes that are not holes, in order.
     pub extents: Vec<Range<u64>>,
 }
 
-impl Sparse {
+impl SparseFile {
     /// Returns the extents as ranges of page numbers, rounded outwards.
     pub(crate) fn page_ranges(&self) -> Vec<Range<u64>> {
         self.extents.iter().map(|bytes| bytes.start / PAGE as u64..bytes.end.div_ceil(PAGE as u64)).collect()
@@ -24,9 +24,9 @@ pub struct InputFile {
     /// The file's relative path within the object.
     pub name: String,
     /// The file's bytes. A hole in this file stands for zeros.
-    pub content: Sparse,
+    pub content: SparseFile,
     /// Pages that replace those of `content`. A hole in the diff leaves the page of `content` as it is.
-    pub diff: Option<Sparse>,
+    pub diff: Option<SparseFile>,
     /// Whether the file differs from the parent's file of the same name only by `diff`. If so, the writer takes the
     /// other pages from the parent's manifest without reading `content`.
     pub follows_parent: bool,

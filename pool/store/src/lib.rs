@@ -29,7 +29,7 @@ use std::sync::Arc;
 pub use blobs::Blobs;
 pub use error::Error;
 pub use folder::Folder;
-pub use input::{InputFile, Sparse};
+pub use input::{InputFile, SparseFile};
 pub use manifest::Manifest;
 pub use s3::S3;
 pub use write::{NewObject, Written};
@@ -39,7 +39,7 @@ pub const FORMAT: u32 = 1;
 /// The size of a page, in bytes.
 pub const PAGE: usize = 4096;
 /// The key of the blob that names the store's owner. Every other key belongs to an object.
-pub const OWNER: &str = "owner/name";
+pub const OWNER_KEY: &str = "owner/name";
 const MAX_OWNER_BYTES: u64 = 256;
 /// How many packs of one object are uploaded or downloaded at once.
 const CONCURRENT_TRANSFERS: usize = 4;
@@ -66,13 +66,13 @@ impl Store {
 
     /// Returns the name that `set_owner` recorded, or `None` if nobody has claimed the store.
     pub async fn owner(&self) -> Result<Option<String>, Error> {
-        let name = self.blobs.get(OWNER, MAX_OWNER_BYTES).await?;
+        let name = self.blobs.get(OWNER_KEY, MAX_OWNER_BYTES).await?;
         Ok(name.map(|name| String::from_utf8_lossy(&name).into()))
     }
 
     /// Records whose store this is, so that another installation can tell that it must not use it.
     pub async fn set_owner(&self, name: &str) -> Result<(), Error> {
-        Ok(self.blobs.put(OWNER, name.into()).await?)
+        Ok(self.blobs.put(OWNER_KEY, name.into()).await?)
     }
 
     /// Deletes every blob that an unfinished write of the object `id` left behind.

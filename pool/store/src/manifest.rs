@@ -86,7 +86,7 @@ impl Manifest {
     ///
     /// The child stores the pages that it needs from those packs again, so the packs can be deleted together with this
     /// object. A pack for whose key `is_shared` returns true would stay anyway, and is not excluded.
-    pub fn shun_sparse_packs(&mut self, is_shared: impl Fn(&str) -> bool) {
+    pub fn exclude_underused_packs(&mut self, is_shared: impl Fn(&str) -> bool) {
         let mut used_pages = vec![0; self.packs.len()];
         for run in self.runs() {
             used_pages[run.pack as usize] += u64::from(run.count);

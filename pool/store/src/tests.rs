@@ -30,11 +30,11 @@ impl Fixture {
     }
 
     /// Writes `content` to a file, and describes everything outside `extent` as holes.
-    fn sparse_file(&self, name: &str, content: &[u8], extent: Range<usize>) -> Sparse {
+    fn sparse_file(&self, name: &str, content: &[u8], extent: Range<usize>) -> SparseFile {
         let path = self.folder.path().join(name);
         fs::write(&path, content).unwrap();
         let extent = extent.start as u64..extent.end as u64;
-        Sparse { path, extents: vec![extent] }
+        SparseFile { path, extents: vec![extent] }
     }
 
     /// Writes an object whose file has this content.
@@ -49,7 +49,7 @@ impl Fixture {
         let mut parent_manifest = None;
         if let Some(parent) = parent {
             let mut manifest = self.store.manifest(&parent.object).await.unwrap();
-            manifest.shun_sparse_packs(|key| key.starts_with("shared"));
+            manifest.exclude_underused_packs(|key| key.starts_with("shared"));
             parent_manifest = Some(manifest);
         }
         let new = NewObject { id, files: vec![input], about: json!(id), parent: parent_manifest.as_ref() };

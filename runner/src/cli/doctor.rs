@@ -13,7 +13,7 @@ use hearth_engine::storage::{About, open_store};
 use hearth_model::RuntimeKind;
 use hearth_model::config::{RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
 use hearth_pool::{BaseImage, Blueprint, Host, Program, Protocol, SnapshotSetting, Unheard};
-use hearth_runtime::firecracker::BOOT_DEADLINE;
+use hearth_runtime::firecracker::BOOT_TIMEOUT;
 use hearth_runtime::{Limits, Options};
 use hearth_templates::archive::{Content, ROOT_BOUNDS};
 use hearth_templates::layer;
@@ -134,7 +134,7 @@ async fn check_runtime(
         None => report.add(check, Verdict::Failed, listed),
     }
     let Ok(kit @ Kit::Firecracker(_)) = kit else { return (kind, kit.ok()) };
-    match choice::try_boot(kit.clone(), &scratch, BOOT_DEADLINE).await {
+    match choice::try_boot(kit.clone(), &scratch, BOOT_TIMEOUT).await {
         Ok((_, has_seccomp)) => report.add("confinement", Verdict::Warning, describe_confinement(has_seccomp)),
         Err(error) => {
             report.add("sandbox", Verdict::Failed, Err(error));

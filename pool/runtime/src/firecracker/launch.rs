@@ -56,7 +56,7 @@ pub async fn launch(vmm: &mut Vmm, spec: &Spec, mode: StartMode) -> Result<Pedig
 
 /// Sets the cgroup's limits, puts the VM's files into the jail, and records the guest. This call blocks.
 fn prepare(folder: &Path, record: VmmRecord, spec: &Spec, machine: &Machine, mode: &StartMode) -> io::Result<Pedigree> {
-    record.cgroup.limit_memory_and_tasks(Machine::host_memory(machine.ram_bytes))?;
+    record.cgroup.limit_memory_and_tasks(Machine::host_memory_limit(machine.ram_bytes))?;
     record.cgroup.limit_cpu(spec.limits.cpus)?;
 
     let jail = record.jail(folder);

@@ -61,7 +61,7 @@ impl Machine {
     }
 
     /// Returns the memory limit for the host cgroup of a VM with this much RAM.
-    pub fn host_memory(ram_bytes: u64) -> u64 {
+    pub fn host_memory_limit(ram_bytes: u64) -> u64 {
         ram_bytes + ram_bytes / 64 + VMM_BYTES
     }
 

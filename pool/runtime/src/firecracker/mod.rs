@@ -38,7 +38,7 @@ use crate::own_cgroup::OwnCgroup;
 use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, cpu, leftovers, reaper, sparse};
 
 /// How long a guest may take to boot. This is long enough for a host that only emulates KVM.
-pub const BOOT_DEADLINE: Duration = Duration::from_secs(180);
+pub const BOOT_TIMEOUT: Duration = Duration::from_secs(180);
 
 /// The [`Runtime`] whose sandboxes are microVMs.
 pub struct Firecracker {
@@ -132,7 +132,7 @@ impl Runtime for Firecracker {
 
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error> {
         let toolkit = spec.toolkit.as_ref().unwrap_or(&self.toolkit).clone();
-        self.start(spec, StartMode::Boot { toolkit, timeout: BOOT_DEADLINE }).await
+        self.start(spec, StartMode::Boot { toolkit, timeout: BOOT_TIMEOUT }).await
     }
 
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error> {

@@ -36,7 +36,7 @@ impl SpareVmms {
     /// Returns a live spare, or starts a new process if no spare is ready.
     pub async fn take(&self) -> Result<Vmm, Error> {
         while let Some(vmm) = self.next_ready().await {
-            if vmm.process.is_some() && vmm.pulse().is_alive() {
+            if vmm.process.is_some() && vmm.liveness().is_alive() {
                 return Ok(vmm);
             }
             vmm.discard().await;

@@ -14,7 +14,7 @@ use super::vmm::Vmm;
 use super::vsock;
 use crate::error::during;
 use crate::image::{DIFF, MEMORY, Pedigree};
-use crate::{Breach, Error, Identity, Instance, Pulse, Spec, blocking, process, sparse};
+use crate::{Breach, Error, Identity, Instance, Liveness, Spec, blocking, process, sparse};
 
 /// A sandbox that runs as a microVM.
 pub struct Vm {
@@ -60,7 +60,7 @@ impl Vm {
     async fn create_snapshot(&self) -> Result<(), Error> {
         let cgroup = self.vmm.record.cgroup.clone();
         let ram_bytes = fs::metadata(self.vmm.folder.join(MEMORY)).map_err(during("measure a VM's memory"))?.len();
-        let usual_limit = Machine::host_memory(ram_bytes);
+        let usual_limit = Machine::host_memory_limit(ram_bytes);
         cgroup.limit_memory_and_tasks(usual_limit + ram_bytes).map_err(during("make room for a snapshot"))?;
 
         self.vmm.api().create_snapshot().await?;
@@ -141,8 +141,8 @@ impl Instance for Vm {
         self.vmm.died().await;
     }
 
-    fn pulse(&self) -> Pulse {
-        self.vmm.pulse()
+    fn liveness(&self) -> Liveness {
+        self.vmm.liveness()
     }
 
     fn memory_bytes(&self) -> u64 {

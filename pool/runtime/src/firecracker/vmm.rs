@@ -19,7 +19,7 @@ use crate::error::during;
 use crate::freezer::Freezer;
 use crate::image::Pedigree;
 use crate::process::{self, Process};
-use crate::{Error, Identity, Pulse, blocking, leftovers, record};
+use crate::{Error, Identity, Liveness, blocking, leftovers, record};
 
 /// The file that holds the process's id, as four little-endian bytes.
 const PID_FILE: &str = "pid";
@@ -148,8 +148,8 @@ impl Vmm {
         Api::new(&self.jail_root())
     }
 
-    pub fn pulse(&self) -> Pulse {
-        Pulse::new(self.process.as_slice())
+    pub fn liveness(&self) -> Liveness {
+        Liveness::new(self.process.as_slice())
     }
 
     fn pids(&self) -> Vec<Pid> {

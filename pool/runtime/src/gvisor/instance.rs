@@ -25,7 +25,7 @@ use crate::console::{self, CONSOLE};
 use crate::error::during;
 use crate::freezer::Freezer;
 use crate::process::{self, Process};
-use crate::{Breach, Error, Identity, Instance, Pulse, Spec, blocking, leftovers, process_tree, record, sparse};
+use crate::{Breach, Error, Identity, Instance, Liveness, Spec, blocking, leftovers, process_tree, record, sparse};
 
 /// The name of the memfd in which the sentry keeps all of a sandbox's memory.
 const SENTRY_MEMFD: &str = "/memfd:runsc-memory";
@@ -295,8 +295,8 @@ impl Instance for GvisorInstance {
         }
     }
 
-    fn pulse(&self) -> Pulse {
-        Pulse::new(&self.processes)
+    fn liveness(&self) -> Liveness {
+        Liveness::new(&self.processes)
     }
 
     fn memory_bytes(&self) -> u64 {

@@ -117,7 +117,7 @@ impl Spare {
     /// Returns whether runsc, the sentry and the gofer are all still there.
     pub fn is_alive(&self) -> bool {
         let runsc_is_running = self.runsc_exit.as_ref().is_some_and(|exit| !exit.is_finished());
-        runsc_is_running && self.instance.pulse().is_alive()
+        runsc_is_running && self.instance.liveness().is_alive()
     }
 
     /// Turns the spare into the sandbox `spec`, restored from `image`. On failure, the spare is destroyed.

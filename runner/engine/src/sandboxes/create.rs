@@ -218,8 +218,11 @@ impl Sandboxes {
         let mut record = save::offspring(&self.services.db, &snapshot, snapshot.kind);
         new.apply(&mut record.lineage.settings)?;
         if snapshot.kind == Kind::Full
-            && let Some(fixed) =
-                self.services.host.runtime().fixes(&snapshot.lineage.settings.limits, &record.lineage.settings.limits)
+            && let Some(fixed) = self
+                .services
+                .host
+                .runtime()
+                .conflicting_limit(&snapshot.lineage.settings.limits, &record.lineage.settings.limits)
         {
             return Err(Code::Invalid
                 .because(format!("a full snapshot fixes `{fixed}`; start from one of the kind `disk` to change it")));

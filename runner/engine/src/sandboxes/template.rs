@@ -62,7 +62,7 @@ impl Template {
         let host = &self.services.host;
         let blueprint = Blueprint { limits, ..self.blueprint.clone() };
         let runtime = host.runtime();
-        let fits_snapshot = runtime.fixes(&DEFAULT_LIMITS, &limits).is_none()
+        let fits_snapshot = runtime.conflicting_limit(&DEFAULT_LIMITS, &limits).is_none()
             && runtime.cores(&DEFAULT_LIMITS) == runtime.cores(&limits);
         let mut failed = None;
         if fits_snapshot && let Some(image) = self.base_image().await {

@@ -100,7 +100,7 @@ impl Choice {
             let supply = Supply { may_fetch: true, ..Supply::default() };
             let kit = blocking(move || Kit::gather(RuntimeKind::Firecracker, &cache, &settings, &supply)).await?;
             if kept.is_some() {
-                let trial = try_boot(kit, &data.cache(), firecracker::BOOT_DEADLINE).await;
+                let trial = try_boot(kit, &data.cache(), firecracker::BOOT_TIMEOUT).await;
                 trial.context("no microVM boots here, so the data dir keeps gvisor")?;
             }
         } else if settings.choice == RuntimeChoice::Auto && settings.firecracker.binary.is_some() {

@@ -169,7 +169,7 @@ pub async fn claim_store(
         Some(known) if Some(known) != former => anyhow::bail!(
             "{bucket} belongs to {known}, whose records are in another database; set `database` to that one, or choose \
              another `store.url`. Only if that database is gone for good, delete the key {} there",
-            hearth_store::OWNER
+            hearth_store::OWNER_KEY
         ),
         _ => store.set_owner(owner).await.with_context(failed),
     }
@@ -280,7 +280,7 @@ impl Storage {
         let parent = match parent.zip(shared) {
             Some((parent, shared)) => match self.store.manifest(&parent).await {
                 Ok(mut manifest) => {
-                    manifest.shun_sparse_packs(|key| shared.iter().any(|shared| shared == key));
+                    manifest.exclude_underused_packs(|key| shared.iter().any(|shared| shared == key));
                     Some(manifest)
                 }
                 Err(error @ hearth_store::Error::Io(_)) => return Err(error.into()),
@@ -348,7 +348,7 @@ impl Storage {
     pub async fn keep_image(&self, snapshot: &str, folder: Scratch, about: Value) {
         let settle = move || {
             fs::remove_file(folder.join(FILES))?;
-            hearth_runtime::image::settle(&folder).map(|()| Image::new((folder, about)))
+            hearth_runtime::image::apply_diff(&folder).map(|()| Image::new((folder, about)))
         };
         if let Ok(image) = crate::blocking(settle).await {
             self.images.insert(snapshot.into(), image).await;

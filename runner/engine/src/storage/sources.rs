@@ -7,7 +7,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use hearth_runtime::image::{DIFF, MEMORY, Pedigree};
-use hearth_store::{InputFile, Sparse};
+use hearth_store::{InputFile, SparseFile};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ const PEDIGREE: &str = "pedigree";
 /// needs to read. Blocks.
 pub fn gather(folder: &Path, about: &mut Value, about_parent: Option<&Value>) -> io::Result<Vec<InputFile>> {
     let sparse =
-        |path: PathBuf| io::Result::Ok(Sparse { extents: hearth_runtime::extents(&File::open(&path)?)?, path });
+        |path: PathBuf| io::Result::Ok(SparseFile { extents: hearth_runtime::extents(&File::open(&path)?)?, path });
     let source = |(name, path)| Ok(InputFile { name, content: sparse(path)?, diff: None, follows_parent: false });
     let mut sources = files_in(folder)?.into_iter().map(source).collect::<io::Result<Vec<_>>>()?;
     let Some(pedigree) = Pedigree::of(folder) else { return Ok(sources) };
