@@ -1,5 +1,7 @@
 //! The clock is paused, so a timeout fires at once when nothing can move: it detects deadlocks, not slowness.
 
+mod wire_format;
+
 use std::time::Duration;
 
 use bytes::BytesMut;
