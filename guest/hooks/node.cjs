@@ -67,7 +67,7 @@ function replace(owner, name, replacement) {
   }
 }
 
-/** The file and the line of each caller, from the innermost on, apart from Node's own and this hook's. */
+/** Returns the file and the line of each caller, from the innermost on, apart from Node's own and this hook's. */
 function callers() {
   const { prepareStackTrace, stackTraceLimit } = Error;
   Error.prepareStackTrace = (_, frames) => frames;
@@ -82,7 +82,7 @@ function callers() {
     .filter((place) => !place.startsWith("node:"));
 }
 
-/** Says where the draw that is under way comes from, or gives undefined if it is harmless. */
+/** Returns where the draw that is under way comes from, or undefined if it is harmless. */
 function callSite() {
   const places = callers();
   if (places.length === 0 || HARMLESS.test(places[0])) {
@@ -158,7 +158,7 @@ function install(addon) {
     }
   }
 
-  /** Gives an integer below 2 ** 53. */
+  /** Returns a random integer below 2 ** 53. */
   function draw53Bits() {
     if (used === POOL_WORDS) {
       fillRandomly(pool);
@@ -186,7 +186,8 @@ function install(addon) {
   const librariesPools = new Set();
 
   /**
-   * Has the reseeder thread refill a library's pool after each restore. A worker's memory may be freed before that.
+   * Has the reseeder thread refill a library's pool after each restore. A worker's pool is left out, because its
+   * memory may be freed before then.
    * @type {Replacement}
    */
   function fill(plain, self, args) {
@@ -201,7 +202,7 @@ function install(addon) {
   }
 
   /**
-   * Node would take the UUID from a cache, which a reseed does not empty.
+   * Draws a UUID afresh. Node would take it from a cache, which a reseed does not empty.
    * @type {Replacement}
    */
   function drawUUID(plain, self, [options]) {
@@ -210,7 +211,8 @@ function install(addon) {
   }
 
   /**
-   * Node has a cache for these too, and no way around it. Its own function is called only to check the arguments.
+   * Replaces `randomInt`, for which Node has a cache that cannot be turned off. Node's own function is called only to
+   * check the arguments.
    * @type {Replacement}
    */
   function drawInteger(plain, self, args) {
@@ -258,7 +260,7 @@ function install(addon) {
 }
 
 /**
- * Each `vm` context has a `Math` of its own.
+ * Replaces `Math.random` in each `vm` context too, as each context has a `Math` of its own.
  * @param {() => number} random
  */
 function shareWithContexts(random) {
@@ -278,7 +280,7 @@ function shareWithContexts(random) {
   });
 }
 
-/** A worker that is given an `env` takes its NODE_OPTIONS from that alone. */
+/** Adds the hook to a worker that is given an `env`, because such a worker takes its NODE_OPTIONS from that alone. */
 function loadInWorkersWithOwnVariables() {
   /** @type {any} */ (workerThreads).Worker = new Proxy(workerThreads.Worker, {
     construct(plain, [file, options], target) {

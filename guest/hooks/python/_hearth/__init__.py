@@ -30,7 +30,7 @@ PATCHES = {
     "uvicorn.supervisors.multiprocess": ("prefork_servers", "patch_uvicorn"),
 }
 
-# What the patches have added, to be called after each restore.
+# The functions that are called after each restore. The patches add them.
 reseeders: list[Callable[[], None]] = []
 
 
@@ -48,12 +48,15 @@ def install() -> None:
 
 
 def is_monitored() -> bool:
-    """Whether the program is starting for a base snapshot that has yet to be taken."""
+    """Returns whether the program is starting for a base snapshot that has yet to be taken."""
     return os.path.exists(FINDINGS_FILE)
 
 
 def is_the_time(seed: object) -> bool:
-    """A program that seeds with the clock wants another sequence at each start, so that counts as no seed."""
+    """Returns whether a seed is a recent reading of the clock.
+
+    A program that seeds with the clock wants another sequence at each start, so such a seed counts as no seed.
+    """
     if not isinstance(seed, (int, float)):
         return False
     now = time.time()
@@ -61,7 +64,7 @@ def is_the_time(seed: object) -> bool:
 
 
 def counts_as_seed(seed: object) -> bool:
-    """Whether a generator that the program has just seeded with this must keep its sequence."""
+    """Returns whether a generator that the program has just given this seed must keep its sequence."""
     if seed is None or is_the_time(seed):
         return False
     monitor = sys.modules.get(f"{__name__}.monitor")
@@ -71,9 +74,12 @@ def counts_as_seed(seed: object) -> bool:
 
 
 def reseed() -> None:
-    """The reseeder thread calls this after each restore, and once before a base snapshot, to show that it works."""
+    """Reseeds every generator that the hook knows of.
+
+    The reseeder thread calls this after each restore, and once before a base snapshot to show that it works.
+    """
     failures = list(imports.failures)
-    # One that fails must not keep the others from running.
+    # A reseeder that fails must not keep the others from running.
     for reseeder in [*reseeders, _reseed_linked_in_openssl]:
         try:
             reseeder()
@@ -91,7 +97,7 @@ def _load_later(module: str, function: str) -> Callable[[object], None]:
 
 
 def _reseed_linked_in_openssl() -> None:
-    """The reseeder thread finds each shared libcrypto. These modules may hold one whose symbols are hidden."""
+    """Reseeds the copies of OpenSSL whose symbols are hidden. The reseeder thread finds only a shared libcrypto."""
     ssl = sys.modules.get("_ssl")
     if hasattr(ssl, "RAND_add"):
         ssl.RAND_add(posix.urandom(48), 48)  # type: ignore[union-attr]
@@ -102,7 +108,7 @@ def _reseed_linked_in_openssl() -> None:
 
 
 def _hide_warning_about_reseeder_thread() -> None:
-    """Python warns of a fork in any process with threads, also where the program itself has started none."""
+    """Silences Python's warning about a fork in a process with threads, if the program has started no thread."""
     if _thread._count() == 0:
         import warnings
 

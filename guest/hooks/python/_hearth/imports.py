@@ -23,7 +23,7 @@ def after_import(name: str, patch: Callable[[Any], None]) -> None:
     if not _patches:
         sys.meta_path.insert(0, _Finder())
     _patches.setdefault(name, []).append(patch)
-    # A `.pth` file runs before the hook, and may have imported it.
+    # A `.pth` file runs before the hook, and may have imported the module already.
     if name in sys.modules:
         _apply(patch, name)
 

@@ -29,7 +29,7 @@ _PASS_DRAWS_ON = (
 )
 # These modules, and those beneath them, draw nothing that must differ between sandboxes.
 _HARMLESS = (
-    # Names of temporary files, and keys between one sandbox's own processes.
+    # These draw the names of temporary files, and keys between one sandbox's own processes.
     "tempfile",
     "multiprocessing",
     # These servers and installers draw such names too, and the lengths of delays.
@@ -78,7 +78,7 @@ def begin() -> None:
 
 
 def at_end(undo: Callable[[], None]) -> None:
-    """Registers what takes a slow wrapper away again in the copies."""
+    """Registers a function that removes a slow wrapper. It is called in each copy, where monitoring is over."""
     _at_end.append(undo)
 
 
@@ -103,7 +103,7 @@ def wrap(owner: object, name: str, counts: Callable[[], bool] = lambda: True) ->
 
 class _Wrapper(partial):  # type: ignore[misc]
     def __get__(self, instance: object, owner: object = None) -> _Wrapper:
-        """Like the built-in function that it stands for, it does not become a method in a class."""
+        """Keeps the wrapper from becoming a method in a class, like the built-in function that it stands for."""
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -111,7 +111,7 @@ class _Wrapper(partial):  # type: ignore[misc]
 
 
 def call_site() -> str | None:
-    """Says where the draw that is under way comes from, or gives None if it is harmless."""
+    """Returns where the draw that is under way comes from, or None if it is harmless."""
     frames = [frame for frame in _stack() if not _is_in(frame, _PASS_DRAWS_ON)]
     if not frames or _is_in(frames[0], _HARMLESS):
         return None

@@ -35,10 +35,11 @@ class _Generators:
         self.module: Any = None
         self.global_state: Any = None
         self.is_global_unseeded = True
-        # The hashes of the last states that were taken from it while it had no seed. Putting one back is no seed.
+        # The hashes of the global generator's last saved states while it had no seed. Restoring one is no seed.
         self.saved_states: list[int] = []
+        # Whether there may be generators besides the global one.
         self.has_others = False
-        # The others, if they were found just before the snapshot. That saves each copy the search.
+        # The other generators, if they were found just before the snapshot. That saves each copy the search.
         self.found: list[Any] | None = None
 
     def draw_entropy(self, bits: int) -> int:
@@ -70,7 +71,7 @@ class _Generators:
         had_others = self.has_others
         others = self.found
         if others is None:
-            # One that was seeded with the clock has drawn no entropy, so a base snapshot always gets a search.
+            # A generator that was seeded with the clock has drawn no entropy, so a base snapshot always gets a search.
             others = self.find_others() if had_others or is_monitored() else []
         with _Unmonitored():
             if self.is_unseeded(self.global_state._bit_generator):
@@ -96,7 +97,7 @@ _generators = _Generators()
 
 
 def patch_bit_generators(module: Any) -> None:
-    """This runs before NumPy makes its global generator."""
+    """Makes new generators take their entropy from the hook. This runs before NumPy makes its global generator."""
     module.randbits = _generators.draw_entropy
     if is_monitored():
         _MonitoredLock.install(module)
@@ -149,7 +150,10 @@ def _has_system_entropy(seed_sequence: object) -> bool:
 
 
 def _was_given_a_state(bit_generator: Any) -> bool:
-    """That shows only in NumPy's default kind, PCG64, whose increment comes from its seed and never changes."""
+    """Returns whether the program has replaced a generator's state.
+
+    That shows only in NumPy's default kind, PCG64, whose increment comes from its seed and never changes.
+    """
     if not type(bit_generator).__name__.startswith("PCG64"):
         return False
     with _Unmonitored():
@@ -163,7 +167,7 @@ def _state_of(bit_generator: Any) -> bytes:
 
 
 class _Unmonitored:
-    """Within this, taking a generator's lock is the hook's own doing, and no draw."""
+    """Marks a block in which the hook itself takes generators' locks, so that doing so does not count as a draw."""
 
     depth = 0
 
@@ -175,7 +179,7 @@ class _Unmonitored:
 
 
 class _MonitoredLock(_thread.RLock):  # type: ignore[misc]
-    """A generator takes its lock for each draw, which is the one step of a draw that Python code can see.
+    """Detects a generator's draws. Taking this lock is the only step of a draw that Python code can see.
 
     Seeding takes the lock too. So a use is judged afterwards: it was a draw if the state has changed, and the generator
     has still been given no seed.

@@ -11,7 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-# gunicorn's master looks at each worker at least once a second, so a longer gap means that it has stood still too.
+# gunicorn's master looks at each worker at least once a second, so a longer gap means that it was paused too.
 _LONGEST_GAP_SECONDS = 1.5
 
 
@@ -36,12 +36,12 @@ def patch_gunicorn(module: Any) -> None:
 
 
 def _clocks() -> tuple[float, float]:
-    """Versions of gunicorn differ in which of them they use, and in a microVM only the second one jumps."""
+    """Reads both clocks. Versions of gunicorn use different ones, and in a microVM only the wall clock jumps."""
     return time.monotonic(), time.time()
 
 
 def patch_uvicorn(module: Any) -> None:
-    """Its master pings each worker. A pause between a ping and its answer would count as a timeout."""
+    """Makes the master retry a failed ping, because a pause between a ping and its answer looks like a timeout."""
     worker: Any = getattr(module, "Process", None)
     if not hasattr(worker, "ping"):
         return

@@ -18,7 +18,7 @@ _SEED_THEIR_WORKERS = ("gunicorn.util", "tornado.process")
 
 # The generators that the system has seeded, by id, as a subclass need not be hashable.
 _unseeded: dict[int, ref[Any]] = {}
-# The hashes of the last states that were taken from those. A generator that is set to one has still been given no seed.
+# The hashes of those generators' last saved states. A generator that is set to such a state still counts as unseeded.
 _saved_states: list[int] = []
 
 
@@ -48,7 +48,7 @@ def patch(random: Any) -> None:
 
 def _mark(generator: object, *, is_unseeded: bool) -> None:
     key = id(generator)
-    # It is bound now, because a generator may be collected after the interpreter has cleared this module.
+    # The method is bound now, because a generator may be collected after the interpreter has cleared this module.
     forget = _unseeded.pop
     if is_unseeded:
         _unseeded[key] = ref(generator, lambda _: forget(key, None))
@@ -63,8 +63,8 @@ def _track_seeds(generator_class: Any) -> None:
 
     def seed(self: Any, a: Any = None, version: int = 2) -> None:
         plain_seed(self, a, version)
-        is_a_servers = sys._getframe(1).f_globals.get("__name__") in _SEED_THEIR_WORKERS
-        _mark(self, is_unseeded=is_a_servers or not counts_as_seed(a))
+        is_seeded_by_server = sys._getframe(1).f_globals.get("__name__") in _SEED_THEIR_WORKERS
+        _mark(self, is_unseeded=is_seeded_by_server or not counts_as_seed(a))
 
     def getstate(self: Any) -> Any:
         state = plain_getstate(self)
@@ -87,7 +87,7 @@ def _track_seeds(generator_class: Any) -> None:
 def _monitor_draws(random: Any) -> None:
     from . import monitor
 
-    # It differs from `os.urandom` if `random` was imported before the hook.
+    # `random._urandom` differs from `os.urandom` if `random` was imported before the hook.
     random._urandom = os.urandom
 
     def monitor_method(name: str) -> None:
