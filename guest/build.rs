@@ -19,7 +19,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         if let Ok(linker) = env::var("RUSTC_LINKER") {
             rustc.arg(format!("-Clinker={linker}"));
         }
-        if !rustc.arg("-o").arg(out.join(format!("{feature}.so"))).status()?.success() {
+        rustc.arg("-o").arg(out.join(format!("{feature}.so")));
+
+        if !rustc.status()?.success() {
             return Err(format!("the hooks' {feature} library did not build").into());
         }
     }

@@ -1,12 +1,18 @@
-//! The accounts that programs run as. `/etc/passwd` is read directly: a static program cannot load NSS modules.
+//! Finds and creates the Unix accounts that programs run as.
+//!
+//! `/etc/passwd` and `/etc/group` are read directly, because a static program cannot load NSS modules.
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::Path;
 
-use crate::Step;
+use crate::error::Context;
 
+pub const PASSWD_FILE: &str = "/etc/passwd";
+pub const GROUP_FILE: &str = "/etc/group";
+
+/// A user, with the group that its programs run in.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Account {
     pub name: String,
@@ -15,73 +21,80 @@ pub struct Account {
     pub home: String,
 }
 
-/// To the kernel, the largest number means "unchanged".
-fn id(text: &str) -> Option<u32> {
-    text.parse().ok().filter(|&id| id != u32::MAX)
-}
-
 impl Account {
-    /// Finds the account and makes its home. `sandbox`, `user` and `root` are added to a root that lacks them. As in an
-    /// image's `USER`, a number will do, and a group may follow a colon.
+    /// Finds the account for `user`, and creates its home folder if that is missing.
+    ///
+    /// As in an image's `USER`, `user` is a name or a number, and a group may follow after a colon.
     pub fn prepare(user: &str) -> io::Result<Self> {
-        let table = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
         let (name, group) = user.split_once(':').unwrap_or((user, ""));
-        let mut account = match (Self::find(&table("/etc/passwd"), name), name) {
-            (Some(account), _) => account,
-            (None, "sandbox") => Self::add(name, 1000, "/home/sandbox")?,
-            (None, "user") => Self::add(name, 1001, "/home/user")?,
-            (None, "root") => Self::add(name, 0, "/root")?,
-            (None, _) if let Some(uid) = id(name) => Self { name: name.into(), uid, gid: 0, home: "/".into() },
-            (None, _) => return Err(io::Error::other(format!("the template has no user `{name}`; change `user`"))),
+        let mut account = match Self::find(name) {
+            Some(account) => account,
+            None => Self::for_unlisted_user(name)?,
         };
+
         if !group.is_empty() {
-            let by_name = |line: &str| id(line.strip_prefix(group)?.strip_prefix(':')?.split(':').nth(1)?);
-            let gid = id(group).or_else(|| table("/etc/group").lines().find_map(by_name));
-            account.gid =
-                gid.ok_or_else(|| io::Error::other(format!("the template has no group `{group}`; change `user`")))?;
+            account.gid = find_group(group)
+                .ok_or_else(|| io::Error::other(format!("the template has no group `{group}`; change `user`")))?;
         }
-        if !Path::new(&account.home).exists() {
-            account.claim(Path::new(&account.home))?;
+
+        let home = Path::new(&account.home);
+        if !home.exists() {
+            account.take_ownership(home)?;
         }
         Ok(account)
     }
 
-    fn find(passwd: &str, name: &str) -> Option<Self> {
-        passwd.lines().find_map(|line| match line.split(':').collect::<Vec<_>>()[..] {
-            [found, _, uid, gid, _, home, ..] if found == name || uid == name => {
-                Some(Self { name: found.into(), uid: id(uid)?, gid: id(gid)?, home: home.into() })
+    /// Looks a name or a uid up in `/etc/passwd`.
+    fn find(user: &str) -> Option<Self> {
+        read_table(PASSWD_FILE).lines().find_map(|line| {
+            let fields: Vec<&str> = line.split(':').collect();
+            let [name, _password, uid, gid, _comment, home, ..] = fields[..] else { return None };
+            if name != user && uid != user {
+                return None;
             }
-            _ => None,
+            Some(Self { name: name.into(), uid: parse_id(uid)?, gid: parse_id(gid)?, home: home.into() })
         })
     }
 
-    fn add(name: &str, id: u32, home: &str) -> io::Result<Self> {
-        let lines = [
-            ("/etc/passwd", format!("{name}:x:{id}:{id}::{home}:/bin/sh\n")),
-            ("/etc/group", format!("{name}:x:{id}:\n")),
-        ];
-        for (path, line) in lines {
-            let mut file = OpenOptions::new().append(true).create(true).open(path).step(&format!("open {path}"))?;
-            file.write_all(line.as_bytes())?;
+    /// Returns the account of a user that `/etc/passwd` lacks. The three built-in users are added to the file, and a
+    /// number needs no entry.
+    fn for_unlisted_user(name: &str) -> io::Result<Self> {
+        match name {
+            "sandbox" => Self::add(name, 1000, "/home/sandbox"),
+            "user" => Self::add(name, 1001, "/home/user"),
+            "root" => Self::add(name, 0, "/root"),
+            _ => match parse_id(name) {
+                Some(uid) => Ok(Self { name: name.into(), uid, gid: 0, home: "/".into() }),
+                None => Err(io::Error::other(format!("the template has no user `{name}`; change `user`"))),
+            },
         }
+    }
+
+    /// Adds a user and a group that both have this name and this id.
+    fn add(name: &str, id: u32, home: &str) -> io::Result<Self> {
+        append(PASSWD_FILE, &format!("{name}:x:{id}:{id}::{home}:/bin/sh\n"))?;
+        append(GROUP_FILE, &format!("{name}:x:{id}:\n"))?;
         Ok(Self { name: name.into(), uid: id, gid: id, home: home.into() })
     }
 
-    /// Makes `folder`, and gives it and all in it to this account. That copies its files to the upper layer, so a
-    /// folder that the host has already given away is left alone.
-    pub fn claim(&self, folder: &Path) -> io::Result<()> {
-        let what = format!("give {} to `{}`", folder.display(), self.name);
-        fs::create_dir_all(folder).step(&what)?;
+    /// Creates `folder`, and makes this account the owner of the folder and of everything in it.
+    ///
+    /// Changing a file's owner copies the file to the overlay's upper layer. A folder that the host has already given
+    /// to this account is therefore left alone.
+    pub fn take_ownership(&self, folder: &Path) -> io::Result<()> {
+        let step = format!("give {} to `{}`", folder.display(), self.name);
+        fs::create_dir_all(folder).context(&step)?;
         if self.uid == 0 || fs::metadata(folder)?.uid() == self.uid {
             return Ok(());
         }
+
         let mut pending = vec![folder.to_path_buf()];
         while let Some(path) = pending.pop() {
             match lchown(&path, Some(self.uid), Some(self.gid)) {
                 Err(error) if error.kind() == io::ErrorKind::StorageFull => {
                     return Err(io::Error::other("the code does not fit on the sandbox's disk; raise `disk`"));
                 }
-                outcome => outcome.step(&what)?,
+                outcome => outcome.context(&step)?,
             }
             if fs::symlink_metadata(&path)?.is_dir() {
                 for entry in fs::read_dir(&path)? {
@@ -91,4 +104,31 @@ impl Account {
         }
         Ok(())
     }
+}
+
+/// Returns the text of `/etc/passwd` or `/etc/group`. A file that cannot be read counts as empty.
+pub fn read_table(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}
+
+/// Returns the gid for a group's number or name.
+fn find_group(group: &str) -> Option<u32> {
+    if let Some(gid) = parse_id(group) {
+        return Some(gid);
+    }
+    read_table(GROUP_FILE).lines().find_map(|line| {
+        let after_name = line.strip_prefix(group)?.strip_prefix(':')?;
+        // The password comes first, and then the gid.
+        parse_id(after_name.split(':').nth(1)?)
+    })
+}
+
+/// Parses a uid or a gid. The largest number is refused, because the kernel takes it to mean "leave unchanged".
+fn parse_id(text: &str) -> Option<u32> {
+    text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+fn append(path: &str, line: &str) -> io::Result<()> {
+    let mut file = OpenOptions::new().append(true).create(true).open(path).context(&format!("open {path}"))?;
+    file.write_all(line.as_bytes())
 }

@@ -1,4 +1,4 @@
-//! User processes: reaps them and every orphan, counts them, and holds them all still for a capture.
+//! Manages the user's processes: spawns them, reaps them and every orphan, and halts them all for a snapshot.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -7,38 +7,43 @@ use std::process::Command;
 use std::rc::Rc;
 
 use hearth_link::message::Exit;
-use rustix::process::{Pid, Resource, Signal, WaitOptions};
+use rustix::process::{Pid, Resource, Signal, WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use crate::cage::Cage;
+use crate::cgroup::Cgroup;
+use crate::error::Context;
+use crate::procfs;
 use crate::tracer::Tracer;
-use crate::{Step, procfs};
 
+/// All processes of the sandbox, apart from the guest.
 pub struct Processes {
-    /// On gVisor there is none: the host enforces the limits, and the tracer does the halting.
-    pub cage: Option<Cage>,
-    /// Those whose end is waited for.
+    /// Only a microVM has a cgroup. On gVisor the host enforces the limits, and `tracer` halts the processes.
+    pub cgroup: Option<Cgroup>,
+    /// The running processes that the guest itself has spawned, each with the channel that announces its exit.
     children: RefCell<HashMap<Pid, watch::Sender<Option<Exit>>>>,
     tracer: Tracer,
     is_halted: watch::Sender<bool>,
 }
 
+/// A process that the guest has spawned.
 #[derive(Clone)]
 pub struct Child {
-    /// Also that of its process group.
+    /// The id of the process, and also of its process group.
     pub pid: Pid,
     exit: watch::Receiver<Option<Exit>>,
 }
 
 impl Child {
-    pub fn exit_now(&self) -> Option<Exit> {
+    /// Returns how the process ended, or `None` while it runs.
+    pub fn try_wait(&self) -> Option<Exit> {
         *self.exit.borrow()
     }
 
-    pub async fn exit(mut self) -> Exit {
+    /// Waits until the process has ended.
+    pub async fn wait(mut self) -> Exit {
         loop {
-            if let Some(exit) = self.exit_now() {
+            if let Some(exit) = self.try_wait() {
                 return exit;
             }
             if self.exit.changed().await.is_err() {
@@ -49,76 +54,98 @@ impl Child {
 }
 
 impl Processes {
-    pub fn new(cage: Option<Cage>) -> Self {
-        Self { cage, children: RefCell::default(), tracer: Tracer::default(), is_halted: watch::Sender::new(false) }
+    pub fn new(cgroup: Option<Cgroup>) -> Self {
+        Self { cgroup, children: RefCell::default(), tracer: Tracer::default(), is_halted: watch::Sender::new(false) }
     }
 
-    pub async fn keep_watching_memory(self: Rc<Self>) -> io::Result<()> {
-        let Some(cage) = &self.cage else { return Ok(()) };
-        cage.keep_watching().await
+    pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
+        if let Some(cgroup) = &self.cgroup {
+            cgroup.join_on_spawn(&mut command);
+        }
+        let process = command.spawn().context(&format!("run `{}`", command.get_program().display()))?;
+
+        let pid = Pid::from_child(&process);
+        let (sender, receiver) = watch::channel(None);
+        self.children.borrow_mut().insert(pid, sender);
+        Ok(Child { pid, exit: receiver })
     }
 
-    pub async fn keep_reaping(self: Rc<Self>) -> io::Result<()> {
-        let mut deaths = signal(SignalKind::child())?;
+    /// Collects every exit, and every stop of a traced thread, for as long as the incarnation lasts.
+    pub async fn run_reaper(self: Rc<Self>) -> io::Result<()> {
+        let mut child_signals = signal(SignalKind::child())?;
         loop {
             while let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) {
                 if status.stopped() {
                     self.tracer.on_stop(pid, status);
-                    continue;
-                }
-                self.tracer.on_exit(pid);
-                if let Some(child) = self.children.borrow_mut().remove(&pid) {
-                    let killed = || Exit::Signal(status.terminating_signal().unwrap_or_default());
-                    child.send_replace(Some(status.exit_status().map_or_else(killed, Exit::Code)));
+                } else {
+                    self.on_exit(pid, status);
                 }
             }
-            deaths.recv().await;
+            child_signals.recv().await;
         }
     }
 
-    pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
-        self.cage.iter().for_each(|cage| cage.admit(&mut command));
-        let child = command.spawn().step(&format!("run `{}`", command.get_program().display()))?;
-        let (sender, receiver) = watch::channel(None);
-        self.children.borrow_mut().insert(Pid::from_child(&child), sender);
-        Ok(Child { pid: Pid::from_child(&child), exit: receiver })
+    fn on_exit(&self, pid: Pid, status: WaitStatus) {
+        self.tracer.on_exit(pid);
+        let Some(sender) = self.children.borrow_mut().remove(&pid) else { return };
+        let exit = match status.exit_status() {
+            Some(code) => Exit::Code(code),
+            None => Exit::Signal(status.terminating_signal().unwrap_or_default()),
+        };
+        sender.send_replace(Some(exit));
     }
 
+    /// Records each out-of-memory kill in a microVM. On gVisor this returns at once.
+    pub async fn watch_memory(self: Rc<Self>) -> io::Result<()> {
+        let Some(cgroup) = &self.cgroup else { return Ok(()) };
+        cgroup.watch_oom_kills().await
+    }
+
+    /// Stops every user process until [`Self::resume`].
     pub async fn halt(&self) -> io::Result<()> {
         self.is_halted.send_replace(true);
-        match &self.cage {
-            Some(cage) => cage.freeze().await?,
+        match &self.cgroup {
+            Some(cgroup) => cgroup.freeze().await?,
             None => self.tracer.halt().await,
         }
         Ok(())
     }
 
-    /// What would start a process or change a file waits for this first.
-    pub async fn until_proceeding(&self) {
+    /// Undoes [`Self::halt`]. Does nothing unless the processes are halted.
+    pub fn resume(&self) {
+        let was_halted = self.is_halted.send_replace(false);
+        if !was_halted {
+            return;
+        }
+        match &self.cgroup {
+            Some(cgroup) => cgroup.thaw(),
+            None => self.tracer.resume(),
+        }
+    }
+
+    /// Waits while the processes are halted. Call this before starting a process or changing a file, so that nothing
+    /// changes during a snapshot.
+    pub async fn until_resumed(&self) {
         let _ = self.is_halted.subscribe().wait_for(|is_halted| !is_halted).await;
     }
 
-    /// The limit on processes and threads, if nine tenths of it are in use: some end as soon as a fork fails.
+    /// Returns the limit on processes and threads if nine tenths of it are in use. The margin is needed because some
+    /// processes exit as soon as a fork fails.
     pub fn limit_if_reached(&self) -> Option<u64> {
         let limit = rustix::process::getrlimit(Resource::Nproc).current?;
-        let threads = self.cage.as_ref().map_or_else(|| procfs::threads().count() as u64, Cage::tasks);
-        (threads >= limit / 10 * 9).then_some(limit)
-    }
-
-    /// Undoes `halt`.
-    pub fn proceed(&self) {
-        if !self.is_halted.send_replace(false) {
-            return;
-        }
-        match &self.cage {
-            Some(cage) => cage.thaw(),
-            None => self.tracer.proceed(),
-        }
+        let in_use = match &self.cgroup {
+            Some(cgroup) => cgroup.task_count(),
+            None => procfs::threads().count() as u64,
+        };
+        (in_use >= limit / 10 * 9).then_some(limit)
     }
 }
 
+/// Sends `signal` to every process in the Unix session that `leader` leads.
 pub fn signal_session(leader: Pid, signal: Signal) {
-    for pid in procfs::processes().filter(|&pid| rustix::process::getsid(Some(pid)) == Ok(leader)) {
-        let _ = rustix::process::kill_process(pid, signal);
+    for pid in procfs::processes() {
+        if rustix::process::getsid(Some(pid)) == Ok(leader) {
+            let _ = rustix::process::kill_process(pid, signal);
+        }
     }
 }

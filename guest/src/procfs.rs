@@ -1,9 +1,14 @@
-//! What `/proc` says of user processes and their threads.
+//! Reads facts about the user's processes and their threads from `/proc`.
 
 use std::fs;
+use std::ops::RangeInclusive;
 
 use rustix::process::Pid;
 
+/// The positions of `utime` and `stime` among the fields that [`stat_fields`] returns.
+const CPU_TIME_FIELDS: RangeInclusive<usize> = 11..=12;
+
+/// A thread of a user process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Thread {
     pub process: Pid,
@@ -15,35 +20,39 @@ impl Thread {
         fs::read(format!("/proc/{}/task/{}/{file}", self.process, self.id)).ok()
     }
 
-    /// `None` once it has ended.
+    /// Returns the thread's name, or `None` if the thread has ended.
     pub fn name(&self) -> Option<Vec<u8>> {
         self.read("comm").map(|line| line.trim_ascii_end().to_vec())
     }
 
-    /// Whether one of the user's own processes, such as a debugger, traces it.
+    /// Returns whether one of the user's own processes, such as a debugger, traces the thread.
     pub fn is_traced_by_user(&self) -> bool {
         let status = self.read("status").unwrap_or_default();
         let status = String::from_utf8_lossy(&status);
         let tracer = status.lines().find_map(|line| line.strip_prefix("TracerPid:")?.trim().parse::<u32>().ok());
+        // The tracer is 0 if there is none, and 1 if it is the guest.
         tracer.is_some_and(|tracer| tracer > 1)
     }
 }
 
+/// Returns the entries of `folder` whose names are process or thread ids.
 fn ids_in(folder: &str) -> impl Iterator<Item = Pid> + use<> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
 }
 
-/// All but the guest.
+/// Returns every process except the guest.
 pub fn processes() -> impl Iterator<Item = Pid> {
     ids_in("/proc").filter(|pid| !pid.is_init())
 }
 
+/// Returns every thread except the guest's.
 pub fn threads() -> impl Iterator<Item = Thread> {
     processes().flat_map(|process| ids_in(&format!("/proc/{process}/task")).map(move |id| Thread { process, id }))
 }
 
-/// The file name of what a process runs, or `None` once it has ended. For a script, that is its interpreter.
+/// Returns the file name of a process's program, or `None` if the process has ended. For a script, this is the name of
+/// its interpreter.
 pub fn program_name(process: Pid) -> Option<String> {
     let path = fs::read_link(format!("/proc/{process}/exe")).ok()?;
     let name = path.file_name()?.to_string_lossy().into_owned();
@@ -53,23 +62,25 @@ pub fn program_name(process: Pid) -> Option<String> {
     // These are many programs in one file, and the first argument says which is meant.
     let arguments = fs::read(format!("/proc/{process}/cmdline")).ok()?;
     let first = arguments.split(|&byte| byte == 0).next()?;
-    Some(String::from_utf8_lossy(first.rsplit(|&byte| byte == b'/').next()?).into_owned())
+    let file_name = first.rsplit(|&byte| byte == b'/').next()?;
+    Some(String::from_utf8_lossy(file_name).into_owned())
 }
 
-/// The fields of a process's `stat` that follow its name, from its state on.
+/// Returns the fields of a process's `stat` file that follow its name. The first of them is its state.
 fn stat_fields(process: Pid) -> Vec<String> {
     let stat = fs::read(format!("/proc/{process}/stat")).unwrap_or_default();
     let fields = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
     String::from_utf8_lossy(fields).split_whitespace().map(String::from).collect()
 }
 
+/// Returns whether a signal such as `SIGSTOP` has stopped the process.
 pub fn is_stopped(process: Pid) -> bool {
     stat_fields(process).first().is_some_and(|state| state == "T")
 }
 
-/// The CPU time that a process has used, in hundredths of a second.
+/// Returns the CPU time that a process has used, in hundredths of a second.
 pub fn cpu_ticks(process: Pid) -> u64 {
     let fields = stat_fields(process);
-    let user_and_system = fields.get(11..=12).unwrap_or_default();
+    let user_and_system = fields.get(CPU_TIME_FIELDS).unwrap_or_default();
     user_and_system.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
 }

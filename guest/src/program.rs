@@ -1,5 +1,7 @@
-//! How the function's program is run: as whom, where, and with what left of root's powers.
+//! Turns the host's description of a program into a process: chooses its user, folder and environment, and drops
+//! root's privileges. Both the function's program and commands are started this way.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -12,10 +14,12 @@ use hearth_link::message::{DEFAULT_PATH, LOGIN_PATH, Program};
 use rustix::process::{Gid, Uid};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-use crate::Step;
 use crate::account::Account;
+use crate::error::Context;
+use crate::{egress, hooks};
 
-/// Enough to install packages and run daemons. Nothing here changes mounts or the network, or traces the guest.
+/// The capabilities of a program that runs as root. They are enough to install packages and to run daemons. None of
+/// them allows changing mounts or the network, or tracing the guest.
 const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::DAC_OVERRIDE)
     .union(CapabilitySet::FOWNER)
@@ -26,100 +30,134 @@ const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN
     .union(CapabilitySet::NET_BIND_SERVICE)
     .union(CapabilitySet::AUDIT_WRITE);
 
-const PROFILE: &str = "/etc/profile.d/00-hearth-path.sh";
+/// The script that makes login shells take their `PATH` from the variable [`LOGIN_PATH`].
+const PROFILE_SCRIPT: &str = "/etc/profile.d/00-hearth-path.sh";
 
-pub enum Streams {
-    /// Without `stdin`, it reads nothing.
-    Plain {
-        stdin: Option<OwnedFd>,
-        stdout: OwnedFd,
-        stderr: OwnedFd,
-    },
+/// The stdin, stdout and stderr of a new process.
+pub enum StandardStreams {
+    /// Each stream has its own descriptor. Without `stdin`, the process reads from `/dev/null`.
+    Separate { stdin: Option<OwnedFd>, stdout: OwnedFd, stderr: OwnedFd },
+    /// All three streams are this terminal, which also becomes the controlling terminal.
     Terminal(OwnedFd),
 }
 
-pub struct Prepared {
+/// A program whose user, working folder and executable are known to exist. Its `argv` is never empty.
+pub struct PreparedProgram {
     program: Program,
     account: Account,
 }
 
-impl Prepared {
+impl PreparedProgram {
+    /// Fills in the program's defaults, and checks that it can be run.
     pub fn new(mut program: Program) -> io::Result<Self> {
         let account = Account::prepare(&program.user)?;
+
+        // An empty or relative folder is taken from the user's home.
         program.dir = Path::new(&account.home).join(&program.dir).to_string_lossy().into();
         if !Path::new(&program.dir).is_dir() {
             return Err(io::Error::other(format!("there is no folder {} to run in", program.dir)));
         }
-        for (name, value) in
-            [("PATH", DEFAULT_PATH), ("LANG", "C.UTF-8"), ("HOME", &account.home), ("USER", &account.name)]
-        {
-            program.env.entry(name.into()).or_insert_with(|| value.into());
+
+        add_default_variables(&mut program.env, &account);
+        if program.env.contains_key(LOGIN_PATH) && !Path::new(PROFILE_SCRIPT).exists() {
+            let _ = std::fs::write(PROFILE_SCRIPT, format!("PATH=${{{LOGIN_PATH}:-$PATH}}\n"));
         }
-        for (name, value) in crate::egress::variables() {
-            program.env.entry(name.into()).or_insert(value);
-        }
-        crate::hooks::preload(&mut program.env);
-        if program.env.contains_key(LOGIN_PATH) && !Path::new(PROFILE).exists() {
-            let _ = std::fs::write(PROFILE, format!("PATH=${{{LOGIN_PATH}:-$PATH}}\n"));
-        }
-        let name = program.argv.first().ok_or_else(|| io::Error::other("the command is empty"))?;
-        let folders = if name.contains('/') { "" } else { program.env.get("PATH").map_or("", String::as_str) };
-        if !folders.split(':').any(|folder| Path::new(&program.dir).join(folder).join(name).is_file()) {
-            return Err(io::Error::other(format!("cannot run `{name}`: there is no such program; change `command`")));
-        }
+
+        check_executable_exists(&program)?;
         Ok(Self { program, account })
     }
 
-    /// `variables` come from a caller, so the program's own win.
-    pub fn command(&self, variables: &[(String, Vec<u8>)], streams: Streams) -> io::Result<Command> {
+    /// Builds the command that runs the program once. `request_variables` come from a caller, so where a name is in
+    /// both, the program's own variable wins.
+    pub fn command(&self, request_variables: &[(String, Vec<u8>)], streams: StandardStreams) -> io::Result<Command> {
         let uid = Uid::from_raw(self.account.uid);
         let gid = Gid::from_raw(self.account.gid);
-        let has_terminal = matches!(streams, Streams::Terminal(_));
+        let has_terminal = matches!(streams, StandardStreams::Terminal(_));
         let (stdin, stdout, stderr) = match streams {
-            Streams::Plain { stdin, stdout, stderr } => (stdin, stdout, stderr),
-            Streams::Terminal(terminal) => (Some(terminal.try_clone()?), terminal.try_clone()?, terminal),
+            StandardStreams::Separate { stdin, stdout, stderr } => (stdin, stdout, stderr),
+            StandardStreams::Terminal(terminal) => (Some(terminal.try_clone()?), terminal.try_clone()?, terminal),
         };
+        // The program must own its pipes in order to open them again, as `/dev/stdout` for example.
         for pipe in stdin.iter().chain([&stdout, &stderr]) {
-            // So that the program can open `/dev/stdout` and the like.
-            rustix::fs::fchown(pipe, Some(uid), Some(gid)).step("hand over the program's pipes")?;
+            rustix::fs::fchown(pipe, Some(uid), Some(gid)).context("hand over the program's pipes")?;
         }
+
         let mut command = Command::new(&self.program.argv[0]);
         command.args(&self.program.argv[1..]).current_dir(&self.program.dir);
         command.stdin(stdin.map_or_else(Stdio::null, Stdio::from)).stdout(stdout).stderr(stderr);
-        command
-            .env_clear()
-            .envs(variables.iter().map(|(name, value)| (name, OsStr::from_bytes(value))))
-            .envs(&self.program.env);
-        // SAFETY: `confine` only makes system calls; it neither allocates nor takes a lock.
-        unsafe { command.pre_exec(move || confine(uid, gid, has_terminal)) };
+        command.env_clear();
+        for (name, value) in request_variables {
+            command.env(name, OsStr::from_bytes(value));
+        }
+        command.envs(&self.program.env);
+
+        let before_exec = move || {
+            if has_terminal {
+                start_terminal_session()?;
+            } else {
+                // This is a process group and not a session, because gVisor sends a hang-up to a session leader's group
+                // when one member exits while another is stopped.
+                rustix::process::setpgid(None, None)?;
+            }
+            drop_privileges(uid, gid)
+        };
+        // SAFETY: `before_exec` only makes system calls; it neither allocates nor takes a lock.
+        unsafe { command.pre_exec(before_exec) };
         Ok(command)
     }
 }
 
-/// Runs in the child, before `exec`.
-fn confine(uid: Uid, gid: Gid, has_terminal: bool) -> io::Result<()> {
-    if has_terminal {
-        rustix::process::setsid()?;
-        // SAFETY: stdin is open, as the terminal, and nothing closes it during the call.
-        rustix::process::ioctl_tiocsctty(unsafe { BorrowedFd::borrow_raw(0) })?;
-    } else {
-        // Not a session: gVisor hangs up on a session leader's group when one member exits and another is stopped.
-        rustix::process::setpgid(None, None)?;
+/// Adds the variables that every program gets. A value that the program already has is kept.
+fn add_default_variables(env: &mut BTreeMap<String, String>, account: &Account) {
+    let basics = [("PATH", DEFAULT_PATH), ("LANG", "C.UTF-8"), ("HOME", &account.home), ("USER", &account.name)];
+    for (name, value) in basics {
+        env.entry(name.into()).or_insert_with(|| value.into());
     }
-    for capability in CapabilitySet::all().difference(ROOT_CAPABILITIES).iter_names().map(|(_, flag)| flag) {
+    for (name, value) in egress::default_variables() {
+        env.entry(name.into()).or_insert(value);
+    }
+    hooks::add_preload(env);
+}
+
+/// Looks for the executable as `execvp` will, so that a mistake is reported before anything is started.
+fn check_executable_exists(program: &Program) -> io::Result<()> {
+    let name = program.argv.first().ok_or_else(|| io::Error::other("the command is empty"))?;
+    // A name with a slash is not searched for. The empty search path stands for the working folder.
+    let search_path = match program.env.get("PATH") {
+        Some(path) if !name.contains('/') => path,
+        _ => "",
+    };
+    let exists = search_path.split(':').any(|folder| Path::new(&program.dir).join(folder).join(name).is_file());
+    if !exists {
+        return Err(io::Error::other(format!("cannot run `{name}`: there is no such program; change `command`")));
+    }
+    Ok(())
+}
+
+/// Starts a Unix session whose controlling terminal is stdin. This runs in the child, before `exec`.
+fn start_terminal_session() -> io::Result<()> {
+    rustix::process::setsid()?;
+    // SAFETY: stdin is open, as the terminal, and nothing closes it during the call.
+    let stdin = unsafe { BorrowedFd::borrow_raw(libc::STDIN_FILENO) };
+    Ok(rustix::process::ioctl_tiocsctty(stdin)?)
+}
+
+/// Switches to the program's user, and gives up capabilities for good. This runs in the child, before `exec`.
+fn drop_privileges(uid: Uid, gid: Gid) -> io::Result<()> {
+    for (_, capability) in CapabilitySet::all().difference(ROOT_CAPABILITIES).iter_names() {
         match thread::remove_capability_from_bounding_set(capability) {
-            // The kernel is older than this capability.
+            // `EINVAL` means that the kernel is older than this capability.
             Ok(()) | Err(rustix::io::Errno::INVAL) => {}
             Err(error) => return Err(error.into()),
         }
     }
+
     thread::set_thread_groups(&[])?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;
+
     let kept = if uid.is_root() { ROOT_CAPABILITIES } else { CapabilitySet::empty() };
-    thread::set_capabilities(
-        None,
-        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
-    )?;
+    let capabilities = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };
+    thread::set_capabilities(None, capabilities)?;
     Ok(thread::set_no_new_privs(true)?)
 }

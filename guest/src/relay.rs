@@ -1,17 +1,18 @@
-//! Joins a stream to a port that the program listens on.
+//! Relays bytes between a stream from the host and a TCP port that a program listens on.
 
 use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::time::Duration;
 
-use hearth_link::Stream;
-use hearth_link::message::NOT_CONNECTED;
+use hearth_link::{Stream, StreamReset};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 
-const PIECE: usize = 32 << 10;
-pub const PROBE_EVERY: Duration = Duration::from_millis(10);
+const CHUNK_BYTES: usize = 32 << 10;
+/// The pause before another try, after connecting to a socket or accepting on one has failed.
+pub const RETRY_INTERVAL: Duration = Duration::from_millis(10);
 
+/// Connects to `port` on loopback, over IPv4 or else over IPv6.
 pub async fn connect(port: u16) -> io::Result<TcpStream> {
     let socket = match TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await {
         Ok(socket) => socket,
@@ -21,46 +22,50 @@ pub async fn connect(port: u16) -> io::Result<TcpStream> {
     Ok(socket)
 }
 
-/// Returns once a connection to `port` has been made. The program sees one that is closed with nothing sent.
-pub async fn await_port(port: u16) {
-    let mut socket = loop {
-        match connect(port).await {
-            Ok(socket) => break socket,
-            Err(_) => tokio::time::sleep(PROBE_EVERY).await,
-        }
-    };
-    // Waiting for the program's close lets a restored copy fault in its accept path before any caller waits for it.
-    let _ = socket.shutdown().await;
-    let _ = tokio::time::timeout(PROBE_EVERY * 10, socket.read(&mut [0])).await;
-}
-
-pub async fn relay(stream: &mut Stream, connected: io::Result<TcpStream>) -> io::Result<()> {
-    let mut socket = connected.map_err(|_| io::Error::other(NOT_CONNECTED))?;
+/// Copies in both directions until both have ended. If `connection` is an error, the host learns that no byte has
+/// reached the program.
+pub async fn relay(stream: &mut Stream, connection: io::Result<TcpStream>) -> io::Result<()> {
+    let mut socket = connection.map_err(|_| StreamReset::not_connected())?;
     let (mut from_program, mut to_program) = socket.split();
     let (mut from_host, mut to_host) = tokio::io::split(stream);
-    let inward = async {
-        // A program may answer without reading the whole request. Its answer must still get out.
-        if copy(&mut from_host, &mut to_program).await?.is_err() {
-            tokio::io::copy(&mut from_host, &mut tokio::io::sink()).await?;
+
+    let request = async {
+        match copy(&mut from_host, &mut to_program).await {
+            Ok(()) => Ok(()),
+            Err(CopyError::Read(error)) => Err(error),
+            // A program may answer without reading the whole request, and its answer must still get out.
+            Err(CopyError::Write(_)) => tokio::io::copy(&mut from_host, &mut tokio::io::sink()).await.map(drop),
         }
-        Ok(())
     };
-    let outward = async { copy(&mut from_program, &mut to_host).await? };
-    tokio::try_join!(inward, outward).map(drop)
+    let response = async { copy(&mut from_program, &mut to_host).await.map_err(io::Error::from) };
+    tokio::try_join!(request, response)?;
+    Ok(())
 }
 
-/// Copies to the end, and passes that end on. The outer error is the reader's, the inner one the writer's.
-pub async fn copy(
-    from: &mut (impl AsyncRead + Unpin),
-    to: &mut (impl AsyncWrite + Unpin),
-) -> io::Result<io::Result<()>> {
-    // Left uninitialised, so that a short exchange touches one page of it.
-    let mut piece = Vec::with_capacity(PIECE);
-    while from.read_buf(&mut piece).await? > 0 {
-        if let Err(error) = to.write_all(&piece).await {
-            return Ok(Err(error));
+/// Says which side of a [`copy`] failed.
+pub enum CopyError {
+    Read(io::Error),
+    Write(io::Error),
+}
+
+impl From<CopyError> for io::Error {
+    fn from(error: CopyError) -> Self {
+        match error {
+            CopyError::Read(error) | CopyError::Write(error) => error,
         }
-        piece.clear();
     }
-    Ok(to.shutdown().await)
+}
+
+/// Copies `source` to its end, and then shuts `sink` down.
+pub async fn copy(
+    source: &mut (impl AsyncRead + Unpin),
+    sink: &mut (impl AsyncWrite + Unpin),
+) -> Result<(), CopyError> {
+    // The buffer is left uninitialised, so that a short exchange touches only one page of it.
+    let mut chunk = Vec::with_capacity(CHUNK_BYTES);
+    while source.read_buf(&mut chunk).await.map_err(CopyError::Read)? > 0 {
+        sink.write_all(&chunk).await.map_err(CopyError::Write)?;
+        chunk.clear();
+    }
+    sink.shutdown().await.map_err(CopyError::Write)
 }

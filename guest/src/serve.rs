@@ -1,69 +1,72 @@
-//! Answers the host's requests.
+//! Accepts the host's requests and dispatches each to the module that carries it out.
+//!
+//! Each request arrives as a stream of the link, and gets a task of its own. [`Request`] documents the replies.
 
 use std::cell::RefCell;
 use std::io;
 use std::path::Path;
 use std::rc::Rc;
 
-use hearth_link::message::{self, Channel, LimitsReached, Refusal, Request};
+use hearth_link::message::{Channel, LimitsReached, Request};
 use hearth_link::{Link, Stream};
-use serde::Serialize;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use crate::cage::Cage;
+use crate::cgroup::Cgroup;
+use crate::commands::Commands;
 use crate::egress::trust;
-use crate::execution::Listener;
-use crate::executions::Executions;
+use crate::error::Context;
+use crate::files::{self, Watchers};
 use crate::function::Function;
 use crate::hooks::Hooks;
 use crate::lambda::Lambda;
 use crate::platform::Platform;
 use crate::processes::Processes;
+use crate::reply::{send, send_done, send_list, send_result};
 use crate::root::Disk;
-use crate::watch::Watchers;
-use crate::{Step, files, layer, paths, ports, procfs, ready, relay};
+use crate::{layer, ports, procfs, ready, relay};
 
+/// The state that requests act on. It is part of every snapshot, so it outlives incarnations.
 pub struct Guest {
     pub platform: Platform,
     pub processes: Rc<Processes>,
-    pub executions: Rc<Executions>,
+    pub commands: Rc<Commands>,
     pub lambda: Rc<Lambda>,
     pub hooks: Rc<Hooks>,
-    /// The digest of those that it trusts.
-    pub roots: RefCell<String>,
+    /// The digest of the root certificates that the host last installed. It is empty before the first.
+    pub roots_digest: RefCell<String>,
     disk: Rc<Disk>,
     function: Function,
     watchers: Watchers,
 }
 
 impl Guest {
-    pub fn new(platform: Platform, disk: Disk, cage: Option<Cage>) -> io::Result<Self> {
-        let processes = Rc::new(Processes::new(cage));
+    pub fn new(platform: Platform, disk: Disk, cgroup: Option<Cgroup>) -> io::Result<Self> {
+        let processes = Rc::new(Processes::new(cgroup));
         let disk = Rc::new(disk);
         Ok(Self {
             platform,
             function: Function::new(processes.clone(), disk.clone())?,
             processes,
-            executions: Rc::default(),
+            commands: Rc::default(),
             lambda: Rc::default(),
             hooks: Rc::new(Hooks::install()?),
-            roots: RefCell::default(),
+            roots_digest: RefCell::default(),
             watchers: Watchers::default(),
             disk,
         })
     }
 
+    /// Answers requests until the link is closed.
     pub async fn serve(self: Rc<Self>, link: Link) {
         while let Some((mut stream, request)) = link.accept().await {
             let guest = self.clone();
             tokio::task::spawn_local(async move {
-                // Whatever is still being done for a stream that the host has dropped is given up.
                 let handle = stream.handle();
-                let answer = guest.answer(&request, &mut stream);
                 let outcome = tokio::select! {
                     biased;
-                    outcome = answer => outcome,
-                    () = handle.reset() => Err(io::ErrorKind::ConnectionAborted.into()),
+                    outcome = guest.answer(&request, &mut stream) => outcome,
+                    // The host cancels a request by dropping its stream.
+                    () = handle.await_reset() => Err(io::ErrorKind::ConnectionAborted.into()),
                 };
                 match outcome {
                     Ok(()) => drop(stream.shutdown().await),
@@ -73,115 +76,186 @@ impl Guest {
         }
     }
 
+    /// Carries out one request. An error resets the stream, with the error's text as the reason.
+    async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
+        let Self { platform, processes, commands, lambda, hooks, disk, function, watchers, .. } = self;
+        let request = Request::decode(request)?;
+        if can_run_a_handler(&request) {
+            hooks.until_reseeded().await;
+        }
+
+        match request {
+            // These start the function's program.
+            Request::Prepare(program) => {
+                function.prepare(program)?;
+                send_done(stream).await
+            }
+            Request::Start(program) => {
+                function.prepare(program)?;
+                function.start()?;
+                send_done(stream).await
+            }
+            Request::StartRuntime(program) => {
+                lambda.listen()?;
+                function.prepare(program)?;
+                function.start()?;
+                send_done(stream).await
+            }
+            Request::StartPrepared { is_lambda } => {
+                if is_lambda {
+                    lambda.listen()?;
+                }
+                function.start()?;
+                send_done(stream).await
+            }
+
+            // These wait until the program is ready.
+            Request::AwaitPort(port) => {
+                ready::await_open_port(port).await;
+                send_done(stream).await
+            }
+            Request::AwaitOtherPort(port) => send(stream, ports::await_other_port(port).await).await,
+            Request::AwaitAccepting(port) => {
+                ready::await_accepting(port).await;
+                send_done(stream).await
+            }
+            Request::AwaitSettled => {
+                ready::await_settled().await;
+                send_done(stream).await
+            }
+            Request::AwaitRuntime { is_copy } => {
+                lambda.await_runtime(is_copy).await?;
+                send_done(stream).await
+            }
+
+            // These call the program, and observe it.
+            Request::Connect(port) => relay::relay(stream, relay::connect(port).await).await,
+            Request::Serve(port) => relay::relay(stream, function.connect(port).await).await,
+            Request::Run(variables) => function.run_once(&variables, stream).await,
+            Request::Invoke(invocation) => lambda.invoke(function, invocation, stream).await,
+            Request::Output(Channel::Stdout) => function.stdout.forward(stream).await,
+            Request::Output(Channel::Stderr) => function.stderr.forward(stream).await,
+            Request::AwaitExit => send(stream, function.server()?.wait().await).await,
+            Request::Exits => function.report_exits(stream).await,
+
+            // These act on the sandbox as a whole.
+            Request::LimitsReached => send(stream, self.limits_reached()).await,
+            Request::AwaitOutOfMemory => {
+                let cgroup = processes.cgroup.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+                cgroup.await_oom_kill().await;
+                send(stream, cgroup.task_count()).await
+            }
+            Request::Trust { digest } => {
+                self.install_roots(digest, stream).await?;
+                send_done(stream).await
+            }
+            Request::SetClock(time) => {
+                platform.set_clock(time)?;
+                send_done(stream).await
+            }
+
+            // These serve snapshots and saved files.
+            Request::Monitor => {
+                hooks.begin_monitoring()?;
+                send_done(stream).await
+            }
+            Request::Halt => {
+                self.halt().await?;
+                send_done(stream).await
+            }
+            Request::HaltAndInspect => {
+                hooks.try_reseeding().await;
+                self.halt().await?;
+                send(stream, hooks.findings()?).await
+            }
+            Request::Proceed => {
+                processes.resume();
+                send_done(stream).await
+            }
+            Request::Export => layer::export(disk.upper_layer()?, stream).await,
+            Request::Import { except } => {
+                let result = layer::import(stream, except.as_deref().map(Path::new)).await;
+                send_result(stream, result).await
+            }
+
+            // These run commands.
+            Request::Exec(mut exec) => {
+                // A command inherits the function's variables, and its own take precedence.
+                let own_variables = std::mem::replace(&mut exec.program.env, function.variables());
+                exec.program.env.extend(own_variables);
+                commands.run(processes, exec, stream).await
+            }
+            Request::Attach(pid) => commands.attach(pid, stream).await,
+            Request::Follow(pid) => commands.follow(pid, stream).await,
+            Request::Feed { pid, closes } => {
+                let result = async { commands.find(pid)?.write_stdin(stream, closes).await }.await;
+                send_result(stream, result).await
+            }
+            Request::Signal { pid, number } => {
+                let result = commands.find(pid).and_then(|command| command.signal(number));
+                send_result(stream, result).await
+            }
+            Request::Resize { pid, window } => {
+                let result = commands.find(pid).and_then(|command| command.resize(window));
+                send_result(stream, result).await
+            }
+            Request::Commands => send_list(stream, commands.list()).await,
+            Request::AwaitCommands => {
+                commands.until_none_is_busy().await;
+                send_done(stream).await
+            }
+
+            // These work on files.
+            Request::ReadFile(path) => files::read(Path::new(&path), stream).await,
+            Request::WriteFile { path, user, mode } => {
+                let result = files::write(processes, Path::new(&path), &user, mode, stream).await;
+                send_result(stream, result.context(&format!("write {path}"))).await
+            }
+            Request::RemoveFile(path) => {
+                processes.until_resumed().await;
+                let result = files::remove(Path::new(&path));
+                send_result(stream, result.context(&format!("remove {path}"))).await
+            }
+            Request::Path(request) => files::answer_path_request(request, processes, watchers, stream).await,
+        }
+    }
+
+    /// Halts all user processes, so that a snapshot can be taken.
     async fn halt(&self) -> io::Result<()> {
+        // These are listed first, because the halt stops processes too.
         let stopped_by_user: Vec<_> = procfs::processes().filter(|&process| procfs::is_stopped(process)).collect();
         self.processes.halt().await?;
         self.hooks.before_snapshot(&stopped_by_user);
         Ok(())
     }
 
-    async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
-        let Self { platform, processes, executions, lambda, hooks, roots, disk, function, watchers } = self;
-        let request = Request::decode(request)?;
-        if can_run_a_handler(&request) {
-            hooks.until_reseeded().await;
+    fn limits_reached(&self) -> LimitsReached {
+        LimitsReached {
+            exit: self.function.server().ok().and_then(|server| server.try_wait()),
+            disk_is_full: self.disk.is_full(),
+            process_limit: self.processes.limit_if_reached(),
+            is_out_of_memory: self.processes.cgroup.as_ref().is_some_and(Cgroup::had_recent_oom_kill),
         }
-        match request {
-            Request::Connect(port) => relay::relay(stream, relay::connect(port).await).await,
-            Request::Serve(port) => relay::relay(stream, function.connect(port).await).await,
-            Request::Run(variables) => function.run(&variables, stream).await,
-            Request::Output(Channel::Stdout) => function.stdout.forward(stream).await,
-            Request::Output(Channel::Stderr) => function.stderr.forward(stream).await,
-            Request::Prepare(program) => send(stream, function.prepare(program)?).await,
-            Request::Start(program) => send(stream, function.prepare(program).and_then(|()| function.start())?).await,
-            Request::AwaitExit => send(stream, function.server()?.exit().await).await,
-            Request::Exits => function.tell_exits(stream).await,
-            Request::AwaitPort(port) => confirm(stream, relay::await_port(port)).await,
-            Request::AwaitOtherPort(port) => send(stream, ports::await_other(port).await).await,
-            Request::LimitsReached => {
-                let exit = function.server().ok().and_then(|server| server.exit_now());
-                let disk_is_full = disk.is_full();
-                let process_limit = processes.limit_if_reached();
-                let is_out_of_memory = processes.cage.as_ref().is_some_and(Cage::is_just_out_of_memory);
-                send(stream, LimitsReached { disk_is_full, is_out_of_memory, process_limit, exit }).await
-            }
-            Request::AwaitOutOfMemory => {
-                let cage = processes.cage.as_ref().ok_or(io::ErrorKind::Unsupported)?;
-                cage.next_kill().await;
-                send(stream, cage.tasks()).await
-            }
-            Request::Trust { digest } => {
-                let mut pem = String::new();
-                stream.read_to_string(&mut pem).await?;
-                match trust::write(&pem) {
-                    Ok(()) => drop(roots.replace(digest)),
-                    Err(error) if roots.borrow().is_empty() => return Err(error),
-                    // A user's root may have spoilt the folder. That must not keep the sandbox from waking.
-                    Err(_) => {}
-                }
-                send(stream, ()).await
-            }
-            Request::SetClock(time) => send(stream, platform.set_clock(time)?).await,
-            Request::Halt => send(stream, self.halt().await?).await,
-            Request::Proceed => confirm(stream, async { processes.proceed() }).await,
-            Request::Export => layer::export(disk.upper_layer()?, stream).await,
-            Request::Import { except } => {
-                let outcome = layer::import(stream, except.as_deref().map(Path::new)).await;
-                reply(stream, outcome).await
-            }
-            Request::Exec(mut exec) => {
-                exec.program.env = function.variables().chain(exec.program.env).collect();
-                executions.run(processes, exec, stream).await
-            }
-            Request::Attach(pid) => tell(stream, executions.find(pid).map(|execution| execution.listen())).await,
-            Request::Follow(pid) => tell(stream, executions.follow_running(pid)).await,
-            Request::Feed { pid, closes } => {
-                let outcome = async { executions.find(pid)?.feed(stream, closes).await }.await;
-                reply(stream, outcome).await
-            }
-            Request::Signal { pid, number } => {
-                reply(stream, executions.find(pid).and_then(|found| found.signal(number))).await
-            }
-            Request::Resize { pid, window } => {
-                reply(stream, executions.find(pid).and_then(|found| found.resize(window))).await
-            }
-            Request::Commands => send_list(stream, executions.list()).await,
-            Request::AwaitCommands => confirm(stream, executions.until_none_runs()).await,
-            Request::ReadFile(path) => files::read(Path::new(&path), stream).await,
-            Request::WriteFile { path, user, mode } => {
-                let outcome = files::write(processes, Path::new(&path), &user, mode, stream).await;
-                reply(stream, outcome.step(&format!("write {path}"))).await
-            }
-            Request::RemoveFile(path) => {
-                processes.until_proceeding().await;
-                reply(stream, files::remove(Path::new(&path)).step(&format!("remove {path}"))).await
-            }
-            Request::Path(request) => paths::answer(request, processes, watchers, stream).await,
-            Request::StartRuntime(program) => {
-                lambda.listen()?;
-                send(stream, function.prepare(program).and_then(|()| function.start())?).await
-            }
-            Request::AwaitRuntime { is_copy } => send(stream, lambda.await_runtime(is_copy).await?).await,
-            Request::Invoke(invocation) => lambda.invoke(function, invocation, stream).await,
-            Request::StartPrepared { is_lambda } => {
-                if is_lambda {
-                    lambda.listen()?;
-                }
-                send(stream, function.start()?).await
-            }
-            Request::AwaitAccepting(port) => confirm(stream, ready::await_accepting(port)).await,
-            Request::AwaitSettled => confirm(stream, ready::await_settled()).await,
-            Request::Monitor => send(stream, hooks.begin_monitoring()?).await,
-            Request::HaltAndInspect => {
-                hooks.try_reseeding().await;
-                self.halt().await?;
-                send(stream, hooks.findings()?).await
-            }
+    }
+
+    /// Reads root certificates from `stream`, and makes programs trust them.
+    async fn install_roots(&self, digest: String, stream: &mut Stream) -> io::Result<()> {
+        let mut pem = String::new();
+        stream.read_to_string(&mut pem).await?;
+
+        let is_first_install = self.roots_digest.borrow().is_empty();
+        match trust::write_bundles(&pem) {
+            Ok(()) => *self.roots_digest.borrow_mut() = digest,
+            Err(error) if is_first_install => return Err(error),
+            // User code that runs as root may have damaged the folder. That must not keep the sandbox from waking.
+            Err(_) => {}
         }
+        Ok(())
     }
 }
 
-/// Whether a request can make a process that is in the snapshot do new work, for which that must have been reseeded.
+/// Returns whether a request can give new work to a process that was restored from a snapshot. Such a request must wait
+/// until the process has reseeded its random generators.
 fn can_run_a_handler(request: &Request) -> bool {
     matches!(
         request,
@@ -194,40 +268,4 @@ fn can_run_a_handler(request: &Request) -> bool {
             | Request::AwaitRuntime { .. }
             | Request::Invoke(_)
     )
-}
-
-async fn tell(stream: &mut Stream, listener: io::Result<Listener>) -> io::Result<()> {
-    match listener {
-        Ok(listener) => {
-            reply(stream, Ok(())).await?;
-            listener.tell(stream).await
-        }
-        Err(error) => reply::<()>(stream, Err(error)).await,
-    }
-}
-
-pub async fn send(stream: &mut Stream, message: impl Serialize) -> io::Result<()> {
-    stream.write_all(&message::encode(&message)?).await
-}
-
-async fn confirm(stream: &mut Stream, work: impl Future<Output = ()>) -> io::Result<()> {
-    work.await;
-    send(stream, ()).await
-}
-
-/// A refusable reply.
-pub async fn reply<T: Serialize>(stream: &mut Stream, outcome: io::Result<T>) -> io::Result<()> {
-    let refusal = |error: io::Error| match error.kind() {
-        io::ErrorKind::NotFound => Refusal::NotFound(error.to_string()),
-        io::ErrorKind::StorageFull => Refusal::DiskFull,
-        _ => Refusal::Invalid(error.to_string()),
-    };
-    send(stream, outcome.map_err(refusal)).await
-}
-
-pub async fn send_list<T: Serialize>(stream: &mut Stream, items: impl IntoIterator<Item = T>) -> io::Result<()> {
-    for item in items.into_iter().map(Some).chain([None]) {
-        send(stream, item).await?;
-    }
-    Ok(())
 }

@@ -1,5 +1,9 @@
-//! All that a sandbox has written, in a form that any runtime and any later guest can read. `docs/storage.md` has the
-//! format. Contents lie on page boundaries, so the store finds the same pages in a memory image, and keeps them once.
+//! Defines the format in which everything that a sandbox has written is saved. Any runtime and any later guest can read
+//! it, and `docs/storage.md` describes it in full.
+//!
+//! The format is a sequence of batches. Each batch holds [`MAGIC`], a JSON list of [`Record`]s, and the content of the
+//! `Data` records. Content starts on a page boundary, so that the store recognizes the same pages in a memory image and
+//! keeps them only once.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
@@ -7,12 +11,14 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
+/// The size of a page, in bytes.
 pub const PAGE: usize = 4096;
+/// The first bytes of each batch.
 pub const MAGIC: &[u8; 8] = b"HRTHDSK1";
-/// In a read-only layer: the paths that it hides in those beneath it, each with a NUL after it.
+/// The file in which a read-only layer lists the paths that it hides in the layers beneath. A NUL follows each path.
 pub const REMOVED: &str = "run/hearth/removed";
 
-/// Any bytes, one in each character.
+/// A path that need not be UTF-8. JSON cannot hold raw bytes, so each byte is stored as the character of that number.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Name(String);
 
@@ -26,6 +32,7 @@ impl Name {
     }
 }
 
+/// The mode, the owner and the modification time of a file.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Stamp {
     pub mode: u32,
@@ -35,41 +42,39 @@ pub struct Stamp {
     pub nanos: i64,
 }
 
-/// Paths have no leading slash. A folder comes before what it holds.
+/// One entry of the saved files. Paths have no leading slash, and a folder comes before everything in it.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Record {
-    /// An opaque one hides what the layers beneath have in it.
-    Folder {
-        path: Name,
-        stamp: Stamp,
-        opaque: bool,
-    },
-    /// Zeros, but for the `Data` that follows.
-    File {
-        path: Name,
-        stamp: Stamp,
-        bytes: u64,
-    },
-    Data {
-        offset: u64,
-        bytes: usize,
-    },
-    HardLink {
-        path: Name,
-        to: Name,
-    },
-    Link {
-        path: Name,
-        stamp: Stamp,
-        to: Name,
-    },
-    Pipe {
-        path: Name,
-        stamp: Stamp,
-    },
-    Removed {
-        path: Name,
-    },
+    /// A folder. If it is opaque, it hides what the layers beneath have in the same folder.
+    Folder { path: Name, stamp: Stamp, opaque: bool },
+    /// A file of this length. It holds zeros, except where the `Data` records that follow put content.
+    File { path: Name, stamp: Stamp, bytes: u64 },
+    /// A part of the content of the last `File`.
+    Data { offset: u64, bytes: usize },
+    /// Another name for the earlier file `to`.
+    HardLink { path: Name, to: Name },
+    /// A symbolic link.
+    Link { path: Name, stamp: Stamp, to: Name },
+    /// A named pipe.
+    Pipe { path: Name, stamp: Stamp },
+    /// A path that no longer exists, although a layer beneath may have it.
+    Removed { path: Name },
+    /// The last record of the last batch.
     End,
+}
+
+impl Record {
+    /// Returns the path that this record creates or removes, if it has one.
+    pub fn path(&self) -> Option<&Name> {
+        match self {
+            Self::Folder { path, .. }
+            | Self::File { path, .. }
+            | Self::HardLink { path, .. }
+            | Self::Link { path, .. }
+            | Self::Pipe { path, .. }
+            | Self::Removed { path } => Some(path),
+            Self::Data { .. } | Self::End => None,
+        }
+    }
 }

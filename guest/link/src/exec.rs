@@ -1,40 +1,49 @@
-//! Commands in a sandbox: how one is asked for, and the events that follow it.
+//! Defines how the host asks for a command to be run in a sandbox, and the events that the command then produces.
 
 use std::io;
 
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-use crate::message::{self, Channel, Exit, Program};
+use crate::codec;
+use crate::program::{Channel, Exit, Program};
 
 /// The most output in one event.
-pub const MAX_PIECE: usize = 64 << 10;
+pub const MAX_OUTPUT_CHUNK: usize = codec::MAX_MESSAGE_BYTES;
 
+// These are the tags of the events.
+const STDOUT_TAG: u8 = 1;
+const STDERR_TAG: u8 = 2;
+const DROPPED_TAG: u8 = 3;
+const ENDED_TAG: u8 = 4;
+
+/// A command to run.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Exec {
-    /// An empty `dir` is the user's home.
+    /// The program. An empty `dir` stands for the user's home.
     pub program: Program,
-    /// After this, its process group is killed.
+    /// After this long, the command's process group is killed.
     pub timeout_millis: Option<u64>,
-    /// Gives it a terminal, whose output counts as stdout.
+    /// The size of the command's terminal, if it is to have one. All output on a terminal counts as stdout.
     pub terminal: Option<Window>,
     /// Whether stdin stays open after the stream's input has ended.
     pub keeps_stdin: bool,
-    /// No events follow, and it is listed for a while after its end.
+    /// A background command sends no events on the stream that starts it, and stays listed for a while after its end.
     pub is_background: bool,
-    /// The host's own, which it gets back in the list.
+    /// Text of the host's choosing, which the guest only gives back in the list of commands.
     #[serde(default)]
     pub label: String,
 }
 
 impl Exec {
-    /// In the foreground, with no terminal and no timeout.
+    /// Returns a command that runs in the foreground, with no terminal and no timeout.
     pub fn plain(program: Program) -> Self {
         let label = String::new();
         Self { program, timeout_millis: None, terminal: None, keeps_stdin: false, is_background: false, label }
     }
 }
 
+/// The size of a terminal, in characters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Window {
@@ -42,29 +51,34 @@ pub struct Window {
     pub cols: u16,
 }
 
+/// How a command ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Ending {
     pub exit: Exit,
     pub timed_out: bool,
 }
 
+/// One entry in the list of a sandbox's commands.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Listed {
     pub pid: u32,
-    /// Its first 200 characters.
+    /// The first 200 characters of the command line.
     pub command: String,
     pub is_background: bool,
     pub has_terminal: bool,
+    /// This is `None` while the command runs.
     pub ending: Option<Ending>,
     #[serde(default)]
     pub label: String,
 }
 
-/// On the wire: a tag (1 byte), then a length (4 bytes, big-endian) and that much output or JSON.
+/// Something that a command has done.
+///
+/// On the wire, an event is a tag (1 byte), a length (4 bytes, big-endian), and that much output or JSON.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Event {
     Output(Channel, Vec<u8>),
-    /// This many bytes came before, and are no longer kept.
+    /// The command wrote this many bytes earlier, which the guest no longer keeps.
     Dropped(u64),
     Ended(Ending),
 }
@@ -73,20 +87,20 @@ impl Event {
     pub fn encode(&self) -> io::Result<Vec<u8>> {
         Ok(match self {
             Self::Output(channel, bytes) => {
-                let tag = if *channel == Channel::Stdout { 1 } else { 2 };
+                let tag = if *channel == Channel::Stdout { STDOUT_TAG } else { STDERR_TAG };
                 [&[tag][..], &(bytes.len() as u32).to_be_bytes(), bytes].concat()
             }
-            Self::Dropped(count) => [vec![3], message::encode(count)?].concat(),
-            Self::Ended(ending) => [vec![4], message::encode(ending)?].concat(),
+            Self::Dropped(count) => [vec![DROPPED_TAG], codec::encode(count)?].concat(),
+            Self::Ended(ending) => [vec![ENDED_TAG], codec::encode(ending)?].concat(),
         })
     }
 
     pub async fn read(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Self> {
         match source.read_u8().await? {
-            1 => Ok(Self::Output(Channel::Stdout, message::read_bytes(source).await?)),
-            2 => Ok(Self::Output(Channel::Stderr, message::read_bytes(source).await?)),
-            3 => message::read(source).await.map(Self::Dropped),
-            4 => message::read(source).await.map(Self::Ended),
+            STDOUT_TAG => Ok(Self::Output(Channel::Stdout, codec::read_bytes(source).await?)),
+            STDERR_TAG => Ok(Self::Output(Channel::Stderr, codec::read_bytes(source).await?)),
+            DROPPED_TAG => codec::read(source).await.map(Self::Dropped),
+            ENDED_TAG => codec::read(source).await.map(Self::Ended),
             _ => Err(io::Error::new(io::ErrorKind::InvalidData, "an unknown event")),
         }
     }

@@ -1,6 +1,7 @@
-//! The first words on each socket. The guest speaks first: `HRTH`, its version (2 bytes, big-endian), then a
-//! [`Hello`]. The host answers with a [`Welcome`]. The first six bytes never change, so that any host can name the
-//! version of any guest.
+//! The handshake opens each new socket between a guest and its host.
+//!
+//! The guest sends `HRTH`, its version (2 bytes, big-endian), and a [`Hello`]. The host answers with a [`Welcome`]. The
+//! layout of the first six bytes never changes, so that any host can name the version of any guest.
 
 use std::io;
 use std::ops::RangeInclusive;
@@ -9,42 +10,49 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::message;
+use crate::codec;
 
 const MAGIC: [u8; 4] = *b"HRTH";
 /// The version of the guest in this build. Raise it with any change to frames or messages.
 pub const GUEST_VERSION: u16 = 3;
-/// The guests that this host can talk to. A snapshot holds its guest, so old ones come back.
+/// The guests that this host can talk to. A snapshot holds its guest, so restoring one can bring an old guest back.
 pub const SUPPORTED_GUESTS: RangeInclusive<u16> = 1..=GUEST_VERSION;
 
-/// Where a microVM's guest listens.
+/// The vsock port on which a microVM's guest listens.
 pub const VSOCK_PORT: u32 = 52;
 
-/// One life of one sandbox. A copy has another id, and a restore of the same sandbox another epoch.
+/// Identifies one run of one sandbox, from a boot or a restore until it stops. A copy of a sandbox has another id. A
+/// restore of the same sandbox has another epoch.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Incarnation {
     pub sandbox: String,
     pub epoch: u64,
 }
 
+/// The guest's half of the handshake.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
-    /// Bytes received on the link that the guest had last.
+    /// How many bytes the guest has received on its most recent link.
     pub received: u64,
-    /// The digest of the last `Trust`. Empty after a boot.
+    /// The digest from the last `Trust` request. It is empty after a boot.
     pub roots: String,
 }
 
-/// A guest that was already this incarnation goes on with its link. Any other resets its streams and starts anew.
+/// The host's half of the handshake.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Welcome {
+    /// A guest that already is this incarnation continues its link. Any other guest drops its streams and starts a new
+    /// link.
     pub incarnation: Incarnation,
+    /// How many bytes the host has received on this incarnation's link.
     pub received: u64,
-    /// For a guest with a kernel of its own, whose clock and randomness are those of its snapshot.
+    /// The host's time. A microVM needs it, because its clock is still that of its snapshot.
     pub time: SystemTime,
+    /// Fresh random bytes. A microVM needs them, because its kernel's generator is still that of its snapshot.
     pub seed: [u8; 32],
 }
 
+/// The reason why the host could not complete a handshake.
 #[derive(Debug, thiserror::Error)]
 pub enum HandshakeError {
     #[error("the program in the sandbox is not Hearth's guest")]
@@ -55,13 +63,13 @@ pub enum HandshakeError {
     Io(#[from] io::Error),
 }
 
-/// The guest's half.
+/// Shakes hands as the guest, and returns the host's answer.
 pub async fn greet<S: AsyncRead + AsyncWrite + Unpin>(socket: &mut S, hello: &Hello) -> io::Result<Welcome> {
-    socket.write_all(&[&MAGIC[..], &GUEST_VERSION.to_be_bytes(), &message::encode(hello)?].concat()).await?;
-    message::read(socket).await
+    socket.write_all(&[&MAGIC[..], &GUEST_VERSION.to_be_bytes(), &codec::encode(hello)?].concat()).await?;
+    codec::read(socket).await
 }
 
-/// The host's half. Also gives the guest's version.
+/// Shakes hands as the host, and returns the guest's version and its greeting.
 pub async fn welcome<S>(socket: &mut S, welcome: &Welcome) -> Result<(u16, Hello), HandshakeError>
 where
     S: AsyncRead + AsyncWrite + Unpin,
@@ -72,12 +80,14 @@ where
     if magic != MAGIC {
         return Err(HandshakeError::NotAGuest);
     }
+
     let version = u16::from_be_bytes([high, low]);
     if !SUPPORTED_GUESTS.contains(&version) {
         return Err(HandshakeError::Unsupported(version));
     }
-    let hello = message::read(socket).await?;
-    socket.write_all(&message::encode(welcome)?).await?;
+
+    let hello = codec::read(socket).await?;
+    socket.write_all(&codec::encode(welcome)?).await?;
     Ok((version, hello))
 }
 
@@ -94,6 +104,7 @@ mod tests {
         }
     }
 
+    /// Returns the host's error for a peer that sends `opening` and nothing more.
     async fn refusal(opening: &[u8]) -> String {
         let (mut host, mut guest) = tokio::io::duplex(64);
         guest.write_all(opening).await.unwrap();
@@ -102,19 +113,28 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn each_end_learns_where_the_other_stands() {
+    async fn each_end_receives_the_message_of_the_other() {
         let (mut host, mut guest) = tokio::io::duplex(3);
         let hello = Hello { received: 7, roots: "digest".into() };
         let sent = a_welcome();
-        let (heard, told) = tokio::join!(welcome(&mut host, &sent), greet(&mut guest, &hello));
-        assert_eq!((heard.unwrap(), told.unwrap()), ((GUEST_VERSION, hello), sent));
+        let (at_host, at_guest) = tokio::join!(welcome(&mut host, &sent), greet(&mut guest, &hello));
+        assert_eq!(at_host.unwrap(), (GUEST_VERSION, hello));
+        assert_eq!(at_guest.unwrap(), sent);
     }
 
     #[tokio::test]
-    async fn guests_out_of_range_and_strangers_are_refused_with_the_cause() {
+    async fn an_unsupported_version_is_refused() {
         assert_eq!(refusal(b"HRTH\0\0").await, "the guest is version 0, and this build supports 1 to 3");
         assert_eq!(refusal(b"HRTH\0\x04").await, "the guest is version 4, and this build supports 1 to 3");
+    }
+
+    #[tokio::test]
+    async fn a_program_that_is_not_a_guest_is_refused() {
         assert!(refusal(b"GET / ").await.contains("not Hearth's guest"));
+    }
+
+    #[tokio::test]
+    async fn an_oversized_hello_is_refused() {
         assert!(refusal(b"HRTH\0\x01\xff\xff\xff\xff").await.contains("oversized"));
     }
 }

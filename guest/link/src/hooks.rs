@@ -1,10 +1,14 @@
-//! What the guest finds out about a program before its base snapshot is taken.
+//! Defines what the guest reports about a program before its base snapshot is taken. The host uses these findings to
+//! decide whether copies of the running program would share random values.
 
 use serde::{Deserialize, Serialize};
 
+/// The most findings in one reply.
 pub const MAX_FINDINGS: usize = 8;
+/// The longest text in a finding.
 pub const MAX_TEXT_CHARACTERS: usize = 300;
 
+/// One fact that the guest has observed while the program started.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding {

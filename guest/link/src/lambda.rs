@@ -1,13 +1,14 @@
-//! Events for a program that speaks Lambda's Runtime API.
+//! Defines the messages with which the host invokes a program that uses AWS Lambda's Runtime API.
 
 use serde::{Deserialize, Serialize};
 
-/// Of an event, and of a result that is not streamed. Lambda allows 6 MiB; an event's body may be in base64 besides.
+/// The most bytes in an event, or in a result that is not streamed. Lambda allows 6 MiB, but an event's body may grow
+/// further when it is encoded in base64.
 pub const MAX_PAYLOAD: usize = 16 << 20;
 
-/// Begins the reason for a reset, where the program has said why it cannot take events. It then exits.
-pub const RUNTIME_REPORTS: &str = "the runtime reports that ";
+pub const RUNTIME_REPORTS: &str = crate::error::RUNTIME_FAILED;
 
+/// The context that the program gets with an event.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Invocation {
     pub id: String,
@@ -15,13 +16,14 @@ pub struct Invocation {
     pub timeout_millis: u64,
 }
 
+/// The guest's reply to an invocation.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
-    /// The result follows.
+    /// The whole result follows on the stream.
     Whole,
     /// The result follows as it is made. If the handler then fails, the stream is reset with the cause.
     Streamed { content_type: String },
-    /// With the error's type and message. The program goes on.
+    /// The handler failed with this error type and message. The program keeps running.
     Failed(String),
 }

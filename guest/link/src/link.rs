@@ -1,4 +1,4 @@
-//! The handle to one end of a link, and the pump that joins it to a socket.
+//! The public handle to one end of a link, and the pump, which moves bytes between that end and a socket.
 
 use std::future::poll_fn;
 use std::io::Write;
@@ -9,12 +9,13 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use crate::error::{StreamReset, Violation};
 use crate::mux::{Mux, Side};
-use crate::{Stream, StreamReset, Violation};
+use crate::stream::Stream;
 
-const READ_BUFFER: usize = 64 << 10;
+const READ_BUFFER_BYTES: usize = 64 << 10;
 
-/// One end of a link. Its streams work with or without a socket; without one, they wait.
+/// One end of a link. Its streams can be used at any time; while no pump has a socket, they wait.
 #[derive(Clone)]
 pub struct Link {
     mux: Arc<Mutex<Mux>>,
@@ -25,51 +26,52 @@ impl Link {
         Self { mux: Arc::new(Mutex::new(Mux::new(side))) }
     }
 
-    /// Opens a stream, without waiting for the peer: a refusal arrives as a reset.
+    /// Opens a stream, and sends `purpose` to the peer with it. This does not wait for the peer, so if the peer refuses
+    /// the stream, that arrives later as a reset.
     pub fn open(&self, purpose: &[u8]) -> Result<Stream, StreamReset> {
         let id = self.mux.lock().open(purpose)?;
-        Ok(self.stream(id))
+        Ok(Stream::new(id, self.mux.clone()))
     }
 
-    /// The next stream that the peer opened, with its purpose; `None` once the link is closed.
+    /// Waits for the next stream that the peer opens, and returns it with its purpose. Returns `None` once the link is
+    /// closed.
     pub async fn accept(&self) -> Option<(Stream, Vec<u8>)> {
         let (id, purpose) = poll_fn(|cx| self.mux.lock().poll_accept(cx)).await?;
-        Some((self.stream(id), purpose))
+        Some((Stream::new(id, self.mux.clone()), purpose))
     }
 
-    fn stream(&self, id: u32) -> Stream {
-        Stream { id, mux: self.mux.clone(), parting_words: String::new() }
-    }
-
-    /// How many bytes have come from the peer. The peer's next `pump` starts there.
+    /// Returns how many bytes have come from the peer. The peer's next [`pump`](Self::pump) starts there.
     pub fn received(&self) -> u64 {
         self.mux.lock().received
     }
 
-    /// Resets every stream, for good.
+    /// Resets every stream, and ends the link for good.
     pub fn close(&self) {
         self.mux.lock().close();
     }
 
-    /// Moves bytes until the socket ends or fails, or the link is closed. One pump runs at a time.
+    /// Moves bytes until the socket ends or fails, or the link is closed. Only one pump may run at a time.
     ///
-    /// Cancel safe, and no loss of a socket harms a stream: the next pump goes on from `peer_received`.
-    /// A violation closes the link.
+    /// `peer_received` is the peer's [`received`](Self::received), which the handshake supplies. Because sending
+    /// resumes from there, neither losing a socket nor cancelling this future harms a stream. A violation closes the
+    /// link.
     pub async fn pump<S>(&self, socket: &mut S, peer_received: u64) -> Result<(), Violation>
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
-        let rewound = self.mux.lock().rewind(peer_received);
-        let mut buffer = vec![0; READ_BUFFER];
-        let outcome = match rewound {
-            Ok(()) => poll_fn(|cx| self.poll_pump(cx, Pin::new(socket), &mut buffer)).await,
-            Err(violation) => Err(violation),
-        };
-        outcome.inspect_err(|_| self.close())
+        let mut outcome = self.mux.lock().rewind(peer_received);
+        if outcome.is_ok() {
+            let mut buffer = vec![0; READ_BUFFER_BYTES];
+            outcome = poll_fn(|cx| self.poll_pump(cx, Pin::new(socket), &mut buffer)).await;
+        }
+        if outcome.is_err() {
+            self.close();
+        }
+        outcome
     }
 
-    /// Like `pump`, but a stream writes to `shortcut` itself, and so need not wake the pump's thread. That must be the
-    /// same socket, and never block.
+    /// Works like [`pump`](Self::pump), but lets a stream write to `shortcut` itself, which saves waking the pump's
+    /// thread. `shortcut` must be a handle on the same socket, and must never block.
     pub async fn pump_with_shortcut<S>(
         &self,
         socket: &mut S,
@@ -79,22 +81,11 @@ impl Link {
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
-        struct Lent<'a>(&'a Mutex<Mux>);
-        impl Drop for Lent<'_> {
-            fn drop(&mut self) {
-                self.0.lock().shortcut = None;
-            }
-        }
-        let _lent = {
-            let mut mux = self.mux.lock();
-            // Nothing takes it until this pump has rewound the journal and gone to sleep.
-            mux.pump = None;
-            mux.shortcut = Some(Box::new(shortcut));
-            Lent(&self.mux)
-        };
+        let _shortcut = ShortcutGuard::install(&self.mux, Box::new(shortcut));
         self.pump(socket, peer_received).await
     }
 
+    /// Reads and writes until the socket would block. Is ready once the socket or the link has ended.
     fn poll_pump<S>(
         &self,
         cx: &mut Context<'_>,
@@ -107,25 +98,48 @@ impl Link {
         loop {
             let mut incoming = ReadBuf::new(buffer);
             let read = socket.as_mut().poll_read(cx, &mut incoming);
+            let has_socket_ended = read.is_ready() && incoming.filled().is_empty();
+
             let mut mux = self.mux.lock();
-            if mux.closed || (read.is_ready() && incoming.filled().is_empty()) {
+            if mux.is_closed || has_socket_ended {
                 return Poll::Ready(Ok(()));
             }
-            mux.pump = None;
+            mux.mark_pump_awake();
             mux.receive(incoming.filled())?;
+
             while !mux.journal.unsent().is_empty() {
                 match socket.as_mut().poll_write(cx, mux.journal.unsent()) {
                     Poll::Ready(Ok(count @ 1..)) => mux.journal.mark_sent(count),
-                    // What the peer sent before it went is still to be read.
+                    // The write has failed, but more of what the peer sent before it left may still be readable.
                     Poll::Ready(_) if read.is_ready() => break,
                     Poll::Ready(_) => return Poll::Ready(Ok(())),
                     Poll::Pending => break,
                 }
             }
+
             if read.is_pending() {
-                mux.pump = Some(cx.waker().clone());
+                mux.mark_pump_asleep(cx.waker());
                 return Poll::Pending;
             }
         }
+    }
+}
+
+/// Removes the shortcut when its pump ends or is cancelled, so that nothing is written to an old socket.
+struct ShortcutGuard<'a>(&'a Mutex<Mux>);
+
+impl<'a> ShortcutGuard<'a> {
+    fn install(mux: &'a Mutex<Mux>, shortcut: Box<dyn Write + Send>) -> Self {
+        let mut locked = mux.lock();
+        // This keeps the shortcut unused until the new pump has rewound the journal and gone to sleep.
+        locked.mark_pump_awake();
+        locked.shortcut = Some(shortcut);
+        Self(mux)
+    }
+}
+
+impl Drop for ShortcutGuard<'_> {
+    fn drop(&mut self) {
+        self.0.lock().shortcut = None;
     }
 }

@@ -1,234 +1,131 @@
-//! What the host asks of the guest. Each [`Request`] opens a stream, as JSON. A reply is JSON behind its length
-//! (4 bytes, big-endian), and a failure is a reset of the stream, with the reason. A reply that is said to
-//! be refusable is a `Result` with a [`Refusal`]. A list is one `Some` message for each item, and then `None`.
+//! Defines what the host asks of the guest, and how the guest replies.
+//!
+//! The host opens one stream for each [`Request`], and gives the request's JSON as the stream's purpose. On that
+//! stream:
+//!
+//! - A **reply** is one message, as [`encode`] writes it and [`read`] reads it.
+//! - A **refusable reply** is a `Result` whose error is a [`Refusal`].
+//! - A **list** is one `Some` message for each item, and then `None`.
+//! - Any other failure resets the stream, with the cause as the reason.
 
-use std::collections::BTreeMap;
+use std::io;
 use std::time::SystemTime;
-use std::{fmt, io};
 
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncRead, AsyncReadExt};
 
+pub use crate::codec::{encode, read};
 use crate::exec::{Exec, Window};
 use crate::lambda::Invocation;
 use crate::paths::PathRequest;
+pub use crate::paths::{FileEntry, FileKind};
+pub use crate::program::{Channel, DEFAULT_PATH, Exit, LOGIN_PATH, Program};
 
-const MAX_MESSAGE: usize = crate::exec::MAX_PIECE;
+pub const NOT_CONNECTED: &str = crate::error::NOT_CONNECTED;
+pub const RUN_FAILED: &str = crate::error::RUN_FAILED;
 
-/// For a program that is given none.
-pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-/// A program with this variable gets it as `PATH` in login shells, whose profile would otherwise set another.
-pub const LOGIN_PATH: &str = "HEARTH_LOGIN_PATH";
-
-/// The guest's reason for resetting a [`Request::Connect`] of which no byte reached the program.
-pub const NOT_CONNECTED: &str = "nothing accepts connections on the port";
-
-/// Begins the reason for resetting a [`Request::Run`] whose program has ended, or never began.
-pub const RUN_FAILED: &str = "the program ";
-
+/// Something that the host asks the guest to do. The variants are grouped by the guest version that introduced them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Starts the sandbox's program. Replies `()`.
+    /// Starts the function's program as a server. Replies `()`.
     Start(Program),
-    /// Gets ready to `Run` a program, without starting it. With no `argv`, only makes its user. Replies `()`.
+    /// Prepares the function's program for `Run` or `StartPrepared`, without starting it. If `argv` is empty, this only
+    /// sets up the user and the folder. Replies `()`.
     Prepare(Program),
-    /// Runs the prepared program once, with these variables where it has none of the name. The stream is its stdin, which
-    /// must end before it starts, and its stdout. It ends cleanly if the program exits with 0, and is otherwise reset with [`RUN_FAILED`] and the cause.
+    /// Runs the prepared program once, and adds those of these variables that it does not have already.
+    ///
+    /// What the host writes is the program's stdin, and must end before the program starts. The guest writes the
+    /// program's stdout. The stream ends cleanly if the program exits with 0, and is otherwise reset with
+    /// [`RunFailed`](crate::ResetKind::RunFailed).
     Run(Vec<(String, Vec<u8>)>),
-    /// Replies with the sandbox's [`LimitsReached`]. The guests in stored snapshots know it as `strain`.
+    /// Replies with the sandbox's [`LimitsReached`]. The guests in stored snapshots know this request as `strain`.
     #[serde(rename = "strain")]
     LimitsReached,
     /// Replies with an [`Exit`] once the program has ended.
     AwaitExit,
-    /// Replies with the number of processes and threads, once a kernel of the guest's own has killed one for memory.
+    /// Waits until a microVM's kernel kills a process for lack of memory. Replies with the number of processes and
+    /// threads.
     AwaitOutOfMemory,
-    /// What the host writes is the certificates, in PEM, that programs are to trust. Replies `()`.
-    Trust {
-        digest: String,
-    },
-    /// Replies `()`.
+    /// Makes programs trust the root certificates that the host writes, in PEM. The guest reports `digest` in later
+    /// handshakes. Replies `()`.
+    Trust { digest: String },
+    /// Sets a microVM's clock. Replies `()`.
     SetClock(SystemTime),
     /// Replies with an [`Exit`] each time that the program ends.
     Exits,
     /// Replies `()` once a connection to this loopback port has been made. The program may not have accepted it yet.
     AwaitPort(u16),
-    /// Replies with a port, once that has been the only one that is listened on for a while, and is not this one.
+    /// Waits until programs have listened on a single port for a while, and that port is not this one. Replies with
+    /// that port.
     AwaitOtherPort(u16),
-    /// The stream becomes a TCP connection to this loopback port.
+    /// Turns the stream into a TCP connection to this loopback port, or resets it with
+    /// [`NotConnected`](crate::ResetKind::NotConnected).
     Connect(u16),
-    /// The stream carries the program's output. After the host's half-close, it ends with what was written until then.
+    /// Streams the program's output. Once the host closes its half, the stream ends with what was written until then.
     Output(Channel),
-    /// Like `Connect`, to the program's own port. A program that has ended is first started again.
+    /// Works like `Connect`, for the program's own port. A program that has ended is first started again.
     Serve(u16),
-    /// Stops all user processes and changes to files, until `Proceed` or a new incarnation. Replies `()`.
+    /// Stops all user processes and all changes to files, until `Proceed` or a new incarnation. Replies `()`.
     Halt,
-    /// Replies `()`.
+    /// Undoes `Halt`. Replies `()`.
     Proceed,
-    /// The stream carries all that the sandbox has written to its disk.
+    /// Streams everything that the sandbox has written to its disk, in the format of [`disk`](crate::disk).
     Export,
-    /// Takes what `Export` gave, apart from one folder. Replies `()`, refusably.
-    Import {
-        except: Option<String>,
-    },
-    /// Replies with the pid, refusably, and goes on with events. What the host writes is the command's stdin.
+    /// Applies an export that the host writes, apart from the folder `except`. The reply is a refusable `()`.
+    Import { except: Option<String> },
+    /// Starts a command, whose stdin is what the host writes. The reply is a refusable pid, and the command's
+    /// [events](crate::exec::Event) follow it.
     Exec(Exec),
-    /// Replies `()`, refusably, and goes on with the events of the command with this pid.
+    /// Streams the events of the command with this pid, from its oldest kept output, after a refusable `()`.
     Attach(u32),
-    /// What the host writes goes to a command's stdin. Replies `()`, refusably.
-    Feed {
-        pid: u32,
-        closes: bool,
-    },
-    /// Replies `()`, refusably.
-    Signal {
-        pid: u32,
-        number: i32,
-    },
-    /// Replies `()`, refusably.
-    Resize {
-        pid: u32,
-        window: Window,
-    },
-    /// Replies with a list of commands.
+    /// Copies what the host writes to a command's stdin, and then closes that if `closes` is set. The reply is a
+    /// refusable `()`.
+    Feed { pid: u32, closes: bool },
+    /// Sends a signal to a command's process group. The reply is a refusable `()`.
+    Signal { pid: u32, number: i32 },
+    /// Changes the size of a command's terminal. The reply is a refusable `()`.
+    Resize { pid: u32, window: Window },
+    /// Replies with a list of [`Listed`](crate::exec::Listed).
     Commands,
-    /// Replies `()` once no command runs, apart from those on a terminal that are not in the background.
+    /// Replies `()` once no command is running. A command in the foreground on a terminal does not count.
     AwaitCommands,
-    /// Replies with a [`FileEntry`], refusably, and goes on with a file's bytes or a list of a folder's entries.
+    /// Reads a file or a folder. The reply is a refusable [`FileEntry`]. The file's bytes, or a list of the folder's
+    /// entries, follow it.
     ReadFile(String),
-    /// What the host writes becomes the file. What is new belongs to `user`. Replies with a [`FileEntry`], refusably.
-    WriteFile {
-        path: String,
-        user: String,
-        mode: Option<u32>,
-    },
-    /// Replies `()`, refusably.
+    /// Replaces a file with what the host writes. New files and folders belong to `user`. The reply is a refusable
+    /// [`FileEntry`].
+    WriteFile { path: String, user: String, mode: Option<u32> },
+    /// Removes a file, or a folder with everything in it. The reply is a refusable `()`.
     RemoveFile(String),
 
-    // Since version 2:
-    /// Like `Attach`, for a command that still runs, and without what it has written so far.
+    // The following requests need guest version 2.
+    /// Works like `Attach`, but only for a command that still runs, and leaves out what that has written so far.
     Follow(u32),
+    /// Inspects, lists, creates, moves or watches files.
     Path(PathRequest),
-    /// Like `Start`, with Lambda's Runtime API.
+    /// Works like `Start`, and also serves Lambda's Runtime API to the program.
     StartRuntime(Program),
-    /// Replies `()` once that program waits: for an event, or for its restore. In a copy, its restore hooks run first.
-    AwaitRuntime {
-        is_copy: bool,
-    },
-    /// What the host writes is the event. Replies with an [`Outcome`](crate::lambda::Outcome).
+    /// Replies `()` once a Lambda program is waiting, either for an event or for its restore. In a copy of a snapshot,
+    /// the program's restore hooks run first.
+    AwaitRuntime { is_copy: bool },
+    /// Gives a Lambda program the event that the host writes. Replies with an [`Outcome`](crate::lambda::Outcome).
     Invoke(Invocation),
 
-    // Since version 3:
-    /// Starts the program of an earlier `Prepare`, with Lambda's Runtime API if `is_lambda`. Replies `()`.
-    StartPrepared {
-        is_lambda: bool,
-    },
+    // The following requests need guest version 3.
+    /// Starts the program of an earlier `Prepare`, with Lambda's Runtime API if `is_lambda` is set. Replies `()`.
+    StartPrepared { is_lambda: bool },
     /// Replies `()` once a program has itself accepted a connection on this loopback port.
     AwaitAccepting(u16),
     /// Replies `()` once a program of several processes is idle, or after a few seconds.
     AwaitSettled,
-    /// Has the hooks monitor the random draws of programs that are started from now on, until the next restore. Replies `()`.
+    /// Has the hooks monitor the random draws of programs that start from now on, until the next restore. Replies `()`.
     Monitor,
-    /// Like `Halt`, after a `Monitor`. Replies with a `Vec` of [`Finding`](crate::hooks::Finding).
+    /// Works like `Halt`, and must follow a `Monitor`. Replies with a `Vec` of [`Finding`](crate::hooks::Finding).
     HaltAndInspect,
 }
 
-/// Opens a stream of the guest's, as JSON. The stream is a program's TCP connection.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Outbound {
-    /// To an HTTP proxy.
-    Proxy,
-    Direct {
-        host: String,
-        port: u16,
-    },
-}
-
-impl Outbound {
-    pub fn decode(bytes: &[u8]) -> io::Result<Self> {
-        Ok(serde_json::from_slice(bytes)?)
-    }
-}
-
-/// What was asked cannot be done, and the sandbox is well.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Refusal {
-    NotFound(String),
-    DiskFull,
-    Invalid(String),
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct FileEntry {
-    pub name: String,
-    pub kind: FileKind,
-    pub bytes: u64,
-    pub mode: u32,
-    /// Seconds since 1970.
-    pub modified: i64,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum FileKind {
-    File,
-    Folder,
-    Link,
-    Other,
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Program {
-    pub argv: Vec<String>,
-    pub env: BTreeMap<String, String>,
-    /// The working folder. For the sandbox's own program, the guest makes it, and gives `/app` to `user`.
-    pub dir: String,
-    /// A name in the root's `/etc/passwd`, `sandbox`, or a number; perhaps with `:GROUP`.
-    pub user: String,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Channel {
-    Stdout,
-    Stderr,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Exit {
-    Code(i32),
-    Signal(i32),
-}
-
-/// Which of its limits a sandbox is at. A program that fails is seldom able to say so itself.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LimitsReached {
-    pub disk_is_full: bool,
-    /// A kernel of the guest's own has just killed a process for memory.
-    pub is_out_of_memory: bool,
-    /// The limit on processes and threads, if it is reached.
-    pub process_limit: Option<u64>,
-    /// How the program ended, if it has.
-    pub exit: Option<Exit>,
-}
-
-impl fmt::Display for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Exit::Code(126) => write!(f, "exited with code 126, as a shell does for a file that has no run bit"),
-            Exit::Code(127) => write!(f, "exited with code 127, as a shell does for a command that it cannot find"),
-            Exit::Code(code) => write!(f, "exited with code {code}"),
-            Exit::Signal(signal) => write!(f, "was killed by signal {signal}"),
-        }
-    }
-}
-
 impl Request {
+    /// Returns the purpose with which to open this request's stream.
     pub fn encode(&self) -> io::Result<Vec<u8>> {
         Ok(serde_json::to_vec(self)?)
     }
@@ -238,21 +135,39 @@ impl Request {
     }
 }
 
-pub fn encode<T: Serialize>(message: &T) -> io::Result<Vec<u8>> {
-    let json = serde_json::to_vec(message)?;
-    Ok([&(json.len() as u32).to_be_bytes()[..], &json].concat())
+/// The purpose, as JSON, of a stream that the guest opens. Each such stream carries a program's TCP connection.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outbound {
+    /// The program has connected to the HTTP proxy, and will name its destination itself.
+    Proxy,
+    /// The program has ignored the proxy, and has connected to this destination.
+    Direct { host: String, port: u16 },
 }
 
-/// Reads one message, and not a byte more.
-pub async fn read<T: DeserializeOwned>(source: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
-    Ok(serde_json::from_slice(&read_bytes(source).await?)?)
-}
-
-pub(crate) async fn read_bytes(source: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
-    let length = source.read_u32().await? as usize;
-    if length > MAX_MESSAGE {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "an oversized message"));
+impl Outbound {
+    pub fn decode(bytes: &[u8]) -> io::Result<Self> {
+        Ok(serde_json::from_slice(bytes)?)
     }
-    let mut bytes = vec![0; length];
-    source.read_exact(&mut bytes).await.map(|_| bytes)
+}
+
+/// The reason why a request cannot be carried out, although the sandbox itself is healthy. Each text is for the user.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Refusal {
+    NotFound(String),
+    DiskFull,
+    Invalid(String),
+}
+
+/// The limits that a sandbox has reached. They explain a failure, which the failing program can seldom do itself.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LimitsReached {
+    pub disk_is_full: bool,
+    /// Whether a microVM's kernel has just killed a process for lack of memory.
+    pub is_out_of_memory: bool,
+    /// The limit on processes and threads, if it is reached.
+    pub process_limit: Option<u64>,
+    /// How the program ended, if it has.
+    pub exit: Option<Exit>,
 }

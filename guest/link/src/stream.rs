@@ -1,4 +1,4 @@
-//! One stream of a link.
+//! Presents one stream of a link as an ordinary asynchronous reader and writer.
 
 use std::io;
 use std::pin::Pin;
@@ -10,63 +10,35 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::mux::Mux;
 
-/// Why a stream ended early. The text may come from the peer.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct StreamReset(pub String);
-
-impl StreamReset {
-    pub(crate) fn link_closed() -> Self {
-        Self("the link to the sandbox is closed".into())
-    }
-}
-
-impl From<StreamReset> for io::Error {
-    fn from(reset: StreamReset) -> Self {
-        io::Error::new(io::ErrorKind::ConnectionReset, reset)
-    }
-}
-
-/// Ordered bytes in both directions. `shutdown` ends this side's writing alone.
-/// A drop ends both directions; the peer still reads all that was written.
+/// Carries ordered bytes in both directions, like a TCP connection.
+///
+/// `shutdown` ends only this side's writing. Dropping the stream ends both directions, but the peer can still read
+/// everything that was written.
 pub struct Stream {
-    pub(crate) id: u32,
-    pub(crate) mux: Arc<Mutex<Mux>>,
-    pub(crate) parting_words: String,
-}
-
-/// For one who has lent or given a stream away.
-pub struct Handle {
     id: u32,
     mux: Arc<Mutex<Mux>>,
-}
-
-impl Handle {
-    /// Ends this side's writing.
-    pub fn finish(&self) {
-        self.mux.lock().finish(self.id);
-    }
-
-    /// Returns once the stream has been reset, unless its input had ended before.
-    pub async fn reset(&self) {
-        std::future::poll_fn(|cx| self.mux.lock().poll_reset(self.id, cx)).await;
-    }
+    /// The reason that the peer is given when the stream is dropped. If it is empty, a general one is given.
+    reset_reason: String,
 }
 
 impl Stream {
+    pub(crate) fn new(id: u32, mux: Arc<Mutex<Mux>>) -> Self {
+        Self { id, mux, reset_reason: String::new() }
+    }
+
     pub fn handle(&self) -> Handle {
         Handle { id: self.id, mux: self.mux.clone() }
     }
 
-    /// Drops the stream, and tells the peer why.
+    /// Drops the stream, and gives the peer this reason.
     pub fn reset(mut self, reason: impl Into<String>) {
-        self.parting_words = reason.into();
+        self.reset_reason = reason.into();
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        let reason = if self.parting_words.is_empty() { "the stream was dropped" } else { &self.parting_words };
+        let reason = if self.reset_reason.is_empty() { "the stream was dropped" } else { &self.reset_reason };
         self.mux.lock().release(self.id, reason);
     }
 }
@@ -89,5 +61,23 @@ impl AsyncWrite for Stream {
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.mux.lock().finish(self.id);
         Poll::Ready(Ok(()))
+    }
+}
+
+/// Gives limited access to a [`Stream`] that has been borrowed by other code, or moved into it.
+pub struct Handle {
+    id: u32,
+    mux: Arc<Mutex<Mux>>,
+}
+
+impl Handle {
+    /// Ends this side's writing.
+    pub fn finish(&self) {
+        self.mux.lock().finish(self.id);
+    }
+
+    /// Waits until the stream has been reset. Never returns if the peer ended its writing cleanly before the reset.
+    pub async fn await_reset(&self) {
+        std::future::poll_fn(|cx| self.mux.lock().poll_reset(self.id, cx)).await;
     }
 }

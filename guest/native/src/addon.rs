@@ -1,4 +1,4 @@
-//! What Node's hook cannot do in JavaScript. The addon exports:
+//! This Node addon does what Node's hook cannot do in JavaScript. It exports:
 //!
 //! - `generation`, an `ArrayBuffer` over the guest's count of restores;
 //! - `reseedOpenSSL()`;
@@ -72,6 +72,7 @@ unsafe extern "C" fn napi_register_module_v1(env: Env, exports: Value) -> Value 
     exports
 }
 
+/// Node calls this when it has collected the `generation` buffer.
 unsafe extern "C" fn unmap(_: Env, generation: *mut c_void, _hint: *mut c_void) {
     // SAFETY: the buffer that was this mapping's only user has been collected.
     unsafe { sys::munmap(generation, size_of::<u32>()) };

@@ -18,6 +18,7 @@ const EIO: c_int = 5;
 
 static HAS_REPORTED: AtomicBool = AtomicBool::new(false);
 
+/// Replaces the C library's function of this name.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getrandom(buffer: *mut c_void, length: usize, flags: c_uint) -> isize {
     if length > 0 && flags & GRND_INSECURE == 0 {
@@ -27,6 +28,7 @@ unsafe extern "C" fn getrandom(buffer: *mut c_void, length: usize, flags: c_uint
     unsafe { sys::syscall(sys::SYS_GETRANDOM, buffer, length, flags as usize) as isize }
 }
 
+/// Replaces the C library's function of this name.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getentropy(buffer: *mut c_void, length: usize) -> c_int {
     let errno = sys::__errno_location();
@@ -46,8 +48,9 @@ unsafe extern "C" fn getentropy(buffer: *mut c_void, length: usize) -> c_int {
     0
 }
 
+/// Appends the program's name to the findings file, at most once, if the sandbox is being monitored.
 fn report() {
-    // Their own hooks know better which draws matter.
+    // The hooks of Python and Node know better which draws matter.
     if is_python() || is_node() || HAS_REPORTED.swap(true, Ordering::Relaxed) {
         return;
     }

@@ -4,13 +4,13 @@
 
 use core::ffi::{CStr, c_long};
 
+use crate::protocol::{NODE_HOOK, PYTHON_HOOK};
 use crate::sys::{self, File};
 
-const PYTHON_HOOK: &[u8] = b"/run/hearth/hooks/python";
-const NODE_HOOK: &[u8] = b"--require=/run/hearth/hooks/node.cjs";
-/// Under these, Node refuses to read the hook, and exits.
+/// With one of these flags, Node refuses to read the hook, and exits.
 const NODE_PERMISSION_FLAGS: [&[u8]; 2] = [b"--permission", b"--experimental-permission"];
 
+/// Puts the hook's folder first in `PYTHONPATH`.
 pub fn load_python_hook() {
     let users_path = without_prefix(get(c"PYTHONPATH"), PYTHON_HOOK, b':');
     set(c"PYTHONPATH", &[PYTHON_HOOK, users_path], b':');
@@ -20,6 +20,7 @@ pub fn load_python_hook() {
     }
 }
 
+/// Puts the hook first in `NODE_OPTIONS`, unless Node would not be allowed to read it.
 pub fn load_node_hook() {
     let users_options = without_prefix(get(c"NODE_OPTIONS"), NODE_HOOK, b' ');
     let mut buffer = [0; 4096];
@@ -30,12 +31,14 @@ pub fn load_node_hook() {
     set(c"NODE_OPTIONS", &[hook, heap_option(users_options), users_options], b' ');
 }
 
-/// V8 never sizes its heap below 256 MiB, which is too much for a small sandbox.
+/// Returns the option that limits Node's heap, or nothing if the sandbox is large or the user has set a limit. By
+/// itself V8 never sizes its heap below 256 MiB, which is too much for a small sandbox.
 fn heap_option(users_options: &[u8]) -> &'static [u8] {
     if users_options.split(|&byte| byte == b' ').any(|word| word.starts_with(b"--max-old-space-size")) {
         return &[];
     }
-    match (sys::get_phys_pages() * c_long::from(sys::getpagesize())) >> 20 {
+    let memory_mib = (sys::get_phys_pages() * c_long::from(sys::getpagesize())) >> 20;
+    match memory_mib {
         1..96 => b"--max-old-space-size=32",
         96..192 => b"--max-old-space-size=56",
         192..320 => b"--max-old-space-size=112",
@@ -51,7 +54,8 @@ fn read_command_line(buffer: &mut [u8]) -> &[u8] {
     buffer.get(..length as usize).unwrap_or_default()
 }
 
-/// A child of a hooked process inherits a value that begins with the hook already.
+/// Removes `prefix` if it is the first item of the list `value`. A child of a hooked process inherits a value that
+/// already begins with the hook.
 fn without_prefix<'a>(value: &'a [u8], prefix: &[u8], separator: u8) -> &'a [u8] {
     match value.strip_prefix(prefix) {
         Some([]) => &[],
@@ -60,7 +64,7 @@ fn without_prefix<'a>(value: &'a [u8], prefix: &[u8], separator: u8) -> &'a [u8]
     }
 }
 
-/// The value is valid until the variable is next set.
+/// Returns a variable's value, which is empty if the variable is unset. It is valid until the variable is next set.
 fn get(name: &CStr) -> &[u8] {
     // SAFETY: the name ends in NUL, and so does any value that is returned.
     unsafe {
@@ -69,7 +73,7 @@ fn get(name: &CStr) -> &[u8] {
     }
 }
 
-/// Joins those of `parts` that are not empty.
+/// Sets a variable to the `parts` that are not empty, with `separator` between them.
 fn set(name: &CStr, parts: &[&[u8]], separator: u8) {
     let capacity = parts.iter().map(|part| part.len() + 1).sum();
     // SAFETY: the allocation has room for each part and one byte after it, which is a separator or the final NUL.

@@ -1,7 +1,7 @@
-//! The part of Hearth's hooks that must be native code. It is built as two shared libraries:
+//! This is the part of Hearth's hooks that must be native code. It is built as two shared libraries:
 //!
 //! - `preload` is in `LD_PRELOAD` of every program. It makes Python and Node load their hooks.
-//! - `addon` is loaded by Node's hook. It is apart because other addons export the same symbol, and a preloaded one
+//! - `addon` is loaded by Node's hook. It is separate because other addons export the same symbol, and a preloaded one
 //!   would take their place.
 //!
 //! Both run a [`reseeder`] thread. They name no C library, so one build loads under any glibc, and under musl.

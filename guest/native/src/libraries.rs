@@ -15,6 +15,7 @@ struct Search {
 }
 
 /// Calls `action` with the function `name` of the program itself, and with that of each library named `prefix...`.
+/// Returns `None` if the process has no `dlopen`.
 ///
 /// # Safety
 ///
@@ -24,7 +25,10 @@ pub unsafe fn for_each_function<F: Copy + PartialEq>(prefix: &'static [u8], name
     let dlclose = sys::DLCLOSE?;
     // SAFETY: this handle is always valid, and the caller vouches for the type.
     let global = unsafe { sys::find_function::<F>(sys::WHOLE_PROCESS, name) };
-    global.into_iter().for_each(action);
+    if let Some(function) = global {
+        action(function);
+    }
+
     for skip in 0.. {
         // The path is copied out, because opening a library from within the search could deadlock.
         let mut search = Search { prefix, skip, path: [0; 4096] };
@@ -36,8 +40,11 @@ pub unsafe fn for_each_function<F: Copy + PartialEq>(prefix: &'static [u8], name
         unsafe {
             let library = dlopen(search.path.as_ptr().cast(), RTLD_LAZY | RTLD_NOLOAD);
             if !library.is_null() {
-                let own = sys::find_function::<F>(library, name);
-                own.filter(|_| own != global).into_iter().for_each(action);
+                if let Some(function) = sys::find_function::<F>(library, name)
+                    && Some(function) != global
+                {
+                    action(function);
+                }
                 dlclose(library);
             }
         }
@@ -45,6 +52,7 @@ pub unsafe fn for_each_function<F: Copy + PartialEq>(prefix: &'static [u8], name
     Some(())
 }
 
+/// The loader calls this for each loaded object. Returns 1, which ends the search, once it has copied the wanted path.
 unsafe extern "C" fn visit(object: *const LoadedObject, _size: usize, search: *mut c_void) -> c_int {
     // SAFETY: the loader passes a valid object, whose path ends in NUL.
     let path = unsafe { CStr::from_ptr((*object).path) }.to_bytes_with_nul();

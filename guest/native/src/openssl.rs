@@ -11,7 +11,7 @@ pub fn reseed_all() {
     unsafe { libraries::for_each_function::<RandSeed>(b"libcrypto", c"RAND_seed", reseed) };
 }
 
-/// This reseeds the primary generator. Those of each thread notice that at their next use, and follow.
+/// Reseeds one OpenSSL's primary generator. Each thread's own generators notice that at their next use, and reseed too.
 fn reseed(rand_seed: RandSeed) {
     let mut seed = [0u8; 48];
     // SAFETY: both calls are given the buffer's true length.

@@ -10,6 +10,7 @@ use crate::sys;
 /// Node's hook has the same bound.
 const MAX_POOLS: usize = 64;
 
+/// One registered buffer. A length of 0 marks a free slot.
 struct Pool {
     bytes: AtomicPtr<u8>,
     length: AtomicUsize,
@@ -18,6 +19,8 @@ struct Pool {
 static POOLS: [Pool; MAX_POOLS] =
     [const { Pool { bytes: AtomicPtr::new(null_mut()), length: AtomicUsize::new(0) } }; MAX_POOLS];
 
+/// Registers a buffer to be refilled after each restore. Does nothing once `MAX_POOLS` are registered.
+///
 /// # Safety
 ///
 /// Only one thread calls this, and the bytes may be overwritten for as long as the process lasts.

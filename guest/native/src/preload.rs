@@ -1,4 +1,4 @@
-//! What runs at the start of every dynamically linked program.
+//! Runs at the start of every dynamically linked program, and sets up the hook if that program is Python or Node.
 
 use core::ffi::c_char;
 
@@ -8,7 +8,8 @@ use crate::{environment, python, sys};
 #[unsafe(link_section = ".init_array")]
 static BEFORE_MAIN: extern "C" fn() = before_main;
 
-/// The variables are set here, and not by the guest, because a script on the way to the program may set them too.
+/// Sets the variables that load a hook. The guest cannot set them itself, because a script that starts the program may
+/// overwrite them.
 extern "C" fn before_main() {
     if is_python() {
         environment::load_python_hook();
@@ -27,7 +28,7 @@ pub fn is_node() -> bool {
     sys::NODE_MARK.is_some()
 }
 
-/// A program that was built with AddressSanitizer otherwise refuses to run beside any preloaded library.
+/// Turns off the check with which a program that was built with AddressSanitizer refuses any preloaded library.
 #[unsafe(no_mangle)]
 extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()

@@ -5,12 +5,13 @@ use core::ffi::{c_char, c_int, c_uint, c_void};
 use crate::sys::{self, WHOLE_PROCESS, find_function};
 use crate::{libraries, openssl, reseeder};
 
-/// The wait of a forked child's thread is in steps, as one long sleep would end at once when a restore moves the clock.
+/// A forked child's thread waits in steps, because one long sleep would end at once when a restore moves the clock.
 const WAIT_STEPS: usize = 20;
 const WAIT_STEP_MICROS: c_uint = 10_000;
 
 type Object = *mut c_void;
 
+/// Starts the reseeder thread in this process, and in each child that it forks.
 pub fn start_reseeder() {
     reseeder::start(run);
     // Pre-fork servers fork in C too, so Python's own fork handlers are not enough.
@@ -36,7 +37,7 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
     })
 }
 
-/// SQLite has one generator for `random()` and `randomblob()`. Once it is asked for no bytes, it takes a new seed.
+/// Reseeds the generator behind SQLite's `random()` and `randomblob()`. It takes a new seed when asked for no bytes.
 fn reseed_sqlite() {
     type Randomness = unsafe extern "C" fn(c_int, *mut c_void);
     // SAFETY: this is the function's type, and it takes a null buffer.
@@ -47,7 +48,8 @@ fn reseed_sqlite() {
     };
 }
 
-/// Right after a fork, Python makes a new GIL and frees other threads' states, so the thread must keep out of it at first.
+/// Runs the reseeder thread of a forked child. Right after a fork, Python makes a new GIL and frees the states of other
+/// threads, so this thread waits before it touches the interpreter.
 extern "C" fn run_in_child(argument: *mut c_void) -> *mut c_void {
     reseeder::announce(true);
     for _ in 0..WAIT_STEPS {
@@ -56,7 +58,7 @@ extern "C" fn run_in_child(argument: *mut c_void) -> *mut c_void {
     run(argument)
 }
 
-/// Returns `None` if there is no interpreter, if it has no hook, or if the hook has failed.
+/// Calls `sys._hearth_reseed`. Returns `None` if there is no interpreter, if it has no hook, or if the hook has failed.
 fn call_hook() -> Option<()> {
     // The functions are looked up late, because uWSGI may load Python as a plugin.
     // SAFETY: each type is that of Python's C API, and objects are used only while this thread holds the GIL.
@@ -70,7 +72,7 @@ fn call_hook() -> Option<()> {
         let release: unsafe extern "C" fn(Object) = find_function(WHOLE_PROCESS, c"Py_DecRef")?;
         let report_error: unsafe extern "C" fn(Object) = find_function(WHOLE_PROCESS, c"PyErr_WriteUnraisable")?;
 
-        // Then it has no generators either. uWSGI's HTTP router is such a process.
+        // An interpreter that has not started has no generators to reseed. uWSGI's HTTP router is such a process.
         if is_initialized() == 0 {
             return Some(());
         }

@@ -1,4 +1,4 @@
-//! The thread that reseeds its process's random generators after each restore.
+//! Runs the thread that reseeds its process's random generators after each restore.
 
 use core::ffi::{c_int, c_void};
 use core::ptr::{self, NonNull};
@@ -13,7 +13,7 @@ const FUTEX_WAIT: usize = 0;
 const SIG_SETMASK: c_int = 2;
 const PR_SET_NAME: c_int = 15;
 
-/// A thread's function. It ends in a call of `run`.
+/// The main function of a reseeder thread. It ends in a call of `run`.
 pub type ThreadMain = extern "C" fn(*mut c_void) -> *mut c_void;
 
 /// The process's mapping of the generation. It is never unmapped.
@@ -34,7 +34,8 @@ fn generation() -> Option<&'static AtomicU32> {
     unsafe { GENERATION.load(Ordering::Acquire).as_ref() }
 }
 
-/// Call this once in a process, and again in each forked child, as a fork copies only the calling thread.
+/// Starts the thread, or returns `None` if the process cannot have one. Call this once in a process, and again in each
+/// forked child, because a fork copies only the calling thread.
 pub fn start(main: ThreadMain) -> Option<()> {
     if generation().is_none() {
         GENERATION.store(map_generation()?.as_ptr(), Ordering::Release);
@@ -54,7 +55,7 @@ pub fn start(main: ThreadMain) -> Option<()> {
     Some(())
 }
 
-/// All but 32 to 34, with which the C library makes every thread follow a call such as `setuid`.
+/// Returns every signal except 32 to 34, with which the C library makes every thread follow a call such as `setuid`.
 fn all_signals() -> sys::SignalSet {
     let mut set = [0; 16];
     // Bit n stands for signal n + 1.
@@ -69,7 +70,7 @@ pub fn announce(has_reseeded: bool) {
     unsafe { sys::prctl(PR_SET_NAME, name.as_ptr()) };
 }
 
-/// Calls `reseed` for each new generation. That reseeds a runtime's generators, and returns whether it could.
+/// Calls `reseed` for each new generation. `reseed` reseeds a runtime's generators, and returns whether it could.
 pub fn run(reseed: fn() -> bool) -> *mut c_void {
     let Some(generation) = generation() else { return ptr::null_mut() };
     announce(true);

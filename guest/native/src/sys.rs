@@ -1,4 +1,5 @@
-//! What is used of the process's C library. The `libc` crate would tie the build to one version of glibc.
+//! Declares the parts of the C library that the hooks use. The `libc` crate would tie the build to one version of
+//! glibc.
 
 use core::ffi::{CStr, c_char, c_int, c_long, c_uint, c_void};
 
@@ -83,7 +84,7 @@ optional_symbols! {
     NODE_MARK = "_ZN4node5StartEiPPc": core::ptr::NonNull<c_void>;
 }
 
-/// As a library's handle, it stands for the program and all that it has loaded globally.
+/// This library handle stands for the program and all that it has loaded globally.
 pub const WHOLE_PROCESS: *mut c_void = core::ptr::null_mut();
 
 /// Finds a function by name.

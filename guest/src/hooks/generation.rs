@@ -1,4 +1,4 @@
-//! The count of restores, in a page that every hooked process maps.
+//! Publishes the generation, which is the count of restores, in a page that every hooked process maps.
 
 use std::cell::Cell;
 use std::fs::File;
@@ -11,9 +11,11 @@ use rustix::thread::futex;
 use super::path_of;
 use super::protocol::GENERATION_FILE;
 
+/// The guest's handle on the shared count.
 pub struct Generation {
     file: File,
-    /// Only the kernel reads this mapping. The guest writes through `file`, as root could truncate it and make a store fault.
+    /// Only the kernel reads this mapping. The guest writes through `file` instead, because user code that runs as root
+    /// could truncate the file, and a store to the mapping would then fault.
     futex: &'static AtomicU32,
     count: Cell<u32>,
 }
@@ -35,11 +37,11 @@ impl Generation {
         self.count.get()
     }
 
-    /// Wakes every reseeder thread, and returns the new generation.
+    /// Adds one to the generation, wakes every reseeder thread, and returns the new generation.
     pub fn raise(&self) -> u32 {
         let generation = self.get().wrapping_add(1);
         self.count.set(generation);
-        // These fail only if the user's root has spoilt the file, which must not keep the sandbox from waking.
+        // These fail only if user code has damaged the file, which must not keep the sandbox from waking.
         let _ = rustix::io::pwrite(&self.file, &generation.to_ne_bytes(), 0);
         let _ = futex::wake(self.futex, futex::Flags::empty(), i32::MAX as u32);
         generation

@@ -17,25 +17,29 @@ use crate::procfs;
 const MAX_FINDINGS_BYTES: u64 = 64 << 10;
 const DEVICES: [&str; 2] = ["/dev/random", "/dev/urandom"];
 
-/// Shells, launchers and small tools. They need no hook, and their own draws are names of temporary files.
+/// Shells, launchers and small tools. They need no hook, as they draw random values only to name temporary files.
 const LAUNCHERS: &str = "ash bash cat catatonit dash doas dumb-init env flock gosu ksh mktemp nice nohup pnpm runuser sed \
                          setpriv setsid sh sleep stdbuf su su-exec sudo tail tee time timeout tini tini-static uv uvx \
                          xargs zsh";
 
-/// The hooks report for as long as this exists.
+/// Collects the hooks' reports. The hooks report for as long as this exists.
 pub struct Monitor {
     findings: File,
-    /// It has an event for each read of one of `DEVICES` and for each change in `HARMLESS_FOLDER`, in their order.
+    /// An inotify queue. It gets an event for each read of one of `DEVICES` and each change in `HARMLESS_FOLDER`, in
+    /// the order in which they happen.
     events: OwnedFd,
 }
 
 impl Monitor {
+    /// Creates the file and the folder that the hooks write to. Any user may write there, but only root may read.
     pub fn begin() -> io::Result<Self> {
         let findings = File::create_new(path_of(FINDINGS_FILE))?;
         findings.set_permissions(Permissions::from_mode(0o622))?;
+
         let harmless = path_of(HARMLESS_FOLDER);
         fs::create_dir(harmless)?;
         fs::set_permissions(harmless, Permissions::from_mode(0o733))?;
+
         let events = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?;
         inotify::add_watch(&events, harmless, WatchFlags::CREATE | WatchFlags::DELETE)?;
         for device in DEVICES {
@@ -44,11 +48,13 @@ impl Monitor {
         Ok(Self { findings, events })
     }
 
-    /// `reseeded` are the processes that have shown that their hooks work.
+    /// Returns the findings so far. `reseeded` lists the processes that have shown that their hooks work.
     pub fn findings(&self, reseeded: &[Pid]) -> Vec<Finding> {
+        let mut findings = Vec::new();
         let unhooked = procfs::processes().filter(|process| !reseeded.contains(process));
-        let unhooked = unhooked.filter_map(procfs::program_name).filter(|name| !is_launcher(name));
-        let mut findings: Vec<_> = unhooked.map(|name| Finding::CannotReseed(shorten(&name))).take(1).collect();
+        if let Some(name) = unhooked.filter_map(procfs::program_name).find(|name| !is_launcher(name)) {
+            findings.push(Finding::CannotReseed(shorten(&name)));
+        }
 
         let mut reports = Vec::new();
         let _ = (&self.findings).take(MAX_FINDINGS_BYTES).read_to_end(&mut reports);
@@ -56,13 +62,15 @@ impl Monitor {
         if self.has_read_a_device() {
             findings.push(Finding::ReadRandomDevice);
         }
-        // The sort is stable, so the first draw stays first.
+
+        // A restore hook goes first, so that it is never cut off. The sort is stable, so the draws keep their order.
         findings.sort_by_key(|finding| *finding != Finding::RestoreHook);
         findings.truncate(MAX_FINDINGS);
         findings
     }
 
-    /// Reads that a hook has marked as harmless do not count.
+    /// Returns whether a process has read one of `DEVICES`. A read does not count while a hook has an entry, called a
+    /// mark, in `HARMLESS_FOLDER`.
     fn has_read_a_device(&self) -> bool {
         let mut buffer = [MaybeUninit::uninit(); 1024];
         let mut events = inotify::Reader::new(&self.events, &mut buffer);
@@ -94,6 +102,7 @@ fn shorten(text: &str) -> String {
     text.chars().take(MAX_TEXT_CHARACTERS).collect()
 }
 
+/// Parses one line of the findings file, which has the form `KIND TEXT`.
 fn parse_report(line: &str) -> Option<Finding> {
     match line.split_once(' ')? {
         ("draw", site) => Some(Finding::Draw(shorten(site))),

@@ -1,130 +1,177 @@
-//! The routes of the Runtime API.
+//! Handles the routes of Lambda's Runtime API, which the function's program calls.
 
 use std::io;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hearth_link::lambda::{Outcome, RUNTIME_REPORTS};
+use hearth_link::StreamReset;
+use hearth_link::lambda::Outcome;
 use serde_json::Value;
 
-use super::wire::{Body, Connection, Head, Wire};
-use super::{Event, Lambda, Part, Waiting};
+use super::http::{ActiveConnection, Body, Connection, RequestHead};
+use super::state::{QueuedEvent, ResultPart, SharedState};
 
-const PREFIX: &str = "/2018-06-01/runtime/";
-const ERROR_TYPE: &str = "lambda-runtime-function-error-type";
+const ROUTE_PREFIX: &str = "/2018-06-01/runtime/";
+const ERROR_TYPE_HEADER: &str = "lambda-runtime-function-error-type";
+const ERROR_BODY_TRAILER: &str = "lambda-runtime-function-error-body";
+const RESPONSE_MODE_HEADER: &str = "lambda-runtime-function-response-mode";
+const OK_BODY: &[u8] = br#"{"status":"OK"}"#;
+const NOT_FOUND_BODY: &[u8] = br#"{"errorType":"NotFound","errorMessage":"Hearth serves only the Runtime API"}"#;
+
+/// How much of an error's body is parsed.
 const MAX_ERROR_BYTES: usize = 1 << 20;
-const MAX_TOLD_CHARACTERS: usize = 2000;
-const ACCEPTED: &str = "202 Accepted";
+/// How much of an error's description is passed to the host.
+const MAX_ERROR_CHARACTERS: usize = 2000;
+const MAX_CONTENT_TYPE_CHARACTERS: usize = 200;
 
-impl Lambda {
-    pub(super) async fn converse(&self, connection: &Connection) -> io::Result<()> {
-        let mut wire = connection.register()?;
-        loop {
-            let head = wire.peek_head().await?;
-            let route: Vec<_> = head.path.strip_prefix(PREFIX).unwrap_or_default().split('/').collect();
-            let status = match (&*head.method, &route[..]) {
-                ("GET", ["invocation", "next"]) => {
-                    self.hand_out(&mut wire, &head).await?;
-                    continue;
-                }
-                ("GET", ["restore", "next"]) => {
-                    let _waiting = Waiting::new(self, |state| &mut state.awaiting_restore);
-                    tokio::select! {
-                        () = wire.closed() => return Ok(()),
-                        () = self.until(|state| state.is_restored) => wire.consume(&head).await?,
-                    };
-                    "200 OK"
-                }
-                ("POST", ["invocation", id, "response"]) => {
-                    self.pass_on(&mut wire, &head, id).await.map(|()| ACCEPTED)?
-                }
-                ("POST", ["invocation", id, "error"]) => {
-                    let cause = read_error(&mut wire, &head).await?;
-                    if let Some(parts) = self.conclude(id) {
-                        let _ = parts.send(Part::Begun(Outcome::Failed(cause))).await;
-                    }
-                    ACCEPTED
-                }
-                ("POST", [stage @ ("init" | "restore"), "error"]) => {
-                    let stage = if *stage == "init" { "the handler's start" } else { "a restore hook" };
-                    let cause = format!("{RUNTIME_REPORTS}{stage} failed: {}", read_error(&mut wire, &head).await?);
-                    self.state.send_modify(|state| state.failure = Some(cause));
-                    ACCEPTED
-                }
-                _ => {
-                    let mut body = wire.consume(&head).await?;
-                    while wire.next_piece(&mut body).await?.is_some() {}
-                    let refusal = br#"{"errorType":"NotFound","errorMessage":"Hearth serves only the Runtime API"}"#;
-                    wire.respond("404 Not Found", "", refusal).await?;
-                    continue;
-                }
-            };
-            wire.respond(status, "", br#"{"status":"OK"}"#).await?;
+/// Answers the requests on one connection until that connection ends, which gives an error.
+pub async fn serve_connection(state: &SharedState, connection: &Connection) -> io::Result<()> {
+    let mut connection = connection.activate()?;
+    loop {
+        let head = connection.peek_head().await?;
+        let route: Vec<&str> = head.path.strip_prefix(ROUTE_PREFIX).unwrap_or_default().split('/').collect();
+        let mut request = ApiRequest { state, connection: &mut connection, head: &head };
+        match (&*head.method, &route[..]) {
+            ("GET", ["invocation", "next"]) => request.next_event().await?,
+            ("GET", ["restore", "next"]) => request.await_restore().await?,
+            ("POST", ["invocation", id, "response"]) => request.post_result(id).await?,
+            ("POST", ["invocation", id, "error"]) => request.post_handler_error(id).await?,
+            ("POST", ["init", "error"]) => request.post_fatal_error("the handler's start").await?,
+            ("POST", ["restore", "error"]) => request.post_fatal_error("a restore hook").await?,
+            _ => request.not_found().await?,
         }
     }
+}
 
-    async fn hand_out(&self, wire: &mut Wire<'_>, head: &Head) -> io::Result<()> {
-        let Event { invocation, payload, .. } = {
-            let _waiting = Waiting::new(self, |state| &mut state.awaiting_event);
-            tokio::select! {
-                () = wire.closed() => return Err(io::ErrorKind::UnexpectedEof.into()),
-                event = self.next_event() => event,
-            }
+/// One request of the program's, whose head has arrived but has not been consumed.
+struct ApiRequest<'a, 'c> {
+    state: &'a SharedState,
+    connection: &'a mut ActiveConnection<'c>,
+    head: &'a RequestHead,
+}
+
+impl ApiRequest<'_, '_> {
+    /// Waits for an event, and responds with it. The head is consumed only then, so that a copy of a snapshot that was
+    /// taken during the wait finds the request again.
+    async fn next_event(&mut self) -> io::Result<()> {
+        let waiting = self.state.count_waiting(|state| &mut state.awaiting_event);
+        let QueuedEvent { invocation, payload, .. } = tokio::select! {
+            error = self.connection.closed() => return Err(error),
+            event = self.state.take_next_event() => event,
         };
-        wire.consume(head).await?;
+        drop(waiting);
+        self.connection.consume_head(self.head).await?;
+
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        let deadline_millis = now.as_millis() + u128::from(invocation.timeout_millis);
         let headers = format!(
-            "Lambda-Runtime-Aws-Request-Id: {}\r\nLambda-Runtime-Deadline-Ms: {}\r\nLambda-Runtime-Invoked-Function-Arn: {}\r\n",
-            invocation.id,
-            now.as_millis() + u128::from(invocation.timeout_millis),
-            invocation.arn
+            "Lambda-Runtime-Aws-Request-Id: {}\r\n\
+             Lambda-Runtime-Deadline-Ms: {deadline_millis}\r\n\
+             Lambda-Runtime-Invoked-Function-Arn: {}\r\n",
+            invocation.id, invocation.arn
         );
-        wire.respond("200 OK", &headers, &payload).await
+        self.connection.respond("200 OK", &headers, &payload).await
     }
 
-    /// A result that nobody waits for is read all the same, as a runtime ends if it is refused.
-    async fn pass_on(&self, wire: &mut Wire<'_>, head: &Head, id: &str) -> io::Result<()> {
-        let mut body = wire.consume(head).await?;
-        let parts = self.conclude(id);
-        let tell = async |part| {
-            if let Some(parts) = &parts {
-                let _ = parts.send(part).await;
+    /// Responds once the program may run its restore hooks.
+    async fn await_restore(&mut self) -> io::Result<()> {
+        let waiting = self.state.count_waiting(|state| &mut state.awaiting_restore);
+        tokio::select! {
+            error = self.connection.closed() => return Err(error),
+            () = self.state.until(|state| state.is_restored) => {}
+        }
+        self.connection.consume_head(self.head).await?;
+        drop(waiting);
+        self.connection.respond("200 OK", "", OK_BODY).await
+    }
+
+    /// Passes an event's result on to its caller. A result that nobody waits for is still read and accepted, because a
+    /// runtime exits if its result is refused.
+    async fn post_result(&mut self, invocation_id: &str) -> io::Result<()> {
+        let mut body = self.connection.consume_head(self.head).await?;
+        let result_sender = self.state.begin_result(invocation_id);
+        let forward = async |part| {
+            if let Some(sender) = &result_sender {
+                let _ = sender.send(part).await;
             }
         };
-        tell(Part::Begun(match head.headers.get("lambda-runtime-function-response-mode") {
-            "streaming" => {
-                Outcome::Streamed { content_type: head.headers.get("content-type").chars().take(200).collect() }
-            }
-            _ => Outcome::Whole,
-        }))
-        .await;
-        while let Some(piece) = wire.next_piece(&mut body).await? {
-            tell(Part::Piece(piece)).await;
+
+        let headers = &self.head.headers;
+        let outcome = if headers.get(RESPONSE_MODE_HEADER) == "streaming" {
+            let content_type = headers.get("content-type").chars().take(MAX_CONTENT_TYPE_CHARACTERS).collect();
+            Outcome::Streamed { content_type }
+        } else {
+            Outcome::Whole
+        };
+        forward(ResultPart::Start(outcome)).await;
+        while let Some(chunk) = self.connection.read_body(&mut body).await? {
+            forward(ResultPart::Chunk(chunk)).await;
         }
-        tell(Part::Ended(error_in_trailers(&body))).await;
-        Ok(())
+        forward(ResultPart::End { error: error_in_trailers(&body) }).await;
+        self.respond_accepted().await
+    }
+
+    /// Passes the error of an event's handler on to the event's caller.
+    async fn post_handler_error(&mut self, invocation_id: &str) -> io::Result<()> {
+        let cause = self.read_error().await?;
+        if let Some(sender) = self.state.begin_result(invocation_id) {
+            let _ = sender.send(ResultPart::Start(Outcome::Failed(cause))).await;
+        }
+        self.respond_accepted().await
+    }
+
+    /// Records that the program cannot take events, because `stage` has failed.
+    async fn post_fatal_error(&mut self, stage: &str) -> io::Result<()> {
+        let cause = self.read_error().await?;
+        let failure = StreamReset::runtime_failed(format_args!("{stage} failed: {cause}"));
+        self.state.update(|state| state.failure = Some(failure));
+        self.respond_accepted().await
+    }
+
+    async fn not_found(&mut self) -> io::Result<()> {
+        let mut body = self.connection.consume_head(self.head).await?;
+        while self.connection.read_body(&mut body).await?.is_some() {}
+        self.connection.respond("404 Not Found", "", NOT_FOUND_BODY).await
+    }
+
+    async fn respond_accepted(&mut self) -> io::Result<()> {
+        self.connection.respond("202 Accepted", "", OK_BODY).await
+    }
+
+    /// Reads a request that reports an error, and returns a description of that error.
+    async fn read_error(&mut self) -> io::Result<String> {
+        let mut body = self.connection.consume_head(self.head).await?;
+        let mut json = Vec::new();
+        while let Some(chunk) = self.connection.read_body(&mut body).await? {
+            let room = MAX_ERROR_BYTES - json.len();
+            json.extend(chunk.iter().take(room));
+        }
+        Ok(describe_error(self.head.headers.get(ERROR_TYPE_HEADER), &json))
     }
 }
 
-async fn read_error(wire: &mut Wire<'_>, head: &Head) -> io::Result<String> {
-    let mut body = wire.consume(head).await?;
-    let mut json = Vec::new();
-    while let Some(piece) = wire.next_piece(&mut body).await? {
-        json.extend(piece.iter().take(MAX_ERROR_BYTES - json.len()));
-    }
-    Ok(describe_error(head.headers.get(ERROR_TYPE), &json))
-}
-
+/// Returns the error of a handler that failed after it had begun to stream its result.
 fn error_in_trailers(body: &Body) -> Option<String> {
-    let kind = body.trailers.get(ERROR_TYPE);
-    let json = body.trailers.get("lambda-runtime-function-error-body");
-    (!kind.is_empty()).then(|| describe_error(kind, &BASE64_STANDARD.decode(json).unwrap_or_default()))
+    let error_type = body.trailers.get(ERROR_TYPE_HEADER);
+    if error_type.is_empty() {
+        return None;
+    }
+    let json = BASE64_STANDARD.decode(body.trailers.get(ERROR_BODY_TRAILER)).unwrap_or_default();
+    Some(describe_error(error_type, &json))
 }
 
-fn describe_error(kind: &str, json: &[u8]) -> String {
-    let error: Value = serde_json::from_slice(json).unwrap_or_default();
-    let message = error["errorMessage"].as_str().map_or_else(|| String::from_utf8_lossy(json), Into::into);
-    let kind = [error["errorType"].as_str().unwrap_or_default(), kind].into_iter().find(|kind| !kind.is_empty());
-    format!("{}: {message}", kind.unwrap_or("Error")).chars().take(MAX_TOLD_CHARACTERS).collect()
+/// Formats a runtime's error as "TYPE: MESSAGE". A body that is not Lambda's JSON for an error becomes the message.
+fn describe_error(type_in_header: &str, body: &[u8]) -> String {
+    let error: Value = serde_json::from_slice(body).unwrap_or_default();
+    let message = match error["errorMessage"].as_str() {
+        Some(message) => message.into(),
+        None => String::from_utf8_lossy(body),
+    };
+    let error_type = match error["errorType"].as_str() {
+        Some(type_in_body) if !type_in_body.is_empty() => type_in_body,
+        _ if !type_in_header.is_empty() => type_in_header,
+        _ => "Error",
+    };
+    format!("{error_type}: {message}").chars().take(MAX_ERROR_CHARACTERS).collect()
 }

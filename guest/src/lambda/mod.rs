@@ -1,212 +1,177 @@
-//! Lambda's Runtime API, on loopback: the program asks for events, and posts their results.
+//! Serves AWS Lambda's Runtime API on loopback, for functions that were written for Lambda.
+//!
+//! The program, which Lambda calls a runtime, asks for the next event over HTTP and then posts its result. This file is
+//! the host's side, which queues an event and relays the result. [`api`] is the program's side. The two sides meet in
+//! [`state`].
 
 mod api;
-mod wire;
+mod http;
+mod state;
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::net::Ipv4Addr;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use hearth_link::lambda::{Invocation, MAX_PAYLOAD, Outcome};
+use hearth_link::message::Exit;
 use hearth_link::{RUNTIME_API_PORT, Stream};
 use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 
-use self::wire::Connection;
+use self::http::Connection;
+use self::state::{QueuedEvent, ResultPart, SharedState};
+use crate::error::Context;
 use crate::function::Function;
-use crate::serve::send;
-use crate::{Step, relay};
+use crate::relay;
+use crate::reply::send;
 
 const MAX_CONNECTIONS: usize = 64;
 
-struct Event {
-    invocation: Invocation,
-    payload: Vec<u8>,
-    parts: mpsc::Sender<Part>,
-}
-
-/// Of a result.
-enum Part {
-    Begun(Outcome),
-    Piece(Vec<u8>),
-    /// With the handler's error.
-    Ended(Option<String>),
-}
-
-#[derive(Default)]
-struct State {
-    queued: VecDeque<Event>,
-    /// By id: those that the program has, and has not begun to answer. Each with its deadline.
-    taken: HashMap<String, (Instant, mpsc::Sender<Part>)>,
-    awaiting_event: usize,
-    awaiting_restore: usize,
-    /// The restore hooks may run.
-    is_restored: bool,
-    /// Why the program will take no event.
-    failure: Option<String>,
-}
-
-/// Counts a request that waits.
-struct Waiting<'a>(&'a Lambda, fn(&mut State) -> &mut usize);
-
-impl<'a> Waiting<'a> {
-    fn new(lambda: &'a Lambda, count: fn(&mut State) -> &mut usize) -> Self {
-        lambda.state.send_modify(|state| *count(state) += 1);
-        Self(lambda, count)
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.state.send_modify(|state| *self.1(state) -= 1);
-    }
-}
-
-/// It outlasts incarnations, with its connections.
+/// The Runtime API's server. It outlives incarnations, and so do its connections.
 #[derive(Default)]
 pub struct Lambda {
     listener: OnceCell<std::net::TcpListener>,
     connections: RefCell<Vec<Rc<Connection>>>,
-    state: watch::Sender<State>,
+    state: SharedState,
 }
 
 impl Lambda {
+    /// Opens the Runtime API's port, and starts to serve it.
     pub fn listen(self: &Rc<Self>) -> io::Result<()> {
-        let listener =
-            std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, RUNTIME_API_PORT)).step("serve the Runtime API")?;
+        let address = (Ipv4Addr::LOCALHOST, RUNTIME_API_PORT);
+        let listener = std::net::TcpListener::bind(address).context("serve the Runtime API")?;
         listener.set_nonblocking(true)?;
         self.listener.get_or_init(|| listener);
-        spawn_local(self.clone().keep_serving());
+        spawn_local(self.clone().accept_connections());
         Ok(())
     }
 
+    /// Serves the connections that are open, and accepts new ones. Returns at once unless [`Self::listen`] was called.
+    ///
     /// Tasks end with their incarnation, so each new one calls this.
-    pub async fn keep_serving(self: Rc<Self>) -> io::Result<()> {
+    pub async fn accept_connections(self: Rc<Self>) -> io::Result<()> {
         let Some(listener) = self.listener.get() else { return Ok(()) };
         let listener = TcpListener::from_std(listener.try_clone()?)?;
-        self.connections.borrow().iter().for_each(|connection| self.attend(connection.clone()));
+        for connection in self.connections.borrow().iter() {
+            self.spawn_connection_task(connection.clone());
+        }
+
         loop {
-            match listener.accept().await.and_then(|(socket, _)| Connection::new(socket)).map(Rc::new) {
+            let accepted = listener.accept().await.and_then(|(socket, _)| Connection::new(socket));
+            match accepted {
                 Ok(connection) if self.connections.borrow().len() < MAX_CONNECTIONS => {
+                    let connection = Rc::new(connection);
                     self.connections.borrow_mut().push(connection.clone());
-                    self.attend(connection);
+                    self.spawn_connection_task(connection);
                 }
-                _ => tokio::time::sleep(relay::PROBE_EVERY).await,
+                _ => tokio::time::sleep(relay::RETRY_INTERVAL).await,
             }
         }
     }
 
-    fn attend(self: &Rc<Self>, connection: Rc<Connection>) {
+    fn spawn_connection_task(self: &Rc<Self>, connection: Rc<Connection>) {
         let lambda = self.clone();
         spawn_local(async move {
-            let _ = lambda.converse(&connection).await;
+            let _ = api::serve_connection(&lambda.state, &connection).await;
             lambda.connections.borrow_mut().retain(|other| !Rc::ptr_eq(other, &connection));
         });
     }
 
-    async fn until(&self, holds: impl FnMut(&State) -> bool) {
-        let _ = self.state.subscribe().wait_for(holds).await;
-    }
-
-    /// Cancel safe. One whose caller has left is passed over.
-    async fn next_event(&self) -> Event {
-        loop {
-            self.until(|state| !state.queued.is_empty()).await;
-            let mut next = None;
-            self.state.send_modify(|state| {
-                next = state.queued.pop_front().filter(|event| !event.parts.is_closed());
-                if let Some(Event { invocation, parts, .. }) = &next {
-                    let deadline = Instant::now() + Duration::from_millis(invocation.timeout_millis);
-                    // Any other is of a runtime that has gone on without an answer.
-                    state.taken.retain(|_, (_, parts)| !parts.is_closed());
-                    state.taken.insert(invocation.id.clone(), (deadline, parts.clone()));
-                }
-            });
-            if let Some(event) = next {
-                return event;
-            }
-        }
-    }
-
-    fn conclude(&self, id: &str) -> Option<mpsc::Sender<Part>> {
-        let mut parts = None;
-        self.state.send_modify(|state| parts = state.taken.remove(id).map(|(_, parts)| parts));
-        parts
-    }
-
-    async fn failure(&self) -> io::Error {
-        self.until(|state| state.failure.is_some()).await;
-        io::Error::other(self.state.borrow().failure.clone().unwrap_or_default())
-    }
-
-    /// Returns once the program waits: for an event, or, unless this `is_copy`, for its restore.
+    /// Waits until the program has started and is idle. Fails if the program reports that it cannot start.
+    ///
+    /// Before a snapshot, a program is idle once it asks either for an event or for its restore. In a copy of the
+    /// snapshot, the program is first allowed to run its restore hooks, and is idle once it asks for an event.
     pub async fn await_runtime(&self, is_copy: bool) -> io::Result<()> {
-        self.state.send_modify(|state| state.is_restored |= is_copy);
+        self.state.update(|state| state.is_restored |= is_copy);
+        let idle = self.state.until(|state| state.awaiting_event > 0 || (!is_copy && state.awaiting_restore > 0));
         tokio::select! {
             biased;
-            error = self.failure() => Err(error),
-            () = self.until(|state| state.awaiting_event > 0 || !is_copy && state.awaiting_restore > 0) => Ok(()),
+            error = self.state.failure() => Err(error),
+            () = idle => Ok(()),
         }
     }
 
-    /// As on Lambda, a program is started again once it has ended, or has overrun an event's deadline.
-    async fn await_program(&self, function: &Function) -> io::Result<()> {
+    /// Reads an event from `stream`, gives it to the program, and writes the program's result to `stream`.
+    pub async fn invoke(&self, function: &Function, invocation: Invocation, stream: &mut Stream) -> io::Result<()> {
+        let mut payload = Vec::new();
+        stream.take(MAX_PAYLOAD as u64).read_to_end(&mut payload).await?;
+
+        // If no snapshot was taken of this program, it may still be waiting for a restore that will never come.
+        self.state.update(|state| state.is_restored = true);
+        self.await_free_runtime(function).await?;
+
+        let (result_sender, mut result_parts) = mpsc::channel(1);
+        self.state.update(|state| state.queued.push_back(QueuedEvent { invocation, payload, result_sender }));
+
+        let program = function.server()?;
         loop {
-            if function.revive().await? {
-                self.state.send_modify(|state| (state.failure, state.taken) = Default::default());
+            let part = tokio::select! {
+                biased;
+                part = result_parts.recv() => part.ok_or_else(|| io::Error::other("the program broke its answer off"))?,
+                exit = program.clone().wait() => return Err(program_exited(exit)),
+            };
+            match part {
+                ResultPart::Start(failed @ Outcome::Failed(_)) => return send(stream, failed).await,
+                ResultPart::Start(outcome) => send(stream, outcome).await?,
+                ResultPart::Chunk(chunk) => stream.write_all(&chunk).await?,
+                ResultPart::End { error: None } => return Ok(()),
+                ResultPart::End { error: Some(cause) } => {
+                    return Err(io::Error::other(format!("the handler failed: {cause}")));
+                }
+            }
+        }
+    }
+
+    /// Waits until the program has asked for more events than are queued. As on Lambda, the program is started again if
+    /// it has ended, or if it overruns the deadline of an earlier event.
+    async fn await_free_runtime(&self, function: &Function) -> io::Result<()> {
+        loop {
+            if function.restart_if_ended().await? {
+                self.state.update(|state| {
+                    state.failure = None;
+                    state.in_progress.clear();
+                });
             }
             let program = function.server()?;
+
             let mut changes = self.state.subscribe();
             let deadline = {
                 let state = changes.borrow_and_update();
                 if state.awaiting_event > state.queued.len() {
                     return Ok(());
                 }
-                state.taken.values().map(|(deadline, _)| *deadline).min()
+                state.in_progress.values().map(|event| event.deadline).min()
             };
+
             tokio::select! {
                 biased;
-                error = self.failure() => return Err(error),
-                exit = program.clone().exit() => if deadline.is_none() {
-                    return Err(io::Error::other(format!("the program {exit}")));
+                error = self.state.failure() => return Err(error),
+                // An exit during an earlier event is that event's failure, and the next turn restarts the program.
+                exit = program.clone().wait() => if deadline.is_none() {
+                    return Err(program_exited(exit));
                 },
                 _ = changes.changed() => {}
-                () = tokio::time::sleep_until(deadline.unwrap_or_else(Instant::now).into()), if deadline.is_some() => {
+                () = sleep_until_or_forever(deadline) => {
                     let _ = rustix::process::kill_process_group(program.pid, Signal::KILL);
-                    program.exit().await;
+                    program.wait().await;
                 }
             }
         }
     }
+}
 
-    pub async fn invoke(&self, function: &Function, invocation: Invocation, stream: &mut Stream) -> io::Result<()> {
-        let mut payload = Vec::new();
-        let (sender, mut parts) = mpsc::channel(1);
-        stream.take(MAX_PAYLOAD as u64).read_to_end(&mut payload).await?;
-        // No snapshot was taken of a program that gets here first.
-        self.state.send_modify(|state| state.is_restored = true);
-        self.await_program(function).await?;
-        self.state.send_modify(|state| state.queued.push_back(Event { invocation, payload, parts: sender }));
-        let program = function.server()?;
-        loop {
-            let part = tokio::select! {
-                biased;
-                part = parts.recv() => part.ok_or_else(|| io::Error::other("the program broke its answer off"))?,
-                exit = program.clone().exit() => return Err(io::Error::other(format!("the program {exit}"))),
-            };
-            match part {
-                Part::Begun(failed @ Outcome::Failed(_)) => return send(stream, failed).await,
-                Part::Begun(outcome) => send(stream, outcome).await?,
-                Part::Piece(piece) => stream.write_all(&piece).await?,
-                Part::Ended(None) => return Ok(()),
-                Part::Ended(Some(cause)) => return Err(io::Error::other(format!("the handler failed: {cause}"))),
-            }
-        }
+fn program_exited(exit: Exit) -> io::Error {
+    io::Error::other(format!("the program {exit}"))
+}
+
+async fn sleep_until_or_forever(deadline: Option<Instant>) {
+    match deadline {
+        Some(deadline) => tokio::time::sleep_until(deadline.into()).await,
+        None => std::future::pending().await,
     }
 }

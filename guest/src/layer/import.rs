@@ -1,4 +1,4 @@
-//! Applies a saved layer to the root, before any user process runs.
+//! Applies the saved files of an earlier sandbox to this sandbox's root. This happens before any user process runs.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -10,98 +10,118 @@ use hearth_link::disk::{MAGIC, Name, PAGE, Record, Stamp};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 use tokio::io::AsyncReadExt;
 
-use crate::{Step, files};
+use crate::error::Context;
+use crate::files;
 
-const MAX_BATCH: usize = 64 << 20;
+/// The limit on a batch's list of records, and on the content of one `Data` record.
+const MAX_READ_BYTES: usize = 64 << 20;
+/// A batch begins with the magic bytes, and the length of its list of records.
+const BATCH_HEADER_BYTES: usize = MAGIC.len() + size_of::<u32>();
 
-struct Importer<'a> {
-    except: Option<&'a Path>,
-    /// `None` while a file is passed over.
-    file: Option<(File, PathBuf, Stamp)>,
-    /// Stamped last, as what is put in a folder changes its time.
-    folders: Vec<(PathBuf, Stamp)>,
-}
-
-/// What lies in the folder `except` is left out.
-pub async fn import(from: &mut Stream, except: Option<&Path>) -> io::Result<()> {
-    let mut importer = Importer { except, file: None, folders: Vec::new() };
+/// Reads saved files from `stream`, and creates them. Everything in the folder `except` is left out.
+pub async fn import(stream: &mut Stream, except: Option<&Path>) -> io::Result<()> {
+    let mut importer = Importer { except, current_file: None, folders: Vec::new() };
     let mut buffer = Vec::new();
     loop {
-        let mut magic = [0; MAGIC.len()];
-        from.read_exact(&mut magic).await?;
-        let length = from.read_u32().await? as usize;
-        if magic != *MAGIC {
-            return Err(io::Error::other("the saved files have a format that this guest does not know"));
-        }
-        read_padded(from, &mut buffer, MAGIC.len() + 4, length).await?;
-        for record in serde_json::from_slice::<Vec<Record>>(&buffer)? {
-            if let Record::Data { offset, bytes } = record {
-                read_padded(from, &mut buffer, 0, bytes).await?;
-                importer.file.iter().try_for_each(|(file, ..)| write_sparse(file, &buffer, offset))?;
-                continue;
-            }
-            importer.file.take().map_or(Ok(()), |(_, path, stamp)| apply(&stamp, &path))?;
+        for record in read_records(stream, &mut buffer).await? {
             match record {
-                Record::End => return importer.folders.iter().try_for_each(|(path, stamp)| apply(stamp, path)),
-                record => importer.add(record)?,
+                Record::Data { offset, bytes } => {
+                    read_padded(stream, &mut buffer, 0, bytes).await?;
+                    if let Some(current) = &importer.current_file {
+                        write_sparse(&current.file, &buffer, offset)?;
+                    }
+                }
+                Record::End => return importer.finish(),
+                record => importer.add_entry(record)?,
             }
         }
     }
 }
 
-/// `start` is how far into a page the bytes begin.
-async fn read_padded(from: &mut Stream, buffer: &mut Vec<u8>, start: usize, count: usize) -> io::Result<()> {
-    if count > MAX_BATCH {
+/// Reads the start of the next batch, and returns its records. The content of its `Data` records comes next.
+async fn read_records(stream: &mut Stream, buffer: &mut Vec<u8>) -> io::Result<Vec<Record>> {
+    let mut magic = [0; MAGIC.len()];
+    stream.read_exact(&mut magic).await?;
+    let length = stream.read_u32().await? as usize;
+    if magic != *MAGIC {
+        return Err(io::Error::other("the saved files have a format that this guest does not know"));
+    }
+    read_padded(stream, buffer, BATCH_HEADER_BYTES, length).await?;
+    Ok(serde_json::from_slice(buffer)?)
+}
+
+/// Reads `count` bytes into `buffer`, and skips the padding up to the next page. The bytes begin at `offset_in_page`.
+async fn read_padded(stream: &mut Stream, buffer: &mut Vec<u8>, offset_in_page: usize, count: usize) -> io::Result<()> {
+    if count > MAX_READ_BYTES {
         return Err(io::ErrorKind::InvalidData.into());
     }
-    buffer.resize((start + count).next_multiple_of(PAGE) - start, 0);
-    from.read_exact(buffer).await?;
+    let padded_count = (offset_in_page + count).next_multiple_of(PAGE) - offset_in_page;
+    buffer.resize(padded_count, 0);
+    stream.read_exact(buffer).await?;
     buffer.truncate(count);
     Ok(())
 }
 
-/// Zeros may have been holes, and filling them could overflow the disk.
-fn write_sparse(file: &File, bytes: &[u8], mut offset: u64) -> io::Result<()> {
-    let is_zero: Vec<bool> = bytes.chunks(PAGE).map(|page| page == [0; PAGE]).collect();
-    let mut rest = bytes;
-    for run in is_zero.chunk_by(|one, other| one == other) {
-        let (pages, later) = rest.split_at(rest.len().min(run.len() * PAGE));
-        if !run[0] {
-            file.write_all_at(pages, offset)?;
+/// Writes `bytes` at `offset`, but skips pages of zeros. Those may have been holes, and filling them could overflow the
+/// disk.
+fn write_sparse(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
+    let page_is_zero: Vec<bool> = bytes.chunks(PAGE).map(|page| page == [0; PAGE]).collect();
+    let mut start = 0;
+    // Each run of pages that have content takes one write.
+    for run in page_is_zero.chunk_by(|left, right| left == right) {
+        let end = bytes.len().min(start + run.len() * PAGE);
+        let is_zero = run[0];
+        if !is_zero {
+            file.write_all_at(&bytes[start..end], offset + start as u64)?;
         }
-        (rest, offset) = (later, offset + pages.len() as u64);
+        start = end;
     }
     Ok(())
 }
 
+/// An import in progress.
+struct Importer<'a> {
+    except: Option<&'a Path>,
+    /// The file that `Data` records are written to. It is `None` while a file is being left out.
+    current_file: Option<OpenFile>,
+    /// The folders so far. Their attributes are set last, because creating an entry changes a folder's time.
+    folders: Vec<(PathBuf, Stamp)>,
+}
+
+/// A file whose attributes are to be set once its content has been written.
+struct OpenFile {
+    file: File,
+    path: PathBuf,
+    attributes: Stamp,
+}
+
 impl Importer<'_> {
-    fn place(&self, name: &Name) -> Option<PathBuf> {
-        Some(Path::new("/").join(name.path())).filter(|path| self.except.is_none_or(|except| !path.starts_with(except)))
-    }
-
-    fn add(&mut self, record: Record) -> io::Result<()> {
-        use Record::*;
-        let (Folder { path, .. }
-        | File { path, .. }
-        | HardLink { path, .. }
-        | Link { path, .. }
-        | Pipe { path, .. }
-        | Removed { path }) = &record
-        else {
-            return Ok(());
-        };
-        let Some(path) = self.place(path) else { return Ok(()) };
-        let what = format!("restore {}", path.display());
-        self.make(path, record).step(&what)
-    }
-
-    fn make(&mut self, path: PathBuf, record: Record) -> io::Result<()> {
-        let old = path.symlink_metadata().ok();
-        let merges =
-            matches!(record, Record::Folder { opaque: false, .. }) && old.as_ref().is_some_and(fs::Metadata::is_dir);
-        if old.is_some() && !merges {
-            files::remove(&path)?;
+    /// Returns the absolute path for a saved path, or `None` if that path is left out.
+    fn destination(&self, saved_path: &Name) -> Option<PathBuf> {
+        let path = Path::new("/").join(saved_path.path());
+        match self.except {
+            Some(except) if path.starts_with(except) => None,
+            _ => Some(path),
         }
+    }
+
+    /// Finishes the previous file, and applies a record that has a path.
+    fn add_entry(&mut self, record: Record) -> io::Result<()> {
+        self.finish_file()?;
+        let Some(path) = record.path().and_then(|saved_path| self.destination(saved_path)) else { return Ok(()) };
+        let step = format!("restore {}", path.display());
+        self.replace_entry(path, record).context(&step)
+    }
+
+    /// Makes `path` what `record` describes. Whatever is there is removed first, unless two folders are to be merged.
+    fn replace_entry(&mut self, path: PathBuf, record: Record) -> io::Result<()> {
+        if let Ok(existing) = path.symlink_metadata() {
+            let merges = existing.is_dir() && matches!(record, Record::Folder { opaque: false, .. });
+            if !merges {
+                files::remove(&path)?;
+            }
+        }
+
         match record {
             Record::Folder { stamp, .. } => {
                 fs::create_dir_all(&path)?;
@@ -110,42 +130,57 @@ impl Importer<'_> {
             Record::File { stamp, bytes, .. } => {
                 let file = File::create_new(&path)?;
                 file.set_len(bytes)?;
-                self.file = Some((file, path, stamp));
+                self.current_file = Some(OpenFile { file, path, attributes: stamp });
             }
-            Record::HardLink { to, .. } => {
-                let to = self
-                    .place(&to)
-                    .ok_or_else(|| io::Error::other("it is a hard link to a file that is left out; copy it instead"))?;
-                let old = to.metadata()?;
-                fs::hard_link(to, &path)?;
-                // gVisor's overlay gives the file to whoever links it.
-                lchown(&path, Some(old.uid()), Some(old.gid()))?;
-                fs::set_permissions(&path, old.permissions())?;
-            }
+            Record::HardLink { to, .. } => self.create_hard_link(&path, &to)?,
             Record::Link { stamp, to, .. } => {
                 symlink(to.path(), &path)?;
-                apply(&stamp, &path)?;
+                set_attributes(&path, &stamp)?;
             }
             Record::Pipe { stamp, .. } => {
                 rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::empty(), 0)?;
-                apply(&stamp, &path)?;
+                set_attributes(&path, &stamp)?;
             }
             Record::Removed { .. } | Record::Data { .. } | Record::End => {}
         }
         Ok(())
     }
+
+    fn create_hard_link(&self, path: &Path, saved_target: &Name) -> io::Result<()> {
+        let Some(target) = self.destination(saved_target) else {
+            return Err(io::Error::other("it is a hard link to a file that is left out; copy it instead"));
+        };
+        let metadata = target.metadata()?;
+        fs::hard_link(target, path)?;
+
+        // gVisor's overlay gives the file to whoever links it, so its owner and its mode are put back.
+        lchown(path, Some(metadata.uid()), Some(metadata.gid()))?;
+        fs::set_permissions(path, metadata.permissions())
+    }
+
+    fn finish_file(&mut self) -> io::Result<()> {
+        match self.current_file.take() {
+            Some(finished) => set_attributes(&finished.path, &finished.attributes),
+            None => Ok(()),
+        }
+    }
+
+    fn finish(mut self) -> io::Result<()> {
+        self.finish_file()?;
+        for (path, attributes) in &self.folders {
+            set_attributes(path, attributes)?;
+        }
+        Ok(())
+    }
 }
 
-fn apply(stamp: &Stamp, path: &Path) -> io::Result<()> {
-    lchown(path, Some(stamp.uid), Some(stamp.gid))?;
+/// Sets the owner, the mode and the times of `path`, without following a link.
+fn set_attributes(path: &Path, attributes: &Stamp) -> io::Result<()> {
+    lchown(path, Some(attributes.uid), Some(attributes.gid))?;
     if !path.is_symlink() {
-        fs::set_permissions(path, Permissions::from_mode(stamp.mode))?;
+        fs::set_permissions(path, Permissions::from_mode(attributes.mode))?;
     }
-    let time = Timespec { tv_sec: stamp.seconds, tv_nsec: stamp.nanos };
-    Ok(rustix::fs::utimensat(
-        CWD,
-        path,
-        &Timestamps { last_access: time, last_modification: time },
-        AtFlags::SYMLINK_NOFOLLOW,
-    )?)
+    let time = Timespec { tv_sec: attributes.seconds, tv_nsec: attributes.nanos };
+    let times = Timestamps { last_access: time, last_modification: time };
+    Ok(rustix::fs::utimensat(CWD, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
 }

@@ -1,4 +1,5 @@
-//! Takes a bare kernel to where gVisor starts a guest: `/proc`, `/sys`, `/dev`, the disk and the layers.
+//! Boots a microVM from a bare kernel to the state in which gVisor starts a guest: `/proc`, `/sys`, `/dev`, the disk
+//! and the layers are mounted, the limits are set, and loopback is up.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
@@ -12,12 +13,14 @@ use rustix::fs::{CWD, FileType, Mode};
 use rustix::mount::{self, MountFlags};
 use rustix::process::{Resource, Rlimit};
 
-use crate::Step;
-use crate::root::{INERT, mount_new};
+use crate::error::Context;
+use crate::root::{NOSUID_NODEV, mount_new};
 
-/// All that user code gets, with their numbers. Disks, the console and the kernel's log are not among them.
+/// The devices that user code gets, with their major and minor numbers. Disks, the console and the kernel's log are
+/// left out on purpose.
 const DEVICES: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
+/// The symbolic links in `/dev`, with their targets.
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("fd", "/proc/self/fd"),
     ("stdin", "/proc/self/fd/0"),
@@ -25,86 +28,114 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("stderr", "/proc/self/fd/2"),
     ("ptmx", "pts/ptmx"),
 ];
-/// A kernel that lacks one also lacks what it turns off.
-const SETTINGS: [(&str, &str); 5] = [
-    // As on gVisor, only memory that is used counts, and passing the limit is told as that.
+/// Kernel settings under `/proc/sys`. A missing one is ignored, as such a kernel also lacks the feature that it turns
+/// off.
+const SYSCTLS: [(&str, &str); 5] = [
+    // As on gVisor, only memory that is in use counts, so passing the limit is reported as running out of memory.
     ("vm/overcommit_memory", "1"),
     ("kernel/modules_disabled", "1"),
     ("user/max_user_namespaces", "0"),
     ("kernel/unprivileged_bpf_disabled", "1"),
-    // A small machine gets fewer by itself.
+    // The default depends on the machine's memory, and is too low on a small one.
     ("kernel/threads-max", "8192"),
 ];
-/// Through these, root needs no capability to change the kernel, or to have it run a program.
-const READ_ONLY: [&str; 5] = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"];
+/// These are made read-only. Through them, root could change the kernel or have it run a program without any
+/// capability.
+const READ_ONLY_PATHS: [&str; 5] = ["/proc/sys", "/proc/sysrq-trigger", "/proc/irq", "/proc/bus", "/proc/fs"];
 
-/// The first drive is the disk, and the layers follow. Returns where those are mounted.
-pub fn prepare(layers: u8) -> io::Result<Vec<String>> {
+/// Prepares the machine, and returns the paths at which the layers are mounted, from the bottom up.
+pub fn prepare(layer_count: u8) -> io::Result<Vec<String>> {
     rustix::process::umask(Mode::empty());
     load_modules()?;
-    mount_new("proc", "/proc", INERT, "")?;
-    mount_new("sysfs", "/sys", INERT | MountFlags::RDONLY, "")?;
-    mount_new("devtmpfs", "/devices", MountFlags::empty(), "")?;
-    mount_drive(0, "ext4", "/disk", MountFlags::NOATIME, c"noinit_itable")?;
-    let mount_layer = |number| {
-        let place = format!("/layer{number}");
-        mount_drive(number, "erofs", &place, MountFlags::RDONLY, c"").map(|()| place)
-    };
-    let layers = (1..=layers).map(mount_layer).collect::<io::Result<_>>()?;
-    make_devices().step("fill /dev")?;
-    for (name, value) in SETTINGS {
-        let _ = fs::write(format!("/proc/sys/{name}"), value);
-    }
-    for path in READ_ONLY.into_iter().filter(|path| fs::exists(path).unwrap_or(true)) {
-        mount::mount_bind(path, path)?;
-        mount::mount_remount(path, MountFlags::BIND | MountFlags::RDONLY | INERT, "").step(&format!("close {path}"))?;
-    }
+
+    mount_new("proc", "/proc", NOSUID_NODEV, "")?;
+    mount_new("sysfs", "/sys", NOSUID_NODEV | MountFlags::RDONLY, "")?;
+    let layers = mount_drives(layer_count)?;
+    make_devices().context("fill /dev")?;
+
+    lock_down_kernel()?;
     for (resource, limit) in [(Resource::Nproc, MAX_PROCESSES), (Resource::Nofile, MAX_OPEN_FILES)] {
         rustix::process::setrlimit(resource, Rlimit { current: Some(limit.into()), maximum: Some(limit.into()) })?;
     }
+
     rustix::system::sethostname(b"sandbox")?;
-    raise_loopback().step("bring up the loopback interface")?;
+    bring_up_loopback().context("bring up the loopback interface")?;
     Ok(layers)
 }
 
+/// Loads the kernel modules that the host has put in `/modules`, in the order of their names, and then deletes them.
 fn load_modules() -> io::Result<()> {
-    let mut modules = fs::read_dir("/modules")
-        .step("list the modules")?
-        .map(|entry| Ok(entry?.path()))
-        .collect::<io::Result<Vec<_>>>()?;
+    let mut modules = Vec::new();
+    for entry in fs::read_dir("/modules").context("list the modules")? {
+        modules.push(entry?.path());
+    }
     modules.sort();
+
     for module in modules {
-        let what = format!("load {}; is it this kernel's?", module.display());
-        rustix::system::finit_module(File::open(&module)?, c"", 0).step(&what)?;
+        let step = format!("load {}; is it this kernel's?", module.display());
+        rustix::system::finit_module(File::open(&module)?, c"", 0).context(&step)?;
     }
     fs::remove_dir_all("/modules")
 }
 
-fn mount_drive(number: u8, kind: &str, place: &str, flags: MountFlags, options: &CStr) -> io::Result<()> {
-    fs::create_dir(place)?;
-    let drive = format!("/devices/vd{}", char::from(b'a'.saturating_add(number)));
-    let what = format!("mount {drive} (the kernel needs ACPI, virtio_mmio, virtio_blk and {kind})");
-    mount::mount(&*drive, place, kind, flags | MountFlags::NODEV, options).step(&what)
+/// Mounts the first drive as the disk, and the others as the layers. Returns the paths of the layers.
+fn mount_drives(layer_count: u8) -> io::Result<Vec<String>> {
+    mount_new("devtmpfs", "/devices", MountFlags::empty(), "")?;
+    mount_drive(0, "ext4", "/disk", MountFlags::NOATIME, c"noinit_itable")?;
+
+    let mut layers = Vec::new();
+    for number in 1..=layer_count {
+        let target = format!("/layer{number}");
+        mount_drive(number, "erofs", &target, MountFlags::RDONLY, c"")?;
+        layers.push(target);
+    }
+    Ok(layers)
 }
 
+/// Mounts a virtio drive. Drive 0 is `vda`, drive 1 is `vdb`, and so on.
+fn mount_drive(number: u8, filesystem: &str, target: &str, flags: MountFlags, options: &CStr) -> io::Result<()> {
+    fs::create_dir(target)?;
+    let drive = format!("/devices/vd{}", char::from(b'a'.saturating_add(number)));
+    let step = format!("mount {drive} (the kernel needs ACPI, virtio_mmio, virtio_blk and {filesystem})");
+    mount::mount(&*drive, target, filesystem, flags | MountFlags::NODEV, options).context(&step)
+}
+
+/// Applies `SYSCTLS`, and then keeps user code from changing the kernel's settings.
+fn lock_down_kernel() -> io::Result<()> {
+    for (name, value) in SYSCTLS {
+        let _ = fs::write(format!("/proc/sys/{name}"), value);
+    }
+    for path in READ_ONLY_PATHS {
+        if fs::exists(path).unwrap_or(true) {
+            mount::mount_bind(path, path)?;
+            let flags = MountFlags::BIND | MountFlags::RDONLY | NOSUID_NODEV;
+            mount::mount_remount(path, flags, "").context(&format!("close {path}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// Builds the `/dev` that user code sees.
 fn make_devices() -> io::Result<()> {
     mount_new("tmpfs", "/dev", MountFlags::NOSUID, "mode=755,size=1m")?;
     for (name, major, minor) in DEVICES {
         let number = rustix::fs::makedev(major, minor);
         rustix::fs::mknodat(CWD, format!("/dev/{name}"), FileType::CharacterDevice, 0o666.into(), number)?;
     }
-    DEVICE_LINKS.iter().try_for_each(|(name, to)| symlink(to, format!("/dev/{name}")))?;
+    for (name, target) in DEVICE_LINKS {
+        symlink(target, format!("/dev/{name}"))?;
+    }
     mount_new("devpts", "/dev/pts", MountFlags::NOSUID, "newinstance,ptmxmode=666,mode=620")
 }
 
-fn raise_loopback() -> io::Result<()> {
+fn bring_up_loopback() -> io::Result<()> {
     let socket = UnixDatagram::unbound()?;
     // SAFETY: zeros are a valid `ifreq`, and the call only reads it.
-    let outcome = unsafe {
+    let status = unsafe {
         let mut request: libc::ifreq = std::mem::zeroed();
         request.ifr_name[..2].copy_from_slice(&b"lo".map(|byte| byte as libc::c_char));
         request.ifr_ifru.ifru_flags = libc::IFF_UP as libc::c_short;
         libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &request)
     };
-    if outcome < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    if status < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
 }

@@ -1,4 +1,4 @@
-//! On gVisor, the guest dials a Unix socket in a folder of the host's.
+//! Starts the guest on gVisor, where it reaches the host through a Unix socket in a folder that the host shares.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -7,33 +7,39 @@ use std::os::unix::net::UnixStream;
 use rustix::mount::MountFlags;
 use rustix::process::{chdir, fchdir};
 
-use crate::Step;
-use crate::root::{self, INERT, Root};
+use crate::error::Context;
+use crate::root::{self, NOSUID_NODEV, Root};
 
+/// The guest's way to the host on gVisor.
 pub struct Gvisor {
-    /// Lies outside the root that user code sees.
+    /// The folder of the host's socket. It is outside the root that user code sees.
     link_folder: File,
 }
 
 impl Gvisor {
+    /// Builds the root from the paths of `layers`, and enters it.
     pub fn enter(layers: &[&str]) -> io::Result<(Self, Root)> {
+        // `await_host` needs reads of stdin to block.
         rustix::io::ioctl_fionbio(io::stdin(), false)?;
-        let link_folder = File::open("/link").step("open the link's folder")?;
+        let link_folder = File::open("/link").context("open the link's folder")?;
         let root = root::enter(layers, "")?;
-        // gVisor lets any root process follow the descriptors of any other, and the guest's lead out of this root.
+
+        // gVisor lets any root process follow the descriptors of any other. The guest's descriptors lead out of this
+        // root, so empty folders are mounted over them.
         for folder in ["/proc/1/fd", "/proc/1/task"] {
-            root::mount_new("tmpfs", folder, INERT | MountFlags::RDONLY, "mode=500")?;
+            root::mount_new("tmpfs", folder, NOSUID_NODEV | MountFlags::RDONLY, "mode=500")?;
         }
         Ok((Self { link_folder }, root))
     }
 
-    /// Blocks until the host listens, which it says with a byte on stdin. That is the one tie to the host that
-    /// can be open during a checkpoint, and a restored copy gets a new one.
+    /// Blocks until the host listens, which it signals with a byte on stdin. Stdin is the only connection to the host
+    /// that can stay open during a snapshot, and a restored copy gets a new one.
     pub fn await_host(&self) -> io::Result<()> {
-        io::stdin().read_exact(&mut [0]).step("wait for the host")
+        io::stdin().read_exact(&mut [0]).context("wait for the host")
     }
 
-    pub fn dial(&self) -> io::Result<UnixStream> {
+    /// Connects to the host's socket. No path leads there from inside the root, so this briefly enters its folder.
+    pub fn connect(&self) -> io::Result<UnixStream> {
         fchdir(&self.link_folder)?;
         let socket = UnixStream::connect("socket");
         chdir("/")?;

@@ -1,4 +1,5 @@
-//! What differs between runtimes: what the guest finds when it starts, and how it reaches its host.
+//! Hides the differences between gVisor and a microVM: what the guest finds when it starts, how it reaches the host,
+//! and whether it must look after its own clock and entropy.
 
 mod boot;
 mod gvisor;
@@ -7,64 +8,96 @@ mod vm;
 
 use std::io;
 use std::os::unix::net::UnixStream;
+use std::time::SystemTime;
 
 use hearth_link::handshake::Welcome;
 
 use self::gvisor::Gvisor;
-pub use self::socket::Socket;
+pub use self::socket::HostSocket;
 use self::vm::Vm;
-use crate::cage::Cage;
+use crate::cgroup::Cgroup;
 use crate::root::Root;
 
+/// The runtime that the sandbox runs in.
 pub enum Platform {
     Gvisor(Gvisor),
     Vm(Vm),
 }
 
+/// Everything that [`Platform::enter`] sets up.
+pub struct Startup {
+    pub platform: Platform,
+    pub root: Root,
+    /// Only a microVM has a cgroup.
+    pub cgroup: Option<Cgroup>,
+}
+
 impl Platform {
-    /// Builds the root, and enters it.
-    pub fn enter(arguments: &[&str]) -> io::Result<(Self, Root, Option<Cage>)> {
-        let is_init = std::process::id() == 1;
+    /// Builds the root filesystem, and enters it. The arguments are `gvisor LAYER_PATH...` or
+    /// `vm LAYER_COUNT MEMORY_BYTES`. Fails without changing anything unless this process is PID 1.
+    pub fn enter(arguments: &[&str]) -> io::Result<Startup> {
+        let wrong_use = || io::Error::other("this program runs only as the init of a Hearth sandbox");
+        if std::process::id() != 1 {
+            return Err(wrong_use());
+        }
+
         match arguments {
-            ["gvisor", layers @ ..] if is_init => {
-                Gvisor::enter(layers).map(|(gvisor, root)| (Self::Gvisor(gvisor), root, None))
+            ["gvisor", layers @ ..] => {
+                let (gvisor, root) = Gvisor::enter(layers)?;
+                Ok(Startup { platform: Self::Gvisor(gvisor), root, cgroup: None })
             }
-            // A kernel first hands on the words of its command line that it does not know.
-            [.., "vm", layers, memory]
-                if is_init && let (Ok(layers), Ok(memory)) = (layers.parse(), memory.parse()) =>
-            {
-                Vm::enter(layers, memory).map(|(vm, root, cage)| (Self::Vm(vm), root, Some(cage)))
+            // Before these arguments, a kernel passes on the words of its own command line that it does not know.
+            [.., "vm", layer_count, memory_bytes] => {
+                let layer_count = layer_count.parse().map_err(|_| wrong_use())?;
+                let memory_bytes = memory_bytes.parse().map_err(|_| wrong_use())?;
+                let layers = boot::prepare(layer_count)?;
+                let cgroup = Cgroup::create(memory_bytes)?;
+                let (vm, root) = Vm::enter(&layers)?;
+                Ok(Startup { platform: Self::Vm(vm), root, cgroup: Some(cgroup) })
             }
-            _ => Err(io::Error::other("this program runs only as the init of a Hearth sandbox")),
+            _ => Err(wrong_use()),
         }
     }
 
-    /// Blocks until the host wants a socket. `None` means that it has changed its mind.
+    /// Blocks until the host wants to talk, and returns a socket to it. Returns `None` if the host has given up by
+    /// then.
     pub fn await_host(&self) -> io::Result<Option<UnixStream>> {
         let socket = match self {
-            Self::Gvisor(gvisor) => gvisor.await_host().map(|()| gvisor.dial().ok())?,
+            Self::Gvisor(gvisor) => {
+                gvisor.await_host()?;
+                gvisor.connect().ok()
+            }
             Self::Vm(vm) => vm.accept(),
         };
-        Ok(socket.filter(|socket| socket.set_nonblocking(true).is_ok()))
+        let Some(socket) = socket else { return Ok(None) };
+        if socket.set_nonblocking(true).is_err() {
+            return Ok(None);
+        }
+        Ok(Some(socket))
     }
 
-    /// Returns if the host wants a new socket while the last one still seems open.
-    pub async fn superseded(&self) -> io::Result<()> {
+    /// Waits until the host opens a new socket while the current one still seems open. On gVisor, that never happens.
+    pub async fn await_new_socket(&self) -> io::Result<()> {
         match self {
             Self::Gvisor(_) => std::future::pending().await,
-            Self::Vm(vm) => vm.await_caller().await,
+            Self::Vm(vm) => vm.await_pending_connection().await,
         }
     }
 
-    /// gVisor's kernel takes time and randomness from the host as they are asked for.
-    pub fn refresh(&self, welcome: &Welcome) -> io::Result<()> {
+    /// Gives a microVM's kernel the host's time and a new seed, in place of those from its snapshot. gVisor needs
+    /// neither, because it asks the host whenever a program wants the time or random bytes.
+    pub fn refresh_clock_and_entropy(&self, welcome: &Welcome) -> io::Result<()> {
         match self {
             Self::Gvisor(_) => Ok(()),
-            Self::Vm(vm) => self.set_clock(welcome.time).and_then(|()| vm.reseed(&welcome.seed)),
+            Self::Vm(vm) => {
+                vm::set_clock(welcome.time)?;
+                vm.reseed_kernel(&welcome.seed)
+            }
         }
     }
 
-    pub fn set_clock(&self, time: std::time::SystemTime) -> io::Result<()> {
+    /// Sets a microVM's clock. Does nothing on gVisor.
+    pub fn set_clock(&self, time: SystemTime) -> io::Result<()> {
         match self {
             Self::Gvisor(_) => Ok(()),
             Self::Vm(_) => vm::set_clock(time),

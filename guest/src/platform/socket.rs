@@ -1,4 +1,4 @@
-//! The socket to the host, in the current event loop.
+//! Adapts the socket to the host for the current event loop.
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -7,21 +7,25 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-/// gVisor reports no hang-up on such a socket. tokio takes a short read to mean that nothing is left, so it would miss an
-/// end that arrives together with the last bytes. This reads until it would block.
-pub struct Socket {
+/// The socket to the host. Unlike tokio's own socket, it keeps reading until a read would block.
+///
+/// gVisor reports no hang-up on this socket, and tokio takes a short read to mean that nothing is left. tokio would
+/// therefore miss an end that arrives together with the last bytes.
+pub struct HostSocket {
     socket: tokio::net::UnixStream,
-    /// The next read is likely to find nothing, so the tasks that this one has fed go first.
+    /// Whether the last poll read something. Another read would probably find nothing, so the next poll yields first,
+    /// and the tasks that were woken by those bytes run sooner.
     has_just_read: bool,
 }
 
-impl Socket {
+impl HostSocket {
+    /// Registers a duplicate of `socket` with the current event loop.
     pub fn register(socket: &UnixStream) -> io::Result<Self> {
         Ok(Self { socket: tokio::net::UnixStream::from_std(socket.try_clone()?)?, has_just_read: false })
     }
 }
 
-impl AsyncRead for Socket {
+impl AsyncRead for HostSocket {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, out: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if std::mem::take(&mut self.has_just_read) {
             cx.waker().wake_by_ref();
@@ -40,7 +44,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl AsyncWrite for HostSocket {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.socket).poll_write(cx, bytes)
     }

@@ -13,63 +13,95 @@ use rustix::process::{Pid, Signal, WaitStatus};
 
 use crate::procfs;
 
-/// A thread that waits in `vfork` reports no stop until its child goes on. It runs no code meanwhile either.
+/// How long a halt waits for threads to stop. A thread that waits in `vfork` reports no stop until its child goes on,
+/// but it runs no code meanwhile either.
 const STOP_TIMEOUT: Duration = Duration::from_millis(200);
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// A wait status holds the number of a `ptrace` event, if there is one, from this bit up.
+const PTRACE_EVENT_SHIFT: u32 = 16;
+const NO_SIGNAL: libc::c_int = 0;
 
+/// Halts and resumes all user threads.
 #[derive(Default)]
 pub struct Tracer {
-    halt: RefCell<Option<Halt>>,
+    /// This is `None` while the threads run.
+    current_halt: RefCell<Option<Halt>>,
 }
 
+/// The progress of one halt.
 #[derive(Default)]
 struct Halt {
-    /// The threads that have been dealt with.
+    /// Every thread that this halt has tried to stop.
     seen: HashSet<Pid>,
-    /// Those that have been told to stop, and have not yet.
+    /// The threads that have been asked to stop, and have not stopped yet.
     stopping: HashSet<Pid>,
-    /// Those that have stopped, each with the signal that it was about to take, or 0.
+    /// The threads that have stopped, each with the signal that it was about to receive, or `NO_SIGNAL`.
     stopped: HashMap<Pid, libc::c_int>,
-    /// The processes that a debugger traces already. Only `SIGSTOP` can halt those.
+    /// The processes that were sent `SIGSTOP` instead, because a debugger is already tracing them.
     signalled: HashSet<Pid>,
 }
 
 impl Tracer {
-    /// The reaper must pass each stop and exit on meanwhile.
+    /// Stops every user thread. The reaper must call [`Self::on_stop`] and [`Self::on_exit`] meanwhile.
     pub async fn halt(&self) {
-        self.halt.borrow_mut().get_or_insert_default();
-        let is_waiting = || self.halt.borrow().as_ref().is_some_and(|halt| !halt.stopping.is_empty());
+        self.current_halt.borrow_mut().get_or_insert_default();
         let deadline = Instant::now() + STOP_TIMEOUT;
-        // Until a thread has stopped, it may make more.
-        while self.halt.borrow_mut().as_mut().is_some_and(Halt::stop_new_threads) {
-            while is_waiting() && Instant::now() < deadline {
+        // A thread may create more threads until it has stopped, so this repeats until no new one is found.
+        while self.stop_new_threads() {
+            while self.is_any_thread_stopping() && Instant::now() < deadline {
                 tokio::time::sleep(POLL_INTERVAL).await;
             }
         }
     }
 
+    /// Asks each thread that the halt has not seen yet to stop. Returns whether there were any.
+    fn stop_new_threads(&self) -> bool {
+        let mut current_halt = self.current_halt.borrow_mut();
+        let Some(halt) = current_halt.as_mut() else { return false };
+
+        let new_threads: Vec<_> = procfs::threads().filter(|thread| halt.seen.insert(thread.id)).collect();
+        for thread in &new_threads {
+            if ptrace(libc::PTRACE_SEIZE as _, thread.id, 0) {
+                ptrace(libc::PTRACE_INTERRUPT as _, thread.id, 0);
+                halt.stopping.insert(thread.id);
+            } else if thread.is_traced_by_user() && halt.signalled.insert(thread.process) {
+                let _ = rustix::process::kill_process(thread.process, Signal::STOP);
+            }
+        }
+        !new_threads.is_empty()
+    }
+
+    fn is_any_thread_stopping(&self) -> bool {
+        self.current_halt.borrow().as_ref().is_some_and(|halt| !halt.stopping.is_empty())
+    }
+
+    /// Notes that a thread has exited, so that a halt does not wait for it.
     pub fn on_exit(&self, thread: Pid) {
-        if let Some(halt) = self.halt.borrow_mut().as_mut() {
+        if let Some(halt) = self.current_halt.borrow_mut().as_mut() {
             halt.stopping.remove(&thread);
         }
     }
 
+    /// Notes that a traced thread has stopped, and arranges for its interrupted system call to be restarted.
     pub fn on_stop(&self, thread: Pid, status: WaitStatus) {
-        let is_ptrace_event = status.as_raw() >> 16 != 0;
-        let signal = status.stopping_signal().filter(|_| !is_ptrace_event).unwrap_or(0);
+        // A stop that is no `ptrace` event has intercepted a signal, which the thread must still receive.
+        let is_ptrace_event = status.as_raw() >> PTRACE_EVENT_SHIFT != 0;
+        let signal = if is_ptrace_event { NO_SIGNAL } else { status.stopping_signal().unwrap_or(NO_SIGNAL) };
+
         restart::restart_interrupted_call(thread);
-        match self.halt.borrow_mut().as_mut() {
+        match self.current_halt.borrow_mut().as_mut() {
             Some(halt) => {
                 halt.stopping.remove(&thread);
                 halt.stopped.insert(thread, signal);
             }
-            // It has stopped only after the halt was over.
+            // The thread has stopped only after the halt was over.
             None => detach(thread, signal),
         }
     }
 
-    pub fn proceed(&self) {
-        let Some(halt) = self.halt.take() else { return };
+    /// Undoes [`Self::halt`].
+    pub fn resume(&self) {
+        let Some(halt) = self.current_halt.take() else { return };
         for (thread, signal) in halt.stopped {
             detach(thread, signal);
         }
@@ -79,29 +111,13 @@ impl Tracer {
     }
 }
 
-impl Halt {
-    /// Returns whether there were any.
-    fn stop_new_threads(&mut self) -> bool {
-        let new: Vec<_> = procfs::threads().filter(|thread| self.seen.insert(thread.id)).collect();
-        for thread in &new {
-            if request(libc::PTRACE_SEIZE as _, thread.id, 0) {
-                request(libc::PTRACE_INTERRUPT as _, thread.id, 0);
-                self.stopping.insert(thread.id);
-            } else if thread.is_traced_by_user() && self.signalled.insert(thread.process) {
-                let _ = rustix::process::kill_process(thread.process, Signal::STOP);
-            }
-        }
-        !new.is_empty()
-    }
-}
-
-/// A thread that the user had stopped stays so.
+/// Lets a traced thread go on, and delivers `signal` to it. A thread that the user had stopped stays stopped.
 fn detach(thread: Pid, signal: libc::c_int) {
-    request(libc::PTRACE_DETACH as _, thread, signal);
+    ptrace(libc::PTRACE_DETACH as _, thread, signal);
 }
 
 /// Makes a `ptrace` request whose data is a number. Returns whether it succeeded.
-fn request(kind: libc::c_long, thread: Pid, data: libc::c_int) -> bool {
+fn ptrace(request: libc::c_long, thread: Pid, data: libc::c_int) -> bool {
     // SAFETY: none of the requests that are made through this function reads or writes the guest's memory.
-    unsafe { libc::syscall(libc::SYS_ptrace, kind, thread.as_raw_pid() as libc::c_long, 0usize, data as usize) == 0 }
+    unsafe { libc::syscall(libc::SYS_ptrace, request, thread.as_raw_pid() as libc::c_long, 0usize, data as usize) == 0 }
 }

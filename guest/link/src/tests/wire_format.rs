@@ -15,6 +15,7 @@ use crate::hooks::Finding;
 use crate::lambda::{Invocation, Outcome};
 use crate::message::{self, Channel, Exit, FileEntry, FileKind, LimitsReached, Outbound, Program, Refusal, Request};
 use crate::paths::{Change, ChangeKind, Details, PathRequest, Watch};
+use crate::{ResetKind, StreamReset};
 
 const PROGRAM: &str = r#"{"argv":["sh"],"env":{"A":"b"},"dir":"/app","user":"u"}"#;
 const TIME: &str = r#"{"secs_since_epoch":5,"nanos_since_epoch":6}"#;
@@ -249,5 +250,26 @@ fn frames_keep_their_bytes() {
         frame.encode(&mut encoded);
         assert_eq!(encoded, bytes);
         assert_eq!(Frame::decode(bytes), Ok(Some((frame, bytes.len()))));
+    }
+}
+
+#[test]
+fn reasons_for_a_reset_keep_their_words() {
+    assert_eq!(StreamReset::not_connected().0, "nothing accepts connections on the port");
+    assert_eq!(StreamReset::run_failed(Exit::Code(1)).0, "the program exited with code 1");
+    assert_eq!(StreamReset::runtime_failed("it broke").0, "the runtime reports that it broke");
+}
+
+#[test]
+fn each_reason_for_a_reset_is_read_as_its_kind() {
+    for (reset, kind) in [
+        (StreamReset::not_connected(), ResetKind::NotConnected),
+        (StreamReset::run_failed(Exit::Code(1)), ResetKind::RunFailed { was_killed: false }),
+        (StreamReset::run_failed(Exit::Code(137)), ResetKind::RunFailed { was_killed: true }),
+        (StreamReset::run_failed(Exit::Signal(9)), ResetKind::RunFailed { was_killed: true }),
+        (StreamReset::runtime_failed("it broke"), ResetKind::RuntimeFailed),
+        (StreamReset::link_closed(), ResetKind::Other),
+    ] {
+        assert_eq!(ResetKind::of(&reset.0), kind, "{reset}");
     }
 }
