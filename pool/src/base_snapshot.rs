@@ -1,4 +1,5 @@
-//! Takes a base snapshot, and restores copies of it.
+//! This module takes a base snapshot of a sandbox, and restores copies of it. Restoring a copy is how a pool starts a
+//! sandbox quickly. `snapshot_point` decides whether the program is already running in the snapshot.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -6,156 +7,159 @@ use std::sync::Arc;
 use hearth_link::handshake::GUEST_VERSION;
 use hearth_link::hooks::Finding;
 use hearth_link::message::Request;
-use hyper::Method;
 
-use crate::launch::{await_port, await_runtime, call, prepare, start_program};
-use crate::sandbox::Birth;
-use crate::{Blueprint, Host, Name, Pinned, Protocol, Sandbox, SnapshotPoint, SnapshotSetting, StartError, Taken};
+use crate::host::Host;
+use crate::sandbox::{EXIT_NOTICE_DELAY, Sandbox, StartMode};
+use crate::snapshot_point::{SnapshotPoint, SnapshotSetting, SnapshotTiming};
+use crate::spec::{LaunchSpec, Pinned, Protocol, SandboxName};
+use crate::startup::{
+    StartError, await_lambda_runtime, await_port, call_after_restore, run_startup, start_program, warm_up,
+};
 
-/// A base snapshot that is ready to be restored.
+/// The image of a base snapshot, on disk and ready to be restored.
 #[derive(Clone)]
-pub struct BaseImage {
+pub struct SnapshotImage {
+    /// The image's folder.
     pub files: Pinned,
-    pub taken: Taken,
+    pub taken: SnapshotTiming,
 }
 
-pub enum Baked {
+/// The result of an attempt to take a base snapshot.
+pub enum SnapshotOutcome {
+    /// The snapshot was taken at this point.
     Snapshot(SnapshotPoint),
-    /// No snapshot was taken, because the program listens on this port and not on its own.
+    /// No snapshot was taken, because the program listens on this port instead of the one in its spec.
     OtherPort(u16),
 }
 
 impl Host {
-    /// Writes a base snapshot into the empty folder `image`.
-    pub async fn bake(
+    /// Writes a base snapshot into the empty folder `image`, and returns the point at which it was taken.
+    pub async fn take_base_snapshot(
         self: &Arc<Self>,
-        blueprint: &Blueprint,
+        spec: &LaunchSpec,
         setting: SnapshotSetting,
         image: &Path,
     ) -> Result<SnapshotPoint, StartError> {
-        match self.bake_or_find_port(blueprint, setting, image, false).await? {
-            Baked::Snapshot(point) => Ok(point),
-            Baked::OtherPort(_) => Err(StartError::Host("a port was found, though none was looked for".into())),
+        let finds_port = false;
+        match self.take_base_snapshot_or_find_port(spec, setting, image, finds_port).await? {
+            SnapshotOutcome::Snapshot(point) => Ok(point),
+            SnapshotOutcome::OtherPort(_) => {
+                Err(StartError::Host("a port was found, though none was looked for".into()))
+            }
         }
     }
 
-    /// With `finds_port`, it stops at a program that listens on a single other port than its own.
-    pub async fn bake_or_find_port(
+    /// Writes a base snapshot into the empty folder `image`. With `finds_port`, a program that listens on a single port
+    /// other than the spec's is not snapshotted, and that port is returned instead.
+    pub async fn take_base_snapshot_or_find_port(
         self: &Arc<Self>,
-        blueprint: &Blueprint,
+        spec: &LaunchSpec,
         setting: SnapshotSetting,
         image: &Path,
         finds_port: bool,
-    ) -> Result<Baked, StartError> {
-        let point = match SnapshotPoint::from_settings(setting, blueprint.after_restore.is_some()) {
-            Some(point) if point.taken == Taken::BeforeStart && !finds_port => point,
-            fixed => match self.bake_after_start(blueprint, fixed, image, finds_port).await? {
-                Baked::Snapshot(point) => point,
+    ) -> Result<SnapshotOutcome, StartError> {
+        let point = match SnapshotPoint::from_settings(setting, spec.after_restore.is_some()) {
+            // In this case alone, there is nothing to learn from running the program.
+            Some(point) if point.taken == SnapshotTiming::BeforeStart && !finds_port => point,
+            configured_point => match self.snapshot_after_start(spec, configured_point, image, finds_port).await? {
+                SnapshotOutcome::Snapshot(point) => point,
                 other_port => return Ok(other_port),
             },
         };
-        if point.taken == Taken::BeforeStart {
-            self.bake_before_start(blueprint, image).await?;
+        if point.taken == SnapshotTiming::BeforeStart {
+            self.snapshot_before_start(spec, image).await?;
         }
-        let image = image.to_owned();
-        let settled = tokio::task::spawn_blocking(move || hearth_runtime::image::apply_diff(&image)).await;
-        settled
-            .unwrap_or_else(|error| Err(error.into()))
-            .map_err(|error| StartError::Host(format!("the snapshot could not be written: {error}")))?;
-        Ok(Baked::Snapshot(point))
+        finish_image(image).await?;
+        Ok(SnapshotOutcome::Snapshot(point))
     }
 
-    /// Starts the program, and decides on the point unless that is `fixed`. It writes `image` only for `AfterStart`.
-    async fn bake_after_start(
+    /// Runs the program in a new sandbox. Without a `configured_point`, the program's random draws are monitored, and
+    /// they decide the point. `image` is written only if the point is after the program's start.
+    async fn snapshot_after_start(
         self: &Arc<Self>,
-        blueprint: &Blueprint,
-        fixed: Option<SnapshotPoint>,
+        spec: &LaunchSpec,
+        configured_point: Option<SnapshotPoint>,
         image: &Path,
         finds_port: bool,
-    ) -> Result<Baked, StartError> {
-        let sandbox = Sandbox::spawn(self, blueprint, Name::fresh(), Birth::Boot);
+    ) -> Result<SnapshotOutcome, StartError> {
+        let sandbox = Sandbox::spawn(self, spec, SandboxName::fresh(), StartMode::Boot);
         let steps = async {
-            if fixed.is_none() {
-                sandbox.ask_in_time::<()>(&Request::Monitor).await?;
+            if configured_point.is_none() {
+                sandbox.ask_with_timeout::<()>(&Request::Monitor).await?;
             }
             tokio::select! {
-                started = start_program(&sandbox, blueprint) => started?,
-                Some(port) = await_other_port(&sandbox, blueprint), if finds_port => return Ok(Baked::OtherPort(port)),
+                started = start_program(&sandbox, spec) => started?,
+                Some(port) = await_other_port(&sandbox, spec), if finds_port => {
+                    return Ok(SnapshotOutcome::OtherPort(port));
+                }
             }
-            warm_up(&sandbox, blueprint).await?;
-            sandbox.ask_in_time::<()>(&Request::AwaitSettled).await?;
-            let point = match fixed {
-                Some(point) => sandbox.halt().await.map(|()| point)?,
+            warm_up(&sandbox, spec).await?;
+            sandbox.ask_with_timeout::<()>(&Request::AwaitSettled).await?;
+
+            let point = match configured_point {
+                Some(point) => {
+                    sandbox.halt().await?;
+                    point
+                }
                 None => {
-                    SnapshotPoint::from_findings(&sandbox.ask_in_time::<Vec<Finding>>(&Request::HaltAndInspect).await?)
+                    let findings: Vec<Finding> = sandbox.ask_with_timeout(&Request::HaltAndInspect).await?;
+                    SnapshotPoint::from_findings(&findings)
                 }
             };
-            if point.taken == Taken::AfterStart {
+            if point.taken == SnapshotTiming::AfterStart {
                 sandbox.save_memory(image).await?;
             }
-            Ok(Baked::Snapshot(point))
+            Ok(SnapshotOutcome::Snapshot(point))
         };
-        let baked = prepare(&sandbox, steps).await?;
+        let outcome = run_startup(&sandbox, steps).await?;
         sandbox.destroy().await;
-        Ok(baked)
+        Ok(outcome)
     }
 
-    async fn bake_before_start(self: &Arc<Self>, blueprint: &Blueprint, image: &Path) -> Result<(), StartError> {
-        let sandbox = Sandbox::spawn(self, blueprint, Name::fresh(), Birth::Boot);
+    /// Writes into `image` a snapshot of a sandbox whose program is prepared, but has not been started.
+    async fn snapshot_before_start(self: &Arc<Self>, spec: &LaunchSpec, image: &Path) -> Result<(), StartError> {
+        let sandbox = Sandbox::spawn(self, spec, SandboxName::fresh(), StartMode::Boot);
         let steps = async {
-            sandbox.ask_in_time::<()>(&Request::Prepare(blueprint.program.clone())).await?;
+            sandbox.ask_with_timeout::<()>(&Request::Prepare(spec.program.clone())).await?;
             sandbox.halt().await?;
             sandbox.save_memory(image).await
         };
-        prepare(&sandbox, steps).await?;
+        run_startup(&sandbox, steps).await?;
         sandbox.destroy().await;
         Ok(())
     }
 
-    /// Restores a copy of a base snapshot, and makes it ready for its first request.
+    /// Restores a copy of a base snapshot, and makes the copy ready for its first request.
     pub async fn restore(
         self: &Arc<Self>,
-        blueprint: &Blueprint,
-        image: BaseImage,
-        name: Name,
+        spec: &LaunchSpec,
+        image: SnapshotImage,
+        name: SandboxName,
     ) -> Result<Sandbox, StartError> {
-        // A base snapshot of another guest is rebuilt, and never restored.
-        let birth = Birth::Restore { image: image.files, guest_version: GUEST_VERSION };
-        let sandbox = Sandbox::spawn(self, blueprint, name, birth);
-        let steps = async {
-            let starts_program = image.taken == Taken::BeforeStart;
-            if starts_program && matches!(blueprint.protocol, Protocol::Http { .. } | Protocol::Lambda { .. }) {
-                let is_lambda = matches!(blueprint.protocol, Protocol::Lambda { .. });
-                sandbox.ask_in_time::<()>(&Request::StartPrepared { is_lambda }).await?;
-            }
-            sandbox.supervise();
-            await_runtime(&sandbox, blueprint, true).await?;
-            if starts_program {
-                await_port(&sandbox, blueprint).await?;
-                warm_up(&sandbox, blueprint).await?;
-            }
-            match &blueprint.after_restore {
-                Some(path) => call(&sandbox, blueprint, "after_restore", Method::POST, path).await,
-                None => Ok(()),
-            }
-        };
-        prepare(&sandbox, steps).await?;
-        if image.taken == Taken::AfterStart {
-            sandbox.rehearse();
+        // The image holds the current guest, as a base snapshot of any other guest is rebuilt and never restored.
+        let mode = StartMode::Restore { image: image.files, guest_version: GUEST_VERSION };
+        let sandbox = Sandbox::spawn(self, spec, name, mode);
+        run_startup(&sandbox, prepare_copy(&sandbox, spec, image.taken)).await?;
+        if image.taken == SnapshotTiming::AfterStart {
+            sandbox.prefault_connection();
         }
         Ok(sandbox)
     }
 
-    /// Shows that a copy of a base snapshot takes connections and lives on, and destroys it.
-    pub async fn prove(self: &Arc<Self>, blueprint: &Blueprint, image: BaseImage) -> Result<(), StartError> {
-        let sandbox = self.restore(blueprint, image, Name::fresh()).await?;
+    /// Checks that a copy of a base snapshot accepts connections and stays alive. The copy is then destroyed.
+    pub async fn verify_base_snapshot(
+        self: &Arc<Self>,
+        spec: &LaunchSpec,
+        image: SnapshotImage,
+    ) -> Result<(), StartError> {
+        let sandbox = self.restore(spec, image, SandboxName::fresh()).await?;
         let steps = async {
-            await_port(&sandbox, blueprint).await?;
-            // A timer that fell due during the snapshot may end the program just after it has accepted.
-            tokio::time::sleep(crate::sandbox::DYING).await;
+            await_port(&sandbox, spec).await?;
+            // A timer that fell due during the snapshot may end the program just after it has accepted a connection.
+            tokio::time::sleep(EXIT_NOTICE_DELAY).await;
             Ok(())
         };
-        prepare(&sandbox, steps).await.map_err(|error| match error {
+        run_startup(&sandbox, steps).await.map_err(|error| match error {
             StartError::Function { cause, output } => {
                 StartError::Function { cause: format!("in a trial copy of its snapshot, {cause}"), output }
             }
@@ -166,14 +170,37 @@ impl Host {
     }
 }
 
-async fn await_other_port(sandbox: &Sandbox, blueprint: &Blueprint) -> Option<u16> {
-    let Protocol::Http { port } = blueprint.protocol else { return None };
+/// Makes a restored copy ready for requests. If the snapshot was taken before the program's start, this starts it.
+async fn prepare_copy(sandbox: &Sandbox, spec: &LaunchSpec, taken: SnapshotTiming) -> Result<(), String> {
+    let must_start_program = taken == SnapshotTiming::BeforeStart;
+    if must_start_program && spec.protocol.is_long_running() {
+        let is_lambda = matches!(spec.protocol, Protocol::Lambda { .. });
+        sandbox.ask_with_timeout::<()>(&Request::StartPrepared { is_lambda }).await?;
+    }
+    sandbox.end_with_program();
+
+    let is_copy = true;
+    await_lambda_runtime(sandbox, spec, is_copy).await?;
+    if must_start_program {
+        await_port(sandbox, spec).await?;
+        warm_up(sandbox, spec).await?;
+    }
+    call_after_restore(sandbox, spec).await
+}
+
+/// Waits until an HTTP program listens on a single port other than the spec's, and returns that port. Returns `None`
+/// for any other protocol, or if the guest cannot be asked.
+async fn await_other_port(sandbox: &Sandbox, spec: &LaunchSpec) -> Option<u16> {
+    let Protocol::Http { port } = spec.protocol else { return None };
     sandbox.ask(&Request::AwaitOtherPort(port)).await.ok()
 }
 
-async fn warm_up(sandbox: &Sandbox, blueprint: &Blueprint) -> Result<(), String> {
-    for path in &blueprint.warmup {
-        call(sandbox, blueprint, "warmup", Method::GET, path).await?;
-    }
-    Ok(())
+/// Finishes the files of a captured image, which must be done before the image is restored.
+async fn finish_image(image: &Path) -> Result<(), StartError> {
+    let image = image.to_owned();
+    let outcome = match tokio::task::spawn_blocking(move || hearth_runtime::image::apply_diff(&image)).await {
+        Ok(outcome) => outcome,
+        Err(join_error) => Err(join_error.into()),
+    };
+    outcome.map_err(|error| StartError::Host(format!("the snapshot could not be written: {error}")))
 }

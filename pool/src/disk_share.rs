@@ -1,7 +1,7 @@
-//! Each org's share of the host's disk, for the files of its live sandboxes.
+//! This module limits each org's share of the host's disk, for the files of its live sandboxes.
 //!
-//! `disk` bounds one sandbox, and an org may set it far above what the host has. So the files are measured, and an org
-//! may not come to hold more of the disk than it leaves free.
+//! The `disk` setting limits one sandbox, and an org may set it far above what the host has. So the files are measured,
+//! and an org's sandboxes together may not take more of the disk than remains free.
 
 use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
@@ -10,64 +10,72 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-/// A sandbox is examined after each request, which would be too often for this.
-const MEASURE_EVERY: Duration = Duration::from_millis(200);
+/// The least time between two measurements of a sandbox. Its limits may be checked after each request, which would be
+/// too often to measure its files.
+const MEASURE_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Gives the bytes that are free on the disk, or `None` for an org whose share has no bound.
+/// A function that returns the bytes that are free on the disk, or `None` for an org whose share has no limit.
 type FreeBytes = Box<dyn Fn(&str) -> Option<u64> + Send + Sync>;
 
+/// The disk usage of all orgs on the host.
 #[derive(Default)]
 pub(crate) struct DiskShares {
     pub free_bytes: OnceLock<FreeBytes>,
-    held: Mutex<HashMap<String, Held>>,
+    usage_by_org: Mutex<HashMap<String, DiskUsage>>,
 }
 
-/// What one org's live sandboxes hold together.
+/// What one org's live sandboxes take together.
 #[derive(Default)]
-struct Held {
+struct DiskUsage {
     bytes: u64,
     sandboxes: u64,
 }
 
-/// One sandbox's part of its org's share. It counts until it is dropped.
+/// One sandbox's part of its org's disk usage. The part counts until the meter is dropped.
 pub(crate) struct DiskMeter {
     shares: Arc<DiskShares>,
     org: String,
+    /// The size of the sandbox's files when they were last measured.
     bytes: u64,
-    measure_from: Instant,
+    next_measurement_at: Instant,
 }
 
 impl DiskMeter {
     pub fn new(shares: Arc<DiskShares>, org: &str) -> Self {
-        shares.held.lock().entry(org.into()).or_default().sandboxes += 1;
-        Self { shares, org: org.into(), bytes: 0, measure_from: Instant::now() }
+        shares.usage_by_org.lock().entry(org.into()).or_default().sandboxes += 1;
+        Self { shares, org: org.into(), bytes: 0, next_measurement_at: Instant::now() }
     }
 
-    /// Whether the sandbox must end. Only one that has just grown does, and only if it is among its org's larger ones.
+    /// Returns whether the sandbox must be ended. That is so if its org is over its share, and this sandbox has just
+    /// grown and is at least as large as the org's average. `measure` returns the size of the sandbox's files.
     pub fn has_outgrown_share(&mut self, measure: impl FnOnce() -> u64) -> bool {
-        if Instant::now() < self.measure_from {
+        if Instant::now() < self.next_measurement_at {
             return false;
         }
-        self.measure_from = Instant::now() + MEASURE_EVERY;
-        let Some(free) = self.shares.free_bytes.get().and_then(|free_bytes| free_bytes(&self.org)) else {
-            return false;
-        };
-        let before = std::mem::replace(&mut self.bytes, measure());
-        let mut all = self.shares.held.lock();
-        let Some(held) = all.get_mut(&self.org) else { return false };
-        held.bytes = held.bytes - before + self.bytes;
-        self.bytes > before && held.bytes > free && self.bytes >= held.bytes / held.sandboxes
+        self.next_measurement_at = Instant::now() + MEASURE_INTERVAL;
+        let Some(free_bytes_for) = self.shares.free_bytes.get() else { return false };
+        let Some(free_bytes) = free_bytes_for(&self.org) else { return false };
+
+        let previous_bytes = self.bytes;
+        self.bytes = measure();
+        let mut usage_by_org = self.shares.usage_by_org.lock();
+        let Some(org_usage) = usage_by_org.get_mut(&self.org) else { return false };
+        org_usage.bytes = org_usage.bytes - previous_bytes + self.bytes;
+
+        let has_grown = self.bytes > previous_bytes;
+        let average_bytes = org_usage.bytes / org_usage.sandboxes;
+        has_grown && org_usage.bytes > free_bytes && self.bytes >= average_bytes
     }
 }
 
 impl Drop for DiskMeter {
     fn drop(&mut self) {
-        let mut all = self.shares.held.lock();
-        let Some(held) = all.get_mut(&self.org) else { return };
-        held.bytes -= self.bytes;
-        held.sandboxes -= 1;
-        if held.sandboxes == 0 {
-            all.remove(&self.org);
+        let mut usage_by_org = self.shares.usage_by_org.lock();
+        let Some(org_usage) = usage_by_org.get_mut(&self.org) else { return };
+        org_usage.bytes -= self.bytes;
+        org_usage.sandboxes -= 1;
+        if org_usage.sandboxes == 0 {
+            usage_by_org.remove(&self.org);
         }
     }
 }
@@ -76,19 +84,20 @@ impl Drop for DiskMeter {
 mod tests {
     use super::*;
 
-    /// 100 bytes are free for each org but `operator`, which has no bound.
+    /// Returns shares with 100 bytes free for each org but `operator`, which has no limit.
     fn shares() -> Arc<DiskShares> {
         let shares = DiskShares::default();
         shares.free_bytes.get_or_init(|| Box::new(|org| (org != "operator").then_some(100)));
         Arc::new(shares)
     }
 
+    /// Measures the sandbox at `bytes`, and returns whether it must be ended.
     fn must_end_at(meter: &mut DiskMeter, bytes: u64) -> bool {
-        meter.measure_from = Instant::now();
+        meter.next_measurement_at = Instant::now();
         meter.has_outgrown_share(|| bytes)
     }
 
-    /// A sandbox that holds this much, whether or not it may.
+    /// Returns the meter of a sandbox whose files take `bytes`, even if that is over the share.
     fn holding(shares: &Arc<DiskShares>, org: &str, bytes: u64) -> DiskMeter {
         let mut meter = DiskMeter::new(shares.clone(), org);
         must_end_at(&mut meter, bytes);

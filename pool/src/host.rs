@@ -1,43 +1,49 @@
-//! What all sandboxes of one host share.
+//! This module holds what all sandboxes of one host share: the runtime, the memory budget, the disk shares, the queue
+//! of starts and the background tasks. The methods that start sandboxes are in `launch` and `base_snapshot`.
 
 use std::collections::HashMap;
-use std::path::Path;
 use std::sync::Arc;
 
 use hearth_runtime::{Instance, Runtime};
 use tokio::runtime::Handle;
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::budget::Budget;
+use crate::budget::{Budget, Quota, QuotaUsage};
 use crate::disk_share::DiskShares;
-use crate::starts::StartQueue;
-use crate::{Held, Quota};
+use crate::start_queue::StartQueue;
 
-/// A layer or an image on disk, which stays there for as long as this is held.
-pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
+/// The part of the available memory that sandboxes may use by default, in tenths.
+const DEFAULT_MEMORY_TENTHS: u64 = 8;
 
+/// The machine on which sandboxes run. A server has one.
 pub struct Host {
     pub(crate) runtime: Box<dyn Runtime>,
+    /// This host's name, which is recorded as the owner of each sandbox.
     pub(crate) node: String,
-    pub(crate) starts: StartQueue,
+    pub(crate) start_queue: StartQueue,
     pub(crate) budget: Budget,
     pub(crate) disk_shares: Arc<DiskShares>,
+    /// The token that `close` cancels.
     pub(crate) closing: CancellationToken,
     tasks: TaskTracker,
+    /// The tokio runtime on which `tasks` run.
     executor: Handle,
 }
 
 impl Host {
-    /// The sandboxes' tasks will run on the current tokio runtime, whichever thread asks for them. `memory` is for all
-    /// sandboxes together, and defaults to 80% of what there is.
+    /// Creates the host. `memory` is the limit for all sandboxes together, and defaults to 80% of the available memory.
+    ///
+    /// The sandboxes' tasks will run on the current tokio runtime, whichever thread starts a sandbox.
     pub fn open(runtime: Box<dyn Runtime>, node: String, memory: Option<u64>) -> Arc<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let memory_limit = memory.unwrap_or_else(|| runtime.available_memory() / 10 * DEFAULT_MEMORY_TENTHS);
         Arc::new(Self {
-            budget: Budget::new(memory.unwrap_or_else(|| runtime.available_memory() / 10 * 8)),
             runtime,
             node,
-            starts: StartQueue::new(cores),
+            start_queue: StartQueue::new(cores),
+            budget: Budget::new(memory_limit),
             disk_shares: Arc::default(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -45,7 +51,8 @@ impl Host {
         })
     }
 
-    /// Finds what an earlier server left, by id, and clears all that `is_wanted` does not name. Call it before any start.
+    /// Finds the sandboxes that an earlier server left running. Returns, by id, those whose id `is_wanted` accepts, and
+    /// destroys the others. Call this before starting any sandbox.
     pub async fn sweep(
         &self,
         is_wanted: impl Fn(&str) -> bool,
@@ -69,49 +76,49 @@ impl Host {
         &*self.runtime
     }
 
-    /// The memory that sandboxes hold, and the most that they may.
+    /// Returns the bytes of memory that all sandboxes use, and then their limit.
     pub fn memory(&self) -> (u64, u64) {
         (self.budget.used(), self.budget.limit)
     }
 
-    /// It is asked at each start of a sandbox. Only the first call counts.
+    /// Sets the function that gives an org's quota. It is called before each start of a sandbox, so quotas may change.
+    /// Only the first call of this method has an effect.
     pub fn enforce_quotas(&self, quota_of: impl Fn(&str) -> Quota + Send + Sync + 'static) {
-        let _ = self.budget.quotas.set(Box::new(quota_of));
+        let _ = self.budget.quota_of.set(Box::new(quota_of));
     }
 
-    /// Keeps the files of each org's live sandboxes below what `free_bytes` says is free. An org for which it gives `None`
-    /// has no such bound. Only the first call counts.
+    /// Limits the files of each org's live sandboxes to the free space that `free_bytes` reports for that org. An org
+    /// for which it returns `None` has no such limit. Only the first call of this method has an effect.
     pub fn share_disk(&self, free_bytes: impl Fn(&str) -> Option<u64> + Send + Sync + 'static) {
         let _ = self.disk_shares.free_bytes.set(Box::new(free_bytes));
     }
 
-    pub fn held_by(&self, org: &str) -> Held {
-        self.budget.held_by(org)
+    /// Returns what an org's sandboxes take of this host.
+    pub fn quota_usage(&self, org: &str) -> QuotaUsage {
+        self.budget.quota_usage(org)
     }
 
     pub fn is_closing(&self) -> bool {
         self.closing.is_cancelled()
     }
 
-    pub(crate) fn spawn<T: Send + 'static>(
-        &self,
-        task: impl Future<Output = T> + Send + 'static,
-    ) -> tokio::task::JoinHandle<T> {
+    /// Runs a task on the host's tokio runtime. `close` waits for all such tasks.
+    pub(crate) fn spawn<T: Send + 'static>(&self, task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
         self.tasks.spawn_on(task, &self.executor)
     }
 
-    /// For work that a caller's runtime begins and this one may finish, after the other has shut down.
+    /// Wraps `work` so that its timers belong to the host's tokio runtime, whichever runtime polls it. The host can then
+    /// finish work that a caller began, even after the caller's runtime has shut down.
     pub(crate) fn with_own_timers<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         let executor = self.executor.clone();
         let mut work = Box::pin(work);
-        std::future::poll_fn(move |cx| {
-            let _inside = executor.enter();
-            work.as_mut().poll(cx)
+        std::future::poll_fn(move |context| {
+            let _entered = executor.enter();
+            work.as_mut().poll(context)
         })
     }
 
-    /// Refuses new sandboxes, destroys all that exist but the kept ones, which are left frozen, and returns when that is
-    /// done.
+    /// Refuses new sandboxes, freezes the kept sandboxes and destroys all others. Returns when that is done.
     pub async fn close(&self) {
         self.closing.cancel();
         self.tasks.close();

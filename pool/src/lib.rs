@@ -1,28 +1,43 @@
-//! The sandboxes of one host: how one is started, captured and ended, and the warm pools that lend them to requests.
+//! This crate runs the sandboxes of one host. It starts, saves and destroys them, and lends them to requests.
 //!
-//! Every future here may be dropped at any point. Slow steps run in the task that owns the sandbox.
+//! - [`Host`] holds what all sandboxes share, and starts a sandbox from a [`LaunchSpec`].
+//! - [`Sandbox`] is the handle to one sandbox. It carries HTTP requests, commands and files.
+//! - [`Pool`] keeps a function's sandboxes warm, and gives each request a [`Lease`] on one.
+//! - [`MemoryLease`] counts a sandbox that is in no pool against the host's memory.
+//!
+//! A caller may drop any future of this crate at any point without leaking a sandbox, because the steps that must not
+//! be interrupted run in a task that belongs to the sandbox.
 
 mod base_snapshot;
 mod budget;
 mod disk_share;
+mod egress;
 mod host;
 mod launch;
+mod log_sink;
+mod memory_lease;
 mod pool;
-mod quota;
-mod resident;
 mod sandbox;
+mod size;
 mod snapshot_point;
-mod starts;
+mod spec;
+mod start_queue;
+mod startup;
 
-pub use base_snapshot::{Baked, BaseImage};
+pub use base_snapshot::{SnapshotImage, SnapshotOutcome};
+pub use budget::{Quota, QuotaCharge, QuotaUsage};
+pub use egress::{ConnectionHandler, Egress, Roots};
 pub use hearth_link::message::{Channel, Program};
-pub use host::{Host, Pinned};
-pub use launch::{Blueprint, Name, Origin, Protocol, StartError};
-pub use pool::{Census, Inquiry, Lease, LeaseError, Pool, Reply, Rules, SandboxFactory, Start};
-pub use quota::{Claim, Held, Quota};
-pub use resident::MemoryLease;
-pub use sandbox::{
-    Body, Carrier, Changes, Egress, End, Events, FILES, Found, Hint, LogSink, MAX_LAMBDA_BODY, Roots, Sandbox,
-    SendError, Unheard, WorkError, format_size,
+pub use host::Host;
+pub use log_sink::{LogSink, NullLogSink};
+pub use memory_lease::MemoryLease;
+pub use pool::{
+    FailureProbe, Lease, LeaseError, Origin, Pool, PoolConfig, PoolCounts, Reply, SandboxFactory, StartKind,
 };
-pub use snapshot_point::{SnapshotPoint, SnapshotSetting, Taken};
+pub use sandbox::{
+    Body, Changes, EndReason, Events, FILES, FailureHint, FileOrFolder, MAX_LAMBDA_BODY, Sandbox, SendError, WorkError,
+};
+pub use size::format_size;
+pub use snapshot_point::{SnapshotPoint, SnapshotSetting, SnapshotTiming};
+pub use spec::{LaunchSpec, Pinned, Protocol, SandboxName};
+pub use startup::StartError;

@@ -1,43 +1,37 @@
-//! A function's warm pool: carries out what its ledger decides.
+//! This module is a function's warm pool. A pool keeps sandboxes ready, queues requests, and gives each a [`Lease`].
+//!
+//! The decisions are made by the state machine in `state`. [`Pool`] turns what happens into events for that machine, and
+//! `dispatch` carries out the actions that come back. `slot_task` starts and tracks each sandbox.
 
-mod fill;
-mod forecast;
+mod config;
+mod dispatch;
+mod factory;
+mod footprint;
 mod lease;
-mod ledger;
-mod shelf;
-#[cfg(test)]
-mod tests;
+mod reply;
+mod slot_task;
+mod state;
 
 use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use self::fill::Footprint;
-use self::lease::Holder;
-pub use self::lease::{Inquiry, Lease, Reply, Start};
-use self::ledger::{Action, Event, Ledger, Refusal, Slot, Ticket};
-pub use self::ledger::{Census, Rules};
-use crate::{Claim, End, Host, Origin, Sandbox, StartError};
+pub use self::config::{PoolConfig, PoolCounts};
+pub use self::factory::{Origin, SandboxFactory};
+use self::footprint::Footprint;
+pub use self::lease::{FailureProbe, Lease, StartKind};
+pub use self::reply::Reply;
+use self::state::{Event, GrantSource, PoolState, Ticket};
+use crate::budget::{Consumer, Denial, QuotaCharge, ReclaimScope, Usage};
+use crate::host::Host;
+use crate::sandbox::Sandbox;
+use crate::startup::StartError;
 
-/// One version of a function: where a pool gets its sandboxes.
-#[async_trait]
-pub trait SandboxFactory: Send + Sync + 'static {
-    fn rules(&self) -> Rules;
-
-    fn claim(&self) -> Claim;
-
-    /// After a failure, no sandbox is left.
-    async fn start(self: Arc<Self>) -> Result<(Sandbox, Origin), StartError>;
-
-    /// A sandbox ended without being told to.
-    fn mourn(&self, sandbox: &str, end: &End);
-}
-
+/// Why a request got no lease.
 #[derive(Debug, thiserror::Error)]
 pub enum LeaseError {
     #[error("the queue is full")]
@@ -48,246 +42,211 @@ pub enum LeaseError {
     Closed,
 }
 
-struct Member<V> {
+/// A lease together with the factory that made its sandbox, which tells the caller which version will serve it.
+type LeaseResult<F> = Result<(Lease, Arc<F>), LeaseError>;
+
+/// A sandbox that belongs to a pool.
+struct PooledSandbox<F> {
     sandbox: Arc<Sandbox>,
     origin: Origin,
-    source: Arc<V>,
-    /// It has been given away.
-    taken: CancellationToken,
+    factory: Arc<F>,
+    /// The token that `Pool::take` cancels, so that the slot's task stops tracking the sandbox.
+    given_away: CancellationToken,
 }
 
-/// With the version that the sandbox runs.
-type Answer<V> = Result<(Lease, Arc<V>), LeaseError>;
-
-struct State<V: SandboxFactory> {
-    ledger: Ledger<Arc<Member<V>>>,
-    source: Arc<V>,
-    waiters: HashMap<Ticket, oneshot::Sender<Answer<V>>>,
-    next_ticket: Ticket,
-    last_failure: Option<StartError>,
-    /// When the timer task will next wake by itself.
-    alarm: Option<Instant>,
-    memory: Footprint,
+/// The part of a pool that its lock protects.
+struct Inner<F: SandboxFactory> {
+    state: PoolState<Arc<PooledSandbox<F>>>,
+    /// The factory of the current version.
+    factory: Arc<F>,
+    /// Where to send the result for each waiting request.
+    waiters: HashMap<Ticket, oneshot::Sender<LeaseResult<F>>>,
+    last_ticket: Ticket,
+    /// The error that waiting requests get when they are rejected for a failed start.
+    last_start_error: Option<StartError>,
+    /// When the timer task will next send an `Event::Tick`.
+    next_tick_at: Option<Instant>,
+    footprint: Footprint,
     last_request: Instant,
 }
 
-pub struct Pool<V: SandboxFactory> {
+/// The sandboxes of one function or template, and the requests that wait for them.
+pub struct Pool<F: SandboxFactory> {
     host: Arc<Host>,
-    state: Mutex<State<V>>,
-    alarm_moved: Arc<Notify>,
+    inner: Mutex<Inner<F>>,
+    /// The signal that wakes the timer task when `next_tick_at` has moved earlier, or the pool has been dropped.
+    timer_changed: Arc<Notify>,
+    /// Whether any request is waiting, which makes the pool's starts urgent.
     has_waiters: watch::Sender<bool>,
 }
 
-impl<V: SandboxFactory> Pool<V> {
-    /// Starts to fill at once. It lives until `close`.
-    pub fn open(host: Arc<Host>, source: Arc<V>) -> Arc<Self> {
-        let ledger = Ledger::new(source.rules());
-        let state = State {
-            ledger,
-            source,
+impl<F: SandboxFactory> Pool<F> {
+    /// Creates a pool, which begins to start warm sandboxes at once. It keeps them until `close` is called.
+    pub fn open(host: Arc<Host>, factory: Arc<F>) -> Arc<Self> {
+        let inner = Inner {
+            state: PoolState::new(factory.pool_config()),
+            factory,
             waiters: HashMap::new(),
-            next_ticket: 0,
-            last_failure: None,
-            alarm: None,
-            memory: Footprint::default(),
+            last_ticket: 0,
+            last_start_error: None,
+            next_tick_at: None,
+            footprint: Footprint::default(),
             last_request: Instant::now(),
         };
         let pool = Arc::new(Self {
             host,
-            state: Mutex::new(state),
-            alarm_moved: Arc::default(),
+            inner: Mutex::new(inner),
+            timer_changed: Arc::default(),
             has_waiters: watch::Sender::new(false),
         });
-        pool.host.budget.join(Arc::<Self>::downgrade(&pool));
-        let timer = Self::keep_time(Arc::downgrade(&pool), pool.alarm_moved.clone());
+
+        pool.host.budget.register(Arc::<Self>::downgrade(&pool));
+        let timer = Self::run_timer(Arc::downgrade(&pool), pool.timer_changed.clone());
         pool.host.spawn(pool.host.closing.clone().run_until_cancelled_owned(timer));
         pool.apply(|_| Event::Tick);
         pool
     }
 
-    pub fn source(&self) -> Arc<V> {
-        self.state.lock().source.clone()
+    /// Returns the factory of the current version.
+    pub fn factory(&self) -> Arc<F> {
+        self.inner.lock().factory.clone()
     }
 
-    /// Whether a start has lately had to wait for the host's memory.
+    /// Returns whether a start has just had to wait for the host's memory.
     pub fn is_short_of_memory(&self) -> bool {
-        self.state.lock().memory.is_wanting()
+        self.inner.lock().footprint.is_waiting_for_memory()
     }
 
-    /// Whether a start is waiting because its org's quota is all in use.
+    /// Returns whether a start is waiting because the org's quota is fully in use.
     pub fn is_over_quota(&self) -> bool {
-        self.state.lock().memory.refusal() == Some(crate::budget::Refusal::OverQuota)
+        self.inner.lock().footprint.current_denial() == Some(Denial::OverQuota)
     }
 
+    /// Returns whether a new request would have to wait for another to end.
     pub fn is_full(&self) -> bool {
-        let state = self.state.lock();
-        state.ledger.is_full(state.memory.refusal().is_none())
+        let inner = self.inner.lock();
+        let may_grow = inner.footprint.current_denial().is_none();
+        inner.state.is_full(may_grow)
     }
 
-    pub fn census(&self) -> Census {
-        self.state.lock().ledger.census()
+    pub fn counts(&self) -> PoolCounts {
+        self.inner.lock().state.counts()
     }
 
-    /// Requests in a sandbox finish there. All others, the waiting ones included, get the new version.
-    pub fn switch_to(self: &Arc<Self>, source: Arc<V>) {
-        self.apply(|state| {
-            state.source = source;
-            Event::Revised(state.source.rules())
+    /// Switches to a new version. Requests that are already in a sandbox finish there. All others, including those that
+    /// are waiting, get the new version.
+    pub fn switch_to(self: &Arc<Self>, factory: Arc<F>) {
+        self.apply(|inner| {
+            inner.factory = factory;
+            Event::VersionChanged(inner.factory.pool_config())
         });
     }
 
-    /// Refuses all that wait. Requests in a sandbox finish.
+    /// Rejects all waiting and future requests. Requests that are already in a sandbox finish.
     pub fn close(self: &Arc<Self>) {
         self.apply(|_| Event::Closed);
     }
 
-    /// Waits in turn for room in a sandbox. A caller that gives up loses its place and nothing else. `is_retry` is for a
-    /// request that has had its turn, but never reached the function.
-    pub async fn lease(self: &Arc<Self>, mut is_retry: bool) -> Answer<V> {
+    /// Waits in the queue for room in a sandbox. A caller that drops the future only loses its place in the queue.
+    ///
+    /// Set `is_retry` for a request that has had a lease before, but never reached the function. It then goes first.
+    pub async fn lease(self: &Arc<Self>, mut is_retry: bool) -> LeaseResult<F> {
         loop {
-            let (lease, source) = self.wait_in_line(is_retry).await?;
-            match lease.unless_dead() {
-                Some(lease) => return Ok((lease, source)),
+            let (lease, factory) = self.wait_in_queue(is_retry).await?;
+            match lease.into_alive() {
+                Some(lease) => return Ok((lease, factory)),
                 None => is_retry = true,
             }
         }
     }
 
-    /// An unused sandbox that is ready now, to keep. The pool makes another.
-    pub fn take(self: &Arc<Self>) -> Option<(Arc<Sandbox>, Start, Arc<V>)> {
+    /// Takes a warm sandbox out of the pool for good, if one is ready now. The pool starts another in its place.
+    pub fn take(self: &Arc<Self>) -> Option<(Arc<Sandbox>, StartKind, Arc<F>)> {
         loop {
             let mut taken = None;
-            self.apply(|state| {
-                state.last_request = Instant::now();
-                taken = state.ledger.take_unused(state.last_request);
+            self.apply(|inner| {
+                inner.last_request = Instant::now();
+                taken = inner.state.take_warm(inner.last_request);
                 Event::Tick
             });
-            let member = taken?;
-            if member.sandbox.is_alive() {
-                member.taken.cancel();
-                member.sandbox.thaw();
-                return Some((
-                    member.sandbox.clone(),
-                    Start::of(ledger::Found::OnShelf, member.origin),
-                    member.source.clone(),
-                ));
+            let pooled = taken?;
+            if pooled.sandbox.is_alive() {
+                pooled.given_away.cancel();
+                pooled.sandbox.thaw();
+                let start = StartKind::of_pooled(GrantSource::Warm, pooled.origin);
+                return Some((pooled.sandbox.clone(), start, pooled.factory.clone()));
             }
         }
     }
 
-    async fn wait_in_line(self: &Arc<Self>, is_retry: bool) -> Answer<V> {
-        struct Place<'a, V: SandboxFactory>(&'a Arc<Pool<V>>, Option<Ticket>);
-        impl<V: SandboxFactory> Drop for Place<'_, V> {
-            fn drop(&mut self) {
-                if let Some(ticket) = self.1 {
-                    self.0.apply(|state| {
-                        state.waiters.remove(&ticket);
-                        Event::Left(ticket)
-                    });
-                }
-            }
-        }
-        let (sender, answer) = oneshot::channel();
-        let mut place = Place(self, None);
-        self.apply(|state| {
-            state.next_ticket += 1;
-            state.waiters.insert(state.next_ticket, sender);
-            state.last_request = Instant::now();
-            let ticket = *place.1.insert(state.next_ticket);
-            if is_retry { Event::Returned(ticket) } else { Event::Arrived(ticket) }
+    async fn wait_in_queue(self: &Arc<Self>, is_retry: bool) -> LeaseResult<F> {
+        let (sender, receiver) = oneshot::channel();
+        let mut guard = WaitGuard { pool: self, ticket: None };
+        self.apply(|inner| {
+            inner.last_ticket += 1;
+            let ticket = inner.last_ticket;
+            inner.waiters.insert(ticket, sender);
+            inner.last_request = Instant::now();
+            guard.ticket = Some(ticket);
+            if is_retry { Event::Retried(ticket) } else { Event::Arrived(ticket) }
         });
-        let answer = answer.await.unwrap_or(Err(LeaseError::Closed));
-        place.1 = None;
-        answer
+
+        let result = receiver.await.unwrap_or(Err(LeaseError::Closed));
+        guard.ticket = None;
+        result
+    }
+}
+
+impl<F: SandboxFactory> Consumer for Pool<F> {
+    fn quota_charge(&self) -> QuotaCharge {
+        self.factory().quota_charge()
     }
 
-    /// Orders go to sandboxes under the lock, so that they arrive in the order in which they were decided.
-    fn apply(self: &Arc<Self>, event: impl FnOnce(&mut State<V>) -> Event<Arc<Member<V>>>) {
-        let mut answers = Vec::new();
-        let mut state = self.state.lock();
-        let event = event(&mut state);
-        for action in state.ledger.step(event, Instant::now()) {
-            match action {
-                Action::Start(_) if self.host.is_closing() => {}
-                Action::Start(slot) => drop(self.host.spawn(self.clone().fill(slot, state.source.clone()))),
-                Action::Freeze(member) => member.sandbox.freeze(),
-                Action::Thaw(member) => member.sandbox.thaw(),
-                Action::Retire(member) => member.sandbox.retire(),
-                Action::Grant { ticket, slot, sandbox: member, found } => {
-                    let seat = Seat { pool: self.clone(), slot, is_single_use: member.source.rules().single_use };
-                    let lease = Lease::new(member.sandbox.clone(), Start::of(found, member.origin), Arc::new(seat));
-                    answers.push((state.waiters.remove(&ticket), Ok((lease, member.source.clone()))));
-                }
-                Action::Refuse(ticket, why) => {
-                    let error = match why {
-                        Refusal::QueueFull => LeaseError::QueueFull,
-                        Refusal::StartFailed => {
-                            state.last_failure.clone().map_or(LeaseError::Closed, LeaseError::Start)
-                        }
-                        Refusal::Closed => LeaseError::Closed,
-                    };
-                    answers.push((state.waiters.remove(&ticket), Err(error)));
-                }
+    fn usage(&self) -> Usage {
+        let inner = self.inner.lock();
+        Usage {
+            sandboxes: inner.footprint.bytes_by_slot.len() as u64,
+            used_bytes: inner.footprint.bytes_by_slot.values().sum(),
+            bytes_per_sandbox: inner.footprint.bytes_per_sandbox(),
+            exiting: inner.state.exiting(),
+            has_inactive: inner.state.has_inactive(),
+            can_drain: inner.state.has_active() && !inner.footprint.has_just_drained(),
+            is_waiting_for_memory: inner.footprint.is_waiting_for_memory(),
+            last_request: inner.last_request,
+        }
+    }
+
+    fn reclaim(self: Arc<Self>, scope: ReclaimScope) {
+        self.apply(|inner| {
+            if scope == ReclaimScope::Any {
+                inner.footprint.record_drain();
             }
-        }
-        if let Some(deadline) = state.ledger.deadline()
-            && state.alarm.is_none_or(|alarm| deadline < alarm)
-        {
-            state.alarm = Some(deadline);
-            self.alarm_moved.notify_one();
-        }
-        let has_waiters = !state.waiters.is_empty();
-        self.has_waiters.send_if_modified(|had| std::mem::replace(had, has_waiters) != has_waiters);
-        drop(state);
-        // Outside the lock: a lease that nobody takes is dropped, which comes back here.
-        for (waiter, answer) in answers {
-            let _ = waiter.map(|waiter| waiter.send(answer));
-        }
-    }
-
-    async fn keep_time(pool: Weak<Self>, alarm_moved: Arc<Notify>) {
-        while let Some(alarm) = pool.upgrade().map(|pool| pool.state.lock().alarm) {
-            let moved = alarm_moved.notified();
-            match alarm {
-                None => moved.await,
-                Some(alarm) => {
-                    if tokio::time::timeout_at(alarm, moved).await.is_err()
-                        && let Some(pool) = pool.upgrade()
-                    {
-                        pool.apply(|state| {
-                            state.alarm = None;
-                            Event::Tick
-                        });
-                    }
-                }
-            }
-        }
+            Event::Reclaim(scope)
+        });
     }
 }
 
-struct Seat<V: SandboxFactory> {
-    pool: Arc<Pool<V>>,
-    slot: Slot,
-    is_single_use: bool,
-}
-
-impl<V: SandboxFactory> Holder for Seat<V> {
-    fn release(&self, clean: bool) {
-        self.pool.apply(|_| Event::Released { slot: self.slot, clean });
-    }
-
-    fn wants_proof(&self) -> bool {
-        !self.is_single_use
-    }
-
-    fn is_in_the_way(&self) -> bool {
-        self.pool.state.lock().ledger.is_held_up_by(self.slot)
-    }
-}
-
-impl<V: SandboxFactory> Drop for Pool<V> {
+impl<F: SandboxFactory> Drop for Pool<F> {
     fn drop(&mut self) {
-        // So that the timer task sees that it is no longer needed.
-        self.alarm_moved.notify_one();
+        // The timer task wakes, finds that the pool is gone, and ends.
+        self.timer_changed.notify_one();
+    }
+}
+
+/// A guard that takes a request out of the queue if its caller stops waiting.
+struct WaitGuard<'a, F: SandboxFactory> {
+    pool: &'a Arc<Pool<F>>,
+    /// The request's ticket, for as long as the request has no result.
+    ticket: Option<Ticket>,
+}
+
+impl<F: SandboxFactory> Drop for WaitGuard<'_, F> {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.pool.apply(|inner| {
+                inner.waiters.remove(&ticket);
+                Event::Cancelled(ticket)
+            });
+        }
     }
 }

@@ -1,5 +1,7 @@
-//! What moves the bytes of one of hyper's connections. Whoever waits for the response polls it too, since a task of its
-//! own would be on another thread, and each exchange would wake that several times.
+//! This module polls the future that moves the bytes of one of hyper's connections.
+//!
+//! That future usually gets a task of its own. But such a task would run on another thread, and each request would have
+//! to wake that thread several times. So whoever waits for the response polls the connection's future too.
 
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
@@ -11,61 +13,71 @@ use futures_util::future::{BoxFuture, Fuse, Shared};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use tokio::task::AbortHandle;
 
-use crate::Host;
+use crate::host::Host;
 
-type Work = Shared<BoxFuture<'static, ()>>;
+/// The future of a hyper connection, which completes when the connection closes. Polling any clone drives it.
+type ConnectionFuture = Shared<BoxFuture<'static, ()>>;
 
+/// The owner of one connection's future.
 pub(super) struct Driver {
-    /// Only its clones are polled, so that nobody is woken who no longer waits.
-    work: Work,
-    task: Option<AbortHandle>,
+    /// Only clones of this are polled. Dropping a clone drops its waker, so a task that no longer waits is not woken.
+    connection: ConnectionFuture,
+    background_task: Option<AbortHandle>,
 }
 
 impl Driver {
     pub fn new(connection: impl Future + Send + 'static) -> Self {
-        Self { work: connection.map(drop).boxed().shared(), task: None }
+        Self { connection: connection.map(drop).boxed().shared(), background_task: None }
     }
 
-    /// Whether a task also drives it, for what must go on while nobody waits.
-    pub fn run_apart(&mut self, host: &Host, is_needed: bool) {
-        if is_needed {
-            self.task.get_or_insert_with(|| host.spawn(self.work.clone()).abort_handle());
-        } else if let Some(task) = self.task.take() {
+    /// Makes a task drive the connection too, for I/O that must go on while nobody waits for the response.
+    pub fn start_background_task(&mut self, host: &Host) {
+        if self.background_task.is_none() {
+            self.background_task = Some(host.spawn(self.connection.clone()).abort_handle());
+        }
+    }
+
+    pub fn stop_background_task(&mut self) {
+        if let Some(task) = self.background_task.take() {
             task.abort();
         }
     }
 
-    pub fn ended(&self) -> impl Future<Output = ()> + use<> {
-        self.work.clone()
+    /// Returns a future that drives the connection until it closes.
+    pub fn closed(&self) -> impl Future<Output = ()> + use<> {
+        self.connection.clone()
     }
 
-    pub async fn during<T>(&self, wait: impl Future<Output = T>) -> T {
-        let mut work = self.work.clone().fuse();
-        let mut wait = pin!(wait);
-        poll_fn(|cx| {
-            let _ = work.poll_unpin(cx);
-            wait.as_mut().poll(cx)
+    /// Drives the connection until `future` completes, and returns that future's output.
+    pub async fn drive_until<T>(&self, future: impl Future<Output = T>) -> T {
+        let mut connection = self.connection.clone().fuse();
+        let mut future = pin!(future);
+        poll_fn(|context| {
+            let _ = connection.poll_unpin(context);
+            future.as_mut().poll(context)
         })
         .await
     }
 
-    pub fn feed(&self, body: Incoming) -> Fed {
-        Fed { body, work: self.work.clone().fuse() }
+    /// Wraps a response's body so that reading it drives the connection.
+    pub fn wrap_body(&self, body: Incoming) -> DrivingBody {
+        DrivingBody { body, connection: self.connection.clone().fuse() }
     }
 }
 
-pub(super) struct Fed {
+/// A response's body that polls its connection each time that it is polled itself.
+pub(super) struct DrivingBody {
     body: Incoming,
-    work: Fuse<Work>,
+    connection: Fuse<ConnectionFuture>,
 }
 
-impl Body for Fed {
+impl Body for DrivingBody {
     type Data = Bytes;
     type Error = hyper::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
-        let _ = self.work.poll_unpin(cx);
-        Pin::new(&mut self.body).poll_frame(cx)
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        let _ = self.connection.poll_unpin(context);
+        Pin::new(&mut self.body).poll_frame(context)
     }
 
     fn is_end_stream(&self) -> bool {

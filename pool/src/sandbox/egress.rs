@@ -1,42 +1,32 @@
-//! What a sandbox sends out. The link that a stream comes on is all the proof of whose it is.
+//! This module passes a sandbox's outgoing connections to its [`Egress`], and gives the guest the certificates to trust.
+//!
+//! A connection needs no credentials, because the link on which it arrives shows which sandbox it comes from.
 
 use std::io;
 use std::sync::Arc;
 
-use futures_util::future::BoxFuture;
+use hearth_link::Link;
 use hearth_link::message::{self, Outbound, Request};
-use hearth_link::{Link, Stream};
 use tokio::io::AsyncWriteExt;
 use tokio::task::JoinSet;
 
-/// Serves one connection of one sandbox.
-pub type Carrier = Box<dyn Fn(Outbound, Stream) -> BoxFuture<'static, ()> + Send>;
+use crate::egress::{Egress, Roots};
 
-/// The certificates that sandboxes are to trust, beside their template's.
-pub struct Roots {
-    pub pem: String,
-    pub digest: String,
-}
-
-pub trait Egress: Send + Sync {
-    fn roots(&self) -> &Roots;
-
-    /// Called at a sandbox's first connection.
-    fn carrier(self: Arc<Self>, sandbox: &str) -> Carrier;
-}
-
-/// Returns when the link is closed, and that ends every connection.
-pub(super) async fn carry_all(egress: Arc<dyn Egress>, sandbox: String, link: Link) {
-    let mut carrier = None;
+/// Serves each stream that the guest opens. Returns when the link is closed, which also aborts every open connection.
+pub(super) async fn serve_connections(egress: Arc<dyn Egress>, sandbox: String, link: Link) {
+    let mut handler = None;
     let mut connections = JoinSet::new();
     while let Some((stream, purpose)) = link.accept().await {
+        // The set keeps each finished task until it is joined.
         while connections.try_join_next().is_some() {}
-        if let Ok(outbound) = Outbound::decode(&purpose) {
-            connections.spawn(carrier.get_or_insert_with(|| egress.clone().carrier(&sandbox))(outbound, stream));
-        }
+
+        let Ok(outbound) = Outbound::decode(&purpose) else { continue };
+        let handle_connection = handler.get_or_insert_with(|| egress.clone().connection_handler(&sandbox));
+        connections.spawn(handle_connection(outbound, stream));
     }
 }
 
+/// Sends the certificates to the guest, and waits until it has installed them.
 pub(super) async fn send_roots(link: &Link, roots: &Roots) -> io::Result<()> {
     let mut stream = link.open(&Request::Trust { digest: roots.digest.clone() }.encode()?)?;
     stream.write_all(roots.pem.as_bytes()).await?;

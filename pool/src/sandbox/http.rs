@@ -1,4 +1,7 @@
-//! HTTP/1.1 to the program in a sandbox.
+//! This module sends HTTP/1.1 requests to a server in a sandbox, and decides when a connection may be used again.
+//!
+//! Reuse is cautious. If a program closes a connection just as a request goes out on it, nobody can tell whether that
+//! request ran, so it cannot be retried.
 
 use std::error::Error;
 use std::io;
@@ -6,235 +9,202 @@ use std::iter::successors;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::FutureExt;
-use hearth_link::Handle;
 use hearth_link::message::{self, NOT_CONNECTED};
 use http_body_util::BodyExt;
-use http_body_util::combinators::UnsyncBoxBody;
 use hyper::body::{Body as _, Incoming};
-use hyper::client::conn::http1;
-use hyper::header::{CONNECTION, HeaderValue};
-use hyper::{Method, Request, Response};
-use hyper_util::rt::TokioIo;
+use hyper::header::{CONNECTION, HeaderValue, TRANSFER_ENCODING};
+use hyper::{Method, Request, Response, StatusCode};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::driver::Driver;
-use super::owner::GUEST_DEADLINE;
-use super::{DYING, Sandbox, ask};
-use crate::Protocol;
+use super::Sandbox;
+use super::body::{Body, SendError};
+use super::connection::{Connection, ResponseAndConnection};
+use super::guest::{self, GUEST_TIMEOUT};
+use crate::spec::Protocol;
 
-/// A connection that has rested longer is not used again: the program might close it just as the request goes out, and
-/// then nobody could tell whether that request ran.
-const REUSE_WITHIN: Duration = Duration::from_millis(500);
-/// Some programs close each connection after its response, and do not say so. Until one of a version's connections has
-/// served twice, each gets this long to be closed.
-const CLOSED_WITHIN: Duration = Duration::from_millis(100);
-const REHEARSE_AFTER: Duration = Duration::from_millis(50);
-const MAX_RESPONSE_HEADERS: usize = 500;
-/// A connection is ready again at once, unless its last request was answered before it was all sent.
-const READY_WITHIN: Duration = Duration::from_millis(50);
+/// A connection that has been idle for longer is not used again, as the program's own keep-alive timer might close it.
+const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
+/// Some programs close each connection after its response, and do not say so. Until a program is known to keep
+/// connections alive, it gets this long after each response to close the connection.
+const SILENT_CLOSE_WAIT: Duration = Duration::from_millis(100);
+/// How long an idle connection gets to become ready. It is ready at once, unless its last request was answered before
+/// all of that request had been sent.
+const READY_TIMEOUT: Duration = Duration::from_millis(50);
+/// A request body of more than this may still be on its way when nobody waits for the response any more.
+const MAX_SHORT_BODY_BYTES: u64 = 16 << 10;
+/// How long a restored sandbox waits for a real request before it opens a connection of its own.
+const PREFAULT_DELAY: Duration = Duration::from_millis(50);
 
-/// A longer body may still be on its way when nobody waits for the response any more.
-const SENT_AT_ONCE_BYTES: u64 = 16 << 10;
-
-/// A program may answer although the kernel has killed one of its processes for memory. That is this request's failure,
-/// and must not become the next one's. A quicker request cannot have eaten much, and is spared the look.
-const EXAMINE_AFTER: Duration = Duration::from_millis(20);
-
-pub type Body = UnsyncBoxBody<Bytes, io::Error>;
-
-#[derive(Debug, thiserror::Error)]
-pub enum SendError {
-    /// No byte of the request reached the program, so it is safe to send it again.
-    #[error("{0}")]
-    Unreached(String),
-    #[error("{0}")]
-    MayHaveRun(String),
-    /// A handler, or a program that is run for each request, has failed. The sandbox is as good as before.
-    #[error("{0}")]
-    RunFailed(String),
+/// The server inside a sandbox that a request is for.
+#[derive(Clone, Copy)]
+pub(super) enum HttpTarget {
+    /// The sandbox's program, which listens on this port.
+    Program(u16),
+    /// Whatever listens on this port. Connections to such a server are never reused.
+    OtherPort(u16),
 }
 
-pub(crate) struct Connection {
-    sender: http1::SendRequest<Body>,
-    driver: Driver,
-    stream: Handle,
-    last_used: Instant,
-    is_reusable: bool,
-}
-
-impl Connection {
-    /// The program reads the end of its input, as when a client leaves. What it then does can still be seen.
-    pub fn hang_up(&mut self) {
-        self.is_reusable = false;
-        self.stream.finish();
+impl HttpTarget {
+    fn allows_reuse(self) -> bool {
+        matches!(self, Self::Program(_))
     }
 }
-
-/// A response's head and body, and the connection to `keep` once that body has been read.
-pub(crate) type Answer = (Response<Body>, Option<Connection>);
 
 impl Sandbox {
-    /// To the program, or to whatever listens on `port`.
-    pub(crate) async fn send(&self, request: Request<Body>, port: Option<u16>) -> Result<Answer, SendError> {
-        let began = Instant::now();
-        let answer = self.deliver(request, port).await?;
-        if began.elapsed() >= EXAMINE_AFTER
-            && let Some(end) = self.examine().await
-        {
-            return Err(SendError::MayHaveRun(end.to_string()));
-        }
-        Ok(answer)
-    }
-
-    async fn deliver(&self, mut request: Request<Body>, port: Option<u16>) -> Result<Answer, SendError> {
-        let purpose = match (port, &self.protocol) {
-            (Some(port), _) => message::Request::Connect(port),
-            (None, &Protocol::Http { port }) if self.revives.load(Ordering::Relaxed) => message::Request::Serve(port),
-            (None, &Protocol::Http { port }) => message::Request::Connect(port),
-            (None, Protocol::Lambda { name, timeout }) => {
-                return Ok((self.invoke(request, name, *timeout).await?, None));
-            }
-            (None, Protocol::Stdio | Protocol::None) => return Ok((self.run(request).await?, None)),
-        };
-        // A program that leaves a body unread takes it for the next request, and its answer would go to the next caller.
+    /// Sends a request, and returns once the response's head has arrived.
+    pub(super) async fn send_http(
+        &self,
+        mut request: Request<Body>,
+        target: HttpTarget,
+    ) -> Result<ResponseAndConnection, SendError> {
+        // A program that leaves a body unread takes it for the next request, and the answer to that would go to the next
+        // caller. Programs seldom read the body of a method such as GET or DELETE.
         let has_body = !request.body().is_end_stream();
         if has_body && request.method().is_idempotent() && request.method() != Method::PUT {
             request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
-        let (response, mut connection) = self.exchange(&purpose, port.is_none(), request).await?;
-        // After an exception, uvicorn and others answer 500 and then close without warning.
-        connection.is_reusable = port.is_none() && response.status().as_u16() < if has_body { 300 } else { 500 };
-        if response
-            .headers()
-            .get_all("transfer-encoding")
-            .iter()
-            .any(|coding| !coding.as_bytes().eq_ignore_ascii_case(b"chunked"))
-        {
-            return Err(SendError::MayHaveRun(
-                "the program's answer has a `Transfer-Encoding` other than chunked; use `Content-Encoding`".into(),
-            ));
-        }
+
+        let (response, mut connection) = self.exchange(request, target).await?;
+
+        // After an exception, uvicorn and others answer 500 and then close without warning. And a program that redirects
+        // or rejects a request has probably not read its body.
+        let first_unsafe_status =
+            if has_body { StatusCode::MULTIPLE_CHOICES } else { StatusCode::INTERNAL_SERVER_ERROR };
+        connection.is_reusable = target.allows_reuse() && response.status() < first_unsafe_status;
+        check_transfer_encoding(&response)?;
+        // An upgrade has no body whose reader would drive the connection.
         if response.status().is_informational() {
-            connection.driver.run_apart(&self.host, true);
+            connection.driver.start_background_task(&self.host);
         }
-        Ok((
-            response.map(|body| {
-                connection
-                    .driver
-                    .feed(body)
-                    .map_err(|_| {
-                        io::Error::other(
-                            "the program closed the connection, or broke its framing, before the body's end",
-                        )
-                    })
-                    .boxed_unsync()
-            }),
-            Some(connection),
-        ))
+
+        let cut_short =
+            |_| io::Error::other("the program closed the connection, or broke its framing, before the body's end");
+        let response = response.map(|body| connection.driver.wrap_body(body).map_err(cut_short).boxed_unsync());
+        Ok((response, Some(connection)))
     }
 
+    /// Sends a request on an idle connection if one is usable, and otherwise on a new connection.
     async fn exchange(
         &self,
-        purpose: &message::Request,
-        may_reuse: bool,
         mut request: Request<Body>,
+        target: HttpTarget,
     ) -> Result<(Response<Incoming>, Connection), SendError> {
-        let is_long = request.body().size_hint().upper().is_none_or(|bytes| bytes > SENT_AT_ONCE_BYTES);
-        while may_reuse && let Some(mut connection) = self.take_idle_connection() {
-            let Connection { sender, driver, last_used, .. } = &mut connection;
-            let is_closed = !self.keeps_alive.load(Ordering::Relaxed)
-                && timeout_at(*last_used + CLOSED_WITHIN, driver.ended()).await.is_ok();
-            if is_closed || !matches!(timeout(READY_WITHIN, driver.during(sender.ready())).await, Ok(Ok(()))) {
+        let has_long_body = request.body().size_hint().upper().is_none_or(|bytes| bytes > MAX_SHORT_BODY_BYTES);
+
+        while target.allows_reuse()
+            && let Some(mut connection) = self.take_idle_connection()
+        {
+            if !self.await_usable(&mut connection).await {
                 continue;
             }
-            driver.run_apart(&self.host, is_long);
-            match driver.during(sender.try_send_request(request)).await {
+            if has_long_body {
+                connection.driver.start_background_task(&self.host);
+            } else {
+                connection.driver.stop_background_task();
+            }
+            match connection.driver.drive_until(connection.sender.try_send_request(request)).await {
                 Ok(response) => {
                     self.keeps_alive.store(true, Ordering::Relaxed);
                     return Ok((response, connection));
                 }
                 Err(mut error) => match error.take_message() {
                     Some(unsent) => request = unsent,
-                    None => return Err(self.explain(&error.into_error()).await),
+                    None => return Err(self.classify_http_error(&error.into_error()).await),
                 },
             }
         }
-        let mut connection = self.connect(purpose).await.map_err(|error| SendError::Unreached(error.to_string()))?;
+
+        let mut connection = self.connect(target).await.map_err(|error| SendError::Unreached(error.to_string()))?;
         // A program that closes each connection may wait until this end has closed it too.
-        let may_close = !may_reuse || !self.keeps_alive.load(Ordering::Relaxed);
-        connection.driver.run_apart(&self.host, is_long || may_close);
-        match connection.driver.during(connection.sender.send_request(request)).await {
+        let may_be_closed = !target.allows_reuse() || !self.keeps_alive.load(Ordering::Relaxed);
+        if has_long_body || may_be_closed {
+            connection.driver.start_background_task(&self.host);
+        }
+        match connection.driver.drive_until(connection.sender.send_request(request)).await {
             Ok(response) => Ok((response, connection)),
-            Err(error) => Err(self.explain(&error).await),
+            Err(error) => Err(self.classify_http_error(&error).await),
         }
     }
 
-    /// Unless a request comes first, opens a connection and closes it, so that a copy has touched the pages for that.
-    pub(crate) fn rehearse(&self) {
-        let Protocol::Http { port } = self.protocol else { return };
-        let link = self.link.clone();
-        let has_connected = self.has_connected.clone();
-        self.host.spawn(async move {
-            tokio::time::sleep(REHEARSE_AFTER).await;
-            if !has_connected.load(Ordering::Relaxed) {
-                let _ = timeout(GUEST_DEADLINE, ask::<()>(&link, &message::Request::AwaitPort(port))).await;
+    /// Waits briefly to see whether an idle connection is still open and can take a request.
+    async fn await_usable(&self, connection: &mut Connection) -> bool {
+        if !self.keeps_alive.load(Ordering::Relaxed) {
+            let deadline = connection.last_used + SILENT_CLOSE_WAIT;
+            let was_closed = timeout_at(deadline, connection.driver.closed()).await.is_ok();
+            if was_closed {
+                return false;
             }
-        });
+        }
+        let ready = connection.driver.drive_until(connection.sender.ready());
+        matches!(timeout(READY_TIMEOUT, ready).await, Ok(Ok(())))
     }
 
-    pub(crate) fn keep(&self, mut connection: Connection) {
+    /// Keeps a connection for the next request, if it can be reused. Call this once its response has been read.
+    pub(crate) fn return_connection(&self, mut connection: Connection) {
         connection.last_used = Instant::now();
-        if connection.is_reusable && connection.driver.ended().now_or_never().is_none() {
+        if connection.is_reusable && connection.driver.closed().now_or_never().is_none() {
             self.idle_connections.lock().push(connection);
         }
     }
 
+    /// Takes the most recently used connection, and closes those that have been idle for too long.
     fn take_idle_connection(&self) -> Option<Connection> {
         let mut idle = self.idle_connections.lock();
-        idle.retain(|connection| connection.last_used.elapsed() < REUSE_WITHIN);
+        idle.retain(|connection| connection.last_used.elapsed() < MAX_IDLE_TIME);
         idle.pop()
     }
 
-    async fn connect(&self, purpose: &message::Request) -> io::Result<Connection> {
-        self.has_connected.store(true, Ordering::Relaxed);
-        let stream = self.link.open(&purpose.encode()?)?;
-        let handle = stream.handle();
-        let mut builder = http1::Builder::new();
-        let handshake =
-            builder.title_case_headers(true).max_headers(MAX_RESPONSE_HEADERS).handshake(TokioIo::new(stream)).await;
-        let (sender, driver) = handshake.map_err(io::Error::other)?;
-        let driver = Driver::new(driver.with_upgrades());
-        Ok(Connection { sender, driver, stream: handle, last_used: Instant::now(), is_reusable: true })
-    }
-
-    async fn explain(&self, error: &hyper::Error) -> SendError {
-        if successors(error.source(), |&cause| cause.source()).any(|cause| cause.to_string() == NOT_CONNECTED) {
-            return SendError::Unreached(self.cause_or(NOT_CONNECTED).await);
-        }
-        SendError::MayHaveRun(match error.is_parse() {
-            true => format!("the program's answer is not valid HTTP ({error})"),
-            false => self.cause_or("the program closed the connection without an answer").await,
-        })
-    }
-
-    /// The sandbox's end if it is ending, or else what was `seen`, with any limit that it is at.
-    pub async fn cause_or(&self, seen: &str) -> String {
-        let explained = async {
-            tokio::time::sleep(DYING).await;
-            let hint = self.hint().await;
-            // The question fails at once if the sandbox has just died, and its owner is then about to say why.
-            if !self.is_alive() {
-                tokio::time::sleep(DYING * 8).await;
-            }
-            format!("{seen}{hint}")
+    async fn connect(&self, target: HttpTarget) -> io::Result<Connection> {
+        let request = match target {
+            HttpTarget::Program(port) if self.restarts_program.load(Ordering::Relaxed) => message::Request::Serve(port),
+            HttpTarget::Program(port) | HttpTarget::OtherPort(port) => message::Request::Connect(port),
         };
-        let mut watch = self.watch();
-        tokio::select! {
-            biased;
-            end = watch.ended() => end.to_string(),
-            explained = explained => explained,
+        self.has_connected.store(true, Ordering::Relaxed);
+        Connection::over(self.link.open(&request.encode()?)?).await
+    }
+
+    /// Has the guest open and close a connection to the program, unless a request comes first. A restored sandbox
+    /// thereby faults in the pages that a connection needs, so that its first request does not wait for them.
+    pub(crate) fn prefault_connection(&self) {
+        let Protocol::Http { port } = self.protocol else { return };
+        let link = self.link.clone();
+        let has_connected = self.has_connected.clone();
+        self.host.spawn(async move {
+            tokio::time::sleep(PREFAULT_DELAY).await;
+            if !has_connected.load(Ordering::Relaxed) {
+                let _ = timeout(GUEST_TIMEOUT, guest::ask::<()>(&link, &message::Request::AwaitPort(port))).await;
+            }
+        });
+    }
+
+    /// Decides whether a request that hyper has failed may have reached the program, and explains the failure.
+    async fn classify_http_error(&self, error: &hyper::Error) -> SendError {
+        if was_never_connected(error) {
+            SendError::Unreached(self.explain_failure(NOT_CONNECTED).await)
+        } else if error.is_parse() {
+            SendError::MayHaveRun(format!("the program's answer is not valid HTTP ({error})"))
+        } else {
+            SendError::MayHaveRun(self.explain_failure("the program closed the connection without an answer").await)
         }
     }
+}
+
+/// Rejects any transfer coding but `chunked`. hyper decodes no other, so the caller would get a body it cannot read.
+fn check_transfer_encoding(response: &Response<Incoming>) -> Result<(), SendError> {
+    for coding in response.headers().get_all(TRANSFER_ENCODING) {
+        if !coding.as_bytes().eq_ignore_ascii_case(b"chunked") {
+            return Err(SendError::MayHaveRun(
+                "the program's answer has a `Transfer-Encoding` other than chunked; use `Content-Encoding`".into(),
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Returns whether the guest reset the stream because nothing accepted its connection. The link carries the reason for a
+/// reset only as text, and `NOT_CONNECTED` is a fixed part of its protocol.
+fn was_never_connected(error: &hyper::Error) -> bool {
+    let mut causes = successors(error.source(), |&cause| cause.source());
+    causes.any(|cause| cause.to_string() == NOT_CONNECTED)
 }

@@ -1,150 +1,131 @@
-//! The handle to one sandbox. One task, in `owner`, holds the sandbox itself:
+//! This module has [`Sandbox`], the handle to one sandbox.
 //!
-//! ```text
-//! Starting ──▶ Live (running ⇄ frozen) ──▶ Ended ──▶ Gone
-//!     ╰────────────────────────────────────▲
-//! ```
+//! The sandbox itself belongs to a background `task`, which publishes its `phase`. The handle sends messages to that
+//! task, and talks to the `guest` inside the sandbox over the link. The handle's methods are grouped by subject:
+//!
+//! - `send` gives the program a request, through `http`, `stdio` or `lambda`.
+//! - `commands` and `files` work inside the sandbox.
+//! - `save` writes the sandbox's memory and files to disk.
+//! - `diagnose` finds out why something failed.
 
-mod capture;
+mod body;
+mod commands;
+mod connection;
+mod diagnose;
 mod driver;
 mod egress;
-mod end;
+mod end_reason;
+mod files;
+mod guest;
+mod hint;
 mod http;
 mod lambda;
 mod output;
-mod owner;
-mod paths;
+mod phase;
+mod save;
+mod send;
 mod stdio;
-mod work;
+mod task;
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
-use std::time::Duration;
 
-use hearth_link::handshake::GUEST_VERSION;
-use hearth_link::message::{self, Request};
-use hearth_link::{Link, Side};
-use hearth_runtime::{Identity, Limits, Liveness, Spec};
+use hearth_link::message::{Refusal, Request};
+use hearth_link::{Link, Side, Stream};
+use hearth_runtime::Limits;
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::sync::{mpsc, watch};
+use tokio::time::timeout;
 
-pub use self::capture::FILES;
-pub use self::egress::{Carrier, Egress, Roots};
-pub use self::end::{End, Hint, format_size};
-pub(crate) use self::http::{Answer, Connection};
-pub use self::http::{Body, SendError};
+pub use self::body::{Body, SendError};
+pub use self::commands::Events;
+pub(crate) use self::connection::{Connection, ResponseAndConnection};
+pub(crate) use self::end_reason::EXIT_NOTICE_DELAY;
+pub use self::end_reason::EndReason;
+pub use self::files::{Changes, FileOrFolder};
+pub use self::guest::WorkError;
+use self::guest::{GUEST_TIMEOUT, WorkResult};
+pub use self::hint::FailureHint;
 pub use self::lambda::MAX_LAMBDA_BODY;
 use self::output::Recorder;
-pub use self::output::{LogSink, Unheard};
-pub(crate) use self::owner::Birth;
-use self::owner::{Order, Owner};
-pub use self::paths::Changes;
-pub use self::work::{Events, Found, WorkError};
-use crate::disk_share::DiskMeter;
-use crate::{Blueprint, Host, Name, Protocol};
+use self::phase::{Phase, PhaseWatcher};
+pub use self::save::FILES;
+pub(crate) use self::task::StartMode;
+use self::task::{SandboxTask, TaskChannels, TaskMessage};
+use crate::host::Host;
+use crate::spec::{LaunchSpec, Protocol, SandboxName};
 
-/// How long after a broken exchange the news of the program's death may take.
-pub(crate) const DYING: Duration = Duration::from_millis(250);
+/// How much of an upload is read and sent to the guest at a time.
+const UPLOAD_PIECE_BYTES: usize = 128 << 10;
 
-/// So many processes can keep a guest from answering, although no limit is reached.
-const SWARM: u64 = 64;
-
-#[derive(Clone)]
-enum Phase {
-    Starting,
-    Live(Liveness),
-    Ended(End),
-    Gone(End),
-}
-
-/// Dropping it destroys the sandbox.
+/// The handle to one sandbox. Dropping it destroys the sandbox.
 pub struct Sandbox {
     id: String,
     pub(crate) host: Arc<Host>,
-    revives: AtomicBool,
-    guest_version: Arc<AtomicU16>,
-    link: Link,
     protocol: Protocol,
     limits: Limits,
-    memory: watch::Receiver<u64>,
-    orders: mpsc::UnboundedSender<Order>,
+    link: Link,
+    /// The version that the guest reported in its handshake, or 0 before that.
+    guest_version: Arc<AtomicU16>,
+    /// Whether a request starts the program again if the program has ended.
+    restarts_program: AtomicBool,
+    memory_bytes: watch::Receiver<u64>,
+    to_task: mpsc::UnboundedSender<TaskMessage>,
     phase: watch::Receiver<Phase>,
     recorder: Arc<Recorder>,
+    /// The HTTP connections to the program that may be reused, with the most recently used last.
     idle_connections: Mutex<Vec<Connection>>,
+    /// See [`LaunchSpec::keeps_alive`].
     keeps_alive: Arc<AtomicBool>,
+    /// Whether an HTTP connection into the sandbox has ever been opened.
     has_connected: Arc<AtomicBool>,
 }
 
 impl Sandbox {
-    pub(crate) fn spawn(host: &Arc<Host>, blueprint: &Blueprint, name: Name, birth: Birth) -> Self {
-        let Name { id, epoch } = name;
-        let identity = Identity { id: id.clone(), org: blueprint.org.clone(), owner: host.node.clone(), epoch };
-        let toolkit = blueprint.toolkit.as_ref().map(|toolkit| (**toolkit).as_ref().to_owned());
-        let layers = blueprint.layers.iter().map(|layer| (**layer).as_ref().to_owned()).collect();
+    /// Spawns the task that starts and owns a sandbox, and returns the handle at once.
+    pub(crate) fn spawn(host: &Arc<Host>, spec: &LaunchSpec, name: SandboxName, mode: StartMode) -> Self {
+        let id = name.id.clone();
         let link = Link::new(Side::Host);
-        let recorder = Arc::new(Recorder::new(id.clone(), blueprint.logs.clone()));
-        let (orders, inbox) = mpsc::unbounded_channel();
-        let (announcer, phase) = watch::channel(Phase::Starting);
-        let (meter, memory) = watch::channel(0);
-        let expected_guest = match birth {
-            Birth::Restore { guest_version, .. } => guest_version,
-            Birth::Boot | Birth::Adopt(_) => GUEST_VERSION,
-        };
-        let guest_version = Arc::<AtomicU16>::default();
-        let owner = Owner {
-            guest_version: guest_version.clone(),
-            host: host.clone(),
-            spec: Spec { identity, layers, limits: blueprint.limits, toolkit, guest_version: expected_guest },
-            _pinned: blueprint.layers.iter().chain(&blueprint.toolkit).cloned().collect(),
-            is_kept: matches!(birth, Birth::Adopt(_)),
+        let recorder = Arc::new(Recorder::new(id.clone(), spec.logs.clone()));
+        let guest_version = Arc::new(AtomicU16::new(0));
+        let (to_task, inbox) = mpsc::unbounded_channel();
+        let (phase_sender, phase) = watch::channel(Phase::Starting);
+        let (memory_sender, memory_bytes) = watch::channel(0);
+
+        let channels = TaskChannels {
             link: link.clone(),
-            egress: blueprint.egress.clone(),
             recorder: recorder.clone(),
+            guest_version: guest_version.clone(),
             inbox,
-            announcer,
-            memory: meter,
-            disk: DiskMeter::new(host.disk_shares.clone(), &blueprint.org),
-            processes: 0,
-            oom_kills: None,
+            phase: phase_sender,
+            memory_bytes: memory_sender,
         };
-        host.spawn(owner.run(birth));
-        let idle_connections = Mutex::default();
-        let keeps_alive = blueprint.keeps_alive.clone();
-        let protocol = blueprint.protocol.clone();
-        let limits = blueprint.limits;
+        let task = SandboxTask::new(host, spec, name, &mode, channels);
+        host.spawn(task.run(mode));
+
         Self {
             id,
             host: host.clone(),
-            revives: false.into(),
-            guest_version,
+            protocol: spec.protocol.clone(),
+            limits: spec.limits,
             link,
-            protocol,
-            limits,
-            memory,
-            orders,
+            guest_version,
+            restarts_program: AtomicBool::new(false),
+            memory_bytes,
+            to_task,
             phase,
             recorder,
-            idle_connections,
-            keeps_alive,
+            idle_connections: Mutex::default(),
+            keeps_alive: spec.keeps_alive.clone(),
             has_connected: Arc::default(),
         }
     }
 
     pub fn id(&self) -> &str {
         &self.id
-    }
-
-    /// From now on it outlives its program, the kernel's killing of a process, and the host's `close`.
-    pub fn mark_kept(&self) {
-        self.revive_program();
-        self.order(Order::Keep);
-    }
-
-    /// From now on, a request starts the program again if it has ended.
-    pub(crate) fn revive_program(&self) {
-        self.revives.store(true, Ordering::Relaxed);
     }
 
     pub fn limits(&self) -> Limits {
@@ -155,127 +136,119 @@ impl Sandbox {
         self.guest_version.load(Ordering::Relaxed)
     }
 
-    pub fn ended(&self) -> impl Future<Output = End> + use<> {
-        let mut watch = self.watch();
-        async move { watch.ended().await }
-    }
-
-    pub(crate) fn watch(&self) -> Watch {
-        Watch(self.phase.clone())
-    }
-
-    /// The host's memory that it holds, as last measured.
-    pub(crate) fn memory(&self) -> watch::Receiver<u64> {
-        self.memory.clone()
-    }
-
+    /// Returns whether the sandbox is running or frozen. The kernel is asked too, so this is false as soon as the
+    /// sandbox has been killed, even before its task has noticed.
     pub fn is_alive(&self) -> bool {
         matches!(&*self.phase.borrow(), Phase::Live(liveness) if liveness.is_alive())
     }
 
-    /// What may lie behind a failure that the program did not explain.
-    pub(crate) async fn hint(&self) -> Hint {
-        let (counter, count) = oneshot::channel();
-        self.order(Order::Inspect(counter));
-        match (Hint::ask(&self.link, &self.limits).await, count.await) {
-            (Hint::Exited(_), Ok((_, true))) => Hint::OutOfMemory { bytes: self.limits.memory_bytes },
-            (Hint::None, Ok((processes @ SWARM.., _))) => Hint::Swarm { processes },
-            (Hint::None, _) if self.recorder.is_flooded() => Hint::LogFlood,
-            (hint, _) => hint,
-        }
+    /// Returns a future that completes when the sandbox ends. The future does not keep the sandbox alive.
+    pub fn ended(&self) -> impl Future<Output = EndReason> + use<> {
+        let mut phases = self.watch_phases();
+        async move { phases.ended().await }
     }
 
-    /// Whether one of its processes has just been killed for memory.
-    pub async fn is_just_out_of_memory(&self) -> bool {
-        if self.host.runtime.has_own_kernel() {
-            return matches!(Hint::ask(&self.link, &self.limits).await, Hint::OutOfMemory { .. });
-        }
-        let (report, answer) = oneshot::channel();
-        self.order(Order::Inspect(report));
-        answer.await.is_ok_and(|(_, is)| is)
+    pub(crate) fn watch_phases(&self) -> PhaseWatcher {
+        PhaseWatcher::new(self.phase.clone())
     }
 
-    /// The sandbox's end, if it has passed a limit.
-    async fn examine(&self) -> Option<End> {
-        let (is_well, verdict) = oneshot::channel();
-        self.order(Order::Examine(tokio::time::Instant::now(), is_well));
-        verdict.await.err()?;
-        Some(self.watch().ended().await).filter(End::is_for_a_limit)
+    /// Returns a channel with the bytes of the host's memory that the sandbox held when it was last measured.
+    pub(crate) fn watch_memory(&self) -> watch::Receiver<u64> {
+        self.memory_bytes.clone()
     }
 
-    /// Orders are carried out in turn. One that comes after the end needs no doing.
-    fn order(&self, order: Order) {
-        let _ = self.orders.send(order);
-    }
-
-    /// From now on, the sandbox ends when its server does.
-    pub(crate) fn supervise(&self) {
-        if let Protocol::Http { .. } | Protocol::Lambda { .. } = self.protocol {
-            self.order(Order::Supervise);
-        }
-    }
-
-    pub fn freeze(&self) {
-        self.idle_connections.lock().clear();
-        self.order(Order::Freeze);
-    }
-
-    /// There is no need to wait: what is sent meanwhile lies in the socket.
-    pub fn thaw(&self) {
-        self.order(Order::Thaw);
-    }
-
-    pub(crate) fn retire(&self) {
-        self.order(Order::Retire);
-    }
-
-    /// Returns once it is gone.
-    pub async fn destroy(&self) {
-        self.retire();
-        self.watch().gone().await;
-    }
-
-    pub(crate) async fn ask<T: DeserializeOwned>(&self, request: &Request) -> io::Result<T> {
-        ask(&self.link, request).await
-    }
-
+    /// Returns the end of what the program has printed.
     pub(crate) fn last_output(&self) -> String {
         self.recorder.tail()
     }
-}
 
-async fn ask<T: DeserializeOwned>(link: &Link, request: &Request) -> io::Result<T> {
-    message::read(&mut link.open(&request.encode()?)?).await
-}
-
-/// Follows a sandbox's phases without keeping it alive.
-pub(crate) struct Watch(watch::Receiver<Phase>);
-
-impl Watch {
-    async fn until(&mut self, reached: impl FnMut(&Phase) -> bool) -> Phase {
-        let lost = || Phase::Gone(End::Lost("its task failed".into()));
-        self.0.wait_for(reached).await.map_or_else(|_| lost(), |phase| phase.clone())
+    /// Makes this a kept sandbox. It then survives the exit of its program, the kernel's killing of a process for
+    /// memory, and [`Host::close`].
+    pub fn mark_kept(&self) {
+        self.restart_program_on_demand();
+        self.send_to_task(TaskMessage::MarkKept);
     }
 
-    pub async fn started(&mut self) {
-        self.until(|phase| !matches!(phase, Phase::Starting)).await;
+    /// Makes each later request start the program again if the program has ended.
+    pub(crate) fn restart_program_on_demand(&self) {
+        self.restarts_program.store(true, Ordering::Relaxed);
     }
 
-    pub async fn ended(&mut self) -> End {
-        match self.until(|phase| matches!(phase, Phase::Ended(_) | Phase::Gone(_))).await {
-            Phase::Ended(end) | Phase::Gone(end) => end,
-            Phase::Starting | Phase::Live(_) => End::Retired,
+    /// Makes the sandbox end when its program does. This has no effect unless the program is meant to keep running.
+    pub(crate) fn end_with_program(&self) {
+        if self.protocol.is_long_running() {
+            self.send_to_task(TaskMessage::EndWithProgram);
         }
     }
 
-    pub fn end(&self) -> Option<End> {
-        match &*self.0.borrow() {
-            Phase::Ended(end) | Phase::Gone(end) => Some(end.clone()),
-            _ => self.0.has_changed().err().map(|_| End::Lost("its task failed".into())),
+    /// Takes the sandbox off the CPU, and keeps its memory. This returns without waiting.
+    pub fn freeze(&self) {
+        self.idle_connections.lock().clear();
+        self.send_to_task(TaskMessage::Freeze);
+    }
+
+    /// Lets a frozen sandbox run again. A request may be sent at once, as it waits in the socket until the thaw is done.
+    pub fn thaw(&self) {
+        self.send_to_task(TaskMessage::Thaw);
+    }
+
+    /// Begins to destroy the sandbox, and returns without waiting.
+    pub(crate) fn retire(&self) {
+        self.send_to_task(TaskMessage::Retire);
+    }
+
+    /// Destroys the sandbox, and returns once it is gone.
+    pub async fn destroy(&self) {
+        self.retire();
+        self.watch_phases().gone().await;
+    }
+
+    /// Queues a message for the task, which handles messages in order. After the sandbox's end, messages are ignored.
+    fn send_to_task(&self, message: TaskMessage) {
+        let _ = self.to_task.send(message);
+    }
+
+    /// Sends the guest a request, and waits for the reply with no timeout.
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, request: &Request) -> io::Result<T> {
+        guest::ask(&self.link, request).await
+    }
+
+    /// Sends the guest a request that does not depend on the user's program, and waits up to `GUEST_TIMEOUT`.
+    pub(crate) async fn ask_with_timeout<T: DeserializeOwned>(&self, request: &Request) -> Result<T, String> {
+        match timeout(GUEST_TIMEOUT, self.ask(request)).await {
+            Ok(reply) => reply.map_err(|error| error.to_string()),
+            Err(_) => Err("the guest did not answer in time".into()),
         }
     }
 
-    pub async fn gone(&mut self) {
-        self.until(|phase| matches!(phase, Phase::Gone(_))).await;
+    /// Opens a stream to the guest for a request that the guest may refuse.
+    fn open_stream(&self, request: &Request) -> WorkResult<Stream> {
+        match self.link.open(&request.encode()?) {
+            Ok(stream) => Ok(stream),
+            // The sandbox is well, so it was this request that the link could not take.
+            Err(reset) if self.is_alive() => Err(WorkError::Refused(Refusal::Invalid(reset.0))),
+            Err(reset) => Err(WorkError::Broken(reset.into())),
+        }
+    }
+
+    /// Sends the guest a request that it may refuse, and reads the reply.
+    async fn ask_refusable<T: DeserializeOwned>(&self, request: &Request) -> WorkResult<T> {
+        guest::read_refusable(&mut self.open_stream(request)?).await
+    }
+
+    /// Sends the guest a request and then all of `input`, unless the guest refuses sooner, and reads the reply. If
+    /// reading `input` fails, the stream is reset, so the guest cannot mistake a part of the input for all of it.
+    async fn upload<T: DeserializeOwned>(&self, request: &Request, mut input: impl AsyncRead + Unpin) -> WorkResult<T> {
+        let mut stream = self.open_stream(request)?;
+        let mut piece = Vec::with_capacity(UPLOAD_PIECE_BYTES);
+        while input.read_buf(&mut piece).await.map_err(WorkError::Input)? > 0 {
+            if stream.write_all(&piece).await.is_err() {
+                // The guest has stopped reading, and its reply says why.
+                break;
+            }
+            piece.clear();
+        }
+        stream.shutdown().await?;
+        guest::read_refusable(&mut stream).await
     }
 }

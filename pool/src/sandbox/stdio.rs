@@ -1,77 +1,114 @@
-//! A run of the program for each request: the body in, the body out, and the rest as CGI variables.
+//! This module serves a request by running the program once, as CGI does. The request's body is the program's stdin,
+//! its head becomes environment variables, and the program's stdout is the response's body.
 
 use std::collections::BTreeMap;
 use std::io;
 
 use bytes::BytesMut;
-use futures_util::{StreamExt, TryStreamExt, stream};
 use hearth_link::Stream;
 use hearth_link::message::{self, RUN_FAILED};
-use http_body_util::{BodyExt, Full, StreamBody};
-use hyper::body::Frame;
-use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
+use http_body_util::BodyExt;
+use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 use hyper::{Method, Request, Response};
 use percent_encoding::percent_decode_str;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio_util::io::ReaderStream;
 
-use super::{Body, Sandbox, SendError};
+use super::Sandbox;
+use super::body::{Body, SendError, streamed_body, whole_body};
+use super::hint::FailureHint;
 
-/// Output is held until the program has exited, so that its exit code can decide the status. More than this is streamed.
-const HELD_BYTES: usize = 4 << 20;
+/// Output is buffered until the program has exited, so that its exit code can decide the response's status. If there is
+/// more than this, the response begins at once and is streamed.
+const MAX_BUFFERED_BYTES: usize = 4 << 20;
+/// The least room that the buffer has for each read.
+const MIN_READ_BYTES: usize = 4096;
 
-impl Sandbox {
-    pub(super) async fn run(&self, request: Request<Body>) -> Result<Response<Body>, SendError> {
-        let (head, body) = request.into_parts();
-        let open = || io::Result::Ok(self.link.open(&message::Request::Run(cgi_variables(&head)).encode()?)?);
-        let mut stream = open().map_err(|error| SendError::RunFailed(format!("the program was not run: {error}")))?;
-        feed(body, &mut stream).await.map_err(|_| SendError::RunFailed("the request's body broke off".into()))?;
+/// The start of a program's output.
+struct BufferedOutput {
+    bytes: BytesMut,
+    /// Whether the program has exited successfully, so that `bytes` is all of its output.
+    is_complete: bool,
+}
 
-        let mut held = BytesMut::new();
-        let mut is_whole = false;
-        while !is_whole && held.len() <= HELD_BYTES {
-            held.reserve(4096);
-            match stream.read_buf(&mut held).await {
-                Ok(count) => is_whole = count == 0,
-                Err(error) => return Err(self.blame(&error.to_string()).await),
+impl BufferedOutput {
+    /// Reads until the output ends or exceeds `MAX_BUFFERED_BYTES`. If the program fails, the guest resets the stream.
+    async fn read(stdout: &mut Stream) -> io::Result<Self> {
+        let mut bytes = BytesMut::new();
+        while bytes.len() <= MAX_BUFFERED_BYTES {
+            bytes.reserve(MIN_READ_BYTES);
+            if stdout.read_buf(&mut bytes).await? == 0 {
+                return Ok(Self { bytes, is_complete: true });
             }
         }
+        Ok(Self { bytes, is_complete: false })
+    }
 
-        // Never a type that a browser would run.
-        let is_text = !held.contains(&0)
-            && str::from_utf8(&held).err().is_none_or(|error| !is_whole && error.error_len().is_none());
-        let mut response = Response::new(Body::default());
-        let kind = if is_text { "text/plain; charset=utf-8" } else { "application/octet-stream" };
-        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(kind));
-        if is_whole {
-            response.headers_mut().insert(CONTENT_LENGTH, held.len().into());
+    /// Chooses between plain text and binary data. The result is never a type that a browser would run.
+    fn content_type(&self) -> &'static str {
+        let is_utf8 = match str::from_utf8(&self.bytes) {
+            Ok(_) => true,
+            // Incomplete output may stop in the middle of a character.
+            Err(error) => !self.is_complete && error.error_len().is_none(),
+        };
+        if is_utf8 && !self.bytes.contains(&0) { "text/plain; charset=utf-8" } else { "application/octet-stream" }
+    }
+}
+
+impl Sandbox {
+    /// Runs the program for one request.
+    pub(super) async fn send_stdio(&self, request: Request<Body>) -> Result<Response<Body>, SendError> {
+        let (head, body) = request.into_parts();
+        let mut stream =
+            self.open_run(&head).map_err(|error| SendError::RunFailed(format!("the program was not run: {error}")))?;
+        if write_stdin(body, &mut stream).await.is_err() {
+            return Err(SendError::RunFailed("the request's body broke off".into()));
         }
-        if head.method != Method::HEAD && is_whole {
-            *response.body_mut() = Full::new(held.freeze()).map_err(|never| match never {}).boxed_unsync();
-        } else if !is_whole {
-            let rest = ReaderStream::with_capacity(stream, 64 << 10);
-            *response.body_mut() =
-                StreamBody::new(stream::iter([Ok(held.freeze())]).chain(rest).map_ok(Frame::data)).boxed_unsync();
+        let output = match BufferedOutput::read(&mut stream).await {
+            Ok(output) => output,
+            Err(error) => return Err(self.classify_run_error(&error.to_string()).await),
+        };
+
+        let mut response = Response::new(Body::default());
+        response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(output.content_type()));
+        if output.is_complete {
+            response.headers_mut().insert(CONTENT_LENGTH, output.bytes.len().into());
+            if head.method != Method::HEAD {
+                *response.body_mut() = whole_body(output.bytes.freeze());
+            }
+        } else {
+            *response.body_mut() = streamed_body(output.bytes.freeze(), stream);
         }
         Ok(response)
     }
 
-    async fn blame(&self, reason: &str) -> SendError {
-        if !reason.starts_with(RUN_FAILED) {
-            return SendError::MayHaveRun(self.cause_or(reason).await);
+    /// Opens the stream that is the stdin and the stdout of one run of the program.
+    fn open_run(&self, head: &Parts) -> io::Result<Stream> {
+        let request = message::Request::Run(cgi_variables(head));
+        Ok(self.link.open(&request.encode()?)?)
+    }
+
+    /// Decides whether a run that was reset for `reason` failed by itself, or because its sandbox is in trouble.
+    async fn classify_run_error(&self, reason: &str) -> SendError {
+        // The link carries the reason for a reset only as text. `RUN_FAILED` is a fixed part of its protocol.
+        if reason.starts_with(RUN_FAILED) {
+            let hint = self.hint().await;
+            // A run that was killed may have been out of memory, and then the sandbox is about to end.
+            if hint == FailureHint::None && !was_killed(reason) && self.is_alive() {
+                return SendError::RunFailed(reason.into());
+            }
         }
-        // Where the kernel kills one process for its memory, the sandbox's end follows.
-        let was_killed = reason.contains("signal 9") || reason.contains("code 137");
-        match self.hint().await {
-            super::Hint::None if !was_killed && self.is_alive() => SendError::RunFailed(reason.into()),
-            _ => SendError::MayHaveRun(self.cause_or(reason).await),
-        }
+        SendError::MayHaveRun(self.explain_failure(reason).await)
     }
 }
 
-/// Fails only if the body does. If the guest refuses it, the next read says why.
-async fn feed(mut body: Body, stdin: &mut Stream) -> io::Result<()> {
+/// Returns whether the guest's `reason` says that SIGKILL ended the program, or a command that its shell ran.
+fn was_killed(reason: &str) -> bool {
+    reason.contains("signal 9") || reason.contains("code 137")
+}
+
+/// Copies the request's body to the program. If the guest stops reading, that is no error here: the next read says why.
+async fn write_stdin(mut body: Body, stdin: &mut Stream) -> io::Result<()> {
     while let Some(frame) = body.frame().await {
         if let Some(piece) = frame?.data_ref()
             && stdin.write_all(piece).await.is_err()
@@ -82,36 +119,67 @@ async fn feed(mut body: Body, stdin: &mut Stream) -> io::Result<()> {
     stdin.shutdown().await
 }
 
+/// Returns the environment variables that describe a request to a CGI program.
 fn cgi_variables(head: &Parts) -> Vec<(String, Vec<u8>)> {
-    let header = |name: &str| head.headers.get(name).map_or(&b""[..], HeaderValue::as_bytes);
-    let path: Vec<u8> = percent_decode_str(head.uri.path()).collect();
-    let mut variables: BTreeMap<String, Vec<u8>> = [
-        ("GATEWAY_INTERFACE", &b"CGI/1.1"[..]),
+    let header = |name: &str| head.headers.get(name).map(HeaderValue::as_bytes).unwrap_or_default();
+    let target = head.uri.path_and_query().map_or("/", |target| target.as_str());
+    let decoded_path: Vec<u8> = percent_decode_str(head.uri.path()).collect();
+    // No variable can hold a NUL, so a path with one stays encoded.
+    let path = if decoded_path.contains(&0) { head.uri.path().as_bytes() } else { &decoded_path };
+    let last_forwarded_address = header("x-forwarded-for").rsplit(|&byte| byte == b',').next().unwrap_or_default();
+
+    let fixed: [(&str, &[u8]); 8] = [
+        ("GATEWAY_INTERFACE", b"CGI/1.1"),
         ("SERVER_PROTOCOL", b"HTTP/1.1"),
         ("REQUEST_METHOD", head.method.as_str().as_bytes()),
-        ("REQUEST_URI", head.uri.path_and_query().map_or("/", |target| target.as_str()).as_bytes()),
+        ("REQUEST_URI", target.as_bytes()),
         ("SCRIPT_NAME", header("x-forwarded-prefix")),
-        // No variable can hold a NUL.
-        ("PATH_INFO", if path.contains(&0) { head.uri.path().as_bytes() } else { &path }),
+        ("PATH_INFO", path),
         ("QUERY_STRING", head.uri.query().unwrap_or_default().as_bytes()),
-        ("REMOTE_ADDR", header("x-forwarded-for").rsplit(|&byte| byte == b',').next().unwrap_or_default().trim_ascii()),
-    ]
-    .into_iter()
-    .map(|(name, value)| (name.into(), value.into()))
-    .collect();
+        ("REMOTE_ADDR", last_forwarded_address.trim_ascii()),
+    ];
+    let mut variables = BTreeMap::from(fixed.map(|(name, value)| (name.to_owned(), value.to_vec())));
+
     for (name, value) in &head.headers {
-        let (prefix, separator) = match name.as_str() {
-            // Many programs take `HTTP_PROXY` for their proxy. And `X_A` must not pass for `X-A`.
-            "proxy" | "transfer-encoding" => continue,
-            name if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') => continue,
-            "content-length" | "content-type" => ("", ", "),
-            "cookie" => ("HTTP_", "; "),
-            _ => ("HTTP_", ", "),
-        };
-        let joined =
-            variables.entry(format!("{prefix}{}", name.as_str().to_uppercase().replace('-', "_"))).or_default();
-        joined.extend_from_slice(if joined.is_empty() { b"" } else { separator.as_bytes() });
-        joined.extend_from_slice(value.as_bytes());
+        let Some(variable_name) = variable_for_header(name) else { continue };
+        let variable = variables.entry(variable_name).or_default();
+        if !variable.is_empty() {
+            variable.extend_from_slice(if name == "cookie" { b"; " } else { b", " });
+        }
+        variable.extend_from_slice(value.as_bytes());
     }
     variables.into_iter().collect()
+}
+
+/// Returns the name of the variable that carries a header, or `None` if the program must not see that header.
+fn variable_for_header(header: &HeaderName) -> Option<String> {
+    let name = header.as_str();
+    // A header such as `X_A` must not pass for `X-A`.
+    if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-') {
+        return None;
+    }
+    let prefix = match name {
+        // Many programs would take `HTTP_PROXY` for the address of their proxy.
+        "proxy" => return None,
+        // The program gets the body already decoded.
+        "transfer-encoding" => return None,
+        "content-length" | "content-type" => "",
+        _ => "HTTP_",
+    };
+    Some(format!("{prefix}{}", name.to_uppercase().replace('-', "_")))
+}
+
+#[cfg(test)]
+mod tests {
+    use hearth_link::message::Exit;
+
+    use super::*;
+
+    #[test]
+    fn the_guests_wording_for_a_sigkill_is_recognized() {
+        let reason = |exit: Exit| format!("{RUN_FAILED}{exit}");
+        assert!(was_killed(&reason(Exit::Signal(9))));
+        assert!(was_killed(&reason(Exit::Code(137))));
+        assert!(!was_killed(&reason(Exit::Code(9))));
+    }
 }

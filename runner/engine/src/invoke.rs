@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_pool::{Lease, LeaseError, Start, StartError, format_size};
+use hearth_pool::{Lease, LeaseError, StartError, StartKind, format_size};
 use humantime::format_duration;
 use tokio::time::Instant;
 
@@ -70,7 +70,7 @@ impl From<Error> for SendFailure {
 pub struct Placement {
     pub version: Arc<Version>,
     pub sandbox: String,
-    pub start: Start,
+    pub start: StartKind,
     pub sent_at: Instant,
 }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use hearth_db::{Db, Quotas};
 use hearth_fair::FairSemaphore;
 use hearth_model::DEFAULT_ORG;
-use hearth_pool::{Claim, Host, MemoryLease, Quota, format_size};
+use hearth_pool::{Host, MemoryLease, Quota, QuotaCharge, format_size};
 
 use crate::cluster::{Cluster, HostLease};
 use crate::egress::Egress;
@@ -92,7 +92,7 @@ impl Services {
 
     /// Waits until the org's quota and the host's memory have room for a sandbox that belongs to no pool. `estimate` is
     /// the memory that the sandbox is likely to use, if that is known.
-    pub async fn reserve_memory(&self, claim: Claim, estimate: Option<u64>) -> Result<Arc<MemoryLease>> {
+    pub async fn reserve_memory(&self, claim: QuotaCharge, estimate: Option<u64>) -> Result<Arc<MemoryLease>> {
         let org = claim.org.clone();
         self.check_fits_quota(&org, claim.memory)?;
         let waiting = MemoryLease::await_room(&self.host, claim, estimate.unwrap_or(FIRST_MEMORY_ESTIMATE));

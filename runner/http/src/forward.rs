@@ -7,7 +7,7 @@ use actix_web::http::{ConnectionType, Method, StatusCode};
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Error, Result};
-use hearth_pool::{Inquiry, Lease, Reply, SendError};
+use hearth_pool::{FailureProbe, Lease, Reply, SendError};
 use humantime::format_duration;
 use tokio::time::sleep;
 use tracing::Span;
@@ -34,7 +34,7 @@ pub struct Forward<'a> {
 /// A response whose head has come.
 pub struct Answer {
     response: hyper::Response<Reply>,
-    inquiry: Inquiry,
+    inquiry: FailureProbe,
     upload: Upload,
 }
 
@@ -82,7 +82,7 @@ impl Forward<'_> {
         let mut request = request.map_err(|error| Code::Invalid.because(error))?;
         *request.headers_mut() = headers;
 
-        let inquiry = lease.inquiry();
+        let inquiry = lease.failure_probe();
         let mut sending = std::pin::pin!(lease.send(request));
         // The function's time starts anew with each piece of the body, and stands still while the caller is slow.
         let outcome = loop {

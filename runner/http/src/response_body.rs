@@ -10,7 +10,7 @@ use std::time::Duration;
 use actix_web::body::{BodySize, MessageBody};
 use bytes::Bytes;
 use futures_util::FutureExt;
-use hearth_pool::{Inquiry, Reply};
+use hearth_pool::{FailureProbe, Reply};
 use humantime::format_duration;
 use tokio::sync::mpsc;
 use tokio::time::{sleep, timeout};
@@ -113,7 +113,7 @@ pub fn size_of<B>(response: &hyper::Response<B>) -> BodySize {
 }
 
 /// Passes the body on. The function's time starts anew with each piece that it gives or takes.
-pub async fn relay(mut reply: Reply, inquiry: Inquiry, mut upload: Upload, outlet: Outlet) -> Result<(), Cut> {
+pub async fn relay(mut reply: Reply, inquiry: FailureProbe, mut upload: Upload, outlet: Outlet) -> Result<(), Cut> {
     upload.stop_pacing();
     let mut eviction = std::pin::pin!(reply.eviction());
     while !reply.is_over() {
@@ -136,7 +136,7 @@ pub async fn relay(mut reply: Reply, inquiry: Inquiry, mut upload: Upload, outle
             Ok(Some(piece)) => outlet.send(Some(piece)).await?,
             Ok(None) => {}
             Err(_) if upload.check().is_err() => return Err(Cut::Caller),
-            Err(error) => return Err(Cut::Function(inquiry.cause_or(&error.to_string()).await)),
+            Err(error) => return Err(Cut::Function(inquiry.explain_failure(&error.to_string()).await)),
         }
     }
     outlet.send(None).await

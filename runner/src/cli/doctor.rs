@@ -12,7 +12,7 @@ use hearth_engine::setup::{CacheDir, Choice, Kit, Supply, choice};
 use hearth_engine::storage::{About, open_store};
 use hearth_model::RuntimeKind;
 use hearth_model::config::{RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
-use hearth_pool::{BaseImage, Blueprint, Host, Program, Protocol, SnapshotSetting, Unheard};
+use hearth_pool::{Host, LaunchSpec, NullLogSink, Program, Protocol, SnapshotImage, SnapshotSetting};
 use hearth_runtime::firecracker::BOOT_TIMEOUT;
 use hearth_runtime::{Limits, Options};
 use hearth_templates::archive::{Content, ROOT_BOUNDS};
@@ -234,7 +234,7 @@ async fn try_sandbox(
     layer::make(&base, &root, Content::Root, ROOT_BOUNDS, kind.layer_image())
         .with_context(|| format!("delete {} and run `hearth setup`", base.display()))?;
     let argv = ["python3", "-m", "http.server", "8080"].map(String::from).into();
-    let blueprint = Blueprint {
+    let blueprint = LaunchSpec {
         org: hearth_model::DEFAULT_ORG.into(),
         layers: vec![Arc::new(root)],
         limits: Limits { memory_bytes: 256 << 20, cpus: 1.0, disk_bytes: 16 << 20 },
@@ -244,14 +244,14 @@ async fn try_sandbox(
         timeout: Duration::from_secs(120),
         warmup: vec!["/".into()],
         after_restore: None,
-        logs: Arc::new(Unheard),
+        logs: Arc::new(NullLogSink),
         egress: None,
         keeps_alive: Arc::default(),
     };
     let trial = async {
-        let taken = host.bake(&blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
+        let taken = host.take_base_snapshot(&blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
         let began = Instant::now();
-        host.prove(&blueprint, BaseImage { files: Arc::new(image), taken }).await?;
+        host.verify_base_snapshot(&blueprint, SnapshotImage { files: Arc::new(image), taken }).await?;
         hearth_engine::error::Result::Ok(format!("one was booted, captured, and restored in {:.0?}", began.elapsed()))
     };
     let outcome = tokio::select! {

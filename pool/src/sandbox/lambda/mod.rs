@@ -1,94 +1,137 @@
-//! A request to a program that speaks Lambda's Runtime API, as through a function URL.
+//! This module sends a request to a program that speaks Lambda's Runtime API, as a Lambda function URL would.
+//!
+//! `event` turns the request into a JSON event, the guest passes that to the handler, and `response` turns the handler's
+//! result into a response.
 
 mod event;
-mod result;
+mod response;
 
 use std::io;
 use std::time::Duration;
 
-use bytes::BytesMut;
-use futures_util::{StreamExt, TryStreamExt, stream};
+use bytes::{Bytes, BytesMut};
 use hearth_link::Stream;
 use hearth_link::lambda::{Invocation, MAX_PAYLOAD, Outcome};
 use hearth_link::message;
-use http_body_util::{BodyExt, Full, Limited, StreamBody};
-use hyper::body::Frame;
+use http_body_util::{BodyExt, Limited};
 use hyper::header::CONTENT_LENGTH;
 use hyper::{Method, Request, Response};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio_util::io::ReaderStream;
 
-use super::{Body, Sandbox, SendError, format_size};
+use super::Sandbox;
+use super::body::{Body, SendError, streamed_body, whole_body};
+use crate::size::format_size;
 
-/// Of a request's body. It is Lambda's own limit.
+/// The most bytes that a request's body may have. This is Lambda's own limit.
 pub const MAX_LAMBDA_BODY: u64 = 6 << 20;
-/// A stream of this type begins with the response's head as JSON, and `SEPARATOR`.
-const WITH_PRELUDE: &str = "application/vnd.awslambda.http-integration-response";
-const SEPARATOR: [u8; 8] = [0; 8];
-const MAX_PRELUDE: usize = 64 << 10;
+
+/// A streamed result of this content type begins with a prelude: the response's head as JSON, and `PRELUDE_END`.
+const TYPE_WITH_PRELUDE: &str = "application/vnd.awslambda.http-integration-response";
+const PRELUDE_END: [u8; 8] = [0; 8];
+const MAX_PRELUDE_BYTES: usize = 64 << 10;
+
+/// Why an invocation gave no response.
+enum InvokeError {
+    /// The invocation is over, but the handler failed, or its result is no valid response.
+    Handler(String),
+    /// The exchange broke off, so the handler may still be running.
+    Broken(io::Error),
+}
+
+impl From<io::Error> for InvokeError {
+    fn from(error: io::Error) -> Self {
+        Self::Broken(error)
+    }
+}
 
 impl Sandbox {
-    pub(super) async fn invoke(
+    /// Invokes the handler for one request. The handler's context gives it the function's `name` and `timeout`.
+    pub(super) async fn send_lambda(
         &self,
         request: Request<Body>,
         name: &str,
         timeout: Duration,
     ) -> Result<Response<Body>, SendError> {
         let (head, body) = request.into_parts();
-        let too_large = |_| format!("the request's body broke off, or is over {}", format_size(MAX_LAMBDA_BODY));
-        let body = Limited::new(body, MAX_LAMBDA_BODY as usize).collect().await.map_err(too_large);
+        let Ok(body) = Limited::new(body, MAX_LAMBDA_BODY as usize).collect().await else {
+            let limit = format_size(MAX_LAMBDA_BODY);
+            return Err(SendError::RunFailed(format!("the request's body broke off, or is over {limit}")));
+        };
+
         let id = event::request_id(&head);
-        let body = body.map_err(SendError::RunFailed)?.to_bytes();
-        let payload = event::of(&head, &body, &id).to_string();
+        let event = event::from_request(&head, &body.to_bytes(), &id).to_string();
         let arn = format!("arn:aws:lambda:us-east-1:000000000000:function:{name}");
         let invocation = Invocation { id, arn, timeout_millis: timeout.as_millis() as u64 };
-        let exchange = async {
-            let mut stream = self.link.open(&message::Request::Invoke(invocation).encode()?)?;
-            stream.write_all(payload.as_bytes()).await?;
-            stream.shutdown().await?;
-            match message::read(&mut stream).await? {
-                Outcome::Failed(cause) => Ok(Err(format!("the handler failed: {cause}"))),
-                Outcome::Whole => whole(stream, head.method == Method::HEAD).await,
-                Outcome::Streamed { content_type } => streamed(stream, &content_type).await,
+
+        match self.invoke_handler(invocation, &event, &head.method).await {
+            Ok(response) => Ok(response),
+            Err(InvokeError::Handler(cause)) => Err(SendError::RunFailed(cause)),
+            Err(InvokeError::Broken(error)) => {
+                Err(SendError::MayHaveRun(self.explain_failure(&error.to_string()).await))
             }
-        };
-        match exchange.await {
-            Ok(outcome) => outcome.map_err(SendError::RunFailed),
-            Err(error) => Err(SendError::MayHaveRun(self.cause_or(&error.to_string()).await)),
+        }
+    }
+
+    async fn invoke_handler(
+        &self,
+        invocation: Invocation,
+        event: &str,
+        method: &Method,
+    ) -> Result<Response<Body>, InvokeError> {
+        let mut stream = self.link.open(&message::Request::Invoke(invocation).encode()?).map_err(io::Error::from)?;
+        stream.write_all(event.as_bytes()).await?;
+        stream.shutdown().await?;
+        match message::read(&mut stream).await? {
+            Outcome::Failed(cause) => Err(InvokeError::Handler(format!("the handler failed: {cause}"))),
+            Outcome::Whole => read_whole_result(stream, method).await,
+            Outcome::Streamed { content_type } => read_streamed_result(stream, &content_type).await,
         }
     }
 }
 
-/// The inner error is for a result that is no response.
-async fn whole(stream: Stream, is_head: bool) -> io::Result<Result<Response<Body>, String>> {
+/// Reads a result that the handler returned as one JSON value.
+async fn read_whole_result(stream: Stream, method: &Method) -> Result<Response<Body>, InvokeError> {
     let mut json = Vec::new();
-    if stream.take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut json).await? > MAX_PAYLOAD {
-        return Ok(Err(format!("the handler's result is over {}; stream it", format_size(MAX_PAYLOAD as u64))));
+    stream.take(MAX_PAYLOAD as u64 + 1).read_to_end(&mut json).await?;
+    if json.len() > MAX_PAYLOAD {
+        let limit = format_size(MAX_PAYLOAD as u64);
+        return Err(InvokeError::Handler(format!("the handler's result is over {limit}; stream it")));
     }
-    Ok(result::of_whole(json.into()).map(|mut response| {
-        let length = response.body().len();
-        response.headers_mut().insert(CONTENT_LENGTH, length.into());
-        let sent = if is_head { 0 } else { length };
-        response.map(|body| Full::new(body.slice(..sent)).map_err(|never| match never {}).boxed_unsync())
-    }))
+
+    let mut response = response::from_result(json.into()).map_err(InvokeError::Handler)?;
+    let length = response.body().len();
+    response.headers_mut().insert(CONTENT_LENGTH, length.into());
+    if method == Method::HEAD {
+        *response.body_mut() = Bytes::new();
+    }
+    Ok(response.map(whole_body))
 }
 
-async fn streamed(mut stream: Stream, content_type: &str) -> io::Result<Result<Response<Body>, String>> {
-    let mut start = BytesMut::new();
-    let head = if content_type.starts_with(WITH_PRELUDE) {
-        let end = loop {
-            if let Some(end) = start.windows(SEPARATOR.len()).position(|bytes| bytes == SEPARATOR) {
-                break end;
-            } else if start.len() > MAX_PRELUDE || stream.read_buf(&mut start).await? == 0 {
-                return Err(io::Error::other("the handler's stream does not begin with a response's head"));
-            }
-        };
-        result::of_prelude(&start.split_to(end + SEPARATOR.len())[..end])
+/// Reads the start of a result that the handler streams, and returns a response whose body is the rest.
+async fn read_streamed_result(mut stream: Stream, content_type: &str) -> Result<Response<Body>, InvokeError> {
+    let mut buffer = BytesMut::new();
+    let head = if content_type.starts_with(TYPE_WITH_PRELUDE) {
+        let prelude = read_prelude(&mut stream, &mut buffer).await?;
+        response::head_from_prelude(&prelude)
     } else {
-        // A handler that fails before it has written anything still gets an error's status.
-        stream.read_buf(&mut start).await?;
-        result::of_bare_stream(content_type)
+        // The response waits for the first bytes, so that a handler that fails before writing any gets an error status.
+        stream.read_buf(&mut buffer).await?;
+        response::head_without_prelude(content_type)
     };
-    let pieces = stream::iter([Ok(start.freeze())]).chain(ReaderStream::with_capacity(stream, 64 << 10));
-    Ok(head.map(|head| head.map(|()| StreamBody::new(pieces.map_ok(Frame::data)).boxed_unsync())))
+    let head = head.map_err(InvokeError::Handler)?;
+    Ok(head.map(|()| streamed_body(buffer.freeze(), stream)))
+}
+
+/// Reads a stream's prelude, and returns its JSON. Any bytes of the body that were read with it stay in `buffer`.
+async fn read_prelude(stream: &mut Stream, buffer: &mut BytesMut) -> io::Result<BytesMut> {
+    loop {
+        if let Some(json_bytes) = buffer.windows(PRELUDE_END.len()).position(|window| window == PRELUDE_END) {
+            let mut prelude = buffer.split_to(json_bytes + PRELUDE_END.len());
+            prelude.truncate(json_bytes);
+            return Ok(prelude);
+        }
+        if buffer.len() > MAX_PRELUDE_BYTES || stream.read_buf(buffer).await? == 0 {
+            return Err(io::Error::other("the handler's stream does not begin with a response's head"));
+        }
+    }
 }

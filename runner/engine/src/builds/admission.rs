@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use hearth_fair::{FairSemaphore, Permit};
 use hearth_model::config::DEFAULT_LIMITS;
-use hearth_pool::{Claim, MemoryLease};
+use hearth_pool::{MemoryLease, QuotaCharge};
 use tokio::time::timeout;
 
 use super::{BuildLog, Builds, Job};
@@ -44,7 +44,7 @@ impl Builds {
         let slot = await_turn(&self.builds, account, build_log).await?;
         let quota = self.services.orgs.quotas(account).memory;
         let memory_bytes = memory_limit(job.product, quota, self.services.host.memory().1);
-        let room = self.services.reserve_memory(Claim { org: account.into(), memory: memory_bytes }, None).await;
+        let room = self.services.reserve_memory(QuotaCharge { org: account.into(), memory: memory_bytes }, None).await;
         let resident = room.map_err(|error| error.code().because(format!("the build cannot start: {error}")))?;
         Ok(Admission { memory_bytes, resident, _slot: slot })
     }

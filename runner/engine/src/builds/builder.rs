@@ -8,7 +8,9 @@ use hearth_db::Release;
 use hearth_link::exec::{Event, Exec};
 use hearth_link::message::{Exit, Refusal};
 use hearth_model::DEFAULT_ORG;
-use hearth_pool::{Blueprint, FILES, Name, Pinned, Program, Protocol, Sandbox, Unheard, WorkError, format_size};
+use hearth_pool::{
+    FILES, LaunchSpec, NullLogSink, Pinned, Program, Protocol, Sandbox, SandboxName, WorkError, format_size,
+};
 use hearth_runtime::Limits;
 use hearth_store::ObjectRef;
 use hearth_templates::built_layer;
@@ -139,12 +141,12 @@ impl Builds {
             Some((done, object, saved)) => {
                 let files = saved.join(FILES);
                 (
-                    services.host.boot_on_files(&blueprint, Name::fresh(), &files, None, false).await?,
+                    services.host.boot_on_files(&blueprint, SandboxName::fresh(), &files, None, false).await?,
                     *done,
                     Some(object.clone()),
                 )
             }
-            None => (services.host.boot(&blueprint, Name::fresh()).await?, 0, None),
+            None => (services.host.boot(&blueprint, SandboxName::fresh()).await?, 0, None),
         };
         admission.resident.measure(&sandbox);
         let worker = Worker { sandbox, job, indexes: &indexes, build_log };
@@ -178,9 +180,9 @@ impl Builds {
             .map_err(|error| Code::FunctionFailed.because(format!("what the build wrote cannot be kept: {error}")))
     }
 
-    fn blueprint(&self, job: &Job, indexes: &Indexes, memory_bytes: u64) -> Blueprint {
+    fn blueprint(&self, job: &Job, indexes: &Indexes, memory_bytes: u64) -> LaunchSpec {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_CPUS) as f64;
-        Blueprint {
+        LaunchSpec {
             org: job.org.clone(),
             layers: job.beneath.clone(),
             limits: Limits { memory_bytes, cpus, disk_bytes: DISK },
@@ -190,7 +192,7 @@ impl Builds {
             timeout: Duration::from_secs(120),
             warmup: Vec::new(),
             after_restore: None,
-            logs: Arc::new(Unheard),
+            logs: Arc::new(NullLogSink),
             egress: Some(EgressContext::of_build(self.services.egress.clone(), &job.org, indexes.tokens.clone())),
             keeps_alive: Arc::default(),
         }
@@ -295,7 +297,9 @@ impl Worker<'_> {
         Code::FunctionFailed.because(match error {
             WorkError::Refused(Refusal::DiskFull) => format!("a build may write {}", format_size(DISK)),
             WorkError::Refused(Refusal::Invalid(cause) | Refusal::NotFound(cause)) => cause,
-            WorkError::Broken(error) | WorkError::Input(error) => self.sandbox.cause_or(&error.to_string()).await,
+            WorkError::Broken(error) | WorkError::Input(error) => {
+                self.sandbox.explain_failure(&error.to_string()).await
+            }
         })
     }
 

@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use hearth_gateway::{Decision, Destination, Ending, Outcome, Policy, Rules, Secret, Tenant};
 use hearth_link::message::Outbound;
 use hearth_model::{DEFAULT_ORG, FunctionKey};
-use hearth_pool::{Carrier, Roots};
+use hearth_pool::{ConnectionHandler, Roots};
 use hyper::Request;
 use hyper::body::Incoming;
 
@@ -84,7 +84,7 @@ impl hearth_pool::Egress for EgressContext {
         &self.egress.roots
     }
 
-    fn carrier(self: Arc<Self>, sandbox: &str) -> Carrier {
+    fn connection_handler(self: Arc<Self>, sandbox: &str) -> ConnectionHandler {
         let gate = self.egress.gateway.gate(Bearer {
             pass: self.clone(),
             sandbox: sandbox.into(),

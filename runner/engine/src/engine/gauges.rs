@@ -30,7 +30,7 @@ impl Engine {
 
     fn measure_pools(&self) {
         for function in self.functions.all() {
-            let counts = function.pool.census();
+            let counts = function.pool.counts();
             let metrics = &function.telemetry.metrics;
             let other = counts.live - counts.warm - counts.busy;
             for (state, count) in [("warm", counts.warm), ("busy", counts.busy), ("other", other)] {

@@ -108,7 +108,7 @@ impl Engine {
     }
 
     pub async fn org_usage(&self, org: &str) -> Result<OrgUsage> {
-        let held = self.services.host.held_by(org);
+        let held = self.services.host.quota_usage(org);
         let stored_bytes = self.services.db.stored_bytes(org).await?;
         let functions = self.functions.list(org);
         Ok(OrgUsage {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hearth_link::handshake::GUEST_VERSION;
-use hearth_pool::{BaseImage, Pinned, SnapshotPoint, SnapshotSetting, StartError, Taken};
+use hearth_pool::{Pinned, SnapshotImage, SnapshotPoint, SnapshotSetting, SnapshotTiming, StartError};
 use hearth_store::{ObjectRef, Written};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -39,14 +39,14 @@ fn stamp_in(about: &Value) -> &str {
 
 fn point_in(about: &Value) -> SnapshotPoint {
     SnapshotPoint::deserialize(&about[POINT]).unwrap_or_else(|_| SnapshotPoint {
-        taken: Taken::AfterStart,
+        taken: SnapshotTiming::AfterStart,
         reason: "an earlier release took it; it is taken again when a sandbox is next wanted".into(),
     })
 }
 
 enum Image {
     InStore,
-    Unpacked(BaseImage),
+    Unpacked(SnapshotImage),
     Unusable,
     Rebuilding,
 }
@@ -75,7 +75,7 @@ impl BaseSnapshot {
     }
 
     fn use_image(&mut self, files: Pinned, point: SnapshotPoint) {
-        self.image = Image::Unpacked(BaseImage { files, taken: point.taken });
+        self.image = Image::Unpacked(SnapshotImage { files, taken: point.taken });
         self.point = Some(point);
     }
 }
@@ -118,7 +118,7 @@ impl Version {
     }
 
     /// `None` means that sandboxes must boot for now.
-    pub(super) async fn base_image(&self) -> std::result::Result<Option<BaseImage>, StartError> {
+    pub(super) async fn base_image(&self) -> std::result::Result<Option<SnapshotImage>, StartError> {
         let mut base = self.base.lock().await;
         if matches!(base.image, Image::InStore) && base.fetch_from <= Instant::now() {
             self.fetch_base(&mut base).await?;
@@ -161,7 +161,7 @@ impl Version {
     }
 
     /// `failed` is an image that could not be restored although a boot then worked, with the cause.
-    pub(super) async fn rebuild_if_unusable(self: &Arc<Self>, failed: Option<(BaseImage, String)>) {
+    pub(super) async fn rebuild_if_unusable(self: &Arc<Self>, failed: Option<(SnapshotImage, String)>) {
         let mut base = self.base.lock().await;
         if let (Some((failed, cause)), Image::Unpacked(current)) = (failed, &base.image)
             && Arc::ptr_eq(&failed.files, &current.files)
@@ -182,7 +182,7 @@ impl Version {
             let files = storage.scratch_folder()?;
             let secrets = self.secrets().await?;
             let blueprint = with_secrets(self.blueprint().await?, &secrets);
-            let point = host.bake(&blueprint, self.record.settings.snapshot, &files).await?;
+            let point = host.take_base_snapshot(&blueprint, self.record.settings.snapshot, &files).await?;
             let object = match self.publish(&old, &files, &secrets, &point).await {
                 // The store may be out of reach. The image serves this host all the same.
                 Err(_) if self.services.cluster.is_some() => Some(old),
@@ -246,11 +246,11 @@ impl Version {
 pub(super) fn explain(point: &SnapshotPoint, setting: SnapshotSetting) -> String {
     let SnapshotPoint { taken, reason } = point;
     let (choice, way_out) = match taken {
-        Taken::AfterStart => (
+        SnapshotTiming::AfterStart => (
             "after_start: each sandbox is a copy of the running program",
             "For each to start it afresh, set `snapshot = \"before_start\"` in hearth.toml",
         ),
-        Taken::BeforeStart => (
+        SnapshotTiming::BeforeStart => (
             "before_start: each sandbox starts the program itself, ahead of demand",
             "If copies may share random values, `snapshot = \"after_start\"` in hearth.toml starts them sooner",
         ),

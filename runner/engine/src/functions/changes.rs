@@ -7,7 +7,7 @@ use std::time::Duration;
 use hearth_db::{KEPT_VERSIONS, NewVersion};
 use hearth_model::FunctionKey;
 use hearth_model::config::{Project, Settings, check_name};
-use hearth_pool::{Baked, BaseImage, SandboxFactory};
+use hearth_pool::{SandboxFactory, SnapshotImage, SnapshotOutcome};
 use hearth_store::Written;
 use serde_json::Value;
 
@@ -161,7 +161,7 @@ impl Functions {
         let image = Arc::new(storage.scratch_folder()?);
         let bake = async |settings: &Settings| {
             let blueprint = version::with_secrets(&blueprint(settings), &secrets);
-            Result::Ok(turn.unless_overtaken(host.bake(&blueprint, settings.snapshot, &image)).await??)
+            Result::Ok(turn.unless_overtaken(host.take_base_snapshot(&blueprint, settings.snapshot, &image)).await??)
         };
         options
             .build_log
@@ -173,10 +173,10 @@ impl Functions {
         let mut warning = None;
         let first_try = version::with_secrets(&blueprint(&settings), &secrets);
         let finds_port = !settings.env.contains_key("PORT");
-        let baked = host.bake_or_find_port(&first_try, settings.snapshot, &image, finds_port);
+        let baked = host.take_base_snapshot_or_find_port(&first_try, settings.snapshot, &image, finds_port);
         let point = match turn.unless_overtaken(baked).await?? {
-            Baked::Snapshot(point) => point,
-            Baked::OtherPort(port) => match bake(&Settings { port, ..settings.clone() }).await {
+            SnapshotOutcome::Snapshot(point) => point,
+            SnapshotOutcome::OtherPort(port) => match bake(&Settings { port, ..settings.clone() }).await {
                 Ok(point) => {
                     warning = Some(format!(
                         "the program listens on {port} and not on $PORT; `PORT = {port}` under [env] saves the search"
@@ -194,7 +194,10 @@ impl Functions {
         options.build_log.say(base_snapshot::explain(&point, settings.snapshot)).await;
         let blueprint = blueprint(&settings);
         // A version whose copies do not work must not replace one that does.
-        turn.unless_overtaken(host.prove(&blueprint, BaseImage { files: image.clone(), taken: point.taken })).await??;
+        turn.unless_overtaken(
+            host.verify_base_snapshot(&blueprint, SnapshotImage { files: image.clone(), taken: point.taken }),
+        )
+        .await??;
 
         let contents = [archive, Content::new("snapshot", &image, base_snapshot::about(services, &secrets, &point))];
         let new_settings = &settings;
@@ -244,7 +247,7 @@ impl Functions {
             "now serving"
         );
         let filled = async {
-            while let census = function.pool.census()
+            while let census = function.pool.counts()
                 && census.warm + census.busy < record.settings.warm.min(1)
             {
                 tokio::time::sleep(Duration::from_millis(10)).await;

@@ -34,7 +34,7 @@ pub struct Function {
 impl Function {
     /// Returns the version that new requests go to.
     pub fn current_version(&self) -> Arc<Version> {
-        self.pool.source()
+        self.pool.factory()
     }
 }
 

@@ -143,7 +143,7 @@ impl Functions {
             let version = Version::new(services.clone(), function.telemetry.clone(), record);
             self.serve(version.clone());
             // Otherwise the old value would stay in the store until the next request.
-            if version.rules().warm == 0 {
+            if version.pool_config().warm == 0 {
                 services.tasks.spawn(version.refresh_base());
             }
         }

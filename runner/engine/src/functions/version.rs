@@ -8,7 +8,10 @@ use async_trait::async_trait;
 use hearth_db::VersionRecord;
 use hearth_model::config::{Protocol, Settings};
 use hearth_model::{CODE_BOUNDS, FunctionKey};
-use hearth_pool::{Blueprint, Claim, End, LogSink, Name, Origin, Pinned, Rules, Sandbox, SandboxFactory, StartError};
+use hearth_pool::{
+    EndReason, LaunchSpec, LogSink, Origin, Pinned, PoolConfig, QuotaCharge, Sandbox, SandboxFactory, SandboxName,
+    StartError,
+};
 use hearth_templates::archive::Content;
 use tokio::sync::{Mutex, OnceCell};
 use tokio::time::Instant;
@@ -31,7 +34,7 @@ pub struct Version {
     pub telemetry: Arc<FunctionTelemetry>,
     pub(super) pass: Arc<EgressContext>,
     pub(super) services: Arc<Services>,
-    blueprint: OnceCell<Blueprint>,
+    blueprint: OnceCell<LaunchSpec>,
     pub(super) base: Mutex<BaseSnapshot>,
 }
 
@@ -50,14 +53,14 @@ impl Version {
         telemetry: Arc<FunctionTelemetry>,
         record: VersionRecord,
         pass: Arc<EgressContext>,
-        blueprint: Blueprint,
+        blueprint: LaunchSpec,
         base: BaseSnapshot,
     ) -> Arc<Self> {
         Arc::new(Self { record, telemetry, pass, services, blueprint: blueprint.into(), base: Mutex::new(base) })
     }
 
     /// It lacks the values of `[secret_env]`, which only a boot needs.
-    pub async fn blueprint(&self) -> std::result::Result<&Blueprint, StartError> {
+    pub async fn blueprint(&self) -> std::result::Result<&LaunchSpec, StartError> {
         let record = &self.record;
         let storage = &self.services.storage;
         let fetch = async || {
@@ -80,11 +83,11 @@ impl Version {
         self.services.secrets.environment(&function.org, &settings.secret_env).await.map_err(StartError::Host)
     }
 
-    pub async fn blueprint_to_boot(&self) -> std::result::Result<Blueprint, StartError> {
+    pub async fn blueprint_to_boot(&self) -> std::result::Result<LaunchSpec, StartError> {
         Ok(with_secrets(self.blueprint().await?, &self.secrets().await?))
     }
 
-    pub async fn start_as(self: &Arc<Self>, name: Name) -> std::result::Result<(Sandbox, Origin), StartError> {
+    pub async fn start_as(self: &Arc<Self>, name: SandboxName) -> std::result::Result<(Sandbox, Origin), StartError> {
         let blueprint = self.blueprint().await?;
         let host = &self.services.host;
         let mut failed = None;
@@ -123,18 +126,18 @@ impl Version {
 
 #[async_trait]
 impl SandboxFactory for Version {
-    fn rules(&self) -> Rules {
+    fn pool_config(&self) -> PoolConfig {
         self.record.settings.rules()
     }
 
-    fn claim(&self) -> Claim {
-        Claim { org: self.record.function.org.as_str().into(), memory: self.record.settings.limits.memory_bytes }
+    fn quota_charge(&self) -> QuotaCharge {
+        QuotaCharge { org: self.record.function.org.as_str().into(), memory: self.record.settings.limits.memory_bytes }
     }
 
     async fn start(self: Arc<Self>) -> std::result::Result<(Sandbox, Origin), StartError> {
         let began = Instant::now();
         let metrics = &self.telemetry.metrics;
-        let outcome = self.start_as(Name::fresh()).await;
+        let outcome = self.start_as(SandboxName::fresh()).await;
         match &outcome {
             Ok((_, origin)) => {
                 let origin = if *origin == Origin::Boot { "boot" } else { "restore" };
@@ -149,13 +152,13 @@ impl SandboxFactory for Version {
         outcome
     }
 
-    fn mourn(&self, sandbox: &str, end: &End) {
+    fn on_exit(&self, sandbox: &str, end: &EndReason) {
         let cause = match end {
-            End::Exited(..) => "exit",
-            End::TooManyProcesses => "processes",
-            End::OutOfMemory { .. } => "memory",
-            End::OutOfDiskShare => "disk",
-            End::NotStarted(_) | End::Lost(_) | End::Retired => "lost",
+            EndReason::Exited(..) => "exit",
+            EndReason::TooManyProcesses => "processes",
+            EndReason::OutOfMemory { .. } => "memory",
+            EndReason::OutOfDiskShare => "disk",
+            EndReason::NotStarted(_) | EndReason::Lost(_) | EndReason::Retired => "lost",
         };
         self.telemetry.metrics.sandbox_failures.with_label_values(&[cause]).inc();
         self.note(sandbox, &end.to_string());
@@ -173,8 +176,8 @@ pub(super) fn blueprint(
     layers: Vec<Pinned>,
     logs: Arc<dyn LogSink>,
     pass: Arc<EgressContext>,
-) -> Blueprint {
-    Blueprint {
+) -> LaunchSpec {
+    LaunchSpec {
         org: function.org.clone(),
         layers,
         toolkit: None,
@@ -196,7 +199,7 @@ pub(super) fn blueprint(
     }
 }
 
-pub(super) fn with_secrets(blueprint: &Blueprint, secrets: &SecretEnv) -> Blueprint {
+pub(super) fn with_secrets(blueprint: &LaunchSpec, secrets: &SecretEnv) -> LaunchSpec {
     let mut blueprint = blueprint.clone();
     blueprint.program.env.extend(secrets.variables.clone());
     blueprint

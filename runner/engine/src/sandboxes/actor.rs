@@ -9,7 +9,7 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use hearth_db::{Kind, SandboxRecord, State, WakesFrom};
 use hearth_model::clock;
-use hearth_pool::{End, MemoryLease, Sandbox, Start};
+use hearth_pool::{EndReason, MemoryLease, Sandbox, StartKind};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
 
@@ -79,7 +79,7 @@ impl SandboxActor {
                     }
                 }
                 Some(command) = next_command => self.obey(command).await,
-                Some(()) = OptionFuture::from(resident.as_ref().map(|resident| resident.squeezed())) => self.make_way().await,
+                Some(()) = OptionFuture::from(resident.as_ref().map(|resident| resident.reclaim_requested())) => self.make_way().await,
                 Some(()) = OptionFuture::from(alarm) => self.do_chore().await,
                 () = self.kept.stirred.notified() => {}
             }
@@ -118,22 +118,22 @@ impl SandboxActor {
             };
             let _ = reply.send(outcome.clone().and_then(|start| self.kept.try_enter(Some(start)).ok_or_else(died)));
         }
-        if let Ok(Start::Resume) = outcome {
+        if let Ok(StartKind::Resume) = outcome {
             self.persist().await;
         }
     }
 
-    pub async fn ensure_running(&mut self) -> Result<Start> {
+    pub async fn ensure_running(&mut self) -> Result<StartKind> {
         self.notice_death().await;
         let Some(sandbox) = self.live.clone() else { return self.wake(None).await };
         if self.state() == State::Running {
-            return Ok(Start::Reuse);
+            return Ok(StartKind::Reuse);
         }
         sandbox.thaw();
-        self.kept.shared.lock().record.start = Start::Resume.as_str().into();
+        self.kept.shared.lock().record.start = StartKind::Resume.as_str().into();
         self.kept.tell(Event::Became(State::Running));
         self.reopen();
-        Ok(Start::Resume)
+        Ok(StartKind::Resume)
     }
 
     async fn change(&mut self, change: Change) -> Result<()> {
@@ -224,7 +224,7 @@ impl SandboxActor {
             let outcome = self.suspend().await;
             self.try_again_later(Chore::Suspend, outcome).await;
         }
-        self.kept.shared.lock().resident.iter().for_each(|resident| resident.stay());
+        self.kept.shared.lock().resident.iter().for_each(|resident| resident.refuse_reclaim());
     }
 
     async fn try_again_later(&mut self, chore: Chore, outcome: Result<()>) {
@@ -345,7 +345,7 @@ impl SandboxActor {
         true
     }
 
-    pub async fn mourn(&mut self, end: &End) {
+    pub async fn mourn(&mut self, end: &EndReason) {
         // The host has left it for the next server.
         if self.all.services.host.is_closing() {
             self.live = None;

@@ -8,7 +8,9 @@ use futures_util::future::join_all;
 use hearth_db::{Kind, SandboxRecord, SandboxSpec};
 use hearth_model::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, TemplateRef, Term, Timer, Timers};
 use hearth_model::{FunctionKey, clock};
-use hearth_pool::{Claim, MemoryLease, Name, Origin, Pool, Sandbox, SandboxFactory, Start, StartError};
+use hearth_pool::{
+    MemoryLease, Origin, Pool, QuotaCharge, Sandbox, SandboxFactory, SandboxName, StartError, StartKind,
+};
 use hearth_templates::image::Defaults;
 
 use super::handle::{Change, Command, Fork, SandboxHandle};
@@ -49,7 +51,7 @@ impl NewSandbox {
     }
 }
 
-type Started = (Arc<Sandbox>, Start, Arc<MemoryLease>);
+type Started = (Arc<Sandbox>, StartKind, Arc<MemoryLease>);
 
 impl Sandboxes {
     /// Makes it on first use. Those who ask at once share one making.
@@ -91,11 +93,11 @@ impl Sandboxes {
         let pool = self.functions.get(function)?.pool.clone();
         let (started, version) = match pool.take() {
             Some((sandbox, start, version)) => {
-                ((sandbox, start, MemoryLease::admitted(&self.services.host, version.claim())), version)
+                ((sandbox, start, MemoryLease::admitted(&self.services.host, version.quota_charge())), version)
             }
             None => {
-                let version = pool.source();
-                (self.start_with_room(version.claim(), version.start_as(Name::fresh())).await?, version)
+                let version = pool.factory();
+                (self.start_with_room(version.quota_charge(), version.start_as(SandboxName::fresh())).await?, version)
             }
         };
         let kept = self
@@ -107,12 +109,12 @@ impl Sandboxes {
 
     async fn start_with_room(
         &self,
-        claim: Claim,
+        claim: QuotaCharge,
         start: impl Future<Output = std::result::Result<(Sandbox, Origin), StartError>>,
     ) -> Result<Started> {
         let resident = self.services.reserve_memory(claim, None).await?;
         let (sandbox, origin) = start.await?;
-        Ok((Arc::new(sandbox), if origin == Origin::Boot { Start::Boot } else { Start::Restore }, resident))
+        Ok((Arc::new(sandbox), if origin == Origin::Boot { StartKind::Boot } else { StartKind::Restore }, resident))
     }
 
     async fn settle(
@@ -197,7 +199,7 @@ impl Sandboxes {
                 (sandbox, start, MemoryLease::admitted(&self.services.host, claim_of(org, &settings)))
             }
             None => {
-                self.start_with_room(claim_of(org, &settings), template.start_as(Name::fresh(), settings.limits))
+                self.start_with_room(claim_of(org, &settings), template.start_as(SandboxName::fresh(), settings.limits))
                     .await?
             }
         };

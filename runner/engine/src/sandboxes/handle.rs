@@ -7,7 +7,7 @@ use std::time::Duration;
 use hearth_db::{Kind, PendingNotices, SandboxRecord, SnapshotRecord};
 use hearth_model::clock;
 use hearth_model::config::{RulesChange, Settings, Term, Timer};
-use hearth_pool::{Hint, MemoryLease, Sandbox, Start};
+use hearth_pool::{FailureHint, MemoryLease, Sandbox, StartKind};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::{Instant, timeout};
@@ -75,7 +75,7 @@ pub(super) struct Shared {
     /// The function's version, once it has been looked up.
     pub version: Option<Arc<Version>>,
     /// For the first visitor of a new sandbox.
-    pub first_start: Option<Start>,
+    pub first_start: Option<StartKind>,
     pub news: PendingNotices,
     /// Counts the starts of background commands.
     pub commands_started: u64,
@@ -100,7 +100,7 @@ pub struct SandboxHandle {
 pub struct UseGuard {
     kept: Arc<SandboxHandle>,
     pub sandbox: Arc<Sandbox>,
-    pub start: Start,
+    pub start: StartKind,
 }
 
 impl Clone for UseGuard {
@@ -174,7 +174,7 @@ impl SandboxHandle {
         take(&mut self.shared.lock().news).inspect(|_| self.stirred.notify_one())
     }
 
-    pub(super) fn note_exit(&self, cause: Hint) {
+    pub(super) fn note_exit(&self, cause: FailureHint) {
         let mut shared = self.shared.lock();
         shared.news.restarted = true;
         self.stirred.notify_one();
@@ -202,11 +202,11 @@ impl SandboxHandle {
     }
 
     /// `None` while the door is shut.
-    pub(super) fn try_enter(self: &Arc<Self>, start: Option<Start>) -> Option<UseGuard> {
+    pub(super) fn try_enter(self: &Arc<Self>, start: Option<StartKind>) -> Option<UseGuard> {
         let mut shared = self.shared.lock();
         let sandbox = shared.door.clone().filter(|sandbox| sandbox.is_alive() && self.host_lease.holds())?;
         shared.life.step(Event::Entered, clock::now());
-        let start = shared.first_start.take().or(start).unwrap_or(Start::Reuse);
+        let start = shared.first_start.take().or(start).unwrap_or(StartKind::Reuse);
         drop(shared);
         self.publish_idleness();
         // A checkpoint may have become due.

@@ -20,7 +20,7 @@ use hearth_db::{Db, Keeping, SandboxRecord, SandboxSpec, SnapshotRecord, State, 
 use hearth_fair::{FairSemaphore, Share};
 use hearth_model::config::SandboxSettings;
 use hearth_model::{FunctionKey, clock};
-use hearth_pool::{Claim, Pool, Start};
+use hearth_pool::{Pool, QuotaCharge, StartKind};
 use hearth_runtime::Instance;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, RwLock, mpsc};
@@ -71,7 +71,7 @@ pub struct Sandboxes {
     created: IdempotencyKeys,
 }
 
-fn newborn(db: &Db, id: String, org: &str, lineage: SandboxSpec, start: Start) -> SandboxRecord {
+fn newborn(db: &Db, id: String, org: &str, lineage: SandboxSpec, start: StartKind) -> SandboxRecord {
     let now = clock::now();
     let start = start.as_str().into();
     SandboxRecord {
@@ -351,8 +351,8 @@ impl Sandboxes {
     }
 }
 
-fn claim_of(org: &str, settings: &SandboxSettings) -> Claim {
-    Claim { org: org.into(), memory: settings.limits.memory_bytes }
+fn claim_of(org: &str, settings: &SandboxSettings) -> QuotaCharge {
+    QuotaCharge { org: org.into(), memory: settings.limits.memory_bytes }
 }
 
 fn session_key(record: &SandboxRecord) -> Option<SessionKey> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use hearth_db::{Keeping, Kind, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use hearth_model::clock;
-use hearth_pool::{FILES, Name, Sandbox, Start};
+use hearth_pool::{FILES, Sandbox, SandboxName, StartKind};
 use hearth_store::Written;
 use serde_json::{Value, json};
 
@@ -262,10 +262,10 @@ pub(super) fn offspring(db: &hearth_db::Db, snapshot: &SnapshotRecord, kind: Kin
         wakes_from: if keeps_memory { WakesFrom::Memory } else { WakesFrom::Files },
         ..super::newborn(
             db,
-            Name::fresh().id,
+            SandboxName::fresh().id,
             &snapshot.org,
             snapshot.lineage.clone(),
-            if keeps_memory { Start::Restore } else { Start::Boot },
+            if keeps_memory { StartKind::Restore } else { StartKind::Boot },
         )
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use hearth_model::config::DEFAULT_LIMITS;
 use hearth_pool::{
-    BaseImage, Blueprint, Claim, End, Name, Origin, Pinned, Program, Protocol, Rules, Sandbox, SandboxFactory,
-    SnapshotSetting, StartError, Unheard,
+    EndReason, LaunchSpec, NullLogSink, Origin, Pinned, PoolConfig, Program, Protocol, QuotaCharge, Sandbox,
+    SandboxFactory, SandboxName, SnapshotImage, SnapshotSetting, StartError,
 };
 use hearth_runtime::Limits;
 use tokio::sync::Mutex;
@@ -20,14 +20,14 @@ const REBUILD_EVERY: Duration = Duration::from_secs(60);
 
 pub(super) struct Template {
     services: Arc<Services>,
-    pub blueprint: Blueprint,
+    pub blueprint: LaunchSpec,
     base: Mutex<BaseSnapshot>,
 }
 
 /// It takes a moment to make and holds nothing of value, so each server makes its own.
 #[derive(Default)]
 struct BaseSnapshot {
-    image: Option<BaseImage>,
+    image: Option<SnapshotImage>,
     /// Whether one has been tried before, so that the next is a rebuild.
     has_been_baked: bool,
     rebuilt_at: Option<Instant>,
@@ -35,7 +35,7 @@ struct BaseSnapshot {
 
 impl Template {
     pub fn new(services: Arc<Services>, org: &str, layers: Vec<Pinned>) -> Self {
-        let blueprint = Blueprint {
+        let blueprint = LaunchSpec {
             org: org.into(),
             layers,
             limits: DEFAULT_LIMITS,
@@ -50,7 +50,7 @@ impl Template {
             timeout: Duration::from_secs(30),
             warmup: Vec::new(),
             after_restore: None,
-            logs: Arc::new(Unheard),
+            logs: Arc::new(NullLogSink),
             egress: Some(EgressContext::of_template(services.egress.clone(), org)),
             keeps_alive: Arc::default(),
         };
@@ -58,9 +58,9 @@ impl Template {
     }
 
     /// A snapshot fixes some of the limits, and others than its own mean a boot.
-    pub async fn start_as(&self, name: Name, limits: Limits) -> Result<(Sandbox, Origin), StartError> {
+    pub async fn start_as(&self, name: SandboxName, limits: Limits) -> Result<(Sandbox, Origin), StartError> {
         let host = &self.services.host;
-        let blueprint = Blueprint { limits, ..self.blueprint.clone() };
+        let blueprint = LaunchSpec { limits, ..self.blueprint.clone() };
         let runtime = host.runtime();
         let fits_snapshot = runtime.conflicting_limit(&DEFAULT_LIMITS, &limits).is_none()
             && runtime.cores(&DEFAULT_LIMITS) == runtime.cores(&limits);
@@ -84,7 +84,7 @@ impl Template {
     }
 
     /// `None` means that sandboxes must boot for now.
-    async fn base_image(&self) -> Option<BaseImage> {
+    async fn base_image(&self) -> Option<SnapshotImage> {
         let mut base = self.base.lock().await;
         if base.image.is_none() && base.rebuilt_at.is_none_or(|at| at.elapsed() >= REBUILD_EVERY) {
             match self.bake().await {
@@ -98,28 +98,29 @@ impl Template {
         base.image.clone()
     }
 
-    async fn bake(&self) -> Result<BaseImage, StartError> {
+    async fn bake(&self) -> Result<SnapshotImage, StartError> {
         let image = self.services.storage.scratch_folder().map_err(|error| StartError::Host(error.to_string()))?;
-        let taken = self.services.host.bake(&self.blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
-        Ok(BaseImage { files: Arc::new(image), taken })
+        let taken =
+            self.services.host.take_base_snapshot(&self.blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
+        Ok(SnapshotImage { files: Arc::new(image), taken })
     }
 }
 
 #[async_trait]
 impl SandboxFactory for Template {
-    fn rules(&self) -> Rules {
-        Rules { warm: 2, max: 4, queue: 0, concurrency: 1, single_use: true }
+    fn pool_config(&self) -> PoolConfig {
+        PoolConfig { warm: 2, max: 4, queue: 0, concurrency: 1, single_use: true }
     }
 
-    fn claim(&self) -> Claim {
-        Claim { org: self.blueprint.org.as_str().into(), memory: DEFAULT_LIMITS.memory_bytes }
+    fn quota_charge(&self) -> QuotaCharge {
+        QuotaCharge { org: self.blueprint.org.as_str().into(), memory: DEFAULT_LIMITS.memory_bytes }
     }
 
     async fn start(self: Arc<Self>) -> Result<(Sandbox, Origin), StartError> {
-        self.start_as(Name::fresh(), DEFAULT_LIMITS).await
+        self.start_as(SandboxName::fresh(), DEFAULT_LIMITS).await
     }
 
-    fn mourn(&self, sandbox: &str, end: &End) {
+    fn on_exit(&self, sandbox: &str, end: &EndReason) {
         tracing::warn!(sandbox, "an unused sandbox has ended: {end}");
     }
 }

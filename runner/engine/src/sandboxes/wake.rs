@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use hearth_db::{Keeping, Kind, PendingNotices, SandboxRecord, SnapshotRecord, State, WakesFrom};
 use hearth_model::config::SandboxSettings;
-use hearth_pool::{Blueprint, End, FILES, MemoryLease, Name, Origin, Protocol, Sandbox, Start, StartError};
+use hearth_pool::{
+    EndReason, FILES, LaunchSpec, MemoryLease, Origin, Protocol, Sandbox, SandboxName, StartError, StartKind,
+};
 use hearth_runtime::Instance;
 
 use super::actor::SandboxActor;
@@ -31,11 +33,11 @@ fn refuse(snapshot: &SnapshotRecord, cause: impl std::fmt::Display) -> Error {
 }
 
 impl SandboxActor {
-    fn next_name(&self) -> Name {
-        Name { id: self.kept.id.clone(), epoch: self.kept.record().epoch.unsigned_abs() + 1 }
+    fn next_name(&self) -> SandboxName {
+        SandboxName { id: self.kept.id.clone(), epoch: self.kept.record().epoch.unsigned_abs() + 1 }
     }
 
-    async fn blueprint(&self, record: &SandboxRecord, toolkit: &str, will_boot: bool) -> Result<Blueprint> {
+    async fn blueprint(&self, record: &SandboxRecord, toolkit: &str, will_boot: bool) -> Result<LaunchSpec> {
         let services = &self.all.services;
         let plain = match self.all.version_of(&self.kept).await? {
             Some(version) if will_boot => version.blueprint_to_boot().await?,
@@ -46,12 +48,12 @@ impl SandboxActor {
             true => None,
             false => Some(services.storage.toolkit(toolkit).await?),
         };
-        Ok(Blueprint { limits: record.lineage.settings.limits, toolkit, ..plain })
+        Ok(LaunchSpec { limits: record.lineage.settings.limits, toolkit, ..plain })
     }
 
     /// The sandbox is recorded as running only once it runs, and before anyone has used it. A crash in between loses
     /// nothing.
-    pub async fn wake(&mut self, wakes_from: Option<WakesFrom>) -> Result<Start> {
+    pub async fn wake(&mut self, wakes_from: Option<WakesFrom>) -> Result<StartKind> {
         let services = self.all.services.clone();
         let mut record = self.kept.record();
         if record.state == State::Failed {
@@ -72,7 +74,7 @@ impl SandboxActor {
             (Some(snapshot), _) => self.restore(&record, snapshot).await?,
             (None, Some(snapshot)) => {
                 let blueprint = self.blueprint(&record, services.toolkit(), true).await?;
-                (self.boot_on_files(&blueprint, snapshot, None).await?, Start::Boot)
+                (self.boot_on_files(&blueprint, snapshot, None).await?, StartKind::Boot)
             }
             (None, None) => {
                 let (sandbox, origin) = match self.all.version_of(&self.kept).await? {
@@ -85,7 +87,7 @@ impl SandboxActor {
                             .await?
                     }
                 };
-                (sandbox, if origin == Origin::Boot { Start::Boot } else { Start::Restore })
+                (sandbox, if origin == Origin::Boot { StartKind::Boot } else { StartKind::Restore })
             }
         };
         (record.epoch, record.state, record.start) = (record.epoch + 1, State::Running, start.as_str().into());
@@ -105,7 +107,7 @@ impl SandboxActor {
         Ok(start)
     }
 
-    async fn restore(&self, record: &SandboxRecord, snapshot: &SnapshotRecord) -> Result<(Sandbox, Start)> {
+    async fn restore(&self, record: &SandboxRecord, snapshot: &SnapshotRecord) -> Result<(Sandbox, StartKind)> {
         let services = &self.all.services;
         let image = services.storage.image(&snapshot.object).await.map_err(|error| unusable(snapshot, error))?;
         let guest_version = About::check(&image.about, &services.host, &snapshot.lineage.toolkit)
@@ -114,13 +116,13 @@ impl SandboxActor {
         let blueprint = self.blueprint(record, &snapshot.lineage.toolkit, false).await?;
         let is_copy = snapshot.sandbox != record.id;
         match services.host.wake(&blueprint, image, guest_version, self.next_name(), is_copy).await {
-            Ok(sandbox) if is_copy => Ok((sandbox, Start::Restore)),
+            Ok(sandbox) if is_copy => Ok((sandbox, StartKind::Restore)),
             Ok(sandbox) => {
                 // Nobody else is likely to want it, and a microVM's next suspend can then reuse its memory file.
                 if snapshot.keeping != Keeping::Named {
                     services.storage.forget_image(&snapshot.object.id).await;
                 }
-                Ok((sandbox, Start::Wake))
+                Ok((sandbox, StartKind::Wake))
             }
             Err(StartError::Host(cause)) if !services.host.is_closing() => {
                 // The next try then has a checked copy.
@@ -134,7 +136,7 @@ impl SandboxActor {
     /// With `except`, this is an upgrade, and the program must serve.
     async fn boot_on_files(
         &self,
-        blueprint: &Blueprint,
+        blueprint: &LaunchSpec,
         snapshot: &SnapshotRecord,
         except: Option<&str>,
     ) -> Result<Sandbox> {
@@ -173,7 +175,8 @@ impl SandboxActor {
         let SandboxSettings { labels, rules, first_session, .. } = record.lineage.settings;
         record.lineage = super::lineage_of(&version, self.all.services.toolkit(), first_session.as_deref());
         (record.lineage.settings.labels, record.lineage.settings.rules) = (labels, rules);
-        (record.epoch, record.state, record.start) = (record.epoch + 1, State::Running, Start::Boot.as_str().into());
+        (record.epoch, record.state, record.start) =
+            (record.epoch + 1, State::Running, StartKind::Boot.as_str().into());
 
         let kept_old = |error: Error| error.context(format!("the session stays on version {old}"));
         let resident = self.all.services.reserve_memory(claim_of(&record.org, &record.lineage.settings), None).await?;
@@ -204,7 +207,7 @@ impl SandboxActor {
         let services = self.all.services.clone();
         let mut record = self.kept.record();
         let Some(instance) = instance else {
-            self.mourn(&End::Lost("it was gone when the server started".into())).await;
+            self.mourn(&EndReason::Lost("it was gone when the server started".into())).await;
             return Ok(());
         };
         record.epoch += 1;
@@ -217,7 +220,7 @@ impl SandboxActor {
                 if let Err(error) = instance.destroy().await {
                     tracing::warn!(sandbox = record.id, "a sandbox that an earlier server left remains: {error}");
                 }
-                self.mourn(&End::Lost(error.to_string())).await;
+                self.mourn(&EndReason::Lost(error.to_string())).await;
                 return Ok(());
             }
         };
@@ -227,7 +230,7 @@ impl SandboxActor {
                 MemoryLease::admitted(&services.host, claim_of(&record.org, &record.lineage.settings)),
                 record,
             ),
-            Err(error) => self.mourn(&End::Lost(error.to_string())).await,
+            Err(error) => self.mourn(&EndReason::Lost(error.to_string())).await,
         }
         Ok(())
     }

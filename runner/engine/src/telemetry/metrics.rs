@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hearth_model::FunctionKey;
-use hearth_pool::Start;
+use hearth_pool::StartKind;
 use prometheus::core::Collector;
 use prometheus::proto::Metric;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
@@ -147,7 +147,7 @@ impl FunctionMetrics {
         })
     }
 
-    pub fn count_response(&self, start: Start, status: u16, waited: Duration) {
+    pub fn count_response(&self, start: StartKind, status: u16, waited: Duration) {
         let class = ["1xx", "2xx", "3xx", "4xx", "5xx"][usize::from(status.clamp(100, 599) / 100 - 1)];
         self.responses.with_label_values(&[start.as_str(), class]).inc();
         self.response_seconds.with_label_values(&[start.as_str()]).observe(waited.as_secs_f64());

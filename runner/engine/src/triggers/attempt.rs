@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::BytesMut;
 use hearth_db::{Claim, Message, Outcome, Verdict};
 use hearth_model::clock;
-use hearth_pool::{Inquiry, Lease, Reply, SendError};
+use hearth_pool::{FailureProbe, Lease, Reply, SendError};
 use http_body_util::{BodyExt, Full};
 use humantime::format_duration;
 use hyper::{HeaderMap, Request, Response, StatusCode};
@@ -115,7 +115,7 @@ struct Replay<'a> {
 /// A response whose head has come.
 struct Answer {
     response: Response<Reply>,
-    inquiry: Inquiry,
+    inquiry: FailureProbe,
     /// How long the function may be silent while it sends the body.
     timeout: Duration,
 }
@@ -131,7 +131,7 @@ impl Exchange for Replay<'_> {
             timeout = MIN_SESSION_TIMEOUT.max(timeout * SESSION_TIMEOUT_FACTOR);
         }
 
-        let inquiry = lease.inquiry();
+        let inquiry = lease.failure_probe();
         // The lease must outlive the timeout, so that the sandbox can still be asked why it is late.
         let mut sending = std::pin::pin!(lease.send(request));
         let mut response = match tokio::time::timeout(timeout, &mut sending).await {
@@ -171,14 +171,14 @@ fn remove_forged_headers(headers: &mut HeaderMap) {
     }
 }
 
-async fn late(what: &str, timeout: Duration, inquiry: &Inquiry) -> Error {
+async fn late(what: &str, timeout: Duration, inquiry: &FailureProbe) -> Error {
     let waited = format_duration(timeout);
     let advice = inquiry.hint().await.or_else("; raise `timeout`");
     Code::Timeout.because(format!("the function {what} {waited}{advice}"))
 }
 
 /// What is not kept is still read, as the function's work may not be done before its answer is.
-async fn read(response: Response<Reply>, inquiry: &Inquiry, timeout: Duration) -> Result<Message> {
+async fn read(response: Response<Reply>, inquiry: &FailureProbe, timeout: Duration) -> Result<Message> {
     let (mut head, mut reply) = response.into_parts();
     let began = Instant::now();
     let mut kept = BytesMut::new();
@@ -187,7 +187,9 @@ async fn read(response: Response<Reply>, inquiry: &Inquiry, timeout: Duration) -
     while !reply.is_over() && !head.status.is_informational() {
         let piece = match tokio::time::timeout(timeout, reply.next_piece()).await {
             Ok(Ok(piece)) => piece.unwrap_or_default(),
-            Ok(Err(error)) => return Err(Code::FunctionFailed.because(inquiry.cause_or(&error.to_string()).await)),
+            Ok(Err(error)) => {
+                return Err(Code::FunctionFailed.because(inquiry.explain_failure(&error.to_string()).await));
+            }
             Err(_) => return Err(late("was silent for", timeout, inquiry).await),
         };
         bytes += piece.len() as u64;

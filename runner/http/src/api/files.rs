@@ -7,7 +7,7 @@ use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::UseGuard;
 use hearth_link::Stream;
 use hearth_link::message::{FileEntry, FileKind};
-use hearth_pool::Found;
+use hearth_pool::FileOrFolder;
 use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -71,11 +71,11 @@ async fn read(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse
     let path = path_of(&request)?;
     let visit = kept.enter().await?;
     let respond = |found| match found {
-        Found::Folder(mut entries) => {
+        FileOrFolder::Folder(mut entries) => {
             entries.sort_by(|one, other| one.name.cmp(&other.name));
             whole_list(entries.iter().map(describe))
         }
-        Found::File(entry, content) => download(&request, visit.clone(), &entry, content),
+        FileOrFolder::File(entry, content) => download(&request, visit.clone(), &entry, content),
     };
     with_news(&kept, work::ask(&visit, visit.sandbox.read_file(&path)).await.map(respond))
 }

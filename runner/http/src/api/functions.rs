@@ -11,7 +11,7 @@ use hearth_engine::functions::{Deployed, Function};
 use hearth_model::clock::now;
 use hearth_model::config::{Schedule, Webhook, check_name};
 use hearth_model::{DEFAULT_ORG, FunctionKey};
-use hearth_pool::{Census, SnapshotPoint, format_size};
+use hearth_pool::{PoolCounts, SnapshotPoint, format_size};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -97,7 +97,7 @@ pub struct Pool {
 
 impl Pool {
     pub fn of(function: &Function) -> Self {
-        let Census { warm, busy, live, queued } = function.pool.census();
+        let PoolCounts { warm, busy, live, queued } = function.pool.counts();
         Self { warm, busy, live, queued }
     }
 }

@@ -32,7 +32,9 @@ pub async fn explain(visit: &UseGuard, error: WorkError) -> Error {
             format_size(visit.sandbox.limits().disk_bytes)
         )),
         WorkError::Input(error) => error.downcast().unwrap_or_else(|error| Code::Invalid.because(error)),
-        WorkError::Broken(error) => Code::FunctionFailed.because(visit.sandbox.cause_or(&error.to_string()).await),
+        WorkError::Broken(error) => {
+            Code::FunctionFailed.because(visit.sandbox.explain_failure(&error.to_string()).await)
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hearth_gateway::{Credential, Lists, MAX_CREDENTIALS, check_secret_reference};
 use hearth_link::message::DEFAULT_PATH;
-use hearth_pool::{Program, Rules, SnapshotSetting};
+use hearth_pool::{PoolConfig, Program, SnapshotSetting};
 use hearth_runtime::Limits;
 use hearth_templates::image::{Defaults, check_reference};
 use hearth_templates::project::{
@@ -182,9 +182,9 @@ impl Settings {
         (self.protocol == Protocol::Lambda).then_some(hearth_pool::MAX_LAMBDA_BODY)
     }
 
-    pub fn rules(&self) -> Rules {
+    pub fn rules(&self) -> PoolConfig {
         let Self { warm, max, queue, concurrency, .. } = *self;
-        Rules { warm, max, queue, concurrency, single_use: self.isolation == Isolation::Request }
+        PoolConfig { warm, max, queue, concurrency, single_use: self.isolation == Isolation::Request }
     }
 
     pub fn program(&self, function: &str) -> Program {

@@ -12,7 +12,7 @@ use base64::prelude::BASE64_STANDARD_NO_PAD;
 use futures_util::{TryStreamExt, stream};
 use hearth_engine::error::Code;
 use hearth_model::clock;
-use hearth_pool::Found;
+use hearth_pool::FileOrFolder;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::io::{AsyncRead, BufReader};
@@ -52,8 +52,8 @@ fn no_path() -> hearth_engine::error::Error {
 pub async fn read(call: Call) -> Result<HttpResponse> {
     let path = call.resolve(&parameter(&call.request, "path").ok_or_else(no_path)?).await?;
     match work::ask(&call.visit, call.visit.sandbox.read_file(&path)).await? {
-        Found::File(entry, content) => Ok(files::download(&call.request, call.visit, &entry, content)),
-        Found::Folder(_) => Err(Code::Invalid.because(format!("{path} is a folder; list it")).into()),
+        FileOrFolder::File(entry, content) => Ok(files::download(&call.request, call.visit, &entry, content)),
+        FileOrFolder::Folder(_) => Err(Code::Invalid.because(format!("{path} is a folder; list it")).into()),
     }
 }
 

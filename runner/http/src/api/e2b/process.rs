@@ -214,7 +214,9 @@ fn follow(call: &Call, pid: u32, has_terminal: bool, mut events: Events) -> Http
                     has_ended = true;
                     json!({"end": describe_exit(&sandbox, exit).await})
                 }
-                Err(error) => return Err(Code::Unavailable.because(sandbox.cause_or(&error.to_string()).await).into()),
+                Err(error) => {
+                    return Err(Code::Unavailable.because(sandbox.explain_failure(&error.to_string()).await).into());
+                }
             };
             return Ok(Some(json!({"event": event})));
         }

@@ -1,0 +1,31 @@
+//! This module has the settings of a pool, and the counts that a pool reports.
+
+use serde::Serialize;
+
+/// The sizes and limits of one pool.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct PoolConfig {
+    /// The least number of unused sandboxes to keep ready. With 0, no sandbox is started ahead of a request.
+    pub warm: usize,
+    /// The most sandboxes at once, including those that are being started or destroyed.
+    pub max: usize,
+    /// The most requests that may wait, beyond those for which a sandbox can still be started.
+    pub queue: usize,
+    /// The most requests that one sandbox serves at once. It is at least 1.
+    pub concurrency: usize,
+    /// Whether each sandbox is destroyed after one request.
+    pub single_use: bool,
+}
+
+/// How many sandboxes and waiting requests a pool has at one moment.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+pub struct PoolCounts {
+    /// The sandboxes that are unused and ready.
+    pub warm: usize,
+    /// The sandboxes that are serving a request.
+    pub busy: usize,
+    /// All sandboxes, including those that are being started or destroyed.
+    pub live: usize,
+    /// The requests that are waiting for a sandbox.
+    pub queued: usize,
+}

@@ -1,0 +1,342 @@
+//! This module is the state machine that makes a pool's decisions. It does no I/O and reads no clock: events and the
+//! time go in, and actions come out. A property test can therefore drive it through random histories.
+//!
+//! ```text
+//! starting ──▶ warm (unused, soon frozen) ──▶ serving (busy ⇄ idle ⇄ frozen) ──▶ exiting ──▶ gone
+//! ```
+//!
+//! A slot counts against `max` from `Action::Start` until `Event::Gone`, whichever version it runs.
+//!
+//! This file matches requests with sandboxes. `scaling` decides when sandboxes are started, frozen and retired.
+
+mod event;
+mod forecast;
+mod scaling;
+#[cfg(test)]
+mod tests;
+mod warm_list;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+pub(super) use self::event::{Action, Event, GrantSource, Rejection, Slot, Ticket};
+use self::forecast::Forecast;
+use self::warm_list::{WarmList, WarmSandbox};
+use super::config::{PoolConfig, PoolCounts};
+
+/// How long a used sandbox is idle before it is frozen.
+const FREEZE_AFTER: Duration = Duration::from_secs(1);
+/// How long a used sandbox is idle, or a warm one is surplus, before it is destroyed.
+const RETIRE_AFTER: Duration = Duration::from_secs(60);
+/// How long a refill waits after a warm sandbox was taken, so that the request that took it has the CPU to itself.
+const REFILL_DELAY: Duration = Duration::from_millis(25);
+/// How long refills wait after the host was short of memory.
+const MEMORY_PRESSURE_DELAY: Duration = Duration::from_secs(2);
+/// The wait after a failed start. It doubles with each further failure, up to `MAX_BACKOFF`.
+const FIRST_BACKOFF: Duration = Duration::from_millis(250);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
+
+/// A sandbox that has been given at least one request.
+struct Serving<S> {
+    slot: Slot,
+    sandbox: S,
+    /// The number of requests that the sandbox is serving now.
+    requests: usize,
+    /// When the sandbox's last request ended. This has a meaning only while `requests` is 0.
+    idle_since: Instant,
+    is_frozen: bool,
+    /// Whether the sandbox takes no more requests. It is retired as soon as it has none.
+    is_draining: bool,
+}
+
+impl<S> Serving<S> {
+    fn has_room(&self, concurrency: usize) -> bool {
+        !self.is_draining && self.requests < concurrency
+    }
+
+    fn is_idle(&self) -> bool {
+        self.requests == 0
+    }
+}
+
+/// The sandboxes and waiting requests of one pool. `S` is a handle to a sandbox.
+pub(super) struct PoolState<S> {
+    config: PoolConfig,
+    is_closed: bool,
+    waiters: VecDeque<Ticket>,
+    /// The slots that are starting a sandbox of the current version.
+    starting: Vec<Slot>,
+    warm: WarmList<S>,
+    /// The used sandboxes, oldest first. Requests go to the first that has room, so the rest go idle when load falls.
+    serving: Vec<Serving<S>>,
+    /// All slots that count against `max`.
+    live: Vec<Slot>,
+    forecast: Forecast,
+    last_slot: Slot,
+    /// The wait that will follow the next failed start.
+    backoff: Duration,
+    /// When the wait after a failed start is over.
+    backoff_until: Option<Instant>,
+    /// No refill starts before this time.
+    refills_paused_until: Option<Instant>,
+    /// When the surplus of warm sandboxes is to be retired.
+    trim_at: Option<Instant>,
+    /// The actions that the current `step` will return.
+    actions: Vec<Action<S>>,
+}
+
+impl<S: Clone> PoolState<S> {
+    pub fn new(config: PoolConfig) -> Self {
+        Self {
+            config,
+            is_closed: false,
+            waiters: VecDeque::new(),
+            starting: Vec::new(),
+            warm: WarmList::new(config.max),
+            serving: Vec::new(),
+            live: Vec::new(),
+            forecast: Forecast::default(),
+            last_slot: 0,
+            backoff: FIRST_BACKOFF,
+            backoff_until: None,
+            refills_paused_until: None,
+            trim_at: None,
+            actions: Vec::new(),
+        }
+    }
+
+    pub fn counts(&self) -> PoolCounts {
+        let busy = self.serving.iter().filter(|serving| !serving.is_idle()).count();
+        PoolCounts { warm: self.warm.len(), busy, live: self.live.len(), queued: self.waiters.len() }
+    }
+
+    /// Returns whether a new request would have to wait for another to end. `may_grow` says whether the host has memory
+    /// for more sandboxes.
+    pub fn is_full(&self, may_grow: bool) -> bool {
+        let has_room_now =
+            !self.warm.is_empty() || self.serving.iter().any(|serving| serving.has_room(self.config.concurrency));
+        let room_to_come = if may_grow { self.room_in_new_sandboxes() } else { 0 };
+        !has_room_now && self.waiters.len() >= room_to_come
+    }
+
+    /// Returns whether `slot` is still meant to start a sandbox.
+    pub fn is_starting(&self, slot: Slot) -> bool {
+        self.starting.contains(&slot)
+    }
+
+    /// Returns whether the sandbox of `slot` keeps requests waiting: every slot holds a draining sandbox, so no request
+    /// can be served until one of those ends.
+    pub fn is_blocked_by(&self, slot: Slot) -> bool {
+        let are_all_draining = self.live.len() == self.serving.len() && !self.has_reusable_sandbox();
+        let is_serving = self.serving.iter().any(|serving| serving.slot == slot);
+        !self.waiters.is_empty() && are_all_draining && is_serving && !self.config.single_use
+    }
+
+    /// Returns whether any sandbox is unused or frozen.
+    pub fn has_inactive(&self) -> bool {
+        !self.warm.is_empty() || self.serving.iter().any(|serving| serving.is_frozen)
+    }
+
+    /// Returns whether any used sandbox takes requests and is not frozen.
+    pub fn has_active(&self) -> bool {
+        self.serving.iter().any(|serving| !serving.is_frozen && !serving.is_draining)
+    }
+
+    /// Counts the sandboxes that are being destroyed, or that will be as soon as they have started.
+    pub fn exiting(&self) -> usize {
+        self.live.len() - self.starting.len() - self.warm.len() - self.serving.len()
+    }
+
+    /// Gives a warm sandbox away for good. Its slot counts until `Event::Gone`.
+    pub fn take_warm(&mut self, now: Instant) -> Option<S> {
+        let was_ready = !self.warm.is_empty();
+        self.forecast.record_demand(was_ready, self.config.max, now);
+        let sandbox = self.warm.take()?.sandbox;
+        self.refills_paused_until.get_or_insert(now + REFILL_DELAY);
+        Some(sandbox)
+    }
+
+    /// Applies one event, and returns the actions that the pool must carry out, in order.
+    pub fn step(&mut self, event: Event<S>, now: Instant) -> Vec<Action<S>> {
+        match event {
+            Event::Arrived(ticket) | Event::Retried(ticket) if self.is_closed => {
+                self.actions.push(Action::Reject(ticket, Rejection::Closed));
+            }
+            Event::Arrived(ticket) => self.on_arrived(ticket, now),
+            Event::Retried(ticket) => self.waiters.push_front(ticket),
+            Event::Cancelled(ticket) => self.waiters.retain(|&waiter| waiter != ticket),
+            Event::Started(slot, sandbox) => self.on_started(slot, sandbox, now),
+            Event::StartFailed(slot) => self.on_start_failed(slot, now),
+            Event::StartSkipped(slot) => self.on_start_skipped(slot, now),
+            Event::Reclaim(scope) => self.reclaim_one(scope, now),
+            Event::Released { slot, is_clean } => self.on_released(slot, is_clean, now),
+            Event::Died(slot) => self.on_died(slot, now),
+            Event::Gone(slot) => self.free_slot(slot),
+            Event::VersionChanged(config) => self.replace_all_sandboxes(config),
+            Event::Closed => self.on_closed(),
+            Event::Tick => {}
+        }
+        self.serve_waiters(now);
+        self.scale(now);
+        std::mem::take(&mut self.actions)
+    }
+
+    /// Serves, queues or rejects a new request. A request for which a sandbox can still be started does not count
+    /// against `queue`.
+    fn on_arrived(&mut self, ticket: Ticket, now: Instant) {
+        self.waiters.push_back(ticket);
+        self.serve_waiters(now);
+        if self.waiters.len() > self.config.queue + self.room_in_new_sandboxes() {
+            self.waiters.pop_back();
+            self.actions.push(Action::Reject(ticket, Rejection::QueueFull));
+        } else if self.config.single_use {
+            // Every request to such a pool needs an unused sandbox.
+            let was_served = self.waiters.is_empty();
+            self.forecast.record_demand(was_served, self.config.max, now);
+        }
+    }
+
+    fn on_started(&mut self, slot: Slot, sandbox: S, now: Instant) {
+        let is_current = self.finish_starting(slot);
+        if !is_current {
+            self.actions.push(Action::Retire(sandbox));
+        } else if let Some(ticket) = self.waiters.pop_front() {
+            self.grant_unused(ticket, slot, sandbox, GrantSource::JustStarted, now);
+        } else {
+            self.warm.push(slot, sandbox, now);
+        }
+    }
+
+    /// Backs off, and fails the waiting requests unless another sandbox can serve them later.
+    fn on_start_failed(&mut self, slot: Slot, now: Instant) {
+        self.free_slot(slot);
+        if self.finish_starting(slot) {
+            self.back_off(now);
+            if !self.has_reusable_sandbox() {
+                self.reject_waiters(Rejection::StartFailed);
+            }
+        }
+    }
+
+    fn on_start_skipped(&mut self, slot: Slot, now: Instant) {
+        self.free_slot(slot);
+        if self.finish_starting(slot) {
+            self.refills_paused_until = Some(now + MEMORY_PRESSURE_DELAY);
+        }
+    }
+
+    fn on_released(&mut self, slot: Slot, is_clean: bool, now: Instant) {
+        if let Some(serving) = self.serving.iter_mut().find(|serving| serving.slot == slot) {
+            serving.requests -= 1;
+            serving.idle_since = now;
+            if !is_clean {
+                serving.is_draining = true;
+            }
+        }
+        // A completed request shows that the function works, so earlier failures no longer lengthen the backoff.
+        if is_clean && self.backoff_until.is_none() {
+            self.backoff = FIRST_BACKOFF;
+        }
+    }
+
+    fn on_died(&mut self, slot: Slot, now: Instant) {
+        self.serving.retain(|serving| serving.slot != slot);
+        // A sandbox that dies unused counts as a failed start, or a crashing program would be restarted in a tight loop.
+        if self.warm.remove(slot) {
+            self.back_off(now);
+        }
+    }
+
+    fn on_closed(&mut self) {
+        self.is_closed = true;
+        self.replace_all_sandboxes(PoolConfig { warm: 0, ..self.config });
+        self.reject_waiters(Rejection::Closed);
+    }
+
+    /// Retires the warm sandboxes, drains the used ones, disowns the starts under way, and begins afresh with `config`.
+    fn replace_all_sandboxes(&mut self, config: PoolConfig) {
+        self.trim_warm_to(0);
+        for serving in &mut self.serving {
+            serving.is_draining = true;
+        }
+        self.starting.clear();
+
+        self.config = config;
+        self.warm = WarmList::new(config.max);
+        self.backoff = FIRST_BACKOFF;
+        self.backoff_until = None;
+        self.refills_paused_until = None;
+    }
+
+    /// Grants sandboxes to the waiting requests in order, while there is room. A used sandbox goes before a warm one.
+    fn serve_waiters(&mut self, now: Instant) {
+        while let Some(&ticket) = self.waiters.front() {
+            if let Some(serving) = self.serving.iter_mut().find(|serving| serving.has_room(self.config.concurrency)) {
+                serving.requests += 1;
+                if serving.is_frozen {
+                    serving.is_frozen = false;
+                    self.actions.push(Action::Thaw(serving.sandbox.clone()));
+                }
+                let sandbox = serving.sandbox.clone();
+                self.actions.push(Action::Grant { ticket, slot: serving.slot, sandbox, source: GrantSource::Reused });
+            } else if let Some(WarmSandbox { slot, sandbox, is_frozen }) = self.warm.take() {
+                if is_frozen {
+                    self.actions.push(Action::Thaw(sandbox.clone()));
+                }
+                self.grant_unused(ticket, slot, sandbox, GrantSource::Warm, now);
+            } else {
+                return;
+            }
+            self.waiters.pop_front();
+        }
+    }
+
+    /// Gives a sandbox its first request.
+    fn grant_unused(&mut self, ticket: Ticket, slot: Slot, sandbox: S, source: GrantSource, now: Instant) {
+        self.actions.push(Action::Grant { ticket, slot, sandbox: sandbox.clone(), source });
+        // In a pool that reuses sandboxes, it is known only now that this request needed an unused one.
+        if !self.config.single_use {
+            let was_ready = source == GrantSource::Warm;
+            self.forecast.record_demand(was_ready, self.config.max, now);
+        }
+
+        let is_draining = self.config.single_use;
+        self.serving.push(Serving { slot, sandbox, requests: 1, idle_since: now, is_frozen: false, is_draining });
+        self.refills_paused_until.get_or_insert(now + REFILL_DELAY);
+    }
+
+    /// Returns how many requests would fit in the sandboxes that `max` allows beyond the used ones.
+    fn room_in_new_sandboxes(&self) -> usize {
+        self.config.max.saturating_sub(self.serving.len()) * self.config.concurrency
+    }
+
+    /// Returns whether any used sandbox will take further requests.
+    fn has_reusable_sandbox(&self) -> bool {
+        self.serving.iter().any(|serving| !serving.is_draining)
+    }
+
+    /// Takes `slot` off the list of starts. Returns false if it was not listed, which means that its start was for an
+    /// earlier version or that the pool has closed.
+    fn finish_starting(&mut self, slot: Slot) -> bool {
+        let was_starting = self.is_starting(slot);
+        self.starting.retain(|&starting| starting != slot);
+        was_starting
+    }
+
+    fn free_slot(&mut self, slot: Slot) {
+        self.live.retain(|&live| live != slot);
+    }
+
+    fn back_off(&mut self, now: Instant) {
+        self.backoff_until = Some(now + self.backoff);
+        self.backoff = MAX_BACKOFF.min(self.backoff * 2);
+    }
+
+    fn reject_waiters(&mut self, rejection: Rejection) {
+        for ticket in self.waiters.drain(..) {
+            self.actions.push(Action::Reject(ticket, rejection));
+        }
+    }
+}

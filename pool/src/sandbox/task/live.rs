@@ -1,0 +1,221 @@
+//! This module is the loop that a sandbox's task runs while the sandbox is live. The loop handles the messages from the
+//! sandbox's handle, checks the limits regularly, and watches for anything that ends the sandbox.
+
+use std::future::pending;
+use std::time::{Duration, SystemTime};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use hearth_link::Link;
+use hearth_link::message::Request;
+use hearth_runtime::{Instance, Limits};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
+
+use super::link::Pump;
+use super::{SandboxTask, TaskMessage};
+use crate::sandbox::egress;
+use crate::sandbox::end_reason::{EXIT_NOTICE_DELAY, EndReason};
+use crate::sandbox::guest::{self, GUEST_TIMEOUT};
+use crate::sandbox::hint::FailureHint;
+use crate::sandbox::output::Recording;
+use crate::sandbox::phase::Phase;
+
+/// How often the limits of a running sandbox are checked.
+const LIMIT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
+/// How often a guest with its own kernel is told the time. It has no other source, and drifts by up to seconds a day.
+const SET_CLOCK_INTERVAL: Duration = Duration::from_secs(600);
+
+/// What the loop keeps from one message to the next.
+struct LoopState {
+    /// A future that completes when the guest's own kernel has killed a process for lack of memory.
+    guest_oom_kill: BoxFuture<'static, EndReason>,
+    /// A future that completes when the program exits. It stays pending unless the sandbox is to end with its program.
+    program_exit: BoxFuture<'static, EndReason>,
+    limit_timer: Interval,
+    is_frozen: bool,
+    clock_set_at: Instant,
+    /// When the last check for a `TaskMessage::CheckLimits` began.
+    requested_check_at: Instant,
+}
+
+impl LoopState {
+    fn new(link: &Link, limits: Limits) -> Self {
+        let now = Instant::now();
+        let mut limit_timer = interval_at(now + LIMIT_CHECK_INTERVAL, LIMIT_CHECK_INTERVAL);
+        limit_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self {
+            guest_oom_kill: await_guest_oom_kill(link.clone(), limits).boxed(),
+            program_exit: pending().boxed(),
+            limit_timer,
+            is_frozen: false,
+            clock_set_at: now,
+            requested_check_at: now,
+        }
+    }
+}
+
+impl SandboxTask {
+    /// Connects to the guest, and runs until the sandbox ends. The end is published as soon as it is known, and the
+    /// program's last output is collected after that.
+    pub(super) async fn run_until_end(&mut self, instance: &dyn Instance) -> EndReason {
+        let mut pump = match self.connect(instance).await {
+            Ok(pump) => pump,
+            Err(cause) => return self.publish_end(instance, EndReason::NotStarted(cause)),
+        };
+        self.go_live(instance);
+        let mut recording = self.start_recording();
+        let mut state = LoopState::new(&self.channels.link, self.runtime_spec.limits);
+
+        let reason = loop {
+            let message = match self.next_message(instance, &mut pump, &mut state).await {
+                Ok(message) => message,
+                Err(reason) => break reason,
+            };
+            let mut outcome = Ok(());
+            match message {
+                TaskMessage::EndWithProgram => {
+                    let link = self.channels.link.clone();
+                    state.program_exit = await_program_exit(link, self.runtime_spec.limits).boxed();
+                }
+                TaskMessage::MarkKept => {
+                    self.is_kept = true;
+                    state.program_exit = pending().boxed();
+                }
+                TaskMessage::Freeze => outcome = self.freeze(instance, &mut state).await,
+                TaskMessage::Thaw => outcome = self.thaw(instance, &mut state).await,
+                TaskMessage::Capture { image, reply } => match self.capture(instance, pump, recording, &image).await {
+                    Ok(captured) => {
+                        pump = captured.pump;
+                        recording = self.start_recording();
+                        let _ = reply.send(captured.outcome);
+                    }
+                    Err(cause) => return self.publish_end(instance, EndReason::Lost(cause)),
+                },
+                TaskMessage::CheckLimits { asked_at, passed } => {
+                    if asked_at > state.requested_check_at {
+                        state.requested_check_at = Instant::now();
+                        outcome = self.check_limits(instance);
+                    }
+                    if outcome.is_ok() {
+                        let _ = passed.send(());
+                    }
+                }
+                TaskMessage::ReportProcesses(reply) => {
+                    let _ = reply.send(self.report_processes(instance));
+                }
+                TaskMessage::Retire => outcome = Err(EndReason::Retired),
+            }
+            if let Err(reason) = outcome {
+                break reason;
+            }
+        };
+
+        if reason != EndReason::Retired {
+            // This counts the processes once more, for the message about a lack of memory.
+            let _ = self.check_limits(instance);
+        }
+        let can_guest_answer = !state.is_frozen && matches!(reason, EndReason::Exited(..) | EndReason::Retired);
+        let reason = self.publish_end(instance, reason);
+        if can_guest_answer {
+            recording.finish().await;
+        }
+        reason
+    }
+
+    /// Starts to serve the sandbox's outgoing connections, and publishes that the sandbox is live.
+    fn go_live(&mut self, instance: &dyn Instance) {
+        if let Some(egress) = self.egress.clone() {
+            let id = self.runtime_spec.identity.id.clone();
+            self.host.spawn(egress::serve_connections(egress, id, self.channels.link.clone()));
+        }
+        // This publishes the sandbox's memory before anyone sees it live. A later check acts on an exceeded limit.
+        let _ = self.check_limits(instance);
+        self.channels.phase.send_replace(Phase::Live(instance.liveness()));
+    }
+
+    fn start_recording(&self) -> Recording {
+        Recording::start(&self.host, &self.channels.link, &self.channels.recorder)
+    }
+
+    /// Waits for the handle's next message, and does the regular checks meanwhile. Fails if the sandbox ends first.
+    async fn next_message(
+        &mut self,
+        instance: &dyn Instance,
+        pump: &mut Pump,
+        state: &mut LoopState,
+    ) -> Result<TaskMessage, EndReason> {
+        let has_own_kernel = self.host.runtime.has_own_kernel();
+        loop {
+            // The branches that end the sandbox come first, with the most informative reason at the top.
+            tokio::select! {
+                biased;
+                reason = &mut state.guest_oom_kill, if has_own_kernel && !self.is_kept => return Err(reason),
+                reason = &mut state.program_exit => return Err(reason),
+                () = instance.died() => return Err(EndReason::Lost("its process ended".into())),
+                outcome = &mut pump.task => {
+                    return Err(match outcome {
+                        Ok(Err(violation)) => EndReason::Lost(violation.to_string()),
+                        _ => explain_broken_link(instance).await,
+                    });
+                }
+                message = self.channels.inbox.recv() => return message.ok_or(EndReason::Retired),
+                () = self.host.closing.cancelled() => return Err(EndReason::Retired),
+                _ = state.limit_timer.tick(), if !state.is_frozen => {}
+            }
+
+            self.check_limits(instance)?;
+            if has_own_kernel && state.clock_set_at.elapsed() > SET_CLOCK_INTERVAL {
+                state.clock_set_at = Instant::now();
+                self.set_guest_clock();
+            }
+        }
+    }
+
+    async fn freeze(&mut self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {
+        state.is_frozen = true;
+        instance.freeze().await.map_err(|error| EndReason::Lost(error.to_string()))?;
+        // No check runs while the sandbox is frozen, so this measurement stands until the thaw.
+        self.check_limits(instance)
+    }
+
+    async fn thaw(&self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {
+        state.is_frozen = false;
+        instance.thaw().await.map_err(|error| EndReason::Lost(error.to_string()))?;
+        // A check is overdue, but it must not run now, while a request is waiting for the sandbox.
+        state.limit_timer.reset();
+        Ok(())
+    }
+
+    /// Tells the guest the time, without waiting for its reply.
+    fn set_guest_clock(&self) {
+        let link = self.channels.link.clone();
+        let request = Request::SetClock(SystemTime::now());
+        self.host.spawn(async move { timeout(GUEST_TIMEOUT, guest::ask::<()>(&link, &request)).await });
+    }
+}
+
+/// Tells a link that broke by itself from one that broke because the sandbox is dying.
+async fn explain_broken_link(instance: &dyn Instance) -> EndReason {
+    match timeout(EXIT_NOTICE_DELAY, instance.died()).await {
+        Ok(()) => EndReason::Lost("its process ended".into()),
+        Err(_) => EndReason::Lost("its link broke".into()),
+    }
+}
+
+/// Waits until the program exits. If the link breaks, this never returns, as the loop learns of that from the pump.
+async fn await_program_exit(link: Link, limits: Limits) -> EndReason {
+    let Ok(exit) = guest::ask(&link, &Request::AwaitExit).await else { return pending().await };
+    match FailureHint::from_guest(&link, &limits).await {
+        // This hint would only repeat the exit.
+        FailureHint::Exited(_) => EndReason::Exited(exit, FailureHint::None),
+        hint => EndReason::Exited(exit, hint),
+    }
+}
+
+/// Waits until the guest's own kernel has killed a process for lack of memory. If the link breaks, this never returns.
+async fn await_guest_oom_kill(link: Link, limits: Limits) -> EndReason {
+    match guest::ask(&link, &Request::AwaitOutOfMemory).await {
+        Ok(processes) => EndReason::OutOfMemory { limit: limits.memory_bytes, processes },
+        Err(_) => pending().await,
+    }
+}

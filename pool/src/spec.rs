@@ -1,0 +1,79 @@
+//! This module describes a sandbox that is to be started: what it runs, under which limits, and under which name.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use hearth_link::message::Program;
+use hearth_runtime::Limits;
+
+use crate::egress::Egress;
+use crate::log_sink::LogSink;
+
+/// The path of a layer, toolkit or image. Its files stay on disk for as long as this value is held.
+pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
+
+/// Returns the path that `pinned` keeps on disk.
+pub(crate) fn path_of(pinned: &Pinned) -> &Path {
+    (**pinned).as_ref()
+}
+
+/// Everything that is needed to start a sandbox for one version of a function, or for a template.
+#[derive(Clone)]
+pub struct LaunchSpec {
+    pub org: String,
+    /// The read-only layers of the root filesystem, from the bottom up.
+    pub layers: Vec<Pinned>,
+    pub limits: Limits,
+    /// The build of the runtime and the guest to use, if it is not the host's own.
+    pub toolkit: Option<Pinned>,
+    pub program: Program,
+    pub protocol: Protocol,
+    /// How long the program may take to start listening, and to answer each `warmup` or `after_restore` request.
+    pub timeout: Duration,
+    /// The paths that get a GET request once the program has started.
+    pub warmup: Vec<String>,
+    /// The path that gets a POST request in each copy of a snapshot.
+    pub after_restore: Option<String>,
+    pub logs: Arc<dyn LogSink>,
+    /// The way out to the network. With `None`, the sandbox can make no outgoing connection.
+    pub egress: Option<Arc<dyn Egress>>,
+    /// Whether the program is known to support HTTP keep-alive. All sandboxes of this spec share the flag. It begins as
+    /// false, and is set once the program has served two requests on one connection.
+    pub keeps_alive: Arc<AtomicBool>,
+}
+
+/// How requests reach a sandbox's program.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Protocol {
+    /// The program keeps running, and serves HTTP on this port.
+    Http { port: u16 },
+    /// The program is run once for each request.
+    Stdio,
+    /// The program keeps running, and asks Lambda's Runtime API for events. It is told the function's name and timeout.
+    Lambda { name: String, timeout: Duration },
+    /// There is no program.
+    None,
+}
+
+impl Protocol {
+    /// Returns whether the program keeps running between requests.
+    pub(crate) fn is_long_running(&self) -> bool {
+        matches!(self, Self::Http { .. } | Self::Lambda { .. })
+    }
+}
+
+/// The name of one run of a sandbox. A kept sandbox keeps its id, and gets a higher epoch each time that it is started.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct SandboxName {
+    pub id: String,
+    pub epoch: u64,
+}
+
+impl SandboxName {
+    /// Returns a random name for a new sandbox. All ids have the same length, because runsc matches ids by prefix.
+    pub fn fresh() -> Self {
+        Self { id: format!("sb-{:016x}", rand::random::<u64>()), epoch: 1 }
+    }
+}
