@@ -1,212 +1,169 @@
-//! One request that the gateway reads: it gets its credentials, and its response loses them.
+//! Forwards one HTTP request that the gateway can read. The request is checked and given its credentials, and the
+//! secrets are removed from its response.
 
 use std::sync::Arc;
 
 use http_body_util::BodyExt;
-use hudsucker::Body;
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 
+use crate::decision::Decision;
+use crate::destination::{Destination, Scheme};
+use crate::gateway::SandboxGateway;
+use crate::headers;
+use crate::inject::Injection;
+use crate::mitm::Body;
 use crate::redact::Redactor;
 use crate::refusal::{ERROR_HEADER, Refusal};
 use crate::upstream::Upstream;
-use crate::{Credential, Decision, Destination, Gate, Outcome, Policy, Secret, headers, path};
 
-const MAX_LOGGED: usize = 200;
+const MAX_DESCRIPTION_CHARS: usize = 200;
 
-/// For the log. A query may hold anything.
+/// The result of a forwarded request.
+pub(crate) struct Forwarded {
+    pub response: Response<Body>,
+    /// This is set if the response accepts a WebSocket.
+    pub websocket: Option<WebSocketUpgrade>,
+}
+
+/// The two streams of a WebSocket. Each becomes available once its side has switched protocols.
+pub(crate) struct WebSocketUpgrade {
+    pub client: OnUpgrade,
+    pub server: OnUpgrade,
+}
+
+/// Returns a request's method and path for the log. The query is left out, because it may hold private data.
 pub(crate) fn describe(request: &Request<Incoming>) -> String {
-    request.method().as_str().chars().chain([' ']).chain(request.uri().path().chars()).take(MAX_LOGGED).collect()
+    let method = request.method().as_str().chars();
+    let path = request.uri().path().chars();
+    method.chain([' ']).chain(path).take(MAX_DESCRIPTION_CHARS).collect()
 }
 
-/// Fails unless the request's target and each `Host` name this destination, and one of them does.
-pub(crate) fn check_host(request: &Request<Incoming>, destination: &Destination, is_tls: bool) -> Result<(), Refusal> {
-    let in_target = request.uri().authority().map(|authority| authority.as_str());
-    let in_headers = request.headers().get_all(header::HOST).iter().map(|host| host.to_str().unwrap_or_default());
-    let default_port = if is_tls { 443 } else { 80 };
-    let mut named = in_target.into_iter().chain(in_headers).peekable();
-    match named.peek().is_some()
-        && named.all(|host| Destination::parse(host, Some(default_port)).as_ref() == Some(destination))
-    {
-        true => Ok(()),
-        false => {
-            Err(Refusal::denied(format!("the connection is to {destination}, and the request's Host must be that too")))
-        }
-    }
-}
-
-/// The two ends of a WebSocket, once both have switched.
-pub(crate) type Switch = [OnUpgrade; 2];
-
-#[derive(Default)]
-struct Report {
-    injected: Vec<String>,
-    /// Why a rule for the host gave nothing.
-    omission: Option<String>,
-}
-
-impl Gate {
+impl SandboxGateway {
+    /// Sends a request to `upstream` if the current policy allows it, and returns the redacted response.
     pub(crate) async fn exchange(
         self: &Arc<Self>,
         upstream: &Upstream,
         mut request: Request<Incoming>,
-    ) -> Result<(Response<Body>, Option<Switch>), Refusal> {
+    ) -> Result<Forwarded, Refusal> {
+        check_host(&request, upstream)?;
         let policy = self.tenant.policy();
-        let destination = &upstream.route().destination;
-        let allowed_by = self.confirm(&policy, upstream.route())?;
+        let allowed_by = self.recheck(&policy, upstream.route())?;
         if request.method() == Method::CONNECT {
             return Err(Refusal::denied("a tunnel cannot be opened inside one that the gateway reads"));
         }
-        let is_websocket = headers::lists(request.headers(), header::UPGRADE, "websocket");
+
+        let is_websocket = headers::has_item(request.headers(), header::UPGRADE, "websocket");
         headers::prepare_request(request.headers_mut(), is_websocket);
-        let mut path = request.uri().path().to_owned();
-        let mut redactor = Redactor::default();
-        let mut report = Report::default();
-        if upstream.is_tls() {
-            report = self.inject(&policy, destination, &mut request, &mut path, &mut redactor).await?;
-        }
-        if is_websocket && !report.injected.is_empty() {
+        let injection = match upstream.scheme() {
+            Scheme::Https => self.inject_credentials(&policy, upstream.destination(), &mut request).await?,
+            Scheme::Http => Injection::default(),
+        };
+        // A WebSocket's messages are relayed unread, so an echoed secret could not be removed from them.
+        if is_websocket && injection.has_credential() {
             return Err(Refusal::denied(
                 "a WebSocket cannot carry a credential; narrow the rule's `path_prefix`, or use `[secret_env]`",
             ));
         }
-        if !redactor.is_empty() {
-            request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
-            request.headers_mut().remove("grpc-accept-encoding");
-        }
-        (*request.uri_mut(), *request.version_mut()) =
-            (target(upstream, &path, request.uri().query())?, Version::HTTP_11);
+        address_request(&mut request, upstream, &injection)?;
 
-        // Before it is sent: the sandbox may not wait for the response.
-        let (outcome, rule) = match report {
-            Report { injected, .. } if !injected.is_empty() => (Outcome::Injected, injected.join(", ")),
-            Report { omission: Some(cause), .. } => (Outcome::Allowed, format!("no credential, as {cause}")),
-            Report { .. } => (Outcome::Allowed, allowed_by),
-        };
-        let destination = destination.to_string();
-        let described = Some(describe(&request));
-        let decided = move |outcome, rule| Decision {
-            destination: destination.clone(),
-            request: described.clone(),
-            rule,
-            outcome,
-        };
-        self.tenant.record(decided(outcome, rule));
-        let near = is_websocket.then(|| hyper::upgrade::on(&mut request));
-        let end_span = self.tenant.trace(&upstream.route().destination, &mut request);
-        let response = upstream.send(request, is_websocket).await;
+        // The request is logged before it is sent, because the sandbox may not wait for the response.
+        let (outcome, rule) = injection.outcome_and_rule(allowed_by);
+        let destination = upstream.destination().to_string();
+        let decision = Decision { destination, request: Some(describe(&request)), rule, outcome };
+        self.tenant.record(decision.clone());
+
+        let client_upgrade = if is_websocket { Some(hyper::upgrade::on(&mut request)) } else { None };
+        let end_span = self.tenant.trace(upstream.destination(), &mut request);
+        let response = if is_websocket { upstream.send_websocket(request).await } else { upstream.send(request).await };
         end_span(response.as_ref().ok().map(|response| response.status().as_u16()));
         let mut response = response?;
-        let switch = match (response.status(), near) {
-            (StatusCode::SWITCHING_PROTOCOLS, Some(near)) => Some([near, hyper::upgrade::on(&mut response)]),
-            (StatusCode::SWITCHING_PROTOCOLS, None) => {
-                return Err(Refusal::failed("the upstream switched protocols unasked"));
-            }
-            _ => None,
-        };
-        let mut response = response.map(Body::from);
-        if !redactor.is_empty() {
-            response = redactor.apply(response).await?;
+
+        let websocket = accept_upgrade(&mut response, client_upgrade)?;
+        let mut response = clean_response(response, injection.redactor).await?;
+        if websocket.is_some() {
+            headers::add_websocket_upgrade(response.headers_mut());
         }
-        *response.version_mut() = Version::HTTP_11;
-        headers::remove_hop_by_hop(response.headers_mut());
-        response.headers_mut().remove(ERROR_HEADER);
-        if switch.is_some() {
-            headers::ask_for_websocket(response.headers_mut());
-        }
-        let gate = self.clone();
-        let note_break = move |error| {
-            gate.tenant.record(decided(Outcome::UpstreamFailed, Refusal::broken(&error).detail));
+        Ok(Forwarded { response: response.map(|body| self.log_body_errors(body, decision)), websocket })
+    }
+
+    /// Wraps a response's body so that a failure to read it is logged against the request of `decision`.
+    fn log_body_errors(self: &Arc<Self>, body: Body, decision: Decision) -> Body {
+        let gateway = self.clone();
+        let log_error = move |error| {
+            let Refusal { outcome, detail } = Refusal::broken_body(&error);
+            gateway.tenant.record(Decision { outcome, rule: detail, ..decision.clone() });
             error
         };
-        Ok((response.map(|body| body.map_err(note_break).boxed().into()), switch))
-    }
-
-    /// `redactor` gets all of the host's secrets, as one path may show what another was sent.
-    async fn inject(
-        &self,
-        policy: &Policy,
-        destination: &Destination,
-        request: &mut Request<Incoming>,
-        path: &mut String,
-        redactor: &mut Redactor,
-    ) -> Result<Report, Refusal> {
-        let normalised = path::normalise(path);
-        let fit = |credential: &Credential| credential.fit(request.method(), normalised.as_deref());
-        let mut rules: Vec<_> =
-            policy.credentials(destination).map(|credential| (fit(credential), credential)).collect();
-        rules.sort_by_key(|(fit, _)| std::cmp::Reverse(*fit));
-        let mut decided = Vec::new();
-        let mut report = Report::default();
-        for (fit, credential) in rules {
-            let secret = self.secret(credential, policy, destination).await;
-            let placeholder = credential.placeholder();
-            if let Ok((_, secret)) = &secret
-                && secret.is_hidden
-            {
-                credential
-                    .spellings(&secret.value)
-                    .zip(credential.spellings(&placeholder))
-                    .for_each(|(secret, stand_in)| redactor.add(&secret, &stand_in));
-            }
-            if fit.is_none() {
-                report.omission.get_or_insert_with(|| "the method or the path is not a rule's".into());
-            }
-            // Of the rules for one header, the one with the longest prefix holds.
-            let Some(fit) = fit.filter(|_| !decided.contains(&&credential.header)) else { continue };
-            decided.push(&credential.header);
-            let value = secret.and_then(|(name, secret)| match credential.header_value(&secret.value) {
-                Some(value) => Ok((name, value)),
-                None => Err(format!(
-                    "the secret {name:?} is not one line of printable ASCII, so no header can carry it; set it again"
-                )),
-            });
-            let headers = request.headers_mut();
-            match value {
-                Ok((name, value)) => {
-                    headers::remove_routing(headers);
-                    headers.insert(&credential.header, value);
-                    report.injected.push(format!("the secret {name:?} in {}", credential.header));
-                    // What was matched is what is sent, however the server would have read the other.
-                    normalised.iter().filter(|_| fit > 0).for_each(|normalised| path.clone_from(normalised));
-                }
-                Err(cause) if credential.is_required() => return Err(Refusal::no_credential(cause)),
-                Err(cause) => {
-                    if headers.get(&credential.header) == credential.header_value(&placeholder).as_ref() {
-                        headers.remove(&credential.header);
-                    }
-                    report.omission = Some(cause);
-                }
-            }
-        }
-        Ok(report)
-    }
-
-    async fn secret(
-        &self,
-        credential: &Credential,
-        policy: &Policy,
-        to: &Destination,
-    ) -> Result<(String, Arc<Secret>), String> {
-        let name = credential.secret_name(policy.session.as_deref()).ok_or(match policy.session {
-            Some(_) => "this session's name cannot stand for `{session}` in the secret's name",
-            None => "the secret's name has `{session}`, and this sandbox is no session; call with `Hearth-Session`",
-        })?;
-        let secret = self.tenant.secret(&name).await?;
-        if !secret.hosts.0.is_empty() && secret.hosts.find(to).is_none() {
-            return Err(format!("the secret {name:?} may not go to {to}; set it again with that among its `hosts`"));
-        }
-        Ok((name, secret))
+        body.map_err(log_error).boxed().into()
     }
 }
 
-fn target(upstream: &Upstream, path: &str, query: Option<&str>) -> Result<Uri, Refusal> {
-    let Destination { host, port } = &upstream.route().destination;
-    let (scheme, default_port) = if upstream.is_tls() { ("https", 443) } else { ("http", 80) };
-    let authority = if *port == default_port { host.to_string() } else { format!("{host}:{port}") };
-    let rest = query.map_or_else(|| path.to_owned(), |query| format!("{path}?{query}"));
-    let target = Uri::builder().scheme(scheme).authority(authority).path_and_query(rest).build();
-    target.map_err(|error| Refusal::denied(format!("the request's target cannot be forwarded: {error}")))
+/// Fails unless a request names its host, and every name (in the URI and in `Host` headers) is the route's destination.
+fn check_host(request: &Request<Incoming>, upstream: &Upstream) -> Result<(), Refusal> {
+    let destination = upstream.destination();
+    let default_port = Some(upstream.scheme().default_port());
+    let in_uri = request.uri().authority().map(|authority| authority.as_str());
+    let in_headers = request.headers().get_all(header::HOST).iter().map(|host| host.to_str().unwrap_or_default());
+    let mut hosts = in_uri.into_iter().chain(in_headers).peekable();
+
+    let names_a_host = hosts.peek().is_some();
+    if names_a_host && hosts.all(|host| Destination::parse(host, default_port).as_ref() == Some(destination)) {
+        return Ok(());
+    }
+    Err(Refusal::denied(format!("the connection is to {destination}, and the request's Host must be that too")))
+}
+
+/// Gives a request the absolute URI that the HTTP client needs, and asks for a response that can be redacted.
+fn address_request(request: &mut Request<Incoming>, upstream: &Upstream, injection: &Injection) -> Result<(), Refusal> {
+    if !injection.redactor.is_empty() {
+        request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
+        request.headers_mut().remove("grpc-accept-encoding");
+    }
+
+    let path = injection.matched_path.as_deref().unwrap_or(request.uri().path());
+    *request.uri_mut() = absolute_uri(upstream, path, request.uri().query())?;
+    // The client still uses HTTP/2 if the server offers it.
+    *request.version_mut() = Version::HTTP_11;
+    Ok(())
+}
+
+fn absolute_uri(upstream: &Upstream, path: &str, query: Option<&str>) -> Result<Uri, Refusal> {
+    let Destination { host, port } = upstream.destination();
+    let scheme = upstream.scheme();
+    let authority = if *port == scheme.default_port() { host.to_string() } else { format!("{host}:{port}") };
+    let path_and_query = match query {
+        Some(query) => format!("{path}?{query}"),
+        None => path.to_owned(),
+    };
+    let uri = Uri::builder().scheme(scheme.name()).authority(authority).path_and_query(path_and_query).build();
+    uri.map_err(|error| Refusal::denied(format!("the request's target cannot be forwarded: {error}")))
+}
+
+/// Returns both sides of the WebSocket if the response switches protocols. `client` is set if the request asked for that.
+fn accept_upgrade(
+    response: &mut Response<Incoming>,
+    client: Option<OnUpgrade>,
+) -> Result<Option<WebSocketUpgrade>, Refusal> {
+    if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+        return Ok(None);
+    }
+    match client {
+        Some(client) => Ok(Some(WebSocketUpgrade { client, server: hyper::upgrade::on(response) })),
+        None => Err(Refusal::upstream_failed("the upstream switched protocols unasked")),
+    }
+}
+
+/// Removes what must not reach the sandbox: secrets, hop-by-hop headers, and a forged `Hearth-Error`.
+async fn clean_response(response: Response<Incoming>, redactor: Redactor) -> Result<Response<Body>, Refusal> {
+    let mut response = response.map(Body::from);
+    if !redactor.is_empty() {
+        response = redactor.redact_response(response).await?;
+    }
+    *response.version_mut() = Version::HTTP_11;
+    headers::remove_hop_by_hop(response.headers_mut());
+    response.headers_mut().remove(ERROR_HEADER);
+    Ok(response)
 }

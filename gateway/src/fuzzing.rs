@@ -1,12 +1,66 @@
-//! What a sandbox may name, for the fuzzer and for a seeded test. Nothing here opens a socket.
+//! Checks the parsing and admission of whatever a sandbox may name. The fuzzer in `tests/fuzz` and a seeded test both
+//! call [`check`]. Nothing here opens a socket.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use crate::pattern::Host;
-use crate::{Destination, Lists, Pattern, Patterns, Policy, Rules, Settings, path};
+use crate::destination::{Destination, Host};
+use crate::path;
+use crate::pattern::{Pattern, Patterns};
+use crate::policy::Policy;
+use crate::rules::{Lists, Rules};
+use crate::settings::Settings;
 
-fn is_inward(address: IpAddr) -> bool {
+/// Reads three lines: a destination, a pattern to deny, and a path. Panics if the gateway panics on them, or admits
+/// something that it must not.
+pub fn check(bytes: &[u8]) {
+    let text = String::from_utf8_lossy(bytes);
+    let mut lines = text.split('\n');
+    let destination = lines.next().unwrap_or_default();
+    let denied_pattern = lines.next().unwrap_or_default();
+    let path = lines.next().unwrap_or_default();
+
+    check_path(path);
+    if let Some(destination) = Destination::parse(destination, Some(443)) {
+        check_destination(&destination, denied_pattern);
+    }
+}
+
+fn check_path(path: &str) {
+    if let Some(normalised) = path::normalise(path) {
+        assert!(normalised.starts_with('/'));
+        assert!(normalised.split('/').all(|segment| segment != ".." && segment != "."));
+    }
+}
+
+fn check_destination(destination: &Destination, denied_pattern: &str) {
+    assert_eq!(Destination::parse(&destination.to_string(), None).as_ref(), Some(destination));
+
+    let deny = Patterns(denied_pattern.parse::<Pattern>().into_iter().collect());
+    let is_denied = deny.find(destination).is_some();
+    let rules = Rules { egress: Lists { deny, ..Lists::default() }, credentials: Vec::new() };
+    let policy = Policy { function: Some(Arc::new(rules)), ..Policy::default() };
+    let settings = Settings::default();
+    let is_admitted = policy.admit(&settings, destination).is_ok();
+    assert!(!(is_denied && is_admitted));
+
+    match &destination.host {
+        Host::Address(ip) => {
+            let address = SocketAddr::new(*ip, destination.port);
+            let is_admitted = policy.admit_address(&settings, destination, address, |_| false).is_ok();
+            assert!(!(is_internal(*ip) && is_admitted));
+        }
+        Host::Name(name) => {
+            // A resolver must not be able to read the name as an address.
+            assert!(name.parse::<IpAddr>().is_err());
+            // The name must not be able to end a header, or the host part of a URL.
+            assert!(name.bytes().all(|byte| byte.is_ascii_graphic() && !b"/@:#?".contains(&byte)));
+        }
+    }
+}
+
+/// Returns whether an address is internal according to the standard library, as a check on the gateway's own table.
+fn is_internal(address: IpAddr) -> bool {
     match address.to_canonical() {
         IpAddr::V4(address) => {
             address.is_loopback() || address.is_link_local() || address.is_private() || address.is_unspecified()
@@ -20,50 +74,21 @@ fn is_inward(address: IpAddr) -> bool {
     }
 }
 
-/// Takes three lines: a destination, a pattern that is denied, and a path. Panics if the gateway would, or would admit
-/// what it must not.
-pub fn check(bytes: &[u8]) {
-    let text = String::from_utf8_lossy(bytes);
-    let mut lines = text.split('\n');
-    let [asked, denied, target] = [(); 3].map(|()| lines.next().unwrap_or_default());
-    if let Some(normal) = path::normalise(target) {
-        assert!(normal.starts_with('/') && !normal.split('/').any(|segment| segment == ".." || segment == "."));
-    }
-    let Some(destination) = Destination::parse(asked, Some(443)) else { return };
-    assert_eq!(Destination::parse(&destination.to_string(), None).as_ref(), Some(&destination));
-    let deny = Patterns(denied.parse::<Pattern>().into_iter().collect());
-    let settings = Settings::default();
-    let is_denied = deny.find(&destination).is_some();
-    let rules = Rules { egress: Lists { deny, ..Lists::default() }, credentials: Vec::new() };
-    let policy = Policy { function: Some(Arc::new(rules)), ..Policy::default() };
-    let is_admitted = policy.admit(&settings, &destination).is_ok();
-    assert!(!(is_denied && is_admitted));
-    match &destination.host {
-        Host::Address(address) => {
-            let verdict = policy.admit_address(&settings, &destination, (*address, destination.port).into(), |_| false);
-            assert!(verdict.is_err() || !is_inward(*address));
-        }
-        // A resolver would read such a name as an address, and a header would end at such a character.
-        Host::Name(name) => assert!(
-            name.parse::<IpAddr>().is_err()
-                && name.bytes().all(|byte| byte.is_ascii_graphic() && !b"/@:#?".contains(&byte))
-        ),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     const HOST: &str =
         r"(\[::(ffff:)?)?(127|0x7f|0177|10|169\.254|a|localhost|ü|[0-9]{1,10})(\.[0-9a]{0,2}){0,3}\]?(:[0-9]{0,5})?";
+    const PATH: &str = r"(/|\.|%2e|%2f|%25|;|\\|a){0,10}";
 
     proptest! {
         #![proptest_config(ProptestConfig { cases: 4000, rng_seed: prop::test_runner::RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn no_spelling_leads_inward_past_a_deny_or_up_a_path(host in HOST, is_denied: bool, path in r"(/|\.|%2e|%2f|%25|;|\\|a){0,10}") {
-            super::check(format!("{host}\n{}\n/{path}", if is_denied { &host } else { "*.a" }).as_bytes());
+        fn unusual_spellings_pass_the_fuzzers_checks(host in HOST, is_denied: bool, path in PATH) {
+            let denied_pattern = if is_denied { &host } else { "*.a" };
+            super::check(format!("{host}\n{denied_pattern}\n/{path}").as_bytes());
         }
     }
 }

@@ -1,112 +1,68 @@
-//! Where a connection goes, and the patterns that settings match against that.
+//! The patterns with which settings name destinations, such as `*.example.com:443` and `10.0.0.0/8`.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
 use std::str::FromStr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-const MAX_NAME: usize = 253;
+use crate::destination::{Destination, Host, split_port};
+
 const MAX_PATTERNS: usize = 1000;
+/// The number of bits that come before the IPv4 address in `::ffff:1.2.3.4`.
+const IPV4_MAPPED_PREFIX_BITS: u8 = 96;
 
-/// In one spelling: a name is in lower case and punycode, with no last dot. `2130706433` and `::ffff:127.0.0.1` are
-/// `127.0.0.1`.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) enum Host {
-    Name(String),
-    Address(IpAddr),
-}
-
-impl Host {
-    fn parse(text: &str) -> Option<Self> {
-        if let Ok(address) = text.parse::<Ipv6Addr>() {
-            return Some(Self::Address(address.to_canonical()));
-        }
-        match url::Host::parse(Some(text).filter(|text| text.len() <= 2 * MAX_NAME)?).ok()? {
-            url::Host::Ipv4(address) => Some(Self::Address(address.into())),
-            url::Host::Ipv6(address) => Some(Self::Address(address.to_canonical())),
-            url::Host::Domain(name) => {
-                let name = name.strip_suffix('.').unwrap_or(&name);
-                let is_label = |label: &str| {
-                    (1..64).contains(&label.len())
-                        && label.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-                };
-                (name.len() <= MAX_NAME && name.split('.').all(is_label)).then(|| Self::Name(name.into()))
-            }
-        }
-    }
-}
-
-impl fmt::Display for Host {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Name(name) => f.write_str(name),
-            Self::Address(IpAddr::V4(address)) => write!(f, "{address}"),
-            Self::Address(IpAddr::V6(address)) => write!(f, "[{address}]"),
-        }
-    }
-}
-
-#[derive(Debug, Clone, PartialEq, Eq, Hash, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Destination {
-    pub(crate) host: Host,
-    pub(crate) port: u16,
-}
-
-impl Destination {
-    pub fn new(host: &str, port: u16) -> Option<Self> {
-        Some(Self { host: Host::parse(host).filter(|_| port != 0)?, port })
-    }
-
-    /// From `HOST:PORT`, or `HOST` where there is a default.
-    pub(crate) fn parse(text: &str, default_port: Option<u16>) -> Option<Self> {
-        let (host, port) = split_port(text)?;
-        Self::new(host, port.or(default_port)?)
-    }
-
-    /// With no brackets.
-    pub(crate) fn bare_host(&self) -> String {
-        match &self.host {
-            Host::Name(name) => name.clone(),
-            Host::Address(address) => address.to_string(),
-        }
-    }
-}
-
-impl TryFrom<String> for Destination {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        Self::parse(text.trim(), None)
-            .ok_or_else(|| format!("{text:?} is not a host and a port, such as \"api.test:443\""))
-    }
-}
-
-impl fmt::Display for Destination {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}:{}", self.host, self.port)
-    }
-}
-
-/// An IPv6 address has a port only behind brackets, or behind a range's length.
-fn split_port(text: &str) -> Option<(&str, Option<u16>)> {
-    match text.rsplit_once(':') {
-        Some((host, port)) if !host.contains(':') || host.ends_with(']') || host.contains('/') => {
-            Some((host, Some(port.parse().ok().filter(|&port| port != 0)?)))
-        }
-        _ => Some((text, None)),
-    }
-}
-
+/// The part of a pattern that matches hosts.
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum Hosts {
+enum HostPattern {
     Any,
     Name(String),
-    /// With its first dot.
-    Beneath(String),
+    /// Every name that ends with this suffix, which begins with a dot.
+    Subdomains(String),
+    /// A range of addresses, which may be a single address.
     Range(IpNet),
+}
+
+impl HostPattern {
+    fn parse(text: &str) -> Option<Self> {
+        // The command line uses this word for an empty list, so it cannot be a host.
+        if text == "none" {
+            return None;
+        }
+        if text == "*" {
+            return Some(Self::Any);
+        }
+        if let Ok(range) = text.replace(['[', ']'], "").parse() {
+            return canonical_range(range).map(Self::Range);
+        }
+        if let Some(domain) = text.strip_prefix("*.") {
+            let Host::Name(name) = Host::parse(domain)? else { return None };
+            return Some(Self::Subdomains(format!(".{name}")));
+        }
+        match Host::parse(text)? {
+            Host::Name(name) => Some(Self::Name(name)),
+            Host::Address(address) if text.contains(':') || text == address.to_string() => {
+                Some(Self::Range(address.into()))
+            }
+            // Text such as "443" or "10.1" parses as an IPv4 address, but is almost certainly a mistake.
+            Host::Address(_) => None,
+        }
+    }
+}
+
+/// Clears a range's host bits, and turns a range of IPv4-mapped addresses into the IPv4 range that it stands for.
+fn canonical_range(range: IpNet) -> Option<IpNet> {
+    let address = range.addr().to_canonical();
+    let is_ipv4_mapped = address != range.addr() && range.prefix_len() >= IPV4_MAPPED_PREFIX_BITS;
+    if !is_ipv4_mapped {
+        return Some(range.trunc());
+    }
+    let ipv4_range = IpNet::new(address, range.prefix_len() - IPV4_MAPPED_PREFIX_BITS).ok()?;
+    Some(ipv4_range.trunc())
+}
+
+fn is_single_address(range: &IpNet) -> bool {
+    range.prefix_len() == range.max_prefix_len()
 }
 
 /// `*`, a host, `*.domain` or a range, each with an optional `:port`.
@@ -114,65 +70,47 @@ enum Hosts {
 #[schemars(with = "String", inline, description = "HOST, *.DOMAIN or a range, with an optional :PORT")]
 #[serde(try_from = "String", into = "String")]
 pub struct Pattern {
-    hosts: Hosts,
+    hosts: HostPattern,
     pub(crate) port: Option<u16>,
 }
 
 impl Pattern {
     pub fn matches(&self, destination: &Destination) -> bool {
-        self.port.is_none_or(|port| port == destination.port)
-            && match (&self.hosts, &destination.host) {
-                (Hosts::Any, _) => true,
-                (Hosts::Name(wanted), Host::Name(name)) => name == wanted,
-                (Hosts::Beneath(domain), Host::Name(name)) => name.ends_with(domain),
-                (Hosts::Range(range), Host::Address(address)) => range.contains(address),
-                _ => false,
-            }
-    }
-
-    /// Whether it is a host or `*.domain`, and not `*` or a range.
-    pub(crate) fn names_hosts(&self) -> bool {
-        match &self.hosts {
-            Hosts::Any => false,
-            Hosts::Name(_) | Hosts::Beneath(_) => true,
-            Hosts::Range(range) => range.prefix_len() == range.max_prefix_len(),
+        if self.port.is_some_and(|port| port != destination.port) {
+            return false;
+        }
+        match (&self.hosts, &destination.host) {
+            (HostPattern::Any, _) => true,
+            (HostPattern::Name(own), Host::Name(name)) => own == name,
+            (HostPattern::Subdomains(suffix), Host::Name(name)) => name.ends_with(suffix),
+            (HostPattern::Range(range), Host::Address(address)) => range.contains(address),
+            _ => false,
         }
     }
 
-    /// Whether it matches all that `other` does.
+    /// Returns whether this pattern matches every destination that `other` matches.
     pub fn covers(&self, other: &Self) -> bool {
-        self.port.is_none_or(|port| other.port == Some(port))
-            && match (&self.hosts, &other.hosts) {
-                (Hosts::Any, _) => true,
-                (Hosts::Name(own), Hosts::Name(name)) => own == name,
-                (Hosts::Beneath(domain), Hosts::Name(name) | Hosts::Beneath(name)) => name.ends_with(domain),
-                (Hosts::Range(own), Hosts::Range(range)) => own.contains(range),
-                _ => false,
-            }
-    }
-}
-
-fn parse_hosts(text: &str) -> Option<Hosts> {
-    // The command line's word for an empty list.
-    if text == "none" {
-        return None;
-    }
-    if text == "*" {
-        return Some(Hosts::Any);
-    }
-    if let Ok(range) = text.replace(['[', ']'], "").parse::<IpNet>() {
-        let length = range.prefix_len();
-        let mapped = Some(range.addr().to_canonical()).filter(|address| *address != range.addr() && length >= 96);
-        return Some(Hosts::Range(mapped.map_or(Ok(range), |address| IpNet::new(address, length - 96)).ok()?.trunc()));
-    }
-    match text.strip_prefix("*.").map_or((Host::parse(text), false), |domain| (Host::parse(domain), true)) {
-        (Some(Host::Name(name)), false) => Some(Hosts::Name(name)),
-        (Some(Host::Name(name)), true) => Some(Hosts::Beneath(format!(".{name}"))),
-        // "443" or "10.1" would be read as an address, and was hardly meant as one.
-        (Some(Host::Address(address)), false) if text.contains(':') || text == address.to_string() => {
-            Some(Hosts::Range(address.into()))
+        if self.port.is_some() && self.port != other.port {
+            return false;
         }
-        _ => None,
+        match (&self.hosts, &other.hosts) {
+            (HostPattern::Any, _) => true,
+            (HostPattern::Name(own), HostPattern::Name(name)) => own == name,
+            (HostPattern::Subdomains(suffix), HostPattern::Name(name) | HostPattern::Subdomains(name)) => {
+                name.ends_with(suffix)
+            }
+            (HostPattern::Range(own), HostPattern::Range(range)) => own.contains(range),
+            _ => false,
+        }
+    }
+
+    /// Returns whether this pattern is one host or `*.domain`, and not `*` or a wider range.
+    pub(crate) fn is_host_or_domain(&self) -> bool {
+        match &self.hosts {
+            HostPattern::Any => false,
+            HostPattern::Name(_) | HostPattern::Subdomains(_) => true,
+            HostPattern::Range(range) => is_single_address(range),
+        }
     }
 }
 
@@ -180,14 +118,20 @@ impl FromStr for Pattern {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let parsed = split_port(text.trim()).and_then(|(hosts, port)| Some(Self { hosts: parse_hosts(hosts)?, port }));
-        parsed.ok_or_else(|| match url::Url::parse(text).ok().as_ref().and_then(url::Url::host_str) {
-            Some(host) => format!("this is a URL; give only its host, {host:?}"),
-            None => format!(
-                "{text:?} is not a host; write \"api.example.com\", \"*.example.com\" or \"10.0.0.0/8\", with \":443\" \
-                 for one port. An empty list is []"
-            ),
-        })
+        if let Some((hosts, port)) = split_port(text.trim())
+            && let Some(hosts) = HostPattern::parse(hosts)
+        {
+            return Ok(Self { hosts, port });
+        }
+        if let Ok(url) = url::Url::parse(text)
+            && let Some(host) = url.host_str()
+        {
+            return Err(format!("this is a URL; give only its host, {host:?}"));
+        }
+        Err(format!(
+            "{text:?} is not a host; write \"api.example.com\", \"*.example.com\" or \"10.0.0.0/8\", with \":443\" \
+             for one port. An empty list is []"
+        ))
     }
 }
 
@@ -202,13 +146,16 @@ impl TryFrom<String> for Pattern {
 impl fmt::Display for Pattern {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.hosts {
-            Hosts::Any => f.write_str("*"),
-            Hosts::Name(name) => f.write_str(name),
-            Hosts::Beneath(domain) => write!(f, "*{domain}"),
-            Hosts::Range(range) if self.names_hosts() => Host::Address(range.addr()).fmt(f),
-            Hosts::Range(range) => range.fmt(f),
-        }?;
-        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+            HostPattern::Any => f.write_str("*")?,
+            HostPattern::Name(name) => f.write_str(name)?,
+            HostPattern::Subdomains(suffix) => write!(f, "*{suffix}")?,
+            HostPattern::Range(range) if is_single_address(range) => Host::Address(range.addr()).fmt(f)?,
+            HostPattern::Range(range) => range.fmt(f)?,
+        }
+        if let Some(port) = self.port {
+            write!(f, ":{port}")?;
+        }
+        Ok(())
     }
 }
 
@@ -218,16 +165,19 @@ impl From<Pattern> for String {
     }
 }
 
+// A list of patterns. A doc comment here would become part of the API's description.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[schemars(with = "Vec<Pattern>", inline)]
 #[serde(try_from = "Vec<Pattern>")]
 pub struct Patterns(pub Vec<Pattern>);
 
 impl Patterns {
+    /// Returns the list that matches every destination.
     pub fn any() -> Self {
-        Self(vec![Pattern { hosts: Hosts::Any, port: None }])
+        Self(vec![Pattern { hosts: HostPattern::Any, port: None }])
     }
 
+    /// Returns the first pattern that matches a destination.
     pub fn find(&self, destination: &Destination) -> Option<&Pattern> {
         self.0.iter().find(|pattern| pattern.matches(destination))
     }
@@ -237,10 +187,10 @@ impl TryFrom<Vec<Pattern>> for Patterns {
     type Error = String;
 
     fn try_from(patterns: Vec<Pattern>) -> Result<Self, String> {
-        match patterns.len() {
-            0..=MAX_PATTERNS => Ok(Self(patterns)),
-            _ => Err(format!("a list has up to {MAX_PATTERNS} hosts; use `*.domain` or ranges")),
+        if patterns.len() > MAX_PATTERNS {
+            return Err(format!("a list has up to {MAX_PATTERNS} hosts; use `*.domain` or ranges"));
         }
+        Ok(Self(patterns))
     }
 }
 
@@ -272,7 +222,8 @@ mod tests {
         ] {
             let pattern: Pattern = pattern.parse().unwrap();
             let matches = |text| pattern.matches(&Destination::parse(text, None).unwrap());
-            assert!(matching.split(' ').all(matches) && !others.split(' ').any(matches), "{pattern}");
+            assert!(matching.split(' ').all(matches), "{pattern}");
+            assert!(!others.split(' ').any(matches), "{pattern}");
         }
     }
 
@@ -283,11 +234,15 @@ mod tests {
         {
             assert!(text.parse::<Pattern>().unwrap_err().contains("is not a host"), "{text}");
         }
+    }
+
+    #[test]
+    fn a_url_is_refused_with_the_host_to_write_instead() {
         assert!("https://u:pw@a.test/v1".parse::<Pattern>().unwrap_err().ends_with("its host, \"a.test\""));
     }
 
     proptest! {
-        /// Settings are stored as they are shown.
+        /// Patterns are stored in their displayed form, so that form must parse to the same pattern.
         #[test]
         fn a_pattern_is_read_back_as_itself(text in r"(\*\.)?[\[]?[0-9a-fx.:ü]{1,12}[\]]?(/[0-9]{1,3})?(:[0-9]{1,3})?") {
             if let Ok(pattern) = text.parse::<Pattern>() {

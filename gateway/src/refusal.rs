@@ -1,19 +1,21 @@
-//! The gateway's own answers to a sandbox.
+//! The errors that the gateway sends to a sandbox in place of the destination's response.
 
-use hudsucker::Body;
 use hyper::ext::ReasonPhrase;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{Response, StatusCode};
 use serde_json::json;
 
-use crate::Outcome;
+use crate::decision::Outcome;
+use crate::mitm::{Body, BodyError};
 
+/// The header that marks a response as the gateway's own, and holds the error code.
 pub(crate) const ERROR_HEADER: &str = "hearth-error";
 
+/// Why a connection or a request was not forwarded.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Refusal {
     pub outcome: Outcome,
-    /// The cause, and the setting that would allow it.
+    /// The cause, and the setting that would allow the traffic. The sandbox sees this text.
     pub detail: String,
 }
 
@@ -26,18 +28,20 @@ impl Refusal {
         Self { outcome: Outcome::CredentialUnavailable, detail: detail.into() }
     }
 
-    pub fn failed(detail: impl Into<String>) -> Self {
+    pub fn upstream_failed(detail: impl Into<String>) -> Self {
         Self { outcome: Outcome::UpstreamFailed, detail: detail.into() }
     }
 
-    /// It quotes nothing that the upstream has sent.
-    pub fn broken(error: &hudsucker::Error) -> Self {
-        Self::failed(match error {
-            hudsucker::Error::Network(_) => "the response's body broke off",
+    /// Describes a response body that could not be read. The text quotes nothing that the upstream server has sent,
+    /// because that may contain a secret.
+    pub fn broken_body(error: &BodyError) -> Self {
+        Self::upstream_failed(match error {
+            BodyError::Network(_) => "the response's body broke off",
             _ => "the response's body broke off, or is not in the coding that it names",
         })
     }
 
+    /// Renders the refusal as an HTTP response with a JSON problem document.
     pub fn response(&self) -> Response<Body> {
         let status =
             if self.outcome == Outcome::UpstreamFailed { StatusCode::BAD_GATEWAY } else { StatusCode::FORBIDDEN };
@@ -45,11 +49,12 @@ impl Refusal {
         let detail = &self.detail;
         let problem =
             json!({"status": status.as_u16(), "title": status.canonical_reason(), "code": code, "detail": detail});
+
         let mut response = Response::new(Body::from(format!("{problem}\n")));
         *response.status_mut() = status;
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
         response.headers_mut().insert(ERROR_HEADER, HeaderValue::from_static(code));
-        // Of a refused tunnel, most clients show nothing else.
+        // When a CONNECT is refused, most clients show only the status line, so the cause goes there too.
         if let Ok(reason) = ReasonPhrase::try_from(format!("{code}: {detail}")) {
             response.extensions_mut().insert(reason);
         }

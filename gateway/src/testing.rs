@@ -1,4 +1,4 @@
-//! A gateway and sandboxes for tests that carry no traffic.
+//! Provides a gateway and stub sandboxes for unit tests that send no traffic.
 
 use std::sync::Arc;
 
@@ -6,12 +6,13 @@ use rustls::RootCertStore;
 
 use crate::{AuthorityKeys, Decision, Destination, Ending, Gateway, Policy, Secret, Settings, Tenant};
 
+/// Returns a gateway with the default settings, which trusts no upstream server.
 pub fn gateway(max_connections: usize) -> Arc<Gateway> {
     let keys = AuthorityKeys::generate().unwrap();
     Gateway::new(Settings::default(), &keys, RootCertStore::empty(), max_connections).unwrap()
 }
 
-/// A sandbox of this org.
+/// A stub sandbox that knows only the name of its org.
 pub struct SandboxOf(pub &'static str);
 
 #[async_trait::async_trait]

@@ -1,0 +1,34 @@
+//! The interface through which the gateway asks the server about a sandbox, and reports what the sandbox did.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use hyper::Request;
+use hyper::body::Incoming;
+
+use crate::decision::Decision;
+use crate::destination::Destination;
+use crate::policy::Policy;
+use crate::secret::Secret;
+
+/// One sandbox, as the server knows it.
+#[async_trait]
+pub trait Tenant: Send + Sync {
+    /// Returns the sandbox's org. All sandboxes of an org have one share of the host's look-ups and connections.
+    fn org(&self) -> &str;
+
+    /// Returns the current policy, which may differ from call to call.
+    fn policy(&self) -> Policy;
+
+    /// Fetches a secret by name. The error's text is shown to the sandbox.
+    async fn secret(&self, name: &str) -> Result<Arc<Secret>, String>;
+
+    /// Logs what the gateway did with a connection or a request.
+    fn record(&self, decision: Decision);
+
+    /// Starts the trace span of a request that is about to be sent. This may change the request's trace headers.
+    fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> Ending;
+}
+
+/// Ends a request's trace span. The argument is the response's status, or `None` if no response came.
+pub type Ending = Box<dyn FnOnce(Option<u16>) + Send>;
