@@ -1,8 +1,10 @@
-//! Makes a run's requests when they are due. Latency counts from then, so a stall shows in all that it held up.
+//! Makes a run's requests when they are due. A request's latency counts from when it was due, and not from when it was
+//! sent, so a stall shows in every request that it delayed.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use humantime::format_duration;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Semaphore;
@@ -11,149 +13,211 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::arrivals::Load;
-use crate::record::{Failure, Recorder};
+use crate::failure::Failure;
+use crate::plan::Plan;
+use crate::record::Recorder;
 use crate::report::{Latency, PoolDepth, Run};
-use crate::scenario::{Caller, Work};
-use crate::{News, Plan, threshold};
+use crate::text::format_millis;
+use crate::threshold;
+use crate::workload::{Caller, Workload};
 
-const TELL_EVERY: Duration = Duration::from_secs(1);
-/// How soon a sleeping generator sees that it is to stop.
-const MAX_NAP: Duration = Duration::from_millis(100);
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+/// The longest that the open loop sleeps before it checks whether the run has been stopped.
+const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
+/// A line of status for the user, during a run.
+pub enum News {
+    /// A line that stays on the screen.
+    Step(String),
+    /// A line that replaces the previous line of progress.
+    Progress(String),
+}
+
+/// Applies a plan's load to a prepared workload, and returns the results with their thresholds checked.
+pub async fn drive(plan: &Plan, workload: Arc<Workload>, stop: &CancellationToken, show: &dyn Fn(News)) -> Run {
+    let mut recorder = Recorder::new(plan.duration);
+    if let Ok(Some(depth)) = timeout(plan.timeout, workload.pool_depth()).await {
+        recorder.pool_samples.push(depth);
+    }
+
+    let driver = Arc::new(Driver {
+        workload,
+        recorder: Mutex::new(recorder),
+        start: Instant::now(),
+        duration: plan.duration,
+        request_timeout: plan.timeout,
+        stop: stop.clone(),
+        tasks: TaskTracker::new(),
+    });
+    driver.spawn_load(plan);
+    tokio::select! {
+        () = driver.tasks.wait() => {}
+        () = driver.sample_pool_forever() => {}
+        () = driver.show_progress_forever(show) => {}
+    }
+
+    let elapsed = driver.measured_duration(&plan.load);
+    let mut run = driver.recorder.lock().finish(&plan.name, plan.load.to_string(), elapsed);
+    if driver.stop.is_cancelled() {
+        run.warnings.push("it was interrupted, and requests in flight are not counted".into());
+    }
+    run.thresholds = threshold::check_all(&plan.thresholds, &run);
+    run
+}
+
+/// The state that all tasks of a run share.
 struct Driver {
-    work: Arc<Work>,
+    workload: Arc<Workload>,
     recorder: Mutex<Recorder>,
-    began: Instant,
+    start: Instant,
     duration: Duration,
-    timeout: Duration,
+    request_timeout: Duration,
     stop: CancellationToken,
     tasks: TaskTracker,
 }
 
 impl Driver {
-    async fn request(&self, due: Instant, caller: &mut Caller) {
-        let late =
-            || Err(Failure::new("no_answer", format!("none within {}", humantime::format_duration(self.timeout))));
-        let attempt = timeout_at((due + self.timeout).into(), self.work.once(caller));
-        let Some(outcome) = self.stop.run_until_cancelled(attempt).await else { return };
-        let outcome = outcome.unwrap_or_else(|_| late());
-        let latency = due.elapsed();
-        self.recorder.lock().note(due - self.began, latency, outcome);
-        let _ = timeout(self.timeout, self.work.tidy(caller)).await;
+    /// Starts the tasks that make the requests. The run is over when `tasks` is empty.
+    fn spawn_load(self: &Arc<Self>, plan: &Plan) {
+        match plan.load.clone() {
+            Load::Closed { callers, think } => {
+                for number in 0..callers {
+                    self.tasks.spawn(self.clone().closed_loop(Caller::numbered(number), think));
+                }
+            }
+            open_load => {
+                let driver = self.clone();
+                let max_in_flight = plan.max_in_flight;
+                let runtime = Handle::current();
+                self.tasks.spawn_blocking(move || driver.open_loop(open_load, max_in_flight, &runtime));
+            }
+        }
+        self.tasks.close();
     }
 
-    /// Blocks. It has a thread of its own, as tokio's timers would add up to a millisecond to every latency.
-    fn open_loop(self: Arc<Self>, load: Load, max_in_flight: usize, runtime: &Handle) {
-        let room = Arc::new(Semaphore::new(max_in_flight));
-        let mut held_until = self.began;
-        for due in load.times(self.duration).map(|offset| self.began + offset) {
-            while let Some(wait) = due.checked_duration_since(Instant::now()).filter(|_| !self.stop.is_cancelled()) {
-                std::thread::sleep(wait.min(MAX_NAP));
+    /// Makes one request and records its outcome, unless the run is stopped first.
+    async fn request(&self, due: Instant, caller: &mut Caller) {
+        let attempt = timeout_at((due + self.request_timeout).into(), self.workload.request(caller));
+        let outcome = match self.stop.run_until_cancelled(attempt).await {
+            None => return,
+            Some(Ok(outcome)) => outcome,
+            Some(Err(_)) => {
+                Err(Failure::new("no_answer", format!("none within {}", format_duration(self.request_timeout))))
             }
-            let place = room.clone().try_acquire_owned().ok().or_else(|| {
-                let place = runtime.block_on(room.clone().acquire_owned());
-                held_until = Instant::now();
-                place.ok()
-            });
+        };
+        let latency = due.elapsed();
+        self.recorder.lock().record_request(due - self.start, latency, outcome);
+
+        let _ = timeout(self.request_timeout, self.workload.clean_up_request(caller)).await;
+    }
+
+    /// Spawns each request when it is due. This blocks a thread of its own, because tokio's timers would add up to a
+    /// millisecond to every latency.
+    fn open_loop(self: Arc<Self>, load: Load, max_in_flight: usize, runtime: &Handle) {
+        let in_flight = Arc::new(Semaphore::new(max_in_flight));
+        // A request that was due before this time is late because of `max_in_flight`, and not through the generator.
+        let mut blocked_until = self.start;
+
+        for offset in load.due_times(self.duration) {
+            let due = self.start + offset;
+            self.block_until(due);
+
+            let mut permit = in_flight.clone().try_acquire_owned().ok();
+            if permit.is_none() {
+                permit = runtime.block_on(in_flight.clone().acquire_owned()).ok();
+                blocked_until = Instant::now();
+            }
             if self.stop.is_cancelled() {
                 return;
             }
+
+            let was_held_back = due < blocked_until;
             let driver = self.clone();
             let request = async move {
-                match due < held_until {
-                    true => driver.recorder.lock().held_back += 1,
-                    false => driver.recorder.lock().note_lag(due.elapsed()),
+                if was_held_back {
+                    driver.recorder.lock().held_back += 1;
+                } else {
+                    driver.recorder.lock().record_lag(due.elapsed());
                 }
                 driver.request(due, &mut Caller::default()).await;
-                drop(place);
+                drop(permit);
             };
             self.tasks.spawn_on(request, runtime);
         }
     }
 
+    /// Blocks the thread until `time`, or until the run is stopped.
+    fn block_until(&self, time: Instant) {
+        while let Some(wait) = time.checked_duration_since(Instant::now())
+            && !self.stop.is_cancelled()
+        {
+            std::thread::sleep(wait.min(STOP_CHECK_INTERVAL));
+        }
+    }
+
+    /// Makes one caller's requests in turn, with random pauses whose mean is `think`.
     async fn closed_loop(self: Arc<Self>, mut caller: Caller, think: Option<Duration>) {
-        // Callers who think do not all begin at once, but each calls at least once.
+        // The first pause spreads the callers out. It is at most half of the run, so that each calls at least once.
         let mut pause = think.map(|think| think.min(self.duration / 2).mul_f64(rand::random()));
         loop {
             if let Some(pause) = pause {
                 self.stop.run_until_cancelled(sleep(pause)).await;
             }
             self.request(Instant::now(), &mut caller).await;
+
             pause = think.map(|think| think.mul_f64(rand::random_range(0.0..2.0)));
-            if self.began.elapsed() + pause.unwrap_or_default() >= self.duration || self.stop.is_cancelled() {
+            let next_due = self.start.elapsed() + pause.unwrap_or_default();
+            if next_due >= self.duration || self.stop.is_cancelled() {
                 return;
             }
         }
     }
 
-    async fn keep_sampling_the_pool(&self) {
-        let step = self.recorder.lock().step;
+    async fn sample_pool_forever(&self) {
+        let interval = self.recorder.lock().interval;
         loop {
-            sleep(step).await;
-            let second = self.began.elapsed().as_secs_f64();
-            if let Ok(Some(depth)) = timeout(self.timeout, self.work.pool_depth()).await {
-                self.recorder.lock().pool.push(PoolDepth { second, ..depth });
+            sleep(interval).await;
+            let second = self.start.elapsed().as_secs_f64();
+            if let Ok(Some(depth)) = timeout(self.request_timeout, self.workload.pool_depth()).await {
+                self.recorder.lock().pool_samples.push(PoolDepth { second, ..depth });
             }
         }
     }
 
-    async fn keep_telling(&self, tell: &dyn Fn(News)) {
-        let mut before = 0;
+    async fn show_progress_forever(&self, show: &dyn Fn(News)) {
+        let mut previous_requests = 0;
         loop {
-            sleep(TELL_EVERY).await;
+            sleep(PROGRESS_INTERVAL).await;
             let recorder = self.recorder.lock();
-            let requests = recorder.all.len();
+            let requests = recorder.latencies.len();
             let errors = recorder.errors;
-            let latency = Latency::of(&recorder.all);
+            let latency = Latency::of(&recorder.latencies);
             drop(recorder);
-            tell(News::Progress(format!(
-                "{:>4} s  {requests} requests ({}/s now), {errors} errors; so far p50 {}, p99 {}",
-                self.began.elapsed().as_secs(),
-                requests - std::mem::replace(&mut before, requests),
-                crate::text::time(latency.p50),
-                crate::text::time(latency.p99),
-            )));
-        }
-    }
-}
 
-pub async fn drive(plan: &Plan, work: Arc<Work>, stop: &CancellationToken, tell: &dyn Fn(News)) -> Run {
-    let Plan { duration, timeout, max_in_flight, .. } = *plan;
-    let recorder = Mutex::new(Recorder::new(duration));
-    let stop = stop.clone();
-    let tasks = TaskTracker::new();
-    let at_first = tokio::time::timeout(timeout, work.pool_depth()).await;
-    recorder.lock().pool.extend(at_first.ok().flatten());
-    let driver = Arc::new(Driver { work, recorder, began: Instant::now(), duration, timeout, stop, tasks });
-    match plan.load.clone() {
-        Load::Closed { callers, think } => (0..callers).for_each(|number| {
-            driver.tasks.spawn(driver.clone().closed_loop(Caller::numbered(number), think));
-        }),
-        open => {
-            let pacer = driver.clone();
-            let runtime = Handle::current();
-            driver.tasks.spawn_blocking(move || pacer.open_loop(open, max_in_flight, &runtime));
+            show(News::Progress(format!(
+                "{:>4} s  {requests} requests ({}/s now), {errors} errors; so far p50 {}, p99 {}",
+                self.start.elapsed().as_secs(),
+                requests - previous_requests,
+                format_millis(latency.p50),
+                format_millis(latency.p99),
+            )));
+            previous_requests = requests;
         }
     }
-    driver.tasks.close();
-    tokio::select! {
-        () = driver.tasks.wait() => {}
-        () = driver.keep_sampling_the_pool() => {}
-        () = driver.keep_telling(tell) => {}
+
+    /// Returns the time over which the rate of a finished run is calculated.
+    fn measured_duration(&self, load: &Load) -> Duration {
+        let mut elapsed = self.start.elapsed();
+        let is_single_burst = matches!(load, Load::Burst { every: None, .. });
+        if self.stop.is_cancelled() || is_single_burst {
+            return elapsed;
+        }
+        // Even a server that keeps up answers an open loop's last request one latency after the end.
+        if !load.is_closed_loop() {
+            let lowest_latency = Duration::from_micros(self.recorder.lock().latencies.min());
+            elapsed = elapsed.saturating_sub(lowest_latency);
+        }
+        // The run lasts its planned time even if its last request finished earlier.
+        elapsed.max(self.duration)
     }
-    // After the last request, a run's time still goes on to its end.
-    let is_whole = !driver.stop.is_cancelled() && !matches!(plan.load, Load::Burst { every: None, .. });
-    let mut elapsed = driver.began.elapsed();
-    if is_whole {
-        // Even a server that keeps up answers its last request one latency after the end.
-        let is_open = !matches!(plan.load, Load::Closed { .. });
-        let quickest = Duration::from_micros(if is_open { driver.recorder.lock().all.min() } else { 0 });
-        elapsed = elapsed.saturating_sub(quickest).max(duration);
-    }
-    let mut run = driver.recorder.lock().finish(&plan.name, plan.load.to_string(), elapsed);
-    run.warnings.extend(
-        driver.stop.is_cancelled().then(|| "it was interrupted, and requests in flight are not counted".into()),
-    );
-    run.thresholds = threshold::judge(&plan.thresholds, &run);
-    run
 }

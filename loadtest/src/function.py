@@ -1,4 +1,4 @@
-"""The function of the scenarios. It answers with what it was sent, and with how many calls it has had."""
+"""The function that the scenarios deploy. It echoes each request's body, with a count of the calls that had a body."""
 
 import itertools
 import json

@@ -1,11 +1,18 @@
-//! Results, as `--json` prints them and a comparison reads them.
+//! The results of a load test. `--json` prints these types and `--compare` reads them back, so their field names are a
+//! stored format.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::record::{Histogram, histogram};
+use crate::histogram::{self, Histogram, millis_at};
 
+/// The points on a percentile curve for each further nine, as from 90% to 99%.
+const CURVE_POINTS_PER_NINE: f64 = 8.0;
+/// A curve ends where fewer requests than this would be slower. It is just under 1, to include the slowest request.
+const MIN_SLOWER_REQUESTS: f64 = 0.75;
+
+/// A summary of durations, in milliseconds.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Latency {
     pub mean: f64,
@@ -17,52 +24,72 @@ pub struct Latency {
     pub max: f64,
 }
 
-fn millis_at(times: &Histogram, percentile: f64) -> f64 {
-    times.value_at_percentile(percentile) as f64 / 1000.0
-}
-
 impl Latency {
-    pub(crate) fn of(times: &Histogram) -> Self {
-        let [p50, p90, p95, p99, p999, max] = [50.0, 90.0, 95.0, 99.0, 99.9, 100.0].map(|at| millis_at(times, at));
-        Self { mean: times.mean().round() / 1000.0, p50, p90, p95, p99, p999, max }
+    pub(crate) fn of(durations: &Histogram) -> Self {
+        Self {
+            mean: durations.mean().round() / 1000.0,
+            p50: millis_at(durations, 50.0),
+            p90: millis_at(durations, 90.0),
+            p95: millis_at(durations, 95.0),
+            p99: millis_at(durations, 99.0),
+            p999: millis_at(durations, 99.9),
+            max: millis_at(durations, 100.0),
+        }
     }
 }
 
+/// The figures for a set of requests.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Group {
     pub requests: u64,
     pub latency_ms: Latency,
-    /// Percentiles with their milliseconds, as far as there are requests to tell them.
+    /// Pairs of a percentile and its latency in milliseconds, up to the highest percentile that the data can support.
     pub curve: Vec<[f64; 2]>,
 }
 
 impl Group {
-    pub(crate) fn of(times: &Histogram) -> Self {
-        let slower =
-            (0..).map(|step| 10_f64.powf(-f64::from(step) / 8.0)).take_while(|part| part * times.len() as f64 >= 0.75);
-        let curve =
-            slower.map(|part| (1e8 * (1.0 - part)).round() / 1e6).map(|at| [at, millis_at(times, at)]).collect();
-        Self { requests: times.len(), latency_ms: Latency::of(times), curve }
+    pub(crate) fn of(latencies: &Histogram) -> Self {
+        Self { requests: latencies.len(), latency_ms: Latency::of(latencies), curve: percentile_curve(latencies) }
     }
 }
 
+fn percentile_curve(latencies: &Histogram) -> Vec<[f64; 2]> {
+    let mut curve = Vec::new();
+    for point in 0.. {
+        let slower_share = 10_f64.powf(-f64::from(point) / CURVE_POINTS_PER_NINE);
+        if slower_share * (latencies.len() as f64) < MIN_SLOWER_REQUESTS {
+            break;
+        }
+        // The percentile is rounded to six decimal places.
+        let percentile = (1e8 * (1.0 - slower_share)).round() / 1e6;
+        curve.push([percentile, millis_at(latencies, percentile)]);
+    }
+    curve
+}
+
+/// The requests that failed with one error code.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Errors {
+pub struct ErrorGroup {
     #[serde(flatten)]
     pub group: Group,
+    /// The detail of the first such failure.
     pub example: String,
 }
 
+/// The requests that were due in one interval of a run.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Moment {
+pub struct Interval {
+    /// The interval's start, counted from the run's start.
     pub second: f64,
     pub requests: u64,
     pub errors: u64,
     pub latency_ms: Latency,
 }
 
+/// A sample of the function's pool, as the API reports it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PoolDepth {
+    /// When the sample was taken, counted from the run's start. The harness adds this to the API's figures.
     #[serde(default)]
     pub second: f64,
     pub warm: u64,
@@ -71,58 +98,74 @@ pub struct PoolDepth {
     pub queued: u64,
 }
 
+/// The result of checking one threshold.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Verdict {
     pub rule: String,
-    /// `None` if no request was of that kind.
+    /// The measured value, or `None` if the run had no request of the kind that the rule is about.
     pub found: Option<f64>,
     pub unit: String,
     pub holds: bool,
 }
 
+/// The results of one plan.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Run {
     pub name: String,
+    /// A description of the load.
     pub load: String,
     pub seconds: f64,
     #[serde(flatten)]
     pub all: Group,
     pub errors: u64,
-    /// Successes a second.
+    /// The successful requests per second.
     pub rate: f64,
-    /// From when a request was due until the generator took it up.
+    /// The delay between when a request was due and when the generator started it.
     pub lag_ms: Latency,
+    /// The successful requests, by their `Hearth-Start` header.
     pub by_start: BTreeMap<String, Group>,
-    pub by_error: BTreeMap<String, Errors>,
-    /// Of each moment in the timeline. One in which nothing was due is left out.
+    /// The failed requests, by their error code.
+    pub by_error: BTreeMap<String, ErrorGroup>,
+    /// The length of each interval of the timeline.
     pub step_seconds: f64,
-    pub timeline: Vec<Moment>,
+    /// The intervals in which any request was due.
+    pub timeline: Vec<Interval>,
     pub pool: Vec<PoolDepth>,
     pub warnings: Vec<String>,
     pub thresholds: Vec<Verdict>,
+    /// All latencies, for the report's overall percentiles. A run that was read from a file has none.
     #[serde(skip)]
     pub(crate) histogram: Option<Histogram>,
 }
 
+impl Run {
+    pub(crate) fn error_percent(&self) -> f64 {
+        100.0 * self.errors as f64 / self.all.requests.max(1) as f64
+    }
+}
+
+/// The results of all runs of one command, with their totals.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
     pub requests: u64,
     pub errors: u64,
     pub latency_ms: Latency,
+    /// Whether every threshold of every run holds.
     pub passed: bool,
     pub runs: Vec<Run>,
 }
 
 impl Report {
     pub fn of(runs: Vec<Run>) -> Self {
-        let mut all = histogram(3);
-        runs.iter().filter_map(|run| run.histogram.as_ref()).for_each(|times| all += times);
-        let passed = runs.iter().flat_map(|run| &run.thresholds).all(|verdict| verdict.holds);
+        let mut all_latencies = histogram::precise();
+        for latencies in runs.iter().filter_map(|run| run.histogram.as_ref()) {
+            all_latencies += latencies;
+        }
         Self {
-            requests: all.len(),
+            requests: all_latencies.len(),
             errors: runs.iter().map(|run| run.errors).sum(),
-            latency_ms: Latency::of(&all),
-            passed,
+            latency_ms: Latency::of(&all_latencies),
+            passed: runs.iter().flat_map(|run| &run.thresholds).all(|verdict| verdict.holds),
             runs,
         }
     }

@@ -1,44 +1,73 @@
-//! Rules such as `p99<50ms`, which decide the exit code.
+//! Parses and checks thresholds: rules such as `p99<50ms`, which decide the command's exit code.
 
 use std::str::FromStr;
 
 use serde::Deserialize;
 
-use crate::record::WRONG_ANSWER;
+use crate::failure::WRONG_ANSWER;
 use crate::report::{Latency, Run, Verdict};
 
+/// The values of `Hearth-Start`. A rule such as `wake.p50<1s` is about the requests with one of them.
 const STARTS: [&str; 6] = ["reuse", "warm", "restore", "boot", "resume", "wake"];
 
+/// A bound on one metric of a run.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Threshold {
+    /// The rule as the report shows it, in lower case and without spaces.
+    rule: String,
+    metric: Metric,
+    operator: Operator,
+    /// The bound, in the metric's unit.
+    bound: f64,
+}
+
+/// What a threshold is about.
 #[derive(Debug, Clone)]
-enum Figure {
-    /// In milliseconds, of all requests or of those with one `Hearth-Start`.
-    Latency(Option<String>, fn(&Latency) -> f64),
-    Errors,
+enum Metric {
+    /// A statistic in milliseconds, of the requests with this `Hearth-Start`, or else of all requests.
+    Latency {
+        start: Option<String>,
+        statistic: fn(&Latency) -> f64,
+    },
+    ErrorCount,
     ErrorPercent,
     Rate,
 }
 
-#[derive(Debug, Clone, Deserialize)]
-#[serde(try_from = "String")]
-pub struct Threshold {
-    rule: String,
-    figure: Figure,
-    is_upper: bool,
-    is_inclusive: bool,
-    bound: f64,
+#[derive(Debug, Clone, Copy)]
+enum Operator {
+    Below,
+    AtMost,
+    Above,
+    AtLeast,
 }
 
-fn latency(name: &str) -> Option<fn(&Latency) -> f64> {
-    Some(match name {
-        "mean" => |it| it.mean,
-        "p50" => |it| it.p50,
-        "p90" => |it| it.p90,
-        "p95" => |it| it.p95,
-        "p99" => |it| it.p99,
-        "p999" | "p99.9" => |it| it.p999,
-        "max" => |it| it.max,
-        _ => return None,
-    })
+impl Threshold {
+    /// Parses a rule of the form NAME OPERATOR NUMBER UNIT, which is in lower case and has no spaces.
+    fn parse(rule: &str) -> Option<Self> {
+        let (name, rest) = rule.split_at(rule.find(['<', '>'])?);
+        let (operator, quantity) = Operator::split_from(rest)?;
+        let number_length = quantity.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(quantity.len());
+        let (number, unit) = quantity.split_at(number_length);
+
+        let (metric, scale) = match (name, unit) {
+            ("errors", "") => (Metric::ErrorCount, 1.0),
+            ("errors", "%") => (Metric::ErrorPercent, 1.0),
+            ("rate", "" | "/s") => (Metric::Rate, 1.0),
+            (_, "us" | "µs") => (Metric::parse_latency(name)?, 0.001),
+            (_, "ms") => (Metric::parse_latency(name)?, 1.0),
+            (_, "s") => (Metric::parse_latency(name)?, 1000.0),
+            _ => return None,
+        };
+        Some(Self { rule: rule.into(), metric, operator, bound: number.parse::<f64>().ok()? * scale })
+    }
+
+    fn check(&self, run: &Run) -> Verdict {
+        let found = self.metric.measure(run);
+        let holds = found.is_some_and(|value| self.operator.holds(value, self.bound));
+        Verdict { rule: self.rule.clone(), found, unit: self.metric.unit().into(), holds }
+    }
 }
 
 impl FromStr for Threshold {
@@ -46,35 +75,12 @@ impl FromStr for Threshold {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let rule = text.split_whitespace().collect::<String>().to_lowercase();
-        let read = || {
-            let (name, rest) = rule.split_at(rule.find(['<', '>'])?);
-            let value = rest[1..].strip_prefix('=').unwrap_or(&rest[1..]);
-            let (number, unit) =
-                value.split_at(value.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(value.len()));
-            let (start, of_start) = name.split_once('.').filter(|(start, _)| STARTS.contains(start)).unzip();
-            let timing =
-                |scale| Some((Figure::Latency(start.map(Into::into), latency(of_start.unwrap_or(name))?), scale));
-            let (figure, scale) = match (name, unit) {
-                ("errors", "") => (Figure::Errors, 1.0),
-                ("errors", "%") => (Figure::ErrorPercent, 1.0),
-                ("rate", "" | "/s") => (Figure::Rate, 1.0),
-                (_, "us" | "µs") => timing(0.001)?,
-                (_, "ms") => timing(1.0)?,
-                (_, "s") => timing(1000.0)?,
-                _ => return None,
-            };
-            let is_upper = rest.starts_with('<');
-            let is_inclusive = rest[1..].starts_with('=');
-            Some(Self {
-                rule: rule.clone(),
-                figure,
-                is_upper,
-                is_inclusive,
-                bound: number.parse::<f64>().ok()? * scale,
-            })
-        };
-        read().ok_or_else(|| {
-            format!("{text:?} is not a threshold, such as 'p99<50ms', 'wake.p50<1s', 'errors<1%' or 'rate>100' (in quotes, for the shell); latencies are mean, p50, p90, p95, p99, p999 and max, and starts are {}", STARTS.join(", "))
+        Self::parse(&rule).ok_or_else(|| {
+            format!(
+                "{text:?} is not a threshold, such as 'p99<50ms', 'wake.p50<1s', 'errors<1%' or 'rate>100' (in quotes, \
+                 for the shell); latencies are mean, p50, p90, p95, p99, p999 and max, and starts are {}",
+                STARTS.join(", ")
+            )
         })
     }
 }
@@ -87,39 +93,88 @@ impl TryFrom<String> for Threshold {
     }
 }
 
-/// Any error fails a run that has no rule on errors. A wrong answer fails any run, and so does having no request.
-pub fn judge(thresholds: &[Threshold], run: &Run) -> Vec<Verdict> {
-    let verdict = |threshold: &Threshold| {
-        let found = match &threshold.figure {
-            Figure::Latency(None, of) => (run.all.requests > 0).then(|| of(&run.all.latency_ms)),
-            Figure::Latency(Some(start), of) => run.by_start.get(start).map(|group| of(&group.latency_ms)),
-            Figure::Errors => Some(run.errors as f64),
-            Figure::ErrorPercent => Some(100.0 * run.errors as f64 / run.all.requests.max(1) as f64),
-            Figure::Rate => Some(run.rate),
+impl Metric {
+    /// Parses a name such as `p99` or `wake.p50`.
+    fn parse_latency(name: &str) -> Option<Self> {
+        let (start, statistic_name) = match name.split_once('.') {
+            Some((start, rest)) if STARTS.contains(&start) => (Some(start.into()), rest),
+            _ => (None, name),
         };
-        let Threshold { is_upper, is_inclusive, bound, .. } = *threshold;
-        let holds = found.is_some_and(|found| if found == bound { is_inclusive } else { (found < bound) == is_upper });
-        let unit = match threshold.figure {
-            Figure::Latency(..) => " ms",
-            Figure::Errors => "",
-            Figure::ErrorPercent => "%",
-            Figure::Rate => "/s",
+        let statistic: fn(&Latency) -> f64 = match statistic_name {
+            "mean" => |latency| latency.mean,
+            "p50" => |latency| latency.p50,
+            "p90" => |latency| latency.p90,
+            "p95" => |latency| latency.p95,
+            "p99" => |latency| latency.p99,
+            "p999" | "p99.9" => |latency| latency.p999,
+            "max" => |latency| latency.max,
+            _ => return None,
         };
-        Verdict { rule: threshold.rule.clone(), found, unit: unit.into(), holds }
-    };
-    let allows_errors =
-        thresholds.iter().any(|threshold| matches!(threshold.figure, Figure::Errors | Figure::ErrorPercent));
-    let wrong = run.by_error.get(WRONG_ANSWER).map_or(0, |errors| errors.group.requests);
-    let unasked = [("no errors", if allows_errors { 0 } else { run.errors }), ("no wrong answers", wrong)].into_iter();
-    let unasked =
-        unasked.filter(|(_, count)| *count > 0).chain((run.all.requests == 0).then_some(("some requests", 0)));
-    let broken = |(rule, count): (&str, u64)| Verdict {
+        Some(Self::Latency { start, statistic })
+    }
+
+    /// Returns the metric's value in a run, or `None` if the run had no request to take a latency from.
+    fn measure(&self, run: &Run) -> Option<f64> {
+        match self {
+            Self::Latency { start: None, .. } if run.all.requests == 0 => None,
+            Self::Latency { start: None, statistic } => Some(statistic(&run.all.latency_ms)),
+            Self::Latency { start: Some(start), statistic } => Some(statistic(&run.by_start.get(start)?.latency_ms)),
+            Self::ErrorCount => Some(run.errors as f64),
+            Self::ErrorPercent => Some(run.error_percent()),
+            Self::Rate => Some(run.rate),
+        }
+    }
+
+    /// Returns the text that follows a value of this metric in a report.
+    fn unit(&self) -> &'static str {
+        match self {
+            Self::Latency { .. } => " ms",
+            Self::ErrorCount => "",
+            Self::ErrorPercent => "%",
+            Self::Rate => "/s",
+        }
+    }
+}
+
+impl Operator {
+    /// Splits the operator from the start of `text`.
+    fn split_from(text: &str) -> Option<(Self, &str)> {
+        let operators = [("<=", Self::AtMost), (">=", Self::AtLeast), ("<", Self::Below), (">", Self::Above)];
+        operators.into_iter().find_map(|(symbol, operator)| Some((operator, text.strip_prefix(symbol)?)))
+    }
+
+    fn holds(self, value: f64, bound: f64) -> bool {
+        match self {
+            Self::Below => value < bound,
+            Self::AtMost => value <= bound,
+            Self::Above => value > bound,
+            Self::AtLeast => value >= bound,
+        }
+    }
+}
+
+/// Checks a run against the user's thresholds, and adds a failed verdict for each built-in rule that the run breaks.
+pub fn check_all(thresholds: &[Threshold], run: &Run) -> Vec<Verdict> {
+    let mut verdicts: Vec<_> = thresholds.iter().map(|threshold| threshold.check(run)).collect();
+    let failed = |rule: &str, count: u64| Verdict {
         rule: rule.into(),
         found: Some(count as f64),
         unit: String::new(),
         holds: false,
     };
-    thresholds.iter().map(verdict).chain(unasked.map(broken)).collect()
+
+    let has_rule_on_errors =
+        thresholds.iter().any(|threshold| matches!(threshold.metric, Metric::ErrorCount | Metric::ErrorPercent));
+    if run.errors > 0 && !has_rule_on_errors {
+        verdicts.push(failed("no errors", run.errors));
+    }
+    if let Some(wrong_answers) = run.by_error.get(WRONG_ANSWER) {
+        verdicts.push(failed("no wrong answers", wrong_answers.group.requests));
+    }
+    if run.all.requests == 0 {
+        verdicts.push(failed("some requests", 0));
+    }
+    verdicts
 }
 
 #[cfg(test)]
@@ -127,39 +182,63 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::record::{Failure, Recorder};
+    use crate::failure::Failure;
+    use crate::record::Recorder;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    /// Returns a run with 99 successes that took from 1 to 99 ms, of which the slowest 9 were wakes, and one timeout.
+    fn sample_run() -> Recorder {
+        let mut recorder = Recorder::new(SECOND);
+        for millis in 1..100 {
+            let start = if millis > 90 { "wake" } else { "reuse" };
+            recorder.record_request(SECOND, Duration::from_millis(millis), Ok(Some(start.into())));
+        }
+        recorder.record_request(SECOND, SECOND, Err(Failure::new("timeout", "")));
+        recorder
+    }
+
+    /// Checks a run against comma-separated rules, and returns the rules that fail in the same form.
+    fn failed_rules(recorder: &Recorder, rules: &str) -> String {
+        let thresholds: Vec<_> = rules.split(',').map(|rule| rule.parse().unwrap()).collect();
+        let verdicts = check_all(&thresholds, &recorder.finish("", String::new(), SECOND));
+        let failed: Vec<_> =
+            verdicts.into_iter().filter(|verdict| !verdict.holds).map(|verdict| verdict.rule).collect();
+        failed.join(",")
+    }
 
     #[test]
-    fn rules_hold_or_fail_by_their_figure_and_no_rule_excuses_a_wrong_answer() {
-        let mut recorder = Recorder::new(Duration::from_secs(1));
-        let second = Duration::from_secs(1);
-        for millis in 1..100 {
-            recorder.note(
-                second,
-                Duration::from_millis(millis),
-                Ok(Some(if millis > 90 { "wake" } else { "reuse" }.into())),
-            );
-        }
-        recorder.note(second, second, Err(Failure::new("timeout", "")));
-        let failed = |recorder: &Recorder, rules: &str| {
-            let rules: Vec<_> = rules.split(',').map(|rule| rule.parse().unwrap()).collect();
-            let verdicts = judge(&rules, &recorder.finish("", String::new(), second));
-            verdicts
-                .into_iter()
-                .filter(|verdict| !verdict.holds)
-                .map(|verdict| verdict.rule)
-                .collect::<Vec<_>>()
-                .join(",")
-        };
-        assert_eq!(failed(&recorder, "P50 < 51ms,p99.9>0.9s,wake.p50>90000us,errors<=1%,rate>=99"), "");
-        let broken = "p50<49ms,reuse.max>91ms,boot.p50<1s,errors<1,rate>99";
-        assert_eq!(failed(&recorder, broken), broken);
-        assert_eq!(failed(&recorder, "p50<1s"), "no errors");
-        recorder.note(second, second, Err(Failure::new(WRONG_ANSWER, "")));
-        assert_eq!(failed(&recorder, "errors<50%"), "no wrong answers");
-        assert_eq!(failed(&Recorder::new(second), "errors<1"), "some requests");
-        for wrong in ["p99", "p99<50", "p42<1s", "cold.p50<1s", "errors<1s", "rate>", "<", "p99<é"] {
-            assert!(wrong.parse::<Threshold>().is_err(), "{wrong}");
+    fn a_rule_holds_if_its_metric_is_within_the_bound() {
+        assert_eq!(failed_rules(&sample_run(), "P50 < 51ms,p99.9>0.9s,wake.p50>90000us,errors<=1%,rate>=99"), "");
+    }
+
+    #[test]
+    fn a_rule_fails_if_its_metric_is_out_of_bounds_or_missing() {
+        let rules = "p50<49ms,reuse.max>91ms,boot.p50<1s,errors<1,rate>99";
+        assert_eq!(failed_rules(&sample_run(), rules), rules);
+    }
+
+    #[test]
+    fn any_error_fails_a_run_with_no_rule_on_errors() {
+        assert_eq!(failed_rules(&sample_run(), "p50<1s"), "no errors");
+    }
+
+    #[test]
+    fn no_rule_excuses_a_wrong_answer() {
+        let mut run = sample_run();
+        run.record_request(SECOND, SECOND, Err(Failure::new(WRONG_ANSWER, "")));
+        assert_eq!(failed_rules(&run, "errors<50%"), "no wrong answers");
+    }
+
+    #[test]
+    fn a_run_without_requests_fails() {
+        assert_eq!(failed_rules(&Recorder::new(SECOND), "errors<1"), "some requests");
+    }
+
+    #[test]
+    fn malformed_rules_are_refused() {
+        for rule in ["p99", "p99<50", "p42<1s", "cold.p50<1s", "errors<1s", "rate>", "<", "p99<é"] {
+            assert!(rule.parse::<Threshold>().is_err(), "{rule}");
         }
     }
 }

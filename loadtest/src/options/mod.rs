@@ -1,63 +1,60 @@
-//! What a run is to do. Flags and a file's keys have the same names.
+//! The options of one run, as the user gives them: in flags, or in a `[[run]]` table whose keys have the same names.
+//! This module merges the two sources, and `to_plan` checks the result.
+
+mod to_plan;
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
-use bytes::Bytes;
 use clap::ValueEnum;
-use reqwest::header::{HeaderMap, HeaderName};
-use reqwest::{Method, Url};
 use serde::Deserialize;
 
-use crate::arrivals::{self, Load, Shape};
+use crate::arrivals::Shape;
+use crate::plan::Scenario;
 use crate::threshold::Threshold;
 
-const MAX_AT_ONCE: u32 = 50_000;
+const MAX_DURATION_MILLIS: u128 = 24 * 60 * 60 * 1000;
+/// How long each scenario runs when all are run in turn.
+const SHORT_RUN: Duration = Duration::from_secs(4);
+/// Sessions need longer, to have time to pause and suspend.
+const SHORT_SESSIONS_RUN: Duration = Duration::from_secs(12);
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Scenario {
-    /// Calls to sandboxes that are already serving
-    Warm,
-    /// An unused sandbox for each call
-    Unused,
-    /// Many calls at once to an idle function
-    Burst,
-    /// Users who think between calls, while their sessions pause and suspend
-    Sessions,
-    /// A new sandbox, to the end of its first command
-    Create,
-    /// A fork, to the end of the child's first command
-    Forks,
-    /// Signed deliveries, to the end of their invocations
-    Webhooks,
-}
-
-/// From 1 ms to a day.
+/// A duration from 1 ms to a day, written like "30s".
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(try_from = "serde_json::Value")]
-pub struct Span(Duration);
+pub struct DurationArg(Duration);
 
-impl FromStr for Span {
+impl FromStr for DurationArg {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let span =
-            humantime::parse_duration(text.trim()).ok().filter(|span| (1..=86_400_000).contains(&span.as_millis()));
-        span.map(Self).ok_or_else(|| format!("{text:?} is not a duration from 1ms to 24h, such as \"30s\""))
+        match humantime::parse_duration(text.trim()) {
+            Ok(duration) if (1..=MAX_DURATION_MILLIS).contains(&duration.as_millis()) => Ok(Self(duration)),
+            _ => Err(format!("{text:?} is not a duration from 1ms to 24h, such as \"30s\"")),
+        }
     }
 }
 
-impl TryFrom<serde_json::Value> for Span {
+impl TryFrom<serde_json::Value> for DurationArg {
     type Error = String;
 
+    /// Takes a value of any type, so that a bare number in a file gets the same advice as any other wrong duration.
     fn try_from(value: serde_json::Value) -> Result<Self, String> {
-        value.as_str().map_or_else(|| value.to_string().parse(), str::parse)
+        match value.as_str() {
+            Some(text) => text.parse(),
+            None => value.to_string().parse(),
+        }
     }
 }
 
+impl From<DurationArg> for Duration {
+    fn from(argument: DurationArg) -> Self {
+        argument.0
+    }
+}
+
+// The fields' doc comments are the command's help. A doc comment on the type could replace the command's summary.
 #[derive(Debug, Clone, Default, Deserialize, clap::Args)]
 #[serde(default, deny_unknown_fields)]
 pub struct Options {
@@ -84,7 +81,7 @@ pub struct Options {
     burst: Option<u32>,
     /// Repeat the burst this often
     #[arg(long, help_heading = "Load", value_name = "DURATION")]
-    every: Option<Span>,
+    every: Option<DurationArg>,
     /// Open loop: the arrival times in a CSV file
     #[arg(long, help_heading = "Load", value_name = "FILE")]
     replay: Option<PathBuf>,
@@ -96,13 +93,13 @@ pub struct Options {
     connections: Option<u32>,
     /// Their mean pause between calls
     #[arg(long, help_heading = "Load", value_name = "DURATION")]
-    think: Option<Span>,
+    think: Option<DurationArg>,
     /// [default: 10s, or all of a replay]
     #[arg(long, help_heading = "Load")]
-    duration: Option<Span>,
+    duration: Option<DurationArg>,
     /// For each request, from when it was due [default: 30s]
     #[arg(long, help_heading = "Load", value_name = "DURATION")]
-    timeout: Option<Span>,
+    timeout: Option<DurationArg>,
     /// Open loop: further requests wait, and that counts as latency [default: 4096]
     #[arg(long, help_heading = "Load", value_name = "N")]
     max_in_flight: Option<u32>,
@@ -128,226 +125,89 @@ pub struct Options {
     thresholds: Vec<Threshold>,
 }
 
-#[derive(Clone)]
-pub struct Request {
-    pub method: Method,
-    pub headers: HeaderMap,
-    pub body: Option<Bytes>,
-    pub expect: Option<String>,
-}
-
-#[derive(Clone)]
-pub enum Target {
-    Url(Url, Request),
-    /// Its name, and the path.
-    Function(String, String, Request),
-    /// With more settings.
-    Scenario(Scenario, String),
-}
-
-pub struct Plan {
-    pub(crate) name: String,
-    pub(crate) target: Target,
-    pub(crate) load: Load,
-    pub(crate) duration: Duration,
-    pub(crate) timeout: Duration,
-    pub(crate) max_in_flight: usize,
-    pub(crate) thresholds: Vec<Threshold>,
-}
-
-impl Plan {
-    pub fn needs_server(&self) -> bool {
-        !matches!(self.target, Target::Url(..))
-    }
-}
-
 impl Options {
-    pub fn has_target(&self) -> bool {
-        self.url.is_some() || self.scenario.is_some() || self.function.is_some()
-    }
-
-    fn deploys(&self) -> bool {
-        self.scenario.is_some_and(|scenario| ![Scenario::Create, Scenario::Forks].contains(&scenario))
-    }
-
-    fn loads(&self) -> usize {
-        [self.rate.is_some(), self.burst.is_some(), self.replay.is_some(), self.connections.is_some()]
-            .map(usize::from)
-            .iter()
-            .sum()
-    }
-
-    pub fn has_load(&self) -> bool {
-        self.loads() > 0
-    }
-
+    /// Returns the options for the `warm` scenario, with nothing else set.
     pub fn warm() -> Self {
         Self { scenario: Some(Scenario::Warm), ..Self::default() }
     }
 
-    /// Every scenario, briefly; with `--set`, those that it applies to.
+    /// Returns the options for a short run of each scenario. With `--set`, only scenarios that deploy a function are
+    /// included.
     pub fn tour(&self) -> Vec<Self> {
-        let briefly = |&scenario| {
-            let duration = Some(Span(Duration::from_secs(if scenario == Scenario::Sessions { 12 } else { 4 })));
-            Self { scenario: Some(scenario), duration, ..Self::default() }
-        };
-        Scenario::value_variants().iter().map(briefly).filter(|run| self.settings.is_empty() || run.deploys()).collect()
+        let mut runs = Vec::new();
+        for &scenario in Scenario::value_variants() {
+            if self.settings.is_empty() || scenario.deploys_function() {
+                let duration = if scenario == Scenario::Sessions { SHORT_SESSIONS_RUN } else { SHORT_RUN };
+                runs.push(Self { scenario: Some(scenario), duration: Some(DurationArg(duration)), ..Self::default() });
+            }
+        }
+        runs
     }
 
-    /// Paths in a file count from its folder.
+    pub fn has_target(&self) -> bool {
+        self.url.is_some() || self.scenario.is_some() || self.function.is_some()
+    }
+
+    pub fn has_load(&self) -> bool {
+        self.load_count() > 0
+    }
+
+    /// Returns how many kinds of load are given. A valid run has at most one.
+    fn load_count(&self) -> usize {
+        let given = [self.rate.is_some(), self.burst.is_some(), self.replay.is_some(), self.connections.is_some()];
+        given.into_iter().filter(|&is_given| is_given).count()
+    }
+
+    /// Resolves the paths in these options against `folder`, which is that of the file that they were read from.
     pub fn beside(mut self, folder: &Path) -> Self {
         self.replay = self.replay.map(|path| folder.join(path));
-        let in_folder = |path| format!("@{}", folder.join(path).display());
-        self.data = self.data.as_ref().and_then(|data| data.strip_prefix('@').map(in_folder)).or(self.data);
+        if let Some(path) = self.data.as_ref().and_then(|data| data.strip_prefix('@')) {
+            self.data = Some(format!("@{}", folder.join(path).display()));
+        }
         self
     }
 
-    /// A load that is given here replaces the other's whole.
-    pub fn over(&self, mut other: Self) -> Self {
-        if self.has_load() {
-            (
-                other.rate,
-                other.arrivals,
-                other.burst,
-                other.every,
-                other.replay,
-                other.speed,
-                other.connections,
-                other.think,
-            ) = Default::default();
-        }
-        macro_rules! take {
-            ($($key:ident)+; $($list:ident)+) => {
-                Self { $($key: self.$key.clone().or(other.$key),)+ $($list: [other.$list, self.$list.clone()].concat(),)+ }
-            };
-        }
-        take!(url scenario function name rate arrivals burst every replay speed connections think duration timeout max_in_flight method data expect; headers settings thresholds)
-    }
-
-    /// `read` gives a text file's content.
-    pub fn plan(self, read: &dyn Fn(&Path) -> anyhow::Result<String>) -> anyhow::Result<Plan> {
-        for (name, count) in
-            [("burst", self.burst), ("connections", self.connections), ("max-in-flight", self.max_in_flight)]
-        {
-            ensure!(
-                count.is_none_or(|count| (1..=MAX_AT_ONCE).contains(&count)),
-                "--{name} is from 1 to {MAX_AT_ONCE}"
-            );
-        }
-        for (name, number) in [("rate", self.rate), ("speed", self.speed)] {
-            ensure!(number.is_none_or(|number| (0.001..=1e6).contains(&number)), "--{name} is from 0.001 to 1000000");
-        }
-        let target = self.target()?;
-        let load = self.load(read)?;
-        let usual = match &load {
-            Load::Replay(times) => times.last().map_or(Duration::ZERO, |last| *last + Duration::from_millis(1)),
-            _ => Duration::from_secs(10),
-        };
-        let name = match &target {
-            // It may hold a password or a token.
-            Target::Url(url, _) => format!("{}{}", url.origin().ascii_serialization(), url.path()),
-            Target::Function(name, ..) => name.clone(),
-            Target::Scenario(scenario, _) => format!("{scenario:?}").to_lowercase(),
-        };
-        Ok(Plan {
-            name: self.name.unwrap_or(name),
-            target,
-            load,
-            duration: self.duration.map_or(usual, |span| span.0),
-            timeout: self.timeout.map_or(Duration::from_secs(30), |span| span.0),
-            max_in_flight: self.max_in_flight.unwrap_or(4096) as usize,
-            thresholds: self.thresholds,
-        })
-    }
-
-    fn target(&self) -> anyhow::Result<Target> {
-        ensure!(self.settings.is_empty() || self.deploys(), "--set is for a --scenario that deploys a function");
-        match (&self.url, &self.function, self.scenario) {
-            (Some(text), None, None) => {
-                let url = Url::parse(text).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
-                let url = url.with_context(|| {
-                    format!("{text:?} is not an http:// or https:// URL; see --function, --scenario and --file")
-                })?;
-                Ok(Target::Url(url, self.request()?))
-            }
-            (None, Some(function), None) => {
-                let (name, path) = function.split_at(function.find(['/', '?']).unwrap_or(function.len()));
-                Ok(Target::Function(name.into(), path.into(), self.request()?))
-            }
-            (None, None, Some(scenario)) => {
-                let is_plain =
-                    self.method.is_none() && self.headers.is_empty() && self.data.is_none() && self.expect.is_none();
-                ensure!(is_plain, "a scenario makes its own requests; give a URL or --function for yours");
-                Ok(Target::Scenario(scenario, self.settings.join("\n")))
-            }
-            _ => bail!("a run has one of a URL, --function and --scenario"),
+    /// Returns `base` overridden by these options. Lists are joined. If these options have a load, it replaces the
+    /// load of `base` together with the options that modify that load.
+    pub fn over(&self, base: Self) -> Self {
+        let base = if self.has_load() { base.without_load() } else { base };
+        let own = self.clone();
+        Self {
+            url: own.url.or(base.url),
+            scenario: own.scenario.or(base.scenario),
+            function: own.function.or(base.function),
+            name: own.name.or(base.name),
+            rate: own.rate.or(base.rate),
+            arrivals: own.arrivals.or(base.arrivals),
+            burst: own.burst.or(base.burst),
+            every: own.every.or(base.every),
+            replay: own.replay.or(base.replay),
+            speed: own.speed.or(base.speed),
+            connections: own.connections.or(base.connections),
+            think: own.think.or(base.think),
+            duration: own.duration.or(base.duration),
+            timeout: own.timeout.or(base.timeout),
+            max_in_flight: own.max_in_flight.or(base.max_in_flight),
+            method: own.method.or(base.method),
+            data: own.data.or(base.data),
+            expect: own.expect.or(base.expect),
+            headers: [base.headers, own.headers].concat(),
+            settings: [base.settings, own.settings].concat(),
+            thresholds: [base.thresholds, own.thresholds].concat(),
         }
     }
 
-    fn request(&self) -> anyhow::Result<Request> {
-        let mut headers = HeaderMap::new();
-        for line in &self.headers {
-            let pair = line
-                .split_once(':')
-                .and_then(|(name, value)| Some((name.trim().parse::<HeaderName>().ok()?, value.trim().parse().ok()?)));
-            let (name, value) = pair.context("write a header as 'Name: value'")?;
-            headers.append(name, value);
+    fn without_load(self) -> Self {
+        Self {
+            rate: None,
+            arrivals: None,
+            burst: None,
+            every: None,
+            replay: None,
+            speed: None,
+            connections: None,
+            think: None,
+            ..self
         }
-        let body = self.data.as_ref().map(|data| match data.strip_prefix('@') {
-            Some("-") => {
-                let mut body = Vec::new();
-                std::io::Read::read_to_end(&mut std::io::stdin(), &mut body).map(|_| body).context("cannot read stdin")
-            }
-            Some(path) => std::fs::read(path).with_context(|| format!("cannot read {path}")),
-            None => Ok(data.clone().into()),
-        });
-        let method = self.method.as_deref().unwrap_or(if body.is_some() { "POST" } else { "GET" });
-        let method = method.to_uppercase().parse().with_context(|| format!("{method:?} is not a method"))?;
-        Ok(Request { method, headers, body: body.transpose()?.map(Into::into), expect: self.expect.clone() })
-    }
-
-    fn load(&self, read: &dyn Fn(&Path) -> anyhow::Result<String>) -> anyhow::Result<Load> {
-        ensure!(self.loads() <= 1, "a run has one of --rate, --burst, --replay and --connections");
-        let think = self.think.map(|span| span.0);
-        let every = self.every.map(|span| span.0);
-        let closed = |callers| Load::Closed { callers, think };
-        let load = match (self.rate, self.burst, &self.replay, self.scenario) {
-            (None, None, None, Some(Scenario::Sessions)) => Load::Closed {
-                callers: self.connections.unwrap_or(8),
-                think: think.or(Some(Duration::from_millis(2500))),
-            },
-            (.., Some(Scenario::Sessions)) => {
-                bail!("each session has a caller who waits for the answer; give --connections")
-            }
-            (Some(rate), ..) => Load::Rate(rate, self.arrivals.unwrap_or(Shape::Constant)),
-            (_, Some(count), ..) => Load::Burst { count, every },
-            (_, _, Some(path), _) => {
-                let times = arrivals::from_csv(&read(path)?, self.speed.unwrap_or(1.0));
-                let mut times = times.with_context(|| format!("cannot replay {}", path.display()))?;
-                times.retain(|time| self.duration.is_none_or(|span| *time < span.0));
-                Load::Replay(times.into())
-            }
-            _ if let Some(callers) = self.connections => closed(callers),
-            (.., Some(Scenario::Burst)) => Load::Burst { count: 16, every },
-            (.., Some(Scenario::Unused)) => Load::Rate(2.0, self.arrivals.unwrap_or(Shape::Constant)),
-            (.., Some(Scenario::Webhooks)) => Load::Rate(50.0, self.arrivals.unwrap_or(Shape::Constant)),
-            (.., Some(Scenario::Create | Scenario::Forks)) => closed(1),
-            _ => closed(8),
-        };
-        for (flag, is_given, needs, fits) in [
-            ("arrivals", self.arrivals.is_some(), "rate", matches!(load, Load::Rate(..))),
-            ("every", every.is_some(), "burst", matches!(load, Load::Burst { .. })),
-            ("speed", self.speed.is_some(), "replay", matches!(load, Load::Replay(_))),
-            ("think", think.is_some(), "connections", matches!(load, Load::Closed { .. })),
-            (
-                "max-in-flight",
-                self.max_in_flight.is_some(),
-                "rate, --burst or --replay",
-                !matches!(load, Load::Closed { .. }),
-            ),
-        ] {
-            ensure!(fits || !is_given, "--{flag} goes with --{needs}");
-        }
-        Ok(load)
     }
 }
