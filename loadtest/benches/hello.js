@@ -1,4 +1,5 @@
-// The function that Hearth and its peers run. With ON_STDIO it serves one connection there, as runsc cannot restore a host's socket.
+// This is the function that Hearth and its peers run. If ON_STDIO is set, it serves one connection on stdin and stdout,
+// because runsc cannot restore a socket of the host.
 const server = require("node:http").createServer((request, response) => response.end("Hello, world!\n"));
 
 if (process.env.ON_STDIO) {

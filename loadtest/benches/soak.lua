@@ -1,4 +1,5 @@
--- For wrk: prints a line for each failure, and the totals.
+-- This script makes wrk print "failed SANDBOX STATUS BODY" for each response that is not a 200,
+-- and "totals REQUESTS BROKEN_CONNECTIONS" at the end.
 function response(status, headers, body)
   if status ~= 200 then
     io.write(string.format("failed %s %d %s", headers["Hearth-Sandbox"] or "-", status, body))

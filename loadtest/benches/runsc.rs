@@ -1,0 +1,150 @@
+//! The peer for Hearth's sandboxes: the same function on the same root filesystem, under runsc driven by hand.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Write};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use hearth_harness::processes::{self, Process};
+use hearth_harness::{Output, Server};
+use rustix::process::Signal;
+use serde_json::{Value, json};
+
+use crate::setup::{HELLO, await_listener, free_address};
+
+/// Starts containers that run [`HELLO`].
+pub struct Runsc {
+    program: PathBuf,
+    /// The folder that holds the root filesystem, the snapshot and each container's bundle.
+    folder: PathBuf,
+}
+
+/// A running container. Dropping it kills it, which is the quickest way to remove it.
+pub struct Container {
+    bundle: PathBuf,
+    /// The runsc process that started the container, and waits for it.
+    child: Child,
+    transport: Transport,
+}
+
+/// How a container's function receives its requests.
+#[derive(Clone, Copy)]
+enum Transport {
+    /// The function listens on the host's network, which is runsc's quickest way to a port.
+    HostPort(u16),
+    /// The function serves one connection on stdin and stdout, because runsc cannot restore a socket of the host.
+    Stdio,
+}
+
+impl Runsc {
+    /// Builds the root filesystem from the layers of the server's `node` template, which must be installed.
+    pub fn new(server: &Server) -> Self {
+        let template = server.get("/v1/templates/node").expect(200).json();
+        let folder = server.root.path().join("peer");
+        let root = folder.join("root");
+        fs::create_dir_all(root.join("app")).unwrap();
+        for release in [&template["parent"], &template["release"]] {
+            let layer = server.data.join(format!("layers/root-{}/.", release.as_str().unwrap()));
+            Output::of(Command::new("cp").arg("-alf").arg(layer).arg(&root)).success();
+        }
+        fs::write(root.join("app/index.js"), HELLO).unwrap();
+        Self { program: server.installed()[0].clone(), folder }
+    }
+
+    /// Boots a container, and waits until it listens on the returned address.
+    pub fn boot_listening(&self) -> (Container, SocketAddr) {
+        let address = free_address();
+        let container = self.start(Transport::HostPort(address.port()), &["run"]);
+        await_listener(address);
+        (container, address)
+    }
+
+    /// Takes the snapshot for [`Self::restore`]. Like Hearth's base snapshot, it is taken after one request.
+    pub fn take_snapshot(&self) {
+        let mut container = self.start(Transport::Stdio, &["run"]);
+        container.call();
+        self.control(&container, &["checkpoint", "--compression=none", "--image-path=../image"]);
+    }
+
+    /// Restores a container from the snapshot. A single runsc process both creates and restores it.
+    pub fn restore(&self) -> Container {
+        self.start(Transport::Stdio, &["restore", "--image-path=../image"])
+    }
+
+    /// Runs a runsc subcommand, such as `pause`, on a container.
+    pub fn control(&self, container: &Container, subcommand: &[&str]) {
+        Output::of(self.command(&container.bundle, container.transport).args(subcommand).arg("peer")).success();
+    }
+
+    fn start(&self, transport: Transport, subcommand: &[&str]) -> Container {
+        let variable = match transport {
+            Transport::HostPort(port) => format!("PORT={port}"),
+            Transport::Stdio => "ON_STDIO=1".into(),
+        };
+        let config = json!({
+            "ociVersion": "1.0.2",
+            "root": {"path": self.folder.join("root"), "readonly": true},
+            "process": {
+                "args": ["/usr/bin/node", "index.js"],
+                "cwd": "/app",
+                "env": [variable],
+                "user": {"uid": 0, "gid": 0},
+            },
+        });
+        let bundle = self.folder.join(format!("{:08x}", rand::random::<u32>()));
+        fs::create_dir(&bundle).unwrap();
+        fs::write(bundle.join("config.json"), config.to_string()).unwrap();
+
+        let mut command = self.command(&bundle, transport);
+        let child = command.args(subcommand).arg("peer").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Container { bundle, child, transport }
+    }
+
+    /// Returns a runsc command with the flags that come before the subcommand.
+    fn command(&self, bundle: &Path, transport: Transport) -> Command {
+        let mut command = Command::new(&self.program);
+        command.current_dir(bundle).stderr(Stdio::null());
+        command.args(["--root=state", "--overlay2=none", "--ignore-cgroups"]);
+        command.arg(match transport {
+            Transport::HostPort(_) => "--network=host",
+            Transport::Stdio => "--network=none",
+        });
+        if !rustix::process::geteuid().is_root() {
+            command.arg("--rootless");
+        }
+        command
+    }
+}
+
+impl Container {
+    /// Sends one request on stdin, and waits for the response on stdout.
+    pub fn call(&mut self) {
+        self.child.stdin.as_mut().unwrap().write_all(b"GET / HTTP/1.1\r\nHost: peer\r\n\r\n").unwrap();
+        let mut lines = BufReader::new(self.child.stdout.as_mut().unwrap()).lines();
+        assert!(lines.any(|line| line.unwrap() == "Hello, world!"), "the peer did not answer");
+    }
+
+    /// Finds the container's sentry, which is gVisor's kernel process, from runsc's state file.
+    fn sentry(&self) -> Option<Process> {
+        let state = fs::read(self.bundle.join("state/peer_sandbox:peer.state")).ok()?;
+        let state: Value = serde_json::from_slice(&state).ok()?;
+        let process = Process::find(state["sandbox"]["pid"].as_i64()? as i32)?;
+        // If the sentry has exited, its id may belong to an unrelated process by now.
+        (process.parent == self.child.id() as i32).then_some(process)
+    }
+}
+
+impl Drop for Container {
+    fn drop(&mut self) {
+        match self.sentry() {
+            Some(sentry) => sentry.signal(Signal::KILL),
+            None => {
+                for process in processes::descendants(self.child.id() as i32) {
+                    process.signal(Signal::KILL);
+                }
+            }
+        }
+        let _ = self.child.wait();
+    }
+}
