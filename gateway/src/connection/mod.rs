@@ -7,6 +7,8 @@
 mod direct;
 mod proxy;
 mod server;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
