@@ -8,7 +8,7 @@ use crate::destination::{Destination, Host};
 use crate::path;
 use crate::pattern::{Pattern, Patterns};
 use crate::policy::Policy;
-use crate::rules::{Lists, Rules};
+use crate::rules::{EgressLists, Rules};
 use crate::settings::Settings;
 
 /// Reads three lines: a destination, a pattern to deny, and a path. Panics if the gateway panics on them, or admits
@@ -38,7 +38,7 @@ fn check_destination(destination: &Destination, denied_pattern: &str) {
 
     let deny = Patterns(denied_pattern.parse::<Pattern>().into_iter().collect());
     let is_denied = deny.find(destination).is_some();
-    let rules = Rules { egress: Lists { deny, ..Lists::default() }, credentials: Vec::new() };
+    let rules = Rules { egress: EgressLists { deny, ..EgressLists::default() }, credentials: Vec::new() };
     let policy = Policy { function: Some(Arc::new(rules)), ..Policy::default() };
     let settings = Settings::default();
     let is_admitted = policy.admit(&settings, destination).is_ok();

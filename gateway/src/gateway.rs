@@ -60,7 +60,7 @@ impl Gateway {
     }
 
     /// Returns the handle that serves one sandbox's connections.
-    pub fn gate(self: &Arc<Self>, tenant: impl Tenant + 'static) -> Arc<SandboxGateway> {
+    pub fn for_sandbox(self: &Arc<Self>, tenant: impl Tenant + 'static) -> Arc<SandboxGateway> {
         Arc::new(SandboxGateway {
             shared: self.clone(),
             tenant: Box::new(tenant),
@@ -71,7 +71,7 @@ impl Gateway {
     }
 
     /// Closes the open connections that are no longer allowed. Call this after any policy has changed.
-    pub fn reconsider(&self) {
+    pub fn recheck_connections(&self) {
         self.policy_changes.send_replace(());
     }
 }

@@ -24,7 +24,7 @@ pub struct Policy {
     /// Whether every private address may be reached, whatever `gateway.allow_private` says.
     pub reaches_private: bool,
     /// If this is set, every destination is denied, with this text as the reason.
-    pub barred: Option<&'static str>,
+    pub deny_all_reason: Option<&'static str>,
 }
 
 /// One set of rules, with the words that a refusal uses to point the user to it.
@@ -135,7 +135,7 @@ impl Policy {
         requested: &Destination,
         checked: &Destination,
     ) -> Result<(), Refusal> {
-        if let Some(reason) = self.barred {
+        if let Some(reason) = self.deny_all_reason {
             return Err(Refusal::denied(format!("{requested} is denied: {reason}")));
         }
         if let Some(pattern) = settings.deny.find(checked) {

@@ -9,7 +9,7 @@ use crate::pattern::Patterns;
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[schemars(rename = "Egress")]
 #[serde(default, deny_unknown_fields, expecting = "a table with `allow`, `deny` or `no_intercept`")]
-pub struct Lists {
+pub struct EgressLists {
     // The destinations that may be reached. The default allows all.
     pub allow: Patterns,
     // The destinations that may not be reached, even if they are allowed.
@@ -18,7 +18,7 @@ pub struct Lists {
     pub no_intercept: Patterns,
 }
 
-impl Default for Lists {
+impl Default for EgressLists {
     fn default() -> Self {
         Self { allow: Patterns::any(), deny: Patterns::default(), no_intercept: Patterns::default() }
     }
@@ -28,7 +28,7 @@ impl Default for Lists {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Rules {
-    pub egress: Lists,
+    pub egress: EgressLists,
     pub credentials: Vec<Credential>,
 }
 

@@ -54,11 +54,11 @@ mod tests {
     #[test]
     fn one_orgs_connections_leave_some_for_another_org() {
         let gateway = gateway(8);
-        let greedy = gateway.gate(SandboxOf("greedy"));
+        let greedy = gateway.for_sandbox(SandboxOf("greedy"));
         let held: Vec<_> = std::iter::from_fn(|| greedy.connection_slot().ok()).collect();
 
         assert_eq!(held.len(), 4);
-        assert_eq!(gateway.gate(SandboxOf("greedy")).upstream_slot().err(), Some(LimitReached::OrgShare));
-        assert!(gateway.gate(SandboxOf("other")).connection_slot().is_ok());
+        assert_eq!(gateway.for_sandbox(SandboxOf("greedy")).upstream_slot().err(), Some(LimitReached::OrgShare));
+        assert!(gateway.for_sandbox(SandboxOf("other")).connection_slot().is_ok());
     }
 }

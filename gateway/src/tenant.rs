@@ -27,8 +27,8 @@ pub trait Tenant: Send + Sync {
     fn record(&self, decision: Decision);
 
     /// Starts the trace span of a request that is about to be sent. This may change the request's trace headers.
-    fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> Ending;
+    fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> EndSpan;
 }
 
 /// Ends a request's trace span. The argument is the response's status, or `None` if no response came.
-pub type Ending = Box<dyn FnOnce(Option<u16>) + Send>;
+pub type EndSpan = Box<dyn FnOnce(Option<u16>) + Send>;

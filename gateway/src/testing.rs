@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rustls::RootCertStore;
 
-use crate::{AuthorityKeys, Decision, Destination, Ending, Gateway, Policy, Secret, Settings, Tenant};
+use crate::{AuthorityKeys, Decision, Destination, EndSpan, Gateway, Policy, Secret, Settings, Tenant};
 
 /// Returns a gateway with the default settings, which trusts no upstream server.
 pub fn gateway(max_connections: usize) -> Arc<Gateway> {
@@ -31,7 +31,7 @@ impl Tenant for SandboxOf {
 
     fn record(&self, _: Decision) {}
 
-    fn trace(&self, _: &Destination, _: &mut hyper::Request<hyper::body::Incoming>) -> Ending {
+    fn trace(&self, _: &Destination, _: &mut hyper::Request<hyper::body::Incoming>) -> EndSpan {
         unreachable!()
     }
 }

@@ -26,7 +26,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 const STOP_CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A line of status for the user, during a run.
-pub enum News {
+pub enum StatusLine {
     /// A line that stays on the screen.
     Step(String),
     /// A line that replaces the previous line of progress.
@@ -34,7 +34,7 @@ pub enum News {
 }
 
 /// Applies a plan's load to a prepared workload, and returns the results with their thresholds checked.
-pub async fn drive(plan: &Plan, workload: Arc<Workload>, stop: &CancellationToken, show: &dyn Fn(News)) -> Run {
+pub async fn drive(plan: &Plan, workload: Arc<Workload>, stop: &CancellationToken, show: &dyn Fn(StatusLine)) -> Run {
     let mut recorder = Recorder::new(plan.duration);
     if let Ok(Some(depth)) = timeout(plan.timeout, workload.pool_depth()).await {
         recorder.pool_samples.push(depth);
@@ -184,7 +184,7 @@ impl Driver {
         }
     }
 
-    async fn show_progress_forever(&self, show: &dyn Fn(News)) {
+    async fn show_progress_forever(&self, show: &dyn Fn(StatusLine)) {
         let mut previous_requests = 0;
         loop {
             sleep(PROGRESS_INTERVAL).await;
@@ -194,7 +194,7 @@ impl Driver {
             let latency = Latency::of(&recorder.latencies);
             drop(recorder);
 
-            show(News::Progress(format!(
+            show(StatusLine::Progress(format!(
                 "{:>4} s  {requests} requests ({}/s now), {errors} errors; so far p50 {}, p99 {}",
                 self.start.elapsed().as_secs(),
                 requests - previous_requests,

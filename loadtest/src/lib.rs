@@ -26,7 +26,7 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 pub use self::compare::comparison;
-pub use self::drive::News;
+pub use self::drive::StatusLine;
 pub use self::html::page;
 pub use self::options::Options;
 pub use self::plan::Plan;
@@ -38,8 +38,13 @@ use self::workload::Workload;
 
 /// Carries out a plan, and passes status lines to `show` meanwhile. If `stop` is cancelled, this returns the results
 /// so far. Whatever the run created on the server is removed in every case.
-pub async fn run(plan: &Plan, server: Server, stop: &CancellationToken, show: &dyn Fn(News)) -> anyhow::Result<Run> {
-    show(News::Step(format!("{}: {}", plan.name, plan.load)));
+pub async fn run(
+    plan: &Plan,
+    server: Server,
+    stop: &CancellationToken,
+    show: &dyn Fn(StatusLine),
+) -> anyhow::Result<Run> {
+    show(StatusLine::Step(format!("{}: {}", plan.name, plan.load)));
     let workload = Arc::new(Workload::new(plan, server));
     let outcome = match workload.prepare().await {
         Ok(()) => Ok(drive::drive(plan, workload.clone(), stop, show).await),
@@ -48,7 +53,7 @@ pub async fn run(plan: &Plan, server: Server, stop: &CancellationToken, show: &d
 
     if let Err(error) = workload.clean_up().await {
         let run_id = &workload.run_id;
-        show(News::Step(format!("warning: what is named or labelled {run_id} is left on the server: {error:#}")));
+        show(StatusLine::Step(format!("warning: what is named or labelled {run_id} is left on the server: {error:#}")));
     }
     outcome
 }

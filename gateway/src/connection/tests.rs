@@ -18,7 +18,7 @@ use crate::io::Io;
 use crate::mitm::CertificateAuthority;
 use crate::tls::TlsClients;
 use crate::{
-    AuthorityKeys, Decision, Destination, Ending, Gateway, Patterns, Policy, SandboxGateway, Secret, Settings, Tenant,
+    AuthorityKeys, Decision, Destination, EndSpan, Gateway, Patterns, Policy, SandboxGateway, Secret, Settings, Tenant,
 };
 
 /// A sandbox whose rules a test can change.
@@ -41,7 +41,7 @@ impl Tenant for Sandbox {
 
     fn record(&self, _: Decision) {}
 
-    fn trace(&self, _: &Destination, _: &mut Request<Incoming>) -> Ending {
+    fn trace(&self, _: &Destination, _: &mut Request<Incoming>) -> EndSpan {
         Box::new(|_| {})
     }
 }
@@ -67,7 +67,7 @@ impl Fixture {
 
         let settings = Settings { hosts: hosts.into(), ..Settings::default() };
         let rules = Arc::new(Mutex::new(rules));
-        let gateway = Gateway::new(settings, &keys, roots.clone(), 16).unwrap().gate(Sandbox(rules.clone()));
+        let gateway = Gateway::new(settings, &keys, roots.clone(), 16).unwrap().for_sandbox(Sandbox(rules.clone()));
         Self { gateway, rules, server, keys, roots }
     }
 
@@ -189,6 +189,6 @@ async fn a_changed_policy_closes_a_connection_that_it_denies() {
     let _server = fixture.server.accept().await.unwrap();
 
     *fixture.rules.lock() = json!({"egress": {"deny": ["api.test"]}});
-    fixture.gateway.shared.reconsider();
+    fixture.gateway.shared.recheck_connections();
     assert_eq!(client.read(&mut [0]).await.unwrap(), 0);
 }

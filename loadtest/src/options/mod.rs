@@ -133,7 +133,7 @@ impl Options {
 
     /// Returns the options for a short run of each scenario. With `--set`, only scenarios that deploy a function are
     /// included.
-    pub fn tour(&self) -> Vec<Self> {
+    pub fn all_scenarios(&self) -> Vec<Self> {
         let mut runs = Vec::new();
         for &scenario in Scenario::value_variants() {
             if self.settings.is_empty() || scenario.deploys_function() {
@@ -159,7 +159,7 @@ impl Options {
     }
 
     /// Resolves the paths in these options against `folder`, which is that of the file that they were read from.
-    pub fn beside(mut self, folder: &Path) -> Self {
+    pub fn relative_to(mut self, folder: &Path) -> Self {
         self.replay = self.replay.map(|path| folder.join(path));
         if let Some(path) = self.data.as_ref().and_then(|data| data.strip_prefix('@')) {
             self.data = Some(format!("@{}", folder.join(path).display()));
@@ -169,7 +169,7 @@ impl Options {
 
     /// Returns `base` overridden by these options. Lists are joined. If these options have a load, it replaces the
     /// load of `base` together with the options that modify that load.
-    pub fn over(&self, base: Self) -> Self {
+    pub fn overriding(&self, base: Self) -> Self {
         let base = if self.has_load() { base.without_load() } else { base };
         let own = self.clone();
         Self {

@@ -1,6 +1,6 @@
 //! Orgs, and what the operator has set for each.
 
-use hearth_gateway::Lists;
+use hearth_gateway::EgressLists;
 use serde::{Deserialize, Serialize};
 use sqlx::{Row, query, query_scalar};
 
@@ -10,7 +10,7 @@ use super::{Db, Result, from_json, json};
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct OrgSettings {
-    pub egress: Lists,
+    pub egress: EgressLists,
     pub aws_role: Option<String>,
     pub quotas: Quotas,
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use hearth_engine::setup::progress;
-use hearth_loadtest::{News, Options, Plan, Report, Server};
+use hearth_loadtest::{Options, Plan, Report, Server, StatusLine};
 use hearth_templates::project::Text;
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
@@ -51,11 +51,11 @@ fn read_report(path: &Path) -> anyhow::Result<Report> {
         .with_context(|| format!("{} is not what `hearth loadtest --json` prints", path.display()))
 }
 
-fn tell(news: News) {
+fn tell(news: StatusLine) {
     match (news, std::io::stderr().is_terminal()) {
-        (News::Progress(line), true) => drop(write!(std::io::stderr(), "\r\x1b[K{line}")),
-        (News::Step(line), true) => drop(writeln!(std::io::stderr(), "\r\x1b[K{}", harmless(&line))),
-        (News::Progress(line) | News::Step(line), false) => progress(&harmless(&line)),
+        (StatusLine::Progress(line), true) => drop(write!(std::io::stderr(), "\r\x1b[K{line}")),
+        (StatusLine::Step(line), true) => drop(writeln!(std::io::stderr(), "\r\x1b[K{}", harmless(&line))),
+        (StatusLine::Progress(line) | StatusLine::Step(line), false) => progress(&harmless(&line)),
     }
 }
 
@@ -65,14 +65,14 @@ impl Loadtest {
             Some(path) => {
                 let (runs, folder): (Runs, _) =
                     (hearth_model::config::parse_toml(&Text::require(path)?)?, path.parent().unwrap_or(path));
-                runs.run.into_iter().map(|run| run.beside(folder)).collect()
+                runs.run.into_iter().map(|run| run.relative_to(folder)).collect()
             }
             None if self.options.has_target() => return Ok(vec![self.options.clone().plan(&read)?]),
             None if self.options.has_load() => vec![Options::warm()],
-            None => self.options.tour(),
+            None => self.options.all_scenarios(),
         };
         ensure!(!runs.is_empty(), "the file has no [[run]]");
-        let plan = |(number, run)| match self.options.over(run).plan(&read) {
+        let plan = |(number, run)| match self.options.overriding(run).plan(&read) {
             Err(error) if self.file.is_some() => Err(error.context(format!("in [[run]] number {number}"))),
             outcome => outcome,
         };
@@ -106,7 +106,7 @@ impl Loadtest {
         let stopper = stop.clone();
         tokio::spawn(async move {
             signals.next().await;
-            tell(News::Step("stopping and clearing up; signal again to leave at once".into()));
+            tell(StatusLine::Step("stopping and clearing up; signal again to leave at once".into()));
             stopper.cancel();
             signals.next().await;
             std::process::exit(1);
@@ -131,7 +131,7 @@ impl Loadtest {
                 }
             }
         }
-        tell(News::Step(String::new()));
+        tell(StatusLine::Step(String::new()));
         let mut report = Report::of(runs);
         let has_passed = report.passed;
         report.passed &= outcome.is_ok() && !stop.is_cancelled();

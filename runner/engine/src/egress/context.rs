@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use hearth_gateway::{Decision, Destination, Ending, Outcome, Policy, Rules, Secret, Tenant};
+use hearth_gateway::{Decision, Destination, EndSpan, Outcome, Policy, Rules, Secret, Tenant};
 use hearth_link::message::Outbound;
 use hearth_model::{DEFAULT_ORG, FunctionKey};
 use hearth_pool::{ConnectionHandler, Roots};
@@ -85,7 +85,7 @@ impl hearth_pool::Egress for EgressContext {
     }
 
     fn connection_handler(self: Arc<Self>, sandbox: &str) -> ConnectionHandler {
-        let gate = self.egress.gateway.gate(Bearer {
+        let gate = self.egress.gateway.for_sandbox(Bearer {
             pass: self.clone(),
             sandbox: sandbox.into(),
             own: self.egress.kept.read().get(sandbox).cloned(),
@@ -125,12 +125,12 @@ impl Tenant for Bearer {
             current.unwrap_or_else(|| version.rules.clone())
         });
         let is_fenced = own.as_ref().is_some_and(|own| own.is_barred || !egress.host_lease.holds());
-        let barred = is_fenced.then_some("this host has lost its lease on the sandbox; try again");
+        let deny_all_reason = is_fenced.then_some("this host has lost its lease on the sandbox; try again");
         let (sandbox, session) = own.map_or((None, None), |own| (Some(own.rules), own.session));
         let sandbox = sandbox.or(build.as_ref().map(|(rules, _)| rules.clone()));
         // Package mirrors often have private addresses, and the default org is the operator's own.
         let reaches_private = build.is_some() && org == DEFAULT_ORG;
-        Policy { org: Some(egress.orgs.rules(org)), function, sandbox, session, reaches_private, barred }
+        Policy { org: Some(egress.orgs.rules(org)), function, sandbox, session, reaches_private, deny_all_reason }
     }
 
     async fn secret(&self, name: &str) -> Result<Arc<Secret>, String> {
@@ -143,7 +143,7 @@ impl Tenant for Bearer {
         }
     }
 
-    fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> Ending {
+    fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> EndSpan {
         let span = traces::egress_span(&self.pass.org, &self.sandbox, destination, request);
         traces::inject(&span, request.headers_mut());
         Box::new(move |status| match status {

@@ -82,7 +82,7 @@ impl Egress {
 
     /// Cuts the open connections that a change of policy has forbidden.
     pub fn reconsider(&self) {
-        self.gateway.reconsider();
+        self.gateway.recheck_connections();
     }
 
     pub fn set_function(&self, function: &FunctionKey, rules: Arc<Rules>) {

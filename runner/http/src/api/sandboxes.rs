@@ -8,7 +8,7 @@ use hearth_db::{Kind, SandboxRecord, State};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::{Change, Fork, NewSandbox, SandboxHandle};
-use hearth_gateway::{Credential, Lists};
+use hearth_gateway::{Credential, EgressLists};
 use hearth_model::config::values::{Count, Cpus, Env, Size};
 use hearth_model::config::{ListsChange, RulesChange, TemplateRef, Timer, check_session_name};
 use hearth_pool::format_size;
@@ -90,7 +90,7 @@ struct Sandbox {
     checkpoint_every: Timer,
     expires_at: Option<String>,
     labels: BTreeMap<String, String>,
-    egress: Lists,
+    egress: EgressLists,
     credentials: Vec<Credential>,
     last_snapshot: Option<Snapshot>,
     created_at: String,

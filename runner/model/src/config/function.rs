@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use hearth_gateway::{Credential, Lists, MAX_CREDENTIALS, check_secret_reference};
+use hearth_gateway::{Credential, EgressLists, MAX_CREDENTIALS, check_secret_reference};
 use hearth_link::message::DEFAULT_PATH;
 use hearth_pool::{PoolConfig, Program, SnapshotSetting};
 use hearth_runtime::Limits;
@@ -60,7 +60,7 @@ struct File {
     #[serde(default)]
     secret_env: BTreeMap<Spanned<String>, String>,
     #[serde(default)]
-    egress: Lists,
+    egress: EgressLists,
     #[serde(default)]
     credential: Vec<Spanned<Credential>>,
     #[serde(default)]
