@@ -59,6 +59,8 @@ pub enum Code {
     Invalid,
     Unauthorized,
     NotFound,
+    /// No template has the name that was asked for. Callers see this as `not_found`.
+    UnknownTemplate,
     Conflict,
     TooLarge,
     Overloaded,
@@ -79,7 +81,7 @@ impl Code {
         match self {
             Self::Invalid => "invalid",
             Self::Unauthorized => "unauthorized",
-            Self::NotFound => "not_found",
+            Self::NotFound | Self::UnknownTemplate => "not_found",
             Self::Conflict => "conflict",
             Self::TooLarge => "too_large",
             Self::Overloaded => "overloaded",
@@ -94,7 +96,7 @@ impl Code {
         match self {
             Self::Invalid => 400,
             Self::Unauthorized => 401,
-            Self::NotFound => 404,
+            Self::NotFound | Self::UnknownTemplate => 404,
             Self::Conflict => 409,
             Self::TooLarge => 413,
             Self::Overloaded => 429,

@@ -1,4 +1,6 @@
-//! Who is calling: a key, or an account on the control socket.
+//! Works out who sent a request, from the API key in its headers or from its account on the control socket.
+//!
+//! The front door calls [`identify`] itself. The API's handlers get the result through the extractors in `api::extract`.
 
 use actix_web::HttpRequest;
 use hearth_db::KeyRecord;
@@ -7,20 +9,23 @@ use hearth_engine::orgs::Traffic;
 use hearth_engine::{Engine, keys};
 use hearth_model::DEFAULT_ORG;
 
-use super::origin::{FromHost, Origin};
+use crate::origin::{FromHost, Origin};
 
+/// The headers that may carry an API key, in the order in which they are searched.
 const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
 
-pub struct Caller {
+/// Who sent a request, and what they are allowed to do.
+pub struct Identity {
     pub org: String,
     pub is_operator: bool,
-    /// `None` on the control socket.
+    /// The id of the key that was sent. A caller on the control socket needs no key.
     pub key_id: Option<String>,
-    /// If it may only invoke these.
+    /// The functions that an invoke-only key may call. This is `None` for a key of the whole org.
     pub functions: Option<Vec<String>>,
 }
 
-impl Caller {
+impl Identity {
+    /// Returns the identity of whoever holds `key`.
     pub fn of(key: &KeyRecord) -> Self {
         Self {
             org: key.org.clone(),
@@ -30,64 +35,123 @@ impl Caller {
         }
     }
 
-    /// The id of its key, if that may only invoke some functions.
-    pub fn limited_key(&self) -> Option<&str> {
-        self.key_id.as_deref().filter(|_| self.functions.is_some())
+    /// Returns the identity of a trusted account on the control socket, which acts as the operator.
+    fn local_operator() -> Self {
+        Self { org: DEFAULT_ORG.into(), is_operator: true, key_id: None, functions: None }
     }
 
+    /// Returns the key's id if the key may only invoke certain functions.
+    pub fn limited_key(&self) -> Option<&str> {
+        if self.functions.is_some() { self.key_id.as_deref() } else { None }
+    }
+
+    /// Fails if the key is limited to other functions.
     pub fn may_invoke(&self, function: &str) -> Result<()> {
         match &self.functions {
-            Some(allowed) if !allowed.iter().any(|name| name == function) => Err(limited(allowed)),
+            Some(allowed) if !allowed.iter().any(|name| name == function) => Err(invoke_only_error(allowed)),
             _ => Ok(()),
         }
     }
 
-    /// For the API. It counts against the org's rate, but for the operator, who must be able to raise that.
-    pub fn may_manage(&self, engine: &Engine, request: &HttpRequest) -> Result<()> {
+    /// Fails unless the caller may manage its org through the API, and counts the request against the org's rate.
+    ///
+    /// The operator's requests are not counted, because the operator must always be able to raise that rate.
+    pub fn admit_to_api(&self, engine: &Engine, request: &HttpRequest) -> Result<()> {
         match &self.functions {
-            Some(allowed) => Err(limited(allowed)),
+            Some(allowed) => Err(invoke_only_error(allowed)),
             None if self.is_operator => Ok(()),
-            None => count(engine, request, &self.org, Traffic::Api),
+            None => count_request(engine, request, &self.org, Traffic::Api),
         }
     }
 }
 
-fn limited(allowed: &[String]) -> Error {
+fn invoke_only_error(allowed: &[String]) -> Error {
     Code::Unauthorized.because(format!("this key may only invoke {}; use another", allowed.join(", ")))
 }
 
-/// On the host that took the request.
-pub fn count(engine: &Engine, request: &HttpRequest, org: &str, traffic: Traffic) -> Result<()> {
-    match request.app_data::<FromHost>() {
-        Some(_) => Ok(()),
-        None => engine.orgs.count_request(org, traffic),
-    }
-}
-
-/// The Hearth key in a header, if it has one. Any other credential is the function's own business.
-pub fn key_in<'a>(name: &str, value: &'a [u8]) -> Option<&'a [u8]> {
-    let mut words = value.split(|byte| b" \t,".contains(byte));
-    KEY_HEADERS.contains(&name).then(|| words.find(|word| word.starts_with(keys::PREFIX.as_bytes())))?
-}
-
-/// `None` for a caller who offers no key. A wrong key is an error even where none is needed.
-pub async fn identify(engine: &Engine, request: &HttpRequest) -> Result<Option<Caller>> {
-    let peer = Origin::of(request).is_admitted;
-    if peer == Some(false) {
-        return Err(Code::Unauthorized.because(
-            "the control socket is for root and the server's own account; set HEARTH_URL and HEARTH_API_KEY",
-        ));
-    }
-    let offered = |name: &'static str| request.headers().get_all(name).find_map(|value| key_in(name, value.as_bytes()));
-    match KEY_HEADERS.into_iter().find_map(offered) {
-        Some(key) => {
-            let key = engine.keys.find(key).await?.ok_or_else(|| Code::Unauthorized.because("the key is not valid"))?;
-            Ok(Some(Caller::of(&key)))
-        }
-        None => Ok(peer.map(|_| Caller { org: DEFAULT_ORG.into(), is_operator: true, key_id: None, functions: None })),
-    }
-}
-
+/// Returns the error for a request that needs a key and has none.
 pub fn key_needed() -> Error {
-    Code::Unauthorized.because("this needs a key: send `Authorization: Bearer hth_...`; the operator's is in the file `api-key` of the data dir")
+    Code::Unauthorized.because(
+        "this needs a key: send `Authorization: Bearer hth_...`; \
+         the operator's is in the file `api-key` of the data dir",
+    )
+}
+
+/// Counts a request against the org's request rate, and fails if the org is over that rate.
+///
+/// A request that another host forwarded is not counted again, because only the host that first took it counts it.
+pub fn count_request(engine: &Engine, request: &HttpRequest, org: &str, traffic: Traffic) -> Result<()> {
+    let is_forwarded = request.app_data::<FromHost>().is_some();
+    if is_forwarded { Ok(()) } else { engine.orgs.count_request(org, traffic) }
+}
+
+/// Returns the Hearth key in a header, if there is one. Any other credential is meant for the function.
+pub fn key_in<'a>(header_name: &str, value: &'a [u8]) -> Option<&'a [u8]> {
+    if !KEY_HEADERS.contains(&header_name) {
+        return None;
+    }
+    let mut words = value.split(|byte| b" \t,".contains(byte));
+    words.find(|word| word.starts_with(keys::PREFIX.as_bytes()))
+}
+
+/// Returns the first Hearth key in the request's headers.
+fn offered_key(request: &HttpRequest) -> Option<&[u8]> {
+    for name in KEY_HEADERS {
+        for value in request.headers().get_all(name) {
+            if let Some(key) = key_in(name, value.as_bytes()) {
+                return Some(key);
+            }
+        }
+    }
+    None
+}
+
+/// Returns who sent the request, or `None` for an anonymous caller. A wrong key is an error even where no key is needed.
+pub async fn identify(engine: &Engine, request: &HttpRequest) -> Result<Option<Identity>> {
+    let is_local_operator = match Origin::of(request).is_admitted {
+        Some(true) => true,
+        Some(false) => {
+            return Err(Code::Unauthorized.because(
+                "the control socket is for root and the server's own account; set HEARTH_URL and HEARTH_API_KEY",
+            ));
+        }
+        // The request did not come through a control socket.
+        None => false,
+    };
+
+    match offered_key(request) {
+        Some(key) => match engine.keys.find(key).await? {
+            Some(record) => Ok(Some(Identity::of(&record))),
+            None => Err(Code::Unauthorized.because("the key is not valid")),
+        },
+        None if is_local_operator => Ok(Some(Identity::local_operator())),
+        None => Ok(None),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_is_found_among_other_credentials() {
+        assert_eq!(key_in("authorization", b"Basic abc,Bearer hth_12"), Some(&b"hth_12"[..]));
+    }
+
+    #[test]
+    fn a_credential_without_the_prefix_is_not_a_key() {
+        assert_eq!(key_in("authorization", b"Bearer 12"), None);
+    }
+
+    #[test]
+    fn only_the_key_headers_carry_a_key() {
+        assert_eq!(key_in("cookie", b"hth_12"), None);
+    }
+
+    #[test]
+    fn an_invoke_only_key_may_invoke_only_its_functions() {
+        let identity = Identity { functions: Some(vec!["mine".into()]), ..Identity::local_operator() };
+        assert!(identity.may_invoke("mine").is_ok());
+        assert!(identity.may_invoke("other").is_err());
+    }
 }

@@ -13,10 +13,9 @@ use hearth_model::config::check_session_name;
 use hearth_model::{DEFAULT_ORG, FunctionKey};
 use hearth_pool::Lease;
 use tokio::time::Instant;
-use tracing::Instrument;
-use tracing::Span;
+use tracing::{Instrument, Span};
 
-use super::auth::Caller;
+use super::auth::Identity;
 use super::forward::{Failure, Forward};
 use super::origin::Origin;
 use super::request_body::Outgoing;
@@ -31,7 +30,7 @@ struct Invocation<'a> {
     route: Route<'a>,
     function: &'a Function,
     /// `None` if the request has no key.
-    caller: Option<&'a Caller>,
+    caller: Option<&'a Identity>,
     span: Span,
     began: Instant,
 }
@@ -115,7 +114,7 @@ impl Invocation<'_> {
         let session = self.session_name()?;
         // Only a call that is admitted counts, so that nobody without a key can use up the rate of those with one.
         let traffic = if self.caller.is_some() { Traffic::Invocations } else { Traffic::Public };
-        auth::count(engine, request, &current.record.function.org, traffic)?;
+        auth::count_request(engine, request, &current.record.function.org, traffic)?;
         let forward = Forward {
             request,
             door,

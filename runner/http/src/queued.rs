@@ -18,7 +18,7 @@ use serde_json::json;
 use tracing::Span;
 
 use super::auth::{
-    Caller, {self},
+    Identity, {self},
 };
 use super::body_memory::Reservation;
 use super::forward::Forward;
@@ -71,8 +71,8 @@ fn accepted(id: &str) -> HttpResponse {
 }
 
 /// Callers with one scope share their idempotency keys. Only keys of the whole org are trusted with each other's calls.
-fn idempotency_scope(caller: Option<&Caller>) -> String {
-    match caller.map(Caller::limited_key) {
+fn idempotency_scope(caller: Option<&Identity>) -> String {
+    match caller.map(Identity::limited_key) {
         None => "public".into(),
         Some(None) => "org".into(),
         Some(Some(key_id)) => format!("key {key_id}"),
@@ -84,7 +84,7 @@ pub async fn enqueue(
     function: &FunctionKey,
     forward: &Forward<'_>,
     payload: web::Payload,
-    caller: Option<&Caller>,
+    caller: Option<&Identity>,
 ) -> Result<HttpResponse> {
     let request = forward.request;
     let whole = engine.triggers.room;
@@ -165,7 +165,7 @@ pub async fn deliver(
         message.head.query = query.into();
         Ok(message)
     };
-    let count = || auth::count(engine, request, &org, Traffic::Invocations);
+    let count = || auth::count_request(engine, request, &org, Traffic::Invocations);
     Ok(match engine.triggers.deliver(delivery, message, count).await? {
         Delivered::Invocation(id) => accepted(&id),
         Delivered::Challenge(challenge) => HttpResponse::Ok().json(json!({"challenge": challenge})),

@@ -93,8 +93,11 @@ impl Builds {
                 let is_near = |name: &&str| strsim::damerau_levenshtein(name, &wanted.name) <= wanted.name.len() / 4;
                 let near =
                     all.iter().map(|(name, ..)| &**name).find(is_near).or_else(|| builtin::names().find(is_near));
-                Err(Code::NotFound.because(match tags.take(20).collect::<Vec<_>>() {
-                    none if none.is_empty() && !is_builtin(&wanted.name) => format!(
+                let tags: Vec<_> = tags.take(20).collect();
+                let is_unknown = tags.is_empty() && !is_builtin(&wanted.name);
+                let code = if is_unknown { Code::UnknownTemplate } else { Code::NotFound };
+                Err(code.because(match tags {
+                    _ if is_unknown => format!(
                         "there is no template {:?}; {} For an image from a registry, write `image = \"{wanted}\"`",
                         wanted.name,
                         near.map_or("`hearth template list` shows them.".into(), |near| format!(

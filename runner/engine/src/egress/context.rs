@@ -14,9 +14,8 @@ use hyper::Request;
 use hyper::body::Incoming;
 
 use super::{Egress, Own};
-use crate::telemetry::FunctionTelemetry;
 use crate::telemetry::logs::Stream;
-use crate::telemetry::traces;
+use crate::telemetry::{FunctionTelemetry, traces};
 
 /// The credentials for package indexes that the gateway adds for a build.
 #[derive(Clone, Default)]

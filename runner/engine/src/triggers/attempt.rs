@@ -12,6 +12,7 @@ use humantime::format_duration;
 use hyper::{HeaderMap, Request, Response, StatusCode};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
+use tracing::Span;
 
 use super::Triggers;
 use crate::error::{Code, Error, ForwardTarget, Result};
@@ -20,7 +21,6 @@ use crate::functions::{Function, Version};
 use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure, take_recovery_headers};
 use crate::sandboxes::SandboxHandle;
 use crate::telemetry::traces;
-use tracing::Span;
 
 const MAX_RESPONSE_BYTES: usize = 1 << 20;
 /// For a whole response's body, unless `timeout` is longer. An endless one would hold its place for ever.

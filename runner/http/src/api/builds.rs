@@ -1,9 +1,10 @@
-//! What the routes that build something share: an upload, and output that a caller can follow.
+//! Holds what the routes that deploy a function or build a template share: receiving the uploaded archive, and running
+//! the build while the caller follows its output.
 
 use std::path::Path;
+use std::pin::pin;
 use std::time::Duration;
 
-use actix_web::body::BodySize;
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::Engine;
 use hearth_engine::builds::{BuildLog, BuildOptions};
@@ -14,41 +15,48 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::sync::mpsc;
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{NDJSON, UPLOAD_TIMEOUT, query};
-use crate::headers;
+use super::input::{UPLOAD_TIMEOUT, query};
+use super::output::{NDJSON, StreamResult, error_line, send_line, streamed, wants_ndjson};
 use crate::request_body::Incoming;
-use crate::response_body::{Cut, Outlet, Relayed};
+use crate::response_body::{Cut, Outlet};
 
-/// So that no proxy takes a quiet build for a dead connection.
-const HEARTBEAT: Duration = Duration::from_secs(20);
+/// How often a silent build sends an empty object, so that no proxy takes the connection for dead.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 const MAX_UNSENT_LINES: usize = 256;
 
+/// The query of a request that builds something.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BuildQuery {
+    /// The release to build on, as `/v1/sources` returned it.
     source: Option<String>,
+    /// Whether to build anew even if an earlier build could be reused.
     no_cache: bool,
 }
 
+/// Returns the build's options from the request's query.
 pub fn options(request: &HttpRequest) -> Result<BuildOptions> {
-    query(request).map(|BuildQuery { source, no_cache }| BuildOptions { source, no_cache, ..BuildOptions::default() })
+    let BuildQuery { source, no_cache } = query(request)?;
+    Ok(BuildOptions { source, no_cache, ..BuildOptions::default() })
 }
 
-/// Returns a folder with the body in it, which is a function's code or a recipe.
-pub async fn receive(
+/// Saves the request's body, which is an archive of a function's code or of a recipe, and returns the folder it is in.
+pub async fn receive_upload(
     engine: &Engine,
     org: &str,
     request: &HttpRequest,
     payload: web::Payload,
-    limit: u64,
+    max_bytes: u64,
 ) -> Result<Scratch> {
-    let upload = engine.upload_folder(org)?;
-    save_archive(Incoming::new(request, payload, limit, UPLOAD_TIMEOUT), &upload).await?;
-    Ok(upload)
+    let folder = engine.upload_folder(org)?;
+    save_archive(Incoming::new(request, payload, max_bytes, UPLOAD_TIMEOUT), &folder).await?;
+    Ok(folder)
 }
 
+/// Writes `body` to the file in `folder` where the engine looks for an uploaded archive.
 pub async fn save_archive(mut body: Incoming, folder: &Path) -> Result<()> {
     let mut file = tokio::fs::File::create(folder.join(ARCHIVE)).await?;
     while let Some(piece) = body.next().await? {
@@ -57,39 +65,51 @@ pub async fn save_archive(mut body: Incoming, folder: &Path) -> Result<()> {
     Ok(file.flush().await?)
 }
 
-/// `work` runs on the main runtime, and is dropped if the caller leaves.
-pub async fn narrated<F: Future<Output = Result<Value>> + Send + 'static>(
+/// Runs `build`, and responds with its result. A caller who accepts NDJSON also gets the build's output as it comes.
+///
+/// The build runs on the engine's runtime and not on this HTTP worker's. It is cancelled if the caller leaves.
+pub async fn run_and_respond<F: Future<Output = Result<Value>> + Send + 'static>(
     engine: &Engine,
     request: &HttpRequest,
     mut options: BuildOptions,
-    work: impl FnOnce(BuildOptions) -> F,
+    build: impl FnOnce(BuildOptions) -> F,
 ) -> Result<HttpResponse> {
-    let is_followed = headers::request_lists(request, "accept", NDJSON);
-    let (build_log, mut lines) = mpsc::channel(MAX_UNSENT_LINES);
-    options.build_log = BuildLog::new(is_followed.then_some(build_log));
-    let task = AbortOnDropHandle::new(engine.spawn(Box::pin(work(options))));
-    let mut outcome = Box::pin(async { task.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error))) });
-    if !is_followed {
-        return outcome.await.map(|value| HttpResponse::Ok().json(value));
+    let is_streamed = wants_ndjson(request);
+    let (line_sender, lines) = mpsc::channel(MAX_UNSENT_LINES);
+    options.build_log = BuildLog::new(is_streamed.then_some(line_sender));
+
+    let task = AbortOnDropHandle::new(engine.spawn(Box::pin(build(options))));
+    let outcome = async { task.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error))) };
+    if is_streamed {
+        Ok(streamed(request, NDJSON, UPLOAD_TIMEOUT, |outlet| stream_build(lines, outcome, outlet)))
+    } else {
+        Ok(HttpResponse::Ok().json(outcome.await?))
     }
-    let tell = async move |outlet: Outlet| loop {
-        let (line, is_last) = tokio::select! {
+}
+
+/// Sends a line for each line of the build's output, and then a last line with its result or its error.
+async fn stream_build(
+    mut lines: mpsc::Receiver<String>,
+    outcome: impl Future<Output = Result<Value>>,
+    outlet: Outlet,
+) -> StreamResult {
+    let mut outcome = pin!(outcome);
+    let outcome = loop {
+        let line = tokio::select! {
+            // The output has priority, so that all of it is sent before the result.
             biased;
-            Some(line) = lines.recv() => (json!({"output": line}), false),
-            outcome = &mut outcome => match outcome {
-                Ok(value) => (json!({"result": value}), true),
-                Err(error) => (json!({"error": {"code": error.code().name(), "detail": error.to_string()}}), true),
-            },
+            Some(line) = lines.recv() => json!({"output": line}),
+            outcome = &mut outcome => break outcome,
             () = outlet.caller_left() => return Err(Cut::Caller),
-            () = tokio::time::sleep(HEARTBEAT) => (json!({}), false),
+            () = sleep(HEARTBEAT_INTERVAL) => json!({}),
         };
-        outlet.send(Some(format!("{line}\n").into())).await?;
-        if is_last {
-            return outlet.send(None).await;
-        }
+        send_line(&outlet, line).await?;
     };
-    let mut response =
-        HttpResponse::Ok().content_type(NDJSON).body(Relayed::spawn(BodySize::Stream, UPLOAD_TIMEOUT, tell, |_| {}));
-    headers::frame_for(request, &mut response);
-    Ok(response)
+
+    let last_line = match outcome {
+        Ok(result) => json!({"result": result}),
+        Err(error) => error_line(&error),
+    };
+    send_line(&outlet, last_line).await?;
+    outlet.send(None).await
 }

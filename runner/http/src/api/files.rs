@@ -1,6 +1,7 @@
-//! `/v1/sandboxes/{id}/files/{path}`.
+//! Serves `/v1/sandboxes/{id}/files/{path}`, which reads, writes and removes the files in a sandbox.
 
-use actix_web::body::BodySize;
+use std::path::Path;
+
 use actix_web::{HttpRequest, HttpResponse, web};
 use bytes::BytesMut;
 use hearth_engine::error::{Code, Result};
@@ -8,141 +9,160 @@ use hearth_engine::sandboxes::UseGuard;
 use hearth_link::Stream;
 use hearth_link::message::{FileEntry, FileKind};
 use hearth_pool::FileOrFolder;
-use percent_encoding::percent_decode_str;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::time::timeout;
 
-use super::operation::Operation;
-use super::sandboxes::{find, with_news};
-use super::{List, Readiness, UPLOAD_TIMEOUT, query, timestamp, whole_list, work};
+use super::extract::SandboxInPath;
+use super::guest;
+use super::input::{UPLOAD_TIMEOUT, path_after, query};
+use super::operation::{OCTET_STREAM, Operation};
+use super::output::{StreamResult, no_content, streamed, timestamp, with_recovery_header};
+use super::paging::{List, whole_list};
 use crate::headers;
 use crate::request_body::Incoming;
-use crate::response_body::{Cut, Outlet, Relayed};
+use crate::response_body::{Cut, Outlet};
 
-const PIECE: usize = 128 << 10;
-/// The last second that a timestamp can spell.
-const END_OF_TIME: i64 = 253_402_300_799;
+/// How many segments `/v1/sandboxes/{id}/files` has.
+const PREFIX_SEGMENTS: usize = 4;
+const DOWNLOAD_PIECE_BYTES: usize = 128 << 10;
+/// The last second of the year 9999. RFC 3339 cannot express a later time, but a sandbox can give a file one.
+const MAX_TIMESTAMP_SECONDS: i64 = 253_402_300_799;
+/// All the permission bits, including setuid, setgid and the sticky bit.
+const MAX_MODE: u32 = 0o7777;
 
 pub fn operations() -> Vec<Operation> {
     vec![
-        Operation::new("GET /sandboxes/{id}/files{path:(/.*)?}", read, "A file's bytes, or a folder's entries")
-            .gives::<List<File>>()
-            .gives_bytes("application/octet-stream"),
-        Operation::new("PUT /sandboxes/{id}/files{path:(/.*)?}", write, "Writes a file, and makes its parents")
-            .query::<Mode>()
+        Operation::new("GET /sandboxes/{id}/files{path:(/.*)?}", read, "Returns a file's bytes, or lists a folder.")
+            .returns::<List<File>>()
+            .returns_bytes(OCTET_STREAM),
+        Operation::new("PUT /sandboxes/{id}/files{path:(/.*)?}", write, "Writes a file, and creates its folders.")
+            .query::<WriteQuery>()
             .takes_bytes()
-            .gives::<File>(),
-        Operation::new("DELETE /sandboxes/{id}/files{path:(/.*)?}", remove, "Removes a file or a folder"),
+            .returns::<File>(),
+        Operation::new("DELETE /sandboxes/{id}/files{path:(/.*)?}", remove, "Removes a file, or a whole folder."),
     ]
 }
 
-/// From the raw target, as actix's router leaves some characters encoded and others not.
-fn path_of(request: &HttpRequest) -> Result<String> {
-    let path = percent_decode_str(request.uri().path().splitn(6, '/').nth(5).unwrap_or_default()).decode_utf8();
-    let path = path
-        .ok()
-        .filter(|path| !path.contains('\0'))
-        .ok_or_else(|| Code::Invalid.because("a path is UTF-8 with no NUL, percent-encoded"))?;
-    Ok(format!("/{}", path.trim_start_matches('/')))
+/// Returns the absolute path, inside the sandbox, that the request names.
+fn file_path(request: &HttpRequest) -> Result<String> {
+    match path_after(request, PREFIX_SEGMENTS) {
+        Some(path) => Ok(format!("/{}", path.trim_start_matches('/'))),
+        None => Err(Code::Invalid.because("a path is UTF-8 with no NUL, percent-encoded")),
+    }
 }
 
+/// A file, a folder or a link in a sandbox.
 #[derive(Serialize, JsonSchema)]
 struct File {
     name: String,
-    /// `file`, `folder`, `link` or `other`.
+    /// One of `file`, `folder`, `link` and `other`.
     #[schemars(with = "String")]
     kind: FileKind,
     bytes: u64,
-    /// In octal.
+    /// The permissions in octal, such as `644`.
     mode: String,
     modified_at: String,
 }
 
 fn describe(entry: &FileEntry) -> File {
-    let mode = format!("{:o}", entry.mode);
-    let modified_at = timestamp(entry.modified.clamp(0, END_OF_TIME) * 1000);
-    File { name: entry.name.clone(), kind: entry.kind, bytes: entry.bytes, mode, modified_at }
+    File {
+        name: entry.name.clone(),
+        kind: entry.kind,
+        bytes: entry.bytes,
+        mode: format!("{:o}", entry.mode),
+        modified_at: timestamp(entry.modified.clamp(0, MAX_TIMESTAMP_SECONDS) * 1000),
+    }
 }
 
-async fn read(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let (_, kept) = find(&readiness, &request).await?;
-    let path = path_of(&request)?;
-    let visit = kept.enter().await?;
-    let respond = |found| match found {
+async fn read(SandboxInPath(sandbox): SandboxInPath, request: HttpRequest) -> Result<HttpResponse> {
+    let path = file_path(&request)?;
+    let guard = sandbox.enter().await?;
+    let found = guest::call(&guard, guard.sandbox.read_file(&path)).await;
+    let outcome = found.map(|found| match found {
         FileOrFolder::Folder(mut entries) => {
-            entries.sort_by(|one, other| one.name.cmp(&other.name));
+            entries.sort_by(|left, right| left.name.cmp(&right.name));
             whole_list(entries.iter().map(describe))
         }
-        FileOrFolder::File(entry, content) => download(&request, visit.clone(), &entry, content),
-    };
-    with_news(&kept, work::ask(&visit, visit.sandbox.read_file(&path)).await.map(respond))
+        FileOrFolder::File(entry, content) => download(&request, guard.clone(), &entry, content),
+    });
+    with_recovery_header(&sandbox, outcome)
 }
 
-pub fn download(request: &HttpRequest, visit: UseGuard, entry: &FileEntry, content: Stream) -> HttpResponse {
-    let mut response = HttpResponse::Ok();
-    response.content_type("application/octet-stream").insert_header(("x-content-type-options", "nosniff"));
-    // It has no length, as the file may change while it is read.
-    let body = Relayed::spawn(BodySize::Stream, work::TIMEOUT, |outlet| send(visit, content, outlet), |_| {});
-    let mut response = response.body(body);
+/// Returns a response that streams a file. It has no `Content-Length`, because the file may change while it is read.
+pub fn download(request: &HttpRequest, guard: UseGuard, entry: &FileEntry, content: Stream) -> HttpResponse {
+    let mut response = streamed(request, OCTET_STREAM, guest::STEP_TIMEOUT, |outlet| send_file(guard, content, outlet));
+    headers::append(response.headers_mut(), "x-content-type-options", "nosniff");
     headers::append(response.headers_mut(), "hearth-file-mode", format!("{:o}", entry.mode));
-    headers::frame_for(request, &mut response);
     response
 }
 
-async fn send(_visit: UseGuard, mut content: Stream, outlet: Outlet) -> std::result::Result<(), Cut> {
+/// Copies a file from the guest to the caller. The guard keeps the sandbox running until the copy ends.
+async fn send_file(_guard: UseGuard, mut content: Stream, outlet: Outlet) -> StreamResult {
     loop {
-        let mut piece = BytesMut::with_capacity(PIECE);
-        match timeout(work::TIMEOUT, content.read_buf(&mut piece)).await {
+        let mut piece = BytesMut::with_capacity(DOWNLOAD_PIECE_BYTES);
+        match timeout(guest::STEP_TIMEOUT, content.read_buf(&mut piece)).await {
             Ok(Ok(0)) => return outlet.send(None).await,
             Ok(Ok(_)) => outlet.send(Some(piece.freeze())).await?,
-            _ => return Err(Cut::Caller),
+            // The body is left without its end, so the caller can tell that the file is incomplete.
+            Ok(Err(_)) | Err(_) => return Err(Cut::Caller),
         }
     }
 }
 
+/// The query of a request that writes a file.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Mode {
+struct WriteQuery {
+    /// The file's permissions in octal, such as `755`.
     mode: Option<String>,
 }
 
-async fn write(readiness: Readiness, request: HttpRequest, payload: web::Payload) -> Result<HttpResponse> {
-    let (_, kept) = find(&readiness, &request).await?;
-    let path = path_of(&request)?;
+fn parse_mode(octal: &str) -> Result<u32> {
+    match u32::from_str_radix(octal, 8) {
+        Ok(mode) if mode <= MAX_MODE => Ok(mode),
+        _ => Err(Code::Invalid.because("`mode` is octal, such as 755")),
+    }
+}
+
+/// Returns the body of an upload to a sandbox whose disk has `disk_bytes`. This fails at once, before anything is read,
+/// if the body's declared length is larger.
+pub fn upload_body(request: &HttpRequest, payload: web::Payload, disk_bytes: u64) -> Result<Incoming> {
+    let body = Incoming::new(request, payload, disk_bytes, UPLOAD_TIMEOUT).bounded_by("that the sandbox's `disk` sets");
+    body.check_length()?;
+    Ok(body)
+}
+
+async fn write(
+    SandboxInPath(sandbox): SandboxInPath,
+    request: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    let path = file_path(&request)?;
     if path.ends_with('/') {
         return Err(Code::Invalid.because("the path ends in `/`; give the file's name"));
     }
-    let octal = |text: String| {
-        u32::from_str_radix(&text, 8)
-            .ok()
-            .filter(|&mode| mode <= 0o7777)
-            .ok_or_else(|| Code::Invalid.because("`mode` is octal, such as 755"))
-    };
-    let mode = query::<Mode>(&request)?.mode.map(octal).transpose()?;
-    let settings = kept.record().lineage.settings;
-    let body = Incoming::new(&request, payload, settings.limits.disk_bytes, UPLOAD_TIMEOUT)
-        .bounded_by("that the sandbox's `disk` sets");
-    body.check_length()?;
-    let visit = kept.enter().await?;
-    let written = work::upload(&visit, body, async |content| {
-        visit.sandbox.write_file(&path, &settings.user, mode, content).await
+    let WriteQuery { mode } = query(&request)?;
+    let mode = mode.as_deref().map(parse_mode).transpose()?;
+    let settings = sandbox.record().lineage.settings;
+    let body = upload_body(&request, payload, settings.limits.disk_bytes)?;
+
+    let guard = sandbox.enter().await?;
+    let written = guest::upload(&guard, body, async |content| {
+        guard.sandbox.write_file(&path, &settings.user, mode, content).await
     })
     .await;
-    with_news(&kept, written.map(|entry| HttpResponse::Ok().json(describe(&entry))))
+    with_recovery_header(&sandbox, written.map(|entry| HttpResponse::Ok().json(describe(&entry))))
 }
 
-async fn remove(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let (_, kept) = find(&readiness, &request).await?;
-    let path = path_of(&request)?;
+async fn remove(SandboxInPath(sandbox): SandboxInPath, request: HttpRequest) -> Result<HttpResponse> {
+    let path = file_path(&request)?;
     // A client that forgot the name must not empty the sandbox.
-    if std::path::Path::new(&path).file_name().is_none() {
+    if Path::new(&path).file_name().is_none() {
         return Err(Code::Invalid.because("give the name of what is to be removed"));
     }
-    let visit = kept.enter().await?;
-    with_news(
-        &kept,
-        work::ask(&visit, visit.sandbox.remove_file(&path)).await.map(|()| HttpResponse::NoContent().finish()),
-    )
+    let guard = sandbox.enter().await?;
+    let removed = guest::call(&guard, guard.sandbox.remove_file(&path)).await;
+    with_recovery_header(&sandbox, removed.map(|()| no_content()))
 }

@@ -1,7 +1,7 @@
-//! Functions' output, and the gateway's decisions.
+//! Serves the logs: what functions have printed, and what the gateway decided about their outgoing connections.
 
 use std::sync::Arc;
-use std::time::UNIX_EPOCH;
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use actix_web::{HttpRequest, HttpResponse};
 use hearth_engine::Engine;
@@ -10,84 +10,116 @@ use hearth_engine::telemetry::logs::{Entry, Log, Page};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
+use super::extract::{Caller, FunctionInPath, ReadyEngine};
+use super::input::query;
 use super::operation::Operation;
-use super::{Readiness, admit, functions, query};
 
-const MAX_LOG_PAGE: usize = 10_000;
+const DEFAULT_ENTRIES: usize = 1000;
+const MAX_ENTRIES: usize = 10_000;
 
 pub fn operations() -> Vec<Operation> {
-    vec![
-        Operation::new("GET /functions/{name}/logs", output, "What a function has printed")
-            .query::<Options>()
-            .gives::<Page>(),
-        Operation::new("GET /functions/{name}/egress", functions_egress, "The gateway's decisions for a function")
-            .query::<Options>()
-            .gives::<Page>(),
+    let operations = [
+        Operation::new("GET /functions/{name}/logs", function_output, "Returns what a function has printed."),
+        Operation::new(
+            "GET /functions/{name}/egress",
+            function_egress,
+            "Returns the gateway's decisions on a function's outgoing connections.",
+        ),
         Operation::new(
             "GET /egress",
-            sandboxes_egress,
-            "Those for sandboxes that have no function, or for one sandbox",
-        )
-        .query::<Options>()
-        .gives::<Page>(),
-    ]
+            sandbox_egress,
+            "Returns the gateway's decisions for the sandboxes that have no function, or for any one sandbox.",
+        ),
+    ];
+    operations.into_iter().map(|operation| operation.query::<LogQuery>().returns::<Page>()).collect()
 }
 
+/// The query of every route for logs.
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Options {
+struct LogQuery {
+    /// The `next` of the previous page.
     after: Option<u64>,
+    /// The most entries to return, up to 10000. The default is 1000.
     limit: Option<usize>,
+    /// The id of the sandbox whose entries to return.
     sandbox: Option<String>,
+    /// The earliest time to return: a duration before now, such as `10m`, or a date or time in UTC.
     since: Option<String>,
+    /// The id of the host to ask. Each host has logs of its own, and the default is the host that takes the request.
     #[serde(default)]
     node: String,
 }
 
-async fn output(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let (engine, key) = functions::admit(&readiness, &request).await?;
-    read(engine, &key.org, engine.functions.get(&key)?.telemetry.log.clone(), query(&request)?).await
-}
-
-async fn functions_egress(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let (engine, key) = functions::admit(&readiness, &request).await?;
-    read(engine, &key.org, engine.functions.get(&key)?.telemetry.egress_log.clone(), query(&request)?).await
-}
-
-/// Of the sandboxes that have no function, or of the one that is named, whatever it is.
-async fn sandboxes_egress(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    let (engine, caller) = admit(&readiness, &request).await?;
-    let options = query::<Options>(&request)?;
-    let log = engine.egress_log(&caller.org, options.sandbox.as_deref()).await?;
-    read(engine, &caller.org, log, options).await
-}
-
-async fn read(
-    engine: &Engine,
-    org: &str,
-    log: Arc<Log>,
-    Options { after, limit, sandbox, since, node }: Options,
+async fn function_output(
+    engine: ReadyEngine,
+    FunctionInPath(key): FunctionInPath,
+    request: HttpRequest,
 ) -> Result<HttpResponse> {
-    let nodes = engine.hosts_to_ask(node)?;
-    let limit = limit.unwrap_or(1000);
-    if limit > MAX_LOG_PAGE {
-        return Err(Code::Invalid.because(format!("`limit` is at most {MAX_LOG_PAGE}; page on with `after`")));
-    }
-    let since = since.as_deref().map(moment).transpose()?.unwrap_or_default();
-    let wanted = move |entry: &Entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox);
-    Ok(HttpResponse::Ok().json(Page { nodes, ..engine.log_reader.read(org, log, after, limit, wanted).await? }))
+    let log = engine.functions.get(&key)?.telemetry.log.clone();
+    read_page(&engine, &key.org, log, query(&request)?).await
 }
 
-/// A time, or a duration before now, in the form that log entries sort by.
-fn moment(text: &str) -> Result<String> {
-    let ago = humantime::parse_duration(text)
-        .ok()
-        .map(|span| std::time::SystemTime::now().checked_sub(span).unwrap_or(UNIX_EPOCH));
-    let time = ago.or_else(|| {
-        [text, &format!("{text} 00:00:00")].into_iter().find_map(|text| humantime::parse_rfc3339_weak(text).ok())
-    });
-    let time = time.ok_or_else(|| {
-        Code::Invalid.because("`since` is a duration, such as 10m, or a UTC date or time, such as 2030-01-31T12:00:00Z")
-    })?;
+async fn function_egress(
+    engine: ReadyEngine,
+    FunctionInPath(key): FunctionInPath,
+    request: HttpRequest,
+) -> Result<HttpResponse> {
+    let log = engine.functions.get(&key)?.telemetry.egress_log.clone();
+    read_page(&engine, &key.org, log, query(&request)?).await
+}
+
+async fn sandbox_egress(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {
+    let options: LogQuery = query(&request)?;
+    let log = engine.egress_log(&caller.org, options.sandbox.as_deref()).await?;
+    read_page(&engine, &caller.org, log, options).await
+}
+
+/// Responds with the entries of `log` that the query asks for. If the query names another host, the request goes there.
+async fn read_page(engine: &Engine, org: &str, log: Arc<Log>, options: LogQuery) -> Result<HttpResponse> {
+    let LogQuery { after, limit, sandbox, since, node } = options;
+    let nodes = engine.hosts_to_ask(node)?;
+    let limit = limit.unwrap_or(DEFAULT_ENTRIES);
+    if limit > MAX_ENTRIES {
+        return Err(Code::Invalid.because(format!("`limit` is at most {MAX_ENTRIES}; page on with `after`")));
+    }
+    let since = match since {
+        Some(text) => parse_since(&text, SystemTime::now())?,
+        None => String::new(),
+    };
+
+    let is_wanted = move |entry: &Entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox);
+    let page = engine.log_reader.read(org, log, after, limit, is_wanted).await?;
+    Ok(HttpResponse::Ok().json(Page { nodes, ..page }))
+}
+
+/// Parses a time, a date, or a duration before `now`. Returns it in the format of the entries' times, which sort as text.
+fn parse_since(text: &str, now: SystemTime) -> Result<String> {
+    let time = if let Ok(ago) = humantime::parse_duration(text) {
+        now.checked_sub(ago).unwrap_or(UNIX_EPOCH)
+    } else if let Ok(time) = humantime::parse_rfc3339_weak(text) {
+        time
+    } else if let Ok(midnight) = humantime::parse_rfc3339_weak(&format!("{text} 00:00:00")) {
+        midnight
+    } else {
+        return Err(Code::Invalid
+            .because("`since` is a duration, such as 10m, or a UTC date or time, such as 2030-01-31T12:00:00Z"));
+    };
+    // humantime cannot format a time before the epoch.
     Ok(humantime::format_rfc3339_millis(time.max(UNIX_EPOCH)).to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_date_means_its_midnight() {
+        assert_eq!(parse_since("2030-01-31", UNIX_EPOCH).unwrap(), "2030-01-31T00:00:00.000Z");
+    }
+
+    #[test]
+    fn a_duration_reaches_back_no_further_than_the_epoch() {
+        assert_eq!(parse_since("10m", UNIX_EPOCH).unwrap(), "1970-01-01T00:00:00.000Z");
+    }
 }

@@ -1,4 +1,6 @@
-//! `/v1/openapi.json`, from the table of operations and the types that they read and write.
+//! Serves `/v1/openapi.json`, which is built from the table of operations and from the types that they read and write.
+//!
+//! The names and doc comments of all types that derive `JsonSchema` appear in this document, so API users read them.
 
 use actix_web::HttpResponse;
 use schemars::SchemaGenerator;
@@ -6,95 +8,43 @@ use schemars::generate::SchemaSettings;
 use serde_json::{Map, Value, json};
 
 use super::operation::{Content, Operation};
+use super::output::NDJSON;
 use crate::problem::Problem;
 
-const ANY_METHOD: [&str; 5] = ["get", "post", "put", "patch", "delete"];
+/// The methods that are listed for a route that takes every method.
+const ALL_METHODS: [&str; 5] = ["get", "post", "put", "patch", "delete"];
 
-pub fn operations() -> Vec<Operation> {
-    let serve = async || Ok(HttpResponse::Ok().json(document()));
-    vec![Operation::new("GET /openapi.json", serve, "This description. It needs no key.").gives::<Map<String, Value>>()]
+/// Returns the route of the document. `table` returns all the operations that the document describes.
+pub fn operations(table: fn() -> Vec<Operation>) -> Vec<Operation> {
+    let show = move || async move { Ok(HttpResponse::Ok().json(document(table()))) };
+    vec![
+        Operation::new("GET /openapi.json", show, "Returns this description of the API. It needs no key.")
+            .returns::<Map<String, Value>>(),
+    ]
 }
 
-/// The path without actix's patterns, and its parameters.
-fn template(pattern: &str) -> (String, Vec<Value>) {
-    let pattern = pattern.replace("{path:(/.*)?}", "/{path}");
-    let mut parameters = Vec::new();
-    let segments = pattern.split('/').map(|segment| {
-        let Some(inner) = segment.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) else {
-            return segment.into();
-        };
-        let (name, regex) = inner.split_once(':').unwrap_or((inner, ".+"));
-        let schema = match name {
-            "pid" | "port" => json!({"type": "integer", "minimum": 1}),
-            _ => json!({"type": "string", "pattern": format!("^{regex}$")}),
-        };
-        parameters.push(json!({"name": name, "in": "path", "required": true, "schema": schema}));
-        format!("{{{name}}}")
-    });
-    (format!("/v1{}", segments.collect::<Vec<String>>().join("/")), parameters)
-}
-
-fn media(contents: &[Content], generator: &mut SchemaGenerator) -> Map<String, Value> {
-    let entry = |content: &Content| match *content {
-        Content::Nothing => None,
-        Content::Json(shape) => Some(("application/json".into(), json!({"schema": shape(generator)}))),
-        Content::Bytes("application/x-ndjson") => Some(("application/x-ndjson".into(), json!({}))),
-        Content::Bytes(kind) => Some((kind.into(), json!({"schema": {"type": "string", "format": "binary"}}))),
-    };
-    contents.iter().filter_map(entry).collect()
-}
-
-fn query_parameters(shape: Value) -> Vec<Value> {
-    let parameter = |(name, schema): (&String, &Value)| {
-        let mut schema = schema.clone();
-        // A parameter is left out, and never null.
-        for key in ["type", "enum", "anyOf"] {
-            let is_null = |kind: &Value| *kind == "null" || kind.is_null() || kind["type"] == "null";
-            schema
-                .get_mut(key)
-                .and_then(Value::as_array_mut)
-                .into_iter()
-                .for_each(|all| all.retain(|kind| !is_null(kind)));
-        }
-        schema.as_object_mut().map(|keywords| keywords.remove("default"));
-        json!({"name": name, "in": "query", "schema": schema})
-    };
-    shape["properties"].as_object().into_iter().flatten().map(parameter).collect()
-}
-
-fn document() -> Value {
-    let settings = SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
+fn document(operations: Vec<Operation>) -> Value {
+    let mut settings = SchemaSettings::draft2020_12();
+    settings.definitions_path = "/components/schemas".into();
     let mut generator = settings.into_generator();
+
     let mut paths = json!({});
-    let problem = json!({"application/problem+json": {"schema": generator.subschema_for::<Problem>()}});
-    for operation in super::operations() {
-        let (path, mut parameters) = template(operation.path);
-        parameters.extend(operation.query.into_iter().flat_map(|shape| query_parameters(shape(&mut generator).into())));
-        let mut described = json!({
-            "summary": operation.summary,
-            "tags": [path.split('/').nth(2)],
-            "parameters": parameters,
-            "responses": {
-                operation.status.to_string(): {"description": "Done", "content": media(&operation.answers, &mut generator)},
-                "default": {"description": "An error of Hearth's", "content": problem},
-            },
-        });
-        if let body = media(&[operation.body], &mut generator)
-            && !body.is_empty()
-        {
-            described["requestBody"] = json!({"content": body});
-        }
-        let methods =
-            operation.method.map_or(ANY_METHOD.map(String::from).into(), |one| vec![one.as_str().to_lowercase()]);
-        for method in methods {
-            let words = path.split(['/', '{', '}', '.']).skip(2).filter(|word| !word.is_empty());
-            described["operationId"] = [&*method].into_iter().chain(words).collect::<Vec<_>>().join("_").into();
-            paths[&path][method] = described.clone();
+    for operation in operations {
+        let path = PathTemplate::of(operation.path);
+        let mut described = describe_operation(&operation, &path, &mut generator);
+        for method in methods_of(&operation) {
+            described["operationId"] = operation_id(&method, &path.text).into();
+            paths[&path.text][method] = described.clone();
         }
     }
+
     json!({
         "openapi": "3.1.0",
-        "info": {"title": "Hearth", "version": env!("CARGO_PKG_VERSION"), "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"}},
+        "info": {
+            "title": "Hearth",
+            "version": env!("CARGO_PKG_VERSION"),
+            "license": {"name": "Apache-2.0", "identifier": "Apache-2.0"},
+        },
         "paths": paths,
         "security": [{"bearer": []}, {"header": []}],
         "components": {
@@ -105,4 +55,131 @@ fn document() -> Value {
             },
         },
     })
+}
+
+fn describe_operation(operation: &Operation, path: &PathTemplate, generator: &mut SchemaGenerator) -> Value {
+    let problem = json!({"application/problem+json": {"schema": generator.subschema_for::<Problem>()}});
+    let mut parameters = path.parameters.clone();
+    if let Some(query_schema) = operation.query {
+        parameters.extend(query_parameters(&query_schema(generator).into()));
+    }
+    let success = describe_contents(&operation.responses, generator);
+    let resource = path.text.split('/').nth(2);
+
+    let mut described = json!({
+        "summary": operation.summary,
+        "tags": [resource],
+        "parameters": parameters,
+        "responses": {
+            operation.status.as_str(): {"description": "The request succeeded.", "content": success},
+            "default": {"description": "Hearth refused the request, or could not carry it out.", "content": problem},
+        },
+    });
+    if let Some(body) = operation.request_body {
+        described["requestBody"] = json!({"content": describe_contents(&[body], generator)});
+    }
+    described
+}
+
+fn methods_of(operation: &Operation) -> Vec<String> {
+    match &operation.method {
+        Some(method) => vec![method.as_str().to_lowercase()],
+        None => ALL_METHODS.map(String::from).into(),
+    }
+}
+
+/// Returns a name such as `get_sandboxes_id`, from which client generators name their methods.
+fn operation_id(method: &str, path: &str) -> String {
+    let path = path.strip_prefix("/v1").unwrap_or(path);
+    let mut words = vec![method];
+    words.extend(path.split(['/', '{', '}', '.']).filter(|word| !word.is_empty()));
+    words.join("_")
+}
+
+/// A path as OpenAPI writes it, without the regular expressions of actix's patterns.
+struct PathTemplate {
+    text: String,
+    parameters: Vec<Value>,
+}
+
+impl PathTemplate {
+    fn of(pattern: &str) -> Self {
+        // OpenAPI cannot say that the rest of a path is optional.
+        let pattern = pattern.replace("{path:(/.*)?}", "/{path}");
+
+        let mut segments = Vec::new();
+        let mut parameters = Vec::new();
+        for segment in pattern.split('/') {
+            match segment.strip_prefix('{').and_then(|rest| rest.strip_suffix('}')) {
+                Some(parameter) => {
+                    let (name, regex) = parameter.split_once(':').unwrap_or((parameter, ".+"));
+                    segments.push(format!("{{{name}}}"));
+                    parameters.push(path_parameter(name, regex));
+                }
+                None => segments.push(segment.into()),
+            }
+        }
+        Self { text: format!("/v1{}", segments.join("/")), parameters }
+    }
+}
+
+fn path_parameter(name: &str, regex: &str) -> Value {
+    let schema = match name {
+        "pid" | "port" => json!({"type": "integer", "minimum": 1}),
+        _ => json!({"type": "string", "pattern": format!("^{regex}$")}),
+    };
+    json!({"name": name, "in": "path", "required": true, "schema": schema})
+}
+
+/// Returns one parameter for each field in the schema of a query's type.
+fn query_parameters(query_schema: &Value) -> Vec<Value> {
+    let Some(fields) = query_schema["properties"].as_object() else { return Vec::new() };
+    let describe = |(name, schema)| json!({"name": name, "in": "query", "schema": without_null_and_default(schema)});
+    fields.iter().map(describe).collect()
+}
+
+/// Adapts the schema of an optional field to a query, where a parameter can be left out but can never be null.
+fn without_null_and_default(schema: &Value) -> Value {
+    let is_null = |choice: &Value| *choice == "null" || choice.is_null() || choice["type"] == "null";
+    let mut schema = schema.clone();
+    if let Some(keywords) = schema.as_object_mut() {
+        for keyword in ["type", "enum", "anyOf"] {
+            if let Some(Value::Array(choices)) = keywords.get_mut(keyword) {
+                choices.retain(|choice| !is_null(choice));
+            }
+        }
+        keywords.remove("default");
+    }
+    schema
+}
+
+/// Returns OpenAPI's `content` object, which maps each media type to its schema.
+fn describe_contents(contents: &[Content], generator: &mut SchemaGenerator) -> Value {
+    let mut described = json!({});
+    for content in contents {
+        match *content {
+            Content::Json(schema) => described["application/json"] = json!({"schema": schema(generator)}),
+            Content::Bytes { media_type: NDJSON } => described[NDJSON] = json!({}),
+            Content::Bytes { media_type } => {
+                described[media_type] = json!({"schema": {"type": "string", "format": "binary"}});
+            }
+        }
+    }
+    described
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_template_has_no_regular_expressions() {
+        assert_eq!(PathTemplate::of("/a/{key:[0-9]{2}}/files{path:(/.*)?}").text, "/v1/a/{key}/files/{path}");
+    }
+
+    #[test]
+    fn a_query_parameter_is_never_null() {
+        let schema = json!({"type": ["string", "null"], "default": null});
+        assert_eq!(without_null_and_default(&schema), json!({"type": ["string"]}));
+    }
 }

@@ -1,4 +1,4 @@
-//! `ANY /v1/sandboxes/{id}/ports/{port}/...`: HTTP and WebSockets to a server inside.
+//! Serves `/v1/sandboxes/{id}/ports/{port}/...`, which forwards HTTP and WebSockets to a server inside a sandbox.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,80 +7,116 @@ use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::SandboxHandle;
+use hearth_model::config::RoutingConfig;
 use hearth_pool::Lease;
 use tracing::Span;
 
+use super::extract::{ReadyEngine, SandboxInPath};
+use super::input::path_param;
 use super::operation::Operation;
-use super::sandboxes::{find, with_news};
-use super::{Readiness, in_path};
+use super::output::with_recovery_header;
 use crate::forward::Forward;
-use crate::{RoutingConfig, headers};
+use crate::headers;
 
-/// Stands for a function's `timeout`.
+/// A request to a port is forwarded like a call to a function that has this `timeout`.
 const TIMEOUT: Duration = Duration::from_secs(300);
+/// How many segments `/v1/sandboxes/{id}/ports/{port}` has.
+const PREFIX_SEGMENTS: usize = 5;
 
 pub fn operations() -> Vec<Operation> {
-    vec![
-        Operation::new(
-            "ANY /sandboxes/{id}/ports/{port}{path:(/.*)?}",
-            forward,
-            "HTTP or a WebSocket to a server inside",
-        )
-        .gives_bytes("*/*"),
-    ]
+    let summary = "Forwards an HTTP request or a WebSocket to a server inside a sandbox.";
+    vec![Operation::new("ANY /sandboxes/{id}/ports/{port}{path:(/.*)?}", handle, summary).returns_bytes("*/*")]
 }
 
-async fn forward(
-    readiness: Readiness,
-    door: web::Data<RoutingConfig>,
+async fn handle(
+    engine: ReadyEngine,
+    SandboxInPath(sandbox): SandboxInPath,
+    routing: web::Data<RoutingConfig>,
     request: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
-    let (engine, kept) = find(&readiness, &request).await?;
-    let port = in_path(&request, "port")
-        .parse()
-        .ok()
-        .filter(|&port| port > 0)
-        .ok_or_else(|| Code::Invalid.because("a port is a number from 1 to 65535"))?;
-    let whole = request.uri().path_and_query().map_or("", |target| target.as_str());
-    let path = request.uri().path();
-    let (prefix, rest) = whole.split_at(path.match_indices('/').nth(5).map_or(path.len(), |(at, _)| at));
-    let target = if rest.starts_with('/') { rest.into() } else { format!("/{rest}") };
-    with_news(&kept, reach(engine, &door, (&request, payload), &kept, port, (prefix, &target)).await)
+    let port = match path_param(&request, "port").parse() {
+        Ok(port) if port > 0 => port,
+        _ => return Err(Code::Invalid.because("a port is a number from 1 to 65535")),
+    };
+    let (prefix, target) = split_target(&request);
+    let port_request = PortRequest { request: &request, payload, port, prefix, target: &target };
+    let outcome = forward_to_port(&engine, &routing, &sandbox, port_request).await;
+    with_recovery_header(&sandbox, outcome)
 }
 
-/// `prefix` is what was taken off the front of the target.
-pub async fn reach(
+/// Splits the raw target into this route's prefix, and the path and query that the server inside is to see.
+fn split_target(request: &HttpRequest) -> (&str, String) {
+    let path = request.uri().path();
+    let prefix_length = match path.match_indices('/').nth(PREFIX_SEGMENTS) {
+        Some((position, _)) => position,
+        None => path.len(),
+    };
+    let path_and_query = request.uri().path_and_query().map_or("", |target| target.as_str());
+    let (prefix, rest) = path_and_query.split_at(prefix_length);
+    let target = if rest.starts_with('/') { rest.into() } else { format!("/{rest}") };
+    (prefix, target)
+}
+
+/// A caller's request to a server inside a sandbox.
+pub struct PortRequest<'a> {
+    pub request: &'a HttpRequest,
+    pub payload: web::Payload,
+    pub port: u16,
+    /// The part that was taken off the front of the request's path.
+    pub prefix: &'a str,
+    /// The path and query that the server inside sees.
+    pub target: &'a str,
+}
+
+/// Wakes the sandbox if need be, forwards the request to it, and returns the response of the server inside.
+pub async fn forward_to_port(
     engine: &Engine,
-    door: &RoutingConfig,
-    (request, payload): (&HttpRequest, web::Payload),
-    kept: &Arc<SandboxHandle>,
-    port: u16,
-    (prefix, target): (&str, &str),
+    routing: &RoutingConfig,
+    sandbox: &Arc<SandboxHandle>,
+    port_request: PortRequest<'_>,
 ) -> Result<HttpResponse> {
-    let id = hearth_db::invocation_id();
+    let PortRequest { request, payload, port, prefix, target } = port_request;
+    let invocation_id = hearth_db::invocation_id();
     let forward = Forward {
         request,
-        door,
+        door: routing,
         engine,
         prefix,
         target,
-        invocation: &id,
+        invocation: &invocation_id,
         session: None,
         webhook: None,
         span: &Span::none(),
     };
     let (body, tunnel) = forward.take_body(payload, TIMEOUT, None).await?;
-    let visit = kept.enter().await?;
-    let sandbox = visit.sandbox.clone();
-    let start = visit.start;
-    let answer = forward
-        .exchange(Lease::of_kept(sandbox, start, Some(port), visit), body, TIMEOUT)
-        .await
-        .map_err(|failure| failure.error.code().because(format!("port {port}: {}", failure.error)))?;
+
+    let guard = sandbox.enter().await?;
+    let start = guard.start;
+    let lease = Lease::of_kept(guard.sandbox.clone(), start, Some(port), guard);
+    let answer = match forward.exchange(lease, body, TIMEOUT).await {
+        Ok(answer) => answer,
+        Err(failure) => return Err(failure.error.code().because(format!("port {port}: {}", failure.error))),
+    };
+
     let mut response = forward.respond(answer, tunnel, TIMEOUT, |_| {})?;
-    for (name, value) in [("hearth-invocation", &*id), ("hearth-sandbox", &kept.id), ("hearth-start", start.as_str())] {
-        headers::append(response.headers_mut(), name, value);
-    }
+    headers::append(response.headers_mut(), "hearth-invocation", &invocation_id);
+    headers::append(response.headers_mut(), "hearth-sandbox", &sandbox.id);
+    headers::append(response.headers_mut(), "hearth-start", start.as_str());
     Ok(response)
+}
+
+#[cfg(test)]
+mod tests {
+    use actix_web::test::TestRequest;
+
+    use super::*;
+
+    #[test]
+    fn the_server_inside_sees_what_follows_the_port() {
+        for (rest, expected) in [("", "/"), ("?a=/b", "/?a=/b"), ("/x//y%2F?z", "/x//y%2F?z")] {
+            let request = TestRequest::with_uri(&format!("/v1/sandboxes/sb/ports/80{rest}")).to_http_request();
+            assert_eq!(split_target(&request), ("/v1/sandboxes/sb/ports/80", expected.into()));
+        }
+    }
 }

@@ -1,86 +1,42 @@
-//! Sandboxes and snapshots, as E2B shows them.
+//! Serves the control plane's lists of sandboxes and snapshots.
+//!
+//! E2B returns a page as a bare array. The header `X-Next-Token` holds the cursor from which the next page continues.
 
-use actix_web::{HttpRequest, HttpResponse, web};
+use actix_web::{HttpRequest, HttpResponse};
 use hearth_db::{Keeping, SandboxRecord, SnapshotRecord};
-use hearth_engine::Engine;
 use hearth_engine::error::Code;
-use hearth_model::config::AtEnd;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::super::{Readiness, page_size, query};
-use super::{ENVD_VERSION, Result, admit, data_plane, find, timestamp};
-use crate::{RoutingConfig, route};
+use super::describe::{SandboxDomain, describe_sandbox, describe_snapshot, state_of};
+use super::error::Result;
+use super::extract::KeyHolder;
+use crate::api::input::query;
+use crate::api::paging::page_size;
 
-const DEFAULT_PAGE: usize = 100;
+const DEFAULT_PAGE_SIZE: usize = 100;
+/// How many snapshots are read from the database at a time.
+const SNAPSHOT_BATCH_SIZE: i64 = 1000;
 
-fn state(record: &SandboxRecord) -> &'static str {
-    if record.lineage.settings.term.is_some_and(|term| term.is_over()) { "paused" } else { "running" }
-}
-
-pub fn describe(
-    engine: &Engine,
-    door: &RoutingConfig,
-    request: &HttpRequest,
-    record: &SandboxRecord,
-    with_tokens: bool,
-) -> Value {
-    let settings = &record.lineage.settings;
-    let lists = &record.lineage.settings.rules.egress;
-    let term = settings.term.unwrap_or_default();
-    let authority = route::authority(request.head()).unwrap_or_default();
-    let port = authority.rsplit_once(':').and_then(|(_, port)| port.parse::<u16>().ok());
-    let mut described = json!({
-        "sandboxID": record.id,
-        "templateID": settings.template,
-        "alias": settings.template,
-        "clientID": record.owner,
-        "envdVersion": ENVD_VERSION,
-        "domain": port.map_or(door.domain.clone(), |port| format!("{}:{port}", door.domain)),
-        "state": state(record),
-        "startedAt": timestamp(record.created_at),
-        "endAt": timestamp(term.ends_at.unwrap_or(record.active_at)),
-        "expiresAt": null,
-        "pausedRetentionSeconds": null,
-        "cpuCount": settings.limits.cpus.ceil() as u64,
-        "memoryMB": settings.limits.memory_bytes >> 20,
-        "diskSizeMB": settings.limits.disk_bytes >> 20,
-        "metadata": settings.labels,
-        "volumeMounts": [],
-        "allowInternetAccess": !lists.allow.0.is_empty(),
-        "network": {"allowOut": lists.allow, "denyOut": lists.deny, "allowPublicTraffic": settings.has_public_ports},
-        "lifecycle": {"onTimeout": if term.at_end == AtEnd::Delete { "kill" } else { "pause" }, "autoResume": term.renews_on_use},
-    });
-    if with_tokens {
-        described["envdAccessToken"] = data_plane::access_token(engine, &record.id).into();
-        described["trafficAccessToken"] =
-            json!((!settings.has_public_ports).then(|| data_plane::traffic_token(engine, &record.id)));
+/// Responds with the first `size` records. If there are more, the response has the cursor of the last record returned.
+fn page_response<T>(
+    records: &[T],
+    size: usize,
+    cursor_of: impl Fn(&T) -> String,
+    describe: impl Fn(&T) -> Value,
+) -> HttpResponse {
+    let mut response = HttpResponse::Ok();
+    let page = &records[..size.min(records.len())];
+    if records.len() > size
+        && let Some(last) = page.last()
+    {
+        response.insert_header(("x-next-token", cursor_of(last)));
     }
-    described
+    response.json(Value::from_iter(page.iter().map(describe)))
 }
 
-pub fn describe_snapshot(snapshot: &SnapshotRecord) -> Value {
-    json!({"snapshotID": snapshot.object.id, "names": snapshot.name.as_slice()})
-}
-
-pub async fn show(readiness: Readiness, door: web::Data<RoutingConfig>, request: HttpRequest) -> Result<HttpResponse> {
-    let (engine, kept, _) = find(&readiness, &request).await?;
-    Ok(HttpResponse::Ok().json(describe(engine, &door, &request, &kept.record(), true)))
-}
-
-/// Each item comes with its cursor.
-fn page(items: impl Iterator<Item = (String, Value)>, size: usize) -> HttpResponse {
-    let ((cursors, mut items), mut response): ((Vec<_>, Vec<_>), _) =
-        (items.take(size + 1).unzip(), HttpResponse::Ok());
-    if items.len() > size {
-        items.pop();
-        response.insert_header(("x-next-token", &*cursors[size - 1]));
-    }
-    response.json(items)
-}
-
-#[derive(Default, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Default, Deserialize, PartialEq)]
 #[serde(rename_all = "lowercase")]
 enum Order {
     Asc,
@@ -88,9 +44,11 @@ enum Order {
     Desc,
 }
 
+/// The query of the list of sandboxes.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct Filter {
+struct SandboxesQuery {
+    /// The labels that a sandbox must have, written as a query of their own.
     metadata: String,
     state: Option<String>,
     template: Option<String>,
@@ -100,72 +58,126 @@ struct Filter {
     next_token: Option<String>,
 }
 
-pub async fn sandboxes(
-    readiness: Readiness,
-    door: web::Data<RoutingConfig>,
-    request: HttpRequest,
-) -> Result<HttpResponse> {
-    let (engine, org) = admit(&readiness, &request).await?;
-    let (filter, is_first_version): (Filter, _) = (query(&request)?, request.path() == "/sandboxes");
-    let states = filter.state.as_deref().unwrap_or(if is_first_version { "running" } else { "running,paused" });
-    if !states.split(',').all(|state| ["running", "paused"].contains(&state)) {
-        return Err(Code::Invalid.because("`state` is `running`, `paused`, or both with a comma").into());
-    }
-    let since = filter.started_after.map(|time| time.parse::<jiff::Timestamp>()).transpose();
-    let since = since.map_err(|error| Code::Invalid.because(format!("`startedAfter`: {error}")))?;
-    // Each name and value has been encoded once more.
-    let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
-    let labels: Vec<_> = form_urlencoded::parse(filter.metadata.as_bytes())
-        .map(|(name, value)| (decoded(&name), decoded(&value)))
-        .collect();
-
-    let cursor = |record: &SandboxRecord| format!("{:016}-{}", record.created_at, record.id);
-    let is_descending = filter.order == Order::Desc;
-    let mut records = engine.sandboxes.records(&org).await?;
-    records.retain(|record| {
-        let settings = &record.lineage.settings;
-        settings.term.is_some()
-            && states.contains(state(record))
-            && labels.iter().all(|(name, value)| settings.labels.get(name) == Some(value))
-            && filter.template.as_ref().is_none_or(|template| *template == settings.template)
-            && since.is_none_or(|since| record.created_at >= since.as_millisecond())
-            && filter
-                .next_token
-                .as_ref()
-                .is_none_or(|last| if is_descending { cursor(record) < *last } else { cursor(record) > *last })
-    });
-    records.sort_by_cached_key(cursor);
-    if is_descending {
-        records.reverse();
-    }
-    let size = if is_first_version { records.len() } else { page_size(filter.limit.or(Some(DEFAULT_PAGE)))? };
-    Ok(page(records.iter().map(|record| (cursor(record), describe(engine, &door, &request, record, false))), size))
+/// The parsed conditions of a [`SandboxesQuery`].
+struct Conditions<'a> {
+    query: &'a SandboxesQuery,
+    states: Vec<&'a str>,
+    labels: Vec<(String, String)>,
+    started_after: Option<jiff::Timestamp>,
 }
 
-pub async fn snapshots(readiness: Readiness, request: HttpRequest) -> Result<HttpResponse> {
-    #[derive(Default, Deserialize)]
-    #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-    struct Options {
-        #[serde(rename = "sandboxID")]
-        sandbox: String,
-        name: Option<String>,
-        limit: Option<usize>,
-        next_token: String,
+impl<'a> Conditions<'a> {
+    fn parse(query: &'a SandboxesQuery, default_states: &'a str) -> Result<Self> {
+        let states: Vec<_> = query.state.as_deref().unwrap_or(default_states).split(',').collect();
+        if !states.iter().all(|state| ["running", "paused"].contains(state)) {
+            return Err(Code::Invalid.because("`state` is `running`, `paused`, or both with a comma").into());
+        }
+        let started_after = match &query.started_after {
+            Some(time) => {
+                Some(time.parse().map_err(|error| Code::Invalid.because(format!("`startedAfter`: {error}")))?)
+            }
+            None => None,
+        };
+        Ok(Self { query, states, labels: parse_metadata(&query.metadata), started_after })
     }
-    let (engine, org) = admit(&readiness, &request).await?;
-    let Options { sandbox, name, limit, next_token: mut after } = query(&request)?;
-    let size = page_size(limit.or(Some(DEFAULT_PAGE)))?;
-    let mut found = Vec::new();
-    let is_wanted = |snapshot: &SnapshotRecord| {
+
+    fn matches(&self, record: &SandboxRecord) -> bool {
+        let settings = &record.lineage.settings;
+        settings.term.is_some()
+            && self.states.contains(&state_of(record))
+            && self.labels.iter().all(|(name, value)| settings.labels.get(name) == Some(value))
+            && self.query.template.as_ref().is_none_or(|template| *template == settings.template)
+            && self.started_after.is_none_or(|time| record.created_at >= time.as_millisecond())
+            && self.is_past_cursor(record)
+    }
+
+    /// Returns whether the sandbox comes after all those on the earlier pages.
+    fn is_past_cursor(&self, record: &SandboxRecord) -> bool {
+        let Some(last) = &self.query.next_token else { return true };
+        match self.query.order {
+            Order::Asc => sandbox_cursor(record) > *last,
+            Order::Desc => sandbox_cursor(record) < *last,
+        }
+    }
+}
+
+/// Parses the `metadata` parameter. The SDKs percent-encode each name and value before they encode the pairs as a query.
+fn parse_metadata(metadata: &str) -> Vec<(String, String)> {
+    let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    form_urlencoded::parse(metadata.as_bytes()).map(|(name, value)| (decode(&name), decode(&value))).collect()
+}
+
+/// Returns text by which sandboxes sort in the order of their creation.
+fn sandbox_cursor(record: &SandboxRecord) -> String {
+    format!("{:016}-{}", record.created_at, record.id)
+}
+
+/// Lists sandboxes. The route without `/v2` has no pages, and by default lists only the running sandboxes.
+pub async fn list_sandboxes(
+    KeyHolder { engine, org }: KeyHolder,
+    domain: SandboxDomain,
+    request: HttpRequest,
+) -> Result<HttpResponse> {
+    let is_v2 = request.path() != "/sandboxes";
+    let query: SandboxesQuery = query(&request)?;
+    let default_states = if is_v2 { "running,paused" } else { "running" };
+    let conditions = Conditions::parse(&query, default_states)?;
+
+    let mut records = engine.sandboxes.records(&org).await?;
+    records.retain(|record| conditions.matches(record));
+    records.sort_by_cached_key(sandbox_cursor);
+    if query.order == Order::Desc {
+        records.reverse();
+    }
+
+    let size = if is_v2 { page_size(query.limit.or(Some(DEFAULT_PAGE_SIZE)))? } else { records.len() };
+    Ok(page_response(&records, size, sandbox_cursor, |record| describe_sandbox(record, &domain)))
+}
+
+/// The query of the list of snapshots.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct SnapshotsQuery {
+    #[serde(rename = "sandboxID")]
+    sandbox: String,
+    /// The name or id of the only snapshot to list.
+    name: Option<String>,
+    limit: Option<usize>,
+    next_token: String,
+}
+
+impl SnapshotsQuery {
+    /// Returns whether to list a snapshot. E2B sees only the snapshots that a user took of a sandbox with a term.
+    fn matches(&self, snapshot: &SnapshotRecord) -> bool {
+        let is_called = |name: &String| snapshot.name.as_ref() == Some(name) || snapshot.object.id == *name;
         snapshot.keeping == Keeping::Named
             && snapshot.lineage.settings.term.is_some()
-            && (name.is_none() || name == snapshot.name || name.as_ref() == Some(&snapshot.object.id))
-    };
-    while found.len() <= size {
-        let some = engine.sandboxes.snapshots(&org, &sandbox, &after, 1000).await?;
-        let Some(last) = some.last() else { break };
-        after = last.object.id.clone();
-        found.extend(some.into_iter().filter(is_wanted));
+            && self.name.as_ref().is_none_or(is_called)
     }
-    Ok(page(found.iter().map(|snapshot| (snapshot.object.id.clone(), describe_snapshot(snapshot))), size))
+}
+
+pub async fn list_snapshots(KeyHolder { engine, org }: KeyHolder, request: HttpRequest) -> Result<HttpResponse> {
+    let query: SnapshotsQuery = query(&request)?;
+    let size = page_size(query.limit.or(Some(DEFAULT_PAGE_SIZE)))?;
+
+    // One snapshot more than the page holds is needed to know whether there is a next page.
+    let mut snapshots = Vec::new();
+    let mut after = query.next_token.clone();
+    while snapshots.len() <= size {
+        let batch = engine.sandboxes.snapshots(&org, &query.sandbox, &after, SNAPSHOT_BATCH_SIZE).await?;
+        let Some(last) = batch.last() else { break };
+        after = last.object.id.clone();
+        snapshots.extend(batch.into_iter().filter(|snapshot| query.matches(snapshot)));
+    }
+    Ok(page_response(&snapshots, size, |snapshot| snapshot.object.id.clone(), describe_snapshot))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn metadata_is_decoded_twice() {
+        assert_eq!(parse_metadata("a%2520b=c%2526d"), [("a b".into(), "c&d".into())]);
+    }
 }

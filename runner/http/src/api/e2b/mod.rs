@@ -1,98 +1,69 @@
-//! The routes that E2B's SDKs call. They only translate: to and from the operations that `/v1` uses.
+//! Serves the routes that E2B's SDKs call. They only translate to and from the operations that `/v1` also uses.
 //!
-//! The control plane takes a key. The data plane, which E2B calls envd, takes a token for one sandbox.
+//! E2B's API has two halves:
+//!
+//! - The control plane creates and manages sandboxes, and takes an API key. It is in `create`, `lifecycle` and `listing`.
+//! - The data plane runs commands and reaches files and ports, and takes a token for one sandbox. It begins in
+//!   `data_plane`. At E2B, a daemon named envd serves it from inside the sandbox, whereas Hearth serves it from the host.
+//!
+//! A sandbox's timeout in E2B is its term in Hearth, and a pause in E2B is a suspend that ends the term.
 
+mod address;
+mod call;
 mod connect;
-mod contents;
+mod create;
 mod data_plane;
-mod fault;
+mod describe;
+mod error;
+mod extract;
+mod file_transfer;
+mod filesystem;
+mod lifecycle;
 mod listing;
 mod network;
-mod paths;
 mod process;
-mod sandboxes;
-
-use std::sync::Arc;
+mod tokens;
 
 use actix_web::{HttpRequest, HttpResponse, Resource, guard, web};
-use hearth_engine::error::Code;
-use hearth_engine::sandboxes::SandboxHandle;
-use hearth_engine::{Engine, keys};
-use hearth_model::config::Term;
 
-use self::fault::{Fault, Result};
-use super::{Caller, Readiness, auth, in_path, when_ready};
-use crate::relay;
+use self::address::SandboxAddress;
+use self::error::{E2bError, Result};
 
-/// The SDKs refuse by themselves what came after this version of envd, such as metadata on files.
-const ENVD_VERSION: &str = "0.5.7";
-
-/// They come before functions, as they too are found by their Host.
-pub fn data_plane(routes: &mut web::ServiceConfig, domain: String) {
-    let is_for_sandbox = guard::fn_guard(move |request| data_plane::Address::is_given(request.head(), &domain));
-    routes.service(web::scope("").guard(is_for_sandbox).default_service(web::to(data_plane::handle)));
+/// Adds the data plane to a listener. Call this before adding the functions' routes: a sandbox's host name has the same
+/// form as a function's, and would otherwise be taken for one.
+pub fn data_plane(config: &mut web::ServiceConfig, domain: String) {
+    let is_for_sandbox = guard::fn_guard(move |request| SandboxAddress::of(request.head(), &domain).is_some());
+    config.service(web::scope("").guard(is_for_sandbox).default_service(web::to(data_plane::handle)));
 }
 
-pub fn control_plane(routes: &mut web::ServiceConfig) {
-    let both_versions =
-        |rest: &str| web::resource([rest.to_owned(), format!("/v2{rest}")]).default_service(web::to(unknown));
-    routes
-        .service(both_versions("/sandboxes").get(listing::sandboxes).post(sandboxes::create))
-        .service(resource("/sandboxes/{id}").get(listing::show).delete(sandboxes::kill))
-        .service(both_versions("/sandboxes/{id}/{verb:connect|resume}").post(sandboxes::connect))
-        .service(resource("/sandboxes/{id}/timeout").post(sandboxes::set_timeout))
-        .service(resource("/sandboxes/{id}/pause").post(sandboxes::pause))
-        .service(resource("/sandboxes/{id}/fork").post(sandboxes::fork))
-        .service(resource("/sandboxes/{id}/network").put(sandboxes::set_network))
-        .service(resource("/sandboxes/{id}/snapshots").post(sandboxes::snapshot))
-        .service(resource("/snapshots").get(listing::snapshots))
-        .service(resource("/templates/{id}").delete(sandboxes::delete_snapshot))
-        .service(web::resource("/files").to(data_plane::refuse_signed_url))
+/// Adds the control plane to a listener.
+pub fn control_plane(config: &mut web::ServiceConfig) {
+    config
+        .service(resource_with_v2("/sandboxes").get(listing::list_sandboxes).post(create::create))
+        .service(resource("/sandboxes/{id}").get(lifecycle::show).delete(lifecycle::kill))
+        .service(resource_with_v2("/sandboxes/{id}/{verb:connect|resume}").post(lifecycle::connect))
+        .service(resource("/sandboxes/{id}/timeout").post(lifecycle::set_timeout))
+        .service(resource("/sandboxes/{id}/pause").post(lifecycle::pause))
+        .service(resource("/sandboxes/{id}/fork").post(create::fork))
+        .service(resource("/sandboxes/{id}/network").put(lifecycle::set_network))
+        .service(resource("/sandboxes/{id}/snapshots").post(lifecycle::take_snapshot))
+        .service(resource("/snapshots").get(listing::list_snapshots))
+        // To E2B, a snapshot is a template.
+        .service(resource("/templates/{id}").delete(lifecycle::delete_snapshot))
+        .service(web::resource("/files").to(data_plane::refuse_url_without_sandbox))
+        // The rest of E2B's API answers that Hearth does not have it.
         .service(resource("/{kind:(v[23]/)?(sandboxes|templates|volumes|secrets)}{rest:(/.*)?}"));
 }
 
 fn resource(path: &str) -> Resource {
-    web::resource(path).default_service(web::to(unknown))
+    web::resource(path).default_service(web::to(unsupported_route))
 }
 
-async fn unknown(request: HttpRequest) -> Result<HttpResponse> {
-    Err(Fault::not_built(&format!("{} {}", request.method(), request.path())))
+/// Returns a resource that is served both at `path` and under `/v2`.
+fn resource_with_v2(path: &str) -> Resource {
+    web::resource([path.to_owned(), format!("/v2{path}")]).default_service(web::to(unsupported_route))
 }
 
-/// Gives the caller's org.
-async fn admit<'a>(readiness: &'a Readiness, request: &HttpRequest) -> Result<(&'a Arc<Engine>, String)> {
-    let engine = when_ready(readiness).await?;
-    let offered = request.headers().get("x-api-key");
-    let caller = match offered.and_then(|key| key.as_bytes().strip_prefix(keys::E2B_PREFIX.as_bytes())) {
-        Some(digits) => {
-            engine.keys.find(&[keys::PREFIX.as_bytes(), digits].concat()).await?.map(|key| Caller::of(&key))
-        }
-        None => auth::identify(engine, request).await?,
-    };
-    let refusal = || Code::Unauthorized.because("this is no key of this Hearth server; `hearth env e2b` prints one");
-    let caller = caller.ok_or_else(refusal)?;
-    caller.may_manage(engine, request)?;
-    Ok((engine, caller.org))
-}
-
-/// Only sandboxes with a term are seen here, so that code which kills all that it lists takes no session with it.
-async fn find<'a>(
-    readiness: &'a Readiness,
-    request: &HttpRequest,
-) -> Result<(&'a Arc<Engine>, Arc<SandboxHandle>, Term)> {
-    let (engine, org) = admit(readiness, request).await?;
-    let kept = relay::fenced(request, engine.sandboxes.get(&org, in_path(request, "id")).await?);
-    let term = kept.term().ok_or_else(|| Code::NotFound.because("that sandbox was not made through E2B's API"))?;
-    Ok((engine, kept, term))
-}
-
-/// Fails for the first option that is given.
-fn refuse<const N: usize>(options: [(&str, bool); N]) -> Result<()> {
-    options.iter().find(|(_, is_given)| *is_given).map_or(Ok(()), |(name, _)| {
-        Err(Code::Invalid.because(format!("Hearth cannot honour `{name}`; leave it out")).into())
-    })
-}
-
-fn timestamp(millis: i64) -> String {
-    jiff::Timestamp::from_millisecond(millis).unwrap_or_default().to_string()
+async fn unsupported_route(request: HttpRequest) -> Result<HttpResponse> {
+    Err(E2bError::unsupported_route(&request))
 }

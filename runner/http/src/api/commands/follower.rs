@@ -1,0 +1,141 @@
+//! Follows a running command for a caller, and either streams its output or returns all of it at the end.
+
+use std::time::Duration;
+
+use actix_web::{HttpRequest, HttpResponse};
+use hearth_engine::error::{Code, Result};
+use hearth_engine::sandboxes::UseGuard;
+use hearth_link::exec::{Ending, Event};
+use hearth_link::message::{Channel, Exit};
+use hearth_pool::Events;
+use serde_json::json;
+use tokio::time::timeout;
+
+use super::output::{CollectedOutput, CommandOutcome, Encoding, ExitStatus, OutputBuffers};
+use crate::api::guest;
+use crate::api::output::{NDJSON, StreamResult, error_line, send_line, streamed, wants_ndjson};
+use crate::body_memory::Reservation;
+use crate::response_body::{Cut, Outlet};
+
+/// A caller's attachment to one command.
+pub struct Follower {
+    /// The guard that keeps the sandbox running while the command is followed.
+    pub guard: UseGuard,
+    pub events: Events,
+    pub encoding: Encoding,
+    pub pid: u32,
+    /// Whether to kill the command if the caller leaves before it has ended.
+    pub kills_on_drop: bool,
+}
+
+impl Drop for Follower {
+    fn drop(&mut self) {
+        if self.kills_on_drop {
+            self.guard.sandbox.kill(self.pid);
+        }
+    }
+}
+
+impl Follower {
+    /// Responds with a stream if the caller asked for one. Otherwise this waits up to `max_wait` for the command to end,
+    /// and holds its output in memory that `reservation` covers.
+    pub async fn respond(
+        self,
+        request: &HttpRequest,
+        max_wait: Duration,
+        reservation: Reservation,
+    ) -> Result<HttpResponse> {
+        if wants_ndjson(request) {
+            Ok(streamed(request, NDJSON, guest::STEP_TIMEOUT, |outlet| self.stream(outlet)))
+        } else {
+            self.respond_at_end(max_wait, reservation).await
+        }
+    }
+
+    async fn respond_at_end(mut self, max_wait: Duration, reservation: Reservation) -> Result<HttpResponse> {
+        let mut output = CollectedOutput::new(reservation);
+        let Ok(ending) = timeout(max_wait, self.collect_until_end(&mut output)).await else {
+            return Err(
+                Code::Timeout.because("the command has not ended; follow it with `Accept: application/x-ndjson`")
+            );
+        };
+        let outcome = self.outcome_of(ending?).await;
+        Ok(HttpResponse::Ok().json(output.finish(outcome, self.encoding)))
+    }
+
+    async fn collect_until_end(&mut self, output: &mut CollectedOutput) -> Result<Ending> {
+        loop {
+            match self.next_event().await? {
+                Event::Output(channel, bytes) => output.add(channel, &bytes),
+                Event::Dropped(_) => output.is_truncated = true,
+                Event::Ended(ending) => return Ok(ending),
+            }
+        }
+    }
+
+    /// Sends a line with the pid, then a line for each piece of output, and last a line with the outcome or an error.
+    async fn stream(mut self, outlet: Outlet) -> StreamResult {
+        send_line(&outlet, json!({"pid": self.pid})).await?;
+
+        let mut unsent = OutputBuffers::default();
+        let last_line = loop {
+            let event = tokio::select! {
+                event = self.next_event() => event,
+                () = outlet.caller_left() => return Err(Cut::Caller),
+            };
+            match event {
+                Ok(Event::Output(channel, bytes)) => {
+                    unsent.of(channel).extend(bytes);
+                    send_output(&outlet, channel, self.encoding.encode_complete(unsent.of(channel))).await?;
+                }
+                Ok(Event::Dropped(count)) => send_line(&outlet, json!({"dropped": count})).await?,
+                Ok(Event::Ended(ending)) => break json!(self.outcome_of(ending).await),
+                Err(error) => break error_line(&error),
+            }
+        };
+        for channel in [Channel::Stdout, Channel::Stderr] {
+            send_output(&outlet, channel, self.encoding.encode(unsent.of(channel))).await?;
+        }
+
+        // The sandbox must no longer count as in use by the time that the caller sees the last line.
+        drop(self);
+        send_line(&outlet, last_line).await?;
+        outlet.send(None).await
+    }
+
+    async fn next_event(&mut self) -> Result<Event> {
+        match self.events.next().await {
+            Ok(event) => {
+                if matches!(event, Event::Ended(_)) {
+                    self.kills_on_drop = false;
+                }
+                Ok(event)
+            }
+            Err(error) => {
+                let cause = guest::explain(&self.guard, error.into()).await;
+                Err(cause.code().because(format!(
+                    "{cause} (a suspended command goes on after the wake; this one has the pid {})",
+                    self.pid
+                )))
+            }
+        }
+    }
+
+    async fn outcome_of(&self, ending: Ending) -> CommandOutcome {
+        let has_failed = ending.exit != Exit::Code(0);
+        let out_of_memory = has_failed && self.guard.sandbox.is_just_out_of_memory().await;
+        CommandOutcome { status: ExitStatus::of(ending), out_of_memory }
+    }
+}
+
+/// Sends a piece of output as a line, unless the piece is empty.
+async fn send_output(outlet: &Outlet, channel: Channel, text: String) -> StreamResult {
+    if text.is_empty() {
+        return Ok(());
+    }
+    let line = match channel {
+        Channel::Stdout => json!({"stdout": text}),
+        Channel::Stderr => json!({"stderr": text}),
+    };
+    send_line(outlet, line).await
+}

@@ -1,0 +1,125 @@
+//! Serves `/v1/functions`: deploying, showing, rolling back and removing functions.
+
+mod describe;
+
+use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_engine::error::{Code, Result};
+use hearth_model::config::{RoutingConfig, check_name};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+pub use self::describe::PoolStatus;
+use self::describe::{FunctionInfo, describe, describe_deployed, describe_with_backlog};
+use super::builds::{self, BuildQuery};
+use super::extract::{Caller, FunctionInPath, ReadyEngine};
+use super::input::{JsonBody, query};
+use super::operation::Operation;
+use super::output::{NDJSON, no_content, timestamp};
+use super::paging::{List, whole_list};
+
+pub fn operations() -> Vec<Operation> {
+    vec![
+        Operation::new("GET /functions", list, "Lists the functions.").returns::<List<FunctionInfo>>(),
+        Operation::new("GET /functions/{name}", show, "Returns a function, with its pool and its backlog.")
+            .returns::<FunctionInfo>(),
+        Operation::new("PUT /functions/{name}", deploy, "Deploys a tar or tar.gz, and answers once the code serves.")
+            .query::<BuildQuery>()
+            .takes_bytes()
+            .returns::<FunctionInfo>()
+            .returns_bytes(NDJSON),
+        Operation::new("DELETE /functions/{name}", remove, "Removes a function.").query::<RemoveQuery>(),
+        Operation::new("GET /functions/{name}/versions", list_versions, "Lists a function's versions, newest first.")
+            .returns::<List<VersionInfo>>(),
+        Operation::new("POST /functions/{name}/rollback", rollback, "Makes an earlier version serve again.")
+            .takes::<Rollback>()
+            .returns::<FunctionInfo>(),
+    ]
+}
+
+async fn list(engine: ReadyEngine, caller: Caller) -> Result<HttpResponse> {
+    let functions = engine.functions.list(&caller.org);
+    Ok(whole_list(functions.iter().map(|function| describe(function))))
+}
+
+async fn show(engine: ReadyEngine, FunctionInPath(key): FunctionInPath) -> Result<HttpResponse> {
+    let function = engine.functions.get(&key)?;
+    Ok(HttpResponse::Ok().json(describe_with_backlog(&engine, &function).await?))
+}
+
+async fn deploy(
+    engine: ReadyEngine,
+    FunctionInPath(key): FunctionInPath,
+    routing: web::Data<RoutingConfig>,
+    request: HttpRequest,
+    payload: web::Payload,
+) -> Result<HttpResponse> {
+    check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
+    engine.check_storage(&key.org).await?;
+    let options = builds::options(&request)?;
+    let upload = builds::receive_upload(&engine, &key.org, &request, payload, routing.max_body).await?;
+
+    let engine_for_build = engine.clone();
+    builds::run_and_respond(&engine, &request, options, async move |options| {
+        let deployed = engine_for_build.deploy(key, upload, options).await?;
+        Ok(json!(describe_deployed(deployed).await))
+    })
+    .await
+}
+
+/// The query of a request that removes a function.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct RemoveQuery {
+    /// Whether to remove the function even if that deletes its sessions, its named snapshots, or its unfinished
+    /// and failed invocations.
+    force: bool,
+}
+
+async fn remove(
+    engine: ReadyEngine,
+    FunctionInPath(key): FunctionInPath,
+    request: HttpRequest,
+) -> Result<HttpResponse> {
+    let RemoveQuery { force } = query(&request)?;
+    engine.remove_function(key, force).await?;
+    Ok(no_content())
+}
+
+/// One deployed version of a function.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Version")]
+struct VersionInfo {
+    version: i64,
+    deployed_at: String,
+    /// Whether this version is the one that serves.
+    current: bool,
+}
+
+async fn list_versions(engine: ReadyEngine, FunctionInPath(key): FunctionInPath) -> Result<HttpResponse> {
+    let current_number = engine.functions.get(&key)?.current_version().record.number;
+    let records = engine.functions.versions(&key).await?;
+    Ok(whole_list(records.iter().map(|record| VersionInfo {
+        version: record.number,
+        deployed_at: timestamp(record.created_at),
+        current: record.number == current_number,
+    })))
+}
+
+/// The version to go back to.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Rollback {
+    /// The version's number. The default is the version before the current one.
+    version: Option<i64>,
+}
+
+async fn rollback(
+    engine: ReadyEngine,
+    FunctionInPath(key): FunctionInPath,
+    body: JsonBody<Rollback>,
+) -> Result<HttpResponse> {
+    let Rollback { version } = body.read().await?;
+    let deployed = engine.rollback(key, version).await?;
+    Ok(HttpResponse::Ok().json(describe_deployed(deployed).await))
+}

@@ -1,0 +1,82 @@
+//! Describes a kept sandbox in the form that `/v1` returns.
+
+use std::collections::BTreeMap;
+
+use hearth_db::{SandboxRecord, State};
+use hearth_engine::Engine;
+use hearth_gateway::{Credential, EgressLists};
+use hearth_model::config::Timer;
+use hearth_pool::format_size;
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::api::output::timestamp;
+use crate::api::snapshots::{self, SnapshotInfo};
+use crate::api::templates::TemplateInUse;
+
+/// A function's session, or a sandbox that was created through the API.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Sandbox")]
+pub struct SandboxInfo {
+    pub id: String,
+    state: State,
+    /// Why the sandbox failed, if it did.
+    failure: Option<String>,
+    /// How the sandbox last started running. The values are those of the header `Hearth-Start`.
+    start: String,
+    runtime: String,
+    /// The id of the host that owns the sandbox.
+    node: String,
+    function: Option<String>,
+    /// The version of the function that the sandbox runs.
+    version: Option<i64>,
+    session: Option<String>,
+    template: TemplateInUse,
+    memory: String,
+    cpus: f64,
+    disk: String,
+    pause_after: Timer,
+    suspend_after: Timer,
+    delete_after: Timer,
+    checkpoint_every: Timer,
+    /// When the sandbox's timeout ends. Only sandboxes that were created through E2B's API have one.
+    expires_at: Option<String>,
+    labels: BTreeMap<String, String>,
+    egress: EgressLists,
+    credentials: Vec<Credential>,
+    last_snapshot: Option<SnapshotInfo>,
+    created_at: String,
+    /// When the sandbox was last used.
+    active_at: String,
+}
+
+pub fn describe(engine: &Engine, record: &SandboxRecord) -> SandboxInfo {
+    let settings = &record.lineage.settings;
+    let (function, version) = record.lineage.function.clone().unzip();
+    SandboxInfo {
+        id: record.id.clone(),
+        state: record.state,
+        failure: record.news.failure.clone(),
+        start: record.start.clone(),
+        runtime: engine.runtime_of(&record.owner),
+        node: record.owner.clone(),
+        function,
+        version,
+        session: record.session.clone(),
+        template: TemplateInUse { name: settings.template.clone(), release: record.lineage.release.clone() },
+        memory: format_size(settings.limits.memory_bytes),
+        cpus: settings.limits.cpus,
+        disk: format_size(settings.limits.disk_bytes),
+        pause_after: settings.timers.pause_after,
+        suspend_after: settings.timers.suspend_after,
+        delete_after: settings.timers.delete_after,
+        checkpoint_every: settings.timers.checkpoint_every,
+        expires_at: settings.term.and_then(|term| term.ends_at).map(timestamp),
+        labels: settings.labels.clone(),
+        egress: settings.rules.egress.clone(),
+        credentials: settings.rules.credentials.clone(),
+        last_snapshot: record.snapshot.as_ref().map(snapshots::describe),
+        created_at: timestamp(record.created_at),
+        active_at: timestamp(record.active_at),
+    }
+}
