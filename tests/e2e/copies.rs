@@ -120,7 +120,7 @@ fn what_ran_before_the_snapshot_carries_on_in_a_copy() {
 #[test]
 fn a_templates_damaged_base_snapshot_is_taken_again() {
     let mut server = started();
-    server.allow_warning("so it is taken again");
+    server.allow_warning("until it is rebuilt");
     let start_of_new_sandbox = || {
         // A sandbox with other limits than the default does not come from the warm pool.
         let sandbox = server.create_temporary(json!({"memory": "256MiB"}));

@@ -17,6 +17,7 @@
 //! | `error`, `tasks`, `net` and others | Small tools that all of the above use. |
 
 mod allowance;
+mod base_snapshot;
 pub mod builds;
 pub mod cluster;
 pub mod data_dir;

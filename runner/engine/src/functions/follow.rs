@@ -1,43 +1,56 @@
-//! Serves what other hosts have deployed, rolled back or removed.
+//! Serves on this host what other hosts of the cluster have deployed, rolled back or removed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use hearth_db::VersionRecord;
 use hearth_model::FunctionKey;
 
-use super::{Functions, Version};
+use super::registry::Functions;
+use super::version::Version;
 use crate::error::Result;
 
 impl Functions {
-    /// Returns whether a function has been removed.
-    pub async fn follow(&self) -> Result<bool> {
-        let mut before: BTreeMap<_, _> =
-            self.table.read().iter().map(|(key, function)| (key.clone(), function.current_version())).collect();
+    /// Makes the table agree with the database, and returns whether a function has been removed.
+    ///
+    /// If this host changes a function while the database is being read, then its change is the newer one, and stands.
+    pub(crate) async fn follow(&self) -> Result<bool> {
+        let mut served: BTreeMap<_, _> =
+            self.all().iter().map(|function| (function.key.clone(), function.current_version())).collect();
         for record in self.services.db.current_versions().await? {
             let key = record.function.clone();
-            let served = before.remove(&record.function);
-            let is_behind = match &served {
-                Some(served) if served.record.code == record.code => served.prefers(&record.base).await?,
-                Some(_) => true,
-                // A first deploy on this host has a journal of its own.
-                None => !self.turns.is_changing(&key),
-            };
-            if is_behind && let Some(_alone) = self.unless_changed(&key, served.as_ref()) {
-                self.serve(Version::new(self.services.clone(), self.telemetry(&key)?, record));
+            let version = served.remove(&key);
+            if self.is_behind(version.as_deref(), &record).await? {
+                let _switching = self.switching.lock();
+                if self.still_serves(&key, version.as_ref()) {
+                    self.serve(Version::from_record(self.services.clone(), self.telemetry(&key)?, record));
+                }
             }
         }
-        for (key, served) in &before {
-            if let Some(_alone) = self.unless_changed(key, Some(served)) {
+
+        // The functions that are left over are not in the database any more.
+        for (key, version) in &served {
+            let _switching = self.switching.lock();
+            if self.still_serves(key, Some(version)) {
                 self.stop_serving(key);
             }
         }
-        Ok(!before.is_empty())
+        Ok(!served.is_empty())
     }
 
-    /// What this host has done since the database was read is newer than that.
-    fn unless_changed(&self, key: &FunctionKey, known: Option<&Arc<Version>>) -> Option<impl Sized> {
-        let alone = self.serving.lock();
-        let now = self.get(key).ok().map(|function| function.current_version());
-        (now.as_ref().map(Arc::as_ptr) == known.map(Arc::as_ptr)).then_some(alone)
+    /// Returns whether this host should serve `current`, the version in the database, in place of `served`.
+    async fn is_behind(&self, served: Option<&Version>, current: &VersionRecord) -> Result<bool> {
+        match served {
+            Some(served) if served.record.code == current.code => served.should_switch_to(&current.base).await,
+            Some(_) => Ok(true),
+            // A first deploy on this host has opened the function's logs already, and is about to serve it.
+            None => Ok(!self.turns.is_changing(&current.function)),
+        }
+    }
+
+    /// Returns whether `version` is still what this host serves for the function. `None` means that it serves nothing.
+    fn still_serves(&self, key: &FunctionKey, version: Option<&Arc<Version>>) -> bool {
+        let current = self.get(key).ok().map(|function| function.current_version());
+        current.as_ref().map(Arc::as_ptr) == version.map(Arc::as_ptr)
     }
 }

@@ -1,4 +1,4 @@
-//! One version of a function, as a source of sandboxes: from its base snapshot, or else from a boot.
+//! One version of a function, as the source of its sandboxes.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,101 +10,157 @@ use hearth_model::config::{Protocol, Settings};
 use hearth_model::{CODE_BOUNDS, FunctionKey};
 use hearth_pool::{
     EndReason, LaunchSpec, LogSink, Origin, Pinned, PoolConfig, QuotaCharge, Sandbox, SandboxFactory, SandboxName,
-    StartError,
+    SnapshotImage, SnapshotPoint, StartError,
 };
+use hearth_store::ObjectRef;
 use hearth_templates::archive::Content;
-use tokio::sync::{Mutex, OnceCell};
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::base_snapshot::BaseSnapshot;
+use crate::base_snapshot::BaseSnapshot;
 use crate::egress::EgressContext;
-use crate::error::Result;
+use crate::error;
 use crate::secrets::SecretEnv;
 use crate::services::Services;
 use crate::storage::{Scratch, Storage};
 use crate::telemetry::FunctionTelemetry;
 use crate::telemetry::logs::Stream;
 
-/// A short `timeout` is meant for requests, not for loading a program.
+/// A program has at least this long to start. A short `timeout` is meant for requests, and not for loading the program.
 const MIN_START_TIMEOUT: Duration = Duration::from_secs(30);
+/// The id of the user `sandbox`, who owns the code folder.
 pub(super) const SANDBOX_UID: u32 = 1000;
+/// What the function's log shows in place of a sandbox's id, for a line that is about no particular sandbox.
+pub(super) const NO_SANDBOX: &str = "-";
 
 pub struct Version {
     pub record: VersionRecord,
     pub telemetry: Arc<FunctionTelemetry>,
-    pub(super) pass: Arc<EgressContext>,
+    pub(super) egress: Arc<EgressContext>,
     pub(super) services: Arc<Services>,
-    blueprint: OnceCell<LaunchSpec>,
-    pub(super) base: Mutex<BaseSnapshot>,
+    pub(super) base_snapshot: Arc<BaseSnapshot>,
+    pub(super) snapshot_facts: Mutex<SnapshotFacts>,
+    launch_spec: OnceCell<LaunchSpec>,
+}
+
+/// What this host knows of the base snapshot that it uses for a version.
+pub(super) struct SnapshotFacts {
+    /// The snapshot in the store. After a rebuild, this differs from the one in the version's record.
+    pub object: ObjectRef,
+    /// This is known once the snapshot has been loaded or rebuilt.
+    pub point: Option<SnapshotPoint>,
+    /// Identifies the values of `[secret_env]` that the version's sandboxes have. This is known once one was wanted.
+    pub secrets_stamp: Option<String>,
+}
+
+/// What a deploy has on the disk already, so that the new version need not fetch it from the store.
+pub(super) struct Unpacked {
+    pub egress: Arc<EgressContext>,
+    pub launch_spec: LaunchSpec,
+    pub snapshot_files: Pinned,
+    pub point: SnapshotPoint,
+    pub secrets_stamp: String,
 }
 
 impl Version {
-    /// Its files are fetched when its first sandbox is wanted.
-    pub(super) fn new(services: Arc<Services>, telemetry: Arc<FunctionTelemetry>, record: VersionRecord) -> Arc<Self> {
-        let VersionRecord { function, number, settings, .. } = &record;
-        let pass =
-            EgressContext::of_version(services.egress.clone(), function, *number, &settings.rules, telemetry.clone());
-        let base = Mutex::new(BaseSnapshot::in_store(record.base.clone()));
-        Arc::new(Self { record, telemetry, pass, services, blueprint: OnceCell::new(), base })
-    }
-
-    pub(super) fn unpacked(
+    /// The version's layers and base snapshot are fetched when its first sandbox is wanted.
+    pub(super) fn from_record(
         services: Arc<Services>,
         telemetry: Arc<FunctionTelemetry>,
         record: VersionRecord,
-        pass: Arc<EgressContext>,
-        blueprint: LaunchSpec,
-        base: BaseSnapshot,
     ) -> Arc<Self> {
-        Arc::new(Self { record, telemetry, pass, services, blueprint: blueprint.into(), base: Mutex::new(base) })
+        let VersionRecord { function, number, settings, .. } = &record;
+        let egress =
+            EgressContext::of_version(services.egress.clone(), function, *number, &settings.rules, telemetry.clone());
+        let facts = SnapshotFacts { object: record.base.clone(), point: None, secrets_stamp: None };
+        Arc::new(Self {
+            record,
+            telemetry,
+            egress,
+            base_snapshot: BaseSnapshot::new(services.clone(), None),
+            services,
+            snapshot_facts: Mutex::new(facts),
+            launch_spec: OnceCell::new(),
+        })
     }
 
-    /// It lacks the values of `[secret_env]`, which only a boot needs.
-    pub async fn blueprint(&self) -> std::result::Result<&LaunchSpec, StartError> {
+    pub(super) fn just_deployed(
+        services: Arc<Services>,
+        telemetry: Arc<FunctionTelemetry>,
+        record: VersionRecord,
+        unpacked: Unpacked,
+    ) -> Arc<Self> {
+        let image = SnapshotImage { files: unpacked.snapshot_files, taken: unpacked.point.taken };
+        let facts = SnapshotFacts {
+            object: record.base.clone(),
+            point: Some(unpacked.point),
+            secrets_stamp: Some(unpacked.secrets_stamp),
+        };
+        Arc::new(Self {
+            record,
+            telemetry,
+            egress: unpacked.egress,
+            base_snapshot: BaseSnapshot::new(services.clone(), Some(image)),
+            services,
+            snapshot_facts: Mutex::new(facts),
+            launch_spec: unpacked.launch_spec.into(),
+        })
+    }
+
+    /// Starts a sandbox of this version: from its base snapshot if possible, and otherwise by booting.
+    pub(crate) async fn start_as(self: &Arc<Self>, name: SandboxName) -> Result<(Sandbox, Origin), StartError> {
+        let spec = self.launch_spec().await?;
+        self.base_snapshot.start(self.clone(), spec, name).await
+    }
+
+    /// Returns how to run this version, and unpacks its layers on the first call. The result lacks the values of
+    /// `[secret_env]`, which only a boot needs.
+    pub(crate) async fn launch_spec(&self) -> Result<&LaunchSpec, StartError> {
+        let record = &self.record;
+        let unpack = async || {
+            let layers = self.unpack_layers().await?;
+            let logs = self.telemetry.log.sink(record.number);
+            error::Result::Ok(launch_spec(&record.function, &record.settings, layers, logs, self.egress.clone()))
+        };
+        self.launch_spec
+            .get_or_try_init(unpack)
+            .await
+            .map_err(|error| StartError::Host(format!("the function's files cannot be had: {error}; deploy it again")))
+    }
+
+    /// Returns the layers from the bottom up: the template, the dependencies, the code, and what `build` wrote.
+    async fn unpack_layers(&self) -> error::Result<Vec<Pinned>> {
         let record = &self.record;
         let storage = &self.services.storage;
-        let fetch = async || {
-            let unpack = async || unpack_code(storage, &storage.fetch(&record.code).await?.0).await;
-            let code = storage.layers.get(&record.code.id, unpack).await?;
-            let mut layers = storage.roots(record.dependencies.as_ref().unwrap_or(&record.release)).await?;
-            layers.push(code);
-            if let Some(built) = &record.built {
-                layers.extend(storage.roots(built).await?);
-            }
-            let logs = self.telemetry.log.sink(record.number);
-            Result::Ok(blueprint(&record.function, &record.settings, layers, logs, self.pass.clone()))
+        let fetch_code = async || {
+            let (folder, _about) = storage.fetch(&record.code).await?;
+            unpack_code(storage, &folder).await
         };
-        let lost = |error| StartError::Host(format!("the function's files cannot be had: {error}; deploy it again"));
-        self.blueprint.get_or_try_init(fetch).await.map_err(lost)
+        let code = storage.layers.get(&record.code.id, fetch_code).await?;
+
+        // The dependencies are a release on top of the template's, so their layers include the template's.
+        let mut layers = storage.roots(record.dependencies.as_ref().unwrap_or(&record.release)).await?;
+        layers.push(code);
+        if let Some(built) = &record.built {
+            layers.extend(storage.roots(built).await?);
+        }
+        Ok(layers)
     }
 
-    pub(super) async fn secrets(&self) -> std::result::Result<SecretEnv, StartError> {
+    /// Returns the current values of `[secret_env]`.
+    pub(super) async fn secret_env(&self) -> Result<SecretEnv, StartError> {
         let VersionRecord { function, settings, .. } = &self.record;
         self.services.secrets.environment(&function.org, &settings.secret_env).await.map_err(StartError::Host)
     }
 
-    pub async fn blueprint_to_boot(&self) -> std::result::Result<LaunchSpec, StartError> {
-        Ok(with_secrets(self.blueprint().await?, &self.secrets().await?))
+    /// Returns `spec` with the current values of `[secret_env]` in its environment.
+    pub(crate) async fn add_secrets(&self, spec: &LaunchSpec) -> Result<LaunchSpec, StartError> {
+        Ok(with_secrets(spec, &self.secret_env().await?))
     }
 
-    pub async fn start_as(self: &Arc<Self>, name: SandboxName) -> std::result::Result<(Sandbox, Origin), StartError> {
-        let blueprint = self.blueprint().await?;
-        let host = &self.services.host;
-        let mut failed = None;
-        if let Some(image) = self.base_image().await? {
-            match host.restore(blueprint, image.clone(), name.clone()).await {
-                Err(StartError::Host(cause)) => failed = Some((image, cause)),
-                outcome => return outcome.map(|sandbox| (sandbox, Origin::Restore)),
-            }
-        }
-        // If the boot fails too, the fault is the host's and not the snapshot's.
-        let sandbox = host.boot(&self.blueprint_to_boot().await?, name).await?;
-        self.rebuild_if_unusable(failed).await;
-        Ok((sandbox, Origin::Boot))
-    }
-
-    /// Tells both the operator and the function's owner.
-    pub fn note(&self, sandbox: &str, news: &str) {
+    /// Writes a warning to the server's log, for the operator, and to the function's log, for its owner.
+    pub fn note(&self, sandbox: &str, message: &str) {
         let VersionRecord { function, number, .. } = &self.record;
         if self.telemetry.may_warn() {
             tracing::warn!(
@@ -112,15 +168,16 @@ impl Version {
                 function = function.name,
                 version = number,
                 sandbox,
-                news,
+                news = message,
                 "about a function"
             );
         }
-        self.tell_owner(sandbox, news);
+        self.tell_owner(sandbox, message);
     }
 
-    pub fn tell_owner(&self, sandbox: &str, news: &str) {
-        self.telemetry.log.write(self.record.number, sandbox, Stream::Hearth, &[format!("{news}\n").as_bytes()]);
+    /// Writes a line to the function's log only.
+    pub(crate) fn tell_owner(&self, sandbox: &str, message: &str) {
+        self.telemetry.log.write(self.record.number, sandbox, Stream::Hearth, &[format!("{message}\n").as_bytes()]);
     }
 }
 
@@ -134,73 +191,73 @@ impl SandboxFactory for Version {
         QuotaCharge { org: self.record.function.org.as_str().into(), memory: self.record.settings.limits.memory_bytes }
     }
 
-    async fn start(self: Arc<Self>) -> std::result::Result<(Sandbox, Origin), StartError> {
+    async fn start(self: Arc<Self>) -> Result<(Sandbox, Origin), StartError> {
         let began = Instant::now();
         let metrics = &self.telemetry.metrics;
         let outcome = self.start_as(SandboxName::fresh()).await;
         match &outcome {
             Ok((_, origin)) => {
-                let origin = if *origin == Origin::Boot { "boot" } else { "restore" };
-                metrics.start_seconds.with_label_values(&[origin]).observe(began.elapsed().as_secs_f64());
+                let label = if *origin == Origin::Boot { "boot" } else { "restore" };
+                metrics.start_seconds.with_label_values(&[label]).observe(began.elapsed().as_secs_f64());
             }
             Err(_) if self.services.host.is_closing() => {}
             Err(error) => {
                 metrics.sandbox_failures.with_label_values(&["start"]).inc();
-                self.note("-", &format!("a sandbox did not start: {error}"));
+                self.note(NO_SANDBOX, &format!("a sandbox did not start: {error}"));
             }
         }
         outcome
     }
 
-    fn on_exit(&self, sandbox: &str, end: &EndReason) {
-        let cause = match end {
+    fn on_exit(&self, sandbox: &str, reason: &EndReason) {
+        let label = match reason {
             EndReason::Exited(..) => "exit",
             EndReason::TooManyProcesses => "processes",
             EndReason::OutOfMemory { .. } => "memory",
             EndReason::OutOfDiskShare => "disk",
             EndReason::NotStarted(_) | EndReason::Lost(_) | EndReason::Retired => "lost",
         };
-        self.telemetry.metrics.sandbox_failures.with_label_values(&[cause]).inc();
-        self.note(sandbox, &end.to_string());
+        self.telemetry.metrics.sandbox_failures.with_label_values(&[label]).inc();
+        self.note(sandbox, &reason.to_string());
     }
 }
 
 /// Makes the layer that holds `/app`, from the folder that holds a version's archive.
-pub(super) async fn unpack_code(storage: &Storage, files: &Path) -> Result<Scratch> {
-    storage.make_layer(files, Content::Code { owner: SANDBOX_UID }, CODE_BOUNDS).await
+pub(super) async fn unpack_code(storage: &Storage, folder: &Path) -> error::Result<Scratch> {
+    storage.make_layer(folder, Content::Code { owner: SANDBOX_UID }, CODE_BOUNDS).await
 }
 
-pub(super) fn blueprint(
+/// Returns how to run a function with these settings and layers, without the values of its secrets.
+pub(super) fn launch_spec(
     function: &FunctionKey,
     settings: &Settings,
     layers: Vec<Pinned>,
     logs: Arc<dyn LogSink>,
-    pass: Arc<EgressContext>,
+    egress: Arc<EgressContext>,
 ) -> LaunchSpec {
+    let protocol = match settings.protocol {
+        Protocol::Http => hearth_pool::Protocol::Http { port: settings.port },
+        Protocol::Stdio => hearth_pool::Protocol::Stdio,
+        Protocol::Lambda => hearth_pool::Protocol::Lambda { name: function.name.clone(), timeout: settings.timeout() },
+    };
     LaunchSpec {
         org: function.org.clone(),
         layers,
         toolkit: None,
         limits: settings.limits,
         program: settings.program(&function.name),
-        protocol: match settings.protocol {
-            Protocol::Http => hearth_pool::Protocol::Http { port: settings.port },
-            Protocol::Stdio => hearth_pool::Protocol::Stdio,
-            Protocol::Lambda => {
-                hearth_pool::Protocol::Lambda { name: function.name.clone(), timeout: settings.timeout() }
-            }
-        },
+        protocol,
         timeout: settings.timeout().max(MIN_START_TIMEOUT),
         warmup: settings.warmup.clone(),
         after_restore: settings.after_restore.clone(),
         logs,
-        egress: Some(pass),
+        egress: Some(egress),
         keeps_alive: Arc::default(),
     }
 }
 
-pub(super) fn with_secrets(blueprint: &LaunchSpec, secrets: &SecretEnv) -> LaunchSpec {
-    let mut blueprint = blueprint.clone();
-    blueprint.program.env.extend(secrets.variables.clone());
-    blueprint
+pub(super) fn with_secrets(spec: &LaunchSpec, secrets: &SecretEnv) -> LaunchSpec {
+    let mut spec = spec.clone();
+    spec.program.env.extend(secrets.variables.clone());
+    spec
 }

@@ -1,213 +1,148 @@
-//! New kept sandboxes: sessions, those made through the API, and forks.
+//! Creates kept sandboxes: sessions, sandboxes from a template or a snapshot, and forks.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{BoxFuture, join_all};
 use hearth_db::{Kind, SandboxRecord, SandboxSpec};
-use hearth_model::config::{DEFAULT_LIMITS, RulesChange, SandboxSettings, TemplateRef, Term, Timer, Timers};
+use hearth_model::config::{DEFAULT_LIMITS, SandboxSettings, TemplateRef, Timers};
 use hearth_model::{FunctionKey, clock};
-use hearth_pool::{
-    MemoryLease, Origin, Pool, QuotaCharge, Sandbox, SandboxFactory, SandboxName, StartError, StartKind,
-};
+use hearth_pool::{MemoryLease, Origin, QuotaCharge, Sandbox, SandboxFactory, SandboxName, StartError, StartKind};
 use hearth_templates::image::Defaults;
 
-use super::handle::{Change, Command, Fork, SandboxHandle};
-use super::{Sandboxes, claim_of, lineage_of, newborn, save};
-use crate::error::{Code, ForwardTarget, Result};
+use super::actor::SandboxActor;
+use super::handle::{Command, SandboxHandle};
+use super::records::{SessionKey, new_record, quota_charge, record_from_snapshot, session_spec, start_kind};
+use super::registry::Sandboxes;
+use super::requests::{Change, Fork, NewSandbox};
+use super::state::Live;
+use crate::builds::BuildLog;
+use crate::error::{Code, Error, ForwardTarget, Result};
 
-/// What is left out comes from the snapshot, or else from the defaults.
-#[derive(Default)]
-pub struct NewSandbox {
-    pub template: Option<TemplateRef>,
-    pub snapshot: Option<String>,
-    pub env: BTreeMap<String, String>,
-    pub memory: Option<u64>,
-    pub cpus: Option<f64>,
-    pub disk: Option<u64>,
-    pub timers: [Option<Timer>; 4],
-    pub labels: Option<BTreeMap<String, String>>,
-    pub rules: RulesChange,
-    /// These two are never the snapshot's.
-    pub term: Option<Term>,
-    pub has_public_ports: bool,
-    /// For a template that names none.
-    pub default_user: Option<&'static str>,
+/// A sandbox that runs, and has no record yet.
+struct Started {
+    live: Live,
+    start: StartKind,
 }
-
-impl NewSandbox {
-    fn apply(self, settings: &mut SandboxSettings) -> Result<()> {
-        let limits = &mut settings.limits;
-        limits.memory_bytes = self.memory.unwrap_or(limits.memory_bytes);
-        limits.cpus = self.cpus.unwrap_or(limits.cpus);
-        limits.disk_bytes = self.disk.unwrap_or(limits.disk_bytes);
-        settings.env.extend(self.env);
-        settings.timers = settings.timers.with(self.timers);
-        settings.labels = self.labels.unwrap_or_default();
-        (settings.term, settings.has_public_ports) =
-            (self.term.map(|term| term.begun(clock::now())), self.has_public_ports);
-        self.rules.apply(settings).map_err(|cause| Code::Invalid.because(cause))
-    }
-}
-
-type Started = (Arc<Sandbox>, StartKind, Arc<MemoryLease>);
 
 impl Sandboxes {
-    /// Makes it on first use. Those who ask at once share one making.
+    /// Returns a function's session, and creates it if this is its first use.
     pub async fn session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<SandboxHandle>> {
-        let key = (function.clone(), name.to_owned());
         let target = || ForwardTarget::Session(function.clone(), name.into());
-        if let Some(kept) = self.find(target()).await? {
-            return Ok(kept);
+        if let Some(session) = self.find(target()).await? {
+            return Ok(session);
         }
         self.services.check_takes_work()?;
-        let making = {
+
+        let key = (function.clone(), name.to_owned());
+        let creation = {
             let mut table = self.table.lock();
-            if let Some(kept) = table.sessions.get(&key).filter(|kept| !kept.has_gone()) {
-                return Ok(kept.clone());
+            // Another request may have created the session since the look-up above.
+            if let Some(session) = table.sessions.get(&key).filter(|session| !session.has_left()) {
+                return Ok(session.clone());
             }
-            let begin = || {
-                let all = self.clone();
-                let key = key.clone();
-                let task = self.services.tasks.spawn(async move {
-                    let outcome = all.make_session(&key.0, &key.1).await;
-                    all.table.lock().making.remove(&key);
-                    outcome
-                });
-                task.map(|outcome| outcome.unwrap_or_else(|error| Err(Code::Unavailable.because(error))))
-                    .boxed()
-                    .shared()
-            };
-            table.making.entry(key.clone()).or_insert_with(begin).clone()
+            table.pending_sessions.entry(key.clone()).or_insert_with(|| self.spawn_creation(key).shared()).clone()
         };
-        match making.await {
-            // Another host may have made it meanwhile.
+        match creation.await {
+            // Another host may have created the session at the same time.
             Err(error) if error.code() == Code::Conflict => self.find(target()).await?.ok_or(error),
             outcome => outcome,
         }
     }
 
-    async fn make_session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<SandboxHandle>> {
+    /// Creates a session in a task of its own, so that the creation ends even if every request for it is dropped.
+    fn spawn_creation(self: &Arc<Self>, key: SessionKey) -> BoxFuture<'static, Result<Arc<SandboxHandle>>> {
+        let sandboxes = self.clone();
+        let task = self.services.tasks.spawn(async move {
+            let (function, name) = &key;
+            let outcome = sandboxes.create_session(function, name).await;
+            sandboxes.table.lock().pending_sessions.remove(&key);
+            outcome
+        });
+        task.map(|joined| joined.unwrap_or_else(|panic| Err(Code::Unavailable.because(panic)))).boxed()
+    }
+
+    async fn create_session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<SandboxHandle>> {
         self.services.check_storage(&function.org).await?;
         let pool = self.functions.get(function)?.pool.clone();
         let (started, version) = match pool.take() {
             Some((sandbox, start, version)) => {
-                ((sandbox, start, MemoryLease::admitted(&self.services.host, version.quota_charge())), version)
+                (self.keep_warm_sandbox(sandbox, start, version.quota_charge()), version)
             }
             None => {
                 let version = pool.factory();
-                (self.start_with_room(version.quota_charge(), version.start_as(SandboxName::fresh())).await?, version)
+                let starting = version.start_as(SandboxName::fresh());
+                (self.start_when_memory_allows(version.quota_charge(), starting).await?, version)
             }
         };
-        let kept = self
-            .settle(started, &function.org, Some(name), lineage_of(&version, self.services.toolkit(), Some(name)))
-            .await?;
-        kept.shared.lock().version = Some(version);
-        Ok(kept)
+        let spec = session_spec(&version, self.services.toolkit(), Some(name));
+        let session = self.register_started(started, &function.org, Some(name), spec).await?;
+        session.shared.lock().version = Some(version);
+        Ok(session)
     }
 
-    async fn start_with_room(
-        &self,
-        claim: QuotaCharge,
-        start: impl Future<Output = std::result::Result<(Sandbox, Origin), StartError>>,
-    ) -> Result<Started> {
-        let resident = self.services.reserve_memory(claim, None).await?;
-        let (sandbox, origin) = start.await?;
-        Ok((Arc::new(sandbox), if origin == Origin::Boot { StartKind::Boot } else { StartKind::Restore }, resident))
-    }
-
-    async fn settle(
-        self: &Arc<Self>,
-        (sandbox, start, resident): Started,
-        org: &str,
-        session: Option<&str>,
-        lineage: SandboxSpec,
-    ) -> Result<Arc<SandboxHandle>> {
-        let record = SandboxRecord {
-            session: session.map(Into::into),
-            ..newborn(&self.services.db, sandbox.id().into(), org, lineage, start)
-        };
-        let _arriving = self.arriving.read().await;
-        self.services.db.add_sandboxes(std::slice::from_ref(&record)).await?;
-        let mut keeper = self.keeper(record.clone());
-        keeper.kept.shared.lock().first_start = Some(start);
-        keeper.move_in(sandbox, resident, record);
-        Ok(self.launch(keeper))
-    }
-
+    /// Creates a sandbox that belongs to no function.
     pub async fn create(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<SandboxHandle>> {
         self.services.check_takes_work()?;
         self.services.check_storage(org).await?;
-        let all = self.clone();
+        if new.template.is_some() && new.snapshot.is_some() {
+            return Err(Code::Invalid.because("give `template` or `snapshot`, and not both"));
+        }
+        let sandboxes = self.clone();
         let org = org.to_owned();
-        self.services
-            .tasks
-            .run_detached(async move {
-                match new.snapshot.clone() {
-                    Some(_) if new.template.is_some() => {
-                        Err(Code::Invalid.because("give `template` or `snapshot`, and not both"))
-                    }
-                    Some(snapshot) => all.create_from_snapshot(&org, &snapshot, new).await,
-                    None => all.create_from_template(&org, new).await,
-                }
-            })
-            .await
+        let create = async move {
+            match new.snapshot.clone() {
+                Some(snapshot) => sandboxes.create_from_snapshot(&org, &snapshot, new).await,
+                None => sandboxes.create_from_template(&org, new).await,
+            }
+        };
+        self.services.tasks.run_detached(create).await
     }
 
-    /// For a while, the same `key` gives the same sandbox.
+    /// Does the same as `create`, except that a repeat of the same idempotency key returns the same sandbox.
     pub async fn create_once(self: &Arc<Self>, org: &str, key: &[u8], new: NewSandbox) -> Result<Arc<SandboxHandle>> {
-        let all = self.clone();
-        let key = (org.to_owned(), blake3::hash(key));
-        let once = async move {
-            let create = async { all.create(&key.0, new).await.map(|kept| kept.id.clone()) };
-            let id = all.created.of(&key.0).try_get_with(key.1, create).await.map_err(Arc::unwrap_or_clone)?;
-            let moved =
-                |_| Code::Conflict.because(format!("this key has made the sandbox {id}, which is no longer here"));
-            all.get(&key.0, &id).await.map_err(|error| if error.is_forward() { moved(()) } else { error })
+        let sandboxes = self.clone();
+        let org = org.to_owned();
+        let digest = blake3::hash(key);
+        let find_or_create = async move {
+            let create = async { Result::Ok(sandboxes.create(&org, new).await?.id.clone()) };
+            let known_ids = sandboxes.idempotency_keys.of(&org);
+            let id = known_ids.try_get_with(digest, create).await.map_err(Arc::unwrap_or_clone)?;
+            match sandboxes.get(&org, &id).await {
+                // The other host does not know the key, so forwarding the request would create a second sandbox.
+                Err(Error::Forward(_)) => {
+                    Err(Code::Conflict.because(format!("this key has made the sandbox {id}, which is no longer here")))
+                }
+                outcome => outcome,
+            }
         };
-        self.services.tasks.run_detached(once).await
+        self.services.tasks.run_detached(find_or_create).await
     }
 
     async fn create_from_template(self: &Arc<Self>, org: &str, new: NewSandbox) -> Result<Arc<SandboxHandle>> {
         let wanted = new.template.clone().unwrap_or(TemplateRef::latest("base"));
-        let release = self.builds.find(org, &wanted, &Default::default()).await?;
-        let Defaults { env, workdir, user, .. } = release.defaults;
-        let (labels, rules) = Default::default();
-        let mut settings = SandboxSettings {
-            template: wanted.name,
-            user: user.unwrap_or(new.default_user.unwrap_or("sandbox").into()),
-            env,
-            dir: workdir.unwrap_or_default(),
-            limits: DEFAULT_LIMITS,
-            timers: Timers::SANDBOX,
-            labels,
-            rules,
-            first_session: None,
-            term: None,
-            has_public_ports: false,
-            own_secrets: BTreeMap::new(),
-        };
+        let release = self.builds.find(org, &wanted, &BuildLog::default()).await?;
+        let mut settings = template_settings(wanted.name, release.defaults, new.default_user);
         new.apply(&mut settings)?;
 
-        let template = self.template(org, &release.id).await?;
-        let open = || Pool::open(self.services.host.clone(), template.clone());
-        let pool = (settings.limits == DEFAULT_LIMITS)
-            .then(|| self.pools.lock().entry((org.into(), release.id.clone())).or_insert_with(open).clone());
-        let started = match pool.and_then(|pool| pool.take()) {
-            Some((sandbox, start, _)) => {
-                (sandbox, start, MemoryLease::admitted(&self.services.host, claim_of(org, &settings)))
-            }
+        let template = self.templates.get(org, &release.id).await?;
+        let charge = quota_charge(org, &settings);
+        // Only sandboxes with the default limits are kept warm.
+        let warm = if settings.limits == DEFAULT_LIMITS { self.templates.pool(&template).take() } else { None };
+        let started = match warm {
+            Some((sandbox, start, _template)) => self.keep_warm_sandbox(sandbox, start, charge),
             None => {
-                self.start_with_room(claim_of(org, &settings), template.start_as(SandboxName::fresh(), settings.limits))
-                    .await?
+                let starting = template.start_as(SandboxName::fresh(), settings.limits);
+                self.start_when_memory_allows(charge, starting).await?
             }
         };
-        // The start does not count against it.
+
+        // The term begins again, so that the time which the start took does not count against it.
         settings.term = settings.term.map(|term| term.begun(clock::now()));
-        let lineage =
+        let spec =
             SandboxSpec { function: None, release: release.id, toolkit: self.services.toolkit().into(), settings };
-        self.settle(started, org, None, lineage).await
+        self.register_started(started, org, None, spec).await
     }
 
     async fn create_from_snapshot(
@@ -217,60 +152,132 @@ impl Sandboxes {
         new: NewSandbox,
     ) -> Result<Arc<SandboxHandle>> {
         let snapshot = self.snapshot(org, snapshot).await?;
-        let mut record = save::offspring(&self.services.db, &snapshot, snapshot.kind);
+        let mut record = record_from_snapshot(&self.services.db.node, &snapshot, snapshot.kind);
         new.apply(&mut record.lineage.settings)?;
+
+        let saved_limits = &snapshot.lineage.settings.limits;
         if snapshot.kind == Kind::Full
-            && let Some(fixed) = self
-                .services
-                .host
-                .runtime()
-                .conflicting_limit(&snapshot.lineage.settings.limits, &record.lineage.settings.limits)
+            && let Some(fixed) =
+                self.services.host.runtime().conflicting_limit(saved_limits, &record.lineage.settings.limits)
         {
             return Err(Code::Invalid
                 .because(format!("a full snapshot fixes `{fixed}`; start from one of the kind `disk` to change it")));
         }
-        let children = self.register(vec![record]).await?;
-        self.wake_or_undo(&children).await.map(|()| children[0].clone())
+        let created = self.register_suspended(vec![record]).await?;
+        wake_or_delete_all(&created).await?;
+        Ok(created[0].clone())
     }
 
+    /// Makes copies of a sandbox, and wakes them.
     pub async fn fork(self: &Arc<Self>, source: Arc<SandboxHandle>, fork: Fork) -> Result<Vec<Arc<SandboxHandle>>> {
-        self.services.check_storage(&source.record().org).await?;
+        let record = source.record();
+        self.services.check_storage(&record.org).await?;
         if let Some(name) = &fork.session {
-            let no_session =
-                || Code::Invalid.because("`session` names the child of a session, and this sandbox has no function");
-            let (function, _) = source.record().function().ok_or_else(no_session)?;
-            let is_taken = match self.services.cluster {
-                Some(_) => self.services.db.holding_of_session(&function, name).await?.is_some(),
-                None => self.own(&ForwardTarget::Session(function, name.clone())).is_some(),
-            };
-            if is_taken {
-                return Err(
-                    Code::Conflict.because(format!("the session {name:?} exists; delete it, or choose another name"))
-                );
+            self.check_session_name_is_free(&record, name).await?;
+        }
+        let fork_and_wake = async move {
+            let copies = source.ask(|reply| Command::Fork(fork, reply)).await?;
+            wake_or_delete_all(&copies).await?;
+            Ok(copies)
+        };
+        self.services.tasks.run_detached(fork_and_wake).await
+    }
+
+    /// The database would refuse a duplicate too, but only after the cost of capturing `source`.
+    async fn check_session_name_is_free(&self, source: &SandboxRecord, name: &str) -> Result<()> {
+        let Some((function, _version)) = source.function() else {
+            return Err(
+                Code::Invalid.because("`session` names the child of a session, and this sandbox has no function")
+            );
+        };
+        let is_taken = match self.services.cluster {
+            Some(_) => self.services.db.holding_of_session(&function, name).await?.is_some(),
+            None => self.find_here(&ForwardTarget::Session(function, name.into())).is_some(),
+        };
+        if is_taken {
+            return Err(
+                Code::Conflict.because(format!("the session {name:?} exists; delete it, or choose another name"))
+            );
+        }
+        Ok(())
+    }
+
+    /// A sandbox from a warm pool has its memory already, so it does not wait for the budget.
+    fn keep_warm_sandbox(&self, sandbox: Arc<Sandbox>, start: StartKind, charge: QuotaCharge) -> Started {
+        Started { live: Live { sandbox, memory: MemoryLease::admitted(&self.services.host, charge) }, start }
+    }
+
+    async fn start_when_memory_allows(
+        &self,
+        charge: QuotaCharge,
+        starting: impl Future<Output = std::result::Result<(Sandbox, Origin), StartError>>,
+    ) -> Result<Started> {
+        let memory = self.services.reserve_memory(charge, None).await?;
+        let (sandbox, origin) = starting.await?;
+        Ok(Started { live: Live { sandbox: Arc::new(sandbox), memory }, start: start_kind(origin) })
+    }
+
+    /// Gives a running sandbox a record and an actor.
+    async fn register_started(
+        self: &Arc<Self>,
+        started: Started,
+        org: &str,
+        session: Option<&str>,
+        spec: SandboxSpec,
+    ) -> Result<Arc<SandboxHandle>> {
+        let db = &self.services.db;
+        let mut record = new_record(&db.node, started.live.sandbox.id().into(), org, spec, started.start);
+        record.session = session.map(Into::into);
+
+        let _registering = self.registering.read().await;
+        db.add_sandboxes(std::slice::from_ref(&record)).await?;
+        let actor = SandboxActor::new(self, record.clone());
+        actor.handle.shared.lock().first_start = Some(started.start);
+        actor.go_live(started.live, record);
+        Ok(actor.spawn())
+    }
+
+    /// Stores the records of sandboxes that are not live yet, all or none, and gives each an actor.
+    pub(super) async fn register_suspended(
+        self: &Arc<Self>,
+        records: Vec<SandboxRecord>,
+    ) -> Result<Vec<Arc<SandboxHandle>>> {
+        let _registering = self.registering.read().await;
+        self.services.db.add_sandboxes(&records).await?;
+        Ok(records.into_iter().map(|record| SandboxActor::new(self, record).spawn()).collect())
+    }
+}
+
+/// Returns the settings of a sandbox for which the caller has given none.
+fn template_settings(template: String, defaults: Defaults, default_user: Option<&str>) -> SandboxSettings {
+    SandboxSettings {
+        template,
+        user: defaults.user.unwrap_or_else(|| default_user.unwrap_or("sandbox").into()),
+        env: defaults.env,
+        dir: defaults.workdir.unwrap_or_default(),
+        limits: DEFAULT_LIMITS,
+        timers: Timers::SANDBOX,
+        labels: BTreeMap::new(),
+        rules: Default::default(),
+        first_session: None,
+        term: None,
+        has_public_ports: false,
+        own_secrets: BTreeMap::new(),
+    }
+}
+
+/// Wakes new sandboxes, and deletes them all if one cannot be woken. It is not a failure if one stays suspended for lack
+/// of memory, or has gone to another host.
+async fn wake_or_delete_all(handles: &[Arc<SandboxHandle>]) -> Result<()> {
+    let outcomes = join_all(handles.iter().map(|handle| async { handle.enter().await.map(drop) })).await;
+    for outcome in outcomes {
+        match outcome {
+            Ok(()) | Err(Error::Failed { code: Code::Overloaded, .. } | Error::Forward(_)) => {}
+            Err(error) => {
+                join_all(handles.iter().map(|handle| handle.change(Change::Delete))).await;
+                return Err(error);
             }
         }
-        let all = self.clone();
-        self.services
-            .tasks
-            .run_detached(async move {
-                let children = source.ask(|reply| Command::Fork(fork, reply)).await?;
-                all.wake_or_undo(&children).await.map(|()| children)
-            })
-            .await
     }
-
-    /// One for which the host has no room stays suspended, as does one that has gone to another.
-    /// Any other failure removes them all.
-    async fn wake_or_undo(&self, children: &[Arc<SandboxHandle>]) -> Result<()> {
-        let outcomes = join_all(children.iter().map(|child| async { child.enter().await.map(drop) })).await;
-        let Some(error) = outcomes
-            .into_iter()
-            .filter_map(Result::err)
-            .find(|error| error.code() != Code::Overloaded && !error.is_forward())
-        else {
-            return Ok(());
-        };
-        join_all(children.iter().map(|child| child.change(Change::Delete))).await;
-        Err(error)
-    }
+    Ok(())
 }

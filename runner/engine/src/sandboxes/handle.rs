@@ -1,269 +1,366 @@
-//! The handle to a kept sandbox. Its keeper makes every change; using a running one needs only the lock here.
+//! The handle to a kept sandbox.
+//!
+//! A request to a running sandbox takes one mutex here, and does not wait for the sandbox's actor. Everything else is
+//! sent to the actor as a [`Command`].
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{Kind, PendingNotices, SandboxRecord, SnapshotRecord};
+use hearth_db::{Kind, PendingNotices, SandboxRecord, SnapshotRecord, State};
 use hearth_model::clock;
-use hearth_model::config::{RulesChange, Settings, Term, Timer};
-use hearth_pool::{FailureHint, MemoryLease, Sandbox, StartKind};
+use hearth_model::config::{Settings, Term};
+use hearth_pool::{FailureHint, Sandbox, StartKind};
 use parking_lot::Mutex;
+use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
 
-use super::life::{Event, Life};
+use super::requests::{Change, Fork};
+use super::state::SandboxState;
+use super::timers::{Activity, Event};
 use crate::cluster::HostLease;
 use crate::error::{Code, ForwardTarget, Result};
 use crate::functions::Version;
 
-/// For a wake, and for whatever the keeper is doing before it.
-const ENTRY_TIMEOUT: Duration = Duration::from_secs(600);
-
-/// For a term that is renewed by use.
+/// How many commands may wait for one sandbox's actor.
+pub(super) const MAX_WAITING_COMMANDS: usize = 4096;
+/// How long a request waits for a wake, including whatever the actor has to finish first.
+const WAKE_TIMEOUT: Duration = Duration::from_secs(600);
+/// A term that is renewed by use lasts at least this long.
 const MIN_RENEWAL_MILLIS: i64 = 300_000;
+/// The cause that is given for a sandbox which was live on a host that vanished.
+const HOST_WAS_LOST: &str = "its host was lost";
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 
+/// A request to a sandbox's actor, with the channel for its answer.
 pub(super) enum Command {
     Enter(Reply<UseGuard>),
     Fork(Fork, Reply<Vec<Arc<SandboxHandle>>>),
-    Snapshot(Kind, Option<String>, Reply<SnapshotRecord>),
+    Snapshot { kind: Kind, name: Option<String>, reply: Reply<SnapshotRecord> },
     Change(Change, Reply<()>),
-}
-
-pub struct Fork {
-    pub kind: Kind,
-    pub count: usize,
-    pub session: Option<String>,
-    pub term: Option<Term>,
-}
-
-pub enum Change {
-    Pause,
-    Suspend,
-    /// Starts afresh on the saved files.
-    Salvage,
-    Upgrade,
-    /// Its term then ends after `span` milliseconds. Only one that may not be shortened can follow a term that is over.
-    Renew {
-        span: i64,
-        may_shorten: bool,
-    },
-    /// Suspends it until its term is renewed.
-    EndTerm {
-        keeps_memory: bool,
-    },
-    Settings {
-        timers: [Option<Timer>; 4],
-        labels: Option<BTreeMap<String, String>>,
-        rules: Box<RulesChange>,
-    },
-    /// To another host. With a time, only if the requests in it end within that.
-    Move(Option<Duration>),
-    CatchUp,
-    Delete,
-}
-
-pub(super) struct Shared {
-    /// Its `state` and `active_at` may be behind `life`'s, and its `news` are those last written.
-    pub record: SandboxRecord,
-    pub life: Life,
-    /// Set while visitors may come straight in.
-    pub door: Option<Arc<Sandbox>>,
-    pub resident: Option<Arc<MemoryLease>>,
-    /// The function's version, once it has been looked up.
-    pub version: Option<Arc<Version>>,
-    /// For the first visitor of a new sandbox.
-    pub first_start: Option<StartKind>,
-    pub news: PendingNotices,
-    /// Counts the starts of background commands.
-    pub commands_started: u64,
-    /// Room for requests to the program, and how many that is.
-    pub slots: Option<(Arc<Semaphore>, usize)>,
-    /// It is no longer this host's, and its keeper is to end.
-    pub has_gone: bool,
-    /// The database is behind.
-    pub is_unrecorded: bool,
 }
 
 pub struct SandboxHandle {
     pub id: String,
     pub(super) shared: Mutex<Shared>,
     pub(super) commands: mpsc::Sender<Command>,
-    /// Tells the keeper that `life` has changed.
-    pub(super) stirred: Notify,
+    /// Wakes the actor after a change to `shared`, which may have moved its next timer.
+    pub(super) changed: Notify,
     pub(super) host_lease: Arc<HostLease>,
 }
 
-/// Counts as activity for as long as it is held.
-pub struct UseGuard {
-    kept: Arc<SandboxHandle>,
-    pub sandbox: Arc<Sandbox>,
-    pub start: StartKind,
+/// What the handle and the actor share.
+pub(super) struct Shared {
+    /// Change this with `set_state`, which keeps `activity` in step.
+    state: SandboxState,
+    pub activity: Activity,
+    /// The record as it was last written. [`SandboxHandle::record`] adds what has happened since.
+    pub record: SandboxRecord,
+    /// The losses that callers have yet to be told of. A failure's cause is in `state` instead.
+    pub notices: PendingNotices,
+    /// Whether the actor has to write the record again.
+    pub is_record_stale: bool,
+    /// The function's version, once it has been looked up.
+    pub version: Option<Arc<Version>>,
+    /// How a new sandbox was started, until its first request has been told.
+    pub first_start: Option<StartKind>,
+    /// Counts the background commands that were started, so that the actor can tell if one began while it was asking
+    /// the guest about the others.
+    pub commands_started: u64,
+    request_slots: Option<RequestSlots>,
 }
 
-impl Clone for UseGuard {
-    fn clone(&self) -> Self {
-        self.kept.tell(Event::Entered);
-        Self { kept: self.kept.clone(), sandbox: self.sandbox.clone(), start: self.start }
+/// Bounds the requests that a session's program has at once.
+struct RequestSlots {
+    semaphore: Arc<Semaphore>,
+    /// The `session.concurrency` that the semaphore was made for. An upgrade may change that.
+    count: usize,
+}
+
+impl Shared {
+    pub fn state(&self) -> &SandboxState {
+        &self.state
     }
-}
 
-impl Drop for UseGuard {
-    fn drop(&mut self) {
-        self.kept.tell(Event::Left);
+    /// Goes to `next`, as far as [`SandboxState::then`] allows.
+    pub fn set_state(&mut self, next: SandboxState) {
+        let before = self.state.recorded();
+        self.state = self.state.then(next);
+        self.activity.change_state(before, self.state.recorded(), clock::now());
     }
-}
 
-impl UseGuard {
-    /// A command goes on after this visit, and counts as activity until it ends.
-    pub fn leaves_command(&self) {
-        self.kept.shared.lock().commands_started += 1;
-        self.kept.tell(Event::Commands(true));
+    /// Makes new requests wait for the actor, if the sandbox is running.
+    pub fn stop_admitting(&mut self) {
+        if let SandboxState::Running(live) = &self.state {
+            self.set_state(SandboxState::Draining(live.clone()));
+        }
+    }
+
+    /// Undoes `stop_admitting`.
+    pub fn admit_again(&mut self) {
+        if let SandboxState::Draining(live) = &self.state {
+            self.set_state(SandboxState::Running(live.clone()));
+        }
+    }
+
+    pub fn apply(&mut self, event: Event) {
+        self.activity.apply(event, self.state.recorded(), clock::now());
+    }
+
+    /// Returns since when the sandbox has been idle, if it could be suspended now to free its memory.
+    pub fn idle_since(&self, now: i64) -> Option<i64> {
+        self.activity.idle_since(self.state.recorded(), now)
     }
 }
 
 impl SandboxHandle {
+    /// Returns the handle, and the commands for its actor. The sandbox has no processes yet, so a record that says it is
+    /// live starts out as failed, until the actor is given those processes.
+    pub(super) fn new(record: SandboxRecord, host_lease: Arc<HostLease>) -> (Arc<Self>, mpsc::Receiver<Command>) {
+        let mut notices = record.news.clone();
+        let failure = notices.failure.take();
+        let state = match record.state {
+            State::Suspended => SandboxState::Suspended,
+            State::Failed | State::Running | State::Paused => {
+                SandboxState::Failed(failure.unwrap_or_else(|| HOST_WAS_LOST.into()))
+            }
+        };
+        let id = record.id.clone();
+        let shared = Shared {
+            state,
+            activity: Activity::new(record.state, record.active_at),
+            record,
+            notices,
+            is_record_stale: false,
+            version: None,
+            first_start: None,
+            commands_started: 0,
+            request_slots: None,
+        };
+        let (commands, inbox) = mpsc::channel(MAX_WAITING_COMMANDS);
+        (Arc::new(Self { id, shared: Mutex::new(shared), commands, changed: Notify::new(), host_lease }), inbox)
+    }
+
+    /// Returns the sandbox's record as of this moment.
     pub fn record(&self) -> SandboxRecord {
         let shared = self.shared.lock();
-        let active_at = if shared.life.is_busy() { clock::now() } else { shared.life.active_at };
-        SandboxRecord { state: shared.life.state, active_at, news: shared.news.clone(), ..shared.record.clone() }
-    }
-
-    pub(super) fn has_gone(&self) -> bool {
-        self.shared.lock().has_gone
-    }
-
-    pub(super) fn mark_gone(&self) {
-        let mut shared = self.shared.lock();
-        (shared.has_gone, shared.door) = (true, None);
-        self.stirred.notify_one();
+        let state = shared.state.recorded();
+        let active_at = if shared.activity.is_busy(state) { clock::now() } else { shared.activity.active_at };
+        let mut notices = shared.notices.clone();
+        if let SandboxState::Failed(cause) = &shared.state {
+            notices.failure = Some(cause.clone());
+        }
+        SandboxRecord { state, active_at, news: notices, ..shared.record.clone() }
     }
 
     pub fn term(&self) -> Option<Term> {
         self.shared.lock().record.lineage.settings.term
     }
 
-    /// Renews a term that is over, if use does that. Returns whether it may be used.
+    /// Returns whether the sandbox's term allows it to be used. A term that is over and renews on use is renewed first.
     pub async fn ensure_term(&self) -> Result<bool> {
-        match self.term().filter(Term::is_over) {
-            Some(Term { renews_on_use: true, span, .. }) => self
-                .change(Change::Renew { span: span.max(MIN_RENEWAL_MILLIS), may_shorten: false })
-                .await
-                .map(|()| true),
-            over => Ok(over.is_none()),
+        let Some(term) = self.term().filter(Term::is_over) else { return Ok(true) };
+        if term.renews_on_use {
+            self.change(Change::Renew { span: term.span.max(MIN_RENEWAL_MILLIS), may_shorten: false }).await?;
         }
+        Ok(term.renews_on_use)
     }
 
-    /// A recovery is told in the next response. One who calls the program is told even if another was first, as it is
-    /// that caller's state which has gone.
-    pub fn take_recovered(&self, is_invocation: bool) -> Option<String> {
-        self.take_news(|news| match is_invocation {
-            true => news.recovered.take(),
-            false => news.recovered.clone().filter(|_| !std::mem::replace(&mut news.is_told_elsewhere, true)),
-        })
-    }
-
-    pub fn take_restarted(&self) -> bool {
-        self.take_news(|news| std::mem::take(&mut news.restarted).then_some(())).is_some()
-    }
-
-    /// The keeper then records that it has been told.
-    fn take_news<T>(&self, take: impl FnOnce(&mut PendingNotices) -> Option<T>) -> Option<T> {
-        take(&mut self.shared.lock().news).inspect(|_| self.stirred.notify_one())
-    }
-
-    pub(super) fn note_exit(&self, cause: FailureHint) {
-        let mut shared = self.shared.lock();
-        shared.news.restarted = true;
-        self.stirred.notify_one();
-        let version = shared.version.clone();
-        drop(shared);
-        version.inspect(|version| version.note(&self.id, &format!("the next request starts the program again{cause}")));
-    }
-
-    pub(super) fn tell(&self, event: Event) {
-        self.shared.lock().life.step(event, clock::now());
-        self.publish_idleness();
-        self.stirred.notify_one();
-    }
-
-    pub(super) fn publish_idleness(&self) {
-        let shared = self.shared.lock();
-        let now = clock::now();
-        let resident = shared.resident.clone();
-        let since = shared.life.idle_since(now);
-        drop(shared);
-        let instant = |since: i64| {
-            Instant::now().checked_sub(Duration::from_millis(now.abs_diff(since))).unwrap_or_else(Instant::now)
-        };
-        resident.inspect(|resident| resident.set_idle_since(since.map(instant)));
-    }
-
-    /// `None` while the door is shut.
-    pub(super) fn try_enter(self: &Arc<Self>, start: Option<StartKind>) -> Option<UseGuard> {
-        let mut shared = self.shared.lock();
-        let sandbox = shared.door.clone().filter(|sandbox| sandbox.is_alive() && self.host_lease.holds())?;
-        shared.life.step(Event::Entered, clock::now());
-        let start = shared.first_start.take().or(start).unwrap_or(StartKind::Reuse);
-        drop(shared);
-        self.publish_idleness();
-        // A checkpoint may have become due.
-        self.stirred.notify_one();
-        Some(UseGuard { kept: self.clone(), sandbox, start })
-    }
-
-    /// Resumes or wakes it if need be.
+    /// Returns a guard through which to use the sandbox. A paused sandbox is resumed first, and a suspended one is woken.
     pub async fn enter(self: &Arc<Self>) -> Result<UseGuard> {
-        if let Some(visit) = self.try_enter(None) {
-            return Ok(visit);
+        if let Some(guard) = self.try_enter(StartKind::Reuse) {
+            return Ok(guard);
         }
         self.host_lease.check()?;
-        let late =
-            |_| Err(Code::Unavailable.because("the sandbox has not woken in 10 minutes; the server's log may say why"));
-        timeout(ENTRY_TIMEOUT, self.ask(Command::Enter)).await.unwrap_or_else(late)
+        match tokio::time::timeout(WAKE_TIMEOUT, self.ask(Command::Enter)).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                Err(Code::Unavailable.because("the sandbox has not woken in 10 minutes; the server's log may say why"))
+            }
+        }
     }
 
-    /// Waits in turn for room to call the program, within the session's `concurrency` and the pool's `queue`.
-    pub async fn slot(&self, settings: &Settings, timeout: Duration) -> Result<OwnedSemaphorePermit> {
+    /// Returns `None` unless the sandbox is running and may be used right now. `start` is what it took to get there.
+    pub(super) fn try_enter(self: &Arc<Self>, start: StartKind) -> Option<UseGuard> {
+        let mut shared = self.shared.lock();
+        let SandboxState::Running(live) = &shared.state else { return None };
+        if !live.sandbox.is_alive() || !self.host_lease.holds() {
+            return None;
+        }
+        let sandbox = live.sandbox.clone();
+        shared.apply(Event::UseBegan);
+        let start = shared.first_start.take().unwrap_or(start);
+        drop(shared);
+
+        self.announce_change();
+        Some(UseGuard { handle: self.clone(), sandbox, start })
+    }
+
+    /// Waits until the session's program may be sent one more request. `session.concurrency` bounds the requests that it
+    /// has at once, and `pool.queue` bounds those that wait.
+    pub(crate) async fn slot(&self, settings: &Settings, timeout: Duration) -> Result<OwnedSemaphorePermit> {
         let count = settings.session.concurrency;
-        let slots = match &mut self.shared.lock().slots {
-            Some((slots, known)) if *known == count => slots.clone(),
-            other => other.insert((Arc::new(Semaphore::new(count)), count)).0.clone(),
-        };
+        let semaphore = self.request_semaphore(count);
         let busy = |why| {
             Code::Overloaded
                 .because(format!("the session has {count} requests, and {why}; raise `session.concurrency`"))
         };
-        // The references are the sandbox's own, each permit's, and each waiter's.
-        if Arc::strong_count(&slots) > 1 + count + settings.queue {
+        // The handle holds one reference, and so does each permit and each waiter, this one included.
+        if Arc::strong_count(&semaphore) > 1 + count + settings.queue {
             return Err(busy("its queue is full"));
         }
-        tokio::time::timeout(timeout, slots.acquire_owned())
-            .await
-            .ok()
-            .and_then(|permit| permit.ok())
-            .ok_or_else(|| busy("none ended in time"))
+        match tokio::time::timeout(timeout, semaphore.acquire_owned()).await {
+            Ok(Ok(permit)) => Ok(permit),
+            Ok(Err(_)) | Err(_) => Err(busy("none ended in time")),
+        }
     }
 
-    /// It is carried out even if the caller leaves.
+    fn request_semaphore(&self, count: usize) -> Arc<Semaphore> {
+        let mut shared = self.shared.lock();
+        shared.request_slots.take_if(|slots| slots.count != count);
+        let new_slots = || RequestSlots { semaphore: Arc::new(Semaphore::new(count)), count };
+        shared.request_slots.get_or_insert_with(new_slots).semaphore.clone()
+    }
+
+    /// Has the actor make a change. The change is made even if the caller stops waiting.
     pub async fn change(&self, change: Change) -> Result<()> {
         self.ask(|reply| Command::Change(change, reply)).await
     }
 
+    /// Takes a snapshot that is kept until the user deletes it.
     pub async fn snapshot(&self, kind: Kind, name: Option<String>) -> Result<SnapshotRecord> {
-        self.ask(|reply| Command::Snapshot(kind, name, reply)).await
+        self.ask(|reply| Command::Snapshot { kind, name, reply }).await
     }
 
+    /// Sends a command to the actor, and waits for its answer.
     pub(super) async fn ask<T>(&self, command: impl FnOnce(Reply<T>) -> Command) -> Result<T> {
         let (reply, answer) = oneshot::channel();
-        if let Err(mpsc::error::TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
+        if let Err(TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
             return Err(Code::Overloaded.because("too many calls are waiting for this sandbox"));
         }
-        answer.await.unwrap_or_else(|_| match self.has_gone() {
-            true => Err(ForwardTarget::Sandbox(self.id.clone()).into()),
-            false => Err(Code::NotFound.because("the sandbox has been deleted")),
-        })
+        // An actor that has ended drops its commands unanswered.
+        match answer.await {
+            Ok(outcome) => outcome,
+            Err(_) if self.has_left() => Err(ForwardTarget::Sandbox(self.id.clone()).into()),
+            Err(_) => Err(Code::NotFound.because("the sandbox has been deleted")),
+        }
+    }
+
+    /// Returns the snapshot that the sandbox went back to after it died, if this caller should be told of that.
+    ///
+    /// The first invocation after the recovery is told, because it is the program's callers whose state was lost. If a
+    /// call of the API (a command, say) comes earlier, then that one is told as well.
+    pub fn take_recovered(&self, is_invocation: bool) -> Option<String> {
+        let mut shared = self.shared.lock();
+        let snapshot = if is_invocation {
+            shared.notices.recovered.take()?
+        } else if shared.notices.is_told_elsewhere {
+            return None;
+        } else {
+            let snapshot = shared.notices.recovered.clone()?;
+            shared.notices.is_told_elsewhere = true;
+            snapshot
+        };
+        self.mark_record_stale(&mut shared);
+        Some(snapshot)
+    }
+
+    /// Returns whether the session's program has been restarted since this was last asked.
+    pub(crate) fn take_restarted(&self) -> bool {
+        let mut shared = self.shared.lock();
+        let has_restarted = std::mem::take(&mut shared.notices.restarted);
+        if has_restarted {
+            self.mark_record_stale(&mut shared);
+        }
+        has_restarted
+    }
+
+    /// Records that the session's program has ended while its sandbox lives on.
+    pub(super) fn on_program_exit(&self, hint: FailureHint) {
+        let mut shared = self.shared.lock();
+        shared.notices.restarted = true;
+        self.mark_record_stale(&mut shared);
+        let version = shared.version.clone();
+        drop(shared);
+
+        if let Some(version) = version {
+            version.note(&self.id, &format!("the next request starts the program again{hint}"));
+        }
+    }
+
+    /// Has the actor write the record, so that each loss is reported exactly once even if the server restarts.
+    fn mark_record_stale(&self, shared: &mut Shared) {
+        shared.is_record_stale = true;
+        self.changed.notify_one();
+    }
+
+    pub(super) fn recorded_state(&self) -> State {
+        self.shared.lock().state.recorded()
+    }
+
+    pub(super) fn has_left(&self) -> bool {
+        self.shared.lock().state.has_left()
+    }
+
+    /// Records that the sandbox is no longer this host's. No request gets in after this, and the actor cleans up.
+    pub(super) fn mark_leaving(&self) {
+        let mut shared = self.shared.lock();
+        let live = shared.state.live().cloned();
+        shared.set_state(SandboxState::Leaving(live));
+        self.changed.notify_one();
+    }
+
+    pub(super) fn apply(&self, event: Event) {
+        self.shared.lock().apply(event);
+        self.announce_change();
+    }
+
+    /// Call this after a change to the activity or the state, with the lock released.
+    pub(super) fn announce_change(&self) {
+        self.report_idleness();
+        self.changed.notify_one();
+    }
+
+    /// Tells the memory budget since when the sandbox has been idle, so that it can pick one to suspend.
+    pub(super) fn report_idleness(&self) {
+        let shared = self.shared.lock();
+        let Some(memory) = shared.state.live().map(|live| live.memory.clone()) else { return };
+        let now = clock::now();
+        let idle_for = shared.idle_since(now).map(|since| Duration::from_millis(now.abs_diff(since)));
+        drop(shared);
+
+        memory
+            .set_idle_since(idle_for.map(|idle_for| Instant::now().checked_sub(idle_for).unwrap_or_else(Instant::now)));
+    }
+}
+
+/// Gives access to a running sandbox, which counts as busy for as long as a guard exists.
+pub struct UseGuard {
+    handle: Arc<SandboxHandle>,
+    pub sandbox: Arc<Sandbox>,
+    /// What it took to get the sandbox running for this use.
+    pub start: StartKind,
+}
+
+impl UseGuard {
+    /// Records that a command was started which goes on after this guard is dropped. The sandbox counts as busy until
+    /// that command ends.
+    pub fn leaves_command(&self) {
+        self.handle.shared.lock().commands_started += 1;
+        self.handle.apply(Event::BackgroundCommands { are_running: true });
+    }
+}
+
+impl Clone for UseGuard {
+    fn clone(&self) -> Self {
+        self.handle.apply(Event::UseBegan);
+        Self { handle: self.handle.clone(), sandbox: self.sandbox.clone(), start: self.start }
+    }
+}
+
+impl Drop for UseGuard {
+    fn drop(&mut self) {
+        self.handle.apply(Event::UseEnded);
     }
 }

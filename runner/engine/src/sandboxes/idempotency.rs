@@ -1,4 +1,4 @@
-//! Which sandbox each idempotency key has made.
+//! Remembers which sandbox each idempotency key has created, so that a repeated request does not create a second.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -8,22 +8,23 @@ use parking_lot::Mutex;
 
 const KEPT_FOR: Duration = Duration::from_secs(3600);
 
-/// Sandboxes' ids, by the digest of their key.
+/// Maps the digest of a key to the id of the sandbox that it created.
 type Ids = Cache<blake3::Hash, String>;
 
 /// Each org has its own cache, so that no org can push out another's keys.
 pub(super) struct IdempotencyKeys {
-    max_for_an_org: u64,
+    max_per_org: u64,
     by_org: Mutex<HashMap<String, Ids>>,
 }
 
 impl IdempotencyKeys {
-    pub fn new(max_for_an_org: u64) -> Self {
-        Self { max_for_an_org, by_org: Mutex::default() }
+    pub fn new(max_per_org: u64) -> Self {
+        Self { max_per_org, by_org: Mutex::default() }
     }
 
+    /// Returns the org's cache.
     pub fn of(&self, org: &str) -> Ids {
-        let new = || Cache::builder().max_capacity(self.max_for_an_org).time_to_live(KEPT_FOR).build();
+        let new = || Cache::builder().max_capacity(self.max_per_org).time_to_live(KEPT_FOR).build();
         self.by_org.lock().entry(org.into()).or_insert_with(new).clone()
     }
 }

@@ -1,126 +1,166 @@
-//! A template's release with no program, as a source of sandboxes for one org.
+//! Starts the sandboxes that are made from a template, and so run no program of their own.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use hearth_model::config::DEFAULT_LIMITS;
 use hearth_pool::{
-    EndReason, LaunchSpec, NullLogSink, Origin, Pinned, PoolConfig, Program, Protocol, QuotaCharge, Sandbox,
+    EndReason, LaunchSpec, NullLogSink, Origin, Pinned, Pool, PoolConfig, Program, Protocol, QuotaCharge, Sandbox,
     SandboxFactory, SandboxName, SnapshotImage, SnapshotSetting, StartError,
 };
 use hearth_runtime::Limits;
-use tokio::sync::Mutex;
-use tokio::time::Instant;
+use parking_lot::Mutex;
 
+use crate::base_snapshot::{BaseSnapshot, Loaded, SnapshotSource};
 use crate::egress::EgressContext;
+use crate::error;
 use crate::services::Services;
 
-const REBUILD_EVERY: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+const POOL: PoolConfig = PoolConfig { warm: 2, max: 4, queue: 0, concurrency: 1, single_use: true };
 
-pub(super) struct Template {
-    services: Arc<Services>,
-    pub blueprint: LaunchSpec,
-    base: Mutex<BaseSnapshot>,
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct TemplateKey {
+    org: String,
+    release: String,
 }
 
-/// It takes a moment to make and holds nothing of value, so each server makes its own.
-#[derive(Default)]
-struct BaseSnapshot {
-    image: Option<SnapshotImage>,
-    /// Whether one has been tried before, so that the next is a rebuild.
-    has_been_baked: bool,
-    rebuilt_at: Option<Instant>,
+/// The template releases that sandboxes have been made from. Orgs share neither a base snapshot nor a pool.
+pub(super) struct TemplateCache {
+    services: Arc<Services>,
+    templates: Mutex<HashMap<TemplateKey, Arc<Template>>>,
+    pools: Mutex<HashMap<TemplateKey, Arc<Pool<Template>>>>,
+}
+
+impl TemplateCache {
+    pub fn new(services: Arc<Services>) -> Self {
+        Self { services, templates: Mutex::default(), pools: Mutex::default() }
+    }
+
+    /// Returns a release as the org uses it. Its layers are unpacked on the first use.
+    pub async fn get(&self, org: &str, release: &str) -> error::Result<Arc<Template>> {
+        let key = TemplateKey { org: org.into(), release: release.into() };
+        if let Some(template) = self.templates.lock().get(&key) {
+            return Ok(template.clone());
+        }
+        let layers = self.services.storage.roots(release).await?;
+        let new_template = || Arc::new(Template::new(self.services.clone(), key.clone(), layers));
+        Ok(self.templates.lock().entry(key.clone()).or_insert_with(new_template).clone())
+    }
+
+    /// Returns the template's warm pool, which is opened by the first sandbox that could have come from it.
+    pub fn pool(&self, template: &Arc<Template>) -> Arc<Pool<Template>> {
+        let open = || Pool::open(self.services.host.clone(), template.clone());
+        self.pools.lock().entry(template.key.clone()).or_insert_with(open).clone()
+    }
+
+    /// Drops the releases that no tag names any more, and closes their pools.
+    pub async fn forget_untagged(&self) -> error::Result<()> {
+        let tagged = self.services.db.tagged_releases().await?;
+        self.templates.lock().retain(|key, _| tagged.contains(&key.release));
+        for (_, pool) in self.pools.lock().extract_if(|key, _| !tagged.contains(&key.release)) {
+            pool.close();
+        }
+        Ok(())
+    }
+}
+
+/// One release of a template, as a source of sandboxes for one org.
+pub(super) struct Template {
+    key: TemplateKey,
+    services: Arc<Services>,
+    pub spec: LaunchSpec,
+    base_snapshot: Arc<BaseSnapshot>,
 }
 
 impl Template {
-    pub fn new(services: Arc<Services>, org: &str, layers: Vec<Pinned>) -> Self {
-        let blueprint = LaunchSpec {
-            org: org.into(),
+    fn new(services: Arc<Services>, key: TemplateKey, layers: Vec<Pinned>) -> Self {
+        let program =
+            Program { argv: Vec::new(), env: Default::default(), dir: "/home/sandbox".into(), user: "sandbox".into() };
+        let spec = LaunchSpec {
+            org: key.org.clone(),
             layers,
             limits: DEFAULT_LIMITS,
             toolkit: None,
-            program: Program {
-                argv: Vec::new(),
-                env: Default::default(),
-                dir: "/home/sandbox".into(),
-                user: "sandbox".into(),
-            },
+            program,
             protocol: Protocol::None,
-            timeout: Duration::from_secs(30),
+            timeout: START_TIMEOUT,
             warmup: Vec::new(),
             after_restore: None,
             logs: Arc::new(NullLogSink),
-            egress: Some(EgressContext::of_template(services.egress.clone(), org)),
+            egress: Some(EgressContext::of_template(services.egress.clone(), &key.org)),
             keeps_alive: Arc::default(),
         };
-        Self { services, blueprint, base: Mutex::default() }
+        Self { key, base_snapshot: BaseSnapshot::new(services.clone(), None), services, spec }
     }
 
-    /// A snapshot fixes some of the limits, and others than its own mean a boot.
-    pub async fn start_as(&self, name: SandboxName, limits: Limits) -> Result<(Sandbox, Origin), StartError> {
+    /// Starts a sandbox with these limits. The base snapshot fixes some limits at their defaults, so a sandbox that
+    /// changes those has to boot.
+    pub async fn start_as(
+        self: &Arc<Self>,
+        name: SandboxName,
+        limits: Limits,
+    ) -> Result<(Sandbox, Origin), StartError> {
         let host = &self.services.host;
-        let blueprint = LaunchSpec { limits, ..self.blueprint.clone() };
         let runtime = host.runtime();
+        let spec = LaunchSpec { limits, ..self.spec.clone() };
         let fits_snapshot = runtime.conflicting_limit(&DEFAULT_LIMITS, &limits).is_none()
             && runtime.cores(&DEFAULT_LIMITS) == runtime.cores(&limits);
-        let mut failed = None;
-        if fits_snapshot && let Some(image) = self.base_image().await {
-            match host.restore(&blueprint, image.clone(), name.clone()).await {
-                Ok(sandbox) => return Ok((sandbox, Origin::Restore)),
-                Err(error) if host.is_closing() => return Err(error),
-                Err(error) => failed = Some((image, error)),
-            }
+        if fits_snapshot {
+            self.base_snapshot.start(self.clone(), &spec, name).await
+        } else {
+            Ok((host.boot(&spec, name).await?, Origin::Boot))
         }
-        // If the boot fails too, the fault is the host's and not the snapshot's.
-        let sandbox = host.boot(&blueprint, name).await?;
-        if let Some((failed, error)) = failed {
-            let mut base = self.base.lock().await;
-            if base.image.take_if(|image| Arc::ptr_eq(&image.files, &failed.files)).is_some() {
-                tracing::warn!("a template's base snapshot cannot be used, so it is taken again: {error}");
-            }
-        }
-        Ok((sandbox, Origin::Boot))
     }
 
-    /// `None` means that sandboxes must boot for now.
-    async fn base_image(&self) -> Option<SnapshotImage> {
-        let mut base = self.base.lock().await;
-        if base.image.is_none() && base.rebuilt_at.is_none_or(|at| at.elapsed() >= REBUILD_EVERY) {
-            match self.bake().await {
-                Ok(image) => base.image = Some(image),
-                Err(_) if self.services.host.is_closing() => {}
-                Err(error) => tracing::warn!("a template's base snapshot cannot be taken, so sandboxes boot: {error}"),
-            }
-            base.rebuilt_at = base.has_been_baked.then(Instant::now);
-            base.has_been_baked = true;
-        }
-        base.image.clone()
+    async fn take_snapshot(&self) -> error::Result<SnapshotImage> {
+        let files = self.services.storage.scratch_folder()?;
+        let point = self.services.host.take_base_snapshot(&self.spec, SnapshotSetting::AfterStart, &files).await?;
+        Ok(SnapshotImage { files: Arc::new(files), taken: point.taken })
+    }
+}
+
+/// A template's base snapshot is quick to take and holds nothing of value, so each server takes its own and never
+/// stores it.
+#[async_trait]
+impl SnapshotSource for Template {
+    fn org(&self) -> &str {
+        &self.key.org
     }
 
-    async fn bake(&self) -> Result<SnapshotImage, StartError> {
-        let image = self.services.storage.scratch_folder().map_err(|error| StartError::Host(error.to_string()))?;
-        let taken =
-            self.services.host.take_base_snapshot(&self.blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
-        Ok(SnapshotImage { files: Arc::new(image), taken })
+    async fn load(&self) -> Result<Loaded, StartError> {
+        Ok(match self.take_snapshot().await {
+            Ok(image) => Loaded::Ready(image),
+            Err(error) => Loaded::Unusable(error.to_string()),
+        })
+    }
+
+    async fn rebuild(&self) -> error::Result<Option<SnapshotImage>> {
+        self.take_snapshot().await.map(Some)
+    }
+
+    fn warn(&self, message: &str) {
+        tracing::warn!(org = self.key.org, release = self.key.release, "about a template: {message}");
     }
 }
 
 #[async_trait]
 impl SandboxFactory for Template {
     fn pool_config(&self) -> PoolConfig {
-        PoolConfig { warm: 2, max: 4, queue: 0, concurrency: 1, single_use: true }
+        POOL
     }
 
     fn quota_charge(&self) -> QuotaCharge {
-        QuotaCharge { org: self.blueprint.org.as_str().into(), memory: DEFAULT_LIMITS.memory_bytes }
+        QuotaCharge { org: self.key.org.as_str().into(), memory: DEFAULT_LIMITS.memory_bytes }
     }
 
     async fn start(self: Arc<Self>) -> Result<(Sandbox, Origin), StartError> {
         self.start_as(SandboxName::fresh(), DEFAULT_LIMITS).await
     }
 
-    fn on_exit(&self, sandbox: &str, end: &EndReason) {
-        tracing::warn!(sandbox, "an unused sandbox has ended: {end}");
+    fn on_exit(&self, sandbox: &str, reason: &EndReason) {
+        tracing::warn!(sandbox, "an unused sandbox has ended: {reason}");
     }
 }

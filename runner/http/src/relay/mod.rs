@@ -22,7 +22,7 @@ use futures_util::future::LocalBoxFuture;
 use hearth_engine::Engine;
 use hearth_engine::cluster::{Cluster, HostLease};
 use hearth_engine::error::{Code, ForwardTarget, Result};
-use hearth_engine::sandboxes::{Place, SandboxHandle};
+use hearth_engine::sandboxes::{Location, SandboxHandle};
 use tokio::time::{Instant, sleep};
 
 pub use self::connection_pool::ConnectionPool;
@@ -119,8 +119,8 @@ async fn pass_on(
             ForwardTarget::HostWithRoom(function) => cluster.host_with_room(function.as_ref()),
             _ if may_recall && let Some(owner) = cluster.known_owner(target).await => Some(owner),
             _ => match engine.sandboxes.locate(cluster, target).await? {
-                Place::There(owner) => Some(owner),
-                Place::Here(_) | Place::Nowhere => None,
+                Location::OtherHost(owner) => Some(owner),
+                Location::Here(_) | Location::Nowhere => None,
             },
         };
         // A handler cannot be called twice, so a request that is for this host after all comes in again.

@@ -1,0 +1,116 @@
+//! The states of a kept sandbox.
+
+use std::sync::Arc;
+
+use hearth_db::State;
+use hearth_pool::{MemoryLease, Sandbox};
+
+/// What a sandbox holds on this host for as long as its processes exist.
+#[derive(Clone)]
+pub(super) struct Live {
+    pub sandbox: Arc<Sandbox>,
+    /// The sandbox's part of the host's memory budget, which is given back when this is dropped.
+    pub memory: Arc<MemoryLease>,
+}
+
+/// The state of a kept sandbox on the host that owns it.
+///
+/// ```text
+///                  idle, or asked                  freeze
+///    ┌─▶ Running ─────────────────▶ Draining ─────────────────▶ Paused
+///    │    │ ▲ ▲     busy, or the     │    │                      │  │
+///    │    │ │ └───── save failed ────┘    │ save            save │  │
+///    │    │ └─────────────────────────────│──────── use ─────────│──┘
+///    │    │ dies, as may any live state   ▼                      │
+///    │    └────────▶ Failed           Suspended ◀────────────────┘
+///    └──── use ────────┴──────────────────┘
+///
+///    any state ── another host takes it ──▶ Leaving ── clean-up ──▶ Gone
+///    any state ── deleted ──▶ Deleted
+/// ```
+///
+/// Only the actor changes the state, with one exception: whoever learns that the sandbox is no longer this host's makes
+/// it `Leaving` at once, so that no more requests get in.
+pub(super) enum SandboxState {
+    /// Requests may use the sandbox.
+    Running(Live),
+    /// The processes still run, but new requests have to wait for the actor, which is about to pause, save or end them.
+    Draining(Live),
+    /// The processes are frozen, and still hold their memory.
+    Paused(Live),
+    /// The sandbox exists only as its last snapshot.
+    Suspended,
+    /// The sandbox died, for this reason. Its next use goes back to its last snapshot.
+    Failed(String),
+    /// The sandbox is no longer this host's, and the actor has yet to clean up.
+    Leaving(Option<Live>),
+    /// The sandbox is no longer this host's, and the actor has ended. Its new owner can be looked up.
+    Gone,
+    /// The sandbox was deleted, and the actor has ended.
+    Deleted,
+}
+
+impl SandboxState {
+    pub fn live(&self) -> Option<&Live> {
+        match self {
+            Self::Running(live) | Self::Draining(live) | Self::Paused(live) => Some(live),
+            Self::Leaving(live) => live.as_ref(),
+            Self::Suspended | Self::Failed(_) | Self::Gone | Self::Deleted => None,
+        }
+    }
+
+    /// Returns the state as the database and the API show it. The database refuses this host's writes for a sandbox that
+    /// it no longer owns, so the last three states are never stored.
+    pub fn recorded(&self) -> State {
+        match self {
+            Self::Running(_) | Self::Draining(_) => State::Running,
+            Self::Paused(_) => State::Paused,
+            Self::Suspended => State::Suspended,
+            Self::Failed(_) => State::Failed,
+            Self::Leaving(Some(_)) => State::Running,
+            Self::Leaving(None) | Self::Gone | Self::Deleted => State::Suspended,
+        }
+    }
+
+    /// Returns whether this host has lost the sandbox or given it away.
+    pub fn has_left(&self) -> bool {
+        matches!(self, Self::Leaving(_) | Self::Gone)
+    }
+
+    /// Returns the state that results from trying to go to `next`. A sandbox that has left never comes back, even if the
+    /// actor was in the middle of waking it: its processes are then kept only to be destroyed.
+    pub fn then(&self, next: Self) -> Self {
+        match (self, next) {
+            (Self::Gone, _) => Self::Gone,
+            (Self::Deleted, _) => Self::Deleted,
+            (_, next @ (Self::Gone | Self::Deleted)) => next,
+            (Self::Leaving(_), next) => Self::Leaving(next.live().cloned()),
+            (_, next) => next,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::SandboxState::*;
+
+    #[test]
+    fn a_leaving_sandbox_stays_leaving_when_its_save_ends() {
+        assert!(matches!(Leaving(None).then(Suspended), Leaving(None)));
+    }
+
+    #[test]
+    fn a_leaving_sandbox_is_gone_after_its_clean_up() {
+        assert!(matches!(Leaving(None).then(Gone), Gone));
+    }
+
+    #[test]
+    fn a_gone_sandbox_does_not_leave_a_second_time() {
+        assert!(matches!(Gone.then(Leaving(None)), Gone));
+    }
+
+    #[test]
+    fn a_deleted_sandbox_is_not_looked_for_on_another_host() {
+        assert!(!Deleted.then(Leaving(None)).has_left());
+    }
+}

@@ -1,0 +1,170 @@
+//! Decides when a kept sandbox is paused, saved, suspended or deleted.
+//!
+//! This module does no I/O and reads no clock, so a test can drive it through any history. Times are milliseconds since
+//! the Unix epoch.
+
+#[cfg(test)]
+mod tests;
+
+use hearth_db::State;
+use hearth_model::config::{AtEnd, Term, Timer, Timers};
+
+const FIRST_BACKOFF_MILLIS: i64 = 1000;
+const MAX_BACKOFF_MILLIS: i64 = 60_000;
+/// How long a deletion is put off each time that a queued invocation is found to need the session.
+const KEEP_FOR_QUEUE_MILLIS: i64 = 5000;
+
+/// What a timer has the actor do. If two are due at once, the one that is listed first is done, as it makes the other
+/// needless.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Action {
+    Delete,
+    Suspend,
+    Pause,
+    /// Saves the sandbox, and lets it run on.
+    Checkpoint,
+}
+
+/// An action and its time. The earlier of two compares as the smaller.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Scheduled {
+    pub at: i64,
+    pub action: Action,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Event {
+    UseBegan,
+    UseEnded,
+    /// Says whether any command is running that no request waits for.
+    BackgroundCommands {
+        are_running: bool,
+    },
+    /// A full snapshot was stored, which holds everything that happened before `taken_at`.
+    Saved {
+        taken_at: i64,
+    },
+    /// An action that needs the store or the database has failed.
+    ActionFailed,
+    /// A queued invocation still needs the session, although the session looks idle.
+    NeededByQueue,
+}
+
+/// How a sandbox has been used and saved, as far as its timers depend on that.
+#[derive(Debug, Clone)]
+pub struct Activity {
+    /// How many requests are using the sandbox.
+    pub uses: usize,
+    pub has_background_commands: bool,
+    /// When the sandbox was last busy.
+    pub active_at: i64,
+    /// When the oldest activity began that no snapshot holds.
+    unsaved_since: Option<i64>,
+    /// After a failure, nothing that needs the store or the database is tried before this time.
+    retry_at: i64,
+    backoff_millis: i64,
+    keep_until: i64,
+}
+
+impl Activity {
+    pub fn new(state: State, active_at: i64) -> Self {
+        Self {
+            uses: 0,
+            has_background_commands: false,
+            active_at,
+            unsaved_since: state.is_live().then_some(active_at),
+            retry_at: 0,
+            backoff_millis: FIRST_BACKOFF_MILLIS,
+            keep_until: 0,
+        }
+    }
+
+    /// A paused sandbox's background commands are frozen, so they do not make it busy.
+    pub fn is_busy(&self, state: State) -> bool {
+        (state.is_live() && self.uses > 0) || (state == State::Running && self.has_background_commands)
+    }
+
+    /// Returns since when the sandbox has been idle, if it could be suspended now to free its memory.
+    pub fn idle_since(&self, state: State, now: i64) -> Option<i64> {
+        let can_be_suspended = state.is_live() && !self.is_busy(state) && self.retry_at <= now;
+        can_be_suspended.then_some(self.active_at)
+    }
+
+    pub fn apply(&mut self, event: Event, state: State, now: i64) {
+        let was_busy = self.is_busy(state);
+        match event {
+            Event::UseBegan => self.uses += 1,
+            Event::UseEnded => self.uses -= 1,
+            Event::BackgroundCommands { are_running } => self.has_background_commands = are_running,
+            Event::Saved { taken_at } => {
+                self.unsaved_since = (self.active_at > taken_at).then_some(taken_at);
+                self.retry_at = 0;
+                self.backoff_millis = FIRST_BACKOFF_MILLIS;
+            }
+            Event::ActionFailed => {
+                self.retry_at = now + self.backoff_millis;
+                self.backoff_millis = MAX_BACKOFF_MILLIS.min(self.backoff_millis * 2);
+            }
+            Event::NeededByQueue => self.keep_until = now + KEEP_FOR_QUEUE_MILLIS,
+        }
+        self.update_times(was_busy, state, now);
+    }
+
+    pub fn change_state(&mut self, from: State, to: State, now: i64) {
+        // Waking counts as activity. Otherwise a sandbox that was resumed by hand would be suspended again at once.
+        let has_woken = from != State::Running && to == State::Running;
+        self.update_times(self.is_busy(from) || has_woken, to, now);
+    }
+
+    fn update_times(&mut self, was_active: bool, state: State, now: i64) {
+        if was_active || self.is_busy(state) {
+            self.active_at = now;
+            self.unsaved_since.get_or_insert(now);
+        }
+        if !state.is_live() {
+            self.unsaved_since = None;
+            self.has_background_commands = false;
+        }
+    }
+
+    /// Returns what is to be done next if nothing happens meanwhile. Its time is never before `now`.
+    pub fn next_action(&self, state: State, timers: &Timers, now: i64) -> Option<Scheduled> {
+        let when_idle_for = |timer: Timer| match timer.0 {
+            Some(millis) if !self.is_busy(state) => Some(self.active_at + millis),
+            _ => None,
+        };
+        let schedule = |action, at: i64| Scheduled { at: at.max(now), action };
+
+        let mut candidates = Vec::new();
+        if let Some(at) = when_idle_for(timers.delete_after) {
+            candidates.push(schedule(Action::Delete, at.max(self.retry_at).max(self.keep_until)));
+        }
+        if state.is_live()
+            && let Some(at) = when_idle_for(timers.suspend_after)
+        {
+            candidates.push(schedule(Action::Suspend, at.max(self.retry_at)));
+        }
+        if state == State::Running
+            && let Some(at) = when_idle_for(timers.pause_after)
+        {
+            candidates.push(schedule(Action::Pause, at));
+        }
+        if let Some(unsaved_since) = self.unsaved_since
+            && let Some(millis) = timers.checkpoint_every.0
+        {
+            candidates.push(schedule(Action::Checkpoint, (unsaved_since + millis).max(self.retry_at)));
+        }
+        candidates.into_iter().min()
+    }
+
+    /// Returns what the end of `term` calls for. That is done however busy the sandbox is.
+    pub fn action_at_end_of(&self, term: Term, now: i64) -> Option<Scheduled> {
+        let action = if term.at_end == AtEnd::Delete { Action::Delete } else { Action::Suspend };
+        Some(Scheduled { at: term.ends_at?.max(self.retry_at).max(now), action })
+    }
+
+    /// Returns when the wait after a failure ends, which is when `idle_since` can change without any event.
+    pub fn backoff_ends_at(&self, now: i64) -> Option<i64> {
+        (self.retry_at > now).then_some(self.retry_at)
+    }
+}

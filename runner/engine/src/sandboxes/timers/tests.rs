@@ -1,0 +1,231 @@
+//! Drives the timers through single cases, and through random histories.
+
+use proptest::prelude::*;
+
+use super::*;
+
+#[derive(Debug, Clone, Copy)]
+enum Step {
+    BeginUse,
+    EndUse,
+    BackgroundCommands(bool),
+    Pause,
+    Die,
+    StoreIsUp(bool),
+    Wait(i64),
+}
+
+/// Does what the actor does, and keeps its own account of what has happened to check the timers against.
+struct Model {
+    activity: Activity,
+    state: State,
+    timers: Timers,
+    now: i64,
+    uses: usize,
+    has_commands: bool,
+    last_use: i64,
+    /// The time of the first use since the last snapshot or death.
+    unsaved_since: Option<i64>,
+    store_up_since: Option<i64>,
+    is_deleted: bool,
+}
+
+impl Model {
+    /// `millis` has the four timers, in the order that `Timers::with` takes them.
+    fn new(millis: [Option<i64>; 4]) -> Self {
+        Self {
+            activity: Activity::new(State::Running, 0),
+            state: State::Running,
+            timers: Timers::SESSION.with(millis.map(|millis| Some(Timer(millis)))),
+            now: 0,
+            uses: 0,
+            has_commands: false,
+            last_use: 0,
+            unsaved_since: Some(0),
+            store_up_since: Some(0),
+            is_deleted: false,
+        }
+    }
+
+    fn apply(&mut self, event: Event) {
+        self.activity.apply(event, self.state, self.now);
+    }
+
+    fn set_state(&mut self, state: State) {
+        self.activity.change_state(self.state, state, self.now);
+        self.state = state;
+    }
+
+    fn next_action(&self) -> Option<Scheduled> {
+        self.activity.next_action(self.state, &self.timers, self.now)
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.uses > 0 || (self.has_commands && self.state == State::Running)
+    }
+
+    fn note_use(&mut self) {
+        self.last_use = self.now;
+        self.unsaved_since.get_or_insert(self.now);
+    }
+
+    fn end_processes(&mut self, state: State) {
+        for _ in 0..std::mem::take(&mut self.uses) {
+            self.apply(Event::UseEnded);
+        }
+        self.set_state(state);
+        self.has_commands = false;
+        self.unsaved_since = None;
+    }
+
+    fn assert_is_not_early(&self, action: Action) {
+        let has_idled_for = |timer: Timer| !self.is_in_use() && self.now - self.last_use >= timer.0.unwrap();
+        match action {
+            Action::Pause => assert!(has_idled_for(self.timers.pause_after)),
+            Action::Suspend => assert!(has_idled_for(self.timers.suspend_after) && self.state.is_live()),
+            Action::Delete => assert!(has_idled_for(self.timers.delete_after)),
+            Action::Checkpoint => assert!(self.state.is_live() && self.unsaved_since.is_some(), "nothing to save"),
+        }
+    }
+
+    fn assert_no_work_is_overdue_for_saving(&self) {
+        if !self.is_deleted
+            && let Some(unsaved_since) = self.unsaved_since
+            && let Some(every) = self.timers.checkpoint_every.0
+            && let Some(store_up_since) = self.store_up_since
+        {
+            let deadline = (unsaved_since + every).max(store_up_since + MAX_BACKOFF_MILLIS);
+            assert!(self.now <= deadline, "work has been unsaved for too long");
+        }
+    }
+
+    fn perform(&mut self, action: Action) {
+        self.assert_is_not_early(action);
+        match action {
+            Action::Pause => self.set_state(State::Paused),
+            Action::Delete => self.is_deleted = true,
+            _ if self.store_up_since.is_none() => self.apply(Event::ActionFailed),
+            Action::Suspend => {
+                self.apply(Event::Saved { taken_at: self.now });
+                self.end_processes(State::Suspended);
+            }
+            Action::Checkpoint => {
+                self.apply(Event::Saved { taken_at: self.now });
+                self.unsaved_since = self.is_in_use().then_some(self.now);
+            }
+        }
+    }
+
+    fn wait(&mut self, millis: i64) {
+        let until = self.now + millis;
+        let mut actions_at_this_instant = 0;
+        while !self.is_deleted
+            && let Some(Scheduled { at, action }) = self.next_action()
+            && at <= until
+        {
+            actions_at_this_instant = if at == self.now { actions_at_this_instant + 1 } else { 0 };
+            assert!(actions_at_this_instant < 4, "the actor would spin");
+            self.now = at;
+            self.perform(action);
+        }
+        self.now = until;
+        if self.is_in_use() {
+            self.note_use();
+        }
+        self.assert_no_work_is_overdue_for_saving();
+    }
+
+    /// Steps that cannot happen in the current state are passed over.
+    fn take(&mut self, step: Step) {
+        match step {
+            _ if self.is_deleted => {}
+            Step::BeginUse => {
+                self.set_state(State::Running);
+                self.apply(Event::UseBegan);
+                self.uses += 1;
+                self.note_use();
+            }
+            Step::EndUse if self.uses > 0 => {
+                self.apply(Event::UseEnded);
+                self.uses -= 1;
+            }
+            Step::BackgroundCommands(are_running)
+                if self.state == State::Running && (self.uses > 0 || !are_running) =>
+            {
+                self.apply(Event::BackgroundCommands { are_running });
+                self.has_commands = are_running;
+            }
+            Step::Pause if self.state.is_live() => self.set_state(State::Paused),
+            Step::Die if self.state.is_live() => self.end_processes(State::Failed),
+            Step::StoreIsUp(true) => _ = self.store_up_since.get_or_insert(self.now),
+            Step::StoreIsUp(false) => self.store_up_since = None,
+            Step::Wait(millis) => self.wait(millis),
+            _ => {}
+        }
+    }
+}
+
+fn any_step() -> impl Strategy<Value = Step> {
+    prop_oneof![
+        3 => Just(Step::BeginUse),
+        5 => Just(Step::EndUse),
+        2 => any::<bool>().prop_map(Step::BackgroundCommands),
+        1 => prop_oneof![Just(Step::Pause), Just(Step::Die)],
+        1 => any::<bool>().prop_map(Step::StoreIsUp),
+        5 => prop_oneof![0..2000i64, 0..100_000i64].prop_map(Step::Wait),
+    ]
+}
+
+fn any_timers() -> impl Strategy<Value = [Option<i64>; 4]> {
+    prop::array::uniform4(prop::option::of(500..50_000i64))
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 2000,
+        rng_seed: prop::test_runner::RngSeed::Fixed(1),
+        ..ProptestConfig::default()
+    })]
+
+    /// The model checks this at every step.
+    #[test]
+    fn every_action_comes_on_time(timers in any_timers(), steps in prop::collection::vec(any_step(), 0..100)) {
+        let mut model = Model::new(timers);
+        for step in steps {
+            model.take(step);
+        }
+    }
+
+    #[test]
+    fn an_unused_sandbox_reaches_the_last_state_that_its_timers_allow(
+        timers in any_timers(),
+        steps in prop::collection::vec(any_step(), 0..100),
+    ) {
+        let mut model = Model::new(timers);
+        let all_use_ends = [Step::EndUse; 100].into_iter().chain([Step::BackgroundCommands(false)]);
+        for step in steps.into_iter().chain(all_use_ends).chain([Step::StoreIsUp(true), Step::Wait(200_000)]) {
+            model.take(step);
+        }
+        let timers = model.timers;
+        prop_assert_eq!(model.is_deleted, timers.delete_after.0.is_some());
+        prop_assert!(model.is_deleted || timers.suspend_after.0.is_none() || !model.state.is_live());
+        prop_assert!(model.is_deleted || timers.pause_after.0.is_none() || model.state != State::Running);
+    }
+}
+
+#[test]
+fn a_session_that_the_queue_needs_is_deleted_later() {
+    let timers = Timers { delete_after: Timer(Some(1000)), ..Timers::SESSION };
+    let mut activity = Activity::new(State::Suspended, 0);
+    activity.apply(Event::NeededByQueue, State::Suspended, 1000);
+    let next = activity.next_action(State::Suspended, &timers, 1000);
+    assert_eq!(next, Some(Scheduled { at: 1000 + KEEP_FOR_QUEUE_MILLIS, action: Action::Delete }));
+}
+
+#[test]
+fn a_sandbox_whose_save_just_failed_is_not_offered_for_suspension() {
+    let mut activity = Activity::new(State::Running, 0);
+    activity.apply(Event::ActionFailed, State::Running, 500);
+    assert_eq!(activity.idle_since(State::Running, 500), None);
+    assert_eq!(activity.idle_since(State::Running, 500 + FIRST_BACKOFF_MILLIS), Some(0));
+}
