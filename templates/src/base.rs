@@ -1,4 +1,5 @@
-//! The `base` template: a Debian root, made by mmdebstrap.
+//! Builds the root filesystem of the `base` template: a Debian system that mmdebstrap installs, or a stand-in image on
+//! a machine without apt.
 
 use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt;
@@ -8,23 +9,25 @@ use std::{fs, io};
 
 use serde::Deserialize;
 
-use crate::apt::{
-    Mirror, {self},
-};
+use crate::apt::Mirror;
 use crate::image::{Image, own_architecture};
-use crate::{Progress, tool};
+use crate::{Progress, apt, tool};
 
 const RECIPE: &str = crate::RECIPES[0].1;
-/// In a recipe, for this machine's own suite.
+/// The word that stands for this machine's own suite in a recipe.
 const HOST_SUITE: &str = "host";
-/// For a machine without apt. It has bash, curl and Python.
-const IMAGE: &str = "python:3.13-trixie";
-/// On a machine that is not Debian. mmdebstrap then chooses the mirror.
+/// The image that replaces the recipe on a machine without apt. It has bash, curl and Python.
+const STAND_IN_IMAGE: &str = "python:3.13-trixie";
+/// The suite that is used on a machine that is not Debian. mmdebstrap then chooses the mirror.
 pub(crate) const DEFAULT_SUITE: &str = "trixie";
+/// By convention, subordinate user and group ids start here, and each user gets a range of this length.
+const FIRST_SUBORDINATE_ID: u64 = 100_000;
+const SUBORDINATE_ID_COUNT: u64 = 65_536;
 
-const OPTIONS: [&str; 9] = [
+/// The options that mmdebstrap always gets. They are hashed into [`file_name`].
+const MMDEBSTRAP_OPTIONS: [&str; 9] = [
     "--variant=essential",
-    // As root this only gives it a mount namespace, so that an interrupted build leaves no mount.
+    // For root, this only gives mmdebstrap a mount namespace, so that an interrupted build leaves no mount.
     "--mode=unshare",
     "--format=tar",
     "--dpkgopt=path-exclude=/usr/share/doc/*",
@@ -36,107 +39,169 @@ const OPTIONS: [&str; 9] = [
     r#"--customize-hook=sed -i 's|://[^/ ]*@|://|' "$1/etc/apt/sources.list""#,
 ];
 
+/// The keys that `base.toml` uses.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Recipe {
+struct BaseRecipe {
     debian: String,
     packages: Vec<String>,
 }
 
-/// The name to cache the built tar under. It changes with the recipe.
+/// Returns the name to cache the built tar under. The name changes with the recipe.
 pub fn file_name() -> String {
-    format!("base-{}.tar", &blake3::hash(format!("{RECIPE}{OPTIONS:?}{:?}", image()).as_bytes()).to_hex()[..12])
+    let inputs = format!("{RECIPE}{MMDEBSTRAP_OPTIONS:?}{:?}", image());
+    format!("base-{}.tar", &blake3::hash(inputs.as_bytes()).to_hex()[..12])
 }
 
-/// The image that stands in for the recipe, if one does.
+/// Returns the image that replaces the recipe on this machine, or `None` if the recipe is built.
 pub fn image() -> Option<String> {
-    let named = std::env::var("HEARTH_BASE_IMAGE").ok().filter(|image| !image.is_empty());
-    // Not by `PATH`, so that a service and a shell agree on the template.
-    named.or_else(|| (!Path::new("/usr/bin/apt-get").exists()).then(|| IMAGE.into()))
+    if let Ok(image) = std::env::var("HEARTH_BASE_IMAGE")
+        && !image.is_empty()
+    {
+        return Some(image);
+    }
+    // `PATH` is not searched, so that a service and a shell agree on the template.
+    let has_apt = Path::new("/usr/bin/apt-get").exists();
+    if has_apt { None } else { Some(STAND_IN_IMAGE.into()) }
 }
 
-/// Builds the root as a tar in the empty folder `scratch`, and returns its path. Call it on a blocking thread of tokio's.
+/// Builds the root as a tar in the empty folder `scratch`, and returns the tar's path. Call this on one of tokio's
+/// blocking threads.
 pub fn build(scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
     let Some(image) = image() else {
-        let recipe: Recipe = toml::from_str(RECIPE).map_err(io::Error::other)?;
+        let recipe: BaseRecipe = toml::from_str(RECIPE).map_err(io::Error::other)?;
         return bootstrap(&recipe.debian, &recipe.packages, scratch, progress);
     };
+
     progress(&format!("taking it from the image {image}"));
     let pull = async {
-        Image::in_registry(&image, own_architecture()).await?.root(scratch, own_architecture(), progress).await
+        let image = Image::in_registry(&image, own_architecture()).await?;
+        image.root(scratch, own_architecture(), progress).await
     };
-    let pulled = tokio::runtime::Handle::current().block_on(pull);
-    pulled.map_err(|error| {
+    tokio::runtime::Handle::current().block_on(pull).map_err(|error| {
         io::Error::other(format!("cannot use the image {image}: {error}. HEARTH_BASE_IMAGE names another"))
     })
 }
 
-/// A Debian root, as a tar in the empty folder `scratch`.
+/// Installs Debian's `suite` with `packages` into a tar in the empty folder `scratch`, and returns the tar's path.
 pub fn bootstrap(suite: &str, packages: &[String], scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
-    if let Some(lack) = missing_prerequisite() {
-        return Err(io::Error::other(lack));
+    if let Some(advice) = missing_prerequisite() {
+        return Err(io::Error::other(advice));
     }
     let mirror = Mirror::configured();
-    // It runs under other user ids, which may not be allowed into this account's folders.
-    let shared = tempfile::TempDir::with_prefix_in("hearth-mmdebstrap-", "/tmp")?;
     let mut command = Command::new("mmdebstrap");
-    if let Some(mirror) = mirror.as_ref().filter(|_| !tool::is_on_path("mmdebstrap")) {
+
+    // mmdebstrap runs under other user ids, which may not be allowed into this account's folders.
+    let shared_folder = tempfile::TempDir::with_prefix_in("hearth-mmdebstrap-", "/tmp")?;
+    if let Some(mirror) = &mirror
+        && !tool::is_on_path("mmdebstrap")
+    {
         progress("fetching mmdebstrap");
-        let root = mirror.unpack(&mirror.suite, "mmdebstrap", &scratch.join("mmdebstrap"))?;
-        for program in fs::read_dir(root.join("usr/bin"))? {
-            let program = program?;
-            fs::copy(program.path(), shared.path().join(program.file_name()))?;
-        }
-        fs::set_permissions(&shared, Permissions::from_mode(0o755))?;
-        command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", shared.path().display()));
+        fetch_mmdebstrap(mirror, scratch, shared_folder.path())?;
+        command.env("PATH", format!("{}:/usr/sbin:/usr/bin:/sbin:/bin", shared_folder.path().display()));
     }
+
+    let suite = match (suite, &mirror) {
+        (HOST_SUITE, Some(mirror)) => &mirror.suite,
+        (HOST_SUITE, None) => DEFAULT_SUITE,
+        (named, _) => named,
+    };
     let tar = scratch.join("base.tar");
     command.current_dir("/").env_remove("TMPDIR");
-    command.args(OPTIONS).arg(format!("--include=apt,{}", packages.join(",")));
+    command.args(MMDEBSTRAP_OPTIONS).arg(format!("--include=apt,{}", packages.join(",")));
     command.args(apt::proxy_settings().iter().map(|setting| format!("--aptopt={setting}")));
-    let own_suite = mirror.as_ref().map_or(DEFAULT_SUITE, |mirror| &mirror.suite);
-    command.arg(if suite == HOST_SUITE { own_suite } else { suite }).arg(&tar);
-    command.args(mirror.map(|mirror| mirror.uri));
-    let is_step = |text: &&str| text.ends_with("...");
-    tool::run(command, |line| line.strip_prefix("I: ").filter(is_step).into_iter().for_each(progress))?;
+    command.arg(suite).arg(&tar);
+    if let Some(mirror) = &mirror {
+        command.arg(&mirror.uri);
+    }
+
+    tool::run(command, |line| {
+        // mmdebstrap announces each step with a line such as "I: installing essential packages...".
+        if let Some(step) = line.strip_prefix("I: ")
+            && step.ends_with("...")
+        {
+            progress(step);
+        }
+    })?;
     Ok(tar)
 }
 
-/// What only an administrator can supply, with the commands that do.
+/// Downloads mmdebstrap's package, and copies its programs into `target`, where any user can run them.
+fn fetch_mmdebstrap(mirror: &Mirror, scratch: &Path, target: &Path) -> io::Result<()> {
+    let package = mirror.unpack(&mirror.suite, "mmdebstrap", &scratch.join("mmdebstrap"))?;
+    for program in fs::read_dir(package.join("usr/bin"))? {
+        let program = program?;
+        fs::copy(program.path(), target.join(program.file_name()))?;
+    }
+    fs::set_permissions(target, Permissions::from_mode(0o755))
+}
+
+/// Returns a message with the commands that an administrator must run before [`bootstrap`] can work, or `None` if
+/// nothing is missing.
 pub fn missing_prerequisite() -> Option<String> {
     if !tool::is_on_path("apt-get") {
         return Some("a Debian root is built with apt, which this machine lacks; use an `image`".into());
     }
     let is_root = rustix::process::geteuid().is_root();
-    let has_interpreters =
-        || tool::lines("perl", &["-MPod::Usage", "-e1"]).is_ok() && Path::new("/usr/bin/python3").exists();
-    let lacks = [
-        ("mmdebstrap", !(tool::is_on_path("mmdebstrap") || (Mirror::configured().is_some() && has_interpreters()))),
-        ("debian-archive-keyring", !Path::new(apt::KEYRING).exists()),
-        ("uidmap", !is_root && !tool::is_on_path("newuidmap")),
-    ];
-    let packages: Vec<_> = lacks.iter().filter(|(_, lacking)| *lacking).map(|(package, _)| *package).collect();
+
+    let mut packages = Vec::new();
+    if !tool::is_on_path("mmdebstrap") && !can_run_fetched_mmdebstrap() {
+        packages.push("mmdebstrap");
+    }
+    if !Path::new(apt::KEYRING).exists() {
+        packages.push("debian-archive-keyring");
+    }
+    if !is_root && !tool::is_on_path("newuidmap") {
+        packages.push("uidmap");
+    }
+
     let mut commands = Vec::new();
     if !packages.is_empty() {
         commands.push(format!("apt-get install -y {}", packages.join(" ")));
     }
-    if !is_root && let Some(user) = tool::lines("id", &["-un"]).ok().and_then(|lines| lines.into_iter().next()) {
+    if !is_root && let Some(user) = current_user_name() {
         let tables = ["/etc/subuid", "/etc/subgid"].map(|path| fs::read_to_string(path).unwrap_or_default());
         commands.extend(subordinate_ids_command(&user, &tables));
     }
-    let sudo = if is_root { "" } else { "sudo " };
-    let commands: String = commands.iter().map(|command| format!("\n    {sudo}{command}")).collect();
-    (!commands.is_empty()).then(|| format!("building a Debian root needs this to be run once:{commands}"))
-}
-
-/// Installing packages needs more than one user id. Offers a range that nobody has yet.
-fn subordinate_ids_command(user: &str, tables: &[String; 2]) -> Option<String> {
-    if tables.iter().all(|table| table.lines().any(|line| line.split(':').next() == Some(user))) {
+    if commands.is_empty() {
         return None;
     }
-    let end = |line: &str| line.split(':').skip(1).map(|number| number.parse::<u64>().ok()).sum::<Option<u64>>();
-    let first = tables.iter().flat_map(|table| table.lines().filter_map(end)).fold(100_000, u64::max);
-    let range = format!("{first}-{}", first + 65_535);
+
+    let sudo = if is_root { "" } else { "sudo " };
+    let lines: String = commands.iter().map(|command| format!("\n    {sudo}{command}")).collect();
+    Some(format!("building a Debian root needs this to be run once:{lines}"))
+}
+
+/// Returns whether there is a mirror to fetch mmdebstrap from, and the interpreters that its programs need.
+fn can_run_fetched_mmdebstrap() -> bool {
+    Mirror::configured().is_some()
+        && tool::output_lines("perl", &["-MPod::Usage", "-e1"]).is_ok()
+        && Path::new("/usr/bin/python3").exists()
+}
+
+fn current_user_name() -> Option<String> {
+    tool::output_lines("id", &["-un"]).ok()?.into_iter().next()
+}
+
+/// Returns the command that gives `user` a free range of subordinate ids, or `None` if the user has them already.
+/// Installing packages needs more than one user id.
+///
+/// `tables` are the contents of `/etc/subuid` and `/etc/subgid`, whose lines are `USER:FIRST:COUNT`.
+fn subordinate_ids_command(user: &str, tables: &[String; 2]) -> Option<String> {
+    let lists_user = |table: &String| table.lines().any(|line| line.split(':').next() == Some(user));
+    if tables.iter().all(lists_user) {
+        return None;
+    }
+
+    let end_of_range = |line: &str| {
+        let mut fields = line.split(':').skip(1);
+        let first: u64 = fields.next()?.parse().ok()?;
+        let count: u64 = fields.next()?.parse().ok()?;
+        Some(first + count)
+    };
+    let ends = tables.iter().flat_map(|table| table.lines().filter_map(end_of_range));
+    let first_free = ends.fold(FIRST_SUBORDINATE_ID, u64::max);
+    let range = format!("{first_free}-{}", first_free + SUBORDINATE_ID_COUNT - 1);
     Some(format!("usermod --add-subuids {range} --add-subgids {range} {user}"))
 }
 
@@ -144,11 +209,18 @@ fn subordinate_ids_command(user: &str, tables: &[String; 2]) -> Option<String> {
 mod tests {
     use super::*;
 
+    fn tables() -> [String; 2] {
+        ["first:100000:65536\n".into(), "first:100000:65536\n".into()]
+    }
+
+    #[test]
+    fn a_user_with_subordinate_ids_needs_no_command() {
+        assert_eq!(subordinate_ids_command("first", &tables()), None);
+    }
+
     #[test]
     fn a_user_without_subordinate_ids_is_offered_a_free_range() {
-        let tables = ["first:100000:65536\n".to_owned(), "first:100000:65536\n".to_owned()];
-        assert_eq!(subordinate_ids_command("first", &tables), None);
-        let command = subordinate_ids_command("second", &tables).unwrap();
+        let command = subordinate_ids_command("second", &tables()).unwrap();
         assert_eq!(command, "usermod --add-subuids 165536-231071 --add-subgids 165536-231071 second");
     }
 }

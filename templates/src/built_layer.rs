@@ -1,101 +1,97 @@
-//! Turns the files that a build's sandbox has saved into a layer's tar. They come from a guest, so nothing is trusted:
-//! no path is used on this machine, and the tar is unpacked like any other.
+//! Turns the files that a build's sandbox has saved into a layer's tar. `hearth_link::disk` defines the saved format.
+//!
+//! The files come from a guest, so nothing in them is trusted: no path is used on this machine, and the tar is later
+//! unpacked like any other.
 
 use std::fs::File;
-use std::io::{
-    BufReader, BufWriter, Read, Write, {self},
-};
+use std::io;
+use std::io::{BufReader, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use hearth_link::disk::{MAGIC, Name, PAGE, REMOVED, Record, Stamp};
 use tar::EntryType;
 
-use crate::archive::header;
+use crate::layer::CODE;
+use crate::tar_header::HeaderFields;
 
-const MAX_INDEX: usize = 32 << 20;
-const MAX_REMOVED: usize = 16 << 20;
-const BLOCK: u64 = 512;
-/// The guest writes these at each boot.
-const GUESTS_OWN: [&str; 3] = ["etc/hostname", "etc/hosts", "etc/resolv.conf"];
+const MAX_INDEX_BYTES: usize = 32 << 20;
+const MAX_REMOVED_BYTES: usize = 16 << 20;
+const TAR_BLOCK_BYTES: u64 = 512;
+/// The guest writes these files at each boot, so a layer leaves them out.
+const WRITTEN_AT_BOOT: [&str; 3] = ["etc/hostname", "etc/hosts", "etc/resolv.conf"];
 
-struct Converter {
-    tar: tar::Builder<BufWriter<File>>,
-    app_owner: Option<u32>,
-    /// For the lengths of the files that are still to come.
-    room: u64,
-    /// Of the file that is being written: how far that is, and its length.
-    open: Option<(u64, u64)>,
-    removed: Vec<u8>,
+/// Converts the file `saved` into the new file `tar`, leaving out what is in `/tmp`.
+///
+/// With `app_owner`, that user gets what root has made in `/app`. `max_bytes` limits the files' total size.
+pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64) -> io::Result<()> {
+    let mut saved = BufReader::with_capacity(1 << 18, File::open(saved)?);
+    let tar = tar::Builder::new(BufWriter::new(File::create(tar)?));
+    let mut converter = Converter { tar, app_owner, bytes_left: max_bytes, open_file: None, removed_paths: Vec::new() };
+
+    // The input is a series of indexes. Each is followed by the content that its `Data` records describe.
+    loop {
+        for record in read_index(&mut saved)? {
+            match record {
+                Record::Data { offset, bytes } => {
+                    let padded = (bytes as u64).checked_next_multiple_of(PAGE as u64).ok_or_else(malformed)?;
+                    let mut data = (&mut saved).take(padded);
+                    converter.add_data(offset, bytes as u64, &mut data)?;
+                    io::copy(&mut data, &mut io::sink())?;
+                }
+                Record::End => return converter.finish(),
+                record => converter.add_entry(record)?,
+            }
+        }
+    }
+}
+
+/// Reads one index: the magic bytes, a length, a JSON list of records, and padding up to a whole page.
+fn read_index(saved: &mut impl Read) -> io::Result<Vec<Record>> {
+    let mut header = [0; 12];
+    saved.read_exact(&mut header)?;
+    let [magic @ .., a, b, c, d] = header;
+    let length = u32::from_be_bytes([a, b, c, d]) as usize;
+    if magic != *MAGIC || length > MAX_INDEX_BYTES {
+        return Err(malformed());
+    }
+
+    let mut padded = vec![0; (header.len() + length).next_multiple_of(PAGE) - header.len()];
+    saved.read_exact(&mut padded)?;
+    serde_json::from_slice(&padded[..length]).map_err(|_| malformed())
 }
 
 fn malformed() -> io::Error {
     io::Error::other("the sandbox's saved files are malformed")
 }
 
-/// `/tmp` is left out. With `app_owner`, that user gets what root has made in `/app`.
-pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64) -> io::Result<()> {
-    let mut saved = BufReader::with_capacity(1 << 18, File::open(saved)?);
-    let tar = BufWriter::new(File::create(tar)?);
-    let mut layer =
-        Converter { tar: tar::Builder::new(tar), app_owner, room: max_bytes, open: None, removed: Vec::new() };
-    loop {
-        let mut head = [0; 12];
-        saved.read_exact(&mut head)?;
-        let [magic @ .., a, b, c, d] = head;
-        let length =
-            Some(u32::from_be_bytes([a, b, c, d]) as usize).filter(|&length| magic == *MAGIC && length <= MAX_INDEX);
-        let length = length.ok_or_else(malformed)?;
-        let mut index = vec![0; (head.len() + length).next_multiple_of(PAGE) - head.len()];
-        saved.read_exact(&mut index)?;
-        for record in serde_json::from_slice::<Vec<Record>>(&index[..length]).map_err(|_| malformed())? {
-            match record {
-                Record::Data { offset, bytes } => {
-                    let padded = (bytes as u64).checked_next_multiple_of(PAGE as u64).ok_or_else(malformed)?;
-                    let mut data = (&mut saved).take(padded);
-                    layer.add_data(offset, bytes as u64, &mut data)?;
-                    io::copy(&mut data, &mut io::sink())?;
-                }
-                Record::End => return layer.finish(),
-                record => layer.add(record)?,
-            }
-        }
-    }
+fn is_left_out(path: &Path) -> bool {
+    let is_inside_tmp = path.starts_with("tmp") && path != Path::new("tmp");
+    is_inside_tmp || WRITTEN_AT_BOOT.iter().any(|name| path == Path::new(name))
 }
 
-fn is_left_out(path: &Path) -> bool {
-    path.starts_with("tmp") && path != Path::new("tmp") || GUESTS_OWN.iter().any(|own| path == Path::new(own))
+/// Writes records to a tar as they arrive.
+struct Converter {
+    tar: tar::Builder<BufWriter<File>>,
+    app_owner: Option<u32>,
+    /// How large the remaining files may be, together.
+    bytes_left: u64,
+    open_file: Option<OpenFile>,
+    /// The paths of lower layers that this layer hides. Each ends in a NUL.
+    removed_paths: Vec<u8>,
+}
+
+/// A file whose header is in the tar, and whose content is still arriving.
+#[derive(Clone, Copy)]
+struct OpenFile {
+    written: u64,
+    length: u64,
 }
 
 impl Converter {
-    fn zeros(&mut self, count: u64) -> io::Result<()> {
-        io::copy(&mut io::repeat(0).take(count), self.tar.get_mut()).map(drop)
-    }
-
-    fn add_data(&mut self, offset: u64, bytes: u64, data: &mut impl Read) -> io::Result<()> {
-        let Some((written, length)) = self.open else { return Ok(()) };
-        let end = offset.checked_add(bytes).filter(|&end| written <= offset && end <= length).ok_or_else(malformed)?;
-        self.zeros(offset - written)?;
-        self.open = Some((end, length));
-        (io::copy(&mut data.take(bytes), self.tar.get_mut())? == bytes).then_some(()).ok_or_else(malformed)
-    }
-
-    fn close_file(&mut self) -> io::Result<()> {
-        self.open.take().map_or(Ok(()), |(written, length)| self.zeros(length.next_multiple_of(BLOCK) - written))
-    }
-
-    fn hide(&mut self, path: &Name) -> io::Result<()> {
-        self.removed.extend(path.path().as_os_str().as_bytes().iter().chain(&[0]));
-        (self.removed.len() <= MAX_REMOVED).then_some(()).ok_or_else(|| io::Error::other("it removes too many files"))
-    }
-
-    fn add(&mut self, record: Record) -> io::Result<()> {
+    /// Ends the open file, and adds the file, folder, link or removal that `record` describes.
+    fn add_entry(&mut self, record: Record) -> io::Result<()> {
         self.close_file()?;
-        let app_owner = self.app_owner;
-        let stamped = |kind, bytes, path: &Name, Stamp { mode, uid, gid, seconds, .. }| {
-            let owner = app_owner.filter(|_| uid == 0 && path.path().starts_with(crate::layer::CODE));
-            header(kind, bytes, mode, [owner.unwrap_or(uid).into(), owner.unwrap_or(gid).into(), seconds.max(0) as u64])
-        };
         match record {
             Record::Folder { path, .. }
             | Record::File { path, .. }
@@ -107,39 +103,92 @@ impl Converter {
                 Ok(())
             }
             Record::Folder { path, stamp, opaque } => {
-                self.tar.append_data(&mut stamped(EntryType::Directory, 0, &path, stamp), path.path(), io::empty())?;
-                if opaque { self.hide(&path) } else { Ok(()) }
+                let mut header = self.header_fields(&path, stamp).header(EntryType::Directory, 0);
+                self.tar.append_data(&mut header, path.path(), io::empty())?;
+                if opaque { self.mark_removed(&path) } else { Ok(()) }
             }
             Record::File { path, stamp, bytes } => {
-                self.room = self.room.checked_sub(bytes).ok_or_else(|| io::Error::other("its files are too large"))?;
-                self.open = Some((0, bytes));
-                // Only the header: the content follows, piece by piece.
-                self.tar.append_data(&mut stamped(EntryType::Regular, bytes, &path, stamp), path.path(), io::empty())
+                self.bytes_left =
+                    self.bytes_left.checked_sub(bytes).ok_or_else(|| io::Error::other("its files are too large"))?;
+                self.open_file = Some(OpenFile { written: 0, length: bytes });
+                // This writes only the header. The content follows in `Data` records.
+                let mut header = self.header_fields(&path, stamp).header(EntryType::Regular, bytes);
+                self.tar.append_data(&mut header, path.path(), io::empty())
             }
             Record::Link { path, stamp, to } => {
-                self.tar.append_link(&mut stamped(EntryType::Symlink, 0, &path, stamp), path.path(), to.path())
+                let mut header = self.header_fields(&path, stamp).header(EntryType::Symlink, 0);
+                self.tar.append_link(&mut header, path.path(), to.path())
             }
             Record::HardLink { path, to } if is_left_out(&to.path()) => Err(io::Error::other(format!(
                 "/{} is a hard link to a file in /tmp, which is not kept; delete that one in the same step",
                 path.path().display()
             ))),
             Record::HardLink { path, to } => {
-                self.tar.append_link(&mut header(EntryType::Link, 0, 0, [0; 3]), path.path(), to.path())
+                self.tar.append_link(&mut HeaderFields::default().header(EntryType::Link, 0), path.path(), to.path())
             }
-            Record::Removed { path } => self.hide(&path),
+            Record::Removed { path } => self.mark_removed(&path),
             Record::Pipe { .. } | Record::Data { .. } | Record::End => Ok(()),
         }
     }
 
+    /// Adds `count` bytes at `offset` of the open file. A hole before them becomes zeros. If no file is open, the data
+    /// belongs to a file that is left out.
+    fn add_data(&mut self, offset: u64, count: u64, data: &mut impl Read) -> io::Result<()> {
+        let Some(file) = self.open_file else { return Ok(()) };
+        let end = offset.checked_add(count).ok_or_else(malformed)?;
+        if offset < file.written || end > file.length {
+            return Err(malformed());
+        }
+
+        self.write_zeros(offset - file.written)?;
+        if io::copy(&mut data.take(count), self.tar.get_mut())? != count {
+            return Err(malformed());
+        }
+        self.open_file = Some(OpenFile { written: end, ..file });
+        Ok(())
+    }
+
+    /// Ends the tar. The list of removed paths goes in as a file, for the guest to apply.
     fn finish(mut self) -> io::Result<()> {
         self.close_file()?;
-        if !self.removed.is_empty() {
-            self.tar.append_data(
-                &mut header(EntryType::Regular, self.removed.len() as u64, 0o644, [0; 3]),
-                REMOVED,
-                &self.removed[..],
-            )?;
+        if !self.removed_paths.is_empty() {
+            let fields = HeaderFields { mode: 0o644, ..HeaderFields::default() };
+            let mut header = fields.header(EntryType::Regular, self.removed_paths.len() as u64);
+            self.tar.append_data(&mut header, REMOVED, self.removed_paths.as_slice())?;
         }
         self.tar.into_inner()?.flush()
+    }
+
+    fn header_fields(&self, path: &Name, saved: Stamp) -> HeaderFields {
+        let mtime = saved.seconds.max(0) as u64;
+        let mut fields = HeaderFields { mode: saved.mode, uid: saved.uid.into(), gid: saved.gid.into(), mtime };
+        if let Some(owner) = self.app_owner
+            && saved.uid == 0
+            && path.path().starts_with(CODE)
+        {
+            fields.uid = owner.into();
+            fields.gid = owner.into();
+        }
+        fields
+    }
+
+    /// Fills the rest of the open file with zeros, up to the end of its last tar block.
+    fn close_file(&mut self) -> io::Result<()> {
+        let Some(file) = self.open_file.take() else { return Ok(()) };
+        self.write_zeros(file.length.next_multiple_of(TAR_BLOCK_BYTES) - file.written)
+    }
+
+    fn write_zeros(&mut self, count: u64) -> io::Result<()> {
+        io::copy(&mut io::repeat(0).take(count), self.tar.get_mut())?;
+        Ok(())
+    }
+
+    fn mark_removed(&mut self, path: &Name) -> io::Result<()> {
+        self.removed_paths.extend(path.path().as_os_str().as_bytes());
+        self.removed_paths.push(0);
+        if self.removed_paths.len() > MAX_REMOVED_BYTES {
+            return Err(io::Error::other("it removes too many files"));
+        }
+        Ok(())
     }
 }

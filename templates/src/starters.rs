@@ -1,6 +1,8 @@
-//! The folders that `hearth new` writes, compiled in.
+//! The example projects that `hearth new` writes. Their files are in `templates/starters`, and are compiled in.
 
+/// One example project.
 pub struct Starter {
+    /// The name that the user chooses it by.
     pub kind: &'static str,
     /// Each file's name and content.
     pub files: &'static [(&'static str, &'static str)],

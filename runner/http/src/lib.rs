@@ -42,7 +42,7 @@ impl OwnUrl {
     fn new(settings: &ServerSettings, mut front: SocketAddr) -> Self {
         if settings.tls.is_some() {
             // A certificate is for a name.
-            return Self(format!("https://api.{}:{}", settings.door.domain, front.port()));
+            return Self(format!("https://api.{}:{}", settings.routing.domain, front.port()));
         } else if front.ip().is_unspecified() {
             front.set_ip(if front.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }

@@ -125,7 +125,7 @@ impl Listeners {
         });
         let routes = Routes {
             readiness: ready.into(),
-            door: web::Data::new(settings.door.clone()),
+            door: web::Data::new(settings.routing.clone()),
             url: web::Data::new(OwnUrl::new(settings, addresses.0)),
             body_memory: Arc::new(BodyMemory::new()),
             is_in_cluster: settings.cluster.is_some(),

@@ -1,4 +1,4 @@
-//! The wall clock, in the unit that every stored time uses.
+//! Reads the wall clock, in the unit that every stored time uses.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 

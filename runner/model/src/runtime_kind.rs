@@ -21,6 +21,9 @@ impl RuntimeKind {
 
     /// Returns the file in each layer that the runtime mounts, or `None` if it mounts the layer's folder.
     pub fn layer_image(self) -> Option<&'static str> {
-        (self == Self::Firecracker).then_some(LAYER_IMAGE)
+        match self {
+            Self::Gvisor => None,
+            Self::Firecracker => Some(LAYER_IMAGE),
+        }
     }
 }

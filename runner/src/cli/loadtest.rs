@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, ensure};
 use hearth_engine::setup::progress;
 use hearth_loadtest::{Options, Plan, Report, Server, StatusLine};
-use hearth_templates::project::Text;
+use hearth_templates::project::{SizeLimit, Text};
 use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
@@ -15,7 +15,7 @@ use super::client::Client;
 use super::output::{Format, harmless, print};
 use crate::server::StopSignals;
 
-const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_FILE_SIZE: SizeLimit = SizeLimit::MiB(256);
 
 #[derive(clap::Args)]
 #[command(after_help = "With no URL, --function, --scenario or --file, it runs every scenario briefly.")]
@@ -42,7 +42,7 @@ struct Runs {
 }
 
 fn read(path: &Path) -> anyhow::Result<String> {
-    let text = Text::read_up_to(path, &path.display().to_string(), MAX_FILE_BYTES)?;
+    let text = Text::read_up_to(path, &path.display().to_string(), MAX_FILE_SIZE)?;
     Ok(text.with_context(|| format!("{} does not exist", path.display()))?.content)
 }
 

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use hearth_engine::blocking;
 use hearth_engine::builds::{image_key, key};
 use hearth_engine::setup::{CacheDir, digest, progress};
-use hearth_model::config::Source;
+use hearth_model::config::BaseImage;
 use hearth_templates::base;
 use hearth_templates::image::{Defaults, Image, flatten};
 use reqwest::Method;
@@ -18,12 +18,12 @@ use super::client::{Client, encoded};
 use super::output::plain;
 
 /// The query for a build. Paths count from `folder`.
-pub async fn query(client: &Client, source: &Source, folder: &Path, no_cache: bool) -> anyhow::Result<String> {
+pub async fn query(client: &Client, source: &BaseImage, folder: &Path, no_cache: bool) -> anyhow::Result<String> {
     let what = match source {
-        Source::Template(_) => return Ok(format!("?no_cache={no_cache}")),
-        Source::Image(reference) => format!("the image {reference}"),
-        Source::Archive(path) | Source::Rootfs(path) => folder.join(path).display().to_string(),
-        Source::Debian { suite, .. } => format!("Debian {suite}"),
+        BaseImage::Template(_) => return Ok(format!("?no_cache={no_cache}")),
+        BaseImage::Image(reference) => format!("the image {reference}"),
+        BaseImage::Archive(path) | BaseImage::Rootfs(path) => folder.join(path).display().to_string(),
+        BaseImage::Debian { suite, .. } => format!("Debian {suite}"),
     };
     let architecture = plain(&client.get::<Value>("/v1/sources").await?["architecture"]);
     let release =
@@ -33,7 +33,7 @@ pub async fn query(client: &Client, source: &Source, folder: &Path, no_cache: bo
 
 async fn upload(
     client: &Client,
-    source: &Source,
+    source: &BaseImage,
     folder: &Path,
     architecture: &str,
     no_cache: bool,
@@ -45,9 +45,9 @@ async fn upload(
     let place = scratch.path().to_owned();
     let wanted = architecture.to_owned();
     let image = match source {
-        Source::Image(reference) => Image::in_registry(reference, architecture).await?,
-        Source::Archive(path) => Image::saved(&folder.join(path), &place, architecture).await?,
-        Source::Rootfs(path) => {
+        BaseImage::Image(reference) => Image::in_registry(reference, architecture).await?,
+        BaseImage::Archive(path) => Image::saved(&folder.join(path), &place, architecture).await?,
+        BaseImage::Rootfs(path) => {
             let layers = [(folder.join(path), None)];
             let key = key(&("rootfs", digest([layers[0].0.as_path()])?));
             return offer(
@@ -59,7 +59,7 @@ async fn upload(
             )
             .await;
         }
-        Source::Debian { suite, packages } => {
+        BaseImage::Debian { suite, packages } => {
             let key = key(&("debian", suite, packages));
             let suite = suite.clone();
             let packages = packages.clone();
@@ -67,7 +67,7 @@ async fn upload(
                 move || flatten(&[(base::bootstrap(&suite, &packages, &place, &progress)?, None)], &place, &wanted);
             return offer(client, &key, &Defaults::default(), no_cache, blocking(bootstrap)).await;
         }
-        Source::Template(_) => anyhow::bail!("it is on the server"),
+        BaseImage::Template(_) => anyhow::bail!("it is on the server"),
     };
     let key = image_key(&image);
     let defaults = image.defaults.clone();

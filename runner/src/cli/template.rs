@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
 use hearth_engine::builds::{RECIPE, is_builtin};
 use hearth_engine::setup::progress;
-use hearth_model::config::{Recipe, Source, TemplateRef, name_from_folder};
+use hearth_model::config::{BaseImage, Recipe, TemplateRef, name_from_folder};
 use hearth_templates::project::Text;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -115,7 +115,7 @@ fn folder_of(recipe: &Path) -> &Path {
 /// The recipe, and then each ancestor whose recipe lies beside it.
 fn lineage(first: Read) -> anyhow::Result<Vec<Read>> {
     let mut line = vec![first];
-    while let Some(Read { recipe: Recipe { source: Source::Template(parent), .. }, path, .. }) = line.last() {
+    while let Some(Read { recipe: Recipe { source: BaseImage::Template(parent), .. }, path, .. }) = line.last() {
         let is_parent = |read: &Read| (&read.target.name, read.target.tag()) == (&parent.name, parent.tag());
         let file = folder_of(path).join(format!("{}.toml", parent.name));
         let names: Vec<_> = line.iter().map(|read| &*read.target.name).collect();

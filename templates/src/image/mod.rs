@@ -1,223 +1,153 @@
-//! OCI and Docker images, from a registry or a saved archive, as one root filesystem.
+//! Reads an OCI or Docker image, from a registry or from a saved archive, and turns it into one root filesystem.
+//!
+//! An [`Image`] is opened first, which reads only its description. Its digest then shows whether the layers have to be
+//! fetched at all. Error messages here say "it" for the image, because callers put the image's name in front.
 
+mod digest;
 mod flatten;
+mod manifest;
+mod platform;
 mod registry;
 mod saved;
+mod tree;
 
-use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
 pub use self::flatten::flatten;
+pub use self::manifest::Defaults;
+use self::manifest::{Config, Descriptor, MAX_DOCUMENT_BYTES, Manifest, parse_document};
+pub use self::platform::own_architecture;
 use self::registry::Registry;
 pub use self::registry::check_reference;
-use self::saved::Saved;
+use self::saved::SavedImage;
 use crate::Progress;
 
-const MAX_DOCUMENT: u64 = 4 << 20;
 const MAX_LAYERS: usize = 256;
-/// An index may name another, as in what `docker save` writes.
-const MAX_INDEXES: usize = 4;
+/// How many indexes are followed to reach a manifest. An index may name another, as in what `docker save` writes.
+const MAX_INDEX_DEPTH: usize = 4;
 
-/// What a template gives its functions and sandboxes, unless they say otherwise. Stored as JSON.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Defaults {
-    pub env: BTreeMap<String, String>,
-    pub workdir: Option<String>,
-    pub user: Option<String>,
-    pub command: Vec<String>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct Descriptor {
-    digest: String,
-    size: u64,
-    platform: Option<Platform>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-struct Platform {
-    os: String,
-    architecture: String,
-}
-
-/// Or an index, which has `manifests`.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct Manifest {
-    manifests: Vec<Descriptor>,
-    config: Descriptor,
-    layers: Vec<Descriptor>,
-}
-
-#[derive(Deserialize)]
-struct Config {
-    #[serde(flatten)]
-    platform: Platform,
-    config: Option<Process>,
-    rootfs: Rootfs,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(rename_all = "PascalCase")]
-struct Process {
-    env: Option<Vec<String>>,
-    working_dir: Option<String>,
-    user: Option<String>,
-    entrypoint: Option<Vec<String>>,
-    cmd: Option<Vec<String>>,
-}
-
-#[derive(Deserialize)]
-struct Rootfs {
-    diff_ids: Option<Vec<String>>,
-}
-
-enum Origin {
-    Registry(Box<Registry>),
-    Saved(Saved),
-}
-
+/// An image whose description has been read.
 pub struct Image {
-    /// Of its configuration, which has the digest of every layer.
+    /// The digest of the image's configuration. That lists the digest of every layer, so it identifies the image.
     pub digest: String,
     pub defaults: Defaults,
     origin: Origin,
-    /// Each with the digest of its tar.
-    layers: Vec<(Descriptor, String)>,
+    layers: Vec<Layer>,
 }
 
-fn parse<T: DeserializeOwned>(bytes: &[u8], what: &str) -> io::Result<T> {
-    serde_json::from_slice(bytes).map_err(|error| io::Error::other(format!("its {what} is not an image's: {error}")))
+struct Layer {
+    /// The layer as it is stored, which is usually compressed.
+    blob: Descriptor,
+    /// The digest of the uncompressed tar.
+    tar_digest: String,
 }
 
-fn sha256(bytes: &[u8]) -> String {
-    format!("sha256:{}", hex::encode(<sha2::Sha256 as sha2::Digest>::digest(bytes)))
+/// Where an image's documents and layers are read from.
+enum Origin {
+    Registry(Box<Registry>),
+    Saved(SavedImage),
 }
 
-fn verified(bytes: Vec<u8>, digest: &str) -> io::Result<Vec<u8>> {
-    if digest.starts_with("sha256:") && sha256(&bytes) != digest { Err(mismatch(digest)) } else { Ok(bytes) }
-}
-
-fn mismatch(digest: &str) -> io::Error {
-    io::Error::other(format!("the content of {digest} does not match that digest; push or save the image again"))
-}
-
-/// In the words of images.
-pub fn own_architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
+impl Origin {
+    async fn read_manifest(&self, digest: &str) -> io::Result<Manifest> {
+        let bytes = match self {
+            Self::Registry(registry) => registry.manifest(digest).await?,
+            Self::Saved(saved) => saved.read_document(digest)?,
+        };
+        digest::verify(&bytes, digest)?;
+        parse_document(&bytes, "manifest")
     }
-}
 
-fn wrong_architecture(found: &str, wanted: &str) -> io::Error {
-    io::Error::other(format!(
-        "it is for {found}, and the server needs linux/{wanted}; build it with `--platform linux/{wanted}`"
-    ))
-}
-
-fn choose(mut listed: Vec<Descriptor>, architecture: &str) -> io::Result<Descriptor> {
-    let name = |platform: &Platform| format!("{}/{}", platform.os, platform.architecture);
-    let found: Vec<_> =
-        listed.iter().flat_map(|entry| &entry.platform).map(name).filter(|name| name != "unknown/unknown").collect();
-    listed.retain(|entry| {
-        entry.platform.as_ref().is_none_or(|platform| name(platform) == format!("linux/{architecture}"))
-    });
-    listed.dedup_by(|one, other| one.digest == other.digest);
-    match &listed[..] {
-        [] => Err(wrong_architecture(&found.join(", "), architecture)),
-        [Descriptor { platform: None, .. }, _, ..] => Err(io::Error::other("it holds several images; save only one")),
-        [first, ..] => Ok(first.clone()),
+    async fn read_config(&self, config: &Descriptor) -> io::Result<Vec<u8>> {
+        match self {
+            Self::Registry(registry) => {
+                let mut bytes = Vec::new();
+                registry.download_blob(config, &mut bytes).await?;
+                Ok(bytes)
+            }
+            Self::Saved(saved) => {
+                let bytes = saved.read_document(&config.digest)?;
+                digest::verify(&bytes, &config.digest)?;
+                Ok(bytes)
+            }
+        }
     }
 }
 
 impl Image {
-    /// Fetches only its description.
+    /// Opens an image in a registry. This downloads none of its layers.
     pub async fn in_registry(reference: &str, architecture: &str) -> io::Result<Self> {
-        let (registry, top) = Registry::open(reference).await?;
-        Self::describe(Origin::Registry(registry.into()), parse(&top, "manifest")?, architecture).await
+        let (registry, manifest) = Registry::open(reference).await?;
+        let manifest = parse_document(&manifest, "manifest")?;
+        Self::from_manifest(Origin::Registry(Box::new(registry)), manifest, architecture).await
     }
 
-    /// `path` is what `docker save` wrote, or an OCI archive or layout. `scratch` must last as long as the image. Blocks.
+    /// Opens what `docker save` wrote, an OCI archive, or an OCI layout. The folder `scratch` must last as long as the
+    /// image. This blocks while it unpacks an archive.
     pub async fn saved(path: &Path, scratch: &Path, architecture: &str) -> io::Result<Self> {
-        let (saved, top) = Saved::open(path, scratch)?;
-        Self::describe(Origin::Saved(saved), top, architecture).await
+        let saved = SavedImage::open(path, scratch)?;
+        let manifest = saved.top_manifest()?;
+        Self::from_manifest(Origin::Saved(saved), manifest, architecture).await
     }
 
-    async fn describe(origin: Origin, mut manifest: Manifest, architecture: &str) -> io::Result<Self> {
-        for _ in 0..MAX_INDEXES {
-            if !manifest.manifests.is_empty() {
-                let digest = choose(manifest.manifests, architecture)?.digest;
-                let bytes = match &origin {
-                    Origin::Registry(registry) => registry.manifest(&digest).await?,
-                    Origin::Saved(saved) => saved.document(&digest)?,
-                };
-                manifest = parse(&verified(bytes, &digest)?, "manifest")?;
+    /// Follows `manifest`, which may be an index, to the image for `architecture`, and reads its configuration.
+    async fn from_manifest(origin: Origin, mut manifest: Manifest, architecture: &str) -> io::Result<Self> {
+        for _ in 0..MAX_INDEX_DEPTH {
+            if !manifest.is_index() {
+                break;
             }
+            let chosen = manifest.choose_for(architecture)?;
+            manifest = origin.read_manifest(&chosen.digest).await?;
         }
-        if manifest.config.digest.is_empty()
-            || manifest.config.size > MAX_DOCUMENT
-            || manifest.layers.len() > MAX_LAYERS
-        {
+        let has_usable_config = !manifest.config.digest.is_empty() && manifest.config.size <= MAX_DOCUMENT_BYTES;
+        if !has_usable_config || manifest.layers.len() > MAX_LAYERS {
             return Err(io::Error::other(format!("it is not an image of schema 2 with up to {MAX_LAYERS} layers")));
         }
-        let mut bytes = Vec::new();
-        match &origin {
-            Origin::Registry(registry) => registry.blob(&manifest.config, &mut bytes).await?,
-            Origin::Saved(saved) => {
-                bytes = verified(saved.document(&manifest.config.digest)?, &manifest.config.digest)?
-            }
+
+        let config_bytes = origin.read_config(&manifest.config).await?;
+        let config: Config = parse_document(&config_bytes, "configuration")?;
+        if !config.platform.is_linux_on(architecture) {
+            return Err(platform::wrong_platform(&config.platform.name(), architecture));
         }
-        let Config { platform, config, rootfs } = parse(&bytes, "configuration")?;
-        if (&*platform.os, &*platform.architecture) != ("linux", architecture) {
-            return Err(wrong_architecture(&format!("{}/{}", platform.os, platform.architecture), architecture));
-        }
-        let process = config.unwrap_or_default();
-        let digests = rootfs.diff_ids.unwrap_or_default();
-        if digests.len() != manifest.layers.len() {
+
+        let tar_digests = config.rootfs.diff_ids.unwrap_or_default();
+        if tar_digests.len() != manifest.layers.len() {
             return Err(io::Error::other("its manifest and its configuration do not list the same layers"));
         }
-        let variables = process.env.iter().flatten().filter_map(|variable| variable.split_once('='));
-        let defaults = Defaults {
-            env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
-            workdir: process.working_dir.filter(|folder| !folder.is_empty()),
-            user: process.user.filter(|user| !user.is_empty()),
-            command: process.entrypoint.into_iter().chain(process.cmd).flatten().collect(),
-        };
+        let layers = manifest.layers.into_iter().zip(tar_digests).map(|(blob, tar_digest)| Layer { blob, tar_digest });
+
         Ok(Self {
-            digest: sha256(&bytes),
-            defaults,
+            digest: digest::sha256(&config_bytes),
+            defaults: config.config.unwrap_or_default().into(),
             origin,
-            layers: manifest.layers.into_iter().zip(digests).collect(),
+            layers: layers.collect(),
         })
     }
 
-    /// Returns its root as a tar in `scratch`.
+    /// Fetches the layers, joins them into one tar in `scratch`, and returns the tar's path.
     pub async fn root(self, scratch: &Path, architecture: &str, progress: Progress<'_>) -> io::Result<PathBuf> {
-        let mut layers = Vec::new();
-        for (number, (layer, digest)) in (1..).zip(&self.layers) {
+        let mut files = Vec::new();
+        for (index, Layer { blob, tar_digest }) in self.layers.iter().enumerate() {
             let file = match &self.origin {
-                Origin::Saved(saved) => saved.place(&layer.digest)?,
+                Origin::Saved(saved) => saved.path_of(&blob.digest)?,
                 Origin::Registry(registry) => {
-                    progress(&format!("pulling layer {number} of {} ({})", self.layers.len(), ByteSize(layer.size)));
+                    let number = index + 1;
+                    progress(&format!("pulling layer {number} of {} ({})", self.layers.len(), ByteSize(blob.size)));
                     let file = scratch.join(format!("layer-{number}"));
-                    registry.blob(layer, &mut io::BufWriter::new(std::fs::File::create(&file)?)).await.map(|()| file)?
+                    registry.download_blob(blob, &mut io::BufWriter::new(File::create(&file)?)).await?;
+                    file
                 }
             };
-            layers.push((file, Some(digest.clone())));
+            files.push((file, Some(tar_digest.clone())));
         }
+
         progress("joining the layers");
         let scratch = scratch.to_owned();
         let architecture = architecture.to_owned();
-        tokio::task::spawn_blocking(move || flatten(&layers, &scratch, &architecture)).await?
+        tokio::task::spawn_blocking(move || flatten(&files, &scratch, &architecture)).await?
     }
 }

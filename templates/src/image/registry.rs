@@ -1,143 +1,200 @@
-//! One image in a registry, read with this account's Docker credentials.
+//! Downloads the parts of one image from a registry, with this account's Docker credentials.
 
 use std::error::Error;
-use std::io::{
-    Write, {self},
-};
+use std::io;
+use std::io::Write;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures_util::TryStreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::OciDistributionError as Failure;
+use oci_client::errors::{DigestError, OciDistributionError};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, manifest};
 
-use super::{Descriptor, mismatch};
+use super::digest::mismatch;
+use super::manifest::Descriptor;
 
-const TIMEOUT: Duration = Duration::from_secs(60);
-const MANIFESTS: [&str; 4] = [
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+const MANIFEST_TYPES: [&str; 4] = [
     manifest::OCI_IMAGE_INDEX_MEDIA_TYPE,
     manifest::IMAGE_MANIFEST_LIST_MEDIA_TYPE,
     manifest::OCI_IMAGE_MEDIA_TYPE,
     manifest::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
+/// A registry that issues identity tokens accepts them as the password of this user.
+const IDENTITY_TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
+/// How much of a registry's answer an error message quotes.
+const MAX_QUOTED_CHARS: usize = 300;
 
-pub(super) struct Registry {
-    client: Client,
-    image: Reference,
-    account: RegistryAuth,
+/// Checks that `reference` is an image's name, such as `python:3.13-slim`.
+pub fn check_reference(reference: &str) -> Result<(), String> {
+    parse_reference(reference).map(drop)
 }
 
-fn parse(reference: &str) -> Result<Reference, String> {
+fn parse_reference(reference: &str) -> Result<Reference, String> {
     reference.parse().map_err(|error| format!("{reference:?} is not an image, such as \"python:3.13-slim\": {error}"))
 }
 
-pub fn check_reference(reference: &str) -> Result<(), String> {
-    parse(reference).map(drop)
-}
-
-/// Docker's, with its helpers, or else Podman's. Blocks.
-fn account(image: &Reference) -> io::Result<RegistryAuth> {
-    let servers = [image.registry().to_owned(), format!("https://{}/v1/", image.resolve_registry())];
-    let finders = [docker_credential::get_credential, docker_credential::get_podman_credential];
-    for found in finders.iter().flat_map(|find| servers.iter().map(move |server| find(server))) {
-        match found {
-            Ok(DockerCredential::UsernamePassword(user, password)) => return Ok(RegistryAuth::Basic(user, password)),
-            // Registries that issue these take them as the password of this user.
-            Ok(DockerCredential::IdentityToken(token)) => {
-                return Ok(RegistryAuth::Basic("00000000-0000-0000-0000-000000000000".into(), token));
-            }
-            Err(CredentialRetrievalError::CredentialDecodingError) => {
-                return Err(io::Error::other(format!(
-                    "the Docker credentials for {} are damaged; log in again",
-                    servers[0]
-                )));
-            }
-            Err(_) => {}
-        }
-    }
-    Ok(RegistryAuth::Anonymous)
+/// A client for one image in a registry.
+pub struct Registry {
+    client: Client,
+    image: Reference,
+    auth: RegistryAuth,
 }
 
 impl Registry {
-    /// Also returns the manifest or the index that the reference names.
+    /// Connects to the registry, and also returns the manifest or the index that `reference` names.
     pub async fn open(reference: &str) -> io::Result<(Self, Vec<u8>)> {
-        let image = parse(reference).map_err(io::Error::other)?;
-        let named = image.clone();
-        let account = tokio::task::spawn_blocking(move || account(&named)).await??;
-        let host = image.registry().rsplit_once(':').map_or(image.registry(), |(host, _)| host);
-        let is_local = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
-        let mut protocol = ClientProtocol::Https;
-        loop {
-            // As Docker does, for a registry on this machine.
-            let may_fall_back = is_local && protocol == ClientProtocol::Https;
-            let config = ClientConfig {
-                protocol,
-                read_timeout: Some(TIMEOUT),
-                connect_timeout: Some(TIMEOUT / 4),
-                ..Default::default()
-            };
-            let client = Client::try_from(config).map_err(io::Error::other)?;
-            let registry = Self { client, image: image.clone(), account: account.clone() };
-            match registry.client.pull_manifest_raw(&image, &account, &MANIFESTS).await {
-                Ok((top, _)) => return Ok((registry, top.into())),
-                Err(Failure::RequestError(_)) if may_fall_back => protocol = ClientProtocol::Http,
-                Err(error) => return Err(registry.explain(error)),
-            }
+        let image = parse_reference(reference).map_err(io::Error::other)?;
+        let auth = tokio::task::spawn_blocking({
+            let image = image.clone();
+            move || find_credentials(&image)
+        })
+        .await??;
+
+        let mut registry = Self { client: new_client(ClientProtocol::Https)?, image, auth };
+        let mut pulled = registry.pull_manifest(&registry.image).await;
+        // Like Docker, fall back to plain HTTP, but only for a registry on this machine.
+        if matches!(pulled, Err(OciDistributionError::RequestError(_))) && is_on_this_machine(&registry.image) {
+            registry.client = new_client(ClientProtocol::Http)?;
+            pulled = registry.pull_manifest(&registry.image).await;
         }
+
+        let manifest = pulled.map_err(|error| registry.explain(error))?;
+        Ok((registry, manifest))
     }
 
+    /// Downloads the manifest or the index that has this digest.
     pub async fn manifest(&self, digest: &str) -> io::Result<Vec<u8>> {
-        let pulled = self
-            .client
-            .pull_manifest_raw(&self.image.clone_with_digest(digest.into()), &self.account, &MANIFESTS)
-            .await;
-        pulled.map(|(bytes, _)| bytes.into()).map_err(|error| self.explain(error))
+        let reference = self.image.clone_with_digest(digest.into());
+        self.pull_manifest(&reference).await.map_err(|error| self.explain(error))
     }
 
-    pub async fn blob(&self, blob: &Descriptor, to: &mut impl Write) -> io::Result<()> {
-        let mut pieces =
-            self.client.pull_blob_stream(&self.image, &*blob.digest).await.map_err(|error| self.explain(error))?;
-        let broken =
-            |error: io::Error| match error.get_ref().is_some_and(|cause| cause.is::<oci_client::errors::DigestError>())
-            {
-                true => mismatch(&blob.digest),
-                false => io::Error::other(format!("the download of {} broke off: {error}", blob.digest)),
-            };
-        let mut left = blob.size;
-        while let Some(piece) = pieces.stream.try_next().await.map_err(broken)? {
-            left = left.checked_sub(piece.len() as u64).ok_or_else(|| mismatch(&blob.digest))?;
-            to.write_all(&piece)?;
+    /// Downloads a layer or a configuration into `target`. Fails if it has the wrong digest, or is longer than its
+    /// descriptor says.
+    pub async fn download_blob(&self, blob: &Descriptor, target: &mut impl Write) -> io::Result<()> {
+        let pulled = self.client.pull_blob_stream(&self.image, blob.digest.as_str()).await;
+        let mut chunks = pulled.map_err(|error| self.explain(error))?.stream;
+
+        let mut remaining = blob.size;
+        while let Some(chunk) = chunks.try_next().await.map_err(|error| download_error(&error, &blob.digest))? {
+            remaining = remaining.checked_sub(chunk.len() as u64).ok_or_else(|| mismatch(&blob.digest))?;
+            target.write_all(&chunk)?;
         }
-        to.flush()
+        target.flush()
     }
 
-    fn explain(&self, error: Failure) -> io::Error {
+    async fn pull_manifest(&self, reference: &Reference) -> Result<Vec<u8>, OciDistributionError> {
+        let (bytes, _digest) = self.client.pull_manifest_raw(reference, &self.auth, &MANIFEST_TYPES).await?;
+        Ok(bytes.into())
+    }
+
+    /// Turns the client's error into a message that a user can act on.
+    fn explain(&self, error: OciDistributionError) -> io::Error {
         let registry = self.image.registry();
-        let said: String = error.to_string().chars().take(300).collect();
-        let is_unknown = ["manifest unknown", "not known"].iter().any(|words| said.contains(words));
-        io::Error::other(match error {
-            Failure::UnauthorizedError { .. }
-            | Failure::AuthenticationFailure(_)
-            | Failure::ServerError { code: 401 | 403, .. } => {
-                let whom = if self.account == RegistryAuth::Anonymous {
-                    "without credentials"
-                } else {
-                    "to these credentials"
+        let message = match error {
+            OciDistributionError::UnauthorizedError { .. }
+            | OciDistributionError::AuthenticationFailure(_)
+            | OciDistributionError::ServerError { code: 401 | 403, .. } => {
+                let whom = match self.auth {
+                    RegistryAuth::Anonymous => "without credentials",
+                    _ => "to these credentials",
                 };
                 format!(
                     "{registry} refuses it {whom}, or has no such image; check the name, and run `docker login {registry}`"
                 )
             }
-            Failure::DigestError(cause) => format!("what {registry} sent does not match its digest: {cause}"),
-            Failure::RequestError(error) => {
-                let cause = std::iter::successors(Some(&error as &dyn Error), |&error| error.source()).last();
-                format!("{registry} cannot be reached: {}", cause.unwrap_or(&error))
+            OciDistributionError::DigestError(cause) => {
+                format!("what {registry} sent does not match its digest: {cause}")
             }
-            _ if is_unknown => format!("{registry} has no such image or tag"),
-            _ => format!("{registry} answered: {said}"),
-        })
+            OciDistributionError::RequestError(error) => {
+                format!("{registry} cannot be reached: {}", root_cause(&error))
+            }
+            other => explain_answer(registry, &other),
+        };
+        io::Error::other(message)
+    }
+}
+
+/// Describes an error that the registry itself sent. The client passes on the registry's words, and a test pins that.
+fn explain_answer(registry: &str, error: &OciDistributionError) -> String {
+    let answer: String = error.to_string().chars().take(MAX_QUOTED_CHARS).collect();
+    if answer.contains("manifest unknown") || answer.contains("not known") {
+        return format!("{registry} has no such image or tag");
+    }
+    format!("{registry} answered: {answer}")
+}
+
+fn root_cause(mut error: &dyn Error) -> &dyn Error {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error
+}
+
+fn download_error(error: &io::Error, digest: &str) -> io::Error {
+    if error.get_ref().is_some_and(|cause| cause.is::<DigestError>()) {
+        return mismatch(digest);
+    }
+    io::Error::other(format!("the download of {digest} broke off: {error}"))
+}
+
+fn new_client(protocol: ClientProtocol) -> io::Result<Client> {
+    let config = ClientConfig {
+        protocol,
+        read_timeout: Some(READ_TIMEOUT),
+        connect_timeout: Some(CONNECT_TIMEOUT),
+        ..Default::default()
+    };
+    Client::try_from(config).map_err(io::Error::other)
+}
+
+fn is_on_this_machine(image: &Reference) -> bool {
+    let host = match image.registry().rsplit_once(':') {
+        Some((host, _port)) => host,
+        None => image.registry(),
+    };
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+/// Returns Docker's credentials for the image's registry, or else Podman's. This blocks, because it may run a
+/// credential helper.
+fn find_credentials(image: &Reference) -> io::Result<RegistryAuth> {
+    let server_names = [image.registry().to_owned(), format!("https://{}/v1/", image.resolve_registry())];
+    for lookup in [docker_credential::get_credential, docker_credential::get_podman_credential] {
+        for server in &server_names {
+            match lookup(server) {
+                Ok(DockerCredential::UsernamePassword(user, password)) => {
+                    return Ok(RegistryAuth::Basic(user, password));
+                }
+                Ok(DockerCredential::IdentityToken(token)) => {
+                    return Ok(RegistryAuth::Basic(IDENTITY_TOKEN_USER.into(), token));
+                }
+                Err(CredentialRetrievalError::CredentialDecodingError) => {
+                    let registry = image.registry();
+                    return Err(io::Error::other(format!(
+                        "the Docker credentials for {registry} are damaged; log in again"
+                    )));
+                }
+                Err(_) => {}
+            }
+        }
+    }
+    Ok(RegistryAuth::Anonymous)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_unknown_manifest_is_reported_as_a_missing_image() {
+        let answer = r#"{"errors": [{"code": "MANIFEST_UNKNOWN", "message": "manifest unknown"}]}"#;
+        let envelope = serde_json::from_str(answer).unwrap();
+        let error = OciDistributionError::RegistryError { envelope, url: "https://r.test/v2".into() };
+        assert_eq!(explain_answer("r.test", &error), "r.test has no such image or tag");
     }
 }

@@ -1,4 +1,4 @@
-//! A command, as users write it in settings and in API requests.
+//! Parses a command, which users write in settings and in API requests as a shell line or as a list of words.
 
 use std::borrow::Cow;
 
@@ -6,12 +6,13 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use toml::Value;
 
-/// A program and its arguments, from a list or a shell line.
+/// A program and its arguments.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "Value")]
 pub struct CommandLine(pub Vec<String>);
 
 impl CommandLine {
+    /// Returns the command that runs `line` in a shell.
     pub fn shell(line: &str) -> Self {
         Self(vec!["/bin/sh".into(), "-c".into(), line.into()])
     }
@@ -21,16 +22,17 @@ impl TryFrom<Value> for CommandLine {
     type Error = &'static str;
 
     fn try_from(value: Value) -> Result<Self, Self::Error> {
-        let words = match value {
-            Value::String(line) if !line.trim().is_empty() => Some(Self::shell(&line).0),
-            value => value.try_into::<Vec<String>>().ok(),
+        const INVALID: &str = "a command is a shell line, such as \"python3 main.py\", or a list of words";
+
+        let command = match value {
+            Value::String(line) if !line.trim().is_empty() => Self::shell(&line),
+            other => Self(other.try_into().map_err(|_| INVALID)?),
         };
-        let is_runnable =
-            |words: &Vec<String>| words.first().is_some_and(|name| !name.is_empty()) && !words.concat().contains('\0');
-        words
-            .filter(is_runnable)
-            .map(Self)
-            .ok_or("a command is a shell line, such as \"python3 main.py\", or a list of words")
+        let has_program = command.0.first().is_some_and(|program| !program.is_empty());
+        if !has_program || command.0.iter().any(|word| word.contains('\0')) {
+            return Err(INVALID);
+        }
+        Ok(command)
     }
 }
 

@@ -1,50 +1,83 @@
-//! `handler`: which runtime runs a Lambda handler.
+//! Finds the file that the `handler` setting names, and chooses the Lambda runtime that can run it.
 
 use super::command_line::CommandLine;
+use super::folder::{Folder, MAX_SEARCHED};
+use super::python::PipPackage;
 use super::text::ConfigError;
-use super::{Folder, MAX_SEARCHED};
 
-/// AWS's own client for Node is compiled as it is installed, which would need a C++ toolchain and minutes.
+/// Hearth's own Lambda runtime for Node. AWS's client is compiled as it is installed, which would need a C++ toolchain
+/// and take minutes.
 pub const NODE_RUNTIME: &str = include_str!("lambda-runtime.mjs");
+/// Where the build writes [`NODE_RUNTIME`] in the sandbox.
 pub const NODE_RUNTIME_PATH: &str = "/opt/hearth/lambda-runtime.mjs";
 
+const PYTHON_RUNTIME: PipPackage = PipPackage { module: "awslambdaric", install_args: "'awslambdaric>=3'" };
+const BOTO3: PipPackage = PipPackage { module: "boto3", install_args: "boto3" };
+
+/// A Lambda handler, with the command that runs it.
 pub struct Handler {
     pub command: CommandLine,
-    pub is_node: bool,
-    /// What Lambda has installed for Python: each module, with its package.
-    pub packages: Vec<(&'static str, &'static str)>,
+    pub runtime: Runtime,
+}
+
+/// The language that a handler is written in.
+pub enum Runtime {
+    Python { uses_boto3: bool },
+    Node,
 }
 
 impl Handler {
-    /// `name` is `MODULE.FUNCTION`.
+    /// Finds the handler `name`, which has the form `MODULE.FUNCTION`.
     pub fn find(folder: Folder<'_>, name: &str) -> Result<Self, ConfigError> {
-        // In Python a dot parts folders too. In Node, the first one after the folders ends the file's name.
-        let python = name.rsplit_once('.').unwrap_or_default().0.replace('.', "/");
-        let start = name.rfind('/').unwrap_or(0);
-        let node = &name[..name[start..].find('.').map_or(0, |dot| start + dot)];
-        let words = |words: &[&str]| CommandLine(words.iter().chain([&name]).map(ToString::to_string).collect());
-        if [".py", "/__init__.py"].iter().any(|ending| folder.has(&format!("{python}{ending}"))) {
-            let scripts = folder.names().into_iter().filter(|file| file.ends_with(".py")).take(MAX_SEARCHED);
-            let sources = scripts.chain([format!("{python}.py")]);
-            let uses_aws =
-                sources.filter_map(|file| folder.read(&file).ok()?).any(|text| text.content.contains("boto3"));
-            let packages =
-                [("awslambdaric", "'awslambdaric>=3'")].into_iter().chain(uses_aws.then_some(("boto3", "boto3")));
-            return Ok(Self {
-                command: words(&["python3", "-m", "awslambdaric"]),
-                is_node: false,
-                packages: packages.collect(),
-            });
+        let python = python_module_path(name);
+        if folder.has(&format!("{python}.py")) || folder.has(&format!("{python}/__init__.py")) {
+            let command = CommandLine(["python3", "-m", "awslambdaric", name].map(String::from).into());
+            return Ok(Self { command, runtime: Runtime::Python { uses_boto3: uses_boto3(folder, &python) } });
         }
-        // A build may have yet to write the file.
-        if [".js", ".mjs", ".cjs"].iter().any(|ending| folder.has(&format!("{node}{ending}")))
-            || folder.has("package.json")
-        {
-            return Ok(Self { command: words(&["node", NODE_RUNTIME_PATH]), is_node: true, packages: Vec::new() });
+
+        let node = node_module_path(name);
+        let has_node_file = [".js", ".mjs", ".cjs"].iter().any(|extension| folder.has(&format!("{node}{extension}")));
+        // A package's build script may write the file later.
+        if has_node_file || folder.has("package.json") {
+            let command = CommandLine(["node", NODE_RUNTIME_PATH, name].map(String::from).into());
+            return Ok(Self { command, runtime: Runtime::Node });
         }
+
         Err(ConfigError(format!(
             "`handler` is {name:?}, and there is no {python}.py, {node}.js, {node}.mjs or {node}.cjs; for another language, set \
              `protocol = \"lambda\"` and `command`"
         )))
     }
+
+    /// Returns the Python packages that the handler needs. Projects do not list them, because Lambda provides them.
+    pub fn python_packages(&self) -> &'static [PipPackage] {
+        match self.runtime {
+            Runtime::Python { uses_boto3: true } => &[PYTHON_RUNTIME, BOTO3],
+            Runtime::Python { uses_boto3: false } => &[PYTHON_RUNTIME],
+            Runtime::Node => &[],
+        }
+    }
+}
+
+/// Returns the module's path as Python reads a handler's name: dots separate folders too, so `a.b.run` is in `a/b`.
+fn python_module_path(handler: &str) -> String {
+    let (module, _function) = handler.rsplit_once('.').unwrap_or_default();
+    module.replace('.', "/")
+}
+
+/// Returns the module's path as Node reads a handler's name: the first dot after the folders ends the file's name, so
+/// `a/b.c.run` is in `a/b`.
+fn node_module_path(handler: &str) -> &str {
+    let last_slash = handler.rfind('/').unwrap_or(0);
+    match handler[last_slash..].find('.') {
+        Some(dot) => &handler[..last_slash + dot],
+        None => "",
+    }
+}
+
+/// Returns whether the handler's module, or a script at the top of the folder, mentions `boto3`.
+fn uses_boto3(folder: Folder<'_>, module_path: &str) -> bool {
+    let scripts = folder.entry_names().into_iter().filter(|name| name.ends_with(".py")).take(MAX_SEARCHED);
+    let files = scripts.chain([format!("{module_path}.py")]);
+    files.filter_map(|file| folder.read_if_possible(&file)).any(|source| source.contains("boto3"))
 }

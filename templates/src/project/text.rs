@@ -1,118 +1,166 @@
-//! Reads the files that users write, however they were saved, and says where a mistake is.
+//! Reads the text files that users write, and builds error messages that point at a line in them.
 
+use std::fmt::Display;
 use std::fs::File;
-use std::io::{
-    Read, {self},
-};
+use std::io::{ErrorKind, Read};
 use std::path::Path;
 
 use toml::Spanned;
 
-pub const MAX_SETTINGS_BYTES: u64 = 128 << 10;
-const MAX_QUOTED: usize = 120;
+/// The limit for a file of settings, such as `hearth.toml`.
+pub const MAX_SETTINGS_SIZE: SizeLimit = SizeLimit::KiB(128);
+/// The limit for [`read_text`].
+const MAX_TEXT_SIZE: SizeLimit = SizeLimit::MiB(2);
+/// How much of a line an error message quotes.
+const MAX_QUOTED_CHARS: usize = 120;
 
-/// Says where and what. It is for the user to mend.
+/// An error in something that a user wrote. The message says where it is and how to correct it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(pub String);
 
+/// The largest size that a file may have, in the unit that the error message uses.
+#[derive(Debug, Clone, Copy)]
+pub enum SizeLimit {
+    KiB(u64),
+    MiB(u64),
+}
+
+impl SizeLimit {
+    pub fn bytes(self) -> u64 {
+        match self {
+            Self::KiB(count) => count << 10,
+            Self::MiB(count) => count << 20,
+        }
+    }
+}
+
+impl Display for SizeLimit {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::KiB(count) => write!(f, "{count}KiB"),
+            Self::MiB(count) => write!(f, "{count}MiB"),
+        }
+    }
+}
+
+/// The decoded content of a file.
 pub struct Text {
-    /// The file's name in messages.
+    /// The file's name in error messages.
     label: String,
+    /// The text, with each line ending changed to `\n`.
     pub content: String,
 }
 
 impl Text {
-    /// `None` if there is no such file.
+    /// Reads a file of settings. Returns `None` if it does not exist.
     pub fn read(path: &Path, label: &str) -> Result<Option<Self>, ConfigError> {
-        Self::read_up_to(path, label, MAX_SETTINGS_BYTES)
+        Self::read_up_to(path, label, MAX_SETTINGS_SIZE)
     }
 
-    pub fn read_up_to(path: &Path, label: &str, max_bytes: u64) -> Result<Option<Self>, ConfigError> {
+    /// Reads a file that is no larger than `limit`. Returns `None` if it does not exist.
+    pub fn read_up_to(path: &Path, label: &str, limit: SizeLimit) -> Result<Option<Self>, ConfigError> {
         let mut bytes = Vec::new();
-        match File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        match File::open(path).and_then(|file| file.take(limit.bytes() + 1).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             Err(error) => Err(ConfigError(format!("cannot read {label}: {error}"))),
-            Ok(count) if count as u64 > max_bytes => {
-                Err(ConfigError(format!("{label} is larger than {}", hearth_pool::format_size(max_bytes))))
-            }
+            Ok(count) if count as u64 > limit.bytes() => Err(ConfigError(format!("{label} is larger than {limit}"))),
             Ok(_) => Self::decode(&bytes, label).map(Some),
         }
     }
 
+    /// Reads a file of settings that must exist.
     pub fn require(path: &Path) -> Result<Self, ConfigError> {
+        Self::require_up_to(path, MAX_SETTINGS_SIZE)
+    }
+
+    fn require_up_to(path: &Path, limit: SizeLimit) -> Result<Self, ConfigError> {
         let label = path.display().to_string();
-        Self::read(path, &label)?.ok_or_else(|| ConfigError(format!("{label} does not exist")))
+        Self::read_up_to(path, &label, limit)?.ok_or_else(|| ConfigError(format!("{label} does not exist")))
     }
 
-    /// Takes UTF-8, or UTF-16 with a byte order mark as PowerShell writes it, with any line ends.
+    /// Decodes UTF-8, or UTF-16 with a byte order mark, which PowerShell writes.
     pub fn decode(bytes: &[u8], label: &str) -> Result<Self, ConfigError> {
-        let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
-            let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
-            String::from_utf16(&units).map_err(|_| 1)
-        };
-        let content = match bytes {
-            [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
-            [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
-            _ if bytes.contains(&0) => Err(1),
-            _ => str::from_utf8(bytes).map(String::from).map_err(|error| line_at(bytes, error.valid_up_to())),
-        };
-        let content = content
-            .map_err(|line| ConfigError(format!("{label}, line {line}: this is not UTF-8; save the file as UTF-8")))?;
-        let content = content.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
-        Ok(Self { label: label.into(), content })
+        let (decoded, _encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
+
+        // The decoder puts a replacement character where it could not read the bytes. A NUL is valid UTF-8, but it
+        // means binary data, or UTF-16 without its mark.
+        let is_invalid = |c: char| c == '\0' || (is_malformed && c == char::REPLACEMENT_CHARACTER);
+        if let Some(offset) = decoded.find(is_invalid) {
+            let line = line_number(&decoded, offset);
+            return Err(ConfigError(format!("{label}, line {line}: this is not UTF-8; save the file as UTF-8")));
+        }
+
+        Ok(Self { label: label.into(), content: decoded.replace("\r\n", "\n").replace('\r', "\n") })
     }
 
-    /// `offset` is a byte of the content.
-    pub fn mistake(&self, offset: usize, cause: impl std::fmt::Display) -> ConfigError {
-        let number = line_at(self.content.as_bytes(), offset);
-        let line = self.content.lines().nth(number - 1).unwrap_or_default().trim();
-        // A URL may hold a password.
-        let shown = line.split_once("://").map_or(line.to_owned(), |(start, _)| format!("{start}://..."));
-        let quoted: String = shown.chars().take(MAX_QUOTED).collect();
-        ConfigError(format!("{}, line {number}: {cause}\n    {quoted}", self.label))
+    /// Returns an error that names and quotes the line at byte `offset` of the content.
+    pub fn error_at(&self, offset: usize, cause: impl Display) -> ConfigError {
+        let line = self.line_at(offset).trim();
+        // A URL may hold a password, so the quotation stops after its scheme.
+        let redacted = match line.split_once("://") {
+            Some((start, _)) => format!("{start}://..."),
+            None => line.to_owned(),
+        };
+        let quoted: String = redacted.chars().take(MAX_QUOTED_CHARS).collect();
+        self.unquoted_error_at(offset, format!("{cause}\n    {quoted}"))
+    }
+
+    /// Like [`Self::error_at`], but does not quote the line. Use this where the line may hold a secret.
+    pub fn unquoted_error_at(&self, offset: usize, cause: impl Display) -> ConfigError {
+        ConfigError(format!("{}, line {}: {cause}", self.label, line_number(&self.content, offset)))
+    }
+
+    /// Returns an error that names and quotes the line where `setting` begins.
+    pub fn error_in<T>(&self, setting: &Spanned<T>, cause: impl Display) -> ConfigError {
+        self.error_at(setting.span().start, cause)
+    }
+
+    /// Runs `validate` on a setting, if the file has it, and reports a failure at the setting's line.
+    pub fn check<T>(
+        &self,
+        setting: &Option<Spanned<T>>,
+        validate: impl FnOnce(&T) -> Result<(), String>,
+    ) -> Result<(), ConfigError> {
+        let Some(setting) = setting else { return Ok(()) };
+        validate(setting.get_ref()).map_err(|cause| self.error_in(setting, cause))
     }
 
     /// Fails at the line where the text stops being TOML.
     pub fn check_toml_syntax(&self) -> Result<(), ConfigError> {
         let Err(error) = toml::de::DeTable::parse(&self.content) else { return Ok(()) };
-        let offset = error.span().map_or(0, |span| span.start);
-        let line = self.content.lines().nth(line_at(self.content.as_bytes(), offset) - 1).unwrap_or_default();
-        Err(self.mistake(offset, format!("{}{}", error.message(), stray_character_hint(line))))
+        let offset = error_offset(&error);
+        let hint = stray_character_hint(self.line_at(offset));
+        Err(self.error_at(offset, format!("{}{hint}", error.message())))
     }
 
     /// Parses a TOML file whose keys are not Hearth's own.
-    pub fn parse_toml_table(&self) -> Result<toml::Table, ConfigError> {
+    pub(super) fn parse_toml_table(&self) -> Result<toml::Table, ConfigError> {
         self.check_toml_syntax()?;
-        let offset_of = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
-        toml::from_str(&self.content).map_err(|error| self.mistake(offset_of(&error), error.message()))
+        toml::from_str(&self.content).map_err(|error| self.error_at(error_offset(&error), error.message()))
     }
 
-    pub fn mistake_unquoted(&self, offset: usize, cause: &str) -> ConfigError {
-        ConfigError(format!("{}, line {}: {cause}", self.label, line_at(self.content.as_bytes(), offset)))
-    }
-
-    /// Fails at the setting's line if it is given and `fault` finds something wrong with it.
-    pub fn check<T>(
-        &self,
-        setting: &Option<Spanned<T>>,
-        fault: impl Fn(&T) -> Option<String>,
-    ) -> Result<(), ConfigError> {
-        let found = setting.as_ref().and_then(|value| Some(self.mistake(value.span().start, fault(value.get_ref())?)));
-        found.map_or(Ok(()), Err)
+    /// Returns the line that holds byte `offset` of the content.
+    fn line_at(&self, offset: usize) -> &str {
+        self.content.lines().nth(line_number(&self.content, offset) - 1).unwrap_or_default()
     }
 }
 
-/// A file that must exist.
+/// Returns the content of a text file that must exist.
 pub fn read_text(path: &Path) -> Result<String, ConfigError> {
-    let text = Text::read_up_to(path, &path.display().to_string(), 16 * MAX_SETTINGS_BYTES)?;
-    text.map(|text| text.content).ok_or_else(|| ConfigError(format!("{} does not exist", path.display())))
+    Ok(Text::require_up_to(path, MAX_TEXT_SIZE)?.content)
 }
 
-fn line_at(bytes: &[u8], offset: usize) -> usize {
-    1 + bytes.iter().take(offset).filter(|&&byte| byte == b'\n').count()
+/// Returns the number of the line that holds byte `offset`. The first line is 1.
+fn line_number(text: &str, offset: usize) -> usize {
+    1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count()
 }
-/// Word processors and web pages put in characters that look right.
+
+fn error_offset(error: &toml::de::Error) -> usize {
+    error.span().map_or(0, |span| span.start)
+}
+
+/// Returns advice for a line with characters that look right but are not, as word processors and web pages insert.
 fn stray_character_hint(line: &str) -> &'static str {
     if line.contains(['“', '”', '‘', '’']) {
         "; this line has curly quotes, where TOML needs straight ones"
@@ -120,5 +168,39 @@ fn stray_character_hint(line: &str) -> &'static str {
         "; this line has an invisible character, so type it again"
     } else {
         ""
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(bytes: &[u8]) -> Result<String, String> {
+        Text::decode(bytes, "f").map(|text| text.content).map_err(|error| error.0)
+    }
+
+    #[test]
+    fn a_byte_order_mark_selects_the_encoding_and_is_dropped() {
+        for bytes in [&b"\xef\xbb\xbf\xc3\xbc"[..], b"\xff\xfe\xfc\0", b"\xfe\xff\0\xfc"] {
+            assert_eq!(decode(bytes).unwrap(), "ü");
+        }
+    }
+
+    #[test]
+    fn bytes_that_do_not_decode_are_refused_at_their_line() {
+        for bytes in [&b"a\ngr\xfc\xdf"[..], b"\xff\xfe\n\0\0\xd8"] {
+            assert_eq!(decode(bytes).unwrap_err(), "f, line 2: this is not UTF-8; save the file as UTF-8");
+        }
+    }
+
+    #[test]
+    fn a_nul_is_refused_at_its_line() {
+        assert!(decode(b"a\0b\0").unwrap_err().starts_with("f, line 1: this is not UTF-8"));
+        assert!(decode(b"a\nb\0").unwrap_err().starts_with("f, line 2: this is not UTF-8"));
+    }
+
+    #[test]
+    fn a_replacement_character_that_the_file_really_holds_is_accepted() {
+        assert_eq!(decode("\u{fffd}".as_bytes()).unwrap(), "\u{fffd}");
     }
 }

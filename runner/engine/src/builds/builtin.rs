@@ -50,7 +50,7 @@ impl Builds {
         let text = RECIPES.iter().find(|(builtin, _)| *builtin == name).map_or("", |(_, text)| text);
         let recipe = Text::decode(text.as_bytes(), name).and_then(|text| Recipe::read(&text, Path::new("")));
         let recipe = recipe.map_err(|error| failed(error.into()))?;
-        let config::Source::Template(parent) = &recipe.source else {
+        let config::BaseImage::Template(parent) = &recipe.source else {
             build_log.say("building the template base; this takes about a minute").await;
             return install::copy_base(&self.cache, db, storage, afresh).await.map_err(failed);
         };

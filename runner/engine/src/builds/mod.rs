@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use hearth_db::{NewRelease, Release};
 use hearth_fair::{FairSemaphore, Share};
-use hearth_model::config::{Recipe, Source, TemplateRef};
+use hearth_model::config::{BaseImage, Recipe, TemplateRef};
 use hearth_model::{CODE_BOUNDS, DEFAULT_ORG};
 use hearth_templates::archive::{
     Content, {self},
@@ -193,7 +193,7 @@ impl Builds {
             Result::Ok((Recipe::read(&text, &folder).map_err(|error| Code::Invalid.because(error))?, upload, turn))
         };
         let (recipe, _upload, _turn) = crate::blocking(unpack).await?;
-        if matches!(&recipe.source, Source::Template(parent) if (&parent.name, parent.tag()) == (&target.name, target.tag()))
+        if matches!(&recipe.source, BaseImage::Template(parent) if (&parent.name, parent.tag()) == (&target.name, target.tag()))
         {
             return Err(
                 Code::Invalid.because(format!("the parents form a cycle: {0} -> {0}; change `from`", target.name))

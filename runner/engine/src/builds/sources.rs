@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hearth_db::Release;
 use hearth_model::DEFAULT_ORG;
-use hearth_model::config::Source;
+use hearth_model::config::BaseImage;
 use hearth_templates::image::{Image, own_architecture};
 
 use super::{BuildOptions, Builds, builder};
@@ -18,15 +18,15 @@ pub fn image_key(image: &Image) -> String {
 }
 
 impl Builds {
-    pub async fn source(self: &Arc<Self>, org: &str, source: &Source, options: &BuildOptions) -> Result<Release> {
+    pub async fn source(self: &Arc<Self>, org: &str, source: &BaseImage, options: &BuildOptions) -> Result<Release> {
         let db = &self.services.db;
         match (source, &options.source) {
-            (Source::Template(wanted), _) => self.find(org, wanted, &options.build_log).await,
+            (BaseImage::Template(wanted), _) => self.find(org, wanted, &options.build_log).await,
             (_, Some(id)) => {
                 let release = db.release(id).await?.filter(|release| release.org == org);
                 release.ok_or_else(|| Code::NotFound.because(format!("there is no release {id:?}; upload the source again")))
             }
-            (Source::Image(reference), None) if org == DEFAULT_ORG => {
+            (BaseImage::Image(reference), None) if org == DEFAULT_ORG => {
                 let failed = |error| Code::Invalid.because(format!("cannot use the image {reference}: {error}"));
                 let image = Image::in_registry(reference, own_architecture()).await.map_err(failed)?;
                 let key = image_key(&image);

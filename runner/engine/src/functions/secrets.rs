@@ -80,7 +80,7 @@ impl Functions {
     /// org also gives to its sandboxes. Such a sandbox could forge deliveries.
     pub(super) fn refuse_shared_signing_secret(&self, key: &FunctionKey, settings: &Settings) -> Result<()> {
         let refuse_if_used_by = |user: &FunctionKey, user_settings: &Settings| {
-            let Some(name) = settings.triggers.signing_secrets().find(|name| user_settings.hands_out(name)) else {
+            let Some(name) = settings.triggers.signing_secrets().find(|name| user_settings.exposes_secret(name)) else {
                 return Ok(());
             };
             Err(Code::Invalid.because(format!(

@@ -1,35 +1,34 @@
-//! What users write: `hearth.toml`, recipes, and the server's settings.
+//! The settings that users write, and the checks on them.
+//!
+//! There are three kinds of file: a function's `hearth.toml` ([`Project`]), a template's recipe ([`Recipe`]), and the
+//! server's settings ([`ServerSettings`]).
+//!
+//! Most tables have two types. A private `...Table` or `...File` mirrors the TOML, with optional fields. Its `resolve`
+//! method checks it, fills in the defaults, and returns the public type that the rest of the server reads. Public types
+//! that derive `Serialize` are stored as JSON, so their field names must not change.
 
-mod cluster;
-mod egress;
 mod function;
-mod lambda;
 mod name;
-mod observability;
 mod recipe;
+mod rules_change;
 mod sandbox;
 mod schedule;
 mod schemas;
 mod server;
-#[cfg(test)]
-mod tests;
 mod toml_file;
 mod triggers;
 pub mod values;
-mod variables;
 mod webhook;
 
-pub use cluster::ClusterSettings;
-pub use egress::{GatewaySettings, ListsChange, RulesChange};
-pub use function::{DEFAULT_LIMITS, FILE as FUNCTION_FILE, Project, Protocol, Settings};
+pub use function::{DEFAULT_LIMITS, FUNCTION_FILE, Project, Protocol, Settings};
 pub use name::{TemplateRef, check_name, check_session_name, is_label, name_from_folder};
-pub use observability::{LogFormat, TraceSettings};
-pub use recipe::{Recipe, Source};
+pub use recipe::{BaseImage, Recipe};
+pub use rules_change::{ListsChange, RulesChange};
 pub use sandbox::{AtEnd, SandboxSettings, Term, Timer, Timers};
 pub use schedule::Schedule;
 pub use server::{
-    Bucket, FirecrackerSettings, GvisorSettings, RoutingConfig, RuntimeChoice, RuntimeFlags, RuntimeSettings,
-    ServerFlags, ServerSettings, StoreSettings, TlsFiles,
+    Bucket, ClusterSettings, FirecrackerSettings, GatewaySettings, GvisorSettings, LogFormat, RoutingConfig,
+    RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings, StoreSettings, TlsFiles, TraceSettings,
 };
 pub use toml_file::parse_toml;
 pub use webhook::{Algorithm, Encoding, PlainHmac, Scheme, Webhook};

@@ -1,49 +1,59 @@
-//! Names. A function's or an org's must also work as a label of a host name.
+//! The rules for the names of functions, sessions, users and templates.
+//!
+//! The name of a function or an org becomes part of a host name, so it must be a valid DNS label.
 
-const MAX_LENGTH: usize = 63;
+const MAX_LABEL_LENGTH: usize = 63;
 const MAX_SESSION_BYTES: usize = 256;
 
+/// Returns whether `name` is a DNS label in lower case.
 pub fn is_label(name: &str) -> bool {
-    (1..=MAX_LENGTH).contains(&name.len())
+    (1..=MAX_LABEL_LENGTH).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-')
         && !name.starts_with('-')
         && !name.ends_with('-')
 }
 
-/// It must also work as a header's value.
+/// Checks a session's name, which must also work as a header's value.
 pub fn check_session_name(name: &str) -> Result<(), String> {
-    let is_fit =
-        (1..=MAX_SESSION_BYTES).contains(&name.len()) && !name.contains(char::is_control) && name.trim() == name;
-    is_fit.then_some(()).ok_or_else(|| {
-        format!(
+    if !(1..=MAX_SESSION_BYTES).contains(&name.len()) || name.contains(char::is_control) || name.trim() != name {
+        return Err(format!(
             "a session's name is 1 to {MAX_SESSION_BYTES} bytes, with no control character and no space at either end"
-        )
-    })
-}
-
-pub fn check_name(name: &str) -> Result<(), String> {
-    match name {
-        "api" => Err("the name `api` is reserved; choose another".into()),
-        _ if is_label(name) => Ok(()),
-        _ => Err(format!(
-            "{name:?} cannot name a function; use up to {MAX_LENGTH} lower-case letters, digits and hyphens, with no hyphen at either end"
-        )),
+        ));
     }
+    Ok(())
 }
 
-/// `My App_2` becomes `my-app-2`.
+/// Checks a function's name.
+pub fn check_name(name: &str) -> Result<(), String> {
+    if name == "api" {
+        return Err("the name `api` is reserved; choose another".into());
+    }
+    if !is_label(name) {
+        return Err(format!(
+            "{name:?} cannot name a function; use up to {MAX_LABEL_LENGTH} lower-case letters, digits and hyphens, with no hyphen at either end"
+        ));
+    }
+    Ok(())
+}
+
+/// Derives a name from a folder's name: `My App_2` becomes `my-app-2`. The result may still be invalid.
 pub fn name_from_folder(folder: &str) -> String {
-    let words = folder.split([' ', '_', '.', '-']).filter(|word| !word.is_empty());
-    words.collect::<Vec<_>>().join("-").to_ascii_lowercase()
+    let words: Vec<_> = folder.split([' ', '_', '.', '-']).filter(|word| !word.is_empty()).collect();
+    words.join("-").to_ascii_lowercase()
 }
 
-pub fn check_user(user: &str) -> Option<String> {
+/// Checks the form of `USER[:GROUP]`, where each part is a name or a number.
+pub fn check_user(user: &str) -> Result<(), String> {
     let is_name = |part: &str| !part.is_empty() && part.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c));
-    (!user.splitn(2, ':').all(is_name))
-        .then(|| format!("{user:?} is not a user; use \"sandbox\", \"root\", one of the template's, or \"UID:GID\""))
+    if !user.splitn(2, ':').all(is_name) {
+        return Err(format!(
+            "{user:?} is not a user; use \"sandbox\", \"root\", one of the template's, or \"UID:GID\""
+        ));
+    }
+    Ok(())
 }
 
-/// `NAME[:TAG]`.
+/// A reference to a template, written as `NAME[:TAG]`.
 #[derive(Debug, Clone, PartialEq, Eq, serde::Deserialize)]
 #[serde(try_from = "String")]
 pub struct TemplateRef {
@@ -56,23 +66,32 @@ impl TemplateRef {
         Self { name: name.into(), tag: None }
     }
 
+    /// Returns the tag, which is `latest` if none was written.
     pub fn tag(&self) -> &str {
         self.tag.as_deref().unwrap_or("latest")
     }
+}
+
+/// A tag is like a label, but it may also hold capitals, dots and underscores.
+fn is_tag(tag: &str) -> bool {
+    is_label(&tag.to_ascii_lowercase().replace(['.', '_'], "-"))
 }
 
 impl std::str::FromStr for TemplateRef {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (name, tag) = text.split_once(':').map_or((text, None), |(name, tag)| (name, Some(tag)));
-        let is_tag = |tag: &str| is_label(&tag.to_ascii_lowercase().replace(['.', '_'], "-"));
-        (is_label(name) && tag.is_none_or(is_tag)).then(|| Self { name: name.into(), tag: tag.map(Into::into) }).ok_or_else(|| {
-            format!(
+        let template = match text.split_once(':') {
+            Some((name, tag)) => Self { name: name.into(), tag: Some(tag.into()) },
+            None => Self::latest(text),
+        };
+        if !is_label(&template.name) || !is_tag(template.tag()) {
+            return Err(format!(
                 "{text:?} is not a template: that is NAME or NAME:TAG, with lower-case letters, digits and hyphens in the \
                  name. An image from a registry goes in `image`"
-            )
-        })
+            ));
+        }
+        Ok(template)
     }
 }
 
@@ -86,7 +105,30 @@ impl TryFrom<String> for TemplateRef {
 
 impl std::fmt::Display for TemplateRef {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.name)?;
-        self.tag.iter().try_for_each(|tag| write!(f, ":{tag}"))
+        match &self.tag {
+            Some(tag) => write!(f, "{}:{tag}", self.name),
+            None => f.write_str(&self.name),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_session_name_must_work_as_a_header_value() {
+        assert!(check_session_name("PR #7: grüß").is_ok());
+        for name in ["", " a", "a\nb", &"a".repeat(257)] {
+            assert!(check_session_name(name).is_err(), "{name:?}");
+        }
+    }
+
+    #[test]
+    fn only_a_templates_tag_may_hold_capitals_and_dots() {
+        assert_eq!("app:V1.2".parse::<TemplateRef>().unwrap().to_string(), "app:V1.2");
+        for text in ["App", "a.b", "app:", "app:a:b"] {
+            assert!(text.parse::<TemplateRef>().is_err(), "{text}");
+        }
     }
 }

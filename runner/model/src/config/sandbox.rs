@@ -1,4 +1,6 @@
-//! The settings of a session or an API-made sandbox.
+//! The settings of a kept sandbox: a function's session, or a sandbox that was made through the API.
+//!
+//! All of these types are stored as JSON, so a new field needs `serde(default)`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,73 +9,84 @@ use hearth_gateway::Rules;
 use hearth_runtime::Limits;
 use serde::{Deserialize, Serialize};
 
+const MIN_TIMER: Duration = Duration::from_millis(100);
 const MAX_TIMER: Duration = Duration::from_secs(3650 * 86_400);
+/// The milliseconds in each unit that a timer is written in, from the largest unit to the smallest.
+const TIMER_UNITS: [(i64, &str); 5] = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")];
 
-/// Stored as JSON, so a new field needs `serde(default)`.
+/// The settings of one kept sandbox.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SandboxSettings {
     pub template: String,
-    /// For commands, and the owner of new files.
+    /// The user that commands run as, and that owns new files.
     pub user: String,
-    /// For commands. A function's own variables come from its version.
+    /// The variables of commands. A function's own variables come from its version.
     pub env: BTreeMap<String, String>,
-    /// For commands. Empty for the user's home.
+    /// The folder that commands run in. An empty string means the user's home.
     #[serde(default)]
     pub dir: String,
     pub limits: Limits,
     pub timers: Timers,
     pub labels: BTreeMap<String, String>,
-    /// A session's narrow its function's.
+    /// The rules for outgoing traffic. A session's rules can only narrow those of its function.
     #[serde(default)]
     pub rules: Rules,
-    /// What `{session}` stands for: the name of the session that it is, or that it descends from.
+    /// The name of the session that this sandbox is, or was forked from. In the name of a credential's secret,
+    /// `{session}` stands for this.
     #[serde(default)]
     pub first_session: Option<String>,
     #[serde(default)]
     pub term: Option<Term>,
-    /// Whether its ports take requests with no token. Only a sandbox with a term has such ports.
+    /// Whether the sandbox's ports take requests with no token. Only a sandbox with a term has such ports.
     #[serde(default)]
     pub has_public_ports: bool,
-    /// For its credentials alone, by name, and sealed.
+    /// Encrypted secrets, by name, that only this sandbox's credentials can use.
     #[serde(default)]
     pub own_secrets: BTreeMap<String, String>,
 }
 
-/// The time that a sandbox is given, whether or not it is in use.
+/// A fixed lifetime for a sandbox. Unlike an idle timer, a term can end while the sandbox is in use.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Term {
-    /// Milliseconds.
+    /// The term's length, in milliseconds.
     pub span: i64,
-    /// `None` while it is suspended until the term is renewed.
+    /// When the term ends, in milliseconds since the Unix epoch. This is `None` before the term begins, and while the
+    /// sandbox is suspended until the term is renewed.
     pub ends_at: Option<i64>,
     pub at_end: AtEnd,
+    /// Whether using the sandbox after the term has ended begins a new term.
     pub renews_on_use: bool,
 }
 
+/// What happens to a sandbox when its term ends.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AtEnd {
     #[default]
     Delete,
     Suspend,
-    /// It is suspended, and starts afresh on its files.
+    /// The sandbox is suspended without its memory, and later boots afresh with its files.
     KeepFiles,
 }
 
 impl Term {
+    /// Returns a term of `span` milliseconds that has not begun.
     pub fn new(span: i64, at_end: AtEnd, renews_on_use: bool) -> Self {
         Self { span, ends_at: None, at_end, renews_on_use }
     }
 
+    /// Returns this term, starting at `now`.
     pub fn begun(self, now: i64) -> Self {
         Self { ends_at: Some(now + self.span), ..self }
     }
 
+    /// Returns whether the term has been marked as ended. This does not read the clock.
     pub fn is_over(&self) -> bool {
         self.ends_at.is_none()
     }
 }
 
+/// How long a sandbox may be idle before it is paused, suspended or deleted, and how often its state is saved.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Timers {
     pub pause_after: Timer,
@@ -83,8 +96,11 @@ pub struct Timers {
 }
 
 impl Timers {
+    /// The defaults for a function's session.
     pub const SESSION: Self =
         Self { pause_after: Timer::seconds(30), suspend_after: Timer::seconds(600), ..Self::SANDBOX };
+
+    /// The defaults for a sandbox that is made through the API.
     pub const SANDBOX: Self = Self {
         pause_after: Timer(None),
         suspend_after: Timer::seconds(6 * 3600),
@@ -92,7 +108,7 @@ impl Timers {
         checkpoint_every: Timer::seconds(300),
     };
 
-    /// In the order of the fields.
+    /// Returns these timers, with each one that is given replaced. The array is in the order of the fields.
     pub fn with(self, [pause, suspend, delete, checkpoint]: [Option<Timer>; 4]) -> Self {
         Self {
             pause_after: pause.unwrap_or(self.pause_after),
@@ -103,7 +119,7 @@ impl Timers {
     }
 }
 
-/// Milliseconds, or never.
+/// A duration in milliseconds, or `None` for a timer that never fires. It is written as `"30s"` or `"never"`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "toml::Value", into = "String")]
 pub struct Timer(pub Option<i64>);
@@ -118,13 +134,14 @@ impl TryFrom<toml::Value> for Timer {
     type Error = String;
 
     fn try_from(value: toml::Value) -> Result<Self, String> {
-        match value.as_str().map(str::trim).map(|text| (text, humantime::parse_duration(text))) {
-            Some(("never", _)) => Ok(Self(None)),
-            Some((_, Ok(span))) if span.as_millis() >= 100 && span <= MAX_TIMER => {
-                Ok(Self(Some(span.as_millis() as i64)))
-            }
-            Some((_, Ok(_))) => Err(format!("{value} is out of range; it must be from 100ms to 3650d, or \"never\"")),
-            _ => Err(format!(
+        let text = value.as_str().unwrap_or_default().trim();
+        if text == "never" {
+            return Ok(Self(None));
+        }
+        match humantime::parse_duration(text) {
+            Ok(duration) if (MIN_TIMER..=MAX_TIMER).contains(&duration) => Ok(Self(Some(duration.as_millis() as i64))),
+            Ok(_) => Err(format!("{value} is out of range; it must be from 100ms to 3650d, or \"never\"")),
+            Err(_) => Err(format!(
                 "{value} is not a duration; write it with its unit, such as \"30s\" or \"7d\", or \"never\""
             )),
         }
@@ -132,17 +149,18 @@ impl TryFrom<toml::Value> for Timer {
 }
 
 impl From<Timer> for String {
+    /// Writes the timer in the largest unit that gives a whole number.
     fn from(timer: Timer) -> Self {
-        let units = [(86_400_000, "d"), (3_600_000, "h"), (60_000, "m"), (1000, "s"), (1, "ms")];
-        let spelt = |millis: i64| {
-            units.iter().find(|(unit, _)| millis % unit == 0).map(|(unit, name)| format!("{}{name}", millis / unit))
-        };
-        timer.0.and_then(spelt).unwrap_or("never".into())
+        let Some(millis) = timer.0 else { return "never".into() };
+        let (unit, name) = TIMER_UNITS.into_iter().find(|(unit, _)| millis % unit == 0).unwrap_or((1, "ms"));
+        format!("{}{name}", millis / unit)
     }
 }
 
+/// The settings that all sessions of a function share.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SessionSettings {
+    /// How many requests one session serves at a time.
     pub concurrency: usize,
     #[serde(flatten)]
     pub timers: Timers,
@@ -151,5 +169,24 @@ pub struct SessionSettings {
 impl Default for SessionSettings {
     fn default() -> Self {
         Self { concurrency: 16, timers: Timers::SESSION }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_timer_is_stored_in_its_largest_whole_unit() {
+        for (written, stored) in [("120s", "2m"), ("90s", "90s"), ("1.5s", "1500ms"), (" never ", "never")] {
+            assert_eq!(String::from(Timer::try_from(toml::Value::from(written)).unwrap()), stored);
+        }
+    }
+
+    #[test]
+    fn a_timer_outside_its_range_is_refused() {
+        for written in ["99ms", "3651d"] {
+            assert!(Timer::try_from(toml::Value::from(written)).unwrap_err().contains("out of range"));
+        }
     }
 }

@@ -1,12 +1,15 @@
-//! How the values that check themselves appear in the API's description.
+//! The JSON schemas of the value types, for the API's description. Those types parse themselves by hand, so their
+//! schemas cannot be derived.
 
 use std::borrow::Cow;
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 
-use super::values::{Count, Cpus, Env, SignalNumber, Size, Span};
-use super::{TemplateRef, Timer};
+use super::name::TemplateRef;
+use super::sandbox::Timer;
+use super::values::{Count, Cpus, DurationSetting, Env, SignalNumber, Size};
 
+/// Implements `JsonSchema` for each line of the form `[GENERIC PARAMETERS] TYPE => SCHEMA`.
 macro_rules! schemas {
     ($([$($generics:tt)*] $type:ty => $schema:tt)*) => {$(
         impl<$($generics)*> JsonSchema for $type {
@@ -28,7 +31,7 @@ macro_rules! schemas {
 schemas! {
     [const MIN: u64] Size<MIN> => {"type": "string", "pattern": "^[0-9.]+ ?[A-Za-z]+$", "examples": ["512MiB"]}
     [const MIN: usize, const MAX: usize] Count<MIN, MAX> => {"type": "integer", "minimum": MIN, "maximum": MAX}
-    [] Span => {"type": "string", "pattern": "^([0-9]+ ?[a-z]+ ?)+$", "examples": ["60s"]}
+    [] DurationSetting => {"type": "string", "pattern": "^([0-9]+ ?[a-z]+ ?)+$", "examples": ["60s"]}
     [] Timer => {"type": "string", "pattern": "^(never|([0-9]+ ?[a-z]+ ?)+)$", "examples": ["10m", "never"]}
     [] Cpus => {"type": "number", "minimum": 0.1, "maximum": 256}
     [] Env => {"type": "object", "additionalProperties": {"type": ["string", "integer", "boolean"]}}

@@ -1,65 +1,94 @@
-//! Parses the TOML files that users write, and explains a mistake in plain words, with its line.
+//! Parses the TOML files that users write, and explains an error in plain words, with its line.
+//!
+//! serde's errors have no variants, so this module rewrites their text. The tests of `hearth.toml` pin that text.
 
 use hearth_templates::project::{ConfigError, Text};
 use serde::de::DeserializeOwned;
 use toml::de::DeTable;
 
+/// The keys that must be written as `[[key]]`.
+const REPEATED_TABLES: [&str; 3] = ["schedule", "webhook", "credential"];
+/// The [`similarity`] from which an unknown key is taken for a misspelling of a known one.
+const MISSPELLING_SIMILARITY: u32 = 800;
+
+/// Parses a file of settings.
 pub fn parse_toml<T: DeserializeOwned>(text: &Text) -> Result<T, ConfigError> {
-    let offset_of = |error: &toml::de::Error| error.span().map_or(0, |span| span.start);
     text.check_toml_syntax()?;
     toml::from_str(&text.content).map_err(|error| {
-        let mut cause = suggest(error.message()).unwrap_or_else(|| in_plain_words(error.message()));
-        let before = text.content.get(..offset_of(&error)).unwrap_or_default();
-        let key = before.rsplit('\n').next().unwrap_or_default().trim_matches([' ', '=']);
-        if ["schedule", "webhook", "credential"].contains(&key) {
+        let offset = error.span().map_or(0, |span| span.start);
+        let mut cause = explain_unknown_key(error.message()).unwrap_or_else(|| in_plain_words(error.message()));
+
+        let key = key_before(&text.content, offset);
+        if REPEATED_TABLES.contains(&key) {
             cause += &format!("; each is a [[{key}]] table");
         }
-        text.mistake(offset_of(&error), cause)
+        text.error_at(offset, cause)
     })
 }
 
-/// A setting that is written below `[env]` would pass for a variable.
-pub fn refuse_under_env(text: &Text, settings: &[&str]) -> Result<(), ConfigError> {
+/// Fails if one of `settings` is written below `[env]`, where it would silently become a variable.
+pub fn refuse_settings_under_env(text: &Text, settings: &[&str]) -> Result<(), ConfigError> {
+    // A syntax error is left for `parse_toml` to report.
     let Ok(document) = DeTable::parse(&text.content) else { return Ok(()) };
-    let found = settings.iter().filter_map(|key| Some((find(document.get_ref(), &format!("env.{key}"))?, key)));
-    found.min().map_or(Ok(()), |(offset, key)| {
-        Err(text.mistake(offset, format!("here `{key}` would be a variable; move it above the first [table]")))
-    })
+    let Some(env) = document.get_ref().get("env").and_then(|env| env.get_ref().as_table()) else { return Ok(()) };
+
+    let misplaced = env.keys().filter(|key| settings.contains(&key.get_ref().as_ref()));
+    match misplaced.min_by_key(|key| key.span().start) {
+        Some(key) => {
+            let cause = format!("here `{}` would be a variable; move it above the first [table]", key.get_ref());
+            Err(text.error_in(key, cause))
+        }
+        None => Ok(()),
+    }
 }
 
-fn find(table: &DeTable<'_>, dotted: &str) -> Option<usize> {
-    let (first, rest) = dotted.split_once('.').map_or((dotted, None), |(first, rest)| (first, Some(rest)));
-    let (key, value) = table.iter().find(|(key, _)| key.get_ref() == first)?;
-    rest.map_or(Some(key.span().start), |rest| find(value.get_ref().as_table()?, rest))
+/// Returns how alike two words are, from 0 to 1000.
+pub fn similarity(one: &str, other: &str) -> u32 {
+    (strsim::jaro_winkler(one, other) * 1000.0) as u32
 }
 
-/// Rewrites serde's "unknown field `x`, expected one of `a`, `b`" around the nearest key.
-fn suggest(message: &str) -> Option<String> {
+/// Returns the key of the line `key = value` whose value starts at `offset`.
+fn key_before(content: &str, offset: usize) -> &str {
+    let before = content.get(..offset).unwrap_or_default();
+    before.rsplit('\n').next().unwrap_or_default().trim_matches([' ', '='])
+}
+
+/// Rewrites serde's "unknown field `x`, expected one of `a`, `b`" as advice. Returns `None` for any other message.
+fn explain_unknown_key(message: &str) -> Option<String> {
     let (unknown, expected) = message.strip_prefix("unknown field `")?.rsplit_once("`, expected")?;
     let known: Vec<&str> = expected.split('`').skip(1).step_by(2).collect();
-    let home = match unknown {
-        "warm" | "max" | "queue" if !known.contains(&"listen") => Some("put it under `[pool]`"),
-        "allow" | "deny" | "no_intercept" if known.contains(&"command") || known.contains(&"secret") => {
-            Some("put it under `[egress]`")
-        }
-        "port" | "PORT" if known.contains(&"command") => Some("for a fixed port, put `PORT` under `[env]`"),
-        _ => None,
-    };
-    if let Some(home) = home {
-        return Some(format!("unknown key `{unknown}` in this table; {home}"));
+    if let Some(advice) = advice_for_misplaced_key(unknown, &known) {
+        return Some(format!("unknown key `{unknown}` in this table; {advice}"));
     }
-    let likeness = |key: &&&str| (strsim::jaro_winkler(&unknown.to_lowercase(), key) * 1000.0) as u32;
-    let nearest = known.iter().filter(|key| **key != unknown).max_by_key(likeness)?;
-    Some(match likeness(&nearest) >= 800 {
-        true => format!("unknown key `{unknown}`; did you mean `{nearest}`?"),
-        false => format!(
-            "unknown key `{unknown}`; the nearest here is `{}`. This table takes {} (a key belongs to the last [table] above it)",
-            known.iter().max_by_key(likeness)?,
-            known.join(", ")
-        ),
-    })
+
+    let lower_case = unknown.to_lowercase();
+    let nearest = known.iter().max_by_key(|key| similarity(&lower_case, key))?;
+    if similarity(&lower_case, nearest) >= MISSPELLING_SIMILARITY {
+        return Some(format!("unknown key `{unknown}`; did you mean `{nearest}`?"));
+    }
+    Some(format!(
+        "unknown key `{unknown}`; the nearest here is `{nearest}`. This table takes {} (a key belongs to the last [table] above it)",
+        known.join(", ")
+    ))
 }
 
+/// Says where a key of `hearth.toml` belongs that users often put in the wrong table. The `known` keys are the only
+/// sign of which table was being read.
+fn advice_for_misplaced_key(unknown: &str, known: &[&str]) -> Option<&'static str> {
+    let is_server_table = known.contains(&"listen");
+    let is_top_level = known.contains(&"command");
+    let is_credential_or_webhook = known.contains(&"secret");
+    match unknown {
+        "warm" | "max" | "queue" if !is_server_table => Some("put it under `[pool]`"),
+        "allow" | "deny" | "no_intercept" if is_top_level || is_credential_or_webhook => {
+            Some("put it under `[egress]`")
+        }
+        "port" | "PORT" if is_top_level => Some("for a fixed port, put `PORT` under `[env]`"),
+        _ => None,
+    }
+}
+
+/// Replaces serde's terms with those of TOML.
 fn in_plain_words(message: &str) -> String {
     message
         .replace(

@@ -1,4 +1,4 @@
-//! `[[webhook]]`.
+//! The `[[webhook]]` tables of `hearth.toml`. The engine verifies deliveries according to these settings.
 
 use hearth_gateway::check_secret_reference;
 use hearth_templates::project::{ConfigError, Text};
@@ -7,20 +7,43 @@ use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
 
 use super::name::is_label;
-use super::values::Target;
+use super::values::RequestPath;
 
-const MAX_CHOICES: usize = 4;
+/// The longest list that `secret` or `session` may be.
+const MAX_ALTERNATIVES: usize = 4;
+/// How many times a path is percent-decoded. A proxy, a server and a framework may each decode it once.
+const DECODING_ROUNDS: usize = 3;
 
+/// How a sender signs its deliveries.
+///
+/// A variant's name in lower case is the value of `scheme`, the webhook's default name, and the form that the database
+/// stores. So a variant can never be renamed.
+///
+/// # Adding a scheme
+///
+/// A sender that signs only the body with an HMAC needs no new scheme, because [`Scheme::Hmac`] covers it. Otherwise:
+///
+/// 1. Add a variant here. Nothing else in this file changes, unless the scheme has keys of its own, as `hmac` does.
+/// 2. In `runner/engine/src/triggers/signature.rs`, say where the signature is and which bytes it covers. The compiler
+///    points at that `match`. The same file turns a secret into a key, which matters if the secret is encoded.
+/// 3. In `runner/engine/src/triggers/webhooks.rs`, add a case if the delivery's id is in its body, or if the sender
+///    expects an answer to a challenge. The compiler does not point at these.
+/// 4. Add a signer to `tests/e2e/senders.py`, and a case to `tests/e2e/webhooks.rs`.
+/// 5. Describe the scheme in `docs/webhooks.md`, and list it in `templates/starters/webhook/hearth.toml`. The
+///    `send.py` beside that file signs test events, and may learn the scheme too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scheme {
     Github,
     Stripe,
     Slack,
+    /// The Standard Webhooks specification.
     Standard,
+    /// An HMAC of the body, in the form that a [`PlainHmac`] describes.
     Hmac,
 }
 
+/// The hash function of an HMAC.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Algorithm {
@@ -31,6 +54,7 @@ pub enum Algorithm {
     Sha512,
 }
 
+/// How a signature is written in its header.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Encoding {
@@ -39,41 +63,87 @@ pub enum Encoding {
     Base64,
 }
 
-/// A signature over the body alone.
+/// The form of a signature that covers the body alone.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PlainHmac {
+    /// The header that holds the signature.
     pub header: String,
     pub algorithm: Algorithm,
     pub encoding: Encoding,
+    /// The text in front of the signature, such as `sha256=`.
     pub prefix: String,
+    /// The header that holds the delivery's id, by which a repeated delivery is recognized.
     pub id_header: Option<String>,
 }
 
+/// One webhook of a function. This is stored as JSON.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Webhook {
     pub name: String,
     pub scheme: Scheme,
+    /// The names of the signing secrets. A delivery may be signed with any of them.
     pub secrets: Vec<String>,
+    /// The function's path that verified deliveries are sent to.
     pub path: String,
-    /// JSON pointers and `header:NAME`. The first that is found counts.
+    /// Where a delivery may hold the name of its session: JSON pointers and `header:NAME`. The first match counts.
     pub session: Vec<String>,
+    /// This is set only for [`Scheme::Hmac`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hmac: Option<PlainHmac>,
 }
 
-/// One text, or a list of them.
-#[derive(Deserialize)]
-#[serde(try_from = "Value")]
-struct Choices(Vec<String>);
-
-impl TryFrom<Value> for Choices {
-    type Error = String;
-
-    fn try_from(value: Value) -> Result<Self, String> {
-        let list = if value.is_str() { Value::Array(vec![value]) } else { value };
-        let list = list.try_into::<Vec<String>>().ok().filter(|list| (1..=MAX_CHOICES).contains(&list.len()));
-        list.map(Self).ok_or_else(|| format!("this is a text in quotes, or a list of 1 to {MAX_CHOICES} of them"))
+impl Webhook {
+    /// Returns the path to call on the function, with the sender's `query` added.
+    pub fn target(&self, query: &str) -> String {
+        if query.is_empty() {
+            return self.path.clone();
+        }
+        let separator = if self.path.contains('?') { '&' } else { '?' };
+        format!("{}{separator}{query}", self.path)
     }
+
+    /// Returns whether the function's server might route a request for `target` to this webhook's path, or beneath it.
+    /// Such a request must not reach the function unverified.
+    pub fn guards(&self, target: &str) -> bool {
+        let guarded = resolve_parent_segments(&lenient_segments(&self.path));
+        // A webhook at `/` guards only `/` itself, or the function could have no other path.
+        let is_guarded =
+            |path: &[String]| if guarded.is_empty() { path.is_empty() } else { path.starts_with(&guarded) };
+
+        // Some servers resolve `..`, and others route on the path as it stands.
+        let segments = lenient_segments(target);
+        is_guarded(&segments) || is_guarded(&resolve_parent_segments(&segments))
+    }
+}
+
+/// Splits a path into segments as the most lenient server would. That server decodes repeatedly, ignores case, takes a
+/// backslash for a slash, and drops `;parameters`, spaces, and empty or `.` segments.
+fn lenient_segments(target: &str) -> Vec<String> {
+    let mut path = before_any(target, &['?', '#']).to_owned();
+    for _ in 0..DECODING_ROUNDS {
+        path = percent_encoding::percent_decode_str(&path).decode_utf8_lossy().into_owned();
+    }
+
+    let path = before_any(&path, &['?', '#', '\0']).to_lowercase();
+    let segments = path.split(['/', '\\']).map(|segment| before_any(segment, &[';']).trim());
+    segments.filter(|segment| !matches!(*segment, "" | ".")).map(String::from).collect()
+}
+
+/// Removes each `..`, together with the segment before it.
+fn resolve_parent_segments(segments: &[String]) -> Vec<String> {
+    let mut resolved = Vec::new();
+    for segment in segments {
+        if segment == ".." {
+            resolved.pop();
+        } else {
+            resolved.push(segment.clone());
+        }
+    }
+    resolved
+}
+
+fn before_any<'a>(text: &'a str, delimiters: &[char]) -> &'a str {
+    text.split(delimiters).next().unwrap_or_default()
 }
 
 #[derive(Deserialize)]
@@ -81,9 +151,10 @@ impl TryFrom<Value> for Choices {
 pub(super) struct WebhookTable {
     name: Option<Spanned<String>>,
     scheme: Spanned<Scheme>,
-    secret: Spanned<Choices>,
-    path: Option<Target>,
-    session: Option<Spanned<Choices>>,
+    secret: Spanned<Alternatives>,
+    path: Option<RequestPath>,
+    session: Option<Spanned<Alternatives>>,
+    // The remaining keys are only for `scheme = "hmac"`.
     header: Option<Spanned<String>>,
     algorithm: Option<Spanned<Algorithm>>,
     encoding: Option<Spanned<Encoding>>,
@@ -91,124 +162,168 @@ pub(super) struct WebhookTable {
     id_header: Option<Spanned<String>>,
 }
 
-fn header_fault(name: &str) -> Option<String> {
-    HeaderName::try_from(name).is_err().then(|| format!("{name:?} is not a header's name, such as \"X-Signature\""))
-}
-
-fn session_fault(place: &String) -> Option<String> {
-    match place.strip_prefix("header:") {
-        Some(name) => header_fault(name.trim()),
-        None => (!place.starts_with('/'))
-            .then(|| format!("{place:?} is not a JSON pointer, such as \"/pull_request/id\", or \"header:NAME\"")),
-    }
-}
-
 impl WebhookTable {
-    pub fn settle(&self, text: &Text) -> Result<Webhook, ConfigError> {
-        let scheme = *self.scheme.get_ref();
-        let secrets = self.secret.get_ref().0.clone();
-        text.check(&self.name, |name| {
-            (!is_label(name)).then(|| "a webhook's name is up to 63 lower-case letters, digits and hyphens".into())
-        })?;
-        // The line is not quoted, as it may hold the secret itself.
-        for secret in &secrets {
-            if secret.starts_with("whsec_") || check_secret_reference(secret).is_err() {
-                let cause = "`secret` is a secret's name, and not its value; store that with `hearth secret set NAME`";
-                return Err(text.mistake_unquoted(self.secret.span().start, cause));
-            }
-        }
-        text.check(&self.session, |places| places.0.iter().find_map(session_fault))?;
-        text.check(&self.header, |name| header_fault(name))?;
-        text.check(&self.id_header, |name| header_fault(name))?;
-        text.check(&self.prefix, |prefix| prefix.contains(',').then(|| "a prefix cannot hold a comma".into()))?;
+    pub fn resolve(&self, text: &Text) -> Result<Webhook, ConfigError> {
+        text.check(&self.name, |name| check_webhook_name(name))?;
+        self.check_secret_names(text)?;
+        text.check(&self.session, |locations| check_session_locations(&locations.0))?;
+        text.check(&self.header, |name| check_header_name(name))?;
+        text.check(&self.id_header, |name| check_header_name(name))?;
+        text.check(&self.prefix, |prefix| check_prefix(prefix))?;
 
-        fn given<T: Clone>(setting: &Option<Spanned<T>>) -> Option<T> {
-            setting.as_ref().map(|setting| setting.get_ref().clone())
-        }
-        let texts = [&self.header, &self.prefix, &self.id_header].map(|setting| setting.as_ref().map(Spanned::span));
-        let words = [self.algorithm.as_ref().map(Spanned::span), self.encoding.as_ref().map(Spanned::span)];
-        let hmac = match (scheme, given(&self.header), texts.into_iter().chain(words).flatten().next()) {
-            (Scheme::Hmac, Some(header), _) => Some(PlainHmac {
-                header,
-                algorithm: given(&self.algorithm).unwrap_or_default(),
-                encoding: given(&self.encoding).unwrap_or_default(),
-                prefix: given(&self.prefix).unwrap_or_default(),
-                id_header: given(&self.id_header),
-            }),
-            (Scheme::Hmac, None, _) => {
-                return Err(
-                    text.mistake(self.scheme.span().start, "this scheme needs `header`, which holds the signature")
-                );
-            }
-            (_, _, Some(span)) => {
-                return Err(text.mistake(span.start, "only `scheme = \"hmac\"` takes this; remove it"));
-            }
-            (_, _, None) => None,
+        let scheme = *self.scheme.get_ref();
+        let hmac = if scheme == Scheme::Hmac {
+            Some(self.plain_hmac(text)?)
+        } else {
+            self.refuse_hmac_keys(text)?;
+            None
         };
         Ok(Webhook {
-            name: given(&self.name).unwrap_or(format!("{scheme:?}").to_lowercase()),
+            name: value_of(&self.name).unwrap_or_else(|| format!("{scheme:?}").to_lowercase()),
             scheme,
-            secrets,
-            path: self.path.clone().map_or("/".into(), |path| path.0),
-            session: self.session.as_ref().map(|places| places.get_ref().0.clone()).unwrap_or_default(),
+            secrets: self.secret.get_ref().0.clone(),
+            path: self.path.clone().unwrap_or_default().0,
+            session: value_of(&self.session).map(|locations| locations.0).unwrap_or_default(),
             hmac,
         })
     }
-}
 
-impl Webhook {
-    /// With the sender's query.
-    pub fn target(&self, query: &str) -> String {
-        let joint = if self.path.contains('?') { "&" } else { "?" };
-        [&*self.path, query].join(if query.is_empty() { "" } else { joint })
-    }
-
-    /// Whether some server might take a request for `target` to this webhook's path, or beneath it.
-    pub fn guards(&self, target: &str) -> bool {
-        let [_, own] = readings(&self.path);
-        let readings = readings(target);
-        readings.iter().any(|path| path.starts_with(&own) && (path.is_empty() || !own.is_empty()))
-    }
-}
-
-/// A path's segments as the most lenient server reads them: with `..` as it stands, and resolved.
-fn readings(target: &str) -> [Vec<String>; 2] {
-    let mut path = target.split(['?', '#']).next().unwrap_or_default().to_owned();
-    for _ in 0..3 {
-        path = percent_encoding::percent_decode_str(&path).decode_utf8_lossy().into_owned();
-    }
-    let mut literal = Vec::new();
-    let mut resolved = Vec::new();
-    for segment in path.split(['?', '#', '\0']).next().unwrap_or_default().to_lowercase().split(['/', '\\']) {
-        match segment.split(';').next().unwrap_or_default().trim() {
-            "" | "." => {}
-            segment => {
-                literal.push(segment.to_owned());
-                if segment == ".." { drop(resolved.pop()) } else { resolved.push(segment.to_owned()) }
+    fn check_secret_names(&self, text: &Text) -> Result<(), ConfigError> {
+        for name in &self.secret.get_ref().0 {
+            // The secrets of Stripe and of Standard Webhooks start with `whsec_`.
+            if name.starts_with("whsec_") || check_secret_reference(name).is_err() {
+                let cause = "`secret` is a secret's name, and not its value; store that with `hearth secret set NAME`";
+                // The line is not quoted, because it may hold the secret itself.
+                return Err(text.unquoted_error_at(self.secret.span().start, cause));
             }
         }
+        Ok(())
     }
-    [literal, resolved]
+
+    fn plain_hmac(&self, text: &Text) -> Result<PlainHmac, ConfigError> {
+        let Some(header) = value_of(&self.header) else {
+            return Err(text.error_in(&self.scheme, "this scheme needs `header`, which holds the signature"));
+        };
+        Ok(PlainHmac {
+            header,
+            algorithm: value_of(&self.algorithm).unwrap_or_default(),
+            encoding: value_of(&self.encoding).unwrap_or_default(),
+            prefix: value_of(&self.prefix).unwrap_or_default(),
+            id_header: value_of(&self.id_header),
+        })
+    }
+
+    fn refuse_hmac_keys(&self, text: &Text) -> Result<(), ConfigError> {
+        fn refuse<T>(_: &T) -> Result<(), String> {
+            Err("only `scheme = \"hmac\"` takes this; remove it".into())
+        }
+        text.check(&self.header, refuse)?;
+        text.check(&self.prefix, refuse)?;
+        text.check(&self.id_header, refuse)?;
+        text.check(&self.algorithm, refuse)?;
+        text.check(&self.encoding, refuse)
+    }
+}
+
+/// One string, or a short list of strings.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "Value")]
+struct Alternatives(Vec<String>);
+
+impl TryFrom<Value> for Alternatives {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        let array = if value.is_str() { Value::Array(vec![value]) } else { value };
+        match array.try_into::<Vec<String>>() {
+            Ok(list) if (1..=MAX_ALTERNATIVES).contains(&list.len()) => Ok(Self(list)),
+            _ => Err(format!("this is a text in quotes, or a list of 1 to {MAX_ALTERNATIVES} of them")),
+        }
+    }
+}
+
+fn value_of<T: Clone>(setting: &Option<Spanned<T>>) -> Option<T> {
+    setting.clone().map(Spanned::into_inner)
+}
+
+fn check_webhook_name(name: &str) -> Result<(), String> {
+    if !is_label(name) {
+        return Err("a webhook's name is up to 63 lower-case letters, digits and hyphens".into());
+    }
+    Ok(())
+}
+
+fn check_header_name(name: &str) -> Result<(), String> {
+    if HeaderName::try_from(name).is_err() {
+        return Err(format!("{name:?} is not a header's name, such as \"X-Signature\""));
+    }
+    Ok(())
+}
+
+fn check_session_locations(locations: &[String]) -> Result<(), String> {
+    for location in locations {
+        if let Some(header) = location.strip_prefix("header:") {
+            check_header_name(header.trim())?;
+        } else if !location.starts_with('/') {
+            return Err(format!(
+                "{location:?} is not a JSON pointer, such as \"/pull_request/id\", or \"header:NAME\""
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// A header may list several signatures with commas between them, so a prefix with a comma would never match.
+fn check_prefix(prefix: &str) -> Result<(), String> {
+    if prefix.contains(',') {
+        return Err("a prefix cannot hold a comma".into());
+    }
+    Ok(())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    fn webhook_at(path: &str) -> Webhook {
+        Webhook {
+            name: String::new(),
+            scheme: Scheme::Github,
+            secrets: Vec::new(),
+            path: path.into(),
+            session: Vec::new(),
+            hmac: None,
+        }
+    }
+
     #[test]
     fn no_spelling_of_a_webhooks_path_gets_past_its_guard() {
-        let at = |path: &str| {
-            let (name, secrets, session) = Default::default();
-            Webhook { name, scheme: Scheme::Github, secrets, path: path.into(), session, hmac: None }
-        };
         let spellings = "/in/hook /in/hook/ /in/hook?a /IN/Hook //in/./hook /in/%68ook /in%2Fhook /in/%2568ook /x/../in/hook \
                          /in/hook/.. /in/hook;a /in\\hook /in/hook/more /in/hook%20 /in/hook%00a /in/hook%3Fa";
         for target in spellings.split(' ') {
-            assert!(at("/in/hook?b").guards(target), "{target}");
+            assert!(webhook_at("/in/hook?b").guards(target), "{target}");
         }
+    }
+
+    #[test]
+    fn other_paths_are_not_guarded() {
         for target in ["/", "/in", "/in/hooks", "/other?/in/hook"] {
-            assert!(!at("/in/hook").guards(target), "{target}");
+            assert!(!webhook_at("/in/hook").guards(target), "{target}");
         }
-        assert_eq!(["/?a", "//", "/a/..", "/a"].map(|target| at("/").guards(target)), [true, true, true, false]);
+    }
+
+    #[test]
+    fn a_webhook_at_the_root_guards_only_the_root() {
+        assert_eq!(
+            ["/?a", "//", "/a/..", "/a"].map(|target| webhook_at("/").guards(target)),
+            [true, true, true, false]
+        );
+    }
+
+    #[test]
+    fn the_senders_query_is_added_to_the_webhooks_own() {
+        assert_eq!(webhook_at("/in").target(""), "/in");
+        assert_eq!(webhook_at("/in").target("a=1"), "/in?a=1");
+        assert_eq!(webhook_at("/in?b=2").target("a=1"), "/in?b=2&a=1");
     }
 }

@@ -11,7 +11,7 @@ use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::SandboxHandle;
 use hearth_gateway::Credential;
 use hearth_link::exec::{Exec, Window};
-use hearth_model::config::values::{Env, Span};
+use hearth_model::config::values::{DurationSetting, Env};
 use hearth_pool::Program;
 use hearth_templates::project::CommandLine;
 use schemars::JsonSchema;
@@ -61,7 +61,7 @@ pub struct ExecRequest {
     /// The user to run as, such as `root`.
     user: Option<String>,
     /// When to kill the command. The default is 10 minutes, but a streamed or background command has no default.
-    timeout: Option<Span>,
+    timeout: Option<DurationSetting>,
     /// Whether to return the command's pid at once, instead of waiting for its end.
     background: Option<bool>,
     encoding: Option<Encoding>,

@@ -1,0 +1,96 @@
+//! Reads a function's folder, and completes its settings with what detection finds and what the template gives.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use hearth_link::message::DEFAULT_PATH;
+use hearth_templates::image::Defaults;
+use hearth_templates::project::{ConfigError, Detected, Folder, MAX_SETTINGS_SIZE, NOTHING_FOUND, Plan, Text, detect};
+
+use super::file::FunctionFile;
+use super::settings::{DEFAULT_PORT, Settings};
+use crate::config::name::TemplateRef;
+use crate::config::recipe::BaseImage;
+use crate::config::toml_file::parse_toml;
+
+pub const FUNCTION_FILE: &str = "hearth.toml";
+
+/// A function's folder, as far as it can be understood without its template.
+pub struct Project {
+    pub name: Option<String>,
+    /// The template or the image that the function is built on.
+    pub source: BaseImage,
+    pub plan: Plan,
+    /// The settings so far. An empty `command` or `user` is left for the template to decide.
+    partial: Settings,
+}
+
+impl Project {
+    /// Reads the folder at `path`, which need not have a `hearth.toml`. Error messages call the folder `label`.
+    pub fn read(path: &Path, label: &Path) -> Result<Self, ConfigError> {
+        let folder = Folder { path, label };
+        folder.refuse_misnamed(FUNCTION_FILE)?;
+        let text = match folder.read_up_to(FUNCTION_FILE, MAX_SETTINGS_SIZE)? {
+            Some(text) => text,
+            None => Text::decode(b"", FUNCTION_FILE)?,
+        };
+        let file: FunctionFile = parse_toml(&text)?;
+        let mut partial = file.resolve(&text)?;
+
+        let Detected { command, needs_node, plan } = detect(folder, &file.declared())?;
+        let source = match file.base_image() {
+            Some(named) => named,
+            // The built-in templates have no command to fall back on.
+            None if command.is_none() => return Err(ConfigError(NOTHING_FOUND.into())),
+            None if needs_node => BaseImage::Template(TemplateRef::latest("node")),
+            None => BaseImage::Template(TemplateRef::latest("base")),
+        };
+        match &source {
+            BaseImage::Template(template) => partial.template = template.name.clone(),
+            BaseImage::Image(reference) => partial.template = reference.clone(),
+            // Only a recipe can name these.
+            BaseImage::Archive(_) | BaseImage::Rootfs(_) | BaseImage::Debian { .. } => {}
+        }
+        partial.command = command.map(|line| line.0).unwrap_or_default();
+
+        Ok(Self { name: file.name(), source, plan, partial })
+    }
+
+    /// Returns the complete settings, given the defaults of the template or the image.
+    pub fn settings(&self, template: &Defaults) -> Result<Settings, ConfigError> {
+        let mut settings = self.partial.clone();
+
+        let mut default_user = "sandbox";
+        if settings.command.is_empty() {
+            if template.command.is_empty() {
+                return Err(ConfigError(NOTHING_FOUND.into()));
+            }
+            // An image's own command runs as it would in a container: as root and in `/`, unless the image differs.
+            settings.command = template.command.clone();
+            settings.workdir = Some(template.workdir.clone().unwrap_or("/".into()));
+            default_user = "root";
+        }
+        if settings.user.is_empty() {
+            settings.user = template.user.as_deref().unwrap_or(default_user).into();
+        }
+
+        settings.inherited_env = self.inherited_env(template);
+        let port_variable = settings.env.get("PORT").or(template.env.get("PORT"));
+        settings.port = match port_variable.map(|port| port.parse()) {
+            Some(Ok(port @ 1..)) => port,
+            _ => DEFAULT_PORT,
+        };
+        Ok(settings)
+    }
+
+    /// Returns the template's variables, with those of the build plan on top.
+    fn inherited_env(&self, template: &Defaults) -> BTreeMap<String, String> {
+        let mut env = template.env.clone();
+        env.extend(self.plan.env.clone());
+        if !self.plan.path_folders.is_empty() {
+            let template_path = template.env.get("PATH").map_or(DEFAULT_PATH, String::as_str);
+            env.insert("PATH".into(), format!("{}:{template_path}", self.plan.path_folders.join(":")));
+        }
+        env
+    }
+}
