@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::Path;
 
-use crate::error::Context;
+use crate::error::{Context, UnknownUser};
 
 pub const PASSWD_FILE: &str = "/etc/passwd";
 pub const GROUP_FILE: &str = "/etc/group";
@@ -33,8 +33,7 @@ impl Account {
         };
 
         if !group.is_empty() {
-            account.gid = find_group(group)
-                .ok_or_else(|| io::Error::other(format!("the template has no group `{group}`; change `user`")))?;
+            account.gid = find_group(group).ok_or_else(|| not_in_template("group", group))?;
         }
 
         let home = Path::new(&account.home);
@@ -65,7 +64,7 @@ impl Account {
             "root" => Self::add(name, 0, "/root"),
             _ => match parse_id(name) {
                 Some(uid) => Ok(Self { name: name.into(), uid, gid: 0, home: "/".into() }),
-                None => Err(io::Error::other(format!("the template has no user `{name}`; change `user`"))),
+                None => Err(not_in_template("user", name)),
             },
         }
     }
@@ -126,6 +125,10 @@ fn find_group(group: &str) -> Option<u32> {
 /// Parses a uid or a gid. The largest number is refused, because the kernel takes it to mean "leave unchanged".
 fn parse_id(text: &str) -> Option<u32> {
     text.parse().ok().filter(|&id| id != u32::MAX)
+}
+
+fn not_in_template(user_or_group: &str, name: &str) -> io::Error {
+    io::Error::other(UnknownUser(format!("the template has no {user_or_group} `{name}`; change `user`")))
 }
 
 fn append(path: &str, line: &str) -> io::Result<()> {

@@ -7,6 +7,8 @@ use hearth_link::message::{self, Refusal};
 use serde::Serialize;
 use tokio::io::AsyncWriteExt;
 
+use crate::error::is_unknown_user;
+
 /// Sends one message.
 pub async fn send(stream: &mut Stream, message: impl Serialize) -> io::Result<()> {
     stream.write_all(&message::encode(&message)?).await
@@ -39,6 +41,7 @@ fn to_refusal(error: io::Error) -> Refusal {
     match error.kind() {
         io::ErrorKind::NotFound => Refusal::NotFound(error.to_string()),
         io::ErrorKind::StorageFull => Refusal::DiskFull,
+        _ if is_unknown_user(&error) => Refusal::UnknownUser(error.to_string()),
         _ => Refusal::Invalid(error.to_string()),
     }
 }

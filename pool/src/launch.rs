@@ -91,7 +91,7 @@ async fn import_saved_files(sandbox: &Sandbox, files: &Path, except: Option<&str
         WorkError::Refused(Refusal::DiskFull) => {
             format!("the saved files do not fit in {}; raise `disk`", format_size(sandbox.limits().disk_bytes))
         }
-        WorkError::Refused(Refusal::Invalid(cause) | Refusal::NotFound(cause)) => cause,
+        WorkError::Refused(Refusal::Invalid(cause) | Refusal::NotFound(cause) | Refusal::UnknownUser(cause)) => cause,
         WorkError::Broken(error) | WorkError::Input(error) => format!("the saved files could not be put back: {error}"),
     })
 }

@@ -1,7 +1,7 @@
 //! This module has the steps that take a sandbox from a running guest to a program that answers requests. `launch` and
 //! `base_snapshot` combine them, and [`run_startup`] decides whose fault a failure was.
 
-use hearth_link::lambda::RUNTIME_REPORTS;
+use hearth_link::ResetKind;
 use hearth_link::message::Request;
 use http_body_util::BodyExt;
 use hyper::{Method, StatusCode};
@@ -40,7 +40,7 @@ pub(crate) async fn run_startup<T>(
         sandbox.watch_phases().started().await;
         let outcome = steps.await;
         if let Err(cause) = &outcome {
-            if cause.starts_with(RUNTIME_REPORTS) {
+            if ResetKind::of(cause) == ResetKind::RuntimeFailed {
                 runtime_report = Some(cause.clone());
             }
             // If the sandbox is dying, that is the better explanation, and it arrives in a moment.

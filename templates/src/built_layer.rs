@@ -9,7 +9,7 @@ use std::io::{BufReader, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use hearth_link::disk::{MAGIC, Name, PAGE, REMOVED, Record, Stamp};
+use hearth_link::disk::{FileAttributes, MAGIC, PAGE, REMOVED, RawPath, Record};
 use tar::EntryType;
 
 use crate::layer::CODE;
@@ -159,7 +159,7 @@ impl Converter {
         self.tar.into_inner()?.flush()
     }
 
-    fn header_fields(&self, path: &Name, saved: Stamp) -> HeaderFields {
+    fn header_fields(&self, path: &RawPath, saved: FileAttributes) -> HeaderFields {
         let mtime = saved.seconds.max(0) as u64;
         let mut fields = HeaderFields { mode: saved.mode, uid: saved.uid.into(), gid: saved.gid.into(), mtime };
         if let Some(owner) = self.app_owner
@@ -183,7 +183,7 @@ impl Converter {
         Ok(())
     }
 
-    fn mark_removed(&mut self, path: &Name) -> io::Result<()> {
+    fn mark_removed(&mut self, path: &RawPath) -> io::Result<()> {
         self.removed_paths.extend(path.path().as_os_str().as_bytes());
         self.removed_paths.push(0);
         if self.removed_paths.len() > MAX_REMOVED_BYTES {

@@ -20,9 +20,9 @@ pub const REMOVED: &str = "run/hearth/removed";
 
 /// A path that need not be UTF-8. JSON cannot hold raw bytes, so each byte is stored as the character of that number.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Name(String);
+pub struct RawPath(String);
 
-impl Name {
+impl RawPath {
     pub fn new(bytes: &[u8]) -> Self {
         Self(bytes.iter().copied().map(char::from).collect())
     }
@@ -34,7 +34,7 @@ impl Name {
 
 /// The mode, the owner and the modification time of a file.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Stamp {
+pub struct FileAttributes {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
@@ -47,26 +47,26 @@ pub struct Stamp {
 #[serde(rename_all = "snake_case")]
 pub enum Record {
     /// A folder. If it is opaque, it hides what the layers beneath have in the same folder.
-    Folder { path: Name, stamp: Stamp, opaque: bool },
+    Folder { path: RawPath, stamp: FileAttributes, opaque: bool },
     /// A file of this length. It holds zeros, except where the `Data` records that follow put content.
-    File { path: Name, stamp: Stamp, bytes: u64 },
+    File { path: RawPath, stamp: FileAttributes, bytes: u64 },
     /// A part of the content of the last `File`.
     Data { offset: u64, bytes: usize },
     /// Another name for the earlier file `to`.
-    HardLink { path: Name, to: Name },
+    HardLink { path: RawPath, to: RawPath },
     /// A symbolic link.
-    Link { path: Name, stamp: Stamp, to: Name },
+    Link { path: RawPath, stamp: FileAttributes, to: RawPath },
     /// A named pipe.
-    Pipe { path: Name, stamp: Stamp },
+    Pipe { path: RawPath, stamp: FileAttributes },
     /// A path that no longer exists, although a layer beneath may have it.
-    Removed { path: Name },
+    Removed { path: RawPath },
     /// The last record of the last batch.
     End,
 }
 
 impl Record {
     /// Returns the path that this record creates or removes, if it has one.
-    pub fn path(&self) -> Option<&Name> {
+    pub fn path(&self) -> Option<&RawPath> {
         match self {
             Self::Folder { path, .. }
             | Self::File { path, .. }

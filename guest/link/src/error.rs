@@ -4,9 +4,9 @@ use std::fmt::Display;
 use std::io;
 
 // A reset carries only text, and guests in stored snapshots send these words, so they must never change.
-pub(crate) const NOT_CONNECTED: &str = "nothing accepts connections on the port";
-pub(crate) const RUN_FAILED: &str = "the program ";
-pub(crate) const RUNTIME_FAILED: &str = "the runtime reports that ";
+const NOT_CONNECTED: &str = "nothing accepts connections on the port";
+const RUN_FAILED: &str = "the program ";
+const RUNTIME_FAILED: &str = "the runtime reports that ";
 /// The ways in which an [`Exit`](crate::message::Exit) shows `SIGKILL`: directly, or as the exit code of a shell.
 const KILLED: [&str; 2] = ["signal 9", "code 137"];
 

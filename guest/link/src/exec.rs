@@ -53,21 +53,21 @@ pub struct Window {
 
 /// How a command ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Ending {
+pub struct CommandEnd {
     pub exit: Exit,
     pub timed_out: bool,
 }
 
 /// One entry in the list of a sandbox's commands.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Listed {
+pub struct CommandInfo {
     pub pid: u32,
     /// The first 200 characters of the command line.
     pub command: String,
     pub is_background: bool,
     pub has_terminal: bool,
     /// This is `None` while the command runs.
-    pub ending: Option<Ending>,
+    pub ending: Option<CommandEnd>,
     #[serde(default)]
     pub label: String,
 }
@@ -80,7 +80,7 @@ pub enum Event {
     Output(Channel, Vec<u8>),
     /// The command wrote this many bytes earlier, which the guest no longer keeps.
     Dropped(u64),
-    Ended(Ending),
+    Ended(CommandEnd),
 }
 
 impl Event {

@@ -6,8 +6,6 @@ use serde::{Deserialize, Serialize};
 /// further when it is encoded in base64.
 pub const MAX_PAYLOAD: usize = 16 << 20;
 
-pub const RUNTIME_REPORTS: &str = crate::error::RUNTIME_FAILED;
-
 /// The context that the program gets with an event.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Invocation {

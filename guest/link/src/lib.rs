@@ -37,7 +37,7 @@ mod tests;
 pub use error::{ResetKind, StreamReset, Violation};
 pub use link::Link;
 pub use mux::{MAX_STREAMS, Side};
-pub use stream::{Handle, Stream};
+pub use stream::{Stream, StreamHandle};
 
 /// The most processes and threads in one sandbox.
 pub const MAX_PROCESSES: u32 = 1024;

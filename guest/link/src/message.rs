@@ -20,9 +20,6 @@ use crate::paths::PathRequest;
 pub use crate::paths::{FileEntry, FileKind};
 pub use crate::program::{Channel, DEFAULT_PATH, Exit, LOGIN_PATH, Program};
 
-pub const NOT_CONNECTED: &str = crate::error::NOT_CONNECTED;
-pub const RUN_FAILED: &str = crate::error::RUN_FAILED;
-
 /// Something that the host asks the guest to do. The variants are grouped by the guest version that introduced them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -85,7 +82,7 @@ pub enum Request {
     Signal { pid: u32, number: i32 },
     /// Changes the size of a command's terminal. The reply is a refusable `()`.
     Resize { pid: u32, window: Window },
-    /// Replies with a list of [`Listed`](crate::exec::Listed).
+    /// Replies with a list of [`CommandInfo`](crate::exec::CommandInfo).
     Commands,
     /// Replies `()` once no command is running. A command in the foreground on a terminal does not count.
     AwaitCommands,
@@ -158,6 +155,9 @@ pub enum Refusal {
     NotFound(String),
     DiskFull,
     Invalid(String),
+    /// The sandbox's root lacks the user or the group that the request names. Before version 3, a guest reports this as
+    /// `Invalid`.
+    UnknownUser(String),
 }
 
 /// The limits that a sandbox has reached. They explain a failure, which the failing program can seldom do itself.

@@ -9,13 +9,13 @@ use serde::{Deserialize, Serialize};
 pub enum PathRequest {
     /// Replies with this user's home folder.
     Home(String),
-    /// Replies with the [`Details`] of a path.
+    /// Replies with the [`PathDetails`] of a path.
     Inspect(String),
-    /// Replies `()`, followed by a list of [`Details`] for `depth` levels of a folder. Links are not followed.
+    /// Replies `()`, followed by a list of [`PathDetails`] for `depth` levels of a folder. Links are not followed.
     List { path: String, depth: u32 },
-    /// Creates a folder and its parents for `user`. Replies with [`Details`], or with `None` if the folder existed.
+    /// Creates a folder and its parents for `user`. Replies with [`PathDetails`], or with `None` if the folder existed.
     MakeFolder { path: String, user: String },
-    /// Renames a path, after creating the folders above `to` for `user`. Replies with [`Details`].
+    /// Renames a path, after creating the folders above `to` for `user`. Replies with [`PathDetails`].
     Move { from: String, to: String, user: String },
     /// Replies `()`, followed by each [`Change`] as it happens.
     Watch(Watch),
@@ -57,7 +57,7 @@ pub enum FileKind {
 
 /// A [`FileEntry`] together with its path, its owner and, for a link, its target.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Details {
+pub struct PathDetails {
     pub path: String,
     /// A link has the kind and the mode of its target, if that exists.
     pub entry: FileEntry,

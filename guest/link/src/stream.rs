@@ -26,8 +26,8 @@ impl Stream {
         Self { id, mux, reset_reason: String::new() }
     }
 
-    pub fn handle(&self) -> Handle {
-        Handle { id: self.id, mux: self.mux.clone() }
+    pub fn handle(&self) -> StreamHandle {
+        StreamHandle { id: self.id, mux: self.mux.clone() }
     }
 
     /// Drops the stream, and gives the peer this reason.
@@ -65,12 +65,12 @@ impl AsyncWrite for Stream {
 }
 
 /// Gives limited access to a [`Stream`] that has been borrowed by other code, or moved into it.
-pub struct Handle {
+pub struct StreamHandle {
     id: u32,
     mux: Arc<Mutex<Mux>>,
 }
 
-impl Handle {
+impl StreamHandle {
     /// Ends this side's writing.
     pub fn finish(&self) {
         self.mux.lock().finish(self.id);

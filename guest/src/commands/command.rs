@@ -5,7 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
-use hearth_link::exec::{Ending, Exec, Listed, MAX_OUTPUT_CHUNK, Window};
+use hearth_link::exec::{CommandEnd, CommandInfo, Exec, MAX_OUTPUT_CHUNK, Window};
 use hearth_link::message::Channel;
 use rustix::process::Signal;
 use tokio::io::unix::AsyncFd;
@@ -85,7 +85,7 @@ pub struct Command {
     pipes: Pipes,
     deadline: Option<Instant>,
     timed_out: Cell<bool>,
-    ending: Cell<Option<Ending>>,
+    ending: Cell<Option<CommandEnd>>,
 }
 
 impl Command {
@@ -110,7 +110,7 @@ impl Command {
     }
 
     /// Returns how the command ended, or `None` while it runs.
-    pub fn ending(&self) -> Option<Ending> {
+    pub fn ending(&self) -> Option<CommandEnd> {
         self.ending.get()
     }
 
@@ -124,8 +124,8 @@ impl Command {
         !self.has_ended() && (self.is_background || !self.has_terminal)
     }
 
-    pub fn describe(&self) -> Listed {
-        Listed {
+    pub fn describe(&self) -> CommandInfo {
+        CommandInfo {
             pid: self.pid,
             command: self.command_line.clone(),
             label: self.label.clone(),
@@ -155,7 +155,7 @@ impl Command {
         self.record_leftovers(Channel::Stdout);
         self.record_leftovers(Channel::Stderr);
         self.pipes.stdin.take();
-        self.ending.set(Some(Ending { exit, timed_out: self.timed_out.get() }));
+        self.ending.set(Some(CommandEnd { exit, timed_out: self.timed_out.get() }));
         self.changed.send_replace(());
     }
 

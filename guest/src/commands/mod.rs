@@ -12,11 +12,12 @@ use std::io;
 use std::rc::Rc;
 
 use hearth_link::Stream;
-use hearth_link::exec::{Exec, Listed};
+use hearth_link::exec::{CommandInfo, Exec};
 use tokio::sync::watch;
 
 use self::command::Command;
 use self::subscription::Subscription;
+use crate::error::is_unknown_user;
 use crate::processes::Processes;
 use crate::reply::{send_refusal, send_result};
 
@@ -42,7 +43,8 @@ impl Commands {
         processes.until_resumed().await;
         let command = match self.start(processes, &exec) {
             Ok(command) => command,
-            // The error's kind is dropped, because a caller would take "not found" to mean the sandbox.
+            Err(error) if is_unknown_user(&error) => return send_refusal(stream, error).await,
+            // Any other error loses its kind, because a caller would take "not found" to mean the sandbox.
             Err(error) => return send_refusal(stream, io::Error::other(error.to_string())).await,
         };
         let subscription = if exec.is_background { None } else { Some(Subscription::from_oldest(&command)) };
@@ -102,7 +104,7 @@ impl Commands {
         Ok(command)
     }
 
-    pub fn list(&self) -> Vec<Listed> {
+    pub fn list(&self) -> Vec<CommandInfo> {
         self.listed.borrow().iter().map(|command| command.describe()).collect()
     }
 

@@ -7,7 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use hearth_link::Stream;
-use hearth_link::paths::{Details, PathRequest, Watch};
+use hearth_link::paths::{PathDetails, PathRequest, Watch};
 
 use super::content;
 use super::watch::{Watcher, Watchers};
@@ -42,12 +42,12 @@ pub async fn answer_path_request(
     }
 }
 
-fn inspect(path: &str) -> io::Result<Details> {
+fn inspect(path: &str) -> io::Result<PathDetails> {
     Inspector::new().inspect(Path::new(path))
 }
 
 /// Creates a folder and its parents for `user`. Returns `None` if the folder already exists.
-fn make_folder(path: &str, user: &str) -> io::Result<Option<Details>> {
+fn make_folder(path: &str, user: &str) -> io::Result<Option<PathDetails>> {
     if Path::new(path).is_dir() {
         return Ok(None);
     }
@@ -60,7 +60,7 @@ fn make_folder(path: &str, user: &str) -> io::Result<Option<Details>> {
 }
 
 /// Renames `from` to `to`, after creating the folders above `to` for `user`.
-fn move_path(from: &str, to: &str, user: &str) -> io::Result<Details> {
+fn move_path(from: &str, to: &str, user: &str) -> io::Result<PathDetails> {
     let step = format!("move {from} to {to}");
     // No folder is created for a source that does not exist.
     fs::symlink_metadata(from).context(&step)?;
@@ -108,7 +108,7 @@ async fn list(top: &Path, depth: u32, stream: &mut Stream) -> io::Result<()> {
             }
         }
     }
-    send(stream, None::<Details>).await
+    send(stream, None::<PathDetails>).await
 }
 
 /// Describes files. It reads the names of users and groups once, for any number of files.
@@ -122,7 +122,7 @@ impl Inspector {
         Self { users: NamesById::read(account::PASSWD_FILE), groups: NamesById::read(account::GROUP_FILE) }
     }
 
-    fn inspect(&self, path: &Path) -> io::Result<Details> {
+    fn inspect(&self, path: &Path) -> io::Result<PathDetails> {
         let metadata = path
             .symlink_metadata()
             .map_err(|error| match error.kind() {
@@ -141,7 +141,7 @@ impl Inspector {
             target_metadata = path.metadata().ok();
         }
 
-        Ok(Details {
+        Ok(PathDetails {
             path: path.to_string_lossy().into(),
             entry: content::describe(path, target_metadata.as_ref().unwrap_or(&metadata)),
             owner: self.users.name_of(metadata.uid()),

@@ -9,7 +9,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use hearth_link::Stream;
-use hearth_link::disk::{MAGIC, Name, PAGE, Record, Stamp};
+use hearth_link::disk::{FileAttributes, MAGIC, PAGE, RawPath, Record};
 use rustix::fs::{self, AtFlags, Dir, FileType, Mode, OFlags};
 use tokio::io::AsyncWriteExt;
 
@@ -60,7 +60,7 @@ struct Exporter<'a> {
     /// The content of the batch's `Data` records, each padded to whole pages.
     batch_content: Vec<u8>,
     /// The first path that was seen of each file that has several hard links, by inode.
-    first_paths: HashMap<u64, Name>,
+    first_paths: HashMap<u64, RawPath>,
     pending_folders: Vec<Vec<u8>>,
     /// How large the remaining files may be together, including their holes.
     size_budget: u64,
@@ -94,8 +94,8 @@ impl Exporter<'_> {
     /// Adds the records for one path. A folder's entries are left for later.
     async fn add_entry(&mut self, raw_path: Vec<u8>) -> io::Result<()> {
         let stat = fs::statat(&self.upper, &raw_path, AtFlags::SYMLINK_NOFOLLOW)?;
-        let path = Name::new(&raw_path);
-        let stamp = Stamp {
+        let path = RawPath::new(&raw_path);
+        let stamp = FileAttributes {
             mode: stat.st_mode & PERMISSION_BITS,
             uid: stat.st_uid,
             gid: stat.st_gid,
@@ -122,7 +122,7 @@ impl Exporter<'_> {
             }
             FileType::Symlink => {
                 let target = fs::readlinkat(&self.upper, &raw_path, Vec::new())?;
-                self.add_record(Record::Link { path, stamp, to: Name::new(target.as_bytes()) }).await
+                self.add_record(Record::Link { path, stamp, to: RawPath::new(target.as_bytes()) }).await
             }
             FileType::Fifo => self.add_record(Record::Pipe { path, stamp }).await,
             // This is either a whiteout, which marks a removed file, or a socket, which is useless without its process.

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use hearth_link::Stream;
-use hearth_link::disk::{MAGIC, Name, PAGE, Record, Stamp};
+use hearth_link::disk::{FileAttributes, MAGIC, PAGE, RawPath, Record};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 use tokio::io::AsyncReadExt;
 
@@ -85,19 +85,19 @@ struct Importer<'a> {
     /// The file that `Data` records are written to. It is `None` while a file is being left out.
     current_file: Option<OpenFile>,
     /// The folders so far. Their attributes are set last, because creating an entry changes a folder's time.
-    folders: Vec<(PathBuf, Stamp)>,
+    folders: Vec<(PathBuf, FileAttributes)>,
 }
 
 /// A file whose attributes are to be set once its content has been written.
 struct OpenFile {
     file: File,
     path: PathBuf,
-    attributes: Stamp,
+    attributes: FileAttributes,
 }
 
 impl Importer<'_> {
     /// Returns the absolute path for a saved path, or `None` if that path is left out.
-    fn destination(&self, saved_path: &Name) -> Option<PathBuf> {
+    fn destination(&self, saved_path: &RawPath) -> Option<PathBuf> {
         let path = Path::new("/").join(saved_path.path());
         match self.except {
             Some(except) if path.starts_with(except) => None,
@@ -146,7 +146,7 @@ impl Importer<'_> {
         Ok(())
     }
 
-    fn create_hard_link(&self, path: &Path, saved_target: &Name) -> io::Result<()> {
+    fn create_hard_link(&self, path: &Path, saved_target: &RawPath) -> io::Result<()> {
         let Some(target) = self.destination(saved_target) else {
             return Err(io::Error::other("it is a hard link to a file that is left out; copy it instead"));
         };
@@ -175,7 +175,7 @@ impl Importer<'_> {
 }
 
 /// Sets the owner, the mode and the times of `path`, without following a link.
-fn set_attributes(path: &Path, attributes: &Stamp) -> io::Result<()> {
+fn set_attributes(path: &Path, attributes: &FileAttributes) -> io::Result<()> {
     lchown(path, Some(attributes.uid), Some(attributes.gid))?;
     if !path.is_symlink() {
         fs::set_permissions(path, Permissions::from_mode(attributes.mode))?;

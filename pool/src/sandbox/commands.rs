@@ -4,7 +4,7 @@ use std::io;
 use std::sync::Arc;
 
 use hearth_link::Stream;
-use hearth_link::exec::{Event, Exec, Listed, Window};
+use hearth_link::exec::{CommandInfo, Event, Exec, Window};
 use hearth_link::message::{self, Request};
 use tokio::io::{AsyncRead, AsyncWriteExt, ReadHalf};
 use tokio_util::task::AbortOnDropHandle;
@@ -84,7 +84,7 @@ impl Sandbox {
     }
 
     /// Lists the sandbox's commands.
-    pub async fn commands(&self) -> WorkResult<Vec<Listed>> {
+    pub async fn commands(&self) -> WorkResult<Vec<CommandInfo>> {
         read_list(self.open_stream(&Request::Commands)?).await
     }
 

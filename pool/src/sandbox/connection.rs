@@ -3,7 +3,7 @@
 
 use std::io;
 
-use hearth_link::{Handle, Stream};
+use hearth_link::{Stream, StreamHandle};
 use hyper::Response;
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
@@ -21,7 +21,7 @@ pub(crate) type ResponseAndConnection = (Response<Body>, Option<Connection>);
 pub(crate) struct Connection {
     pub(super) sender: http1::SendRequest<Body>,
     pub(super) driver: Driver,
-    stream: Handle,
+    stream: StreamHandle,
     /// When the connection was opened, or its last response ended.
     pub(super) last_used: Instant,
     /// Whether the connection may carry another request after the current one.

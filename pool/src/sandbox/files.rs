@@ -5,7 +5,7 @@ use std::io;
 
 use hearth_link::Stream;
 use hearth_link::message::{self, FileEntry, FileKind, Request};
-use hearth_link::paths::{Change, Details, PathRequest, Watch};
+use hearth_link::paths::{Change, PathDetails, PathRequest, Watch};
 use serde::de::DeserializeOwned;
 use tokio::io::AsyncRead;
 
@@ -66,22 +66,22 @@ impl Sandbox {
     }
 
     /// Returns the metadata of a file or folder.
-    pub async fn inspect(&self, path: String) -> WorkResult<Details> {
+    pub async fn inspect(&self, path: String) -> WorkResult<PathDetails> {
         self.ask_about_path(PathRequest::Inspect(path)).await
     }
 
     /// Lists a folder's entries, down to `depth` levels.
-    pub async fn list_folder(&self, path: String, depth: u32) -> WorkResult<Vec<Details>> {
+    pub async fn list_folder(&self, path: String, depth: u32) -> WorkResult<Vec<PathDetails>> {
         let stream = self.open_path_stream(PathRequest::List { path, depth }).await?;
         read_list(stream).await
     }
 
     /// Creates a folder that belongs to `user`. Returns `None` if the folder already exists.
-    pub async fn make_folder(&self, path: String, user: String) -> WorkResult<Option<Details>> {
+    pub async fn make_folder(&self, path: String, user: String) -> WorkResult<Option<PathDetails>> {
         self.ask_about_path(PathRequest::MakeFolder { path, user }).await
     }
 
-    pub async fn move_file(&self, from: String, to: String, user: String) -> WorkResult<Details> {
+    pub async fn move_file(&self, from: String, to: String, user: String) -> WorkResult<PathDetails> {
         self.ask_about_path(PathRequest::Move { from, to, user }).await
     }
 

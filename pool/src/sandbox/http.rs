@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use hearth_link::message::{self, NOT_CONNECTED};
+use hearth_link::{ResetKind, StreamReset, message};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONNECTION, HeaderValue, TRANSFER_ENCODING};
@@ -181,7 +181,7 @@ impl Sandbox {
     /// Decides whether a request that hyper has failed may have reached the program, and explains the failure.
     async fn classify_http_error(&self, error: &hyper::Error) -> SendError {
         if was_never_connected(error) {
-            SendError::Unreached(self.explain_failure(NOT_CONNECTED).await)
+            SendError::Unreached(self.explain_failure(&StreamReset::not_connected().to_string()).await)
         } else if error.is_parse() {
             SendError::MayHaveRun(format!("the program's answer is not valid HTTP ({error})"))
         } else {
@@ -202,9 +202,8 @@ fn check_transfer_encoding(response: &Response<Incoming>) -> Result<(), SendErro
     Ok(())
 }
 
-/// Returns whether the guest reset the stream because nothing accepted its connection. The link carries the reason for a
-/// reset only as text, and `NOT_CONNECTED` is a fixed part of its protocol.
+/// Returns whether the guest reset the stream because nothing accepted its connection.
 fn was_never_connected(error: &hyper::Error) -> bool {
     let mut causes = successors(error.source(), |&cause| cause.source());
-    causes.any(|cause| cause.to_string() == NOT_CONNECTED)
+    causes.any(|cause| ResetKind::of(&cause.to_string()) == ResetKind::NotConnected)
 }

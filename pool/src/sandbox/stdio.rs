@@ -5,8 +5,7 @@ use std::collections::BTreeMap;
 use std::io;
 
 use bytes::BytesMut;
-use hearth_link::Stream;
-use hearth_link::message::{self, RUN_FAILED};
+use hearth_link::{ResetKind, Stream, message};
 use http_body_util::BodyExt;
 use hyper::header::{CONTENT_LENGTH, CONTENT_TYPE, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
@@ -90,21 +89,15 @@ impl Sandbox {
 
     /// Decides whether a run that was reset for `reason` failed by itself, or because its sandbox is in trouble.
     async fn classify_run_error(&self, reason: &str) -> SendError {
-        // The link carries the reason for a reset only as text. `RUN_FAILED` is a fixed part of its protocol.
-        if reason.starts_with(RUN_FAILED) {
+        if let ResetKind::RunFailed { was_killed } = ResetKind::of(reason) {
             let hint = self.hint().await;
             // A run that was killed may have been out of memory, and then the sandbox is about to end.
-            if hint == FailureHint::None && !was_killed(reason) && self.is_alive() {
+            if hint == FailureHint::None && !was_killed && self.is_alive() {
                 return SendError::RunFailed(reason.into());
             }
         }
         SendError::MayHaveRun(self.explain_failure(reason).await)
     }
-}
-
-/// Returns whether the guest's `reason` says that SIGKILL ended the program, or a command that its shell ran.
-fn was_killed(reason: &str) -> bool {
-    reason.contains("signal 9") || reason.contains("code 137")
 }
 
 /// Copies the request's body to the program. If the guest stops reading, that is no error here: the next read says why.
@@ -167,19 +160,4 @@ fn variable_for_header(header: &HeaderName) -> Option<String> {
         _ => "HTTP_",
     };
     Some(format!("{prefix}{}", name.to_uppercase().replace('-', "_")))
-}
-
-#[cfg(test)]
-mod tests {
-    use hearth_link::message::Exit;
-
-    use super::*;
-
-    #[test]
-    fn the_guests_wording_for_a_sigkill_is_recognized() {
-        let reason = |exit: Exit| format!("{RUN_FAILED}{exit}");
-        assert!(was_killed(&reason(Exit::Signal(9))));
-        assert!(was_killed(&reason(Exit::Code(137))));
-        assert!(!was_killed(&reason(Exit::Code(9))));
-    }
 }

@@ -7,14 +7,14 @@ use bytes::BytesMut;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::disk::{Name, Record, Stamp};
-use crate::exec::{Ending, Event, Exec, Listed, Window};
+use crate::disk::{FileAttributes, RawPath, Record};
+use crate::exec::{CommandEnd, CommandInfo, Event, Exec, Window};
 use crate::frame::Frame;
 use crate::handshake::{Hello, Incarnation, Welcome};
 use crate::hooks::Finding;
 use crate::lambda::{Invocation, Outcome};
 use crate::message::{self, Channel, Exit, FileEntry, FileKind, LimitsReached, Outbound, Program, Refusal, Request};
-use crate::paths::{Change, ChangeKind, Details, PathRequest, Watch};
+use crate::paths::{Change, ChangeKind, PathDetails, PathRequest, Watch};
 use crate::{ResetKind, StreamReset};
 
 const PROGRAM: &str = r#"{"argv":["sh"],"env":{"A":"b"},"dir":"/app","user":"u"}"#;
@@ -142,6 +142,7 @@ fn refusable_replies_keep_their_json() {
     pin(Err::<(), Refusal>(Refusal::DiskFull), r#"{"Err":"disk_full"}"#);
     pin(Refusal::NotFound("e".into()), r#"{"not_found":"e"}"#);
     pin(Refusal::Invalid("e".into()), r#"{"invalid":"e"}"#);
+    pin(Refusal::UnknownUser("e".into()), r#"{"unknown_user":"e"}"#);
 }
 
 #[test]
@@ -152,9 +153,16 @@ fn replies_about_processes_keep_their_json() {
         LimitsReached { disk_is_full: true, is_out_of_memory: false, process_limit: Some(1), exit: None },
         r#"{"disk_is_full":true,"is_out_of_memory":false,"process_limit":1,"exit":null}"#,
     );
-    let ending = Some(Ending { exit: Exit::Code(0), timed_out: false });
+    let ending = Some(CommandEnd { exit: Exit::Code(0), timed_out: false });
     pin(
-        Listed { pid: 1, command: "c".into(), is_background: true, has_terminal: false, ending, label: "l".into() },
+        CommandInfo {
+            pid: 1,
+            command: "c".into(),
+            is_background: true,
+            has_terminal: false,
+            ending,
+            label: "l".into(),
+        },
         r#"{"pid":1,"command":"c","is_background":true,"has_terminal":false,"ending":{"exit":{"code":0},"timed_out":false},"label":"l"}"#,
     );
 }
@@ -162,7 +170,7 @@ fn replies_about_processes_keep_their_json() {
 #[test]
 fn a_command_listed_without_a_label_has_an_empty_one() {
     let json = r#"{"pid":1,"command":"c","is_background":true,"has_terminal":false,"ending":null}"#;
-    assert_eq!(serde_json::from_str::<Listed>(json).unwrap().label, "");
+    assert_eq!(serde_json::from_str::<CommandInfo>(json).unwrap().label, "");
 }
 
 #[test]
@@ -170,7 +178,7 @@ fn replies_about_files_keep_their_json() {
     use ChangeKind::{Attributes, Created, MovedAway, Removed, Written};
     pin([FileKind::File, FileKind::Folder, FileKind::Link, FileKind::Other], r#"["file","folder","link","other"]"#);
     pin(
-        Details { path: "/f".into(), entry: file_entry(), owner: "o".into(), group: "g".into(), link_target: None },
+        PathDetails { path: "/f".into(), entry: file_entry(), owner: "o".into(), group: "g".into(), link_target: None },
         r#"{"path":"/f","entry":FILE_ENTRY,"owner":"o","group":"g","link_target":null}"#,
     );
     pin(Change { name: "f".into(), kind: Created }, r#"{"name":"f","kind":"created"}"#);
@@ -199,9 +207,9 @@ fn the_handshake_keeps_its_json() {
 
 #[test]
 fn disk_records_keep_their_json() {
-    let stamp = Stamp { mode: 1, uid: 2, gid: 3, seconds: 4, nanos: 5 };
-    let path = || Name::new(b"a");
-    let to = || Name::new(b"\xff");
+    let stamp = FileAttributes { mode: 1, uid: 2, gid: 3, seconds: 4, nanos: 5 };
+    let path = || RawPath::new(b"a");
+    let to = || RawPath::new(b"\xff");
     pin(
         Record::Folder { path: path(), stamp, opaque: true },
         r#"{"folder":{"path":"a","stamp":ATTRIBUTES,"opaque":true}}"#,
@@ -222,7 +230,7 @@ fn a_reply_follows_its_length() {
 
 #[tokio::test]
 async fn command_events_keep_their_bytes() {
-    let ending = Ending { exit: Exit::Code(0), timed_out: true };
+    let ending = CommandEnd { exit: Exit::Code(0), timed_out: true };
     let cases: [(Event, &[u8]); 4] = [
         (Event::Output(Channel::Stdout, b"hi".into()), b"\x01\0\0\0\x02hi"),
         (Event::Output(Channel::Stderr, b"hi".into()), b"\x02\0\0\0\x02hi"),
@@ -264,7 +272,7 @@ fn reasons_for_a_reset_keep_their_words() {
 fn each_reason_for_a_reset_is_read_as_its_kind() {
     for (reset, kind) in [
         (StreamReset::not_connected(), ResetKind::NotConnected),
-        (StreamReset::run_failed(Exit::Code(1)), ResetKind::RunFailed { was_killed: false }),
+        (StreamReset::run_failed(Exit::Code(9)), ResetKind::RunFailed { was_killed: false }),
         (StreamReset::run_failed(Exit::Code(137)), ResetKind::RunFailed { was_killed: true }),
         (StreamReset::run_failed(Exit::Signal(9)), ResetKind::RunFailed { was_killed: true }),
         (StreamReset::runtime_failed("it broke"), ResetKind::RuntimeFailed),

@@ -285,10 +285,8 @@ impl Worker<'_> {
         let program = Program { argv: vec!["true".into()], env: BTreeMap::new(), dir: "/".into(), user };
         let exec = Exec::plain(program);
         match self.sandbox.exec(exec, Vec::new()).await {
-            // An image need not have that program.
-            Err(WorkError::Refused(Refusal::Invalid(cause))) if cause.contains("change `user`") => {
-                Err(Code::Invalid.because(cause))
-            }
+            Err(WorkError::Refused(Refusal::UnknownUser(cause))) => Err(Code::Invalid.because(cause)),
+            // Any other failure is ignored, because an image need not have the program `true`.
             _ => Ok(()),
         }
     }
@@ -296,7 +294,9 @@ impl Worker<'_> {
     async fn explain(&self, error: WorkError) -> Error {
         Code::FunctionFailed.because(match error {
             WorkError::Refused(Refusal::DiskFull) => format!("a build may write {}", format_size(DISK)),
-            WorkError::Refused(Refusal::Invalid(cause) | Refusal::NotFound(cause)) => cause,
+            WorkError::Refused(Refusal::Invalid(cause) | Refusal::NotFound(cause) | Refusal::UnknownUser(cause)) => {
+                cause
+            }
             WorkError::Broken(error) | WorkError::Input(error) => {
                 self.sandbox.explain_failure(&error.to_string()).await
             }

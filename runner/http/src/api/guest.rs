@@ -32,7 +32,7 @@ fn timeout_error() -> Error {
 pub async fn explain(guard: &UseGuard, error: WorkError) -> Error {
     match error {
         WorkError::Refused(Refusal::NotFound(cause)) => Code::NotFound.because(cause),
-        WorkError::Refused(Refusal::Invalid(cause)) => Code::Invalid.because(cause),
+        WorkError::Refused(Refusal::Invalid(cause) | Refusal::UnknownUser(cause)) => Code::Invalid.because(cause),
         WorkError::Refused(Refusal::DiskFull) => {
             let disk = format_size(guard.sandbox.limits().disk_bytes);
             Code::TooLarge.because(format!("the sandbox's `disk` of {disk} is full; delete some files"))

@@ -5,7 +5,7 @@ use std::time::Duration;
 use actix_web::{HttpRequest, HttpResponse};
 use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::UseGuard;
-use hearth_link::exec::{Ending, Event};
+use hearth_link::exec::{CommandEnd, Event};
 use hearth_link::message::{Channel, Exit};
 use hearth_pool::Events;
 use serde_json::json;
@@ -63,7 +63,7 @@ impl Follower {
         Ok(HttpResponse::Ok().json(output.finish(outcome, self.encoding)))
     }
 
-    async fn collect_until_end(&mut self, output: &mut CollectedOutput) -> Result<Ending> {
+    async fn collect_until_end(&mut self, output: &mut CollectedOutput) -> Result<CommandEnd> {
         loop {
             match self.next_event().await? {
                 Event::Output(channel, bytes) => output.add(channel, &bytes),
@@ -121,7 +121,7 @@ impl Follower {
         }
     }
 
-    async fn outcome_of(&self, ending: Ending) -> CommandOutcome {
+    async fn outcome_of(&self, ending: CommandEnd) -> CommandOutcome {
         let has_failed = ending.exit != Exit::Code(0);
         let out_of_memory = has_failed && self.guard.sandbox.is_just_out_of_memory().await;
         CommandOutcome { status: ExitStatus::of(ending), out_of_memory }

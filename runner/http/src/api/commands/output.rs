@@ -2,7 +2,7 @@
 
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
-use hearth_link::exec::Ending;
+use hearth_link::exec::CommandEnd;
 use hearth_link::message::{Channel, Exit};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -126,7 +126,7 @@ pub struct ExitStatus {
 }
 
 impl ExitStatus {
-    pub fn of(ending: Ending) -> Self {
+    pub fn of(ending: CommandEnd) -> Self {
         let timed_out = ending.timed_out;
         match ending.exit {
             Exit::Code(code) => Self { exit_code: Some(code), signal: None, timed_out },

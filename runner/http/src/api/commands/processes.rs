@@ -5,7 +5,7 @@ use std::sync::Arc;
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::{SandboxHandle, UseGuard};
-use hearth_link::exec::Listed;
+use hearth_link::exec::CommandInfo;
 use hearth_model::config::values::SignalNumber;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -34,7 +34,7 @@ pub struct Process {
     status: ExitStatus,
 }
 
-fn describe(command: Listed) -> Process {
+fn describe(command: CommandInfo) -> Process {
     Process {
         pid: command.pid,
         command: command.command,

@@ -3,7 +3,7 @@
 use actix_web::{HttpResponse, web};
 use hearth_engine::error::Code;
 use hearth_link::message::FileKind;
-use hearth_link::paths::{Change, ChangeKind, Details, Watch};
+use hearth_link::paths::{Change, ChangeKind, PathDetails, Watch};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -134,7 +134,7 @@ fn watcher_id(arguments: &Arguments) -> u32 {
     arguments.watcher_id.parse().unwrap_or(0)
 }
 
-fn describe_entry(details: &Details) -> Value {
+fn describe_entry(details: &PathDetails) -> Value {
     let entry = &details.entry;
     let is_link = details.link_target.is_some();
     let kind = match entry.kind {

@@ -10,7 +10,7 @@ use actix_web::{HttpResponse, web};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use hearth_engine::error::Code;
-use hearth_link::exec::Listed;
+use hearth_link::exec::CommandInfo;
 use serde_json::{Value, json};
 
 use self::events::stream_events;
@@ -99,14 +99,14 @@ async fn feed_stdin(call: &Call, pid: u32, bytes: &[u8], after: AfterWrite) -> R
     outcome.map_err(|error| error.code().because(error.to_string().replace("`keep_stdin`", "`stdin`")).into())
 }
 
-async fn running_commands(call: &Call) -> Result<Vec<Listed>> {
+async fn running_commands(call: &Call) -> Result<Vec<CommandInfo>> {
     let mut commands = guest::call(&call.guard, call.guard.sandbox.commands()).await?;
     commands.retain(|command| command.ending.is_none());
     Ok(commands)
 }
 
-async fn find_running(call: &Call, selector: &Selector) -> Result<Listed> {
-    let is_selected = |command: &Listed| match selector {
+async fn find_running(call: &Call, selector: &Selector) -> Result<CommandInfo> {
+    let is_selected = |command: &CommandInfo| match selector {
         Selector::Pid(pid) => command.pid == *pid,
         Selector::Tag(tag) => describe(command)["tag"] == **tag,
     };
@@ -115,7 +115,7 @@ async fn find_running(call: &Call, selector: &Selector) -> Result<Listed> {
 }
 
 /// Describes a command by the label that `start` gave it, or by its command line if it has no such label.
-fn describe(command: &Listed) -> Value {
+fn describe(command: &CommandInfo) -> Value {
     let mut described = match serde_json::from_str::<BTreeMap<String, Value>>(&command.label) {
         Ok(label) => json!(label),
         Err(_) => json!({"config": {"cmd": command.command}}),
