@@ -1,7 +1,8 @@
-//! Keeps the server's memory near what it uses. glibc would keep the megabytes that each deploy needs for a moment, once
-//! for every thread that has ever run one.
+//! Tunes glibc's allocator, so that the server holds little more memory than it uses.
+//!
+//! A deploy needs megabytes for a moment. By default, glibc would keep those for every thread that has ever run a deploy.
 
-/// Large buffers then come straight from the kernel, and go straight back.
+/// Makes each buffer of 1 MiB or more come straight from the kernel, and go straight back when it is freed.
 pub fn keep_small() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointer, and locks the allocator itself.
@@ -10,7 +11,7 @@ pub fn keep_small() {
     };
 }
 
-/// Gives free pages back. It takes a millisecond or so.
+/// Gives the heap's free pages back to the kernel. This blocks for a millisecond or so.
 pub fn trim() {
     #[cfg(target_env = "gnu")]
     // SAFETY: the call takes no pointer, and locks the allocator itself.

@@ -1,4 +1,4 @@
-//! When a build may run, and with how much memory.
+//! Decides when a build may run, and how much memory it gets.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,59 +8,54 @@ use hearth_model::config::DEFAULT_LIMITS;
 use hearth_pool::{MemoryLease, QuotaCharge};
 use tokio::time::timeout;
 
-use super::{BuildLog, Builds, Job};
+use super::Builds;
+use super::build_log::BuildLog;
+use super::job::{Job, Product};
 use crate::error::{Code, Result};
 
-/// Installers and compilers often need more memory than the program that they build.
+/// What a build normally gets. Installers and compilers often need more memory than the program that they build.
 const USUAL_MEMORY: u64 = 2 << 30;
-/// The least with which a sandbox starts.
+/// The least memory with which a sandbox starts.
 const MIN_MEMORY: u64 = 64 << 20;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(3600);
-/// No org can have this name. Any org may need a built-in template, so its build must not depend on another's share.
+/// Builds of built-in templates count against this name, which no org can have. Any org may need such a template, so its
+/// build must not depend on another org's share.
 const BUILTIN_ACCOUNT: &str = "_builtin";
 
-/// What a build makes.
-#[derive(Debug, Clone, Copy)]
-pub enum Product {
-    /// A layer of a function, which has this `memory`.
-    Function {
-        memory_bytes: u64,
-    },
-    Template,
-    Builtin,
-}
-
-/// A build's slot, and its part of the org's quota and of the host's memory. Both are given back when this is dropped.
+/// A build's slot and its memory. Both are given back when this is dropped.
 pub(super) struct Admission {
+    /// The memory limit for the build's sandbox.
     pub memory_bytes: u64,
-    pub resident: Arc<MemoryLease>,
+    pub memory: Arc<MemoryLease>,
     _slot: Permit,
 }
 
 impl Builds {
-    /// Cancel safe.
+    /// Waits until the job may run. This is cancel safe.
     pub(super) async fn admit(&self, job: &Job, build_log: &BuildLog) -> Result<Admission> {
         let account = if let Product::Builtin = job.product { BUILTIN_ACCOUNT } else { &job.org };
-        let slot = await_turn(&self.builds, account, build_log).await?;
+        let slot = wait_for_slot(&self.build_slots, account, build_log).await?;
         let quota = self.services.orgs.quotas(account).memory;
-        let memory_bytes = memory_limit(job.product, quota, self.services.host.memory().1);
-        let room = self.services.reserve_memory(QuotaCharge { org: account.into(), memory: memory_bytes }, None).await;
-        let resident = room.map_err(|error| error.code().because(format!("the build cannot start: {error}")))?;
-        Ok(Admission { memory_bytes, resident, _slot: slot })
+        let memory_bytes = memory_limit(job.product, quota, self.services.memory_limit());
+        let charge = QuotaCharge { org: account.into(), memory: memory_bytes };
+        let memory = self.services.reserve_memory(charge, None).await;
+        let memory = memory.map_err(|error| error.context("the build cannot start"))?;
+        Ok(Admission { memory_bytes, memory, _slot: slot })
     }
 }
 
-pub(super) async fn await_turn(queue: &FairSemaphore, org: &str, build_log: &BuildLog) -> Result<Permit> {
-    if let Some(permit) = queue.try_acquire(org) {
+/// Takes one of `slots`, and says so in the build's log if that means waiting.
+pub(super) async fn wait_for_slot(slots: &FairSemaphore, org: &str, build_log: &BuildLog) -> Result<Permit> {
+    if let Some(permit) = slots.try_acquire(org) {
         return Ok(permit);
     }
     build_log.say("waiting for other builds").await;
-    timeout(QUEUE_TIMEOUT, queue.acquire(org))
+    timeout(QUEUE_TIMEOUT, slots.acquire(org))
         .await
         .map_err(|_| Code::Overloaded.because("other builds have taken an hour; try again"))
 }
 
-/// `quota` is the org's, and `budget` is the host's `limits.memory`.
+/// Returns the memory limit for a build. `quota` is the org's `memory` quota, and `budget` is the host's `limits.memory`.
 fn memory_limit(product: Product, quota: Option<u64>, budget: u64) -> u64 {
     let quota = quota.unwrap_or(u64::MAX);
     let needed = match product {

@@ -1,11 +1,12 @@
-//! A build's output, for whoever follows it.
+//! Carries a build's output to the client that follows it.
 
 use tokio::sync::mpsc;
 
+/// Where a build's lines go. The default value discards them.
 #[derive(Clone, Default)]
 pub struct BuildLog {
     listener: Option<mpsc::Sender<String>>,
-    /// Lines that a slow listener has no room for are dropped.
+    /// Whether lines are dropped when the listener is too slow to take them.
     is_lossy: bool,
 }
 
@@ -14,22 +15,24 @@ impl BuildLog {
         Self { listener, is_lossy: false }
     }
 
-    /// For a build that other orgs may be waiting for, which one slow listener must not hold up.
+    /// Returns a log that never waits. Other orgs may be waiting for the same build, so one slow client must not hold it up.
     pub fn lossy(&self) -> Self {
         Self { is_lossy: true, ..self.clone() }
     }
 
-    /// Waits for a slow listener, unless it is lossy. A listener that has left is no failure.
+    /// Sends a line. Unless the log is lossy, this waits for a slow listener. A listener that has left is ignored.
     pub async fn say(&self, line: impl Into<String>) {
         match &self.listener {
             Some(listener) if !self.is_lossy => drop(listener.send(line.into()).await),
-            _ => self.mention(&line.into()),
+            _ => self.try_say(&line.into()),
         }
     }
 
-    /// For code that cannot wait, and says little.
-    pub fn mention(&self, line: &str) {
-        let _ = self.listener.as_ref().map(|listener| listener.try_send(line.into()));
+    /// Sends a line if the listener has room for it. This is for code that cannot wait.
+    pub fn try_say(&self, line: &str) {
+        if let Some(listener) = &self.listener {
+            let _ = listener.try_send(line.into());
+        }
     }
 }
 
@@ -40,10 +43,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_a_lossy_narrator_goes_on_when_its_listener_has_stalled() {
+    fn only_a_lossy_log_goes_on_when_its_listener_has_stalled() {
         let (listener, _unread) = mpsc::channel(1);
         let build_log = BuildLog::new(Some(listener));
-        build_log.mention("fills the channel");
+        build_log.try_say("fills the channel");
         assert!(build_log.say("waits").now_or_never().is_none());
         assert!(build_log.lossy().say("is dropped").now_or_never().is_some());
     }

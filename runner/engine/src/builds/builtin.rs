@@ -1,84 +1,113 @@
-//! The templates that Hearth ships. Each is built once for all orgs, and kept in the cache folder for other data dirs.
+//! Builds the templates that Hearth ships. Each is built once for all orgs, and is also kept in the cache folder, from
+//! which servers on other data dirs copy it.
 
 use std::path::Path;
 use std::sync::Arc;
 
 use hearth_db::Release;
-use hearth_model::config::Recipe;
-use hearth_model::{DEFAULT_ORG, config};
+use hearth_model::DEFAULT_ORG;
+use hearth_model::config::{BaseImage, Recipe};
 use hearth_templates::RECIPES;
 use hearth_templates::project::Text;
 
+use super::build_log::BuildLog;
 use super::disk::DiskRoom;
-use super::{BuildLog, BuildOptions, Builds, Job, Product, builder};
+use super::job::{BuildOptions, Job, Product, key};
+use super::releases::ReleaseSpec;
+use super::{Builds, install};
 use crate::blocking;
-use crate::builds::install;
 use crate::error::{Code, Result};
-use crate::storage::ARCHIVE;
+use crate::storage::{ARCHIVE, Scratch};
 
-pub(super) fn names() -> impl Iterator<Item = &'static str> {
+/// How many digits of its cache key a template's file in the cache folder has in its name.
+const KEY_DIGITS_IN_NAME: usize = 12;
+
+pub(super) fn builtin_names() -> impl Iterator<Item = &'static str> {
     RECIPES.iter().map(|(name, _)| *name)
 }
 
 pub fn is_builtin(name: &str) -> bool {
-    names().any(|builtin| builtin == name)
+    builtin_names().any(|builtin| builtin == name)
 }
 
 impl Builds {
-    /// With `afresh`, it gets today's packages. It goes on if the caller leaves.
-    pub async fn build_builtin(self: &Arc<Self>, name: &str, afresh: bool, build_log: &BuildLog) -> Result<Release> {
-        let all = self.clone();
+    /// Returns a built-in template's release, and builds it if there is none. With `rebuild`, it is built in any case,
+    /// which gets today's packages. The build goes on if the caller leaves.
+    pub(crate) async fn build_builtin(
+        self: &Arc<Self>,
+        name: &str,
+        rebuild: bool,
+        build_log: &BuildLog,
+    ) -> Result<Release> {
+        let builds = self.clone();
         let name = name.to_owned();
         let build_log = build_log.lossy();
         let build = async move {
-            let _alone = all.builtin.lock().await;
-            let built = all.services.tasks.closing.run_until_cancelled(all.ensure(&name, afresh, &build_log)).await;
-            built.unwrap_or_else(|| Err(Code::Unavailable.because("the server is stopping")))
+            let _building = builds.building_builtin.lock().await;
+            let building = builds.find_or_build_builtin(&name, rebuild, &build_log);
+            let outcome = builds.services.tasks.closing.run_until_cancelled(building).await;
+            outcome.unwrap_or_else(|| Err(Code::Unavailable.because("the server is stopping")))
         };
         self.services.tasks.run_detached(Box::pin(build)).await
     }
 
-    async fn ensure(&self, name: &str, afresh: bool, build_log: &BuildLog) -> Result<Release> {
+    async fn find_or_build_builtin(&self, name: &str, rebuild: bool, build_log: &BuildLog) -> Result<Release> {
         let db = &self.services.db;
-        let storage = &self.services.storage;
-        if let Some(release) = db.tagged(DEFAULT_ORG, name, "latest").await?.filter(|_| !afresh) {
+        if !rebuild && let Some(release) = db.tagged(DEFAULT_ORG, name, "latest").await? {
             return Ok(release);
         }
-        let failed = |error: anyhow::Error| {
+        let cannot_build = |error: anyhow::Error| {
             Code::Unavailable.because(error.context(format!("cannot build the template {name}")))
         };
-        let text = RECIPES.iter().find(|(builtin, _)| *builtin == name).map_or("", |(_, text)| text);
-        let recipe = Text::decode(text.as_bytes(), name).and_then(|text| Recipe::read(&text, Path::new("")));
-        let recipe = recipe.map_err(|error| failed(error.into()))?;
-        let config::BaseImage::Template(parent) = &recipe.source else {
+        let recipe_text = RECIPES.iter().find(|(builtin, _)| *builtin == name).map_or("", |(_, text)| text);
+        let recipe = parse_recipe(name, recipe_text).map_err(cannot_build)?;
+
+        // Only `base` has no parent. It is made from Debian's packages, outside any sandbox.
+        let BaseImage::Template(parent) = &recipe.source else {
             build_log.say("building the template base; this takes about a minute").await;
-            return install::copy_base(&self.cache, db, storage, afresh).await.map_err(failed);
+            return install::copy_base(&self.cache, db, &self.services.storage, rebuild).await.map_err(cannot_build);
         };
-        let parent = Box::pin(self.ensure(&parent.name, false, build_log)).await?;
-        let job = Job { product: Product::Builtin, ..self.job(DEFAULT_ORG, &recipe, &parent).await? };
-        let key = builder::key(&(&parent.id, text));
-        let cached = self.cache.0.join(format!("{name}-{}.tar", &key[..12]));
-        let turn = self.cache.take_turn(name).await;
-        let folder = if cached.exists() && !afresh {
-            build_log.say(format!("copying the template {name} from the cache folder")).await;
-            let folder = storage.scratch_folder()?;
-            std::os::unix::fs::symlink(&cached, folder.join(ARCHIVE)).map(|()| folder)?
-        } else {
-            build_log.say(format!("building the template {name}, once; this takes some minutes")).await;
-            let options = BuildOptions { build_log: build_log.clone(), ..BuildOptions::default() };
-            let folder = self.make_layer(&job, &[], &options).await?;
-            let cache = self.cache.clone();
-            let tar = folder.join(ARCHIVE);
-            if let Err(error) = blocking(move || cache.keep(&tar, cached)).await {
-                tracing::warn!("the template {name} is not kept for other data dirs: {error:#}");
-            }
-            folder
-        };
-        drop(turn);
-        let release = self
-            .add_release_within(DiskRoom::UNLIMITED, DEFAULT_ORG, &key, Some(parent.id), job.defaults, folder)
-            .await?;
+        let parent = Box::pin(self.find_or_build_builtin(&parent.name, false, build_log)).await?;
+        let job = Job { product: Product::Builtin, ..self.job_for_recipe(DEFAULT_ORG, &recipe, &parent).await? };
+        let cache_key = key(&(&parent.id, recipe_text));
+        let folder = self.copy_or_build_layer(name, &cache_key, &job, rebuild, build_log).await?;
+
+        let spec = ReleaseSpec { org: DEFAULT_ORG.into(), cache_key, parent: Some(parent.id), defaults: job.defaults };
+        let release = self.add_release_within(DiskRoom::UNLIMITED, spec, folder).await?;
         db.tag(DEFAULT_ORG, name, "latest", &release.id).await?;
         Ok(release)
     }
+
+    /// Returns a folder with the tar of a built-in template's layer, which comes from the cache folder if it is there.
+    async fn copy_or_build_layer(
+        &self,
+        name: &str,
+        cache_key: &str,
+        job: &Job,
+        rebuild: bool,
+        build_log: &BuildLog,
+    ) -> Result<Scratch> {
+        let cached_tar = self.cache.0.join(format!("{name}-{}.tar", &cache_key[..KEY_DIGITS_IN_NAME]));
+        let _lock = self.cache.lock_template(name).await;
+        if cached_tar.exists() && !rebuild {
+            build_log.say(format!("copying the template {name} from the cache folder")).await;
+            let folder = self.services.storage.scratch_folder()?;
+            std::os::unix::fs::symlink(&cached_tar, folder.join(ARCHIVE))?;
+            return Ok(folder);
+        }
+
+        build_log.say(format!("building the template {name}, once; this takes some minutes")).await;
+        let options = BuildOptions { build_log: build_log.clone(), ..BuildOptions::default() };
+        let folder = self.make_layer(job, &[], &options).await?;
+        let cache = self.cache.clone();
+        let tar = folder.join(ARCHIVE);
+        if let Err(error) = blocking(move || cache.copy_in(&tar, cached_tar)).await {
+            tracing::warn!("the template {name} is not kept for other data dirs: {error:#}");
+        }
+        Ok(folder)
+    }
+}
+
+fn parse_recipe(name: &str, text: &str) -> anyhow::Result<Recipe> {
+    Ok(Recipe::read(&Text::decode(text.as_bytes(), name)?, Path::new(""))?)
 }

@@ -1,4 +1,4 @@
-//! How much of the server's disk an org's releases may take.
+//! Bounds how much of the server's disk an org's releases may take.
 //!
 //! A release stays unpacked for as long as it exists. The `storage` quota does not bound that, as it counts compressed
 //! bytes, and gigabytes of zeros compress to almost none.
@@ -16,7 +16,7 @@ use crate::error::{Code, Error, Result};
 
 /// Unpacked releases may take this many times the `storage` quota. Ordinary roots compress by a factor of about three.
 const QUOTA_FACTOR: u64 = 8;
-/// What a file or a folder counts beside its content, as in a tar.
+/// The bytes that each file or folder counts for on top of its content, as in a tar.
 const ENTRY_BYTES: u64 = 512;
 /// A cached release that was used this recently may belong to a deploy that is still under way.
 const RECENT_MILLIS: i64 = 3_600_000;
@@ -25,31 +25,33 @@ const RECENT_MILLIS: i64 = 3_600_000;
 #[derive(Debug, Clone, Copy)]
 pub struct DiskRoom {
     pub bytes: u64,
-    /// The cause and the way out. It follows the words "the limit".
+    /// The cause of the limit and the way out, worded to follow "the limit" in an error.
     pub explanation: &'static str,
 }
 
 impl DiskRoom {
     pub(super) const UNLIMITED: Self = Self { bytes: u64::MAX, explanation: "" };
 
-    /// `held` is the size of the org's releases, and `free` what is left of the disk.
+    /// `held` is the size of the org's releases, `free` is what is left of the disk, and `quota` is the org's `storage`.
     fn of(org: &str, held: u64, free: u64, quota: Option<u64>) -> Self {
-        // An org never comes to hold more than it leaves free. The operator's own only has to leave half.
-        let spare = if org == DEFAULT_ORG { free } else { free.saturating_sub(held) };
-        match quota.map(|quota| quota.saturating_mul(QUOTA_FACTOR).saturating_sub(held)) {
-            Some(bytes) if bytes < spare / 2 => Self {
+        // An org never comes to hold more than it leaves free. The operator's org only has to leave half of what is free.
+        let left_of_share = if org == DEFAULT_ORG { free / 2 } else { free.saturating_sub(held) / 2 };
+        let left_of_quota = quota.map(|quota| quota.saturating_mul(QUOTA_FACTOR).saturating_sub(held));
+        match left_of_quota {
+            Some(bytes) if bytes < left_of_share => Self {
                 bytes,
                 explanation: "that the org's `storage` quota leaves for unpacked images and builds; remove templates \
                               or functions, or ask the operator",
             },
             _ => Self {
-                bytes: spare / 2,
+                bytes: left_of_share,
                 explanation: "of the org's share of the server's free disk; remove templates or functions, or ask the \
                               operator",
             },
         }
     }
 
+    /// Returns the bounds for unpacking an archive into this room.
     pub(super) fn bounds(self) -> Bounds {
         Bounds {
             bytes: ROOT_BOUNDS.bytes.min(self.bytes),
@@ -57,7 +59,7 @@ impl DiskRoom {
         }
     }
 
-    /// Names this room in the error for an archive that did not fit `bounds`.
+    /// If an archive was too large because of this room, adds the room's size and explanation to the error.
     pub(super) fn explain(self, error: Error) -> Error {
         if error.code() != Code::TooLarge || self.bytes >= ROOT_BOUNDS.bytes {
             return error;
@@ -71,7 +73,8 @@ impl DiskRoom {
 }
 
 impl Builds {
-    /// An org that is short of room first loses the releases that only its cache of builds has kept.
+    /// Returns the room for the org's next release. If that is less than the org holds already, then the releases which
+    /// only the build cache keeps are deleted first.
     pub async fn disk_room(&self, org: &str) -> Result<DiskRoom> {
         let (held, room) = self.measure_disk(org).await?;
         if held <= room.bytes {
@@ -80,9 +83,11 @@ impl Builds {
         self.services.db.uncache_releases(org, clock::now() - RECENT_MILLIS).await?;
         self.services.storage.collect().await;
         self.services.storage.layers.prune();
-        Ok(self.measure_disk(org).await?.1)
+        let (_held, room) = self.measure_disk(org).await?;
+        Ok(room)
     }
 
+    /// Returns the size of the org's releases, and the room for its next.
     async fn measure_disk(&self, org: &str) -> Result<(u64, DiskRoom)> {
         let held = self.services.db.release_bytes(org).await?.unsigned_abs();
         let quota = self.services.orgs.quotas(org).storage;
@@ -90,7 +95,7 @@ impl Builds {
     }
 }
 
-/// The size of all that is beneath `folder`. A file with several names counts once. Blocks.
+/// Returns the size of everything beneath `folder`. A file with several names counts once. This function blocks.
 pub(super) fn unpacked_bytes(folder: &Path) -> io::Result<u64> {
     let mut bytes = 0;
     let mut unread = vec![folder.to_owned()];

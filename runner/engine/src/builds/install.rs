@@ -1,4 +1,6 @@
-//! Gives a data dir its own copies of the runtime and the `base` template.
+//! Copies the runtime's programs and the `base` template into a data dir's store, as the server starts.
+//!
+//! Once a data dir has its own copies, it no longer depends on the machine's programs or on the cache folder.
 
 use std::path::PathBuf;
 
@@ -10,75 +12,91 @@ use hearth_pool::Pinned;
 use hearth_runtime::{Options, Runtime};
 use serde_json::Value;
 
+use super::disk::DiskRoom;
+use super::releases::{ReleaseSpec, store_release};
 use crate::blocking;
-use crate::setup::{CacheDir, Kit, Supply, progress};
+use crate::setup::{CacheDir, Kit, Supply, open_runtime, progress};
 use crate::storage::{ARCHIVE, Content, Storage};
 
-/// Keep the toolkit for as long as the runtime is used.
+/// Opens the runtime on a toolkit of the data dir's own. The second result keeps that toolkit on the disk, so hold it
+/// for as long as the runtime is used. `sandboxes` is the folder for the runtime's sandboxes.
 pub async fn runtime(
-    (kind, settings): (RuntimeKind, &RuntimeSettings),
+    kind: RuntimeKind,
+    settings: &RuntimeSettings,
     cache: &CacheDir,
     db: &Db,
     storage: &Storage,
     sandboxes: PathBuf,
 ) -> anyhow::Result<(Box<dyn Runtime>, Pinned)> {
-    let gather = |supply: Supply| {
+    let find_programs = |supply: Supply| {
         let cache = cache.clone();
         let settings = settings.clone();
         blocking(move || Kit::gather(kind, &cache, &settings, &supply))
     };
-    let found = gather(Supply::default()).await.ok().filter(|kit| kit.warning().is_none());
-    let kept = match (&found, db.toolkit(None).await?) {
-        (None, Some(object)) => storage.fetch(&object).await.ok(),
-        _ => None,
-    };
-    let kit = match found {
-        Some(kit) => kit,
-        None => {
-            let kept = kept.as_ref().map(|(folder, _)| folder.to_path_buf());
-            gather(Supply { kept, may_fetch: true, wants_latest: false }).await?
+    // Only if the machine lacks good programs is the data dir's last toolkit fetched, or anything downloaded.
+    let mut last_toolkit = None;
+    let programs = match find_programs(Supply::default()).await {
+        Ok(programs) if programs.warning().is_none() => programs,
+        _ => {
+            if let Some(object) = db.toolkit(None).await? {
+                last_toolkit = storage.fetch(&object).await.ok();
+            }
+            let kept = last_toolkit.as_ref().map(|(folder, _about)| folder.to_path_buf());
+            find_programs(Supply { kept, may_fetch: true, wants_latest: false }).await?
         }
     };
-    if let Some(warning) = kit.warning() {
+    if let Some(warning) = programs.warning() {
         tracing::warn!("{warning}");
     }
+
     let staged = storage.layers.stage();
-    let (build, staged) = blocking(move || kit.assemble(&staged).map(|build| (build, staged))).await?;
-    let pinned = storage.layers.get(&format!("toolkit-{build}"), async || Ok(staged)).await?;
+    let (id, staged) = blocking(move || programs.assemble(&staged).map(|id| (id, staged))).await?;
+    // The programs may have been copied out of this folder, so it had to last until now.
+    drop(last_toolkit);
+    let pinned = storage.layers.get_toolkit(&id, async || Ok(staged)).await?;
     let toolkit = (*pinned).as_ref().to_owned();
-    db.use_toolkit(&build).await?;
-    if db.toolkit(Some(&build)).await?.is_none() {
-        let build = &build;
-        let publish = move |[programs]: [_; 1]| async move { db.add_toolkit(build, &programs).await };
-        let added = storage.add(DEFAULT_ORG, [Content::new("toolkit", &toolkit, Value::Null)], publish).await;
-        // Another host may have been quicker.
-        if db.toolkit(Some(build)).await?.is_none() {
-            added?;
-        }
-    }
-    Ok((crate::setup::open_runtime(kind, Options { toolkit, build, sandboxes }).await?, pinned))
+    store_toolkit(db, storage, &id, &toolkit).await?;
+    Ok((open_runtime(kind, Options { toolkit, build: id, sandboxes }).await?, pinned))
 }
 
-/// Returns once `base` is in the store and unpacked.
+/// Records that this host uses the toolkit, and stores it if it is new, so that its snapshots can always be restored.
+async fn store_toolkit(db: &Db, storage: &Storage, id: &str, folder: &std::path::Path) -> anyhow::Result<()> {
+    db.use_toolkit(id).await?;
+    if db.toolkit(Some(id)).await?.is_some() {
+        return Ok(());
+    }
+    let commit = move |[written]: [_; 1]| async move { db.add_toolkit(id, &written).await };
+    let outcome = storage.add(DEFAULT_ORG, [Content::new("toolkit", folder, Value::Null)], commit).await;
+    // A failure does not matter if another host has stored the same toolkit meanwhile.
+    if db.toolkit(Some(id)).await?.is_none() {
+        outcome?;
+    }
+    Ok(())
+}
+
+/// Returns once the `base` template is in the store and unpacked.
 pub async fn base(cache: &CacheDir, db: &Db, storage: &Storage) -> anyhow::Result<()> {
     if let Some(release) = db.tagged(DEFAULT_ORG, "base", "latest").await? {
-        match storage.root(&release).await {
+        match storage.release_layer(&release).await {
             Ok(_) => return Ok(()),
             Err(error) => tracing::warn!("the data dir's base template cannot be used, and is copied again: {error}"),
         }
     }
-    copy_base(cache, db, storage, false).await.map(drop)
+    copy_base(cache, db, storage, false).await?;
+    Ok(())
 }
 
-/// From the cache folder, where it is built first if it is missing, or `afresh`.
-pub async fn copy_base(cache: &CacheDir, db: &Db, storage: &Storage, afresh: bool) -> anyhow::Result<Release> {
+/// Copies the `base` template from the cache folder. It is first built there if it is missing, or with `rebuild`.
+pub(super) async fn copy_base(cache: &CacheDir, db: &Db, storage: &Storage, rebuild: bool) -> anyhow::Result<Release> {
     let cache = cache.clone();
     let folder = storage.scratch_folder()?;
-    let tar = blocking(move || cache.build_base(|tar| tar.exists() && !afresh)).await?;
+    let tar = blocking(move || if rebuild { cache.rebuild_base() } else { cache.ensure_base() }).await?;
     progress("copying the base template into the data dir");
     std::os::unix::fs::symlink(&tar, folder.join(ARCHIVE))?;
-    let new = (DEFAULT_ORG.into(), "base".into(), None, Default::default());
-    let release = super::add_release(db, storage, new, &folder).await;
+
+    let spec =
+        ReleaseSpec { org: DEFAULT_ORG.into(), cache_key: "base".into(), parent: None, defaults: Default::default() };
+    let release = store_release(db, storage, spec, &folder, DiskRoom::UNLIMITED).await;
     let release = release.with_context(|| format!("cannot use {}; if it is damaged, delete it", tar.display()))?;
     db.tag(DEFAULT_ORG, "base", "latest", &release.id).await?;
     Ok(release)

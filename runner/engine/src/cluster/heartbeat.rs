@@ -154,7 +154,7 @@ impl Heart {
                 return Ok(());
             }
             // The database counts from a later instant, and a third is left for clocks that run at different rates.
-            let own_share = if failpoint::stand_in("no-fencing").is_some() { lease * 1000 } else { lease * 2 / 3 };
+            let own_share = if failpoint::replacement("no-fencing").is_some() { lease * 1000 } else { lease * 2 / 3 };
             if cluster.host_lease.extend(asked_at + own_share.as_millis() as u64) {
                 *cluster.steady_since.lock() = Instant::now();
             }

@@ -65,7 +65,7 @@ impl Engine {
             }
             "secrets" => self.functions.follow_secrets().await?,
             "templates" => {
-                services.storage.layers.doubt_roots_but(&services.db.release_ids().await?);
+                services.storage.layers.unpin_releases_except(&services.db.release_ids().await?);
                 self.sandboxes.forget_untagged_templates().await?;
             }
             // A newer release on another host may know more topics.

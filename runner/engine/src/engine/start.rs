@@ -83,10 +83,10 @@ impl Engine {
                 Some(Cluster::join(db.clone(), &database_url, cluster_settings, location, host_lease.clone()).await?);
         }
 
-        let kind = Choice::settle(&settings.runtime, &cache, data).await?;
+        let kind = Choice::for_data_dir(&settings.runtime, &cache, data).await?;
         let storage = Storage::open(data, db.clone(), &settings.store, kind).await.context("cannot open the store")?;
         let (runtime, toolkit) =
-            install::runtime((kind, &settings.runtime), &cache, &db, &storage, data.sandboxes()).await?;
+            install::runtime(kind, &settings.runtime, &cache, &db, &storage, data.sandboxes()).await?;
         let host = Host::open(runtime, node.to_owned(), settings.memory);
 
         // An earlier server may have left sandboxes running. The kept ones are adopted, and the rest are destroyed.
@@ -112,7 +112,7 @@ impl Engine {
             Triggers::open(&services, functions.clone(), sandboxes.clone(), invoker.clone(), settings.backlog).await?;
 
         let for_collector = services.clone();
-        services.tasks.spawn_until_closing(async move { for_collector.storage.keep_collecting().await });
+        services.tasks.spawn_until_closing(async move { for_collector.storage.run_collector().await });
         Ok(Arc::new(Self {
             functions,
             sandboxes,

@@ -44,7 +44,7 @@ impl Functions {
         let template = self.builds.source(org, &project.source, options).await?;
         let settings = project.settings(&template.defaults).map_err(|error| Code::Invalid.because(error))?;
         self.services.check_fits_quota(org, settings.limits.memory_bytes)?;
-        let mut layers = storage.roots(&template.id).await?;
+        let mut layers = storage.release_layers(&template.id).await?;
 
         let mut dependencies = None;
         if !plan.dependencies.is_empty() {
@@ -52,7 +52,7 @@ impl Functions {
             let mut job = new_job(org, &template, &settings, &layers, &plan.dependencies);
             job.env.extend(settings.env.clone().into_iter().filter(|(name, _)| is_for_installers(name)));
             let release = self.builds.run(job, options).await?;
-            layers.push(storage.root(&release).await?);
+            layers.push(storage.release_layer(&release).await?);
             dependencies = Some(release.id);
         }
 
@@ -70,7 +70,7 @@ impl Functions {
             job.parent = None;
             job.seed = key(&(&template.id, &dependencies, code_digest));
             let release = self.builds.run(job, options).await?;
-            layers.push(storage.root(&release).await?);
+            layers.push(storage.release_layer(&release).await?);
             built = Some(release.id);
         }
         Ok(Built { settings, template, dependencies, built, layers })

@@ -140,10 +140,10 @@ impl Version {
         let code = storage.layers.get(&record.code.id, fetch_code).await?;
 
         // The dependencies are a release on top of the template's, so their layers include the template's.
-        let mut layers = storage.roots(record.dependencies.as_ref().unwrap_or(&record.release)).await?;
+        let mut layers = storage.release_layers(record.dependencies.as_ref().unwrap_or(&record.release)).await?;
         layers.push(code);
         if let Some(built) = &record.built {
-            layers.extend(storage.roots(built).await?);
+            layers.extend(storage.release_layers(built).await?);
         }
         Ok(layers)
     }

@@ -45,7 +45,7 @@ impl TemplateCache {
         if let Some(template) = self.templates.lock().get(&key) {
             return Ok(template.clone());
         }
-        let layers = self.services.storage.roots(release).await?;
+        let layers = self.services.storage.release_layers(release).await?;
         let new_template = || Arc::new(Template::new(self.services.clone(), key.clone(), layers));
         Ok(self.templates.lock().entry(key.clone()).or_insert_with(new_template).clone())
     }

@@ -1,34 +1,34 @@
-//! Which runtime a server uses. That `/dev/kvm` opens proves nothing, so `auto` boots a guest to know.
+//! Chooses between gVisor and Firecracker, and records the choice in the data dir.
+//!
+//! `/dev/kvm` opens on many machines where no guest can run, so the setting `auto` boots a guest to find out.
 
-use std::fs;
-use std::io::{
-    Write, {self},
-};
 use std::path::Path;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use anyhow::{Context, ensure};
 use hearth_model::RuntimeKind;
 use hearth_model::config::{DEFAULT_LIMITS, RuntimeChoice, RuntimeSettings};
-use hearth_runtime::firecracker::{
-    Firecracker, {self},
-};
+use hearth_runtime::firecracker::{self, Firecracker};
 use hearth_runtime::{Identity, LAYER_IMAGE, Options, Spec};
 use hearth_templates::archive::{Content, ROOT_BOUNDS};
 use hearth_templates::layer;
 use serde::{Deserialize, Serialize};
 
-use super::firecracker::Parts;
+use super::cache_dir::CacheDir;
+use super::firecracker::find_firecracker;
 use super::kit::Kit;
-use super::{CacheDir, Supply, progress};
+use super::progress::progress;
+use super::search::Supply;
 use crate::blocking;
-use crate::data_dir::{
-    DataDir, {self},
-};
+use crate::data_dir::{self, DataDir};
 
-/// A guest boots in about a second where KVM really works.
-const GOOD_TIME: Duration = Duration::from_secs(10);
+/// How long `auto` waits for its trial boot. Where KVM really works, a guest boots in about a second.
+const AUTO_BOOT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A tar with no entries is two blocks of zeros.
+const EMPTY_TAR: [u8; 1024] = [0; 1024];
 
+/// A runtime, and why it was chosen. This is stored in the data dir.
 #[derive(Serialize, Deserialize)]
 pub struct Choice {
     pub runtime: RuntimeKind,
@@ -36,24 +36,15 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// A trial's files go into the folder `scratch`. Firecracker itself is not fetched for one.
+    /// Chooses a runtime, without regard to any data dir. A trial boot puts its files in `scratch`. With `may_fetch`, a
+    /// kernel may be downloaded for the trial, but Firecracker itself never is.
     pub async fn make(settings: &RuntimeSettings, cache: &CacheDir, scratch: &Path, may_fetch: bool) -> Self {
-        let told = |runtime| Self { runtime, reason: "it was asked for by name".into() };
-        let trial = async {
-            firecracker::check_kvm()?;
-            let cache = cache.clone();
-            let settings = settings.clone();
-            let gather = move || {
-                Parts::program(&cache, &settings.firecracker, &Supply::default())?;
-                Kit::gather(RuntimeKind::Firecracker, &cache, &settings, &Supply { may_fetch, ..Supply::default() })
-            };
-            try_boot(blocking(gather).await?, scratch, GOOD_TIME).await
-        };
+        let by_name = |runtime| Self { runtime, reason: "it was asked for by name".into() };
         match settings.choice {
-            RuntimeChoice::Gvisor => told(RuntimeKind::Gvisor),
-            RuntimeChoice::Firecracker => told(RuntimeKind::Firecracker),
-            RuntimeChoice::Auto => match trial.await {
-                Ok((time, _)) => {
+            RuntimeChoice::Gvisor => by_name(RuntimeKind::Gvisor),
+            RuntimeChoice::Firecracker => by_name(RuntimeKind::Firecracker),
+            RuntimeChoice::Auto => match try_installed_firecracker(settings, cache, scratch, may_fetch).await {
+                Ok(time) => {
                     Self { runtime: RuntimeKind::Firecracker, reason: format!("a microVM booted in {time:.1?}") }
                 }
                 Err(error) => {
@@ -63,44 +54,65 @@ impl Choice {
         }
     }
 
+    /// Returns the choice that the data dir has recorded, or `None` if it has never been served.
     pub fn kept_by(data: &DataDir) -> anyhow::Result<Option<Self>> {
-        match fs::read(data.runtime()) {
+        let path = data.runtime();
+        let cannot_read = || format!("cannot read {}; delete it, and name the runtime with --runtime", path.display());
+        match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            json => json.and_then(|json| Ok(serde_json::from_slice(&json)?)).with_context(|| {
-                format!("cannot read {}; delete it, and name the runtime with --runtime", data.runtime().display())
-            }),
+            json => serde_json::from_slice(&json.with_context(cannot_read)?).with_context(cannot_read),
         }
     }
 
-    /// The data dir keeps its choice until a setting names the other runtime, as no snapshot's memory can follow.
-    pub async fn settle(settings: &RuntimeSettings, cache: &CacheDir, data: &DataDir) -> anyhow::Result<RuntimeKind> {
-        let kept = Self::kept_by(data)?.map(|kept| kept.runtime);
-        if let (Some(kept), RuntimeChoice::Auto) = (kept, settings.choice) {
-            tracing::info!("the runtime is {}, which the data dir used last; `--runtime` changes that", kept.name());
-            return Ok(kept);
+    /// Returns the runtime for a server on this data dir, and records it there.
+    ///
+    /// A data dir keeps its runtime until a setting names the other one, because saved memory cannot move between them.
+    pub(crate) async fn for_data_dir(
+        settings: &RuntimeSettings,
+        cache: &CacheDir,
+        data: &DataDir,
+    ) -> anyhow::Result<RuntimeKind> {
+        let last = Self::kept_by(data)?.map(|choice| choice.runtime);
+        if settings.choice == RuntimeChoice::Auto
+            && let Some(last) = last
+        {
+            tracing::info!("the runtime is {}, which the data dir used last; `--runtime` changes that", last.name());
+            return Ok(last);
         }
         let choice = Self::make(settings, cache, &data.cache(), true).await;
         if choice.runtime == RuntimeKind::Firecracker {
             firecracker::check_kvm()?;
         }
-        if kept == Some(choice.runtime) {
-            return Ok(choice.runtime);
+        if last != Some(choice.runtime) {
+            choice.check_can_replace(last, settings, cache, data).await?;
+            choice.record(last, data)?;
         }
-        if let Some(kept) = kept {
+        Ok(choice.runtime)
+    }
+
+    /// Fails if a server on this runtime could not start. This comes before recording the choice, so that a start which
+    /// is refused leaves the data dir as it was.
+    async fn check_can_replace(
+        &self,
+        last: Option<RuntimeKind>,
+        settings: &RuntimeSettings,
+        cache: &CacheDir,
+        data: &DataDir,
+    ) -> anyhow::Result<()> {
+        if let Some(last) = last {
             ensure!(
                 !has_live_sandboxes(data)?,
                 "the data dir has sandboxes that still run on {0}; serve it with `--runtime {0}` and stop that server first",
-                kept.name()
+                last.name()
             );
         }
-        // A start that is refused must not change the choice.
-        if choice.runtime == RuntimeKind::Firecracker {
+        if self.runtime == RuntimeKind::Firecracker {
             let cache = cache.clone();
             let settings = settings.clone();
             let supply = Supply { may_fetch: true, ..Supply::default() };
-            let kit = blocking(move || Kit::gather(RuntimeKind::Firecracker, &cache, &settings, &supply)).await?;
-            if kept.is_some() {
-                let trial = try_boot(kit, &data.cache(), firecracker::BOOT_TIMEOUT).await;
+            let programs = blocking(move || Kit::gather(RuntimeKind::Firecracker, &cache, &settings, &supply)).await?;
+            if last.is_some() {
+                let trial = try_boot(programs, &data.cache(), firecracker::BOOT_TIMEOUT).await;
                 trial.context("no microVM boots here, so the data dir keeps gvisor")?;
             }
         } else if settings.choice == RuntimeChoice::Auto && settings.firecracker.binary.is_some() {
@@ -108,35 +120,58 @@ impl Choice {
                 "`firecracker.binary` is set, but is not used; once it works, serve with `--runtime firecracker`"
             );
         }
-        if kept.is_some() {
+        Ok(())
+    }
+
+    fn record(&self, last: Option<RuntimeKind>, data: &DataDir) -> anyhow::Result<()> {
+        if last.is_some() {
+            // One runtime cannot read the other's records of sandboxes.
             data_dir::renew_folder(&data.sandboxes())?;
         }
-        tracing::info!("the data dir's runtime is now {}: {}", choice.runtime.name(), choice.reason);
-        let mut staged = tempfile::NamedTempFile::new_in(&data.0)?;
-        writeln!(staged, "{}", serde_json::to_string(&choice)?)?;
-        staged.as_file().sync_all()?;
-        staged.persist(data.runtime())?;
-        Ok(choice.runtime)
+        tracing::info!("the data dir's runtime is now {}: {}", self.runtime.name(), self.reason);
+        Ok(data_dir::write_line(&data.runtime(), &serde_json::to_string(self)?)?)
     }
 }
 
-/// None outlives the machine.
+/// Returns whether the data dir has a sandbox's folder from after the machine's boot. No sandbox outlives a reboot.
 fn has_live_sandboxes(data: &DataDir) -> io::Result<bool> {
     let uptime = Duration::from_secs(rustix::system::sysinfo().uptime.unsigned_abs() + 1);
-    let is_recent = |entry: fs::DirEntry| {
-        entry
-            .metadata()
-            .and_then(|folder| folder.modified())
-            .is_ok_and(|time| time.elapsed().unwrap_or_default() < uptime)
-    };
-    Ok(fs::read_dir(data.sandboxes())?.flatten().any(is_recent))
+    for entry in fs::read_dir(data.sandboxes())?.flatten() {
+        if let Ok(modified) = entry.metadata().and_then(|folder| folder.modified())
+            && modified.elapsed().unwrap_or_default() < uptime
+        {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// Returns how long a guest takes to boot on the Firecracker that this machine has.
+async fn try_installed_firecracker(
+    settings: &RuntimeSettings,
+    cache: &CacheDir,
+    scratch: &Path,
+    may_fetch: bool,
+) -> anyhow::Result<Duration> {
+    firecracker::check_kvm()?;
+    let cache = cache.clone();
+    let settings = settings.clone();
+    let programs = blocking(move || {
+        find_firecracker(&cache, &settings.firecracker, &Supply::default())?;
+        Kit::gather(RuntimeKind::Firecracker, &cache, &settings, &Supply { may_fetch, ..Supply::default() })
+    });
+    let (time, _has_seccomp) = try_boot(programs.await?, scratch, AUTO_BOOT_TIMEOUT).await?;
+    Ok(time)
 }
 
 /// Boots a guest on an empty root. Returns how long that took, and whether Firecracker had a seccomp filter.
-pub async fn try_boot(kit: Kit, scratch: &Path, deadline: Duration) -> anyhow::Result<(Duration, bool)> {
-    progress(&format!("trying to boot a microVM, for up to {} s", deadline.as_secs()));
+pub async fn try_boot(programs: Kit, scratch: &Path, timeout: Duration) -> anyhow::Result<(Duration, bool)> {
+    progress(&format!("trying to boot a microVM, for up to {} s", timeout.as_secs()));
     let scratch = tempfile::TempDir::new_in(scratch)?;
-    let [toolkit, tar, root, sandboxes] = ["toolkit", "tar", "root", "sandboxes"].map(|name| scratch.path().join(name));
+    let toolkit = scratch.path().join("toolkit");
+    let tar = scratch.path().join("tar");
+    let root = scratch.path().join("root");
+    let sandboxes = scratch.path().join("sandboxes");
     let spec = Spec {
         guest_version: hearth_link::handshake::GUEST_VERSION,
         identity: Identity { id: "trial".into(), org: String::new(), owner: String::new(), epoch: 1 },
@@ -145,12 +180,13 @@ pub async fn try_boot(kit: Kit, scratch: &Path, deadline: Duration) -> anyhow::R
         toolkit: None,
     };
     let prepare = move || {
-        fs::write(&tar, [0; 1024])?;
+        fs::write(&tar, EMPTY_TAR)?;
         layer::make(&tar, &root, Content::Root, ROOT_BOUNDS, Some(LAYER_IMAGE))?;
-        anyhow::Ok(Options { build: kit.assemble(&toolkit)?, toolkit, sandboxes })
+        anyhow::Ok(Options { build: programs.assemble(&toolkit)?, toolkit, sandboxes })
     };
     let runtime = Firecracker::new(blocking(prepare).await?)?;
+
     let began = Instant::now();
-    let has_seccomp = runtime.try_boot(&spec, deadline).await?;
+    let has_seccomp = runtime.try_boot(&spec, timeout).await?;
     Ok((began.elapsed(), has_seccomp))
 }

@@ -1,28 +1,30 @@
-//! Downloads a release.
+//! Downloads the releases of gVisor and Firecracker.
 
 use std::time::Duration;
 
 use anyhow::ensure;
 
-const MAX_DOWNLOAD: usize = 256 << 20;
-/// Enough for 100 MB at one megabit a second.
+const MAX_DOWNLOAD_BYTES: usize = 256 << 20;
+/// How long the server may send nothing.
+const READ_TIMEOUT: Duration = Duration::from_secs(60);
+/// This is enough for 100 MB at one megabit a second.
 pub const RELEASE_TIMEOUT: Duration = Duration::from_secs(15 * 60);
 
-/// Call it on one of tokio's blocking threads.
+/// Returns the body at `url`. This blocks, and needs a runtime, so call it on one of tokio's blocking threads.
 pub fn get(url: &str, timeout: Duration) -> anyhow::Result<Vec<u8>> {
     tokio::runtime::Handle::current().block_on(async {
-        let client = crate::net::client_builder().read_timeout(Duration::from_secs(60)).timeout(timeout).build()?;
+        let client = crate::net::client_builder().read_timeout(READ_TIMEOUT).timeout(timeout).build()?;
         let mut response = client.get(url).send().await?.error_for_status()?;
         let mut bytes = Vec::new();
         while let Some(piece) = response.chunk().await? {
             bytes.extend_from_slice(&piece);
-            ensure!(bytes.len() <= MAX_DOWNLOAD, "{url} is larger than 256 MiB");
+            ensure!(bytes.len() <= MAX_DOWNLOAD_BYTES, "{url} is larger than 256 MiB");
         }
         Ok(bytes)
     })
 }
 
-/// Serves `answer` on loopback, which is given the request's first line. Returns the server's URL.
+/// Starts a server on loopback for a test, and returns its URL. `answer` turns a request's first line into the body.
 #[cfg(test)]
 pub fn serve(answer: impl Fn(&str) -> Vec<u8> + Send + 'static) -> String {
     use std::io::{BufRead, BufReader, Write};

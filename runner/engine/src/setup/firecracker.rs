@@ -1,4 +1,4 @@
-//! Finds or fetches Firecracker, its jailer and a kernel.
+//! Finds or fetches Firecracker, its jailer and a guest kernel.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,106 +7,56 @@ use std::process::Command;
 use anyhow::{Context, bail, ensure};
 use hearth_model::config::FirecrackerSettings;
 use hearth_runtime::firecracker::{FIRECRACKER, INITRAMFS, JAILER, KERNEL};
-use hearth_templates::archive::{
-    Bounds, Content, {self},
-};
+use hearth_templates::archive::{self, Bounds, Content};
 use hearth_templates::kernel;
 use sha2::{Digest, Sha256};
 
-use super::{CacheDir, Supply, download, on_path, progress};
+use super::cache_dir::CacheDir;
+use super::download;
+use super::progress::progress;
+use super::search::{Supply, on_path};
 
-/// The release that Hearth is tested with.
+/// The release that Hearth is tested with, and that it fetches.
 const PINNED: &str = "v1.16.1";
 const PINNED_SHA256: &str = "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6";
-const RELEASES: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
-/// In a toolkit, so that it can be put together with a later guest.
+const RELEASES_URL: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
+const RELEASE_BOUNDS: Bounds = Bounds { bytes: 1 << 30, entries: 1000 };
+/// A toolkit keeps the kernel's modules under this name, so that a later release can combine them with its own guest.
 const MODULES_ARCHIVE: &str = "modules.cpio";
-const WAY_OUT: &str = "run `hearth setup --runtime firecracker`";
+const RUN_SETUP: &str = "run `hearth setup --runtime firecracker`";
 
 #[derive(Clone)]
-pub struct Parts {
+pub struct FirecrackerPrograms {
     pub firecracker: PathBuf,
     pub version: String,
-    /// Only root has a use for it.
+    /// This is `None` unless the server runs as root, as only root can use the jailer.
     jailer: Option<PathBuf>,
     pub kernel: PathBuf,
-    /// A folder, or an archive from an earlier toolkit.
+    /// The kernel's modules, as a folder or as the archive from an earlier toolkit.
     modules: Option<PathBuf>,
 }
 
-/// Returns the version, unless it is known to be bad.
-fn check(program: &Path) -> anyhow::Result<String> {
-    let output = Command::new(program).arg("--version").output().context("it is not a program that can be run");
-    let judged = output.and_then(|output| judge(&String::from_utf8_lossy(&output.stdout)));
-    judged.with_context(|| format!("cannot use {}", program.display()))
-}
-
-/// Takes `Firecracker v1.16.1` and `Jailer v1.17.0-dev`.
-fn judge(output: &str) -> anyhow::Result<String> {
-    let version = output.split_whitespace().nth(1).unwrap_or_default();
-    let numbers = version.trim_start_matches('v').split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
-    match numbers.take(3).collect::<Vec<_>>()[..] {
-        [1, 16, 0] => bail!("in {version}, vsock can be dead after a restore; use {PINNED} or later"),
-        [0, _, _] | [1, 0..=14, _] => bail!("in {version}, diff snapshots can be corrupt; use {PINNED} or later"),
-        [_, _, _] => Ok(version.into()),
-        _ => bail!("it does not tell a version of Firecracker"),
-    }
-}
-
-impl Parts {
-    /// The settings come first, then `PATH`, the cache folder and the data dir's last toolkit. Blocks.
-    pub fn gather(cache: &CacheDir, settings: &FirecrackerSettings, supply: &Supply) -> anyhow::Result<Self> {
-        let firecracker = Self::program(cache, settings, supply)?;
-        let version = check(&firecracker)?;
-        let jailer =
-            rustix::process::geteuid().is_root().then(|| jailer(&firecracker, &version, settings)).transpose()?;
-        let cached = cache.0.join("kernel");
-        let (kernel, modules) = match (&settings.kernel, supply.kept(KERNEL)) {
-            (Some(kernel), _) => (kernel.clone(), settings.modules.clone()),
-            (None, Some(kept)) if !cached.exists() => (kept, supply.kept(MODULES_ARCHIVE)),
-            (None, _) => {
-                ensure!(supply.may_fetch || cached.exists(), "there is no kernel for microVMs; {WAY_OUT}");
-                let fetch = |scratch: &Path| Ok(kernel::fetch(scratch, &progress)?);
-                let folder = cache.produce(cached, Path::exists, fetch);
-                let folder = folder.context("cannot get Debian's cloud kernel; name one in `firecracker.kernel`")?;
-                (folder.join(kernel::IMAGE), Some(folder.join(kernel::MODULES_FOLDER)))
-            }
-        };
+impl FirecrackerPrograms {
+    /// Looks in the settings, and then in `PATH`, the cache folder and the data dir's last toolkit. This function blocks.
+    pub fn find(cache: &CacheDir, settings: &FirecrackerSettings, supply: &Supply) -> anyhow::Result<Self> {
+        let firecracker = find_firecracker(cache, settings, supply)?;
+        let version = usable_version(&firecracker)?;
+        let is_root = rustix::process::geteuid().is_root();
+        let jailer = if is_root { Some(find_jailer(&firecracker, &version, settings)?) } else { None };
+        let (kernel, modules) = find_kernel(cache, settings, supply)?;
         Ok(Self { firecracker, version, jailer, kernel, modules })
     }
 
-    pub fn program(cache: &CacheDir, settings: &FirecrackerSettings, supply: &Supply) -> anyhow::Result<PathBuf> {
-        if let Some(named) = &settings.binary {
-            return Ok(named.clone());
-        }
-        let cached = cache.0.join(format!("{FIRECRACKER}-{PINNED}"));
-        let installed = on_path(FIRECRACKER);
-        let candidates = installed.iter().cloned().chain([cached.join(FIRECRACKER)]).chain(supply.kept(FIRECRACKER));
-        if let Some(found) = candidates.into_iter().find(|program| check(program).is_ok()) {
-            return Ok(found);
-        }
-        let lack = installed.and_then(|program| check(&program).err()).map(|unfit| format!("{unfit:#}"));
-        let lack = lack.unwrap_or("there is no `firecracker` on PATH".into());
-        ensure!(supply.may_fetch, "{lack}; {WAY_OUT}");
-        progress(&format!("{lack}; fetching {PINNED} from its releases"));
-        let url = format!("{RELEASES}/{PINNED}/firecracker-{PINNED}-x86_64.tgz");
-        let folder = cache.produce(cached, Path::exists, |scratch| fetch(&url, PINNED_SHA256, scratch));
-        Ok(folder
-            .context("cannot get Firecracker; put it on PATH, or name it in `firecracker.binary`")?
-            .join(FIRECRACKER))
-    }
-
-    /// Blocks.
+    /// Fills a toolkit's folder. The guest goes into the initramfs, together with the modules. This function blocks.
     pub fn copy_to(&self, toolkit: &Path, guest: &[u8]) -> anyhow::Result<()> {
         fs::copy(&self.firecracker, toolkit.join(FIRECRACKER))?;
         if let Some(jailer) = &self.jailer {
             fs::copy(jailer, toolkit.join(JAILER))?;
         }
-        let image = kernel::elf_image(&self.kernel);
-        fs::write(
-            toolkit.join(KERNEL),
-            image.with_context(|| format!("cannot use the kernel {}", self.kernel.display()))?,
-        )?;
+        let image = kernel::elf_image(&self.kernel)
+            .with_context(|| format!("cannot use the kernel {}", self.kernel.display()))?;
+        fs::write(toolkit.join(KERNEL), image)?;
+
         let modules = match self.modules.as_deref() {
             Some(archive) if archive.ends_with(MODULES_ARCHIVE) => fs::read(archive)?,
             folder => kernel::modules_archive(folder)
@@ -117,29 +67,98 @@ impl Parts {
     }
 }
 
-/// A release has it beside Firecracker, under a name of the same form.
-fn jailer(firecracker: &Path, version: &str, settings: &FirecrackerSettings) -> anyhow::Result<PathBuf> {
+/// Returns the program that the settings name, or else the first one whose version has no known fault.
+pub fn find_firecracker(cache: &CacheDir, settings: &FirecrackerSettings, supply: &Supply) -> anyhow::Result<PathBuf> {
+    if let Some(named) = &settings.binary {
+        return Ok(named.clone());
+    }
+    let cached = cache.0.join(format!("{FIRECRACKER}-{PINNED}"));
+    let installed = on_path(FIRECRACKER);
+    let candidates = [installed.clone(), Some(cached.join(FIRECRACKER)), supply.in_last_toolkit(FIRECRACKER)];
+    if let Some(found) = candidates.into_iter().flatten().find(|program| usable_version(program).is_ok()) {
+        return Ok(found);
+    }
+
+    let problem = match installed.as_deref().map(usable_version) {
+        Some(Err(error)) => format!("{error:#}"),
+        _ => "there is no `firecracker` on PATH".into(),
+    };
+    ensure!(supply.may_fetch, "{problem}; {RUN_SETUP}");
+    progress(&format!("{problem}; fetching {PINNED} from its releases"));
+    let url = format!("{RELEASES_URL}/{PINNED}/firecracker-{PINNED}-x86_64.tgz");
+    let folder = cache
+        .get_or_make(cached, Path::exists, |scratch| fetch(&url, PINNED_SHA256, scratch))
+        .context("cannot get Firecracker; put it on PATH, or name it in `firecracker.binary`")?;
+    Ok(folder.join(FIRECRACKER))
+}
+
+/// Returns the jailer that belongs with `firecracker`. A release has it in the same folder, with the same suffix.
+fn find_jailer(firecracker: &Path, version: &str, settings: &FirecrackerSettings) -> anyhow::Result<PathBuf> {
     let name = firecracker.file_name().unwrap_or_default().to_string_lossy();
-    let beside = firecracker.with_file_name(format!("{JAILER}{}", name.strip_prefix(FIRECRACKER).unwrap_or_default()));
-    let jailer = settings.jailer.clone().or(Some(beside).filter(|path| path.is_file())).or_else(|| on_path(JAILER));
-    let jailer = jailer.with_context(|| {
-        format!(
+    let suffix = name.strip_prefix(FIRECRACKER).unwrap_or_default();
+    let beside = Some(firecracker.with_file_name(format!("{JAILER}{suffix}"))).filter(|path| path.is_file());
+    let Some(jailer) = settings.jailer.clone().or(beside).or_else(|| on_path(JAILER)) else {
+        bail!(
             "root runs Firecracker only in its jailer; put `jailer` beside {}, or name it in `firecracker.jailer`",
             firecracker.display()
-        )
-    })?;
-    let found = check(&jailer).context("name a jailer that works in `firecracker.jailer`")?;
+        );
+    };
+    let found = usable_version(&jailer).context("name a jailer that works in `firecracker.jailer`")?;
     ensure!(found == version, "{} is {found} and Firecracker is {version}; use those of one release", jailer.display());
     Ok(jailer)
 }
 
-/// Returns a folder with both programs, only if the release matches its checksum.
+/// Returns the guest's kernel and its modules. Unless the settings name a kernel, that is Debian's cloud kernel.
+fn find_kernel(
+    cache: &CacheDir,
+    settings: &FirecrackerSettings,
+    supply: &Supply,
+) -> anyhow::Result<(PathBuf, Option<PathBuf>)> {
+    if let Some(kernel) = &settings.kernel {
+        return Ok((kernel.clone(), settings.modules.clone()));
+    }
+    let cached = cache.0.join("kernel");
+    if !cached.exists() {
+        if let Some(kernel) = supply.in_last_toolkit(KERNEL) {
+            return Ok((kernel, supply.in_last_toolkit(MODULES_ARCHIVE)));
+        }
+        ensure!(supply.may_fetch, "there is no kernel for microVMs; {RUN_SETUP}");
+    }
+    let folder = cache
+        .get_or_make(cached, Path::exists, |scratch| Ok(kernel::fetch(scratch, &progress)?))
+        .context("cannot get Debian's cloud kernel; name one in `firecracker.kernel`")?;
+    Ok((folder.join(kernel::IMAGE), Some(folder.join(kernel::MODULES_FOLDER))))
+}
+
+/// Asks Firecracker or its jailer for its version, and fails if that has a known fault.
+fn usable_version(program: &Path) -> anyhow::Result<String> {
+    let cannot_use = || format!("cannot use {}", program.display());
+    let output = Command::new(program).arg("--version").output();
+    let output = output.context("it is not a program that can be run").with_context(cannot_use)?;
+    parse_version(&String::from_utf8_lossy(&output.stdout)).with_context(cannot_use)
+}
+
+/// Reads output such as `Firecracker v1.16.1` or `Jailer v1.17.0-dev`, and fails for a version with a known fault.
+fn parse_version(output: &str) -> anyhow::Result<String> {
+    let version = output.split_whitespace().nth(1).unwrap_or_default();
+    let numbers = version.trim_start_matches('v').split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
+    match numbers.take(3).collect::<Vec<_>>()[..] {
+        [1, 16, 0] => bail!("in {version}, vsock can be dead after a restore; use {PINNED} or later"),
+        [0, _, _] | [1, 0..=14, _] => bail!("in {version}, diff snapshots can be corrupt; use {PINNED} or later"),
+        [_, _, _] => Ok(version.into()),
+        _ => bail!("it does not tell a version of Firecracker"),
+    }
+}
+
+/// Downloads a release, checks it against `sha256`, and returns a folder with Firecracker and its jailer.
 fn fetch(url: &str, sha256: &str, scratch: &Path) -> anyhow::Result<PathBuf> {
     let release = download::get(url, download::RELEASE_TIMEOUT)?;
     ensure!(hex::encode(Sha256::digest(&release)) == sha256, "{url} does not match its checksum");
-    let [packed, unpacked, programs] = ["packed", "unpacked", "programs"].map(|name| scratch.join(name));
+    let packed = scratch.join("packed");
+    let unpacked = scratch.join("unpacked");
+    let programs = scratch.join("programs");
     fs::write(&packed, release)?;
-    archive::unpack(&packed, &unpacked, Content::Code { owner: 0 }, Bounds { bytes: 1 << 30, entries: 1000 })?;
+    archive::unpack(&packed, &unpacked, Content::Code { owner: 0 }, RELEASE_BOUNDS)?;
     fs::create_dir(&programs)?;
     for name in [FIRECRACKER, JAILER] {
         fs::rename(unpacked.join(format!("release-{PINNED}-x86_64/{name}-{PINNED}-x86_64")), programs.join(name))?;
@@ -153,12 +172,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn versions_with_known_faults_are_refused() {
+    fn versions_without_known_faults_are_accepted() {
         for good in ["v1.15.0", "v1.16.1", "v1.17.0-dev", "v2.0.0"] {
-            assert_eq!(judge(&format!("Firecracker {good}\n\nmore")).unwrap(), good);
+            assert_eq!(parse_version(&format!("Firecracker {good}\n\nmore")).unwrap(), good);
         }
+    }
+
+    #[test]
+    fn versions_with_known_faults_are_refused() {
         for (bad, cause) in [("v1.16.0", "vsock can be dead"), ("v1.14.4", "can be corrupt"), ("", "does not tell")] {
-            assert!(judge(&format!("Firecracker {bad}")).unwrap_err().to_string().contains(cause), "{bad}");
+            assert!(parse_version(&format!("Firecracker {bad}")).unwrap_err().to_string().contains(cause), "{bad}");
         }
     }
 

@@ -1,8 +1,6 @@
-//! A runtime's programs, from where they are found to the copy that sandboxes run from.
+//! Finds a runtime's programs, and copies them into a toolkit, which is the folder that sandboxes run from.
 
-use std::fs::{
-    File, Permissions, {self},
-};
+use std::fs::{self, File, Permissions};
 use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
@@ -14,9 +12,10 @@ use hearth_runtime::firecracker::Firecracker;
 use hearth_runtime::gvisor::Gvisor;
 use hearth_runtime::{Options, Runtime};
 
-use super::firecracker::Parts;
+use super::cache_dir::CacheDir;
+use super::firecracker::FirecrackerPrograms;
 use super::runsc::{HELPERS, Runsc, helpers_of};
-use super::{CacheDir, Supply};
+use super::search::Supply;
 use crate::storage::files_in;
 
 /// The guest, as `build.rs` has built it.
@@ -29,14 +28,15 @@ pub async fn open_runtime(kind: RuntimeKind, options: Options) -> anyhow::Result
     })
 }
 
+/// A runtime's programs, wherever on this machine they were found.
 #[derive(Clone)]
 pub enum Kit {
     Gvisor(Runsc),
-    Firecracker(Parts),
+    Firecracker(FirecrackerPrograms),
 }
 
 impl Kit {
-    /// Blocks.
+    /// Finds the programs, and downloads any that are missing if `supply` allows that. This function blocks.
     pub fn gather(
         kind: RuntimeKind,
         cache: &CacheDir,
@@ -44,12 +44,14 @@ impl Kit {
         supply: &Supply,
     ) -> anyhow::Result<Self> {
         match kind {
-            RuntimeKind::Gvisor => Runsc::gather(cache, &settings.gvisor, supply).map(Self::Gvisor),
-            RuntimeKind::Firecracker => Parts::gather(cache, &settings.firecracker, supply).map(Self::Firecracker),
+            RuntimeKind::Gvisor => Runsc::find(cache, &settings.gvisor, supply).map(Self::Gvisor),
+            RuntimeKind::Firecracker => {
+                FirecrackerPrograms::find(cache, &settings.firecracker, supply).map(Self::Firecracker)
+            }
         }
     }
 
-    /// What each part is, and where.
+    /// Returns a description and the path of each program, for the user to read.
     pub fn inventory(&self) -> Vec<(String, &Path)> {
         match self {
             Self::Gvisor(runsc) => vec![(format!("runsc {}", runsc.version), &runsc.path)],
@@ -59,7 +61,7 @@ impl Kit {
         }
     }
 
-    /// What the operator must be told about programs that work, but are not safe.
+    /// Returns a warning for the operator if the programs work but have known security faults.
     pub fn warning(&self) -> Option<String> {
         match self {
             Self::Gvisor(runsc) => runsc.warning(),
@@ -67,8 +69,8 @@ impl Kit {
         }
     }
 
-    /// Copies the programs and the guest into the new folder `toolkit`, and returns their digest. Sandboxes run from
-    /// such a copy, so an upgrade of the machine's programs changes nothing under them. Blocks.
+    /// Copies the programs and the guest into the new folder `toolkit`, and returns its id, which is their
+    /// digest. Sandboxes run from such a copy, so upgrading the machine's programs does not affect them. This blocks.
     pub fn assemble(&self, toolkit: &Path) -> anyhow::Result<String> {
         fs::create_dir(toolkit)?;
         match self {
@@ -86,10 +88,11 @@ fn copy_runsc(runsc: &Path, toolkit: &Path) -> io::Result<()> {
         fs::create_dir_all(copy.parent().unwrap_or(toolkit))?;
         fs::copy(path, copy)?;
     }
-    fs::write(toolkit.join("guest"), crate::failpoint::stand_in("guest").as_deref().unwrap_or(GUEST))?;
+    fs::write(toolkit.join("guest"), crate::failpoint::replacement("guest").as_deref().unwrap_or(GUEST))?;
     fs::set_permissions(toolkit.join("guest"), Permissions::from_mode(0o755))
 }
 
+/// Returns 32 hex digits of a digest of the files' contents. This function blocks.
 pub fn digest<'a>(files: impl IntoIterator<Item = &'a Path>) -> io::Result<String> {
     let mut hasher = blake3::Hasher::new();
     for path in files {

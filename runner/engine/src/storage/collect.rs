@@ -1,4 +1,7 @@
-//! Deletes what nothing refers to. Each step can be repeated, and the database is changed after the store.
+//! The garbage collector, which deletes the objects that no record refers to.
+//!
+//! A crash at any point is harmless. The database first marks an object as dead, the store then deletes it, and only
+//! then does the database forget it. Each step can be repeated.
 
 use std::fs::TryLockError;
 use std::time::Duration;
@@ -7,12 +10,13 @@ use super::Storage;
 use crate::error::Result;
 use crate::failpoint;
 
-const RETRY_EVERY: Duration = Duration::from_secs(60);
+/// The collector also runs at this interval without being asked, which repeats any step that has failed.
+const COLLECT_EVERY: Duration = Duration::from_secs(60);
 
 impl Storage {
-    /// What fails is tried again later.
+    /// Collects now, unless a backup is running. A failure is only logged, as the next collection tries again.
     pub async fn collect(&self) {
-        let lock = self.collecting.lock().await;
+        let lock = self.collector_lock.lock().await;
         if matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
             return;
         }
@@ -22,15 +26,17 @@ impl Storage {
         let _ = lock.unlock();
     }
 
+    /// Has the background task collect, without waiting for it.
     pub fn collect_soon(&self) {
         self.has_garbage.notify_one();
     }
 
-    pub async fn keep_collecting(&self) {
+    /// Runs the collector's background task, which never returns.
+    pub async fn run_collector(&self) {
         loop {
             self.collect().await;
             self.layers.prune();
-            let _ = tokio::time::timeout(RETRY_EVERY, self.has_garbage.notified()).await;
+            let _ = tokio::time::timeout(COLLECT_EVERY, self.has_garbage.notified()).await;
         }
     }
 
@@ -39,10 +45,14 @@ impl Storage {
             self.images.invalidate(&id).await;
         }
         self.images.run_pending_tasks().await;
-        self.db.condemn_unused_releases().await?.iter().for_each(|release| self.layers.doubt_root(release));
-        for (id, was_published) in self.db.dead_objects().await? {
+        for release in self.db.condemn_unused_releases().await? {
+            self.layers.unpin_release(&release);
+        }
+
+        for (id, was_committed) in self.db.dead_objects().await? {
             failpoint::reach("collect-condemned").await?;
-            if was_published {
+            if was_committed {
+                // Other objects may share this one's packs, so those are deleted separately, below.
                 self.store.delete_manifest(&id).await?
             } else {
                 self.store.delete_unfinished(&id).await?
@@ -50,6 +60,7 @@ impl Storage {
             failpoint::reach("collect-manifest-deleted").await?;
             self.db.forget_object(&id).await?;
         }
+
         for key in self.db.dead_packs().await? {
             self.store.delete_pack(&key).await?;
             failpoint::reach("collect-pack-deleted").await?;

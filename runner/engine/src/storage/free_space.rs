@@ -1,23 +1,28 @@
-//! How much of the data dir's disk is free.
+//! Measures how much of the data dir's disk is free.
 
 use std::io;
 use std::path::PathBuf;
 
 use crate::failpoint;
 
-/// The folders that users' files go to. They may lie on different filesystems.
 #[derive(Clone)]
-pub struct FreeSpace(pub Vec<PathBuf>);
+pub struct FreeSpace {
+    /// The folders that users' files go to. They may be on different file systems.
+    folders: Vec<PathBuf>,
+}
 
 impl FreeSpace {
-    /// The least that is free in any of the folders.
+    pub fn of(folders: Vec<PathBuf>) -> Self {
+        Self { folders }
+    }
+
+    /// Returns the free bytes of the folder that has the fewest.
     pub fn bytes(&self) -> io::Result<u64> {
-        let for_a_test = failpoint::stand_in("free-disk").and_then(|text| String::from_utf8(text).ok()?.parse().ok());
-        if let Some(bytes) = for_a_test {
+        if let Some(bytes) = failpoint::number("free-disk") {
             return Ok(bytes);
         }
         let mut least = u64::MAX;
-        for folder in &self.0 {
+        for folder in &self.folders {
             let stats = rustix::fs::statvfs(folder)?;
             least = least.min(stats.f_bavail.saturating_mul(stats.f_frsize));
         }

@@ -1,4 +1,4 @@
-//! How many uploads may be on the server's disk at once. Each counts from its first byte until its files are removed.
+//! Bounds the uploads that are on the server's disk at once. Each counts from its first byte until its files are removed.
 
 use std::time::Duration;
 
@@ -7,14 +7,15 @@ use tokio::time::timeout;
 
 use crate::error::{Code, Result};
 
-/// Of functions' code and of recipes. Each has at most `limits.body`.
+/// The bound on uploads of functions' code and of recipes, each of which has at most `limits.body` bytes.
 const MAX_CODE_UPLOADS: usize = 64;
+/// The bound on uploads of images and root file systems, which are far larger.
 const MAX_SOURCE_UPLOADS: usize = 8;
 const SOURCE_QUEUE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) struct Uploads {
     code: FairSemaphore,
-    /// An org uploads one root at a time, so that each is checked against the disk that the one before has left.
+    /// An org uploads one image at a time, so that each is checked against the free disk that the previous one has left.
     sources: FairSemaphore,
 }
 

@@ -1,4 +1,6 @@
-//! Prometheus metrics. Every label is a function that exists or one of a few fixed words, so their number is bounded.
+//! Defines the Prometheus metrics. `docs/observability.md` lists them for users.
+//!
+//! Each label is either a function that exists or one of a few fixed words, so the number of series is bounded.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,9 +11,11 @@ use prometheus::core::Collector;
 use prometheus::proto::Metric;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
 
+/// The upper bounds of the buckets of every histogram.
 pub const SECONDS: [f64; 15] =
     [0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 15.0, 60.0];
 
+/// The metrics of the host as a whole.
 pub struct HostMetrics {
     pub memory_used: IntGauge,
     pub memory_limit: IntGauge,
@@ -44,7 +48,7 @@ impl HostMetrics {
     }
 }
 
-/// One function's series. They come and go with it.
+/// One function's metrics, which are registered for as long as the function exists.
 pub struct FunctionMetrics {
     responses: IntCounterVec,
     pub errors: IntCounterVec,
@@ -59,13 +63,14 @@ pub struct FunctionMetrics {
     pub deliveries: IntCounterVec,
 }
 
+/// A function's totals since this host started, from which the dashboard draws its plots.
 #[derive(Default, serde::Serialize, schemars::JsonSchema)]
 pub struct Tally {
-    /// Responses, by `Hearth-Start`.
+    /// The number of responses for each value of `Hearth-Start`.
     starts: BTreeMap<String, u64>,
-    /// Hearth's errors, and the function's own 5xx.
+    /// The number of Hearth's errors and of the function's own 5xx responses.
     errors: u64,
-    /// For each bucket, the responses that took no longer.
+    /// For each bucket, the number of responses that took no longer than its bound.
     latencies: [u64; SECONDS.len()],
 }
 
@@ -77,23 +82,18 @@ impl Tally {
 
 impl FunctionMetrics {
     pub fn tally(&self) -> Tally {
-        let series =
-            |collector: &dyn Collector| collector.collect().into_iter().flat_map(|mut family| family.take_metric());
-        let label = |series: &Metric, name| {
-            series.get_label().iter().find(|pair| pair.name() == name).map(|pair| pair.value().to_owned())
-        };
         let mut tally = Tally::default();
-        for series in series(&self.response_seconds) {
+        for series in series_of(&self.response_seconds) {
             let histogram = series.get_histogram();
-            tally.starts.insert(label(&series, "start").unwrap_or_default(), histogram.get_sample_count());
-            tally
-                .latencies
-                .iter_mut()
-                .zip(histogram.get_bucket())
-                .for_each(|(sum, bucket)| *sum += bucket.cumulative_count());
+            tally.starts.insert(label_of(&series, "start").unwrap_or_default().into(), histogram.get_sample_count());
+            for (sum, bucket) in tally.latencies.iter_mut().zip(histogram.get_bucket()) {
+                *sum += bucket.cumulative_count();
+            }
         }
-        let failed = series(&self.responses).filter(|series| label(series, "status").as_deref() == Some("5xx"));
-        tally.errors = failed.chain(series(&self.errors)).map(|series| series.get_counter().get_value() as u64).sum();
+        let server_errors = series_of(&self.responses).filter(|series| label_of(series, "status") == Some("5xx"));
+        for series in server_errors.chain(series_of(&self.errors)) {
+            tally.errors += series.get_counter().get_value() as u64;
+        }
         tally
     }
 
@@ -147,6 +147,7 @@ impl FunctionMetrics {
         })
     }
 
+    /// Counts a response whose head came `waited` after the request's.
     pub fn count_response(&self, start: StartKind, status: u16, waited: Duration) {
         let class = ["1xx", "2xx", "3xx", "4xx", "5xx"][usize::from(status.clamp(100, 599) / 100 - 1)];
         self.responses.with_label_values(&[start.as_str(), class]).inc();
@@ -176,4 +177,13 @@ impl FunctionMetrics {
     pub fn unregister(&self, registry: &Registry) -> prometheus::Result<()> {
         self.collectors().into_iter().try_for_each(|collector| registry.unregister(collector))
     }
+}
+
+/// Returns a metric's current values, one for each combination of labels.
+fn series_of(metric: &dyn Collector) -> impl Iterator<Item = Metric> {
+    metric.collect().into_iter().flat_map(|mut family| family.take_metric())
+}
+
+fn label_of<'a>(series: &'a Metric, name: &str) -> Option<&'a str> {
+    series.get_label().iter().find(|pair| pair.name() == name).map(|pair| pair.value())
 }

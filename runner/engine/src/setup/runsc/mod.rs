@@ -1,7 +1,7 @@
 //! Chooses the `runsc` that sandboxes run on.
 //!
-//! One that has gVisor's security fixes is used where it is found. Otherwise the current release is fetched. Only if
-//! that fails is an older one used, such as Debian's, and it then comes with a warning.
+//! If the machine has a runsc with gVisor's security fixes, that is used. Otherwise the current release is fetched. Only
+//! if that fails is an older runsc used, such as Debian's, and the operator is then warned.
 
 mod release;
 #[cfg(test)]
@@ -16,18 +16,23 @@ use anyhow::{Context, bail, ensure};
 use hearth_model::config::GvisorSettings;
 use hearth_templates::apt::Mirror;
 
-use super::{CacheDir, Supply, on_path, progress};
+use super::cache_dir::CacheDir;
+use super::progress::progress;
+use super::search::{Supply, on_path};
 use crate::storage::files_in;
 
 /// The folder beside runsc that holds its helper programs, gVisor's kernel among them.
 pub const HELPERS: &str = "gvisor-bin";
-/// Older builds write a checkpoint as one compressed stream, with no pages to compare.
+/// The oldest release that works. Older ones write a checkpoint as one compressed stream, with no pages to compare.
 const OLDEST: u32 = 20240701;
 /// From this release on, runsc starts no sandbox without its helper programs.
 const NEEDS_HELPERS: u32 = 20260831;
-/// In older releases, sandboxed code may take over gVisor's kernel (CVE-2026-95702). Raise it with each such fix.
+/// In older releases, sandboxed code may take over gVisor's kernel (CVE-2026-95702). Raise this with each such fix.
 const OLDEST_SAFE: u32 = 20260831;
+/// The name that Debian's runsc has in the cache folder.
+const DEBIANS_RUNSC: &str = "runsc";
 const BUSY_RETRIES: usize = 100;
+const BUSY_RETRY_EVERY: Duration = Duration::from_millis(10);
 
 /// A runsc that can run Hearth's sandboxes.
 #[derive(Debug, Clone)]
@@ -36,13 +41,14 @@ pub struct Runsc {
     pub version: String,
     /// The date in its version, as in 20240729.
     date: u32,
-    /// How to get a current one, in case this one is not.
+    /// Tells the operator how to get a current runsc. It is shown only if this one lacks security fixes.
     advice: String,
 }
 
 impl Runsc {
-    /// Blocks, for a minute or so if it has to download. Call it on one of tokio's blocking threads.
-    pub fn gather(cache: &CacheDir, settings: &GvisorSettings, supply: &Supply) -> anyhow::Result<Self> {
+    /// Returns the runsc that the settings name, or else the best one to be had. A download takes a minute or so, so call
+    /// this on one of tokio's blocking threads.
+    pub fn find(cache: &CacheDir, settings: &GvisorSettings, supply: &Supply) -> anyhow::Result<Self> {
         if let Some(named) = &settings.binary {
             let runsc = Self::at(named).context("cannot use `gvisor.binary`")?;
             return Ok(Self {
@@ -53,6 +59,7 @@ impl Runsc {
         choose(on_path("runsc"), cache, settings.release_url.as_deref().unwrap_or(release::LATEST), supply)
     }
 
+    /// Fails unless the program at `path` can run Hearth's sandboxes.
     fn at(path: &Path) -> anyhow::Result<Self> {
         let output = ask_version(path).with_context(|| format!("cannot run {}", path.display()))?;
         let (version, date) = parse_version(&String::from_utf8_lossy(&output.stdout))?;
@@ -73,45 +80,54 @@ impl Runsc {
     }
 }
 
-/// The name and the path of each helper program. Like runsc, it looks beside a link, and then beside the link's target.
+/// Returns the name and the path of each helper program. If `runsc` is a symbolic link, this looks beside the link and
+/// then beside its target, as runsc itself does.
 pub fn helpers_of(runsc: &Path) -> io::Result<Vec<(String, PathBuf)>> {
     let folders = [runsc.with_file_name(HELPERS), runsc.canonicalize()?.with_file_name(HELPERS)];
-    folders.iter().find(|folder| folder.is_dir()).map_or(Ok(Vec::new()), |folder| files_in(folder))
+    match folders.iter().find(|folder| folder.is_dir()) {
+        Some(folder) => files_in(folder),
+        None => Ok(Vec::new()),
+    }
 }
 
-/// `installed` is the runsc on `PATH`.
+/// Picks a runsc as the module's comment describes. `installed` is the one on `PATH`.
 fn choose(installed: Option<PathBuf>, cache: &CacheDir, release_url: &str, supply: &Supply) -> anyhow::Result<Runsc> {
     let mut candidates = Vec::new();
-    let mut lack = "runsc is not found".to_owned();
+    let mut problem = "runsc is not found".to_owned();
     match installed.as_deref().map(Runsc::at) {
         Some(Ok(runsc)) if runsc.is_safe() => return Ok(runsc),
         Some(Ok(runsc)) => candidates.push(runsc),
         Some(Err(error)) => {
-            lack = format!("the runsc on PATH will not do: {error:#}");
+            problem = format!("the runsc on PATH will not do: {error:#}");
             if supply.may_fetch {
-                progress(&lack);
+                progress(&problem);
             }
         }
         None => {}
     }
-    let from_debian = cache.0.join("runsc");
+
     let releases = release::cached(cache).into_iter().map(|folder| folder.join("runsc"));
-    let others = releases.chain([from_debian.clone()]).chain(supply.kept("runsc"));
+    let others = releases.chain([cache.0.join(DEBIANS_RUNSC)]).chain(supply.in_last_toolkit("runsc"));
     candidates.extend(others.filter_map(|path| Runsc::at(&path).ok()));
     let at_hand = newest(candidates);
     if !supply.may_fetch || (at_hand.as_ref().is_some_and(Runsc::is_safe) && !supply.wants_latest) {
-        return at_hand.with_context(|| format!("{lack}; run `hearth setup`"));
+        return at_hand.with_context(|| format!("{problem}; run `hearth setup`"));
     }
 
-    let failure = match release::fetch(cache, release_url) {
-        Ok(runsc) => return Ok(Runsc { advice: "Name a current release in `gvisor.release_url`".into(), ..runsc }),
-        Err(error) => format!("gVisor's current release could not be fetched: {error:#}"),
-    };
+    match release::fetch(cache, release_url) {
+        Ok(runsc) => Ok(Runsc { advice: "Name a current release in `gvisor.release_url`".into(), ..runsc }),
+        Err(error) => fall_back(at_hand, cache, &format!("gVisor's current release could not be fetched: {error:#}")),
+    }
+}
+
+/// Returns the best runsc on the machine, or else Debian's. `failure` says why the current release is not used.
+fn fall_back(at_hand: Option<Runsc>, cache: &CacheDir, failure: &str) -> anyhow::Result<Runsc> {
     let way_out = format!("Put a release's `runsc` and `{HELPERS}` on PATH, or name a mirror in `gvisor.release_url`");
     let fallback = match at_hand {
         Some(runsc) => runsc,
         None => {
-            let fetched = cache.produce(from_debian, |path| Runsc::at(path).is_ok(), fetch_from_debian);
+            let fetched =
+                cache.get_or_make(cache.0.join(DEBIANS_RUNSC), |path| Runsc::at(path).is_ok(), fetch_from_debian);
             fetched.and_then(|path| Runsc::at(&path)).map_err(|error| {
                 anyhow::anyhow!("cannot get runsc. {way_out}.\n- {failure}\n- Debian's could not either: {error:#}")
             })?
@@ -123,19 +139,19 @@ fn choose(installed: Option<PathBuf>, cache: &CacheDir, release_url: &str, suppl
     Ok(Runsc { advice: format!("It is used because {failure}. {way_out}"), ..fallback })
 }
 
-/// Of those with the same date, the first wins.
+/// Returns the newest candidate. Of several with the same date, the first wins.
 fn newest(candidates: Vec<Runsc>) -> Option<Runsc> {
     candidates.into_iter().min_by_key(|runsc| std::cmp::Reverse(runsc.date))
 }
 
-/// A program that was just written is busy until each child that another thread forked meanwhile has begun its own.
-/// This waits up to a second for that.
+/// Runs `runsc --version`, and retries for up to a second if the file is busy. A program that was just written cannot run
+/// while a child that another thread has forked still holds the descriptor which it was written through.
 fn ask_version(runsc: &Path) -> io::Result<Output> {
     let ask = || Command::new(runsc).arg("--version").output();
     for _ in 0..BUSY_RETRIES {
         match ask() {
             Err(error) if error.kind() == io::ErrorKind::ExecutableFileBusy => {
-                std::thread::sleep(Duration::from_millis(10));
+                std::thread::sleep(BUSY_RETRY_EVERY);
             }
             outcome => return outcome,
         }
@@ -143,7 +159,7 @@ fn ask_version(runsc: &Path) -> io::Result<Output> {
     ask()
 }
 
-/// Takes `runsc version release-20240729.0`, and Debian's `runsc version 0.0~20240729.0`.
+/// Returns the version and its date, from `runsc version release-20240729.0` or from Debian's `runsc version 0.0~20240729.0`.
 fn parse_version(output: &str) -> anyhow::Result<(String, u32)> {
     let version = output.lines().next().and_then(|line| line.strip_prefix("runsc version ")).unwrap_or_default();
     let date = version.split(|c: char| !c.is_ascii_digit()).find(|digits| digits.len() == 8);
@@ -154,11 +170,14 @@ fn parse_version(output: &str) -> anyhow::Result<(String, u32)> {
     }
 }
 
+/// Unpacks Debian's package of runsc into `scratch`, and returns the program's path.
 fn fetch_from_debian(scratch: &Path) -> anyhow::Result<PathBuf> {
     let mirror = Mirror::configured().context("this machine has no Debian mirror")?;
     let mut suites = [mirror.suite.clone(), format!("{}-backports", mirror.suite)];
     // Debian 12 and earlier have a new enough build only in their backports.
-    suites.rotate_left(usize::from(["bullseye", "bookworm"].contains(&&*mirror.suite)));
+    if ["bullseye", "bookworm"].contains(&mirror.suite.as_str()) {
+        suites.reverse();
+    }
     let mut failures = Vec::new();
     for suite in suites {
         progress(&format!("fetching runsc from Debian's {suite}"));

@@ -1,8 +1,6 @@
 //! Each runsc here is a script that prints a version, and each release is served on loopback.
 
-use std::fs::{
-    Permissions, {self},
-};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
 use sha2::{Digest, Sha512};

@@ -1,44 +1,34 @@
-//! The thread that writes buffered lines to the disk, so that the threads that serve requests never wait for it.
+//! The thread that writes buffered entries to the disk, so that the threads which serve requests never wait for it.
 
-use std::sync::mpsc::{
-    Sender, {self},
-};
-use std::sync::{Arc, LazyLock};
+use std::sync::LazyLock;
+use std::sync::mpsc::{self, Sender};
 
 use tokio::sync::oneshot;
 
-use super::Log;
+type Task = Box<dyn FnOnce() + Send>;
 
-enum Task {
-    Flush(Arc<Log>),
-    /// Is answered once all earlier tasks are done.
-    Confirm(oneshot::Sender<()>),
-}
-
-/// A log is added only when its buffer gets its first line, so the queue is short and the logs take turns.
+/// A log adds a task only when its buffer gets its first entry. So the queue stays short, and the logs take turns.
 static QUEUE: LazyLock<Sender<Task>> = LazyLock::new(|| {
-    let (queue, tasks) = mpsc::channel();
-    let work = move || {
+    let (queue, tasks) = mpsc::channel::<Task>();
+    let run_tasks = move || {
         for task in tasks {
-            match task {
-                Task::Flush(log) => drop(log.flushed()),
-                Task::Confirm(done) => drop(done.send(())),
-            }
+            task();
         }
     };
-    if let Err(error) = std::thread::Builder::new().name("log-writer".into()).spawn(work) {
+    if let Err(error) = std::thread::Builder::new().name("log-writer".into()).spawn(run_tasks) {
         tracing::warn!("functions' logs reach the disk only when they are read: {error}");
     }
     queue
 });
 
-pub(super) fn flush_soon(log: Arc<Log>) {
-    let _ = QUEUE.send(Task::Flush(log));
+/// Runs `task` on the writer's thread, after all earlier tasks.
+pub(super) fn run_soon(task: impl FnOnce() + Send + 'static) {
+    let _ = QUEUE.send(Box::new(task));
 }
 
-/// Returns once every line that has been logged so far is in its file.
+/// Returns once every entry that has been logged so far is in its file.
 pub async fn flush_all() {
-    let (done, confirmation) = oneshot::channel();
-    let _ = QUEUE.send(Task::Confirm(done));
-    let _ = confirmation.await;
+    let (done, is_done) = oneshot::channel();
+    run_soon(move || _ = done.send(()));
+    let _ = is_done.await;
 }

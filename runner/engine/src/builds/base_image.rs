@@ -1,0 +1,72 @@
+//! Finds the release that a recipe or a function begins from: a template, or an image.
+//!
+//! A client normally fetches an image itself, and uploads its root file system. The registry's credentials then stay
+//! with the client, and no org can make the server call an address of its choice.
+
+use std::sync::Arc;
+
+use hearth_db::Release;
+use hearth_model::DEFAULT_ORG;
+use hearth_model::config::BaseImage;
+use hearth_templates::image::{Image, own_architecture};
+
+use super::Builds;
+use super::build_log::BuildLog;
+use super::job::{BuildOptions, key};
+use crate::error::{Code, Result};
+use crate::storage::ARCHIVE;
+
+/// Returns the key under which the release of an image is cached.
+pub fn image_key(image: &Image) -> String {
+    key(&("image", &image.digest))
+}
+
+impl Builds {
+    pub(crate) async fn source(
+        self: &Arc<Self>,
+        org: &str,
+        base: &BaseImage,
+        options: &BuildOptions,
+    ) -> Result<Release> {
+        if let BaseImage::Template(wanted) = base {
+            return self.find(org, wanted, &options.build_log).await;
+        }
+        if let Some(id) = &options.source {
+            return self.uploaded_release(org, id).await;
+        }
+        match base {
+            // The default org is the operator's, who may have the server call any registry.
+            BaseImage::Image(reference) if org == DEFAULT_ORG => {
+                self.pull_image(org, reference, &options.build_log).await
+            }
+            _ => Err(Code::Invalid.because(
+                "the server does not fetch this source itself; use `hearth deploy` or `hearth template build`, which \
+                 upload it",
+            )),
+        }
+    }
+
+    async fn uploaded_release(&self, org: &str, id: &str) -> Result<Release> {
+        match self.services.db.release(id).await? {
+            Some(release) if release.org == org => Ok(release),
+            _ => Err(Code::NotFound.because(format!("there is no release {id:?}; upload the source again"))),
+        }
+    }
+
+    async fn pull_image(&self, org: &str, reference: &str, build_log: &BuildLog) -> Result<Release> {
+        let cannot_use = |error| Code::Invalid.because(format!("cannot use the image {reference}: {error}"));
+        let image = Image::in_registry(reference, own_architecture()).await.map_err(cannot_use)?;
+        let cache_key = image_key(&image);
+        if let Some(release) = self.cached_source(org, &cache_key).await? {
+            return Ok(release);
+        }
+
+        let defaults = image.defaults.clone();
+        let downloads = self.services.storage.scratch_folder()?;
+        let folder = self.services.storage.scratch_folder()?;
+        let progress = |line: &str| build_log.try_say(line);
+        let tar = image.root(&downloads, own_architecture(), &progress).await.map_err(cannot_use)?;
+        std::fs::rename(tar, folder.join(ARCHIVE))?;
+        self.add_release(org, &cache_key, None, defaults, folder).await
+    }
+}

@@ -1,0 +1,110 @@
+//! Describes a build, and works out the keys under which its results are cached.
+//!
+//! The keys are stored in the database. A change to what goes into them makes every user's builds run again.
+
+use std::collections::BTreeMap;
+use std::io;
+
+use hearth_db::Release;
+use hearth_pool::Pinned;
+use hearth_templates::image::Defaults;
+use hearth_templates::project::{BuildFile, FileContent, Step};
+use serde::Serialize;
+
+use super::build_log::BuildLog;
+use crate::setup::digest;
+
+/// What the caller of a deploy or a template build may choose.
+#[derive(Clone, Default)]
+pub struct BuildOptions {
+    /// The id of the release that the client has uploaded as the image to begin from.
+    pub source: Option<String>,
+    pub no_cache: bool,
+    pub build_log: BuildLog,
+}
+
+/// What a build makes, which decides how much memory it gets.
+#[derive(Debug, Clone, Copy)]
+pub enum Product {
+    /// A layer of a function that has this much `memory`.
+    Function {
+        memory_bytes: u64,
+    },
+    Template,
+    Builtin,
+}
+
+/// Steps to run in one sandbox, whose changes become one layer.
+pub struct Job {
+    pub org: String,
+    /// The layers that the steps run on, from the bottom up.
+    pub layers: Vec<Pinned>,
+    /// Identifies the content of `layers` in the cache keys.
+    pub seed: String,
+    pub steps: Vec<Step>,
+    pub env: BTreeMap<String, String>,
+    /// The folder that the steps run in.
+    pub dir: String,
+    pub product: Product,
+    /// The id of the new release's parent.
+    pub parent: Option<String>,
+    /// The user, variables and so on that sandboxes get from the new release.
+    pub defaults: Defaults,
+    /// The id of the user who is to own whatever the steps leave in `/app`.
+    pub app_owner: Option<u32>,
+    /// Whether the state after each step is cached, and not only the result.
+    pub caches_steps: bool,
+}
+
+/// Returns a cache key: 32 hex digits of a digest of the input's JSON.
+pub fn key(input: &impl Serialize) -> String {
+    blake3::hash(&serde_json::to_vec(input).unwrap_or_default()).to_hex()[..32].into()
+}
+
+impl Job {
+    /// Returns a template's job that runs `steps` on `layers`, which are those of `parent`.
+    pub fn on(org: &str, parent: &Release, layers: Vec<Pinned>, steps: Vec<Step>) -> Self {
+        Self {
+            org: org.into(),
+            layers,
+            seed: parent.id.clone(),
+            steps,
+            env: BTreeMap::new(),
+            dir: "/".into(),
+            product: Product::Template,
+            parent: Some(parent.id.clone()),
+            defaults: Defaults::default(),
+            app_owner: None,
+            caches_steps: false,
+        }
+    }
+
+    /// Returns a key for each step, which covers that step and everything before it. This function blocks.
+    pub(super) fn step_keys(&self) -> io::Result<Vec<String>> {
+        let mut keys: Vec<String> = Vec::new();
+        for step in &self.steps {
+            let before = keys.last().unwrap_or(&self.seed);
+            let step_key = match step {
+                Step::Packages(names) => key(&(before, names)),
+                Step::Files(files) => key(&(before, files.iter().map(file_identity).collect::<io::Result<Vec<_>>>()?)),
+                Step::Shell(line) => key(&(before, line, &self.env, &self.dir)),
+            };
+            keys.push(step_key);
+        }
+        Ok(keys)
+    }
+
+    /// Returns the key of the release that the job makes.
+    pub(super) fn result_key(&self, step_keys: &[String]) -> String {
+        key(&(step_keys.last().unwrap_or(&self.seed), &self.defaults, self.app_owner))
+    }
+}
+
+/// Returns a file's path, its mode, and a digest of its content.
+fn file_identity(file: &BuildFile) -> io::Result<(&str, u32, String)> {
+    let content = match &file.content {
+        FileContent::Text(text) => key(text),
+        FileContent::OnHost(path) => digest([path.as_path()])?,
+    };
+    Ok((&file.path, file.mode, content))
+}

@@ -1,0 +1,193 @@
+//! Runs a job: boots its sandbox, skips the steps that are cached, and makes a layer of what the steps have written.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hearth_db::Release;
+use hearth_model::DEFAULT_ORG;
+use hearth_pool::{FILES, LaunchSpec, NullLogSink, Program, Protocol, Sandbox, SandboxName};
+use hearth_runtime::Limits;
+use hearth_store::{ObjectRef, Written};
+use hearth_templates::built_layer;
+use serde_json::Value;
+
+use super::Builds;
+use super::indexes::Indexes;
+use super::job::{BuildOptions, Job};
+use super::steps::{BUILD_DISK_BYTES, StepRunner, title};
+use crate::blocking;
+use crate::egress::EgressContext;
+use crate::error::{Code, Result};
+use crate::storage::{ARCHIVE, Content, Scratch};
+
+const MAX_CPUS: usize = 4;
+const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// What the first steps of a job have written, as it is kept in the cache.
+struct Checkpoint {
+    steps_done: usize,
+    object: ObjectRef,
+    /// A folder with the sandbox's saved files.
+    saved: Arc<Scratch>,
+}
+
+impl Builds {
+    /// Returns the release that the job makes, from the cache if possible. This is cancel safe.
+    pub(crate) async fn run(&self, job: Job, options: &BuildOptions) -> Result<Release> {
+        let (step_keys, job) = blocking(move || (job.step_keys(), job)).await;
+        let step_keys = step_keys?;
+        let result_key = job.result_key(&step_keys);
+        if !options.no_cache
+            && let Some(release) = self.services.db.cached_release(&job.org, &result_key).await?
+        {
+            options.build_log.say(format!("==> cached: {} steps", job.steps.len())).await;
+            return Ok(release);
+        }
+        let folder = self.make_layer(&job, if job.caches_steps { &step_keys } else { &[] }, options).await?;
+        self.add_release(&job.org, &result_key, job.parent, job.defaults, folder).await
+    }
+
+    /// Runs the job's steps, and returns a folder with the tar of the new layer. If there are `step_keys`, then the state
+    /// after each step is cached under its key.
+    pub(super) async fn make_layer(&self, job: &Job, step_keys: &[String], options: &BuildOptions) -> Result<Scratch> {
+        let build_log = &options.build_log;
+        let admission = self.admit(job, build_log).await?;
+        // The host's package indexes and their tokens are the operator's, so other orgs do not get them.
+        let indexes = if job.org == DEFAULT_ORG { blocking(Indexes::of_this_host).await? } else { Indexes::default() };
+        for warning in &indexes.warnings {
+            build_log.say(format!("warning: {warning}")).await;
+        }
+
+        let checkpoint = if options.no_cache { None } else { self.newest_checkpoint(&job.org, step_keys).await? };
+        let spec = self.launch_spec(job, &indexes, admission.memory_bytes);
+        let host = &self.services.host;
+        let sandbox = match &checkpoint {
+            Some(Checkpoint { saved, .. }) => {
+                host.boot_on_files(&spec, SandboxName::fresh(), &saved.join(FILES), None, false).await?
+            }
+            None => host.boot(&spec, SandboxName::fresh()).await?,
+        };
+        admission.memory.measure(&sandbox);
+
+        let runner = StepRunner { sandbox: &sandbox, job, indexes: &indexes, build_log };
+        runner.write_files(&indexes.files()).await?;
+        let checkpoint = self.run_steps(&runner, step_keys, checkpoint).await?;
+
+        build_log.say("saving the layer").await;
+        let saved = match checkpoint {
+            Some(checkpoint) if checkpoint.steps_done == job.steps.len() => checkpoint.saved,
+            _ => Arc::new(self.save_files(&sandbox).await?),
+        };
+        // This check may create the user's home folder, so it comes after the files have been saved.
+        runner.check_user_exists().await?;
+        sandbox.destroy().await;
+        self.convert_to_tar(saved, job.app_owner).await
+    }
+
+    /// Runs the steps that come after `checkpoint`, and returns the newest checkpoint.
+    async fn run_steps(
+        &self,
+        runner: &StepRunner<'_>,
+        step_keys: &[String],
+        mut checkpoint: Option<Checkpoint>,
+    ) -> Result<Option<Checkpoint>> {
+        let job = runner.job;
+        let cached_steps = checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.steps_done);
+        for (index, step) in job.steps.iter().enumerate() {
+            let is_cached = index < cached_steps;
+            let note = if is_cached { " (cached)" } else { "" };
+            runner.build_log.say(format!("==> {}/{}{note}: {}", index + 1, job.steps.len(), title(step))).await;
+            if is_cached {
+                continue;
+            }
+
+            // The previous checkpoint's files can be large, so they are dropped before the step runs.
+            let previous = checkpoint.take().map(|checkpoint| checkpoint.object);
+            runner.run(step).await?;
+            if let Some(key) = step_keys.get(index) {
+                let saved = Arc::new(self.save_files(runner.sandbox).await?);
+                let object = self.store_checkpoint(&job.org, key, saved.clone(), previous).await?;
+                checkpoint = Some(Checkpoint { steps_done: index + 1, object, saved });
+            }
+        }
+        Ok(checkpoint)
+    }
+
+    fn launch_spec(&self, job: &Job, indexes: &Indexes, memory_bytes: u64) -> LaunchSpec {
+        let cpus = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_CPUS) as f64;
+        LaunchSpec {
+            org: job.org.clone(),
+            layers: job.layers.clone(),
+            limits: Limits { memory_bytes, cpus, disk_bytes: BUILD_DISK_BYTES },
+            toolkit: None,
+            program: Program { argv: Vec::new(), env: BTreeMap::new(), dir: job.dir.clone(), user: "root".into() },
+            protocol: Protocol::None,
+            timeout: BOOT_TIMEOUT,
+            warmup: Vec::new(),
+            after_restore: None,
+            logs: Arc::new(NullLogSink),
+            egress: Some(EgressContext::of_build(self.services.egress.clone(), &job.org, indexes.tokens.clone())),
+            keeps_alive: Arc::default(),
+        }
+    }
+
+    /// Returns the cached checkpoint that saves the most steps. One that cannot be fetched is passed over.
+    async fn newest_checkpoint(&self, org: &str, step_keys: &[String]) -> Result<Option<Checkpoint>> {
+        for (index, key) in step_keys.iter().enumerate().rev() {
+            if let Some(object) = self.services.db.cached_step(org, key).await?
+                && let Ok((saved, _about)) = self.services.storage.fetch(&object).await
+            {
+                return Ok(Some(Checkpoint { steps_done: index + 1, object, saved: Arc::new(saved) }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Caches the saved files under `key`. Only the pages that differ from the `previous` checkpoint are stored.
+    async fn store_checkpoint(
+        &self,
+        org: &str,
+        key: &str,
+        saved: Arc<Scratch>,
+        previous: Option<ObjectRef>,
+    ) -> Result<ObjectRef> {
+        let services = self.services.clone();
+        let org = org.to_owned();
+        let key = key.to_owned();
+        let store = async move {
+            let content = Content { parent: previous, ..Content::new("step", &saved, Value::Null) };
+            let db = &services.db;
+            let org = &org;
+            let commit = move |[written]: [Written; 1]| async move {
+                db.add_step(org, &key, &written).await?;
+                Ok(written.object)
+            };
+            services.storage.add(org, [content], commit).await
+        };
+        self.services.tasks.run_detached(store).await
+    }
+
+    /// Returns a folder with everything that the sandbox has written. The sandbox then runs on.
+    async fn save_files(&self, sandbox: &Sandbox) -> Result<Scratch> {
+        let folder = self.services.storage.scratch_folder()?;
+        let failed = |cause| Code::FunctionFailed.because(cause);
+        sandbox.halt().await.map_err(failed)?;
+        sandbox.save_files(&folder).await.map_err(failed)?;
+        sandbox.proceed().await;
+        Ok(folder)
+    }
+
+    async fn convert_to_tar(&self, saved: Arc<Scratch>, app_owner: Option<u32>) -> Result<Scratch> {
+        let folder = self.services.storage.scratch_folder()?;
+        blocking(move || {
+            match built_layer::convert(&saved.join(FILES), &folder.join(ARCHIVE), app_owner, BUILD_DISK_BYTES) {
+                Ok(()) => Ok(folder),
+                Err(error) => {
+                    Err(Code::FunctionFailed.because(format!("what the build wrote cannot be kept: {error}")))
+                }
+            }
+        })
+        .await
+    }
+}
