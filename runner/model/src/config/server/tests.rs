@@ -76,6 +76,7 @@ fn a_misspelt_variable_is_refused() {
 fn a_variable_with_one_underscore_is_refused_with_the_right_name() {
     assert!(error_for("", &[("HEARTH_GATEWAY_ALLOW_PRIVATE", "x")]).contains("HEARTH_GATEWAY__ALLOW_PRIVATE"));
     assert!(error_for("", &[("HEARTH_LIMITS_BODY", "1MiB")]).contains("HEARTH_LIMITS__BODY"));
+    assert!(error_for("", &[("HEARTH_GVISOR_BINARY", "x")]).contains("HEARTH_GVISOR__BINARY"));
 }
 
 #[test]

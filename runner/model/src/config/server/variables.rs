@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use toml::Value;
 
 /// For these tables, a variable with one underscore in place of two is refused with advice.
-const TABLES: [&str; 7] = ["cluster", "firecracker", "gateway", "limits", "store", "tls", "traces"];
+const TABLES: [&str; 8] = ["cluster", "firecracker", "gateway", "gvisor", "limits", "store", "tls", "traces"];
 
 /// The names and values of the `HEARTH_` variables. Reading a variable removes it, so that any misspelt ones remain.
 pub struct Variables(Vec<(String, String)>);
