@@ -1,6 +1,7 @@
 //! Works out who sent a request, from the API key in its headers or from its account on the control socket.
 //!
-//! The front door calls [`identify`] itself. The API's handlers get the result through the extractors in `api::extract`.
+//! The front door calls [`identify`] itself. The API's handlers get the result through the extractors in
+//! `api::extract`.
 
 use actix_web::HttpRequest;
 use hearth_db::KeyRecord;
@@ -106,7 +107,8 @@ fn offered_key(request: &HttpRequest) -> Option<&[u8]> {
     None
 }
 
-/// Returns who sent the request, or `None` for an anonymous caller. A wrong key is an error even where no key is needed.
+/// Returns who sent the request, or `None` for an anonymous caller. A wrong key is an error even where no key is
+/// needed.
 pub async fn identify(engine: &Engine, request: &HttpRequest) -> Result<Option<Identity>> {
     let is_local_operator = match Origin::of(request).is_admitted {
         Some(true) => true,

@@ -10,10 +10,11 @@
 //! | [`SandboxInPath`] | [`Caller`] does, and the org has that sandbox on this host. |
 //!
 //! A request's faults are reported in a fixed order: not ready, unauthorized, not found, and then a bad query or body.
-//! actix polls a handler's extractors concurrently, so each extractor runs all the earlier checks itself, and the handler
-//! parses the query and the body afterwards.
+//! actix polls a handler's extractors concurrently, so each extractor runs all the earlier checks itself, and the
+//! handler parses the query and the body afterwards.
 //!
-//! Give a handler [`ReadyEngine`] and at most one of the others. With two, a request would count twice against the rate.
+//! Give a handler [`ReadyEngine`] and at most one of the others. With two, a request would count twice against the
+//! rate.
 
 use std::ops::Deref;
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! Waits for a sandbox's guest on behalf of the routes for commands and files.
 //!
-//! A sandbox's own code can make its guest hang, so every wait has a deadline. A guest's failures are turned into errors
-//! that make sense to the caller.
+//! A sandbox's own code can make its guest hang, so every wait has a deadline. A guest's failures are turned into
+//! errors that make sense to the caller.
 
 use std::cell::Cell;
 use std::io;

@@ -29,7 +29,8 @@ pub fn path_param<'a>(request: &'a HttpRequest, name: &str) -> &'a str {
     }
 }
 
-/// Returns the decoded rest of the path after its first `segments` segments, or `None` if that is not UTF-8 without NUL.
+/// Returns the decoded rest of the path after its first `segments` segments, or `None` if that is not UTF-8 without
+/// NUL.
 ///
 /// This reads the raw path, because actix's router decodes some characters and leaves others encoded.
 pub fn path_after(request: &HttpRequest, segments: usize) -> Option<String> {

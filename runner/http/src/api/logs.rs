@@ -93,7 +93,8 @@ async fn read_page(engine: &Engine, org: &str, log: Arc<Log>, options: LogQuery)
     Ok(HttpResponse::Ok().json(Page { nodes, ..page }))
 }
 
-/// Parses a time, a date, or a duration before `now`. Returns it in the format of the entries' times, which sort as text.
+/// Parses a time, a date, or a duration before `now`. Returns it in the format of the entries' times, which sort as
+/// text.
 fn parse_since(text: &str, now: SystemTime) -> Result<String> {
     let time = if let Ok(ago) = humantime::parse_duration(text) {
         now.checked_sub(ago).unwrap_or(UNIX_EPOCH)

@@ -3,8 +3,9 @@
 //! Each resource has a module whose `operations` function lists its routes. This file joins those lists into one table,
 //! from which both the router and the OpenAPI document are built.
 //!
-//! A handler is a thin adapter: it parses the request, calls the engine, and describes the result. Its arguments say who
-//! may call it; see [`extract`]. The helpers that handlers share are in [`input`], [`output`], [`paging`] and [`guest`].
+//! A handler is a thin adapter: it parses the request, calls the engine, and describes the result. Its arguments say
+//! who may call it; see [`extract`]. The helpers that handlers share are in [`input`], [`output`], [`paging`] and
+//! [`guest`].
 
 mod address;
 mod builds;

@@ -22,8 +22,8 @@ impl<T> List<T> {
         Self { items: items.into_iter().collect(), next: None }
     }
 
-    /// Returns the first `size` items as a page. Pass at least one more item if there is one, as that is what shows that
-    /// a next page exists. `cursor_of` returns the value by which the items are sorted.
+    /// Returns the first `size` items as a page. Pass at least one more item if there is one, as that is what shows
+    /// that a next page exists. `cursor_of` returns the value by which the items are sorted.
     pub fn page(mut items: Vec<T>, size: usize, cursor_of: impl Fn(&T) -> &String) -> Self {
         let has_more = items.len() > size;
         items.truncate(size);

@@ -1,7 +1,7 @@
 //! Serves `/v1/sources`. A source is a root file system, such as an image's, on which a recipe or a function is built.
 //!
-//! The client computes a key for its source, asks whether the server has that key, and uploads the source if not. It then
-//! names the resulting release in its build.
+//! The client computes a key for its source, asks whether the server has that key, and uploads the source if not. It
+//! then names the resulting release in its build.
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::error::{Code, Result};

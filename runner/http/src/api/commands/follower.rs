@@ -37,8 +37,8 @@ impl Drop for Follower {
 }
 
 impl Follower {
-    /// Responds with a stream if the caller asked for one. Otherwise this waits up to `max_wait` for the command to end,
-    /// and holds its output in memory that `reservation` covers.
+    /// Responds with a stream if the caller asked for one. Otherwise this waits up to `max_wait` for the command to
+    /// end, and holds its output in memory that `reservation` covers.
     pub async fn respond(
         self,
         request: &HttpRequest,

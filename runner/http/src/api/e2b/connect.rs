@@ -1,4 +1,5 @@
-//! Speaks the Connect protocol, which is the RPC protocol of the data plane. Only JSON without compression is supported.
+//! Speaks the Connect protocol, which is the RPC protocol of the data plane. Only JSON without compression is
+//! supported.
 //!
 //! A unary call has one JSON message as its body. A streaming call has a sequence of frames in each direction, and each
 //! frame is a byte of flags, a length in four big-endian bytes, and then that many bytes of JSON.
@@ -145,7 +146,8 @@ fn end_frame(outcome: Result<()>) -> Bytes {
     }
 }
 
-/// Returns a call's response, or its error in the protocol's form. A streaming call has the status 200 even if it fails.
+/// Returns a call's response, or its error in the protocol's form. A streaming call has the status 200 even if it
+/// fails.
 pub fn into_response(request: &HttpRequest, outcome: Result<HttpResponse>) -> HttpResponse {
     match outcome {
         Ok(response) => response,
@@ -162,8 +164,8 @@ pub fn single_message_response(message: &Value) -> HttpResponse {
     HttpResponse::Ok().content_type(STREAM_CONTENT_TYPE).body(frames.concat())
 }
 
-/// Responds with a stream of `first`, and then of the messages that `next` returns, until `next` returns `None` or fails.
-/// The stream also ends at the call's timeout. Whenever it has been silent for a while, `keepalive` is sent.
+/// Responds with a stream of `first`, and then of the messages that `next` returns, until `next` returns `None` or
+/// fails. The stream also ends at the call's timeout. Whenever it has been silent for a while, `keepalive` is sent.
 pub fn stream_response(
     request: &HttpRequest,
     first: Value,

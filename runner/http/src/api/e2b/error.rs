@@ -54,7 +54,8 @@ impl E2bError {
         Self::unsupported(&format!("{} {}", request.method(), request.path()))
     }
 
-    /// Reports an upload that is too large as a full disk, because the sandbox's disk is the only limit on a file's size.
+    /// Reports an upload that is too large as a full disk, because the sandbox's disk is the only limit on a file's
+    /// size.
     pub fn for_upload(mut self) -> Self {
         if self.status == StatusCode::PAYLOAD_TOO_LARGE {
             self.status = StatusCode::INSUFFICIENT_STORAGE;

@@ -63,7 +63,8 @@ impl FromRequest for KeyHolder {
 
 /// The sandbox of a [`KeyHolder`]'s org that the path's `{id}` names.
 ///
-/// E2B's routes see only the sandboxes that have a term, so that code which kills everything it lists spares the sessions.
+/// E2B's routes see only the sandboxes that have a term, so that code which kills everything it lists spares the
+/// sessions.
 pub struct OwnedSandbox {
     pub engine: Arc<Engine>,
     pub sandbox: Arc<SandboxHandle>,
@@ -127,7 +128,8 @@ fn check_port_access(engine: &Engine, request: &HttpRequest, sandbox: &SandboxHa
         return needs("its token in `X-Access-Token`, or a signature that has not expired");
     }
 
-    // The guest's proxy listens on Hearth's own ports, and would lend the sandbox's credentials to anyone who reached it.
+    // The guest's proxy listens on Hearth's own ports, and would lend the sandbox's credentials to anyone who reached
+    // it.
     if port == 0 || OWN_PORTS.contains(&port) {
         return Err(Code::Invalid.because("that port is Hearth's own").into());
     }

@@ -1,4 +1,5 @@
-//! Serves the Connect service `filesystem.Filesystem`, which does everything with files except reading and writing them.
+//! Serves the Connect service `filesystem.Filesystem`, which does everything with files except reading and writing
+//! them.
 
 use actix_web::{HttpResponse, web};
 use hearth_engine::error::Code;

@@ -65,8 +65,8 @@ pub async fn connect(
     if options.memory == Some(false) && term.is_over() {
         sandbox.change(Change::Salvage).await?;
     }
-    // The sandbox is woken before its term is renewed. If it cannot be woken, it therefore stays paused, and no new term
-    // can end by deleting it.
+    // The sandbox is woken before its term is renewed. If it cannot be woken, it therefore stays paused, and no new
+    // term can end by deleting it.
     let _guard = sandbox.enter().await?;
     sandbox.change(Change::Renew { span: term_millis(options.timeout), may_shorten: false }).await?;
 

@@ -101,7 +101,8 @@ impl<'a> Conditions<'a> {
     }
 }
 
-/// Parses the `metadata` parameter. The SDKs percent-encode each name and value before they encode the pairs as a query.
+/// Parses the `metadata` parameter. The SDKs percent-encode each name and value before they encode the pairs as a
+/// query.
 fn parse_metadata(metadata: &str) -> Vec<(String, String)> {
     let decode = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
     form_urlencoded::parse(metadata.as_bytes()).map(|(name, value)| (decode(&name), decode(&value))).collect()

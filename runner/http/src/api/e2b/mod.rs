@@ -2,9 +2,11 @@
 //!
 //! E2B's API has two halves:
 //!
-//! - The control plane creates and manages sandboxes, and takes an API key. It is in `create`, `lifecycle` and `listing`.
+//! - The control plane creates and manages sandboxes, and takes an API key. It is in `create`, `lifecycle` and
+//!   `listing`.
 //! - The data plane runs commands and reaches files and ports, and takes a token for one sandbox. It begins in
-//!   `data_plane`. At E2B, a daemon named envd serves it from inside the sandbox, whereas Hearth serves it from the host.
+//!   `data_plane`. At E2B, a daemon named envd serves it from inside the sandbox, whereas Hearth serves it from the
+//!   host.
 //!
 //! A sandbox's timeout in E2B is its term in Hearth, and a pause in E2B is a suspend that ends the term.
 

@@ -106,8 +106,8 @@ impl Network {
             None => Patterns::default(),
         };
 
-        // In E2B an allow beats a deny, and in Hearth a deny beats an allow. A deny that would cancel an allow is dropped,
-        // which opens nothing else, as Hearth refuses whatever is not allowed.
+        // In E2B an allow beats a deny, and in Hearth a deny beats an allow. A deny that would cancel an allow is
+        // dropped, which opens nothing else, as Hearth refuses whatever is not allowed.
         deny.0.retain(|denied| !allow.0.iter().any(|allowed| denied.covers(allowed)));
         Ok((allow, deny))
     }
@@ -132,7 +132,8 @@ fn merge_headers(rules: Vec<Rule>) -> BTreeMap<String, String> {
     headers.map(|(name, value)| (name.to_lowercase(), value)).collect()
 }
 
-/// Returns whether the allow list covers all the hosts of a rule's credential, and fails if it covers only some of them.
+/// Returns whether the allow list covers all the hosts of a rule's credential, and fails if it covers only some of
+/// them.
 ///
 /// A credential in Hearth also allows its host, and a rule in E2B does not. A credential for a host that is not allowed
 /// anyway therefore has to be left out.

@@ -30,8 +30,8 @@ fn equals_in_constant_time(offered: &str, expected: &str) -> bool {
     verify_slices_are_equal(offered.as_bytes(), expected.as_bytes()).is_ok()
 }
 
-/// Returns whether the request's URL was signed with the sandbox's access token, and has not expired. A signature covers
-/// one file, one user, and either reading or writing.
+/// Returns whether the request's URL was signed with the sandbox's access token, and has not expired. A signature
+/// covers one file, one user, and either reading or writing.
 pub fn has_valid_signature(request: &HttpRequest, access_token: &str) -> bool {
     // The `Authorization` header could name another user than the one that was signed for.
     if request.path() != "/files" || request.headers().contains_key("authorization") {

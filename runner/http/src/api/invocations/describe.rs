@@ -30,7 +30,8 @@ pub struct InvocationInfo {
     attempts: i64,
     /// Why the last attempt failed.
     error: Option<String>,
-    /// The request. Only the route that returns a single invocation includes it, and only until the invocation succeeds.
+    /// The request. Only the route that returns a single invocation includes it, and only until the invocation
+    /// succeeds.
     request: Option<StoredMessage>,
     /// The function's last response.
     response: Option<StoredMessage>,

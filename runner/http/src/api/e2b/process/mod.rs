@@ -95,7 +95,8 @@ enum AfterWrite {
 
 async fn feed_stdin(call: &Call, pid: u32, bytes: &[u8], after: AfterWrite) -> Result<()> {
     let outcome = guest::call(&call.guard, call.guard.sandbox.feed(pid, bytes, after == AfterWrite::Close)).await;
-    // The guest's advice for a closed stdin names the option of `/v1`, and E2B's SDKs have another name for that option.
+    // The guest's advice for a closed stdin names the option of `/v1`, and E2B's SDKs have another name for that
+    // option.
     outcome.map_err(|error| error.code().because(error.to_string().replace("`keep_stdin`", "`stdin`")).into())
 }
 

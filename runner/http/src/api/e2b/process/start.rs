@@ -16,7 +16,8 @@ use crate::api::guest;
 
 const MAX_LABEL_BYTES: usize = 16 << 10;
 
-/// Starts a command, and streams its output. The command goes on if the caller leaves, but is killed at the call's timeout.
+/// Starts a command, and streams its output. The command goes on if the caller leaves, but is killed at the call's
+/// timeout.
 pub async fn start(call: &Call, request: StartRequest) -> Result<HttpResponse> {
     let has_terminal = request.pty.is_some();
     let label = label_of(&request);
