@@ -1,14 +1,17 @@
-//! What the admin listener serves with no key: probes, metrics, and the dashboard's files. The dashboard then calls
-//! `/v1` on the same origin, on which no function can answer.
+//! The routes of the admin listener that need no key: the probes, the metrics, and the dashboard's files.
+//!
+//! The dashboard calls `/v1` on the same listener. No function can answer on that origin, so none can read the key that
+//! the dashboard holds.
 
 use actix_web::middleware::DefaultHeaders;
 use actix_web::{HttpResponse, web};
 use hearth_engine::error::{Code, Result};
 
-use super::{Readiness, when_ready};
+use crate::app_data::{EngineCell, when_ready};
 use crate::problem::WithProblems;
 
-const FILES: [(&str, &str, &str); 6] = [
+/// The path, media type and content of each of the dashboard's files.
+const DASHBOARD_FILES: [(&str, &str, &str); 6] = [
     ("/", "text/html", include_str!("../dashboard/index.html")),
     ("/style.css", "text/css", include_str!("../dashboard/style.css")),
     ("/main.js", "text/javascript", include_str!("../dashboard/main.js")),
@@ -16,34 +19,44 @@ const FILES: [(&str, &str, &str); 6] = [
     ("/plots.js", "text/javascript", include_str!("../dashboard/plots.js")),
     ("/views.js", "text/javascript", include_str!("../dashboard/views.js")),
 ];
-/// With Trusted Types and no policy for them, no string can become markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
-                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
 
-pub fn safe_headers() -> DefaultHeaders {
-    let headers = DefaultHeaders::new().add(("content-security-policy", POLICY));
-    headers.add(("x-content-type-options", "nosniff")).add(("cache-control", "no-store"))
+/// This requires Trusted Types and defines no policy for them, so no string can become markup.
+const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+    img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'";
+
+/// Returns the middleware that adds security headers to every response of the admin listener.
+pub fn security_headers() -> DefaultHeaders {
+    DefaultHeaders::new()
+        .add(("content-security-policy", CONTENT_SECURITY_POLICY))
+        .add(("x-content-type-options", "nosniff"))
+        .add(("cache-control", "no-store"))
 }
 
-pub fn routes(routes: &mut web::ServiceConfig) {
-    routes.configure(probes).route("/metrics", web::get().to(WithProblems(metrics)));
-    for (path, kind, text) in FILES {
-        let serve =
-            move || std::future::ready(HttpResponse::Ok().content_type(format!("{kind}; charset=utf-8")).body(text));
-        routes.route(path, web::get().to(serve));
+/// Adds all of this module's routes.
+pub fn routes(config: &mut web::ServiceConfig) {
+    config.configure(probes).route("/metrics", web::get().to(WithProblems(metrics)));
+    for (path, media_type, content) in DASHBOARD_FILES {
+        let serve = move || {
+            let response = HttpResponse::Ok().content_type(format!("{media_type}; charset=utf-8")).body(content);
+            std::future::ready(response)
+        };
+        config.route(path, web::get().to(serve));
     }
 }
 
-pub fn probes(routes: &mut web::ServiceConfig) {
-    let ready = async |readiness: Readiness| match readiness.get() {
-        Some(engine) => engine.check_ready().map(|()| "ready\n"),
-        None => Err(Code::Unavailable.because("the server is still starting")),
-    };
-    routes.route("/healthz", web::to(async || "alive\n")).route("/readyz", web::to(WithProblems(ready)));
+/// Adds the liveness and readiness probes, which the front door serves too.
+pub fn probes(config: &mut web::ServiceConfig) {
+    config.route("/healthz", web::to(async || "alive\n")).route("/readyz", web::to(WithProblems(readiness)));
 }
 
-async fn metrics(readiness: Readiness) -> Result<HttpResponse> {
-    let engine = when_ready(&readiness).await?;
+async fn readiness(engine_cell: EngineCell) -> Result<&'static str> {
+    let engine = engine_cell.get().ok_or_else(|| Code::Unavailable.because("the server is still starting"))?;
+    engine.check_ready()?;
+    Ok("ready\n")
+}
+
+async fn metrics(engine_cell: EngineCell) -> Result<HttpResponse> {
+    let engine = when_ready(&engine_cell).await?;
     let text = engine.render_metrics().await?;
     Ok(HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(text))
 }

@@ -10,7 +10,7 @@ use hearth_engine::orgs::Traffic;
 use hearth_engine::{Engine, keys};
 use hearth_model::DEFAULT_ORG;
 
-use crate::origin::{FromHost, Origin};
+use crate::client_info::{ClientInfo, ClusterListener};
 
 /// The headers that may carry an API key, in the order in which they are searched.
 const KEY_HEADERS: [&str; 2] = ["authorization", "x-api-key"];
@@ -82,7 +82,7 @@ pub fn key_needed() -> Error {
 ///
 /// A request that another host forwarded is not counted again, because only the host that first took it counts it.
 pub fn count_request(engine: &Engine, request: &HttpRequest, org: &str, traffic: Traffic) -> Result<()> {
-    let is_forwarded = request.app_data::<FromHost>().is_some();
+    let is_forwarded = request.app_data::<ClusterListener>().is_some();
     if is_forwarded { Ok(()) } else { engine.orgs.count_request(org, traffic) }
 }
 
@@ -110,7 +110,7 @@ fn offered_key(request: &HttpRequest) -> Option<&[u8]> {
 /// Returns who sent the request, or `None` for an anonymous caller. A wrong key is an error even where no key is
 /// needed.
 pub async fn identify(engine: &Engine, request: &HttpRequest) -> Result<Option<Identity>> {
-    let is_local_operator = match Origin::of(request).is_admitted {
+    let is_local_operator = match ClientInfo::of(request).is_admitted {
         Some(true) => true,
         Some(false) => {
             return Err(Code::Unauthorized.because(

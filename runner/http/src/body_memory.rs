@@ -1,32 +1,30 @@
-//! The server's memory for large bodies that it holds whole.
+//! Bounds the memory of the large bodies that the server holds whole, and shares it fairly among orgs.
 
 use hearth_engine::error::{Code, Result};
 use hearth_fair::{FairSemaphore, Permit, Share};
 use parking_lot::Mutex;
 
-/// Memory is counted in blocks of this size. Each body's first block is free, so large ones cannot shut out usual ones.
+/// Memory is counted in blocks of this size. The first block of each body is free, so large bodies cannot shut out
+/// small ones.
 const BLOCK_BYTES: usize = 256 << 10;
 const MAX_AUTHENTICATED_BYTES: usize = 512 << 20;
 const MAX_ANONYMOUS_BYTES: usize = 256 << 20;
 
+/// The server's two budgets for bodies. They are separate so that strangers cannot use up the memory of callers with a key.
+/// A handler extracts this as `web::Data<BodyMemory>`.
 pub struct BodyMemory {
     authenticated: FairSemaphore,
     anonymous: FairSemaphore,
 }
 
-/// One body's part of that memory. It is given back when this is dropped.
+/// One body's share of a budget. The share is given back when this is dropped.
 pub struct Reservation {
-    source: FairSemaphore,
+    budget: FairSemaphore,
     org: String,
     blocks: Mutex<Vec<Permit>>,
 }
 
 impl BodyMemory {
-    /// Returns the server's one `BodyMemory`, which every listener is given.
-    pub fn of(request: &actix_web::HttpRequest) -> &Self {
-        request.app_data::<std::sync::Arc<Self>>().expect("every listener has the server's BodyMemory")
-    }
-
     pub fn new() -> Self {
         Self {
             authenticated: FairSemaphore::new(MAX_AUTHENTICATED_BYTES / BLOCK_BYTES, Share::Half),
@@ -34,32 +32,33 @@ impl BodyMemory {
         }
     }
 
-    /// For a caller who has shown a key or a token of the org.
+    /// Returns an empty reservation for a caller who has shown a key or a token of the org.
     pub fn authenticated(&self, org: &str) -> Reservation {
         Reservation::new(&self.authenticated, org)
     }
 
-    /// For a body that anyone could have sent, such as a delivery whose signature has yet to be checked.
+    /// Returns an empty reservation for a body that anyone could have sent, such as a webhook's delivery whose signature
+    /// has yet to be checked.
     pub fn anonymous(&self, org: &str) -> Reservation {
         Reservation::new(&self.anonymous, org)
     }
 }
 
 impl Reservation {
-    fn new(source: &FairSemaphore, org: &str) -> Self {
-        Self { source: source.clone(), org: org.into(), blocks: Mutex::default() }
+    fn new(budget: &FairSemaphore, org: &str) -> Self {
+        Self { budget: budget.clone(), org: org.into(), blocks: Mutex::default() }
     }
 
-    /// Grows or shrinks to cover a body of this size.
+    /// Grows or shrinks the reservation to cover a body of this size. Fails, without waiting, if the org's share is used up.
     pub fn resize(&self, bytes: usize) -> Result<()> {
         let needed = bytes.saturating_sub(1) / BLOCK_BYTES;
         let mut blocks = self.blocks.lock();
         blocks.truncate(needed);
         while blocks.len() < needed {
-            let block = self.source.try_acquire(&self.org);
-            blocks.push(
-                block.ok_or_else(|| Code::Overloaded.because("too many large requests are arriving; try again"))?,
-            );
+            let Some(block) = self.budget.try_acquire(&self.org) else {
+                return Err(Code::Overloaded.because("too many large requests are arriving; try again"));
+            };
+            blocks.push(block);
         }
         Ok(())
     }

@@ -1,8 +1,9 @@
-//! Mends two of actix's ways with a request's connection, for every route.
+//! A middleware for every route, which works around two ways in which actix treats a request's connection.
 //!
-//! - On HTTP/2 it goes on with a request whose caller has left. Here that drops the handler and the body, as on HTTP/1.
-//! - It reads a chunked body that the handler has dropped to its end, which may never come. Here the body is held until
-//!   the response is over, and actix then closes the connection.
+//! - On HTTP/2, actix goes on with a request whose caller has left. The middleware drops the handler and the response's
+//!   body instead, as actix does on HTTP/1.
+//! - If a handler drops a chunked body, actix reads that body to its end, which may never come. The middleware holds on
+//!   to the body until the response has ended, and actix then closes the connection.
 
 use std::cell::RefCell;
 use std::pin::Pin;
@@ -21,66 +22,85 @@ use futures_util::future::LocalBoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
 use hearth_engine::error::Code;
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+use crate::problem::HttpError;
 
-pub async fn attend(mut request: ServiceRequest, next: Next<BoxBody>) -> actix_web::Result<ServiceResponse> {
-    let is_http2 = request.version() == Version::HTTP_2;
-    if !is_http2 && !request.headers().contains_key("transfer-encoding") {
+/// How often an HTTP/2 request is checked for a caller who has left.
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const CALLER_LEFT: &str = "the caller has left";
+
+pub async fn middleware(mut request: ServiceRequest, next: Next<BoxBody>) -> actix_web::Result<ServiceResponse> {
+    let version = request.version();
+    if version != Version::HTTP_2 && !request.headers().contains_key("transfer-encoding") {
         return next.call(request).await;
     }
-    let payload = Shared(Rc::new(RefCell::new(Reading { payload: request.take_payload(), is_over: false })));
+
+    let payload = SharedPayload::new(request.take_payload());
     request.set_payload(Payload::Stream { payload: Box::pin(payload.clone()) });
-    let mut departure = payload.departure(is_http2).boxed_local();
+    let mut caller_left = payload.hold_until_caller_leaves(version).boxed_local();
     let response = tokio::select! {
         biased;
         response = next.call(request) => response?,
-        () = &mut departure => return Err(crate::problem::HttpError(Code::Invalid.because("the caller has left")).into()),
+        () = &mut caller_left => return Err(HttpError(Code::Invalid.because(CALLER_LEFT)).into()),
     };
-    Ok(response.map_body(|_, body| Attended { body, departure }.boxed()))
+    Ok(response.map_body(|_, body| WatchedBody { body, caller_left }.boxed()))
 }
 
-struct Reading {
-    payload: Payload,
-    is_over: bool,
-}
-
+/// A request's body that both the handler and the middleware hold.
 #[derive(Clone)]
-struct Shared(Rc<RefCell<Reading>>);
+struct SharedPayload(Rc<RefCell<PayloadState>>);
 
-impl Shared {
-    /// A finished HTTP/2 body yields an error once its stream is reset, but wakes nobody for that.
-    async fn departure(self, can_tell: bool) {
-        if !can_tell {
+struct PayloadState {
+    payload: Payload,
+    /// Whether the handler has read the body to its end, or to an error.
+    has_ended: bool,
+}
+
+impl SharedPayload {
+    fn new(payload: Payload) -> Self {
+        Self(Rc::new(RefCell::new(PayloadState { payload, has_ended: false })))
+    }
+
+    /// Keeps the body alive, and returns when an HTTP/2 caller has left. On HTTP/1 this never returns, because actix
+    /// itself drops the request.
+    async fn hold_until_caller_leaves(self, version: Version) {
+        if version != Version::HTTP_2 {
             return std::future::pending().await;
         }
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
-            let reading = &mut *self.0.borrow_mut();
-            if reading.is_over && matches!(reading.payload.next().now_or_never(), Some(Some(Err(_)))) {
+            tokio::time::sleep(POLL_INTERVAL).await;
+            if self.is_reset() {
                 return;
             }
         }
     }
-}
 
-impl Stream for Shared {
-    type Item = Result<Bytes, PayloadError>;
-
-    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let reading = &mut *self.0.borrow_mut();
-        let piece = ready!(reading.payload.poll_next_unpin(cx));
-        reading.is_over = !matches!(piece, Some(Ok(_)));
-        Poll::Ready(piece)
+    /// Returns whether the caller has reset the HTTP/2 stream. A body that has ended yields an error after a reset, but
+    /// wakes no task for it, so this has to be polled. A body that has not ended is left for the handler to read.
+    fn is_reset(&self) -> bool {
+        let mut state = self.0.borrow_mut();
+        state.has_ended && matches!(state.payload.next().now_or_never(), Some(Some(Err(_))))
     }
 }
 
-struct Attended {
-    body: BoxBody,
-    /// Also holds the request's body.
-    departure: LocalBoxFuture<'static, ()>,
+impl Stream for SharedPayload {
+    type Item = Result<Bytes, PayloadError>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let mut state = self.0.borrow_mut();
+        let chunk = ready!(state.payload.poll_next_unpin(cx));
+        state.has_ended = !matches!(chunk, Some(Ok(_)));
+        Poll::Ready(chunk)
+    }
 }
 
-impl MessageBody for Attended {
+/// A response body that fails when the caller leaves.
+struct WatchedBody {
+    body: BoxBody,
+    /// This future also keeps the request's body alive.
+    caller_left: LocalBoxFuture<'static, ()>,
+}
+
+impl MessageBody for WatchedBody {
     type Error = Box<dyn std::error::Error>;
 
     fn size(&self) -> BodySize {
@@ -88,9 +108,10 @@ impl MessageBody for Attended {
     }
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Self::Error>>> {
-        match Pin::new(&mut self.body).poll_next(cx) {
-            Poll::Pending => self.departure.poll_unpin(cx).map(|()| Some(Err("the caller has left".into()))),
-            piece => piece,
+        if let Poll::Ready(chunk) = Pin::new(&mut self.body).poll_next(cx) {
+            return Poll::Ready(chunk);
         }
+        ready!(self.caller_left.poll_unpin(cx));
+        Poll::Ready(Some(Err(CALLER_LEFT.into())))
     }
 }

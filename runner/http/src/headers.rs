@@ -1,20 +1,19 @@
-//! Which headers pass between a caller and a function. actix and hyper use different versions of the `http` crate, so
-//! each one is copied across.
+//! The rules for headers that both proxying and forwarding follow.
+//!
+//! Callers are served by actix, while sandboxes and other hosts are called with hyper. The two use different versions of
+//! the `http` crate, so each header has to be copied from one type to the other.
 
 use actix_web::body::{BodySize, MessageBody};
-use actix_web::http::{ConnectionType, Version, header as outer};
+use actix_web::http::{ConnectionType, Version, header as actix_header};
 use actix_web::{HttpRequest, HttpResponse};
 use hearth_engine::sandboxes::SandboxHandle;
-use hyper::header::{
-    HeaderMap, {self as inner},
-};
+use hyper::StatusCode;
+use hyper::header::{COOKIE, HeaderMap, HeaderName, HeaderValue};
 
-use super::forward::Forward;
-use super::origin::Origin;
-use super::{auth, route, websocket};
+use crate::websocket;
 
-/// These describe one connection, or the framing of a body on it.
-const HOP_BY_HOP: [&str; 10] = [
+/// Headers that describe one connection, or the framing of a body on it. A proxy does not pass them on.
+pub const HOP_BY_HOP: [&str; 10] = [
     "connection",
     "content-length",
     "keep-alive",
@@ -27,154 +26,153 @@ const HOP_BY_HOP: [&str; 10] = [
     "upgrade",
 ];
 
-fn lists<'a>(values: impl IntoIterator<Item = &'a [u8]>, token: &str) -> bool {
-    let mut items = values.into_iter().flat_map(|value| value.split(|&byte| byte == b','));
+/// Returns whether any of these comma-separated lists holds `token`. Case and `;parameters` are ignored.
+pub fn lists_contain<'a>(lists: impl IntoIterator<Item = &'a [u8]>, token: &str) -> bool {
+    let mut items = lists.into_iter().flat_map(|list| list.split(|&byte| byte == b','));
     items.any(|item| {
-        item.split(|&byte| byte == b';').next().unwrap_or_default().trim_ascii().eq_ignore_ascii_case(token.as_bytes())
+        let without_parameters = item.split(|&byte| byte == b';').next().unwrap_or_default();
+        without_parameters.trim_ascii().eq_ignore_ascii_case(token.as_bytes())
     })
 }
 
-/// Whether a request's header is a list that holds `token`.
-pub fn request_lists(request: &HttpRequest, name: &str, token: &str) -> bool {
-    lists(request.headers().get_all(name).map(outer::HeaderValue::as_bytes), token)
+/// Returns whether the request's header `name` is a list that holds `token`.
+pub fn has_token(request: &HttpRequest, name: &str, token: &str) -> bool {
+    lists_contain(request.headers().get_all(name).map(actix_header::HeaderValue::as_bytes), token)
 }
 
-/// Servers that follow CGI read `Hearth_Trigger` as `Hearth-Trigger`.
-fn is_hearths(name: &str) -> bool {
-    name.starts_with("hearth-") || name.starts_with("hearth_")
+/// Returns whether the request's body is sent in chunks.
+pub fn is_chunked(request: &HttpRequest) -> bool {
+    request.headers().contains_key("transfer-encoding")
 }
 
-/// What a proxy says of the way that a request came, in any spelling.
-fn tells_the_way(name: &str) -> bool {
-    name == "forwarded" || name.starts_with("x") && name.replace('_', "-").starts_with("x-forwarded-")
-}
-
-pub fn for_function(forward: &Forward<'_>) -> HeaderMap {
-    let mut headers = of_request(forward);
-    let own = [("hearth-invocation", forward.invocation), ("hearth-trigger", "http"), ("hearth-attempt", "1")];
-    for (name, value) in own.into_iter().chain(forward.session.map(|name| ("hearth-session", name))) {
-        set(&mut headers, name, value);
+/// Returns the request's `Content-Length`. A chunked request has none, whatever that header says.
+pub fn content_length(request: &HttpRequest) -> Option<u64> {
+    if is_chunked(request) {
+        return None;
     }
-    headers
+    request.headers().get("content-length")?.to_str().ok()?.trim().parse().ok()
 }
 
-/// Those that are the same in every attempt.
-pub fn of_request(forward: &Forward<'_>) -> HeaderMap {
-    let Forward { request, door, prefix, .. } = *forward;
-    let mut headers = HeaderMap::with_capacity(request.headers().len() + 10);
-    let connection: Vec<&[u8]> =
-        request.headers().get_all(outer::CONNECTION).map(outer::HeaderValue::as_bytes).collect();
-    let Origin { address: peer, is_secure, .. } = Origin::of(request);
-    let is_trusted = peer.is_some_and(|peer| door.trusted_proxies.iter().any(|range| range.contains(&peer)));
-    let host = route::authority(request.head()).filter(|host| !host.is_empty()).unwrap_or("localhost");
-    set(&mut headers, "host", host);
-    for (name, value) in request.headers() {
-        let name = name.as_str();
-        let value = value.as_bytes();
-        // actix has answered `Expect` already.
-        let stays_here =
-            HOP_BY_HOP.contains(&name) || ["expect", "host"].contains(&name) || lists(connection.iter().copied(), name);
-        if !stays_here
-            && !is_hearths(name)
-            && (is_trusted || !tells_the_way(name))
-            && auth::key_in(name, value).is_none()
-            && let (Ok(name), Ok(value)) = (inner::HeaderName::try_from(name), inner::HeaderValue::try_from(value))
-        {
-            headers.append(name, value);
-        }
-    }
-    join_cookies(request, &mut headers);
-    hearth_engine::telemetry::traces::inject(forward.span, &mut headers);
-    let peer = peer.map_or("127.0.0.1".into(), |peer| peer.to_string());
-    let chain = [values(&headers, "x-forwarded-for"), vec![peer.as_bytes()]].concat().join(&b", "[..]);
-    set(&mut headers, "x-forwarded-for", chain);
-    let prefix =
-        [headers.get("x-forwarded-prefix").map_or(&b""[..], inner::HeaderValue::as_bytes), prefix.as_bytes()].concat();
-    if !prefix.is_empty() {
-        set(&mut headers, "x-forwarded-prefix", prefix);
-    }
-    let scheme = if is_secure { "https" } else { "http" };
-    for (name, value) in [("x-forwarded-host", host), ("x-forwarded-proto", scheme)] {
-        if !headers.contains_key(name) {
-            set(&mut headers, name, value);
-        }
-    }
-    headers
+/// Returns every value of a header.
+pub fn values<'a>(headers: &'a HeaderMap, name: &str) -> Vec<&'a [u8]> {
+    headers.get_all(name).iter().map(HeaderValue::as_bytes).collect()
 }
 
-/// HTTP/2 may split that header, and HTTP/1.1 may not.
-fn join_cookies(request: &HttpRequest, headers: &mut HeaderMap) {
-    if request.version() == Version::HTTP_2 && headers.contains_key(inner::COOKIE) {
+/// Sets a header of an outgoing request. A value that no header can hold is left out.
+pub fn set(headers: &mut HeaderMap, name: &'static str, value: impl AsRef<[u8]>) {
+    if let Ok(value) = HeaderValue::from_bytes(value.as_ref()) {
+        headers.insert(name, value);
+    }
+}
+
+/// Adds one of the caller's headers to an outgoing request, unless hyper finds it invalid.
+pub fn copy_to_request(headers: &mut HeaderMap, name: &str, value: &[u8]) {
+    if let Ok(name) = HeaderName::try_from(name)
+        && let Ok(value) = HeaderValue::from_bytes(value)
+    {
+        headers.append(name, value);
+    }
+}
+
+/// Joins the `Cookie` headers of an outgoing request into one. HTTP/2 may split that header, but HTTP/1.1 may not.
+pub fn join_cookies(request: &HttpRequest, headers: &mut HeaderMap) {
+    if request.version() == Version::HTTP_2 && headers.contains_key(COOKIE) {
         let cookies = values(headers, "cookie").join(&b"; "[..]);
         set(headers, "cookie", cookies);
     }
 }
 
-/// All but those of the connection, for another host to judge as if it had been called itself.
-pub fn for_host(request: &HttpRequest) -> HeaderMap {
-    let mut headers = HeaderMap::with_capacity(request.headers().len() + 4);
-    for (name, value) in request.headers() {
-        let name = name.as_str();
-        if !HOP_BY_HOP.contains(&name)
-            && name != "expect"
-            && !request_lists(request, "connection", name)
-            && let (Ok(name), Ok(value)) = (inner::HeaderName::try_from(name), value.as_bytes().try_into())
-        {
-            headers.append(name, value);
-        }
-    }
-    set(&mut headers, "host", route::authority(request.head()).unwrap_or_default());
-    set(&mut headers, super::origin::HEADER, Origin::of(request).passed_on());
-    join_cookies(request, &mut headers);
-    headers
-}
-
-fn values<'a>(headers: &'a HeaderMap, name: &str) -> Vec<&'a [u8]> {
-    headers.get_all(name).iter().map(inner::HeaderValue::as_bytes).collect()
-}
-
-fn set(headers: &mut HeaderMap, name: &'static str, value: impl AsRef<[u8]>) {
-    if let Ok(value) = inner::HeaderValue::from_bytes(value.as_ref()) {
-        headers.insert(name, value);
+/// Adds a header to a response for the caller, unless actix finds it invalid.
+pub fn append(headers: &mut actix_header::HeaderMap, name: &str, value: impl AsRef<[u8]>) {
+    if let Ok(name) = actix_header::HeaderName::try_from(name)
+        && let Ok(value) = actix_header::HeaderValue::from_bytes(value.as_ref())
+    {
+        headers.append(name, value);
     }
 }
 
-pub fn for_caller<B>(response: &hyper::Response<B>, to: &mut outer::HeaderMap) {
-    copy_back(response, to, |name| !is_hearths(name));
-}
-
-pub fn copy_back<B>(response: &hyper::Response<B>, to: &mut outer::HeaderMap, is_wanted: impl Fn(&str) -> bool) {
-    let connection = values(response.headers(), "connection");
-    for (name, value) in response.headers() {
+/// Copies the end-to-end headers that `is_wanted` accepts from an upstream's response to the caller's.
+pub fn copy_to_response<B>(
+    upstream: &hyper::Response<B>,
+    to: &mut actix_header::HeaderMap,
+    is_wanted: impl Fn(&str) -> bool,
+) {
+    let connection = values(upstream.headers(), "connection");
+    for (name, value) in upstream.headers() {
         let name = name.as_str();
-        let is_end_to_end = !HOP_BY_HOP.contains(&name) && !lists(connection.iter().copied(), name);
-        // A 304 has no body, so its length frames nothing.
-        let is_kept = matches!((response.status().as_u16(), name), (101, "upgrade") | (304, "content-length"));
-        if (is_end_to_end || is_kept) && is_wanted(name) {
+        let is_end_to_end = !HOP_BY_HOP.contains(&name) && !lists_contain(connection.iter().copied(), name);
+        let is_exempt = match upstream.status() {
+            StatusCode::SWITCHING_PROTOCOLS => name == "upgrade",
+            // A 304 has no body, so its length describes the resource and frames nothing.
+            StatusCode::NOT_MODIFIED => name == "content-length",
+            _ => false,
+        };
+        if (is_end_to_end || is_exempt) && is_wanted(name) {
             append(to, name, value.as_bytes());
         }
     }
 }
 
-/// Says how the response's body ends, where actix would get that wrong.
-pub fn frame_for(request: &HttpRequest, response: &mut HttpResponse) {
-    let cannot_chunk = websocket::is_asked(request) || request.version() == Version::HTTP_10;
-    let is_unframed = cannot_chunk && response.body().size() == BodySize::Stream;
-    response.head_mut().no_chunking(is_unframed);
-    if is_unframed || request.head().upgrade() {
+/// Sets how the end of the response's body is marked, for the requests where actix would get that wrong.
+///
+/// A streamed body cannot be chunked for HTTP/1.0 or after a refused WebSocket handshake, so closing the connection ends
+/// it. The connection is also closed after any upgrade that did not take place.
+pub fn set_framing(request: &HttpRequest, response: &mut HttpResponse) {
+    let cannot_chunk = websocket::is_handshake(request) || request.version() == Version::HTTP_10;
+    let ends_by_closing = cannot_chunk && response.body().size() == BodySize::Stream;
+    response.head_mut().no_chunking(ends_by_closing);
+    if ends_by_closing || request.head().upgrade() {
         response.head_mut().set_connection_type(ConnectionType::Close);
     }
 }
 
-pub fn tell_recovery(kept: &SandboxHandle, is_invocation: bool, response: &mut HttpResponse) {
-    kept.take_recovered(is_invocation)
-        .into_iter()
-        .for_each(|snapshot| append(response.headers_mut(), "hearth-recovered", snapshot));
+/// Adds `Hearth-Recovered` if the sandbox went back to a snapshot and that has yet to be reported.
+pub fn report_recovery(kept: &SandboxHandle, is_invocation: bool, response: &mut HttpResponse) {
+    if let Some(snapshot) = kept.take_recovered(is_invocation) {
+        append(response.headers_mut(), "hearth-recovered", snapshot);
+    }
     response.head_mut().set_camel_case_headers(true);
 }
 
-pub fn append(headers: &mut outer::HeaderMap, name: &str, value: impl AsRef<[u8]>) {
-    if let (Ok(name), Ok(value)) = (outer::HeaderName::try_from(name), outer::HeaderValue::from_bytes(value.as_ref())) {
-        headers.append(name, value);
+#[cfg(test)]
+mod tests {
+    use actix_web::test::TestRequest;
+
+    use super::*;
+
+    /// Returns the sorted names of the headers that reach the caller.
+    fn copied_names(status: u16, headers: &[(&str, &str)]) -> Vec<String> {
+        let mut upstream = hyper::Response::builder().status(status);
+        for &(name, value) in headers {
+            upstream = upstream.header(name, value);
+        }
+        let mut copied = actix_header::HeaderMap::new();
+        copy_to_response(&upstream.body(()).unwrap(), &mut copied, |_| true);
+        let mut names: Vec<_> = copied.keys().map(ToString::to_string).collect();
+        names.sort();
+        names
+    }
+
+    #[test]
+    fn a_token_is_found_whatever_its_case_and_parameters() {
+        assert!(lists_contain([&b"wait=1, Respond-Async ;x=y"[..]], "respond-async"));
+        assert!(!lists_contain([&b"respond-async-later"[..]], "respond-async"));
+    }
+
+    #[test]
+    fn a_chunked_request_has_no_length() {
+        let request = TestRequest::post().insert_header(("content-length", "5"));
+        assert_eq!(content_length(&request.insert_header(("transfer-encoding", "chunked")).to_http_request()), None);
+    }
+
+    #[test]
+    fn headers_of_the_upstream_connection_do_not_reach_the_caller() {
+        let headers = [("connection", "x-private"), ("x-private", "1"), ("content-length", "5"), ("etag", "a")];
+        assert_eq!(copied_names(200, &headers), ["etag"]);
+    }
+
+    #[test]
+    fn a_304_keeps_its_length() {
+        assert_eq!(copied_names(304, &[("content-length", "5")]), ["content-length"]);
     }
 }

@@ -1,4 +1,8 @@
-//! `ANY /fn/{name}/...`: takes a request to a sandbox, and brings its response back.
+//! The front door's handler, for `/fn/NAME/...`, `/hooks/NAME` and a function's own host name. It finds the function,
+//! checks the caller, and then either queues the request or proxies it to a sandbox.
+//!
+//! This is the hot path of every call. The futures of the rarer branches are boxed, which keeps the handler's own future
+//! small.
 
 use std::time::Duration;
 
@@ -8,6 +12,7 @@ use hearth_engine::error::{Code, Error, ForwardTarget, Result};
 use hearth_engine::functions::{Function, Version};
 use hearth_engine::invoke::{Call, Exchange, Invoked, Placement, SendFailure, take_recovery_headers};
 use hearth_engine::orgs::Traffic;
+use hearth_engine::sandboxes::SandboxHandle;
 use hearth_engine::telemetry::traces;
 use hearth_model::config::check_session_name;
 use hearth_model::{DEFAULT_ORG, FunctionKey};
@@ -15,38 +20,22 @@ use hearth_pool::Lease;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
-use super::auth::Identity;
-use super::forward::{Failure, Forward};
-use super::origin::Origin;
-use super::request_body::Outgoing;
-use super::route::Route;
-use super::{Readiness, RoutingConfig, auth, headers, queued, relay, when_ready};
+use crate::app_data::{AppData, when_ready};
+use crate::auth::{self, Identity};
+use crate::client_info::ClientInfo;
+use crate::proxy::{ProxyBody, ProxyFailure, ProxyRequest};
+use crate::route::Route;
+use crate::{forward, headers, problem, queued};
 
-struct Invocation<'a> {
-    id: &'a str,
-    engine: &'a Engine,
-    door: &'a RoutingConfig,
-    request: &'a HttpRequest,
-    route: Route<'a>,
-    function: &'a Function,
-    /// `None` if the request has no key.
-    caller: Option<&'a Identity>,
-    span: Span,
-    began: Instant,
-}
-
-pub async fn handle(
-    readiness: Readiness,
-    door: web::Data<RoutingConfig>,
-    request: HttpRequest,
-    payload: web::Payload,
-) -> HttpResponse {
+/// Answers a call to a function. Every response, even an error, carries an invocation id.
+pub async fn handle(data: web::Data<AppData>, request: HttpRequest, payload: web::Payload) -> HttpResponse {
     let id = hearth_db::invocation_id();
     // This span puts the id on the request's log lines, until the response's body has ended.
     let span = tracing::info_span!("invocation", id);
-    let outcome = invoke(&readiness, &door, &request, payload, &id).instrument(span).await;
-    let mut response = outcome.unwrap_or_else(|error| crate::problem::response(&error));
-    // One that was queued has its own.
+    let outcome = invoke(&data, &request, payload, &id).instrument(span).await;
+
+    let mut response = outcome.unwrap_or_else(|error| problem::response(&error));
+    // The response to a queued request already names the invocation that was stored.
     if !response.headers().contains_key("hearth-invocation") {
         headers::append(response.headers_mut(), "hearth-invocation", &id);
     }
@@ -54,39 +43,48 @@ pub async fn handle(
     response
 }
 
-async fn invoke(
-    readiness: &Readiness,
-    door: &RoutingConfig,
-    request: &HttpRequest,
-    payload: web::Payload,
-    id: &str,
-) -> Result<HttpResponse> {
+/// Finds the caller and the function, and runs the invocation. An error means that it failed before the function was
+/// found, so no function's metrics have counted it.
+async fn invoke(data: &AppData, request: &HttpRequest, payload: web::Payload, id: &str) -> Result<HttpResponse> {
     let began = Instant::now();
-    let no_route = || {
-        Code::NotFound.because(
+    let Some(route) = Route::of(request.head(), &data.routing.domain) else {
+        return Err(Code::NotFound.because(
             "there is no such route; functions are at /fn/NAME, their webhooks at /hooks/NAME, and the API is at /v1",
-        )
+        ));
     };
-    let route = Route::of(request.head(), &door.domain).ok_or_else(no_route)?;
-    let engine = when_ready(readiness).await?;
+    let engine = when_ready(&data.engine_cell).await?;
+
     let caller = auth::identify(engine, request).await?;
-    let org = match (caller.as_ref().map(|caller| &*caller.org), route.org) {
-        (Some(own), Some(named)) if own != named => {
-            return Err(Code::NotFound.because(format!("this key is not for the org {named:?}")));
-        }
-        (own, named) => own.or(named).unwrap_or(DEFAULT_ORG),
-    };
-    caller.iter().try_for_each(|caller| caller.may_invoke(&route.name))?;
+    let caller = caller.as_ref();
+    let org = choose_org(caller.map(|caller| caller.org.as_str()), route.org)?;
+    if let Some(caller) = caller {
+        caller.may_invoke(&route.name)?;
+    }
     let function = engine.functions.get(&FunctionKey { org: org.into(), name: route.name.clone() })?;
+
     let header = |name| request.headers().get(name)?.to_str().ok();
     let span = traces::invoke_span(&function.key, id, request.method().as_str(), header);
-    let invocation =
-        Invocation { id, engine, door, request, route, function: &function, caller: caller.as_ref(), began, span };
-    let response = invocation.run(payload).await.unwrap_or_else(|error| invocation.refuse(&error, None));
+    let invocation = Invocation { id, engine, data, request, route, function: &function, caller, began, span };
+    let response = match invocation.run(payload).await {
+        Ok(response) => response,
+        Err(error) => invocation.error_response(&error, None),
+    };
     record_response(&invocation.span, &response);
     Ok(response)
 }
 
+/// Returns the org whose function is called. A key's org and an org in the path must agree.
+fn choose_org<'a>(of_key: Option<&'a str>, in_path: Option<&'a str>) -> Result<&'a str> {
+    if let Some(of_key) = of_key
+        && let Some(in_path) = in_path
+        && of_key != in_path
+    {
+        return Err(Code::NotFound.because(format!("this key is not for the org {in_path:?}")));
+    }
+    Ok(of_key.or(in_path).unwrap_or(DEFAULT_ORG))
+}
+
+/// Records the outcome in the invocation's trace span.
 fn record_response(span: &Span, response: &HttpResponse) {
     if span.is_disabled() {
         return;
@@ -102,44 +100,58 @@ fn record_response(span: &Span, response: &HttpResponse) {
     traces::record_status(span, response.status().as_u16());
 }
 
+/// One call to a function that has been found.
+struct Invocation<'a> {
+    id: &'a str,
+    engine: &'a Engine,
+    data: &'a AppData,
+    request: &'a HttpRequest,
+    route: Route<'a>,
+    function: &'a Function,
+    /// This is `None` if the request has no key.
+    caller: Option<&'a Identity>,
+    /// The span that is exported as a trace.
+    span: Span,
+    began: Instant,
+}
+
 impl Invocation<'_> {
+    /// Admits the request, and queues it or proxies it.
     async fn run(&self, payload: web::Payload) -> Result<HttpResponse> {
-        let current = self.function.current_version();
-        let Self { request, door, id, route, engine, .. } = self;
+        let Self { request, data, route, engine, .. } = self;
+        let version = self.function.current_version();
         if route.is_hook {
-            return Box::pin(queued::deliver(engine, door, (request, payload), route, current, &self.span)).await;
+            // Boxing keeps this large future out of the future of every other call.
+            return Box::pin(queued::deliver_webhook(engine, data, request, payload, route, version, &self.span)).await;
         }
-        self.admit(&current)?;
-        let prefix = route.prefix;
-        let session = self.session_name()?;
-        // Only a call that is admitted counts, so that nobody without a key can use up the rate of those with one.
+
+        self.admit(&version)?;
+        let session_name = self.session_name()?;
+        // Only an admitted call is counted, so that callers without a key cannot use up the rate of those with one.
         let traffic = if self.caller.is_some() { Traffic::Invocations } else { Traffic::Public };
-        auth::count_request(engine, request, &current.record.function.org, traffic)?;
-        let forward = Forward {
-            request,
-            door,
-            engine,
-            prefix,
-            target: &route.target,
-            invocation: id,
-            session,
-            webhook: None,
-            span: &self.span,
-        };
-        let function = current.record.function.clone();
-        let timeout = current.record.settings.timeout();
-        let max_body = current.record.settings.max_body();
-        drop(current);
-        if headers::request_lists(request, "prefer", "respond-async") {
-            return Box::pin(queued::enqueue(engine, &function, &forward, payload, self.caller)).await;
+        auth::count_request(engine, request, &version.record.function.org, traffic)?;
+
+        let function_key = version.record.function.clone();
+        let timeout = version.record.settings.timeout();
+        let lambda_limit = version.record.settings.max_body();
+        // A deploy may replace this version while the request waits, and the request must not keep it alive.
+        drop(version);
+
+        let proxy = self.proxy_request(session_name);
+        if headers::has_token(request, "prefer", "respond-async") {
+            // This is boxed for the same reason as the webhook's future.
+            return Box::pin(queued::enqueue(&proxy, payload, &function_key, self.caller, &data.body_memory)).await;
         }
         // A request that another host has forwarded stays here.
-        if session.is_none() && Origin::of(request).hops == 0 {
+        if session_name.is_none() && ClientInfo::of(request).hops == 0 {
             engine.check_best_host_for(self.function)?;
         }
-        let (body, tunnel) = forward.take_body(payload, timeout, max_body).await?;
-        let session = match session {
-            Some(name) => Some(relay::fenced(request, engine.sandboxes.session(&function, name).await?)),
+
+        let (body, caller_socket) = proxy.take_body(payload, timeout, lambda_limit).await?;
+        let session = match session_name {
+            Some(name) => {
+                Some(forward::require_host_lease(request, engine.sandboxes.session(&function_key, name).await?))
+            }
             None => None,
         };
         let call = Call {
@@ -148,20 +160,79 @@ impl Invocation<'_> {
             is_trusted: self.caller.is_some(),
             began: self.began,
         };
-        let exchange = FromCaller { invocation: self, forward: &forward, body: Some(body), tunnel };
-        let Invoked { placement, outcome } = engine.invoke(call, exchange).await;
+        let exchange = ProxyExchange { invocation: self, proxy: &proxy, body: Some(body), caller_socket };
+        let invoked = engine.invoke(call, exchange).await;
+        self.finish(invoked, session.as_deref())
+    }
+
+    /// Checks that the caller may call this path of this version.
+    fn admit(&self, version: &Version) -> Result<()> {
+        let settings = &version.record.settings;
+        let has_key_of_whole_org = self.caller.is_some_and(|caller| caller.functions.is_none());
+        if has_key_of_whole_org {
+            return Ok(());
+        }
+        if !settings.public && self.caller.is_none() {
+            return Err(auth::key_needed());
+        }
+        // The function trusts that a request for a webhook's path has had its signature checked.
+        if let Some(webhook) = settings.triggers.webhooks.iter().find(|webhook| webhook.guards(&self.route.target)) {
+            let hook_path = format!("/hooks/{}/{}", self.route.name, webhook.name);
+            return Err(Code::Unauthorized.because(format!(
+                "a webhook has this path, so it needs a key of the whole org; senders use {hook_path}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Returns the name in `Hearth-Session`, if the request has that header. Only a caller with a key may send it.
+    fn session_name(&self) -> Result<Option<&str>> {
+        let mut values = self.request.headers().get_all("hearth-session");
+        let Some(value) = values.next() else { return Ok(None) };
+        if self.caller.is_none() {
+            return Err(auth::key_needed());
+        }
+
+        let is_repeated = values.next().is_some();
+        let name = match str::from_utf8(value.as_bytes()) {
+            Ok(name) if !is_repeated => name,
+            _ => return Err(Code::Invalid.because("give one `Hearth-Session`, in UTF-8")),
+        };
+        check_session_name(name).map_err(|cause| Code::Invalid.because(cause))?;
+        Ok(Some(name))
+    }
+
+    fn proxy_request<'a>(&'a self, session: Option<&'a str>) -> ProxyRequest<'a> {
+        ProxyRequest {
+            request: self.request,
+            routing: &self.data.routing,
+            engine: self.engine,
+            prefix: self.route.prefix,
+            target: &self.route.target,
+            invocation: self.id,
+            session,
+            span: &self.span,
+        }
+    }
+
+    /// Logs the outcome, and adds Hearth's headers to the response. Fails if no sandbox was sent the request.
+    fn finish(&self, invoked: Invoked<HttpResponse>, session: Option<&SandboxHandle>) -> Result<HttpResponse> {
+        let Invoked { placement, outcome } = invoked;
         let Some(placement) = placement else { return outcome };
 
         let has_answered = outcome.is_ok();
         let mut response = match outcome {
             Ok(response) => {
-                self.log_answer(&placement, response.status().as_u16());
+                let start = placement.start.as_str();
+                let status = response.status().as_u16();
+                tracing::debug!(function = self.route.name, sandbox = placement.sandbox, start, status, "answered");
                 response
             }
-            Err(error) => self.refuse(&error, Some(&placement)),
+            Err(error) => self.error_response(&error, Some(&placement)),
         };
-        self.sign(&placement, &mut response);
-        if let Some(session) = &session {
+
+        self.add_placement_headers(&placement, &mut response);
+        if let Some(session) = session {
             for (name, value) in take_recovery_headers(session, has_answered) {
                 headers::append(response.headers_mut(), name, value);
             }
@@ -169,104 +240,94 @@ impl Invocation<'_> {
         Ok(response)
     }
 
-    fn admit(&self, version: &Version) -> Result<()> {
-        let settings = &version.record.settings;
-        match () {
-            () if self.caller.is_some_and(|caller| caller.functions.is_none()) => Ok(()),
-            () if !settings.public && self.caller.is_none() => Err(auth::key_needed()),
-            () if let Some(webhook) = settings.triggers.webhooks.iter().find(|it| it.guards(&self.route.target)) => {
-                let place = format!("/hooks/{}/{}", self.route.name, webhook.name);
-                Err(Code::Unauthorized.because(format!(
-                    "a webhook has this path, so it needs a key of the whole org; senders use {place}"
-                )))
-            }
-            () => Ok(()),
-        }
-    }
-
-    fn session_name(&self) -> Result<Option<&str>> {
-        let mut names = self.request.headers().get_all("hearth-session");
-        let Some(name) = names.next() else { return Ok(None) };
-        if self.caller.is_none() {
-            return Err(auth::key_needed());
-        }
-        let name = str::from_utf8(name.as_bytes()).ok().filter(|_| names.next().is_none());
-        let name = name.ok_or_else(|| Code::Invalid.because("give one `Hearth-Session`, in UTF-8"))?;
-        check_session_name(name).map(|()| Some(name)).map_err(|cause| Code::Invalid.because(cause))
-    }
-
-    fn log_answer(&self, placement: &Placement, status: u16) {
-        let start = placement.start.as_str();
-        tracing::debug!(function = self.route.name, sandbox = placement.sandbox, start, status, "answered");
-    }
-
-    /// Says which sandbox had the request, whatever came of it.
-    fn sign(&self, placement: &Placement, response: &mut HttpResponse) {
-        let headers = response.headers_mut();
-        let millis = |span: Duration| span.as_secs_f64() * 1000.0;
+    /// Adds the headers that say which sandbox was sent the request, and how long the wait and the function took.
+    fn add_placement_headers(&self, placement: &Placement, response: &mut HttpResponse) {
+        let millis = |duration: Duration| duration.as_secs_f64() * 1000.0;
         let wait = millis(placement.sent_at - self.began);
         let function = millis(placement.sent_at.elapsed());
+
+        let headers = response.headers_mut();
         headers::append(headers, "server-timing", format!("wait;dur={wait:.2}, function;dur={function:.2}"));
         headers::append(headers, "hearth-sandbox", &placement.sandbox);
         headers::append(headers, "hearth-version", placement.version.record.number.to_string());
         headers::append(headers, "hearth-start", placement.start.as_str());
     }
 
-    fn refuse(&self, error: &Error, placement: Option<&Placement>) -> HttpResponse {
+    /// Counts and logs an error, and returns its response. A request that is to be forwarded has not failed, so it is
+    /// neither counted nor logged.
+    fn error_response(&self, error: &Error, placement: Option<&Placement>) -> HttpResponse {
         if error.is_forward() {
-            return crate::problem::response(error);
+            return problem::response(error);
         }
         let code = error.code().name();
-        let status = error.code().http_status();
         self.function.telemetry.metrics.errors.with_label_values(&[code]).inc();
+
+        let is_server_error = error.code().http_status() >= 500;
         match placement {
-            Some(Placement { version, sandbox, .. }) if status >= 500 => {
+            Some(Placement { version, sandbox, .. }) if is_server_error => {
                 version.note(sandbox, &format!("{} failed: {error}", self.id))
             }
-            None if status >= 500 && self.function.telemetry.may_warn() => {
+            None if is_server_error && self.function.telemetry.may_warn() => {
                 tracing::warn!(function = self.route.name, code, detail = error.to_string(), "failed")
             }
             _ => tracing::debug!(function = self.route.name, code, detail = error.to_string(), "refused"),
         }
-        crate::problem::response(error)
+        problem::response(error)
     }
 }
 
-/// Streams a waiting caller's request to a sandbox.
-struct FromCaller<'a> {
+/// Proxies a waiting caller's request to each sandbox that the engine leases for it.
+struct ProxyExchange<'a> {
     invocation: &'a Invocation<'a>,
-    forward: &'a Forward<'a>,
+    proxy: &'a ProxyRequest<'a>,
     /// This is `None` once a body that cannot be sent twice has been sent.
-    body: Option<Outgoing>,
+    body: Option<ProxyBody>,
     /// The caller's side of a WebSocket.
-    tunnel: Option<web::Payload>,
+    caller_socket: Option<web::Payload>,
 }
 
-impl Exchange for FromCaller<'_> {
+impl Exchange for ProxyExchange<'_> {
     type Response = HttpResponse;
 
-    /// A deploy may have made the function private while the request waited.
+    /// Checks the caller again, because a deploy may have made the function private while the request waited.
     fn admit(&self, version: &Version) -> Result<()> {
         self.invocation.admit(version)
     }
 
     async fn send(&mut self, lease: Lease, placement: &Placement) -> std::result::Result<HttpResponse, SendFailure> {
+        // This cannot panic: the engine calls again only after `Retry`, which is returned only if a copy was kept.
         let body = self.body.take().expect("a request is sent again only if its body was kept");
         self.body = body.try_clone();
+
         let timeout = placement.version.record.settings.timeout();
-        match self.forward.exchange(lease, body, timeout).await {
-            Ok(answer) => {
+        match self.proxy.exchange(lease, body, timeout).await {
+            Ok(response) => {
                 let version = placement.version.clone();
                 let sandbox = placement.sandbox.clone();
-                let report_cut = move |cause: &str| version.note(&sandbox, cause);
-                Ok(self.forward.respond(answer, self.tunnel.take(), timeout, report_cut)?)
+                let log_cut_off = move |cause: &str| version.note(&sandbox, cause);
+                Ok(self.proxy.respond(response, self.caller_socket.take(), timeout, log_cut_off)?)
             }
-            Err(Failure { error, is_unreached: true }) if self.body.is_some() => Err(SendFailure::Retry(error)),
-            Err(Failure { error, .. }) => Err(SendFailure::Final(error)),
+            Err(ProxyFailure { error, is_unreached: true }) if self.body.is_some() => Err(SendFailure::Retry(error)),
+            Err(ProxyFailure { error, .. }) => Err(SendFailure::Final(error)),
         }
     }
 
     fn status(response: &HttpResponse) -> u16 {
         response.status().as_u16()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_cannot_call_a_function_of_another_org() {
+        assert_eq!(choose_org(Some("acme"), Some("other")).unwrap_err().code(), Code::NotFound);
+    }
+
+    #[test]
+    fn a_call_that_names_no_org_is_for_the_default_org() {
+        assert_eq!(choose_org(None, None).unwrap(), DEFAULT_ORG);
     }
 }

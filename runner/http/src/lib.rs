@@ -1,62 +1,44 @@
-//! HTTP, as the server speaks it: the front door, `/v1`, and the dashboard.
+//! The server's HTTP layer: the front door, the `/v1` API and the dashboard. It turns requests into calls on the
+//! [`hearth_engine::Engine`], and holds all of the actix code.
+//!
+//! Two words have one meaning each here. To *proxy* a request is to send it to a server in a sandbox. To *forward* a
+//! request is to send it to another host of the cluster.
+//!
+//! # The path of a request
+//!
+//! 1. `listeners` accepts the connection, with `tls` if the front door has a certificate.
+//! 2. The `connection` middleware drops the request if its caller leaves.
+//! 3. The `forward` middleware runs the handler. In a cluster, it forwards the request if the handler asks for that.
+//! 4. `api` handles `/v1` and the E2B routes, and `admin` handles the probes. Everything else goes to `invoke`.
+//! 5. `invoke` finds the function with `route`, and the caller with `auth`. It hands webhooks and asynchronous calls to
+//!    `queued`. For any other call, it has the engine lease a sandbox.
+//! 6. `proxy` sends the request to that sandbox, and streams the response back.
+//!
+//! # Shared parts
+//!
+//! - `app_data` is the state that handlers share, and `client_info` says where a request came from.
+//! - `request_body` reads a body within its limits, and `body_memory` bounds the bodies that are held whole.
+//! - `response_body` streams a response, and `problem` turns an error into a response.
+//! - `headers` and `websocket` hold the rules of HTTP that both proxying and forwarding follow.
 
 mod admin;
 mod api;
+mod app_data;
 mod auth;
 mod body_memory;
+mod client_info;
 mod connection;
 mod forward;
 mod headers;
 mod invoke;
 mod listeners;
-mod origin;
 mod problem;
+mod proxy;
 mod queued;
-mod relay;
 mod request_body;
 mod response_body;
 mod route;
 mod tls;
 mod websocket;
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::sync::Arc;
-use std::time::Duration;
-
-use actix_web::web;
-use hearth_engine::Engine;
-use hearth_engine::error::{Code, Result};
-use hearth_model::config::{RoutingConfig, ServerSettings};
-use tokio::sync::SetOnce;
-
-use self::body_memory::BodyMemory;
 pub use self::listeners::Listeners;
-
-/// How long a request waits for a server that is still starting.
-const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
-
-/// The front door, as a client on this host reaches it.
-struct OwnUrl(String);
-
-impl OwnUrl {
-    fn new(settings: &ServerSettings, mut front: SocketAddr) -> Self {
-        if settings.tls.is_some() {
-            // A certificate is for a name.
-            return Self(format!("https://api.{}:{}", settings.routing.domain, front.port()));
-        } else if front.ip().is_unspecified() {
-            front.set_ip(if front.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-        }
-        Self(format!("http://{front}"))
-    }
-}
-
-/// Set once the server can run a sandbox.
-type Readiness = web::Data<SetOnce<Arc<Engine>>>;
-
-async fn when_ready(readiness: &Readiness) -> Result<&Arc<Engine>> {
-    if let Some(engine) = readiness.get() {
-        return Ok(engine);
-    }
-    let starting = |_| Code::Unavailable.because("the server is still starting; its output shows what it is doing");
-    tokio::time::timeout(STARTUP_TIMEOUT, readiness.wait()).await.map_err(starting)
-}

@@ -1,15 +1,17 @@
-//! The sockets: the front door; the control socket and the one for other hosts, which serve the same routes; and the
-//! admin listener.
+//! Opens the server's sockets, and gives each its routes and middleware.
+//!
+//! The front door, the control socket and the listener for other hosts all serve the same routes. The admin listener
+//! serves the probes, the metrics and the dashboard.
 
-use std::fs;
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fs, io};
 
-use actix_web::dev::{ServerHandle, ServiceRequest};
-use actix_web::{HttpServer, guard, middleware, web};
+use actix_web::dev::{Server, ServerHandle, ServiceRequest};
+use actix_web::{App, HttpServer, guard, middleware, web};
 use anyhow::Context;
 use hearth_engine::Engine;
 use hearth_engine::data_dir::DataDir;
@@ -19,165 +21,201 @@ use hearth_model::config::ServerSettings;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::SetOnce;
 
-use super::{OwnUrl, Readiness, RoutingConfig, admin, api, connection, invoke, origin, relay, route, tls};
-use crate::BodyMemory;
+use crate::app_data::{AppData, OwnUrl};
+use crate::body_memory::BodyMemory;
+use crate::{admin, api, client_info, connection, forward, invoke, route, tls};
 
 /// How long requests in flight may take after SIGTERM.
 const DRAIN_SECONDS: u64 = 120;
-const REQUEST_HEAD_DEADLINE: Duration = Duration::from_secs(10);
-/// After an answer to a request that was not read to its end, the rest is discarded for this long: a close with unread
-/// bytes is a reset, which can destroy that answer.
+/// How long a caller has for the TLS handshake, and again for the head of its request.
+const REQUEST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// After the response to a request that was not read to its end, the rest is read and discarded for this long. Closing a
+/// socket with unread bytes resets the connection, which can destroy the response before the caller has read it.
 const LINGER: Duration = Duration::from_secs(5);
-const MAX_CONNECTIONS_FOR_A_WORKER: u64 = 25_600;
+const MAX_CONNECTIONS_PER_WORKER: u64 = 25_600;
 const MAX_HTTP2_STREAMS: u32 = 256;
-const MAX_HEAD_BYTES: u32 = 128 << 10;
+const MAX_HTTP2_HEADER_BYTES: u32 = 128 << 10;
 
-/// What each of a listener's workers is made from.
-#[derive(Clone)]
-struct Routes {
-    readiness: Readiness,
-    door: web::Data<RoutingConfig>,
-    url: web::Data<OwnUrl>,
-    body_memory: Arc<BodyMemory>,
-    is_in_cluster: bool,
-}
-
-enum Sockets {
-    Front(TcpListener, Option<rustls::ServerConfig>, UnixListener),
-    Hosts(TcpListener, rustls::ServerConfig),
-}
-
-impl Routes {
-    fn share(&self, routes: &mut web::ServiceConfig) {
-        routes.app_data(self.readiness.clone()).app_data(self.door.clone()).app_data(self.url.clone());
-        routes.app_data(self.body_memory.clone());
-        routes.app_data(Rc::new(relay::ConnectionPool::default()));
-    }
-
-    fn serve(self, sockets: Sockets) -> std::io::Result<ServerHandle> {
-        let is_for_hosts = matches!(sockets, Sockets::Hosts(..));
-        let workers = std::thread::available_parallelism().map_or(1, usize::from);
-        let server = HttpServer::new(move || {
-            let domain = self.door.domain.clone();
-            let by_host = guard::fn_guard(move |request| route::function_by_host(request.head(), &domain).is_some());
-            let app = actix_web::App::new();
-            if is_for_hosts { app.app_data(origin::FromHost) } else { app }
-                .configure(|routes| self.share(routes))
-                .wrap(middleware::from_fn({
-                    let is_in_cluster = self.is_in_cluster;
-                    move |request, next| relay::attend(request, next, is_in_cluster)
-                }))
-                .wrap(middleware::from_fn(connection::attend))
-                .configure(|routes| api::e2b::data_plane(routes, self.door.domain.clone()))
-                .service(web::scope("").guard(by_host).default_service(web::to(invoke::handle)))
-                .configure(admin::probes)
-                .configure(api::routes)
-                .configure(api::e2b::control_plane)
-                .default_service(web::to(invoke::handle))
-        })
-        .on_connect(origin::note_peer)
-        .workers(workers)
-        .max_connections(connections_for_each(workers))
-        // This bounds the TLS handshakes under way. Were it lower, a few silent callers would keep all others out.
-        .max_connection_rate(connections_for_each(workers))
-        // Otherwise a client that has left would hold its sandbox until the function next writes.
-        .h1_allow_half_closed(false)
-        .h2_max_concurrent_streams(MAX_HTTP2_STREAMS)
-        .h2_max_header_list_size(MAX_HEAD_BYTES)
-        .keep_alive(hurried(KEEP_ALIVE))
-        .client_request_timeout(REQUEST_HEAD_DEADLINE)
-        .tls_handshake_timeout(REQUEST_HEAD_DEADLINE)
-        .client_disconnect_timeout(LINGER)
-        .shutdown_timeout(DRAIN_SECONDS)
-        .tcp_nodelay(true)
-        .disable_signals();
-        let server = match sockets {
-            Sockets::Front(front, Some(tls), control) => server.listen_rustls_0_23(front, tls)?.listen_uds(control)?,
-            Sockets::Front(front, None, control) => server.listen(front)?.listen_uds(control)?,
-            Sockets::Hosts(listener, tls) => server.listen_rustls_0_23(listener, tls)?,
-        };
-        let server = server.run();
-        let handle = server.handle();
-        tokio::spawn(server);
-        Ok(handle)
-    }
-}
-
+/// The server's running listeners.
 pub struct Listeners {
+    /// The front door's scheme, `http` or `https`.
     pub scheme: &'static str,
+    /// The address of the front door.
     pub front: SocketAddr,
+    /// The address of the admin listener.
     pub admin: SocketAddr,
-    routes: Routes,
-    for_requests: Vec<ServerHandle>,
-    for_admin: ServerHandle,
+    factory: ServerFactory,
+    /// The servers that take calls and API requests.
+    main_servers: Vec<ServerHandle>,
+    admin_server: ServerHandle,
 }
 
 impl Listeners {
-    pub fn start(settings: &ServerSettings, data: &DataDir, ready: Arc<SetOnce<Arc<Engine>>>) -> anyhow::Result<Self> {
+    /// Opens the front door, the control socket and the admin listener. Requests wait until `engine_cell` is set.
+    pub fn start(
+        settings: &ServerSettings,
+        data_dir: &DataDir,
+        engine_cell: Arc<SetOnce<Arc<Engine>>>,
+    ) -> anyhow::Result<Self> {
         let tls = settings.tls.as_ref().map(tls::server_config).transpose()?;
-        let front = bind(&settings.listen, "--listen")?;
-        let admin = bind(&settings.admin_listen, "--admin-listen")?;
-        let addresses = (front.local_addr()?, admin.local_addr()?);
-        let control = data.control_socket().and_then(|socket| {
-            // The data dir's lock is held, so a socket that is there has no server.
-            let _ = fs::remove_file(&socket.path);
-            UnixListener::bind(&socket.path)
+        let scheme = if tls.is_some() { "https" } else { "http" };
+        let front_socket = bind(&settings.listen, "--listen")?;
+        let admin_socket = bind(&settings.admin_listen, "--admin-listen")?;
+        let front = front_socket.local_addr()?;
+        let admin = admin_socket.local_addr()?;
+        let control_socket = bind_control_socket(data_dir).context("cannot make the control socket")?;
+
+        let data = web::Data::new(AppData {
+            engine_cell: engine_cell.into(),
+            routing: web::Data::new(settings.door.clone()),
+            own_url: web::Data::new(OwnUrl::new(settings, front)),
+            body_memory: web::Data::new(BodyMemory::new()),
         });
-        let routes = Routes {
-            readiness: ready.into(),
-            door: web::Data::new(settings.routing.clone()),
-            url: web::Data::new(OwnUrl::new(settings, addresses.0)),
-            body_memory: Arc::new(BodyMemory::new()),
-            is_in_cluster: settings.cluster.is_some(),
-        };
-        let for_admin = routes.clone();
-        let control = control.context("cannot make the control socket")?;
-        let front = routes.clone().serve(Sockets::Front(front, tls, control))?;
-
-        let admin = HttpServer::new(move || {
-            let is_in_cluster = for_admin.is_in_cluster;
-            actix_web::App::new()
-                .configure(|routes| for_admin.share(routes))
-                .configure(admin::routes)
-                .service(
-                    web::scope("")
-                        .wrap(middleware::from_fn(move |mut request: ServiceRequest, next| {
-                            // Another host would take some names for a function's.
-                            request.headers_mut().remove("host");
-                            relay::attend(request, next, is_in_cluster)
-                        }))
-                        .configure(api::dashboard_routes),
-                )
-                .wrap(admin::safe_headers())
-        })
-        .workers(1)
-        .max_connections(connections_for_each(1))
-        .disable_signals()
-        .listen(admin)?
-        .run();
-
-        let for_admin = admin.handle();
-        tokio::spawn(admin);
-        let scheme = if settings.tls.is_some() { "https" } else { "http" };
-        Ok(Self { scheme, front: addresses.0, admin: addresses.1, routes, for_requests: vec![front], for_admin })
+        let factory = ServerFactory { data, is_in_cluster: settings.cluster.is_some() };
+        let front_server = factory.clone().serve_main(Sockets::Callers { front_socket, tls, control_socket })?;
+        let admin_server = factory.clone().serve_admin(admin_socket)?;
+        Ok(Self { scheme, front, admin, factory, main_servers: vec![front_server], admin_server })
     }
 
-    /// Serves the same routes to the other hosts of a cluster.
-    pub fn admit_hosts(&mut self, listener: TcpListener, tls: rustls::ServerConfig) -> std::io::Result<()> {
-        self.routes.clone().serve(Sockets::Hosts(listener, tls)).map(|handle| self.for_requests.push(handle))
+    /// Serves the front door's routes to the other hosts of a cluster.
+    pub fn admit_hosts(&mut self, socket: TcpListener, tls: rustls::ServerConfig) -> io::Result<()> {
+        let server = self.factory.clone().serve_main(Sockets::Cluster { socket, tls })?;
+        self.main_servers.push(server);
+        Ok(())
     }
 
-    /// Takes no more connections, and waits for the requests in flight.
+    /// Stops accepting connections, and waits for the requests in flight. The admin listener stops last, and at once.
     pub async fn drain(&self) {
-        for listener in &self.for_requests {
-            listener.stop(true).await;
+        for server in &self.main_servers {
+            server.stop(true).await;
         }
-        self.for_admin.stop(false).await;
+        self.admin_server.stop(false).await;
     }
 }
 
-/// Callers get half of the open files at most, as sandboxes, the gateway and the database need theirs.
-fn connections_for_each(workers: usize) -> usize {
-    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    (files / 2 / workers as u64).clamp(1, MAX_CONNECTIONS_FOR_A_WORKER) as usize
+fn bind_control_socket(data_dir: &DataDir) -> io::Result<UnixListener> {
+    let socket = data_dir.control_socket()?;
+    // This process holds the data dir's lock, so any socket that is already there belongs to a server that has exited.
+    let _ = fs::remove_file(&socket.path);
+    UnixListener::bind(&socket.path)
+}
+
+/// The sockets of one server that has the main routes.
+enum Sockets {
+    Callers { front_socket: TcpListener, tls: Option<rustls::ServerConfig>, control_socket: UnixListener },
+    Cluster { socket: TcpListener, tls: rustls::ServerConfig },
+}
+
+/// Starts actix servers that share one [`AppData`].
+#[derive(Clone)]
+struct ServerFactory {
+    data: web::Data<AppData>,
+    is_in_cluster: bool,
+}
+
+impl ServerFactory {
+    /// Starts a server for calls to functions and for the API.
+    fn serve_main(self, sockets: Sockets) -> io::Result<ServerHandle> {
+        let is_in_cluster = self.is_in_cluster;
+        let is_cluster_listener = matches!(sockets, Sockets::Cluster { .. });
+        let make_app = move || {
+            let mut app = App::new();
+            if is_cluster_listener {
+                app = app.app_data(client_info::ClusterListener);
+            }
+            // The middleware that is added last runs first.
+            app.configure(|config| self.register_data(config))
+                .wrap(middleware::from_fn(move |request, next| forward::middleware(request, next, is_in_cluster)))
+                .wrap(middleware::from_fn(connection::middleware))
+                .configure(|config| main_routes(config, &self.data.routing.domain))
+                .default_service(web::to(invoke::handle))
+        };
+
+        let workers = std::thread::available_parallelism().map_or(1, usize::from);
+        let max_connections = max_connections_per_worker(workers);
+        let server = HttpServer::new(make_app)
+            .on_connect(client_info::on_connect)
+            .workers(workers)
+            .max_connections(max_connections)
+            // This bounds the TLS handshakes under way. If it were lower, a few silent callers could keep all others out.
+            .max_connection_rate(max_connections)
+            // With half-closed connections, a caller who has left would hold a sandbox until the function next writes.
+            .h1_allow_half_closed(false)
+            .h2_max_concurrent_streams(MAX_HTTP2_STREAMS)
+            .h2_max_header_list_size(MAX_HTTP2_HEADER_BYTES)
+            .keep_alive(hurried(KEEP_ALIVE))
+            .client_request_timeout(REQUEST_HEAD_TIMEOUT)
+            .tls_handshake_timeout(REQUEST_HEAD_TIMEOUT)
+            .client_disconnect_timeout(LINGER)
+            .shutdown_timeout(DRAIN_SECONDS)
+            .tcp_nodelay(true)
+            .disable_signals();
+
+        let server = match sockets {
+            Sockets::Callers { front_socket, tls: Some(tls), control_socket } => {
+                server.listen_rustls_0_23(front_socket, tls)?.listen_uds(control_socket)?
+            }
+            Sockets::Callers { front_socket, tls: None, control_socket } => {
+                server.listen(front_socket)?.listen_uds(control_socket)?
+            }
+            Sockets::Cluster { socket, tls } => server.listen_rustls_0_23(socket, tls)?,
+        };
+        Ok(spawn(server.run()))
+    }
+
+    /// Starts the admin listener's server.
+    fn serve_admin(self, socket: TcpListener) -> io::Result<ServerHandle> {
+        let is_in_cluster = self.is_in_cluster;
+        let make_app = move || {
+            let forwarding = middleware::from_fn(move |mut request: ServiceRequest, next| {
+                // A forwarded request reaches the main routes, where some host names would select a function.
+                request.headers_mut().remove("host");
+                forward::middleware(request, next, is_in_cluster)
+            });
+            App::new()
+                .configure(|config| self.register_data(config))
+                .configure(admin::routes)
+                .service(web::scope("").wrap(forwarding).configure(api::dashboard_routes))
+                .wrap(admin::security_headers())
+        };
+
+        let server = HttpServer::new(make_app)
+            .workers(1)
+            .max_connections(max_connections_per_worker(1))
+            .disable_signals()
+            .listen(socket)?;
+        Ok(spawn(server.run()))
+    }
+
+    /// Gives one worker the shared state, and a pool of its own for connections to other hosts.
+    fn register_data(&self, config: &mut web::ServiceConfig) {
+        AppData::register(&self.data, config);
+        config.app_data(Rc::new(forward::ConnectionPool::default()));
+    }
+}
+
+/// Adds the main routes. Routes by host name come first, so that every path of such a host belongs to its sandbox.
+fn main_routes(config: &mut web::ServiceConfig, domain: &str) {
+    let guard_domain = domain.to_owned();
+    let is_function_host =
+        guard::fn_guard(move |request| route::function_by_host(request.head(), &guard_domain).is_some());
+    config
+        .configure(|config| api::e2b::data_plane(config, domain.to_owned()))
+        .service(web::scope("").guard(is_function_host).default_service(web::to(invoke::handle)))
+        .configure(admin::probes)
+        .configure(api::routes)
+        .configure(api::e2b::control_plane);
+}
+
+/// Runs a server in the background, and returns the handle that stops it.
+fn spawn(server: Server) -> ServerHandle {
+    let handle = server.handle();
+    tokio::spawn(server);
+    handle
+}
+
+/// Shares half of the limit on open files among the workers. Sandboxes, the gateway and the database need the rest.
+fn max_connections_per_worker(workers: usize) -> usize {
+    let max_files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    (max_files / 2 / workers as u64).clamp(1, MAX_CONNECTIONS_PER_WORKER) as usize
 }

@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::json;
 
+// The body of an error response. Doc comments on this type appear in the OpenAPI description.
 #[derive(Serialize, JsonSchema)]
 pub struct Problem<'a> {
     status: u16,
@@ -20,17 +21,17 @@ pub struct Problem<'a> {
 }
 
 /// Returns the response for an error. If the request should be forwarded, the response's extensions say where to, and
-/// the `relay` middleware acts on that.
+/// the `forward` middleware acts on that.
 pub fn response(error: &Error) -> HttpResponse {
     let code = error.code();
     let status = status_of(error);
     let mut response = HttpResponse::build(status);
     response.content_type("application/problem+json").insert_header(("hearth-error", code.name()));
-    match code {
-        Code::Overloaded => response.insert_header(("retry-after", "1")),
-        Code::Unauthorized => response.insert_header(("www-authenticate", "Bearer")),
-        _ => &mut response,
-    };
+    if code == Code::Overloaded {
+        response.insert_header(("retry-after", "1"));
+    } else if code == Code::Unauthorized {
+        response.insert_header(("www-authenticate", "Bearer"));
+    }
     if let Error::Forward(target) = error {
         response.extensions_mut().insert((**target).clone());
     }

@@ -1,4 +1,5 @@
-//! Requests that are answered once they are on disk: asynchronous invocations, and `/hooks/`.
+//! Handles the requests that are answered as soon as they are stored: asynchronous invocations, and webhook deliveries
+//! under `/hooks/`. The engine's queue runs them later.
 
 use std::sync::Arc;
 
@@ -13,110 +14,134 @@ use hearth_engine::orgs::Traffic;
 use hearth_engine::triggers::{Delivered, Delivery, MAX_BODY_BYTES};
 use hearth_model::FunctionKey;
 use hearth_model::config::Webhook;
-use hyper::header::{ACCEPT_ENCODING, CONTENT_LENGTH, HeaderName, HeaderValue};
+use hyper::header::{ACCEPT_ENCODING, CONTENT_LENGTH, HeaderMap};
 use serde_json::json;
 use tracing::Span;
 
-use super::auth::{
-    Identity, {self},
-};
-use super::body_memory::Reservation;
-use super::forward::Forward;
-use super::request_body::Incoming;
-use super::route::Route;
-use super::{RoutingConfig, headers, websocket};
+use crate::app_data::AppData;
+use crate::auth::{self, Identity};
+use crate::body_memory::{BodyMemory, Reservation};
+use crate::proxy::{HeaderSource, ProxyRequest};
+use crate::request_body::{BodyReader, MIN_CALLER_TIMEOUT};
+use crate::route::Route;
+use crate::{headers, websocket};
 
-const MAX_KEY_BYTES: usize = 1024;
+const MAX_IDEMPOTENCY_KEY_BYTES: usize = 1024;
 
-/// A body, with the memory that is reserved for it.
-struct Held(Bytes, #[expect(dead_code, reason = "it is given back as the body is dropped")] Reservation);
-
-impl AsRef<[u8]> for Held {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-async fn receive(forward: &Forward<'_>, payload: web::Payload, reservation: Reservation) -> Result<Message> {
-    let request = forward.request;
-    let timeout = std::time::Duration::ZERO;
-    let incoming = match forward.door.max_body {
-        limit @ ..MAX_BODY_BYTES => Incoming::new(request, payload, limit, timeout),
-        _ => Incoming::new(request, payload, MAX_BODY_BYTES, timeout).bounded_by("for a request that is queued"),
-    };
-    let body = incoming.collect(&reservation).await?;
-    let mut headers = headers::of_request(forward);
-    if !body.is_empty()
-        || ["content-length", "transfer-encoding"].iter().any(|name| request.headers().contains_key(*name))
-    {
-        headers.insert(CONTENT_LENGTH, body.len().into());
-    }
-    match forward.webhook {
-        Some(name) => drop(HeaderValue::try_from(name).map(|name| headers.insert("hearth-webhook", name))),
-        // That is about the 202. The stored response is read as JSON.
-        None => drop(headers.remove(ACCEPT_ENCODING)),
-    }
-    Ok(Message::request(
-        request.method().as_str(),
-        forward.target,
-        &headers,
-        Bytes::from_owner(Held(body, reservation)),
-    ))
-}
-
-fn accepted(id: &str) -> HttpResponse {
-    let mut response = HttpResponse::Accepted();
-    response.insert_header(("location", format!("/v1/invocations/{id}"))).insert_header(("hearth-invocation", id));
-    response.json(json!({"id": id}))
-}
-
-/// Callers with one scope share their idempotency keys. Only keys of the whole org are trusted with each other's calls.
-fn idempotency_scope(caller: Option<&Identity>) -> String {
-    match caller.map(Identity::limited_key) {
-        None => "public".into(),
-        Some(None) => "org".into(),
-        Some(Some(key_id)) => format!("key {key_id}"),
-    }
-}
-
+/// Stores a request that has `Prefer: respond-async`, and answers 202.
 pub async fn enqueue(
-    engine: &Engine,
-    function: &FunctionKey,
-    forward: &Forward<'_>,
+    proxy: &ProxyRequest<'_>,
     payload: web::Payload,
+    function: &FunctionKey,
     caller: Option<&Identity>,
+    body_memory: &BodyMemory,
 ) -> Result<HttpResponse> {
-    let request = forward.request;
-    let whole = engine.triggers.room;
-    if request.method() == Method::CONNECT || websocket::is_asked(request) {
+    let ProxyRequest { request, engine, .. } = *proxy;
+    if request.method() == Method::CONNECT || websocket::is_handshake(request) {
         return Err(
             Code::Invalid.because("a WebSocket or a CONNECT cannot be queued; leave out `Prefer: respond-async`")
         );
     }
-    let keys: Vec<_> = request.headers().get_all("idempotency-key").map(|key| key.as_bytes()).collect();
-    if keys.len() > 1 || keys.iter().any(|key| !(1..=MAX_KEY_BYTES).contains(&key.len())) {
-        return Err(Code::Invalid.because(format!("give one `Idempotency-Key`, of 1 to {MAX_KEY_BYTES} bytes")));
-    }
-    // Callers with no key must not crowd out the function's own work.
+    let idempotency_key = idempotency_key(request)?;
+
+    // Callers without a key may fill only half of the queue, so that they cannot crowd out the function's own work.
+    let whole_queue = engine.triggers.room;
     let room = match caller {
-        Some(_) => whole,
-        None => Room { count: (whole.count + 1) / 2, bytes: whole.bytes / 2 },
+        Some(_) => whole_queue,
+        None => Room { count: (whole_queue.count + 1) / 2, bytes: whole_queue.bytes / 2 },
     };
     let reservation = match caller {
-        Some(_) => crate::BodyMemory::of(request).authenticated(&function.org),
-        None => crate::BodyMemory::of(request).anonymous(&function.org),
+        Some(_) => body_memory.authenticated(&function.org),
+        None => body_memory.anonymous(&function.org),
     };
-    let mut new = NewInvocation::new(Trigger::Async, "", receive(forward, payload, reservation).await?, room);
-    new.session = forward.session.unwrap_or_default().into();
-    if let Some(key) = keys.first() {
-        new = new.known_by(function, &idempotency_scope(caller), key);
+
+    let (mut stored_headers, body) = read_request(proxy.header_source(), payload, reservation).await?;
+    // The caller's `Accept-Encoding` applies to the 202. The function's response is stored, and later read as JSON.
+    stored_headers.remove(ACCEPT_ENCODING);
+    let message = Message::request(request.method().as_str(), proxy.target, &stored_headers, body);
+
+    let mut invocation = NewInvocation::new(Trigger::Async, "", message, room);
+    invocation.session = proxy.session.unwrap_or_default().into();
+    if let Some(key) = idempotency_key {
+        invocation = invocation.known_by(function, &idempotency_scope(caller), key);
     }
-    let mut response = accepted(&engine.triggers.enqueue(function, new).await?.0);
+    let (id, _) = engine.triggers.enqueue(function, invocation).await?;
+
+    let mut response = accepted(&id);
     headers::append(response.headers_mut(), "preference-applied", "respond-async");
     Ok(response)
 }
 
-fn webhook_of(version: &Version, name: &str) -> Result<Webhook> {
+/// Returns the request's `Idempotency-Key`, if it has one.
+fn idempotency_key(request: &HttpRequest) -> Result<Option<&[u8]>> {
+    let mut keys = request.headers().get_all("idempotency-key");
+    let Some(key) = keys.next() else { return Ok(None) };
+    if keys.next().is_some() || !(1..=MAX_IDEMPOTENCY_KEY_BYTES).contains(&key.len()) {
+        let detail = format!("give one `Idempotency-Key`, of 1 to {MAX_IDEMPOTENCY_KEY_BYTES} bytes");
+        return Err(Code::Invalid.because(detail));
+    }
+    Ok(Some(key.as_bytes()))
+}
+
+/// Returns the scope within which callers share idempotency keys. Keys of the whole org are trusted with each other's
+/// calls, but a key that is limited to some functions has a scope of its own.
+fn idempotency_scope(caller: Option<&Identity>) -> String {
+    let Some(caller) = caller else { return "public".into() };
+    match caller.limited_key() {
+        Some(key_id) => format!("key {key_id}"),
+        None => "org".into(),
+    }
+}
+
+/// Passes a webhook's delivery to the engine, which verifies and stores it, or answers its sender's challenge.
+pub async fn deliver_webhook(
+    engine: &Engine,
+    data: &AppData,
+    request: &HttpRequest,
+    payload: web::Payload,
+    route: &Route<'_>,
+    version: Arc<Version>,
+    span: &Span,
+) -> Result<HttpResponse> {
+    let (path, query) = route.target.split_once('?').unwrap_or((&route.target, ""));
+    let webhook = find_webhook(&version, path.trim_matches('/'))?;
+    if request.method() != Method::POST {
+        return Err(Code::Invalid.because("a webhook takes only POST"));
+    }
+    let target = webhook.target(query);
+    let webhook_name = webhook.name.clone();
+    let org = version.record.function.org.clone();
+
+    // The engine decides whether and when the body is read, and whether the delivery counts against the org's rate.
+    let read_message = async {
+        let source = HeaderSource { request, routing: &data.routing, prefix: "", span };
+        let (mut stored_headers, body) = read_request(source, payload, data.body_memory.anonymous(&org)).await?;
+        headers::set(&mut stored_headers, "hearth-webhook", &webhook_name);
+        let mut message = Message::request(request.method().as_str(), &target, &stored_headers, body);
+        message.head.query = query.into();
+        Ok(message)
+    };
+    let count_request = || auth::count_request(engine, request, &org, Traffic::Invocations);
+
+    // The signature is checked against the headers as they were sent, including those that the function will not see.
+    let mut sent_headers = HeaderMap::new();
+    for (name, value) in request.headers() {
+        headers::copy_to_request(&mut sent_headers, name.as_str(), value.as_bytes());
+    }
+    let delivery = Delivery { version, webhook, headers: sent_headers };
+
+    let response = match engine.triggers.deliver(delivery, read_message, count_request).await? {
+        Delivered::Invocation(id) => accepted(&id),
+        Delivered::Challenge(challenge) => HttpResponse::Ok().json(json!({"challenge": challenge})),
+        Delivered::ChallengeResponse(answer) => {
+            HttpResponse::NoContent().insert_header(("webhook-challenge-response", answer)).finish()
+        }
+    };
+    Ok(response)
+}
+
+/// Returns the version's webhook of this name. The name may be empty if the version has only one webhook.
+fn find_webhook(version: &Version, name: &str) -> Result<Webhook> {
     let function = &version.record.function.name;
     match &version.record.settings.triggers.webhooks[..] {
         [only] if name.is_empty() => Ok(only.clone()),
@@ -129,48 +154,73 @@ fn webhook_of(version: &Version, name: &str) -> Result<Webhook> {
     }
 }
 
-pub async fn deliver(
-    engine: &Engine,
-    door: &RoutingConfig,
-    (request, payload): (&HttpRequest, web::Payload),
-    route: &Route<'_>,
-    version: Arc<Version>,
-    span: &Span,
-) -> Result<HttpResponse> {
-    let (name, query) = route.target.split_once('?').unwrap_or((&route.target, ""));
-    let webhook = webhook_of(&version, name.trim_matches('/'))?;
-    if request.method() != Method::POST {
-        return Err(Code::Invalid.because("a webhook takes only POST"));
+/// Reads the whole request, and returns the headers and the body to store. The body keeps `reservation` until it is
+/// dropped.
+async fn read_request(
+    source: HeaderSource<'_>,
+    payload: web::Payload,
+    reservation: Reservation,
+) -> Result<(HeaderMap, Bytes)> {
+    let request = source.request;
+    let reader = if source.routing.max_body < MAX_BODY_BYTES {
+        BodyReader::new(request, payload, source.routing.max_body, MIN_CALLER_TIMEOUT)
+    } else {
+        BodyReader::new(request, payload, MAX_BODY_BYTES, MIN_CALLER_TIMEOUT).bounded_by("for a request that is queued")
+    };
+    let bytes = reader.collect(&reservation).await?;
+
+    let mut stored_headers = source.sandbox_headers();
+    let is_declared = request.headers().contains_key("content-length") || headers::is_chunked(request);
+    if is_declared || !bytes.is_empty() {
+        stored_headers.insert(CONTENT_LENGTH, bytes.len().into());
     }
-    let target = webhook.target(query);
-    let name = webhook.name.clone();
-    let forward = Forward {
-        request,
-        door,
-        engine,
-        prefix: "",
-        target: &target,
-        invocation: "",
-        session: None,
-        webhook: Some(&name),
-        span,
-    };
-    let pair = |(name, value): (&actix_web::http::header::HeaderName, &actix_web::http::header::HeaderValue)| {
-        Some((HeaderName::try_from(name.as_str()).ok()?, HeaderValue::try_from(value.as_bytes()).ok()?))
-    };
-    let org = version.record.function.org.clone();
-    let delivery = Delivery { version, webhook, headers: request.headers().iter().filter_map(pair).collect() };
-    let message = async {
-        let mut message = receive(&forward, payload, crate::BodyMemory::of(request).anonymous(&org)).await?;
-        message.head.query = query.into();
-        Ok(message)
-    };
-    let count = || auth::count_request(engine, request, &org, Traffic::Invocations);
-    Ok(match engine.triggers.deliver(delivery, message, count).await? {
-        Delivered::Invocation(id) => accepted(&id),
-        Delivered::Challenge(challenge) => HttpResponse::Ok().json(json!({"challenge": challenge})),
-        Delivered::ChallengeResponse(answer) => {
-            HttpResponse::NoContent().insert_header(("webhook-challenge-response", answer)).finish()
+    Ok((stored_headers, Bytes::from_owner(ReservedBody { bytes, _reservation: reservation })))
+}
+
+/// A body together with the memory that is reserved for it, so that both are released at once.
+struct ReservedBody {
+    bytes: Bytes,
+    _reservation: Reservation,
+}
+
+impl AsRef<[u8]> for ReservedBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+/// Returns the 202 response for a stored invocation.
+fn accepted(id: &str) -> HttpResponse {
+    HttpResponse::Accepted()
+        .insert_header(("location", format!("/v1/invocations/{id}")))
+        .insert_header(("hearth-invocation", id))
+        .json(json!({"id": id}))
+}
+
+#[cfg(test)]
+mod tests {
+    use actix_web::test::TestRequest;
+
+    use super::*;
+
+    fn is_accepted(keys: &[&str]) -> bool {
+        let mut request = TestRequest::post();
+        for &key in keys {
+            request = request.append_header(("idempotency-key", key));
         }
-    })
+        idempotency_key(&request.to_http_request()).is_ok()
+    }
+
+    #[test]
+    fn a_request_may_have_only_one_idempotency_key() {
+        assert!(is_accepted(&["a"]));
+        assert!(!is_accepted(&["a", "b"]));
+    }
+
+    #[test]
+    fn an_idempotency_key_has_a_bounded_length() {
+        assert!(!is_accepted(&[""]));
+        assert!(is_accepted(&[&"a".repeat(MAX_IDEMPOTENCY_KEY_BYTES)]));
+        assert!(!is_accepted(&[&"a".repeat(MAX_IDEMPOTENCY_KEY_BYTES + 1)]));
+    }
 }

@@ -1,6 +1,7 @@
-//! A function's response body on its way to the caller. It is read only as fast as the caller takes it.
+//! A response body that a task streams to the caller, only as fast as the caller takes it.
 //!
-//! A task does the reading, because actix does not poll a body while its caller is stuck, and that wait needs an end.
+//! The work is done in a task because actix does not poll a body while its caller is stalled, so the body itself could
+//! not put a timeout on that wait.
 
 use std::io;
 use std::pin::Pin;
@@ -10,84 +11,92 @@ use std::time::Duration;
 use actix_web::body::{BodySize, MessageBody};
 use bytes::Bytes;
 use futures_util::FutureExt;
-use hearth_pool::{FailureProbe, Reply};
-use humantime::format_duration;
+use hyper::StatusCode;
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tracing::Instrument;
 
-use super::request_body::{Upload, caller_timeout};
+use crate::request_body::caller_timeout;
 
-/// Why a response that has begun does not reach its end.
-pub enum Cut {
+/// The channel has room for one chunk and the end marker, so a short body is sent without waiting.
+const CHANNEL_CAPACITY: usize = 2;
+
+/// Says why a response that has begun did not reach its end.
+pub enum StreamError {
+    /// The caller left, stalled, or broke off its own request.
     Caller,
-    Function(String),
+    /// The sandbox or the host that was sending the response failed, for this reason.
+    Upstream(String),
 }
 
-impl Cut {
-    pub fn evicted() -> Self {
-        Self::Function("its sandbox is being replaced, and other requests need the room; raise `pool.max`".into())
+impl StreamError {
+    pub fn upstream(cause: impl ToString) -> Self {
+        Self::Upstream(cause.to_string())
     }
 }
 
-pub struct Relayed {
-    /// `None` marks the true end. Without it the connection is closed, and the caller sees a body that has no end.
-    pieces: mpsc::Receiver<Option<Bytes>>,
+/// The end of the stream that actix reads.
+pub struct StreamedBody {
+    /// `None` marks the end of the body. If the channel closes without it, actix closes the connection, so the caller
+    /// can tell that the body is incomplete.
+    chunks: mpsc::Receiver<Option<Bytes>>,
     size: BodySize,
 }
 
-/// The task's end of a `Relayed`.
-pub struct Outlet {
-    pieces: mpsc::Sender<Option<Bytes>>,
-    /// The function's `timeout`.
+/// The end of the stream that the task writes to.
+pub struct BodySender {
+    chunks: mpsc::Sender<Option<Bytes>>,
+    /// How long either side may stall. For a call to a function, this is the function's `timeout`.
     pub timeout: Duration,
 }
 
-impl Outlet {
-    /// `None` ends the body.
-    pub async fn send(&self, piece: Option<Bytes>) -> Result<(), Cut> {
-        match timeout(caller_timeout(self.timeout), self.pieces.send(piece)).await {
+impl BodySender {
+    /// Sends a chunk, or ends the body if given `None`. Fails if the caller has left or stalls for too long.
+    pub async fn send(&self, chunk: Option<Bytes>) -> Result<(), StreamError> {
+        match timeout(caller_timeout(self.timeout), self.chunks.send(chunk)).await {
             Ok(Ok(())) => Ok(()),
-            Ok(Err(_)) | Err(_) => Err(Cut::Caller),
+            Ok(Err(_)) | Err(_) => Err(StreamError::Caller),
         }
     }
 
     pub fn has_caller_left(&self) -> bool {
-        self.pieces.is_closed()
+        self.chunks.is_closed()
     }
 
+    /// Waits until the caller has left.
     pub async fn caller_left(&self) {
-        self.pieces.closed().await;
+        self.chunks.closed().await;
     }
 }
 
-impl Relayed {
-    /// `report` is told of a cut that was the function's doing.
-    pub fn spawn<F: Future<Output = Result<(), Cut>> + 'static>(
+impl StreamedBody {
+    /// Returns a body whose content `produce` sends. `report` is called with a message if the upstream cuts it off.
+    pub fn spawn<F: Future<Output = Result<(), StreamError>> + 'static>(
         size: BodySize,
         timeout: Duration,
-        fill: impl FnOnce(Outlet) -> F,
+        produce: impl FnOnce(BodySender) -> F,
         report: impl FnOnce(&str) + 'static,
     ) -> Self {
-        // Room for a piece and the end.
-        let (sender, pieces) = mpsc::channel(2);
-        let filling = fill(Outlet { pieces: sender, timeout });
+        let (sender, receiver) = mpsc::channel(CHANNEL_CAPACITY);
+        let producing = produce(BodySender { chunks: sender, timeout });
         let task = async move {
-            match filling.await {
-                Err(Cut::Function(cause)) => report(&format!("the response was cut off: {cause}")),
-                Err(Cut::Caller) | Ok(()) => {}
+            if let Err(StreamError::Upstream(cause)) = producing.await {
+                report(&format!("the response was cut off: {cause}"));
             }
         };
-        // Most bodies have come with their head. They then need no task, and leave in one write with it.
+
+        // Most bodies arrive together with their head, so one poll finishes them. They then need no task, and go out in
+        // the same write as the head.
         let mut task = Box::pin(task.in_current_span());
-        if task.as_mut().now_or_never().is_none() {
+        let is_finished = task.as_mut().now_or_never().is_some();
+        if !is_finished {
             actix_web::rt::spawn(task);
         }
-        Self { pieces, size }
+        Self { chunks: receiver, size }
     }
 }
 
-impl MessageBody for Relayed {
+impl MessageBody for StreamedBody {
     type Error = io::Error;
 
     fn size(&self) -> BodySize {
@@ -95,49 +104,25 @@ impl MessageBody for Relayed {
     }
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<io::Result<Bytes>>> {
-        self.pieces.poll_recv(cx).map(|piece| match piece {
-            Some(piece) => piece.map(Ok),
+        self.chunks.poll_recv(cx).map(|message| match message {
+            Some(Some(chunk)) => Some(Ok(chunk)),
+            Some(None) => None,
             None => Some(Err(io::ErrorKind::UnexpectedEof.into())),
         })
     }
 }
 
-pub fn size_of<B>(response: &hyper::Response<B>) -> BodySize {
+/// Returns the size that an upstream's response declares for its body.
+pub fn declared_size<B>(response: &hyper::Response<B>) -> BodySize {
+    if matches!(response.status(), StatusCode::NO_CONTENT | StatusCode::NOT_MODIFIED) {
+        return BodySize::None;
+    }
     let headers = response.headers();
-    let length = headers.get("content-length").filter(|_| !headers.contains_key("transfer-encoding"));
-    match (response.status().as_u16(), length.and_then(|length| length.to_str().ok()?.parse().ok())) {
-        (204 | 304, _) => BodySize::None,
-        (_, Some(length)) => BodySize::Sized(length),
-        (_, None) => BodySize::Stream,
+    if headers.contains_key("transfer-encoding") {
+        return BodySize::Stream;
     }
-}
-
-/// Passes the body on. The function's time starts anew with each piece that it gives or takes.
-pub async fn relay(mut reply: Reply, inquiry: FailureProbe, mut upload: Upload, outlet: Outlet) -> Result<(), Cut> {
-    upload.stop_pacing();
-    let mut eviction = std::pin::pin!(reply.eviction());
-    while !reply.is_over() {
-        let piece = tokio::select! {
-            biased;
-            () = &mut eviction => return Err(Cut::evicted()),
-            piece = reply.next_piece() => piece,
-            () = outlet.caller_left() => return Err(Cut::Caller),
-            () = upload.advanced() => match upload.check() {
-                Ok(()) => continue,
-                Err(_) => return Err(Cut::Caller),
-            },
-            () = sleep(outlet.timeout) => {
-                let waited = format_duration(outlet.timeout);
-                let hint = inquiry.hint().await;
-                return Err(Cut::Function(format!("the function was silent for {waited}{}", hint.or_else("; raise `timeout`"))));
-            }
-        };
-        match piece {
-            Ok(Some(piece)) => outlet.send(Some(piece)).await?,
-            Ok(None) => {}
-            Err(_) if upload.check().is_err() => return Err(Cut::Caller),
-            Err(error) => return Err(Cut::Function(inquiry.explain_failure(&error.to_string()).await)),
-        }
+    match headers.get("content-length").and_then(|length| length.to_str().ok()?.parse().ok()) {
+        Some(length) => BodySize::Sized(length),
+        None => BodySize::Stream,
     }
-    outlet.send(None).await
 }

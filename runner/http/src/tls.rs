@@ -1,4 +1,4 @@
-//! The front door's certificate. A renewed one is picked up without a restart.
+//! Loads the front door's certificate, and picks up a renewed certificate without a restart.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -14,61 +14,77 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
 
-const LOOK_EVERY: Duration = Duration::from_secs(2);
+const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
+/// The certificate that new connections are given.
 #[derive(Debug)]
-struct Current(RwLock<Arc<CertifiedKey>>);
+struct CurrentCertificate(RwLock<Arc<CertifiedKey>>);
 
-impl ResolvesServerCert for Current {
+impl ResolvesServerCert for CurrentCertificate {
     fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
         Some(self.0.read().clone())
     }
 }
 
+/// Loads the certificate, and spawns a task that reloads it whenever its files change.
 pub fn server_config(files: &TlsFiles) -> anyhow::Result<ServerConfig> {
-    let stamp = changed_at(files);
-    let current = Arc::new(Current(RwLock::new(load(files)?)));
-    tokio::spawn(follow(files.clone(), stamp, current.clone()));
+    // The times are read first, so that a change during the load is noticed later.
+    let loaded = modified_times(files);
+    let current = Arc::new(CurrentCertificate(RwLock::new(load(files)?)));
+    tokio::spawn(reload_on_change(files.clone(), loaded, current.clone()));
+
     let builder = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
     Ok(builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_cert_resolver(current))
 }
 
-type Stamp = [Option<SystemTime>; 2];
+/// When the certificate's file and the key's file were last modified. A file that cannot be read has `None`.
+type ModifiedTimes = [Option<SystemTime>; 2];
 
-fn changed_at(files: &TlsFiles) -> Stamp {
+fn modified_times(files: &TlsFiles) -> ModifiedTimes {
     [&files.cert, &files.key].map(|path| path.metadata().and_then(|file| file.modified()).ok())
 }
 
-async fn follow(files: TlsFiles, mut loaded: Stamp, current: Arc<Current>) {
-    let mut seen = loaded;
+/// Polls the files forever. Each change is loaded once, so a bad certificate causes only one warning.
+async fn reload_on_change(files: TlsFiles, mut loaded: ModifiedTimes, current: Arc<CurrentCertificate>) {
+    let mut previous = loaded;
     loop {
-        tokio::time::sleep(LOOK_EVERY).await;
-        // The two files are not replaced at one instant, so they must first have rested.
-        if std::mem::replace(&mut seen, changed_at(&files)) == seen && std::mem::replace(&mut loaded, seen) != seen {
-            match load(&files) {
-                Ok(renewed) => {
-                    *current.0.write() = renewed;
-                    tracing::info!("now using the changed certificate");
-                }
-                Err(error) => tracing::warn!("the earlier certificate stays in use: {error:#}"),
+        tokio::time::sleep(POLL_INTERVAL).await;
+        let latest = modified_times(&files);
+        // The two files are not replaced at the same instant, so they must first stay unchanged for one interval.
+        let has_settled = latest == previous;
+        previous = latest;
+        if !has_settled || latest == loaded {
+            continue;
+        }
+
+        loaded = latest;
+        match load(&files) {
+            Ok(renewed) => {
+                *current.0.write() = renewed;
+                tracing::info!("now using the changed certificate");
             }
+            Err(error) => tracing::warn!("the earlier certificate stays in use: {error:#}"),
         }
     }
 }
 
+/// Reads the certificate chain and its private key, and checks that they belong together.
 fn load(files: &TlsFiles) -> anyhow::Result<Arc<CertifiedKey>> {
     let cert = files.cert.display();
     let key = files.key.display();
+
     let chain = read_text(&files.cert).context("`tls.cert` must be a PEM file")?;
     let chain: Vec<_> = CertificateDer::pem_slice_iter(chain.as_bytes()).collect::<Result<_, _>>().unwrap_or_default();
     ensure!(
         !chain.is_empty(),
         "`tls.cert`: {cert} holds no whole PEM certificate; it needs `-----BEGIN CERTIFICATE-----`"
     );
+
     let private = read_text(&files.key).context("`tls.key` must be a PEM file")?;
     let private = PrivateKeyDer::from_pem_slice(private.as_bytes()).map_err(|_| {
         anyhow!("`tls.key`: {key} holds no PEM private key without a passphrase; `openssl pkey -in FILE` prints one")
     })?;
+
     CertifiedKey::from_der(chain, private, &aws_lc_rs::default_provider()).map(Arc::new).map_err(|error| match error {
         rustls::Error::InconsistentKeys(_) => {
             anyhow!("the key in {key} is not that of the first certificate in {cert}")

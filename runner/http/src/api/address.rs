@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::extract::Caller;
 use super::operation::Operation;
-use crate::OwnUrl;
+use crate::app_data::OwnUrl;
 
 pub fn operations() -> Vec<Operation> {
     vec![Operation::new("GET /address", show, "Returns the server's URL.").returns::<Address>()]

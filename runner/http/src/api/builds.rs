@@ -20,8 +20,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::input::{UPLOAD_TIMEOUT, query};
 use super::output::{NDJSON, StreamResult, error_line, send_line, streamed, wants_ndjson};
-use crate::request_body::Incoming;
-use crate::response_body::{Cut, Outlet};
+use crate::request_body::BodyReader;
+use crate::response_body::{BodySender, StreamError};
 
 /// How often a silent build sends an empty object, so that no proxy takes the connection for dead.
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
@@ -52,12 +52,12 @@ pub async fn receive_upload(
     max_bytes: u64,
 ) -> Result<Scratch> {
     let folder = engine.upload_folder(org)?;
-    save_archive(Incoming::new(request, payload, max_bytes, UPLOAD_TIMEOUT), &folder).await?;
+    save_archive(BodyReader::new(request, payload, max_bytes, UPLOAD_TIMEOUT), &folder).await?;
     Ok(folder)
 }
 
 /// Writes `body` to the file in `folder` where the engine looks for an uploaded archive.
-pub async fn save_archive(mut body: Incoming, folder: &Path) -> Result<()> {
+pub async fn save_archive(mut body: BodyReader, folder: &Path) -> Result<()> {
     let mut file = tokio::fs::File::create(folder.join(ARCHIVE)).await?;
     while let Some(piece) = body.next().await? {
         file.write_all(&piece).await?;
@@ -81,7 +81,7 @@ pub async fn run_and_respond<F: Future<Output = Result<Value>> + Send + 'static>
     let task = AbortOnDropHandle::new(engine.spawn(Box::pin(build(options))));
     let outcome = async { task.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error))) };
     if is_streamed {
-        Ok(streamed(request, NDJSON, UPLOAD_TIMEOUT, |outlet| stream_build(lines, outcome, outlet)))
+        Ok(streamed(request, NDJSON, UPLOAD_TIMEOUT, |sender| stream_build(lines, outcome, sender)))
     } else {
         Ok(HttpResponse::Ok().json(outcome.await?))
     }
@@ -91,7 +91,7 @@ pub async fn run_and_respond<F: Future<Output = Result<Value>> + Send + 'static>
 async fn stream_build(
     mut lines: mpsc::Receiver<String>,
     outcome: impl Future<Output = Result<Value>>,
-    outlet: Outlet,
+    sender: BodySender,
 ) -> StreamResult {
     let mut outcome = pin!(outcome);
     let outcome = loop {
@@ -100,16 +100,16 @@ async fn stream_build(
             biased;
             Some(line) = lines.recv() => json!({"output": line}),
             outcome = &mut outcome => break outcome,
-            () = outlet.caller_left() => return Err(Cut::Caller),
+            () = sender.caller_left() => return Err(StreamError::Caller),
             () = sleep(HEARTBEAT_INTERVAL) => json!({}),
         };
-        send_line(&outlet, line).await?;
+        send_line(&sender, line).await?;
     };
 
     let last_line = match outcome {
         Ok(result) => json!({"result": result}),
         Err(error) => error_line(&error),
     };
-    send_line(&outlet, last_line).await?;
-    outlet.send(None).await
+    send_line(&sender, last_line).await?;
+    sender.send(None).await
 }

@@ -28,9 +28,10 @@ use hearth_engine::sandboxes::SandboxHandle;
 use hearth_model::FunctionKey;
 
 use super::input::path_param;
+use crate::app_data::when_ready;
 use crate::auth::{self, Identity};
+use crate::forward;
 use crate::problem::HttpError;
-use crate::{relay, when_ready};
 
 /// The future of an extractor that answers its errors in the format of `/v1`.
 type Extraction<T> = LocalBoxFuture<'static, std::result::Result<T, HttpError>>;
@@ -177,12 +178,12 @@ impl FromRequest for SandboxInPath {
     }
 }
 
-/// Returns the org's sandbox that the path's `{id}` names, and fences the request: in a cluster, its response is then
-/// sent only while this host holds its lease.
+/// Returns the org's sandbox that the path's `{id}` names. In a cluster, the response is then sent only while this host
+/// holds its lease.
 ///
 /// If another host owns the sandbox, this fails with `Error::Forward`. The body has not been read at that point, so the
-/// `relay` middleware can forward the whole request.
+/// `forward` middleware can forward the whole request.
 pub async fn find_sandbox_in_path(engine: &Engine, org: &str, request: &HttpRequest) -> Result<Arc<SandboxHandle>> {
     let sandbox = engine.sandboxes.get(org, path_param(request, "id")).await?;
-    Ok(relay::fenced(request, sandbox))
+    Ok(forward::require_host_lease(request, sandbox))
 }

@@ -21,8 +21,8 @@ use super::operation::{OCTET_STREAM, Operation};
 use super::output::{StreamResult, no_content, streamed, timestamp, with_recovery_header};
 use super::paging::{List, whole_list};
 use crate::headers;
-use crate::request_body::Incoming;
-use crate::response_body::{Cut, Outlet};
+use crate::request_body::BodyReader;
+use crate::response_body::{BodySender, StreamError};
 
 /// How many segments `/v1/sandboxes/{id}/files` has.
 const PREFIX_SEGMENTS: usize = 4;
@@ -92,21 +92,21 @@ async fn read(SandboxInPath(sandbox): SandboxInPath, request: HttpRequest) -> Re
 
 /// Returns a response that streams a file. It has no `Content-Length`, because the file may change while it is read.
 pub fn download(request: &HttpRequest, guard: UseGuard, entry: &FileEntry, content: Stream) -> HttpResponse {
-    let mut response = streamed(request, OCTET_STREAM, guest::STEP_TIMEOUT, |outlet| send_file(guard, content, outlet));
+    let mut response = streamed(request, OCTET_STREAM, guest::STEP_TIMEOUT, |sender| send_file(guard, content, sender));
     headers::append(response.headers_mut(), "x-content-type-options", "nosniff");
     headers::append(response.headers_mut(), "hearth-file-mode", format!("{:o}", entry.mode));
     response
 }
 
 /// Copies a file from the guest to the caller. The guard keeps the sandbox running until the copy ends.
-async fn send_file(_guard: UseGuard, mut content: Stream, outlet: Outlet) -> StreamResult {
+async fn send_file(_guard: UseGuard, mut content: Stream, sender: BodySender) -> StreamResult {
     loop {
         let mut piece = BytesMut::with_capacity(DOWNLOAD_PIECE_BYTES);
         match timeout(guest::STEP_TIMEOUT, content.read_buf(&mut piece)).await {
-            Ok(Ok(0)) => return outlet.send(None).await,
-            Ok(Ok(_)) => outlet.send(Some(piece.freeze())).await?,
+            Ok(Ok(0)) => return sender.send(None).await,
+            Ok(Ok(_)) => sender.send(Some(piece.freeze())).await?,
             // The body is left without its end, so the caller can tell that the file is incomplete.
-            Ok(Err(_)) | Err(_) => return Err(Cut::Caller),
+            Ok(Err(_)) | Err(_) => return Err(StreamError::Caller),
         }
     }
 }
@@ -128,8 +128,9 @@ fn parse_mode(octal: &str) -> Result<u32> {
 
 /// Returns the body of an upload to a sandbox whose disk has `disk_bytes`. This fails at once, before anything is read,
 /// if the body's declared length is larger.
-pub fn upload_body(request: &HttpRequest, payload: web::Payload, disk_bytes: u64) -> Result<Incoming> {
-    let body = Incoming::new(request, payload, disk_bytes, UPLOAD_TIMEOUT).bounded_by("that the sandbox's `disk` sets");
+pub fn upload_body(request: &HttpRequest, payload: web::Payload, disk_bytes: u64) -> Result<BodyReader> {
+    let body =
+        BodyReader::new(request, payload, disk_bytes, UPLOAD_TIMEOUT).bounded_by("that the sandbox's `disk` sets");
     body.check_length()?;
     Ok(body)
 }

@@ -17,7 +17,7 @@ use tokio::io::AsyncRead;
 use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::io::StreamReader;
 
-use crate::request_body::Incoming;
+use crate::request_body::BodyReader;
 
 /// How long a guest may take over any one step. This is long because a guest stands still while a snapshot is taken.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(300);
@@ -57,14 +57,14 @@ pub async fn call<T>(guard: &UseGuard, request: impl Future<Output = GuestResult
 /// Runs `send`, which copies the request's body to the guest. The timeout starts again with each piece of the body.
 pub async fn upload<T>(
     guard: &UseGuard,
-    body: Incoming,
+    body: BodyReader,
     send: impl AsyncFnOnce(&mut (dyn AsyncRead + Unpin)) -> GuestResult<T>,
 ) -> Result<T> {
     upload_stream(guard, pieces_of(body), send).await
 }
 
 /// Turns a request's body into a stream.
-pub fn pieces_of(body: Incoming) -> impl Stream<Item = io::Result<Bytes>> {
+pub fn pieces_of(body: BodyReader) -> impl Stream<Item = io::Result<Bytes>> {
     stream::try_unfold(body, async |mut body| {
         let piece = body.next().await.map_err(io::Error::other)?;
         Ok(piece.map(|piece| (piece, body)))

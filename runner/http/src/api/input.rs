@@ -12,7 +12,7 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
 use crate::body_memory::Reservation;
-use crate::request_body::Incoming;
+use crate::request_body::BodyReader;
 
 /// How long a caller may stall between two pieces of a request's body.
 pub const UPLOAD_TIMEOUT: Duration = Duration::from_secs(60);
@@ -94,8 +94,8 @@ impl<T> JsonBody<T> {
         Self { request, payload, content: PhantomData }
     }
 
-    fn into_stream(self, max_bytes: u64) -> Incoming {
-        Incoming::new(&self.request, self.payload, max_bytes, UPLOAD_TIMEOUT).bounded_by("for this route's JSON")
+    fn into_stream(self, max_bytes: u64) -> BodyReader {
+        BodyReader::new(&self.request, self.payload, max_bytes, UPLOAD_TIMEOUT).bounded_by("for this route's JSON")
     }
 }
 

@@ -8,14 +8,14 @@ use hearth_engine::error::{Error, Result};
 use hearth_engine::sandboxes::SandboxHandle;
 use serde_json::{Value, json};
 
-use crate::response_body::{Cut, Outlet, Relayed};
+use crate::response_body::{BodySender, StreamError, StreamedBody};
 use crate::{headers, problem};
 
 /// The media type of a stream that has one JSON value on each line.
 pub const NDJSON: &str = "application/x-ndjson";
 
 /// The outcome of writing to a streamed body. An error means that the response has been cut off.
-pub type StreamResult = std::result::Result<(), Cut>;
+pub type StreamResult = std::result::Result<(), StreamError>;
 
 /// Formats milliseconds since the Unix epoch as RFC 3339, to the second.
 pub fn timestamp(millis: i64) -> String {
@@ -28,7 +28,7 @@ pub fn no_content() -> HttpResponse {
 
 /// Returns whether the caller asked for a stream of JSON lines instead of a single answer at the end.
 pub fn wants_ndjson(request: &HttpRequest) -> bool {
-    headers::request_lists(request, "accept", NDJSON)
+    headers::has_token(request, "accept", NDJSON)
 }
 
 /// Returns a 200 response of unknown length, whose body `write_body` produces in a task of its own. The response is cut
@@ -37,17 +37,17 @@ pub fn streamed<F: Future<Output = StreamResult> + 'static>(
     request: &HttpRequest,
     content_type: &'static str,
     stall_timeout: Duration,
-    write_body: impl FnOnce(Outlet) -> F,
+    write_body: impl FnOnce(BodySender) -> F,
 ) -> HttpResponse {
-    let body = Relayed::spawn(BodySize::Stream, stall_timeout, write_body, |_| {});
+    let body = StreamedBody::spawn(BodySize::Stream, stall_timeout, write_body, |_| {});
     let mut response = HttpResponse::Ok().content_type(content_type).body(body);
-    headers::frame_for(request, &mut response);
+    headers::set_framing(request, &mut response);
     response
 }
 
 /// Sends one line of an NDJSON stream.
-pub async fn send_line(outlet: &Outlet, line: Value) -> StreamResult {
-    outlet.send(Some(format!("{line}\n").into())).await
+pub async fn send_line(sender: &BodySender, line: Value) -> StreamResult {
+    sender.send(Some(format!("{line}\n").into())).await
 }
 
 /// Returns the last line of an NDJSON stream that failed after its status had been sent.
@@ -59,6 +59,6 @@ pub fn error_line(error: &Error) -> Value {
 /// that work may be lost even if this request failed, so an error is turned into its response here.
 pub fn with_recovery_header(sandbox: &SandboxHandle, outcome: Result<HttpResponse>) -> Result<HttpResponse> {
     let mut response = outcome.unwrap_or_else(|error| problem::response(&error));
-    headers::tell_recovery(sandbox, false, &mut response);
+    headers::report_recovery(sandbox, false, &mut response);
     Ok(response)
 }

@@ -1,4 +1,4 @@
-//! Serves `/v1/sandboxes/{id}/ports/{port}/...`, which forwards HTTP and WebSockets to a server inside a sandbox.
+//! Serves `/v1/sandboxes/{id}/ports/{port}/...`, which proxies HTTP and WebSockets to a server inside a sandbox.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,10 +15,10 @@ use super::extract::{ReadyEngine, SandboxInPath};
 use super::input::path_param;
 use super::operation::Operation;
 use super::output::with_recovery_header;
-use crate::forward::Forward;
 use crate::headers;
+use crate::proxy::ProxyRequest;
 
-/// A request to a port is forwarded like a call to a function that has this `timeout`.
+/// A request to a port is proxied like a call to a function that has this `timeout`.
 const TIMEOUT: Duration = Duration::from_secs(300);
 /// How many segments `/v1/sandboxes/{id}/ports/{port}` has.
 const PREFIX_SEGMENTS: usize = 5;
@@ -41,7 +41,7 @@ async fn handle(
     };
     let (prefix, target) = split_target(&request);
     let port_request = PortRequest { request: &request, payload, port, prefix, target: &target };
-    let outcome = forward_to_port(&engine, &routing, &sandbox, port_request).await;
+    let outcome = proxy_to_port(&engine, &routing, &sandbox, port_request).await;
     with_recovery_header(&sandbox, outcome)
 }
 
@@ -69,8 +69,8 @@ pub struct PortRequest<'a> {
     pub target: &'a str,
 }
 
-/// Wakes the sandbox if need be, forwards the request to it, and returns the response of the server inside.
-pub async fn forward_to_port(
+/// Wakes the sandbox if need be, proxies the request to it, and returns the response of the server inside.
+pub async fn proxy_to_port(
     engine: &Engine,
     routing: &RoutingConfig,
     sandbox: &Arc<SandboxHandle>,
@@ -78,28 +78,27 @@ pub async fn forward_to_port(
 ) -> Result<HttpResponse> {
     let PortRequest { request, payload, port, prefix, target } = port_request;
     let invocation_id = hearth_db::invocation_id();
-    let forward = Forward {
+    let proxy = ProxyRequest {
         request,
-        door: routing,
+        routing,
         engine,
         prefix,
         target,
         invocation: &invocation_id,
         session: None,
-        webhook: None,
         span: &Span::none(),
     };
-    let (body, tunnel) = forward.take_body(payload, TIMEOUT, None).await?;
+    let (body, caller_socket) = proxy.take_body(payload, TIMEOUT, None).await?;
 
     let guard = sandbox.enter().await?;
     let start = guard.start;
     let lease = Lease::of_kept(guard.sandbox.clone(), start, Some(port), guard);
-    let answer = match forward.exchange(lease, body, TIMEOUT).await {
-        Ok(answer) => answer,
+    let sandbox_response = match proxy.exchange(lease, body, TIMEOUT).await {
+        Ok(response) => response,
         Err(failure) => return Err(failure.error.code().because(format!("port {port}: {}", failure.error))),
     };
 
-    let mut response = forward.respond(answer, tunnel, TIMEOUT, |_| {})?;
+    let mut response = proxy.respond(sandbox_response, caller_socket, TIMEOUT, |_| {})?;
     headers::append(response.headers_mut(), "hearth-invocation", &invocation_id);
     headers::append(response.headers_mut(), "hearth-sandbox", &sandbox.id);
     headers::append(response.headers_mut(), "hearth-start", start.as_str());

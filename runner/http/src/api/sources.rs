@@ -14,7 +14,7 @@ use super::builds::save_archive;
 use super::extract::{Caller, ReadyEngine};
 use super::input::{UPLOAD_TIMEOUT, path_param, query};
 use super::operation::Operation;
-use crate::request_body::Incoming;
+use crate::request_body::BodyReader;
 
 const MAX_SOURCE_BYTES: u64 = ROOT_BOUNDS.bytes / 4;
 
@@ -87,9 +87,9 @@ async fn upload(
     engine.check_storage(&caller.org).await?;
     let room = engine.builds.disk_room(&caller.org).await?;
     let body = if room.bytes < MAX_SOURCE_BYTES {
-        Incoming::new(&request, payload, room.bytes, UPLOAD_TIMEOUT).bounded_by(room.explanation)
+        BodyReader::new(&request, payload, room.bytes, UPLOAD_TIMEOUT).bounded_by(room.explanation)
     } else {
-        Incoming::new(&request, payload, MAX_SOURCE_BYTES, UPLOAD_TIMEOUT).bounded_by("for a source")
+        BodyReader::new(&request, payload, MAX_SOURCE_BYTES, UPLOAD_TIMEOUT).bounded_by("for a source")
     };
     save_archive(body, &folder).await?;
 

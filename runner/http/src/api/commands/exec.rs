@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use actix_web::{HttpRequest, HttpResponse};
+use actix_web::{HttpRequest, HttpResponse, web};
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use hearth_engine::error::{Code, Result};
@@ -160,11 +160,12 @@ impl ExecRequest {
 
 pub async fn exec(
     SandboxInPath(sandbox): SandboxInPath,
+    body_memory: web::Data<BodyMemory>,
     request: HttpRequest,
     body: JsonBody<ExecRequest>,
 ) -> Result<HttpResponse> {
     let org = sandbox.record().org;
-    let input_memory = BodyMemory::of(&request).authenticated(&org);
+    let input_memory = body_memory.authenticated(&org);
     let mut command = body.read_large(MAX_BODY_BYTES, &input_memory).await?;
 
     let stdin = command.take_stdin()?;
@@ -183,7 +184,7 @@ pub async fn exec(
         let follower = Follower { guard, events, encoding, pid, kills_on_drop: true };
         // The guest enforces the time limit. This longer wait ends the request if the guest does not.
         let max_wait = time_limit.unwrap_or_default() + guest::STEP_TIMEOUT;
-        let output_memory = BodyMemory::of(&request).authenticated(&org);
+        let output_memory = body_memory.authenticated(&org);
         follower.respond(&request, max_wait, output_memory).await
     };
     with_recovery_header(&sandbox, run.await)

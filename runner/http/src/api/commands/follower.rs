@@ -15,7 +15,7 @@ use super::output::{CollectedOutput, CommandOutcome, Encoding, ExitStatus, Outpu
 use crate::api::guest;
 use crate::api::output::{NDJSON, StreamResult, error_line, send_line, streamed, wants_ndjson};
 use crate::body_memory::Reservation;
-use crate::response_body::{Cut, Outlet};
+use crate::response_body::{BodySender, StreamError};
 
 /// A caller's attachment to one command.
 pub struct Follower {
@@ -46,7 +46,7 @@ impl Follower {
         reservation: Reservation,
     ) -> Result<HttpResponse> {
         if wants_ndjson(request) {
-            Ok(streamed(request, NDJSON, guest::STEP_TIMEOUT, |outlet| self.stream(outlet)))
+            Ok(streamed(request, NDJSON, guest::STEP_TIMEOUT, |sender| self.stream(sender)))
         } else {
             self.respond_at_end(max_wait, reservation).await
         }
@@ -74,33 +74,33 @@ impl Follower {
     }
 
     /// Sends a line with the pid, then a line for each piece of output, and last a line with the outcome or an error.
-    async fn stream(mut self, outlet: Outlet) -> StreamResult {
-        send_line(&outlet, json!({"pid": self.pid})).await?;
+    async fn stream(mut self, sender: BodySender) -> StreamResult {
+        send_line(&sender, json!({"pid": self.pid})).await?;
 
         let mut unsent = OutputBuffers::default();
         let last_line = loop {
             let event = tokio::select! {
                 event = self.next_event() => event,
-                () = outlet.caller_left() => return Err(Cut::Caller),
+                () = sender.caller_left() => return Err(StreamError::Caller),
             };
             match event {
                 Ok(Event::Output(channel, bytes)) => {
                     unsent.of(channel).extend(bytes);
-                    send_output(&outlet, channel, self.encoding.encode_complete(unsent.of(channel))).await?;
+                    send_output(&sender, channel, self.encoding.encode_complete(unsent.of(channel))).await?;
                 }
-                Ok(Event::Dropped(count)) => send_line(&outlet, json!({"dropped": count})).await?,
+                Ok(Event::Dropped(count)) => send_line(&sender, json!({"dropped": count})).await?,
                 Ok(Event::Ended(ending)) => break json!(self.outcome_of(ending).await),
                 Err(error) => break error_line(&error),
             }
         };
         for channel in [Channel::Stdout, Channel::Stderr] {
-            send_output(&outlet, channel, self.encoding.encode(unsent.of(channel))).await?;
+            send_output(&sender, channel, self.encoding.encode(unsent.of(channel))).await?;
         }
 
         // The sandbox must no longer count as in use by the time that the caller sees the last line.
         drop(self);
-        send_line(&outlet, last_line).await?;
-        outlet.send(None).await
+        send_line(&sender, last_line).await?;
+        sender.send(None).await
     }
 
     async fn next_event(&mut self) -> Result<Event> {
@@ -129,7 +129,7 @@ impl Follower {
 }
 
 /// Sends a piece of output as a line, unless the piece is empty.
-async fn send_output(outlet: &Outlet, channel: Channel, text: String) -> StreamResult {
+async fn send_output(sender: &BodySender, channel: Channel, text: String) -> StreamResult {
     if text.is_empty() {
         return Ok(());
     }
@@ -137,5 +137,5 @@ async fn send_output(outlet: &Outlet, channel: Channel, text: String) -> StreamR
         Channel::Stdout => json!({"stdout": text}),
         Channel::Stderr => json!({"stderr": text}),
     };
-    send_line(outlet, line).await
+    send_line(sender, line).await
 }

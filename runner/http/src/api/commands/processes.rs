@@ -19,7 +19,7 @@ use crate::api::input::{JsonBody, UPLOAD_TIMEOUT, path_param, query};
 use crate::api::output::{no_content, with_recovery_header};
 use crate::api::paging::whole_list;
 use crate::body_memory::BodyMemory;
-use crate::request_body::Incoming;
+use crate::request_body::BodyReader;
 
 /// A command that is running, or that ended while no caller was waiting for it.
 #[derive(Serialize, JsonSchema)]
@@ -69,8 +69,12 @@ pub struct AttachQuery {
     encoding: Encoding,
 }
 
-pub async fn attach(SandboxInPath(sandbox): SandboxInPath, request: HttpRequest) -> Result<HttpResponse> {
-    let output_memory = BodyMemory::of(&request).authenticated(&sandbox.record().org);
+pub async fn attach(
+    SandboxInPath(sandbox): SandboxInPath,
+    body_memory: web::Data<BodyMemory>,
+    request: HttpRequest,
+) -> Result<HttpResponse> {
+    let output_memory = body_memory.authenticated(&sandbox.record().org);
     with_process(&sandbox, &request, async |guard, pid| {
         let AttachQuery { encoding } = query(&request)?;
         let events = guest::call(&guard, guard.sandbox.attach(pid)).await?;
@@ -95,7 +99,7 @@ pub async fn write_stdin(
 ) -> Result<HttpResponse> {
     with_process(&sandbox, &request, async |guard, pid| {
         let StdinQuery { close } = query(&request)?;
-        let body = Incoming::new(&request, payload, u64::MAX, UPLOAD_TIMEOUT);
+        let body = BodyReader::new(&request, payload, u64::MAX, UPLOAD_TIMEOUT);
         guest::upload(&guard, body, async |input| guard.sandbox.feed(pid, input, close).await).await?;
         Ok(no_content())
     })

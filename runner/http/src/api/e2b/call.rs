@@ -30,7 +30,7 @@ pub struct Call {
 
 impl Call {
     /// Wakes the sandbox if need be. The caller must already have checked the request's token.
-    pub async fn begin(request: HttpRequest, sandbox: Arc<SandboxHandle>) -> Result<Self> {
+    pub async fn begin(request: HttpRequest, sandbox: Arc<SandboxHandle>, body_memory: &BodyMemory) -> Result<Self> {
         let guard = match sandbox.enter().await {
             Ok(guard) => guard,
             Err(error) if error.code() == Code::NotFound => return Err(E2bError::sandbox_gone()),
@@ -42,7 +42,7 @@ impl Call {
         }
 
         let record = sandbox.record();
-        let reservation = BodyMemory::of(&request).authenticated(&record.org);
+        let reservation = body_memory.authenticated(&record.org);
         let user = requested_user(&request).unwrap_or(record.lineage.settings.user);
         Ok(Self { request, sandbox, guard, user, reservation })
     }

@@ -21,8 +21,8 @@ use crate::api::guest;
 use crate::api::input::{JsonBody, text_header};
 use crate::api::output::streamed;
 use crate::body_memory::Reservation;
-use crate::request_body::Incoming;
-use crate::response_body::{Cut, Outlet};
+use crate::request_body::BodyReader;
+use crate::response_body::{BodySender, StreamError};
 
 const UNARY_CONTENT_TYPE: &str = "application/json";
 const STREAM_CONTENT_TYPE: &str = "application/connect+json";
@@ -75,7 +75,7 @@ pub async fn read_only_message<T: DeserializeOwned>(call: &Call, payload: web::P
 
 /// Reads the messages of a request's stream.
 pub struct MessageReader<'a> {
-    body: Incoming,
+    body: BodyReader,
     /// The bytes that have arrived and that do not make a whole frame yet.
     buffer: BytesMut,
     reservation: &'a Reservation,
@@ -85,7 +85,7 @@ impl<'a> MessageReader<'a> {
     pub fn new(call: &'a Call, payload: web::Payload) -> Result<Self> {
         check_content_type(&call.request, STREAM_CONTENT_TYPE)?;
         let timeout = call_timeout(&call.request).unwrap_or(DEFAULT_STREAM_TIMEOUT);
-        let body = Incoming::new(&call.request, payload, u64::MAX, timeout);
+        let body = BodyReader::new(&call.request, payload, u64::MAX, timeout);
         Ok(Self { body, buffer: BytesMut::new(), reservation: &call.reservation })
     }
 
@@ -176,11 +176,11 @@ pub fn stream_response(
     let keepalive_interval = Duration::from_secs(keepalive_seconds);
     let timeout = call_timeout(request);
 
-    streamed(request, STREAM_CONTENT_TYPE, guest::STEP_TIMEOUT, async move |outlet: Outlet| {
+    streamed(request, STREAM_CONTENT_TYPE, guest::STEP_TIMEOUT, async move |sender: BodySender| {
         let mut deadline = pin!(sleep(timeout.unwrap_or_default()));
         let mut message = first;
         let outcome = loop {
-            outlet.send(Some(message_frame(&message))).await?;
+            sender.send(Some(message_frame(&message))).await?;
 
             // The same call of `next` is polled again after a keepalive, because cancelling it could lose a message.
             let mut pending = pin!(next());
@@ -189,8 +189,8 @@ pub fn stream_response(
                     biased;
                     () = &mut deadline, if timeout.is_some() => break Err(deadline_exceeded()),
                     received = &mut pending => break received,
-                    () = outlet.caller_left() => return Err(Cut::Caller),
-                    () = sleep(keepalive_interval) => outlet.send(Some(message_frame(&keepalive))).await?,
+                    () = sender.caller_left() => return Err(StreamError::Caller),
+                    () = sleep(keepalive_interval) => sender.send(Some(message_frame(&keepalive))).await?,
                 }
             };
             match received {
@@ -199,8 +199,8 @@ pub fn stream_response(
                 Err(error) => break Err(error),
             }
         };
-        outlet.send(Some(end_frame(outcome))).await?;
-        outlet.send(None).await
+        sender.send(Some(end_frame(outcome))).await?;
+        sender.send(None).await
     })
 }
 

@@ -11,11 +11,13 @@ use super::error::{E2bError, Result};
 use super::extract::OpenedSandbox;
 use super::{connect, file_transfer, filesystem, process};
 use crate::api::output::no_content;
-use crate::api::ports::{PortRequest, forward_to_port};
+use crate::api::ports::{PortRequest, proxy_to_port};
+use crate::body_memory::BodyMemory;
 
 pub async fn handle(
     OpenedSandbox { engine, sandbox, port }: OpenedSandbox,
     routing: web::Data<RoutingConfig>,
+    body_memory: web::Data<BodyMemory>,
     request: HttpRequest,
     payload: web::Payload,
 ) -> Result<HttpResponse> {
@@ -28,12 +30,12 @@ pub async fn handle(
     if port != ENVD_PORT {
         let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
         let port_request = PortRequest { request: &request, payload, port, prefix: "", target };
-        return Ok(forward_to_port(&engine, &routing, &sandbox, port_request).await?);
+        return Ok(proxy_to_port(&engine, &routing, &sandbox, port_request).await?);
     }
     if request.path() == "/health" {
         return Ok(no_content());
     }
-    let call = Call::begin(request.clone(), sandbox).await?;
+    let call = Call::begin(request.clone(), sandbox, &body_memory).await?;
     handle_envd(&request, call, payload).await
 }
 

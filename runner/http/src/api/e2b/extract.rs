@@ -20,7 +20,7 @@ use super::error::{E2bError, Result};
 use super::tokens::{access_token, has_token, has_valid_signature, traffic_token};
 use crate::api::extract::{find_sandbox_in_path, listener_data, wait_for_engine};
 use crate::auth::{self, Identity};
-use crate::relay;
+use crate::forward;
 
 /// A caller of the control plane, whose key may manage its org. Extracting it counts against the org's request rate.
 pub struct KeyHolder {
@@ -107,7 +107,7 @@ impl FromRequest for OpenedSandbox {
             let routing = listener_data::<RoutingConfig>(&request)?;
             let address = SandboxAddress::of(request.head(), &routing.domain).ok_or_else(E2bError::sandbox_gone)?;
             let sandbox = match engine.sandboxes.by_id(&address.sandbox_id).await? {
-                Some(sandbox) if sandbox.term().is_some() => relay::fenced(&request, sandbox),
+                Some(sandbox) if sandbox.term().is_some() => forward::require_host_lease(&request, sandbox),
                 _ => return Err(E2bError::sandbox_gone()),
             };
             check_port_access(engine, &request, &sandbox, address.port)?;

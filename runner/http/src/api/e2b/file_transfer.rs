@@ -16,7 +16,7 @@ use super::call::Call;
 use super::error::{Result, refuse_option};
 use crate::api::input::query_param;
 use crate::api::{files, guest};
-use crate::request_body::Incoming;
+use crate::request_body::BodyReader;
 
 const MAX_FILES_IN_FORM: usize = 10_000;
 
@@ -65,7 +65,7 @@ pub async fn upload(call: Call, payload: web::Payload) -> Result<HttpResponse> {
 }
 
 /// Writes each part of a form to the path that is its file name. With a path in the query, the form has only one part.
-async fn write_form(call: &Call, body: Incoming, path_in_query: Option<String>) -> Result<HttpResponse> {
+async fn write_form(call: &Call, body: BodyReader, path_in_query: Option<String>) -> Result<HttpResponse> {
     let max_files = if path_in_query.is_some() { 1 } else { MAX_FILES_IN_FORM };
     let invalid_form = |error| Code::Invalid.because(format!("the form is wrong: {error}"));
     let mut form = Multipart::new(call.request.headers(), guest::pieces_of(body).map_err(PayloadError::Io));
