@@ -1,85 +1,111 @@
-// Signing in, and keeping the view in the address up to date.
+// The dashboard's entry point. It signs the user in, and redraws the view that the URL's fragment names.
 
-import { address, element, session } from "./parts.js";
-import { forget, takeReading } from "./plots.js";
+import { element, session, viewUrl } from "./parts.js";
+import { clearHistory, pollStats } from "./plots.js";
 import { VIEWS } from "./views.js";
 
 const REFRESH_MILLIS = 2000;
-const [nav, main, trouble, form, signOut] = ["nav", "main", "#trouble", "#sign-in", "#sign-out"].map((it) => document.querySelector(it));
-let newestDrawing = 0;
-/** An action's failure stays until the next action or view. */
-let failedAction = null;
 
-function tell(error) {
-  const shown = error ?? failedAction;
-  trouble.hidden = !shown;
-  trouble.textContent = !shown || shown.status ? (shown?.message ?? "") : "The server does not answer. This is what it last said.";
+const nav = document.querySelector("nav");
+const main = document.querySelector("main");
+const errorBanner = document.querySelector("#trouble");
+const signInForm = document.querySelector("#sign-in");
+const signOutButton = document.querySelector("#sign-out");
+
+/** Counts the redraws that have begun, so that a slow one cannot overwrite a newer one. */
+let latestDraw = 0;
+/** The error of the last action. It stays on the page until the next action or view. */
+let actionError = null;
+
+/** Shows the error, or else the last action's error, or else hides the banner. */
+function showError(error) {
+  const shown = error ?? actionError;
+  errorBanner.hidden = !shown;
+  if (!shown) errorBanner.textContent = "";
+  else if (shown.status) errorBanner.textContent = shown.message;
+  else errorBanner.textContent = "The server does not answer. This is what it last said.";
 }
 
-function useKey(key) {
+/** Signs in with the key, or signs out if it is null. Everything that the previous key could see is removed. */
+function setKey(key) {
   session.key = key;
   if (key) sessionStorage.setItem("key", key);
   else sessionStorage.removeItem("key");
-  [form.hidden, signOut.hidden, nav.hidden] = [Boolean(key), !key, !key];
-  newestDrawing += 1;
+
+  signInForm.hidden = Boolean(key);
+  signOutButton.hidden = !key;
+  nav.hidden = !key;
+  latestDraw += 1;
   main.replaceChildren();
-  forget();
+  clearHistory();
 }
 
-/** Replaces only what has changed, so that an open menu, a selection and a click survive. */
-function show(nodes) {
-  nodes.forEach((node, index) => {
+function holdsSelection(node) {
+  return !getSelection().isCollapsed && node.contains(getSelection().anchorNode);
+}
+
+/** Shows the nodes. It replaces only those that have changed, so that an open menu, a selection and a click survive. */
+function updatePage(nodes) {
+  for (const [index, node] of nodes.entries()) {
     const old = main.children[index];
     if (!old) main.append(node);
-    else if (!old.isEqualNode(node) && !isBeingRead(old)) old.replaceWith(node);
-  });
+    else if (!old.isEqualNode(node) && !holdsSelection(old)) old.replaceWith(node);
+  }
   while (main.children.length > nodes.length) main.lastChild.remove();
 }
 
-const isBeingRead = (node) => !getSelection().isCollapsed && node.contains(getSelection().anchorNode);
-
-async function draw(withReading) {
+/** Fetches and shows the current view. With `withStats`, it first adds a point to the plots. */
+async function draw({ withStats }) {
   if (!session.key) return;
-  const [wanted, search] = location.hash.slice(1).split("?");
-  const [view, drawing] = [Object.hasOwn(VIEWS, wanted) ? wanted : "functions", ++newestDrawing];
-  for (const tab of nav.children) tab.ariaCurrent = tab.hash === address(view) ? "page" : null;
+  const [requestedView, search] = location.hash.slice(1).split("?");
+  const view = Object.hasOwn(VIEWS, requestedView) ? requestedView : "functions";
+  const thisDraw = ++latestDraw;
+  for (const tab of nav.children) tab.ariaCurrent = tab.hash === viewUrl(view) ? "page" : null;
+
   try {
-    if (withReading) signOut.textContent = `Sign out of ${(await takeReading()) ?? "this org"}`;
+    if (withStats) {
+      const org = await pollStats();
+      signOutButton.textContent = `Sign out of ${org ?? "this org"}`;
+    }
     const nodes = await VIEWS[view](Object.fromEntries(new URLSearchParams(search)));
-    if (drawing !== newestDrawing) return;
-    show(nodes.flat().filter(Boolean));
-    tell(null);
+    if (thisDraw !== latestDraw) return;
+    updatePage(nodes.flat().filter(Boolean));
+    showError(null);
   } catch (error) {
-    if (error.status === 401) useKey(null);
-    tell(error);
+    if (error.status === 401) setKey(null);
+    showError(error);
   }
 }
 
-function start(key) {
-  useKey(key);
-  tell(null);
-  draw(true);
+function restartWithKey(key) {
+  setKey(key);
+  showError(null);
+  draw({ withStats: true });
 }
 
-session.changed = (error) => {
-  failedAction = error;
-  draw(false);
+session.onChange = (error) => {
+  actionError = error;
+  draw({ withStats: false });
 };
 addEventListener("hashchange", () => {
   main.replaceChildren();
-  session.changed(null);
+  session.onChange(null);
 });
-form.onsubmit = (event) => {
+signInForm.onsubmit = (event) => {
   event.preventDefault();
-  const key = form.elements.key.value.trim();
-  form.reset();
-  if (/^[!-~]+$/.test(key)) start(key);
-  else tell({ status: 401, message: "A key is hth_ and hex digits." });
+  const key = signInForm.elements.key.value.trim();
+  signInForm.reset();
+  // The key is sent in a header, so it must be printable ASCII.
+  if (/^[!-~]+$/.test(key)) restartWithKey(key);
+  else showError({ status: 401, message: "A key is hth_ and hex digits." });
 };
-signOut.onclick = () => start(null);
-nav.append(...Object.keys(VIEWS).map((name) => element("a", { href: address(name) }, name[0].toUpperCase() + name.slice(1))));
-start(session.key);
+signOutButton.onclick = () => restartWithKey(null);
+
+for (const name of Object.keys(VIEWS)) {
+  nav.append(element("a", { href: viewUrl(name) }, name[0].toUpperCase() + name.slice(1)));
+}
+restartWithKey(session.key);
 for (;;) {
   await new Promise((resolve) => setTimeout(resolve, REFRESH_MILLIS));
-  await draw(true);
+  await draw({ withStats: true });
 }

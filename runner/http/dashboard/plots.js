@@ -1,120 +1,210 @@
-// The last five minutes of each function, from the differences between readings of its counters.
+// Plots the last five minutes of each function. The server keeps only counters, so this module polls them, and turns
+// the difference between two readings into a point of rates.
 
 import { element, fromEveryHost } from "./parts.js";
 
-const SPAN_SECONDS = 300;
-const STARTS = { reuse: "faint", warm: "green", resume: "teal", wake: "blue", restore: "violet", boot: "red" };
-const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [600, 150, 44, 10, 18];
+const HISTORY_SECONDS = 300;
+/** The colour of each value of `Hearth-Start`. */
+const START_COLOURS = { reuse: "faint", warm: "green", resume: "teal", wake: "blue", restore: "violet", boot: "red" };
 
-const history = new Map();
-let before = new Map();
+// The size of a plot, and the edges of the area within its axis labels, in SVG units.
+const WIDTH = 600;
+const HEIGHT = 150;
+const LEFT = 44;
+const RIGHT = WIDTH - 4;
+const TOP = 10;
+const BOTTOM = HEIGHT - 18;
+
+/** Each function's points, oldest first. A point sums the rates of all hosts. */
+const pointsByFunction = new Map();
+/** The previous reading of the counters, by `HOST/FUNCTION`. */
+let previousReadings = new Map();
+/** The upper bound of each latency bucket, in seconds. */
 let buckets = [];
 
-export function forget() {
-  history.clear();
-  before = new Map();
+export function clearHistory() {
+  pointsByFunction.clear();
+  previousReadings = new Map();
 }
 
-/** Gives the org that the key is for. */
-export async function takeReading() {
-  const [hosts, at] = [await fromEveryHost("stats"), Date.now() / 1000];
-  const [steps, readings] = [new Map(), new Map()];
-  for (const [node, stats] of hosts) {
+/** Adds one host's rates between two readings to a point. */
+function addRates(point, previous, reading) {
+  const seconds = Math.max(reading.at - previous.at, 0.001);
+  // A counter that has gone down belongs to a host that restarted, and counts from zero.
+  const rate = (count, earlier = 0) => (count < earlier ? count : count - earlier) / seconds;
+
+  for (const [start, count] of Object.entries(reading.starts)) {
+    const startRate = rate(count, previous.starts[start]);
+    point.starts[start] = (point.starts[start] ?? 0) + startRate;
+    point.rate += startRate;
+  }
+  point.errors += rate(reading.errors, previous.errors);
+  for (const [index, count] of reading.latencies.entries()) {
+    point.latencies[index] += rate(count, previous.latencies[index]);
+  }
+  for (const [kind, count] of Object.entries(reading.pool)) {
+    point.pool[kind] = (point.pool[kind] ?? 0) + count;
+  }
+}
+
+/** Reads every host's counters, and adds a point for each function. Returns the name of the key's org. */
+export async function pollStats() {
+  const hosts = await fromEveryHost("stats");
+  const at = Date.now() / 1000;
+
+  const newPoints = new Map();
+  const readings = new Map();
+  for (const [host, stats] of hosts) {
     buckets = stats.buckets;
-    for (const [name, now] of Object.entries(stats.functions)) {
-      const last = before.get(`${node}/${name}`) ?? { ...now, at: at - 1 };
-      // A host that has started again counts from zero.
-      const rate = (count, earlier = 0) => (count < earlier ? count : count - earlier) / Math.max(at - last.at, 0.001);
-      const step = steps.get(name) ?? { at, rate: 0, errors: 0, starts: {}, latencies: buckets.map(() => 0), pool: {} };
-      for (const [start, count] of Object.entries(now.starts)) {
-        step.starts[start] = (step.starts[start] ?? 0) + rate(count, last.starts[start]);
-        step.rate += rate(count, last.starts[start]);
+    for (const [name, counters] of Object.entries(stats.functions)) {
+      if (!newPoints.has(name)) {
+        newPoints.set(name, { at, rate: 0, errors: 0, starts: {}, latencies: buckets.map(() => 0), pool: {} });
       }
-      step.errors += rate(now.errors, last.errors);
-      now.latencies.forEach((count, index) => (step.latencies[index] += rate(count, last.latencies[index])));
-      for (const [kind, count] of Object.entries(now.pool)) step.pool[kind] = (step.pool[kind] ?? 0) + count;
-      steps.set(name, step);
-      readings.set(`${node}/${name}`, { ...now, at });
+      const key = `${host}/${name}`;
+      const reading = { ...counters, at };
+      // A first reading is compared with itself, so its rates are zero.
+      addRates(newPoints.get(name), previousReadings.get(key) ?? reading, reading);
+      readings.set(key, reading);
     }
   }
-  before = readings;
-  for (const name of history.keys()) if (!steps.has(name)) history.delete(name);
-  for (const [name, step] of steps) {
-    history.set(name, [...(history.get(name) ?? []).filter((old) => old.at > at - SPAN_SECONDS), step]);
+  previousReadings = readings;
+
+  for (const name of pointsByFunction.keys()) {
+    if (!newPoints.has(name)) pointsByFunction.delete(name);
+  }
+  for (const [name, point] of newPoints) {
+    const recent = (pointsByFunction.get(name) ?? []).filter((old) => old.at > at - HISTORY_SECONDS);
+    pointsByFunction.set(name, [...recent, point]);
   }
   return hosts[0]?.[1].org;
 }
 
-export const latest = (name) => history.get(name)?.at(-1);
+export const latestPoint = (name) => pointsByFunction.get(name)?.at(-1);
 
-/** In milliseconds, as Prometheus would estimate it. */
-export function percentile(step, share) {
-  if (!step?.rate) return null;
-  const wanted = step.rate * share;
-  const index = step.latencies.findIndex((count) => count >= wanted);
+/** Returns a latency percentile in milliseconds, or null without requests. It interpolates as Prometheus does. */
+export function percentile(point, fraction) {
+  if (!point?.rate) return null;
+  const rank = point.rate * fraction;
+  const index = point.latencies.findIndex((count) => count >= rank);
   if (index < 0) return buckets.at(-1) * 1000;
-  const [low, below] = [buckets[index - 1] ?? 0, step.latencies[index - 1] ?? 0];
-  return (low + ((buckets[index] - low) * (wanted - below)) / (step.latencies[index] - below)) * 1000;
+
+  const lowerBound = buckets[index - 1] ?? 0;
+  const countBelow = point.latencies[index - 1] ?? 0;
+  const countInBucket = point.latencies[index] - countBelow;
+  return (lowerBound + ((buckets[index] - lowerBound) * (rank - countBelow)) / countInBucket) * 1000;
 }
 
-export const brief = (number) => (number === null || number === undefined ? "–" : String(Number(number.toPrecision(3))));
+/** Formats a number to three significant digits, or as a dash if there is none. */
+export function formatNumber(number) {
+  return number === null || number === undefined ? "–" : String(Number(number.toPrecision(3)));
+}
 
-function shape(tag, attributes, ...children) {
+function svgElement(tag, attributes, ...children) {
   const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
   node.append(...children);
   return node;
 }
 
-function roundedUp(number) {
+/** Rounds up to a number that suits the top of an axis. */
+function roundUp(number) {
   const unit = 10 ** Math.floor(Math.log10(number));
   return unit * [1, 2, 4, 6, 8, 10].find((factor) => unit * factor >= number);
 }
 
-/** Each of `series` is [its name, its colour, its value at a step]. */
-function plot(title, steps, series, isStacked = false) {
-  const values = series.map(([, , value]) => steps.map(value));
-  const end = steps.at(-1)?.at ?? 0;
-  const span = [60, 120, SPAN_SECONDS].find((seconds) => seconds >= end - (steps[0]?.at ?? 0)) ?? SPAN_SECONDS;
-  const top = isStacked ? 100 : roundedUp(Math.max(2, ...values.flat()));
-  const x = (at) => WIDTH - 4 - ((end - at) / span) * (WIDTH - 4 - LEFT);
-  const y = (value) => HEIGHT - BOTTOM - (value / top) * (HEIGHT - BOTTOM - TOP);
-  const svg = shape("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title });
-  for (const level of [0, top / 2, top]) {
-    svg.append(shape("line", { x1: LEFT, x2: WIDTH - 4, y1: y(level), y2: y(level) }));
-    svg.append(shape("text", { x: LEFT - 6, y: y(level) + 3, "text-anchor": "end" }, brief(level)));
+/** Returns an SVG with only its axes, and the functions that map a time to `x` and a value to `y`. */
+function emptyPlot(title, points, maxValue) {
+  const start = points[0]?.at ?? 0;
+  const end = points.at(-1)?.at ?? 0;
+  const shownSeconds = [60, 120].find((seconds) => seconds >= end - start) ?? HISTORY_SECONDS;
+  const x = (at) => RIGHT - ((end - at) / shownSeconds) * (RIGHT - LEFT);
+  const y = (value) => BOTTOM - (value / maxValue) * (BOTTOM - TOP);
+
+  const svg = svgElement("svg", { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, role: "img", "aria-label": title });
+  for (const level of [0, maxValue / 2, maxValue]) {
+    svg.append(svgElement("line", { x1: LEFT, x2: RIGHT, y1: y(level), y2: y(level) }));
+    svg.append(svgElement("text", { x: LEFT - 6, y: y(level) + 3, "text-anchor": "end" }, formatNumber(level)));
   }
-  svg.append(shape("text", { x: LEFT, y: HEIGHT - 4 }, `${span / 60} min ago`));
-  svg.append(shape("text", { x: WIDTH - 4, y: HEIGHT - 4, "text-anchor": "end" }, "now"));
-  const floors = steps.map(() => 0);
-  series.forEach(([, colour], row) => {
-    const bar = (value, at) => {
-      const [left, right] = [x(steps[at - 1]?.at ?? steps[at].at), x(steps[at].at)];
-      floors[at] += value;
-      return shape("rect", { class: colour, x: left, width: Math.max(0, right - left - 0.5), y: y(floors[at]), height: y(0) - y(value) });
-    };
-    const point = (value, at) =>
-      value === null ? "" : `${(values[row][at - 1] ?? null) === null ? "M" : "L"}${x(steps[at].at)},${y(value)}h0`;
-    if (isStacked) svg.append(...values[row].flatMap((value, at) => (value ? [bar(value, at)] : [])));
-    else svg.append(shape("path", { class: colour, d: values[row].map(point).join("") }));
-  });
-  const legend = series.map(([name, colour], row) =>
-    element("span", { className: colour }, isStacked ? name : `${name} ${brief(values[row].at(-1))}`),
-  );
+  svg.append(svgElement("text", { x: LEFT, y: HEIGHT - 4 }, `${shownSeconds / 60} min ago`));
+  svg.append(svgElement("text", { x: RIGHT, y: HEIGHT - 4, "text-anchor": "end" }, "now"));
+  return { svg, x, y };
+}
+
+function figure(title, legend, svg) {
   return element("figure", {}, element("figcaption", {}, element("h3", {}, title), legend), svg);
 }
 
-export function plots(name) {
-  // The first reading has none before it, and so no rates.
-  const steps = history.get(name)?.slice(1) ?? [];
-  const share = (start) => (step) => (100 * (step.starts[start] ?? 0)) / (step.rate || 1);
-  const depth = (kind, colour) => [kind, colour, (step) => step.pool[kind]];
+/** Plots a line for each of `series`, which are `{ name, colour, valueAt(point) }`. A null value leaves a gap. */
+function linePlot(title, points, series) {
+  const allValues = series.flatMap(({ valueAt }) => points.map(valueAt));
+  const { svg, x, y } = emptyPlot(title, points, roundUp(Math.max(2, ...allValues)));
+
+  const legend = [];
+  for (const { name, colour, valueAt } of series) {
+    let path = "";
+    let previous = null;
+    for (const point of points) {
+      const value = valueAt(point);
+      // The segment of no length, `h0`, makes a value between two gaps visible.
+      if (value !== null) path += `${previous === null ? "M" : "L"}${x(point.at)},${y(value)}h0`;
+      previous = value ?? null;
+    }
+    svg.append(svgElement("path", { class: colour, d: path }));
+    legend.push(element("span", { className: colour }, `${name} ${formatNumber(previous)}`));
+  }
+  return figure(title, legend, svg);
+}
+
+/** Plots `series` of percentages as bars, each on top of the series before it. */
+function stackedPlot(title, points, series) {
+  const { svg, x, y } = emptyPlot(title, points, 100);
+  const totals = points.map(() => 0);
+  for (const { colour, valueAt } of series) {
+    for (const [index, point] of points.entries()) {
+      const value = valueAt(point);
+      if (!value) continue;
+      totals[index] += value;
+      // A bar covers the time since the previous point.
+      const left = x((points[index - 1] ?? point).at);
+      const width = Math.max(0, x(point.at) - left - 0.5);
+      svg.append(svgElement("rect", { class: colour, x: left, width, y: y(totals[index]), height: y(0) - y(value) }));
+    }
+  }
+  const legend = series.map(({ name, colour }) => element("span", { className: colour }, name));
+  return figure(title, legend, svg);
+}
+
+/** Returns the four plots of a function. */
+export function plots(functionName) {
+  // The first point comes from the first reading, so it has no rates.
+  const points = pointsByFunction.get(functionName)?.slice(1) ?? [];
+
+  const requests = [
+    { name: "errors", colour: "red", valueAt: (point) => point.errors },
+    { name: "answered", colour: "blue", valueAt: (point) => point.rate },
+  ];
+  const latencies = [
+    { name: "p99", colour: "violet", valueAt: (point) => percentile(point, 0.99) },
+    { name: "p50", colour: "teal", valueAt: (point) => percentile(point, 0.5) },
+  ];
+  const starts = Object.entries(START_COLOURS).map(([name, colour]) => ({
+    name,
+    colour,
+    valueAt: (point) => (100 * (point.starts[name] ?? 0)) / (point.rate || 1),
+  }));
+  const poolColours = { queued: "red", live: "faint", busy: "blue", warm: "green" };
+  const pool = Object.entries(poolColours).map(([name, colour]) => ({
+    name,
+    colour,
+    valueAt: (point) => point.pool[name],
+  }));
+
   return element(
     "div",
     { className: "plots" },
-    plot("Requests a second", steps, [["errors", "red", (step) => step.errors], ["answered", "blue", (step) => step.rate]]),
-    plot("Latency in ms", steps, [["p99", "violet", (step) => percentile(step, 0.99)], ["p50", "teal", (step) => percentile(step, 0.5)]]),
-    plot("Hearth-Start in %", steps, Object.entries(STARTS).map(([start, colour]) => [start, colour, share(start)]), true),
-    plot("Pool", steps, [depth("queued", "red"), depth("live", "faint"), depth("busy", "blue"), depth("warm", "green")]),
+    linePlot("Requests a second", points, requests),
+    linePlot("Latency in ms", points, latencies),
+    stackedPlot("Hearth-Start in %", points, starts),
+    linePlot("Pool", points, pool),
   );
 }

@@ -1,50 +1,96 @@
-// Each view takes its address's parameters, and gives what to show.
+// The dashboard's views. Each is a function that takes the parameters in the URL's fragment, and returns the elements to
+// show. That list may hold nested lists, and falsy values, which are skipped.
 
-import { action, api, element, filters, fromEveryHost, heading, lines, link, mono, more, note, size, state, table, text, time } from "./parts.js";
-import { brief, latest, percentile, plots } from "./plots.js";
+import {
+  actionButton,
+  api,
+  element,
+  filters,
+  formatSize,
+  formatTime,
+  fromEveryHost,
+  heading,
+  link,
+  mono,
+  monoText,
+  note,
+  pageLinks,
+  stateLabel,
+  table,
+  text,
+} from "./parts.js";
+import { formatNumber, latestPoint, percentile, plots } from "./plots.js";
 
-const PAGE = 50;
+const PAGE_SIZE = 50;
 const LOG_LINES = 200;
-const part = encodeURIComponent;
-const names = async () => (await api("functions")).items.map((item) => item.name);
-/** It may have been deleted since it was chosen. */
-const unlessGone = (path) => api(path).catch((error) => (error.status === 404 ? null : Promise.reject(error)));
+const MAX_SHOWN_BODY_LENGTH = 65536;
 
+const encode = encodeURIComponent;
+
+async function functionNames() {
+  const { items } = await api("functions");
+  return items.map((item) => item.name);
+}
+
+/** Calls the API, and returns null if it answers with the error `status`. */
+async function fetchUnless(status, path) {
+  try {
+    return await api(path);
+  } catch (error) {
+    if (error.status === status) return null;
+    throw error;
+  }
+}
+
+/** Fetches the item that the user has chosen, or returns null if it has been deleted since. */
+const fetchUnlessGone = (path) => fetchUnless(404, path);
+
+/** Lists the functions, and plots the chosen function. */
 async function functions(query) {
   const { items } = await api("functions");
   const chosen = items.find((item) => item.name === query.function) ?? items[0];
-  const now = (item) => latest(item.name);
+  const point = (item) => latestPoint(item.name);
   const columns = {
     Function: (item) => link(item.name, "functions", { function: item.name }),
     Version: (item) => item.version,
-    Deployed: (item) => time(item.deployed_at),
-    "Requests/s": (item) => brief(now(item)?.rate),
-    "Errors/s": (item) => brief(now(item)?.errors),
-    "p50 ms": (item) => brief(percentile(now(item), 0.5)),
-    "p99 ms": (item) => brief(percentile(now(item), 0.99)),
-    Warm: (item) => brief(now(item)?.pool.warm),
-    Busy: (item) => brief(now(item)?.pool.busy),
-    "": ({ name }) => [link("sessions", "sandboxes", { function: name }), " · ", link("logs", "logs", { function: name })],
+    Deployed: (item) => formatTime(item.deployed_at),
+    "Requests/s": (item) => formatNumber(point(item)?.rate),
+    "Errors/s": (item) => formatNumber(point(item)?.errors),
+    "p50 ms": (item) => formatNumber(percentile(point(item), 0.5)),
+    "p99 ms": (item) => formatNumber(percentile(point(item), 0.99)),
+    Warm: (item) => formatNumber(point(item)?.pool.warm),
+    Busy: (item) => formatNumber(point(item)?.pool.busy),
+    "": ({ name }) => [
+      link("sessions", "sandboxes", { function: name }),
+      " · ",
+      link("logs", "logs", { function: name }),
+    ],
   };
-  const list = table(items, columns, "No function is deployed. Try: hearth new python app && hearth deploy app", (item) => item === chosen);
+  const emptyMessage = "No function is deployed. Try: hearth new python app && hearth deploy app";
+  const list = table(items, columns, emptyMessage, (item) => item === chosen);
   return [chosen && [heading(chosen.name), plots(chosen.name)], heading("Functions"), list];
 }
 
 function sandboxActions({ id, state }) {
-  const path = `sandboxes/${part(id)}`;
+  const path = `sandboxes/${encode(id)}`;
   return [
-    state !== "running" && action("Wake", "POST", `${path}/resume`),
-    ["running", "paused"].includes(state) && action("Suspend", "POST", `${path}/suspend`),
-    action("Fork", "POST", `${path}/fork`),
-    action("Delete", "DELETE", path, { question: `Delete ${id}, with its memory and files?` }),
+    state !== "running" && actionButton("Wake", "POST", `${path}/resume`),
+    ["running", "paused"].includes(state) && actionButton("Suspend", "POST", `${path}/suspend`),
+    actionButton("Fork", "POST", `${path}/fork`),
+    actionButton("Delete", "DELETE", path, { question: `Delete ${id}, with its memory and files?` }),
   ];
 }
 
+/** Lists the kept sandboxes and snapshots, and shows the settings of the chosen sandbox. */
 async function sandboxes(query) {
   const { id, ...filter } = query;
-  const [all, page, chosen] = await Promise.all([names(), api("sandboxes", { ...filter, limit: PAGE }), id && unlessGone(`sandboxes/${part(id)}`)]);
-  const snapshots = (await api("snapshots", { sandbox: chosen?.id, limit: PAGE })).items;
-  // A fork's is its source's, until it has one of its own.
+  const [names, page, chosen] = await Promise.all([
+    functionNames(),
+    api("sandboxes", { ...filter, limit: PAGE_SIZE }),
+    id && fetchUnlessGone(`sandboxes/${encode(id)}`),
+  ]);
+  const snapshots = (await api("snapshots", { sandbox: chosen?.id, limit: PAGE_SIZE })).items;
+  // Until a fork is saved, its last snapshot belongs to its source, and so is missing from that list.
   const last = chosen?.last_snapshot;
   if (last && !snapshots.some((snapshot) => snapshot.id === last.id)) snapshots.push(last);
   const columns = {
@@ -52,109 +98,136 @@ async function sandboxes(query) {
     Function: (item) => (item.function ? `${item.function} v${item.version}` : ""),
     Session: (item) => text(item.session),
     Labels: (item) => text(Object.entries(item.labels).map((pair) => pair.join("=")).join(" ")),
-    State: (item) => [state(item.state), item.failure && text(item.failure)],
-    Active: (item) => time(item.active_at),
-    Saved: (item) => time(item.last_snapshot?.created_at),
+    State: (item) => [stateLabel(item.state), item.failure && text(item.failure)],
+    Active: (item) => formatTime(item.active_at),
+    Saved: (item) => formatTime(item.last_snapshot?.created_at),
     "": sandboxActions,
   };
-  const ofSnapshots = {
+  const snapshotColumns = {
     Snapshot: (item) => mono(item.id),
     Name: (item) => text(item.name),
     Of: (item) => mono(item.sandbox),
     Kind: (item) => item.kind,
-    Size: (item) => size(item.logical_bytes),
-    Stored: (item) => size(item.stored_bytes),
-    Taken: (item) => time(item.created_at),
-    "": (item) => !item.automatic && action("Delete", "DELETE", `snapshots/${part(item.id)}`, { question: `Delete ${item.id}?` }),
+    Size: (item) => formatSize(item.logical_bytes),
+    Stored: (item) => formatSize(item.stored_bytes),
+    Taken: (item) => formatTime(item.created_at),
+    "": (item) =>
+      !item.automatic &&
+      actionButton("Delete", "DELETE", `snapshots/${encode(item.id)}`, { question: `Delete ${item.id}?` }),
   };
   return [
-    filters("sandboxes", query, { function: ["any", all], state: ["any", ["running", "paused", "suspended", "failed"]] }),
+    filters("sandboxes", query, {
+      function: { values: names, anyLabel: "any" },
+      state: { values: ["running", "paused", "suspended", "failed"], anyLabel: "any" },
+    }),
     table(page.items, columns, "There is no such session or sandbox.", (item) => item.id === id),
-    more("sandboxes", query, page),
+    pageLinks("sandboxes", query, page),
     heading(chosen ? `Snapshots of ${chosen.id}` : "Snapshots"),
-    table(snapshots, ofSnapshots, "None has been taken."),
-    snapshots.length >= PAGE && note(`These are the first ${PAGE}. Choose a sandbox for its own.`),
+    table(snapshots, snapshotColumns, "None has been taken."),
+    snapshots.length >= PAGE_SIZE && note(`These are the first ${PAGE_SIZE}. Choose a sandbox for its own.`),
     chosen && [heading("Its settings"), element("pre", {}, JSON.stringify(chosen, null, 2))],
   ];
 }
 
-function message(title, stored) {
+/** Shows a stored request or response. */
+function storedMessage(title, stored) {
   if (!stored) return [];
-  const head = [stored.status ?? `${stored.method} ${stored.path}`, ...Object.entries(stored.headers).map((pair) => pair.join(": "))];
-  return [heading(title), element("pre", {}, `${head.join("\n")}\n\n${stored.body.slice(0, 65536)}`)];
+  const firstLine = stored.status ?? `${stored.method} ${stored.path}`;
+  const head = [firstLine, ...Object.entries(stored.headers).map((pair) => pair.join(": "))];
+  return [heading(title), element("pre", {}, `${head.join("\n")}\n\n${stored.body.slice(0, MAX_SHOWN_BODY_LENGTH)}`)];
 }
 
+/** Lists the queued invocations, and shows the request and response of the chosen invocation. */
 async function invocations(query) {
   const { id, ...filter } = query;
-  const [all, page, chosen] = await Promise.all([names(), api("invocations", { ...filter, limit: PAGE }), id && unlessGone(`invocations/${part(id)}`)]);
+  const [names, page, chosen] = await Promise.all([
+    functionNames(),
+    api("invocations", { ...filter, limit: PAGE_SIZE }),
+    id && fetchUnlessGone(`invocations/${encode(id)}`),
+  ]);
   const columns = {
     Invocation: (item) => link(mono(item.id), "invocations", { ...query, id: item.id }),
     Function: (item) => item.function,
     Trigger: (item) => item.trigger,
     Session: (item) => text(item.session),
-    State: (item) => state(item.state),
+    State: (item) => stateLabel(item.state),
     Attempts: (item) => item.attempts,
-    Arrived: (item) => time(item.created_at),
+    Arrived: (item) => formatTime(item.created_at),
     Error: (item) => text(item.error),
-    "": (item) => (item.state === "failed" || item.next_attempt_at) && action("Retry", "POST", `invocations/${part(item.id)}/retry`),
+    "": (item) =>
+      (item.state === "failed" || item.next_attempt_at) &&
+      actionButton("Retry", "POST", `invocations/${encode(item.id)}/retry`),
   };
   return [
-    filters("invocations", query, { function: ["any", all], state: ["any", ["queued", "running", "succeeded", "failed"]] }),
-    message("Request", chosen?.request),
-    message("Last response", chosen?.response),
+    filters("invocations", query, {
+      function: { values: names, anyLabel: "any" },
+      state: { values: ["queued", "running", "succeeded", "failed"], anyLabel: "any" },
+    }),
+    storedMessage("Request", chosen?.request),
+    storedMessage("Last response", chosen?.response),
     chosen && heading("Invocations"),
     table(page.items, columns, "There is no such asynchronous call, delivery or tick.", (item) => item.id === id),
-    more("invocations", query, page),
+    pageLinks("invocations", query, page),
   ];
 }
 
-async function newest(path) {
+/** Returns the newest entries of a log across all hosts, newest first. */
+async function newestEntries(path) {
   const entries = (await fromEveryHost(path, { limit: LOG_LINES })).flatMap(([, page]) => page.items);
   return entries.sort((one, other) => one.time.localeCompare(other.time)).reverse().slice(0, LOG_LINES);
 }
 
-const origin = { Time: (entry) => time(entry.time), Sandbox: (entry) => mono(entry.sandbox) };
+/** The columns that every log has. */
+const ENTRY_COLUMNS = { Time: (entry) => formatTime(entry.time), Sandbox: (entry) => mono(entry.sandbox) };
 
+/** Shows what a function has printed. */
 async function logs(query) {
-  const all = await names();
-  const name = all.includes(query.function) ? query.function : all[0];
-  const entries = name ? await newest(`functions/${part(name)}/logs`) : [];
-  const columns = { ...origin, Stream: (entry) => state(entry.stream), "Newest first": (entry) => lines(entry.text.replace(/\r?\n$/, "")) };
-  return [filters("logs", { function: name }, { function: [null, all] }), table(entries, columns, "Nothing has been printed.")];
+  const names = await functionNames();
+  const name = names.includes(query.function) ? query.function : names[0];
+  const entries = name ? await newestEntries(`functions/${encode(name)}/logs`) : [];
+  const columns = {
+    ...ENTRY_COLUMNS,
+    Stream: (entry) => stateLabel(entry.stream),
+    "Newest first": (entry) => monoText(entry.text.replace(/\r?\n$/, "")),
+  };
+  const menu = filters("logs", { function: name }, { function: { values: names } });
+  return [menu, table(entries, columns, "Nothing has been printed.")];
 }
 
+/** Shows the outbound traffic of a function, or of the sandboxes that belong to no function. */
 async function egress(query) {
-  const all = await names();
-  const name = query.function ?? all[0];
-  const entries = await newest(all.includes(name) ? `functions/${part(name)}/egress` : "egress");
+  const names = await functionNames();
+  const name = query.function ?? names[0];
+  const entries = await newestEntries(names.includes(name) ? `functions/${encode(name)}/egress` : "egress");
   const columns = {
-    ...origin,
-    Outcome: (entry) => entry.egress && state(entry.egress.outcome),
+    ...ENTRY_COLUMNS,
+    Outcome: (entry) => entry.egress && stateLabel(entry.egress.outcome),
     Destination: (entry) => mono(entry.egress?.destination),
-    Request: (entry) => lines(entry.egress?.request),
+    Request: (entry) => monoText(entry.egress?.request),
     Rule: (entry) => text(entry.egress?.rule ?? entry.text),
   };
-  const choice = filters("egress", { function: name }, { function: [null, [...all, "(sandboxes with none)"]] });
-  return [choice, table(entries, columns, "Nothing has gone out.")];
+  const menu = filters("egress", { function: name }, { function: { values: [...names, "(sandboxes with none)"] } });
+  return [menu, table(entries, columns, "Nothing has gone out.")];
 }
 
+/** Lists the hosts of the cluster. */
 async function hosts() {
-  const list = await api("nodes").catch((error) => (error.status === 401 ? null : Promise.reject(error)));
+  const list = await fetchUnless(401, "nodes");
   if (!list) return [note("Only the operator's key can see the hosts.")];
-  const drain = ({ id, is_drained }) =>
+  const drainButton = ({ id, is_drained }) =>
     is_drained
-      ? action("Undrain", "POST", `nodes/${part(id)}/undrain`)
-      : action("Drain", "POST", `nodes/${part(id)}/drain`, { question: `Move all work off ${id}?` });
+      ? actionButton("Undrain", "POST", `nodes/${encode(id)}/undrain`)
+      : actionButton("Drain", "POST", `nodes/${encode(id)}/drain`, { question: `Move names work off ${id}?` });
   const columns = {
     Host: (node) => mono(node.id),
     Name: (node) => text(node.name),
-    State: (node) => state(node.state),
+    State: (node) => stateLabel(node.state),
     Address: (node) => node.address,
     Runtime: (node) => node.runtime,
     Version: (node) => node.version,
     Sandboxes: (node) => `${node.live_sandboxes} live of ${node.sandboxes}`,
-    Memory: (node) => `${size(node.memory_used_bytes)} of ${size(node.memory_limit_bytes)}`,
-    "": (node) => list.items.length > 1 && drain(node),
+    Memory: (node) => `${formatSize(node.memory_used_bytes)} of ${formatSize(node.memory_limit_bytes)}`,
+    "": (node) => list.items.length > 1 && drainButton(node),
   };
   return [heading("Hosts"), table(list.items, columns, "")];
 }
