@@ -1,5 +1,5 @@
-// The dashboard's views. Each is a function that takes the parameters in the URL's fragment, and returns the elements to
-// show. That list may hold nested lists, and falsy values, which are skipped.
+// The dashboard's views. Each is a function that takes the parameters in the URL's fragment, and returns the elements
+// to show. That list may hold nested lists, and falsy values, which are skipped.
 
 import {
   actionButton,

@@ -10,8 +10,8 @@ const BLOCK_BYTES: usize = 256 << 10;
 const MAX_AUTHENTICATED_BYTES: usize = 512 << 20;
 const MAX_ANONYMOUS_BYTES: usize = 256 << 20;
 
-/// The server's two budgets for bodies. They are separate so that strangers cannot use up the memory of callers with a key.
-/// A handler extracts this as `web::Data<BodyMemory>`.
+/// The server's two budgets for bodies. They are separate so that strangers cannot use up the memory of callers with a
+/// key. A handler extracts this as `web::Data<BodyMemory>`.
 pub struct BodyMemory {
     authenticated: FairSemaphore,
     anonymous: FairSemaphore,
@@ -37,8 +37,8 @@ impl BodyMemory {
         Reservation::new(&self.authenticated, org)
     }
 
-    /// Returns an empty reservation for a body that anyone could have sent, such as a webhook's delivery whose signature
-    /// has yet to be checked.
+    /// Returns an empty reservation for a body that anyone could have sent, such as a webhook's delivery whose
+    /// signature has yet to be checked.
     pub fn anonymous(&self, org: &str) -> Reservation {
         Reservation::new(&self.anonymous, org)
     }
@@ -49,7 +49,8 @@ impl Reservation {
         Self { budget: budget.clone(), org: org.into(), blocks: Mutex::default() }
     }
 
-    /// Grows or shrinks the reservation to cover a body of this size. Fails, without waiting, if the org's share is used up.
+    /// Grows or shrinks the reservation to cover a body of this size. Fails, without waiting, if the org's share is
+    /// used up.
     pub fn resize(&self, bytes: usize) -> Result<()> {
         let needed = bytes.saturating_sub(1) / BLOCK_BYTES;
         let mut blocks = self.blocks.lock();

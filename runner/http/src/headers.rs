@@ -1,7 +1,7 @@
 //! The rules for headers that both proxying and forwarding follow.
 //!
-//! Callers are served by actix, while sandboxes and other hosts are called with hyper. The two use different versions of
-//! the `http` crate, so each header has to be copied from one type to the other.
+//! Callers are served by actix, while sandboxes and other hosts are called with hyper. The two use different versions
+//! of the `http` crate, so each header has to be copied from one type to the other.
 
 use actix_web::body::{BodySize, MessageBody};
 use actix_web::http::{ConnectionType, Version, header as actix_header};
@@ -115,8 +115,8 @@ pub fn copy_to_response<B>(
 
 /// Sets how the end of the response's body is marked, for the requests where actix would get that wrong.
 ///
-/// A streamed body cannot be chunked for HTTP/1.0 or after a refused WebSocket handshake, so closing the connection ends
-/// it. The connection is also closed after any upgrade that did not take place.
+/// A streamed body cannot be chunked for HTTP/1.0 or after a refused WebSocket handshake, so closing the connection
+/// ends it. The connection is also closed after any upgrade that did not take place.
 pub fn set_framing(request: &HttpRequest, response: &mut HttpResponse) {
     let cannot_chunk = websocket::is_handshake(request) || request.version() == Version::HTTP_10;
     let ends_by_closing = cannot_chunk && response.body().size() == BodySize::Stream;

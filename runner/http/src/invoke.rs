@@ -1,8 +1,8 @@
 //! The front door's handler, for `/fn/NAME/...`, `/hooks/NAME` and a function's own host name. It finds the function,
 //! checks the caller, and then either queues the request or proxies it to a sandbox.
 //!
-//! This is the hot path of every call. The futures of the rarer branches are boxed, which keeps the handler's own future
-//! small.
+//! This is the hot path of every call. The futures of the rarer branches are boxed, which keeps the handler's own
+//! future small.
 
 use std::time::Duration;
 

@@ -29,8 +29,8 @@ use crate::{admin, api, client_info, connection, forward, invoke, route, tls};
 const DRAIN_SECONDS: u64 = 120;
 /// How long a caller has for the TLS handshake, and again for the head of its request.
 const REQUEST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
-/// After the response to a request that was not read to its end, the rest is read and discarded for this long. Closing a
-/// socket with unread bytes resets the connection, which can destroy the response before the caller has read it.
+/// After the response to a request that was not read to its end, the rest is read and discarded for this long. Closing
+/// a socket with unread bytes resets the connection, which can destroy the response before the caller has read it.
 const LINGER: Duration = Duration::from_secs(5);
 const MAX_CONNECTIONS_PER_WORKER: u64 = 25_600;
 const MAX_HTTP2_STREAMS: u32 = 256;
@@ -137,7 +137,8 @@ impl ServerFactory {
             .on_connect(client_info::on_connect)
             .workers(workers)
             .max_connections(max_connections)
-            // This bounds the TLS handshakes under way. If it were lower, a few silent callers could keep all others out.
+            // This bounds the TLS handshakes under way. If it were lower, a few silent callers could keep all others
+            // out.
             .max_connection_rate(max_connections)
             // With half-closed connections, a caller who has left would hold a sandbox until the function next writes.
             .h1_allow_half_closed(false)

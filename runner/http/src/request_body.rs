@@ -14,7 +14,8 @@ use tokio::time::{Instant, timeout};
 use crate::body_memory::Reservation;
 use crate::headers;
 
-/// A caller may always stall for this long. A short `timeout` is meant for the function, and not for its caller's network.
+/// A caller may always stall for this long. A short `timeout` is meant for the function, and not for its caller's
+/// network.
 pub const MIN_CALLER_TIMEOUT: Duration = Duration::from_secs(10);
 /// Each byte earns its caller this much more time, so a body must average 1000 bytes a second.
 const TIME_PER_BYTE: Duration = Duration::from_millis(1);

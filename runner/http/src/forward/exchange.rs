@@ -30,8 +30,8 @@ use crate::response_body::{self, BodySender, StreamError, StreamedBody};
 use crate::websocket::{self, READ_BUFFER_BYTES};
 use crate::{headers, route};
 
-/// How long a caller may leave the response unread. The other host has given up by then, unless the function's `timeout`
-/// is longer.
+/// How long a caller may leave the response unread. The other host has given up by then, unless the function's
+/// `timeout` is longer.
 const CALLER_TIMEOUT: Duration = Duration::from_secs(300);
 /// Room for the headers that forwarding adds, so that the map does not have to grow.
 const ADDED_HEADERS: usize = 4;

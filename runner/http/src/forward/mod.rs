@@ -1,7 +1,7 @@
 //! The middleware that every route gains in a cluster. It does two jobs.
 //!
-//! - A handler that cannot serve a request on this host fails with a [`ForwardTarget`]. The middleware then forwards the
-//!   request to the host that can serve it.
+//! - A handler that cannot serve a request on this host fails with a [`ForwardTarget`]. The middleware then forwards
+//!   the request to the host that can serve it.
 //! - A kept sandbox's response reaches the caller only while this host holds its lease. See [`lease_check`].
 
 mod connection_pool;
@@ -92,7 +92,8 @@ fn set_cluster_headers(cluster: &Cluster, response: &mut HttpResponse) {
     if !response.headers().contains_key(NODE_HEADER) {
         headers::append(response.headers_mut(), NODE_HEADER, &cluster.node);
     }
-    // A host that is stopping closes each connection after its response, so that callers have none to lose when it exits.
+    // A host that is stopping closes each connection after its response, so that callers have none to lose when it
+    // exits.
     if cluster.is_stopping() && !response.head().upgrade() {
         response.head_mut().set_connection_type(ConnectionType::Close);
     }

@@ -14,7 +14,8 @@ pub async fn run(
     mut upload: Upload,
     sender: BodySender,
 ) -> Result<(), StreamError> {
-    // Once the response has begun, the two bodies may be a dialogue in which the caller has nothing to send for a while.
+    // Once the response has begun, the two bodies may be a dialogue in which the caller has nothing to send for a
+    // while.
     upload.disable_rate_check();
 
     let mut eviction = std::pin::pin!(reply.eviction());

@@ -19,8 +19,8 @@ use crate::websocket::READ_BUFFER_BYTES;
 /// How long the function has to close its end after the caller has. If it does not, its sandbox is not used again.
 const CLOSING_TIMEOUT: Duration = Duration::from_millis(250);
 
-/// Runs the WebSocket until one side closes it, or both are silent for the function's `timeout`. `reply` holds the lease
-/// on the sandbox meanwhile.
+/// Runs the WebSocket until one side closes it, or both are silent for the function's `timeout`. `reply` holds the
+/// lease on the sandbox meanwhile.
 pub async fn run(
     upgrade: OnUpgrade,
     mut reply: Reply,

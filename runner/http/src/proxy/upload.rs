@@ -24,8 +24,8 @@ const BUFFERING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The body of a request that is ready to be proxied.
 pub enum ProxyBody {
-    /// The whole body is in memory. It reaches the function with a `Content-Length`, which is the only framing that some
-    /// servers read, and it can be sent again if it never got there.
+    /// The whole body is in memory. It reaches the function with a `Content-Length`, which is the only framing that
+    /// some servers read, and it can be sent again if it never got there.
     Buffered {
         bytes: Bytes,
         /// Whether the caller's headers declared a body. An empty body gets a `Content-Length` only if they did.
@@ -90,8 +90,8 @@ impl ProxyBody {
     }
 }
 
-/// Spawns a task that passes the body to hyper over a channel. hyper cannot read the body itself, because actix's payload
-/// must stay on its worker's thread.
+/// Spawns a task that passes the body to hyper over a channel. hyper cannot read the body itself, because actix's
+/// payload must stay on its worker's thread.
 fn spawn_upload(start: Bytes, rest: BodyReader) -> (hearth_pool::Body, Upload) {
     let (chunk_sender, chunks) = mpsc::channel(1);
     let (progress_sender, progress) = watch::channel(Ok(WaitingFor::Function));
@@ -178,8 +178,8 @@ impl Upload {
 
 /// The body that hyper reads during a streaming upload.
 struct ChannelBody {
-    /// `None` marks the end of the body. If the channel closes without it, the body fails, so that the function does not
-    /// mistake a part for the whole.
+    /// `None` marks the end of the body. If the channel closes without it, the body fails, so that the function does
+    /// not mistake a part for the whole.
     chunks: mpsc::Receiver<Option<Bytes>>,
     length: Option<u64>,
 }
