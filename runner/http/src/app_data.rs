@@ -56,7 +56,7 @@ impl OwnUrl {
     pub fn new(settings: &ServerSettings, mut front: SocketAddr) -> Self {
         if settings.tls.is_some() {
             // The certificate is valid for a name, and not for an address.
-            return Self(format!("https://api.{}:{}", settings.door.domain, front.port()));
+            return Self(format!("https://api.{}:{}", settings.routing.domain, front.port()));
         }
         if front.ip().is_unspecified() {
             let loopback = if front.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };

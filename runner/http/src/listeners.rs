@@ -67,7 +67,7 @@ impl Listeners {
 
         let data = web::Data::new(AppData {
             engine_cell: engine_cell.into(),
-            routing: web::Data::new(settings.door.clone()),
+            routing: web::Data::new(settings.routing.clone()),
             own_url: web::Data::new(OwnUrl::new(settings, front)),
             body_memory: web::Data::new(BodyMemory::new()),
         });
