@@ -1,18 +1,18 @@
-//! A pool of connections, with two things that sqlx's lacks.
+//! Wraps sqlx's connection pool to add two guarantees.
 //!
-//! - All belong to the main runtime. One that an actix worker had opened would die with that worker, just as a server
-//!   that stops is saving its sandboxes.
-//! - They can be given up at once. Over a network that drops packets, a query would wait for ever.
+//! Every connection belongs to the main runtime. A connection that an actix worker had opened would die with that
+//! worker, just when a stopping server needs it to save its sandboxes.
+//!
+//! All queries can be cancelled at once. Over a network that drops packets, a query would otherwise wait for ever.
 
 use std::future::poll_fn;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::task::Poll;
 
 use futures_util::future::BoxFuture;
-use futures_util::stream::{
-    BoxStream, {self},
-};
+use futures_util::stream::{self, BoxStream};
 use futures_util::{FutureExt, StreamExt};
 use parking_lot::RwLock;
 use sqlx::any::{AnyQueryResult, AnyRow, AnyStatement, AnyTypeInfo};
@@ -24,73 +24,85 @@ use super::Result;
 
 type Rows<'a> = BoxStream<'a, Result<Either<AnyQueryResult, AnyRow>>>;
 
+/// The runtime that queries are polled in, and the token that cancels them.
 #[derive(Debug, Clone)]
-struct Tether {
-    home: Handle,
-    severed: CancellationToken,
+struct QueryScope {
+    runtime: Handle,
+    disconnected: CancellationToken,
 }
 
-fn cut_off() -> sqlx::Error {
+fn disconnected_error() -> sqlx::Error {
     io::Error::other("this host cannot reach it").into()
 }
 
-impl Tether {
-    fn hold<'a, T: 'a>(self, mut work: BoxFuture<'a, Result<T>>) -> BoxFuture<'a, Result<T>> {
+impl QueryScope {
+    /// Polls `work` inside the main runtime's context, until it finishes or the pool is disconnected.
+    fn run<'a, T: 'a>(self, mut work: BoxFuture<'a, Result<T>>) -> BoxFuture<'a, Result<T>> {
         let work = poll_fn(move |cx| {
-            let _inside = self.home.enter();
+            let _entered = self.runtime.enter();
             work.poll_unpin(cx)
         });
-        self.severed.run_until_cancelled_owned(work).map(|outcome| outcome.unwrap_or_else(|| Err(cut_off()))).boxed()
+        self.disconnected
+            .run_until_cancelled_owned(work)
+            .map(|outcome| outcome.unwrap_or_else(|| Err(disconnected_error())))
+            .boxed()
     }
 
-    fn hold_rows(self, mut rows: Rows<'_>) -> Rows<'_> {
-        let mut severed = self.severed.cancelled_owned().boxed();
+    /// Does the same as [`Self::run`] for a stream of rows.
+    fn run_rows(self, mut rows: Rows<'_>) -> Rows<'_> {
+        let mut disconnected = self.disconnected.cancelled_owned().boxed();
         Box::pin(stream::poll_fn(move |cx| {
-            let _inside = self.home.enter();
-            match severed.poll_unpin(cx).is_ready() {
-                true => Some(Err(cut_off())).into(),
-                false => rows.poll_next_unpin(cx),
+            let _entered = self.runtime.enter();
+            if disconnected.poll_unpin(cx).is_ready() {
+                Poll::Ready(Some(Err(disconnected_error())))
+            } else {
+                rows.poll_next_unpin(cx)
             }
         }))
     }
 }
 
+/// A connection pool that sqlx's queries can run on. Clones share the pool.
 #[derive(Debug, Clone)]
-pub struct Connections(Arc<RwLock<(AnyPool, Tether)>>);
+pub struct Connections(Arc<RwLock<(AnyPool, QueryScope)>>);
 
 impl Connections {
-    /// Call it on the main runtime.
+    /// Wraps a pool. Call this on the main runtime.
     pub fn new(pool: AnyPool) -> Self {
-        Self(Arc::new(RwLock::new((pool, Tether { home: Handle::current(), severed: CancellationToken::new() }))))
+        Self(Arc::new(RwLock::new((
+            pool,
+            QueryScope { runtime: Handle::current(), disconnected: CancellationToken::new() },
+        ))))
     }
 
-    fn current(&self) -> (AnyPool, Tether) {
+    fn current(&self) -> (AnyPool, QueryScope) {
         self.0.read().clone()
     }
 
-    /// All that is under way fails, and so does all that follows until `mend`.
-    pub fn sever(&self) {
-        self.current().1.severed.cancel();
+    /// Fails the running queries, and all later queries until [`Self::reconnect`].
+    pub fn disconnect(&self) {
+        let (_, scope) = self.current();
+        scope.disconnected.cancel();
     }
 
-    /// The old pool may be full of connections that will never answer.
-    pub fn mend(&self) {
-        let (pool, tether) = &mut *self.0.write();
-        if tether.severed.is_cancelled() {
+    /// Replaces the pool if it was disconnected, since the old pool may be full of connections that will never answer.
+    pub fn reconnect(&self) {
+        let (pool, scope) = &mut *self.0.write();
+        if scope.disconnected.is_cancelled() {
             *pool = pool.options().clone().connect_lazy_with((*pool.connect_options()).clone());
-            tether.severed = CancellationToken::new();
+            scope.disconnected = CancellationToken::new();
         }
     }
 
     pub async fn begin_with(&self, statement: &'static str) -> Result<Transaction> {
-        let (pool, tether) = self.current();
-        let inner = tether.clone().hold(pool.begin_with(statement).boxed()).await?;
-        Ok(Transaction(Held { inner, tether }))
+        let (pool, scope) = self.current();
+        let inner = scope.clone().run(pool.begin_with(statement).boxed()).await?;
+        Ok(Transaction(OpenTransaction { inner, scope }))
     }
 
     pub async fn close(&self) {
-        let (pool, tether) = self.current();
-        tether.severed.run_until_cancelled(pool.close()).await;
+        let (pool, scope) = self.current();
+        scope.disconnected.run_until_cancelled(pool.close()).await;
     }
 }
 
@@ -98,74 +110,75 @@ impl<'p> Executor<'p> for &'_ Connections {
     type Database = Any;
 
     fn fetch_many<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, query: E) -> Rows<'e> {
-        let (pool, tether) = self.current();
-        tether.hold_rows(pool.fetch_many(query))
+        let (pool, scope) = self.current();
+        scope.run_rows(pool.fetch_many(query))
     }
 
     fn fetch_optional<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, query: E) -> BoxFuture<'e, Result<Option<AnyRow>>> {
-        let (pool, tether) = self.current();
-        tether.hold(pool.fetch_optional(query))
+        let (pool, scope) = self.current();
+        scope.run(pool.fetch_optional(query))
     }
 
     fn prepare_with<'e>(self, sql: SqlStr, parameters: &'e [AnyTypeInfo]) -> BoxFuture<'e, Result<AnyStatement>>
     where
         'p: 'e,
     {
-        let (pool, tether) = self.current();
-        tether.hold(pool.prepare_with(sql, parameters))
+        let (pool, scope) = self.current();
+        scope.run(pool.prepare_with(sql, parameters))
     }
 }
 
-/// Used as sqlx's is: `&mut *transaction` runs a query.
-pub struct Transaction(Held);
+/// A database transaction. As with sqlx's own, pass `&mut *transaction` to a query to run it.
+pub struct Transaction(OpenTransaction);
 
+/// The executor that a [`Transaction`] dereferences to.
 #[derive(Debug)]
-pub struct Held {
+pub struct OpenTransaction {
     inner: sqlx::Transaction<'static, Any>,
-    tether: Tether,
+    scope: QueryScope,
 }
 
 impl Transaction {
     pub async fn commit(self) -> Result<()> {
-        self.0.tether.hold(self.0.inner.commit().boxed()).await
+        self.0.scope.run(self.0.inner.commit().boxed()).await
     }
 }
 
 impl Deref for Transaction {
-    type Target = Held;
+    type Target = OpenTransaction;
 
-    fn deref(&self) -> &Held {
+    fn deref(&self) -> &OpenTransaction {
         &self.0
     }
 }
 
 impl DerefMut for Transaction {
-    fn deref_mut(&mut self) -> &mut Held {
+    fn deref_mut(&mut self) -> &mut OpenTransaction {
         &mut self.0
     }
 }
 
-impl<'c> Executor<'c> for &'c mut Held {
+impl<'c> Executor<'c> for &'c mut OpenTransaction {
     type Database = Any;
 
     fn fetch_many<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, query: E) -> Rows<'e>
     where
         'c: 'e,
     {
-        self.tether.clone().hold_rows(self.inner.fetch_many(query))
+        self.scope.clone().run_rows(self.inner.fetch_many(query))
     }
 
     fn fetch_optional<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, query: E) -> BoxFuture<'e, Result<Option<AnyRow>>>
     where
         'c: 'e,
     {
-        self.tether.clone().hold(self.inner.fetch_optional(query))
+        self.scope.clone().run(self.inner.fetch_optional(query))
     }
 
     fn prepare_with<'e>(self, sql: SqlStr, parameters: &'e [AnyTypeInfo]) -> BoxFuture<'e, Result<AnyStatement>>
     where
         'c: 'e,
     {
-        self.tether.clone().hold(self.inner.prepare_with(sql, parameters))
+        self.scope.clone().run(self.inner.prepare_with(sql, parameters))
     }
 }

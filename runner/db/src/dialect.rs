@@ -1,4 +1,4 @@
-//! All that differs between SQLite and PostgreSQL.
+//! Connects to a database, and holds everything that differs between SQLite and PostgreSQL.
 
 use std::io;
 use std::net::IpAddr;
@@ -7,10 +7,16 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use reqwest::Url;
-use sqlx::AnyPool;
 use sqlx::any::AnyPoolOptions;
 use sqlx::postgres::PgSslMode;
+use sqlx::{AnyConnection, AnyPool, Connection};
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_CONNECTIONS: u32 = 8;
+/// How long a statement waits for SQLite's only writing connection.
+const SQLITE_WRITER_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Which database is in use.
 #[derive(Clone, Copy)]
 pub enum Dialect {
     Sqlite,
@@ -18,8 +24,8 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    /// Both make a commit wait for the disk. Without `temp_store`, SQLite makes a file for each statement that changes
-    /// more than 16 pages.
+    /// Returns the statements that set up a new connection. On both databases they make a commit wait for the disk.
+    /// Without `temp_store`, SQLite would create a file for each statement that changes more than 16 pages.
     fn session_settings(self) -> &'static str {
         match self {
             Dialect::Sqlite => {
@@ -34,14 +40,8 @@ impl Dialect {
         }
     }
 
-    pub fn own_migrations(self) -> &'static [super::Migration] {
-        match self {
-            Dialect::Sqlite => &[],
-            Dialect::Postgres => &[(7, "changes", include_str!("../migrations/0007_changes.postgres.sql"))],
-        }
-    }
-
-    /// For transactions that let go of objects. On two hosts at once, they would miss each other's rows or deadlock.
+    /// Returns the statement that begins a transaction which collects unused objects. It takes a global lock, because
+    /// two hosts that collected at once would miss each other's rows or deadlock.
     pub fn begin_collecting(self) -> &'static str {
         match self {
             Dialect::Sqlite => self.begin_writing(),
@@ -49,7 +49,8 @@ impl Dialect {
         }
     }
 
-    /// In SQLite, a transaction that reads before it writes fails, rather than waits, if another wrote in between.
+    /// Returns the statement that begins a transaction which writes. SQLite must take the write lock up front:
+    /// otherwise a transaction that reads and then writes fails, rather than waits, if another wrote in between.
     pub fn begin_writing(self) -> &'static str {
         match self {
             Dialect::Sqlite => "BEGIN IMMEDIATE",
@@ -58,6 +59,7 @@ impl Dialect {
     }
 }
 
+/// Returns the URL that opens `file` with SQLite, and creates the file if it is missing.
 pub fn sqlite_url(file: &Path) -> String {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
     format!("sqlite://{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), ESCAPED))
@@ -69,13 +71,16 @@ pub fn with_tls_default(url: &str) -> String {
     apply_tls_default(url, |name| std::env::var(name).ok())
 }
 
-/// `variable` reads PostgreSQL's environment variables, which stand in for what the URL leaves out.
+/// Implements [`with_tls_default`]. `variable` reads PostgreSQL's environment variables, which supply what the URL
+/// leaves out.
 fn apply_tls_default(text: &str, variable: impl Fn(&str) -> Option<String>) -> String {
     // sqlx says what is wrong with a URL that does not parse.
     let Ok(mut url) = Url::parse(text) else { return text.into() };
     let parameter = |name: &str| url.query_pairs().filter(|(key, _)| key == name).last().map(|(_, it)| it.into_owned());
+
     let has_mode = parameter("sslmode").or(parameter("ssl-mode")).is_some()
         || variable("PGSSLMODE").is_some_and(|mode| mode.parse::<PgSslMode>().is_ok());
+
     let in_authority = url.host_str().map(|host| percent_decode_str(host).decode_utf8_lossy().into_owned());
     let host = parameter("host").or(in_authority).or(variable("PGHOST"));
     let address = parameter("hostaddr").or(variable("PGHOSTADDR"));
@@ -86,13 +91,13 @@ fn apply_tls_default(text: &str, variable: impl Fn(&str) -> Option<String>) -> S
     url.into()
 }
 
-/// A host that begins with a slash is the folder of a Unix socket.
+/// Returns whether `host` is a loopback address or a Unix socket, whose folder begins with a slash.
 fn is_this_machine(host: &str) -> bool {
     let is_loopback = host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|ip| ip.to_canonical().is_loopback());
     is_loopback || host.starts_with('/') || host.eq_ignore_ascii_case("localhost")
 }
 
-/// Adds the ways out to a failure of TLS. rustls reports a refused certificate as invalid data.
+/// Adds advice to a TLS error. rustls reports a refused certificate as invalid data.
 fn explain_tls(error: sqlx::Error) -> sqlx::Error {
     let cause = match &error {
         sqlx::Error::Tls(cause) => cause.to_string(),
@@ -105,28 +110,40 @@ fn explain_tls(error: sqlx::Error) -> sqlx::Error {
     ))
 }
 
-/// The second pool is for writing, where that needs its own.
-pub async fn connect(url: &str) -> sqlx::Result<(AnyPool, Option<AnyPool>, Dialect)> {
+/// The connections to one database.
+pub struct Pools {
+    pub pool: AnyPool,
+    /// A separate pool for writing, which only SQLite needs.
+    pub writer: Option<AnyPool>,
+    pub dialect: Dialect,
+}
+
+pub async fn connect(url: &str) -> sqlx::Result<Pools> {
     sqlx::any::install_default_drivers();
     let url = &with_tls_default(url);
     let dialect = if url.starts_with("sqlite:") { Dialect::Sqlite } else { Dialect::Postgres };
-    // A pool would retry a refused connection until its timeout, and then hide the cause.
-    let timeout = Duration::from_secs(10);
-    let first = tokio::time::timeout(timeout, <sqlx::AnyConnection as sqlx::Connection>::connect(url)).await;
-    let mut first = first.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_tls)?;
-    sqlx::raw_sql(dialect.session_settings()).execute(&mut first).await?;
-    sqlx::Connection::close(first).await?;
-    let options =
-        AnyPoolOptions::new().max_connections(8).acquire_timeout(timeout).after_connect(move |connection, _| {
-            Box::pin(async move { sqlx::raw_sql(dialect.session_settings()).execute(connection).await.map(drop) })
-        });
+    check_connection(url, dialect).await?;
+
+    let options = AnyPoolOptions::new().max_connections(MAX_CONNECTIONS).acquire_timeout(CONNECT_TIMEOUT);
+    let options = options.after_connect(move |connection, _| {
+        Box::pin(async move { sqlx::raw_sql(dialect.session_settings()).execute(connection).await.map(drop) })
+    });
     let pool = options.clone().connect(url).await?;
     let writer = match dialect {
-        // SQLite has waiting writers poll, so a busy queue would starve the rest. For one connection they wait in turn.
-        Dialect::Sqlite => Some(options.max_connections(1).acquire_timeout(3 * timeout).connect(url).await?),
+        // SQLite makes waiting writers poll, so a busy queue would starve the others. With one connection, writers
+        // are served in order.
+        Dialect::Sqlite => Some(options.max_connections(1).acquire_timeout(SQLITE_WRITER_TIMEOUT).connect(url).await?),
         Dialect::Postgres => None,
     };
-    Ok((pool, writer, dialect))
+    Ok(Pools { pool, writer, dialect })
+}
+
+/// Connects once without a pool. A pool would retry a refused connection until its timeout, and then hide the cause.
+async fn check_connection(url: &str, dialect: Dialect) -> sqlx::Result<()> {
+    let attempt = tokio::time::timeout(CONNECT_TIMEOUT, AnyConnection::connect(url)).await;
+    let mut connection = attempt.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_tls)?;
+    sqlx::raw_sql(dialect.session_settings()).execute(&mut connection).await?;
+    connection.close().await
 }
 
 #[cfg(test)]
@@ -184,7 +201,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_server_without_tls_is_refused_with_the_way_out() {
+    async fn postgres_only_a_server_without_tls_is_refused_with_advice() {
         // The name stands for another machine, and `hostaddr` keeps the connection on this one.
         let url = hearth_harness::fresh_postgres_database().replace("@127.0.0.1", "@db.test") + "?hostaddr=127.0.0.1";
         let error = connect(&url).await.err().unwrap().to_string();

@@ -1,4 +1,5 @@
-//! Functions and their versions.
+//! The records of functions and their versions. Each deploy adds a version, and a function points at its current
+//! version.
 
 use hearth_model::FunctionKey;
 use hearth_model::clock::now;
@@ -7,25 +8,30 @@ use hearth_store::{ObjectRef, Written};
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_as};
 
-use super::{Db, Result, Transaction, json};
+use super::{Db, Result, Transaction, json_column, to_json};
 
 /// A deploy removes all but this many of a function's newest versions, and those that sandboxes or snapshots need.
 pub const KEPT_VERSIONS: i64 = 10;
 
+/// One deployed version of a function.
 #[derive(Debug, Clone, PartialEq)]
 pub struct VersionRecord {
     pub function: FunctionKey,
     pub number: i64,
     pub settings: Settings,
-    /// The template's.
+    /// The id of the template's release.
     pub release: String,
+    /// The id of the release that holds the installed dependencies.
     pub dependencies: Option<String>,
+    /// The id of the release that holds the output of the build step.
     pub built: Option<String>,
     pub code: ObjectRef,
+    /// The base snapshot, which the version's sandboxes start from.
     pub base: ObjectRef,
     pub created_at: i64,
 }
 
+/// A version to record. Its fields mean the same as those of [`VersionRecord`].
 pub struct NewVersion<'a> {
     pub function: &'a FunctionKey,
     pub number: i64,
@@ -35,9 +41,11 @@ pub struct NewVersion<'a> {
     pub built: Option<&'a str>,
     pub code: &'a Written,
     pub base: &'a Written,
+    /// The toolkit that the base snapshot was taken with.
     pub toolkit: &'a str,
 }
 
+/// Selects the columns that [`version_record`] reads, by position.
 macro_rules! select_versions {
     ($rest:literal) => {
         concat!(
@@ -51,13 +59,11 @@ macro_rules! select_versions {
 }
 
 fn version_record(row: &AnyRow) -> Result<VersionRecord> {
-    let object = |at: usize| Result::Ok(ObjectRef { id: row.try_get(at)?, digest: row.try_get(at + 1)? });
-    let settings =
-        serde_json::from_str(&row.try_get::<String, _>(3)?).map_err(|error| sqlx::Error::Decode(error.into()))?;
+    let object = |index: usize| Result::Ok(ObjectRef { id: row.try_get(index)?, digest: row.try_get(index + 1)? });
     Ok(VersionRecord {
         function: FunctionKey { org: row.try_get(0)?, name: row.try_get(1)? },
         number: row.try_get(2)?,
-        settings,
+        settings: json_column(row, "settings")?,
         created_at: row.try_get(4)?,
         release: row.try_get(5)?,
         dependencies: row.try_get(6)?,
@@ -68,27 +74,28 @@ fn version_record(row: &AnyRow) -> Result<VersionRecord> {
 }
 
 impl Db {
-    /// The current version of every function.
+    /// Returns the current version of every function.
     pub async fn current_versions(&self) -> Result<Vec<VersionRecord>> {
         let select = select_versions!(
             "JOIN functions f ON f.org = v.org AND f.name = v.function_name AND f.current_version = v.number"
         );
+
         query(select).fetch_all(&self.pool).await?.iter().map(version_record).collect()
     }
 
-    /// Newest first.
+    /// Returns a function's versions, newest first.
     pub async fn versions(&self, function: &FunctionKey) -> Result<Vec<VersionRecord>> {
         let select = query(select_versions!("WHERE v.org = $1 AND v.function_name = $2 ORDER BY v.number DESC"));
         let rows = select.bind(&function.org).bind(&function.name).fetch_all(&self.pool).await?;
         rows.iter().map(version_record).collect()
     }
 
-    /// Makes it the current version, and makes the function if it is new.
+    /// Records a version and makes it current. Creates the function if it is new, and removes old versions.
     pub async fn add_version(&self, version: NewVersion<'_>) -> Result<()> {
         let mut transaction = self.begin().await?;
         self.publish(&mut transaction, version.code).await?;
         self.publish(&mut transaction, version.base).await?;
-        Self::point_at(&mut transaction, version.function, version.number).await?;
+        Self::upsert_current_version(&mut transaction, version.function, version.number).await?;
         query(
             "INSERT INTO versions (org, function_name, number, settings, release_id, code, base, toolkit, created_at,
                                    dependencies, built)
@@ -97,7 +104,7 @@ impl Db {
         .bind(&version.function.org)
         .bind(&version.function.name)
         .bind(version.number)
-        .bind(json(version.settings)?)
+        .bind(to_json(version.settings)?)
         .bind(version.release)
         .bind(&version.code.object.id)
         .bind(&version.base.object.id)
@@ -107,17 +114,18 @@ impl Db {
         .bind(version.built)
         .execute(&mut *transaction)
         .await?;
+
         Self::remove_versions(&mut transaction, version.function, version.number - KEPT_VERSIONS).await?;
         transaction.commit().await
     }
 
     pub async fn set_current_version(&self, function: &FunctionKey, number: i64) -> Result<()> {
         let mut transaction = self.begin().await?;
-        Self::point_at(&mut transaction, function, number).await?;
+        Self::upsert_current_version(&mut transaction, function, number).await?;
         transaction.commit().await
     }
 
-    /// Fails if the version that had `old` is gone.
+    /// Gives a version a new base snapshot in place of the object `old`. Fails if no version has `old` any more.
     pub async fn replace_base(&self, old: &str, new: &Written, toolkit: &str) -> Result<()> {
         let mut transaction = self.begin().await?;
         self.publish(&mut transaction, new).await?;
@@ -127,20 +135,25 @@ impl Db {
             .bind(old)
             .fetch_one(&mut *transaction)
             .await?;
-        Self::condemn(&mut transaction, old).await?;
+        Self::mark_dead(&mut transaction, old).await?;
         transaction.commit().await
     }
 
-    /// Without `force`, one that has invocations which are unfinished or failed stays, and their counts are given.
-    /// With it, its sessions go too, on every host.
+    /// Removes a function with its versions and snapshots, and returns `None`.
+    ///
+    /// Without `force`, a function that has unfinished or failed invocations stays, and those two counts are returned.
+    /// With `force`, the function's sessions are removed too, on every host.
     pub async fn remove_function(&self, function: &FunctionKey, force: bool) -> Result<Option<(i64, i64)>> {
         let mut transaction = self.begin().await?;
+
+        // The lock keeps new invocations from being queued meanwhile.
         let lock =
             query_as("UPDATE functions SET failed = failed WHERE org = $1 AND name = $2 RETURNING unfinished, failed");
         let counts = lock.bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
         if !force && counts.is_some_and(|counts| counts != (0, 0)) {
             return Ok(counts);
         }
+
         if force {
             let delete = query("DELETE FROM sandboxes WHERE org = $1 AND function_name = $2");
             delete.bind(&function.org).bind(&function.name).execute(&mut *transaction).await?;
@@ -152,7 +165,7 @@ impl Db {
         transaction.commit().await.map(|()| None)
     }
 
-    async fn point_at(transaction: &mut Transaction, function: &FunctionKey, number: i64) -> Result<()> {
+    async fn upsert_current_version(transaction: &mut Transaction, function: &FunctionKey, number: i64) -> Result<()> {
         let upsert = query(
             "INSERT INTO functions (org, name, current_version) VALUES ($1, $2, $3)
              ON CONFLICT (org, name) DO UPDATE SET current_version = excluded.current_version",
@@ -160,6 +173,7 @@ impl Db {
         upsert.bind(&function.org).bind(&function.name).bind(number).execute(&mut **transaction).await.map(drop)
     }
 
+    /// Removes the versions numbered `up_to` or lower, except those that a sandbox or a snapshot still uses.
     async fn remove_versions(transaction: &mut Transaction, function: &FunctionKey, up_to: i64) -> Result<()> {
         let delete = "DELETE FROM versions WHERE org = $1 AND function_name = $2 AND number <= $3
              AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE org = $1 AND function_name = $2 AND version = number)
@@ -167,8 +181,8 @@ impl Db {
              RETURNING code, base";
         let delete = query_as::<_, (String, String)>(delete).bind(&function.org).bind(&function.name).bind(up_to);
         for (code, base) in delete.fetch_all(&mut **transaction).await? {
-            Self::condemn(transaction, &code).await?;
-            Self::condemn(transaction, &base).await?;
+            Self::mark_dead(transaction, &code).await?;
+            Self::mark_dead(transaction, &base).await?;
         }
         Ok(())
     }

@@ -1,29 +1,31 @@
-//! Queued invocations as they are read. `queue` changes them.
+//! Reads the records of queued invocations. The module `queue` changes them.
 
-use bytes::Bytes;
 use hearth_model::FunctionKey;
 use hearth_model::clock::now;
-use hyper::HeaderMap;
-use hyper::header::{HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_scalar};
 
-use super::{Db, Result, from_json};
+use super::{Db, Result};
 
-/// It begins with the time, so that lists are in that order and new rows lie together.
+/// A string that sorts after every invocation id, since those begin with `inv-`.
+const AFTER_ALL_IDS: &str = "j";
+
+/// Returns a new invocation id. An id begins with the time, so ids sort by age and new rows are adjacent in the index.
 pub fn invocation_id() -> String {
     format!("{}{:020x}", first_id_at(now()), rand::random::<u128>() >> 48)
 }
 
+/// Returns the prefix of all ids that are created at `time`.
 fn first_id_at(time: i64) -> String {
     format!("inv-{time:012x}")
 }
 
-fn unknown(word: &str) -> sqlx::Error {
+fn unknown_name(word: &str) -> sqlx::Error {
     sqlx::Error::Decode(format!("unknown word {word:?}").into())
 }
 
+/// What caused an invocation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Trigger {
     Async,
@@ -33,14 +35,18 @@ pub enum Trigger {
 
 impl Trigger {
     pub fn name(self) -> &'static str {
-        ["async", "webhook", "schedule"][self as usize]
+        match self {
+            Self::Async => "async",
+            Self::Webhook => "webhook",
+            Self::Schedule => "schedule",
+        }
     }
 
-    pub(crate) fn of(name: &str) -> Result<Self> {
+    pub(crate) fn parse(name: &str) -> Result<Self> {
         [Self::Async, Self::Webhook, Self::Schedule]
             .into_iter()
-            .find(|one| one.name() == name)
-            .ok_or_else(|| unknown(name))
+            .find(|variant| variant.name() == name)
+            .ok_or_else(|| unknown_name(name))
     }
 }
 
@@ -57,95 +63,51 @@ impl InvocationState {
     pub const ALL: [Self; 4] = [Self::Queued, Self::Running, Self::Succeeded, Self::Failed];
 
     pub fn name(self) -> &'static str {
-        ["queued", "running", "succeeded", "failed"][self as usize]
+        match self {
+            Self::Queued => "queued",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+        }
     }
 
-    pub(crate) fn of(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|one| one.name() == name).ok_or_else(|| unknown(name))
-    }
-}
-
-/// A request or a response.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Message {
-    pub head: Head,
-    pub body: Bytes,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Head {
-    /// A request's.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub method: String,
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub target: String,
-    /// The part of a delivery's target that its sender gave.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub query: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub status: Option<u16>,
-    /// Each character of a value is one byte.
-    headers: Vec<(String, String)>,
-    /// Of the whole body, of which a response may have kept only the start.
-    pub body_bytes: u64,
-}
-
-impl Message {
-    pub fn new(headers: &HeaderMap, body: Bytes) -> Self {
-        let pair = |(name, value): (&HeaderName, &HeaderValue)| {
-            (name.to_string(), value.as_bytes().iter().copied().map(char::from).collect())
-        };
-        let head =
-            Head { headers: headers.iter().map(pair).collect(), body_bytes: body.len() as u64, ..Head::default() };
-        Self { head, body }
-    }
-
-    pub fn request(method: &str, target: &str, headers: &HeaderMap, body: Bytes) -> Self {
-        let mut request = Self::new(headers, body);
-        (request.head.method, request.head.target) = (method.into(), target.into());
-        request
-    }
-
-    pub fn headers(&self) -> HeaderMap {
-        let pair = |(name, value): &(String, String)| {
-            let value: Vec<u8> = value.chars().map(|character| character as u8).collect();
-            Some((HeaderName::try_from(name).ok()?, HeaderValue::try_from(value).ok()?))
-        };
-        self.head.headers.iter().filter_map(pair).collect()
-    }
-
-    pub fn bytes(&self) -> i64 {
-        let headers: usize = self.head.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
-        (self.head.target.len() + headers + self.body.len()) as i64
+    pub(crate) fn parse(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|variant| variant.name() == name).ok_or_else(|| unknown_name(name))
     }
 }
 
+/// One invocation, without its request and response. Times are Unix milliseconds.
 #[derive(Debug, Clone)]
 pub struct InvocationRecord {
     pub id: String,
     pub function: FunctionKey,
     pub trigger: Trigger,
+    /// The webhook's name or the cron expression that caused the invocation.
     pub source: String,
+    /// The session's name, or empty for an invocation that runs in the pool.
     pub session: String,
     pub state: InvocationState,
     pub attempts: i64,
     pub error: String,
+    /// When the next attempt may begin. For a running invocation, this is when its lease ends.
     pub due_at: i64,
     pub created_at: i64,
+    /// When the invocation succeeded or finally failed, or 0 while it is unfinished.
     pub ended_at: i64,
 }
 
-/// One function's.
+/// The counts of one function's invocations that have not succeeded.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Backlog {
     pub queued: i64,
     pub running: i64,
     pub failed: i64,
-    /// When the oldest that is queued or running arrived.
+    /// When the oldest queued or running invocation arrived.
     pub since: Option<i64>,
 }
 
+/// Selects, for each function, its counters, the number of running invocations, and the arrival times of the oldest
+/// running and the oldest queued invocation. A time is 0 if there is no such invocation.
 macro_rules! select_backlogs {
     ($condition:literal) => {
         concat!(
@@ -161,24 +123,29 @@ macro_rules! select_backlogs {
     };
 }
 
-fn backlog(row: &AnyRow) -> Result<(FunctionKey, Backlog)> {
-    let number = |at: usize| row.try_get::<i64, _>(at);
-    let running = number(4)?;
-    let since = [number(5)?, number(6)?].into_iter().filter(|&time| time > 0).min();
+fn read_backlog(row: &AnyRow) -> Result<(FunctionKey, Backlog)> {
     let function = FunctionKey { org: row.try_get(0)?, name: row.try_get(1)? };
-    Ok((function, Backlog { queued: number(2)? - running, running, failed: number(3)?, since }))
+    let unfinished: i64 = row.try_get(2)?;
+    let failed = row.try_get(3)?;
+    let running: i64 = row.try_get(4)?;
+    let oldest_running: i64 = row.try_get(5)?;
+    let oldest_queued: i64 = row.try_get(6)?;
+
+    let since = [oldest_running, oldest_queued].into_iter().filter(|&time| time > 0).min();
+    Ok((function, Backlog { queued: unfinished - running, running, failed, since }))
 }
 
 impl Db {
+    /// Returns an invocation, if it exists and belongs to `org`.
     pub async fn invocation(&self, org: &str, id: &str) -> Result<Option<InvocationRecord>> {
         let record = |row: AnyRow| {
             Result::Ok(InvocationRecord {
                 id: row.try_get("id")?,
                 function: FunctionKey { org: row.try_get("org")?, name: row.try_get("function_name")? },
-                trigger: Trigger::of(row.try_get("trigger_kind")?)?,
+                trigger: Trigger::parse(row.try_get("trigger_kind")?)?,
                 source: row.try_get("source")?,
                 session: row.try_get("session")?,
-                state: InvocationState::of(row.try_get("state")?)?,
+                state: InvocationState::parse(row.try_get("state")?)?,
                 attempts: row.try_get("attempts")?,
                 error: row.try_get("error")?,
                 due_at: row.try_get("due_at")?,
@@ -190,18 +157,8 @@ impl Db {
         Ok(found.map(record).transpose()?.filter(|record: &InvocationRecord| record.function.org == org))
     }
 
-    /// `kind` is `request` or `response`. It has up to `max_bytes` of its body.
-    pub async fn message(&self, id: &str, kind: &str, max_bytes: i32) -> Result<Option<Message>> {
-        let select = query("SELECT head, substr(body, 1, $1) FROM messages WHERE invocation = $2 AND kind = $3");
-        let Some(row) = select.bind(max_bytes).bind(id).bind(kind).fetch_optional(&self.pool).await? else {
-            return Ok(None);
-        };
-        // To SQLite, a part of no bytes is null.
-        let body = row.try_get::<Option<Vec<u8>>, _>(1)?.unwrap_or_default();
-        Ok(Some(Message { head: from_json(&row, "head")?, body: body.into() }))
-    }
-
-    /// The newest that are older than `before`, if that is not empty. Each function and state is one short read of an index.
+    /// Returns the newest `limit` ids that are older than the id `before`. An empty `before` starts at the newest. Each
+    /// pair of a function and a state costs one short read of an index.
     pub async fn invocation_ids(
         &self,
         functions: &[FunctionKey],
@@ -209,36 +166,43 @@ impl Db {
         before: &str,
         limit: usize,
     ) -> Result<Vec<String>> {
+        let upper_bound = if before.is_empty() { AFTER_ALL_IDS } else { before };
         let mut ids: Vec<String> = Vec::new();
-        for (function, state) in functions.iter().flat_map(|function| states.iter().map(move |state| (function, state)))
-        {
-            let select = query_scalar::<_, String>(
-                "SELECT id FROM invocations WHERE org = $1 AND function_name = $2 AND state = $3 AND id < $4 AND id > $5
-                 ORDER BY id DESC LIMIT $6",
-            );
-            let select = select.bind(&function.org).bind(&function.name).bind(state.name());
-            let select = select.bind(if before.is_empty() { "j" } else { before });
-            let select = select.bind(ids.get(limit - 1).cloned().unwrap_or_default()).bind(limit as i64);
-            ids.extend(select.fetch_all(&self.pool).await?);
-            ids.sort_by(|one, other| other.cmp(one));
-            ids.dedup();
-            ids.truncate(limit);
+        for function in functions {
+            for state in states {
+                // Once the page is full, only ids that are newer than its last id can get onto it.
+                let lower_bound = ids.get(limit - 1).cloned().unwrap_or_default();
+                let select = query_scalar::<_, String>(
+                    "SELECT id FROM invocations WHERE org = $1 AND function_name = $2 AND state = $3
+                     AND id < $4 AND id > $5 ORDER BY id DESC LIMIT $6",
+                );
+                let select = select.bind(&function.org).bind(&function.name).bind(state.name());
+                let select = select.bind(upper_bound).bind(lower_bound).bind(limit as i64);
+                ids.extend(select.fetch_all(&self.pool).await?);
+
+                ids.sort_by(|left, right| right.cmp(left));
+                ids.dedup();
+                ids.truncate(limit);
+            }
         }
         Ok(ids)
     }
 
-    /// Of each function that has ever had an invocation queued.
+    /// Returns the backlog of each function that has ever had an invocation queued.
     pub async fn backlogs(&self) -> Result<Vec<(FunctionKey, Backlog)>> {
-        query(select_backlogs!("arrivals > 0")).fetch_all(&self.pool).await?.iter().map(backlog).collect()
+        query(select_backlogs!("arrivals > 0")).fetch_all(&self.pool).await?.iter().map(read_backlog).collect()
     }
 
     pub async fn backlog(&self, function: &FunctionKey) -> Result<Backlog> {
         let select = query(select_backlogs!("org = $1 AND name = $2")).bind(&function.org).bind(&function.name);
-        select.fetch_optional(&self.pool).await?.map_or(Ok(Backlog::default()), |row| Ok(backlog(&row)?.1))
+        let Some(row) = select.fetch_optional(&self.pool).await? else { return Ok(Backlog::default()) };
+        let (_, backlog) = read_backlog(&row)?;
+        Ok(backlog)
     }
 
-    /// Deletes some of those that succeeded before that time, and says whether more may be left.
-    pub async fn forget_successes(&self, function: &FunctionKey, before: i64) -> Result<bool> {
+    /// Deletes a batch of the invocations that succeeded before the time `before`. Returns whether more may be left.
+    pub async fn delete_old_successes(&self, function: &FunctionKey, before: i64) -> Result<bool> {
+        // The condition on `id` follows from the one on `ended_at`, but lets the database use an index.
         let delete = query(
             "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations WHERE org = $1 AND function_name = $2
                  AND state = 'succeeded' AND id < $3 AND ended_at < $4 LIMIT 200)",

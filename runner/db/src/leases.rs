@@ -1,4 +1,5 @@
-//! A host's two connections of its own: one renews its lease, and one hears of changes. Neither waits for the pool.
+//! The two dedicated connections of a host in a cluster. One renews the host's lease, and the other listens for
+//! changes. They are outside the pool, so that a busy pool cannot cost the host its lease.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,25 +10,28 @@ use sqlx::{AnyConnection, Connection, query, query_as};
 
 use super::dialect::with_tls_default;
 use super::nodes::SELECT_NODES;
-use super::sandboxes::word;
-use super::{Db, NodeRecord, Phase, Report, Result, json};
+use super::{Db, NodeRecord, Phase, Report, Result, enum_name, to_json};
 
+/// The PostgreSQL notification channel. The triggers in the schema notify it too.
 const CHANNEL: &str = "hearth";
 
-pub struct Line(AnyConnection);
+/// The connection on which a host renews its lease and reads the state of the cluster.
+pub struct LeaseConnection(AnyConnection);
 
-impl Line {
+impl LeaseConnection {
     pub async fn open(url: &str) -> Result<Self> {
         AnyConnection::connect(&with_tls_default(url)).await.map(Self)
     }
 
-    /// From now on, only this `run` can renew the node's lease. Returns false while another has that.
-    pub async fn enrol(&mut self, node: &str, run: &str) -> Result<bool> {
+    /// Gives `run`, which identifies one server process, the sole right to renew the node's lease. Returns false while
+    /// another process still has the lease.
+    pub async fn register(&mut self, node: &str, run: &str) -> Result<bool> {
         let update = query("UPDATE nodes SET run = $1 WHERE id = $2 AND (run = $1 OR lease_until < clock_millis())");
         Ok(update.bind(run).bind(node).execute(&mut self.0).await?.rows_affected() > 0)
     }
 
-    /// Returns false if another server has enrolled under the same id. A node that was forgotten comes back.
+    /// Extends the node's lease, and stores its phase and report. Recreates the node's row if other hosts have removed
+    /// it. Returns false if another process has registered under the same node id.
     pub async fn renew(
         &mut self,
         node: &str,
@@ -42,25 +46,29 @@ impl Line {
              ON CONFLICT (id) DO UPDATE SET lease_until = excluded.lease_until, phase = $4, report = $5
              WHERE nodes.run = $2",
         );
-        let upsert = upsert.bind(node).bind(run).bind(lease.as_millis() as i64).bind(word(phase)).bind(json(report)?);
+        let upsert =
+            upsert.bind(node).bind(run).bind(lease.as_millis() as i64).bind(enum_name(phase)).bind(to_json(report)?);
         Ok(upsert.execute(&mut self.0).await?.rows_affected() > 0)
     }
 
-    /// Every node, and each topic's revision.
-    pub async fn look(&mut self) -> Result<(Vec<NodeRecord>, BTreeMap<String, i64>)> {
-        let nodes = query(SELECT_NODES).fetch_all(&mut self.0).await?;
+    /// Returns every node, and the revision of each topic.
+    pub async fn read_cluster(&mut self) -> Result<(Vec<NodeRecord>, BTreeMap<String, i64>)> {
+        let rows = query(SELECT_NODES).fetch_all(&mut self.0).await?;
         let revisions = query_as("SELECT topic, revision FROM revisions").fetch_all(&mut self.0).await?;
-        Ok((nodes.iter().map(NodeRecord::read).collect::<Result<_>>()?, revisions.into_iter().collect()))
+        let nodes = rows.iter().map(NodeRecord::read).collect::<Result<_>>()?;
+        Ok((nodes, revisions.into_iter().collect()))
     }
 }
 
-pub enum Ring {
+/// What a [`ChangeListener`] receives.
+pub enum Notification {
     /// A node or a revision has changed.
-    Look,
-    /// The function has invocations that the host which rang cannot run.
+    ClusterChanged,
+    /// The function has queued invocations that the notifying host cannot run.
     Queue(FunctionKey),
 }
 
+/// The connection on which a host receives notifications.
 pub struct ChangeListener(PgListener);
 
 impl ChangeListener {
@@ -69,16 +77,18 @@ impl ChangeListener {
         listener.listen(CHANNEL).await.map(|()| Self(listener))
     }
 
-    pub async fn next(&mut self) -> Result<Ring> {
+    /// Waits for the next notification.
+    pub async fn next(&mut self) -> Result<Notification> {
         Ok(match self.0.recv().await?.payload().split_once('/') {
-            Some((org, name)) => Ring::Queue(FunctionKey { org: org.into(), name: name.into() }),
-            None => Ring::Look,
+            Some((org, name)) => Notification::Queue(FunctionKey { org: org.into(), name: name.into() }),
+            None => Notification::ClusterChanged,
         })
     }
 }
 
 impl Db {
-    pub async fn ring_for(&self, function: &FunctionKey) -> Result<()> {
+    /// Notifies every host that the function has queued invocations.
+    pub async fn notify_queue(&self, function: &FunctionKey) -> Result<()> {
         let notify = query("SELECT 1 FROM pg_notify($1, $2)").bind(CHANNEL);
         notify.bind(format!("{}/{}", function.org, function.name)).execute(&self.pool).await.map(drop)
     }

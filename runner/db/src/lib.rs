@@ -1,5 +1,12 @@
-//! The records. Each query is written once, for SQLite and PostgreSQL; `dialect` holds what differs.
+//! The server's records, in SQLite or PostgreSQL.
+//!
+//! [`Db`] is the handle to the database. Each module adds the queries for one kind of record to it. A query is written
+//! once for both databases, and `dialect` holds what differs between them.
+//!
+//! SQLite has no `SELECT ... FOR UPDATE`, so a transaction locks a row by setting one of its columns to itself.
 
+mod build_cache;
+mod columns;
 mod connections;
 mod copy;
 mod dialect;
@@ -7,12 +14,15 @@ mod functions;
 mod invocations;
 mod keys;
 mod leases;
+mod messages;
 mod nodes;
 mod objects;
 mod orgs;
 mod queue;
 mod releases;
+mod sandbox_records;
 mod sandboxes;
+mod schema;
 mod secrets;
 mod snapshots;
 #[cfg(any(test, feature = "testing"))]
@@ -23,84 +33,73 @@ mod toolkits;
 
 use anyhow::{Context, bail};
 use hearth_model::clock::now;
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-use sqlx::any::AnyRow;
-use sqlx::migrate::{MigrateError, MigrationType, Migrator};
-use sqlx::{Row, SqlSafeStr, query, query_scalar};
+use sqlx::{query, query_scalar};
 
+use self::columns::{enum_column, enum_name, json_column, to_json};
 use self::connections::{Connections, Transaction};
-use self::dialect::Dialect;
 pub use self::dialect::sqlite_url;
+use self::dialect::{Dialect, Pools};
 pub use self::functions::{KEPT_VERSIONS, NewVersion, VersionRecord};
-pub use self::invocations::{Backlog, InvocationRecord, InvocationState, Message, Trigger, invocation_id};
+pub use self::invocations::{Backlog, InvocationRecord, InvocationState, Trigger, invocation_id};
 pub use self::keys::KeyRecord;
-pub use self::leases::{ChangeListener, Line, Ring};
-pub use self::nodes::{Holding, NodeRecord, Phase, Report};
+pub use self::leases::{ChangeListener, LeaseConnection, Notification};
+pub use self::messages::{Message, MessageKind};
+pub use self::nodes::{NodeRecord, Phase, Report, SandboxOwner};
 pub use self::orgs::{OrgSettings, Quotas};
-pub use self::queue::{Admission, Claim, Lane, NEVER, NewInvocation, Outcome, Queue, Room, Tick, Verdict};
+pub use self::queue::{
+    Admission, AttemptResult, BacklogLimit, Claim, InvocationKind, NEVER, NewInvocation, Outcome, Queue, Tick,
+};
 pub use self::releases::{NewRelease, Release};
-pub use self::sandboxes::{PendingNotices, SandboxRecord, SandboxSpec, State, WakesFrom};
+pub use self::sandbox_records::{
+    PendingNotices, RecordedState, Retention, SandboxRecord, SandboxSpec, SnapshotKind, SnapshotRecord, WakesFrom,
+};
 pub use self::secrets::SecretRecord;
-pub use self::snapshots::{Keeping, Kind, SnapshotRecord};
-
-/// It is never edited once it has been released: its checksum is in users' databases.
-type Migration = (i64, &'static str, &'static str);
-
-const MIGRATIONS: &[Migration] = &[
-    (1, "functions", include_str!("../migrations/0001_functions.sql")),
-    (2, "sandboxes", include_str!("../migrations/0002_sandboxes.sql")),
-    (3, "egress", include_str!("../migrations/0003_egress.sql")),
-    (4, "builds", include_str!("../migrations/0004_builds.sql")),
-    (5, "invocations", include_str!("../migrations/0005_invocations.sql")),
-    (6, "hosts", include_str!("../migrations/0006_hosts.sql")),
-    (8, "quotas", include_str!("../migrations/0008_quotas.sql")),
-];
 
 pub type Result<T> = sqlx::Result<T>;
 
+/// A handle to the database, on behalf of one node. Clones share their connections.
 #[derive(Clone)]
 pub struct Db {
     pool: Connections,
+    /// The connections for statements that write. On PostgreSQL this is the same pool as `pool`.
     writer: Connections,
     dialect: Dialect,
+    /// The id of this host's node.
     pub node: String,
-    /// Other hosts may use it too.
+    /// Whether other hosts may use the database too.
     is_shared: bool,
 }
 
 impl Db {
-    /// Only to read what every schema has, perhaps beside a running server. It changes nothing.
+    /// Connects without migrating or changing anything, so it is safe beside a running server. Use the result only to
+    /// read what every version of the schema has.
     pub async fn peek(url: &str) -> anyhow::Result<Self> {
-        let (pool, _, dialect) = dialect::connect(url).await.context("cannot open the database")?;
+        let Pools { pool, dialect, .. } = dialect::connect(url).await.context("cannot open the database")?;
         let pool = Connections::new(pool);
         Ok(Self { writer: pool.clone(), pool, dialect, node: String::new(), is_shared: false })
     }
 
-    /// Connects and migrates, and registers no node.
+    /// Connects and migrates the schema, but registers no node.
     pub async fn connect(url: &str, node: &str) -> anyhow::Result<Self> {
-        let (pool, writer, dialect) = dialect::connect(url).await.context("cannot open the database")?;
-        let mut migrations = [MIGRATIONS, dialect.own_migrations()].concat();
-        migrations.sort();
-        let migration = |(version, name, sql): Migration| {
-            sqlx::migrate::Migration::new(version, name.into(), MigrationType::Simple, sql.into_sql_str(), false)
-        };
-        match Migrator::with_migrations(migrations.into_iter().map(migration).collect()).run(&pool).await {
-            Err(MigrateError::VersionMissing(version)) => {
-                bail!("the database has schema {version}, which is newer than this build; use a newer Hearth")
-            }
-            outcome => outcome.context("cannot bring the database's schema up to date")?,
-        }
+        let Pools { pool, writer, dialect } = dialect::connect(url).await.context("cannot open the database")?;
+        schema::migrate(&pool, dialect).await?;
+
         let pool = Connections::new(pool);
-        let writer = writer.map_or(pool.clone(), Connections::new);
+        let writer = match writer {
+            Some(writer) => Connections::new(writer),
+            None => pool.clone(),
+        };
         Ok(Self { pool, writer, dialect, node: node.into(), is_shared: false })
     }
 
-    /// For a host whose store is its own.
+    /// Opens the database of a single host, whose store is in its data dir. Fails if the database has another node.
     pub async fn open(url: &str, node: &str) -> anyhow::Result<Self> {
         let db = Self::connect(url, node).await?;
+
+        // The first node to open the database becomes its only node.
         let insert = query("INSERT INTO nodes (id, created_at) SELECT $1, $2 WHERE NOT EXISTS (SELECT 1 FROM nodes)");
         insert.bind(node).bind(now()).execute(&db.writer).await?;
+
         if query_scalar::<_, String>("SELECT id FROM nodes").fetch_all(&db.pool).await? != [node] {
             bail!(
                 "this database belongs to another data dir, which holds its snapshots; use that one or an empty \
@@ -110,36 +109,48 @@ impl Db {
         Ok(db)
     }
 
-    /// For a host of a cluster, with the URL of its `store`.
+    /// Opens the database of a cluster and registers the node. `store` is the URL of the host's store. A new node is
+    /// refused unless it uses the same store as a node that already owns objects.
     pub async fn open_shared(url: &str, node: &str, store: &str) -> anyhow::Result<Self> {
         let db = Self { is_shared: true, ..Self::connect(url, node).await? };
-        let others = query_scalar(
-            "SELECT store FROM nodes WHERE id <> $1 AND id IN (SELECT owner FROM objects) ORDER BY lease_until DESC",
-        );
-        let others: Vec<String> = others.bind(node).fetch_all(&db.pool).await?;
-        let is_member = query("SELECT 1 FROM nodes WHERE id = $1").bind(node).fetch_optional(&db.pool).await?.is_some();
-        match others.first().filter(|_| !is_member && !others.iter().any(|other| other == store)).map(String::as_str) {
-            Some("") => bail!(
-                "this database belongs to another data dir, which holds its snapshots; run `hearth migrate` there first"
-            ),
-            Some(other) => bail!("the hosts of this database keep their snapshots in {other}; set `store.url` to that"),
-            None => {}
-        }
+        db.check_store(store).await?;
+
         let insert = query("INSERT INTO nodes (id, created_at) VALUES ($1, $2) ON CONFLICT DO NOTHING");
         insert.bind(node).bind(now()).execute(&db.writer).await?;
         Ok(db)
     }
 
-    /// Every query fails at once, until `mend`.
-    pub fn sever(&self) {
-        self.pool.sever();
+    /// Fails if this node is new, and the nodes that own objects keep them in a store other than `store`.
+    async fn check_store(&self, store: &str) -> anyhow::Result<()> {
+        let select = query_scalar(
+            "SELECT store FROM nodes WHERE id <> $1 AND id IN (SELECT owner FROM objects) ORDER BY lease_until DESC",
+        );
+        let other_stores: Vec<String> = select.bind(&self.node).fetch_all(&self.pool).await?;
+        let own_row = query("SELECT 1 FROM nodes WHERE id = $1").bind(&self.node).fetch_optional(&self.pool).await?;
+        if own_row.is_some() || other_stores.iter().any(|other| other == store) {
+            return Ok(());
+        }
+
+        match other_stores.first().map(String::as_str) {
+            Some("") => bail!(
+                "this database belongs to another data dir, which holds its snapshots; run `hearth migrate` there first"
+            ),
+            Some(other) => bail!("the hosts of this database keep their snapshots in {other}; set `store.url` to that"),
+            None => Ok(()),
+        }
     }
 
-    pub fn mend(&self) {
-        self.pool.mend();
+    /// Fails the running queries, and all later queries until [`Self::reconnect`]. This is for PostgreSQL.
+    pub fn disconnect(&self) {
+        self.pool.disconnect();
     }
 
-    /// The URL of the store that holds what these records name. Empty for the data dir's own.
+    /// Lets queries run again after [`Self::disconnect`], on new connections.
+    pub fn reconnect(&self) {
+        self.pool.reconnect();
+    }
+
+    /// Returns the URL of the store that holds this node's objects. It is empty for the store in the data dir.
     pub async fn store_url(&self) -> Result<String> {
         query_scalar("SELECT store FROM nodes WHERE id = $1").bind(&self.node).fetch_one(&self.pool).await
     }
@@ -158,19 +169,13 @@ impl Db {
         self.pool.close().await;
     }
 
+    /// Begins a transaction that will write.
     async fn begin(&self) -> Result<Transaction> {
         self.writer.begin_with(self.dialect.begin_writing()).await
     }
 
+    /// Begins a transaction that will collect unused objects. Only one of these runs at a time, across all hosts.
     async fn begin_collecting(&self) -> Result<Transaction> {
         self.writer.begin_with(self.dialect.begin_collecting()).await
     }
-}
-
-fn json(value: &impl Serialize) -> Result<String> {
-    serde_json::to_string(value).map_err(|error| sqlx::Error::Encode(error.into()))
-}
-
-fn from_json<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
-    serde_json::from_str(&row.try_get::<String, _>(column)?).map_err(|error| sqlx::Error::Decode(error.into()))
 }

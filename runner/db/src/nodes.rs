@@ -1,4 +1,5 @@
-//! The hosts of a cluster, and which of them owns each sandbox. PostgreSQL only: leases are by its clock.
+//! The hosts of a cluster, and which host owns each sandbox. These queries need PostgreSQL, because leases are measured
+//! on its clock.
 
 use hearth_model::FunctionKey;
 use hearth_runtime::Fingerprint;
@@ -6,12 +7,12 @@ use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_as, query_scalar};
 
-use super::sandboxes::from_word;
-use super::{Db, Result, from_json};
+use super::{Db, Result, enum_column, json_column};
 
-const FORGOTTEN_AFTER_MILLIS: i64 = 86_400_000;
+/// How long after its lease has ended a node is removed: one day.
+const REMOVE_NODE_AFTER_MILLIS: i64 = 86_400_000;
 
-/// What a host says of itself.
+/// The stage of its life that a host reports being in.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Phase {
@@ -21,29 +22,31 @@ pub enum Phase {
     Stopped,
 }
 
-/// Stored as JSON, with each renewal of its lease.
+/// What a host reports about itself. It is stored as JSON each time the host renews its lease.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
     pub name: String,
-    /// Where other hosts reach it.
+    /// The address at which other hosts reach this host.
     pub address: String,
     pub version: String,
     pub fingerprint: Option<Fingerprint>,
     pub memory_used: u64,
     pub memory_limit: u64,
     pub live_sandboxes: usize,
-    /// The functions, by org and name, whose next call would wait in line.
+    /// The functions, by org and name, whose next call would have to wait for a sandbox.
     pub full: Vec<(String, String)>,
 }
 
+/// One host of the cluster.
 #[derive(Debug, Clone, PartialEq)]
 pub struct NodeRecord {
     pub id: String,
     pub phase: Phase,
     pub is_drained: bool,
-    /// Milliseconds, as it was read. Below zero, the lease is over.
+    /// The milliseconds that were left of the lease when the row was read. A negative number means that it has ended.
     pub lease_left: i64,
+    /// A counter that grows whenever another host hands a sandbox over to this host.
     pub arrivals: i64,
     pub report: Report,
 }
@@ -55,11 +58,11 @@ impl NodeRecord {
     pub(crate) fn read(row: &AnyRow) -> Result<Self> {
         Ok(Self {
             id: row.try_get("id")?,
-            phase: from_word(row, "phase")?,
+            phase: enum_column(row, "phase")?,
             is_drained: row.try_get::<i64, _>("is_drained")? != 0,
             lease_left: row.try_get("lease_left")?,
             arrivals: row.try_get("arrivals")?,
-            report: from_json(row, "report")?,
+            report: json_column(row, "report")?,
         })
     }
 
@@ -67,19 +70,21 @@ impl NodeRecord {
         self.lease_left >= 0
     }
 
+    /// Returns whether the host may be given new sandboxes.
     pub fn takes_work(&self) -> bool {
         self.is_alive() && self.phase == Phase::Up && !self.is_drained
     }
 }
 
-/// A sandbox's owner.
-pub struct Holding {
+/// The node that owns a sandbox.
+pub struct SandboxOwner {
     pub sandbox: String,
     pub owner: String,
+    /// Whether the owner's lease was still valid when the row was read.
     pub has_lease: bool,
 }
 
-macro_rules! select_holding {
+macro_rules! select_owner {
     ($rest:literal) => {
         concat!(
             "SELECT s.id, s.owner, n.lease_until >= clock_millis() FROM sandboxes s JOIN nodes n ON n.id = s.owner ",
@@ -88,8 +93,9 @@ macro_rules! select_holding {
     };
 }
 
-fn holding((sandbox, owner, has_lease): (String, String, bool)) -> Holding {
-    Holding { sandbox, owner, has_lease }
+fn read_owner(row: (String, String, bool)) -> SandboxOwner {
+    let (sandbox, owner, has_lease) = row;
+    SandboxOwner { sandbox, owner, has_lease }
 }
 
 impl Db {
@@ -101,7 +107,7 @@ impl Db {
         query(SELECT_NODES).fetch_all(&self.pool).await?.iter().map(NodeRecord::read).collect()
     }
 
-    /// For each node that has any.
+    /// Returns the id and the number of sandboxes of each node that has any.
     pub async fn count_sandboxes(&self) -> Result<Vec<(String, i64)>> {
         query_as("SELECT owner, COUNT(*) FROM sandboxes GROUP BY owner").fetch_all(&self.pool).await
     }
@@ -111,33 +117,42 @@ impl Db {
         update.execute(&self.writer).await.map(drop)
     }
 
-    pub async fn holding(&self, sandbox: &str) -> Result<Option<Holding>> {
-        Ok(query_as(select_holding!("WHERE s.id = $1")).bind(sandbox).fetch_optional(&self.pool).await?.map(holding))
+    pub async fn sandbox_owner(&self, sandbox: &str) -> Result<Option<SandboxOwner>> {
+        Ok(query_as(select_owner!("WHERE s.id = $1")).bind(sandbox).fetch_optional(&self.pool).await?.map(read_owner))
     }
 
-    pub async fn holding_of_session(&self, function: &FunctionKey, session: &str) -> Result<Option<Holding>> {
-        let select = query_as(select_holding!("WHERE s.org = $1 AND s.function_name = $2 AND s.session = $3"));
-        Ok(select.bind(&function.org).bind(&function.name).bind(session).fetch_optional(&self.pool).await?.map(holding))
+    pub async fn session_owner(&self, function: &FunctionKey, session: &str) -> Result<Option<SandboxOwner>> {
+        let select = query_as(select_owner!("WHERE s.org = $1 AND s.function_name = $2 AND s.session = $3"));
+        Ok(select
+            .bind(&function.org)
+            .bind(&function.name)
+            .bind(session)
+            .fetch_optional(&self.pool)
+            .await?
+            .map(read_owner))
     }
 
-    /// The id and the epoch of each of this node's.
+    /// Returns the id and the epoch of each sandbox that this node owns.
     pub async fn own_epochs(&self) -> Result<Vec<(String, i64)>> {
         query_as("SELECT id, epoch FROM sandboxes WHERE owner = $1").bind(&self.node).fetch_all(&self.pool).await
     }
 
-    /// For one of this node's that is not live. Nothing changes unless the other takes work.
+    /// Gives one of this node's suspended or failed sandboxes to the node `to`. Nothing changes unless that node takes
+    /// work. The statement also increments the recipient's `arrivals`, which makes it look for new sandboxes.
     pub async fn hand_over(&self, sandbox: &str, to: &str) -> Result<()> {
         let update = query(
-            "WITH heir AS (UPDATE nodes SET arrivals = arrivals + 1
+            "WITH recipient AS (UPDATE nodes SET arrivals = arrivals + 1
                  WHERE id = $3 AND phase = 'up' AND is_drained = 0 AND lease_until >= clock_millis() RETURNING id)
-             UPDATE sandboxes SET owner = heir.id, epoch = epoch + 1 FROM heir
+             UPDATE sandboxes SET owner = recipient.id, epoch = epoch + 1 FROM recipient
              WHERE sandboxes.id = $1 AND owner = $2 AND state IN ('suspended', 'failed')",
         );
         update.bind(sandbox).bind(&self.node).bind(to).execute(&self.writer).await.map(drop)
     }
 
-    /// Takes that sandbox, or with an empty id any, from a node whose lease is over. One that was live has failed. The
-    /// node's row is locked, so a host that has renewed its lease can no longer lose anything.
+    /// Takes sandboxes from the node `from`, if its lease has ended, and returns their ids. An empty `sandbox` means
+    /// any sandboxes, up to `limit`. A sandbox that was running or paused becomes failed.
+    ///
+    /// The statement locks the node's row, so a host that has renewed its lease cannot lose a sandbox afterwards.
     pub async fn take_over(&self, from: &str, sandbox: &str, limit: i64) -> Result<Vec<String>> {
         let update = query_scalar(
             "UPDATE sandboxes SET owner = $1, epoch = epoch + 1,
@@ -148,14 +163,18 @@ impl Db {
         update.bind(&self.node).bind(from).bind(sandbox).bind(limit).fetch_all(&self.writer).await
     }
 
-    /// Gives up what a node was writing when it went. After a day, and once it owns nothing, it is forgotten.
-    pub async fn clear_up_after(&self, node: &str) -> Result<()> {
+    /// Abandons the objects that a node was writing when its lease ended, and releases the snapshots that it held.
+    /// After a day this node adopts the other's objects, and removes the other if it owns no sandboxes.
+    pub async fn clean_up_after_node(&self, node: &str) -> Result<()> {
         let mut transaction = self.begin_collecting().await?;
+
+        // The lock keeps the node from renewing its lease during the cleanup.
         let lock = query_scalar::<_, i64>(
             "SELECT clock_millis() - GREATEST(lease_until, created_at) FROM nodes
              WHERE id = $1 AND lease_until < clock_millis() FOR NO KEY UPDATE",
         );
-        let Some(gone_for) = lock.bind(node).fetch_optional(&mut *transaction).await? else { return Ok(()) };
+        let Some(millis_since_lease) = lock.bind(node).fetch_optional(&mut *transaction).await? else { return Ok(()) };
+
         for update in [
             "UPDATE objects SET state = 'dead' WHERE owner = $1 AND state = 'pending'",
             "UPDATE snapshots SET keeping = 'automatic' WHERE keeping = 'held'
@@ -163,11 +182,12 @@ impl Db {
         ] {
             query(update).bind(node).execute(&mut *transaction).await?;
         }
-        if gone_for > FORGOTTEN_AFTER_MILLIS {
-            let inherit = query("UPDATE objects SET owner = $1 WHERE owner = $2").bind(&self.node).bind(node);
-            inherit.execute(&mut *transaction).await?;
-            let forget = "DELETE FROM nodes WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE owner = $1)";
-            query(forget).bind(node).execute(&mut *transaction).await?;
+
+        if millis_since_lease > REMOVE_NODE_AFTER_MILLIS {
+            let adopt = query("UPDATE objects SET owner = $1 WHERE owner = $2").bind(&self.node).bind(node);
+            adopt.execute(&mut *transaction).await?;
+            let delete = "DELETE FROM nodes WHERE id = $1 AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE owner = $1)";
+            query(delete).bind(node).execute(&mut *transaction).await?;
         }
         transaction.commit().await
     }

@@ -1,121 +1,15 @@
-//! Sessions, and sandboxes that were made through the API.
+//! Queries on the records of kept sandboxes: sessions, and sandboxes that were created through the API.
 
-use hearth_model::FunctionKey;
-use hearth_model::config::SandboxSettings;
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use sqlx::any::{AnyArguments, AnyRow};
-use sqlx::query::Query;
-use sqlx::{Any, Row, query, query_scalar};
+use sqlx::any::AnyRow;
+use sqlx::{Row, query, query_scalar};
 
-use super::{Db, Result, SnapshotRecord, Transaction, from_json, json};
+use super::sandbox_records::Statement;
+use super::{
+    Db, Result, SandboxRecord, SandboxSpec, SnapshotRecord, Transaction, enum_column, enum_name, json_column, to_json,
+};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
-    Running,
-    Paused,
-    Suspended,
-    /// It died. Its next use goes back to its last snapshot.
-    Failed,
-}
-
-impl State {
-    pub fn is_live(self) -> bool {
-        matches!(self, Self::Running | Self::Paused)
-    }
-}
-
-/// How a sandbox uses its last snapshot.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum WakesFrom {
-    Memory,
-    Files,
-    /// Files, and the rest may be damaged, so the next snapshot shares no page with it.
-    Salvage,
-}
-
-/// What a sandbox is made of. A snapshot passes it on.
-#[derive(Debug, Clone, PartialEq)]
-pub struct SandboxSpec {
-    /// With the version.
-    pub function: Option<(String, i64)>,
-    pub release: String,
-    pub toolkit: String,
-    pub settings: SandboxSettings,
-}
-
-/// Losses that callers have yet to be told of.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct PendingNotices {
-    /// Why it died, for as long as it is `Failed`.
-    pub failure: Option<String>,
-    /// The snapshot that it went back to, or `none`.
-    pub recovered: Option<String>,
-    /// `recovered` has gone out, but not yet to one who called the program.
-    pub is_told_elsewhere: bool,
-    /// The program has ended, and with it what it had in memory.
-    pub restarted: bool,
-    /// Its last host suspended it in the middle of a background command, so the next wakes it at once.
-    pub was_working: bool,
-}
-
-#[derive(Debug, Clone, PartialEq)]
-pub struct SandboxRecord {
-    pub id: String,
-    pub org: String,
-    /// The node.
-    pub owner: String,
-    pub epoch: i64,
-    pub state: State,
-    /// How it last came to run.
-    pub start: String,
-    pub session: Option<String>,
-    pub snapshot: Option<SnapshotRecord>,
-    pub wakes_from: WakesFrom,
-    pub lineage: SandboxSpec,
-    pub news: PendingNotices,
-    pub active_at: i64,
-    pub created_at: i64,
-}
-
-impl SandboxRecord {
-    pub fn function(&self) -> Option<(FunctionKey, i64)> {
-        self.lineage.function.clone().map(|(name, version)| (FunctionKey { org: self.org.clone(), name }, version))
-    }
-}
-
-pub(crate) fn word(value: impl Serialize) -> String {
-    serde_json::to_value(value).ok().and_then(|value| value.as_str().map(Into::into)).unwrap_or_default()
-}
-
-pub(crate) fn from_word<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Result<T> {
-    serde_json::from_value(row.try_get::<String, _>(column)?.into()).map_err(|error| sqlx::Error::Decode(error.into()))
-}
-
-type Statement<'a> = Query<'a, Any, AnyArguments>;
-
-impl SandboxSpec {
-    /// As `function_name, version, release_id, toolkit, settings`.
-    pub(crate) fn bind<'a>(&'a self, statement: Statement<'a>) -> Result<Statement<'a>> {
-        let (name, version) = self.function.clone().unzip();
-        Ok(statement.bind(name).bind(version).bind(&self.release).bind(&self.toolkit).bind(json(&self.settings)?))
-    }
-
-    pub(crate) fn read(row: &AnyRow, prefix: &str) -> Result<Self> {
-        let at = |column: &str| format!("{prefix}{column}");
-        Ok(Self {
-            function: row.try_get::<Option<String>, _>(&*at("function_name"))?.zip(row.try_get(&*at("version"))?),
-            release: row.try_get(&*at("release_id"))?,
-            toolkit: row.try_get(&*at("toolkit"))?,
-            settings: from_json(row, &at("settings"))?,
-        })
-    }
-}
-
-/// One statement, as another host may replace a sandbox's snapshot between two.
+/// Selects sandboxes with their last snapshots, whose columns get the prefix `last_`. This must be one statement,
+/// because another host may replace a sandbox's snapshot between two statements.
 macro_rules! select_sandboxes {
     ($rest:literal) => {
         concat!(
@@ -130,34 +24,36 @@ macro_rules! select_sandboxes {
     };
 }
 
-fn read(row: &AnyRow) -> Result<SandboxRecord> {
-    let snapshot = row.try_get::<Option<String>, _>("snapshot")?;
+fn read_sandbox(row: &AnyRow) -> Result<SandboxRecord> {
+    let has_snapshot = row.try_get::<Option<String>, _>("snapshot")?.is_some();
+    let snapshot = if has_snapshot { Some(SnapshotRecord::read(row, "last_")?) } else { None };
     Ok(SandboxRecord {
         id: row.try_get("id")?,
         org: row.try_get("org")?,
         owner: row.try_get("owner")?,
         epoch: row.try_get("epoch")?,
-        state: from_word(row, "state")?,
+        state: enum_column(row, "state")?,
         start: row.try_get("start")?,
         session: row.try_get("session")?,
-        snapshot: snapshot.map(|_| super::snapshots::read_prefixed(row, "last_")).transpose()?,
-        wakes_from: from_word(row, "wakes_from")?,
-        lineage: SandboxSpec::read(row, "")?,
-        news: from_json(row, "news")?,
+        snapshot,
+        wakes_from: enum_column(row, "wakes_from")?,
+        spec: SandboxSpec::read(row, "")?,
+        notices: json_column(row, "news")?,
         active_at: row.try_get("active_at")?,
         created_at: row.try_get("created_at")?,
     })
 }
 
 impl Db {
+    /// Binds the parameters `$1` to `$14`, which the statements that insert and update a sandbox have in common.
     fn bind_sandbox<'a>(&'a self, statement: Statement<'a>, record: &'a SandboxRecord) -> Result<Statement<'a>> {
-        let statement = record.lineage.bind(statement)?.bind(&record.id).bind(&self.node).bind(record.epoch);
-        let statement = statement.bind(word(record.state)).bind(&record.start).bind(word(record.wakes_from));
+        let statement = record.spec.bind(statement)?.bind(&record.id).bind(&self.node).bind(record.epoch);
+        let statement = statement.bind(enum_name(record.state)).bind(&record.start).bind(enum_name(record.wakes_from));
         let snapshot = record.snapshot.as_ref().map(|snapshot| snapshot.object.id.clone());
-        Ok(statement.bind(snapshot).bind(record.active_at).bind(json(&record.news)?))
+        Ok(statement.bind(snapshot).bind(record.active_at).bind(to_json(&record.notices)?))
     }
 
-    /// All of them or none.
+    /// Records new sandboxes as owned by this node. Either all are added or none is.
     pub async fn add_sandboxes(&self, records: &[SandboxRecord]) -> Result<()> {
         let mut transaction = self.begin().await?;
         for record in records {
@@ -173,14 +69,16 @@ impl Db {
         transaction.commit().await
     }
 
-    /// Fails unless the sandbox is this node's, at no later epoch than the record's.
+    /// Stores a changed record. Fails if another node owns the sandbox, or if the stored epoch is later than the
+    /// record's.
     pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
         let mut transaction = self.begin().await?;
-        self.rewrite_sandbox(&mut transaction, record).await?;
+        self.update_sandbox_in(&mut transaction, record).await?;
         transaction.commit().await
     }
 
-    pub(crate) async fn rewrite_sandbox(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<()> {
+    /// Does the work of [`Self::update_sandbox`] as part of a larger transaction.
+    pub(crate) async fn update_sandbox_in(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<()> {
         let update = query(
             "UPDATE sandboxes SET function_name = $1, version = $2, release_id = $3, toolkit = $4, settings = $5,
                                   epoch = $8, state = $9, start = $10, wakes_from = $11, snapshot = $12, active_at = $13,
@@ -190,28 +88,30 @@ impl Db {
         self.bind_sandbox(update, record)?.fetch_one(&mut **transaction).await.map(drop)
     }
 
-    /// Fails unless the sandbox is this node's.
+    /// Removes a sandbox's record. Fails unless this node owns the sandbox.
     pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
         let delete = query("DELETE FROM sandboxes WHERE id = $1 AND owner = $2 RETURNING id").bind(id).bind(&self.node);
-        delete.fetch_all(&self.writer).await?.pop().map(drop).ok_or(sqlx::Error::RowNotFound)
+        let deleted = delete.fetch_all(&self.writer).await?;
+        if deleted.is_empty() { Err(sqlx::Error::RowNotFound) } else { Ok(()) }
     }
 
     pub async fn sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {
         let select = query(select_sandboxes!("WHERE b.id = $1")).bind(id);
-        select.fetch_optional(&self.pool).await?.as_ref().map(read).transpose()
+        select.fetch_optional(&self.pool).await?.as_ref().map(read_sandbox).transpose()
     }
 
     pub async fn own_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
         let select = query(select_sandboxes!("WHERE b.owner = $1")).bind(&self.node);
-        select.fetch_all(&self.pool).await?.iter().map(read).collect()
+        select.fetch_all(&self.pool).await?.iter().map(read_sandbox).collect()
     }
 
-    pub async fn others_sandboxes(&self, org: &str) -> Result<Vec<SandboxRecord>> {
+    pub async fn sandboxes_on_other_nodes(&self, org: &str) -> Result<Vec<SandboxRecord>> {
         let select = query(select_sandboxes!("WHERE b.org = $1 AND b.owner <> $2")).bind(org).bind(&self.node);
-        select.fetch_all(&self.pool).await?.iter().map(read).collect()
+        select.fetch_all(&self.pool).await?.iter().map(read_sandbox).collect()
     }
 
-    /// The code objects and the toolkits of the sandboxes that an earlier server may have left alive.
+    /// Returns the code objects and toolkits of the sandboxes that an earlier server on this node may have left
+    /// running.
     pub async fn layers_in_use(&self) -> Result<Vec<String>> {
         query_scalar(
             "SELECT v.code FROM sandboxes s JOIN versions v

@@ -1,42 +1,46 @@
-//! Secrets and the gateway's authority, as they are sealed.
+//! The records of secrets and of the gateway's certificate authority. Values and private keys arrive here already
+//! sealed, that is, encrypted with the master key.
 
 use sqlx::{query, query_as, query_scalar};
 
 use super::{Db, Result};
 
+/// One of an org's secrets.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct SecretRecord {
     pub org: String,
     pub name: String,
-    /// JSON.
+    /// The hosts that the secret may be sent to, as JSON.
     pub hosts: String,
+    /// The encrypted value.
     pub sealed: String,
     pub updated_at: i64,
 }
 
-fn record((org, name, hosts, sealed, updated_at): (String, String, String, String, i64)) -> SecretRecord {
+fn read_secret(row: (String, String, String, String, i64)) -> SecretRecord {
+    let (org, name, hosts, sealed, updated_at) = row;
     SecretRecord { org, name, hosts, sealed, updated_at }
 }
 
 impl Db {
     pub async fn secret(&self, org: &str, name: &str) -> Result<Option<SecretRecord>> {
         let select = query_as("SELECT org, name, hosts, sealed, updated_at FROM secrets WHERE org = $1 AND name = $2");
-        Ok(select.bind(org).bind(name).fetch_optional(&self.pool).await?.map(record))
+        Ok(select.bind(org).bind(name).fetch_optional(&self.pool).await?.map(read_secret))
     }
 
-    /// In the order of their names, and without `sealed`.
+    /// Returns a page of an org's secrets, sorted by name. Their `sealed` fields are left empty.
     pub async fn secrets(&self, org: &str, after: &str, limit: i64) -> Result<Vec<SecretRecord>> {
         let select = query_as(
             "SELECT org, name, hosts, '', updated_at FROM secrets WHERE org = $1 AND name > $2 ORDER BY name LIMIT $3",
         );
-        Ok(select.bind(org).bind(after).bind(limit).fetch_all(&self.pool).await?.into_iter().map(record).collect())
+        Ok(select.bind(org).bind(after).bind(limit).fetch_all(&self.pool).await?.into_iter().map(read_secret).collect())
     }
 
     pub async fn count_secrets(&self, org: &str) -> Result<i64> {
         query_scalar("SELECT COUNT(*) FROM secrets WHERE org = $1").bind(org).fetch_one(&self.pool).await
     }
 
-    /// Its org and its name.
+    /// Returns the org and the name of the secret that was updated longest ago.
     pub async fn oldest_secret(&self) -> Result<Option<(String, String)>> {
         query_as("SELECT org, name FROM secrets ORDER BY updated_at LIMIT 1").fetch_optional(&self.pool).await
     }
@@ -51,7 +55,7 @@ impl Db {
         upsert.bind(secret.updated_at).execute(&self.writer).await.map(drop)
     }
 
-    /// Returns whether there was one.
+    /// Removes a secret, and returns whether it existed.
     pub async fn remove_secret(&self, org: &str, name: &str) -> Result<bool> {
         let delete = query("DELETE FROM secrets WHERE org = $1 AND name = $2").bind(org).bind(name);
         Ok(delete.execute(&self.writer).await?.rows_affected() > 0)
@@ -62,7 +66,8 @@ impl Db {
         Ok(select.fetch_optional(&self.pool).await?.is_some())
     }
 
-    /// The certificate and the sealed key for this master key. The given ones are stored if there are none.
+    /// Returns the authority's certificate and sealed private key for a master key. If there is no authority yet, the
+    /// given certificate and key are stored first.
     pub async fn authority(&self, master_key: &str, certificate: &str, sealed: &str) -> Result<(String, String)> {
         let insert = query(
             "INSERT INTO authorities (master_key, certificate, sealed) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",

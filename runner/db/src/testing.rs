@@ -25,6 +25,7 @@ pub async fn on_both(test: impl AsyncFn(&Db, &str)) {
     }
 }
 
+/// Reserves an object, and returns what the store would report after writing it.
 pub async fn pending(db: &Db, id: &str) -> Written {
     db.reserve_object(DEFAULT_ORG, id, None).await.unwrap();
     Written {
@@ -35,6 +36,7 @@ pub async fn pending(db: &Db, id: &str) -> Written {
     }
 }
 
+/// Returns the ids of the dead objects, sorted.
 pub async fn dead_objects(db: &Db) -> Vec<String> {
     db.dead_objects().await.unwrap().into_iter().map(|(id, _)| id).collect()
 }
@@ -47,16 +49,19 @@ pub fn example_settings() -> Settings {
     Project::read(folder.path(), "app".as_ref()).unwrap().settings(&Default::default()).unwrap()
 }
 
+/// Returns the example function. Its name would break SQL that did not bind its parameters.
 pub fn function() -> FunctionKey {
     FunctionKey { org: DEFAULT_ORG.into(), name: "it's; --".into() }
 }
 
+/// Adds the release `r1` and the toolkit `kit1`, which the example function's versions use.
 pub async fn prepare(db: &Db) {
     db.add_release(&release("r1", None), &pending(db, "root").await).await.unwrap();
     db.add_toolkit("kit1", &pending(db, "tools1").await).await.unwrap();
 }
 
-pub async fn add(db: &Db, number: i64, code: &Written, base: &Written) -> Result<()> {
+/// Adds a version of the example function with the given objects.
+pub async fn add_version(db: &Db, number: i64, code: &Written, base: &Written) -> Result<()> {
     let function = &function();
     let settings = &example_settings();
     db.add_version(NewVersion {
@@ -73,10 +78,21 @@ pub async fn add(db: &Db, number: i64, code: &Written, base: &Written) -> Result
     .await
 }
 
+/// Adds a version of the example function, with the objects `code{number}` and `base{number}`.
 pub async fn deploy(db: &Db, number: i64) {
     let code = pending(db, &format!("code{number}")).await;
     let base = pending(db, &format!("base{number}")).await;
-    add(db, number, &code, &base).await.unwrap();
+    add_version(db, number, &code, &base).await.unwrap();
+}
+
+/// Runs `test` as [`on_both`] does, with version 1 of the example function deployed.
+pub async fn with_function(test: impl AsyncFn(&Db)) {
+    on_both(async |db, _| {
+        prepare(db).await;
+        deploy(db, 1).await;
+        test(db).await;
+    })
+    .await;
 }
 
 pub fn release(id: &str, parent: Option<&str>) -> NewRelease {

@@ -1,4 +1,5 @@
-//! Toolkits: a runtime's programs and a guest.
+//! The records of toolkits. A toolkit is a runtime's programs together with the guest, and is named by its digest. A
+//! snapshot can be restored only with the toolkit that took it.
 
 use hearth_store::{ObjectRef, Written};
 use sqlx::{query, query_as};
@@ -6,7 +7,7 @@ use sqlx::{query, query_as};
 use super::{Db, Result};
 
 impl Db {
-    /// The toolkit with this digest, or else the newest.
+    /// Returns the toolkit with the digest `build`, or the newest toolkit if `build` is `None`.
     pub async fn toolkit(&self, build: Option<&str>) -> Result<Option<ObjectRef>> {
         let row = query_as(
             "SELECT o.id, o.digest FROM toolkits t JOIN objects o ON o.id = t.object
@@ -16,16 +17,17 @@ impl Db {
         Ok(row.map(|(id, digest)| ObjectRef { id, digest }))
     }
 
-    /// Keeps other hosts from letting go of it.
+    /// Records that this node uses a toolkit, which keeps other hosts from removing it.
     pub async fn use_toolkit(&self, build: &str) -> Result<()> {
         let update = query("UPDATE nodes SET toolkit = $1 WHERE id = $2").bind(build).bind(&self.node);
         update.execute(&self.writer).await.map(drop)
     }
 
-    /// Also lets go of every other toolkit that no snapshot or host needs.
+    /// Records a toolkit, and removes every other toolkit that no version, snapshot, sandbox or node uses.
     pub async fn add_toolkit(&self, build: &str, programs: &Written) -> Result<()> {
         let mut transaction = self.begin().await?;
         self.publish(&mut transaction, programs).await?;
+
         let unused: Vec<(String,)> = query_as(
             "DELETE FROM toolkits WHERE build NOT IN
                  (SELECT toolkit FROM versions UNION SELECT toolkit FROM snapshots UNION SELECT toolkit FROM sandboxes
@@ -35,8 +37,9 @@ impl Db {
         .fetch_all(&mut *transaction)
         .await?;
         for (object,) in unused {
-            Self::condemn(&mut transaction, &object).await?;
+            Self::mark_dead(&mut transaction, &object).await?;
         }
+
         query("INSERT INTO toolkits (build, object) VALUES ($1, $2)")
             .bind(build)
             .bind(&programs.object.id)

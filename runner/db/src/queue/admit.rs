@@ -1,4 +1,4 @@
-//! New invocations.
+//! Adds new invocations to a queue. Duplicates are recognised by their keys, and the size of the backlog is limited.
 
 use std::collections::{HashMap, HashSet};
 
@@ -7,126 +7,167 @@ use base64::prelude::BASE64_STANDARD;
 use hearth_model::FunctionKey;
 use sqlx::{Row, query};
 
-use super::{NEVER, Queue, about, batches, repeated};
-use crate::{InvocationState, Message, Result, Trigger, invocation_id};
+use super::{BatchStatement, NEVER, Queue, batches, function_query};
+use crate::{InvocationState, Message, MessageKind, Result, Trigger, invocation_id};
 
 /// How much a function's backlog may hold.
 #[derive(Debug, Clone, Copy)]
-pub struct Room {
+pub struct BacklogLimit {
     pub count: i64,
     pub bytes: i64,
 }
 
+/// An invocation that has arrived and is not yet stored.
 pub struct NewInvocation {
     pub id: String,
     pub trigger: Trigger,
     pub source: String,
-    /// Empty for none, as is `session`.
+    /// The digest that identifies duplicates, or empty if the invocation has no key.
     dedupe_key: String,
+    /// The session's name, or empty for an invocation that runs in the pool.
     pub session: String,
     pub request: Message,
-    pub room: Room,
+    pub limit: BacklogLimit,
 }
 
 impl NewInvocation {
-    pub fn new(trigger: Trigger, source: &str, request: Message, room: Room) -> Self {
-        let (dedupe_key, session) = Default::default();
-        Self { id: invocation_id(), trigger, source: source.into(), dedupe_key, session, request, room }
+    pub fn new(trigger: Trigger, source: &str, request: Message, limit: BacklogLimit) -> Self {
+        Self {
+            id: invocation_id(),
+            trigger,
+            source: source.into(),
+            dedupe_key: String::new(),
+            session: String::new(),
+            request,
+            limit,
+        }
     }
 
-    /// Another with this `key` from the same `scope` is the same invocation.
-    pub fn known_by(self, function: &FunctionKey, scope: &str, key: &[u8]) -> Self {
+    /// Sets the key. Another arrival with the same function, trigger, `scope` and `key` counts as the same invocation.
+    pub fn with_dedupe_key(self, function: &FunctionKey, scope: &str, key: &[u8]) -> Self {
         let mut digest = blake3::Hasher::new();
         digest.update(format!("{}/{}/{}/{scope}/", function.org, function.name, self.trigger.name()).as_bytes());
-        // Short, as each new key changes a random page of its index.
+
+        // The digest is cut short to keep its index small, since each new key changes a random page of that index.
         Self { dedupe_key: BASE64_STANDARD.encode(&digest.update(key).finalize().as_bytes()[..15]), ..self }
     }
 }
 
+/// What became of an arrival.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Admission {
+    /// The invocation was queued under this id.
     Queued(String),
-    /// The id that it was given before.
+    /// The arrival is a duplicate of the invocation with this id.
     Known(String),
+    /// The backlog has no room for the invocation.
     Full,
 }
 
+/// A row to insert into `invocations`.
+struct NewRow<'a> {
+    invocation: &'a NewInvocation,
+    arrival: i64,
+    bytes: i64,
+    due_at: i64,
+}
+
 impl Queue {
-    /// In the order of arrival. A webhook's delivery that has failed for good is queued again, under its first id.
+    /// Queues arrivals in order, and returns what became of each. A webhook delivery that has finally failed is queued
+    /// again under its first id.
     pub async fn admit(&mut self, arrivals: &[NewInvocation]) -> Result<Vec<Admission>> {
-        let mut known = self.known(arrivals).await?;
+        let mut known = self.find_duplicates(arrivals).await?;
         let mut admissions = Vec::new();
         let mut rows = Vec::new();
         let mut requests = Vec::new();
-        let mut busy = HashSet::new();
+        let mut seen_sessions = HashSet::new();
         for new in arrivals {
             let earlier = known.get(&new.dedupe_key).cloned();
             let bytes = new.request.bytes();
-            let (id, session, replaced) = match earlier {
+            let (id, session, replaced_bytes) = match earlier {
                 Some((id, InvocationState::Failed)) if new.trigger == Trigger::Webhook => {
-                    let (_, session, bytes) = self.find(&id).await?.ok_or(sqlx::Error::RowNotFound)?;
-                    (id, session, Some(bytes))
+                    let failed = self.find(&id).await?.ok_or(sqlx::Error::RowNotFound)?;
+                    (id, failed.session, Some(failed.bytes))
                 }
                 Some((id, _)) => {
                     admissions.push(Admission::Known(id));
                     continue;
                 }
-                None if self.tally.unfinished + self.tally.failed >= new.room.count
-                    || self.tally.bytes + bytes > new.room.bytes =>
-                {
+                None if !self.has_room(bytes, new.limit) => {
                     admissions.push(Admission::Full);
                     continue;
                 }
                 None => (new.id.clone(), new.session.clone(), None),
             };
-            let waits =
-                !session.is_empty() && (!busy.insert(session.clone()) || self.first_of(&session).await?.is_some());
+
+            // An invocation waits if its session has an earlier invocation, in this batch or in the database.
+            let waits = !session.is_empty()
+                && (!seen_sessions.insert(session.clone()) || self.first_of(&session).await?.is_some());
             let due_at = if waits { NEVER } else { self.now };
-            self.tally.bytes += bytes - replaced.unwrap_or(0);
-            if replaced.is_some() {
-                self.revive(&id, due_at, bytes).await?;
+
+            self.counters.bytes += bytes - replaced_bytes.unwrap_or(0);
+            if replaced_bytes.is_some() {
+                self.requeue_failed(&id, due_at, bytes).await?;
             } else {
-                self.tally.arrivals += 1;
-                self.tally.unfinished += 1;
-                rows.push((new, [self.tally.arrivals, bytes, due_at]));
+                self.counters.arrivals += 1;
+                self.counters.unfinished += 1;
+                rows.push(NewRow { invocation: new, arrival: self.counters.arrivals, bytes, due_at });
             }
+
             if !new.dedupe_key.is_empty() {
                 known.insert(new.dedupe_key.clone(), (id.clone(), InvocationState::Queued));
             }
             requests.push((id.clone(), &new.request));
             admissions.push(Admission::Queued(id));
         }
+
         self.insert(&rows).await?;
         let requests: Vec<_> = requests.iter().map(|(id, request)| (&**id, *request)).collect();
-        self.put_messages("request", &requests).await.map(|()| admissions)
+        self.put_messages(MessageKind::Request, &requests).await.map(|()| admissions)
     }
 
-    /// By key.
-    async fn known(&mut self, arrivals: &[NewInvocation]) -> Result<HashMap<String, (String, InvocationState)>> {
-        let select =
-            ["SELECT dedupe_key, id, state FROM invocations WHERE dedupe_key <> '' AND dedupe_key IN (", "?", ")"];
+    fn has_room(&self, bytes: i64, limit: BacklogLimit) -> bool {
+        self.counters.unfinished + self.counters.failed < limit.count && self.counters.bytes + bytes <= limit.bytes
+    }
+
+    /// Returns, by key, the id and the state of each stored invocation that has the same key as an arrival.
+    async fn find_duplicates(
+        &mut self,
+        arrivals: &[NewInvocation],
+    ) -> Result<HashMap<String, (String, InvocationState)>> {
+        // The condition `dedupe_key <> ''` lets the database use a partial index.
+        let statement = BatchStatement {
+            start: "SELECT dedupe_key, id, state FROM invocations WHERE dedupe_key <> '' AND dedupe_key IN (",
+            row: "?",
+            end: ")",
+            shared_parameters: 0,
+        };
         let keys: Vec<_> = arrivals.iter().map(|new| &*new.dedupe_key).filter(|key| !key.is_empty()).collect();
+
         let mut known = HashMap::new();
         for batch in batches(&keys) {
-            let select = batch.iter().fold(query(repeated(select, 0, batch.len())), |select, key| select.bind(*key));
+            let mut select = query(statement.sql(batch.len()));
+            for key in batch {
+                select = select.bind(*key);
+            }
             for row in select.fetch_all(&mut *self.transaction).await? {
-                known.insert(row.try_get(0)?, (row.try_get(1)?, InvocationState::of(row.try_get(2)?)?));
+                known.insert(row.try_get(0)?, (row.try_get(1)?, InvocationState::parse(row.try_get(2)?)?));
             }
         }
         Ok(known)
     }
 
-    /// Each with its arrival, its size and when it is due.
-    async fn insert(&mut self, rows: &[(&NewInvocation, [i64; 3])]) -> Result<()> {
-        let insert = [
-            "INSERT INTO invocations (org, function_name, created_at, id, trigger_kind, source, dedupe_key, session,
-                                      in_session, arrival, bytes, due_at) VALUES",
-            "($1, $2, $3, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-            "",
-        ];
+    async fn insert(&mut self, rows: &[NewRow<'_>]) -> Result<()> {
+        let statement = BatchStatement {
+            start: "INSERT INTO invocations (org, function_name, created_at, id, trigger_kind, source, dedupe_key,
+                                             session, in_session, arrival, bytes, due_at) VALUES",
+            row: "($1, $2, $3, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+            end: "",
+            shared_parameters: 3,
+        };
         for batch in batches(rows) {
-            let mut insert = about(&self.function, repeated(insert, 3, batch.len())).bind(self.now);
-            for (new, [arrival, bytes, due_at]) in batch {
+            let mut insert = function_query(&self.function, statement.sql(batch.len())).bind(self.now);
+            for NewRow { invocation: new, arrival, bytes, due_at } in batch {
                 insert = insert.bind(&new.id).bind(new.trigger.name()).bind(&new.source).bind(&new.dedupe_key);
                 insert = insert.bind(&new.session).bind(i64::from(!new.session.is_empty()));
                 insert = insert.bind(arrival).bind(bytes).bind(due_at);

@@ -1,4 +1,7 @@
-//! Changes to one function's invocations. A `Queue` is a transaction that holds the function's row, so hosts take turns.
+//! Changes one function's queue of invocations.
+//!
+//! A [`Queue`] is a transaction that has locked the function's row, so only one host changes the queue at a time. The
+//! invocations of a session run in order: only the first is due, and the others have the due time [`NEVER`].
 
 mod admit;
 mod claim;
@@ -13,71 +16,103 @@ use sqlx::any::AnyArguments;
 use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe, Row, query, query_as};
 
-pub use self::admit::{Admission, NewInvocation, Room};
-pub use self::claim::{Claim, Lane, Outcome, Verdict};
+pub use self::admit::{Admission, BacklogLimit, NewInvocation};
+pub use self::claim::{AttemptResult, Claim, InvocationKind, Outcome};
 pub use self::ticks::Tick;
-use super::{Db, InvocationState, Message, Result, Transaction, json};
+use super::{Db, InvocationState, Message, MessageKind, Result, Transaction, to_json};
 
-/// `due_at` behind another invocation of the same session.
+/// The due time of an invocation that waits for an earlier invocation of its session, or that has ended.
 pub const NEVER: i64 = i64::MAX;
+/// Selects a session's oldest unfinished invocation. The condition `session <> ''` lets the database use a partial
+/// index.
 const FIRST_OF_SESSION: &str = "SELECT id FROM invocations WHERE org = $1 AND function_name = $2 AND session = $3
                                 AND ended_at = 0 AND session <> '' ORDER BY arrival LIMIT 1";
 
+/// The totals that the function's row keeps, so that nothing has to count invocations.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Tally {
+pub struct QueueCounters {
+    /// How many invocations have ever been queued. It gives each invocation its place in the order.
     arrivals: i64,
     pub unfinished: i64,
     pub failed: i64,
+    /// The size of the requests of the unfinished and failed invocations.
     bytes: i64,
 }
 
-/// Nothing lasts unless it is committed.
+/// The parts of an invocation's row that decide how the invocation can be changed.
+struct StoredInvocation {
+    state: InvocationState,
+    session: String,
+    bytes: i64,
+}
+
+/// A transaction on one function's queue. Its changes are lost unless [`Queue::commit`] is called.
 pub struct Queue {
     transaction: Transaction,
     function: FunctionKey,
     node: String,
     is_shared: bool,
     pub current_version: i64,
+    /// The time at which the lock was acquired, in Unix milliseconds.
     pub now: i64,
-    before: Tally,
-    pub tally: Tally,
+    stored_counters: QueueCounters,
+    pub counters: QueueCounters,
 }
 
-/// Its `$1` and `$2` are the function.
-fn about<'q>(function: &FunctionKey, sql: impl sqlx::SqlSafeStr) -> Query<'q, Any, AnyArguments> {
+/// Returns a query with the function's org and name bound to `$1` and `$2`.
+fn function_query<'q>(function: &FunctionKey, sql: impl sqlx::SqlSafeStr) -> Query<'q, Any, AnyArguments> {
     query(sql).bind(function.org.clone()).bind(function.name.clone())
 }
 
-/// Few sizes, so that the statements for them stay prepared.
+/// Splits `items` into batches whose sizes are powers of two. With so few sizes, their statements stay prepared.
 fn batches<T>(mut items: &[T]) -> impl Iterator<Item = &[T]> {
-    std::iter::from_fn(move || items.split_off(..1 << items.len().min(64).checked_ilog2()?))
+    const MAX_BATCH_SIZE: usize = 64;
+    std::iter::from_fn(move || {
+        let exponent = items.len().min(MAX_BATCH_SIZE).checked_ilog2()?;
+        items.split_off(..1 << exponent)
+    })
 }
 
-/// Numbers each `?` in `rows` copies of `row`, after the `taken` parameters that the statement has besides.
-fn repeated([start, row, end]: [&str; 3], taken: usize, rows: usize) -> AssertSqlSafe<Arc<str>> {
-    let all = vec![row; rows].join(", ");
-    let mut sql = format!("{start} ");
-    for (number, part) in all.split('?').enumerate() {
-        sql += &if number == 0 { part.into() } else { format!("${}{part}", taken + number) };
+/// A statement with a part that is repeated for each row of a batch.
+struct BatchStatement {
+    start: &'static str,
+    /// The repeated part, with a `?` for each parameter that differs between rows.
+    row: &'static str,
+    end: &'static str,
+    /// How many numbered parameters all rows have in common. They are bound first.
+    shared_parameters: usize,
+}
+
+impl BatchStatement {
+    /// Returns the SQL for a number of rows, with a numbered parameter in place of each `?`.
+    fn sql(&self, rows: usize) -> AssertSqlSafe<Arc<str>> {
+        let all_rows = vec![self.row; rows].join(", ");
+        let mut sql = format!("{} ", self.start);
+        for (index, part) in all_rows.split('?').enumerate() {
+            if index > 0 {
+                sql += &format!("${}", self.shared_parameters + index);
+            }
+            sql += part;
+        }
+        AssertSqlSafe(format!("{sql} {}", self.end).into())
     }
-    AssertSqlSafe(format!("{sql} {end}").into())
 }
 
 impl Db {
-    /// The unfinished invocation that all others of the session wait for.
+    /// Returns the id of the session's oldest unfinished invocation, which all its other invocations wait for.
     pub async fn first_of_session(&self, function: &FunctionKey, session: &str) -> Result<Option<String>> {
-        let row = about(function, FIRST_OF_SESSION).bind(session).fetch_optional(&self.pool).await?;
+        let row = function_query(function, FIRST_OF_SESSION).bind(session).fetch_optional(&self.pool).await?;
         row.map(|row| row.try_get(0)).transpose()
     }
 
-    /// `None` if there is no such function.
+    /// Locks a function's queue, and then reads the clock `now`. Returns `None` if there is no such function.
     pub async fn queue(&self, function: &FunctionKey, now: impl FnOnce() -> i64) -> Result<Option<Queue>> {
         let lock = "UPDATE functions SET arrivals = arrivals WHERE org = $1 AND name = $2
                     RETURNING arrivals, unfinished, failed, backlog_bytes, current_version";
         let mut transaction = self.begin().await?;
         let row = query_as(lock).bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
         Ok(row.map(|(arrivals, unfinished, failed, bytes, current_version)| {
-            let tally = Tally { arrivals, unfinished, failed, bytes };
+            let counters = QueueCounters { arrivals, unfinished, failed, bytes };
             Queue {
                 transaction,
                 function: function.clone(),
@@ -85,104 +120,122 @@ impl Db {
                 is_shared: self.is_shared,
                 current_version,
                 now: now(),
-                before: tally,
-                tally,
+                stored_counters: counters,
+                counters,
             }
         }))
     }
 }
 
 impl Queue {
+    /// Stores the counters if they have changed, and commits the transaction.
     pub async fn commit(mut self) -> Result<()> {
-        if self.tally != self.before {
-            let Tally { arrivals, unfinished, failed, bytes } = self.tally;
+        if self.counters != self.stored_counters {
+            let QueueCounters { arrivals, unfinished, failed, bytes } = self.counters;
             let update = "UPDATE functions SET arrivals = $3, unfinished = $4, failed = $5, backlog_bytes = $6
                           WHERE org = $1 AND name = $2";
-            let update = about(&self.function, update).bind(arrivals).bind(unfinished).bind(failed).bind(bytes);
+            let update =
+                function_query(&self.function, update).bind(arrivals).bind(unfinished).bind(failed).bind(bytes);
             update.execute(&mut *self.transaction).await?;
         }
         self.transaction.commit().await
     }
 
-    /// Its state, its session and its size.
-    async fn find(&mut self, id: &str) -> Result<Option<(InvocationState, String, i64)>> {
+    /// Returns an invocation, if it exists and belongs to this function.
+    async fn find(&mut self, id: &str) -> Result<Option<StoredInvocation>> {
         let select = "SELECT state, session, bytes, org, function_name FROM invocations WHERE id = $1";
         let row = query(select).bind(id).fetch_optional(&mut *self.transaction).await?;
         let Some(row) = row else { return Ok(None) };
-        let found = (InvocationState::of(row.try_get(0)?)?, row.try_get(1)?, row.try_get(2)?);
-        Ok(Some(found).filter(|_| {
-            row.try_get(3).ok() == Some(&*self.function.org) && row.try_get(4).ok() == Some(&*self.function.name)
-        }))
+
+        let function = FunctionKey { org: row.try_get(3)?, name: row.try_get(4)? };
+        if function != self.function {
+            return Ok(None);
+        }
+        let state = InvocationState::parse(row.try_get(0)?)?;
+        Ok(Some(StoredInvocation { state, session: row.try_get(1)?, bytes: row.try_get(2)? }))
     }
 
-    /// A failed one goes to the back with all of its attempts, and a queued one is due now. Gives the state that it had.
+    /// Retries an invocation, and returns the state that it had. A failed invocation goes to the back of the queue with
+    /// its failures reset. A queued invocation becomes due now, unless it waits for another of its session.
     pub async fn retry(&mut self, id: &str) -> Result<Option<InvocationState>> {
-        let Some((state, session, bytes)) = self.find(id).await? else { return Ok(None) };
+        let Some(StoredInvocation { state, session, bytes }) = self.find(id).await? else { return Ok(None) };
         match state {
             InvocationState::Failed => {
-                let due_at = if self.first_of(&session).await?.is_some() { NEVER } else { self.now };
-                self.revive(id, due_at, bytes).await?;
+                let due_at = if self.first_in_session(&session).await?.is_some() { NEVER } else { self.now };
+                self.requeue_failed(id, due_at, bytes).await?;
             }
             InvocationState::Queued => {
-                let hasten = query("UPDATE invocations SET due_at = $1 WHERE id = $2 AND due_at > $1 AND due_at < $3");
-                hasten.bind(self.now).bind(id).bind(NEVER).execute(&mut *self.transaction).await?;
+                let make_due =
+                    query("UPDATE invocations SET due_at = $1 WHERE id = $2 AND due_at > $1 AND due_at < $3");
+                make_due.bind(self.now).bind(id).bind(NEVER).execute(&mut *self.transaction).await?;
             }
             InvocationState::Running | InvocationState::Succeeded => {}
         }
         Ok(Some(state))
     }
 
-    async fn revive(&mut self, id: &str, due_at: i64, bytes: i64) -> Result<()> {
-        self.tally.arrivals += 1;
-        self.tally.unfinished += 1;
-        self.tally.failed -= 1;
+    /// Moves a failed invocation to the back of the queue, and resets its failures.
+    async fn requeue_failed(&mut self, id: &str, due_at: i64, bytes: i64) -> Result<()> {
+        self.counters.arrivals += 1;
+        self.counters.unfinished += 1;
+        self.counters.failed -= 1;
         let update = query(
             "UPDATE invocations SET state = 'queued', failures = 0, ended_at = 0, due_at = $1, arrival = $2, bytes = $3
              WHERE id = $4",
         );
-        update.bind(due_at).bind(self.tally.arrivals).bind(bytes).bind(id).execute(&mut *self.transaction).await?;
+        update.bind(due_at).bind(self.counters.arrivals).bind(bytes).bind(id).execute(&mut *self.transaction).await?;
         Ok(())
     }
 
-    /// A running one stays. Gives the state that it had.
+    /// Deletes an invocation unless it is running, and returns the state that it had.
     pub async fn remove(&mut self, id: &str) -> Result<Option<InvocationState>> {
-        let Some((state, session, bytes)) = self.find(id).await? else { return Ok(None) };
+        let Some(StoredInvocation { state, session, bytes }) = self.find(id).await? else { return Ok(None) };
         match state {
             InvocationState::Running => return Ok(Some(state)),
-            InvocationState::Queued => self.tally.unfinished -= 1,
-            InvocationState::Failed => self.tally.failed -= 1,
+            InvocationState::Queued => self.counters.unfinished -= 1,
+            InvocationState::Failed => self.counters.failed -= 1,
             InvocationState::Succeeded => {}
         }
-        self.tally.bytes -= if state == InvocationState::Succeeded { 0 } else { bytes };
+        // The bytes of an invocation that succeeded were subtracted when it ended.
+        if state != InvocationState::Succeeded {
+            self.counters.bytes -= bytes;
+        }
+
         query("DELETE FROM invocations WHERE id = $1").bind(id).execute(&mut *self.transaction).await?;
-        self.advance(&session).await.map(|()| Some(state))
+        self.unblock_session(&session).await.map(|()| Some(state))
     }
 
-    async fn first_of(&mut self, session: &str) -> Result<Option<String>> {
+    /// Returns the id of the session's oldest unfinished invocation. An empty session name has none.
+    async fn first_in_session(&mut self, session: &str) -> Result<Option<String>> {
         if session.is_empty() {
             return Ok(None);
         }
-        let row = about(&self.function, FIRST_OF_SESSION).bind(session).fetch_optional(&mut *self.transaction).await?;
+        let row = function_query(&self.function, FIRST_OF_SESSION)
+            .bind(session)
+            .fetch_optional(&mut *self.transaction)
+            .await?;
         row.map(|row| row.try_get(0)).transpose()
     }
 
-    async fn advance(&mut self, session: &str) -> Result<()> {
-        let Some(first) = self.first_of(session).await? else { return Ok(()) };
+    /// Makes the session's oldest unfinished invocation due, if it was waiting for an earlier invocation.
+    async fn unblock_session(&mut self, session: &str) -> Result<()> {
+        let Some(first) = self.first_in_session(session).await? else { return Ok(()) };
         let update = query("UPDATE invocations SET due_at = $1 WHERE id = $2 AND due_at = $3");
         update.bind(self.now).bind(first).bind(NEVER).execute(&mut *self.transaction).await.map(drop)
     }
 
-    /// No id may come twice.
-    async fn put_messages(&mut self, kind: &str, messages: &[(&str, &Message)]) -> Result<()> {
-        let upsert = [
-            "INSERT INTO messages (kind, invocation, head, body) VALUES",
-            "($1, ?, ?, ?)",
-            "ON CONFLICT (invocation, kind) DO UPDATE SET head = excluded.head, body = excluded.body",
-        ];
+    /// Stores or replaces a message for each invocation id. No id may appear twice.
+    async fn put_messages(&mut self, kind: MessageKind, messages: &[(&str, &Message)]) -> Result<()> {
+        let statement = BatchStatement {
+            start: "INSERT INTO messages (kind, invocation, head, body) VALUES",
+            row: "($1, ?, ?, ?)",
+            end: "ON CONFLICT (invocation, kind) DO UPDATE SET head = excluded.head, body = excluded.body",
+            shared_parameters: 1,
+        };
         for batch in batches(messages) {
-            let mut upsert = query(repeated(upsert, 1, batch.len())).bind(kind);
+            let mut upsert = query(statement.sql(batch.len())).bind(kind.name());
             for (id, message) in batch {
-                upsert = upsert.bind(*id).bind(json(&message.head)?).bind(&message.body[..]);
+                upsert = upsert.bind(*id).bind(to_json(&message.head)?).bind(&message.body[..]);
             }
             upsert.execute(&mut *self.transaction).await?;
         }
