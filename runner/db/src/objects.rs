@@ -1,7 +1,7 @@
 //! Tracks the objects in the store, and the packs that hold their bytes.
 //!
 //! An object is `pending` while it is written, `live` once a record refers to it, and `dead` when it is no longer
-//! needed. Objects can bytes_per_pack packs, and a pack is dead once no object uses it.
+//! needed. Objects can share packs, and a pack is dead once no object uses it.
 
 use std::collections::HashSet;
 

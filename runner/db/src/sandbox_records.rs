@@ -20,7 +20,7 @@ pub enum RecordedState {
     Running,
     Paused,
     Suspended,
-    /// It died. Its next use goes back to its last snapshot.
+    /// The sandbox died. Its next use takes it back to its last snapshot.
     Failed,
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use actix_web::http::Method;
 use actix_web::{HttpRequest, HttpResponse, web};
 use bytes::Bytes;
-use hearth_db::{Message, NewInvocation, Room, Trigger};
+use hearth_db::{BacklogLimit, Message, NewInvocation, Trigger};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
 use hearth_engine::functions::Version;
@@ -48,7 +48,7 @@ pub async fn enqueue(
     let whole_queue = engine.triggers.room;
     let room = match caller {
         Some(_) => whole_queue,
-        None => Room { count: (whole_queue.count + 1) / 2, bytes: whole_queue.bytes / 2 },
+        None => BacklogLimit { count: (whole_queue.count + 1) / 2, bytes: whole_queue.bytes / 2 },
     };
     let reservation = match caller {
         Some(_) => body_memory.authenticated(&function.org),
@@ -63,7 +63,7 @@ pub async fn enqueue(
     let mut invocation = NewInvocation::new(Trigger::Async, "", message, room);
     invocation.session = proxy.session.unwrap_or_default().into();
     if let Some(key) = idempotency_key {
-        invocation = invocation.known_by(function, &idempotency_scope(caller), key);
+        invocation = invocation.with_dedupe_key(function, &idempotency_scope(caller), key);
     }
     let (id, _) = engine.triggers.enqueue(function, invocation).await?;
 

@@ -168,7 +168,7 @@ async fn check_snapshots(
             let verdict = match manifest {
                 Err(error @ hearth_store::Error::Io(_)) => return Err(error.into()),
                 Err(error) => Err(error.to_string()),
-                Ok(manifest) => About::check(&manifest.about, host, &snapshot.lineage.toolkit).map(drop),
+                Ok(manifest) => About::check(&manifest.about, host, &snapshot.spec.toolkit).map(drop),
             };
             (total, sound) = (total + 1, sound + usize::from(verdict.is_ok()));
             if let Err(cause) = verdict {

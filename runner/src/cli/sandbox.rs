@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Context;
-use hearth_db::Kind;
+use hearth_db::SnapshotKind;
 use hearth_engine::setup::progress;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -112,7 +112,7 @@ pub enum Command {
         one: One,
         /// `disk` starts afresh on its saved files
         #[arg(long, value_enum, default_value_t)]
-        kind: Kind,
+        kind: SnapshotKind,
     },
     /// Save it, and free all that it holds on the host
     Suspend(One),
@@ -121,7 +121,7 @@ pub enum Command {
         #[command(flatten)]
         one: One,
         #[arg(long, value_enum, default_value_t)]
-        kind: Kind,
+        kind: SnapshotKind,
         #[arg(long, default_value_t = 1, conflicts_with = "session")]
         count: usize,
         /// The name of a session's child
@@ -133,7 +133,7 @@ pub enum Command {
         #[command(flatten)]
         one: One,
         #[arg(long, value_enum, default_value_t)]
-        kind: Kind,
+        kind: SnapshotKind,
         #[arg(long)]
         name: Option<String>,
     },

@@ -102,7 +102,7 @@ impl Queue {
 
             // An invocation waits if its session has an earlier invocation, in this batch or in the database.
             let waits = !session.is_empty()
-                && (!seen_sessions.insert(session.clone()) || self.first_of(&session).await?.is_some());
+                && (!seen_sessions.insert(session.clone()) || self.first_in_session(&session).await?.is_some());
             let due_at = if waits { NEVER } else { self.now };
 
             self.counters.bytes += bytes - replaced_bytes.unwrap_or(0);

@@ -159,7 +159,7 @@ impl Queue {
                 AttemptResult::RetryAt(_) | AttemptResult::PutBackUntil(_) => continue,
             }
             self.counters.unfinished -= 1;
-            self.advance(&claim.session).await?;
+            self.unblock_session(&claim.session).await?;
         }
 
         self.delete_requests(&succeeded).await?;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
-use hearth_db::{ChangeListener, Db, Line, Phase, Report, Ring};
+use hearth_db::{ChangeListener, Db, LeaseConnection, Notification, Phase, Report};
 use hearth_model::config::ClusterSettings;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
@@ -24,7 +24,7 @@ struct Heart {
     url: String,
     run: String,
     report: Report,
-    line: Option<Line>,
+    line: Option<LeaseConnection>,
 }
 
 impl Cluster {
@@ -39,9 +39,9 @@ impl Cluster {
     ) -> anyhow::Result<Arc<Self>> {
         let report = own_report(settings.name.clone(), address);
         let cluster = Arc::new(Self::new(db.node.clone(), settings, host_lease));
-        let mut line = Line::open(url).await?;
+        let mut line = LeaseConnection::open(url).await?;
         let deadline = Instant::now() + cluster.settings.lease + RENEW_EVERY;
-        while !line.enrol(&db.node, &run).await? {
+        while !line.register(&db.node, &run).await? {
             ensure!(
                 Instant::now() < deadline,
                 "another server is running as {}, so this data dir is a copy of that one's; give it an empty one",
@@ -66,8 +66,8 @@ impl Cluster {
                 let mut bell = timeout(RELISTEN_AFTER, ChangeListener::open(url)).await.ok()?.ok()?;
                 loop {
                     match timeout(RELISTEN_AFTER, bell.next()).await {
-                        Ok(Ok(Ring::Look)) => self.look_now.notify_one(),
-                        Ok(Ok(Ring::Queue(function))) => self.rung.post(function),
+                        Ok(Ok(Notification::ClusterChanged)) => self.look_now.notify_one(),
+                        Ok(Ok(Notification::Queue(function))) => self.rung.post(function),
                         Ok(Err(_)) => return None,
                         Err(_) => return Some(()),
                     }
@@ -84,7 +84,7 @@ impl Cluster {
         loop {
             for function in self.to_ring.collect().await {
                 // Hosts also look by themselves.
-                let _ = db.ring_for(&function).await;
+                let _ = db.notify_queue(&function).await;
             }
             sleep(5 * MIN_GAP).await;
         }
@@ -97,7 +97,7 @@ impl Cluster {
                 sleep(self.host_lease.left().min(RENEW_EVERY)).await;
             }
             tracing::warn!("the lease has run out: sessions and sandboxes are refused until the database answers");
-            db.sever();
+            db.disconnect();
             self.host_lease.announce_end();
             while self.host_lease.left().is_zero() {
                 sleep(MIN_GAP).await;
@@ -137,7 +137,7 @@ impl Heart {
         let cluster = &self.cluster;
         let mut line = match self.line.take() {
             Some(line) => line,
-            None => Line::open(&self.url).await?,
+            None => LeaseConnection::open(&self.url).await?,
         };
         if renews {
             cluster.reporter.get().inspect(|fill| fill(&mut self.report));
@@ -158,9 +158,9 @@ impl Heart {
             if cluster.host_lease.extend(asked_at + own_share.as_millis() as u64) {
                 *cluster.steady_since.lock() = Instant::now();
             }
-            self.db.mend();
+            self.db.reconnect();
         }
-        let (nodes, revisions) = line.look().await?;
+        let (nodes, revisions) = line.read_cluster().await?;
         let nodes = nodes.into_iter().map(|node| (node.id.clone(), node)).collect();
         cluster.view.send_replace(View { nodes, revisions });
         self.line = Some(line);

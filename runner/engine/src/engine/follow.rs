@@ -161,7 +161,7 @@ impl Engine {
         match db.take_over(&lost.id, "", ORPHANS_AT_ONCE).await {
             Ok(taken) if taken.is_empty() => {
                 if cleans_up && is_overdue {
-                    let _ = db.clear_up_after(&lost.id).await;
+                    let _ = db.clean_up_after_node(&lost.id).await;
                 }
             }
             // The change may have been committed even if the query failed.

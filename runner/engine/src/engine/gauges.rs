@@ -1,15 +1,15 @@
 //! Renders `/metrics`. Counters are raised as things happen, whereas gauges are read here, at each scrape.
 
-use hearth_db::State;
+use hearth_db::RecordedState;
 
 use super::Engine;
 use crate::error::{Code, Result};
 
-const KEPT_STATES: [(&str, State); 4] = [
-    ("running", State::Running),
-    ("paused", State::Paused),
-    ("suspended", State::Suspended),
-    ("failed", State::Failed),
+const KEPT_STATES: [(&str, RecordedState); 4] = [
+    ("running", RecordedState::Running),
+    ("paused", RecordedState::Paused),
+    ("suspended", RecordedState::Suspended),
+    ("failed", RecordedState::Failed),
 ];
 
 impl Engine {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
-use hearth_db::{Kind, SandboxRecord, SandboxSpec};
+use hearth_db::{SandboxRecord, SandboxSpec, SnapshotKind};
 use hearth_model::config::{DEFAULT_LIMITS, SandboxSettings, TemplateRef, Timers};
 use hearth_model::{FunctionKey, clock};
 use hearth_pool::{MemoryLease, Origin, QuotaCharge, Sandbox, SandboxFactory, SandboxName, StartError, StartKind};
@@ -153,12 +153,12 @@ impl Sandboxes {
     ) -> Result<Arc<SandboxHandle>> {
         let snapshot = self.snapshot(org, snapshot).await?;
         let mut record = record_from_snapshot(&self.services.db.node, &snapshot, snapshot.kind);
-        new.apply(&mut record.lineage.settings)?;
+        new.apply(&mut record.spec.settings)?;
 
-        let saved_limits = &snapshot.lineage.settings.limits;
-        if snapshot.kind == Kind::Full
+        let saved_limits = &snapshot.spec.settings.limits;
+        if snapshot.kind == SnapshotKind::Full
             && let Some(fixed) =
-                self.services.host.runtime().conflicting_limit(saved_limits, &record.lineage.settings.limits)
+                self.services.host.runtime().conflicting_limit(saved_limits, &record.spec.settings.limits)
         {
             return Err(Code::Invalid
                 .because(format!("a full snapshot fixes `{fixed}`; start from one of the kind `disk` to change it")));
@@ -191,7 +191,7 @@ impl Sandboxes {
             );
         };
         let is_taken = match self.services.cluster {
-            Some(_) => self.services.db.holding_of_session(&function, name).await?.is_some(),
+            Some(_) => self.services.db.session_owner(&function, name).await?.is_some(),
             None => self.find_here(&ForwardTarget::Session(function, name.into())).is_some(),
         };
         if is_taken {

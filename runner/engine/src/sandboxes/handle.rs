@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{Kind, PendingNotices, SandboxRecord, SnapshotRecord, State};
+use hearth_db::{PendingNotices, RecordedState, SandboxRecord, SnapshotKind, SnapshotRecord};
 use hearth_model::clock;
 use hearth_model::config::{Settings, Term};
 use hearth_pool::{FailureHint, Sandbox, StartKind};
@@ -37,7 +37,7 @@ pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 pub(super) enum Command {
     Enter(Reply<UseGuard>),
     Fork(Fork, Reply<Vec<Arc<SandboxHandle>>>),
-    Snapshot { kind: Kind, name: Option<String>, reply: Reply<SnapshotRecord> },
+    Snapshot { kind: SnapshotKind, name: Option<String>, reply: Reply<SnapshotRecord> },
     Change(Change, Reply<()>),
 }
 
@@ -118,11 +118,11 @@ impl SandboxHandle {
     /// Returns the handle, and the commands for its actor. The sandbox has no processes yet, so a record that says it is
     /// live starts out as failed, until the actor is given those processes.
     pub(super) fn new(record: SandboxRecord, host_lease: Arc<HostLease>) -> (Arc<Self>, mpsc::Receiver<Command>) {
-        let mut notices = record.news.clone();
+        let mut notices = record.notices.clone();
         let failure = notices.failure.take();
         let state = match record.state {
-            State::Suspended => SandboxState::Suspended,
-            State::Failed | State::Running | State::Paused => {
+            RecordedState::Suspended => SandboxState::Suspended,
+            RecordedState::Failed | RecordedState::Running | RecordedState::Paused => {
                 SandboxState::Failed(failure.unwrap_or_else(|| HOST_WAS_LOST.into()))
             }
         };
@@ -151,11 +151,11 @@ impl SandboxHandle {
         if let SandboxState::Failed(cause) = &shared.state {
             notices.failure = Some(cause.clone());
         }
-        SandboxRecord { state, active_at, news: notices, ..shared.record.clone() }
+        SandboxRecord { state, active_at, notices, ..shared.record.clone() }
     }
 
     pub fn term(&self) -> Option<Term> {
-        self.shared.lock().record.lineage.settings.term
+        self.shared.lock().record.spec.settings.term
     }
 
     /// Returns whether the sandbox's term allows it to be used. A term that is over and renews on use is renewed first.
@@ -229,7 +229,7 @@ impl SandboxHandle {
     }
 
     /// Takes a snapshot that is kept until the user deletes it.
-    pub async fn snapshot(&self, kind: Kind, name: Option<String>) -> Result<SnapshotRecord> {
+    pub async fn snapshot(&self, kind: SnapshotKind, name: Option<String>) -> Result<SnapshotRecord> {
         self.ask(|reply| Command::Snapshot { kind, name, reply }).await
     }
 
@@ -295,7 +295,7 @@ impl SandboxHandle {
         self.changed.notify_one();
     }
 
-    pub(super) fn recorded_state(&self) -> State {
+    pub(super) fn recorded_state(&self) -> RecordedState {
         self.shared.lock().state.recorded()
     }
 

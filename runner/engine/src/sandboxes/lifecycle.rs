@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use hearth_db::{SandboxRecord, State};
+use hearth_db::{RecordedState, SandboxRecord};
 use hearth_model::FunctionKey;
 use hearth_runtime::Instance;
 use tokio::time::{Instant, sleep};
@@ -69,7 +69,7 @@ impl Sandboxes {
         let suspend = async |handle: &Arc<SandboxHandle>| {
             if let Err(error) = handle.change(Change::Suspend).await
                 && handle.change(Change::Pause).await.is_ok()
-                && handle.recorded_state() == State::Paused
+                && handle.recorded_state() == RecordedState::Paused
             {
                 tracing::warn!(sandbox = handle.id, "left paused for the next start: {error}");
             }

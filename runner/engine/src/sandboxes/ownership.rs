@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{Holding, State};
+use hearth_db::{RecordedState, SandboxOwner};
 use tokio::time::{Instant, sleep};
 
 use super::actor::SandboxActor;
@@ -55,11 +55,11 @@ impl Sandboxes {
         while began.elapsed() < 2 * cluster.settings.lease {
             cluster.host_lease.check()?;
             let holding = match target {
-                ForwardTarget::Sandbox(id) => db.holding(id).await?,
-                ForwardTarget::Session(function, name) => db.holding_of_session(function, name).await?,
+                ForwardTarget::Sandbox(id) => db.sandbox_owner(id).await?,
+                ForwardTarget::Session(function, name) => db.session_owner(function, name).await?,
                 ForwardTarget::HostWithRoom(_) | ForwardTarget::Host(_) => None,
             };
-            let Some(Holding { sandbox, owner, has_lease }) = holding else { return Ok(Location::Nowhere) };
+            let Some(SandboxOwner { sandbox, owner, has_lease }) = holding else { return Ok(Location::Nowhere) };
             if owner != db.node && has_lease {
                 cluster.owners.insert(target.clone(), owner.clone()).await;
                 return Ok(Location::OtherHost(owner));
@@ -93,11 +93,11 @@ impl Sandboxes {
         let Some(mut record) = db.sandbox(id).await?.filter(|record| record.owner == db.node) else { return Ok(None) };
 
         // A sandbox that is neither suspended nor known to have failed was live on a host that has vanished.
-        let was_lost = record.state != State::Suspended && record.news.failure.is_none();
+        let was_lost = record.state != RecordedState::Suspended && record.notices.failure.is_none();
         if was_lost {
-            record.state = State::Failed;
+            record.state = RecordedState::Failed;
         }
-        let was_working = std::mem::take(&mut record.news.was_working);
+        let was_working = std::mem::take(&mut record.notices.was_working);
         // Queued invocations may have been waiting for the session to have an owner.
         if let Some(cluster) = &self.services.cluster
             && let Some((function, _name)) = session_key(&record)
@@ -140,7 +140,7 @@ impl Sandboxes {
     /// Has each actor write what it could not write while the database was out of reach.
     pub(crate) fn catch_up(&self) {
         for handle in self.all_here() {
-            if handle.recorded_state() != State::Suspended {
+            if handle.recorded_state() != RecordedState::Suspended {
                 self.services.tasks.spawn(async move { drop(handle.change(Change::CatchUp).await) });
             }
         }

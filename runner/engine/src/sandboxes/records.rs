@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hearth_db::{Kind, SandboxRecord, SandboxSpec, SnapshotRecord, State, WakesFrom};
+use hearth_db::{RecordedState, SandboxRecord, SandboxSpec, SnapshotKind, SnapshotRecord, WakesFrom};
 use hearth_model::config::SandboxSettings;
 use hearth_model::{FunctionKey, clock};
 use hearth_pool::{Origin, QuotaCharge, SandboxName, StartKind};
@@ -20,13 +20,13 @@ pub(super) fn new_record(owner: &str, id: String, org: &str, spec: SandboxSpec, 
         org: org.into(),
         owner: owner.into(),
         epoch: 1,
-        state: State::Running,
+        state: RecordedState::Running,
         start: start.as_str().into(),
         session: None,
         snapshot: None,
         wakes_from: WakesFrom::Memory,
-        lineage: spec,
-        news: Default::default(),
+        spec,
+        notices: Default::default(),
         active_at: now,
         created_at: now,
     }
@@ -34,14 +34,14 @@ pub(super) fn new_record(owner: &str, id: String, org: &str, spec: SandboxSpec, 
 
 /// Returns the record of a new sandbox that is suspended on `snapshot`. It gets the snapshot's memory only if `kind`
 /// asks for that and the snapshot has it.
-pub(super) fn record_from_snapshot(owner: &str, snapshot: &SnapshotRecord, kind: Kind) -> SandboxRecord {
-    let keeps_memory = kind == Kind::Full && snapshot.kind == Kind::Full;
+pub(super) fn record_from_snapshot(owner: &str, snapshot: &SnapshotRecord, kind: SnapshotKind) -> SandboxRecord {
+    let keeps_memory = kind == SnapshotKind::Full && snapshot.kind == SnapshotKind::Full;
     let start = if keeps_memory { StartKind::Restore } else { StartKind::Boot };
     SandboxRecord {
-        state: State::Suspended,
+        state: RecordedState::Suspended,
         snapshot: Some(snapshot.clone()),
         wakes_from: if keeps_memory { WakesFrom::Memory } else { WakesFrom::Files },
-        ..new_record(owner, SandboxName::fresh().id, &snapshot.org, snapshot.lineage.clone(), start)
+        ..new_record(owner, SandboxName::fresh().id, &snapshot.org, snapshot.spec.clone(), start)
     }
 }
 

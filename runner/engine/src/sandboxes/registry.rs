@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, Shared};
-use hearth_db::{SandboxRecord, State};
+use hearth_db::{RecordedState, SandboxRecord};
 use hearth_fair::{FairSemaphore, Share};
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
@@ -119,7 +119,7 @@ impl Sandboxes {
         if self.services.cluster.is_none() {
             return Ok(here);
         }
-        let mut records = self.services.db.others_sandboxes(org).await?;
+        let mut records = self.services.db.sandboxes_on_other_nodes(org).await?;
         records.extend(here);
         // A sandbox that has just moved away is in both lists. The sort is stable, so the database's record is kept.
         records.sort_by(|one, other| one.id.cmp(&other.id));
@@ -128,7 +128,7 @@ impl Sandboxes {
     }
 
     /// Returns the state of each sandbox on this host.
-    pub(crate) fn states(&self) -> Vec<State> {
+    pub(crate) fn states(&self) -> Vec<RecordedState> {
         self.table.lock().by_org_and_id.values().map(|handle| handle.recorded_state()).collect()
     }
 

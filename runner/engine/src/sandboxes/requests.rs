@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hearth_db::Kind;
+use hearth_db::SnapshotKind;
 use hearth_model::clock;
 use hearth_model::config::{RulesChange, SandboxSettings, TemplateRef, Term, Timer};
 
@@ -49,7 +49,7 @@ impl NewSandbox {
 /// A request for copies of a sandbox.
 pub struct Fork {
     /// Whether the copies get the source's memory too, or only its files.
-    pub kind: Kind,
+    pub kind: SnapshotKind,
     pub count: usize,
     /// The session name of the copy, if the source is a session and the copy should be one too.
     pub session: Option<String>,

@@ -1,6 +1,6 @@
 //! Looks up and deletes the snapshots of kept sandboxes. Their actors take them.
 
-use hearth_db::{Keeping, SnapshotRecord};
+use hearth_db::{Retention, SnapshotRecord};
 
 use super::registry::Sandboxes;
 use crate::error::{Code, Result};
@@ -20,7 +20,7 @@ impl Sandboxes {
     /// Deletes a snapshot that a user took. Its data stays in the store for as long as a sandbox would wake from it.
     pub async fn delete_snapshot(&self, org: &str, id_or_name: &str) -> Result<()> {
         let snapshot = self.snapshot(org, id_or_name).await?;
-        if snapshot.keeping != Keeping::Named {
+        if snapshot.retention != Retention::Named {
             return Err(Code::Conflict.because("Hearth took this snapshot, and deletes it once no sandbox needs it"));
         }
         self.services.db.delete_snapshot(&snapshot.object.id).await?;
@@ -31,7 +31,7 @@ impl Sandboxes {
                 && last.object == snapshot.object
             {
                 last.name = None;
-                last.keeping = Keeping::Deleted;
+                last.retention = Retention::Deleted;
             }
         }
         self.services.storage.collect_soon();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hearth_db::State;
+use hearth_db::RecordedState;
 use hearth_pool::{MemoryLease, Sandbox};
 
 /// What a sandbox holds on this host for as long as its processes exist.
@@ -61,14 +61,14 @@ impl SandboxState {
 
     /// Returns the state as the database and the API show it. The database refuses this host's writes for a sandbox that
     /// it no longer owns, so the last three states are never stored.
-    pub fn recorded(&self) -> State {
+    pub fn recorded(&self) -> RecordedState {
         match self {
-            Self::Running(_) | Self::Draining(_) => State::Running,
-            Self::Paused(_) => State::Paused,
-            Self::Suspended => State::Suspended,
-            Self::Failed(_) => State::Failed,
-            Self::Leaving(Some(_)) => State::Running,
-            Self::Leaving(None) | Self::Gone | Self::Deleted => State::Suspended,
+            Self::Running(_) | Self::Draining(_) => RecordedState::Running,
+            Self::Paused(_) => RecordedState::Paused,
+            Self::Suspended => RecordedState::Suspended,
+            Self::Failed(_) => RecordedState::Failed,
+            Self::Leaving(Some(_)) => RecordedState::Running,
+            Self::Leaving(None) | Self::Gone | Self::Deleted => RecordedState::Suspended,
         }
     }
 

@@ -41,11 +41,11 @@ impl Storage {
     }
 
     async fn try_collect(&self) -> Result<()> {
-        for id in self.db.condemn_unused_snapshots().await? {
+        for id in self.db.collect_unused_snapshots().await? {
             self.images.invalidate(&id).await;
         }
         self.images.run_pending_tasks().await;
-        for release in self.db.condemn_unused_releases().await? {
+        for release in self.db.collect_unused_releases().await? {
             self.layers.unpin_release(&release);
         }
 
@@ -58,13 +58,13 @@ impl Storage {
                 self.store.delete_unfinished(&id).await?
             }
             failpoint::reach("collect-manifest-deleted").await?;
-            self.db.forget_object(&id).await?;
+            self.db.remove_object(&id).await?;
         }
 
         for key in self.db.dead_packs().await? {
             self.store.delete_pack(&key).await?;
             failpoint::reach("collect-pack-deleted").await?;
-            self.db.forget_pack(&key).await?;
+            self.db.remove_pack(&key).await?;
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use hearth_db::{Claim, Message, Outcome, Verdict};
+use hearth_db::{AttemptResult, Claim, Message, MessageKind, Outcome};
 use hearth_model::clock;
 use hearth_pool::{FailureProbe, Lease, Reply, SendError};
 use http_body_util::{BodyExt, Full};
@@ -48,7 +48,7 @@ impl Attempt {
     }
 
     async fn exchange(&self, place: &mut Option<Placement>) -> Result<Message> {
-        let stored = self.all.db.message(&self.claim.id, "request", i32::MAX).await?;
+        let stored = self.all.db.message(&self.claim.id, MessageKind::Request, i32::MAX).await?;
         let stored = stored.ok_or_else(|| Code::NotFound.because("its request is gone"))?;
         let claim = &self.claim;
         let span = traces::attempt_span(&self.function.key, &claim.id, claim.trigger.name(), &stored.headers());
@@ -210,24 +210,24 @@ pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: 
     let failures = claim.failures + 1;
     let retry = &current.record.settings.triggers.retry;
     let again = |asked| match failures < retry.attempts {
-        true => Verdict::RetryAt(clock::now() + retry.wait(failures, asked, rand::random())),
-        false => Verdict::Failed,
+        true => AttemptResult::RetryAt(clock::now() + retry.wait(failures, asked, rand::random())),
+        false => AttemptResult::Failed,
     };
     let (verdict, mut error) = match &result {
         Err(error) if error.code() == Code::Overloaded => {
-            (Verdict::PutBackUntil(clock::now() + AFTER_OVERLOAD_MILLIS), error.to_string())
+            (AttemptResult::PutBackUntil(clock::now() + AFTER_OVERLOAD_MILLIS), error.to_string())
         }
         Err(error) if error.is_forward() => {
-            (Verdict::PutBackUntil(clock::now() + AFTER_MOVE_MILLIS), error.to_string())
+            (AttemptResult::PutBackUntil(clock::now() + AFTER_MOVE_MILLIS), error.to_string())
         }
         Err(error) => (again(None), error.to_string()),
         Ok(response) => {
             let status = response.head.status.and_then(|status| StatusCode::from_u16(status).ok()).unwrap_or_default();
             let asked = || response.headers().get("retry-after")?.to_str().ok()?.parse().ok().map(Duration::from_secs);
             match status.as_u16() {
-                200..300 => (Verdict::Succeeded, String::new()),
+                200..300 => (AttemptResult::Succeeded, String::new()),
                 429 | 500.. => (again(asked()), format!("the function answered {status}")),
-                _ => (Verdict::Failed, format!("the function answered {status}, which is not tried again")),
+                _ => (AttemptResult::Failed, format!("the function answered {status}, which is not tried again")),
             }
         }
     };
@@ -243,17 +243,17 @@ pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: 
             &format!(" (its session runs version {own}, and not {newest}; see `hearth sandbox upgrade {sandbox}`)");
     }
     let outcome = match verdict {
-        Verdict::Succeeded => "succeeded",
-        Verdict::PutBackUntil(_) => "put_back",
-        Verdict::RetryAt(_) => {
+        AttemptResult::Succeeded => "succeeded",
+        AttemptResult::PutBackUntil(_) => "put_back",
+        AttemptResult::RetryAt(_) => {
             version.tell_owner(&sandbox, &format!("{id} will be tried again after attempt {attempt}: {error}"));
             "retried"
         }
-        Verdict::Failed => {
+        AttemptResult::Failed => {
             version.note(&sandbox, &format!("{id} has failed for good at attempt {attempt}: {error}"));
             "failed"
         }
     };
     function.telemetry.metrics.attempts.with_label_values(&[claim.trigger.name(), outcome]).inc();
-    Outcome { claim, verdict, error, response: result.ok() }
+    Outcome { claim, result: verdict, error, response: result.ok() }
 }

@@ -11,7 +11,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{Admission, Backlog, Db, InvocationRecord, InvocationState, Message, NewInvocation, Room};
+use hearth_db::{
+    Admission, Backlog, BacklogLimit, Db, InvocationRecord, InvocationState, Message, MessageKind, NewInvocation,
+};
 use hearth_fair::{FairSemaphore, Share};
 use hearth_model::{FunctionKey, clock};
 use hearth_pool::format_size;
@@ -66,7 +68,7 @@ pub struct Triggers {
     desks: Mutex<HashMap<FunctionKey, WorkerHandle>>,
     /// Functions that are being removed, for which nothing is begun.
     leaving: Mutex<Vec<FunctionKey>>,
-    pub room: Room,
+    pub room: BacklogLimit,
     attempt_bytes: FairSemaphore,
     /// No more attempts or ticks are begun.
     draining: CancellationToken,
@@ -95,7 +97,7 @@ impl Triggers {
             tasks: services.tasks.clone(),
             desks: Mutex::default(),
             leaving: Mutex::default(),
-            room: Room { count: backlog, bytes: MAX_BACKLOG_BYTES },
+            room: BacklogLimit { count: backlog, bytes: MAX_BACKLOG_BYTES },
             attempt_bytes: FairSemaphore::new(MAX_ATTEMPT_BYTES, Share::Half),
             draining: CancellationToken::new(),
             attempts: TaskTracker::new(),
@@ -130,7 +132,7 @@ impl Triggers {
     /// Returns once it is on disk, with its id and whether it has been queued now.
     pub async fn enqueue(self: &Arc<Self>, function: &FunctionKey, new: NewInvocation) -> Result<(String, bool)> {
         let (reply, answer) = oneshot::channel();
-        let room = new.room;
+        let room = new.limit;
         if let Err(mpsc::error::TrySendError::Full(_)) = self.desk(function).inbox.try_send((new, reply)) {
             return Err(Code::Overloaded.because("requests arrive faster than the database takes them; try again"));
         }
@@ -168,12 +170,12 @@ impl Triggers {
 
     /// Returns an invocation's stored request, which is kept until it has succeeded.
     pub async fn request(&self, id: &str) -> Result<Option<Message>> {
-        Ok(self.db.message(id, "request", i32::MAX).await?)
+        Ok(self.db.message(id, MessageKind::Request, i32::MAX).await?)
     }
 
     /// Returns an invocation's last response, with at most `body_bytes` of its body.
     pub async fn response(&self, id: &str, body_bytes: i32) -> Result<Option<Message>> {
-        Ok(self.db.message(id, "response", body_bytes).await?)
+        Ok(self.db.message(id, MessageKind::Response, body_bytes).await?)
     }
 
     /// Returns the id of the session's oldest unfinished invocation, which all its others wait for.
@@ -275,7 +277,8 @@ impl Triggers {
     async fn keep_forgetting(&self) {
         loop {
             for (function, _) in self.db.backlogs().await.unwrap_or_default() {
-                while let Ok(true) = self.db.forget_successes(&function, clock::now() - SUCCESS_KEPT_MILLIS).await {}
+                while let Ok(true) = self.db.delete_old_successes(&function, clock::now() - SUCCESS_KEPT_MILLIS).await {
+                }
             }
             tokio::time::sleep(FORGET_EVERY).await;
         }

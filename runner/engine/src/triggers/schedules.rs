@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
-use hearth_db::{Db, Message, NEVER, NewInvocation, Room, Tick, Trigger};
+use hearth_db::{BacklogLimit, Db, Message, NEVER, NewInvocation, Tick, Trigger};
 use hearth_model::config::Schedule;
 use hearth_model::{FunctionKey, clock};
 use hyper::HeaderMap;
@@ -39,7 +39,7 @@ async fn step(
     db: &Db,
     (function, version): (&FunctionKey, i64),
     schedules: &[Schedule],
-    room: Room,
+    room: BacklogLimit,
     now: i64,
 ) -> hearth_db::Result<Step> {
     let mut step = Step { next_at: NEVER, ..Step::default() };
@@ -49,7 +49,7 @@ async fn step(
         return Ok(Step { next_at: now + AFTER_FAILURE_MILLIS, ..step });
     }
     let keys: Vec<_> = schedules.iter().map(Schedule::key).collect();
-    for ((schedule, key), done_until) in schedules.iter().zip(&keys).zip(queue.keep_schedules(&keys).await?) {
+    for ((schedule, key), done_until) in schedules.iter().zip(&keys).zip(queue.sync_schedules(&keys).await?) {
         let mut tell = |news: String| step.news.push(format!("the schedule \"{}\" {news}", schedule.cron));
         let Ok(timetable) = schedule.timetable().map_err(|cause| tell(format!("cannot run: {cause}"))) else {
             continue;

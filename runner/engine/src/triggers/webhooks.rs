@@ -135,7 +135,7 @@ impl Triggers {
         let mut new = NewInvocation::new(Trigger::Webhook, &webhook.name, request, self.room);
         new.session = session.unwrap_or_default();
         if let Some(id) = id {
-            new = new.known_by(function, &webhook.name, &id);
+            new = new.with_dedupe_key(function, &webhook.name, &id);
         }
         let (id, is_queued) = self.enqueue(function, new).await?;
         delivery.count(if is_queued { "queued" } else { "duplicate" });

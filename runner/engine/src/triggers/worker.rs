@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{Admission, Claim, Lane, NEVER, NewInvocation, Outcome};
+use hearth_db::{Admission, Claim, InvocationKind, NEVER, NewInvocation, Outcome};
 use hearth_model::{FunctionKey, clock};
 use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
 use tokio::task::{Id, JoinError, JoinSet};
@@ -26,7 +26,7 @@ const MAX_IN_SESSIONS: usize = 16;
 const MAX_LOADED_BYTES: usize = 64 << 20;
 const RENEW_EVERY_MILLIS: i64 = 10_000;
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
-const LANES: [Lane; 2] = [Lane::Pool, Lane::Sessions];
+const LANES: [InvocationKind; 2] = [InvocationKind::Pool, InvocationKind::Sessions];
 
 pub type Arrival = (NewInvocation, oneshot::Sender<Result<Admission>>);
 
@@ -76,14 +76,14 @@ impl QueueWorker {
     }
 
     /// How many more attempts may begin. Half of the pool is left to synchronous callers.
-    fn room(&self, function: &Function, lane: Lane) -> usize {
+    fn room(&self, function: &Function, lane: InvocationKind) -> usize {
         let settings = &function.current_version().record.settings;
         let share = match lane {
             _ if !self.all.may_begin(&self.key) => 0,
-            Lane::Pool => (settings.max * settings.concurrency / 2).clamp(1, MAX_IN_POOL),
-            Lane::Sessions => MAX_IN_SESSIONS,
+            InvocationKind::Pool => (settings.max * settings.concurrency / 2).clamp(1, MAX_IN_POOL),
+            InvocationKind::Sessions => MAX_IN_SESSIONS,
         };
-        share.saturating_sub(self.running.values().filter(|(claim, _)| claim.lane() == lane).count())
+        share.saturating_sub(self.running.values().filter(|(claim, _)| claim.kind() == lane).count())
     }
 
     /// Waits until there is work for a round.
@@ -118,7 +118,7 @@ impl QueueWorker {
         let Some((claim, token)) = self.running.remove(&end.as_ref().map_or_else(JoinError::id, |(id, _)| *id)) else {
             return;
         };
-        self.due_at[claim.lane() as usize] = 0;
+        self.due_at[claim.kind() as usize] = 0;
         let lost = |error| attempt::judge(function, claim, Err(Code::Unavailable.because(error)), None);
         self.ended.push(end.map_or_else(lost, |(_, outcome)| outcome));
         self.ended_tokens.push(token);
@@ -128,7 +128,7 @@ impl QueueWorker {
         let gone = || Code::NotFound.because("the function has been removed");
         let mut queue = self.all.db.queue(&self.key, clock::now).await?.ok_or_else(gone)?;
         let admissions = queue.admit(arrivals).await?;
-        queue.settle(&self.ended).await?;
+        queue.record_outcomes(&self.ended).await?;
         let renews = queue.now >= self.renew_at;
         if renews {
             for (claim, _) in self.running.values() {
@@ -154,7 +154,7 @@ impl QueueWorker {
         queue.commit().await?;
 
         let is_unfinished =
-            |ended: &Outcome| ended.verdict != hearth_db::Verdict::Succeeded || !ended.claim.session.is_empty();
+            |ended: &Outcome| ended.result != hearth_db::AttemptResult::Succeeded || !ended.claim.session.is_empty();
         if arrivals.len() > claims.len() || self.ended.iter().any(is_unfinished) {
             self.all.tell_others(&self.key);
         }

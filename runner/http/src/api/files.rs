@@ -146,7 +146,7 @@ async fn write(
     }
     let WriteQuery { mode } = query(&request)?;
     let mode = mode.as_deref().map(parse_mode).transpose()?;
-    let settings = sandbox.record().lineage.settings;
+    let settings = sandbox.record().spec.settings;
     let body = upload_body(&request, payload, settings.limits.disk_bytes)?;
 
     let guard = sandbox.enter().await?;

@@ -1,7 +1,7 @@
 //! Serves `/v1/snapshots`, which lists, shows and deletes snapshots. The route that takes one is in `sandboxes`.
 
 use actix_web::{HttpRequest, HttpResponse};
-use hearth_db::{Keeping, Kind, SnapshotRecord};
+use hearth_db::{Retention, SnapshotKind, SnapshotRecord};
 use hearth_engine::error::{Code, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -32,7 +32,7 @@ pub fn operations() -> Vec<Operation> {
 #[schemars(rename = "Snapshot")]
 pub struct SnapshotInfo {
     id: String,
-    kind: Kind,
+    kind: SnapshotKind,
     name: Option<String>,
     /// Whether Hearth took the snapshot by itself, for example to suspend the sandbox.
     automatic: bool,
@@ -51,9 +51,9 @@ pub fn describe(snapshot: &SnapshotRecord) -> SnapshotInfo {
         id: snapshot.object.id.clone(),
         kind: snapshot.kind,
         name: snapshot.name.clone(),
-        automatic: snapshot.keeping != Keeping::Named,
+        automatic: snapshot.retention != Retention::Named,
         sandbox: snapshot.sandbox.clone(),
-        function: snapshot.lineage.function.as_ref().map(|(name, _version)| name.clone()),
+        function: snapshot.spec.function.as_ref().map(|(name, _version)| name.clone()),
         parent: snapshot.parent.clone(),
         logical_bytes: snapshot.logical_bytes,
         stored_bytes: snapshot.stored_bytes,

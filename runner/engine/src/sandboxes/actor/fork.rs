@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use hearth_db::{Keeping, Kind, SnapshotRecord};
+use hearth_db::{Retention, SnapshotKind, SnapshotRecord};
 use hearth_model::clock;
 
 use super::SandboxActor;
@@ -21,8 +21,9 @@ impl SandboxActor {
             Command::Fork(fork, reply) => Ok((fork, reply)),
             other => Err(other),
         }));
-        let needs_memory = forks.iter().any(|(fork, _)| fork.kind == Kind::Full);
-        let snapshot = self.snapshot_for_forks(if needs_memory { Kind::Full } else { Kind::Disk }).await;
+        let needs_memory = forks.iter().any(|(fork, _)| fork.kind == SnapshotKind::Full);
+        let snapshot =
+            self.snapshot_for_forks(if needs_memory { SnapshotKind::Full } else { SnapshotKind::Disk }).await;
 
         for (fork, reply) in forks {
             let outcome = match &snapshot {
@@ -38,25 +39,25 @@ impl SandboxActor {
     }
 
     /// A new snapshot is held, which keeps it from being collected before any copy refers to it.
-    async fn snapshot_for_forks(&mut self, kind: Kind) -> Result<SnapshotRecord> {
+    async fn snapshot_for_forks(&mut self, kind: SnapshotKind) -> Result<SnapshotRecord> {
         if let Some(snapshot) = self.up_to_date_snapshot(kind) {
             return Ok(snapshot);
         }
         let capture = self.wake_and_capture(kind).await?;
-        self.store_and_cache(capture, Keeping::Held, None).await
+        self.store_and_cache(capture, Retention::Held, None).await
     }
 
     async fn create_forks(&self, fork: Fork, snapshot: &SnapshotRecord) -> Result<Vec<Arc<SandboxHandle>>> {
         failpoint::reach("fork-saved").await?;
         // The settings are the source's current ones, as its timers, labels or rules may be newer than the snapshot.
-        let mut settings = self.handle.record().lineage.settings;
+        let mut settings = self.handle.record().spec.settings;
         settings.term = fork.term.map(|term| term.begun(clock::now()));
 
         let mut records = Vec::new();
         for _ in 0..fork.count {
             let mut record = record_from_snapshot(&self.services.db.node, snapshot, fork.kind);
             record.session = fork.session.clone();
-            record.lineage.settings = settings.clone();
+            record.spec.settings = settings.clone();
             records.push(record);
         }
         let copies = self.sandboxes.register_suspended(records).await?;

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use hearth_db::{Kind, SandboxRecord, WakesFrom};
+use hearth_db::{SandboxRecord, SnapshotKind, WakesFrom};
 use hearth_model::clock;
 use hearth_pool::{EndReason, Sandbox, StartKind};
 use tokio::sync::mpsc;
@@ -89,7 +89,7 @@ impl SandboxActor {
     /// Nobody can reach the sandbox until `spawn` is called.
     pub fn new(sandboxes: &Arc<Sandboxes>, record: SandboxRecord) -> Self {
         let services = sandboxes.services.clone();
-        services.egress.set_sandbox(&record.id, &record.lineage.settings);
+        services.egress.set_sandbox(&record.id, &record.spec.settings);
         let (handle, inbox) = SandboxHandle::new(record, services.host_lease.clone());
         Self { handle, sandboxes: sandboxes.clone(), services, inbox, deferred: VecDeque::new() }
     }
@@ -246,14 +246,14 @@ impl SandboxActor {
             Change::EndTerm { keeps_memory } => self.end_term(keeps_memory).await,
             Change::Settings { timers, labels, rules } => {
                 let mut record = self.handle.record();
-                let settings = &mut record.lineage.settings;
+                let settings = &mut record.spec.settings;
                 settings.timers = settings.timers.with(timers);
                 if let Some(labels) = labels {
                     settings.labels = labels;
                 }
                 rules.apply(settings).map_err(|cause| Code::Invalid.because(cause))?;
                 self.services.db.update_sandbox(&record).await?;
-                self.services.egress.set_sandbox(&record.id, &record.lineage.settings);
+                self.services.egress.set_sandbox(&record.id, &record.spec.settings);
                 self.handle.shared.lock().record = record;
                 Ok(())
             }
@@ -281,7 +281,7 @@ impl SandboxActor {
         let outcome = match action {
             Action::Pause => return self.pause().await,
             Action::Suspend => self.suspend_on_timer().await,
-            Action::Checkpoint => self.checkpoint(Kind::Full).await,
+            Action::Checkpoint => self.checkpoint(SnapshotKind::Full).await,
             Action::Delete => self.delete().await,
         };
         self.retry_later_if_failed(action, outcome).await;
@@ -333,7 +333,7 @@ impl SandboxActor {
 
 /// Returns the sandbox's next action, whether a timer or the end of its term calls for it.
 fn next_action(shared: &Shared, now: i64) -> Option<Scheduled> {
-    let settings = &shared.record.lineage.settings;
+    let settings = &shared.record.spec.settings;
     let by_timer = shared.activity.next_action(shared.state().recorded(), &settings.timers, now);
     let by_term = settings.term.and_then(|term| shared.activity.action_at_end_of(term, now));
     by_timer.into_iter().chain(by_term).min()

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hearth_db::{SandboxRecord, SnapshotRecord, State, WakesFrom};
+use hearth_db::{RecordedState, SandboxRecord, SnapshotRecord, WakesFrom};
 use hearth_runtime::Fingerprint;
 
 use super::SandboxActor;
@@ -19,12 +19,12 @@ impl SandboxActor {
             self.handle.shared.lock().admit_again();
             return Err(Code::Conflict.because("the sandbox is busy"));
         }
-        let is_running = self.handle.recorded_state() == State::Running;
+        let is_running = self.handle.recorded_state() == RecordedState::Running;
         let is_working = is_running && self.handle.shared.lock().activity.has_background_commands;
         self.suspend().await?;
 
         let mut record = self.handle.record();
-        record.news.was_working |= is_working;
+        record.notices.was_working |= is_working;
         let required = self.required_host(&record).await?;
         // Even if no host can restore the sandbox's memory, it needs an owner, for its timers and its files.
         let new_owner = cluster.host_for(required.as_ref(), 0).or_else(|| cluster.host_for(None, 0));
@@ -88,7 +88,7 @@ impl SandboxActor {
         self.clean_up(SandboxState::Gone).await;
 
         // The new owner may also have handed the sandbox straight back.
-        if outcome.is_err() || db.holding(&record.id).await?.is_some_and(|holding| holding.owner == db.node) {
+        if outcome.is_err() || db.sandbox_owner(&record.id).await?.is_some_and(|holding| holding.owner == db.node) {
             self.sandboxes.reconcile().await?;
         }
         Ok(outcome?)

@@ -3,7 +3,7 @@
 //! Each takes two steps. A capture writes the halted sandbox to a scratch folder. Storing then copies the pages that have
 //! changed into the store, and commits the snapshot to the database.
 
-use hearth_db::{Keeping, Kind, SandboxRecord, SnapshotRecord, State, WakesFrom};
+use hearth_db::{RecordedState, Retention, SandboxRecord, SnapshotKind, SnapshotRecord, WakesFrom};
 use hearth_model::clock;
 use hearth_pool::{FILES, Sandbox};
 use hearth_store::{ObjectRef, Written};
@@ -22,7 +22,7 @@ const MAX_CAPTURES: usize = 4;
 /// A sandbox as of one instant, which is not in the store yet.
 pub(super) struct Capture {
     image: Scratch,
-    kind: Kind,
+    kind: SnapshotKind,
     /// Describes the host that took the capture, so that another can tell whether it can restore it.
     about: Value,
     /// This is `None` for a copy of a snapshot that is stored already.
@@ -33,14 +33,14 @@ impl Capture {
     /// Returns when the capture was taken, if it is the one that the sandbox should wake from in future. That needs a
     /// new capture which includes the memory.
     fn restore_point(&self) -> Option<i64> {
-        self.taken_at.filter(|_| self.kind == Kind::Full)
+        self.taken_at.filter(|_| self.kind == SnapshotKind::Full)
     }
 }
 
 impl SandboxActor {
     /// Captures a sandbox that runs on `toolkit`. The sandbox is left halted, even after a failure, so the caller must
     /// either call `continue_after_capture` or destroy it.
-    pub(super) async fn capture(&self, sandbox: &Sandbox, kind: Kind, toolkit: &str) -> Result<Capture> {
+    pub(super) async fn capture(&self, sandbox: &Sandbox, kind: SnapshotKind, toolkit: &str) -> Result<Capture> {
         let _permit = self.sandboxes.captures.acquire(&self.handle.record().org).await;
         let image = self.services.storage.scratch_folder()?;
         let unavailable = |cause| Code::Unavailable.because(cause);
@@ -52,7 +52,7 @@ impl SandboxActor {
         failpoint::reach("capture-halted").await?;
         sandbox.save_files(&image).await.map_err(unavailable)?;
         failpoint::reach("capture-files-saved").await?;
-        if kind == Kind::Full {
+        if kind == SnapshotKind::Full {
             sandbox.save_memory(&image).await.map_err(unavailable)?;
         }
         failpoint::reach("capture-done").await?;
@@ -65,20 +65,20 @@ impl SandboxActor {
     async fn continue_after_capture(&self, sandbox: &Sandbox) {
         sandbox.thaw();
         sandbox.proceed().await;
-        if self.handle.recorded_state() == State::Paused {
+        if self.handle.recorded_state() == RecordedState::Paused {
             sandbox.freeze();
         }
     }
 
-    async fn capture_and_continue(&self, kind: Kind) -> Result<Capture> {
+    async fn capture_and_continue(&self, kind: SnapshotKind) -> Result<Capture> {
         let live = self.live().ok_or_else(|| Code::Unavailable.because("the sandbox has ended"))?;
-        let capture = self.capture(&live.sandbox, kind, &self.handle.record().lineage.toolkit).await;
+        let capture = self.capture(&live.sandbox, kind, &self.handle.record().spec.toolkit).await;
         self.continue_after_capture(&live.sandbox).await;
         capture
     }
 
     /// Captures the sandbox, and wakes it first if need be. If it dies meanwhile, it is woken and captured again.
-    pub(super) async fn wake_and_capture(&mut self, kind: Kind) -> Result<Capture> {
+    pub(super) async fn wake_and_capture(&mut self, kind: SnapshotKind) -> Result<Capture> {
         for _ in 0..MAX_CAPTURES {
             self.check_for_death().await?;
             if self.live().is_none() {
@@ -97,7 +97,7 @@ impl SandboxActor {
         &self,
         capture: &Capture,
         mut record: SandboxRecord,
-        keeping: Keeping,
+        retention: Retention,
         name: Option<String>,
     ) -> Result<SnapshotRecord> {
         let services = &self.services;
@@ -121,9 +121,9 @@ impl SandboxActor {
                 sandbox: record.id.clone(),
                 kind,
                 name,
-                keeping,
+                retention,
                 parent: parent_id,
-                lineage: record.lineage.clone(),
+                spec: record.spec.clone(),
                 logical_bytes: written.logical_bytes as i64,
                 stored_bytes: written.stored_bytes as i64,
                 created_at: clock::now(),
@@ -159,10 +159,10 @@ impl SandboxActor {
     pub(super) async fn store_and_cache(
         &self,
         capture: Capture,
-        keeping: Keeping,
+        retention: Retention,
         name: Option<String>,
     ) -> Result<SnapshotRecord> {
-        let snapshot = self.store(&capture, self.handle.record(), keeping, name).await?;
+        let snapshot = self.store(&capture, self.handle.record(), retention, name).await?;
         self.cache_image(capture, &snapshot).await;
         Ok(snapshot)
     }
@@ -175,9 +175,9 @@ impl SandboxActor {
     }
 
     /// Saves the sandbox, and lets it run on.
-    pub(super) async fn checkpoint(&self, kind: Kind) -> Result<()> {
+    pub(super) async fn checkpoint(&self, kind: SnapshotKind) -> Result<()> {
         let capture = self.capture_and_continue(kind).await?;
-        self.store(&capture, self.handle.record(), Keeping::Automatic, None).await?;
+        self.store(&capture, self.handle.record(), Retention::Automatic, None).await?;
         Ok(())
     }
 
@@ -201,23 +201,27 @@ impl SandboxActor {
     }
 
     async fn save_as_suspended(&self, sandbox: &Sandbox) -> Result<(Capture, SnapshotRecord)> {
-        let capture = self.capture(sandbox, Kind::Full, &self.handle.record().lineage.toolkit).await?;
+        let capture = self.capture(sandbox, SnapshotKind::Full, &self.handle.record().spec.toolkit).await?;
         sandbox.freeze();
-        let record = SandboxRecord { state: State::Suspended, ..self.handle.record() };
-        let snapshot = self.store(&capture, record, Keeping::Automatic, None).await?;
+        let record = SandboxRecord { state: RecordedState::Suspended, ..self.handle.record() };
+        let snapshot = self.store(&capture, record, Retention::Automatic, None).await?;
         Ok((capture, snapshot))
     }
 
     /// Returns the last snapshot, if the sandbox is suspended on it and it holds all that `kind` needs. A copy can then
     /// be made without waking the sandbox.
-    pub(super) fn up_to_date_snapshot(&self, kind: Kind) -> Option<SnapshotRecord> {
+    pub(super) fn up_to_date_snapshot(&self, kind: SnapshotKind) -> Option<SnapshotRecord> {
         let record = self.handle.record();
-        let holds_enough = kind == Kind::Disk || record.wakes_from == WakesFrom::Memory;
-        if record.state == State::Suspended && holds_enough { record.snapshot } else { None }
+        let holds_enough = kind == SnapshotKind::Disk || record.wakes_from == WakesFrom::Memory;
+        if record.state == RecordedState::Suspended && holds_enough { record.snapshot } else { None }
     }
 
     /// Takes a snapshot that is kept until the user deletes it.
-    pub(super) async fn take_named_snapshot(&mut self, kind: Kind, name: Option<String>) -> Result<SnapshotRecord> {
+    pub(super) async fn take_named_snapshot(
+        &mut self,
+        kind: SnapshotKind,
+        name: Option<String>,
+    ) -> Result<SnapshotRecord> {
         let org = self.handle.record().org;
         self.services.check_storage(&org).await?;
         if let Some(name) = &name
@@ -230,11 +234,11 @@ impl SandboxActor {
             Some(snapshot) => self.copy_of(&snapshot, kind).await?,
             None => self.wake_and_capture(kind).await?,
         };
-        self.store_and_cache(capture, Keeping::Named, name).await
+        self.store_and_cache(capture, Retention::Named, name).await
     }
 
-    async fn copy_of(&self, snapshot: &SnapshotRecord, kind: Kind) -> Result<Capture> {
-        let is_wanted = |file: &str| kind == Kind::Full || file == FILES;
+    async fn copy_of(&self, snapshot: &SnapshotRecord, kind: SnapshotKind) -> Result<Capture> {
+        let is_wanted = |file: &str| kind == SnapshotKind::Full || file == FILES;
         let fetched = self.services.storage.fetch_some(&snapshot.object, is_wanted).await;
         let (image, about) = fetched.map_err(|error| fetch_error(snapshot, error))?;
         Ok(Capture { image, kind, about, taken_at: None })

@@ -22,7 +22,7 @@ impl SandboxActor {
             return Ok(());
         }
         let mut record = self.handle.record();
-        record.lineage.settings.term = Some(new);
+        record.spec.settings.term = Some(new);
         self.commit_record(record).await
     }
 
@@ -36,7 +36,7 @@ impl SandboxActor {
         self.suspend().await?;
 
         let mut record = self.handle.record();
-        record.lineage.settings.term = Some(Term { ends_at: None, ..term });
+        record.spec.settings.term = Some(Term { ends_at: None, ..term });
         if !keeps_memory {
             record.wakes_from = WakesFrom::Files;
         }

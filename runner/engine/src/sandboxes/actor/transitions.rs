@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hearth_db::{SandboxRecord, State};
+use hearth_db::{RecordedState, SandboxRecord};
 use hearth_pool::{EndReason, StartKind};
 
 use super::SandboxActor;
@@ -21,7 +21,7 @@ impl SandboxActor {
         live.memory.measure(&live.sandbox);
         let handle = self.handle.clone();
         live.sandbox.follow_exits(move |hint| handle.on_program_exit(hint));
-        let state = if record.state == State::Paused {
+        let state = if record.state == RecordedState::Paused {
             live.sandbox.freeze();
             SandboxState::Paused(live)
         } else {
@@ -45,7 +45,7 @@ impl SandboxActor {
             return Err(ForwardTarget::Sandbox(self.handle.id.clone()).into());
         }
         let Some(live) = self.live() else { return self.wake(None).await };
-        if self.handle.recorded_state() == State::Running {
+        if self.handle.recorded_state() == RecordedState::Running {
             return Ok(StartKind::Reuse);
         }
 
@@ -67,7 +67,7 @@ impl SandboxActor {
     pub(super) async fn drain_within(&self, timeout: Duration) -> bool {
         self.handle.shared.lock().stop_admitting();
         // Requests in a paused sandbox cannot finish, so there is no point in waiting for them.
-        if self.handle.recorded_state() != State::Running {
+        if self.handle.recorded_state() != RecordedState::Running {
             return true;
         }
         let all_finished = async {

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use hearth_db::{Keeping, Kind, PendingNotices, SandboxRecord, SnapshotRecord, State, WakesFrom};
+use hearth_db::{PendingNotices, RecordedState, Retention, SandboxRecord, SnapshotKind, SnapshotRecord, WakesFrom};
 use hearth_pool::{EndReason, FILES, LaunchSpec, MemoryLease, Protocol, Sandbox, SandboxName, StartError, StartKind};
 use hearth_runtime::Instance;
 
@@ -34,10 +34,10 @@ impl SandboxActor {
     /// therefore loses nothing.
     pub(super) async fn wake(&mut self, wakes_from: Option<WakesFrom>) -> Result<StartKind> {
         let mut record = self.handle.record();
-        let had_failed = record.state == State::Failed;
+        let had_failed = record.state == RecordedState::Failed;
         if had_failed {
             let last = record.snapshot.as_ref().map_or("none", |snapshot| &snapshot.object.id);
-            record.news = PendingNotices { recovered: Some(last.into()), ..PendingNotices::default() };
+            record.notices = PendingNotices { recovered: Some(last.into()), ..PendingNotices::default() };
         }
         record.wakes_from = wakes_from.unwrap_or(record.wakes_from);
 
@@ -47,13 +47,13 @@ impl SandboxActor {
         if record.wakes_from == WakesFrom::Memory
             && let Some(snapshot) = &record.snapshot
         {
-            let bytes = snapshot.logical_bytes.unsigned_abs().min(record.lineage.settings.limits.memory_bytes);
+            let bytes = snapshot.logical_bytes.unsigned_abs().min(record.spec.settings.limits.memory_bytes);
             self.move_if_better_elsewhere(snapshot, bytes).await?;
-            toolkit = snapshot.lineage.toolkit.clone();
+            toolkit = snapshot.spec.toolkit.clone();
             memory_estimate = Some(bytes);
         }
-        record.lineage.toolkit = toolkit;
-        let charge = quota_charge(&record.org, &record.lineage.settings);
+        record.spec.toolkit = toolkit;
+        let charge = quota_charge(&record.org, &record.spec.settings);
         let memory = self.services.reserve_memory(charge, memory_estimate).await?;
 
         let (sandbox, start) = self.start_processes(&record).await?;
@@ -63,7 +63,7 @@ impl SandboxActor {
             return Err(error);
         }
         if had_failed {
-            self.handle.shared.lock().notices = record.news.clone();
+            self.handle.shared.lock().notices = record.notices.clone();
         }
         self.go_live(Live { sandbox: Arc::new(sandbox), memory }, record);
         Ok(start)
@@ -95,8 +95,8 @@ impl SandboxActor {
         let (sandbox, origin) = match self.sandboxes.version_of(&self.handle).await? {
             Some(version) => version.start_as(self.next_name()).await?,
             None => {
-                let template = self.sandboxes.templates.get(&record.org, &record.lineage.release).await?;
-                template.start_as(self.next_name(), record.lineage.settings.limits).await?
+                let template = self.sandboxes.templates.get(&record.org, &record.spec.release).await?;
+                template.start_as(self.next_name(), record.spec.settings.limits).await?
             }
         };
         Ok((sandbox, start_kind(origin)))
@@ -106,7 +106,7 @@ impl SandboxActor {
         let storage = &self.services.storage;
         let host = &self.services.host;
         let image = storage.image(&snapshot.object).await.map_err(|error| fetch_error(snapshot, error))?;
-        let guest_version = About::check(&image.about, host, &snapshot.lineage.toolkit)
+        let guest_version = About::check(&image.about, host, &snapshot.spec.toolkit)
             .map_err(|cause| unusable_error(snapshot, cause))?;
         failpoint::reach("wake-fetched").await?;
 
@@ -116,7 +116,7 @@ impl SandboxActor {
             Ok(sandbox) if is_copy => Ok((sandbox, StartKind::Restore)),
             Ok(sandbox) => {
                 // No other sandbox is likely to want this image, and a microVM's next suspend can reuse its memory file.
-                if snapshot.keeping != Keeping::Named {
+                if snapshot.retention != Retention::Named {
                     storage.forget_image(&snapshot.object.id).await;
                 }
                 Ok((sandbox, StartKind::Wake))
@@ -157,11 +157,11 @@ impl SandboxActor {
     async fn launch_spec(&self, record: &SandboxRecord) -> Result<LaunchSpec> {
         let mut spec = match self.sandboxes.version_of(&self.handle).await? {
             Some(version) => version.launch_spec().await?.clone(),
-            None => self.sandboxes.templates.get(&record.org, &record.lineage.release).await?.spec.clone(),
+            None => self.sandboxes.templates.get(&record.org, &record.spec.release).await?.spec.clone(),
         };
-        spec.limits = record.lineage.settings.limits;
-        if record.lineage.toolkit != self.services.toolkit() {
-            spec.toolkit = Some(self.services.storage.toolkit(&record.lineage.toolkit).await?);
+        spec.limits = record.spec.settings.limits;
+        if record.spec.toolkit != self.services.toolkit() {
+            spec.toolkit = Some(self.services.storage.toolkit(&record.spec.toolkit).await?);
         }
         Ok(spec)
     }
@@ -179,12 +179,12 @@ impl SandboxActor {
         let before = self.handle.record();
         let (function, old_number) = before.function().ok_or_else(not_a_session)?;
         let version = self.sandboxes.functions.get(&function)?.current_version();
-        if version.record.number == old_number && before.lineage.toolkit == self.services.toolkit() {
+        if version.record.number == old_number && before.spec.toolkit == self.services.toolkit() {
             return Ok(());
         }
 
         // A failed session may have no snapshot yet, and its callers have yet to be told of the recovery.
-        if before.state == State::Failed {
+        if before.state == RecordedState::Failed {
             self.wake(None).await?;
         }
         self.drain().await;
@@ -192,7 +192,7 @@ impl SandboxActor {
 
         let record = self.upgraded_record(&version);
         let snapshot = record.snapshot.clone().ok_or_else(not_a_session)?;
-        let memory = self.services.reserve_memory(quota_charge(&record.org, &record.lineage.settings), None).await?;
+        let memory = self.services.reserve_memory(quota_charge(&record.org, &record.spec.settings), None).await?;
         let spec = version.add_secrets(version.launch_spec().await?).await?;
         let sandbox = self
             .boot_and_commit(&spec, &snapshot, record)
@@ -211,10 +211,10 @@ impl SandboxActor {
     /// Returns the record that the session will have on `version`. It keeps its own labels and egress rules.
     fn upgraded_record(&self, version: &Version) -> SandboxRecord {
         let mut record = self.handle.record();
-        let old = record.lineage.settings;
-        record.lineage = session_spec(version, self.services.toolkit(), old.first_session.as_deref());
-        record.lineage.settings.labels = old.labels;
-        record.lineage.settings.rules = old.rules;
+        let old = record.spec.settings;
+        record.spec = session_spec(version, self.services.toolkit(), old.first_session.as_deref());
+        record.spec.settings.labels = old.labels;
+        record.spec.settings.rules = old.rules;
         mark_running(&mut record, StartKind::Boot);
         record
     }
@@ -228,8 +228,8 @@ impl SandboxActor {
     ) -> Result<Sandbox> {
         let sandbox = self.boot_on_files(spec, snapshot, BootReason::Upgrade).await?;
         let save = async {
-            let capture = self.capture(&sandbox, Kind::Full, &record.lineage.toolkit).await?;
-            self.store(&capture, record, Keeping::Automatic, None).await
+            let capture = self.capture(&sandbox, SnapshotKind::Full, &record.spec.toolkit).await?;
+            self.store(&capture, record, Retention::Automatic, None).await
         };
         if let Err(error) = save.await {
             sandbox.destroy().await;
@@ -253,7 +253,7 @@ impl SandboxActor {
 
         match self.reconnect(&record, instance).await {
             Ok(sandbox) => {
-                let charge = quota_charge(&record.org, &record.lineage.settings);
+                let charge = quota_charge(&record.org, &record.spec.settings);
                 let memory = MemoryLease::admitted(&self.services.host, charge);
                 self.go_live(Live { sandbox: Arc::new(sandbox), memory }, record);
             }
@@ -283,6 +283,6 @@ impl SandboxActor {
 /// Changes a record to say that a new set of processes is running.
 fn mark_running(record: &mut SandboxRecord, start: StartKind) {
     record.epoch += 1;
-    record.state = State::Running;
+    record.state = RecordedState::Running;
     record.start = start.as_str().into();
 }

@@ -6,7 +6,7 @@
 #[cfg(test)]
 mod tests;
 
-use hearth_db::State;
+use hearth_db::RecordedState;
 use hearth_model::config::{AtEnd, Term, Timer, Timers};
 
 const FIRST_BACKOFF_MILLIS: i64 = 1000;
@@ -67,7 +67,7 @@ pub struct Activity {
 }
 
 impl Activity {
-    pub fn new(state: State, active_at: i64) -> Self {
+    pub fn new(state: RecordedState, active_at: i64) -> Self {
         Self {
             uses: 0,
             has_background_commands: false,
@@ -80,17 +80,17 @@ impl Activity {
     }
 
     /// A paused sandbox's background commands are frozen, so they do not make it busy.
-    pub fn is_busy(&self, state: State) -> bool {
-        (state.is_live() && self.uses > 0) || (state == State::Running && self.has_background_commands)
+    pub fn is_busy(&self, state: RecordedState) -> bool {
+        (state.is_live() && self.uses > 0) || (state == RecordedState::Running && self.has_background_commands)
     }
 
     /// Returns since when the sandbox has been idle, if it could be suspended now to free its memory.
-    pub fn idle_since(&self, state: State, now: i64) -> Option<i64> {
+    pub fn idle_since(&self, state: RecordedState, now: i64) -> Option<i64> {
         let can_be_suspended = state.is_live() && !self.is_busy(state) && self.retry_at <= now;
         can_be_suspended.then_some(self.active_at)
     }
 
-    pub fn apply(&mut self, event: Event, state: State, now: i64) {
+    pub fn apply(&mut self, event: Event, state: RecordedState, now: i64) {
         let was_busy = self.is_busy(state);
         match event {
             Event::UseBegan => self.uses += 1,
@@ -110,13 +110,13 @@ impl Activity {
         self.update_times(was_busy, state, now);
     }
 
-    pub fn change_state(&mut self, from: State, to: State, now: i64) {
+    pub fn change_state(&mut self, from: RecordedState, to: RecordedState, now: i64) {
         // Waking counts as activity. Otherwise a sandbox that was resumed by hand would be suspended again at once.
-        let has_woken = from != State::Running && to == State::Running;
+        let has_woken = from != RecordedState::Running && to == RecordedState::Running;
         self.update_times(self.is_busy(from) || has_woken, to, now);
     }
 
-    fn update_times(&mut self, was_active: bool, state: State, now: i64) {
+    fn update_times(&mut self, was_active: bool, state: RecordedState, now: i64) {
         if was_active || self.is_busy(state) {
             self.active_at = now;
             self.unsaved_since.get_or_insert(now);
@@ -128,7 +128,7 @@ impl Activity {
     }
 
     /// Returns what is to be done next if nothing happens meanwhile. Its time is never before `now`.
-    pub fn next_action(&self, state: State, timers: &Timers, now: i64) -> Option<Scheduled> {
+    pub fn next_action(&self, state: RecordedState, timers: &Timers, now: i64) -> Option<Scheduled> {
         let when_idle_for = |timer: Timer| match timer.0 {
             Some(millis) if !self.is_busy(state) => Some(self.active_at + millis),
             _ => None,
@@ -144,7 +144,7 @@ impl Activity {
         {
             candidates.push(schedule(Action::Suspend, at.max(self.retry_at)));
         }
-        if state == State::Running
+        if state == RecordedState::Running
             && let Some(at) = when_idle_for(timers.pause_after)
         {
             candidates.push(schedule(Action::Pause, at));

@@ -18,7 +18,7 @@ enum Step {
 /// Does what the actor does, and keeps its own account of what has happened to check the timers against.
 struct Model {
     activity: Activity,
-    state: State,
+    state: RecordedState,
     timers: Timers,
     now: i64,
     uses: usize,
@@ -34,8 +34,8 @@ impl Model {
     /// `millis` has the four timers, in the order that `Timers::with` takes them.
     fn new(millis: [Option<i64>; 4]) -> Self {
         Self {
-            activity: Activity::new(State::Running, 0),
-            state: State::Running,
+            activity: Activity::new(RecordedState::Running, 0),
+            state: RecordedState::Running,
             timers: Timers::SESSION.with(millis.map(|millis| Some(Timer(millis)))),
             now: 0,
             uses: 0,
@@ -51,7 +51,7 @@ impl Model {
         self.activity.apply(event, self.state, self.now);
     }
 
-    fn set_state(&mut self, state: State) {
+    fn set_state(&mut self, state: RecordedState) {
         self.activity.change_state(self.state, state, self.now);
         self.state = state;
     }
@@ -61,7 +61,7 @@ impl Model {
     }
 
     fn is_in_use(&self) -> bool {
-        self.uses > 0 || (self.has_commands && self.state == State::Running)
+        self.uses > 0 || (self.has_commands && self.state == RecordedState::Running)
     }
 
     fn note_use(&mut self) {
@@ -69,7 +69,7 @@ impl Model {
         self.unsaved_since.get_or_insert(self.now);
     }
 
-    fn end_processes(&mut self, state: State) {
+    fn end_processes(&mut self, state: RecordedState) {
         for _ in 0..std::mem::take(&mut self.uses) {
             self.apply(Event::UseEnded);
         }
@@ -102,12 +102,12 @@ impl Model {
     fn perform(&mut self, action: Action) {
         self.assert_is_not_early(action);
         match action {
-            Action::Pause => self.set_state(State::Paused),
+            Action::Pause => self.set_state(RecordedState::Paused),
             Action::Delete => self.is_deleted = true,
             _ if self.store_up_since.is_none() => self.apply(Event::ActionFailed),
             Action::Suspend => {
                 self.apply(Event::Saved { taken_at: self.now });
-                self.end_processes(State::Suspended);
+                self.end_processes(RecordedState::Suspended);
             }
             Action::Checkpoint => {
                 self.apply(Event::Saved { taken_at: self.now });
@@ -140,7 +140,7 @@ impl Model {
         match step {
             _ if self.is_deleted => {}
             Step::BeginUse => {
-                self.set_state(State::Running);
+                self.set_state(RecordedState::Running);
                 self.apply(Event::UseBegan);
                 self.uses += 1;
                 self.note_use();
@@ -150,13 +150,13 @@ impl Model {
                 self.uses -= 1;
             }
             Step::BackgroundCommands(are_running)
-                if self.state == State::Running && (self.uses > 0 || !are_running) =>
+                if self.state == RecordedState::Running && (self.uses > 0 || !are_running) =>
             {
                 self.apply(Event::BackgroundCommands { are_running });
                 self.has_commands = are_running;
             }
-            Step::Pause if self.state.is_live() => self.set_state(State::Paused),
-            Step::Die if self.state.is_live() => self.end_processes(State::Failed),
+            Step::Pause if self.state.is_live() => self.set_state(RecordedState::Paused),
+            Step::Die if self.state.is_live() => self.end_processes(RecordedState::Failed),
             Step::StoreIsUp(true) => _ = self.store_up_since.get_or_insert(self.now),
             Step::StoreIsUp(false) => self.store_up_since = None,
             Step::Wait(millis) => self.wait(millis),
@@ -209,23 +209,23 @@ proptest! {
         let timers = model.timers;
         prop_assert_eq!(model.is_deleted, timers.delete_after.0.is_some());
         prop_assert!(model.is_deleted || timers.suspend_after.0.is_none() || !model.state.is_live());
-        prop_assert!(model.is_deleted || timers.pause_after.0.is_none() || model.state != State::Running);
+        prop_assert!(model.is_deleted || timers.pause_after.0.is_none() || model.state != RecordedState::Running);
     }
 }
 
 #[test]
 fn a_session_that_the_queue_needs_is_deleted_later() {
     let timers = Timers { delete_after: Timer(Some(1000)), ..Timers::SESSION };
-    let mut activity = Activity::new(State::Suspended, 0);
-    activity.apply(Event::NeededByQueue, State::Suspended, 1000);
-    let next = activity.next_action(State::Suspended, &timers, 1000);
+    let mut activity = Activity::new(RecordedState::Suspended, 0);
+    activity.apply(Event::NeededByQueue, RecordedState::Suspended, 1000);
+    let next = activity.next_action(RecordedState::Suspended, &timers, 1000);
     assert_eq!(next, Some(Scheduled { at: 1000 + KEEP_FOR_QUEUE_MILLIS, action: Action::Delete }));
 }
 
 #[test]
 fn a_sandbox_whose_save_just_failed_is_not_offered_for_suspension() {
-    let mut activity = Activity::new(State::Running, 0);
-    activity.apply(Event::ActionFailed, State::Running, 500);
-    assert_eq!(activity.idle_since(State::Running, 500), None);
-    assert_eq!(activity.idle_since(State::Running, 500 + FIRST_BACKOFF_MILLIS), Some(0));
+    let mut activity = Activity::new(RecordedState::Running, 0);
+    activity.apply(Event::ActionFailed, RecordedState::Running, 500);
+    assert_eq!(activity.idle_since(RecordedState::Running, 500), None);
+    assert_eq!(activity.idle_since(RecordedState::Running, 500 + FIRST_BACKOFF_MILLIS), Some(0));
 }

@@ -1,11 +1,11 @@
 //! Schedules on a simulated clock, with the real database. `step` keeps nothing, so each call is also a restart.
 
 use hearth_db::testing::{deploy, function, on_both, prepare};
-use hearth_db::{Lane, Outcome, Verdict};
+use hearth_db::{AttemptResult, InvocationKind, MessageKind, Outcome};
 
 use super::*;
 
-const ROOM: Room = Room { count: 9, bytes: 1 << 20 };
+const ROOM: BacklogLimit = BacklogLimit { count: 9, bytes: 1 << 20 };
 const HOUR: i64 = 3_600_000;
 
 fn time(text: &str) -> i64 {
@@ -17,13 +17,16 @@ fn schedule(cron: &str, timezone: &str) -> [Schedule; 1] {
 }
 
 /// Ends each invocation that is due, and gives the hour and minute of its tick.
-async fn run(db: &Db, now: i64, verdict: Verdict) -> Vec<String> {
+async fn run(db: &Db, now: i64, verdict: AttemptResult) -> Vec<String> {
     let mut queue = db.queue(&function(), || now).await.unwrap().unwrap();
     let mut ticks = Vec::new();
-    for claim in queue.claim(Lane::Pool, 9).await.unwrap() {
-        let request = db.message(&claim.id, "request", 0).await.unwrap().unwrap();
+    for claim in queue.claim(InvocationKind::Pool, 9).await.unwrap() {
+        let request = db.message(&claim.id, MessageKind::Request, 0).await.unwrap().unwrap();
         ticks.push(request.headers()["hearth-scheduled-at"].to_str().unwrap()[11..16].into());
-        queue.settle(&[Outcome { claim, verdict, error: String::new(), response: None }]).await.unwrap();
+        queue
+            .record_outcomes(&[Outcome { claim, result: verdict, error: String::new(), response: None }])
+            .await
+            .unwrap();
     }
     queue.commit().await.map(|()| ticks).unwrap()
 }
@@ -39,7 +42,7 @@ async fn a_tick_is_enqueued_once_and_missed_or_overlapping_ones_are_merged() {
         let advance = async |schedules: &[Schedule], clock| {
             step(db, (&function(), version.get()), schedules, ROOM, at(clock)).await.unwrap()
         };
-        let ticks = async |clock| run(db, at(clock), Verdict::Succeeded).await.join(" ");
+        let ticks = async |clock| run(db, at(clock), AttemptResult::Succeeded).await.join(" ");
         assert_eq!(advance(&hourly, "00:00:01").await.next_at, at("01:00"));
         advance(&hourly, "00:59:59.999").await;
         assert_eq!(ticks("01:00").await, "");
@@ -56,9 +59,9 @@ async fn a_tick_is_enqueued_once_and_missed_or_overlapping_ones_are_merged() {
         assert_eq!(ticks("01:30").await, "");
 
         assert!(advance(&hourly, "05:20").await.news[0].contains("missed its ticks from 2030-01-01T02:00:00Z"));
-        assert_eq!(run(db, at("05:20"), Verdict::RetryAt(at("23:00"))).await, ["05:00"]);
+        assert_eq!(run(db, at("05:20"), AttemptResult::RetryAt(at("23:00"))).await, ["05:00"]);
         assert!(advance(&hourly, "06:00").await.news[0].contains("skips the tick of 2030-01-01T06:00:00Z"));
-        assert_eq!(run(db, at("06:00"), Verdict::Failed).await, ["05:00"]);
+        assert_eq!(run(db, at("06:00"), AttemptResult::Failed).await, ["05:00"]);
         advance(&hourly, "07:00").await;
         assert_eq!(ticks("07:00").await, "07:00");
 
@@ -87,7 +90,7 @@ async fn a_fixed_time_comes_once_on_the_days_that_the_clocks_change_and_an_inter
             let mut ticks = Vec::new();
             for now in (time(from)..time(from) + 4 * HOUR).step_by(600_000) {
                 assert_eq!(step(db, (&function(), 1), &schedules, ROOM, now).await.unwrap().news, [""; 0]);
-                ticks.extend(run(db, now, Verdict::Succeeded).await);
+                ticks.extend(run(db, now, AttemptResult::Succeeded).await);
             }
             assert_eq!(ticks.join(" "), expected, "{cron} from {from}");
         }

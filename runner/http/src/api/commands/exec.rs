@@ -92,7 +92,7 @@ pub struct CommandSpec {
 
 /// Completes a command with what it inherits from its sandbox: the environment, the folder and the user.
 pub fn resolve_program(sandbox: &SandboxHandle, command: CommandSpec) -> Program {
-    let settings = sandbox.record().lineage.settings;
+    let settings = sandbox.record().spec.settings;
 
     // Each source of variables overrides those before it.
     let mut env = BTreeMap::new();

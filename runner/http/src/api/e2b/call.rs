@@ -43,7 +43,7 @@ impl Call {
 
         let record = sandbox.record();
         let reservation = body_memory.authenticated(&record.org);
-        let user = requested_user(&request).unwrap_or(record.lineage.settings.user);
+        let user = requested_user(&request).unwrap_or(record.spec.settings.user);
         Ok(Self { request, sandbox, guard, user, reservation })
     }
 
@@ -59,7 +59,7 @@ impl Call {
         }
 
         let path_in_home = if path == "~" { Some("") } else { path.strip_prefix("~/") };
-        let template_dir = self.sandbox.record().lineage.settings.dir;
+        let template_dir = self.sandbox.record().spec.settings.dir;
         let base = if path_in_home.is_some() || template_dir.is_empty() {
             guest::call(&self.guard, self.guard.sandbox.home_of(&self.user)).await?
         } else {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use actix_web::{HttpRequest, HttpResponse};
-use hearth_db::Kind;
+use hearth_db::SnapshotKind;
 use hearth_engine::Engine;
 use hearth_engine::builds::BuildLog;
 use hearth_engine::error::Code;
@@ -176,7 +176,7 @@ pub async fn fork(
 ) -> Result<HttpResponse> {
     let ForkRequest { count, timeout } = body.read().await?;
     let fork = Fork {
-        kind: Kind::Full,
+        kind: SnapshotKind::Full,
         count: count.map_or(1, |count| count.0),
         session: None,
         term: Some(Term::new(term_millis(timeout), term.at_end, term.renews_on_use)),

@@ -48,12 +48,12 @@ pub fn precise_timestamp(millis: i64) -> String {
 
 /// Returns a sandbox's state in E2B's terms. A sandbox counts as running during its term, even while it is suspended.
 pub fn state_of(record: &SandboxRecord) -> &'static str {
-    if record.lineage.settings.term.is_some_and(|term| term.is_over()) { "paused" } else { "running" }
+    if record.spec.settings.term.is_some_and(|term| term.is_over()) { "paused" } else { "running" }
 }
 
 /// Describes a sandbox for a list, which leaves out its tokens.
 pub fn describe_sandbox(record: &SandboxRecord, domain: &SandboxDomain) -> Value {
-    let settings = &record.lineage.settings;
+    let settings = &record.spec.settings;
     let egress = &settings.rules.egress;
     let term = settings.term.unwrap_or_default();
     let on_timeout = if term.at_end == AtEnd::Delete { "kill" } else { "pause" };
@@ -82,7 +82,7 @@ pub fn describe_sandbox(record: &SandboxRecord, domain: &SandboxDomain) -> Value
 
 /// Describes a sandbox together with the tokens that open its data plane.
 pub fn describe_with_tokens(engine: &Engine, record: &SandboxRecord, domain: &SandboxDomain) -> Value {
-    let has_public_ports = record.lineage.settings.has_public_ports;
+    let has_public_ports = record.spec.settings.has_public_ports;
     let mut described = describe_sandbox(record, domain);
     described["envdAccessToken"] = access_token(engine, &record.id).into();
     described["trafficAccessToken"] =

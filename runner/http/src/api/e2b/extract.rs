@@ -134,7 +134,7 @@ fn check_port_access(engine: &Engine, request: &HttpRequest, sandbox: &SandboxHa
         return Err(Code::Invalid.because("that port is Hearth's own").into());
     }
 
-    let is_public = sandbox.record().lineage.settings.has_public_ports;
+    let is_public = sandbox.record().spec.settings.has_public_ports;
     if is_public || has_token(request, "e2b-traffic-access-token", &traffic_token(engine, &sandbox.id)) {
         return Ok(());
     }

@@ -1,7 +1,7 @@
 //! Serves the control plane's routes for one existing sandbox, and for its snapshots.
 
 use actix_web::{HttpRequest, HttpResponse};
-use hearth_db::Kind;
+use hearth_db::SnapshotKind;
 use hearth_engine::sandboxes::Change;
 use hearth_model::config::values::Count;
 use serde::Deserialize;
@@ -134,7 +134,7 @@ pub async fn take_snapshot(
 ) -> Result<HttpResponse> {
     let SnapshotOptions { name, memory } = body.read().await?;
     snapshots::check_name(name.as_deref())?;
-    let kind = if memory == Some(false) { Kind::Disk } else { Kind::Full };
+    let kind = if memory == Some(false) { SnapshotKind::Disk } else { SnapshotKind::Full };
     let snapshot = sandbox.snapshot(kind, name).await?;
     Ok(HttpResponse::Created().json(describe_snapshot(&snapshot)))
 }

@@ -3,7 +3,7 @@
 //! E2B returns a page as a bare array. The header `X-Next-Token` holds the cursor from which the next page continues.
 
 use actix_web::{HttpRequest, HttpResponse};
-use hearth_db::{Keeping, SandboxRecord, SnapshotRecord};
+use hearth_db::{Retention, SandboxRecord, SnapshotRecord};
 use hearth_engine::error::Code;
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
@@ -82,7 +82,7 @@ impl<'a> Conditions<'a> {
     }
 
     fn matches(&self, record: &SandboxRecord) -> bool {
-        let settings = &record.lineage.settings;
+        let settings = &record.spec.settings;
         settings.term.is_some()
             && self.states.contains(&state_of(record))
             && self.labels.iter().all(|(name, value)| settings.labels.get(name) == Some(value))
@@ -151,8 +151,8 @@ impl SnapshotsQuery {
     /// Returns whether to list a snapshot. E2B sees only the snapshots that a user took of a sandbox with a term.
     fn matches(&self, snapshot: &SnapshotRecord) -> bool {
         let is_called = |name: &String| snapshot.name.as_ref() == Some(name) || snapshot.object.id == *name;
-        snapshot.keeping == Keeping::Named
-            && snapshot.lineage.settings.term.is_some()
+        snapshot.retention == Retention::Named
+            && snapshot.spec.settings.term.is_some()
             && self.name.as_ref().is_none_or(is_called)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use hearth_db::{SandboxRecord, State};
+use hearth_db::{RecordedState, SandboxRecord};
 use hearth_engine::Engine;
 use hearth_gateway::{Credential, EgressLists};
 use hearth_model::config::Timer;
@@ -19,7 +19,7 @@ use crate::api::templates::TemplateInUse;
 #[schemars(rename = "Sandbox")]
 pub struct SandboxInfo {
     pub id: String,
-    state: State,
+    state: RecordedState,
     /// Why the sandbox failed, if it did.
     failure: Option<String>,
     /// How the sandbox last started running. The values are those of the header `Hearth-Start`.
@@ -51,19 +51,19 @@ pub struct SandboxInfo {
 }
 
 pub fn describe(engine: &Engine, record: &SandboxRecord) -> SandboxInfo {
-    let settings = &record.lineage.settings;
-    let (function, version) = record.lineage.function.clone().unzip();
+    let settings = &record.spec.settings;
+    let (function, version) = record.spec.function.clone().unzip();
     SandboxInfo {
         id: record.id.clone(),
         state: record.state,
-        failure: record.news.failure.clone(),
+        failure: record.notices.failure.clone(),
         start: record.start.clone(),
         runtime: engine.runtime_of(&record.owner),
         node: record.owner.clone(),
         function,
         version,
         session: record.session.clone(),
-        template: TemplateInUse { name: settings.template.clone(), release: record.lineage.release.clone() },
+        template: TemplateInUse { name: settings.template.clone(), release: record.spec.release.clone() },
         memory: format_size(settings.limits.memory_bytes),
         cpus: settings.limits.cpus,
         disk: format_size(settings.limits.disk_bytes),

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use actix_web::HttpRequest;
-use hearth_db::{SandboxRecord, State};
+use hearth_db::{RecordedState, SandboxRecord};
 use hearth_engine::error::Result;
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -16,7 +16,7 @@ use crate::api::input::{parse_query, query};
 pub struct SandboxFilter {
     function: Option<String>,
     session: Option<String>,
-    state: Option<State>,
+    state: Option<RecordedState>,
     /// A label that the sandbox must have, as `NAME` or `NAME=VALUE`. This parameter can be repeated.
     #[serde(default)]
     label: Vec<String>,
@@ -42,8 +42,8 @@ impl SandboxFilter {
     }
 
     pub fn matches(&self, record: &SandboxRecord) -> bool {
-        let function = record.lineage.function.as_ref().map(|(name, _version)| name);
-        let labels = &record.lineage.settings.labels;
+        let function = record.spec.function.as_ref().map(|(name, _version)| name);
+        let labels = &record.spec.settings.labels;
         self.function.as_ref().is_none_or(|wanted| function == Some(wanted))
             && self.session.as_ref().is_none_or(|wanted| record.session.as_ref() == Some(wanted))
             && self.state.is_none_or(|wanted| record.state == wanted)

@@ -7,7 +7,7 @@ mod filter;
 mod settings;
 
 use actix_web::{HttpRequest, HttpResponse};
-use hearth_db::Kind;
+use hearth_db::SnapshotKind;
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::{Change, Fork, SandboxHandle};
@@ -130,7 +130,7 @@ async fn change_state(
 #[serde(deny_unknown_fields)]
 struct ResumeOptions {
     /// With `disk`, a suspended sandbox boots on its saved files, and its saved memory is discarded.
-    kind: Option<Kind>,
+    kind: Option<SnapshotKind>,
 }
 
 async fn resume(
@@ -139,7 +139,7 @@ async fn resume(
     body: JsonBody<ResumeOptions>,
 ) -> Result<HttpResponse> {
     let options = body.read().await?;
-    if options.kind == Some(Kind::Disk) {
+    if options.kind == Some(SnapshotKind::Disk) {
         sandbox.change(Change::Salvage).await?;
     }
     // Entering a sandbox wakes it, and the guard keeps it running until it has been described.
@@ -153,7 +153,7 @@ async fn resume(
 #[serde(deny_unknown_fields)]
 struct ForkOptions {
     /// With `full`, which is the default, the copies get the sandbox's memory. With `disk`, they get only its files.
-    kind: Option<Kind>,
+    kind: Option<SnapshotKind>,
     /// How many copies to create. The default is 1.
     count: Option<Count<1, 100>>,
     /// The name of the copy, when a session is forked into a single new session.
@@ -192,7 +192,7 @@ async fn fork(
 #[serde(deny_unknown_fields)]
 struct NewSnapshot {
     /// With `full`, which is the default, the snapshot holds the memory and the files. With `disk`, it holds the files.
-    kind: Option<Kind>,
+    kind: Option<SnapshotKind>,
     /// A name to use in place of the snapshot's id. It has up to 128 letters, digits and `-_.:@`.
     name: Option<String>,
 }

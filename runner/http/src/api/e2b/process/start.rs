@@ -57,7 +57,7 @@ async fn program_of(call: &Call, config: ProcessConfig, has_terminal: bool) -> R
     if let Some(path) = program.env.get("PATH").cloned() {
         program.env.insert(LOGIN_PATH.into(), path);
     }
-    let template = call.sandbox.record().lineage.settings.template;
+    let template = call.sandbox.record().spec.settings.template;
     let defaults = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &call.sandbox.id), ("E2B_TEMPLATE_ID", &template)];
     for (name, value) in defaults {
         program.env.entry(name.into()).or_insert(value.into());
