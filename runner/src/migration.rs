@@ -1,20 +1,21 @@
-//! Copies a single host's records and store into PostgreSQL and S3. Its own stay as they are.
+//! Copies a single host's records into PostgreSQL and its store into S3, so that the host can join a cluster. The
+//! originals stay as they are.
 
 use std::collections::HashSet;
 
 use anyhow::{Context, bail, ensure};
 use hearth_db::Db;
-use hearth_engine::data_dir::{
-    DataDir, {self},
-};
+use hearth_engine::data_dir::{self, DataDir};
 use hearth_engine::keys::Keys;
 use hearth_engine::orgs::Orgs;
 use hearth_engine::secrets::Secrets;
 use hearth_engine::setup::progress;
 use hearth_engine::storage::{claim_store, open_store};
 use hearth_model::config::{ServerSettings, StoreSettings};
+use hearth_store::Store;
 use serde::Serialize;
 
+/// How much a migration copied.
 #[derive(Default, Serialize)]
 pub struct Copied {
     pub rows: u64,
@@ -22,7 +23,8 @@ pub struct Copied {
     pub bytes: u64,
 }
 
-/// The records go last, in one transaction, so after a failure it can simply be run again.
+/// Copies the data dir to `database` and `store`. The records are copied last and in one transaction, so after a
+/// failure the migration can simply be run again.
 pub async fn migrate(
     mut data: DataDir,
     from: ServerSettings,
@@ -32,7 +34,8 @@ pub async fn migrate(
     rustix::process::umask(0o077.into());
     ensure!(data_dir::is_data_dir(&data.0), "{} is not a data dir; name it with --data-dir", data.0.display());
     let claim = data.claim().context("stop the server first")?;
-    // The settings may have been changed to the new ones already.
+
+    // The settings may already name the new database. The records to copy are then those in the data dir's SQLite.
     let own_database = from.database.as_deref().filter(|&url| url != database || !data.database().exists());
     let source_url = own_database.map_or(hearth_db::sqlite_url(&data.database()), Into::into);
     ensure!(own_database.is_some() || data.database().exists(), "this data dir has no SQLite; set its `database`");
@@ -47,24 +50,23 @@ pub async fn migrate(
         _ => bail!("that database is another server's, and records cannot be merged; name an empty one"),
     };
 
-    let owner = target.cluster_id().await?;
+    let cluster_id = target.cluster_id().await?;
     let mut copied = Copied::default();
-    let known = source.store_url().await?;
-    if known != store.url() {
-        claim_store(&data, store, &owner, None).await.context("no record was copied")?;
-        let own = StoreSettings { bucket: from.store.bucket.filter(|_| !known.is_empty()), ..from.store };
-        ensure!(own.url() == known, "this host's snapshots are in {known}; set `store.url` to that");
-        let own = open_store(&data, &own).await;
-        let other = open_store(&data, store).await;
-        let mut packs = HashSet::new();
-        let objects = source.live_objects().await?;
-        progress(&format!("copying {} objects to {}", objects.len(), store.url()));
-        for object in &objects {
-            let outcome = own.export(object, &mut packs, async |key, bytes| other.import(key, bytes).await).await;
-            copied.bytes += outcome.with_context(|| format!("cannot copy {}, so no record was copied", object.id))?;
-        }
-        copied.objects = objects.len();
+    let current_store_url = source.store_url().await?;
+    if current_store_url != store.url() {
+        claim_store(&data, store, &cluster_id, None).await.context("no record was copied")?;
+        // The settings may already name the new bucket too. An empty URL means that the store is in the data dir.
+        let bucket = if current_store_url.is_empty() { None } else { from.store.bucket };
+        let own = StoreSettings { bucket, ..from.store };
+        ensure!(
+            own.url() == current_store_url,
+            "this host's snapshots are in {current_store_url}; set `store.url` to that"
+        );
+        let source_store = open_store(&data, &own).await;
+        let target_store = open_store(&data, store).await;
+        copied = copy_objects(&source, &source_store, &target_store, &store.url()).await?;
     }
+
     let orgs = Orgs::open(source.clone()).await?;
     let key_file = from.master_key_file.as_deref();
     let secrets = Secrets::open(source.clone(), orgs, key_file, &data.master_key()).await?;
@@ -72,10 +74,26 @@ pub async fn migrate(
         progress("copying the records");
         copied.rows = target.copy_from(&source).await?;
     }
-    claim_store(&data, store, &owner, Some(&claim.node)).await?;
+
+    claim_store(&data, store, &cluster_id, Some(&claim.node)).await?;
     target.set_store_url(&store.url()).await?;
+    // Opening the keys with the secrets shares this host's operator key with the cluster.
     Keys::open(target.clone(), &data.api_key(), Some(secrets)).await?;
     source.close().await;
     target.close().await;
     Ok(copied)
+}
+
+/// Copies every live object of `db` from one store to another.
+async fn copy_objects(db: &Db, from: &Store, to: &Store, to_url: &str) -> anyhow::Result<Copied> {
+    let objects = db.live_objects().await?;
+    progress(&format!("copying {} objects to {to_url}", objects.len()));
+
+    let mut copied_packs = HashSet::new();
+    let mut bytes = 0;
+    for object in &objects {
+        let outcome = from.export(object, &mut copied_packs, async |key, blob| to.import(key, blob).await).await;
+        bytes += outcome.with_context(|| format!("cannot copy {}, so no record was copied", object.id))?;
+    }
+    Ok(Copied { rows: 0, objects: objects.len(), bytes })
 }

@@ -1,4 +1,4 @@
-//! `hearth backup` and `hearth restore`.
+//! The arguments and the output of `hearth backup` and `hearth restore`. The work is done in [`crate::backup`].
 
 use std::path::{Path, PathBuf};
 
@@ -7,14 +7,12 @@ use hearth_engine::data_dir::DataDir;
 use hearth_model::config::ServerSettings;
 
 use super::output::Format;
-use crate::backup::{
-    Contents, {self},
-};
+use crate::backup::{self, Contents};
 
 #[derive(clap::Args)]
 pub struct Backup {
-    /// A new file. It holds the master key, so guard it
-    #[arg(value_parser = file)]
+    /// The file to create. It holds the master key, so keep it secret
+    #[arg(value_parser = parse_file)]
     file: PathBuf,
     /// The server's settings [env: HEARTH_CONFIG]
     #[arg(long, value_name = "FILE")]
@@ -25,14 +23,14 @@ pub struct Backup {
 
 #[derive(clap::Args)]
 pub struct Restore {
-    /// What `hearth backup` wrote
-    #[arg(value_parser = file)]
+    /// A file that `hearth backup` wrote
+    #[arg(value_parser = parse_file)]
     file: PathBuf,
     #[command(flatten)]
     format: Format,
 }
 
-fn file(name: &str) -> Result<PathBuf, &'static str> {
+fn parse_file(name: &str) -> Result<PathBuf, &'static str> {
     if name == "-" { Err("it must be a file, and not a pipe") } else { Ok(name.into()) }
 }
 
@@ -46,10 +44,10 @@ fn show(format: Format, contents: &Contents, from: &Path, to: &Path) -> anyhow::
 }
 
 impl Backup {
-    /// `is_named` says that the flag gave the data dir, which then beats `HEARTH_URL`.
-    pub async fn run(self, data: DataDir, is_named: bool) -> anyhow::Result<()> {
+    /// Writes the backup. If `HEARTH_URL` is set, the user probably means a remote server, so `--data-dir` is required.
+    pub async fn run(self, data: DataDir, has_data_dir_flag: bool) -> anyhow::Result<()> {
         anyhow::ensure!(
-            is_named || std::env::var_os("HEARTH_URL").is_none_or(|url| url.is_empty()),
+            has_data_dir_flag || std::env::var_os("HEARTH_URL").is_none_or(|url| url.is_empty()),
             "a backup reads a data dir, and cannot use HEARTH_URL; run it on the server's host, with --data-dir"
         );
         let contents = backup::back_up(&data, &ServerSettings::from_file(self.config)?, &self.file).await?;

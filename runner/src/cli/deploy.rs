@@ -1,8 +1,8 @@
-//! `hearth deploy`.
+//! `hearth deploy` packs a folder, uploads it, and follows the build. `hearth up` uses the same steps.
 
 use std::fs::File;
 use std::io::Seek;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, anyhow, bail, ensure};
@@ -14,13 +14,15 @@ use hearth_model::config::{Project, check_name, name_from_folder};
 use reqwest::Method;
 use serde_json::{Value, json};
 
+use super::args::function_name;
 use super::client::Client;
-use super::function_name;
 use super::listing::Listing;
-use super::output::{Format, harmless, plain};
+use super::output::{Format, elements, escape_controls, plain};
 
-const LARGE_BYTES: u64 = 10 << 20;
-const MAX_NAMED: usize = 8;
+/// An upload above this size gets a hint about its largest entries.
+const LARGE_UPLOAD_BYTES: u64 = 10 << 20;
+/// The most paths that a message names.
+const MAX_NAMED_PATHS: usize = 8;
 
 #[derive(Clone, clap::Args)]
 pub struct Folder {
@@ -36,101 +38,123 @@ pub struct Folder {
 }
 
 /// A folder whose settings have been checked.
-pub struct Checked {
+pub struct CheckedFolder {
     path: PathBuf,
     pub name: String,
     project: Project,
     no_cache: bool,
 }
 
+/// What `hearth up --watch` compares to notice that a file has changed.
+#[derive(Clone, PartialEq)]
+pub struct FileStamp {
+    path: PathBuf,
+    modified: SystemTime,
+    bytes: u64,
+}
+
 impl Folder {
-    /// The server checks again; this finds mistakes before any wait.
-    pub fn check(self) -> anyhow::Result<Checked> {
+    /// Reads and checks the folder's settings. The server checks them again, but this finds mistakes before the upload.
+    pub fn check(self) -> anyhow::Result<CheckedFolder> {
         let shown = self.path.display();
         let path = self.path.canonicalize().with_context(|| format!("cannot open {shown}"))?;
         ensure!(path.is_dir(), "{shown} is a file; give the folder that holds the function");
         let label = self.path.strip_prefix(".").unwrap_or(&self.path);
         let project = Project::read(&path, label)?;
+
         let name = self
             .name
             .or(project.name.clone())
             .unwrap_or_else(|| name_from_folder(&path.file_name().unwrap_or_default().to_string_lossy()));
         check_name(&name).map_err(|cause| anyhow!("{cause} (give one with --name, or as `name` in hearth.toml)"))?;
-        Ok(Checked { path, name, project, no_cache: self.no_cache })
+        Ok(CheckedFolder { path, name, project, no_cache: self.no_cache })
     }
 
-    /// It differs once a file that would be uploaded does, but for an editor's own.
-    pub fn state(&self) -> Option<Vec<(PathBuf, SystemTime, u64)>> {
-        let path = self.path.canonicalize().ok()?;
-        let stamp = |entry: PathBuf| {
-            let metadata = path.join(&entry).symlink_metadata().ok().filter(|metadata| !metadata.is_dir())?;
-            Some((entry, metadata.modified().ok()?, metadata.len()))
-        };
-        let is_editors = |entry: &PathBuf| {
-            let name = entry.file_name().unwrap_or_default().to_string_lossy();
-            name.starts_with(".#") || [".swp", ".swx", "~"].iter().any(|end| name.ends_with(end))
-        };
-        Some(
-            Listing::of(&path, true)
-                .ok()?
-                .entries
-                .into_iter()
-                .filter(|entry| !is_editors(entry))
-                .filter_map(stamp)
-                .collect(),
-        )
+    /// Returns a stamp for each file that would be uploaded, except editors' temporary files. The result changes when
+    /// any of those files does. Returns `None` if the folder cannot be listed.
+    pub fn file_stamps(&self) -> Option<Vec<FileStamp>> {
+        let folder = self.path.canonicalize().ok()?;
+        let mut stamps = Vec::new();
+        for path in Listing::of(&folder, true).ok()?.entries {
+            if !is_editor_file(&path)
+                && let Ok(metadata) = folder.join(&path).symlink_metadata()
+                && !metadata.is_dir()
+                && let Ok(modified) = metadata.modified()
+            {
+                stamps.push(FileStamp { path, modified, bytes: metadata.len() });
+            }
+        }
+        Some(stamps)
     }
 }
 
-impl Checked {
-    /// Also says what the user may not expect.
+impl CheckedFolder {
+    /// Lists the files to upload, and reports anything in the list that may surprise the user.
     fn list(&self) -> anyhow::Result<Listing> {
         let listing = Listing::of(&self.path, self.project.plan.installs_node_modules)?;
-        let tell = |news: &str, paths: &[PathBuf]| {
-            let mut names: Vec<_> = paths.iter().take(MAX_NAMED).map(|path| path.display().to_string()).collect();
-            names.extend((paths.len() > MAX_NAMED).then(|| format!("and {} more", paths.len() - MAX_NAMED)));
-            if !names.is_empty() {
-                progress(&harmless(&format!("{news}: {}", names.join(", "))));
-            }
-        };
-        tell("leaving out (`!NAME` in .hearthignore takes an ignored file along)", &listing.left_out);
-        tell("these links are absolute, so they will name places in the sandbox and not here", &listing.absolute_links);
-        if listing.bytes > LARGE_BYTES {
-            progress(&harmless(&format!("the largest are {}; .hearthignore leaves files out", listing.largest())));
+        report_paths("leaving out (`!NAME` in .hearthignore takes an ignored file along)", &listing.left_out);
+        report_paths(
+            "these links are absolute, so they will name places in the sandbox and not here",
+            &listing.absolute_links,
+        );
+        if listing.bytes > LARGE_UPLOAD_BYTES {
+            progress(&escape_controls(&format!(
+                "the largest are {}; .hearthignore leaves files out",
+                listing.largest()
+            )));
         }
         Ok(listing)
     }
 
+    /// Uploads the folder, waits for the build, and returns the function as the API describes it.
     pub async fn deploy(&self, client: &Client) -> anyhow::Result<Value> {
         let path = self.path.clone();
         let listing = self.list()?;
         let files = listing.files;
-        let archive =
-            hearth_engine::blocking(move || pack(listing.entries.into_iter().map(|entry| (path.join(&entry), entry))))
-                .await?;
+        let entries = listing.entries.into_iter().map(move |entry| (path.join(&entry), entry));
+        let archive = hearth_engine::blocking(move || pack(entries)).await?;
         let bytes = archive.metadata()?.len();
-        progress(&format!(
-            "deploying {} ({files} file{}, {})",
-            self.name,
-            if files == 1 { "" } else { "s" },
-            ByteSize(bytes)
-        ));
-        let query = super::source::query(client, &self.project.source, &self.path, self.no_cache).await?;
+        let plural = if files == 1 { "" } else { "s" };
+        progress(&format!("deploying {} ({files} file{plural}, {})", self.name, ByteSize(bytes)));
+
+        let query = super::source::prepare_build(client, &self.project.source, &self.path, self.no_cache).await?;
         let request = client.request(Method::PUT, &format!("/v1/functions/{}{query}", self.name));
         let request = request.header("content-type", "application/gzip").header("content-length", bytes);
-        let deployed = client.follow(request.body(tokio::fs::File::from_std(archive))).await?;
-        warn(&deployed);
+        let deployed = client.follow_build(request.body(tokio::fs::File::from_std(archive))).await?;
+        print_warnings(&deployed);
         Ok(deployed)
     }
 }
 
-pub fn warn(function: &Value) {
-    for warning in function["warnings"].as_array().into_iter().flatten() {
+fn is_editor_file(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with(".#") || [".swp", ".swx", "~"].iter().any(|suffix| name.ends_with(suffix))
+}
+
+/// Prints `heading` with the first few paths, unless there are none.
+fn report_paths(heading: &str, paths: &[PathBuf]) {
+    if paths.is_empty() {
+        return;
+    }
+    let mut names = path_names(&paths[..paths.len().min(MAX_NAMED_PATHS)]);
+    if paths.len() > MAX_NAMED_PATHS {
+        names.push(format!("and {} more", paths.len() - MAX_NAMED_PATHS));
+    }
+    progress(&escape_controls(&format!("{heading}: {}", names.join(", "))));
+}
+
+fn path_names(paths: &[PathBuf]) -> Vec<String> {
+    paths.iter().map(|path| path.display().to_string()).collect()
+}
+
+pub fn print_warnings(function: &Value) {
+    for warning in elements(&function["warnings"]) {
         progress(&format!("warning: {}", plain(warning)));
     }
 }
 
-/// An unnamed tar.gz, at its start. Each entry is a path here, and its name there.
+/// Writes a tar.gz into an unnamed temporary file, and rewinds the file. Each entry is a local path and its name in the
+/// archive.
 pub fn pack(entries: impl Iterator<Item = (PathBuf, PathBuf)>) -> anyhow::Result<File> {
     let file = tempfile::tempfile().context("cannot make a temporary file")?;
     let mut tar = tar::Builder::new(GzEncoder::new(file, Compression::fast()));
@@ -144,12 +168,12 @@ pub fn pack(entries: impl Iterator<Item = (PathBuf, PathBuf)>) -> anyhow::Result
     Ok(file)
 }
 
-pub fn list(folder: Folder, format: Format) -> anyhow::Result<()> {
+/// Prints the files that a deploy would upload.
+pub fn dry_run(folder: Folder, format: Format) -> anyhow::Result<()> {
     let listing = folder.check()?.list()?;
-    let [taken, left_out] = [listing.entries, listing.left_out]
-        .map(|paths| paths.iter().map(|path| path.display().to_string()).collect::<Vec<_>>());
-    format
-        .show(&json!({"items": taken, "left_out": left_out}), || taken.iter().map(|path| format!("{path}\n")).collect())
+    let uploaded = path_names(&listing.entries);
+    let list = json!({"items": uploaded, "left_out": path_names(&listing.left_out)});
+    format.show(&list, || uploaded.iter().map(|path| format!("{path}\n")).collect())
 }
 
 pub async fn run(client: &Client, folder: Folder, format: Format) -> anyhow::Result<()> {
@@ -165,15 +189,19 @@ pub async fn run(client: &Client, folder: Folder, format: Format) -> anyhow::Res
             "{0} is at version {1}, and answers at /fn/{0}\n{2}",
             folder.name,
             deployed["version"],
-            triggers(&deployed, "")
+            describe_triggers(&deployed, "")
         )
     })
 }
 
-/// A line for each of a function's webhooks and schedules.
-pub fn triggers(function: &Value, origin: &str) -> String {
-    let all = |kind: &str| function["settings"][kind].as_array().into_iter().flatten();
-    let webhook = |it: &Value| format!("the webhook {} is at {origin}{}\n", plain(&it["name"]), plain(&it["url"]));
-    let schedule = |it: &Value| format!("the schedule {} next ticks at {}\n", it["cron"], plain(&it["next_at"]));
-    all("webhooks").map(webhook).chain(all("schedules").map(schedule)).collect()
+/// Returns a line for each of a function's webhooks and schedules. `origin` is put in front of a webhook's path.
+pub fn describe_triggers(function: &Value, origin: &str) -> String {
+    let mut text = String::new();
+    for webhook in elements(&function["settings"]["webhooks"]) {
+        text += &format!("the webhook {} is at {origin}{}\n", plain(&webhook["name"]), plain(&webhook["url"]));
+    }
+    for schedule in elements(&function["settings"]["schedules"]) {
+        text += &format!("the schedule {} next ticks at {}\n", schedule["cron"], plain(&schedule["next_at"]));
+    }
+    text
 }

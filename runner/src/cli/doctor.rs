@@ -1,4 +1,5 @@
-//! `hearth doctor`. It downloads nothing and changes no data dir, and tries a real sandbox where it can.
+//! `hearth doctor` checks whether this machine can run sandboxes, and starts a real sandbox if it can. It downloads
+//! nothing and changes no data dir.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,24 +21,29 @@ use hearth_templates::layer;
 use serde::Serialize;
 
 use super::client::Client;
-use super::output::{Format, table};
+use super::output::{Format, items, plain, table};
 use crate::server::StopSignals;
+
+/// How many snapshots are checked at once.
+const SNAPSHOT_BATCH: i64 = 16;
 
 const CGROUP_ADVICE: &str = "Give it one: `systemd-run --user --scope -p Delegate=yes hearth serve` (as root, without --user), \
                              or `Delegate=yes` in its systemd unit. On cgroup v1 it must run as root";
 
+/// The result of one check. Only `Failed` makes the command fail.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Verdict {
+enum Status {
     Ok,
     Warning,
     Failed,
 }
 
+/// One line of the report.
 #[derive(Serialize)]
 struct Finding {
     check: &'static str,
-    status: Verdict,
+    status: Status,
     detail: String,
 }
 
@@ -45,11 +51,23 @@ struct Finding {
 struct Report(Vec<Finding>);
 
 impl Report {
-    /// A fault counts as `severity`.
-    fn add(&mut self, check: &'static str, severity: Verdict, outcome: anyhow::Result<String>) {
-        let (status, detail) =
-            outcome.map_or_else(|error| (severity, format!("{error:#}")), |detail| (Verdict::Ok, detail));
-        self.0.push(Finding { check, status, detail });
+    fn push(&mut self, check: &'static str, status: Status, detail: impl Into<String>) {
+        self.0.push(Finding { check, status, detail: detail.into() });
+    }
+
+    /// Adds the outcome of a check. An error gets the status `on_error`.
+    fn add(&mut self, check: &'static str, on_error: Status, outcome: anyhow::Result<String>) {
+        match outcome {
+            Ok(detail) => self.push(check, Status::Ok, detail),
+            Err(error) => self.push(check, on_error, format!("{error:#}")),
+        }
+    }
+
+    fn print(&self, format: Format) -> anyhow::Result<()> {
+        let list = serde_json::json!({"items": self.0});
+        let rows: Vec<_> =
+            items(&list).iter().map(|item| ["status", "check", "detail"].map(|key| plain(&item[key]))).collect();
+        format.show(&list, || table(&rows))
     }
 }
 
@@ -67,39 +85,43 @@ pub async fn run(
         checked = check_runtime(&settings.runtime, &cache, data.clone(), &mut report) => checked,
         () = signals.next() => anyhow::bail!("interrupted"),
     };
-    let base = Some(cache.base()).filter(|base| base.exists());
-    let lack = || {
-        hearth_templates::base::missing_prerequisite()
-            .filter(|_| hearth_templates::base::image().is_none())
-            .map(|lack| format!("; before that, {lack}"))
-            .unwrap_or_default()
-    };
-    let described = base.as_ref().map(|base| base.display().to_string());
-    report.add(
-        "base template",
-        Verdict::Failed,
-        described.with_context(|| format!("not built; run `hearth setup`{}", lack())),
-    );
-    if let (Some(kit), Some(base)) = (kit, base) {
-        let saved = data.as_ref().filter(|data| is_data_dir(&data.0)).map(|data| (data, &settings));
-        let trial = try_sandbox(kind, &kit, base, saved, &mut signals, &mut report).await;
-        report.add("sandbox", Verdict::Failed, trial);
-    }
-    let server = async { client?.get::<serde_json::Value>("/v1/functions").await };
-    let serving = |list: serde_json::Value| {
-        format!("running, with {} functions in this org", list["items"].as_array().map_or(0, Vec::len))
-    };
-    report.add("server", Verdict::Warning, server.await.map(serving));
 
-    let items = serde_json::to_value(&report.0)?;
-    let rows = items
-        .as_array()
-        .into_iter()
-        .flatten()
-        .map(|item| ["status", "check", "detail"].map(|key| super::output::plain(&item[key])));
-    format.show(&serde_json::json!({"items": items}), || table(&rows.collect::<Vec<_>>()))?;
-    ensure!(report.0.iter().all(|finding| finding.status != Verdict::Failed), "this machine cannot run sandboxes yet");
+    let base = check_base_template(&cache, &mut report);
+    if let Some(kit) = kit
+        && let Some(base) = base
+    {
+        let server_data = data.as_ref().filter(|data| is_data_dir(&data.0)).map(|data| (data, &settings));
+        let trial = try_sandbox(kind, &kit, base, server_data, &mut signals, &mut report).await;
+        report.add("sandbox", Status::Failed, trial);
+    }
+    report.add("server", Status::Warning, describe_server(client).await);
+
+    report.print(format)?;
+    ensure!(report.0.iter().all(|finding| finding.status != Status::Failed), "this machine cannot run sandboxes yet");
     Ok(())
+}
+
+/// Returns the path of the base template, if it has been built.
+fn check_base_template(cache: &CacheDir, report: &mut Report) -> Option<PathBuf> {
+    let base = cache.base();
+    if base.exists() {
+        report.push("base template", Status::Ok, base.display().to_string());
+        return Some(base);
+    }
+
+    let mut detail = String::from("not built; run `hearth setup`");
+    if let Some(advice) = hearth_templates::base::missing_prerequisite()
+        && hearth_templates::base::image().is_none()
+    {
+        detail += &format!("; before that, {advice}");
+    }
+    report.push("base template", Status::Failed, detail);
+    None
+}
+
+async fn describe_server(client: anyhow::Result<Client>) -> anyhow::Result<String> {
+    let functions = client?.get("/v1/functions").await?;
+    Ok(format!("running, with {} functions in this org", items(&functions).len()))
 }
 
 /// Returns the runtime that a server would use, with its programs if they work.
@@ -111,7 +133,9 @@ async fn check_runtime(
 ) -> (RuntimeKind, Option<Kit>) {
     let scratch = if cache.0.is_dir() { cache.0.clone() } else { std::env::temp_dir() };
     let Choice { runtime: mut kind, reason } = Choice::make(settings, cache, &scratch, false).await;
-    report.add("runtime", Verdict::Ok, Ok(format!("{}: {reason}", kind.name())));
+    report.push("runtime", Status::Ok, format!("{}: {reason}", kind.name()));
+
+    // A data dir stays with the runtime that it was first served with, unless the settings name a runtime.
     if let Some(kept) = data.and_then(|data| Choice::kept_by(&data).ok().flatten()).filter(|kept| kept.runtime != kind)
     {
         let old = kept.runtime.name();
@@ -120,31 +144,45 @@ async fn check_runtime(
             "it keeps {old} ({}), so that is what `hearth serve` uses; `hearth serve --runtime {new}` changes that, and saved sandboxes then keep only their files",
             kept.reason
         );
-        report.add("data dir", Verdict::Warning, Err(anyhow::anyhow!(detail)));
-        kind = if settings.choice == RuntimeChoice::Auto { kept.runtime } else { kind };
+        report.push("data dir", Status::Warning, detail);
+        if settings.choice == RuntimeChoice::Auto {
+            kind = kept.runtime;
+        }
     }
-    let kit = Kit::gather(kind, cache, settings, &Supply::default());
-    let listed = kit.as_ref().map_err(|error| anyhow::anyhow!("{error:#}")).map(Kit::inventory);
-    let listed = listed.map(|parts| {
-        parts.iter().map(|(part, path)| format!("{part} at {}", path.display())).collect::<Vec<_>>().join(", ")
-    });
+
     let check = if kind == RuntimeKind::Gvisor { "runsc" } else { "firecracker" };
-    match kit.as_ref().ok().and_then(Kit::warning) {
-        Some(warning) => report.add(check, Verdict::Warning, Err(anyhow::anyhow!(warning))),
-        None => report.add(check, Verdict::Failed, listed),
-    }
-    let Ok(kit @ Kit::Firecracker(_)) = kit else { return (kind, kit.ok()) };
-    match choice::try_boot(kit.clone(), &scratch, BOOT_TIMEOUT).await {
-        Ok((_, has_seccomp)) => report.add("confinement", Verdict::Warning, describe_confinement(has_seccomp)),
+    let kit = match Kit::gather(kind, cache, settings, &Supply::default()) {
+        Ok(kit) => kit,
         Err(error) => {
-            report.add("sandbox", Verdict::Failed, Err(error));
+            report.push(check, Status::Failed, format!("{error:#}"));
+            return (kind, None);
+        }
+    };
+    match kit.warning() {
+        Some(warning) => report.push(check, Status::Warning, warning),
+        None => report.push(check, Status::Ok, describe_programs(&kit)),
+    }
+
+    if !matches!(kit, Kit::Firecracker(_)) {
+        return (kind, Some(kit));
+    }
+    match choice::try_boot(kit.clone(), &scratch, BOOT_TIMEOUT).await {
+        Ok((_, has_seccomp)) => report.add("confinement", Status::Warning, describe_confinement(has_seccomp)),
+        Err(error) => {
+            report.add("sandbox", Status::Failed, Err(error));
             return (kind, None);
         }
     }
     (kind, Some(kit))
 }
 
-/// It reads the records as they are, so a new build can be asked before it has ever served them.
+fn describe_programs(kit: &Kit) -> String {
+    let parts: Vec<_> = kit.inventory().iter().map(|(part, path)| format!("{part} at {}", path.display())).collect();
+    parts.join(", ")
+}
+
+/// Checks that this build can wake each snapshot that holds memory. It does not migrate the database, so it can be run
+/// with a new build before the upgrade.
 async fn check_snapshots(
     data: &DataDir,
     settings: &ServerSettings,
@@ -154,39 +192,41 @@ async fn check_snapshots(
     ensure!(settings.database.is_some() || data.database().exists(), "give the server's --config, to check them");
     let db = Db::peek(&settings.database.clone().unwrap_or_else(|| sqlite_url(&data.database()))).await?;
     let store = open_store(data, &settings.store).await;
-    let mut last = String::new();
-    let mut sound = 0;
+
+    let mut last_id = String::new();
+    let mut wakeable = 0;
     let mut total = 0;
-    let read = async |snapshot: &SnapshotRecord| {
+    let read_manifest = async |snapshot: &SnapshotRecord| {
         let manifest = store.manifest(&snapshot.object).await?;
         store.check_presence(&manifest).await.map(|()| manifest)
     };
-    while let some = db.full_snapshots(&last, 16).await?
-        && let Some(newest) = some.last()
+    while let batch = db.full_snapshots(&last_id, SNAPSHOT_BATCH).await?
+        && let Some(last) = batch.last()
     {
-        for (snapshot, manifest) in some.iter().zip(join_all(some.iter().map(read)).await) {
-            let verdict = match manifest {
+        for (snapshot, manifest) in batch.iter().zip(join_all(batch.iter().map(read_manifest)).await) {
+            let outcome = match manifest {
                 Err(error @ hearth_store::Error::Io(_)) => return Err(error.into()),
                 Err(error) => Err(error.to_string()),
                 Ok(manifest) => About::check(&manifest.about, host, &snapshot.spec.toolkit).map(drop),
             };
-            (total, sound) = (total + 1, sound + usize::from(verdict.is_ok()));
-            if let Err(cause) = verdict {
+            total += 1;
+            wakeable += usize::from(outcome.is_ok());
+            if let Err(cause) = outcome {
                 let id = &snapshot.object.id;
                 let sandbox = &snapshot.sandbox;
                 let org = &snapshot.org;
-                let finding = anyhow::anyhow!("{id}, of {sandbox} in the org {org}, cannot be woken here: {cause}");
-                report.add("snapshot", Verdict::Warning, Err(finding));
+                let finding = format!("{id}, of {sandbox} in the org {org}, cannot be woken here: {cause}");
+                report.push("snapshot", Status::Warning, finding);
             }
         }
-        last = newest.object.id.clone();
+        last_id = last.object.id.clone();
     }
     db.close().await;
     ensure!(
-        sound == total,
-        "{sound} of {total} can be woken; `hearth sandbox resume --kind disk` starts afresh on the files of the rest, unless those are damaged too"
+        wakeable == total,
+        "{wakeable} of {total} can be woken; `hearth sandbox resume --kind disk` starts afresh on the files of the rest, unless those are damaged too"
     );
-    report.add("snapshots", Verdict::Ok, Ok(format!("this build can wake all {total}")));
+    report.push("snapshots", Status::Ok, format!("this build can wake all {total}"));
     Ok(())
 }
 
@@ -196,18 +236,22 @@ fn describe_confinement(has_seccomp: bool) -> anyhow::Result<String> {
     Ok("Firecracker runs in its jailer, with its seccomp filter".into())
 }
 
+/// Boots, snapshots and restores a sandbox in a temporary folder. On the way, checks the limits and the snapshots in
+/// `server_data`.
 async fn try_sandbox(
     kind: RuntimeKind,
     kit: &Kit,
     base: PathBuf,
-    saved: Option<(&DataDir, &ServerSettings)>,
+    server_data: Option<(&DataDir, &ServerSettings)>,
     signals: &mut StopSignals,
     report: &mut Report,
 ) -> anyhow::Result<String> {
-    // Beside the template, as /tmp is often mounted `noexec`.
+    // The folder goes beside the template if possible, because /tmp is often mounted `noexec`.
     let scratch = tempfile::TempDir::new_in(base.parent().unwrap_or(&base)).or_else(|_| tempfile::TempDir::new())?;
-    let [toolkit, image, root, sandboxes] =
-        ["toolkit", "image", "root", "sandboxes"].map(|name| scratch.path().join(name));
+    let toolkit = scratch.path().join("toolkit");
+    let image = scratch.path().join("image");
+    let root = scratch.path().join("root");
+    let sandboxes = scratch.path().join("sandboxes");
     std::fs::create_dir(&image)?;
     let build = kit.assemble(&toolkit)?;
     let host = Host::open(
@@ -216,25 +260,45 @@ async fn try_sandbox(
         None,
     );
 
-    let gap = hearth_engine::unenforced_limits(&host).map(|gap| anyhow::anyhow!("{gap}. {CGROUP_ADVICE}"));
-    report.add(
-        "limits",
-        Verdict::Warning,
-        gap.map_or(Ok("memory, cpus, disk, processes and log volume are enforced".into()), Err),
-    );
-    let freezer = if host.runtime().enforcement().freezer { "the cgroup freezer" } else { "signals" };
-    report.add("freezing", Verdict::Ok, Ok(format!("idle sandboxes are frozen by {freezer}")));
+    check_enforcement(&host, report);
 
-    if let Some((data, settings)) = saved
+    if let Some((data, settings)) = server_data
         && let Err(error) = check_snapshots(data, settings, &host, report).await
     {
-        report.add("snapshots", Verdict::Warning, Err(error));
+        report.add("snapshots", Status::Warning, Err(error));
     }
 
     layer::make(&base, &root, Content::Root, ROOT_BOUNDS, kind.layer_image())
         .with_context(|| format!("delete {} and run `hearth setup`", base.display()))?;
+    let spec = trial_spec(root);
+    let trial = async {
+        let taken = host.take_base_snapshot(&spec, SnapshotSetting::AfterStart, &image).await?.taken;
+        let began = Instant::now();
+        host.verify_base_snapshot(&spec, SnapshotImage { files: Arc::new(image), taken }).await?;
+        hearth_engine::error::Result::Ok(format!("one was booted, captured, and restored in {:.0?}", began.elapsed()))
+    };
+    let outcome = tokio::select! {
+        outcome = trial => outcome.map_err(Into::into),
+        () = signals.next() => Err(anyhow::anyhow!("interrupted")),
+    };
+    host.close().await;
+    outcome
+}
+
+/// Reports which limits the host can enforce, and how it freezes idle sandboxes.
+fn check_enforcement(host: &Host, report: &mut Report) {
+    match hearth_engine::unenforced_limits(host) {
+        Some(gap) => report.push("limits", Status::Warning, format!("{gap}. {CGROUP_ADVICE}")),
+        None => report.push("limits", Status::Ok, "memory, cpus, disk, processes and log volume are enforced"),
+    }
+    let freezer = if host.runtime().enforcement().freezer { "the cgroup freezer" } else { "signals" };
+    report.push("freezing", Status::Ok, format!("idle sandboxes are frozen by {freezer}"));
+}
+
+/// Returns the spec of a small sandbox that runs Python's HTTP server on the layer `root`.
+fn trial_spec(root: PathBuf) -> LaunchSpec {
     let argv = ["python3", "-m", "http.server", "8080"].map(String::from).into();
-    let blueprint = LaunchSpec {
+    LaunchSpec {
         org: hearth_model::DEFAULT_ORG.into(),
         layers: vec![Arc::new(root)],
         limits: Limits { memory_bytes: 256 << 20, cpus: 1.0, disk_bytes: 16 << 20 },
@@ -247,17 +311,5 @@ async fn try_sandbox(
         logs: Arc::new(NullLogSink),
         egress: None,
         keeps_alive: Arc::default(),
-    };
-    let trial = async {
-        let taken = host.take_base_snapshot(&blueprint, SnapshotSetting::AfterStart, &image).await?.taken;
-        let began = Instant::now();
-        host.verify_base_snapshot(&blueprint, SnapshotImage { files: Arc::new(image), taken }).await?;
-        hearth_engine::error::Result::Ok(format!("one was booted, captured, and restored in {:.0?}", began.elapsed()))
-    };
-    let outcome = tokio::select! {
-        outcome = trial => outcome.map_err(Into::into),
-        () = signals.next() => Err(anyhow::anyhow!("interrupted")),
-    };
-    host.close().await;
-    outcome
+    }
 }

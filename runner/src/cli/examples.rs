@@ -1,5 +1,6 @@
-//! The examples under each command's `--help`.
+//! The examples that each command's `--help` ends with. A test checks that every example parses.
 
+/// Each top-level command's name, with its examples.
 const EXAMPLES: &[(&str, &[&str])] = &[
     ("up", &["hearth up app", "hearth up app --watch --listen 127.0.0.1:3000"]),
     ("serve", &["hearth serve", "hearth serve --config server.toml --data-dir /srv/hearth"]),
@@ -43,28 +44,41 @@ const EXAMPLES: &[(&str, &[&str])] = &[
 ];
 
 fn with_examples(command: clap::Command, lines: &[&str]) -> clap::Command {
-    let more = command.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
-    if lines.is_empty() { command } else { command.after_help(format!("{more}Examples:\n  {}", lines.join("\n  "))) }
+    if lines.is_empty() {
+        return command;
+    }
+    let existing = command.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
+    command.after_help(format!("{existing}Examples:\n  {}", lines.join("\n  ")))
 }
 
-/// A command beneath another gets those of the examples that are its own.
-pub fn add_to(command: clap::Command) -> clap::Command {
-    EXAMPLES.iter().fold(command, |command, (name, lines)| {
-        let nested = |inner: clap::Command| {
-            let own = lines.iter().copied().filter(|line| line.split(' ').nth(2) == Some(inner.get_name()));
-            let own: Vec<_> = own.collect();
-            with_examples(inner, &own)
-        };
-        command.mut_subcommand(name, |outer| with_examples(outer, lines).mut_subcommands(nested))
-    })
+/// Gives a nested command those of its parent's examples that use it, as in `hearth PARENT NESTED`.
+fn with_own_examples(nested: clap::Command, parent_lines: &[&str]) -> clap::Command {
+    let mut lines = parent_lines.to_vec();
+    lines.retain(|line| line.split(' ').nth(2) == Some(nested.get_name()));
+    with_examples(nested, &lines)
+}
+
+/// Adds the examples to the help of all commands.
+pub fn add_to(mut root: clap::Command) -> clap::Command {
+    for (name, lines) in EXAMPLES {
+        root = root.mut_subcommand(name, |command| {
+            with_examples(command, lines).mut_subcommands(|nested| with_own_examples(nested, lines))
+        });
+    }
+    root
 }
 
 #[cfg(test)]
 #[test]
-fn every_command_has_examples_that_it_takes() {
+fn every_command_has_examples() {
     for command in super::command().get_subcommands() {
         assert!(command.get_after_help().is_some_and(|text| text.to_string().contains("Examples")), "{command}");
     }
+}
+
+#[cfg(test)]
+#[test]
+fn every_example_parses() {
     for line in EXAMPLES.iter().flat_map(|(_, lines)| *lines) {
         let outcome = super::command().try_get_matches_from(shlex::split(line).unwrap());
         assert!(outcome.is_ok(), "{line}: {}", outcome.unwrap_err());

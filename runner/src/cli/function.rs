@@ -1,12 +1,11 @@
-//! `hearth function`.
+//! `hearth function` lists, shows, rolls back and removes functions.
 
 use hearth_engine::setup::progress;
-use reqwest::Method;
 use serde_json::{Value, json};
 
+use super::args::function_name;
 use super::client::Client;
-use super::function_name;
-use super::output::{Format, pairs, plain, table};
+use super::output::{Format, items, pairs, plain, table};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -24,7 +23,7 @@ pub enum Command {
     Rollback {
         #[arg(value_parser = function_name)]
         name: String,
-        /// The version [default: the one before the current]
+        /// The version to serve [default: the version before the current one]
         #[arg(long, value_name = "VERSION")]
         to: Option<i64>,
         #[command(flatten)]
@@ -34,14 +33,10 @@ pub enum Command {
     Rm {
         #[arg(value_parser = function_name)]
         name: String,
-        /// Also delete its sessions, their snapshots, and invocations that are unfinished or failed
+        /// Also delete the function's sessions, their snapshots, and its unfinished or failed invocations
         #[arg(long)]
         force: bool,
     },
-}
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list["items"].as_array().into_iter().flatten()
 }
 
 impl Command {
@@ -58,15 +53,12 @@ impl Command {
                 format.show(&function, || details(&function, &versions))
             }
             Command::Rollback { name, to, format } => {
-                let request = client.request(Method::POST, &format!("/v1/functions/{name}/rollback"));
-                let function: Value = client.json(request.body(json!({"version": to}).to_string())).await?;
-                super::deploy::warn(&function);
+                let function = client.post(&format!("/v1/functions/{name}/rollback"), &json!({"version": to})).await?;
+                super::deploy::print_warnings(&function);
                 format.show(&function, || format!("{name} is at version {}\n", function["version"]))
             }
             Command::Rm { name, force } => {
-                client
-                    .json::<()>(client.request(Method::DELETE, &format!("/v1/functions/{name}?force={force}")))
-                    .await?;
+                client.delete(&format!("/v1/functions/{name}?force={force}")).await?;
                 progress(&format!("removed {name}"));
                 Ok(())
             }
@@ -74,30 +66,33 @@ impl Command {
     }
 }
 
+/// Formats a list of functions as a table.
 fn overview(list: &Value) -> String {
     let fields = ["/name", "/version", "/pool/warm", "/pool/busy", "/pool/live", "/pool/queued", "/deployed_at"];
     let mut rows = vec![["NAME", "VERSION", "WARM", "BUSY", "LIVE", "QUEUED", "DEPLOYED"].map(String::from)];
-    rows.extend(items(list).map(|function| fields.map(|field| function.pointer(field).map(plain).unwrap_or_default())));
+    rows.extend(
+        items(list).iter().map(|function| fields.map(|field| function.pointer(field).map(plain).unwrap_or_default())),
+    );
     table(&rows)
 }
 
+/// Formats a function's settings and state, followed by a table of its versions.
 fn details(function: &Value, versions: &Value) -> String {
     let mut rows: Vec<_> = ["name", "version", "template"].map(|key| [key.into(), pairs(&function[key])]).into();
     rows.push(["sandboxes".into(), pairs(&function["pool"])]);
     rows.push(["invocations".into(), pairs(&function["invocations"])]);
     for (key, value) in function["settings"].as_object().into_iter().flatten() {
+        // A list of objects, such as the webhooks, gets a row for each object.
         match value.as_array().filter(|list| list.iter().any(Value::is_object)) {
             Some(tables) => rows.extend(tables.iter().map(|table| [key.clone(), pairs(table)])),
             None => rows.push([key.clone(), pairs(value)]),
         }
     }
+
     let mut history = vec![["VERSION", "DEPLOYED", ""].map(String::from)];
-    history.extend(items(versions).map(|version| {
-        [
-            plain(&version["version"]),
-            plain(&version["deployed_at"]),
-            if version["current"] == true { "current" } else { "" }.into(),
-        ]
-    }));
+    for version in items(versions) {
+        let marker = if version["current"] == true { "current" } else { "" };
+        history.push([plain(&version["version"]), plain(&version["deployed_at"]), marker.into()]);
+    }
     format!("{}\n{}", table(&rows), table(&history))
 }

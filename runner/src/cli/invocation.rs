@@ -1,4 +1,4 @@
-//! `hearth invocation`.
+//! `hearth invocation` lists, shows, retries and deletes queued invocations.
 
 use std::time::{Duration, Instant};
 
@@ -7,49 +7,53 @@ use hearth_engine::setup::progress;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use super::client::{Client, encoded};
-use super::function_name;
-use super::output::{Format, columns, fields, harmless, plain};
+use super::args::function_name;
+use super::client::{Client, encoded, query_prefix};
+use super::output::{Format, columns, escape_controls, fields, items, plain};
 
-const LOOK_EVERY: Duration = Duration::from_millis(250);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
+const MAX_PAGE_SIZE: usize = 1000;
+/// How long `--wait` tolerates a server that does not answer, as during a restart.
 const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// List asynchronous calls, webhook deliveries and ticks, the newest first
+    /// List asynchronous calls, webhook deliveries and scheduled calls, newest first
     #[command(visible_alias = "ls")]
     List {
+        /// List only this function's invocations
         #[arg(value_parser = function_name)]
         function: Option<String>,
+        /// List only the invocations in this state
         #[arg(long, value_parser = ["queued", "running", "succeeded", "failed"])]
         state: Option<String>,
-        /// Show up to this many
+        /// Show at most this many invocations
         #[arg(short = 'n', long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
         limit: u32,
         #[command(flatten)]
         format: Format,
     },
-    /// Show one, with its request and its last response
+    /// Show an invocation, with its request and its last response
     Show {
         id: String,
-        /// Wait until it has ended, and exit with 1 if it has failed
+        /// Wait until the invocation has ended, and exit with 1 if it has failed
         #[arg(long)]
         wait: bool,
         #[command(flatten)]
         format: Format,
     },
-    /// Queue failed ones again, or try waiting ones now
-    Retry(Which),
-    /// Delete some that are not running
-    Rm(Which),
+    /// Queue failed invocations again, or try waiting invocations now
+    Retry(Selection),
+    /// Delete invocations that are not running
+    Rm(Selection),
 }
 
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
-pub struct Which {
+pub struct Selection {
     #[arg(value_name = "ID")]
     ids: Vec<String>,
-    /// All of this function's that have failed
+    /// Select all failed invocations of this function
     #[arg(long, value_name = "FUNCTION", value_parser = function_name)]
     failed: Option<String>,
 }
@@ -58,34 +62,52 @@ fn route(id: &str) -> String {
     format!("/v1/invocations/{}", encoded(id))
 }
 
-/// `filter` is empty or ends in `&`. `keep` takes what is wanted of each.
-async fn newest<T>(
+/// Fetches up to `limit` invocations, newest first, and keeps what `extract` returns for each. Also returns the cursor
+/// of the next page, which is empty after the last page. `filter` must be empty or end in `&`.
+async fn fetch_newest<T>(
     client: &Client,
     filter: &str,
     limit: usize,
-    keep: fn(&Value) -> T,
+    extract: fn(&Value) -> T,
 ) -> anyhow::Result<(Vec<T>, String)> {
-    let mut items = Vec::new();
+    let mut found = Vec::new();
     let mut after = String::new();
     loop {
-        let size = (limit - items.len()).min(1000);
+        let size = (limit - found.len()).min(MAX_PAGE_SIZE);
         let page: Value =
             client.get(&format!("/v1/invocations?{filter}limit={size}&after={}", encoded(&after))).await?;
-        items.extend(page["items"].as_array().into_iter().flatten().map(keep));
+        found.extend(items(&page).iter().map(extract));
         after = page["next"].as_str().unwrap_or_default().into();
-        if after.is_empty() || items.len() >= limit {
-            return Ok((items, after));
+        if after.is_empty() || found.len() >= limit {
+            return Ok((found, after));
         }
     }
+}
+
+/// Polls an invocation until it has ended, and returns it.
+async fn wait_until_ended(client: &Client, id: &str) -> anyhow::Result<Value> {
+    let mut invocation: Value = client.get(&route(id)).await?;
+    let mut last_answer = Instant::now();
+    while invocation["ended_at"].is_null() {
+        tokio::time::sleep(POLL_INTERVAL).await;
+        match client.get(&route(id)).await {
+            Ok(latest) => {
+                invocation = latest;
+                last_answer = Instant::now();
+            }
+            Err(error) if last_answer.elapsed() > RESTART_TIMEOUT => return Err(error.context("its end is not known")),
+            Err(_) => {}
+        }
+    }
+    Ok(invocation)
 }
 
 impl Command {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         match self {
             Self::List { function, state, limit, format } => {
-                let filters = [("function", function), ("state", state)].into_iter();
-                let filter: String = filters.filter_map(|(key, value)| Some(format!("{key}={}&", value?))).collect();
-                let (items, next) = newest(client, &filter, limit as usize, Value::clone).await?;
+                let filter = query_prefix(&[("function", &function), ("state", &state)]);
+                let (items, next) = fetch_newest(client, &filter, limit as usize, Value::clone).await?;
                 let list = json!({"items": items, "next": Some(&next).filter(|next| !next.is_empty())});
                 let keys = ["id", "function", "trigger", "state", "attempts", "created_at", "session", "error"];
                 format.show(&list, || columns(&list, keys))?;
@@ -95,52 +117,48 @@ impl Command {
                 Ok(())
             }
             Self::Show { id, wait, format } => {
-                let mut shown: Value = client.get(&route(&id)).await?;
-                let mut heard = Instant::now();
-                while wait && shown["ended_at"].is_null() {
-                    tokio::time::sleep(LOOK_EVERY).await;
-                    match client.get(&route(&id)).await {
-                        Ok(now) => (shown, heard) = (now, Instant::now()),
-                        Err(error) if heard.elapsed() > RESTART_TIMEOUT => {
-                            return Err(error.context("its end is not known"));
-                        }
-                        Err(_) => {}
-                    }
-                }
+                let shown = if wait { wait_until_ended(client, &id).await? } else { client.get(&route(&id)).await? };
                 format.show(&shown, || details(shown.clone()))?;
                 ensure!(!wait || shown["state"] != "failed", "it has failed: {}", plain(&shown["error"]));
                 Ok(())
             }
-            Self::Retry(which) => which.each(client, Method::POST, "/retry", "queued").await,
-            Self::Rm(which) => which.each(client, Method::DELETE, "", "removed").await,
+            Self::Retry(selection) => selection.send_for_each(client, Method::POST, "/retry", "queued").await,
+            Self::Rm(selection) => selection.send_for_each(client, Method::DELETE, "", "removed").await,
         }
     }
 }
 
-impl Which {
-    /// The oldest first, so that a session gets them in their order. It goes on past a refusal.
-    async fn each(mut self, client: &Client, method: Method, action: &str, done: &str) -> anyhow::Result<()> {
+impl Selection {
+    /// Sends a request for each selected invocation, and carries on if one is refused. `action` is appended to the
+    /// route, and `done` is the word that reports success.
+    async fn send_for_each(mut self, client: &Client, method: Method, action: &str, done: &str) -> anyhow::Result<()> {
         if let Some(word) = self.ids.iter().find(|id| !id.starts_with("inv-")) {
             bail!(
                 "{word:?} is not an invocation's id; for all of a function's that have failed, give `--failed FUNCTION`"
             );
         }
+
         if let Some(function) = &self.failed {
             let filter = format!("function={function}&state=failed&");
-            self.ids = newest(client, &filter, usize::MAX, |item| plain(&item["id"])).await?.0;
+            self.ids = fetch_newest(client, &filter, usize::MAX, |item| plain(&item["id"])).await?.0;
+            // The oldest goes first, so that a session's invocations keep their order.
             self.ids.reverse();
-            self.ids.is_empty().then(|| progress(&format!("{function} has no failed invocation")));
+            if self.ids.is_empty() {
+                progress(&format!("{function} has no failed invocation"));
+            }
         }
+
         let mut refused = 0;
         for id in &self.ids {
             match client.json::<Value>(client.request(method.clone(), &(route(id) + action))).await {
-                Ok(it) if it["waits_for"].is_string() => {
-                    progress(&format!("{id} waits for {}, which is before it in its session", plain(&it["waits_for"])));
+                Ok(invocation) if invocation["waits_for"].is_string() => {
+                    let earlier = plain(&invocation["waits_for"]);
+                    progress(&format!("{id} waits for {earlier}, which is before it in its session"));
                 }
                 Ok(_) => progress(&format!("{done} {id}")),
                 Err(error) if self.ids.len() == 1 => return Err(error),
                 Err(error) => {
-                    progress(&harmless(&format!("{id}: {error:#}")));
+                    progress(&escape_controls(&format!("{id}: {error:#}")));
                     refused += 1;
                 }
             }
@@ -150,28 +168,38 @@ impl Which {
     }
 }
 
-fn details(mut shown: Value) -> String {
-    let messages = ["request", "response"].map(|kind| (kind, shown[kind].take()));
-    shown.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
-    let mut text = fields(&shown);
-    for (kind, message) in messages.iter().filter(|(_, message)| message.is_object()) {
-        let line = ["method", "path", "status"].iter().filter_map(|key| message.get(key)).map(plain);
-        text += &format!("\n{kind}: {}\n", line.collect::<Vec<_>>().join(" "));
-        for (name, values) in message["headers"].as_object().into_iter().flatten() {
-            for value in values.as_array().map_or(std::slice::from_ref(values), Vec::as_slice) {
-                text += &format!("{name}: {}\n", plain(value));
-            }
-        }
-        text += &match message["body"].as_str().unwrap_or_default() {
-            "" => String::new(),
-            _ if message["encoding"] == "base64" => {
-                format!("\n({} bytes that are not text; --json has them)\n", message["bytes"])
-            }
-            body if message["truncated"] == true => {
-                format!("\n{body}\n(cut short; it had {} bytes)\n", message["bytes"])
-            }
-            body => format!("\n{}\n", body.trim_end()),
-        };
+/// Formats an invocation's fields, followed by its request and its response.
+fn details(mut invocation: Value) -> String {
+    let request = invocation["request"].take();
+    let response = invocation["response"].take();
+    if let Some(object) = invocation.as_object_mut() {
+        object.retain(|_, value| !value.is_null());
     }
+    fields(&invocation) + &describe_message("request", &request) + &describe_message("response", &response)
+}
+
+/// Formats a request or a response much as it looks in HTTP. A missing message gives no text.
+fn describe_message(heading: &str, message: &Value) -> String {
+    if !message.is_object() {
+        return String::new();
+    }
+
+    let first_line: Vec<_> =
+        ["method", "path", "status"].iter().filter_map(|key| message.get(key)).map(plain).collect();
+    let mut text = format!("\n{heading}: {}\n", first_line.join(" "));
+    for (name, values) in message["headers"].as_object().into_iter().flatten() {
+        // A repeated header is an array.
+        for value in values.as_array().map_or(std::slice::from_ref(values), Vec::as_slice) {
+            text += &format!("{name}: {}\n", plain(value));
+        }
+    }
+
+    let bytes = &message["bytes"];
+    text += &match message["body"].as_str().unwrap_or_default() {
+        "" => String::new(),
+        _ if message["encoding"] == "base64" => format!("\n({bytes} bytes that are not text; --json has them)\n"),
+        body if message["truncated"] == true => format!("\n{body}\n(cut short; it had {bytes} bytes)\n"),
+        body => format!("\n{}\n", body.trim_end()),
+    };
     text
 }

@@ -1,20 +1,20 @@
-//! `hearth invoke`.
+//! `hearth invoke` sends one request to a function and prints the response.
 
 use anyhow::{Context, ensure};
 use hearth_engine::setup::progress;
 use reqwest::header::{HeaderName, HeaderValue};
-use reqwest::{Body, Method};
+use reqwest::{Body, Method, Response};
 
+use super::args::function_name;
 use super::client::Client;
-use super::function_name;
-use super::output::{harmless, plain, print};
+use super::output::{escape_controls, plain, print};
 
 #[derive(clap::Args)]
 pub struct Invoke {
     #[arg(value_parser = function_name)]
     name: String,
     /// The path that the function sees, with any query
-    #[arg(default_value = "/", value_parser = path)]
+    #[arg(default_value = "/", value_parser = parse_path)]
     path: String,
     /// The request's body: text, @FILE, or @- for stdin. The method is then POST
     #[arg(short, long, allow_hyphen_values = true)]
@@ -23,9 +23,9 @@ pub struct Invoke {
     #[arg(short = 'X', long, value_parser = |text: &str| text.to_uppercase().parse::<Method>())]
     method: Option<Method>,
     /// A header, as 'Name: value'; may be repeated
-    #[arg(short = 'H', long = "header", value_name = "HEADER", value_parser = header)]
+    #[arg(short = 'H', long = "header", value_name = "HEADER", value_parser = parse_header)]
     headers: Vec<(HeaderName, HeaderValue)>,
-    /// Call this session, which is made on first use
+    /// Call this session, which is created on first use
     #[arg(long, value_name = "NAME")]
     session: Option<String>,
     /// Print the status and headers before the body
@@ -36,8 +36,8 @@ pub struct Invoke {
     is_async: bool,
 }
 
-/// A URL's parser would resolve these, and so call another function.
-fn path(text: &str) -> anyhow::Result<String> {
+/// Refuses a path with a `..` segment. The URL parser would resolve it, and the request could reach another function.
+fn parse_path(text: &str) -> anyhow::Result<String> {
     let mut segments = text.split('?').take(1).flat_map(|path| path.split(['/', '\\']));
     ensure!(
         !segments.any(|segment| segment.to_lowercase().replace("%2e", ".") == ".."),
@@ -46,7 +46,7 @@ fn path(text: &str) -> anyhow::Result<String> {
     Ok(text.into())
 }
 
-fn header(text: &str) -> anyhow::Result<(HeaderName, HeaderValue)> {
+fn parse_header(text: &str) -> anyhow::Result<(HeaderName, HeaderValue)> {
     let (name, value) = text.split_once(':').context("write it as 'Name: value'")?;
     Ok((name.trim().parse()?, value.trim().parse()?))
 }
@@ -63,35 +63,50 @@ impl Invoke {
             request = request.header("hearth-session", session.as_bytes());
         }
         if let Some(data) = self.data {
-            request = match data.strip_prefix('@') {
-                None => request.body(data),
-                Some(path) => {
-                    let path = if path == "-" { "/dev/stdin" } else { path };
-                    // Read whole, so that the request has a length: some servers read no other kind of body.
-                    request
-                        .body(Body::from(tokio::fs::read(path).await.with_context(|| format!("cannot read {path}"))?))
-                }
-            };
+            request = request.body(read_body(data).await?);
         }
+
         if self.is_async {
             let queued: serde_json::Value = client.json(request.header("prefer", "respond-async")).await?;
             return print(format!("{}\n", plain(&queued["id"])));
         }
+
         let mut response = client.send(request).await?;
         if self.include {
-            let line =
-                |(name, value): (_, &HeaderValue)| format!("{name}: {}\n", String::from_utf8_lossy(value.as_bytes()));
-            print(format!("{}\n{}\n", response.status(), response.headers().iter().map(line).collect::<String>()))?;
+            print(describe_head(&response))?;
         }
-        while let Some(piece) = response.chunk().await.context("the response was cut off")? {
-            print(piece)?;
+        while let Some(chunk) = response.chunk().await.context("the response was cut off")? {
+            print(chunk)?;
         }
-        if let Some(place) =
-            response.headers().get("location").filter(|_| response.status().is_redirection() && !self.include)
+
+        let status = response.status();
+        if status.is_redirection()
+            && !self.include
+            && let Some(location) = response.headers().get("location")
         {
-            progress(&harmless(&format!("{}, to {}", response.status(), String::from_utf8_lossy(place.as_bytes()))));
+            progress(&escape_controls(&format!("{status}, to {}", String::from_utf8_lossy(location.as_bytes()))));
         }
-        ensure!(response.status().as_u16() < 400, "the function answered {}", response.status());
+        ensure!(status.as_u16() < 400, "the function answered {status}");
         Ok(())
     }
+}
+
+/// Returns the body that `--data` gives. A file is read whole, so that the request has a length: some servers cannot
+/// read a chunked body.
+async fn read_body(data: String) -> anyhow::Result<Body> {
+    let path = match data.strip_prefix('@') {
+        None => return Ok(data.into()),
+        Some("-") => "/dev/stdin",
+        Some(path) => path,
+    };
+    Ok(tokio::fs::read(path).await.with_context(|| format!("cannot read {path}"))?.into())
+}
+
+/// Formats a response's status and headers, followed by an empty line.
+fn describe_head(response: &Response) -> String {
+    let mut text = format!("{}\n", response.status());
+    for (name, value) in response.headers() {
+        text += &format!("{name}: {}\n", String::from_utf8_lossy(value.as_bytes()));
+    }
+    text + "\n"
 }

@@ -1,18 +1,17 @@
-//! `hearth org` and `hearth key`.
+//! `hearth org` manages orgs and their quotas, and `hearth key` manages API keys.
 
 use hearth_engine::setup::progress;
 use hearth_model::config::values::{Count, Size};
-use reqwest::Method;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::client::{Client, encoded};
 use super::output::{Format, columns, fields, plain};
-use super::rules::Lists;
+use super::rules::EgressListFlags;
 
 #[derive(clap::Subcommand)]
 pub enum OrgCommand {
-    /// Make an org, and print its first key
+    /// Create an org, and print its first key
     Create {
         name: String,
         #[command(flatten)]
@@ -21,19 +20,19 @@ pub enum OrgCommand {
     /// List the orgs
     #[command(visible_alias = "ls")]
     List(Format),
-    /// Show an org's egress lists, its role in AWS, its quotas and what it uses
+    /// Show an org's egress lists, AWS role, quotas and usage
     Show {
         name: String,
         #[command(flatten)]
         format: Format,
     },
-    /// Change an org's egress lists, role or quotas; a list that is given replaces the old one
+    /// Change an org's egress lists, role or quotas; each list that you give replaces the old list
     Set {
         /// The org
         name: String,
         #[command(flatten)]
-        lists: Lists,
-        /// The role under which its `aws-sm:` secrets are read; or `none`
+        lists: EgressListFlags,
+        /// The role under which the org's `aws-sm:` secrets are read; or `none`
         #[arg(long, value_name = "ARN")]
         aws_role: Option<String>,
         #[command(flatten)]
@@ -44,28 +43,35 @@ pub enum OrgCommand {
 }
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "Quotas; `none` removes one")]
+#[command(next_help_heading = "Quotas; `none` removes a quota")]
 pub struct Quotas {
-    /// Live sandboxes on each host
-    #[arg(long, value_name = "N", value_parser = quota::<Count<1, 1_000_000>>)]
+    /// The number of live sandboxes on each host
+    #[arg(long, value_name = "N", value_parser = parse_quota::<Count<1, 1_000_000>>)]
     sandboxes: Option<Value>,
-    /// The sum of their `memory`, such as 8GiB
-    #[arg(long, value_name = "SIZE", value_parser = quota::<Size<{ 64 << 20 }>>)]
+    /// The total `memory` of those sandboxes, such as 8GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_quota::<Size<{ 64 << 20 }>>)]
     memory: Option<Value>,
-    /// What it may keep in the store
-    #[arg(long, value_name = "SIZE", value_parser = quota::<Size<0>>)]
+    /// The space that the org may use in the store
+    #[arg(long, value_name = "SIZE", value_parser = parse_quota::<Size<0>>)]
     storage: Option<Value>,
-    /// Requests a second on each host
-    #[arg(long, value_name = "N", value_parser = quota::<Count<1, 1_000_000>>)]
+    /// The number of requests per second on each host
+    #[arg(long, value_name = "N", value_parser = parse_quota::<Count<1, 1_000_000>>)]
     request_rate: Option<Value>,
 }
 
-fn quota<T: DeserializeOwned>(text: &str) -> serde_json::Result<Value> {
-    let value = if text == "none" { Value::Null } else { text.parse::<u64>().map_or(text.into(), Into::into) };
-    serde_json::from_value::<Option<T>>(value.clone()).map(|_| value)
+/// Parses a quota into JSON, and checks that the JSON is a valid `T`. The word `none` becomes null.
+fn parse_quota<T: DeserializeOwned>(text: &str) -> serde_json::Result<Value> {
+    let value = match text.parse::<u64>() {
+        Ok(number) => number.into(),
+        Err(_) if text == "none" => Value::Null,
+        Err(_) => text.into(),
+    };
+    serde_json::from_value::<Option<T>>(value.clone())?;
+    Ok(value)
 }
 
 impl Quotas {
+    /// Returns an object with the quotas whose flags were given.
     fn into_json(self) -> Value {
         let all = [
             ("sandboxes", self.sandboxes),
@@ -79,7 +85,7 @@ impl Quotas {
 
 #[derive(clap::Args)]
 pub struct Keys {
-    /// For the operator: another org's keys
+    /// Manage another org's keys; only the operator may do this
     #[arg(long, global = true)]
     org: Option<String>,
     #[command(subcommand)]
@@ -88,12 +94,12 @@ pub struct Keys {
 
 #[derive(clap::Subcommand)]
 enum KeyCommand {
-    /// Make a key, and print it
+    /// Create a key, and print it
     Create {
-        /// What it is for
+        /// A name that says what the key is for
         #[arg(long)]
         name: Option<String>,
-        /// Let it only invoke these functions
+        /// Let the key do nothing but invoke these functions
         #[arg(long = "function", value_name = "NAME,...", value_delimiter = ',')]
         functions: Option<Vec<String>>,
         #[command(flatten)]
@@ -126,9 +132,9 @@ impl OrgCommand {
             }
             Self::Set { name, lists, aws_role, format, quotas } => {
                 let mut body = json!({"egress": lists.to_json(), "quotas": quotas.into_json()});
-                aws_role
-                    .into_iter()
-                    .for_each(|role| body["aws_role"] = json!(Some(role).filter(|role| role != "none")));
+                if let Some(role) = aws_role {
+                    body["aws_role"] = if role == "none" { Value::Null } else { role.into() };
+                }
                 let org = client.patch(&format!("/v1/orgs/{}", encoded(&name)), &body).await?;
                 format.show(&org, || fields(&org))
             }
@@ -138,19 +144,17 @@ impl OrgCommand {
 
 impl Keys {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
-        let org = self.org.map(|org| format!("?org={}", encoded(&org))).unwrap_or_default();
+        let query = self.org.map(|org| format!("?org={}", encoded(&org))).unwrap_or_default();
         match self.command {
-            KeyCommand::Create { name, functions, format } => show_key(
-                &client.post(&format!("/v1/keys{org}"), &json!({"name": name, "functions": functions})).await?,
-                format,
-            ),
+            KeyCommand::Create { name, functions, format } => {
+                let body = json!({"name": name, "functions": functions});
+                show_key(&client.post(&format!("/v1/keys{query}"), &body).await?, format)
+            }
             KeyCommand::List(format) => {
-                let list = client.get(&format!("/v1/keys{org}")).await?;
+                let list = client.get(&format!("/v1/keys{query}")).await?;
                 format.show(&list, || columns(&list, ["id", "name", "operator", "functions", "created_at"]))
             }
-            KeyCommand::Revoke { id } => {
-                client.json(client.request(Method::DELETE, &format!("/v1/keys/{}{org}", encoded(&id)))).await
-            }
+            KeyCommand::Revoke { id } => client.delete(&format!("/v1/keys/{}{query}", encoded(&id))).await,
         }
     }
 }

@@ -1,4 +1,5 @@
-//! `hearth loadtest`: files, the terminal and signals, around the harness.
+//! `hearth loadtest` runs the load tester of the crate `hearth-loadtest`. This module deals with its files, the
+//! terminal and signals.
 
 use std::fs::File;
 use std::io::{IsTerminal, Write};
@@ -12,7 +13,7 @@ use serde::Deserialize;
 use tokio_util::sync::CancellationToken;
 
 use super::client::Client;
-use super::output::{Format, harmless, print};
+use super::output::{Format, escape_controls, print};
 use crate::server::StopSignals;
 
 const MAX_FILE_SIZE: SizeLimit = SizeLimit::MiB(256);
@@ -28,101 +29,88 @@ pub struct Loadtest {
     /// Also write the results as a page with plots
     #[arg(long, help_heading = "Results", value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Only compare what two runs have printed with --json
+    /// Run nothing, and compare two results that were printed with --json
     #[arg(long, help_heading = "Results", num_args = 2, value_names = ["BEFORE", "AFTER"], exclusive = true)]
     compare: Vec<PathBuf>,
     #[command(flatten)]
     format: Format,
 }
 
+/// The file that `--file` names.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Runs {
+struct RunsFile {
     run: Vec<Options>,
 }
 
-fn read(path: &Path) -> anyhow::Result<String> {
+fn read_text(path: &Path) -> anyhow::Result<String> {
     let text = Text::read_up_to(path, &path.display().to_string(), MAX_FILE_SIZE)?;
     Ok(text.with_context(|| format!("{} does not exist", path.display()))?.content)
 }
 
 fn read_report(path: &Path) -> anyhow::Result<Report> {
-    serde_json::from_str(&read(path)?)
+    serde_json::from_str(&read_text(path)?)
         .with_context(|| format!("{} is not what `hearth loadtest --json` prints", path.display()))
 }
 
-fn tell(news: StatusLine) {
-    match (news, std::io::stderr().is_terminal()) {
+/// Prints a status line to stderr. On a terminal, each line overwrites the previous progress line.
+fn show_status(status: StatusLine) {
+    match (status, std::io::stderr().is_terminal()) {
         (StatusLine::Progress(line), true) => drop(write!(std::io::stderr(), "\r\x1b[K{line}")),
-        (StatusLine::Step(line), true) => drop(writeln!(std::io::stderr(), "\r\x1b[K{}", harmless(&line))),
-        (StatusLine::Progress(line) | StatusLine::Step(line), false) => progress(&harmless(&line)),
+        (StatusLine::Step(line), true) => drop(writeln!(std::io::stderr(), "\r\x1b[K{}", escape_controls(&line))),
+        (StatusLine::Progress(line) | StatusLine::Step(line), false) => progress(&escape_controls(&line)),
     }
 }
 
 impl Loadtest {
+    /// Returns a plan for each run that the flags or the file ask for.
     fn plans(&self) -> anyhow::Result<Vec<Plan>> {
         let runs = match &self.file {
             Some(path) => {
-                let (runs, folder): (Runs, _) =
-                    (hearth_model::config::parse_toml(&Text::require(path)?)?, path.parent().unwrap_or(path));
-                runs.run.into_iter().map(|run| run.relative_to(folder)).collect()
+                let file: RunsFile = hearth_model::config::parse_toml(&Text::require(path)?)?;
+                let folder = path.parent().unwrap_or(path);
+                file.run.into_iter().map(|run| run.relative_to(folder)).collect()
             }
-            None if self.options.has_target() => return Ok(vec![self.options.clone().plan(&read)?]),
+            None if self.options.has_target() => return Ok(vec![self.options.clone().plan(&read_text)?]),
             None if self.options.has_load() => vec![Options::warm()],
             None => self.options.all_scenarios(),
         };
         ensure!(!runs.is_empty(), "the file has no [[run]]");
-        let plan = |(number, run)| match self.options.overriding(run).plan(&read) {
-            Err(error) if self.file.is_some() => Err(error.context(format!("in [[run]] number {number}"))),
-            outcome => outcome,
-        };
-        (1..).zip(runs).map(plan).collect()
+
+        let mut plans = Vec::new();
+        for (index, run) in runs.into_iter().enumerate() {
+            let mut plan = self.options.overriding(run).plan(&read_text);
+            if self.file.is_some() {
+                plan = plan.with_context(|| format!("in [[run]] number {}", index + 1));
+            }
+            plans.push(plan?);
+        }
+        Ok(plans)
     }
 
     pub async fn run(self, client: impl Fn() -> anyhow::Result<Client>) -> anyhow::Result<()> {
         if let [before, after] = &self.compare[..] {
-            return print(harmless(&hearth_loadtest::comparison(&read_report(before)?, &read_report(after)?)));
+            return print(escape_controls(&hearth_loadtest::comparison(&read_report(before)?, &read_report(after)?)));
         }
+
+        // A mistake in the plans is a usage error, so it gets clap's exit code.
         let plans = self.plans().unwrap_or_else(|error| {
-            clap::Error::raw(clap::error::ErrorKind::InvalidValue, harmless(&format!("{error:#}\n"))).exit()
+            clap::Error::raw(clap::error::ErrorKind::InvalidValue, escape_controls(&format!("{error:#}\n"))).exit()
         });
-        let client = plans.iter().any(Plan::needs_server).then(client).transpose()?;
+        let client = if plans.iter().any(Plan::needs_server) { Some(client()?) } else { None };
         if let Some(client) = &client {
             client.get::<serde_json::Value>("/v1/functions").await?;
         }
-        // Before the run, which may be long. An earlier page stays until there is a new one.
-        let open = |path: &PathBuf| {
-            File::options()
-                .append(true)
-                .create(true)
-                .open(path)
-                .with_context(|| format!("cannot write {}", path.display()))
-        };
-        let page = self.html.as_ref().map(open).transpose()?;
+        // A bad path should be reported before the runs, which may be long.
+        let page = self.html.as_deref().map(open_page).transpose()?;
         crate::server::allow_many_files();
 
-        let stop = CancellationToken::new();
-        let mut signals = StopSignals::listen()?;
-        let stopper = stop.clone();
-        tokio::spawn(async move {
-            signals.next().await;
-            tell(StatusLine::Step("stopping and clearing up; signal again to leave at once".into()));
-            stopper.cancel();
-            signals.next().await;
-            std::process::exit(1);
-        });
+        let stop = cancel_on_signal()?;
         let mut runs = Vec::new();
         let mut outcome = Ok(());
         for plan in plans.iter().take_while(|_| !stop.is_cancelled()) {
-            let server = match client.as_ref().filter(|_| plan.needs_server()) {
-                Some(client) => client.for_load(),
-                None => {
-                    let builder =
-                        hearth_engine::net::client_builder().no_proxy().redirect(reqwest::redirect::Policy::none());
-                    Server { http: builder.http1_only().build()?, base: String::new() }
-                }
-            };
-            match hearth_loadtest::run(plan, server, &stop, &tell).await {
+            let server = server_for(plan, client.as_ref())?;
+            match hearth_loadtest::run(plan, server, &stop, &show_status).await {
                 Ok(run) => runs.push(run),
                 Err(error) if runs.is_empty() => return Err(error),
                 Err(error) => {
@@ -131,24 +119,66 @@ impl Loadtest {
                 }
             }
         }
-        tell(StatusLine::Step(String::new()));
+        show_status(StatusLine::Step(String::new()));
+
         let mut report = Report::of(runs);
-        let has_passed = report.passed;
+        let met_thresholds = report.passed;
         report.passed &= outcome.is_ok() && !stop.is_cancelled();
-        let written = page
-            .map(|mut page| page.set_len(0).and_then(|()| page.write_all(hearth_loadtest::page(&report).as_bytes())));
-        self.format.show(&serde_json::to_value(&report)?, || hearth_loadtest::summary(&report))?;
-        if self.format.json {
-            report
-                .runs
-                .iter()
-                .flat_map(|run| &run.warnings)
-                .for_each(|warning| progress(&format!("warning: {warning}")));
-        }
-        written.transpose().context("cannot write the page")?;
+        self.publish(&report, page)?;
+
         ensure!(!stop.is_cancelled(), "interrupted");
-        let failed = report.runs.iter().flat_map(|run| &run.thresholds).filter(|verdict| !verdict.holds);
-        ensure!(has_passed, "not met: {}", failed.map(|verdict| &*verdict.rule).collect::<Vec<_>>().join(", "));
+        ensure!(met_thresholds, "not met: {}", unmet_rules(&report).join(", "));
         outcome
     }
+
+    /// Writes the page and prints the report. The report is printed even if the page cannot be written.
+    fn publish(&self, report: &Report, page: Option<File>) -> anyhow::Result<()> {
+        let written = match page {
+            Some(mut page) => page.set_len(0).and_then(|()| page.write_all(hearth_loadtest::page(report).as_bytes())),
+            None => Ok(()),
+        };
+        self.format.show(&serde_json::to_value(report)?, || hearth_loadtest::summary(report))?;
+        if self.format.json {
+            for warning in report.runs.iter().flat_map(|run| &run.warnings) {
+                progress(&format!("warning: {warning}"));
+            }
+        }
+        written.context("cannot write the page")
+    }
+}
+
+/// Opens the file for `--html` without truncating it, so that an earlier page stays until there is a new page.
+fn open_page(path: &Path) -> anyhow::Result<File> {
+    File::options().append(true).create(true).open(path).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Returns a token that the first stop signal cancels. A second signal ends the process at once.
+fn cancel_on_signal() -> anyhow::Result<CancellationToken> {
+    let stop = CancellationToken::new();
+    let mut signals = StopSignals::listen()?;
+    let token = stop.clone();
+    tokio::spawn(async move {
+        signals.next().await;
+        show_status(StatusLine::Step("stopping and clearing up; signal again to leave at once".into()));
+        token.cancel();
+        signals.next().await;
+        std::process::exit(1);
+    });
+    Ok(stop)
+}
+
+/// Returns the HTTP client for a plan. A plan for a plain URL gets its own client, which does not send Hearth's key.
+fn server_for(plan: &Plan, client: Option<&Client>) -> anyhow::Result<Server> {
+    if plan.needs_server()
+        && let Some(client) = client
+    {
+        return Ok(client.for_load_test());
+    }
+    let builder = hearth_engine::net::client_builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    Ok(Server { http: builder.http1_only().build()?, base: String::new() })
+}
+
+fn unmet_rules(report: &Report) -> Vec<&str> {
+    let thresholds = report.runs.iter().flat_map(|run| &run.thresholds);
+    thresholds.filter(|threshold| !threshold.holds).map(|threshold| &*threshold.rule).collect()
 }

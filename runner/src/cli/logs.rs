@@ -1,4 +1,5 @@
-//! `hearth logs`.
+//! `hearth logs` prints a function's output or the gateway's decisions. Each host of a cluster keeps its own log, so
+//! this module reads them all and merges their lines by time.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io::IsTerminal;
@@ -9,19 +10,19 @@ use base64::prelude::BASE64_STANDARD;
 use hearth_engine::setup::progress;
 use hearth_engine::telemetry::logs::{Entry, Page};
 
-use super::client::{Client, encoded};
-use super::function_name;
-use super::output::{Format, harmless, plain, print};
+use super::args::{function_name, sandbox_id};
+use super::client::{Client, query_prefix};
+use super::output::{Format, escape_controls, plain, print};
 
-const POLL_EVERY: Duration = Duration::from_millis(200);
-const PAGE: usize = 1000;
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const PAGE_SIZE: usize = 1000;
 
 #[derive(clap::Args)]
 pub struct Logs {
-    /// The function; leave it out with --egress for sandboxes that have none
+    /// The function; with --egress, leave it out to see the sandboxes that belong to no function
     #[arg(value_parser = function_name, required_unless_present = "egress")]
     name: Option<String>,
-    /// Show the gateway's decisions
+    /// Show which outgoing connections the gateway allowed or refused
     #[arg(long)]
     egress: bool,
     /// Keep printing new lines
@@ -40,99 +41,109 @@ pub struct Logs {
     format: Format,
 }
 
-/// Each keeps a log of its own.
-struct Host {
-    /// For its next page.
-    range: String,
-    waiting: VecDeque<Entry>,
+/// The reading position in one host's log.
+struct HostLog {
+    /// The query parameters that select the next page.
+    next_page: String,
+    /// The lines that have been fetched and not yet printed, oldest first.
+    unprinted: VecDeque<Entry>,
     has_more: bool,
+}
+
+impl HostLog {
+    fn needs_page(&self) -> bool {
+        self.has_more && self.unprinted.is_empty()
+    }
 }
 
 impl Logs {
     pub async fn run(mut self, client: &Client) -> anyhow::Result<()> {
-        if let Some(session) = self.sandbox.as_mut().filter(|sandbox| sandbox.contains('/')) {
-            *session = super::sandbox::route(client, session).await?.rsplit('/').take(1).collect();
+        if let Some(sandbox) = &mut self.sandbox
+            && sandbox.contains('/')
+        {
+            *sandbox = sandbox_id(client, sandbox).await?;
         }
         let function = self.name.as_ref().map(|name| format!("/functions/{name}")).unwrap_or_default();
-        let mut target = format!("/v1{function}/{}?", if self.egress { "egress" } else { "logs" });
-        for (name, value) in [("since", &self.since), ("sandbox", &self.sandbox)] {
-            target.extend(value.iter().map(|value| format!("{name}={}&", encoded(value))));
-        }
-        let first = self.lines.map_or(format!("after=0&limit={PAGE}"), |count| format!("limit={count}"));
+        let log = if self.egress { "egress" } else { "logs" };
+        let filters = query_prefix(&[("since", &self.since), ("sandbox", &self.sandbox)]);
+        let target = format!("/v1{function}/{log}?{filters}");
+
         let mut hosts = BTreeMap::new();
         let mut is_first_round = true;
         loop {
+            // An empty page still names the hosts. A single host names none, and is given the empty name here.
             let listed = client.get::<Page>(&format!("{target}limit=0")).await?.nodes;
             let listed = if listed.is_empty() { vec![String::new()] } else { listed };
             hosts.retain(|node, _| listed.contains(node));
             for node in listed {
-                let range = if is_first_round { first.clone() } else { format!("after=0&limit={PAGE}") };
-                hosts.entry(node).or_insert(Host { range, waiting: VecDeque::new(), has_more: true });
+                let next_page = match self.lines {
+                    Some(count) if is_first_round => format!("limit={count}"),
+                    _ => format!("after=0&limit={PAGE_SIZE}"),
+                };
+                hosts.entry(node).or_insert(HostLog { next_page, unprinted: VecDeque::new(), has_more: true });
             }
+
             self.print_round(client, &target, &mut hosts, is_first_round).await?;
             if !self.follow {
                 return Ok(());
             }
             is_first_round = false;
-            tokio::time::sleep(POLL_EVERY).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
-    /// Prints what each host has now, merged by time.
+    /// Prints the lines that the hosts have at this moment, merged by time.
     async fn print_round(
         &self,
         client: &Client,
         target: &str,
-        hosts: &mut BTreeMap<String, Host>,
+        hosts: &mut BTreeMap<String, HostLog>,
         is_first: bool,
     ) -> anyhow::Result<()> {
-        let last_lines = self.lines.filter(|_| is_first).map(usize::from);
-        let is_alone = hosts.len() == 1;
-        hosts.values_mut().for_each(|host| host.has_more = true);
+        let last_lines = if is_first { self.lines.map(usize::from) } else { None };
+        let is_only_host = hosts.len() == 1;
+        for host in hosts.values_mut() {
+            host.has_more = true;
+        }
+
         while hosts.values().any(|host| host.has_more) {
-            for (node, host) in hosts.iter_mut().filter(|(_, host)| host.has_more && host.waiting.is_empty()) {
+            for (node, host) in hosts.iter_mut().filter(|(_, host)| host.needs_page()) {
                 host.has_more = false;
-                match client.get::<Page>(&format!("{target}node={node}&{}", host.range)).await {
+                match client.get::<Page>(&format!("{target}node={node}&{}", host.next_page)).await {
                     Ok(page) => {
-                        host.has_more = page.items.len() == PAGE && last_lines.is_none();
-                        (host.range, host.waiting) = (format!("after={}&limit={PAGE}", page.next), page.items.into());
+                        host.has_more = page.items.len() == PAGE_SIZE && last_lines.is_none();
+                        host.next_page = format!("after={}&limit={PAGE_SIZE}", page.next);
+                        host.unprinted = page.items.into();
                     }
-                    Err(error) if is_alone => return Err(error),
+                    Err(error) if is_only_host => return Err(error),
                     Err(error) if is_first => {
-                        progress(&harmless(&format!("the lines of {node} are left out: {error}")))
+                        progress(&escape_controls(&format!("the lines of {node} are left out: {error}")))
                     }
                     Err(_) => {}
                 }
             }
-            let mut merged = Vec::new();
-            while hosts.values().all(|host| !host.has_more || !host.waiting.is_empty())
-                && let Some(earliest) = hosts
-                    .values_mut()
-                    .filter(|host| !host.waiting.is_empty())
-                    .min_by(|one, other| one.waiting[0].time.cmp(&other.waiting[0].time))
-            {
-                merged.extend(earliest.waiting.pop_front());
+
+            let merged = take_in_order(hosts);
+            let skipped = last_lines.map_or(0, |count| merged.len().saturating_sub(count));
+            let mut output = Vec::new();
+            for entry in &merged[skipped..] {
+                output.extend(self.render(entry)?);
             }
-            let shown = &merged[last_lines.map_or(0, |count| merged.len().saturating_sub(count))..];
-            print(shown.iter().map(|entry| self.render(entry)).collect::<anyhow::Result<Vec<_>>>()?.concat())?;
+            print(output)?;
         }
         Ok(())
     }
 
-    /// A pipe gets the line's exact bytes, and a terminal nothing that could drive it.
+    /// Formats one line. A pipe gets the line's exact bytes, and a terminal gets control characters escaped.
     fn render(&self, entry: &Entry) -> anyhow::Result<Vec<u8>> {
         let mut line = if self.format.json {
             serde_json::to_vec(entry)?
         } else {
-            let origin = format!(
-                "{} {}{} {} ",
-                entry.time,
-                if entry.version > 0 { format!("v{} ", entry.version) } else { String::new() },
-                entry.sandbox,
-                plain(&serde_json::to_value(entry.stream)?)
-            );
+            let version = if entry.version > 0 { format!("v{} ", entry.version) } else { String::new() };
+            let stream = plain(&serde_json::to_value(entry.stream)?);
+            let origin = format!("{} {version}{} {stream} ", entry.time, entry.sandbox);
             let text = match &entry.base64 {
-                _ if std::io::stdout().is_terminal() => harmless(&entry.text).into_bytes(),
+                _ if std::io::stdout().is_terminal() => escape_controls(&entry.text).into_bytes(),
                 Some(exact) => BASE64_STANDARD.decode(exact)?,
                 None => entry.text.clone().into_bytes(),
             };
@@ -143,4 +154,16 @@ impl Logs {
         }
         Ok(line)
     }
+}
+
+/// Takes fetched lines in order of time. Stops when a host needs its next page, which may hold the next line.
+fn take_in_order(hosts: &mut BTreeMap<String, HostLog>) -> Vec<Entry> {
+    let mut merged = Vec::new();
+    while !hosts.values().any(HostLog::needs_page) {
+        let with_lines = hosts.values_mut().filter(|host| !host.unprinted.is_empty());
+        let earliest = with_lines.min_by(|left, right| left.unprinted[0].time.cmp(&right.unprinted[0].time));
+        let Some(earliest) = earliest else { break };
+        merged.extend(earliest.unprinted.pop_front());
+    }
+    merged
 }

@@ -1,4 +1,4 @@
-//! `hearth migrate`.
+//! The arguments and the output of `hearth migrate`. The work is done in [`crate::migration`].
 
 use std::path::PathBuf;
 
@@ -17,10 +17,10 @@ pub struct Migrate {
     /// s3://BUCKET/PREFIX; credentials come from AWS's usual chain
     #[arg(long, value_name = "URL", value_parser = |url: &str| Bucket::try_from(url.to_owned()))]
     to_store: Bucket,
-    /// For stores other than AWS
+    /// The endpoint of a store other than AWS
     #[arg(long, value_name = "URL")]
     to_endpoint: Option<reqwest::Url>,
-    /// The server's settings as they are now [env: HEARTH_CONFIG]
+    /// The server's current settings [env: HEARTH_CONFIG]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
@@ -29,7 +29,7 @@ pub struct Migrate {
 
 fn postgres_url(text: &str) -> Result<String, &'static str> {
     let is_postgres = text.starts_with("postgres://") || text.starts_with("postgresql://");
-    is_postgres.then(|| text.into()).ok_or("it must begin with postgres://")
+    if is_postgres { Ok(text.into()) } else { Err("it must begin with postgres://") }
 }
 
 impl Migrate {

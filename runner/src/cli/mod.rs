@@ -1,5 +1,9 @@
-//! The command line. Results go to stdout, and progress to stderr.
+//! The command line. This module parses the arguments and hands each command to its own module.
+//!
+//! Most commands call a server's API through [`Client`]. Results go to stdout, and progress goes to stderr. The doc
+//! comments on clap's types are the text of `--help`.
 
+mod args;
 mod backup;
 mod client;
 mod copy;
@@ -24,6 +28,7 @@ mod sandbox;
 mod secret;
 mod serve;
 mod setup;
+mod snapshot;
 mod source;
 mod template;
 
@@ -32,7 +37,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use hearth_engine::data_dir::DataDir;
-use hearth_model::config::{RuntimeFlags, ServerFlags, check_name};
+use hearth_model::config::{RuntimeFlags, ServerFlags};
 
 use self::client::Client;
 
@@ -47,14 +52,14 @@ struct Cli {
     command: Command,
 }
 
-const AFTER_HELP: &str = "To begin:
+const AFTER_HELP: &str = "To get started:
   hearth new python app && hearth up app
 
 Commands reach the server through the socket in its data dir, or at HEARTH_URL with HEARTH_API_KEY.";
 
 #[derive(Subcommand)]
 enum Command {
-    /// Get what is missing, serve, deploy a folder, call it once, and keep serving
+    /// Set up, start a server, deploy a folder, call the function once, and keep serving
     Up {
         #[command(flatten)]
         folder: deploy::Folder,
@@ -66,18 +71,18 @@ enum Command {
     },
     /// Run the server
     Serve(ServerFlags),
-    /// Get the runtime and the base template
+    /// Download the runtime and build the base template
     Setup(RuntimeFlags),
-    /// Say what works on this machine, and how to mend what does not
+    /// Check what works on this machine, and say how to fix what does not
     Doctor {
         #[command(flatten)]
         flags: RuntimeFlags,
         #[command(flatten)]
         format: output::Format,
     },
-    /// Write a starter into a new folder
+    /// Create a starter function in a new folder
     New(new::New),
-    /// Deploy a folder as a function; returns once the new version answers requests
+    /// Deploy a folder as a function, and wait until the new version answers requests
     Deploy {
         #[command(flatten)]
         folder: deploy::Folder,
@@ -89,15 +94,15 @@ enum Command {
     },
     /// Call a function, and print its response
     Invoke(invoke::Invoke),
-    /// Show what a function has printed, or what it has sent out
+    /// Show a function's output or its outgoing connections
     Logs(logs::Logs),
     /// List, show, roll back or remove functions
     #[command(subcommand)]
     Function(function::Command),
-    /// List, show, retry or delete asynchronous calls, webhook deliveries and ticks
+    /// List, show, retry or delete asynchronous calls, webhook deliveries and scheduled calls
     #[command(subcommand)]
     Invocation(invocation::Command),
-    /// Make, use, save and fork sandboxes and sessions
+    /// Create, use, save and fork sandboxes and sessions
     #[command(subcommand)]
     Sandbox(sandbox::Command),
     /// Build, list, tag or remove templates
@@ -105,14 +110,14 @@ enum Command {
     Template(template::Command),
     /// List or delete snapshots
     #[command(subcommand)]
-    Snapshot(sandbox::SnapshotCommand),
+    Snapshot(snapshot::Command),
     /// Set, list or delete the secrets that credentials use
     #[command(subcommand)]
     Secret(secret::Command),
-    /// Make, list or restrict orgs
+    /// Create, list or restrict orgs
     #[command(subcommand)]
     Org(keys::OrgCommand),
-    /// Make, list or revoke keys
+    /// Create, list or revoke API keys
     Key(keys::Keys),
     /// List, drain or undrain the hosts of a cluster
     #[command(subcommand)]
@@ -121,7 +126,7 @@ enum Command {
     Migrate(migrate::Migrate),
     /// Write a single host's records, snapshots and keys into one file; the server may be running
     Backup(backup::Backup),
-    /// Make a new data dir from such a file
+    /// Create a new data dir from a backup file
     Restore(backup::Restore),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
@@ -132,31 +137,30 @@ enum Command {
     Loadtest(Box<loadtest::Loadtest>),
 }
 
-fn function_name(text: &str) -> Result<String, String> {
-    check_name(text).map(|()| text.into())
-}
-
+/// Returns the definition of the command line, with examples added to each command's help.
 fn command() -> clap::Command {
     examples::add_to(Cli::command())
 }
 
+/// Runs the command that the process's arguments name, and returns its exit code.
 pub fn main() -> ExitCode {
     let cli = Cli::from_arg_matches(&command().get_matches()).unwrap_or_else(|error| error.exit());
     let outcome = tokio::runtime::Runtime::new().map_err(Into::into).and_then(|runtime| {
         let outcome = runtime.block_on(run(cli));
-        // An interrupted download or build is not waited for.
+        // Do not wait for a download or a build that was interrupted.
         runtime.shutdown_background();
         outcome
     });
+
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
-        Err(error) if error.is::<output::ReaderLeft>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<output::StdoutClosed>() => ExitCode::SUCCESS,
         Err(ref error) if let Some(exec::Exited(code)) = error.downcast_ref() => ExitCode::from(*code),
         Err(error) => {
-            // Some errors repeat their cause in their own words.
+            // Some errors end with the text of their cause, which should be printed only once.
             let mut causes: Vec<_> = error.chain().map(ToString::to_string).collect();
             causes.dedup_by(|inner, outer| outer.ends_with(&*inner));
-            hearth_engine::setup::progress(&output::harmless(&format!("hearth: {}", causes.join(": "))));
+            hearth_engine::setup::progress(&output::escape_controls(&format!("hearth: {}", causes.join(": "))));
             ExitCode::FAILURE
         }
     }
@@ -164,14 +168,16 @@ pub fn main() -> ExitCode {
 
 async fn run(cli: Cli) -> anyhow::Result<()> {
     let data = || DataDir::locate(cli.data_dir.clone());
-    let client = || Client::from_environment(data, cli.data_dir.is_some());
+    let has_data_dir_flag = cli.data_dir.is_some();
+    let client = || Client::from_environment(data, has_data_dir_flag);
+
     match cli.command {
-        Command::Up { folder, watch, flags } => serve::serve(data()?, flags, Some((folder, watch))).await,
-        Command::Serve(flags) => serve::serve(data()?, flags, None).await,
+        Command::Up { folder, watch, flags } => serve::run(data()?, flags, Some(serve::Up { folder, watch })).await,
+        Command::Serve(flags) => serve::run(data()?, flags, None).await,
         Command::Setup(flags) => setup::run(flags).await,
         Command::Doctor { flags, format } => doctor::run(client(), data().ok(), flags, format).await,
         Command::New(new) => new.run(),
-        Command::Deploy { folder, dry_run: true, format } => deploy::list(folder, format),
+        Command::Deploy { folder, dry_run: true, format } => deploy::dry_run(folder, format),
         Command::Deploy { folder, dry_run: false, format } => deploy::run(&client()?, folder, format).await,
         Command::Invoke(invoke) => invoke.run(&client()?).await,
         Command::Logs(logs) => logs.run(&client()?).await,
@@ -184,7 +190,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Org(command) => command.run(&client()?).await,
         Command::Node(command) => command.run(&client()?).await,
         Command::Migrate(migrate) => migrate.run(data()?).await,
-        Command::Backup(backup) => backup.run(data()?, cli.data_dir.is_some()).await,
+        Command::Backup(backup) => backup.run(data()?, has_data_dir_flag).await,
         Command::Restore(restore) => restore.run(data()?).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -1,6 +1,6 @@
-//! `hearth node`.
+//! `hearth node` lists, drains and undrains the hosts of a cluster.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hearth_engine::setup::progress;
 use serde_json::{Value, json};
@@ -8,21 +8,21 @@ use serde_json::{Value, json};
 use super::client::{Client, encoded};
 use super::output::{Format, columns, plain};
 
-const ASK_EVERY: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// List the hosts
     #[command(visible_alias = "ls")]
     List(Format),
-    /// Send a host's new work elsewhere, and move its sessions; returns once it has none
+    /// Stop giving a host new work, move its sandboxes away, and wait until it has none
     Drain {
-        /// Its id or its name
+        /// The host's id or name
         node: String,
-        /// How long to wait; the drain goes on after that
+        /// How long to wait; the drain continues after the timeout
         #[arg(long, default_value = "10m", value_parser = humantime::parse_duration)]
         timeout: Duration,
-        /// Return at once
+        /// Do not wait for the sandboxes to move
         #[arg(long)]
         no_wait: bool,
         #[command(flatten)]
@@ -30,7 +30,7 @@ pub enum Command {
     },
     /// Let a drained host take work again
     Undrain {
-        /// Its id or its name
+        /// The host's id or name
         node: String,
         #[command(flatten)]
         format: Format,
@@ -54,22 +54,32 @@ impl Command {
             }
             Self::Drain { node, timeout, no_wait, format } => {
                 let mut node: Value = client.post(&format!("/v1/nodes/{}/drain", encoded(&node)), &json!({})).await?;
-                let began = std::time::Instant::now();
-                let mut told = Value::Null;
-                while node["state"] == "draining" && !no_wait {
-                    let left = &node["sandboxes"];
-                    anyhow::ensure!(
-                        began.elapsed() < timeout,
-                        "it still has {left} sandboxes, and goes on draining; its log says why"
-                    );
-                    if std::mem::replace(&mut told, left.clone()) != *left {
-                        progress(&format!("{left} sandboxes to move; if that stands still, the host's log says why"));
-                    }
-                    tokio::time::sleep(ASK_EVERY).await;
-                    node = client.get(&format!("/v1/nodes/{}", plain(&node["id"]))).await?;
+                if !no_wait {
+                    node = wait_until_drained(client, node, timeout).await?;
                 }
                 show(&node, format)
             }
         }
     }
+}
+
+/// Polls a node until it is no longer draining, and reports each change in its number of sandboxes.
+async fn wait_until_drained(client: &Client, mut node: Value, timeout: Duration) -> anyhow::Result<Value> {
+    let began = Instant::now();
+    let mut last_reported = Value::Null;
+    while node["state"] == "draining" {
+        let left = &node["sandboxes"];
+        anyhow::ensure!(
+            began.elapsed() < timeout,
+            "it still has {left} sandboxes, and goes on draining; its log says why"
+        );
+        if *left != last_reported {
+            progress(&format!("{left} sandboxes to move; if that stands still, the host's log says why"));
+            last_reported = left.clone();
+        }
+
+        tokio::time::sleep(POLL_INTERVAL).await;
+        node = client.get(&format!("/v1/nodes/{}", plain(&node["id"]))).await?;
+    }
+    Ok(node)
 }

@@ -1,9 +1,10 @@
-//! Writing to stdout.
+//! Prints the results of commands to stdout, as JSON or as text for people.
 
-use std::io::{
-    Write, {self},
-};
+use std::io::{self, Write};
 
+use serde_json::Value;
+
+// The `--json` flag. This is not a doc comment, because clap would show that in the help of commands that use it.
 #[derive(Clone, Copy, clap::Args)]
 pub struct Format {
     /// Print JSON
@@ -12,26 +13,28 @@ pub struct Format {
 }
 
 impl Format {
-    pub fn show(self, value: &serde_json::Value, as_text: impl FnOnce() -> String) -> anyhow::Result<()> {
-        print(if self.json { format!("{value:#}\n") } else { harmless(&as_text()) })
+    /// Prints `value` if `--json` was given, and otherwise the text that `as_text` returns.
+    pub fn show(self, value: &Value, as_text: impl FnOnce() -> String) -> anyhow::Result<()> {
+        print(if self.json { format!("{value:#}\n") } else { escape_controls(&as_text()) })
     }
 }
 
-/// Whoever read stdout has closed it, as `head` does. That is no failure.
+/// The reader of stdout has closed it, as `head` does. This ends the command, but is not a failure.
 #[derive(Debug, thiserror::Error)]
 #[error("stdout was closed")]
-pub struct ReaderLeft;
+pub struct StdoutClosed;
 
+/// Writes to stdout and flushes it.
 pub fn print(bytes: impl AsRef<[u8]>) -> anyhow::Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(ReaderLeft.into()),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(StdoutClosed.into()),
         outcome => Ok(outcome?),
     }
 }
 
-/// Spells out control characters, so that a function's text cannot drive the terminal.
-pub fn harmless(text: &str) -> String {
+/// Escapes control characters, so that text from a function cannot control the terminal.
+pub fn escape_controls(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for character in text.replace("\r\n", "\n").chars() {
         match character {
@@ -43,22 +46,34 @@ pub fn harmless(text: &str) -> String {
     shown
 }
 
-/// Left-aligned columns.
+/// Formats rows as left-aligned columns.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    let line =
-        |row: &[String; N]| row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect::<String>();
-    rows.iter().map(|row| format!("{}\n", line(row).trim_end())).collect()
+    let mut widths = [0; N];
+    for row in rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = cell.chars().count().max(*width);
+        }
+    }
+
+    let mut text = String::new();
+    for row in rows {
+        let line: String = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        text += line.trim_end();
+        text.push('\n');
+    }
+    text
 }
 
-/// A JSON value as a person reads it: a string has no quotes.
-pub fn plain(value: &serde_json::Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), Into::into)
+/// Formats a JSON value for people: a string is shown without quotes.
+pub fn plain(value: &Value) -> String {
+    match value {
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
 }
 
-/// An object as `key=value` words, and nothing for null.
-pub fn pairs(value: &serde_json::Value) -> String {
+/// Formats an object as `key=value` words, null as nothing, and any other value as [`plain`] does.
+pub fn pairs(value: &Value) -> String {
     match value.as_object() {
         Some(object) => {
             object.iter().map(|(key, value)| format!("{key}={}", plain(value))).collect::<Vec<_>>().join(" ")
@@ -68,13 +83,46 @@ pub fn pairs(value: &serde_json::Value) -> String {
     }
 }
 
-/// A row for each of a list's items.
-pub fn columns<const N: usize>(list: &serde_json::Value, keys: [&str; N]) -> String {
-    let rows = list["items"].as_array().into_iter().flatten().map(|item| keys.map(|key| pairs(&item[key])));
-    table(&[keys.map(str::to_uppercase)].into_iter().chain(rows).collect::<Vec<_>>())
+/// Returns the elements of an array, or none if `value` is not an array.
+pub fn elements(value: &Value) -> &[Value] {
+    value.as_array().map(Vec::as_slice).unwrap_or_default()
 }
 
-/// A row for each of an object's fields.
-pub fn fields(object: &serde_json::Value) -> String {
-    table(&object.as_object().into_iter().flatten().map(|(key, value)| [key.clone(), pairs(value)]).collect::<Vec<_>>())
+/// Returns the items of a list that the API has sent.
+pub fn items(list: &Value) -> &[Value] {
+    elements(&list["items"])
+}
+
+/// Formats a list as a table with a column for each key and a row for each item.
+pub fn columns<const N: usize>(list: &Value, keys: [&str; N]) -> String {
+    let mut rows = vec![keys.map(str::to_uppercase)];
+    for item in items(list) {
+        rows.push(keys.map(|key| pairs(&item[key])));
+    }
+    table(&rows)
+}
+
+/// Formats an object as a table with a row for each field.
+pub fn fields(object: &Value) -> String {
+    let entries = object.as_object().into_iter().flatten();
+    let rows: Vec<_> = entries.map(|(key, value)| [key.clone(), pairs(value)]).collect();
+    table(&rows)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn control_characters_are_escaped_except_for_line_ends_and_tabs() {
+        assert_eq!(escape_controls("a\x1b[2J\tb\r\nc\r"), "a\\u{1b}[2J\tb\nc\\r");
+    }
+
+    #[test]
+    fn columns_are_as_wide_as_their_widest_cell() {
+        let list = json!({"items": [{"id": "über", "labels": {"a": "b"}}, {"id": "x"}]});
+        assert_eq!(columns(&list, ["id", "labels"]), "ID    LABELS\nüber  a=b\nx\n");
+    }
 }

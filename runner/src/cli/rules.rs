@@ -1,76 +1,108 @@
-//! The flags that give egress lists.
+//! The flags that set egress lists and credentials. `hearth sandbox` and `hearth org` share them.
 
 use anyhow::Context;
 use hearth_gateway::Pattern;
 use serde_json::{Value, json};
 
-/// `None` for the word `none`.
-#[derive(Clone)]
-struct Entry(Option<Pattern>);
+use super::args::name_and_value;
 
-fn entry(text: &str) -> Result<Entry, String> {
-    if text == "none" { Ok(Entry(None)) } else { text.parse().map(Some).map(Entry) }
+/// One entry of a list of hosts. The word `none`, which gives an empty list, is `None`.
+#[derive(Clone)]
+struct HostEntry(Option<Pattern>);
+
+fn parse_host(text: &str) -> Result<HostEntry, String> {
+    if text == "none" { Ok(HostEntry(None)) } else { text.parse().map(Some).map(HostEntry) }
 }
 
 #[derive(clap::Args)]
-pub struct Lists {
+pub struct EgressListFlags {
     /// The hosts that may be reached: HOST, *.DOMAIN or a range, each with an optional :PORT; or `none`
-    #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = entry)]
-    allow: Vec<Entry>,
-    /// The hosts that may not, whatever is allowed; or `none`
-    #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = entry)]
-    deny: Vec<Entry>,
+    #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = parse_host)]
+    allow: Vec<HostEntry>,
+    /// The hosts that may not be reached, even if they are allowed; or `none`
+    #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = parse_host)]
+    deny: Vec<HostEntry>,
 }
 
-/// Has only the lists that were given.
-fn given<const N: usize>(lists: [(&str, &[Entry]); N]) -> Value {
-    let lists = lists.into_iter().filter(|(_, entries)| !entries.is_empty());
-    lists.map(|(name, entries)| (name, json!(entries.iter().flat_map(|entry| &entry.0).collect::<Vec<_>>()))).collect()
+/// Returns an object with the lists whose flags were given. The server leaves the other lists as they are.
+fn lists_to_json<const N: usize>(lists: [(&str, &[HostEntry]); N]) -> Value {
+    let mut object = json!({});
+    for (name, entries) in lists {
+        if !entries.is_empty() {
+            let patterns: Vec<_> = entries.iter().filter_map(|entry| entry.0.as_ref()).collect();
+            object[name] = json!(patterns);
+        }
+    }
+    object
 }
 
-impl Lists {
+impl EgressListFlags {
     pub fn to_json(&self) -> Value {
-        given([("allow", &self.allow), ("deny", &self.deny)])
+        lists_to_json([("allow", &self.allow), ("deny", &self.deny)])
     }
 }
 
 #[derive(clap::Args)]
-pub struct Rules {
+pub struct RuleFlags {
     #[command(flatten)]
-    lists: Lists,
-    /// The hosts whose TLS is never read, although a credential's `*.DOMAIN` covers them; or `none`
-    #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = entry)]
-    no_intercept: Vec<Entry>,
+    lists: EgressListFlags,
+    /// The hosts whose TLS is never intercepted, even if a credential's `*.DOMAIN` covers them; or `none`
+    #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = parse_host)]
+    no_intercept: Vec<HostEntry>,
     /// A credential, with the keys of [[credential]]: host=api.example.com,secret=NAME,env=API_KEY; may be repeated; or `none`
-    #[arg(long = "credential", value_name = "KEY=VALUE,...", value_parser = credential)]
+    #[arg(long = "credential", value_name = "KEY=VALUE,...", value_parser = parse_credential)]
     credentials: Vec<Value>,
 }
 
-fn credential(text: &str) -> anyhow::Result<Value> {
+/// Parses `KEY=VALUE,...` into the JSON of a credential, and the word `none` into null.
+fn parse_credential(text: &str) -> anyhow::Result<Value> {
     if text == "none" {
         return Ok(Value::Null);
     }
-    let field = |pair| {
+
+    let mut credential = json!({});
+    for field in text.split(',') {
         let (key, value) =
-            super::sandbox::pair(pair).context("commas part the keys, and spaces the methods: 'methods=GET POST'")?;
-        let value = match &*key {
+            name_and_value(field).context("commas part the keys, and spaces the methods: 'methods=GET POST'")?;
+        credential[&key] = match key.as_str() {
             "methods" => value.split_whitespace().collect(),
             "port" | "required" => value.parse().unwrap_or(value.into()),
             _ => value.into(),
         };
-        anyhow::Ok((key, value))
-    };
-    let fields = Value::Object(text.split(',').map(field).collect::<anyhow::Result<_>>()?);
-    serde_json::from_value::<hearth_gateway::Credential>(fields.clone())?;
-    Ok(fields)
+    }
+
+    // This reports a mistake as a usage error, before any request is sent.
+    serde_json::from_value::<hearth_gateway::Credential>(credential.clone())?;
+    Ok(credential)
 }
 
-impl Rules {
+impl RuleFlags {
+    /// Adds the rules that were given to the body of a request.
     pub fn add_to(&self, body: &mut Value) {
-        body["egress"] =
-            given([("allow", &self.lists.allow), ("deny", &self.lists.deny), ("no_intercept", &self.no_intercept)]);
+        body["egress"] = lists_to_json([
+            ("allow", &self.lists.allow),
+            ("deny", &self.lists.deny),
+            ("no_intercept", &self.no_intercept),
+        ]);
         if !self.credentials.is_empty() {
             body["credentials"] = self.credentials.iter().filter(|credential| !credential.is_null()).cloned().collect();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_word_none_empties_a_list_and_a_missing_flag_leaves_it_out() {
+        let flags = EgressListFlags { allow: vec![parse_host("none").unwrap()], deny: Vec::new() };
+        assert_eq!(flags.to_json(), json!({"allow": []}));
+    }
+
+    #[test]
+    fn a_credentials_methods_are_separated_by_spaces() {
+        let credential = parse_credential("host=api.example.com,secret=key,env=KEY,methods=GET POST").unwrap();
+        assert_eq!(credential["methods"], json!(["GET", "POST"]));
     }
 }

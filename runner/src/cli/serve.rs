@@ -1,33 +1,49 @@
-//! `hearth serve` and `hearth up`.
+//! `hearth serve` runs a server until it is told to stop. `hearth up` does the same, and also deploys a folder to it.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
 
 use hearth_engine::data_dir::DataDir;
 use hearth_engine::setup::progress;
 use hearth_model::config::{ServerFlags, ServerSettings};
 use reqwest::Method;
+use serde_json::Value;
 
 use super::client::Client;
-use super::deploy::{Checked, Folder};
-use super::output::{harmless, print};
+use super::deploy::{CheckedFolder, Folder, describe_triggers};
+use super::output::{escape_controls, print};
 use crate::server::{Server, StopSignals};
 
-/// Of the first response, in `up`.
-const MAX_SHOWN: usize = 500;
-const LOOK_EVERY: std::time::Duration = std::time::Duration::from_millis(250);
+/// How much of the function's first response `hearth up` prints.
+const MAX_SHOWN_BYTES: usize = 500;
+/// How long `hearth up` reads that response, which may be a stream without an end.
+const READ_TIMEOUT: Duration = Duration::from_secs(1);
+const WATCH_INTERVAL: Duration = Duration::from_millis(250);
 
-/// With a folder, and whether to watch it, this is `up`.
-pub async fn serve(data: DataDir, flags: ServerFlags, up: Option<(Folder, bool)>) -> anyhow::Result<()> {
+/// What `hearth up` deploys.
+pub struct Up {
+    pub folder: Folder,
+    pub watch: bool,
+}
+
+/// Runs a server until a stop signal arrives, or until the deploy of `hearth up` without `--watch` fails.
+pub async fn run(data: DataDir, flags: ServerFlags, up: Option<Up>) -> anyhow::Result<()> {
     let settings = ServerSettings::load(flags)?;
-    let checked = up.as_ref().filter(|(_, watches)| !watches).map(|(folder, _)| folder.clone().check()).transpose()?;
+    // Without `--watch`, a mistake in the folder is fatal, so it is best found before the server starts.
+    let checked = match &up {
+        Some(Up { folder, watch: false }) => Some(folder.clone().check()?),
+        _ => None,
+    };
+
     let mut signals = StopSignals::listen()?;
     let server = tokio::select! {
         server = Server::start(data, settings) => server?,
         () = signals.next() => return Ok(()),
     };
+
     let failure = async {
         match (&up, &checked) {
-            (Some((folder, true)), _) => watch(&server, folder).await,
+            (Some(Up { folder, watch: true }), _) => watch(&server, folder).await,
             (_, Some(folder)) if let Err(error) = deploy_and_call(&server, folder).await => error,
             _ => std::future::pending().await,
         }
@@ -40,56 +56,70 @@ pub async fn serve(data: DataDir, flags: ServerFlags, up: Option<(Folder, bool)>
     outcome
 }
 
-/// A deploy that fails is told, and the last good version goes on serving.
+/// Deploys the folder, and again after each change. A failed deploy is reported, and the last good version keeps
+/// serving.
 async fn watch(server: &Server, folder: &Folder) -> ! {
-    let look = async || {
+    let read_stamps = async || {
         let folder = folder.clone();
-        hearth_engine::blocking(move || folder.state()).await
+        hearth_engine::blocking(move || folder.file_stamps()).await
     };
-    let mut state = look().await;
+    let mut stamps = read_stamps().await;
     loop {
         if let Err(error) = async { deploy_and_call(server, &folder.clone().check()?).await }.await {
-            progress(&harmless(&format!("hearth: {error:#}")));
+            progress(&escape_controls(&format!("hearth: {error:#}")));
         }
         progress("watching for changes");
-        // Until it has changed and then stood still, as a save or a checkout takes several steps.
-        let deployed = state.clone();
+
+        // Wait until the files have changed and then stayed the same, as a save or a checkout takes several steps.
+        let deployed = stamps.clone();
         loop {
-            tokio::time::sleep(LOOK_EVERY).await;
-            if std::mem::replace(&mut state, look().await) == state && state != deployed {
+            tokio::time::sleep(WATCH_INTERVAL).await;
+            let previous = stamps;
+            stamps = read_stamps().await;
+            if stamps == previous && stamps != deployed {
                 break;
             }
         }
     }
 }
 
-async fn deploy_and_call(server: &Server, folder: &Checked) -> anyhow::Result<()> {
+async fn deploy_and_call(server: &Server, folder: &CheckedFolder) -> anyhow::Result<()> {
     let client = Client::local(&server.data, None)?;
     let deployed = folder.deploy(&client).await?;
     let target = format!("/fn/{}/", folder.name);
-    let began = std::time::Instant::now();
-    let mut response = client.send(client.request(Method::GET, &target)).await?;
+    call_once(&client, &target).await?;
+    print_usage(server, &deployed, &target)
+}
+
+/// Calls the function, and prints the status and the start of the body.
+async fn call_once(client: &Client, target: &str) -> anyhow::Result<()> {
+    let began = Instant::now();
+    let mut response = client.send(client.request(Method::GET, target)).await?;
     let start = response.headers().get("hearth-start").and_then(|start| start.to_str().ok()).unwrap_or_default();
     progress(&format!(
         "GET {target} answered {} in {:.1?} (Hearth-Start: {start})",
         response.status(),
         began.elapsed()
     ));
-    // The response may be a stream without an end.
+
     let mut shown = Vec::new();
     let read = async {
-        while shown.len() <= MAX_SHOWN
-            && let Ok(Some(piece)) = response.chunk().await
+        while shown.len() <= MAX_SHOWN_BYTES
+            && let Ok(Some(chunk)) = response.chunk().await
         {
-            shown.extend_from_slice(&piece);
+            shown.extend_from_slice(&chunk);
         }
     };
-    let _ = tokio::time::timeout(std::time::Duration::from_secs(1), read).await;
+    let _ = tokio::time::timeout(READ_TIMEOUT, read).await;
     drop(response);
-    progress(harmless(&String::from_utf8_lossy(&shown[..shown.len().min(MAX_SHOWN)])).trim_end());
+    progress(escape_controls(&String::from_utf8_lossy(&shown[..shown.len().min(MAX_SHOWN_BYTES)])).trim_end());
+    Ok(())
+}
 
+/// Prints the addresses of the function's triggers and of the dashboard, and a `curl` command that calls the function.
+fn print_usage(server: &Server, deployed: &Value, target: &str) -> anyhow::Result<()> {
     let key_file = shlex::try_quote(&server.data.api_key().to_string_lossy())?.into_owned();
-    let key = if deployed["settings"]["public"] == true {
+    let key_flag = if deployed["settings"]["public"] == true {
         String::new()
     } else {
         format!("-H \"Authorization: Bearer $(cat {key_file})\" ")
@@ -98,9 +128,14 @@ async fn deploy_and_call(server: &Server, folder: &Checked) -> anyhow::Result<()
         any if any.ip().is_unspecified() => SocketAddr::from((Ipv4Addr::LOCALHOST, any.port())),
         address => address,
     };
-    super::deploy::triggers(&deployed, &format!("{}://{address}", server.listeners.scheme)).lines().for_each(progress);
+    let origin = format!("{}://{address}", server.listeners.scheme);
+
+    for line in describe_triggers(deployed, &origin).lines() {
+        progress(line);
+    }
     progress(&format!("The dashboard is at http://{}/, and takes the key in {key_file}", server.listeners.admin));
     progress("\nServing until Ctrl-C. Call it with:\n");
-    let _ = print(format!("curl {key}{}://{address}{target}\n", server.listeners.scheme));
+    // A closed stdout must not stop the server.
+    let _ = print(format!("curl {key_flag}{origin}{target}\n"));
     Ok(())
 }

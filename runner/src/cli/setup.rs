@@ -1,8 +1,9 @@
-//! `hearth setup`.
+//! `hearth setup` downloads the runtime and builds the base template into the cache, so that a server starts quickly.
 
 use anyhow::bail;
 use hearth_engine::setup::{CacheDir, Choice, Kit, Supply, progress};
-use hearth_model::config::{RuntimeFlags, ServerFlags, ServerSettings};
+use hearth_model::RuntimeKind;
+use hearth_model::config::{RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
 
 use super::output::print;
 use crate::server::StopSignals;
@@ -15,25 +16,28 @@ pub async fn run(flags: RuntimeFlags) -> anyhow::Result<()> {
         let Choice { runtime, reason } = Choice::make(&settings, &cache, &cache.0, true).await;
         progress(&format!("the runtime is {}: {reason}", runtime.name()));
         let cache = cache.clone();
-        hearth_engine::blocking(move || {
-            let supply = Supply { kept: None, may_fetch: true, wants_latest: true };
-            let kit = Kit::gather(runtime, &cache, &settings, &supply)?;
-            if let Some(warning) = kit.warning() {
-                progress(&format!("warning: {warning}"));
-            }
-            // Each server makes its own copy. This one shows a bad kernel now.
-            if let Kit::Firecracker(_) = kit {
-                kit.assemble(&tempfile::TempDir::new()?.path().join("toolkit"))?;
-            }
-            let base = cache.ensure_base()?;
-            let mut parts = kit.inventory();
-            parts.push(("base template".into(), &base));
-            anyhow::Ok(parts.iter().map(|(part, path)| format!("{part}: {}\n", path.display())).collect::<String>())
-        })
-        .await
+        hearth_engine::blocking(move || install(runtime, &cache, &settings)).await
     };
     tokio::select! {
         report = gather => print(report?),
         () = signals.next() => bail!("interrupted"),
     }
+}
+
+/// Fills the cache, and returns a line for each part with its path.
+fn install(runtime: RuntimeKind, cache: &CacheDir, settings: &RuntimeSettings) -> anyhow::Result<String> {
+    let supply = Supply { kept: None, may_fetch: true, wants_latest: true };
+    let kit = Kit::gather(runtime, cache, settings, &supply)?;
+    if let Some(warning) = kit.warning() {
+        progress(&format!("warning: {warning}"));
+    }
+    // Each server assembles its own toolkit. Assembling a temporary toolkit here reveals a bad kernel early.
+    if let Kit::Firecracker(_) = kit {
+        kit.assemble(&tempfile::TempDir::new()?.path().join("toolkit"))?;
+    }
+
+    let base = cache.ensure_base()?;
+    let mut parts = kit.inventory();
+    parts.push(("base template".into(), &base));
+    Ok(parts.iter().map(|(part, path)| format!("{part}: {}\n", path.display())).collect())
 }

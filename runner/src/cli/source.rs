@@ -1,4 +1,5 @@
-//! Gets a source on this machine, with this account's credentials, and uploads it unless the server has it.
+//! Provides the source of a build: an image, an archive, a root file system or a Debian suite. The source is fetched on
+//! this machine, with this account's credentials, and is uploaded unless the server already has it.
 
 use std::path::{Path, PathBuf};
 
@@ -17,20 +18,30 @@ use tempfile::TempDir;
 use super::client::{Client, encoded};
 use super::output::plain;
 
-/// The query for a build. Paths count from `folder`.
-pub async fn query(client: &Client, source: &BaseImage, folder: &Path, no_cache: bool) -> anyhow::Result<String> {
-    let what = match source {
+const UPLOAD_CHUNK_BYTES: usize = 256 << 10;
+
+/// Uploads a build's source if necessary, and returns the query string for the request that starts the build. Paths in
+/// `source` are relative to `folder`.
+pub async fn prepare_build(
+    client: &Client,
+    source: &BaseImage,
+    folder: &Path,
+    no_cache: bool,
+) -> anyhow::Result<String> {
+    let description = match source {
         BaseImage::Template(_) => return Ok(format!("?no_cache={no_cache}")),
         BaseImage::Image(reference) => format!("the image {reference}"),
         BaseImage::Archive(path) | BaseImage::Rootfs(path) => folder.join(path).display().to_string(),
         BaseImage::Debian { suite, .. } => format!("Debian {suite}"),
     };
     let architecture = plain(&client.get::<Value>("/v1/sources").await?["architecture"]);
-    let release =
-        upload(client, source, folder, &architecture, no_cache).await.with_context(|| format!("cannot use {what}"))?;
+    let release = upload(client, source, folder, &architecture, no_cache)
+        .await
+        .with_context(|| format!("cannot use {description}"))?;
     Ok(format!("?no_cache={no_cache}&source={release}"))
 }
 
+/// Makes sure that the server has the source, and returns the id of its release.
 async fn upload(
     client: &Client,
     source: &BaseImage,
@@ -38,60 +49,59 @@ async fn upload(
     architecture: &str,
     no_cache: bool,
 ) -> anyhow::Result<String> {
-    // Not in /tmp, which is often memory.
+    // The cache is preferred to /tmp, which is often in memory.
     let in_cache = CacheDir::locate()
         .and_then(|cache| Ok(std::fs::create_dir_all(&cache.0).and_then(|()| TempDir::new_in(cache.0))?));
     let scratch = in_cache.or_else(|_| TempDir::new())?;
-    let place = scratch.path().to_owned();
-    let wanted = architecture.to_owned();
+    let scratch_path = scratch.path().to_owned();
+    let owned_architecture = architecture.to_owned();
+
     let image = match source {
         BaseImage::Image(reference) => Image::in_registry(reference, architecture).await?,
-        BaseImage::Archive(path) => Image::saved(&folder.join(path), &place, architecture).await?,
+        BaseImage::Archive(path) => Image::saved(&folder.join(path), &scratch_path, architecture).await?,
         BaseImage::Rootfs(path) => {
             let layers = [(folder.join(path), None)];
             let key = key(&("rootfs", digest([layers[0].0.as_path()])?));
-            return offer(
-                client,
-                &key,
-                &Defaults::default(),
-                false,
-                blocking(move || flatten(&layers, &place, &wanted)),
-            )
-            .await;
+            let root = blocking(move || flatten(&layers, &scratch_path, &owned_architecture));
+            return ensure_uploaded(client, &key, &Defaults::default(), false, root).await;
         }
         BaseImage::Debian { suite, packages } => {
             let key = key(&("debian", suite, packages));
             let suite = suite.clone();
             let packages = packages.clone();
-            let bootstrap =
-                move || flatten(&[(base::bootstrap(&suite, &packages, &place, &progress)?, None)], &place, &wanted);
-            return offer(client, &key, &Defaults::default(), no_cache, blocking(bootstrap)).await;
+            let bootstrap = move || {
+                let layer = base::bootstrap(&suite, &packages, &scratch_path, &progress)?;
+                flatten(&[(layer, None)], &scratch_path, &owned_architecture)
+            };
+            return ensure_uploaded(client, &key, &Defaults::default(), no_cache, blocking(bootstrap)).await;
         }
         BaseImage::Template(_) => anyhow::bail!("it is on the server"),
     };
+
     let key = image_key(&image);
     let defaults = image.defaults.clone();
-    offer(client, &key, &defaults, false, image.root(&place, architecture, &progress)).await
+    ensure_uploaded(client, &key, &defaults, false, image.root(&scratch_path, architecture, &progress)).await
 }
 
-/// `root` is awaited only if it is needed.
-async fn offer(
+/// Returns the release that the server has under `key`. If it has none, or with `force`, uploads the archive that
+/// `root` produces. Otherwise `root` is never awaited.
+async fn ensure_uploaded(
     client: &Client,
     key: &str,
     defaults: &Defaults,
-    afresh: bool,
+    force: bool,
     root: impl Future<Output = std::io::Result<PathBuf>>,
 ) -> anyhow::Result<String> {
     let route = format!("/v1/sources/{key}");
     let mut source: Value = client.get(&route).await?;
-    if source["release"].is_null() || afresh {
+    if source["release"].is_null() || force {
         let root = tokio::fs::File::open(root.await?).await?;
         let bytes = root.metadata().await?.len();
         progress(&format!("uploading its files ({})", ByteSize(bytes)));
         let request =
             client.request(Method::PUT, &format!("{route}?defaults={}", encoded(&json!(defaults).to_string())));
-        let pieces = tokio_util::io::ReaderStream::with_capacity(root, 256 << 10);
-        source = client.json(request.header("content-length", bytes).body(reqwest::Body::wrap_stream(pieces))).await?;
+        let chunks = tokio_util::io::ReaderStream::with_capacity(root, UPLOAD_CHUNK_BYTES);
+        source = client.json(request.header("content-length", bytes).body(reqwest::Body::wrap_stream(chunks))).await?;
     }
     Ok(plain(&source["release"]))
 }

@@ -1,4 +1,4 @@
-//! `hearth template`.
+//! `hearth template` builds, lists, tags and removes templates.
 
 use std::path::{Path, PathBuf};
 
@@ -18,13 +18,14 @@ use super::source;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Build a recipe, after those beside it that it descends from; or a built-in template, by its name
+    /// Build a recipe, after any ancestors whose recipes are in the same folder; or rebuild a built-in template
     Build {
+        /// A recipe's file, or a built-in template's name
         recipe: PathBuf,
-        /// NAME or NAME:TAG [default: `name` in the recipe, else the file's]
+        /// NAME or NAME:TAG [default: `name` in the recipe, else the file's name]
         #[arg(long)]
         name: Option<TemplateRef>,
-        /// [default: latest]
+        /// The tag to give the release [default: latest]
         #[arg(long)]
         tag: Option<String>,
         /// Run every step again
@@ -45,7 +46,7 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Remove a tag, or with no tag all of a template's
+    /// Remove a tag, or all tags of a template if you name no tag
     Rm {
         #[arg(value_name = "NAME[:TAG]")]
         template: TemplateRef,
@@ -64,12 +65,12 @@ impl Command {
             {
                 let request = client
                     .request(Method::POST, &format!("/v1/templates/{}/rebuild?no_cache={no_cache}", recipe.display()));
-                let built = client.follow(request).await?;
+                let built = client.follow_build(request).await?;
                 format.show(&built, || summary(&built))
             }
             Self::Build { recipe, name, tag, no_cache, format } => {
                 let mut built = Value::Null;
-                for recipe in lineage(Read::of(recipe, name, tag)?)?.into_iter().rev() {
+                for recipe in with_ancestors(RecipeFile::read(recipe, name, tag)?)?.into_iter().rev() {
                     built = recipe.build(client, no_cache).await?;
                 }
                 format.show(&built, || summary(&built))
@@ -78,10 +79,10 @@ impl Command {
                 let list: Value = client.get("/v1/templates").await?;
                 let mut shown = list.clone();
                 for item in shown["items"].as_array_mut().into_iter().flatten() {
-                    item["layer"] = item["layer_bytes"]
-                        .as_u64()
-                        .map_or("not built yet".into(), |bytes| ByteSize(bytes).to_string())
-                        .into();
+                    item["layer"] = match item["layer_bytes"].as_u64() {
+                        Some(bytes) => ByteSize(bytes).to_string().into(),
+                        None => "not built yet".into(),
+                    };
                 }
                 format.show(&list, || columns(&shown, ["name", "tag", "release", "layer", "created_at"]))
             }
@@ -91,7 +92,7 @@ impl Command {
                 format.show(&tagged, || summary(&tagged))
             }
             Self::Rm { template } => {
-                client.json::<()>(client.request(Method::DELETE, &format!("/v1/templates/{template}"))).await?;
+                client.delete(&format!("/v1/templates/{template}")).await?;
                 progress(&format!("removed {template}"));
                 Ok(())
             }
@@ -99,12 +100,14 @@ impl Command {
     }
 }
 
-struct Read {
+/// A recipe that has been read from a file, with the name and tag to build it under.
+struct RecipeFile {
     path: PathBuf,
     recipe: Recipe,
     target: TemplateRef,
 }
 
+/// Returns the folder that holds a recipe, which is `.` for a bare file name.
 fn folder_of(recipe: &Path) -> &Path {
     recipe
         .parent()
@@ -112,30 +115,32 @@ fn folder_of(recipe: &Path) -> &Path {
         .unwrap_or(Path::new("."))
 }
 
-/// The recipe, and then each ancestor whose recipe lies beside it.
-fn lineage(first: Read) -> anyhow::Result<Vec<Read>> {
-    let mut line = vec![first];
-    while let Some(Read { recipe: Recipe { source: BaseImage::Template(parent), .. }, path, .. }) = line.last() {
-        let is_parent = |read: &Read| (&read.target.name, read.target.tag()) == (&parent.name, parent.tag());
+/// Returns the recipe, followed by each ancestor whose recipe is in the same folder.
+fn with_ancestors(first: RecipeFile) -> anyhow::Result<Vec<RecipeFile>> {
+    let mut chain = vec![first];
+    while let Some(RecipeFile { recipe: Recipe { source: BaseImage::Template(parent), .. }, path, .. }) = chain.last() {
+        let is_parent = |file: &RecipeFile| file.target.name == parent.name && file.target.tag() == parent.tag();
         let file = folder_of(path).join(format!("{}.toml", parent.name));
-        let names: Vec<_> = line.iter().map(|read| &*read.target.name).collect();
+        let names: Vec<_> = chain.iter().map(|file| &*file.target.name).collect();
         ensure!(
-            !line.iter().any(is_parent),
+            !chain.iter().any(is_parent),
             "the parents form a cycle: {} -> {}; change one `from`",
             names.join(" -> "),
             parent.name
         );
+
+        // Any other parent is expected to be on the server already.
         if parent.tag.is_some() || is_builtin(&parent.name) || !file.is_file() {
             break;
         }
-        let read = Read::of(file, Some(parent.clone()), None)?;
-        line.push(read);
+        let parent_file = RecipeFile::read(file, Some(parent.clone()), None)?;
+        chain.push(parent_file);
     }
-    Ok(line)
+    Ok(chain)
 }
 
-impl Read {
-    fn of(path: PathBuf, name: Option<TemplateRef>, tag: Option<String>) -> anyhow::Result<Self> {
+impl RecipeFile {
+    fn read(path: PathBuf, name: Option<TemplateRef>, tag: Option<String>) -> anyhow::Result<Self> {
         let file_name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
         ensure!(!path.is_dir(), "{} is a folder; name a recipe in it, which is a TOML file", path.display());
         ensure!(
@@ -143,23 +148,26 @@ impl Read {
                 || !["dockerfile", "containerfile"].iter().any(|word| file_name.contains(word)),
             "a Dockerfile is not a recipe; build it, `docker save` the image, and name that file as `archive` in a TOML recipe"
         );
+
         let recipe = Recipe::read(&Text::require(&path)?, folder_of(&path))?;
-        let by_file = || name_from_folder(&path.file_stem().unwrap_or_default().to_string_lossy());
-        let name = name.map(|name| name.to_string()).or(recipe.name.clone()).unwrap_or_else(by_file);
+        let name_from_file = || name_from_folder(&path.file_stem().unwrap_or_default().to_string_lossy());
+        let name = name.map(|name| name.to_string()).or(recipe.name.clone()).unwrap_or_else(name_from_file);
         let target = tag.map(|tag| format!("{name}:{tag}")).unwrap_or(name);
         let target =
             target.parse().map_err(|cause| anyhow!("{cause} (give one with --name, or as `name` in the recipe)"))?;
         Ok(Self { path, recipe, target })
     }
 
+    /// Uploads the recipe with the local files that it uses, and follows the build.
     async fn build(self, client: &Client, no_cache: bool) -> anyhow::Result<Value> {
         let Self { path, recipe, target } = &self;
-        let what = self.path.display();
-        progress(&format!("building {target} from {what}"));
-        let query = source::query(client, &recipe.source, folder_of(path), no_cache).await?;
+        let shown_path = self.path.display();
+        progress(&format!("building {target} from {shown_path}"));
+        let query = source::prepare_build(client, &recipe.source, folder_of(path), no_cache).await?;
+
         let files = recipe.local_files.iter().map(|file| (folder_of(path).join(file), file.clone()));
-        let own = (path.canonicalize().with_context(|| format!("cannot read {what}"))?, RECIPE.into());
-        let archive = tokio::fs::File::from_std(pack(files.chain([own]))?);
-        client.follow(client.request(Method::PUT, &format!("/v1/templates/{target}{query}")).body(archive)).await
+        let recipe_entry = (path.canonicalize().with_context(|| format!("cannot read {shown_path}"))?, RECIPE.into());
+        let archive = tokio::fs::File::from_std(pack(files.chain([recipe_entry]))?);
+        client.follow_build(client.request(Method::PUT, &format!("/v1/templates/{target}{query}")).body(archive)).await
     }
 }
