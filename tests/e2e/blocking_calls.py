@@ -22,6 +22,7 @@ def note(text):
 
 
 def keep(item):
+    """Keeps a file or a socket open for ever, and returns its descriptor."""
     kept.append(item)
     return item.fileno()
 
@@ -53,6 +54,7 @@ def locked_file():
 
 
 def wait(name, *arguments):
+    """Calls a function of the C library that should block for ever, and notes it if the function returns."""
     # A wait that has only timed out is begun again.
     while (result := getattr(libc, name)(*arguments)) == 0:
         pass
@@ -79,6 +81,7 @@ CALLS = [
     ("msgrcv", libc.msgget(0, 0o1600), buffer, 8, 0, 0),
 ]
 
+# A child that was stopped and continued would send this process SIGCHLD.
 if os.fork() == 0:
     time.sleep(1000)
 for number in (signal.SIGCHLD, signal.SIGCONT):

@@ -1,4 +1,7 @@
-"""Drives E2B's Python SDK. The arguments are `sync` or `async`, and the names of the checks to run."""
+"""Drives E2B's Python SDK. The arguments are `sync` or `async`, and the names of the checks to run.
+
+Each check is a function of this file, and its name is printed once it has passed.
+"""
 
 import asyncio
 import http.client
@@ -17,11 +20,12 @@ import e2b
 
 IS_ASYNC = sys.argv[1] == "async"
 Sandbox = e2b.AsyncSandbox if IS_ASYNC else e2b.Sandbox
-DOOR = urlsplit(os.environ["E2B_API_URL"])
+FRONT_DOOR = urlsplit(os.environ["E2B_API_URL"])
 SERVE = "python3 -m http.server 3000 --bind 127.0.0.1"
 
 
 async def do(result):
+    """Awaits a result of the async SDK, and passes on one of the sync SDK, so that one check serves both."""
     return await result if inspect.isawaitable(result) else result
 
 
@@ -30,6 +34,7 @@ def same(seen, expected):
 
 
 async def raises(kind, words, work):
+    """Asserts that `work` raises `kind` with `words` in its message, and returns the error."""
     try:
         await do(work())
     except kind as error:
@@ -50,27 +55,32 @@ async def run(sandbox, line, **options):
 
 
 async def ids(**options):
-    pages, found = Sandbox.list(**options), []
+    """Lists sandboxes, and returns the ids on each page."""
+    pages = Sandbox.list(**options)
+    found = []
     while pages.has_next:
         found.append([item.sandbox_id for item in await do(pages.next_items())])
     return found
 
 
 def get(host, target="/", method="GET", body=None, **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", DOOR.port)
+    """Sends a request to the front door without the SDK, and returns the status and the body."""
+    connection = http.client.HTTPConnection("127.0.0.1", FRONT_DOOR.port)
     connection.request(method, target, body, {"Host": host, **{k.replace("_", "-"): v for k, v in headers.items()}})
     response = connection.getresponse()
     return response.status, response.read().decode()
 
 
 async def lifecycle():
+    """Creates, lists, pauses, snapshots, forks and kills sandboxes."""
     odd = {"a b&c": "é=%20+"}
     one = await do(Sandbox.create(metadata=odd, envs={"A": "a"}, timeout=1000, idempotency_key=sys.argv[1]))
     same((await do(Sandbox.create(idempotency_key=sys.argv[1]))).sandbox_id, one.sandbox_id)
     two = await do(Sandbox.create("base:latest", cpu_count=2, memory_mb=256))
     info = await do(two.get_info())
     same((info.template_id, info.cpu_count, info.memory_mb, info.state), ("base", 2, 256, e2b.SandboxState.RUNNING))
-    first, second = one.sandbox_id, two.sandbox_id
+    first = one.sandbox_id
+    second = two.sandbox_id
     same(await ids(limit=1), [[second], [first]])
     same(await ids(order="asc"), [[first, second]])
     same(await ids(query=e2b.SandboxQuery(metadata=odd)), [[first]])
@@ -98,7 +108,7 @@ async def lifecycle():
         handle = await do(copy.commands.connect(program.pid))
         await do(handle.send_stdin(f"{number}\n"))
         same((await do(handle.wait())).stdout, f"a {number}\n")
-    same([await do(Sandbox.delete_snapshot(snapshot.names[0])) for _ in "12"], [True, False])
+    same([await do(Sandbox.delete_snapshot(snapshot.names[0])) for _ in range(2)], [True, False])
 
     await do(two.commands.run("echo kept > file; sleep 600", background=True, timeout=0))
     await eventually(lambda: two.files.exists("file"))
@@ -111,8 +121,9 @@ async def lifecycle():
 
 
 async def timeouts():
+    """A timeout kills a sandbox, or pauses it. Only one with `auto_resume` then wakes when it is used."""
     lifecycles = [None, {"on_timeout": "pause"}, {"on_timeout": "pause", "auto_resume": True}]
-    mortal, pausing, resuming = every = [await do(Sandbox.create(lifecycle=it)) for it in lifecycles]
+    killed, pausing, resuming = every = [await do(Sandbox.create(lifecycle=it)) for it in lifecycles]
     for sandbox in every:
         await do(sandbox.commands.run("sleep 600", background=True, timeout=0))
         await do(sandbox.set_timeout(1))
@@ -122,7 +133,7 @@ async def timeouts():
         return states == [e2b.SandboxState.PAUSED] * 2
 
     await eventually(have_ended)
-    await raises(e2b.SandboxNotFoundException, "", mortal.get_info)
+    await raises(e2b.SandboxNotFoundException, "", killed.get_info)
     await raises(e2b.SandboxNotRunningException, "", lambda: pausing.files.read("/etc/passwd"))
     same(len(await do(resuming.commands.list())), 1)
     same((await do(resuming.get_info())).state, e2b.SandboxState.RUNNING)
@@ -130,6 +141,7 @@ async def timeouts():
 
 
 async def refusals():
+    """What Hearth does not support is refused by name, and creates no sandbox."""
     for name, options in {
         "mcp": {"template": "base", "mcp": {"exa": {}}},
         "volumeMounts": {"volume_mounts": {"/mnt": "data"}},
@@ -150,8 +162,10 @@ async def refusals():
 
 
 async def commands():
+    """Runs commands in the foreground, in the background and in a terminal."""
     sandbox = await do(Sandbox.create(envs={"A": "a", "PATH": "/mine:/usr/bin:/bin"}))
-    commands, pieces = sandbox.commands, []
+    commands = sandbox.commands
+    pieces = []
     same(
         await run(sandbox, "echo $A $B $PWD $(whoami) $PATH", envs={"B": "b"}),
         "a b /home/user user /mine:/usr/bin:/bin\n",
@@ -211,8 +225,11 @@ async def commands():
 
 
 async def files():
+    """Writes, reads, lists, moves and watches files."""
     sandbox = await do(Sandbox.create())
-    files, content, odd = sandbox.files, os.urandom(3 << 20), 'a/b/é "q" 100%;.txt'
+    files = sandbox.files
+    content = os.urandom(3 << 20)
+    odd = 'a/b/é "q" 100%;.txt'
     same((await do(files.write("a/big", content))).path, "/home/user/a/big")
     await do(files.write("/tmp/stream", io.BytesIO(content), gzip=True))
     for path in ["~/a/big", "/tmp/stream"]:
@@ -223,7 +240,8 @@ async def files():
     await run(sandbox, "ln -s b a/link")
     same([entry.name for entry in await do(files.list("a"))], ["b", "big", "empty", "link"])
     same([entry.name for entry in await do(files.list("a", depth=2))], ["b", odd[4:], "big", "empty", "link"])
-    info, link = await do(files.get_info("a/big")), await do(files.get_info("a/link"))
+    info = await do(files.get_info("a/big"))
+    link = await do(files.get_info("a/link"))
     same(
         (info.type, info.size, info.permissions, info.owner, info.group),
         (e2b.FileType.FILE, 3 << 20, "-rw-r--r--", "user", "user"),
@@ -233,10 +251,10 @@ async def files():
         (link.type, link.symlink_target, link.symlink_target_type),
         (e2b.FileType.SYMLINK, "/home/user/a/b", e2b.FileType.DIR),
     )
-    same([await do(files.make_dir("/srv/c/d", user="root")) for _ in "12"], [True, False])
+    same([await do(files.make_dir("/srv/c/d", user="root")) for _ in range(2)], [True, False])
     same((await do(files.get_info("/srv/c"))).owner, "root")
     same((await do(files.rename("a/b", "new/place"))).path, "/home/user/new/place")
-    for _ in "12":
+    for _ in range(2):
         await do(files.remove("new"))
     same([await do(files.exists(path)) for path in ["new", "a/big/x", "a/link"]], [False, False, True])
     for work in [files.read, files.list, files.get_info, lambda path: files.rename(path, "to")]:
@@ -263,6 +281,7 @@ async def files():
 
 
 async def network():
+    """Network rules hold across a pause, and can be replaced. `sdks.rs` checks what the upstreams received."""
     rules = {
         "api.mock.test": [{"transform": {"headers": {"Authorization": "Bearer sk-given-inline", "X-From": "upstream"}}}]
     }
@@ -287,6 +306,7 @@ async def network():
 
 
 async def ports():
+    """A sandbox's ports and files admit only the right token or signature."""
     public, private = [await do(Sandbox.create(network={"allow_public_traffic": it})) for it in [True, False]]
     for sandbox in [public, private]:
         await do(sandbox.commands.run(f"echo hello > page; {SERVE}", background=True, timeout=0))
@@ -298,7 +318,8 @@ async def ports():
         [get(private.get_host(3000))[0], get(public.get_host(1023))[0], get(public.get_host(3001))[0]], [401, 400, 502]
     )
 
-    envd, page = private.get_host(49983), "/files?path=page"
+    envd = private.get_host(49983)
+    page = "/files?path=page"
     wrong = [
         {},
         {"x_access_token": public._envd_access_token},
@@ -318,25 +339,26 @@ async def ports():
     same([await do(it.kill()) for it in [public, private]], [True, True])
 
 
-class ToTheDoor(socketserver.StreamRequestHandler):
+class WildcardProxy(socketserver.StreamRequestHandler):
     """A proxy that stands in for a wildcard DNS record."""
 
     def handle(self):
         while self.rfile.readline().strip():
             pass
-        door = socket.create_connection(("127.0.0.1", DOOR.port))
+        door = socket.create_connection(("127.0.0.1", FRONT_DOOR.port))
         self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
 
-        def carry(source, sink):
+        def copy_all(source, sink):
             while piece := source.recv(65536):
                 sink.sendall(piece)
 
-        threading.Thread(target=carry, args=[door, self.request], daemon=True).start()
-        carry(self.request, door)
+        threading.Thread(target=copy_all, args=[door, self.request], daemon=True).start()
+        copy_all(self.request, door)
 
 
 async def by_host():
-    proxy = socketserver.ThreadingTCPServer(("127.0.0.1", 0), ToTheDoor)
+    """An SDK that is given only a domain reaches the API and its sandbox by their host names."""
+    proxy = socketserver.ThreadingTCPServer(("127.0.0.1", 0), WildcardProxy)
     proxy.daemon_threads = True
     threading.Thread(target=proxy.serve_forever, daemon=True).start()
     del os.environ["E2B_API_URL"], os.environ["E2B_SANDBOX_URL"]
