@@ -23,12 +23,7 @@ pub(crate) fn changes_the_data_dir(variable: &str) -> bool {
 pub(crate) fn copy_to(data: &Path, program: &Path) {
     static PREPARED: OnceLock<PathBuf> = OnceLock::new();
     let Some(folder) = std::env::var_os("TEST_PREPARED") else { return };
-    let prepared = PREPARED.get_or_init(|| {
-        let mut first = Server::new(program.to_str().unwrap());
-        first.data = PathBuf::from(&folder);
-        first.set_variable("HEARTH_DATA_DIR", folder);
-        first.start().stop().data.clone()
-    });
+    let prepared = PREPARED.get_or_init(|| prepare(folder.into(), program));
 
     fs::create_dir(data).unwrap();
     fs::set_permissions(data, prepared.metadata().unwrap().permissions()).unwrap();
@@ -37,4 +32,14 @@ pub(crate) fn copy_to(data: &Path, program: &Path) {
         let flags = if entry.file_name() == "layers" { "-al" } else { "-a" };
         Output::of(Command::new("cp").arg(flags).arg(entry.path()).arg(data)).success();
     }
+}
+
+/// Starts and stops a server in `folder`, unless an earlier process of this test run has done that. Returns the folder.
+fn prepare(folder: PathBuf, program: &Path) -> PathBuf {
+    if !folder.join("api-key").exists() {
+        let mut server = Server::new(program.to_str().unwrap());
+        server.data = folder.clone();
+        server.set_variable("HEARTH_DATA_DIR", &folder).start().stop();
+    }
+    folder
 }
