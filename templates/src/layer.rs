@@ -75,6 +75,10 @@ mod tests {
 
     #[test]
     fn an_image_is_a_sound_filesystem_with_the_archives_files() {
+        // The quick tier does not install `fsck.erofs`.
+        if std::env::var_os("TEST_QUICK").is_some() {
+            return;
+        }
         let folder = TempDir::new().unwrap();
         let extracted = folder.path().join("extracted");
         let mut fsck = Command::new("fsck.erofs");
