@@ -2,128 +2,212 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
-use std::net::TcpListener;
+use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use hearth_harness::Shared;
 use serde_json::json;
 
+use crate::quotas::Org;
 use crate::*;
 
-/// Serves one request at a time. `answer` gets its number and its head, and gives the status and further headers.
-fn mock(answer: impl Fn(usize, &str) -> &'static str + Send + Sync + 'static) -> (String, Arc<AtomicUsize>) {
-    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let count = Arc::new(AtomicUsize::new(0));
-    let url = format!("http://{}/", listener.local_addr().unwrap());
-    let counter = count.clone();
-    let answer = Arc::new(Mutex::new(answer));
-    std::thread::spawn(move || {
-        for socket in listener.incoming().flatten() {
-            let counter = counter.clone();
-            let answer = answer.clone();
-            std::thread::spawn(move || {
-                let mut lines = BufReader::new(&socket).lines().map_while(Result::ok).peekable();
-                while lines.peek().is_some() {
-                    let head: String = lines.by_ref().take_while(|line| !line.is_empty()).collect();
-                    let status = answer.lock().unwrap()(counter.fetch_add(1, Ordering::Relaxed), &head);
-                    let _ = (&socket)
-                        .write_all(format!("HTTP/1.1 {status}\r\nContent-Length: 8\r\n\r\n<script>").as_bytes());
-                }
-            });
-        }
-    });
-    (url, count)
+/// Gets a request's number and its head, and returns the status and further headers.
+type Answer = fn(usize, &str) -> &'static str;
+
+/// A web server that answers one request at a time. Every response has the body `<script>`.
+struct Target {
+    url: String,
+    answer: Mutex<Answer>,
+    requests: AtomicUsize,
 }
 
-fn loadtest(server: &Server, line: &str) -> (Output, Value) {
-    let output = server.cli(&Vec::from_iter(["loadtest", "--json"].into_iter().chain(line.split(' '))));
-    let report = serde_json::from_str(&output.stdout).unwrap_or_default();
-    (output, report)
+impl Target {
+    fn start(answer: Answer) -> Arc<Self> {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/", listener.local_addr().unwrap());
+        let target = Arc::new(Self { url, answer: Mutex::new(answer), requests: AtomicUsize::new(0) });
+        let accepting = target.clone();
+        std::thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                let serving = accepting.clone();
+                std::thread::spawn(move || serving.serve(&socket));
+            }
+        });
+        target
+    }
+
+    fn serve(&self, mut socket: &TcpStream) {
+        let mut lines = BufReader::new(socket).lines().map_while(Result::ok).peekable();
+        while lines.peek().is_some() {
+            let head: String = lines.by_ref().take_while(|line| !line.is_empty()).collect();
+            let status = self.answer.lock().unwrap()(self.requests.fetch_add(1, Ordering::Relaxed), &head);
+            let _ = socket.write_all(format!("HTTP/1.1 {status}\r\nContent-Length: 8\r\n\r\n<script>").as_bytes());
+        }
+    }
+
+    fn requests(&self) -> usize {
+        self.requests.load(Ordering::Relaxed)
+    }
+}
+
+/// Runs `hearth loadtest --json` with arguments that are separated by spaces.
+fn loadtest(server: &Server, arguments: &str) -> Output {
+    let mut words = vec!["loadtest", "--json"];
+    words.extend(arguments.split(' '));
+    server.cli(&words)
+}
+
+#[track_caller]
+fn report_of(output: &Output) -> Value {
+    serde_json::from_str(&output.stdout).unwrap_or_else(|error| panic!("{error} in {output:?}"))
 }
 
 #[test]
 fn a_stall_counts_against_every_request_that_was_due_in_it_even_if_that_could_not_be_sent() {
-    let (url, count) = mock(|number, _| {
-        std::thread::sleep(Duration::from_secs(if number == 0 { 2 } else { 0 }));
+    let target = Target::start(|number, _| {
+        if number == 0 {
+            std::thread::sleep(Duration::from_secs(2));
+        }
         "200 OK"
     });
-    let (output, report) =
-        loadtest(&unstarted(), &format!("{url} --rate 100 --duration 2s --max-in-flight 1 --threshold p50<900ms"));
+    let arguments = format!("{} --rate 100 --duration 2s --max-in-flight 1 --threshold p50<900ms", target.url);
+    let output = loadtest(&unstarted(), &arguments);
+
     output.failure(1, "not met: p50<900ms");
-    assert_eq!([&report["requests"], &report["errors"]], [count.load(Ordering::Relaxed), 0]);
-    let [p50, max] = ["p50", "max"].map(|name| report["latency_ms"][name].as_f64().unwrap());
-    assert!(report["requests"] == 200 && p50 >= 990.0 && max >= 2000.0, "{report}");
-    assert!(output.stderr.contains("requests waited for --max-in-flight"), "{output:?}");
+    assert_contains(&output.stderr, "requests waited for --max-in-flight");
+    let report = report_of(&output);
+    assert_eq!(target.requests(), 200);
+    assert_eq!(report["requests"], 200);
+    assert_eq!(report["errors"], 0);
+    assert!(report["latency_ms"]["p50"].as_f64().unwrap() >= 990.0, "{report}");
+    assert!(report["latency_ms"]["max"].as_f64().unwrap() >= 2000.0, "{report}");
 }
 
-#[test]
-fn a_file_of_runs_is_split_by_start_and_error_and_gives_a_page_and_a_comparison() {
-    let mut server = unstarted();
-    server.set_variable("HEARTH_API_KEY", "hth_00");
-    let (url, count) = mock(|number, head| match number % 4 {
+/// Runs a file of two runs, with 4 and 8 requests, against a target that fails half of them.
+///
+/// The file is as Windows saves it. The target refuses a request that has Hearth's key or lacks the file's header.
+fn run_file(server: &mut Server, flags: &str) -> Output {
+    let target = Target::start(|number, head| match number % 4 {
         _ if head.contains("hth_") || !head.contains("x-team: a") => "403 No",
         0 => "500 No",
         1 => "429 No\r\nHearth-Error: overloaded",
         _ => "200 OK\r\nHearth-Start: <i>",
     });
+    let url = &target.url;
     let run = format!("[[run]]\r\nurl = '{url}'\r\nheaders = ['X-Team: a']\r\nthresholds = ['errors<=50%']\r\n");
     let file = format!("\u{feff}{run}name = 'trace'\r\nreplay = 'times.csv'\r\n{run}name = '<b>'\r\nburst = 8\r\n");
-    server.folder(
-        "load",
-        &[("runs.toml", &file), ("times.csv", "time\r\n0\r\n0.1\r\n0.1\r\n0.3\r\n"), ("typo.toml", "[[run]]\nrat = 1")],
-    );
-    let (output, report) = loadtest(&server, "-f functions/load/runs.toml --html page.html");
-    assert_eq!((output.code, &report["requests"], &report["errors"]), (0, &json!(12), &json!(6)), "{output:?}");
-    let starts = &report["runs"][1]["by_start"];
-    let errors = &report["runs"][1]["by_error"];
-    assert_eq!([&starts["<i>"], &errors["http_500"], &errors["overloaded"]].map(|group| &group["requests"]), [4, 2, 2]);
-    let page = fs::read_to_string(server.root.path().join("page.html")).unwrap();
-    assert!(page.contains("Latency over time") && page.contains("http_500: &lt;script&gt;") && !page.contains("NaN"));
-    assert!(!page.contains("<script") && !page.contains("<i>") && !page.contains("<h2><b>"));
-    fs::write(server.root.path().join("run.json"), output.stdout).unwrap();
-    assert!(
-        server
-            .cli(&["loadtest", "--compare", "run.json", "run.json"])
-            .success()
-            .lines()
-            .any(|line| line.contains("50.00%") && line.ends_with("+0.0%"))
-    );
-    loadtest(&server, "-f functions/load/runs.toml --expect else").0.failure(1, "no wrong answers");
-
-    let before = count.load(Ordering::Relaxed);
-    for (line, cause) in
-        [("--rate 0", "from 0.001"), ("--rate 1 -c 2", "one of --rate"), ("--every 1s", "goes with --burst")]
-    {
-        loadtest(&server, &format!("{url} {line}")).0.failure(2, cause);
-    }
-    loadtest(&server, "-f functions/load/typo.toml").0.failure(2, "line 2: unknown key `rat`; did you mean `rate`?");
-    assert_eq!(count.load(Ordering::Relaxed), before);
+    server.folder("load", &[("runs.toml", &file), ("times.csv", "time\r\n0\r\n0.1\r\n0.1\r\n0.3\r\n")]);
+    server.set_variable("HEARTH_API_KEY", "hth_00");
+    loadtest(server, format!("-f functions/load/runs.toml {flags}").trim_end())
 }
 
 #[test]
-fn the_tour_passes_through_a_remote_servers_front_door_and_leaves_nothing() {
-    let mut server = started();
-    let key = server.cli(&["org", "create", "acme"]).success();
-    let url = format!("http://{}", server.address);
-    server.set_variable("HEARTH_URL", url).set_variable("HEARTH_API_KEY", key.trim());
-    let (output, report) = loadtest(&server, "--duration 1s --timeout 90s");
+fn a_report_adds_up_all_runs_of_a_file() {
+    let output = run_file(&mut unstarted(), "");
     assert_eq!(output.code, 0, "{output:?}");
-    let runs = report["runs"].as_array().unwrap();
-    assert_eq!(
-        Vec::from_iter(runs.iter().map(|run| &run["name"])),
-        ["warm", "unused", "burst", "sessions", "create", "forks", "webhooks"]
-    );
-    assert!(runs.iter().all(|run| run["requests"] != 0) && runs[0]["pool"][0]["live"].as_u64() > Some(0), "{report}");
-    assert_eq!([&runs[1]["by_start"]["reuse"], &runs[2]["requests"]], [&json!(null), &json!(16)]);
+    assert_eq!(report_of(&output)["requests"], 12);
+    assert_eq!(report_of(&output)["errors"], 6);
+}
 
-    // The check is real: this function gives one sandbox to many calls.
-    loadtest(&server, "--scenario unused --set isolation='reuse' --set pool.max=1 --burst 2")
-        .0
-        .failure(1, "no wrong answers");
-    loadtest(&server, "--scenario create --burst 4 --timeout 20ms").0.failure(1, "no errors");
-    loadtest(&server, "--scenario forks --set pool.max=1").0.failure(2, "that deploys a function");
-    for kind in ["function", "sandbox", "secret"] {
-        assert!(server.cli(&[kind, "list", "--json"]).success().contains("\"items\": []"), "{kind}");
+#[test]
+fn a_report_groups_requests_by_their_outcome() {
+    let burst = report_of(&run_file(&mut unstarted(), ""))["runs"][1].take();
+    assert_eq!(burst["by_start"]["<i>"]["requests"], 4);
+    assert_eq!(burst["by_error"]["http_500"]["requests"], 2);
+    assert_eq!(burst["by_error"]["overloaded"]["requests"], 2);
+}
+
+#[test]
+fn the_page_shows_the_results_with_all_outside_text_escaped() {
+    let mut server = unstarted();
+    run_file(&mut server, "--html page.html").success();
+    let page = fs::read_to_string(server.root.path().join("page.html")).unwrap();
+    assert_contains(&page, "Latency over time");
+    assert_contains(&page, "http_500: &lt;script&gt;");
+    for unwanted in ["NaN", "<script", "<i>", "<h2><b>"] {
+        assert!(!page.contains(unwanted), "the page has {unwanted}");
+    }
+}
+
+#[test]
+fn a_report_compared_with_itself_shows_no_change() {
+    let mut server = unstarted();
+    let report = run_file(&mut server, "").success();
+    fs::write(server.root.path().join("run.json"), report).unwrap();
+    let table = server.cli(&["loadtest", "--compare", "run.json", "run.json"]).success();
+    assert!(table.lines().any(|line| line.contains("50.00%") && line.ends_with("+0.0%")), "{table}");
+}
+
+#[test]
+fn an_answer_without_the_expected_text_fails_the_run() {
+    run_file(&mut unstarted(), "--expect else").failure(1, "no wrong answers");
+}
+
+#[test]
+fn bad_flags_are_refused_before_any_request() {
+    let target = Target::start(|_, _| "200 OK");
+    let cases = [("--rate 0", "from 0.001"), ("--rate 1 -c 2", "one of --rate"), ("--every 1s", "goes with --burst")];
+    for (flags, cause) in cases {
+        loadtest(&unstarted(), &format!("{} {flags}", target.url)).failure(2, cause);
+    }
+    assert_eq!(target.requests(), 0);
+}
+
+#[test]
+fn a_misspelled_key_in_a_file_gets_a_suggestion() {
+    let server = unstarted();
+    server.folder("load", &[("typo.toml", "[[run]]\nrat = 1")]);
+    loadtest(&server, "-f functions/load/typo.toml").failure(2, "line 2: unknown key `rat`; did you mean `rate`?");
+}
+
+/// The built-in scenarios. Each test runs them through the front door, as an org of its own.
+mod scenarios {
+    use super::*;
+
+    static SERVER: Shared<Server> = Shared::new(started);
+
+    /// Runs a load test, and asserts that it leaves nothing behind in its org.
+    fn run_as(org: &str, arguments: &str) -> Output {
+        let server = SERVER.get();
+        let org = Org::create(&server, org);
+        let output = loadtest(&org, arguments);
+        for kind in ["function", "sandbox", "secret"] {
+            assert_contains(&org.cli(&[kind, "list", "--json"]).success(), "\"items\": []");
+        }
+        output
+    }
+
+    #[test]
+    fn the_tour_runs_every_scenario() {
+        let output = run_as("tour", "--duration 1s --timeout 90s");
+        assert_eq!(output.code, 0, "{output:?}");
+        let report = report_of(&output);
+        let runs = report["runs"].as_array().unwrap();
+
+        let names = Vec::from_iter(runs.iter().map(|run| &run["name"]));
+        assert_eq!(names, ["warm", "unused", "burst", "sessions", "create", "forks", "webhooks"]);
+        assert!(runs.iter().all(|run| run["requests"] != 0), "{report}");
+        let [warm, unused, burst, ..] = &runs[..] else { unreachable!() };
+        assert!(warm["pool"][0]["live"].as_u64() > Some(0), "{report}");
+        assert_eq!(unused["by_start"]["reuse"], json!(null));
+        assert_eq!(burst["requests"], 16);
+    }
+
+    #[test]
+    fn the_scenario_unused_notices_a_sandbox_that_is_reused() {
+        let output = run_as("reuses", "--scenario unused --set isolation='reuse' --set pool.max=1 --burst 2");
+        output.failure(1, "no wrong answers");
+    }
+
+    #[test]
+    fn requests_that_time_out_fail_the_run() {
+        run_as("times-out", "--scenario create --burst 4 --timeout 20ms").failure(1, "no errors");
+    }
+
+    #[test]
+    fn a_scenario_without_a_function_refuses_settings() {
+        run_as("sets", "--scenario forks --set pool.max=1").failure(2, "that deploys a function");
     }
 }

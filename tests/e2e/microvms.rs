@@ -1,164 +1,298 @@
 //! The way to a microVM, as far as it can be tested without Firecracker, and then what only Firecracker does.
+//!
+//! `tests/firecracker` picks the tests whose names begin with `on_firecracker`.
 
 use std::collections::HashSet;
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
-use hearth_harness::eventually;
+use hearth_harness::processes::Process;
+use hearth_harness::{Shared, eventually};
 use hearth_runtime::firecracker::Machine;
 use hearth_runtime::{LAYER_IMAGE, Limits};
 use hearth_templates::archive::{Bounds, Content};
 use hearth_templates::{kernel, layer};
+use rustix::process::Signal;
 use serde_json::json;
 
 use crate::*;
 
-/// Gives the server a Firecracker that tells its version, and can do nothing else.
-fn use_dud(server: &mut Server, version: &str) {
-    // By another process: one that this process forks meanwhile would keep the file open for writing.
+/// Makes a server whose Firecracker prints its version, and can do nothing else.
+fn with_fake_firecracker(version: &str) -> Server {
+    let mut server = unstarted();
+    // Another process writes the files, because a child that this one forks meanwhile would keep them open for writing.
     let script = format!(
         r#"for name in firecracker jailer; do printf '#!/bin/sh\necho Dud {version}\n' > $name; chmod +x $name; done"#
     );
     Output::of(Command::new("sh").args(["-c", &script]).current_dir(&server.root)).success();
-    server.set_variable("HEARTH_FIRECRACKER__BINARY", server.root.path().join("firecracker"));
+    let binary = server.root.path().join("firecracker");
+    server.set_variable("HEARTH_FIRECRACKER__BINARY", binary);
+    server
 }
 
-#[test]
-fn the_real_kernel_initramfs_and_root_image_boot_as_far_as_the_guest_under_qemu() {
-    let mut server = unstarted();
-    use_dud(&mut server, "v1.16.1");
+/// Writes a microVM's kernel, initramfs, root image and disk into the server's folder.
+fn write_boot_files(server: &Server, machine: &Machine) {
     let report = server.cli(&["setup", "--runtime", "firecracker"]).success();
     let paths: Vec<_> = report.lines().map(|line| Path::new(line.split_once(": ").unwrap().1)).collect();
-    let image = paths[1];
-    let base = paths[2];
+    let kernel_image = paths[1];
+    let base_template = paths[2];
     let at = |name| server.root.path().join(name);
-    let modules = kernel::modules_archive(Some(&image.with_file_name(kernel::MODULES_FOLDER))).unwrap();
-    fs::write(at("initramfs"), kernel::initramfs(modules, hearth_engine::setup::GUEST)).unwrap();
-    fs::write(at("vmlinux"), kernel::elf_image(image).unwrap()).unwrap();
-    layer::make(base, &at("root"), Content::Root, Bounds { bytes: 1 << 30, entries: 100_000 }, Some(LAYER_IMAGE))
-        .unwrap();
-    let machine = Machine::new(&Limits { memory_bytes: 64 << 20, cpus: 1.0, disk_bytes: 1 << 20 }, 1);
-    machine.format_disk(&at("disk")).unwrap();
 
-    let mut qemu = Command::new("timeout");
-    qemu.current_dir(&server.root).args(
-        "180 qemu-system-x86_64 -M microvm -accel tcg -cpu Nehalem,-cx16,check=off -nodefaults -display none"
-            .split(' '),
-    );
-    qemu.args("-no-reboot -serial file:console -kernel vmlinux -initrd initramfs".split(' '));
-    qemu.args([
-        "-m",
-        &(machine.ram_bytes >> 20).to_string(),
-        "-append",
-        &format!("tsc_early_khz=2000000 {}", machine.command_line()),
-    ]);
+    let modules = kernel::modules_archive(Some(&kernel_image.with_file_name(kernel::MODULES_FOLDER))).unwrap();
+    fs::write(at("initramfs"), kernel::initramfs(modules, hearth_engine::setup::GUEST)).unwrap();
+    fs::write(at("vmlinux"), kernel::elf_image(kernel_image).unwrap()).unwrap();
+    let bounds = Bounds { bytes: 1 << 30, entries: 100_000 };
+    layer::make(base_template, &at("root"), Content::Root, bounds, Some(LAYER_IMAGE)).unwrap();
+    machine.format_disk(&at("disk")).unwrap();
+}
+
+/// Boots the files in `folder` until the guest prints its first line, and returns the console's text.
+fn boot_under_qemu(folder: &Path, machine: &Machine) -> String {
+    let mut command = Command::new("timeout");
+    command.current_dir(folder).stdin(Stdio::null()).args(["180", "qemu-system-x86_64"]);
+    command.args("-M microvm -accel tcg -cpu Nehalem,-cx16,check=off -nodefaults -display none".split(' '));
+    command.args("-no-reboot -serial file:console -kernel vmlinux -initrd initramfs".split(' '));
+    command.args(["-m", &(machine.ram_bytes >> 20).to_string()]);
+    command.args(["-append", &format!("tsc_early_khz=2000000 {}", machine.command_line())]);
     for (id, file) in [("disk", "disk".into()), ("layer", format!("root/{LAYER_IMAGE},readonly=on"))] {
-        qemu.args([
-            "-drive",
-            &format!("id={id},file={file},format=raw,if=none"),
-            "-device",
-            &format!("virtio-blk-device,drive={id}"),
-        ]);
+        command.args(["-drive", &format!("id={id},file={file},format=raw,if=none")]);
+        command.args(["-device", &format!("virtio-blk-device,drive={id}")]);
     }
-    let console = || fs::read_to_string(at("console")).unwrap_or_default();
-    let boot = |_| {
-        let _ = fs::remove_file(at("console"));
-        let mut qemu = qemu.stdin(Stdio::null()).spawn().unwrap();
-        let is_last = |line: &str| line.contains("hearth-guest:") && line.ends_with('\n');
-        while !console().split_inclusive('\n').any(is_last) && qemu.try_wait().unwrap().is_none() {
-            std::thread::sleep(std::time::Duration::from_millis(100));
-        }
-        hearth_harness::processes::Process::find(qemu.id() as i32)
-            .inspect(|qemu| qemu.signal(rustix::process::Signal::TERM));
-        qemu.wait().unwrap();
-        console().contains("hearth-guest: ready on PRETTY_NAME=\"Debian")
-    };
-    // Under QEMU 7.2's emulation, the same kernel now and then crashes in its own initcalls, before any guest runs.
-    assert!((0..5).any(boot), "{}", console());
+
+    let _ = fs::remove_file(folder.join("console"));
+    let console = || fs::read_to_string(folder.join("console")).unwrap_or_default();
+    let is_from_guest = |line: &str| line.contains("hearth-guest:") && line.ends_with('\n');
+    let mut qemu = command.spawn().unwrap();
+    while !console().split_inclusive('\n').any(is_from_guest) && qemu.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(100));
+    }
+    // `timeout` passes SIGTERM on to QEMU, which it could not do with SIGKILL.
+    if let Some(process) = Process::find(qemu.id() as i32) {
+        process.signal(Signal::TERM);
+    }
+    qemu.wait().unwrap();
+    console()
 }
 
 #[test]
-fn auto_passes_over_a_firecracker_that_boots_nothing_and_the_data_dir_keeps_that() {
-    let mut server = unstarted();
-    use_dud(&mut server, "v1.16.0");
-    server.cli(&["setup", "--runtime", "firecracker"]).failure(1, "in v1.16.0, vsock can be dead");
-    use_dud(&mut server, "v1.16.1");
-    server.allow_warning("`firecracker.binary` is set, but is not used");
-    let sandbox = server.set_variable("HEARTH_RUNTIME", "auto").start().create(json!({}));
-    assert_eq!(server.show(&sandbox)["runtime"], "gvisor");
-    assert!(server.cli(&["doctor"]).success().contains("gvisor: Firecracker was passed over: "));
-    // Where there is no KVM, that is the refusal.
-    assert_eq!(server.crash().cli(&["serve", "--runtime", "firecracker"]).code, 1);
-    assert_eq!(server.start().log().matches("Firecracker was passed over").count(), 1);
-    assert_eq!(server.show(&sandbox)["state"], "running");
-    server.stop();
-    assert_eq!(server.cli(&["serve", "--runtime", "firecracker"]).code, 1);
-    assert!(server.start().log().contains("the runtime is gvisor, which the data dir used last"));
+fn the_real_boot_files_get_as_far_as_the_guest_under_qemu() {
+    let server = with_fake_firecracker("v1.16.1");
+    let machine = Machine::new(&Limits { memory_bytes: 64 << 20, cpus: 1.0, disk_bytes: 1 << 20 }, 1);
+    write_boot_files(&server, &machine);
+
+    // Under QEMU 7.2's emulation, the same kernel now and then crashes in its own initcalls, before any guest runs.
+    let mut console = String::new();
+    for _ in 0..5 {
+        console = boot_under_qemu(server.root.path(), &machine);
+        if console.contains("hearth-guest: ready on PRETTY_NAME=\"Debian") {
+            return;
+        }
+    }
+    panic!("the guest did not start:\n{console}");
 }
 
-fn folder(server: &Server, sandbox: &Sandbox) -> PathBuf {
+#[test]
+fn setup_refuses_a_firecracker_with_a_known_fault() {
+    let setup = with_fake_firecracker("v1.16.0").cli(&["setup", "--runtime", "firecracker"]);
+    setup.failure(1, "in v1.16.0, vsock can be dead");
+}
+
+/// Makes a server that chooses its runtime, and has a Firecracker that boots nothing.
+fn with_automatic_runtime() -> Server {
+    let mut server = with_fake_firecracker("v1.16.1");
+    server.set_variable("HEARTH_RUNTIME", "auto").allow_warning("`firecracker.binary` is set, but is not used");
+    server
+}
+
+#[test]
+fn auto_passes_over_a_firecracker_that_boots_nothing() {
+    let mut server = with_automatic_runtime();
+    server.start();
+    assert_eq!(server.show(&server.create_temporary(json!({})))["runtime"], "gvisor");
+    assert_contains(&server.cli(&["doctor"]).success(), "gvisor: Firecracker was passed over: ");
+}
+
+#[test]
+fn a_data_dir_keeps_the_runtime_that_auto_chose() {
+    let mut server = with_automatic_runtime();
+    let sandbox = server.start().create(json!({}));
+    // The message is not checked, because a machine without KVM gives that as the reason.
+    let assert_refuses_firecracker =
+        |server: &Server| assert_eq!(server.cli(&["serve", "--runtime", "firecracker"]).code, 1);
+
+    assert_refuses_firecracker(server.crash());
+    assert_eq!(server.start().log().matches("Firecracker was passed over").count(), 1);
+    assert_eq!(server.show(&sandbox)["state"], "running");
+
+    assert_refuses_firecracker(server.stop());
+    assert_contains(&server.start().log(), "the runtime is gvisor, which the data dir used last");
+}
+
+fn folder_of(server: &Server, sandbox: &Sandbox) -> PathBuf {
     server.data.join("sandboxes").join(&sandbox.0)
 }
 
-fn about_process(folder: &Path, file: &str) -> PathBuf {
-    format!("/proc/{}/{file}", i32::from_le_bytes(fs::read(folder.join("pid")).unwrap().try_into().unwrap())).into()
+/// Returns the folder in `/proc` of a sandbox's Firecracker.
+fn process_of(server: &Server, sandbox: &Sandbox) -> PathBuf {
+    let pid = fs::read(folder_of(server, sandbox).join("pid")).unwrap();
+    format!("/proc/{}", i32::from_le_bytes(pid.try_into().unwrap())).into()
+}
+
+fn memory_file(server: &Server, sandbox: &Sandbox) -> fs::Metadata {
+    folder_of(server, sandbox).join("memory").metadata().unwrap()
+}
+
+/// What the host shows of one sandbox's Firecracker.
+struct Monitor {
+    command_line: String,
+    status: String,
+    cgroup: String,
+    maps: String,
+    uid: u32,
+    sees_the_hosts_files: bool,
+    memory_inode: u64,
+}
+
+impl Monitor {
+    fn of(server: &Server, sandbox: &Sandbox) -> Self {
+        let process = process_of(server, sandbox);
+        let read = |file| fs::read_to_string(process.join(file)).unwrap();
+        Self {
+            command_line: read("cmdline"),
+            status: read("status"),
+            cgroup: read("cgroup"),
+            maps: read("maps"),
+            uid: process.metadata().unwrap().uid(),
+            sees_the_hosts_files: process.join("root/usr").exists(),
+            memory_inode: memory_file(server, sandbox).ino(),
+        }
+    }
+}
+
+/// What was seen as two sessions started, and the first was suspended three times and then adopted after a crash.
+struct Copies {
+    spares: Vec<String>,
+    first: Monitor,
+    second: Monitor,
+    counts_after_wakes: Vec<Value>,
+    /// The inode and creation time of the first session's memory file, after each wake.
+    memory_files_after_wakes: HashSet<(u64, std::time::SystemTime)>,
+    count_after_adoption: Value,
+    debug_log: String,
+}
+
+static COPIES: Shared<Copies> = Shared::new(|| {
+    let mut server = unstarted();
+    server.set_variable("HEARTH_LOG", "debug").start().deploy("timeout = '5m'\npool.warm = 0").success();
+    let spares = eventually(|| spare_folders(&server), |names| names.len() == 2);
+    server.in_session("a", "next(counter)");
+    server.in_session("b", "next(counter)");
+    let session = server.session("a");
+    let first = Monitor::of(&server, &session);
+    let second = Monitor::of(&server, &server.session("b"));
+
+    let mut counts_after_wakes = Vec::new();
+    let mut memory_files_after_wakes = HashSet::new();
+    for _ in 0..3 {
+        server.act(&session, "suspend");
+        counts_after_wakes.push(server.in_session("a", "next(counter)"));
+        let file = memory_file(&server, &session);
+        memory_files_after_wakes.insert((file.ino(), file.created().unwrap()));
+    }
+
+    // A crash at the start of a capture leaves the microVM paused like this.
+    let mut pause = Command::new("curl");
+    pause.arg("--unix-socket").arg(process_of(server.crash(), &session).join("cwd/api"));
+    Output::of(pause.args(["-fsX", "PATCH", "-d", r#"{"state": "Paused"}"#, "http://localhost/vm"])).success();
+    let count_after_adoption = server.start().in_session("a", "next(counter)");
+
+    let debug_log = server.log();
+    Copies { spares, first, second, counts_after_wakes, memory_files_after_wakes, count_after_adoption, debug_log }
+});
+
+fn spare_folders(server: &Server) -> Vec<String> {
+    let entries = fs::read_dir(server.data.join("sandboxes")).unwrap().flatten();
+    let names = entries.map(|entry| entry.file_name().into_string().unwrap());
+    names.filter(|name| name.starts_with("vm-")).collect()
 }
 
 #[test]
 #[ignore = "needs real Firecracker; see tests/firecracker"]
-fn on_firecracker_copies_are_jailed_and_share_memory_and_no_wake_copies_it() {
-    let mut server = unstarted();
-    server.set_variable("HEARTH_LOG", "debug").start().deploy("timeout = '5m'\npool.warm = 0").success();
-    let spares = || {
-        fs::read_dir(server.data.join("sandboxes"))
-            .unwrap()
-            .flatten()
-            .filter_map(|entry| entry.file_name().into_string().ok())
-    };
-    let spares: Vec<_> =
-        eventually(|| spares().filter(|name| name.starts_with("vm-")).collect(), |names: &Vec<_>| names.len() == 2);
-    let [a, b] = ["a", "b"].map(|name| (server.in_session(name, "next(counter)"), server.session(name)).1);
-    let read = |sandbox, file| fs::read_to_string(about_process(&folder(&server, sandbox), file)).unwrap();
-    assert!(spares.iter().any(|name| read(&a, "cmdline").contains(name)), "it was not started ahead");
-    if rustix::process::geteuid().is_root() {
-        let [of_a, of_b] =
-            [&a, &b].map(|sandbox| about_process(&folder(&server, sandbox), "").metadata().unwrap().uid());
-        assert!(of_a != 0 && of_a != of_b && read(&a, "status").contains("CapEff:\t0000000000000000"));
-        assert!(
-            !about_process(&folder(&server, &a), "root/usr").exists() && read(&a, "cgroup").contains("/hearth-vm-")
-        );
-    }
-    let memory = |sandbox| folder(&server, sandbox).join("memory").metadata().unwrap();
-    let is_mapped = |line: &str| line.contains(" rw-p ") && line.contains(&format!(" {} ", memory(&a).ino()));
-    assert!(memory(&a).ino() == memory(&b).ino() && read(&a, "maps").lines().any(is_mapped));
-    let mut files = HashSet::new();
-    for count in 1..=3 {
-        server.act(&a, "suspend");
-        assert_eq!(server.in_session("a", "next(counter)"), count);
-        files.insert((memory(&a).ino(), memory(&a).created().unwrap()));
-    }
-    assert!(files.len() == 1 && memory(&a).ino() != memory(&b).ino(), "{files:?}");
+fn on_firecracker_a_copy_uses_a_process_that_was_started_ahead() {
+    let copies = COPIES.get();
+    assert!(copies.spares.iter().any(|name| copies.first.command_line.contains(name)));
+}
 
-    // As a crash at the start of a capture leaves it.
-    let mut pause = Command::new("curl");
-    pause.arg("--unix-socket").arg(about_process(&folder(server.crash(), &a), "cwd/api"));
-    Output::of(pause.args(["-fsX", "PATCH", "-d", r#"{"state": "Paused"}"#, "http://localhost/vm"])).success();
-    assert_eq!(server.start().in_session("a", "next(counter)"), 4);
+#[test]
+#[ignore = "needs real Firecracker; see tests/firecracker"]
+fn on_firecracker_each_copy_has_a_jail_of_its_own() {
+    // Only root can use the jailer.
+    if !rustix::process::geteuid().is_root() {
+        return;
+    }
+    let Copies { first, second, .. } = &*COPIES.get();
+    assert_ne!(first.uid, 0);
+    assert_ne!(first.uid, second.uid);
+    assert_contains(&first.status, "CapEff:\t0000000000000000");
+    assert_contains(&first.cgroup, "/hearth-vm-");
+    assert!(!first.sees_the_hosts_files);
+}
 
-    let log = server.log();
+#[test]
+#[ignore = "needs real Firecracker; see tests/firecracker"]
+fn on_firecracker_copies_map_one_memory_file_privately() {
+    let Copies { first, second, .. } = &*COPIES.get();
+    assert_eq!(first.memory_inode, second.memory_inode);
+    let inode = format!(" {} ", first.memory_inode);
+    assert!(first.maps.lines().any(|line| line.contains(" rw-p ") && line.contains(&inode)), "{}", first.maps);
+}
+
+#[test]
+#[ignore = "needs real Firecracker; see tests/firecracker"]
+fn on_firecracker_every_wake_reuses_the_sessions_own_memory_file() {
+    let copies = COPIES.get();
+    let files = &copies.memory_files_after_wakes;
+    assert_eq!(copies.counts_after_wakes, [1, 2, 3]);
+    assert_eq!(files.len(), 1, "{files:?}");
+    assert!(files.iter().all(|(inode, _)| *inode != copies.second.memory_inode));
+}
+
+#[test]
+#[ignore = "needs real Firecracker; see tests/firecracker"]
+fn on_firecracker_a_microvm_that_a_crash_left_paused_is_adopted() {
+    assert_eq!(COPIES.get().count_after_adoption, 4);
+}
+
+/// Returns each distinct exchange with Firecracker's API in a debug log, one on a line, without the parts that vary.
+fn distinct_exchanges(log: &str) -> String {
     let mut seen = HashSet::new();
-    let exchanges = log.lines().filter_map(|line| line.split_once("firecracker exchange ")?.1.parse::<Value>().ok());
-    let mut exchanges: Vec<_> = exchanges.filter(|exchange| exchange["answer"]["state"] != "Running").collect();
-    exchanges
-        .iter_mut()
-        .filter_map(|exchange| exchange["answer"].as_object_mut())
-        .for_each(|answer| answer.retain(|name, _| name == "state"));
-    let lines: String =
-        exchanges.iter().map(|exchange| format!("{exchange}\n")).filter(|line| seen.insert(line.clone())).collect();
+    let mut lines = String::new();
+    for line in log.lines() {
+        let Some((_, text)) = line.split_once("firecracker exchange ") else { continue };
+        let Ok(mut exchange) = text.parse::<Value>() else { continue };
+        if exchange["answer"]["state"] == "Running" {
+            continue;
+        }
+        if let Some(answer) = exchange["answer"].as_object_mut() {
+            answer.retain(|name, _| name == "state");
+        }
+        if seen.insert(exchange.to_string()) {
+            lines += &format!("{exchange}\n");
+        }
+    }
+    lines
+}
+
+/// The runtime's unit tests replay this recording.
+#[test]
+#[ignore = "needs real Firecracker; see tests/firecracker"]
+fn on_firecracker_the_recorded_exchanges_are_current() {
+    let exchanges = distinct_exchanges(&COPIES.get().debug_log);
     let recorded = include_str!("../../pool/runtime/src/firecracker/exchanges.jsonl");
-    assert!(lines == recorded, "exchanges.jsonl should now be:\n{lines}");
+    assert!(exchanges == recorded, "exchanges.jsonl should now be:\n{exchanges}");
 }
 
 #[test]
@@ -166,8 +300,8 @@ fn on_firecracker_copies_are_jailed_and_share_memory_and_no_wake_copies_it() {
 fn on_firecracker_a_pooled_function_that_passes_its_memory_is_told_so() {
     let mut server = with_probe("timeout = '5m'\npool.warm = 0\nmemory = '64MiB'");
     server.allow_warning("out of memory");
-    for greed in ["len(b'x' * (200 << 20))", "sh('head -c 200M /dev/zero | tail') and time.sleep(600)"] {
-        server.try_eval(greed).expect_error(502, "function_failed", "out of memory at 64MiB");
+    for hog in ["len(b'x' * (200 << 20))", "sh('head -c 200M /dev/zero | tail') and time.sleep(600)"] {
+        server.try_eval(hog).expect_error(502, "function_failed", "out of memory at 64MiB");
     }
     assert_eq!(server.eval("len(b'x' * (40 << 20))"), 40 << 20);
 }

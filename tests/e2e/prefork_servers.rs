@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
+use hearth_harness::at_once;
+
+use crate::observability::await_log;
 use crate::*;
 
-/// Longer than gunicorn's timeout below, and than the 5 s of uvicorn.
+/// A pause that is longer than the 5 seconds which each master here gives its workers.
 const PAUSE: Duration = Duration::from_secs(6);
 
 const WSGI: &str = "import os, random, time
@@ -22,6 +25,7 @@ const CLUSTER: &str = "const cluster = require('cluster');
 if (cluster.isPrimary) [1, 2].forEach(() => cluster.fork());
 else require('http').createServer((_, response) => response.end(String(Math.random()))).listen(process.env.PORT);";
 
+/// Starts a server whose function installs `package`, and runs `command` on the module `app`.
 fn with_python_server(package: &str, command: &str, program: &str) -> Server {
     let server = started();
     let procfile = format!("web: {command}");
@@ -30,28 +34,38 @@ fn with_python_server(package: &str, command: &str, program: &str) -> Server {
     server
 }
 
-/// Also shows that the workers are copies, and have been reseeded.
-fn assert_workers_survive(server: &Server) {
+/// The two ways to stop a sandbox for a while. Each is also the name of the session that undergoes it.
+const ACTIONS: [&str; 2] = ["pause", "suspend"];
+
+/// Lists the processes of the master and its workers.
+fn list_processes(server: &Server, session: &str) -> String {
+    let list = "for p in /proc/[0-9]*; do grep -qsE 'python|node|uwsgi|corn' $p/comm && echo $p; done; true";
+    server.run(&server.session_of_app(session), list)
+}
+
+/// Starts the two sessions, and asserts that their workers are reseeded copies of running ones.
+fn start_sessions(server: &Server) {
     let snapshot = server.get("/v1/functions/app").json()["snapshot"].take();
     assert_eq!(snapshot["taken"], "after_start", "{snapshot}");
-    let actions = ["pause", "suspend"];
-    let drawn = actions.map(|session| server.call_session(session).expect(200).text());
-    assert_ne!(drawn[0], drawn[1]);
+    let [first, second] = ACTIONS.map(|session| server.call_session(session).expect(200).text());
+    assert_ne!(first, second);
+}
 
-    let list_processes = "for p in /proc/[0-9]*; do grep -qsE 'python|node|uwsgi|corn' $p/comm && echo $p; done; true";
-    let processes = |session| server.run(&server.session_of_app(session), list_processes);
-    let before = actions.map(processes);
-    assert!(before[0].lines().count() >= 3, "{before:?}");
-    for action in actions {
+fn assert_workers_survive(server: &Server) {
+    start_sessions(server);
+    let before = ACTIONS.map(|session| list_processes(server, session));
+    assert!(before[0].lines().count() >= 3, "there should be a master and two workers: {before:?}");
+
+    for action in ACTIONS {
         server.act(&server.session_of_app(action), action);
     }
     std::thread::sleep(PAUSE);
-    for session in actions {
-        // The master gets the time in which it would act.
-        server.run(&server.session_of_app(session), "sleep 2");
-        server.call_session(session).expect(200);
-    }
-    assert_eq!(actions.map(processes), before);
+    at_once(ACTIONS.len(), |index| {
+        // This gives the master time to replace its workers, if it takes them for hung.
+        server.run(&server.session_of_app(ACTIONS[index]), "sleep 2");
+        server.call_session(ACTIONS[index]).expect(200);
+    });
+    assert_eq!(ACTIONS.map(|session| list_processes(server, session)), before);
 }
 
 #[test]
@@ -63,7 +77,7 @@ fn gunicorns_workers_survive() {
 fn gunicorn_still_ends_a_worker_that_hangs() {
     let server = with_python_server("gunicorn==23.*", "gunicorn --timeout 5 app:app", WSGI);
     assert_eq!(server.get("/fn/app/hang").status, 500);
-    hearth_harness::eventually(|| server.cli(&["logs", "app"]).success(), |log| log.contains("WORKER TIMEOUT"));
+    await_log(&server, "app", "WORKER TIMEOUT");
 }
 
 #[test]

@@ -5,10 +5,17 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use hearth_harness::Helper;
+use hearth_harness::{Helper, Shared};
 use serde_json::json;
 
 use crate::*;
+
+/// Gives the server a download cache of its own, with runsc and a link to the base template. Returns that folder.
+pub fn link_own_cache(server: &mut Server) -> PathBuf {
+    let base_template = server.use_own_cache();
+    std::os::unix::fs::symlink(&server.installed()[1], &base_template).unwrap();
+    base_template.parent().unwrap().into()
+}
 
 fn run_script(script: &str, arguments: &[&Path]) {
     Output::of(Command::new("sh").args(["-ec", script, "sh"]).args(arguments)).success();
@@ -41,21 +48,19 @@ fn pack_release(programs: &Path) -> PathBuf {
     folder.join("gvisor.tar.zstd")
 }
 
-/// Returns the mock, and the URL of the release that `pack_release` has put into the server's folder.
+/// Serves the release that `pack_release` has put into the server's folder. Returns the mock and the release's URL.
 fn serve_release(server: &Server) -> (Helper, String) {
     let mock = Helper::start(server, &["python3", "-um", "http.server", "--bind", "127.0.0.1", "0"], "(http://");
     let url = format!("http://{}/release", mock.address.split('/').next().unwrap());
     (mock, url)
 }
 
-/// Its cache folder holds a runsc of July 2024, and it has none on `PATH`.
+/// Makes a server whose cache holds a runsc of July 2024, and which finds no other on `PATH`.
 fn with_old_runsc() -> Server {
     let mut server = unstarted();
-    let base = server.use_own_cache();
-    std::os::unix::fs::symlink(&server.installed()[1], &base).unwrap();
-    let cache = base.parent().unwrap();
+    let cache = link_own_cache(&mut server);
     let _ = fs::remove_dir_all(cache.join("gvisor-bin"));
-    copy_with_date(&server.default_runsc(), cache, "20240729");
+    copy_with_date(&server.default_runsc(), &cache, "20240729");
     server.set_variable("PATH", "/nonexistent");
     server
 }
@@ -63,7 +68,7 @@ fn with_old_runsc() -> Server {
 #[test]
 fn doctor_warns_of_an_old_runsc() {
     let server = with_old_runsc();
-    // Without a base template, it tries no sandbox.
+    // Without a base template, the doctor starts no trial sandbox, which saves time.
     fs::remove_file(server.root.path().join("cache").join(server.installed()[1].file_name().unwrap())).unwrap();
     let report: Value = serde_json::from_str(&server.cli(&["doctor", "--json"]).stdout).unwrap();
     let finding = report["items"].as_array().unwrap().iter().find(|item| item["check"] == "runsc").unwrap();
@@ -71,42 +76,85 @@ fn doctor_warns_of_an_old_runsc() {
     assert!(finding["detail"].as_str().unwrap().contains("lacks security fixes"), "{finding}");
 }
 
+/// What was seen as a server started on an old runsc, and then again once it could fetch gVisor's release.
 /// With `TEST_RUNSC`, the release holds that runsc, so two real builds meet.
-#[test]
-fn a_server_leaves_an_old_runsc_once_it_can_fetch_the_release_and_its_sessions_still_wake() {
+struct Upgrade {
+    log_without_release: String,
+    log_with_release: String,
+    birth_under_old_runsc: Value,
+    /// The next count and the `BIRTH` of the session that was suspended under the old runsc.
+    old_session: Value,
+    birth_of_new_session: Value,
+    toolkits: usize,
+}
+
+static UPGRADE: Shared<Upgrade> = Shared::new(|| {
     let mut server = with_old_runsc();
     server.start().deploy("pool.warm = 0").success();
-    let birth = server.in_session("a", "[next(counter), BIRTH]")[1].take();
-    let first_log = server.stop().log();
-    let is_fallback = |line: &str| line.contains(" WARN ") && line.contains("current release could not be fetched");
-    assert!(first_log.lines().any(is_fallback), "{first_log}");
+    let birth_under_old_runsc = server.in_session("a", "[next(counter), BIRTH]")[1].take();
+    let log_without_release = server.stop().log();
 
     let programs = server.root.path().join("programs");
     copy_with_date(&server.installed()[0], &programs, "20990105");
     pack_release(&programs);
     let (_mock, url) = serve_release(&server);
     server.set_variable("HEARTH_GVISOR__RELEASE_URL", url).allow_warning("another build of gvisor").start();
-    assert!(!server.log()[first_log.len()..].contains("lacks security fixes"));
-    assert_eq!(server.in_session("a", "[next(counter), BIRTH]"), json!([1, birth]));
-    assert_ne!(server.in_session("b", "BIRTH"), birth);
-    assert_eq!(server.stored("toolkit").len(), 2);
+    Upgrade {
+        log_with_release: server.log()[log_without_release.len()..].into(),
+        log_without_release,
+        birth_under_old_runsc,
+        old_session: server.in_session("a", "[next(counter), BIRTH]"),
+        birth_of_new_session: server.in_session("b", "BIRTH"),
+        toolkits: server.stored("toolkit").len(),
+    }
+});
+
+#[test]
+fn a_server_that_cannot_fetch_the_release_warns_of_that() {
+    let log = &UPGRADE.get().log_without_release;
+    let is_warning = |line: &str| line.contains(" WARN ") && line.contains("current release could not be fetched");
+    assert!(log.lines().any(is_warning), "{log}");
 }
 
 #[test]
-fn the_image_gets_a_release_with_its_helper_programs_only_if_the_checksum_matches() {
+fn a_server_leaves_an_old_runsc_once_it_can_fetch_the_release() {
+    let upgrade = UPGRADE.get();
+    assert!(!upgrade.log_with_release.contains("lacks security fixes"));
+    assert_ne!(upgrade.birth_of_new_session, upgrade.birth_under_old_runsc);
+}
+
+#[test]
+fn a_session_of_the_old_runsc_still_wakes() {
+    let upgrade = UPGRADE.get();
+    assert_eq!(upgrade.old_session, json!([1, upgrade.birth_under_old_runsc]));
+    assert_eq!(upgrade.toolkits, 2);
+}
+
+/// Runs the container image's `install-runsc` on a release, after `tamper` has seen the release's archive.
+/// Returns the exit code, and whether runsc and its helper program were installed.
+fn install_release(tamper: impl Fn(&Path)) -> (i32, [bool; 2]) {
     let server = unstarted();
-    let archive = pack_release(&server.folder("../programs", &[("runsc", "a"), ("gvisor-bin/gvisor_sentry", "b")]));
+    tamper(&pack_release(&server.folder("../programs", &[("runsc", "a"), ("gvisor-bin/gvisor_sentry", "b")])));
     let (_mock, url) = serve_release(&server);
-    let install = |name: &str| {
-        let folder = server.root.path().join(name);
-        fs::create_dir(&folder).unwrap();
-        let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/install-runsc"));
-        let code = Output::of(script.arg(&folder).arg(&url).env("no_proxy", "127.0.0.1")).code;
-        (code, ["runsc", "gvisor-bin/gvisor_sentry"].map(|file| folder.join(file).exists()))
+    let folder = server.root.path().join("installed");
+    fs::create_dir(&folder).unwrap();
+
+    let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/install-runsc"));
+    let code = Output::of(script.arg(&folder).arg(&url).env("no_proxy", "127.0.0.1")).code;
+    (code, ["runsc", "gvisor-bin/gvisor_sentry"].map(|file| folder.join(file).exists()))
+}
+
+#[test]
+fn the_image_gets_a_release_with_its_helper_programs() {
+    assert_eq!(install_release(|_| {}), (0, [true, true]));
+}
+
+#[test]
+fn the_image_gets_nothing_of_a_release_whose_checksum_differs() {
+    let change_checksum = |archive: &Path| {
+        fs::write(archive.with_extension("zstd.sha512"), format!("{}  gvisor.tar.zstd\n", "0".repeat(128))).unwrap();
     };
-    assert_eq!(install("genuine"), (0, [true, true]));
-    fs::write(archive.with_extension("zstd.sha512"), format!("{}  gvisor.tar.zstd\n", "0".repeat(128))).unwrap();
-    assert_eq!(install("tampered"), (1, [false, false]));
+    assert_eq!(install_release(change_checksum), (1, [false, false]));
 }
 
 #[test]
@@ -125,7 +173,7 @@ fn what_runsc_mounts_does_not_appear_on_the_host() {
     assert!(!mounts.contains(server.data.to_str().unwrap()), "{mounts}");
 }
 
-/// Only a newer runsc, which `TEST_RUNSC` names, is at risk.
+/// This can fail only on a newer runsc than the default, which `TEST_RUNSC` names.
 #[test]
 fn an_idle_process_survives_many_pauses_in_a_row() {
     let server = with_probe("pool.warm = 0");
@@ -144,12 +192,14 @@ fn a_live_session_whose_code_is_lost_does_not_keep_the_server_from_starting() {
     server.in_session("a", "1");
     let session = server.session("a");
     let other = server.create(json!({"memory": "128MiB"}));
+
     server.crash();
     for code in server.stored("code") {
         fs::remove_dir_all(server.data.join("layers").join(code.file_name().unwrap())).unwrap();
         fs::remove_dir_all(code).unwrap();
     }
     server.allow_warning("missing from the store").start();
+
     assert_eq!(server.show(&session)["state"], "failed");
     assert_eq!(server.run(&other, "echo adopted"), "adopted\n");
 }

@@ -1,32 +1,38 @@
-//! `protocol = "stdio"`.
+//! `protocol = "stdio"`, which runs a command for each request, as CGI does.
 
+use hearth_harness::Shared;
+
+use crate::forwarding::all_bytes;
+use crate::observability::await_log;
 use crate::*;
 
-/// Its script runs the header `X-Script`.
-fn with_shell(settings: &str) -> Server {
-    let server = started();
-    let settings = format!("protocol = 'stdio'\ncommand = 'eval \"$HTTP_X_SCRIPT\"'\n{settings}");
-    server.deploy_folder(&server.folder("probe", &[("hearth.toml", &settings)])).success();
+/// A server whose function `probe` is a shell.
+static SERVER: Shared<Server> = Shared::new(|| {
+    let mut server = started();
+    server.allow_warning("exited with code").allow_warning("did not answer");
+    deploy_shell(&server, "probe", "env.HTTP_OWN = 'mine'");
     server
+});
+
+/// Deploys a function that runs the header `X-Script` in a shell.
+fn deploy_shell(server: &Server, name: &str, settings: &str) {
+    let settings = format!("protocol = 'stdio'\ncommand = 'eval \"$HTTP_X_SCRIPT\"'\n{settings}");
+    server.deploy_folder(&server.folder(name, &[("hearth.toml", &settings)])).success();
 }
 
-fn run(server: &Server, script: &str, body: &[u8]) -> Reply {
-    server.send("POST /fn/probe", &[("X-Script", script)], body)
+fn run(script: &str, body: &[u8]) -> Reply {
+    SERVER.get().send("POST /fn/probe", &[("X-Script", script)], body)
+}
+
+#[track_caller]
+fn assert_has_line(text: &str, line: &str) {
+    assert!(text.lines().any(|found| found == line), "no {line} in {text}");
 }
 
 #[test]
-fn the_request_is_in_variables_and_stdin_and_the_response_is_stdout() {
-    let server = with_shell("env.HTTP_OWN = 'mine'");
-    let headers = [
-        ("X-Script", "env"),
-        ("X-A", "$(id) 'q'"),
-        ("X_A", "forged"),
-        ("Own", "forged"),
-        ("Proxy", "forged"),
-        ("Content-Type", "a/b"),
-    ];
-    let reply = server.send("PUT /fn/probe/a%20b/c?x=%26", &headers, b"unread").expect(200);
-    let told = reply.text();
+fn the_requests_head_is_in_variables() {
+    let headers = [("X-Script", "env"), ("X-A", "$(id) 'q'"), ("Content-Type", "a/b")];
+    let variables = SERVER.get().send("PUT /fn/probe/a%20b/c?x=%26", &headers, b"unread").expect(200).text();
     for line in [
         "REQUEST_METHOD=PUT",
         "PATH_INFO=/a b/c",
@@ -35,64 +41,120 @@ fn the_request_is_in_variables_and_stdin_and_the_response_is_stdout() {
         "CONTENT_LENGTH=6",
         "CONTENT_TYPE=a/b",
         "HTTP_X_A=$(id) 'q'",
-        "HTTP_OWN=mine",
         "REMOTE_ADDR=127.0.0.1",
     ] {
-        assert!(told.lines().any(|found| found == line), "no {line} in {told}");
+        assert_has_line(&variables, line);
     }
-    assert!(!told.contains("forged") && !told.contains(&server.key), "{told}");
-    assert_eq!(reply.header("content-type"), "text/plain; charset=utf-8");
+}
 
+#[test]
+fn a_header_cannot_replace_another_variable() {
+    let headers = [("X-Script", "env"), ("X-A", "real"), ("X_A", "forged"), ("Own", "forged"), ("Proxy", "forged")];
+    let variables = SERVER.get().send("GET /fn/probe", &headers, b"").expect(200).text();
+    assert_has_line(&variables, "HTTP_X_A=real");
+    assert_has_line(&variables, "HTTP_OWN=mine");
+    assert!(!variables.contains("forged"), "{variables}");
+}
+
+#[test]
+fn the_callers_key_is_in_no_variable() {
+    let server = SERVER.get();
+    assert!(!run("env", b"").expect(200).text().contains(&server.key));
+}
+
+#[test]
+fn the_response_is_plain_text_by_default() {
+    assert_eq!(run("echo text", b"").expect(200).header("content-type"), "text/plain; charset=utf-8");
+}
+
+#[test]
+fn any_bytes_pass_from_stdin_to_stdout() {
     for size in [0, 1 << 20, 10 << 20] {
-        let body: Vec<u8> = (0..=255).cycle().take(size).collect();
-        assert!(run(&server, "cat /dev/stdin", &body).expect(200).body == body, "{size} bytes were changed");
+        let body = all_bytes(size);
+        assert!(run("cat /dev/stdin", &body).expect(200).body == body, "{size} bytes were changed");
     }
-    assert_eq!(run(&server, "echo unread", &vec![0; 300 << 10]).expect(200).text(), "unread\n");
-    assert_eq!(run(&server, "sleep 600 & echo soon", b"").expect(200).text(), "soon\n");
+}
+
+#[test]
+fn a_command_need_not_read_the_body() {
+    assert_eq!(run("echo unread", &vec![0; 300 << 10]).expect(200).text(), "unread\n");
+}
+
+#[test]
+fn the_response_does_not_wait_for_a_background_process() {
+    assert_eq!(run("sleep 600 & echo soon", b"").expect(200).text(), "soon\n");
+}
+
+#[test]
+fn a_head_request_gets_the_length_without_the_body() {
+    let server = SERVER.get();
     let mut wire = server.wire();
-    let head =
-        wire.exchange("HEAD /fn/probe", &[("X-API-Key", &server.key), ("X-Script", "echo four")], b"").expect(200);
-    assert_eq!(head.header("content-length"), "5");
+    let head = wire.exchange("HEAD /fn/probe", &[("X-API-Key", &server.key), ("X-Script", "echo four")], b"");
+    assert_eq!(head.expect(200).header("content-length"), "5");
+    // A body would be taken for the start of this response.
     wire.exchange("GET /healthz", &[], b"").expect(200);
 }
 
 #[test]
-fn a_run_that_fails_is_an_error_and_one_that_hangs_ends_its_sandbox() {
-    let mut server = with_shell("timeout = '3s'\npool.max = 1");
-    server.allow_warning("exited with code").allow_warning("did not answer");
-    let failed = run(&server, "echo half; echo why >&2; exit 3", b"");
-    failed.expect_error(502, "function_failed", "exited with code 3");
-    let hung = run(&server, "sleep 600", b"");
-    hung.expect_error(504, "timeout", "within 3s");
-    assert_eq!(failed.header("hearth-sandbox"), hung.header("hearth-sandbox"));
-    assert_ne!(run(&server, "true", b"").expect(200).header("hearth-sandbox"), hung.header("hearth-sandbox"));
-    let log = server.cli(&["logs", "probe"]).success();
-    assert!(log.contains("stderr why") && log.contains("failed: the function did not answer"), "{log}");
-
-    let mut late = server.script("GET", &[], "head -c 5000000 /dev/zero; exit 4");
-    late.head().expect(200);
-    assert!(
-        std::iter::repeat_with(|| late.chunk())
-            .find(|chunk| !chunk.as_ref().is_ok_and(|chunk| !chunk.is_empty()))
-            .unwrap()
-            .is_err()
-    );
+fn a_command_that_fails_gives_a_502_with_its_stderr_in_the_log() {
+    run("echo half; echo why >&2; exit 3", b"").expect_error(502, "function_failed", "exited with code 3");
+    await_log(&SERVER.get(), "probe", "stderr why");
 }
 
 #[test]
-fn the_shell_starter_works_as_written_and_as_windows_saves_it() {
-    let server = started();
-    server.cli(&["new", "shell", "hello"]).success();
-    let read = |name: &str| std::fs::read_to_string(server.root.path().join("hello").join(name)).unwrap();
-    let saved = format!("\u{feff}{}", read("run.sh").replace('\n', "\r\n"));
-    let copy = server.folder("hello", &[("run.sh", &saved), ("hearth.toml", &read("hearth.toml"))]);
-    for folder in [server.root.path().join("hello"), copy] {
-        server.deploy_folder(&folder).success();
-        assert_eq!(
-            server.cli(&["invoke", "hello", "/a", "-d", "abc"]).success(),
-            "Hello from a shell! You sent POST /a, with 3 bytes.\n"
-        );
+fn a_command_that_fails_after_much_output_breaks_the_response_off() {
+    let server = SERVER.get();
+    let mut wire = server.script("GET", &[], "head -c 5000000 /dev/zero; exit 4");
+    wire.head().expect(200);
+    while let Ok(chunk) = wire.chunk() {
+        assert!(!chunk.is_empty(), "the response ended as if it were whole");
     }
-    let missing = server.folder("hello", &[("hearth.toml", "protocol = 'stdio'\ncommand = ['./absent']")]);
-    server.deploy_folder(&missing).failure(1, "there is no such program");
+}
+
+#[test]
+fn only_a_command_that_hangs_ends_its_sandbox() {
+    let server = SERVER.get();
+    deploy_shell(&server, "single", "timeout = '3s'\npool.max = 1");
+    let run = |script| server.send("POST /fn/single", &[("X-Script", script)], b"");
+
+    let failed = run("exit 3");
+    let hung = run("sleep 600");
+    let next = run("true").expect(200);
+
+    hung.expect_error(504, "timeout", "within 3s");
+    assert_eq!(hung.header("hearth-sandbox"), failed.header("hearth-sandbox"));
+    assert_ne!(next.header("hearth-sandbox"), hung.header("hearth-sandbox"));
+    await_log(&server, "single", "failed: the function did not answer");
+}
+
+#[track_caller]
+fn assert_greets(server: &Server, function: &str) {
+    let answer = server.cli(&["invoke", function, "/a", "-d", "abc"]).success();
+    assert_eq!(answer, "Hello from a shell! You sent POST /a, with 3 bytes.\n");
+}
+
+#[test]
+fn the_shell_starter_works_as_written() {
+    let server = SERVER.get();
+    server.cli(&["new", "shell", "hello"]).success();
+    server.cli(&["deploy", "hello"]).success();
+    assert_greets(&server, "hello");
+}
+
+#[test]
+fn the_shell_starter_works_as_windows_saves_it() {
+    let server = SERVER.get();
+    server.cli(&["new", "shell", "windows"]).success();
+    let read = |name: &str| std::fs::read_to_string(server.root.path().join("windows").join(name)).unwrap();
+    let script = format!("\u{feff}{}", read("run.sh").replace('\n', "\r\n"));
+    let folder = server.folder("windows", &[("run.sh", &script), ("hearth.toml", &read("hearth.toml"))]);
+    server.deploy_folder(&folder).success();
+    assert_greets(&server, "windows");
+}
+
+#[test]
+fn a_command_that_does_not_exist_fails_the_deploy() {
+    let server = SERVER.get();
+    let folder = server.folder("absent", &[("hearth.toml", "protocol = 'stdio'\ncommand = ['./absent']")]);
+    server.deploy_folder(&folder).failure(1, "there is no such program");
 }

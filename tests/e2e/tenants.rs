@@ -1,6 +1,5 @@
 //! Neither an org nor a caller with no key can use up what belongs to another.
 
-use aws_lc_rs::hmac;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use hearth_harness::eventually;
@@ -8,11 +7,13 @@ use serde_json::json;
 
 use crate::queue::{ASYNC, accepted};
 use crate::quotas::act_as;
+use crate::webhooks::github_signature;
 use crate::*;
 
 const WEBHOOK: &str = "pool.warm = 0\n[[webhook]]\nscheme = 'github'\nsecret = 'hook'\npath = '/events'";
 const HOOK_SECRET: &str = "shared with the sender";
 
+/// Sets quotas of the default org.
 fn set_quotas(server: &Server, quotas: Value) {
     server.api("PATCH /orgs/default", json!({"quotas": quotas})).expect(200);
 }
@@ -38,12 +39,11 @@ fn with_webhook() -> Server {
 }
 
 fn deliver_signed_with(server: &Server, secret: &str) -> Reply {
-    let signature = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), b"{}");
-    let header = format!("sha256={}", hex::encode(signature));
-    server.wire().exchange("POST /hooks/probe", &[("X-Hub-Signature-256", &header)], b"{}")
+    let signature = github_signature(secret, b"{}");
+    server.wire().exchange("POST /hooks/probe", &[("X-Hub-Signature-256", &signature)], b"{}")
 }
 
-/// A tar.gz with one file.
+/// Returns a tar.gz with one file.
 fn archive(name: &str, content: &[u8]) -> Vec<u8> {
     let mut tar = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
     let mut header = tar::Header::new_gnu();
@@ -53,6 +53,7 @@ fn archive(name: &str, content: &[u8]) -> Vec<u8> {
     tar.into_inner().unwrap().finish().unwrap()
 }
 
+/// Returns the upload for a build of one step.
 fn recipe(step: &str) -> Vec<u8> {
     archive(".hearth-recipe.toml", format!("from = 'base'\nsteps = ['{step}']").as_bytes())
 }
@@ -69,13 +70,18 @@ fn start_endless_build(server: &Server, name: &str) -> (Wire, bool) {
     (wire, line.contains("sleep 600"))
 }
 
+/// Makes the server believe that its disk has this many bytes free.
+fn pretend_free_disk(server: &Server, bytes: u64) {
+    std::fs::write(server.root.path().join("free-disk"), bytes.to_string()).unwrap();
+}
+
 /// Uploads a root that holds this many MiB of zeros, as the org of `key`.
 fn upload_source(server: &Server, key: &str, mebibytes: usize) -> Reply {
     let body = archive("zeros", &vec![0; mebibytes << 20]);
     server.wire().exchange(&format!("PUT /v1/sources/{mebibytes:032x}"), &[("X-API-Key", key)], &body)
 }
 
-/// A server, and the key of an org whose unpacked releases may take 8 MiB.
+/// Starts a server, and returns it with the key of an org whose unpacked releases may take 8 MiB.
 fn with_small_storage_quota() -> (Server, String) {
     let server = started();
     let key = create_org(&server);
@@ -137,7 +143,7 @@ fn a_function_that_can_never_fit_the_quota_is_refused_before_its_build() {
 }
 
 #[test]
-fn a_build_counts_against_the_quota_and_the_hosts_memory() {
+fn a_build_counts_as_one_of_the_orgs_sandboxes() {
     let server = started();
     set_quotas(&server, json!({"memory": "1GiB"}));
     let _build = start_endless_build(&server, "endless");
@@ -170,9 +176,10 @@ fn a_rotation_that_fails_for_one_function_still_reaches_the_others() {
     let settings = "pool.warm = 0\n[secret_env]\nVALUE = 'shared'";
     let server = started();
     set_secret(&server, "shared", "old").expect(200);
-    server.deploy_folder(&server.folder("first", &[("main.py", PROBE), ("hearth.toml", settings)])).success();
+    NamedProbe::deployed(&server, "first", settings);
     server.deploy(settings).success();
     assert_eq!(server.eval("os.environ['VALUE']"), "old");
+
     server.arm("renewal-of-first", "fail");
     let reply = set_secret(&server, "shared", "new");
     assert_eq!(server.eval("os.environ['VALUE']"), "new");
@@ -180,7 +187,7 @@ fn a_rotation_that_fails_for_one_function_still_reaches_the_others() {
 }
 
 #[test]
-fn an_org_with_10000_secrets_can_rotate_them_but_not_add_one() {
+fn the_limit_of_10000_secrets_refuses_only_new_ones() {
     let server = started();
     server.sql(
         "WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 9999)
@@ -202,7 +209,7 @@ fn sources_count_by_their_unpacked_size() {
 fn a_source_of_an_org_with_no_quota_must_leave_half_of_the_free_disk() {
     let server = started();
     let key = create_org(&server);
-    std::fs::write(server.root.path().join("free-disk"), (8 << 20).to_string()).unwrap();
+    pretend_free_disk(&server, 8 << 20);
     upload_source(&server, &key, 5).expect_error(413, "too_large", "share of the server's free disk");
     upload_source(&server, &key, 3).expect(200);
 }
@@ -213,7 +220,7 @@ fn an_orgs_sandbox_ends_before_it_fills_the_hosts_disk() {
     let key = create_org(&server);
     act_as(server.allow_warning("share of the server's disk"), &key);
     server.deploy("disk = '1TiB'").success();
-    std::fs::write(server.root.path().join("free-disk"), (64 << 20).to_string()).unwrap();
+    pretend_free_disk(&server, 64 << 20);
     let write = "sh('head -c 100M /dev/zero > /tmp/big; sleep 600')";
     server.try_eval(write).expect_error(502, "function_failed", "their share of the server's disk");
 }
@@ -251,6 +258,7 @@ fn the_bodies_of_commands_count_against_the_orgs_share_of_memory() {
     wires[refused].reply().expect_error(429, "overloaded", "too many large requests");
 }
 
+/// Returns whether the server has answered, without waiting and without reading the answer.
 fn has_answer(wire: &Wire) -> bool {
     let flags = rustix::net::RecvFlags::PEEK | rustix::net::RecvFlags::DONTWAIT;
     rustix::net::recv(wire.0.get_ref(), &mut [0], flags).is_ok()

@@ -1,108 +1,209 @@
-//! What earlier builds have stored.
+//! This build opens what earlier builds have stored.
 
 use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use hearth_link::handshake::GUEST_VERSION;
 use serde_json::json;
 
 use crate::*;
 
-const THIS_GUEST: &[u8] = hearth_engine::setup::GUEST;
+/// The data dirs in `tests/fixtures`. Each test checks all of them.
+mod old_data_dirs {
+    use hearth_harness::Shared;
 
-fn open_fixture(fixture: &Path) {
-    let mut server = unstarted();
-    fs::create_dir(&server.data).unwrap();
-    Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
-    // It lacks its Debian root, so today's stands in for that.
-    server.allow_warning("missing from the store").start().stop();
-    let base = "SELECT object FROM releases r JOIN template_tags t ON t.release_id = r.id WHERE template = 'base'";
-    server.sql(&format!("UPDATE releases SET object = ({base}) WHERE parent IS NULL"));
-    let doctor = server.cli(&["doctor"]).success();
-    assert!(doctor.contains("0 of 1 can be woken") && doctor.contains("cannot be woken here"), "{doctor}");
+    use super::*;
 
-    let key = |name: &str| fs::read_to_string(server.data.join(name)).unwrap().trim().to_owned();
-    let acme = key("acme-key");
-    let limited = key("limited-key");
-    let answer = server.start().wire().exchange("POST /fn/app/a", &[("X-API-Key", &limited)], b"today").expect(200);
-    assert_eq!(answer.text(), "from the template, the-secret, today\n");
-    let org = server.wire().exchange("GET /v1/orgs/acme", &[("X-API-Key", &acme)], b"").expect(200).json();
-    assert_eq!(json!([org["egress"]["deny"], org["quotas"]["sandboxes"]]), json!([["example.com"], 3]));
-    let function = server.get("/v1/functions/app").json();
-    assert_eq!(
-        [&function["settings"]["webhooks"][0]["scheme"], &function["settings"]["schedules"][0]["cron"]],
-        ["github", "0 0 29 2 *"]
-    );
+    /// A running server on an old data dir, and what `hearth doctor` said before it started.
+    struct Opened {
+        server: Server,
+        doctor: String,
+    }
 
-    let [succeeded, failed] = ["succeeded", "failed"]
-        .map(|state| server.get(&format!("/v1/invocations?state={state}")).json()["items"][0].take());
-    assert_eq!(succeeded["response"]["body"], "from the template, the-secret, done\n");
-    assert_eq!(server.invocation(failed["id"].as_str().unwrap())["request"]["body"], "fail");
-    assert_eq!(server.get("/v1/sandboxes?function=app&session=ann").json()["items"][0]["state"], "suspended");
-    assert_eq!(server.run(&server.create(json!({"snapshot": "notes"})), "cat ~/notes"), "her notes\n");
-    server.cli(&["function", "rollback", "app"]).success();
-    assert_eq!(server.get("/fn/app").text(), "first\n");
-}
+    static ALL: Shared<Vec<Opened>> = Shared::new(|| {
+        let entries = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures")).unwrap();
+        let paths = entries.map(|entry| entry.unwrap().path());
+        let all: Vec<_> =
+            paths.filter(|path| path.extension() == Some("gz".as_ref())).map(|path| open(&path)).collect();
+        assert!(!all.is_empty());
+        all
+    });
 
-#[test]
-fn every_fixture_opens_whole() {
-    let folder = fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures")).unwrap();
-    let fixtures = folder.map(|entry| entry.unwrap().path()).filter(|path| path.extension() == Some("gz".as_ref()));
-    assert!(fixtures.map(|fixture| open_fixture(&fixture)).count() > 0);
-}
+    fn open(fixture: &Path) -> Opened {
+        let mut server = unstarted();
+        fs::create_dir(&server.data).unwrap();
+        Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
 
-#[test]
-fn a_session_suspended_under_any_earlier_guest_wakes_with_its_memory() {
-    let folder = std::env::var("TEST_OLDER_GUESTS").expect("run it through tests/run");
-    for version in 1..GUEST_VERSION {
-        match fs::read(format!("{folder}/{version}")) {
-            Ok(program) => wake_a_session_of(&program, version),
-            // A clone without its history has no older version, and another build of this one has to do.
-            Err(_) => wake_a_session_of(&[THIS_GUEST, b"\0"].concat(), GUEST_VERSION),
+        // A fixture leaves out its large Debian root, so the one that a first start stores stands in for it.
+        server.allow_warning("missing from the store").start().stop();
+        let base = "SELECT object FROM releases r JOIN template_tags t ON t.release_id = r.id WHERE template = 'base'";
+        server.sql(&format!("UPDATE releases SET object = ({base}) WHERE parent IS NULL"));
+
+        let doctor = server.cli(&["doctor"]).success();
+        server.start();
+        Opened { server, doctor }
+    }
+
+    /// Sends a request with the key that the fixture has in the file `key_file`.
+    fn send_with_key(server: &Server, key_file: &str, line: &str, body: &[u8]) -> Reply {
+        let key = fs::read_to_string(server.data.join(key_file)).unwrap();
+        server.wire().exchange(line, &[("X-API-Key", key.trim())], body).expect(200)
+    }
+
+    #[test]
+    fn doctor_reports_the_session_whose_memory_cannot_be_woken() {
+        for Opened { doctor, .. } in ALL.get().iter() {
+            assert_contains(doctor, "0 of 1 can be woken");
+            assert_contains(doctor, "cannot be woken here");
+        }
+    }
+
+    #[test]
+    fn every_version_of_a_function_still_runs() {
+        for Opened { server, .. } in ALL.get().iter() {
+            let answer = send_with_key(server, "limited-key", "POST /fn/app/a", b"today");
+            assert_eq!(answer.text(), "from the template, the-secret, today\n");
+            let settings = server.get("/v1/functions/app").json()["settings"].take();
+            assert_eq!(settings["webhooks"][0]["scheme"], "github");
+            assert_eq!(settings["schedules"][0]["cron"], "0 0 29 2 *");
+
+            server.cli(&["function", "rollback", "app"]).success();
+            assert_eq!(server.get("/fn/app").text(), "first\n");
+        }
+    }
+
+    #[test]
+    fn an_org_keeps_its_settings() {
+        for Opened { server, .. } in ALL.get().iter() {
+            let org = send_with_key(server, "acme-key", "GET /v1/orgs/acme", b"").json();
+            assert_eq!(org["egress"]["deny"], json!(["example.com"]));
+            assert_eq!(org["quotas"]["sandboxes"], 3);
+        }
+    }
+
+    #[test]
+    fn invocations_keep_their_bodies() {
+        for Opened { server, .. } in ALL.get().iter() {
+            let newest = |state| server.get(&format!("/v1/invocations?state={state}")).json()["items"][0].take();
+            assert_eq!(newest("succeeded")["response"]["body"], "from the template, the-secret, done\n");
+            assert_eq!(server.invocation(newest("failed")["id"].as_str().unwrap())["request"]["body"], "fail");
+        }
+    }
+
+    #[test]
+    fn a_session_is_still_suspended() {
+        for Opened { server, .. } in ALL.get().iter() {
+            assert_eq!(server.get("/v1/sandboxes?function=app&session=ann").json()["items"][0]["state"], "suspended");
+        }
+    }
+
+    #[test]
+    fn a_named_snapshot_keeps_its_files() {
+        for Opened { server, .. } in ALL.get().iter() {
+            let sandbox = server.create_temporary(json!({"snapshot": "notes"}));
+            assert_eq!(server.run(&sandbox, "cat ~/notes"), "her notes\n");
         }
     }
 }
 
-/// `None` for a snapshot that is gone, though others still use its packs.
-fn guest_version_in(snapshot: &Path) -> Option<Value> {
-    let manifest = zstd::decode_all(&fs::read(snapshot.join("manifest")).ok()?[..]).unwrap();
-    Some(serde_json::from_slice::<Value>(&manifest).unwrap()["about"]["guest_version"].take())
-}
+/// Sessions that were suspended with an earlier guest in their memory. Each test checks every earlier version.
+mod old_guests {
+    use hearth_engine::setup::GUEST;
+    use hearth_harness::Shared;
+    use hearth_link::handshake::GUEST_VERSION;
 
-fn wake_a_session_of(program: &[u8], version: u16) {
-    let mut server = with_probe("pool.warm = 0");
-    server.in_session("first", "1");
-    let guest = server.root.path().join("guest");
-    fs::write(&guest, program).unwrap();
-    // An old guest came with an old runsc.
-    let runsc = server.installed()[0].clone();
-    let old_runsc = server.default_runsc();
-    server.allow_warning("another build of gvisor or of the guest").allow_warning("could not be rebuilt");
-    server.stop().set_variable("HEARTH_GVISOR__BINARY", old_runsc).start();
-    // A boot on saved files is the one way of starting a session that asks nothing new of the guest.
-    server.fork(&server.session("first"), json!({"kind": "disk", "session": "a"}));
-    server.delete(&server.session("first"));
-    let birth = server.in_session("a", "[next(counter), sh('echo kept > ~/notes'), BIRTH]")[2].take();
-    let session = server.session("a");
-    let versions =
-        Vec::from_iter(server.stop().stored("snap").iter().filter_map(|snapshot| guest_version_in(snapshot)));
-    assert!(versions.contains(&version.into()), "{versions:?}");
+    use super::*;
 
-    fs::remove_file(guest).unwrap();
-    server.set_variable("HEARTH_GVISOR__BINARY", runsc);
-    assert!(server.cli(&["doctor"]).success().contains("this build can wake all 1"));
-    server.start();
-    for count in [1, 2] {
-        assert_eq!(server.in_session("a", "[next(counter), BIRTH]"), json!([count, birth]));
-        assert_eq!(server.run(&session, "cat ~/notes"), "kept\n");
-        server.act(&session, "suspend");
+    /// What this build saw, in this order, of a session that an earlier guest had left.
+    struct OldSession {
+        birth: Value,
+        doctor: String,
+        /// The count, the `BIRTH` and the notes, after each of two wakes.
+        after_wakes: [Value; 2],
+        /// The count and the notes, after each of two upgrades.
+        after_upgrades: [Value; 2],
     }
-    assert_eq!(server.eval("1"), 1);
 
-    // An upgrade boots it under today's guest, though its function has no new version. Another changes nothing.
-    for count in [0, 1] {
-        server.act(&session, "upgrade");
-        assert_eq!(server.in_session("a", "[next(counter), sh('cat ~/notes')]"), json!([count, "kept\n"]));
+    static ALL: Shared<Vec<OldSession>> = Shared::new(|| {
+        let folder = std::env::var("TEST_OLDER_GUESTS").expect("run it through tests/run");
+        let observe_version = |version| match fs::read(format!("{folder}/{version}")) {
+            Ok(guest) => observe(&guest, version),
+            // A clone without its history has no older version, so another build of this one has to do.
+            Err(_) => observe(&[GUEST, b"\0"].concat(), GUEST_VERSION),
+        };
+        (1..GUEST_VERSION).map(observe_version).collect()
+    });
+
+    /// Returns `None` for a snapshot that is gone, though others still use its packs.
+    fn guest_version_in(snapshot: &Path) -> Option<Value> {
+        let manifest = zstd::decode_all(&fs::read(snapshot.join("manifest")).ok()?[..]).unwrap();
+        Some(serde_json::from_slice::<Value>(&manifest).unwrap()["about"]["guest_version"].take())
+    }
+
+    /// Leaves the server stopped, with the session `a` suspended under `guest`. Returns the session's `BIRTH`.
+    fn suspend_a_session_under(server: &mut Server, guest: &[u8], version: u16) -> Value {
+        server.in_session("first", "1");
+        let stand_in = server.root.path().join("guest");
+        fs::write(&stand_in, guest).unwrap();
+        // An old guest came with an old runsc.
+        let runsc = server.installed()[0].clone();
+        let old_runsc = server.default_runsc();
+        server.stop().set_variable("HEARTH_GVISOR__BINARY", old_runsc).start();
+
+        // A boot on saved files is the one way of starting a session that asks nothing new of the guest.
+        server.fork(&server.session("first"), json!({"kind": "disk", "session": "a"}));
+        server.delete(&server.session("first"));
+        let birth = server.in_session("a", "[next(counter), sh('echo kept > ~/notes'), BIRTH]")[2].take();
+
+        let snapshots = server.stop().stored("snap");
+        let versions = Vec::from_iter(snapshots.iter().filter_map(|snapshot| guest_version_in(snapshot)));
+        assert!(versions.contains(&version.into()), "{versions:?}");
+        fs::remove_file(stand_in).unwrap();
+        server.set_variable("HEARTH_GVISOR__BINARY", runsc);
+        birth
+    }
+
+    fn observe(guest: &[u8], version: u16) -> OldSession {
+        let mut server = with_probe("pool.warm = 0");
+        server.allow_warning("another build of gvisor or of the guest").allow_warning("could not be rebuilt");
+        let birth = suspend_a_session_under(&mut server, guest, version);
+        let doctor = server.cli(&["doctor"]).success();
+        let session = server.start().session("a");
+
+        let after_wakes = [(); 2].map(|()| {
+            let memory = server.in_session("a", "[next(counter), BIRTH]");
+            let notes = server.run(&session, "cat ~/notes");
+            server.act(&session, "suspend");
+            json!([memory[0], memory[1], notes])
+        });
+        // The function's pool works too.
+        assert_eq!(server.eval("1"), 1);
+        let after_upgrades = [(); 2].map(|()| {
+            server.act(&session, "upgrade");
+            server.in_session("a", "[next(counter), sh('cat ~/notes')]")
+        });
+        OldSession { birth, doctor, after_wakes, after_upgrades }
+    }
+
+    #[test]
+    fn doctor_says_that_such_a_session_can_wake() {
+        for session in ALL.get().iter() {
+            assert_contains(&session.doctor, "this build can wake all 1");
+        }
+    }
+
+    #[test]
+    fn such_a_session_wakes_with_its_memory() {
+        for OldSession { birth, after_wakes, .. } in ALL.get().iter() {
+            assert_eq!(*after_wakes, [json!([1, birth, "kept\n"]), json!([2, birth, "kept\n"])]);
+        }
+    }
+
+    /// The function has no new version, so only the first upgrade restarts the count.
+    #[test]
+    fn an_upgrade_boots_such_a_session_under_the_current_guest() {
+        for session in ALL.get().iter() {
+            assert_eq!(session.after_upgrades, [json!([0, "kept\n"]), json!([1, "kept\n"])]);
+        }
     }
 }
