@@ -99,6 +99,7 @@ struct EventLoop {
 
 impl EventLoop {
     /// Spawns the background tasks of a new incarnation, and resumes the user's processes.
+    /// The first boot is treated like a restore, so the `after_restore` steps run then too.
     fn start(incarnation: Incarnation, runtime: Runtime, guest: &Rc<Guest>, egress: &Rc<Egress>) -> io::Result<Self> {
         egress.after_restore()?;
 

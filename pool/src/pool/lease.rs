@@ -122,6 +122,7 @@ impl Lease {
     }
 
     /// Ends the lease cleanly, and keeps the request's connection for reuse.
+    /// Dropping `self` then gives the sandbox back to its pool.
     pub(super) fn finish(mut self, connection: Option<Connection>) {
         if let Some(connection) = connection {
             self.sandbox.return_connection(connection);

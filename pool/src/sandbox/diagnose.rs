@@ -64,7 +64,7 @@ impl Sandbox {
     }
 
     /// Has the task check the sandbox's limits now. If the sandbox ends for exceeding one, this returns the reason.
-    pub(super) async fn check_limits(&self) -> Option<EndReason> {
+    pub(super) async fn ended_by_limit(&self) -> Option<EndReason> {
         let (passed, check) = oneshot::channel();
         self.send_to_task(TaskMessage::CheckLimits { asked_at: Instant::now(), passed });
         if check.await.is_ok() {

@@ -22,7 +22,7 @@ pub enum FailureHint {
     None,
     /// The sandbox's disk, of this size, is full.
     DiskFull { bytes: u64 },
-    /// The sandbox has reached its limit on processes and threads.
+    /// The sandbox is at or near its limit on processes and threads.
     ProcessLimit { limit: u64 },
     /// No limit is reached, but the sandbox has so many processes that they may keep it from answering.
     ManyProcesses { processes: u64 },

@@ -27,7 +27,7 @@ impl Sandbox {
         let sent_at = Instant::now();
         let answer = self.send_by_protocol(request, port).await?;
         if sent_at.elapsed() >= CHECK_LIMITS_AFTER
-            && let Some(reason) = self.check_limits().await
+            && let Some(reason) = self.ended_by_limit().await
         {
             return Err(SendError::MayHaveRun(reason.to_string()));
         }

@@ -35,7 +35,7 @@ pub struct Image {
     /// The digest of the image's configuration. That lists the digest of every layer, so it identifies the image.
     pub digest: String,
     pub defaults: Defaults,
-    origin: Origin,
+    origin: ImageLocation,
     layers: Vec<Layer>,
 }
 
@@ -47,12 +47,12 @@ struct Layer {
 }
 
 /// Where an image's documents and layers are read from.
-enum Origin {
+enum ImageLocation {
     Registry(Box<Registry>),
     Saved(SavedImage),
 }
 
-impl Origin {
+impl ImageLocation {
     async fn read_manifest(&self, digest: &str) -> io::Result<Manifest> {
         let bytes = match self {
             Self::Registry(registry) => registry.manifest(digest).await?,
@@ -83,7 +83,7 @@ impl Image {
     pub async fn in_registry(reference: &str, architecture: &str) -> io::Result<Self> {
         let (registry, manifest) = Registry::open(reference).await?;
         let manifest = parse_document(&manifest, "manifest")?;
-        Self::from_manifest(Origin::Registry(Box::new(registry)), manifest, architecture).await
+        Self::from_manifest(ImageLocation::Registry(Box::new(registry)), manifest, architecture).await
     }
 
     /// Opens what `docker save` wrote, an OCI archive, or an OCI layout. The folder `scratch` must last as long as the
@@ -91,11 +91,11 @@ impl Image {
     pub async fn saved(path: &Path, scratch: &Path, architecture: &str) -> io::Result<Self> {
         let saved = SavedImage::open(path, scratch)?;
         let manifest = saved.top_manifest()?;
-        Self::from_manifest(Origin::Saved(saved), manifest, architecture).await
+        Self::from_manifest(ImageLocation::Saved(saved), manifest, architecture).await
     }
 
     /// Follows `manifest`, which may be an index, to the image for `architecture`, and reads its configuration.
-    async fn from_manifest(origin: Origin, mut manifest: Manifest, architecture: &str) -> io::Result<Self> {
+    async fn from_manifest(origin: ImageLocation, mut manifest: Manifest, architecture: &str) -> io::Result<Self> {
         for _ in 0..MAX_INDEX_DEPTH {
             if !manifest.is_index() {
                 break;
@@ -133,8 +133,8 @@ impl Image {
         let mut files = Vec::new();
         for (index, Layer { blob, tar_digest }) in self.layers.iter().enumerate() {
             let file = match &self.origin {
-                Origin::Saved(saved) => saved.path_of(&blob.digest)?,
-                Origin::Registry(registry) => {
+                ImageLocation::Saved(saved) => saved.path_of(&blob.digest)?,
+                ImageLocation::Registry(registry) => {
                     let number = index + 1;
                     progress(&format!("pulling layer {number} of {} ({})", self.layers.len(), ByteSize(blob.size)));
                     let file = scratch.join(format!("layer-{number}"));

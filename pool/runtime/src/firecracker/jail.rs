@@ -24,7 +24,7 @@ pub const JAILER: &str = "jailer";
 pub const KERNEL: &str = "vmlinux";
 pub const INITRAMFS: &str = "initramfs";
 
-// The names of files in a jail. Snapshots refer to them, so they must not change.
+// The names of files in a jail. Snapshots and later servers refer to them, so they must not change.
 pub const API_SOCKET: &str = "api";
 pub const VSOCK_SOCKET: &str = "vsock";
 pub const DISK: &str = "disk";

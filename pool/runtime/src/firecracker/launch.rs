@@ -19,7 +19,7 @@ const EROFS_UUID_OFFSET: u64 = 1072;
 
 /// How a VM gets its guest.
 #[derive(Clone)]
-pub enum StartMode {
+pub enum LaunchMode {
     /// The VM boots the kernel in `toolkit`, and the guest must answer within `timeout`.
     Boot { toolkit: PathBuf, timeout: Duration },
     /// The VM continues from an image.
@@ -28,7 +28,7 @@ pub enum StartMode {
 
 /// Starts the sandbox `spec` in `vmm`, and returns the pedigree for its images. After an error, the caller must destroy
 /// the VMM.
-pub async fn launch(vmm: &mut Vmm, spec: &Spec, mode: StartMode) -> Result<Pedigree, Error> {
+pub async fn launch(vmm: &mut Vmm, spec: &Spec, mode: LaunchMode) -> Result<Pedigree, Error> {
     let folder = vmm.folder.with_file_name(&spec.identity.id);
     fs::rename(&vmm.folder, &folder).map_err(during("name a sandbox's folder"))?;
     vmm.folder.clone_from(&folder);
@@ -43,8 +43,8 @@ pub async fn launch(vmm: &mut Vmm, spec: &Spec, mode: StartMode) -> Result<Pedig
     let pedigree = preparing.await.map_err(during("prepare a VM's files and cgroups"))?;
 
     match mode {
-        StartMode::Restore { .. } => vmm.api().load_snapshot().await?,
-        StartMode::Boot { timeout, .. } => {
+        LaunchMode::Restore { .. } => vmm.api().load_snapshot().await?,
+        LaunchMode::Boot { timeout, .. } => {
             vmm.api().boot(&machine).await?;
             vmm.wait_for("boot a guest", timeout, vsock::connect(&vmm.jail_root())).await?;
             // The output of a successful boot is dropped, because it would not explain a later failure.
@@ -55,18 +55,24 @@ pub async fn launch(vmm: &mut Vmm, spec: &Spec, mode: StartMode) -> Result<Pedig
 }
 
 /// Sets the cgroup's limits, puts the VM's files into the jail, and records the guest. This call blocks.
-fn prepare(folder: &Path, record: VmmRecord, spec: &Spec, machine: &Machine, mode: &StartMode) -> io::Result<Pedigree> {
+fn prepare(
+    folder: &Path,
+    record: VmmRecord,
+    spec: &Spec,
+    machine: &Machine,
+    mode: &LaunchMode,
+) -> io::Result<Pedigree> {
     record.cgroup.limit_memory_and_tasks(Machine::host_memory_limit(machine.ram_bytes))?;
     record.cgroup.limit_cpu(spec.limits.cpus)?;
 
     let jail = record.jail(folder);
     let layer_uuids = add_layers(&jail, &spec.layers)?;
     let origin = match mode {
-        StartMode::Boot { toolkit, .. } => {
+        LaunchMode::Boot { toolkit, .. } => {
             create_boot_files(&jail, toolkit, machine)?;
             None
         }
-        StartMode::Restore { image } => Some(copy_image(&jail, image, &layer_uuids)?),
+        LaunchMode::Restore { image } => Some(check_and_copy_image(&jail, image, &layer_uuids)?),
     };
     File::create_new(folder.join(DIFF))?;
     for name in [DISK, STATE, DIFF] {
@@ -109,7 +115,7 @@ fn create_boot_files(jail: &Jail, toolkit: &Path, machine: &Machine) -> io::Resu
 
 /// Checks that an image can be restored with these layers, links its memory, and copies its disk and state. Returns the
 /// image's id.
-fn copy_image(jail: &Jail, image: &Path, layer_uuids: &[String]) -> io::Result<String> {
+fn check_and_copy_image(jail: &Jail, image: &Path, layer_uuids: &[String]) -> io::Result<String> {
     let has_unapplied_diff = image.join(DIFF).exists();
     let pedigree = match Pedigree::of(image) {
         Some(pedigree) if !has_unapplied_diff => pedigree,

@@ -10,7 +10,7 @@ use crate::Limits;
 const MAX_CORES: u8 = 32;
 /// Extra RAM for the kernel and the guest, so that user code can use all of its memory limit.
 const KERNEL_BYTES: u64 = 96 << 20;
-/// RAM is given in whole huge pages.
+/// A microVM's RAM is rounded up to a multiple of this.
 const RAM_ALIGNMENT: u64 = 2 << 20;
 /// Extra memory on the host for Firecracker itself, its page tables, and files on their way to the disk.
 const VMM_BYTES: u64 = 128 << 20;

@@ -28,7 +28,7 @@ use std::{fs, io};
 use async_trait::async_trait;
 
 pub use self::jail::{FIRECRACKER, INITRAMFS, JAILER, KERNEL};
-use self::launch::StartMode;
+use self::launch::LaunchMode;
 pub use self::machine::Machine;
 use self::spares::SpareVmms;
 use self::vm::Vm;
@@ -94,13 +94,13 @@ impl Firecracker {
         };
 
         let _kill_guard = vmm.kill_on_drop();
-        let vm = Vm::start(vmm, spec, StartMode::Boot { toolkit: self.toolkit.clone(), timeout }).await?;
+        let vm = Vm::start(vmm, spec, LaunchMode::Boot { toolkit: self.toolkit.clone(), timeout }).await?;
         let has_seccomp = vm.has_seccomp();
         Box::new(vm).destroy().await?;
         Ok(has_seccomp)
     }
 
-    async fn start(&self, spec: &Spec, mode: StartMode) -> Result<Box<dyn Instance>, Error> {
+    async fn start(&self, spec: &Spec, mode: LaunchMode) -> Result<Box<dyn Instance>, Error> {
         // Spares run the runtime's own toolkit, so a sandbox that names another needs a new process.
         let vmm = match &spec.toolkit {
             Some(toolkit) => Vmm::start(&self.sandboxes, toolkit, &self.own_cgroup.cgroup).await?,
@@ -132,11 +132,11 @@ impl Runtime for Firecracker {
 
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error> {
         let toolkit = spec.toolkit.as_ref().unwrap_or(&self.toolkit).clone();
-        self.start(spec, StartMode::Boot { toolkit, timeout: BOOT_TIMEOUT }).await
+        self.start(spec, LaunchMode::Boot { toolkit, timeout: BOOT_TIMEOUT }).await
     }
 
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error> {
-        self.start(spec, StartMode::Restore { image: image.into() }).await
+        self.start(spec, LaunchMode::Restore { image: image.into() }).await
     }
 
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error> {

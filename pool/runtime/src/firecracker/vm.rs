@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use tokio::net::UnixStream;
 
 use super::jail::{DISK, STATE};
-use super::launch::{StartMode, launch};
+use super::launch::{LaunchMode, launch};
 use super::machine::Machine;
 use super::vmm::Vmm;
 use super::vsock;
@@ -28,7 +28,7 @@ pub struct Vm {
 
 impl Vm {
     /// Boots or restores a guest in `vmm`. On failure, the VMM is destroyed.
-    pub async fn start(mut vmm: Vmm, spec: &Spec, mode: StartMode) -> Result<Self, Error> {
+    pub async fn start(mut vmm: Vmm, spec: &Spec, mode: LaunchMode) -> Result<Self, Error> {
         let pedigree = match launch(&mut vmm, spec, mode).await {
             Ok(pedigree) => pedigree,
             Err(error) => return Err(vmm.fail_start(error).await),

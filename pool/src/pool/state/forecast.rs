@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-/// Demands that are less than this far apart belong to one burst.
+/// A burst is all the demands within a sliding window of this length.
 const BURST_WINDOW: Duration = Duration::from_secs(1);
 /// How often a raised forecast is compared with recent bursts, and lowered to match them.
 pub(super) const REVIEW_INTERVAL: Duration = Duration::from_secs(30);
