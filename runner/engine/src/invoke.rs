@@ -88,7 +88,7 @@ pub fn take_recovery_headers(session: &SandboxHandle, has_answered: bool) -> Vec
     if has_answered && session.take_restarted() {
         headers.push(("hearth-restarted", "true".into()));
     }
-    if let Some(snapshot) = session.take_recovered(true) {
+    if let Some(snapshot) = session.take_recovery_for_invocation() {
         headers.push(("hearth-recovered", snapshot));
     }
     headers

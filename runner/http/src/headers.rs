@@ -127,8 +127,8 @@ pub fn set_framing(request: &HttpRequest, response: &mut HttpResponse) {
 }
 
 /// Adds `Hearth-Recovered` if the sandbox went back to a snapshot and that has yet to be reported.
-pub fn report_recovery(kept: &SandboxHandle, is_invocation: bool, response: &mut HttpResponse) {
-    if let Some(snapshot) = kept.take_recovered(is_invocation) {
+pub fn report_recovery(sandbox: &SandboxHandle, response: &mut HttpResponse) {
+    if let Some(snapshot) = sandbox.take_recovery_for_api_call() {
         append(response.headers_mut(), "hearth-recovered", snapshot);
     }
     response.head_mut().set_camel_case_headers(true);

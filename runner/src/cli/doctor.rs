@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use futures_util::future::join_all;
 use hearth_db::{Db, SnapshotRecord, sqlite_url};
 use hearth_engine::data_dir::{DataDir, is_data_dir};
-use hearth_engine::setup::{CacheDir, Choice, Kit, Supply, choice};
+use hearth_engine::setup::{CacheDir, Choice, ProgramSearch, RuntimePrograms, choice};
 use hearth_engine::storage::{About, open_store};
 use hearth_model::RuntimeKind;
 use hearth_model::config::{RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
@@ -81,17 +81,17 @@ pub async fn run(
     let cache = CacheDir::locate()?;
     let mut report = Report::default();
     let mut signals = StopSignals::listen()?;
-    let (kind, kit) = tokio::select! {
+    let (kind, programs) = tokio::select! {
         checked = check_runtime(&settings.runtime, &cache, data.clone(), &mut report) => checked,
         () = signals.next() => anyhow::bail!("interrupted"),
     };
 
     let base = check_base_template(&cache, &mut report);
-    if let Some(kit) = kit
+    if let Some(programs) = programs
         && let Some(base) = base
     {
         let server_data = data.as_ref().filter(|data| is_data_dir(&data.0)).map(|data| (data, &settings));
-        let trial = try_sandbox(kind, &kit, base, server_data, &mut signals, &mut report).await;
+        let trial = try_sandbox(kind, &programs, base, server_data, &mut signals, &mut report).await;
         report.add("sandbox", Status::Failed, trial);
     }
     report.add("server", Status::Warning, describe_server(client).await);
@@ -130,19 +130,20 @@ async fn check_runtime(
     cache: &CacheDir,
     data: Option<DataDir>,
     report: &mut Report,
-) -> (RuntimeKind, Option<Kit>) {
+) -> (RuntimeKind, Option<RuntimePrograms>) {
     let scratch = if cache.0.is_dir() { cache.0.clone() } else { std::env::temp_dir() };
     let Choice { runtime: mut kind, reason } = Choice::make(settings, cache, &scratch, false).await;
     report.push("runtime", Status::Ok, format!("{}: {reason}", kind.name()));
 
     // A data dir stays with the runtime that it was first served with, unless the settings name a runtime.
-    if let Some(kept) = data.and_then(|data| Choice::kept_by(&data).ok().flatten()).filter(|kept| kept.runtime != kind)
+    if let Some(last) =
+        data.and_then(|data| Choice::recorded_in(&data).ok().flatten()).filter(|last| last.runtime != kind)
     {
-        let old = kept.runtime.name();
+        let old = last.runtime.name();
         let new = kind.name();
         let detail = format!(
             "it keeps {old} ({}), so that is what `hearth serve` uses; `hearth serve --runtime {new}` changes that, and saved sandboxes then keep only their files",
-            kept.reason
+            last.reason
         );
         report.push("data dir", Status::Warning, detail);
         if settings.choice == RuntimeChoice::Auto {
@@ -151,33 +152,34 @@ async fn check_runtime(
     }
 
     let check = if kind == RuntimeKind::Gvisor { "runsc" } else { "firecracker" };
-    let kit = match Kit::gather(kind, cache, settings, &Supply::default()) {
-        Ok(kit) => kit,
+    let programs = match RuntimePrograms::find(kind, cache, settings, &ProgramSearch::default()) {
+        Ok(programs) => programs,
         Err(error) => {
             report.push(check, Status::Failed, format!("{error:#}"));
             return (kind, None);
         }
     };
-    match kit.warning() {
+    match programs.warning() {
         Some(warning) => report.push(check, Status::Warning, warning),
-        None => report.push(check, Status::Ok, describe_programs(&kit)),
+        None => report.push(check, Status::Ok, describe_programs(&programs)),
     }
 
-    if !matches!(kit, Kit::Firecracker(_)) {
-        return (kind, Some(kit));
+    if !matches!(programs, RuntimePrograms::Firecracker(_)) {
+        return (kind, Some(programs));
     }
-    match choice::try_boot(kit.clone(), &scratch, BOOT_TIMEOUT).await {
+    match choice::try_boot(programs.clone(), &scratch, BOOT_TIMEOUT).await {
         Ok((_, has_seccomp)) => report.add("confinement", Status::Warning, describe_confinement(has_seccomp)),
         Err(error) => {
             report.add("sandbox", Status::Failed, Err(error));
             return (kind, None);
         }
     }
-    (kind, Some(kit))
+    (kind, Some(programs))
 }
 
-fn describe_programs(kit: &Kit) -> String {
-    let parts: Vec<_> = kit.inventory().iter().map(|(part, path)| format!("{part} at {}", path.display())).collect();
+fn describe_programs(programs: &RuntimePrograms) -> String {
+    let parts: Vec<_> =
+        programs.inventory().iter().map(|(part, path)| format!("{part} at {}", path.display())).collect();
     parts.join(", ")
 }
 
@@ -240,7 +242,7 @@ fn describe_confinement(has_seccomp: bool) -> anyhow::Result<String> {
 /// `server_data`.
 async fn try_sandbox(
     kind: RuntimeKind,
-    kit: &Kit,
+    programs: &RuntimePrograms,
     base: PathBuf,
     server_data: Option<(&DataDir, &ServerSettings)>,
     signals: &mut StopSignals,
@@ -253,7 +255,7 @@ async fn try_sandbox(
     let root = scratch.path().join("root");
     let sandboxes = scratch.path().join("sandboxes");
     std::fs::create_dir(&image)?;
-    let build = kit.assemble(&toolkit)?;
+    let build = programs.assemble(&toolkit)?;
     let host = Host::open(
         hearth_engine::setup::open_runtime(kind, Options { toolkit, build, sandboxes }).await?,
         "doctor".into(),

@@ -1,7 +1,7 @@
 //! `hearth setup` downloads the runtime and builds the base template into the cache, so that a server starts quickly.
 
 use anyhow::bail;
-use hearth_engine::setup::{CacheDir, Choice, Kit, Supply, progress};
+use hearth_engine::setup::{CacheDir, Choice, ProgramSearch, RuntimePrograms, progress};
 use hearth_model::RuntimeKind;
 use hearth_model::config::{RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings};
 
@@ -26,18 +26,18 @@ pub async fn run(flags: RuntimeFlags) -> anyhow::Result<()> {
 
 /// Fills the cache, and returns a line for each part with its path.
 fn install(runtime: RuntimeKind, cache: &CacheDir, settings: &RuntimeSettings) -> anyhow::Result<String> {
-    let supply = Supply { kept: None, may_fetch: true, wants_latest: true };
-    let kit = Kit::gather(runtime, cache, settings, &supply)?;
-    if let Some(warning) = kit.warning() {
+    let search = ProgramSearch { last_toolkit: None, may_fetch: true, wants_latest: true };
+    let programs = RuntimePrograms::find(runtime, cache, settings, &search)?;
+    if let Some(warning) = programs.warning() {
         progress(&format!("warning: {warning}"));
     }
     // Each server assembles its own toolkit. Assembling a temporary toolkit here reveals a bad kernel early.
-    if let Kit::Firecracker(_) = kit {
-        kit.assemble(&tempfile::TempDir::new()?.path().join("toolkit"))?;
+    if let RuntimePrograms::Firecracker(_) = programs {
+        programs.assemble(&tempfile::TempDir::new()?.path().join("toolkit"))?;
     }
 
     let base = cache.ensure_base()?;
-    let mut parts = kit.inventory();
+    let mut parts = programs.inventory();
     parts.push(("base template".into(), &base));
     Ok(parts.iter().map(|(part, path)| format!("{part}: {}\n", path.display())).collect())
 }

@@ -15,7 +15,7 @@ use serde_json::Value;
 use super::disk::DiskRoom;
 use super::releases::{ReleaseSpec, store_release};
 use crate::blocking;
-use crate::setup::{CacheDir, Kit, Supply, open_runtime, progress};
+use crate::setup::{CacheDir, ProgramSearch, RuntimePrograms, open_runtime, progress};
 use crate::storage::{ARCHIVE, Content, Storage};
 
 /// Opens the runtime on a toolkit of the data dir's own. The second result keeps that toolkit on the disk, so hold it
@@ -28,21 +28,21 @@ pub async fn runtime(
     storage: &Storage,
     sandboxes: PathBuf,
 ) -> anyhow::Result<(Box<dyn Runtime>, Pinned)> {
-    let find_programs = |supply: Supply| {
+    let find_programs = |search: ProgramSearch| {
         let cache = cache.clone();
         let settings = settings.clone();
-        blocking(move || Kit::gather(kind, &cache, &settings, &supply))
+        blocking(move || RuntimePrograms::find(kind, &cache, &settings, &search))
     };
     // Only if the machine lacks good programs is the data dir's last toolkit fetched, or anything downloaded.
     let mut last_toolkit = None;
-    let programs = match find_programs(Supply::default()).await {
+    let programs = match find_programs(ProgramSearch::default()).await {
         Ok(programs) if programs.warning().is_none() => programs,
         _ => {
             if let Some(object) = db.toolkit(None).await? {
                 last_toolkit = storage.fetch(&object).await.ok();
             }
-            let kept = last_toolkit.as_ref().map(|(folder, _about)| folder.to_path_buf());
-            find_programs(Supply { kept, may_fetch: true, wants_latest: false }).await?
+            let folder = last_toolkit.as_ref().map(|(folder, _about)| folder.to_path_buf());
+            find_programs(ProgramSearch { last_toolkit: folder, may_fetch: true, wants_latest: false }).await?
         }
     };
     if let Some(warning) = programs.warning() {

@@ -1,6 +1,6 @@
 //! Deploys a new version: builds it, takes its base snapshot, checks that a copy works, stores it, and switches to it.
 //!
-//! The old version serves until the last step, so a deploy that fails changes nothing.
+//! The old version serves until the last step, so a deploy that fails before that changes nothing.
 
 use std::path::Path;
 use std::sync::Arc;

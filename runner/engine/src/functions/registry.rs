@@ -40,7 +40,7 @@ pub struct Functions {
     pub(super) turns: Turns,
     /// Notified when a function has got a new current version, whose schedules may differ.
     pub(crate) has_changed: Notify,
-    /// Notified when a deploy, rollback or removal has ended on this host.
+    /// Notified when any change to a function has ended on this host.
     pub(super) change_ended: Notify,
     logs_folder: PathBuf,
     /// Each function's metrics are registered here for as long as it is served.
@@ -113,7 +113,7 @@ impl Functions {
         Ok(record.map(|record| Version::from_record(self.services.clone(), function.telemetry.clone(), record)))
     }
 
-    /// Waits until a deploy, rollback or removal has ended on this host.
+    /// Waits until any change to a function has ended on this host.
     pub(crate) async fn change_ended(&self) {
         self.change_ended.notified().await;
     }

@@ -184,7 +184,7 @@ impl Version {
 #[async_trait]
 impl SandboxFactory for Version {
     fn pool_config(&self) -> PoolConfig {
-        self.record.settings.rules()
+        self.record.settings.pool_config()
     }
 
     fn quota_charge(&self) -> QuotaCharge {

@@ -28,7 +28,7 @@ pub(super) const MAX_WAITING_COMMANDS: usize = 4096;
 const WAKE_TIMEOUT: Duration = Duration::from_secs(600);
 /// A term that is renewed by use lasts at least this long.
 const MIN_RENEWAL_MILLIS: i64 = 300_000;
-/// The cause that is given for a sandbox which was live on a host that vanished.
+/// The cause of a failure that has no cause on record. A host that vanishes cannot record one.
 const HOST_WAS_LOST: &str = "its host was lost";
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
@@ -55,7 +55,8 @@ pub(super) struct Shared {
     /// Change this with `set_state`, which keeps `activity` in step.
     state: SandboxState,
     pub activity: Activity,
-    /// The record as it was last written. [`SandboxHandle::record`] adds what has happened since.
+    /// The sandbox's record. Its `state`, `active_at` and `notices` may be out of date, so read it through
+    /// [`SandboxHandle::record`], which fills those in.
     pub record: SandboxRecord,
     /// The losses that callers have yet to be told of. A failure's cause is in `state` instead.
     pub notices: PendingNotices,
@@ -83,10 +84,10 @@ impl Shared {
         &self.state
     }
 
-    /// Goes to `next`, as far as [`SandboxState::then`] allows.
+    /// Goes to `next`, as far as [`SandboxState::after_attempting`] allows.
     pub fn set_state(&mut self, next: SandboxState) {
         let before = self.state.recorded();
-        self.state = self.state.then(next);
+        self.state = self.state.after_attempting(next);
         self.activity.change_state(before, self.state.recorded(), clock::now());
     }
 
@@ -115,16 +116,14 @@ impl Shared {
 }
 
 impl SandboxHandle {
-    /// Returns the handle, and the commands for its actor. The sandbox has no processes yet, so a record that says it is
-    /// live starts out as failed, until the actor is given those processes.
+    /// Returns the handle, and the commands for its actor.
     pub(super) fn new(record: SandboxRecord, host_lease: Arc<HostLease>) -> (Arc<Self>, mpsc::Receiver<Command>) {
         let mut notices = record.notices.clone();
         let failure = notices.failure.take();
         let state = match record.state {
             RecordedState::Suspended => SandboxState::Suspended,
-            RecordedState::Failed | RecordedState::Running | RecordedState::Paused => {
-                SandboxState::Failed(failure.unwrap_or_else(|| HOST_WAS_LOST.into()))
-            }
+            RecordedState::Running | RecordedState::Paused => SandboxState::Starting,
+            RecordedState::Failed => SandboxState::Failed(failure.unwrap_or_else(|| HOST_WAS_LOST.into())),
         };
         let id = record.id.clone();
         let shared = Shared {
@@ -239,29 +238,34 @@ impl SandboxHandle {
         if let Err(TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
             return Err(Code::Overloaded.because("too many calls are waiting for this sandbox"));
         }
-        // An actor that has ended drops its commands unanswered.
-        match answer.await {
-            Ok(outcome) => outcome,
-            Err(_) if self.has_left() => Err(ForwardTarget::Sandbox(self.id.clone()).into()),
-            Err(_) => Err(Code::NotFound.because("the sandbox has been deleted")),
+        if let Ok(outcome) = answer.await {
+            return outcome;
         }
+        // The actor has ended without answering.
+        Err(match self.shared.lock().state {
+            SandboxState::Deleted => Code::NotFound.because("the sandbox has been deleted"),
+            SandboxState::Leaving { .. } | SandboxState::Gone => ForwardTarget::Sandbox(self.id.clone()).into(),
+            _ => Code::Unavailable.because("the server is stopping"),
+        })
     }
 
-    /// Returns the snapshot that the sandbox went back to after it died, if this caller should be told of that.
-    ///
-    /// The first invocation after the recovery is told, because it is the program's callers whose state was lost. If a
-    /// call of the API (a command, say) comes earlier, then that one is told as well.
-    pub fn take_recovered(&self, is_invocation: bool) -> Option<String> {
+    /// Returns the snapshot that the sandbox went back to after it died, unless an invocation has been told of that.
+    pub(crate) fn take_recovery_for_invocation(&self) -> Option<String> {
         let mut shared = self.shared.lock();
-        let snapshot = if is_invocation {
-            shared.notices.recovered.take()?
-        } else if shared.notices.is_told_elsewhere {
+        let snapshot = shared.notices.recovered.take()?;
+        self.mark_record_stale(&mut shared);
+        Some(snapshot)
+    }
+
+    /// Does the same for a call of the API, such as a command. Only the first such call is told. The next invocation is
+    /// still told as well, because it is the program's callers whose state was lost.
+    pub fn take_recovery_for_api_call(&self) -> Option<String> {
+        let mut shared = self.shared.lock();
+        if shared.notices.is_told_elsewhere {
             return None;
-        } else {
-            let snapshot = shared.notices.recovered.clone()?;
-            shared.notices.is_told_elsewhere = true;
-            snapshot
-        };
+        }
+        let snapshot = shared.notices.recovered.clone()?;
+        shared.notices.is_told_elsewhere = true;
         self.mark_record_stale(&mut shared);
         Some(snapshot)
     }
@@ -279,8 +283,10 @@ impl SandboxHandle {
     /// Records that the session's program has ended while its sandbox lives on.
     pub(super) fn on_program_exit(&self, hint: FailureHint) {
         let mut shared = self.shared.lock();
-        shared.notices.restarted = true;
-        self.mark_record_stale(&mut shared);
+        if !shared.notices.restarted {
+            shared.notices.restarted = true;
+            self.mark_record_stale(&mut shared);
+        }
         let version = shared.version.clone();
         drop(shared);
 
@@ -306,8 +312,8 @@ impl SandboxHandle {
     /// Records that the sandbox is no longer this host's. No request gets in after this, and the actor cleans up.
     pub(super) fn mark_leaving(&self) {
         let mut shared = self.shared.lock();
-        let live = shared.state.live().cloned();
-        shared.set_state(SandboxState::Leaving(live));
+        let leaving = shared.state.leaving();
+        shared.set_state(leaving);
         self.changed.notify_one();
     }
 

@@ -94,7 +94,7 @@ impl Sandboxes {
 
         // A sandbox that is neither suspended nor known to have failed was live on a host that has vanished.
         let was_lost = record.state != RecordedState::Suspended && record.notices.failure.is_none();
-        if was_lost {
+        if record.state != RecordedState::Suspended {
             record.state = RecordedState::Failed;
         }
         let was_working = std::mem::take(&mut record.notices.was_working);

@@ -16,22 +16,27 @@ pub(super) struct Live {
 /// The state of a kept sandbox on the host that owns it.
 ///
 /// ```text
-///                  idle, or asked                  freeze
-///    ┌─▶ Running ─────────────────▶ Draining ─────────────────▶ Paused
-///    │    │ ▲ ▲     busy, or the     │    │                      │  │
-///    │    │ │ └───── save failed ────┘    │ save            save │  │
-///    │    │ └─────────────────────────────│──────── use ─────────│──┘
-///    │    │ dies, as may any live state   ▼                      │
-///    │    └────────▶ Failed           Suspended ◀────────────────┘
-///    └──── use ────────┴──────────────────┘
+///            ┌─────────────────── use ───────────────────┐
+///            ▼                                           │
+///         Running ── idle, or asked ──▶ Draining ──▶ Paused
+///          ▲   ▲                         │    │          │
+///          │   └─── busy, or save fails ─┘    │ save     │ save
+///          │                                  ▼          │
+///          ├─────────── use ─────────── Suspended ◀──────┘
+///          │
+///          └─────────── use ─────────── Failed ◀── the sandbox dies in any live state
 ///
-///    any state ── another host takes it ──▶ Leaving ── clean-up ──▶ Gone
-///    any state ── deleted ──▶ Deleted
+/// Starting ──▶ Running, Paused or Failed
+/// any state ── another host owns it ──▶ Leaving ── clean-up ──▶ Gone
+/// any state ── delete ──▶ Deleted
 /// ```
 ///
 /// Only the actor changes the state, with one exception: whoever learns that the sandbox is no longer this host's makes
 /// it `Leaving` at once, so that no more requests get in.
 pub(super) enum SandboxState {
+    /// The sandbox has just been created, or was left running by an earlier server, and its actor has yet to be given
+    /// its processes. Nobody else can see it yet.
+    Starting,
     /// Requests may use the sandbox.
     Running(Live),
     /// The processes still run, but new requests have to wait for the actor, which is about to pause, save or end them.
@@ -42,8 +47,8 @@ pub(super) enum SandboxState {
     Suspended,
     /// The sandbox died, for this reason. Its next use goes back to its last snapshot.
     Failed(String),
-    /// The sandbox is no longer this host's, and the actor has yet to clean up.
-    Leaving(Option<Live>),
+    /// The sandbox is no longer this host's, and the actor has yet to clean up. `was` is its state apart from that.
+    Leaving { live: Option<Live>, was: RecordedState },
     /// The sandbox is no longer this host's, and the actor has ended. Its new owner can be looked up.
     Gone,
     /// The sandbox was deleted, and the actor has ended.
@@ -54,8 +59,8 @@ impl SandboxState {
     pub fn live(&self) -> Option<&Live> {
         match self {
             Self::Running(live) | Self::Draining(live) | Self::Paused(live) => Some(live),
-            Self::Leaving(live) => live.as_ref(),
-            Self::Suspended | Self::Failed(_) | Self::Gone | Self::Deleted => None,
+            Self::Leaving { live, .. } => live.as_ref(),
+            Self::Starting | Self::Suspended | Self::Failed(_) | Self::Gone | Self::Deleted => None,
         }
     }
 
@@ -63,28 +68,33 @@ impl SandboxState {
     /// it no longer owns, so the last three states are never stored.
     pub fn recorded(&self) -> RecordedState {
         match self {
-            Self::Running(_) | Self::Draining(_) => RecordedState::Running,
+            Self::Starting | Self::Running(_) | Self::Draining(_) => RecordedState::Running,
             Self::Paused(_) => RecordedState::Paused,
             Self::Suspended => RecordedState::Suspended,
             Self::Failed(_) => RecordedState::Failed,
-            Self::Leaving(Some(_)) => RecordedState::Running,
-            Self::Leaving(None) | Self::Gone | Self::Deleted => RecordedState::Suspended,
+            Self::Leaving { was, .. } => *was,
+            Self::Gone | Self::Deleted => RecordedState::Suspended,
         }
     }
 
     /// Returns whether this host has lost the sandbox or given it away.
     pub fn has_left(&self) -> bool {
-        matches!(self, Self::Leaving(_) | Self::Gone)
+        matches!(self, Self::Leaving { .. } | Self::Gone)
+    }
+
+    /// Returns this state as it is once the sandbox is no longer this host's.
+    pub fn leaving(&self) -> Self {
+        Self::Leaving { live: self.live().cloned(), was: self.recorded() }
     }
 
     /// Returns the state that results from trying to go to `next`. A sandbox that has left never comes back, even if the
     /// actor was in the middle of waking it: its processes are then kept only to be destroyed.
-    pub fn then(&self, next: Self) -> Self {
+    pub fn after_attempting(&self, next: Self) -> Self {
         match (self, next) {
             (Self::Gone, _) => Self::Gone,
             (Self::Deleted, _) => Self::Deleted,
             (_, next @ (Self::Gone | Self::Deleted)) => next,
-            (Self::Leaving(_), next) => Self::Leaving(next.live().cloned()),
+            (Self::Leaving { .. }, next) => next.leaving(),
             (_, next) => next,
         }
     }
@@ -93,24 +103,30 @@ impl SandboxState {
 #[cfg(test)]
 mod tests {
     use super::SandboxState::*;
+    use super::*;
 
     #[test]
     fn a_leaving_sandbox_stays_leaving_when_its_save_ends() {
-        assert!(matches!(Leaving(None).then(Suspended), Leaving(None)));
+        assert!(matches!(Starting.leaving().after_attempting(Suspended), Leaving { .. }));
+    }
+
+    #[test]
+    fn a_leaving_sandbox_is_shown_in_the_state_that_it_had() {
+        assert_eq!(Failed("killed".into()).leaving().recorded(), RecordedState::Failed);
     }
 
     #[test]
     fn a_leaving_sandbox_is_gone_after_its_clean_up() {
-        assert!(matches!(Leaving(None).then(Gone), Gone));
+        assert!(matches!(Suspended.leaving().after_attempting(Gone), Gone));
     }
 
     #[test]
     fn a_gone_sandbox_does_not_leave_a_second_time() {
-        assert!(matches!(Gone.then(Leaving(None)), Gone));
+        assert!(matches!(Gone.after_attempting(Gone.leaving()), Gone));
     }
 
     #[test]
     fn a_deleted_sandbox_is_not_looked_for_on_another_host() {
-        assert!(!Deleted.then(Leaving(None)).has_left());
+        assert!(!Deleted.after_attempting(Deleted.leaving()).has_left());
     }
 }

@@ -17,9 +17,9 @@ use serde::{Deserialize, Serialize};
 
 use super::cache_dir::CacheDir;
 use super::firecracker::find_firecracker;
-use super::kit::Kit;
+use super::programs::RuntimePrograms;
 use super::progress::progress;
-use super::search::Supply;
+use super::search::ProgramSearch;
 use crate::blocking;
 use crate::data_dir::{self, DataDir};
 
@@ -55,7 +55,7 @@ impl Choice {
     }
 
     /// Returns the choice that the data dir has recorded, or `None` if it has never been served.
-    pub fn kept_by(data: &DataDir) -> anyhow::Result<Option<Self>> {
+    pub fn recorded_in(data: &DataDir) -> anyhow::Result<Option<Self>> {
         let path = data.runtime();
         let cannot_read = || format!("cannot read {}; delete it, and name the runtime with --runtime", path.display());
         match fs::read(&path) {
@@ -72,7 +72,7 @@ impl Choice {
         cache: &CacheDir,
         data: &DataDir,
     ) -> anyhow::Result<RuntimeKind> {
-        let last = Self::kept_by(data)?.map(|choice| choice.runtime);
+        let last = Self::recorded_in(data)?.map(|choice| choice.runtime);
         if settings.choice == RuntimeChoice::Auto
             && let Some(last) = last
         {
@@ -109,8 +109,9 @@ impl Choice {
         if self.runtime == RuntimeKind::Firecracker {
             let cache = cache.clone();
             let settings = settings.clone();
-            let supply = Supply { may_fetch: true, ..Supply::default() };
-            let programs = blocking(move || Kit::gather(RuntimeKind::Firecracker, &cache, &settings, &supply)).await?;
+            let search = ProgramSearch { may_fetch: true, ..ProgramSearch::default() };
+            let programs =
+                blocking(move || RuntimePrograms::find(RuntimeKind::Firecracker, &cache, &settings, &search)).await?;
             if last.is_some() {
                 let trial = try_boot(programs, &data.cache(), firecracker::BOOT_TIMEOUT).await;
                 trial.context("no microVM boots here, so the data dir keeps gvisor")?;
@@ -157,15 +158,24 @@ async fn try_installed_firecracker(
     let cache = cache.clone();
     let settings = settings.clone();
     let programs = blocking(move || {
-        find_firecracker(&cache, &settings.firecracker, &Supply::default())?;
-        Kit::gather(RuntimeKind::Firecracker, &cache, &settings, &Supply { may_fetch, ..Supply::default() })
+        find_firecracker(&cache, &settings.firecracker, &ProgramSearch::default())?;
+        RuntimePrograms::find(
+            RuntimeKind::Firecracker,
+            &cache,
+            &settings,
+            &ProgramSearch { may_fetch, ..ProgramSearch::default() },
+        )
     });
     let (time, _has_seccomp) = try_boot(programs.await?, scratch, AUTO_BOOT_TIMEOUT).await?;
     Ok(time)
 }
 
 /// Boots a guest on an empty root. Returns how long that took, and whether Firecracker had a seccomp filter.
-pub async fn try_boot(programs: Kit, scratch: &Path, timeout: Duration) -> anyhow::Result<(Duration, bool)> {
+pub async fn try_boot(
+    programs: RuntimePrograms,
+    scratch: &Path,
+    timeout: Duration,
+) -> anyhow::Result<(Duration, bool)> {
     progress(&format!("trying to boot a microVM, for up to {} s", timeout.as_secs()));
     let scratch = tempfile::TempDir::new_in(scratch)?;
     let toolkit = scratch.path().join("toolkit");

@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 use super::cache_dir::CacheDir;
 use super::download;
 use super::progress::progress;
-use super::search::{Supply, on_path};
+use super::search::{ProgramSearch, on_path};
 
 /// The release that Hearth is tested with, and that it fetches.
 const PINNED: &str = "v1.16.1";
@@ -38,12 +38,12 @@ pub struct FirecrackerPrograms {
 
 impl FirecrackerPrograms {
     /// Looks in the settings, and then in `PATH`, the cache folder and the data dir's last toolkit. This function blocks.
-    pub fn find(cache: &CacheDir, settings: &FirecrackerSettings, supply: &Supply) -> anyhow::Result<Self> {
-        let firecracker = find_firecracker(cache, settings, supply)?;
+    pub fn find(cache: &CacheDir, settings: &FirecrackerSettings, search: &ProgramSearch) -> anyhow::Result<Self> {
+        let firecracker = find_firecracker(cache, settings, search)?;
         let version = usable_version(&firecracker)?;
         let is_root = rustix::process::geteuid().is_root();
         let jailer = if is_root { Some(find_jailer(&firecracker, &version, settings)?) } else { None };
-        let (kernel, modules) = find_kernel(cache, settings, supply)?;
+        let (kernel, modules) = find_kernel(cache, settings, search)?;
         Ok(Self { firecracker, version, jailer, kernel, modules })
     }
 
@@ -68,13 +68,17 @@ impl FirecrackerPrograms {
 }
 
 /// Returns the program that the settings name, or else the first one whose version has no known fault.
-pub fn find_firecracker(cache: &CacheDir, settings: &FirecrackerSettings, supply: &Supply) -> anyhow::Result<PathBuf> {
+pub fn find_firecracker(
+    cache: &CacheDir,
+    settings: &FirecrackerSettings,
+    search: &ProgramSearch,
+) -> anyhow::Result<PathBuf> {
     if let Some(named) = &settings.binary {
         return Ok(named.clone());
     }
     let cached = cache.0.join(format!("{FIRECRACKER}-{PINNED}"));
     let installed = on_path(FIRECRACKER);
-    let candidates = [installed.clone(), Some(cached.join(FIRECRACKER)), supply.in_last_toolkit(FIRECRACKER)];
+    let candidates = [installed.clone(), Some(cached.join(FIRECRACKER)), search.in_last_toolkit(FIRECRACKER)];
     if let Some(found) = candidates.into_iter().flatten().find(|program| usable_version(program).is_ok()) {
         return Ok(found);
     }
@@ -83,7 +87,7 @@ pub fn find_firecracker(cache: &CacheDir, settings: &FirecrackerSettings, supply
         Some(Err(error)) => format!("{error:#}"),
         _ => "there is no `firecracker` on PATH".into(),
     };
-    ensure!(supply.may_fetch, "{problem}; {RUN_SETUP}");
+    ensure!(search.may_fetch, "{problem}; {RUN_SETUP}");
     progress(&format!("{problem}; fetching {PINNED} from its releases"));
     let url = format!("{RELEASES_URL}/{PINNED}/firecracker-{PINNED}-x86_64.tgz");
     let folder = cache
@@ -112,17 +116,17 @@ fn find_jailer(firecracker: &Path, version: &str, settings: &FirecrackerSettings
 fn find_kernel(
     cache: &CacheDir,
     settings: &FirecrackerSettings,
-    supply: &Supply,
+    search: &ProgramSearch,
 ) -> anyhow::Result<(PathBuf, Option<PathBuf>)> {
     if let Some(kernel) = &settings.kernel {
         return Ok((kernel.clone(), settings.modules.clone()));
     }
     let cached = cache.0.join("kernel");
     if !cached.exists() {
-        if let Some(kernel) = supply.in_last_toolkit(KERNEL) {
-            return Ok((kernel, supply.in_last_toolkit(MODULES_ARCHIVE)));
+        if let Some(kernel) = search.in_last_toolkit(KERNEL) {
+            return Ok((kernel, search.in_last_toolkit(MODULES_ARCHIVE)));
         }
-        ensure!(supply.may_fetch, "there is no kernel for microVMs; {RUN_SETUP}");
+        ensure!(search.may_fetch, "there is no kernel for microVMs; {RUN_SETUP}");
     }
     let folder = cache
         .get_or_make(cached, Path::exists, |scratch| Ok(kernel::fetch(scratch, &progress)?))

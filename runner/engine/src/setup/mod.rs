@@ -7,13 +7,13 @@ mod cache_dir;
 pub mod choice;
 mod download;
 mod firecracker;
-mod kit;
+mod programs;
 mod progress;
 mod runsc;
 mod search;
 
 pub use self::cache_dir::CacheDir;
 pub use self::choice::Choice;
-pub use self::kit::{GUEST, Kit, digest, open_runtime};
+pub use self::programs::{GUEST, RuntimePrograms, digest, open_runtime};
 pub use self::progress::{LOGS_PROGRESS, progress};
-pub use self::search::Supply;
+pub use self::search::ProgramSearch;

@@ -8,9 +8,7 @@ use hearth_model::clock;
 use hearth_model::config::{Scheme, Webhook, check_session_name};
 use hyper::HeaderMap;
 
-use super::signature::{
-    Signed, {self},
-};
+use super::signature::{self, Signed};
 use super::{Triggers, event};
 use crate::error::{Code, Error, Result};
 use crate::functions::Version;

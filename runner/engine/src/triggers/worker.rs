@@ -11,9 +11,7 @@ use tokio::task::{Id, JoinError, JoinSet};
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::Triggers;
-use super::attempt::{
-    Attempt, {self},
-};
+use super::attempt::{self, Attempt};
 use crate::error::{Code, Result};
 use crate::failpoint;
 use crate::functions::Function;

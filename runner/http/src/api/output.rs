@@ -59,6 +59,6 @@ pub fn error_line(error: &Error) -> Value {
 /// that work may be lost even if this request failed, so an error is turned into its response here.
 pub fn with_recovery_header(sandbox: &SandboxHandle, outcome: Result<HttpResponse>) -> Result<HttpResponse> {
     let mut response = outcome.unwrap_or_else(|error| problem::response(&error));
-    headers::report_recovery(sandbox, false, &mut response);
+    headers::report_recovery(sandbox, &mut response);
     Ok(response)
 }

@@ -1,7 +1,7 @@
 //! The task that owns a kept sandbox.
 //!
 //! The actor does one thing at a time: a command, a timer's action, or the clean-up after a death. That is why many
-//! requests cause only one wake, and why no change has to guard against another. This file has the loop, and the others
+//! requests cause only one wake. Only the loss of the sandbox to another host can come in between. This file has the loop, and the others
 //! add the operations to [`SandboxActor`].
 
 mod fork;
@@ -106,7 +106,10 @@ impl SandboxActor {
 
     async fn run(mut self) {
         let mut watch = CommandWatch::default();
-        while self.is_still_needed().await {
+        while !self.has_ended() {
+            if self.handle.has_left() {
+                return self.clean_up(SandboxState::Gone).await;
+            }
             self.handle.report_idleness();
             self.write_record_if_stale().await;
             match self.next_wakeup(&mut watch).await {
@@ -115,7 +118,7 @@ impl SandboxActor {
                 Wakeup::Died(_) if self.services.host.is_closing() => {
                     return self.services.tasks.closing.cancelled().await;
                 }
-                Wakeup::Died(reason) => self.on_exit(&reason).await,
+                Wakeup::Died(reason) => self.on_death(&reason).await,
                 Wakeup::CommandsEnded(commands_started) => self.on_commands_ended(commands_started),
                 Wakeup::Command(command) => self.execute(command).await,
                 Wakeup::MemoryWanted => self.free_memory_if_idle().await,
@@ -125,15 +128,8 @@ impl SandboxActor {
         }
     }
 
-    /// Returns whether the sandbox is still this host's. If it has just left, this cleans up first.
-    async fn is_still_needed(&self) -> bool {
-        match self.handle.shared.lock().state() {
-            SandboxState::Gone | SandboxState::Deleted => return false,
-            SandboxState::Leaving(_) => {}
-            _ => return true,
-        }
-        self.clean_up(SandboxState::Gone).await;
-        false
+    fn has_ended(&self) -> bool {
+        matches!(self.handle.shared.lock().state(), SandboxState::Gone | SandboxState::Deleted)
     }
 
     async fn next_wakeup(&mut self, watch: &mut CommandWatch) -> Wakeup {

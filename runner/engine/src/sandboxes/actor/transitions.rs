@@ -105,7 +105,8 @@ impl SandboxActor {
         drop((live, version));
     }
 
-    /// Handles a death that the actor's loop has not seen yet, and returns whether there was one.
+    /// Handles a death that the actor's loop has not seen yet, and returns whether there was one. It fails if
+    /// the sandbox has ended because the server is stopping.
     pub(super) async fn check_for_death(&self) -> Result<bool> {
         let Some(live) = self.live().filter(|live| !live.sandbox.is_alive()) else { return Ok(false) };
         let reason = live.sandbox.ended().await;
@@ -113,12 +114,12 @@ impl SandboxActor {
         if self.services.host.is_closing() {
             return Err(Code::Unavailable.because("the server is stopping"));
         }
-        self.on_exit(&reason).await;
+        self.on_death(&reason).await;
         Ok(true)
     }
 
     /// Records that the sandbox has died.
-    pub(super) async fn on_exit(&self, reason: &EndReason) {
+    pub(super) async fn on_death(&self, reason: &EndReason) {
         let last_snapshot = self.handle.record().snapshot;
         let last = last_snapshot.map_or("its beginning".into(), |snapshot| snapshot.object.id);
         self.warn(&format!("{reason}. Its next use goes back to {last}")).await;

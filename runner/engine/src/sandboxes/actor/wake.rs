@@ -243,7 +243,7 @@ impl SandboxActor {
     /// they are missing or cannot be adopted, the sandbox has failed, which must not keep the server from starting.
     pub async fn adopt(&mut self, mut record: SandboxRecord, instance: Option<Box<dyn Instance>>) -> Result<()> {
         let Some(instance) = instance else {
-            self.on_exit(&EndReason::Lost("it was gone when the server started".into())).await;
+            self.on_death(&EndReason::Lost("it was gone when the server started".into())).await;
             return Ok(());
         };
         // The epoch is raised before the guest is contacted, so that no two links ever have the same epoch.
@@ -257,7 +257,7 @@ impl SandboxActor {
                 let memory = MemoryLease::admitted(&self.services.host, charge);
                 self.go_live(Live { sandbox: Arc::new(sandbox), memory }, record);
             }
-            Err(cause) => self.on_exit(&EndReason::Lost(cause)).await,
+            Err(cause) => self.on_death(&EndReason::Lost(cause)).await,
         }
         Ok(())
     }

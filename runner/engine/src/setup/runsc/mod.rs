@@ -18,7 +18,7 @@ use hearth_templates::apt::Mirror;
 
 use super::cache_dir::CacheDir;
 use super::progress::progress;
-use super::search::{Supply, on_path};
+use super::search::{ProgramSearch, on_path};
 use crate::storage::files_in;
 
 /// The folder beside runsc that holds its helper programs, gVisor's kernel among them.
@@ -48,7 +48,7 @@ pub struct Runsc {
 impl Runsc {
     /// Returns the runsc that the settings name, or else the best one to be had. A download takes a minute or so, so call
     /// this on one of tokio's blocking threads.
-    pub fn find(cache: &CacheDir, settings: &GvisorSettings, supply: &Supply) -> anyhow::Result<Self> {
+    pub fn find(cache: &CacheDir, settings: &GvisorSettings, search: &ProgramSearch) -> anyhow::Result<Self> {
         if let Some(named) = &settings.binary {
             let runsc = Self::at(named).context("cannot use `gvisor.binary`")?;
             return Ok(Self {
@@ -56,7 +56,7 @@ impl Runsc {
                 ..runsc
             });
         }
-        choose(on_path("runsc"), cache, settings.release_url.as_deref().unwrap_or(release::LATEST), supply)
+        choose(on_path("runsc"), cache, settings.release_url.as_deref().unwrap_or(release::LATEST), search)
     }
 
     /// Fails unless the program at `path` can run Hearth's sandboxes.
@@ -91,7 +91,12 @@ pub fn helpers_of(runsc: &Path) -> io::Result<Vec<(String, PathBuf)>> {
 }
 
 /// Picks a runsc as the module's comment describes. `installed` is the one on `PATH`.
-fn choose(installed: Option<PathBuf>, cache: &CacheDir, release_url: &str, supply: &Supply) -> anyhow::Result<Runsc> {
+fn choose(
+    installed: Option<PathBuf>,
+    cache: &CacheDir,
+    release_url: &str,
+    search: &ProgramSearch,
+) -> anyhow::Result<Runsc> {
     let mut candidates = Vec::new();
     let mut problem = "runsc is not found".to_owned();
     match installed.as_deref().map(Runsc::at) {
@@ -99,7 +104,7 @@ fn choose(installed: Option<PathBuf>, cache: &CacheDir, release_url: &str, suppl
         Some(Ok(runsc)) => candidates.push(runsc),
         Some(Err(error)) => {
             problem = format!("the runsc on PATH will not do: {error:#}");
-            if supply.may_fetch {
+            if search.may_fetch {
                 progress(&problem);
             }
         }
@@ -107,10 +112,10 @@ fn choose(installed: Option<PathBuf>, cache: &CacheDir, release_url: &str, suppl
     }
 
     let releases = release::cached(cache).into_iter().map(|folder| folder.join("runsc"));
-    let others = releases.chain([cache.0.join(DEBIANS_RUNSC)]).chain(supply.in_last_toolkit("runsc"));
+    let others = releases.chain([cache.0.join(DEBIANS_RUNSC)]).chain(search.in_last_toolkit("runsc"));
     candidates.extend(others.filter_map(|path| Runsc::at(&path).ok()));
     let at_hand = newest(candidates);
-    if !supply.may_fetch || (at_hand.as_ref().is_some_and(Runsc::is_safe) && !supply.wants_latest) {
+    if !search.may_fetch || (at_hand.as_ref().is_some_and(Runsc::is_safe) && !search.wants_latest) {
         return at_hand.with_context(|| format!("{problem}; run `hearth setup`"));
     }
 

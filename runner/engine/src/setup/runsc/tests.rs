@@ -14,8 +14,8 @@ const CURRENT: &str = "release-20990105.0";
 const NEXT: &str = "release-20990112.0";
 /// Nothing listens on this port.
 const UNREACHABLE: &str = "http://127.0.0.1:1";
-const SERVE: Supply = Supply { kept: None, may_fetch: true, wants_latest: false };
-const SETUP: Supply = Supply { kept: None, may_fetch: true, wants_latest: true };
+const SERVE: ProgramSearch = ProgramSearch { last_toolkit: None, may_fetch: true, wants_latest: false };
+const SETUP: ProgramSearch = ProgramSearch { last_toolkit: None, may_fetch: true, wants_latest: true };
 
 fn script(version: &str) -> String {
     format!("#!/bin/sh\necho runsc version {version}\n")
@@ -80,11 +80,11 @@ impl Machine {
         Self { root, cache, on_path: None }
     }
 
-    async fn choose(&self, release_url: &str, supply: Supply) -> Runsc {
+    async fn choose(&self, release_url: &str, search: ProgramSearch) -> Runsc {
         let on_path = self.on_path.clone();
         let cache = self.cache.clone();
         let release_url = release_url.to_owned();
-        crate::blocking(move || choose(on_path, &cache, &release_url, &supply)).await.unwrap()
+        crate::blocking(move || choose(on_path, &cache, &release_url, &search)).await.unwrap()
     }
 }
 
@@ -156,7 +156,10 @@ async fn a_data_dirs_own_copy_is_preferred_to_an_older_runsc() {
     let machine = Machine::new();
     let toolkit = machine.root.path().join("toolkit");
     write_release(&toolkit, CURRENT);
-    assert_eq!(machine.choose(UNREACHABLE, Supply { kept: Some(toolkit), ..SERVE }).await.version, CURRENT);
+    assert_eq!(
+        machine.choose(UNREACHABLE, ProgramSearch { last_toolkit: Some(toolkit), ..SERVE }).await.version,
+        CURRENT
+    );
 }
 
 #[tokio::test]

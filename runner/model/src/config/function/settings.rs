@@ -124,7 +124,7 @@ impl Settings {
     }
 
     /// Returns the configuration of this version's pool.
-    pub fn rules(&self) -> PoolConfig {
+    pub fn pool_config(&self) -> PoolConfig {
         let Self { warm, max, queue, concurrency, .. } = *self;
         PoolConfig { warm, max, queue, concurrency, single_use: self.isolation == Isolation::Request }
     }

@@ -15,7 +15,7 @@ use hearth_runtime::{Options, Runtime};
 use super::cache_dir::CacheDir;
 use super::firecracker::FirecrackerPrograms;
 use super::runsc::{HELPERS, Runsc, helpers_of};
-use super::search::Supply;
+use super::search::ProgramSearch;
 use crate::storage::files_in;
 
 /// The guest, as `build.rs` has built it.
@@ -30,23 +30,23 @@ pub async fn open_runtime(kind: RuntimeKind, options: Options) -> anyhow::Result
 
 /// A runtime's programs, wherever on this machine they were found.
 #[derive(Clone)]
-pub enum Kit {
+pub enum RuntimePrograms {
     Gvisor(Runsc),
     Firecracker(FirecrackerPrograms),
 }
 
-impl Kit {
-    /// Finds the programs, and downloads any that are missing if `supply` allows that. This function blocks.
-    pub fn gather(
+impl RuntimePrograms {
+    /// Finds the programs, and downloads any that are missing if `search` allows that. This function blocks.
+    pub fn find(
         kind: RuntimeKind,
         cache: &CacheDir,
         settings: &RuntimeSettings,
-        supply: &Supply,
+        search: &ProgramSearch,
     ) -> anyhow::Result<Self> {
         match kind {
-            RuntimeKind::Gvisor => Runsc::find(cache, &settings.gvisor, supply).map(Self::Gvisor),
+            RuntimeKind::Gvisor => Runsc::find(cache, &settings.gvisor, search).map(Self::Gvisor),
             RuntimeKind::Firecracker => {
-                FirecrackerPrograms::find(cache, &settings.firecracker, supply).map(Self::Firecracker)
+                FirecrackerPrograms::find(cache, &settings.firecracker, search).map(Self::Firecracker)
             }
         }
     }
