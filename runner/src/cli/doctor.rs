@@ -147,7 +147,7 @@ async fn check_runtime(
         );
         report.push("data dir", Status::Warning, detail);
         if settings.choice == RuntimeChoice::Auto {
-            kind = kept.runtime;
+            kind = last.runtime;
         }
     }
 

@@ -128,7 +128,7 @@ impl Functions {
         }
     }
 
-    /// Acts on the news that another host has changed a secret.
+    /// Renews the functions that need it, after another host has changed a secret.
     pub(crate) async fn follow_secrets(self: &Arc<Self>) -> Result<()> {
         self.services.secrets.forget().await;
         for function in self.with_any_secret_in_env() {

@@ -155,7 +155,7 @@ async fn try_move(cluster: &Cluster, handle: Arc<SandboxHandle>, began: Instant,
     }
     let until_cut_off = CUT_OFF_AFTER.saturating_sub(began.elapsed());
     let timeout = if until_cut_off.is_zero() { None } else { Some(round_timeout.min(until_cut_off)) };
-    // A sandbox that is merely busy is no news, whereas a failure of the store or the database is.
+    // Only a failure of the store or the database is logged, and not a sandbox that is merely busy.
     if let Err(error @ Error::Failed { code: Code::Unavailable, .. }) = handle.change(Change::Move(timeout)).await {
         tracing::warn!(sandbox = handle.id, "not moved yet: {error}");
     }
