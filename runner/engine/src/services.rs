@@ -59,7 +59,7 @@ impl Services {
     /// Fails with [`Error::Forward`] if this host is draining and another can take new work.
     pub fn check_takes_work(&self) -> Result<()> {
         match &self.cluster {
-            Some(cluster) => cluster.check_open(),
+            Some(cluster) => cluster.check_takes_new_work(),
             None => Ok(()),
         }
     }

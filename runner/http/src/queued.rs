@@ -45,7 +45,7 @@ pub async fn enqueue(
     let idempotency_key = idempotency_key(request)?;
 
     // Callers without a key may fill only half of the queue, so that they cannot crowd out the function's own work.
-    let whole_queue = engine.triggers.room;
+    let whole_queue = engine.triggers.backlog_limit;
     let room = match caller {
         Some(_) => whole_queue,
         None => BacklogLimit { count: (whole_queue.count + 1) / 2, bytes: whole_queue.bytes / 2 },

@@ -127,7 +127,7 @@ impl Builds {
             warmup: Vec::new(),
             after_restore: None,
             logs: Arc::new(NullLogSink),
-            egress: Some(EgressContext::of_build(self.services.egress.clone(), &job.org, indexes.tokens.clone())),
+            egress: Some(EgressContext::for_build(self.services.egress.clone(), &job.org, indexes.tokens.clone())),
             keeps_alive: Arc::default(),
         }
     }

@@ -58,10 +58,10 @@ impl Engine {
                     self.sandboxes.reconcile().await?;
                 }
             }
-            "keys" => self.keys.follow().await?,
+            "keys" => self.keys.reload().await?,
             "orgs" => {
-                self.orgs.follow().await?;
-                services.egress.reconsider();
+                self.orgs.reload().await?;
+                services.egress.recheck_connections();
             }
             "secrets" => self.functions.follow_secrets().await?,
             "templates" => {
@@ -84,7 +84,7 @@ impl Engine {
             let lapses = cluster.host_lease.lapses();
             let has_lapsed = lapses != reconciled_lapses;
             if (has_lapsed || arrivals != reconciled_arrivals) && self.sandboxes.reconcile().await.is_ok() {
-                cluster.host_lease.account_for(lapses);
+                cluster.host_lease.mark_reconciled(lapses);
                 if has_lapsed {
                     tracing::info!("the lease is held again");
                     self.sandboxes.catch_up();
@@ -100,16 +100,16 @@ impl Engine {
     /// loop, as the gateway checks the lease for each.
     async fn cut_egress_without_lease(&self, cluster: &Cluster) {
         loop {
-            cluster.host_lease.end().await;
-            self.services.egress.reconsider();
+            cluster.host_lease.next_lapse().await;
+            self.services.egress.recheck_connections();
         }
     }
 
     /// Looks at a function's queue whenever another host says that it has work.
     async fn wake_queues(&self, cluster: &Cluster) {
         loop {
-            for function in cluster.rung.collect().await {
-                self.triggers.look_at(&function);
+            for function in cluster.notified_queues().await {
+                self.triggers.wake_worker(&function);
             }
         }
     }
@@ -126,7 +126,7 @@ impl Engine {
                 sleep(DRAIN_AGAIN_AFTER).await;
             } else if was_drained {
                 for function in self.functions.all() {
-                    self.triggers.look_at(&function.key);
+                    self.triggers.wake_worker(&function.key);
                 }
             }
             was_drained = is_drained;

@@ -15,7 +15,7 @@ const KEPT_STATES: [(&str, RecordedState); 4] = [
 impl Engine {
     /// Returns all metrics in Prometheus's text format.
     pub async fn render_metrics(&self) -> Result<String> {
-        self.triggers.measure().await;
+        self.triggers.update_gauges().await;
         self.measure_pools();
         self.measure_kept_sandboxes();
         self.measure_host();
@@ -55,7 +55,7 @@ impl Engine {
             None => 1,
         };
         metrics.hosts.set(hosts_up as i64);
-        metrics.has_lease.set(self.services.host_lease.holds().into());
+        metrics.has_lease.set(self.services.host_lease.is_held().into());
         metrics.is_draining.set(self.cluster().is_some_and(|cluster| cluster.is_draining()).into());
 
         let (used, limit) = self.services.host.memory();

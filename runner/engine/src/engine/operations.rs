@@ -58,14 +58,14 @@ impl Engine {
         let deployed = self.functions.deploy(function, upload, options).await?;
         let mut warnings = Vec::from_iter(unenforced_limits(&self.services.host));
         warnings.extend(deployed.warnings);
-        warnings.extend(self.triggers.warnings(&deployed.function.current_version()).await);
+        warnings.extend(self.triggers.webhook_warnings(&deployed.function.current_version()).await);
         Ok(Deployed { function: deployed.function, warnings })
     }
 
     /// Goes back to version `to`, or else to the version before the current one.
     pub async fn rollback(&self, function: FunctionKey, to: Option<i64>) -> Result<Deployed> {
         let function = self.functions.rollback(function, to).await?;
-        let warnings = self.triggers.warnings(&function.current_version()).await;
+        let warnings = self.triggers.webhook_warnings(&function.current_version()).await;
         Ok(Deployed { function, warnings })
     }
 
@@ -126,7 +126,7 @@ impl Engine {
         let egress = self.services.egress.clone();
         let change_and_enforce = async move {
             orgs.change(&org, change).await?;
-            egress.reconsider();
+            egress.recheck_connections();
             Ok(())
         };
         self.services.tasks.run_detached(change_and_enforce).await
@@ -142,6 +142,6 @@ impl Engine {
         {
             return Ok(self.functions.get(&function)?.telemetry.egress_log.clone());
         }
-        Ok(self.services.egress.orgs_log(org))
+        Ok(self.services.egress.org_log(org))
     }
 }

@@ -78,9 +78,18 @@ impl Engine {
                 .await?;
         let mut cluster = None;
         if let Some(cluster_settings) = settings.cluster {
-            let location = (advertised_address, data.place()?);
-            cluster =
-                Some(Cluster::join(db.clone(), &database_url, cluster_settings, location, host_lease.clone()).await?);
+            let data_dir_id = data.place()?;
+            cluster = Some(
+                Cluster::join(
+                    db.clone(),
+                    &database_url,
+                    cluster_settings,
+                    advertised_address,
+                    data_dir_id,
+                    host_lease.clone(),
+                )
+                .await?,
+            );
         }
 
         let kind = Choice::for_data_dir(&settings.runtime, &cache, data).await?;

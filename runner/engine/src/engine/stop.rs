@@ -8,7 +8,7 @@ impl Engine {
     pub async fn hand_over(&self) {
         let Some(cluster) = &self.services.cluster else { return };
         cluster.begin_stopping();
-        if cluster.host_for(None, 0).is_some() {
+        if cluster.host_for_sandbox(None, 0).is_some() {
             tracing::info!("draining: sessions move to other hosts; signal again to skip that");
             // A load balancer needs this long to notice that the host is no longer ready.
             let linger = tokio::time::sleep(cluster.settings.linger);

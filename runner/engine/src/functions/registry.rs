@@ -133,7 +133,7 @@ impl Functions {
         let key = version.record.function.clone();
         version.egress.make_current();
         let signing_secrets = version.record.settings.triggers.signing_secrets().cloned().collect();
-        self.services.secrets.set_signing(&key, signing_secrets);
+        self.services.secrets.set_webhook_secrets(&key, signing_secrets);
 
         let function = match self.get(&key) {
             Ok(function) => {
@@ -161,7 +161,7 @@ impl Functions {
     pub(super) fn stop_serving(&self, key: &FunctionKey) {
         let _switching = self.switching.lock();
         let Some(function) = self.table.write().remove(key) else { return };
-        self.services.secrets.set_signing(key, Vec::new());
+        self.services.secrets.set_webhook_secrets(key, Vec::new());
         function.pool.close();
         self.services.egress.forget_function(key);
         let _ = function.telemetry.metrics.unregister(&self.metrics_registry);

@@ -16,7 +16,7 @@ use super::turns::ChangeKind;
 use super::version::Version;
 use crate::error::{Code, Result};
 use crate::failpoint;
-use crate::secrets::KEPT_FOR;
+use crate::secrets::AWS_VALUE_LIFETIME;
 
 impl Functions {
     /// Sets a secret. Once this returns, no request goes to a pooled sandbox that has the old value.
@@ -43,7 +43,7 @@ impl Functions {
     /// Removes a secret, unless a function needs it to start or to verify a webhook.
     pub async fn remove_secret(&self, org: &str, name: &str) -> Result<()> {
         self.refuse_if_in_secret_env(org, name)?;
-        if let Some(function) = self.services.secrets.signer(org, name) {
+        if let Some(function) = self.services.secrets.webhook_function(org, name) {
             return Err(Code::Conflict.because(format!(
                 "the function {function:?} has this secret in a `[[webhook]]`; deploy it without that first"
             )));
@@ -104,7 +104,7 @@ impl Functions {
             let Some(name) = credential.secret_name(None) else { continue };
             let hosts = credential.hosts();
             let overlaps = |allowed: &Pattern| allowed.covers(&hosts) || hosts.covers(allowed);
-            match self.services.secrets.get(org, &name).await {
+            match self.services.secrets.for_sandbox(org, &name).await {
                 Ok(secret) if secret.hosts.0.is_empty() || secret.hosts.0.iter().any(overlaps) => {}
                 Ok(_) => warnings
                     .push(format!("the credential for {hosts}: that is not among the `hosts` of the secret {name:?}")),
@@ -118,7 +118,7 @@ impl Functions {
     /// that has failed.
     pub(super) async fn poll_secrets(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(KEPT_FOR).await;
+            tokio::time::sleep(AWS_VALUE_LIFETIME).await;
             for function in self.with_any_secret_in_env() {
                 // A function that is being changed is skipped, so that renewals do not pile up behind a deploy.
                 if !self.turns.is_changing(&function.key) {
@@ -130,7 +130,7 @@ impl Functions {
 
     /// Renews the functions that need it, after another host has changed a secret.
     pub(crate) async fn follow_secrets(self: &Arc<Self>) -> Result<()> {
-        self.services.secrets.forget().await;
+        self.services.secrets.clear_cache().await;
         for function in self.with_any_secret_in_env() {
             self.spawn_renewal_if_outdated(function);
         }

@@ -184,7 +184,7 @@ impl SandboxHandle {
     pub(super) fn try_enter(self: &Arc<Self>, start: StartKind) -> Option<UseGuard> {
         let mut shared = self.shared.lock();
         let SandboxState::Running(live) = &shared.state else { return None };
-        if !live.sandbox.is_alive() || !self.host_lease.holds() {
+        if !live.sandbox.is_alive() || !self.host_lease.is_held() {
             return None;
         }
         let sandbox = live.sandbox.clone();

@@ -145,7 +145,7 @@ fn runs(record: &SandboxRecord, function: &FunctionKey) -> bool {
 }
 
 fn can_hand_over(cluster: &Cluster) -> bool {
-    cluster.is_draining() && cluster.host_lease.holds() && cluster.host_for(None, 0).is_some()
+    cluster.is_draining() && cluster.host_lease.is_held() && cluster.host_for_sandbox(None, 0).is_some()
 }
 
 /// Tries once to move a sandbox. `began` is when the host began to drain.

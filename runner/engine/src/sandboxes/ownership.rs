@@ -102,7 +102,7 @@ impl Sandboxes {
         if let Some(cluster) = &self.services.cluster
             && let Some((function, _name)) = session_key(&record)
         {
-            cluster.ring_for(&function);
+            cluster.notify_queue(&function);
         }
 
         let actor = SandboxActor::new(self, record);
@@ -126,7 +126,7 @@ impl Sandboxes {
             // of two means that the sandbox went to another host and has come back.
             let is_current = recorded_epochs.remove(&handle.id).is_some_and(|epoch| epoch <= handle.record().epoch + 1);
             if !is_current && !handle.has_left() {
-                self.services.egress.bar_sandbox(&handle.id);
+                self.services.egress.block_sandbox(&handle.id);
                 handle.mark_leaving();
             }
         }

@@ -90,7 +90,7 @@ impl Template {
             warmup: Vec::new(),
             after_restore: None,
             logs: Arc::new(NullLogSink),
-            egress: Some(EgressContext::of_template(services.egress.clone(), &key.org)),
+            egress: Some(EgressContext::for_template(services.egress.clone(), &key.org)),
             keeps_alive: Arc::default(),
         };
         Self { key, base_snapshot: BaseSnapshot::new(services.clone(), None), services, spec }

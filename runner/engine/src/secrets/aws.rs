@@ -1,69 +1,140 @@
-//! `aws-sm:` references. They are read only under the org's role, and never with the server's own rights.
+//! Reads the secrets whose names start with `aws-sm:` from AWS Secrets Manager.
+//!
+//! The server uses its own AWS credentials only to assume the org's role. It never reads a secret with them, so an org
+//! can reach only what its role allows. The errors of this module may be shown to the org's sandboxes.
 
 use std::time::Duration;
 
 use aws_config::sts::AssumeRoleProvider;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_sdk_secretsmanager::Client;
-use aws_sdk_secretsmanager::error::{DisplayErrorContext, ProvideErrorMetadata};
+use aws_sdk_secretsmanager::error::{DisplayErrorContext, ProvideErrorMetadata, SdkError};
+use aws_sdk_secretsmanager::operation::get_secret_value::GetSecretValueError;
+use hearth_model::config::is_label;
 use moka::future::Cache;
 use serde_json::Value;
 use tokio::sync::OnceCell;
 
-const DEADLINE: Duration = Duration::from_secs(15);
+const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_CLIENTS: u64 = 1000;
 
-pub struct Aws {
-    own: OnceCell<SdkConfig>,
-    /// By org, role and region. Each renews its role's session by itself.
-    clients: Cache<(String, String, String), Client>,
+/// What one client is set up for.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct ClientKey {
+    org: String,
+    role: String,
+    region: String,
 }
 
-impl Aws {
+/// The clients for AWS Secrets Manager.
+pub(super) struct SecretsManager {
+    /// The server's own credentials and region, which are loaded at the first use.
+    server_config: OnceCell<SdkConfig>,
+    /// Each client renews its role's session by itself.
+    clients: Cache<ClientKey, Client>,
+}
+
+impl SecretsManager {
     pub fn new() -> Self {
-        Self { own: OnceCell::new(), clients: Cache::new(MAX_CLIENTS) }
+        Self { server_config: OnceCell::new(), clients: Cache::new(MAX_CLIENTS) }
     }
 
-    /// `reference` is a name or an ARN, and then perhaps `#` and a key of the JSON object that the secret holds.
+    /// Returns a secret's value. `reference` is the secret's name or ARN. If `#FIELD` follows, the secret must hold a
+    /// JSON object, and that field's value is returned.
     pub async fn read(&self, org: &str, role: &str, reference: &str) -> Result<String, String> {
-        let (id, key) = reference.split_once('#').map_or((reference, None), |(id, key)| (id, Some(key)));
-        let text = tokio::time::timeout(DEADLINE, self.fetch(org, role, id)).await;
-        let text = text.map_err(|_| format!("AWS did not answer within {} s", DEADLINE.as_secs()))??;
-        let Some(key) = key else { return Ok(text) };
-        match serde_json::from_str::<Value>(&text).unwrap_or_default().get(key) {
-            Some(Value::String(value)) => Ok(value.clone()),
-            _ => Err(format!("it is not a JSON object with text under {key:?}")),
+        match reference.split_once('#') {
+            Some((id, field)) => json_field(&self.fetch_with_timeout(org, role, id).await?, field),
+            None => self.fetch_with_timeout(org, role, reference).await,
+        }
+    }
+
+    async fn fetch_with_timeout(&self, org: &str, role: &str, id: &str) -> Result<String, String> {
+        match tokio::time::timeout(TIMEOUT, self.fetch(org, role, id)).await {
+            Ok(result) => result,
+            Err(_) => Err(format!("AWS did not answer within {} s", TIMEOUT.as_secs())),
         }
     }
 
     async fn fetch(&self, org: &str, role: &str, id: &str) -> Result<String, String> {
-        let own = self.own.get_or_init(|| aws_config::load_defaults(BehaviorVersion::latest())).await;
-        let in_arn = id.strip_prefix("arn:").and_then(|rest| rest.split(':').nth(2));
-        let region =
-            in_arn.or(own.region().map(Region::as_ref)).ok_or("the server has no AWS_REGION; give the secret's ARN")?;
-        // It becomes part of a host's name.
-        if !hearth_model::config::is_label(region) {
-            return Err("its ARN names no region".into());
-        }
-        let connect = async {
-            let region = Region::new(region.to_owned());
-            let assumed = AssumeRoleProvider::builder(role).external_id(org).session_name("hearth");
-            let assumed = assumed.configure(own).region(region.clone()).build().await;
-            Client::from_conf(
-                aws_sdk_secretsmanager::config::Builder::from(own).region(region).credentials_provider(assumed).build(),
-            )
-        };
-        let client = self.clients.get_with((org.into(), role.into(), region.into()), connect).await;
+        let config = self.server_config.get_or_init(|| aws_config::load_defaults(BehaviorVersion::latest())).await;
+        let region = region_of(id, config.region().map(Region::as_ref))?;
+        let key = ClientKey { org: org.into(), role: role.into(), region: region.into() };
+        let client = self.clients.get_with_by_ref(&key, new_client(config, &key)).await;
+
         match client.get_secret_value().secret_id(id).send().await {
-            Ok(found) => found.secret_string.ok_or_else(|| "it is binary, and only text can be used".into()),
-            Err(ref error) if let Some(code) = error.code() => Err(format!("AWS answered {code}")),
-            // A response that cannot be parsed is quoted in the error, so only failures before any response are shown.
-            Err(error) if error.raw_response().is_some() => Err("AWS's answer could not be read".into()),
-            Err(error) => {
-                tracing::warn!(org, "an org's role in AWS could not be used: {}", DisplayErrorContext(&error));
-                Err("the org's `aws_role` could not be assumed, or AWS not be reached; the server's log says why"
-                    .into())
-            }
+            Ok(secret) => secret.secret_string.ok_or_else(|| "it is binary, and only text can be used".into()),
+            Err(error) => Err(describe_failure(org, &error)),
+        }
+    }
+}
+
+/// Returns the region in `id` if that is an ARN, or else the server's own region.
+fn region_of<'a>(id: &'a str, server_region: Option<&'a str>) -> Result<&'a str, String> {
+    // An ARN is `arn:PARTITION:SERVICE:REGION:...`.
+    let arn_region = id.strip_prefix("arn:").and_then(|rest| rest.split(':').nth(2));
+    let region = arn_region.or(server_region).ok_or("the server has no AWS_REGION; give the secret's ARN")?;
+    // The region becomes part of a host name, so it must not be able to point the client at another domain.
+    if !is_label(region) {
+        return Err("its ARN names no region".into());
+    }
+    Ok(region)
+}
+
+/// Returns a client that acts under the org's role. The org's name is the external id, so that a role can trust one org
+/// and not the whole server.
+async fn new_client(server_config: &SdkConfig, key: &ClientKey) -> Client {
+    let region = Region::new(key.region.clone());
+    let credentials = AssumeRoleProvider::builder(&key.role)
+        .external_id(&key.org)
+        .session_name("hearth")
+        .configure(server_config)
+        .region(region.clone())
+        .build()
+        .await;
+    let config = aws_sdk_secretsmanager::config::Builder::from(server_config);
+    Client::from_conf(config.region(region).credentials_provider(credentials).build())
+}
+
+/// Returns a description of a failed request that is safe to show to the org.
+fn describe_failure(org: &str, error: &SdkError<GetSecretValueError>) -> String {
+    if let Some(code) = error.code() {
+        return format!("AWS answered {code}");
+    }
+    // The error quotes a response that could not be parsed, which may hold the secret. So it is not even logged.
+    if error.raw_response().is_some() {
+        return "AWS's answer could not be read".into();
+    }
+    tracing::warn!(org, "an org's role in AWS could not be used: {}", DisplayErrorContext(error));
+    "the org's `aws_role` could not be assumed, or AWS not be reached; the server's log says why".into()
+}
+
+fn json_field(json: &str, field: &str) -> Result<String, String> {
+    match serde_json::from_str::<Value>(json).unwrap_or_default().get(field) {
+        Some(Value::String(value)) => Ok(value.clone()),
+        _ => Err(format!("it is not a JSON object with text under {field:?}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_arns_region_overrides_the_servers() {
+        assert_eq!(region_of("arn:aws:secretsmanager:eu-west-1:1:secret:a", Some("us-east-1")), Ok("eu-west-1"));
+        assert_eq!(region_of("a", Some("us-east-1")), Ok("us-east-1"));
+    }
+
+    #[test]
+    fn a_region_must_be_a_single_dns_label() {
+        assert!(region_of("arn:aws:secretsmanager:example.com/:1:secret:a", Some("us-east-1")).is_err());
+    }
+
+    #[test]
+    fn a_field_must_be_a_string_in_a_json_object() {
+        assert_eq!(json_field(r#"{"a": "b"}"#, "a").unwrap(), "b");
+        for json in [r#"{"a": 1}"#, "{}", "plain"] {
+            assert!(json_field(json, "a").is_err(), "{json}");
         }
     }
 }

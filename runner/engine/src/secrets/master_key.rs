@@ -1,82 +1,130 @@
-//! The key outside the database, under which all that is secret in it is encrypted.
+//! The master key, which encrypts everything secret in the database. It is kept in a file, so that a copy of the database
+//! alone reveals nothing.
+//!
+//! To seal a text is to encrypt and authenticate it with AES-256-GCM. The result is `1:` followed by the base64 of the
+//! nonce, the ciphertext and the tag.
 
 use std::path::Path;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hex::FromHex;
 
 use crate::data_dir;
 
-const FORMAT: &str = "1:";
-const NEW_KEY: &str = "(umask 077; openssl rand -hex 32 > FILE)";
+const FORMAT_PREFIX: &str = "1:";
+const NEW_KEY_COMMAND: &str = "(umask 077; openssl rand -hex 32 > FILE)";
 
-pub struct MasterKey {
+/// What [`MasterKey::open`] does if the key's file does not exist.
+#[derive(PartialEq, Eq)]
+pub(super) enum IfMissing {
+    Create,
+    Fail,
+}
+
+/// The keys that are derived from the master key, one for each use.
+pub(super) struct MasterKey {
     cipher: RandomizedNonceKey,
-    for_digests: [u8; 32],
+    digest_key: [u8; 32],
     pub cluster_seed: [u8; 32],
 }
 
 impl MasterKey {
-    /// A missing file is made only if `may_create`.
-    pub fn open(file: &Path, may_create: bool) -> anyhow::Result<Self> {
-        let shown = file.display();
-        ensure!(
-            may_create || file.exists(),
-            "the master key {shown} is missing, and secrets cannot be read without it; restore the file, or for a \
-             new host of a cluster, copy it from another. To start a single host anew, and \
-             set every secret again, write another key: {NEW_KEY}"
-        );
-        let text = data_dir::read_or_create(file, || hex::encode(rand::random::<[u8; 32]>()));
-        let key = hex::decode(text.with_context(|| format!("cannot use the master key {shown}"))?).ok();
-        let key = key.filter(|key| key.len() == 32);
-        Self::new(
-            &key.with_context(|| format!("{shown} does not hold a master key, which is 64 hex digits: {NEW_KEY}"))?,
-        )
+    /// Reads the key from a file that holds 64 hex digits.
+    pub fn open(file: &Path, if_missing: IfMissing) -> anyhow::Result<Self> {
+        let path = file.display();
+        if if_missing == IfMissing::Fail && !file.exists() {
+            bail!(
+                "the master key {path} is missing, and secrets cannot be read without it; restore the file, or for a \
+                 new host of a cluster, copy it from another. To start a single host anew, and \
+                 set every secret again, write another key: {NEW_KEY_COMMAND}"
+            );
+        }
+        let digits = data_dir::read_or_create(file, || hex::encode(rand::random::<[u8; 32]>()))
+            .with_context(|| format!("cannot use the master key {path}"))?;
+        let Ok(key) = <[u8; 32]>::from_hex(digits) else {
+            bail!("{path} does not hold a master key, which is 64 hex digits: {NEW_KEY_COMMAND}");
+        };
+        Self::derive(&key)
     }
 
-    fn new(key: &[u8]) -> anyhow::Result<Self> {
-        let cipher = RandomizedNonceKey::new(&AES_256_GCM, &blake3::derive_key("hearth sealing 1", key))?;
+    fn derive(key: &[u8; 32]) -> anyhow::Result<Self> {
         Ok(Self {
-            cipher,
-            for_digests: blake3::derive_key("hearth digests 1", key),
+            cipher: RandomizedNonceKey::new(&AES_256_GCM, &blake3::derive_key("hearth sealing 1", key))?,
+            digest_key: blake3::derive_key("hearth digests 1", key),
             cluster_seed: blake3::derive_key("hearth cluster 1", key),
         })
     }
 
-    /// It tells nothing of `bytes` to one who lacks the key, however few they are.
+    /// Returns a value that identifies this key without revealing it.
+    pub fn id(&self) -> String {
+        self.digest(b"")
+    }
+
+    /// Returns a keyed hash of `bytes`. Without the key, nobody can test guesses against it, however short `bytes` is.
     pub fn digest(&self, bytes: &[u8]) -> String {
-        blake3::keyed_hash(&self.for_digests, bytes).to_hex()[..32].into()
+        blake3::keyed_hash(&self.digest_key, bytes).to_hex()[..32].into()
     }
 
-    /// It opens only with the same `context`.
+    /// Encrypts `text`. It can be unsealed only with the same `context`, so it is useless if copied to another row.
     pub fn seal(&self, text: &str, context: &[&str]) -> anyhow::Result<String> {
-        let mut bytes = text.as_bytes().to_vec();
-        let nonce = self.cipher.seal_in_place_append_tag(Aad::from(context.join("\0")), &mut bytes)?;
-        Ok(format!("{FORMAT}{}", BASE64_STANDARD.encode([nonce.as_ref(), &bytes[..]].concat())))
+        let mut ciphertext = text.as_bytes().to_vec();
+        let nonce = self.cipher.seal_in_place_append_tag(associated_data(context), &mut ciphertext)?;
+        Ok(format!("{FORMAT_PREFIX}{}", BASE64_STANDARD.encode([nonce.as_ref(), &ciphertext[..]].concat())))
     }
 
+    /// Decrypts the result of [`Self::seal`]. Returns `None` if it is damaged, or if the key or the context differs.
     pub fn unseal(&self, sealed: &str, context: &[&str]) -> Option<String> {
-        let mut bytes = BASE64_STANDARD.decode(sealed.strip_prefix(FORMAT)?).ok()?;
-        let (nonce, rest) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
-        let text = self.cipher.open_in_place(Nonce::from(&*nonce), Aad::from(context.join("\0")), rest).ok()?;
+        let mut bytes = BASE64_STANDARD.decode(sealed.strip_prefix(FORMAT_PREFIX)?).ok()?;
+        let (nonce, ciphertext) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
+        let text = self.cipher.open_in_place(Nonce::from(&*nonce), associated_data(context), ciphertext).ok()?;
         String::from_utf8(text.to_vec()).ok()
     }
+}
+
+fn associated_data(context: &[&str]) -> Aad<String> {
+    Aad::from(context.join("\0"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
+    const CONTEXT: &[&str] = &["org", "name"];
+
+    fn key() -> MasterKey {
+        MasterKey::derive(&[1; 32]).unwrap()
+    }
+
+    fn sealed_value() -> String {
+        key().seal("value", CONTEXT).unwrap()
+    }
+
     #[test]
-    fn what_is_sealed_opens_only_under_its_key_and_in_its_place() {
-        let [key, other] = [[1; 32], [2; 32]].map(|key| MasterKey::new(&key).unwrap());
-        let sealed = key.seal("value", &["org", "name"]).unwrap();
-        assert_ne!(sealed, key.seal("value", &["org", "name"]).unwrap());
-        assert_eq!(key.unseal(&sealed, &["org", "name"]).unwrap(), "value");
-        assert_eq!((key.unseal(&sealed, &["other", "name"]), other.unseal(&sealed, &["org", "name"])), (None, None));
-        // Users' databases hold this format.
-        assert_eq!(key.unseal("1:TzZO4VHAM0JGQ3Cs51rsiuZY7PZPnf8pL30MXgOZJIb7", &["org", "name"]).unwrap(), "value");
+    fn a_sealed_value_opens_with_its_key_and_context() {
+        assert_eq!(key().unseal(&sealed_value(), CONTEXT).unwrap(), "value");
+    }
+
+    #[test]
+    fn sealing_twice_gives_different_results() {
+        assert_ne!(sealed_value(), sealed_value());
+    }
+
+    #[test]
+    fn a_sealed_value_does_not_open_in_another_context() {
+        assert_eq!(key().unseal(&sealed_value(), &["other", "name"]), None);
+    }
+
+    #[test]
+    fn a_sealed_value_does_not_open_with_another_key() {
+        let other_key = MasterKey::derive(&[2; 32]).unwrap();
+        assert_eq!(other_key.unseal(&sealed_value(), CONTEXT), None);
+    }
+
+    #[test]
+    fn the_format_in_existing_databases_still_opens() {
+        assert_eq!(key().unseal("1:TzZO4VHAM0JGQ3Cs51rsiuZY7PZPnf8pL30MXgOZJIb7", CONTEXT).unwrap(), "value");
     }
 }

@@ -1,20 +1,19 @@
-//! One attempt of a queued invocation, and what follows from it.
+//! Runs one attempt of a queued invocation: sends its stored request to a sandbox, and reads the response.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::BytesMut;
-use hearth_db::{AttemptResult, Claim, Message, MessageKind, Outcome};
-use hearth_model::clock;
+use hearth_db::{Claim, Message, Outcome};
 use hearth_pool::{FailureProbe, Lease, Reply, SendError};
 use http_body_util::{BodyExt, Full};
 use humantime::format_duration;
-use hyper::{HeaderMap, Request, Response, StatusCode};
+use hyper::{HeaderMap, Request, Response};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 use tracing::Span;
 
-use super::Triggers;
+use super::{Triggers, outcome};
 use crate::error::{Code, Error, ForwardTarget, Result};
 use crate::failpoint::hurried;
 use crate::functions::{Function, Version};
@@ -22,53 +21,62 @@ use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure, take_recove
 use crate::sandboxes::SandboxHandle;
 use crate::telemetry::traces;
 
-const MAX_RESPONSE_BYTES: usize = 1 << 20;
-/// For a whole response's body, unless `timeout` is longer. An endless one would hold its place for ever.
-const BODY_DEADLINE: Duration = Duration::from_secs(3600);
-/// Nothing ends a late request in a session, and the next must not run beside it. So it is waited for well past `timeout`.
+const MAX_STORED_RESPONSE_BYTES: usize = 1 << 20;
+/// How long a response's body may take, unless the function's `timeout` is longer. Without this limit, an endless body
+/// would hold one of the worker's slots for ever.
+const WHOLE_BODY_TIMEOUT: Duration = Duration::from_secs(3600);
+/// In a session, an attempt waits this many times the function's `timeout`. Nothing stops a late request there, and
+/// giving up would let the session's next invocation run beside it.
 const SESSION_TIMEOUT_FACTOR: u32 = 5;
 const MIN_SESSION_TIMEOUT: Duration = Duration::from_secs(30);
-const AFTER_OVERLOAD_MILLIS: i64 = 1000;
-const AFTER_MOVE_MILLIS: i64 = 100;
+/// These headers describe a connection, so they are not stored with a response.
+const HOP_BY_HOP_HEADERS: [&str; 3] = ["connection", "keep-alive", "transfer-encoding"];
 
-pub struct Attempt {
-    pub all: Arc<Triggers>,
+/// One try at running a claimed invocation.
+pub(super) struct Attempt {
+    pub triggers: Arc<Triggers>,
     pub function: Arc<Function>,
     pub claim: Claim,
 }
 
 impl Attempt {
-    pub async fn run(self, loaded: Arc<Semaphore>) -> Outcome {
+    /// Runs the attempt. It first waits until its request fits in the function's memory budget, `function_bytes`, and
+    /// in its org's share of the host's budget.
+    pub async fn run(self, function_bytes: Arc<Semaphore>) -> Outcome {
         let org = self.function.key.org.clone();
-        let _of_function = loaded.acquire_many(self.claim.bytes as u32).await;
-        let _of_org = self.all.attempt_bytes.acquire_many(&org, self.claim.bytes as usize).await;
-        let mut place = None;
-        let result = self.exchange(&mut place).await;
-        judge(&self.function, self.claim, result, place)
+        let _function_permit = function_bytes.acquire_many(self.claim.bytes as u32).await;
+        let _org_permit = self.triggers.loaded_bytes.acquire_many(&org, self.claim.bytes as usize).await;
+
+        let mut placement = None;
+        let result = self.load_and_send(&mut placement).await;
+        outcome::conclude(&self.function, self.claim, result, placement)
     }
 
-    async fn exchange(&self, place: &mut Option<Placement>) -> Result<Message> {
-        let stored = self.all.db.message(&self.claim.id, MessageKind::Request, i32::MAX).await?;
-        let stored = stored.ok_or_else(|| Code::NotFound.because("its request is gone"))?;
+    /// Loads the stored request, and sends it within a trace span. Sets `placement` if a sandbox was found for it.
+    async fn load_and_send(&self, placement: &mut Option<Placement>) -> Result<Message> {
         let claim = &self.claim;
+        let Some(stored) = self.triggers.request(&claim.id).await? else {
+            return Err(Code::NotFound.because("its request is gone"));
+        };
+
         let span = traces::attempt_span(&self.function.key, &claim.id, claim.trigger.name(), &stored.headers());
-        let outcome = self.send(&stored, &span, place).await;
-        match &outcome {
+        let result = self.send(&stored, &span, placement).await;
+        match &result {
             Ok(response) => traces::record_status(&span, response.head.status.unwrap_or_default()),
             Err(error) => traces::record_failure(&span, error.code().name()),
         }
-        outcome
+        result
     }
 
-    async fn send(&self, stored: &Message, span: &Span, place: &mut Option<Placement>) -> Result<Message> {
+    async fn send(&self, stored: &Message, span: &Span, placement: &mut Option<Placement>) -> Result<Message> {
         let began = Instant::now();
         let session = self.session().await?;
         let call = Call { function: &self.function, session: session.as_ref(), is_trusted: true, began };
-        let replay = Replay { attempt: self, stored, span, session: session.as_deref() };
-        let Invoked { placement, outcome } = self.all.invoker.invoke(call, replay).await;
-        *place = placement;
-        let Answer { response, inquiry, timeout } = outcome?;
-        read(response, &inquiry, timeout).await
+        let exchange = QueuedExchange { attempt: self, stored, span, session: session.as_deref() };
+
+        let Invoked { placement: found, outcome } = self.triggers.invoker.invoke(call, exchange).await;
+        *placement = found;
+        read_response(outcome?).await
     }
 
     /// Returns the sandbox of the invocation's session, if it names one.
@@ -78,60 +86,69 @@ impl Attempt {
         if name.is_empty() {
             return Ok(None);
         }
-        // The claim has just shown that no other host holds the session, whatever this host remembers.
-        if let Some(cluster) = &self.all.cluster {
+        // The claim has just shown that no other host owns the session, so a cached owner is out of date.
+        if let Some(cluster) = &self.triggers.cluster {
             cluster.owners.invalidate(&ForwardTarget::Session(function.clone(), name.clone())).await;
         }
-        Ok(Some(self.all.sandboxes.session(function, name).await?))
+        Ok(Some(self.triggers.sandboxes.session(function, name).await?))
     }
 
-    /// A delivery goes to its webhook's path in the version that runs it.
-    fn request(&self, stored: &Message, version: &Version) -> Result<Request<hearth_pool::Body>> {
+    /// Builds the request for a sandbox that runs `version`, from the stored request and this attempt's headers.
+    fn build_request(&self, stored: &Message, version: &Version) -> Result<Request<hearth_pool::Body>> {
         let claim = &self.claim;
         let headers = stored.headers();
-        let head = &stored.head;
-        let mut webhooks = version.record.settings.triggers.webhooks.iter();
-        let webhook = headers.get("hearth-webhook").and_then(|name| webhooks.find(|webhook| name == &webhook.name));
-        let target = webhook.map_or(head.target.clone(), |webhook| webhook.target(&head.query));
-        let mut request = Request::builder().method(&*head.method).uri(target);
-        request.headers_mut().into_iter().zip([headers]).for_each(|(own, stored)| *own = stored);
+        // A delivery goes to the path that its webhook has in `version`, which may have changed since it was stored.
+        let webhooks = &version.record.settings.triggers.webhooks;
+        let webhook_name = headers.get("hearth-webhook");
+        let target = match webhook_name.and_then(|name| webhooks.iter().find(|webhook| name == &webhook.name)) {
+            Some(webhook) => webhook.target(&stored.head.query),
+            None => stored.head.target.clone(),
+        };
+
+        let mut request = Request::builder().method(&*stored.head.method).uri(target);
+        if let Some(request_headers) = request.headers_mut() {
+            *request_headers = headers;
+        }
         request = request.header("hearth-invocation", &claim.id).header("hearth-trigger", claim.trigger.name());
         if !claim.session.is_empty() {
             request = request.header("hearth-session", claim.session.as_bytes());
         }
+        request = request.header("hearth-attempt", claim.attempt);
+
         let body = Full::new(stored.body.clone()).map_err(|never| match never {}).boxed_unsync();
-        request.header("hearth-attempt", claim.attempt).body(body).map_err(|error| Code::Invalid.because(error))
+        request.body(body).map_err(|error| Code::Invalid.because(error))
     }
 }
 
 /// Sends an invocation's stored request to a sandbox.
-struct Replay<'a> {
+struct QueuedExchange<'a> {
     attempt: &'a Attempt,
     stored: &'a Message,
     span: &'a Span,
     session: Option<&'a SandboxHandle>,
 }
 
-/// A response whose head has come.
-struct Answer {
+/// A response whose head has arrived, and whose body has yet to be read.
+struct StartedResponse {
     response: Response<Reply>,
-    inquiry: FailureProbe,
+    /// Asks the sandbox why the body failed or is late.
+    probe: FailureProbe,
     /// How long the function may be silent while it sends the body.
     timeout: Duration,
 }
 
-impl Exchange for Replay<'_> {
-    type Response = Answer;
+impl Exchange for QueuedExchange<'_> {
+    type Response = StartedResponse;
 
-    async fn send(&mut self, lease: Lease, placement: &Placement) -> std::result::Result<Answer, SendFailure> {
-        let mut request = self.attempt.request(self.stored, &placement.version)?;
+    async fn send(&mut self, lease: Lease, placement: &Placement) -> std::result::Result<StartedResponse, SendFailure> {
+        let mut request = self.attempt.build_request(self.stored, &placement.version)?;
         traces::inject(self.span, request.headers_mut());
         let mut timeout = placement.version.record.settings.timeout();
         if self.session.is_some() {
             timeout = MIN_SESSION_TIMEOUT.max(timeout * SESSION_TIMEOUT_FACTOR);
         }
 
-        let inquiry = lease.failure_probe();
+        let probe = lease.failure_probe();
         // The lease must outlive the timeout, so that the sandbox can still be asked why it is late.
         let mut sending = std::pin::pin!(lease.send(request));
         let mut response = match tokio::time::timeout(timeout, &mut sending).await {
@@ -140,13 +157,13 @@ impl Exchange for Replay<'_> {
                 return Err(SendFailure::Retry(Code::FunctionFailed.because(error)));
             }
             Ok(Err(error)) => return Err(Code::FunctionFailed.because(error).into()),
-            Err(_) => return Err(late("did not answer within", timeout, &inquiry).await.into()),
+            Err(_) => return Err(timeout_error("did not answer within", timeout, &probe).await.into()),
         };
 
         remove_forged_headers(response.headers_mut());
         if let Some(session) = self.session {
             // Without the lease, another host may have taken the session over, and this answer must not count.
-            if let Some(cluster) = &self.attempt.all.cluster {
+            if let Some(cluster) = &self.attempt.triggers.cluster {
                 cluster.host_lease.check()?;
             }
             for (name, value) in take_recovery_headers(session, true) {
@@ -155,11 +172,11 @@ impl Exchange for Replay<'_> {
                 }
             }
         }
-        Ok(Answer { response, inquiry, timeout })
+        Ok(StartedResponse { response, probe, timeout })
     }
 
-    fn status(answer: &Answer) -> u16 {
-        answer.response.status().as_u16()
+    fn status(started: &StartedResponse) -> u16 {
+        started.response.status().as_u16()
     }
 }
 
@@ -171,89 +188,44 @@ fn remove_forged_headers(headers: &mut HeaderMap) {
     }
 }
 
-async fn late(what: &str, timeout: Duration, inquiry: &FailureProbe) -> Error {
+/// Returns the error for a function that was too slow. The sandbox is asked for a likely cause.
+async fn timeout_error(what_happened: &str, timeout: Duration, probe: &FailureProbe) -> Error {
     let waited = format_duration(timeout);
-    let advice = inquiry.hint().await.or_else("; raise `timeout`");
-    Code::Timeout.because(format!("the function {what} {waited}{advice}"))
+    let advice = probe.hint().await.or_else("; raise `timeout`");
+    Code::Timeout.because(format!("the function {what_happened} {waited}{advice}"))
 }
 
-/// What is not kept is still read, as the function's work may not be done before its answer is.
-async fn read(response: Response<Reply>, inquiry: &FailureProbe, timeout: Duration) -> Result<Message> {
-    let (mut head, mut reply) = response.into_parts();
+/// Reads a response, and keeps the first [`MAX_STORED_RESPONSE_BYTES`] of its body. The rest is read too, because the
+/// function's work may not be done until its response has ended.
+async fn read_response(started: StartedResponse) -> Result<Message> {
+    let StartedResponse { response, probe, timeout } = started;
+    let (mut head, mut body) = response.into_parts();
     let began = Instant::now();
-    let mut kept = BytesMut::new();
-    let mut bytes = 0;
-    let deadline = timeout.max(hurried(BODY_DEADLINE));
-    while !reply.is_over() && !head.status.is_informational() {
-        let piece = match tokio::time::timeout(timeout, reply.next_piece()).await {
+    let body_timeout = timeout.max(hurried(WHOLE_BODY_TIMEOUT));
+
+    let mut stored_body = BytesMut::new();
+    let mut body_bytes = 0;
+    while !body.is_over() && !head.status.is_informational() {
+        let piece = match tokio::time::timeout(timeout, body.next_piece()).await {
             Ok(Ok(piece)) => piece.unwrap_or_default(),
             Ok(Err(error)) => {
-                return Err(Code::FunctionFailed.because(inquiry.explain_failure(&error.to_string()).await));
+                return Err(Code::FunctionFailed.because(probe.explain_failure(&error.to_string()).await));
             }
-            Err(_) => return Err(late("was silent for", timeout, inquiry).await),
+            Err(_) => return Err(timeout_error("was silent for", timeout, &probe).await),
         };
-        bytes += piece.len() as u64;
-        kept.extend_from_slice(&piece[..piece.len().min(MAX_RESPONSE_BYTES - kept.len())]);
-        if began.elapsed() > deadline {
-            return Err(late("had not ended its response after", deadline, inquiry).await);
+        body_bytes += piece.len() as u64;
+        let bytes_to_store = piece.len().min(MAX_STORED_RESPONSE_BYTES - stored_body.len());
+        stored_body.extend_from_slice(&piece[..bytes_to_store]);
+        if began.elapsed() > body_timeout {
+            return Err(timeout_error("had not ended its response after", body_timeout, &probe).await);
         }
     }
-    ["connection", "keep-alive", "transfer-encoding"].into_iter().for_each(|name| drop(head.headers.remove(name)));
-    let mut response = Message::new(&head.headers, kept.freeze());
-    (response.head.status, response.head.body_bytes) = (Some(head.status.as_u16()), bytes);
-    Ok(response)
-}
 
-/// Also counts it, and tells the function's owner of a failure.
-pub fn judge(function: &Function, claim: Claim, result: Result<Message>, place: Option<Placement>) -> Outcome {
-    let current = function.current_version();
-    let failures = claim.failures + 1;
-    let retry = &current.record.settings.triggers.retry;
-    let again = |asked| match failures < retry.attempts {
-        true => AttemptResult::RetryAt(clock::now() + retry.wait(failures, asked, rand::random())),
-        false => AttemptResult::Failed,
-    };
-    let (verdict, mut error) = match &result {
-        Err(error) if error.code() == Code::Overloaded => {
-            (AttemptResult::PutBackUntil(clock::now() + AFTER_OVERLOAD_MILLIS), error.to_string())
-        }
-        Err(error) if error.is_forward() => {
-            (AttemptResult::PutBackUntil(clock::now() + AFTER_MOVE_MILLIS), error.to_string())
-        }
-        Err(error) => (again(None), error.to_string()),
-        Ok(response) => {
-            let status = response.head.status.and_then(|status| StatusCode::from_u16(status).ok()).unwrap_or_default();
-            let asked = || response.headers().get("retry-after")?.to_str().ok()?.parse().ok().map(Duration::from_secs);
-            match status.as_u16() {
-                200..300 => (AttemptResult::Succeeded, String::new()),
-                429 | 500.. => (again(asked()), format!("the function answered {status}")),
-                _ => (AttemptResult::Failed, format!("the function answered {status}, which is not tried again")),
-            }
-        }
-    };
-    let (version, sandbox) = match place {
-        Some(placement) => (placement.version, placement.sandbox),
-        None => (current.clone(), "-".into()),
-    };
-    let Claim { id, attempt, .. } = &claim;
-    if !error.is_empty() && !claim.session.is_empty() && version.record.number != current.record.number {
-        let own = version.record.number;
-        let newest = current.record.number;
-        error +=
-            &format!(" (its session runs version {own}, and not {newest}; see `hearth sandbox upgrade {sandbox}`)");
+    for name in HOP_BY_HOP_HEADERS {
+        head.headers.remove(name);
     }
-    let outcome = match verdict {
-        AttemptResult::Succeeded => "succeeded",
-        AttemptResult::PutBackUntil(_) => "put_back",
-        AttemptResult::RetryAt(_) => {
-            version.tell_owner(&sandbox, &format!("{id} will be tried again after attempt {attempt}: {error}"));
-            "retried"
-        }
-        AttemptResult::Failed => {
-            version.note(&sandbox, &format!("{id} has failed for good at attempt {attempt}: {error}"));
-            "failed"
-        }
-    };
-    function.telemetry.metrics.attempts.with_label_values(&[claim.trigger.name(), outcome]).inc();
-    Outcome { claim, result: verdict, error, response: result.ok() }
+    let mut message = Message::new(&head.headers, stored_body.freeze());
+    message.head.status = Some(head.status.as_u16());
+    message.head.body_bytes = body_bytes;
+    Ok(message)
 }

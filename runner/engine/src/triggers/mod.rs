@@ -1,7 +1,28 @@
-//! Invocations that nobody waits for: asynchronous calls, webhooks and schedules. All pass through one durable queue.
+//! The durable queue for invocations that no caller waits for: asynchronous calls, webhook deliveries and scheduled runs.
+//!
+//! # How the queue works
+//!
+//! The queue lives in the database. Each function has one worker task on each host, which works in rounds. A round is
+//! one transaction that stores the requests that have arrived, records the attempts that have ended, and claims the
+//! invocations that are due. All of these share one sync to disk, so a busier queue pays less for each invocation.
+//!
+//! An invocation takes these steps:
+//!
+//! 1. [`Triggers::enqueue`] hands the request to the function's worker, and returns once a round has stored it. A
+//!    delivery first passes the checks in `webhooks`. Only `schedules` writes to the queue in a transaction of its own.
+//! 2. A round claims the invocation (`worker`), and starts a task that sends the request to a sandbox (`attempt`).
+//! 3. The result decides whether the invocation has succeeded, has failed or is tried again (`outcome`). The next round
+//!    records that decision.
+//!
+//! Hosts can share the queue, because each transaction first locks the function's row. A claim lasts for 30 s, and its
+//! worker renews it every 10 s, so the claims of a dead host expire. An outcome counts only if its attempt is still the
+//! latest. In a session, only the oldest unfinished invocation is ever due, which keeps the session's events in order.
 
 mod attempt;
 mod event;
+mod invocations;
+mod maintenance;
+mod outcome;
 mod schedules;
 mod signature;
 mod webhooks;
@@ -11,21 +32,20 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{
-    Admission, Backlog, BacklogLimit, Db, InvocationRecord, InvocationState, Message, MessageKind, NewInvocation,
-};
+use hearth_db::{Admission, BacklogLimit, Db, NewInvocation};
 use hearth_fair::{FairSemaphore, Share};
-use hearth_model::{FunctionKey, clock};
+use hearth_model::FunctionKey;
 use hearth_pool::format_size;
 use parking_lot::Mutex;
-use tokio::sync::{Notify, mpsc, oneshot};
+use tokio::sync::mpsc::error::TrySendError;
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::webhooks::{Delivered, Delivery};
-use self::worker::{Arrival, QueueWorker};
+use self::worker::{EnqueueRequest, QueueWorker, WorkerHandle};
 use crate::cluster::Cluster;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Result};
 use crate::functions::Functions;
 use crate::invoke::Invoker;
 use crate::sandboxes::Sandboxes;
@@ -33,30 +53,17 @@ use crate::secrets::Secrets;
 use crate::services::Services;
 use crate::tasks::Tasks;
 
-/// GitHub's largest event.
+/// The largest body that can be queued. GitHub's largest event has this size.
 pub const MAX_BODY_BYTES: u64 = 25 << 20;
 const MAX_BACKLOG_BYTES: i64 = 4 << 30;
-/// Of the requests that are in attempts at once, for all functions together.
-const MAX_ATTEMPT_BYTES: usize = 512 << 20;
-/// Requests that may wait for one function's next commit.
-const MAX_ARRIVING: usize = 4096;
-const SUCCESS_KEPT_MILLIS: i64 = 7 * 24 * 3_600_000;
-/// For what other hosts have queued or left.
-const LOOK_EVERY: Duration = Duration::from_secs(10);
-const MEASURE_TIMEOUT: Duration = Duration::from_secs(2);
-const FORGET_EVERY: Duration = Duration::from_secs(60);
-/// How long attempts under way may take after SIGTERM.
-const DRAIN: Duration = Duration::from_secs(30);
+/// The total size of the requests that running attempts may hold in memory, over all functions.
+const MAX_LOADED_BYTES_PER_HOST: usize = 512 << 20;
+/// How long a server that is stopping waits for running attempts.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
+/// What a function's log shows in place of a sandbox's id, for a line that concerns no sandbox.
+const NO_SANDBOX: &str = "-";
 
-/// The way to a function's clerk.
-#[derive(Clone)]
-struct WorkerHandle {
-    inbox: mpsc::Sender<Arrival>,
-    bell: Arc<Notify>,
-    /// Ends the clerk and its attempts.
-    dismissal: CancellationToken,
-}
-
+/// This host's side of the queue: its workers, and the operations on queued invocations.
 pub struct Triggers {
     functions: Arc<Functions>,
     sandboxes: Arc<Sandboxes>,
@@ -65,29 +72,31 @@ pub struct Triggers {
     secrets: Arc<Secrets>,
     cluster: Option<Arc<Cluster>>,
     tasks: Tasks,
-    desks: Mutex<HashMap<FunctionKey, WorkerHandle>>,
-    /// Functions that are being removed, for which nothing is begun.
-    leaving: Mutex<Vec<FunctionKey>>,
-    pub room: BacklogLimit,
-    attempt_bytes: FairSemaphore,
-    /// No more attempts or ticks are begun.
+    workers: Mutex<HashMap<FunctionKey, WorkerHandle>>,
+    /// The functions that are being removed by force. No attempt starts for them.
+    being_removed: Mutex<Vec<FunctionKey>>,
+    /// How much each function's backlog may hold.
+    pub backlog_limit: BacklogLimit,
+    /// Shares [`MAX_LOADED_BYTES_PER_HOST`] among the orgs.
+    loaded_bytes: FairSemaphore,
+    /// Once this is cancelled, no attempt starts and no schedule ticks.
     draining: CancellationToken,
-    /// Has a token for each attempt, until its outcome is recorded.
-    attempts: TaskTracker,
+    /// Holds a token for each attempt, from its claim until its outcome is recorded.
+    unrecorded_attempts: TaskTracker,
+    /// Cancelling this stops all workers, together with their attempts.
     halted: CancellationToken,
 }
 
 impl Triggers {
-    /// `backlog` bounds each function's invocations that are unfinished or failed.
+    /// Starts the queue. `max_backlog` limits how many unfinished or failed invocations each function may have.
     pub(crate) async fn open(
         services: &Services,
         functions: Arc<Functions>,
         sandboxes: Arc<Sandboxes>,
         invoker: Arc<Invoker>,
-        backlog: i64,
+        max_backlog: i64,
     ) -> Result<Arc<Self>> {
-        let all = Arc::new(Self {
-            halted: services.tasks.closing.child_token(),
+        let triggers = Arc::new(Self {
             functions,
             sandboxes,
             invoker,
@@ -95,211 +104,113 @@ impl Triggers {
             secrets: services.secrets.clone(),
             cluster: services.cluster.clone(),
             tasks: services.tasks.clone(),
-            desks: Mutex::default(),
-            leaving: Mutex::default(),
-            room: BacklogLimit { count: backlog, bytes: MAX_BACKLOG_BYTES },
-            attempt_bytes: FairSemaphore::new(MAX_ATTEMPT_BYTES, Share::Half),
+            workers: Mutex::default(),
+            being_removed: Mutex::default(),
+            backlog_limit: BacklogLimit { count: max_backlog, bytes: MAX_BACKLOG_BYTES },
+            loaded_bytes: FairSemaphore::new(MAX_LOADED_BYTES_PER_HOST, Share::Half),
             draining: CancellationToken::new(),
-            attempts: TaskTracker::new(),
+            unrecorded_attempts: TaskTracker::new(),
+            halted: services.tasks.closing.child_token(),
         });
-        for (function, _) in all.db.backlogs().await?.into_iter().filter(|(_, backlog)| backlog.running > 0) {
-            if let Some(mut queue) = all.db.queue(&function, clock::now).await? {
-                queue.release_own().await?;
-                queue.commit().await?;
-            }
-        }
-        let chores = all.clone();
-        let chores =
-            async move { tokio::join!(chores.keep_looking(), chores.keep_forgetting(), chores.keep_ticking()) };
-        all.tasks.spawn(all.draining.clone().run_until_cancelled_owned(chores));
-        Ok(all)
+        triggers.release_stale_claims().await?;
+        triggers.tasks.spawn(triggers.draining.clone().run_until_cancelled_owned(triggers.clone().run_loops()));
+        Ok(triggers)
     }
 
-    fn desk(self: &Arc<Self>, function: &FunctionKey) -> WorkerHandle {
-        let mut desks = self.desks.lock();
-        if let Some(desk) = desks.get(function).filter(|desk| !desk.inbox.is_closed()) {
-            return desk.clone();
-        }
-        let (inbox, arrivals) = mpsc::channel(MAX_ARRIVING);
-        let desk = WorkerHandle { inbox, bell: Arc::default(), dismissal: self.halted.child_token() };
-        let clerk = QueueWorker::new(self.clone(), function.clone(), arrivals, desk.bell.clone());
-        self.tasks.spawn(desk.dismissal.clone().run_until_cancelled_owned(Box::pin(clerk.run())));
-        desks.retain(|_, desk| !desk.inbox.is_closed());
-        desks.insert(function.clone(), desk.clone());
-        desk
+    async fn run_loops(self: Arc<Self>) {
+        tokio::join!(self.poll_backlogs(), self.delete_old_successes(), self.run_schedules());
     }
 
-    /// Returns once it is on disk, with its id and whether it has been queued now.
-    pub async fn enqueue(self: &Arc<Self>, function: &FunctionKey, new: NewInvocation) -> Result<(String, bool)> {
-        let (reply, answer) = oneshot::channel();
-        let room = new.limit;
-        if let Err(mpsc::error::TrySendError::Full(_)) = self.desk(function).inbox.try_send((new, reply)) {
+    /// Queues an invocation, and waits until it is on disk.
+    ///
+    /// Returns its id, and whether this call queued it. A duplicate of an earlier invocation gets that one's id.
+    pub async fn enqueue(
+        self: &Arc<Self>,
+        function: &FunctionKey,
+        invocation: NewInvocation,
+    ) -> Result<(String, bool)> {
+        let limit = invocation.limit;
+        let (reply, admission) = oneshot::channel();
+        // If the worker has stopped, the request is dropped here, and the wait below fails.
+        if let Err(TrySendError::Full(_)) = self.worker(function).inbox.try_send(EnqueueRequest { invocation, reply }) {
             return Err(Code::Overloaded.because("requests arrive faster than the database takes them; try again"));
         }
-        let gone = |_| Err(Code::Unavailable.because("the function is being removed, or the server is stopping"));
-        match answer.await.unwrap_or_else(gone)? {
+        let Ok(admission) = admission.await else {
+            return Err(Code::Unavailable.because("the function is being removed, or the server is stopping"));
+        };
+
+        match admission? {
             Admission::Queued(id) => Ok((id, true)),
             Admission::Known(id) => Ok((id, false)),
             Admission::Full => Err(Code::Overloaded.because(format!(
                 "the function's backlog is full, at {} invocations or {}; failed ones count until they are retried or removed",
-                room.count,
-                format_size(room.bytes as u64)
+                limit.count,
+                format_size(limit.bytes as u64)
             ))),
         }
     }
 
-    pub async fn get(&self, org: &str, id: &str) -> Result<InvocationRecord> {
-        self.db.invocation(org, id).await?.ok_or_else(|| missing(id))
+    /// Returns the function's worker, and starts one if none is running.
+    fn worker(self: &Arc<Self>, function: &FunctionKey) -> WorkerHandle {
+        let mut workers = self.workers.lock();
+        if let Some(worker) = workers.get(function)
+            && worker.is_running()
+        {
+            return worker.clone();
+        }
+        let worker = QueueWorker::spawn(self, function);
+        workers.retain(|_, other| other.is_running());
+        workers.insert(function.clone(), worker.clone());
+        worker
     }
 
-    /// Returns the invocation, or `None` if it has been removed or forgotten.
-    pub async fn find(&self, org: &str, id: &str) -> Result<Option<InvocationRecord>> {
-        Ok(self.db.invocation(org, id).await?)
-    }
-
-    /// Returns up to `limit` ids of the functions' invocations that are in one of `states`, beginning after `after`.
-    pub async fn ids(
-        &self,
-        functions: &[FunctionKey],
-        states: &[InvocationState],
-        after: &str,
-        limit: usize,
-    ) -> Result<Vec<String>> {
-        Ok(self.db.invocation_ids(functions, states, after, limit).await?)
-    }
-
-    /// Returns an invocation's stored request, which is kept until it has succeeded.
-    pub async fn request(&self, id: &str) -> Result<Option<Message>> {
-        Ok(self.db.message(id, MessageKind::Request, i32::MAX).await?)
-    }
-
-    /// Returns an invocation's last response, with at most `body_bytes` of its body.
-    pub async fn response(&self, id: &str, body_bytes: i32) -> Result<Option<Message>> {
-        Ok(self.db.message(id, MessageKind::Response, body_bytes).await?)
-    }
-
-    /// Returns the id of the session's oldest unfinished invocation, which all its others wait for.
-    pub async fn first_of_session(&self, function: &FunctionKey, session: &str) -> Result<Option<String>> {
-        Ok(self.db.first_of_session(function, session).await?)
-    }
-
-    pub async fn backlog(&self, function: &FunctionKey) -> Result<Backlog> {
-        Ok(self.db.backlog(function).await?)
-    }
-
-    pub async fn retry(self: &Arc<Self>, org: &str, id: &str) -> Result<()> {
-        match self.change(org, id, async |queue| queue.retry(id).await).await? {
-            InvocationState::Running => Err(Code::Conflict.because("it is running; wait for that attempt to end")),
-            InvocationState::Succeeded => Err(Code::Conflict.because("it has succeeded, and its request is not kept")),
-            InvocationState::Queued | InvocationState::Failed => Ok(()),
+    /// Has this host's worker check the function's queue for invocations that are due.
+    pub(crate) fn wake_worker(self: &Arc<Self>, function: &FunctionKey) {
+        if self.functions.get(function).is_ok() {
+            self.worker(function).wake.notify_one();
         }
     }
 
-    pub async fn remove(self: &Arc<Self>, org: &str, id: &str) -> Result<()> {
-        match self.change(org, id, async |queue| queue.remove(id).await).await? {
-            InvocationState::Running => Err(Code::Conflict.because("it is running; wait for that attempt to end")),
-            _ => Ok(()),
+    /// Has the other hosts check the function's queue, because it may hold due invocations that this host will not run.
+    fn notify_other_hosts(&self, function: &FunctionKey) {
+        if let Some(cluster) = &self.cluster {
+            cluster.notify_queue(function);
         }
     }
 
-    async fn change(
-        self: &Arc<Self>,
-        org: &str,
-        id: &str,
-        change: impl AsyncFnOnce(&mut hearth_db::Queue) -> hearth_db::Result<Option<InvocationState>>,
-    ) -> Result<InvocationState> {
-        let function = self.get(org, id).await?.function;
-        let mut queue = self.db.queue(&function, clock::now).await?.ok_or_else(|| missing(id))?;
-        let state = change(&mut queue).await?.ok_or_else(|| missing(id))?;
-        queue.commit().await?;
-        self.look_at(&function);
-        self.tell_others(&function);
-        Ok(state)
+    fn may_start_attempts(&self, function: &FunctionKey) -> bool {
+        let is_host_draining = self.cluster.as_ref().is_some_and(|cluster| cluster.is_draining());
+        !self.draining.is_cancelled() && !is_host_draining && !self.being_removed.lock().contains(function)
     }
 
-    /// With `force`, also its sessions, and the invocations that are unfinished or failed.
-    pub async fn remove_function(self: &Arc<Self>, function: FunctionKey, force: bool) -> Result<()> {
-        let all = self.clone();
+    /// Removes a function. With `force`, also removes its sessions and its unfinished or failed invocations.
+    pub(crate) async fn remove_function(self: &Arc<Self>, function: FunctionKey, force: bool) -> Result<()> {
+        let triggers = self.clone();
         let remove = async move {
-            // Its attempts would make new sessions as fast as those are deleted.
+            // The worker stops first, or its attempts would create sessions as fast as the removal deletes them.
             if force {
-                all.leaving.lock().push(function.clone());
-                all.desks.lock().remove(&function).inspect(|desk| desk.dismissal.cancel());
+                triggers.being_removed.lock().push(function.clone());
+                if let Some(worker) = triggers.workers.lock().remove(&function) {
+                    worker.stop.cancel();
+                }
             }
-            let outcome = all.sandboxes.remove_function(function.clone(), force).await;
-            all.leaving.lock().retain(|other| *other != function);
-            outcome
+            let result = triggers.sandboxes.remove_function(function.clone(), force).await;
+            triggers.being_removed.lock().retain(|other| *other != function);
+            result
         };
         self.tasks.run_detached(remove).await
     }
 
-    /// Sets the gauges of each function's backlog. They stay as they are while the database does not answer.
-    pub async fn measure(&self) {
-        let Ok(Ok(backlogs)) = tokio::time::timeout(MEASURE_TIMEOUT, self.db.backlogs()).await else { return };
-        for (function, backlog) in backlogs {
-            let Ok(function) = self.functions.get(&function) else { continue };
-            let metrics = &function.telemetry.metrics;
-            for (state, count) in [("queued", backlog.queued), ("running", backlog.running), ("failed", backlog.failed)]
-            {
-                metrics.backlog.with_label_values(&[state]).set(count);
-            }
-            metrics.backlog_age.set(backlog.since.map_or(0, |since| (clock::now() - since).max(0) / 1000));
-        }
-    }
-
-    fn may_begin(&self, function: &FunctionKey) -> bool {
-        let is_drained = self.cluster.as_ref().is_some_and(|cluster| cluster.is_draining());
-        !self.draining.is_cancelled() && !is_drained && !self.leaving.lock().contains(function)
-    }
-
-    pub fn look_at(self: &Arc<Self>, function: &FunctionKey) {
-        if self.functions.get(function).is_ok() {
-            self.desk(function).bell.notify_one();
-        }
-    }
-
-    /// For invocations that are due, and that this host may not get to.
-    fn tell_others(&self, function: &FunctionKey) {
-        self.cluster.iter().for_each(|cluster| cluster.ring_for(function));
-    }
-
-    async fn keep_looking(self: &Arc<Self>) {
-        loop {
-            for (function, backlog) in self.db.backlogs().await.unwrap_or_default() {
-                if backlog.since.is_some() {
-                    self.look_at(&function);
-                }
-            }
-            tokio::time::sleep(LOOK_EVERY).await;
-        }
-    }
-
-    async fn keep_forgetting(&self) {
-        loop {
-            for (function, _) in self.db.backlogs().await.unwrap_or_default() {
-                while let Ok(true) = self.db.delete_old_successes(&function, clock::now() - SUCCESS_KEPT_MILLIS).await {
-                }
-            }
-            tokio::time::sleep(FORGET_EVERY).await;
-        }
-    }
-
-    /// Begins no more attempts, and waits for those under way. Requests are still queued.
-    pub async fn drain(&self) {
+    /// Stops starting attempts, and waits a while for the running ones. New requests are still queued.
+    pub(crate) async fn drain(&self) {
         self.draining.cancel();
-        self.attempts.close();
-        let _ = tokio::time::timeout(DRAIN, self.attempts.wait()).await;
+        self.unrecorded_attempts.close();
+        let _ = tokio::time::timeout(DRAIN_TIMEOUT, self.unrecorded_attempts.wait()).await;
     }
 
-    /// The next start takes up what is cut off here.
-    pub fn halt(&self) {
+    /// Stops all workers at once. The attempts that this cuts off run again after the server's next start.
+    pub(crate) fn halt(&self) {
         self.draining.cancel();
         self.halted.cancel();
     }
-}
-
-fn missing(id: &str) -> Error {
-    Code::NotFound.because(format!(
-        "there is no invocation {id:?}; synchronous calls are not recorded, and one that has succeeded is kept for 7 days"
-    ))
 }

@@ -1,4 +1,7 @@
-//! Enqueues each schedule's ticks.
+//! Queues an invocation for each tick of each function's cron schedules.
+//!
+//! The database holds the time up to which each schedule has been handled. That time moves in the same transaction that
+//! queues a tick, so a tick is queued once, however many hosts see it and whenever they restart.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,112 +13,166 @@ use hearth_model::{FunctionKey, clock};
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue};
 
-use super::Triggers;
+use super::{NO_SANDBOX, Triggers};
+use crate::functions::Version;
 
-/// The clock may be set meanwhile.
+/// Sleeps are kept short, because ticks follow the wall clock, which may be set during a sleep.
 const MAX_SLEEP_MILLIS: i64 = 30_000;
-const AFTER_FAILURE_MILLIS: i64 = 5_000;
+const RETRY_DELAY_MILLIS: i64 = 5_000;
 
-#[derive(Debug, Default)]
-struct Step {
-    next_at: i64,
-    has_ticked: bool,
-    /// For the function's log.
-    news: Vec<String>,
-}
-
-fn rfc3339(time: i64) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(time.unsigned_abs())).to_string()
-}
-
-fn request(schedule: &Schedule, time: i64) -> Message {
-    let mut headers = HeaderMap::from_iter([(HOST, HeaderValue::from_static("localhost")), (CONTENT_LENGTH, 0.into())]);
-    HeaderValue::try_from(rfc3339(time)).into_iter().for_each(|time| drop(headers.insert("hearth-scheduled-at", time)));
-    Message::request("POST", &schedule.path, &headers, Default::default())
-}
-
-/// Deals with all of a function's ticks until `now`. It is harmless at any time, and on any number of hosts.
-async fn step(
-    db: &Db,
-    (function, version): (&FunctionKey, i64),
-    schedules: &[Schedule],
-    room: BacklogLimit,
-    now: i64,
-) -> hearth_db::Result<Step> {
-    let mut step = Step { next_at: NEVER, ..Step::default() };
-    let Some(mut queue) = db.queue(function, || now).await? else { return Ok(step) };
-    // This host has yet to learn of a deploy.
-    if queue.current_version != version {
-        return Ok(Step { next_at: now + AFTER_FAILURE_MILLIS, ..step });
-    }
-    let keys: Vec<_> = schedules.iter().map(Schedule::key).collect();
-    for ((schedule, key), done_until) in schedules.iter().zip(&keys).zip(queue.sync_schedules(&keys).await?) {
-        let mut tell = |news: String| step.news.push(format!("the schedule \"{}\" {news}", schedule.cron));
-        let Ok(timetable) = schedule.timetable().map_err(|cause| tell(format!("cannot run: {cause}"))) else {
-            continue;
-        };
-        if let Some(first) = timetable.next_after(done_until).filter(|&first| first <= now) {
-            let time = timetable.last_until(now).unwrap_or(first).max(first);
-            let new = NewInvocation::new(Trigger::Schedule, &schedule.cron, request(schedule, time), room);
-            let tick = queue.tick(key, new).await?;
-            let at = rfc3339(time);
-            match tick {
-                Tick::Queued if time > first => {
-                    tell(format!("has missed its ticks from {}; that of {at} runs", rfc3339(first)))
-                }
-                Tick::Queued => {}
-                Tick::Merged => tell(format!("skips the tick of {at}, as its last invocation is unfinished")),
-                Tick::Full => tell(format!("skips the tick of {at}, as the backlog is full")),
-            }
-            step.has_ticked = true;
-        }
-        step.next_at = step.next_at.min(timetable.next_after(now.max(done_until)).unwrap_or(NEVER));
-    }
-    queue.commit().await.map(|()| step)
+/// When a version's schedules next need attention.
+struct NextCheck {
+    /// The version's number and creation time. A function that is removed and deployed again may reuse a number.
+    version: (i64, i64),
+    at: i64,
 }
 
 impl Triggers {
-    pub(super) async fn keep_ticking(self: &Arc<Self>) {
-        // For each function, the version that was last seen, and its next tick.
-        let mut seen: HashMap<FunctionKey, ((i64, i64), i64)> = HashMap::new();
+    /// Queues the ticks of all functions as they come due. Never returns.
+    pub(super) async fn run_schedules(self: &Arc<Self>) {
+        let mut next_checks: HashMap<FunctionKey, NextCheck> = HashMap::new();
         loop {
-            let mut before = std::mem::take(&mut seen);
-            for version in self.functions.all().iter().map(|function| function.current_version()) {
-                let function = &version.record.function;
+            // The map is built anew, which drops the functions that have been removed.
+            let mut previous_checks = std::mem::take(&mut next_checks);
+            for function in self.functions.all() {
+                let version = function.current_version();
+                let identity = (version.record.number, version.record.created_at);
                 let now = clock::now();
-                let which = (version.record.number, version.record.created_at);
-                let next_at = match before.remove(function) {
-                    Some((known, next_at)) if known == which && next_at > now => next_at,
-                    _ => match step(
-                        &self.db,
-                        (function, which.0),
-                        &version.record.settings.triggers.schedules,
-                        self.room,
-                        now,
-                    )
-                    .await
-                    {
-                        Ok(Step { next_at, has_ticked, news }) => {
-                            news.iter().for_each(|news| version.tell_owner("-", news));
-                            if has_ticked {
-                                self.look_at(function);
-                                self.tell_others(function);
-                            }
-                            next_at
-                        }
-                        Err(error) => {
-                            version.note("-", &format!("its schedules are held up, as the database failed: {error}"));
-                            now + AFTER_FAILURE_MILLIS
-                        }
-                    },
+                let at = match previous_checks.remove(&function.key) {
+                    Some(check) if check.version == identity && check.at > now => check.at,
+                    _ => self.check_schedules(&version, now).await,
                 };
-                seen.insert(function.clone(), (which, next_at));
+                next_checks.insert(function.key.clone(), NextCheck { version: identity, at });
             }
-            let next_at = seen.values().map(|(_, next_at)| *next_at).min().unwrap_or(NEVER);
-            let wait = Duration::from_millis((next_at - clock::now()).clamp(0, MAX_SLEEP_MILLIS) as u64);
-            let _ = tokio::time::timeout(wait, self.functions.has_changed.notified()).await;
+
+            let earliest = next_checks.values().map(|check| check.at).min().unwrap_or(NEVER);
+            let sleep_for = Duration::from_millis((earliest - clock::now()).clamp(0, MAX_SLEEP_MILLIS) as u64);
+            let _ = tokio::time::timeout(sleep_for, self.functions.has_changed.notified()).await;
         }
     }
+
+    /// Queues the version's due ticks, and logs what its owner should know. Returns when to check again.
+    async fn check_schedules(self: &Arc<Self>, version: &Version, now: i64) -> i64 {
+        let record = &version.record;
+        let schedules = &record.settings.triggers.schedules;
+        let report = match queue_due_ticks(
+            &self.db,
+            &record.function,
+            record.number,
+            schedules,
+            self.backlog_limit,
+            now,
+        )
+        .await
+        {
+            Ok(report) => report,
+            Err(error) => {
+                version.note(NO_SANDBOX, &format!("its schedules are held up, as the database failed: {error}"));
+                return now + RETRY_DELAY_MILLIS;
+            }
+        };
+
+        for notice in &report.notices {
+            version.tell_owner(NO_SANDBOX, notice);
+        }
+        if report.has_ticked {
+            self.wake_worker(&record.function);
+            self.notify_other_hosts(&record.function);
+        }
+        report.next_check_at
+    }
+}
+
+/// What [`queue_due_ticks`] did.
+#[derive(Debug)]
+struct TickReport {
+    next_check_at: i64,
+    /// Whether any tick was due, even if it was then skipped.
+    has_ticked: bool,
+    /// Lines for the function's log.
+    notices: Vec<String>,
+}
+
+impl TickReport {
+    fn add_notice(&mut self, schedule: &Schedule, what_happened: &str) {
+        self.notices.push(format!("the schedule \"{}\" {what_happened}", schedule.cron));
+    }
+}
+
+/// Handles all ticks of a version's schedules up to `now`. Any number of hosts may call this at any time.
+async fn queue_due_ticks(
+    db: &Db,
+    function: &FunctionKey,
+    version_number: i64,
+    schedules: &[Schedule],
+    backlog_limit: BacklogLimit,
+    now: i64,
+) -> hearth_db::Result<TickReport> {
+    let mut report = TickReport { next_check_at: NEVER, has_ticked: false, notices: Vec::new() };
+    let Some(mut queue) = db.queue(function, || now).await? else { return Ok(report) };
+    if queue.current_version != version_number {
+        // This host has yet to learn of a deploy, so its schedules may be out of date.
+        report.next_check_at = now + RETRY_DELAY_MILLIS;
+        return Ok(report);
+    }
+
+    let keys: Vec<_> = schedules.iter().map(Schedule::key).collect();
+    let positions = queue.sync_schedules(&keys).await?;
+    for ((schedule, key), handled_until) in schedules.iter().zip(&keys).zip(positions) {
+        let timetable = match schedule.timetable() {
+            Ok(timetable) => timetable,
+            Err(cause) => {
+                report.add_notice(schedule, &format!("cannot run: {cause}"));
+                continue;
+            }
+        };
+
+        if let Some(first_due) = timetable.next_after(handled_until)
+            && first_due <= now
+        {
+            // If several ticks are due, only the last one runs.
+            let last_due = timetable.last_until(now).unwrap_or(first_due).max(first_due);
+            let request = tick_request(schedule, last_due);
+            let invocation = NewInvocation::new(Trigger::Schedule, &schedule.cron, request, backlog_limit);
+            let tick = queue.tick(key, invocation).await?;
+            if let Some(notice) = describe_lost_ticks(tick, first_due, last_due) {
+                report.add_notice(schedule, &notice);
+            }
+            report.has_ticked = true;
+        }
+
+        // `handled_until` is later than `now` if the clock has been set back.
+        let next_tick = timetable.next_after(now.max(handled_until)).unwrap_or(NEVER);
+        report.next_check_at = report.next_check_at.min(next_tick);
+    }
+    queue.commit().await?;
+    Ok(report)
+}
+
+/// Says which of the ticks from `first_due` to `last_due` will not run. Returns `None` if none was lost.
+fn describe_lost_ticks(tick: Tick, first_due: i64, last_due: i64) -> Option<String> {
+    let last = rfc3339(last_due);
+    match tick {
+        Tick::Queued if last_due == first_due => None,
+        Tick::Queued => Some(format!("has missed its ticks from {}; that of {last} runs", rfc3339(first_due))),
+        Tick::Merged => Some(format!("skips the tick of {last}, as its last invocation is unfinished")),
+        Tick::Full => Some(format!("skips the tick of {last}, as the backlog is full")),
+    }
+}
+
+/// Returns the request that the function gets for a tick.
+fn tick_request(schedule: &Schedule, tick_time: i64) -> Message {
+    let mut headers = HeaderMap::new();
+    headers.insert(HOST, HeaderValue::from_static("localhost"));
+    headers.insert(CONTENT_LENGTH, 0.into());
+    if let Ok(time) = HeaderValue::try_from(rfc3339(tick_time)) {
+        headers.insert("hearth-scheduled-at", time);
+    }
+    Message::request("POST", &schedule.path, &headers, Default::default())
+}
+
+fn rfc3339(unix_millis: i64) -> String {
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(unix_millis.unsigned_abs())).to_string()
 }
 
 #[cfg(test)]

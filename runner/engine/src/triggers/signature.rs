@@ -1,4 +1,21 @@
-//! How each kind of sender signs a delivery.
+//! Checks the signature of a webhook delivery.
+//!
+//! Every scheme is an HMAC over some text followed by the body. So each scheme is one small function, which reads a
+//! delivery's headers into a [`Signature`]. [`Signature::verify`] then does the cryptography for all of them.
+//!
+//! # Adding a scheme
+//!
+//! 1. Add a variant to `Scheme` in `runner/model/src/config/webhook.rs`. Its name in lower case is what users write as
+//!    `scheme` in `hearth.toml`.
+//! 2. Write a function here that reads the sender's headers, and call it from [`Signature::from_headers`]. Copy
+//!    [`github`] if only the body is signed, or [`slack`] if a timestamp is signed too.
+//! 3. Add the variant to [`signing_key`], which turns the stored secret into the HMAC key.
+//! 4. If the sender tests a new endpoint with a challenge, answer that in `webhooks.rs`. Most senders do not.
+//! 5. Add a test to `signature/tests.rs`, if possible with an example from the sender's documentation. Run it with
+//!    `cargo test -p hearth-engine --lib signature`.
+//! 6. Add a row to the table under "Schemes" in `docs/webhooks.md`.
+//!
+//! The errors of this module are sent to whoever made the request, so they must never reveal a key or a right signature.
 
 use aws_lc_rs::{constant_time, hmac};
 use base64::Engine;
@@ -6,138 +23,253 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use hearth_model::config::{Algorithm, Encoding, PlainHmac, Scheme, Webhook};
 use hyper::HeaderMap;
 
-/// Either way. It is what the senders' own libraries allow.
-const TOLERANCE_SECONDS: u64 = 300;
+/// How far a signed timestamp may be from the server's clock, either way. The senders' own libraries allow this much.
+const MAX_CLOCK_SKEW_SECONDS: u64 = 300;
+/// Standard base64, which is read with or without padding.
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-/// What a delivery's headers say of it.
-pub struct Signed {
-    /// These bytes are signed, and then the body.
-    preamble: Vec<u8>,
+/// What a delivery's headers claim about it. Nothing here can be trusted until [`Signature::verify`] has passed.
+pub(super) struct Signature {
     algorithm: hmac::Algorithm,
-    /// One right one is enough.
-    signatures: Vec<Vec<u8>>,
-    seconds: Option<i64>,
-    /// The sender's id, where that is in a header.
-    pub id: Option<Vec<u8>>,
+    /// The sender signs this text, followed by the body.
+    signed_before_body: String,
+    /// The decoded HMACs. One match is enough, because a sender that is rotating its secret sends several.
+    candidates: Vec<Vec<u8>>,
+    /// When the sender signed, in Unix seconds. A timestamp must also be part of `signed_before_body`, or anyone could
+    /// replay an old delivery under a new time.
+    timestamp: Option<i64>,
+    pub delivery_id: DeliveryId,
 }
 
-/// The HMAC key in a secret's value.
-pub fn key(scheme: Scheme, secret: &str) -> Result<Vec<u8>, &'static str> {
-    match scheme {
-        Scheme::Standard if secret.starts_with("whpk_") => {
-            Err("asymmetric signatures (`whpk_`) are not built; have the sender use a `whsec_` secret")
-        }
-        Scheme::Standard => {
-            let key = BASE64.decode(secret.trim().trim_start_matches("whsec_")).ok().filter(|key| !key.is_empty());
-            key.ok_or("a Standard Webhooks secret is `whsec_` and then base64; set it as the sender shows it")
-        }
-        _ => Ok(secret.into()),
-    }
+/// Where the sender's id for a delivery is. A second delivery with the same id is a duplicate, and does not run.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum DeliveryId {
+    /// The id came in a header, which had this value.
+    FromHeader(Vec<u8>),
+    /// The id is in the body, at this JSON pointer.
+    InBody(&'static str),
+    Missing,
 }
 
-/// For Standard Webhooks' endpoint verification. Its key is derived, so no answer is a delivery's signature.
-pub fn challenge_response(key: &[u8], challenge: &[u8]) -> String {
-    let sign = |key: &[u8], message| hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), message);
-    format!("v1,{}", BASE64.encode(sign(sign(key, b"wev-v1").as_ref(), challenge)))
+/// GitHub sends `X-Hub-Signature-256: sha256=HEX`, and signs only the body.
+fn github(headers: &HeaderMap) -> Result<Signature, String> {
+    Ok(Signature {
+        algorithm: hmac::HMAC_SHA256,
+        signed_before_body: String::new(),
+        candidates: signatures_in(headers, "X-Hub-Signature-256", "sha256=", Encoding::Hex)?,
+        timestamp: None,
+        delivery_id: id_in_header(headers, "X-GitHub-Delivery"),
+    })
 }
 
-impl Signed {
-    /// Errors may be shown to anyone.
-    pub fn read(webhook: &Webhook, headers: &HeaderMap) -> Result<Self, String> {
-        let lines = |name: &str| headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok());
-        let items = |name| lines(name).flat_map(|line| line.split(',')).map(str::trim);
-        let first = |name: &str| lines(name).next().ok_or_else(|| format!("the header {name} is missing"));
-        let plain = |form: &PlainHmac, preamble: String| {
-            first(&form.header)?;
-            let texts = lines(&form.header).flat_map(|line| line.split(',')).map(str::trim);
-            let decode = |text: &str| match form.encoding {
-                Encoding::Hex => hex::decode(text).ok(),
-                Encoding::Base64 => BASE64.decode(text.replace('-', "+").replace('_', "/")).ok(),
-            };
-            let texts = texts.filter_map(|text| text.strip_prefix(&form.prefix)).flat_map(str::split_whitespace);
-            Result::<_, String>::Ok(Self {
-                preamble: preamble.into(),
-                algorithm: match form.algorithm {
-                    Algorithm::Sha1 => hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY,
-                    Algorithm::Sha256 => hmac::HMAC_SHA256,
-                    Algorithm::Sha384 => hmac::HMAC_SHA384,
-                    Algorithm::Sha512 => hmac::HMAC_SHA512,
-                },
-                signatures: texts.filter_map(|text| decode(text.strip_prefix(&form.prefix).unwrap_or(text))).collect(),
-                seconds: None,
-                id: form.id_header.as_ref().and_then(|name| headers.get(name)).map(|id| id.as_bytes().into()),
-            })
-        };
-        let form = |header: &str, prefix: &str, id_header: Option<&str>| PlainHmac {
-            header: header.into(),
-            prefix: prefix.into(),
-            id_header: id_header.map(Into::into),
-            ..PlainHmac::default()
-        };
-        let at = |time: &str, signed: Self| match time.parse() {
-            Ok(seconds) => Ok(Self { seconds: Some(seconds), ..signed }),
-            Err(_) => Err("the timestamp is not a whole number of seconds".to_owned()),
-        };
+/// Stripe sends `Stripe-Signature: t=TIME,v1=HEX`, and signs `TIME.BODY`.
+fn stripe(headers: &HeaderMap) -> Result<Signature, String> {
+    let time = list_items(headers, "Stripe-Signature").find_map(|item| item.strip_prefix("t=")).unwrap_or_default();
+    Ok(Signature {
+        algorithm: hmac::HMAC_SHA256,
+        signed_before_body: format!("{time}."),
+        candidates: signatures_in(headers, "Stripe-Signature", "v1=", Encoding::Hex)?,
+        timestamp: Some(parse_timestamp(time)?),
+        delivery_id: DeliveryId::InBody("/id"),
+    })
+}
+
+/// Slack sends `X-Slack-Signature: v0=HEX`, and signs `v0:TIME:BODY`.
+fn slack(headers: &HeaderMap) -> Result<Signature, String> {
+    let time = required_header(headers, "X-Slack-Request-Timestamp")?;
+    Ok(Signature {
+        algorithm: hmac::HMAC_SHA256,
+        signed_before_body: format!("v0:{time}:"),
+        candidates: signatures_in(headers, "X-Slack-Signature", "v0=", Encoding::Hex)?,
+        timestamp: Some(parse_timestamp(time)?),
+        delivery_id: DeliveryId::InBody("/event_id"),
+    })
+}
+
+/// A Standard Webhooks sender sends `webhook-signature: v1,BASE64 v1,BASE64`, and signs `ID.TIME.BODY`.
+fn standard_webhooks(headers: &HeaderMap) -> Result<Signature, String> {
+    let id = required_header(headers, "webhook-id")?;
+    let time = required_header(headers, "webhook-timestamp")?;
+    required_header(headers, "webhook-signature")?;
+
+    // Each entry contains a comma, so `signatures_in` cannot split this header. An entry also ends with a comma if a
+    // proxy has joined several lines of the header into one.
+    let candidates = header_values(headers, "webhook-signature")
+        .flat_map(str::split_whitespace)
+        .filter_map(|entry| entry.strip_prefix("v1,"))
+        .filter_map(|encoded| BASE64.decode(encoded.trim_end_matches(',')).ok())
+        .collect();
+    Ok(Signature {
+        algorithm: hmac::HMAC_SHA256,
+        signed_before_body: format!("{id}.{time}."),
+        candidates,
+        timestamp: Some(parse_timestamp(time)?),
+        delivery_id: id_in_header(headers, "webhook-id"),
+    })
+}
+
+/// The `hmac` scheme serves any sender that signs only the body. The webhook's settings describe its headers.
+fn plain_hmac(headers: &HeaderMap, settings: &PlainHmac) -> Result<Signature, String> {
+    Ok(Signature {
+        algorithm: match settings.algorithm {
+            Algorithm::Sha1 => hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY,
+            Algorithm::Sha256 => hmac::HMAC_SHA256,
+            Algorithm::Sha384 => hmac::HMAC_SHA384,
+            Algorithm::Sha512 => hmac::HMAC_SHA512,
+        },
+        signed_before_body: String::new(),
+        candidates: signatures_in(headers, &settings.header, &settings.prefix, settings.encoding)?,
+        timestamp: None,
+        delivery_id: match &settings.id_header {
+            Some(name) => id_in_header(headers, name),
+            None => DeliveryId::Missing,
+        },
+    })
+}
+
+impl Signature {
+    /// Reads a delivery's headers according to the webhook's scheme.
+    pub fn from_headers(webhook: &Webhook, headers: &HeaderMap) -> Result<Self, String> {
         match webhook.scheme {
-            Scheme::Hmac => plain(&webhook.hmac.clone().unwrap_or_default(), String::new()),
-            Scheme::Github => plain(&form("X-Hub-Signature-256", "sha256=", Some("X-GitHub-Delivery")), String::new()),
-            Scheme::Stripe => {
-                let time = items("Stripe-Signature").find_map(|item| item.strip_prefix("t=")).unwrap_or_default();
-                at(time, plain(&form("Stripe-Signature", "v1=", None), format!("{time}."))?)
-            }
-            Scheme::Slack => {
-                let time = first("X-Slack-Request-Timestamp")?;
-                at(time, plain(&form("X-Slack-Signature", "v0=", None), format!("v0:{time}:"))?)
-            }
-            Scheme::Standard => {
-                let id = first("webhook-id")?;
-                let time = first("webhook-timestamp")?;
-                let signed = plain(&form("webhook-signature", "", Some("webhook-id")), format!("{id}.{time}."))?;
-                let texts = lines("webhook-signature").flat_map(str::split_whitespace);
-                let signatures =
-                    texts.filter_map(|text| BASE64.decode(text.strip_prefix("v1,")?.trim_end_matches(',')).ok());
-                at(time, Self { signatures: signatures.collect(), ..signed })
-            }
+            Scheme::Github => github(headers),
+            Scheme::Stripe => stripe(headers),
+            Scheme::Slack => slack(headers),
+            Scheme::Standard => standard_webhooks(headers),
+            Scheme::Hmac => plain_hmac(headers, &webhook.hmac.clone().unwrap_or_default()),
         }
     }
 
-    /// `now` is in milliseconds.
-    pub fn verify(&self, keys: &[Vec<u8>], body: &[u8], now: i64) -> Result<(), String> {
-        let is_signed_by = |key: &Vec<u8>| {
-            let mut context = hmac::Context::with_key(&hmac::Key::new(self.algorithm, key));
-            context.update(&self.preamble);
-            context.update(body);
-            let right = context.sign();
-            self.signatures.iter().any(|given| constant_time::verify_slices_are_equal(given, right.as_ref()).is_ok())
-        };
-        match self.seconds.map(|seconds| seconds.abs_diff(now / 1000)) {
-            _ if self.signatures.is_empty() => Err("the signature is not in this webhook's form; check its scheme".into()),
-            _ if !keys.iter().any(is_signed_by) => {
-                Err("the signature does not match; check that the sender has the same secret, and that nothing on the way changes the body".into())
-            }
-            Some(off) if off > TOLERANCE_SECONDS => {
-                Err(format!("the timestamp is {off} s from the server's time, and {TOLERANCE_SECONDS} s are allowed; check both clocks"))
-            }
-            _ => Ok(()),
+    /// Checks that one of `keys` signed the delivery, and that its timestamp, if it has one, is recent.
+    pub fn verify(&self, keys: &[Vec<u8>], body: &[u8], now_millis: i64) -> Result<(), String> {
+        if self.candidates.is_empty() {
+            return Err("the signature is not in this webhook's form; check its scheme".into());
         }
+        if !keys.iter().any(|key| self.is_signed_with(key, body)) {
+            return Err(
+                "the signature does not match; check that the sender has the same secret, and that nothing on \
+                        the way changes the body"
+                    .into(),
+            );
+        }
+        if let Some(timestamp) = self.timestamp {
+            let skew = timestamp.abs_diff(now_millis / 1000);
+            if skew > MAX_CLOCK_SKEW_SECONDS {
+                return Err(format!(
+                    "the timestamp is {skew} s from the server's time, and {MAX_CLOCK_SKEW_SECONDS} s are allowed; \
+                     check both clocks"
+                ));
+            }
+        }
+        Ok(())
     }
 
-    /// For a delivery that has no id: with a timestamp, the same signed bytes can only be a replay.
+    fn is_signed_with(&self, key: &[u8], body: &[u8]) -> bool {
+        let mut context = hmac::Context::with_key(&hmac::Key::new(self.algorithm, key));
+        context.update(self.signed_before_body.as_bytes());
+        context.update(body);
+        let expected = context.sign();
+
+        // An ordinary comparison would reveal, by its duration, how much of a guess is right.
+        self.candidates
+            .iter()
+            .any(|candidate| constant_time::verify_slices_are_equal(candidate, expected.as_ref()).is_ok())
+    }
+
+    /// Returns a hash of the signed bytes, to stand in for a missing delivery id.
+    ///
+    /// Returns `None` if no timestamp is signed. Two deliveries with the same body may then be two separate events.
     pub fn replay_key(&self, body: &[u8]) -> Option<Vec<u8>> {
-        self.seconds.map(|_| blake3::Hasher::new().update(&self.preamble).update(body).finalize().as_bytes().into())
+        if self.timestamp.is_some() {
+            let hash = blake3::Hasher::new().update(self.signed_before_body.as_bytes()).update(body).finalize();
+            Some(hash.as_bytes().to_vec())
+        } else {
+            None
+        }
+    }
+}
+
+/// Returns the HMAC key for a secret, which is stored exactly as the sender shows it.
+pub(super) fn signing_key(scheme: Scheme, secret: &str) -> Result<Vec<u8>, &'static str> {
+    match scheme {
+        Scheme::Github | Scheme::Stripe | Scheme::Slack | Scheme::Hmac => Ok(secret.into()),
+        Scheme::Standard => standard_webhooks_key(secret),
+    }
+}
+
+fn standard_webhooks_key(secret: &str) -> Result<Vec<u8>, &'static str> {
+    if secret.starts_with("whpk_") {
+        return Err("asymmetric signatures (`whpk_`) are not built; have the sender use a `whsec_` secret");
+    }
+    match BASE64.decode(secret.trim().trim_start_matches("whsec_")) {
+        Ok(key) if !key.is_empty() => Ok(key),
+        _ => Err("a Standard Webhooks secret is `whsec_` and then base64; set it as the sender shows it"),
+    }
+}
+
+/// Returns the answer to the challenge with which a Standard Webhooks sender verifies an endpoint.
+///
+/// Anyone can send a challenge. So the answer is signed with a derived key, and cannot pass as a delivery's signature.
+pub(super) fn standard_challenge_response(key: &[u8], challenge: &[u8]) -> String {
+    let derived_key = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, key), b"wev-v1");
+    let answer = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, derived_key.as_ref()), challenge);
+    format!("v1,{}", BASE64.encode(answer))
+}
+
+/// Returns the value of each line of the header `name`, except for values that are not ASCII.
+fn header_values<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    headers.get_all(name).into_iter().filter_map(|value| value.to_str().ok())
+}
+
+/// Returns the first value of the header `name`.
+fn required_header<'a>(headers: &'a HeaderMap, name: &str) -> Result<&'a str, String> {
+    header_values(headers, name).next().ok_or_else(|| format!("the header {name} is missing"))
+}
+
+/// Returns the comma-separated items in all lines of the header `name`.
+fn list_items<'a>(headers: &'a HeaderMap, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    header_values(headers, name).flat_map(|value| value.split(',')).map(str::trim)
+}
+
+/// Decodes the signatures in the header `name`, which must be present.
+///
+/// Each comma-separated item that starts with `prefix` holds one signature, or several that are separated by spaces.
+/// Other items, and signatures that cannot be decoded, are ignored.
+fn signatures_in(headers: &HeaderMap, name: &str, prefix: &str, encoding: Encoding) -> Result<Vec<Vec<u8>>, String> {
+    required_header(headers, name)?;
+
+    let mut signatures = Vec::new();
+    for item in list_items(headers, name) {
+        let Some(words) = item.strip_prefix(prefix) else { continue };
+        for word in words.split_whitespace() {
+            // The prefix may be repeated after a space.
+            let encoded = word.strip_prefix(prefix).unwrap_or(word);
+            signatures.extend(decode(encoded, encoding));
+        }
+    }
+    Ok(signatures)
+}
+
+fn decode(encoded: &str, encoding: Encoding) -> Option<Vec<u8>> {
+    match encoding {
+        Encoding::Hex => hex::decode(encoded).ok(),
+        // Some senders use the URL-safe alphabet.
+        Encoding::Base64 => BASE64.decode(encoded.replace('-', "+").replace('_', "/")).ok(),
+    }
+}
+
+fn parse_timestamp(unix_seconds: &str) -> Result<i64, String> {
+    unix_seconds.parse().map_err(|_| "the timestamp is not a whole number of seconds".into())
+}
+
+fn id_in_header(headers: &HeaderMap, name: &str) -> DeliveryId {
+    match headers.get(name) {
+        Some(id) if !id.is_empty() => DeliveryId::FromHeader(id.as_bytes().into()),
+        _ => DeliveryId::Missing,
     }
 }
 
 #[cfg(test)]
-#[test]
-fn a_timestamp_may_be_300_seconds_off_either_way() {
-    let signatures = vec![hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, b"key"), b"body").as_ref().into()];
-    let signed =
-        Signed { preamble: Vec::new(), algorithm: hmac::HMAC_SHA256, signatures, seconds: Some(1000), id: None };
-    let is_taken = |seconds: i64| signed.verify(&[b"key".into()], b"body", seconds * 1000).is_ok();
-    assert_eq!([699, 700, 1300, 1301].map(is_taken), [false, true, true, false]);
-}
+mod tests;

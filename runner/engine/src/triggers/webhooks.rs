@@ -1,4 +1,16 @@
-//! Takes a webhook's delivery: checks it, recognises it, finds its session and queues it.
+//! Receives a webhook delivery, and queues it as an invocation.
+//!
+//! A delivery goes through these steps. The cheap checks come first, because anyone can send a request.
+//!
+//! 1. The signature is read from the headers, and the webhook's secrets are loaded.
+//! 2. The body is read, and the signature is verified.
+//! 3. The delivery's id and the name of its session are looked up in its headers or body.
+//! 4. The delivery is counted against the org's request rate.
+//! 5. The delivery is queued, unless its id shows that it is a duplicate.
+//!
+//! Two senders test a new endpoint with a challenge, which is answered here and not queued: Standard Webhooks before
+//! step 1, and Slack in place of step 5. All else that differs between senders is in `signature.rs`, whose first comment
+//! lists the steps to add a scheme.
 
 use std::sync::Arc;
 
@@ -8,180 +20,320 @@ use hearth_model::clock;
 use hearth_model::config::{Scheme, Webhook, check_session_name};
 use hyper::HeaderMap;
 
-use super::signature::{self, Signed};
-use super::{Triggers, event};
+use super::signature::{self, DeliveryId, Signature};
+use super::{NO_SANDBOX, Triggers, event};
 use crate::error::{Code, Error, Result};
 use crate::functions::Version;
 
-/// A larger body is hashed and searched off the threads that serve.
-const QUICK_BYTES: usize = 256 << 10;
+/// A larger body is hashed and searched on a blocking thread, so that it does not hold up other requests.
+const MAX_INLINE_BODY_BYTES: usize = 256 << 10;
 
+/// A request to one of a function's webhooks, whose body has not been read yet.
 pub struct Delivery {
+    /// The function's current version.
     pub version: Arc<Version>,
     pub webhook: Webhook,
-    /// As they came.
+    /// The headers exactly as the sender sent them.
     pub headers: HeaderMap,
 }
 
+/// What the sender of an accepted delivery is told.
 pub enum Delivered {
+    /// The id of the queued invocation. For a duplicate, this is the id that the first delivery got.
     Invocation(String),
-    /// Slack's, to be sent back as the body.
+    /// Slack's challenge, which is to be sent back in the body.
     Challenge(String),
-    /// Standard Webhooks', for the header `webhook-challenge-response`.
+    /// The answer to a Standard Webhooks challenge, for the header `webhook-challenge-response`.
     ChallengeResponse(String),
 }
 
+/// What a verified delivery turned out to be.
 enum Content {
-    Challenge(String),
-    Event { id: Option<Vec<u8>>, session: Option<String> },
+    SlackChallenge(String),
+    Event(Event),
 }
 
-impl Delivery {
-    fn count(&self, outcome: &str) {
-        self.version.telemetry.metrics.deliveries.with_label_values(&[outcome]).inc();
-    }
-
-    /// The function's owner is told, as the sender's side may be out of their sight.
-    fn tell(&self, cause: &str) {
-        if self.version.telemetry.may_warn() {
-            self.version.tell_owner("-", &format!("the webhook {} refused a delivery: {cause}", self.webhook.name));
-        }
-    }
-
-    fn refuse(&self, cause: String) -> Error {
-        self.tell(&cause);
-        Code::Unauthorized.because(cause)
-    }
-
-    fn inspect(&self, signed: Signed, keys: &[Vec<u8>], body: &[u8]) -> Result<Content> {
-        signed.verify(keys, body, clock::now()).map_err(|cause| self.refuse(cause))?;
-        let find = |pointer: &str| event::find(body, pointer);
-        let id = match self.webhook.scheme {
-            Scheme::Slack if find("/type").is_some_and(|kind| kind == "url_verification") => {
-                return Ok(Content::Challenge(find("/challenge").unwrap_or_default()));
-            }
-            Scheme::Slack => find("/event_id").map(Into::into),
-            Scheme::Stripe => find("/id").map(Into::into),
-            _ => signed.id.clone().filter(|id| !id.is_empty()),
-        };
-        let session = self.webhook.session.iter().find_map(|place| match place.strip_prefix("header:") {
-            Some(name) => {
-                let value = self.headers.get(name.trim()).filter(|value| !value.is_empty())?;
-                Some(String::from_utf8_lossy(value.as_bytes()).into_owned())
-            }
-            None => find(place),
-        });
-        if session.is_none() && !self.webhook.session.is_empty() {
-            let name = &self.webhook.name;
-            let places = self.webhook.session.join(" or ");
-            self.version.tell_owner(
-                "-",
-                &format!("a delivery to the webhook {name} has no name at {places}, so it goes to the pool"),
-            );
-        }
-        let as_name = |text: String| match check_session_name(&text) {
-            Ok(()) => text,
-            Err(_) => format!("digest-{}", &blake3::hash(text.as_bytes()).to_hex()[..32]),
-        };
-        Ok(Content::Event { id: id.or_else(|| signed.replay_key(body)), session: session.map(as_name) })
-    }
+/// What the queue needs to know about an event.
+struct Event {
+    /// Deliveries to one webhook that have the same key are duplicates.
+    dedupe_key: Option<Vec<u8>>,
+    session: Option<String>,
 }
 
 impl Triggers {
-    /// `request` gives what the function is to get. It is awaited only if the delivery may be a real one.
-    /// `count_request` charges the org's rate, and is called only once the signature has been found right.
+    /// Verifies a delivery and queues it.
+    ///
+    /// `read_request` reads the body, and returns the request that the function is to get. It is awaited only if the
+    /// headers hold a signature. `count_request` charges the org's request rate. It is called only after the signature
+    /// has been verified, so that a stranger cannot use up that rate.
     pub async fn deliver(
         self: &Arc<Self>,
         delivery: Delivery,
-        request: impl Future<Output = Result<Message>>,
+        read_request: impl Future<Output = Result<Message>>,
         count_request: impl FnOnce() -> Result<()>,
     ) -> Result<Delivered> {
         let delivery = Arc::new(delivery);
-        let outcome = self.take(&delivery, request, count_request).await;
-        if let Err(error) = &outcome {
+        let result = self.verify_and_enqueue(&delivery, read_request, count_request).await;
+        if let Err(error) = &result {
             delivery.count("refused");
+            // A bad signature or secret has been logged already, where it was found.
             if matches!(error.code(), Code::TooLarge | Code::Overloaded) {
-                delivery.tell(&error.to_string());
+                delivery.log_refusal(&error.to_string());
             }
         }
-        outcome
+        result
     }
 
-    async fn take(
+    async fn verify_and_enqueue(
         self: &Arc<Self>,
         delivery: &Arc<Delivery>,
-        request: impl Future<Output = Result<Message>>,
+        read_request: impl Future<Output = Result<Message>>,
         count_request: impl FnOnce() -> Result<()>,
     ) -> Result<Delivered> {
-        let Delivery { version, webhook, headers } = &**delivery;
-        if let Some(challenge) = headers.get("webhook-challenge").filter(|_| webhook.scheme == Scheme::Standard) {
-            let keys = self.keys(delivery).await?;
-            return Ok(Delivered::ChallengeResponse(signature::challenge_response(&keys[0], challenge.as_bytes())));
+        if delivery.webhook.scheme == Scheme::Standard
+            && let Some(challenge) = delivery.headers.get("webhook-challenge")
+        {
+            let keys = self.signing_keys(delivery).await?;
+            let answer = signature::standard_challenge_response(&keys[0], challenge.as_bytes());
+            return Ok(Delivered::ChallengeResponse(answer));
         }
-        let signed = Signed::read(webhook, headers).map_err(|cause| delivery.refuse(cause))?;
-        let keys = self.keys(delivery).await?;
-        let request = request.await?;
-        let (inspected, body): (_, Bytes) = (delivery.clone(), request.body.clone());
-        let inspect = move || inspected.inspect(signed, &keys, &body);
-        let content = if request.body.len() > QUICK_BYTES { crate::blocking(inspect).await } else { inspect() }?;
+
+        let signature = Signature::from_headers(&delivery.webhook, &delivery.headers)
+            .map_err(|cause| delivery.refuse_signature(cause))?;
+        let keys = self.signing_keys(delivery).await?;
+        let request = read_request.await?;
+        let content = delivery.clone().verify_and_inspect(signature, keys, request.body.clone()).await?;
         count_request()?;
-        let (id, session) = match content {
-            Content::Challenge(challenge) => return Ok(Delivered::Challenge(challenge)),
-            Content::Event { id, session } => (id, session),
-        };
-        let function = &version.record.function;
-        let mut new = NewInvocation::new(Trigger::Webhook, &webhook.name, request, self.room);
-        new.session = session.unwrap_or_default();
-        if let Some(id) = id {
-            new = new.with_dedupe_key(function, &webhook.name, &id);
+
+        match content {
+            Content::SlackChallenge(challenge) => Ok(Delivered::Challenge(challenge)),
+            Content::Event(event) => self.enqueue_event(delivery, event, request).await,
         }
-        let (id, is_queued) = self.enqueue(function, new).await?;
-        delivery.count(if is_queued { "queued" } else { "duplicate" });
+    }
+
+    async fn enqueue_event(self: &Arc<Self>, delivery: &Delivery, event: Event, request: Message) -> Result<Delivered> {
+        let function = &delivery.version.record.function;
+        let webhook_name = &delivery.webhook.name;
+        let mut invocation = NewInvocation::new(Trigger::Webhook, webhook_name, request, self.backlog_limit);
+        invocation.session = event.session.unwrap_or_default();
+        if let Some(dedupe_key) = event.dedupe_key {
+            invocation = invocation.with_dedupe_key(function, webhook_name, &dedupe_key);
+        }
+
+        let (id, is_new) = self.enqueue(function, invocation).await?;
+        delivery.count(if is_new { "queued" } else { "duplicate" });
         Ok(Delivered::Invocation(id))
     }
 
-    /// At least one. During a rotation, the others may be missing.
-    async fn keys(&self, delivery: &Delivery) -> Result<Vec<Vec<u8>>> {
+    /// Returns the key of each of the webhook's secrets that is usable, and fails if there is none. A secret may be
+    /// missing in the middle of a rotation.
+    async fn signing_keys(&self, delivery: &Delivery) -> Result<Vec<Vec<u8>>> {
         let org = &delivery.version.record.function.org;
         let mut keys = Vec::new();
         let mut last_cause = String::new();
         for name in &delivery.webhook.secrets {
-            match self.key(org, delivery.webhook.scheme, name).await {
+            match self.signing_key(org, delivery.webhook.scheme, name).await {
                 Ok(key) => keys.push(key),
                 Err(cause) => last_cause = cause,
             }
         }
         if keys.is_empty() {
-            delivery.tell(&last_cause);
+            delivery.log_refusal(&last_cause);
             return Err(Code::Unavailable.because("the webhook has no usable secret; the function's log says why"));
         }
         Ok(keys)
     }
 
-    async fn key(&self, org: &str, scheme: Scheme, name: &str) -> std::result::Result<Vec<u8>, String> {
+    async fn signing_key(&self, org: &str, scheme: Scheme, name: &str) -> std::result::Result<Vec<u8>, String> {
         let secret = self.secrets.for_signatures(org, name).await?;
-        signature::key(scheme, &secret.value).map_err(|cause| format!("the secret {name:?} cannot be used: {cause}"))
+        signature::signing_key(scheme, &secret.value)
+            .map_err(|cause| format!("the secret {name:?} cannot be used: {cause}"))
     }
 
-    /// For a deploy or a rollback to tell.
-    pub async fn warnings(&self, version: &Version) -> Vec<String> {
-        let record = &version.record;
-        let mut causes = Vec::new();
-        if record.settings.triggers.webhooks.iter().any(|webhook| !webhook.session.is_empty()) {
-            let versions =
-                self.sandboxes.records(&record.function.org).await.into_iter().flatten().filter_map(|it| it.function());
-            let behind =
-                versions.filter(|(function, number)| *function == record.function && *number != record.number).count();
-            causes.extend((behind > 0).then(|| {
-                format!("sessions keep their code, and {behind} run another version; `hearth sandbox upgrade {}/SESSION` moves one", record.function.name)
-            }));
-        }
-        for webhook in &version.record.settings.triggers.webhooks {
-            for name in &webhook.secrets {
-                let cause = self.key(&version.record.function.org, webhook.scheme, name).await.err();
-                causes.extend(cause.map(|cause| format!("the webhook {}: {cause}", webhook.name)));
+    /// Returns the warnings about a version's webhooks that a deploy or a rollback shows to the user.
+    pub(crate) async fn webhook_warnings(&self, version: &Version) -> Vec<String> {
+        let function = &version.record.function;
+        let webhooks = &version.record.settings.triggers.webhooks;
+        let mut warnings = Vec::new();
+
+        if webhooks.iter().any(|webhook| !webhook.session.is_empty()) {
+            let outdated = self.count_sessions_on_other_versions(version).await;
+            if outdated > 0 {
+                warnings.push(format!(
+                    "sessions keep their code, and {outdated} run another version; \
+                     `hearth sandbox upgrade {}/SESSION` moves one",
+                    function.name
+                ));
             }
         }
-        causes
+
+        for webhook in webhooks {
+            for name in &webhook.secrets {
+                if let Err(cause) = self.signing_key(&function.org, webhook.scheme, name).await {
+                    warnings.push(format!("the webhook {}: {cause}", webhook.name));
+                }
+            }
+        }
+        warnings
+    }
+
+    async fn count_sessions_on_other_versions(&self, version: &Version) -> usize {
+        let record = &version.record;
+        let sandboxes = self.sandboxes.records(&record.function.org).await.unwrap_or_default();
+        sandboxes
+            .into_iter()
+            .filter_map(|sandbox| sandbox.function())
+            .filter(|(function, number)| *function == record.function && *number != record.number)
+            .count()
+    }
+}
+
+impl Delivery {
+    /// Verifies the signature, and only then looks into the body.
+    async fn verify_and_inspect(
+        self: Arc<Self>,
+        signature: Signature,
+        keys: Vec<Vec<u8>>,
+        body: Bytes,
+    ) -> Result<Content> {
+        let is_large = body.len() > MAX_INLINE_BODY_BYTES;
+        let work = move || {
+            signature.verify(&keys, &body, clock::now()).map_err(|cause| self.refuse_signature(cause))?;
+            Ok(self.inspect(&signature, &body))
+        };
+        if is_large { crate::blocking(work).await } else { work() }
+    }
+
+    fn inspect(&self, signature: &Signature, body: &[u8]) -> Content {
+        if self.webhook.scheme == Scheme::Slack
+            && let Some(challenge) = slack_challenge(body)
+        {
+            return Content::SlackChallenge(challenge);
+        }
+
+        let places = &self.webhook.session;
+        let session = find_session(places, &self.headers, body);
+        if session.is_none() && !places.is_empty() {
+            let name = &self.webhook.name;
+            let places = places.join(" or ");
+            self.log(&format!("a delivery to the webhook {name} has no name at {places}, so it goes to the pool"));
+        }
+        Content::Event(Event { dedupe_key: dedupe_key(signature, body), session })
+    }
+
+    /// Logs why the signature was refused, and returns the error for the sender.
+    fn refuse_signature(&self, cause: String) -> Error {
+        self.log_refusal(&cause);
+        Code::Unauthorized.because(cause)
+    }
+
+    /// Logs a refusal for the function's owner, who may have no way to see the sender's side.
+    fn log_refusal(&self, cause: &str) {
+        if self.version.telemetry.may_warn() {
+            self.log(&format!("the webhook {} refused a delivery: {cause}", self.webhook.name));
+        }
+    }
+
+    fn log(&self, line: &str) {
+        self.version.tell_owner(NO_SANDBOX, line);
+    }
+
+    fn count(&self, outcome: &str) {
+        self.version.telemetry.metrics.deliveries.with_label_values(&[outcome]).inc();
+    }
+}
+
+/// Returns the challenge, if the body is Slack's `url_verification` request.
+fn slack_challenge(body: &[u8]) -> Option<String> {
+    if event::find(body, "/type")? != "url_verification" {
+        return None;
+    }
+    Some(event::find(body, "/challenge").unwrap_or_default())
+}
+
+/// Returns what identifies a delivery: the sender's id if there is one, or else the signed bytes.
+fn dedupe_key(signature: &Signature, body: &[u8]) -> Option<Vec<u8>> {
+    let id = match &signature.delivery_id {
+        DeliveryId::FromHeader(id) => Some(id.clone()),
+        DeliveryId::InBody(pointer) => event::find(body, pointer).map(String::into_bytes),
+        DeliveryId::Missing => None,
+    };
+    id.or_else(|| signature.replay_key(body))
+}
+
+/// Returns the name of an event's session, from the first of `places` that has a value. A value that is not a valid
+/// session name is replaced by its hash.
+fn find_session(places: &[String], headers: &HeaderMap, body: &[u8]) -> Option<String> {
+    let value = places.iter().find_map(|place| value_at(place, headers, body))?;
+    match check_session_name(&value) {
+        Ok(()) => Some(value),
+        Err(_) => Some(format!("digest-{}", &blake3::hash(value.as_bytes()).to_hex()[..32])),
+    }
+}
+
+/// Returns the value at `place`, which is `header:NAME` or a JSON pointer. An empty value counts as missing.
+fn value_at(place: &str, headers: &HeaderMap, body: &[u8]) -> Option<String> {
+    let Some(header_name) = place.strip_prefix("header:") else { return event::find(body, place) };
+    let value = headers.get(header_name.trim())?;
+    if value.is_empty() { None } else { Some(String::from_utf8_lossy(value.as_bytes()).into_owned()) }
+}
+
+#[cfg(test)]
+mod tests {
+    use hyper::header::HeaderValue;
+
+    use super::*;
+
+    fn header(name: &'static str, value: &'static str) -> HeaderMap {
+        let mut headers = HeaderMap::new();
+        headers.insert(name, HeaderValue::from_static(value));
+        headers
+    }
+
+    fn stripe_dedupe_key(signature_header: &'static str, body: &str) -> Vec<u8> {
+        let webhook = Webhook {
+            name: "hook".into(),
+            scheme: Scheme::Stripe,
+            secrets: Vec::new(),
+            path: "/".into(),
+            session: Vec::new(),
+            hmac: None,
+        };
+        let signature = Signature::from_headers(&webhook, &header("stripe-signature", signature_header)).unwrap();
+        dedupe_key(&signature, body.as_bytes()).unwrap()
+    }
+
+    #[test]
+    fn the_senders_id_identifies_a_delivery() {
+        assert_eq!(stripe_dedupe_key("t=1", r#"{"id": "evt_1"}"#), b"evt_1");
+    }
+
+    #[test]
+    fn a_delivery_without_an_id_is_identified_by_its_signed_bytes() {
+        assert_eq!(stripe_dedupe_key("t=1", "{}"), stripe_dedupe_key("t=1", "{}"));
+        assert_ne!(stripe_dedupe_key("t=1", "{}"), stripe_dedupe_key("t=2", "{}"));
+        assert_ne!(stripe_dedupe_key("t=1", "{}"), stripe_dedupe_key("t=1", "[]"));
+    }
+
+    #[test]
+    fn the_first_place_with_a_value_names_the_session() {
+        let places = ["/absent".into(), "header:X-Thread".into(), "/id".into()];
+        let body = br#"{"id": 7}"#;
+        assert_eq!(find_session(&places, &header("x-thread", "a"), body).unwrap(), "a");
+        assert_eq!(find_session(&places, &header("x-thread", ""), body).unwrap(), "7");
+    }
+
+    #[test]
+    fn a_value_that_is_no_session_name_is_hashed() {
+        let body = format!("id={}", "x".repeat(10_000));
+        let session = find_session(&["/id".into()], &HeaderMap::new(), body.as_bytes()).unwrap();
+        assert!(session.starts_with("digest-"));
+        assert!(check_session_name(&session).is_ok());
+    }
+
+    #[test]
+    fn only_a_url_verification_is_a_slack_challenge() {
+        assert_eq!(slack_challenge(br#"{"type": "url_verification", "challenge": "c"}"#).unwrap(), "c");
+        assert_eq!(slack_challenge(br#"{"type": "event_callback", "challenge": "c"}"#), None);
     }
 }

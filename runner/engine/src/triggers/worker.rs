@@ -1,170 +1,300 @@
-//! One task for each function's queue. Each of its rounds is one commit, for all that has arrived, ended or come due.
+//! The task that works through one function's queue.
+//!
+//! The worker sleeps until a request arrives, an attempt ends or an invocation comes due. It then runs a round: one
+//! transaction that deals with everything that has happened since the last round.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{Admission, Claim, InvocationKind, NEVER, NewInvocation, Outcome};
+use hearth_db::{Admission, AttemptResult, Claim, InvocationKind, NEVER, NewInvocation, Outcome, Queue};
 use hearth_model::{FunctionKey, clock};
 use tokio::sync::{Notify, Semaphore, mpsc, oneshot};
-use tokio::task::{Id, JoinError, JoinSet};
+use tokio::task::{self, JoinError, JoinSet};
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::Triggers;
-use super::attempt::{self, Attempt};
-use crate::error::{Code, Result};
+use super::attempt::Attempt;
+use super::{Triggers, outcome};
+use crate::error::{Code, Error, Result};
 use crate::failpoint;
 use crate::functions::Function;
 
-const MAX_BATCH: usize = 512;
+/// How many requests may wait for a round to store them.
+const INBOX_CAPACITY: usize = 4096;
+/// A round takes no more requests from the inbox once it has this many, or this many bytes of them.
+const MAX_BATCH_REQUESTS: usize = 512;
 const MAX_BATCH_BYTES: i64 = 8 << 20;
-const MAX_IN_POOL: usize = 256;
-const MAX_IN_SESSIONS: usize = 16;
-/// Of the requests that are in attempts at once.
-const MAX_LOADED_BYTES: usize = 64 << 20;
-const RENEW_EVERY_MILLIS: i64 = 10_000;
-const AFTER_FAILURE: Duration = Duration::from_secs(1);
-const LANES: [InvocationKind; 2] = [InvocationKind::Pool, InvocationKind::Sessions];
+const MAX_POOL_ATTEMPTS: usize = 256;
+const MAX_SESSION_ATTEMPTS: usize = 16;
+/// The total size of the requests that one function's running attempts may hold in memory.
+const MAX_LOADED_BYTES_PER_FUNCTION: usize = 64 << 20;
+const RENEW_INTERVAL_MILLIS: i64 = 10_000;
+const MAX_SLEEP_MILLIS: i64 = 24 * 3_600_000;
+const DELAY_AFTER_FAILED_ROUND: Duration = Duration::from_secs(1);
+/// Invocations that name a session are claimed and limited separately from those that run in the pool.
+const KINDS: [InvocationKind; 2] = [InvocationKind::Pool, InvocationKind::Sessions];
+/// A time in the past. In `due_at`, it makes the next round ask the database what is due.
+const IMMEDIATELY: i64 = 0;
 
-pub type Arrival = (NewInvocation, oneshot::Sender<Result<Admission>>);
+/// Asks a worker to store an invocation.
+pub(super) struct EnqueueRequest {
+    pub invocation: NewInvocation,
+    /// Gets the result once the round has ended.
+    pub reply: oneshot::Sender<Result<Admission>>,
+}
 
-pub struct QueueWorker {
-    all: Arc<Triggers>,
+/// Controls a running [`QueueWorker`].
+#[derive(Clone)]
+pub(super) struct WorkerHandle {
+    pub inbox: mpsc::Sender<EnqueueRequest>,
+    /// Has the worker ask the database what is due.
+    pub wake: Arc<Notify>,
+    /// Stops the worker and its attempts.
+    pub stop: CancellationToken,
+}
+
+impl WorkerHandle {
+    pub fn is_running(&self) -> bool {
+        !self.inbox.is_closed()
+    }
+}
+
+/// An invocation that this worker has claimed.
+struct ClaimedAttempt {
+    claim: Claim,
+    /// Makes [`Triggers::drain`] wait for this attempt.
+    drain_token: TaskTrackerToken,
+}
+
+/// The state of one function's worker task.
+pub(super) struct QueueWorker {
+    triggers: Arc<Triggers>,
     key: FunctionKey,
-    inbox: mpsc::Receiver<Arrival>,
-    bell: Arc<Notify>,
-    tasks: JoinSet<Outcome>,
-    running: HashMap<Id, (Claim, TaskTrackerToken)>,
-    /// Not recorded yet.
+    inbox: mpsc::Receiver<EnqueueRequest>,
+    wake: Arc<Notify>,
+    attempt_tasks: JoinSet<Outcome>,
+    /// The claim of each task in `attempt_tasks`.
+    running: HashMap<task::Id, ClaimedAttempt>,
+    /// The outcomes that no round has recorded yet.
     ended: Vec<Outcome>,
+    /// The drain tokens of the attempts in `ended`.
     ended_tokens: Vec<TaskTrackerToken>,
-    loaded: Arc<Semaphore>,
-    /// For each lane: nothing is due before this, as far as this host knows.
-    due_at: [i64; 2],
+    /// Has one permit for each byte of [`MAX_LOADED_BYTES_PER_FUNCTION`].
+    loaded_bytes: Arc<Semaphore>,
+    /// For each kind of invocation, the time before which nothing is due, as far as this host knows.
+    due_at: [i64; KINDS.len()],
+    /// When the claims in `running` must next be renewed.
     renew_at: i64,
 }
 
 impl QueueWorker {
-    pub fn new(all: Arc<Triggers>, key: FunctionKey, inbox: mpsc::Receiver<Arrival>, bell: Arc<Notify>) -> Self {
-        let (tasks, running, ended, ended_tokens, due_at, renew_at) = Default::default();
-        let loaded = Arc::new(Semaphore::new(MAX_LOADED_BYTES));
-        Self { all, key, inbox, bell, tasks, running, ended, ended_tokens, loaded, due_at, renew_at }
+    /// Starts a worker, which runs until it is stopped or its function is removed.
+    pub fn spawn(triggers: &Arc<Triggers>, function: &FunctionKey) -> WorkerHandle {
+        let (sender, receiver) = mpsc::channel(INBOX_CAPACITY);
+        let handle = WorkerHandle { inbox: sender, wake: Arc::default(), stop: triggers.halted.child_token() };
+        let worker = Self {
+            triggers: triggers.clone(),
+            key: function.clone(),
+            inbox: receiver,
+            wake: handle.wake.clone(),
+            attempt_tasks: JoinSet::new(),
+            running: HashMap::new(),
+            ended: Vec::new(),
+            ended_tokens: Vec::new(),
+            loaded_bytes: Arc::new(Semaphore::new(MAX_LOADED_BYTES_PER_FUNCTION)),
+            due_at: [IMMEDIATELY; KINDS.len()],
+            renew_at: IMMEDIATELY,
+        };
+        triggers.tasks.spawn(handle.stop.clone().run_until_cancelled_owned(Box::pin(worker.run())));
+        handle
     }
 
-    /// Until the function is gone.
-    pub async fn run(mut self) {
-        while let Ok(function) = self.all.functions.get(&self.key) {
-            let (arrivals, replies): (Vec<_>, Vec<_>) = self.gather(&function).await.into_iter().unzip();
-            let Ok(function) = self.all.functions.get(&self.key) else { return };
-            match self.round(&function, &arrivals).await {
-                Ok(admissions) => replies.into_iter().zip(admissions).for_each(|(reply, it)| drop(reply.send(Ok(it)))),
-                Err(error) => {
-                    if error.code() != Code::NotFound && function.telemetry.may_warn() {
-                        tracing::warn!(org = self.key.org, function = self.key.name, "the queue stands still: {error}");
+    async fn run(mut self) {
+        while let Ok(function) = self.triggers.functions.get(&self.key) {
+            let mut arrivals = Vec::new();
+            let mut replies = Vec::new();
+            for request in self.wait_for_work(&function).await {
+                arrivals.push(request.invocation);
+                replies.push(request.reply);
+            }
+
+            // The function may have been removed or replaced during the wait.
+            let Ok(function) = self.triggers.functions.get(&self.key) else { return };
+            match self.run_round(&function, &arrivals).await {
+                Ok(admissions) => {
+                    for (reply, admission) in replies.into_iter().zip(admissions) {
+                        let _ = reply.send(Ok(admission));
                     }
-                    // Senders may be strangers.
-                    let failed = || Code::Unavailable.because("the request could not be stored; send it again");
-                    let refusal = Some(error).filter(|error| error.code() == Code::NotFound).unwrap_or_else(failed);
-                    replies.into_iter().for_each(|reply| drop(reply.send(Err(refusal.clone()))));
-                    tokio::time::sleep(AFTER_FAILURE).await;
-                    self.due_at = [0; 2];
+                }
+                Err(error) => {
+                    let error = self.report_failed_round(&function, error);
+                    for reply in replies {
+                        let _ = reply.send(Err(error.clone()));
+                    }
+                    tokio::time::sleep(DELAY_AFTER_FAILED_ROUND).await;
+                    self.due_at.fill(IMMEDIATELY);
                 }
             }
         }
     }
 
-    /// How many more attempts may begin. Half of the pool is left to synchronous callers.
-    fn room(&self, function: &Function, lane: InvocationKind) -> usize {
-        let settings = &function.current_version().record.settings;
-        let share = match lane {
-            _ if !self.all.may_begin(&self.key) => 0,
-            InvocationKind::Pool => (settings.max * settings.concurrency / 2).clamp(1, MAX_IN_POOL),
-            InvocationKind::Sessions => MAX_IN_SESSIONS,
-        };
-        share.saturating_sub(self.running.values().filter(|(claim, _)| claim.kind() == lane).count())
+    /// Logs why a round failed, and returns the error for the senders of its requests. That error omits the cause,
+    /// because a sender may be a stranger.
+    fn report_failed_round(&self, function: &Function, error: Error) -> Error {
+        let is_function_removed = error.code() == Code::NotFound;
+        if is_function_removed {
+            return error;
+        }
+        if function.telemetry.may_warn() {
+            tracing::warn!(org = self.key.org, function = self.key.name, "the queue stands still: {error}");
+        }
+        Code::Unavailable.because("the request could not be stored; send it again")
     }
 
-    /// Waits until there is work for a round.
-    async fn gather(&mut self, function: &Function) -> Vec<Arrival> {
-        let due =
-            LANES.into_iter().filter(|&lane| self.room(function, lane) > 0).map(|lane| self.due_at[lane as usize]);
-        let alarm = due.chain((!self.running.is_empty()).then_some(self.renew_at)).min().unwrap_or(NEVER);
-        let wait = if self.ended.is_empty() { (alarm - clock::now()).clamp(0, 86_400_000) } else { 0 };
-        let mut arrivals = Vec::new();
+    /// Returns how many more attempts of this `kind` may start.
+    fn free_slots(&self, function: &Function, kind: InvocationKind) -> usize {
+        if !self.triggers.may_start_attempts(&self.key) {
+            return 0;
+        }
+        let settings = &function.current_version().record.settings;
+        let slots = match kind {
+            // Half of the pool is left for synchronous callers.
+            InvocationKind::Pool => (settings.max * settings.concurrency / 2).clamp(1, MAX_POOL_ATTEMPTS),
+            InvocationKind::Sessions => MAX_SESSION_ATTEMPTS,
+        };
+        let used = self.running.values().filter(|attempt| attempt.claim.kind() == kind).count();
+        slots.saturating_sub(used)
+    }
+
+    /// Returns how long the worker may sleep if no request arrives and no attempt ends.
+    fn time_until_next_round(&self, function: &Function) -> Duration {
+        if !self.ended.is_empty() {
+            return Duration::ZERO;
+        }
+        let mut next_round_at = if self.running.is_empty() { NEVER } else { self.renew_at };
+        for kind in KINDS {
+            if self.free_slots(function, kind) > 0 {
+                next_round_at = next_round_at.min(self.due_at[kind as usize]);
+            }
+        }
+        Duration::from_millis((next_round_at - clock::now()).clamp(0, MAX_SLEEP_MILLIS) as u64)
+    }
+
+    /// Waits until a round has something to do. Returns the requests that the round is to store.
+    async fn wait_for_work(&mut self, function: &Function) -> Vec<EnqueueRequest> {
+        let sleep_for = self.time_until_next_round(function);
+        let mut requests = Vec::new();
         tokio::select! {
             biased;
-            () = self.bell.notified() => self.due_at = [0; 2],
-            Some(arrival) = self.inbox.recv() => arrivals.push(arrival),
-            Some(end) = self.tasks.join_next_with_id() => self.note(end, function),
-            () = tokio::time::sleep(Duration::from_millis(wait as u64)) => {}
+            () = self.wake.notified() => self.due_at.fill(IMMEDIATELY),
+            Some(request) = self.inbox.recv() => requests.push(request),
+            Some(joined) = self.attempt_tasks.join_next_with_id() => self.on_attempt_ended(joined, function),
+            () = tokio::time::sleep(sleep_for) => {}
         }
+
+        // Whatever else is ready shares the round's commit.
         let mut bytes = 0;
-        while arrivals.len() < MAX_BATCH
+        while requests.len() < MAX_BATCH_REQUESTS
             && bytes < MAX_BATCH_BYTES
-            && let Ok(arrival) = self.inbox.try_recv()
+            && let Ok(request) = self.inbox.try_recv()
         {
-            bytes += arrival.0.request.bytes();
-            arrivals.push(arrival);
+            bytes += request.invocation.request.bytes();
+            requests.push(request);
         }
-        while let Some(end) = self.tasks.try_join_next_with_id() {
-            self.note(end, function);
+        while let Some(joined) = self.attempt_tasks.try_join_next_with_id() {
+            self.on_attempt_ended(joined, function);
         }
-        arrivals
+        requests
     }
 
-    fn note(&mut self, end: std::result::Result<(Id, Outcome), JoinError>, function: &Function) {
-        let Some((claim, token)) = self.running.remove(&end.as_ref().map_or_else(JoinError::id, |(id, _)| *id)) else {
-            return;
+    /// Moves an attempt from `running` to `ended`. A task that panicked counts as a failed attempt.
+    fn on_attempt_ended(&mut self, joined: std::result::Result<(task::Id, Outcome), JoinError>, function: &Function) {
+        let task_id = match &joined {
+            Ok((task_id, _)) => *task_id,
+            Err(error) => error.id(),
         };
-        self.due_at[claim.kind() as usize] = 0;
-        let lost = |error| attempt::judge(function, claim, Err(Code::Unavailable.because(error)), None);
-        self.ended.push(end.map_or_else(lost, |(_, outcome)| outcome));
-        self.ended_tokens.push(token);
+        let Some(ClaimedAttempt { claim, drain_token }) = self.running.remove(&task_id) else { return };
+        self.due_at[claim.kind() as usize] = IMMEDIATELY;
+
+        let outcome = match joined {
+            Ok((_, outcome)) => outcome,
+            Err(error) => outcome::conclude(function, claim, Err(Code::Unavailable.because(error)), None),
+        };
+        self.ended.push(outcome);
+        self.ended_tokens.push(drain_token);
     }
 
-    async fn round(&mut self, function: &Arc<Function>, arrivals: &[NewInvocation]) -> Result<Vec<Admission>> {
-        let gone = || Code::NotFound.because("the function has been removed");
-        let mut queue = self.all.db.queue(&self.key, clock::now).await?.ok_or_else(gone)?;
+    /// Runs one round, and returns an admission for each of `arrivals`. If the round fails, `ended` is left for the
+    /// next round to record.
+    async fn run_round(&mut self, function: &Arc<Function>, arrivals: &[NewInvocation]) -> Result<Vec<Admission>> {
+        let Some(mut queue) = self.triggers.db.queue(&self.key, clock::now).await? else {
+            return Err(Code::NotFound.because("the function has been removed"));
+        };
+        let now = queue.now;
         let admissions = queue.admit(arrivals).await?;
         queue.record_outcomes(&self.ended).await?;
-        let renews = queue.now >= self.renew_at;
-        if renews {
-            for (claim, _) in self.running.values() {
-                queue.renew(claim).await?;
+
+        let must_renew = now >= self.renew_at;
+        if must_renew {
+            for attempt in self.running.values() {
+                queue.renew(&attempt.claim).await?;
             }
         }
-        arrivals.iter().for_each(|new| self.due_at[usize::from(!new.session.is_empty())] = 0);
-        let mut claims = Vec::new();
-        let now = queue.now;
-        for lane in LANES {
-            let room = self.room(function, lane);
-            if room > 0 && self.due_at[lane as usize] <= now {
-                let taken = queue.claim(lane, room).await?;
-                if taken.len() < room {
-                    self.due_at[lane as usize] = queue.next_due(lane).await?;
-                }
-                claims.extend(taken.into_iter().map(|claim| (claim, self.all.attempts.token())));
-            }
+
+        for invocation in arrivals {
+            let kind = if invocation.session.is_empty() { InvocationKind::Pool } else { InvocationKind::Sessions };
+            self.due_at[kind as usize] = IMMEDIATELY;
         }
+        let claimed = self.claim_due(&mut queue, function).await?;
         if !arrivals.is_empty() {
             failpoint::reach("queue-written").await?;
         }
         queue.commit().await?;
 
-        let is_unfinished =
-            |ended: &Outcome| ended.result != hearth_db::AttemptResult::Succeeded || !ended.claim.session.is_empty();
-        if arrivals.len() > claims.len() || self.ended.iter().any(is_unfinished) {
-            self.all.tell_others(&self.key);
+        if arrivals.len() > claimed.len() || self.ended.iter().any(may_leave_work) {
+            self.triggers.notify_other_hosts(&self.key);
         }
-        if renews {
-            self.renew_at = now + RENEW_EVERY_MILLIS;
+        if must_renew {
+            self.renew_at = now + RENEW_INTERVAL_MILLIS;
         }
         self.ended.clear();
         self.ended_tokens.clear();
-        for (claim, token) in claims {
-            let attempt = Attempt { all: self.all.clone(), function: function.clone(), claim: claim.clone() };
-            self.running.insert(self.tasks.spawn(attempt.run(self.loaded.clone())).id(), (claim, token));
+        for attempt in claimed {
+            self.start_attempt(function, attempt);
         }
         Ok(admissions)
     }
+
+    /// Claims as many due invocations as each kind has free slots.
+    async fn claim_due(&mut self, queue: &mut Queue, function: &Function) -> Result<Vec<ClaimedAttempt>> {
+        let mut claimed = Vec::new();
+        for kind in KINDS {
+            let free_slots = self.free_slots(function, kind);
+            if free_slots == 0 || self.due_at[kind as usize] > queue.now {
+                continue;
+            }
+            let claims = queue.claim(kind, free_slots).await?;
+            let is_nothing_else_due = claims.len() < free_slots;
+            if is_nothing_else_due {
+                self.due_at[kind as usize] = queue.next_due(kind).await?;
+            }
+            for claim in claims {
+                claimed.push(ClaimedAttempt { claim, drain_token: self.triggers.unrecorded_attempts.token() });
+            }
+        }
+        Ok(claimed)
+    }
+
+    fn start_attempt(&mut self, function: &Arc<Function>, claimed: ClaimedAttempt) {
+        let attempt =
+            Attempt { triggers: self.triggers.clone(), function: function.clone(), claim: claimed.claim.clone() };
+        let task = self.attempt_tasks.spawn(attempt.run(self.loaded_bytes.clone()));
+        self.running.insert(task.id(), claimed);
+    }
+}
+
+/// Returns whether an attempt may have left work for another host: a retry, or the next invocation of its session.
+fn may_leave_work(outcome: &Outcome) -> bool {
+    outcome.result != AttemptResult::Succeeded || !outcome.claim.session.is_empty()
 }

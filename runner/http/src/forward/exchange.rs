@@ -73,7 +73,7 @@ impl HostExchange {
         let mut upstream = tokio::select! {
             biased;
             outcome = self.connection.send_request(outgoing) => outcome.map_err(host_lost)?,
-            () = self.cluster.loss_of(&self.node) => return Err(host_lost("its lease has ended")),
+            () = self.cluster.wait_until_lost(&self.node) => return Err(host_lost("its lease has ended")),
         };
         let mut response = HttpResponse::new(StatusCode::from_u16(upstream.status().as_u16()).unwrap_or_default());
         headers::copy_to_response(&upstream, response.headers_mut(), |_| true);
@@ -109,7 +109,7 @@ impl HostExchange {
                 biased;
                 frame = body.frame() => frame,
                 () = to_caller.caller_left() => return Err(StreamError::Caller),
-                () = self.cluster.loss_of(&self.node) => return Err(StreamError::upstream("the host was lost")),
+                () = self.cluster.wait_until_lost(&self.node) => return Err(StreamError::upstream("the host was lost")),
             };
             let Some(frame) = frame else { break };
             if let Ok(chunk) = frame.map_err(StreamError::upstream)?.into_data() {
@@ -153,7 +153,7 @@ impl HostExchange {
         tokio::select! {
             outcome = copy_to_caller => outcome,
             () = copy_to_host => Err(StreamError::Caller),
-            () = self.cluster.loss_of(&self.node) => Err(StreamError::upstream("the host was lost")),
+            () = self.cluster.wait_until_lost(&self.node) => Err(StreamError::upstream("the host was lost")),
         }
     }
 }

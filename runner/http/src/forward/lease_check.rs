@@ -46,7 +46,7 @@ impl LeaseRequirement {
     /// Waits until the lease ends at a time when the request requires it.
     pub async fn violated(&self, host_lease: &HostLease) {
         loop {
-            host_lease.end().await;
+            host_lease.next_lapse().await;
             if self.is_set() {
                 return;
             }
@@ -64,7 +64,7 @@ pub struct LeaseBoundBody {
 impl LeaseBoundBody {
     pub fn new(body: BoxBody, host_lease: Arc<HostLease>) -> Self {
         let watched_lease = host_lease.clone();
-        let lease_ended = async move { watched_lease.end().await }.boxed_local();
+        let lease_ended = async move { watched_lease.next_lapse().await }.boxed_local();
         Self { body, host_lease, lease_ended }
     }
 }
@@ -78,10 +78,10 @@ impl MessageBody for LeaseBoundBody {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Bytes, Self::Error>>> {
         match Pin::new(&mut self.body).poll_next(cx) {
-            Poll::Ready(chunk) if self.host_lease.holds() => return Poll::Ready(chunk),
+            Poll::Ready(chunk) if self.host_lease.is_held() => return Poll::Ready(chunk),
             Poll::Ready(_) => {}
             Poll::Pending => ready!(self.lease_ended.poll_unpin(cx)),
         }
-        Poll::Ready(Some(Err(HostLease::refusal().into())))
+        Poll::Ready(Some(Err(HostLease::lost_error().into())))
     }
 }

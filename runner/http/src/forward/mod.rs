@@ -66,7 +66,7 @@ pub async fn middleware(
     let (request, mut response) = tokio::select! {
         biased;
         response = next.call(request) => response?.into_parts(),
-        () = lease_requirement.violated(&cluster.host_lease) => return Err(HttpError(HostLease::refusal()).into()),
+        () = lease_requirement.violated(&cluster.host_lease) => return Err(HttpError(HostLease::lost_error()).into()),
     };
 
     // If the request cannot be forwarded, the caller gets the handler's response, which says to try again.
@@ -132,7 +132,7 @@ async fn forward(
             Err(cause) => cause,
         };
 
-        cluster.shun(&node);
+        cluster.mark_unreachable(&node);
         if matches!(target, ForwardTarget::Host(_)) || began.elapsed() > 2 * cluster.settings.lease {
             return Err(report_unreachable(cluster, &node, &cause));
         }

@@ -27,7 +27,7 @@ impl SandboxActor {
         record.notices.was_working |= is_working;
         let required = self.required_host(&record).await?;
         // Even if no host can restore the sandbox's memory, it needs an owner, for its timers and its files.
-        let new_owner = cluster.host_for(required.as_ref(), 0).or_else(|| cluster.host_for(None, 0));
+        let new_owner = cluster.host_for_sandbox(required.as_ref(), 0).or_else(|| cluster.host_for_sandbox(None, 0));
         let new_owner = new_owner.ok_or_else(|| Code::Conflict.because("no other host takes work"))?;
         self.give_to(&new_owner, &record).await
     }
@@ -62,9 +62,9 @@ impl SandboxActor {
         // The toolkit does not matter, because any host can fetch that from the store.
         let here = Fingerprint { build: required.build.clone(), ..services.host.runtime().fingerprint().clone() };
         let new_owner = if required.mismatch(&here).is_some() {
-            cluster.host_for(Some(&required), 0)
+            cluster.host_for_sandbox(Some(&required), 0)
         } else if used + bytes > limit || cluster.is_draining() {
-            cluster.host_for(Some(&required), bytes)
+            cluster.host_for_sandbox(Some(&required), bytes)
         } else {
             None
         };

@@ -1,23 +1,52 @@
-//! Schedules on a simulated clock, with the real database. `step` keeps nothing, so each call is also a restart.
+//! Tests schedules on a simulated clock, with a real database. `queue_due_ticks` keeps nothing in memory, so each call
+//! also stands for a restart.
 
 use hearth_db::testing::{deploy, function, on_both, prepare};
 use hearth_db::{AttemptResult, InvocationKind, MessageKind, Outcome};
 
 use super::*;
 
-const ROOM: BacklogLimit = BacklogLimit { count: 9, bytes: 1 << 20 };
-const HOUR: i64 = 3_600_000;
+const BACKLOG_LIMIT: BacklogLimit = BacklogLimit { count: 9, bytes: 1 << 20 };
+const MINUTE: i64 = 60_000;
+const HOUR: i64 = 60 * MINUTE;
+/// In 2030, New York's clocks go forward at 07:00 UTC on 10 March, and back at 06:00 UTC on 3 November.
+const BEFORE_CLOCKS_GO_FORWARD: &str = "2030-03-10T04:50";
+const BEFORE_CLOCKS_GO_BACK: &str = "2030-11-03T03:50";
 
-fn time(text: &str) -> i64 {
-    format!("{text}Z").parse::<jiff::Timestamp>().unwrap().as_millisecond()
+fn utc(date_and_time: &str) -> i64 {
+    format!("{date_and_time}Z").parse::<jiff::Timestamp>().unwrap().as_millisecond()
 }
 
-fn schedule(cron: &str, timezone: &str) -> [Schedule; 1] {
-    [Schedule { cron: cron.into(), timezone: timezone.into(), path: "/".into() }]
+/// Returns a time of day on 1 January 2030.
+fn at(time: &str) -> i64 {
+    utc(&format!("2030-01-01T{time}"))
 }
 
-/// Ends each invocation that is due, and gives the hour and minute of its tick.
-async fn run(db: &Db, now: i64, verdict: AttemptResult) -> Vec<String> {
+fn schedule(cron: &str, timezone: &str) -> Schedule {
+    Schedule { cron: cron.into(), timezone: timezone.into(), path: "/".into() }
+}
+
+async fn check(db: &Db, version_number: i64, schedules: &[Schedule], now: i64) -> TickReport {
+    queue_due_ticks(db, &function(), version_number, schedules, BACKLOG_LIMIT, now).await.unwrap()
+}
+
+async fn check_hourly(db: &Db, version_number: i64, time: &str) -> TickReport {
+    check(db, version_number, &[schedule("0 * * * *", "UTC")], at(time)).await
+}
+
+/// Runs `test` on each database, after version 1 was deployed with an hourly schedule just after midnight.
+async fn with_hourly_schedule(test: impl AsyncFn(&Db)) {
+    on_both(async |db, _| {
+        prepare(db).await;
+        deploy(db, 1).await;
+        assert_eq!(check_hourly(db, 1, "00:00:01").await.next_check_at, at("01:00"));
+        test(db).await;
+    })
+    .await;
+}
+
+/// Ends each due invocation with `verdict`. Returns the hour and minute of each one's tick.
+async fn end_due(db: &Db, now: i64, verdict: AttemptResult) -> Vec<String> {
     let mut queue = db.queue(&function(), || now).await.unwrap().unwrap();
     let mut ticks = Vec::new();
     for claim in queue.claim(InvocationKind::Pool, 9).await.unwrap() {
@@ -28,72 +57,128 @@ async fn run(db: &Db, now: i64, verdict: AttemptResult) -> Vec<String> {
             .await
             .unwrap();
     }
-    queue.commit().await.map(|()| ticks).unwrap()
+    queue.commit().await.unwrap();
+    ticks
+}
+
+/// Lets each due invocation succeed. Returns their ticks, separated by spaces.
+async fn run_due(db: &Db, time: &str) -> String {
+    end_due(db, at(time), AttemptResult::Succeeded).await.join(" ")
 }
 
 #[tokio::test]
-async fn a_tick_is_enqueued_once_and_missed_or_overlapping_ones_are_merged() {
-    on_both(async |db, _| {
-        prepare(db).await;
-        deploy(db, 1).await;
-        let hourly = schedule("0 * * * *", "UTC");
-        let at = |clock: &str| time(&format!("2030-01-01T{clock}"));
-        let version = std::cell::Cell::new(1);
-        let advance = async |schedules: &[Schedule], clock| {
-            step(db, (&function(), version.get()), schedules, ROOM, at(clock)).await.unwrap()
-        };
-        let ticks = async |clock| run(db, at(clock), AttemptResult::Succeeded).await.join(" ");
-        assert_eq!(advance(&hourly, "00:00:01").await.next_at, at("01:00"));
-        advance(&hourly, "00:59:59.999").await;
-        assert_eq!(ticks("01:00").await, "");
-        tokio::join!(advance(&hourly, "01:00"), advance(&hourly, "01:00"));
-        assert_eq!(ticks("01:00").await, "01:00");
+async fn a_tick_is_not_queued_early() {
+    with_hourly_schedule(async |db| {
+        check_hourly(db, 1, "00:59:59.999").await;
+        assert_eq!(run_due(db, "01:00").await, "");
+    })
+    .await;
+}
 
-        // A redeploy, of which the host learns late, and a clock that is set back.
+#[tokio::test]
+async fn a_tick_that_two_hosts_see_is_queued_once() {
+    with_hourly_schedule(async |db| {
+        tokio::join!(check_hourly(db, 1, "01:00"), check_hourly(db, 1, "01:00"));
+        assert_eq!(run_due(db, "01:00").await, "01:00");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_host_that_has_not_seen_a_deploy_queues_nothing() {
+    with_hourly_schedule(async |db| {
         deploy(db, 2).await;
-        assert!(!advance(&hourly, "02:00").await.has_ticked);
-        version.set(2);
-        for clock in ["01:00:01", "00:30", "01:00"] {
-            assert_eq!(advance(&hourly, clock).await.next_at, at("02:00"));
-        }
-        assert_eq!(ticks("01:30").await, "");
-
-        assert!(advance(&hourly, "05:20").await.news[0].contains("missed its ticks from 2030-01-01T02:00:00Z"));
-        assert_eq!(run(db, at("05:20"), AttemptResult::RetryAt(at("23:00"))).await, ["05:00"]);
-        assert!(advance(&hourly, "06:00").await.news[0].contains("skips the tick of 2030-01-01T06:00:00Z"));
-        assert_eq!(run(db, at("06:00"), AttemptResult::Failed).await, ["05:00"]);
-        advance(&hourly, "07:00").await;
-        assert_eq!(ticks("07:00").await, "07:00");
-
-        // While it was not deployed, it missed nothing.
-        advance(&[], "07:30").await;
-        advance(&hourly, "09:30").await;
-        assert_eq!(ticks("09:30").await, "");
+        assert!(!check_hourly(db, 1, "02:00").await.has_ticked);
     })
     .await;
 }
 
 #[tokio::test]
-async fn a_fixed_time_comes_once_on_the_days_that_the_clocks_change_and_an_interval_keeps_its_pace() {
+async fn a_tick_is_not_repeated_after_a_deploy_or_when_the_clock_is_set_back() {
+    with_hourly_schedule(async |db| {
+        check_hourly(db, 1, "01:00").await;
+        assert_eq!(run_due(db, "01:00").await, "01:00");
+
+        deploy(db, 2).await;
+        for time in ["01:00:01", "00:30", "01:00"] {
+            assert_eq!(check_hourly(db, 2, time).await.next_check_at, at("02:00"));
+        }
+        assert_eq!(run_due(db, "01:30").await, "");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn only_the_last_of_several_missed_ticks_runs() {
+    with_hourly_schedule(async |db| {
+        let report = check_hourly(db, 1, "05:20").await;
+        assert!(report.notices[0].contains("missed its ticks from 2030-01-01T01:00:00Z"));
+        assert_eq!(run_due(db, "05:20").await, "05:00");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn ticks_are_skipped_until_the_previous_invocation_has_finished() {
+    with_hourly_schedule(async |db| {
+        check_hourly(db, 1, "01:00").await;
+        assert_eq!(end_due(db, at("01:00"), AttemptResult::RetryAt(at("23:00"))).await, ["01:00"]);
+
+        // The skipped tick makes the waiting retry due instead.
+        let report = check_hourly(db, 1, "02:00").await;
+        assert!(report.notices[0].contains("skips the tick of 2030-01-01T02:00:00Z"));
+        assert_eq!(end_due(db, at("02:00"), AttemptResult::Failed).await, ["01:00"]);
+
+        check_hourly(db, 1, "03:00").await;
+        assert_eq!(run_due(db, "03:00").await, "03:00");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_schedule_misses_no_ticks_while_it_is_not_deployed() {
+    with_hourly_schedule(async |db| {
+        check(db, 1, &[], at("00:30")).await;
+        check_hourly(db, 1, "02:30").await;
+        assert_eq!(run_due(db, "02:30").await, "");
+    })
+    .await;
+}
+
+/// Checks, for each `(cron, start, ticks)`, which ticks a New York schedule has in the four hours after `start`.
+async fn assert_new_york_ticks(cases: &[(&str, &str, &str)]) {
     on_both(async |db, _| {
         prepare(db).await;
         deploy(db, 1).await;
-        // In 2030, New York's clocks go forward at 07:00 UTC on 10 March, and back at 06:00 UTC on 3 November.
-        for (cron, from, expected) in [
-            ("30 2 * * *", "2030-03-10T04:50", "07:00"),
-            ("30 * * * *", "2030-03-10T04:50", "05:30 06:30 07:30 08:30"),
-            ("30 1 * * *", "2030-11-03T03:50", "05:30"),
-            ("30 0,1 * * *", "2030-11-03T03:50", "04:30 05:30"),
-            ("30 * * * *", "2030-11-03T03:50", "04:30 05:30 06:30 07:30"),
-        ] {
-            let schedules = schedule(cron, "America/New_York");
+        for (cron, start, expected) in cases {
+            let schedules = [schedule(cron, "America/New_York")];
             let mut ticks = Vec::new();
-            for now in (time(from)..time(from) + 4 * HOUR).step_by(600_000) {
-                assert_eq!(step(db, (&function(), 1), &schedules, ROOM, now).await.unwrap().news, [""; 0]);
-                ticks.extend(run(db, now, AttemptResult::Succeeded).await);
+            for now in (utc(start)..utc(start) + 4 * HOUR).step_by(10 * MINUTE as usize) {
+                assert_eq!(check(db, 1, &schedules, now).await.notices, [""; 0]);
+                ticks.extend(end_due(db, now, AttemptResult::Succeeded).await);
             }
-            assert_eq!(ticks.join(" "), expected, "{cron} from {from}");
+            assert_eq!(ticks.join(" "), *expected, "{cron} from {start}");
         }
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_fixed_time_ticks_once_on_a_day_when_the_clocks_change() {
+    assert_new_york_ticks(&[
+        ("30 2 * * *", BEFORE_CLOCKS_GO_FORWARD, "07:00"),
+        ("30 1 * * *", BEFORE_CLOCKS_GO_BACK, "05:30"),
+        ("30 0,1 * * *", BEFORE_CLOCKS_GO_BACK, "04:30 05:30"),
+    ])
+    .await;
+}
+
+#[tokio::test]
+async fn an_interval_keeps_its_pace_when_the_clocks_go_forward() {
+    assert_new_york_ticks(&[("30 * * * *", BEFORE_CLOCKS_GO_FORWARD, "05:30 06:30 07:30 08:30")]).await;
+}
+
+#[tokio::test]
+async fn an_interval_keeps_its_pace_when_the_clocks_go_back() {
+    assert_new_york_ticks(&[("30 * * * *", BEFORE_CLOCKS_GO_BACK, "04:30 05:30 06:30 07:30")]).await;
 }

@@ -70,7 +70,8 @@ impl Network {
                         let name = format!("e2b:{host}:{header}");
                         let (template, secret) = split_auth_scheme(&value);
                         let is_hidden = SENSITIVE_WORDS.iter().any(|word| header.contains(word));
-                        own_secrets.insert(name.clone(), engine.secrets.seal_own(org, &name, secret, is_hidden)?);
+                        own_secrets
+                            .insert(name.clone(), engine.secrets.seal_sandbox_secret(org, &name, secret, is_hidden)?);
                         (template, name)
                     }
                 };

@@ -1,0 +1,67 @@
+//! Uses the master key for everything other than orgs' secrets: the server's own keys, access tokens, and the values
+//! that are stored with a sandbox.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use hearth_gateway::{AuthorityKeys, Patterns, Secret};
+
+use super::Secrets;
+use super::cache::Lookup;
+use crate::error::Result;
+
+const AUTHORITY_CONTEXT: &[&str] = &["authority"];
+const OPERATOR_KEY_CONTEXT: &[&str] = &["operator"];
+
+impl Secrets {
+    /// Returns the certificate authority with which the gateway intercepts TLS. It is created at the first start, and
+    /// lasts as long as the master key.
+    pub(crate) async fn gateway_authority(&self) -> anyhow::Result<AuthorityKeys> {
+        // The database stores this candidate only if it has no authority for this master key yet.
+        let candidate = AuthorityKeys::generate()?;
+        let sealed_candidate = self.master_key.seal(&candidate.key, AUTHORITY_CONTEXT)?;
+        let (certificate, sealed_key) =
+            self.db.authority(&self.master_key.id(), &candidate.certificate, &sealed_candidate).await?;
+
+        let key = self.master_key.unseal(&sealed_key, AUTHORITY_CONTEXT);
+        let key = key.context("the table `authorities` is damaged; delete its rows")?;
+        Ok(AuthorityKeys { certificate, key })
+    }
+
+    /// Encrypts the operator's API key, so that the hosts of a cluster can share it through the database.
+    pub(crate) fn seal_operator_key(&self, key: &str) -> Result<String> {
+        self.seal(key, OPERATOR_KEY_CONTEXT)
+    }
+
+    /// Decrypts the operator's API key. Returns `None` if another master key encrypted it.
+    pub(crate) fn unseal_operator_key(&self, sealed: &str) -> Option<String> {
+        self.master_key.unseal(sealed, OPERATOR_KEY_CONTEXT)
+    }
+
+    /// Returns the seed of the certificate authority with which hosts authenticate each other.
+    pub(crate) fn cluster_seed(&self) -> [u8; 32] {
+        self.master_key.cluster_seed
+    }
+
+    /// Returns an access token for one sandbox and one purpose. It need not be stored, because every host can compute
+    /// it again, and nobody can without the master key.
+    pub fn token(&self, purpose: &str, sandbox: &str) -> String {
+        self.master_key.digest(format!("token\0{purpose}\0{sandbox}").as_bytes())
+    }
+
+    /// Encrypts a value that is stored in a sandbox's record, and so is deleted with the sandbox. `is_hidden` becomes
+    /// [`Secret::is_hidden`].
+    pub fn seal_sandbox_secret(&self, org: &str, name: &str, value: &str, is_hidden: bool) -> Result<String> {
+        self.seal(&serde_json::json!((value, is_hidden)).to_string(), &[org, name])
+    }
+
+    /// Decrypts the result of [`Self::seal_sandbox_secret`].
+    pub(crate) fn unseal_sandbox_secret(&self, org: &str, name: &str, sealed: &str) -> Lookup {
+        if let Some(json) = self.master_key.unseal(sealed, &[org, name])
+            && let Ok((value, is_hidden)) = serde_json::from_str(&json)
+        {
+            return Ok(Arc::new(Secret { value, hosts: Patterns::default(), is_hidden }));
+        }
+        Err(format!("{name:?} is under another master key; set the rule again"))
+    }
+}
