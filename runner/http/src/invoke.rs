@@ -265,7 +265,7 @@ impl Invocation<'_> {
         let is_server_error = error.code().http_status() >= 500;
         match placement {
             Some(Placement { version, sandbox, .. }) if is_server_error => {
-                version.note(sandbox, &format!("{} failed: {error}", self.id))
+                version.log_warning(sandbox, &format!("{} failed: {error}", self.id))
             }
             None if is_server_error && self.function.telemetry.may_warn() => {
                 tracing::warn!(function = self.route.name, code, detail = error.to_string(), "failed")
@@ -304,7 +304,7 @@ impl Exchange for ProxyExchange<'_> {
             Ok(response) => {
                 let version = placement.version.clone();
                 let sandbox = placement.sandbox.clone();
-                let log_cut_off = move |cause: &str| version.note(&sandbox, cause);
+                let log_cut_off = move |cause: &str| version.log_warning(&sandbox, cause);
                 Ok(self.proxy.respond(response, self.caller_socket.take(), timeout, log_cut_off)?)
             }
             Err(ProxyFailure { error, is_unreached: true }) if self.body.is_some() => Err(SendFailure::Retry(error)),

@@ -13,12 +13,13 @@ use hearth_store::{ObjectRef, Written};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::version::{NO_SANDBOX, Version, with_secrets};
+use super::version::{Version, with_secrets};
 use crate::base_snapshot::{Loaded, SnapshotSource};
 use crate::error::Result;
 use crate::secrets::SecretEnv;
 use crate::services::Services;
 use crate::storage::{About, Content};
+use crate::telemetry::logs::NO_SANDBOX;
 
 /// Another rebuild may replace the recorded snapshot while this one is being stored, which makes the commit fail.
 const MAX_PUBLISH_TRIES: usize = 3;
@@ -64,7 +65,10 @@ impl SnapshotSource for Version {
             Err(error) => return Ok(Loaded::Unusable(error.to_string())),
         };
         if stamp_in(&about) != stamp {
-            self.tell_owner(NO_SANDBOX, "a secret in `[secret_env]` has changed, so the base snapshot is taken again");
+            self.log_for_owner(
+                NO_SANDBOX,
+                "a secret in `[secret_env]` has changed, so the base snapshot is taken again",
+            );
             return Ok(Loaded::Outdated);
         }
         if let Err(cause) = About::check(&about, &services.host, services.toolkit()) {
@@ -95,7 +99,7 @@ impl SnapshotSource for Version {
         services.storage.collect().await;
         let Some(object) = published else { return Ok(None) };
 
-        self.tell_owner(NO_SANDBOX, &format!("the base snapshot has been rebuilt; {}", explain(&point, setting)));
+        self.log_for_owner(NO_SANDBOX, &format!("the base snapshot has been rebuilt; {}", explain(&point, setting)));
         let image = SnapshotImage { files: Arc::new(files), taken: point.taken };
         let mut facts = self.snapshot_facts.lock();
         facts.object = object;
@@ -108,7 +112,7 @@ impl SnapshotSource for Version {
     }
 
     fn warn(&self, message: &str) {
-        self.note(NO_SANDBOX, message);
+        self.log_warning(NO_SANDBOX, message);
     }
 }
 

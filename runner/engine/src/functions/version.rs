@@ -25,14 +25,12 @@ use crate::secrets::SecretEnv;
 use crate::services::Services;
 use crate::storage::{Scratch, Storage};
 use crate::telemetry::FunctionTelemetry;
-use crate::telemetry::logs::Stream;
+use crate::telemetry::logs::{NO_SANDBOX, Stream};
 
 /// A program has at least this long to start. A short `timeout` is meant for requests, and not for loading the program.
 const MIN_START_TIMEOUT: Duration = Duration::from_secs(30);
 /// The id of the user `sandbox`, who owns the code folder.
 pub(super) const SANDBOX_UID: u32 = 1000;
-/// What the function's log shows in place of a sandbox's id, for a line that is about no particular sandbox.
-pub(super) const NO_SANDBOX: &str = "-";
 
 pub struct Version {
     pub record: VersionRecord,
@@ -160,7 +158,7 @@ impl Version {
     }
 
     /// Writes a warning to the server's log, for the operator, and to the function's log, for its owner.
-    pub fn note(&self, sandbox: &str, message: &str) {
+    pub fn log_warning(&self, sandbox: &str, message: &str) {
         let VersionRecord { function, number, .. } = &self.record;
         if self.telemetry.may_warn() {
             tracing::warn!(
@@ -172,11 +170,11 @@ impl Version {
                 "about a function"
             );
         }
-        self.tell_owner(sandbox, message);
+        self.log_for_owner(sandbox, message);
     }
 
     /// Writes a line to the function's log only.
-    pub(crate) fn tell_owner(&self, sandbox: &str, message: &str) {
+    pub(crate) fn log_for_owner(&self, sandbox: &str, message: &str) {
         self.telemetry.log.write(self.record.number, sandbox, Stream::Hearth, &[format!("{message}\n").as_bytes()]);
     }
 }
@@ -203,7 +201,7 @@ impl SandboxFactory for Version {
             Err(_) if self.services.host.is_closing() => {}
             Err(error) => {
                 metrics.sandbox_failures.with_label_values(&["start"]).inc();
-                self.note(NO_SANDBOX, &format!("a sandbox did not start: {error}"));
+                self.log_warning(NO_SANDBOX, &format!("a sandbox did not start: {error}"));
             }
         }
         outcome
@@ -218,7 +216,7 @@ impl SandboxFactory for Version {
             EndReason::NotStarted(_) | EndReason::Lost(_) | EndReason::Retired => "lost",
         };
         self.telemetry.metrics.sandbox_failures.with_label_values(&[label]).inc();
-        self.note(sandbox, &reason.to_string());
+        self.log_warning(sandbox, &reason.to_string());
     }
 }
 

@@ -291,7 +291,7 @@ impl SandboxHandle {
         drop(shared);
 
         if let Some(version) = version {
-            version.note(&self.id, &format!("the next request starts the program again{hint}"));
+            version.log_warning(&self.id, &format!("the next request starts the program again{hint}"));
         }
     }
 
@@ -352,7 +352,7 @@ pub struct UseGuard {
 impl UseGuard {
     /// Records that a command was started which goes on after this guard is dropped. The sandbox counts as busy until
     /// that command ends.
-    pub fn leaves_command(&self) {
+    pub fn note_background_command(&self) {
         self.handle.shared.lock().commands_started += 1;
         self.handle.apply(Event::BackgroundCommands { are_running: true });
     }

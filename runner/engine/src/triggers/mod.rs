@@ -60,8 +60,6 @@ const MAX_BACKLOG_BYTES: i64 = 4 << 30;
 const MAX_LOADED_BYTES_PER_HOST: usize = 512 << 20;
 /// How long a server that is stopping waits for running attempts.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(30);
-/// What a function's log shows in place of a sandbox's id, for a line that concerns no sandbox.
-const NO_SANDBOX: &str = "-";
 
 /// This host's side of the queue: its workers, and the operations on queued invocations.
 pub struct Triggers {

@@ -6,10 +6,10 @@ use hearth_db::{AttemptResult, Claim, Message, Outcome};
 use hearth_model::clock;
 use hyper::StatusCode;
 
-use super::NO_SANDBOX;
 use crate::error::{Code, Result};
 use crate::functions::{Function, Version};
 use crate::invoke::Placement;
+use crate::telemetry::logs::NO_SANDBOX;
 
 const DELAY_AFTER_OVERLOAD_MILLIS: i64 = 1000;
 const DELAY_AFTER_MOVE_MILLIS: i64 = 100;
@@ -109,10 +109,10 @@ fn log_failure(version: &Version, sandbox: &str, outcome: &Outcome) {
     match outcome.result {
         AttemptResult::Succeeded | AttemptResult::PutBackUntil(_) => {}
         AttemptResult::RetryAt(_) => {
-            version.tell_owner(sandbox, &format!("{id} will be tried again after attempt {attempt}: {error}"));
+            version.log_for_owner(sandbox, &format!("{id} will be tried again after attempt {attempt}: {error}"));
         }
         AttemptResult::Failed => {
-            version.note(sandbox, &format!("{id} has failed for good at attempt {attempt}: {error}"))
+            version.log_warning(sandbox, &format!("{id} has failed for good at attempt {attempt}: {error}"))
         }
     }
 }

@@ -13,8 +13,9 @@ use hearth_model::{FunctionKey, clock};
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue};
 
-use super::{NO_SANDBOX, Triggers};
+use super::Triggers;
 use crate::functions::Version;
+use crate::telemetry::logs::NO_SANDBOX;
 
 /// Sleeps are kept short, because ticks follow the wall clock, which may be set during a sleep.
 const MAX_SLEEP_MILLIS: i64 = 30_000;
@@ -67,13 +68,13 @@ impl Triggers {
         {
             Ok(report) => report,
             Err(error) => {
-                version.note(NO_SANDBOX, &format!("its schedules are held up, as the database failed: {error}"));
+                version.log_warning(NO_SANDBOX, &format!("its schedules are held up, as the database failed: {error}"));
                 return now + RETRY_DELAY_MILLIS;
             }
         };
 
         for notice in &report.notices {
-            version.tell_owner(NO_SANDBOX, notice);
+            version.log_for_owner(NO_SANDBOX, notice);
         }
         if report.has_ticked {
             self.wake_worker(&record.function);

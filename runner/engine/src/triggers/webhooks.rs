@@ -21,9 +21,10 @@ use hearth_model::config::{Scheme, Webhook, check_session_name};
 use hyper::HeaderMap;
 
 use super::signature::{self, DeliveryId, Signature};
-use super::{NO_SANDBOX, Triggers, event};
+use super::{Triggers, event};
 use crate::error::{Code, Error, Result};
 use crate::functions::Version;
+use crate::telemetry::logs::NO_SANDBOX;
 
 /// A larger body is hashed and searched on a blocking thread, so that it does not hold up other requests.
 const MAX_INLINE_BODY_BYTES: usize = 256 << 10;
@@ -235,7 +236,7 @@ impl Delivery {
     }
 
     fn log(&self, line: &str) {
-        self.version.tell_owner(NO_SANDBOX, line);
+        self.version.log_for_owner(NO_SANDBOX, line);
     }
 
     fn count(&self, outcome: &str) {

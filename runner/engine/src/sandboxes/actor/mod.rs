@@ -321,7 +321,7 @@ impl SandboxActor {
     /// Writes a warning to the server's log, and to the function's log too if the sandbox is a session.
     async fn warn(&self, message: &str) {
         match self.sandboxes.version_of(&self.handle).await {
-            Ok(Some(version)) => version.note(&self.handle.id, message),
+            Ok(Some(version)) => version.log_warning(&self.handle.id, message),
             _ => tracing::warn!(sandbox = self.handle.id, news = message, "about a sandbox"),
         }
     }

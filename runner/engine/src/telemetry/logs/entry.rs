@@ -7,6 +7,9 @@ use base64::prelude::BASE64_STANDARD;
 use hearth_gateway::Decision;
 use serde::{Deserialize, Serialize};
 
+/// What an entry has in place of a sandbox's id if it is about no particular sandbox.
+pub const NO_SANDBOX: &str = "-";
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Stream {

@@ -10,7 +10,7 @@ use hearth_gateway::Decision;
 use hearth_pool::{Channel, LogSink};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::entry::{Entry, Page, Stream, encode};
+use super::entry::{Entry, NO_SANDBOX, Page, Stream, encode};
 use super::segments::{SEGMENT_BYTES, Segments};
 use super::writer;
 use crate::allowance::Allowance;
@@ -90,7 +90,7 @@ impl Log {
         }
         if dropped > 0 {
             let notice = format!("{dropped} entries were dropped here: the server's disk did not keep up\n");
-            segments.append(&encode(0, "-", Stream::Hearth, &[notice.as_bytes()]));
+            segments.append(&encode(0, NO_SANDBOX, Stream::Hearth, &[notice.as_bytes()]));
         }
         segments
     }

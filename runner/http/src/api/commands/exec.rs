@@ -178,7 +178,7 @@ pub async fn exec(
     let run = async {
         let (pid, events) = guest::call(&guard, guard.sandbox.exec(exec, stdin)).await?;
         if is_background {
-            guard.leaves_command();
+            guard.note_background_command();
             return Ok(HttpResponse::Ok().json(CommandResult::Background { pid }));
         }
         let follower = Follower { guard, events, encoding, pid, kills_on_drop: true };
