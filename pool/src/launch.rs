@@ -14,6 +14,19 @@ use crate::size::format_size;
 use crate::spec::{LaunchSpec, Pinned, SandboxName};
 use crate::startup::{StartError, call_after_restore, launch_program, run_startup, start_program};
 
+/// Where a function's code is in its sandbox.
+const CODE_FOLDER: &str = "/app";
+
+/// Why a sandbox is booted on saved files.
+#[derive(Debug, Clone, Copy)]
+pub enum BootReason {
+    /// The sandbox gets all of its files back. If they keep the program from serving, the sandbox still runs, so that
+    /// the user can repair them.
+    Continue,
+    /// The new version's code replaces the saved code folder, and the boot fails unless the program serves.
+    Upgrade,
+}
+
 impl Host {
     /// Boots a sandbox, starts the program, and waits until the program is ready for requests.
     pub async fn boot(self: &Arc<Self>, spec: &LaunchSpec, name: SandboxName) -> Result<Sandbox, StartError> {
@@ -45,23 +58,26 @@ impl Host {
         Ok(sandbox)
     }
 
-    /// Boots a sandbox, puts back the files that [`Sandbox::save_files`] wrote, and starts the program. The folder
-    /// `except` is not put back.
-    ///
-    /// The saved files may keep the program from serving. With `must_serve`, that is an error. Without it, the caller
-    /// still gets a sandbox, in which the user can repair the files.
+    /// Boots a sandbox, puts back the files that [`Sandbox::save_files`] wrote, and starts the program.
     pub async fn boot_on_files(
         self: &Arc<Self>,
         spec: &LaunchSpec,
         name: SandboxName,
         files: &Path,
-        except: Option<&str>,
-        must_serve: bool,
+        reason: BootReason,
     ) -> Result<Sandbox, StartError> {
         let sandbox = Sandbox::spawn(self, spec, name, StartMode::Boot);
         let steps = async {
-            import_saved_files(&sandbox, files, except).await?;
-            if must_serve { start_program(&sandbox, spec).await } else { launch_program(&sandbox, spec).await }
+            match reason {
+                BootReason::Continue => {
+                    import_saved_files(&sandbox, files, None).await?;
+                    launch_program(&sandbox, spec).await
+                }
+                BootReason::Upgrade => {
+                    import_saved_files(&sandbox, files, Some(CODE_FOLDER)).await?;
+                    start_program(&sandbox, spec).await
+                }
+            }
         };
         run_startup(&sandbox, steps).await?;
         Ok(sandbox)

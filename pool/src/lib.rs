@@ -29,6 +29,7 @@ pub use budget::{Quota, QuotaCharge, QuotaUsage};
 pub use egress::{ConnectionHandler, Egress, Roots};
 pub use hearth_link::message::{Channel, Program};
 pub use host::Host;
+pub use launch::BootReason;
 pub use log_sink::{LogSink, NullLogSink};
 pub use memory_lease::MemoryLease;
 pub use pool::{

@@ -149,18 +149,18 @@ impl Db {
         update.bind(sandbox).bind(&self.node).bind(to).execute(&self.writer).await.map(drop)
     }
 
-    /// Takes sandboxes from the node `from`, if its lease has ended, and returns their ids. An empty `sandbox` means
-    /// any sandboxes, up to `limit`. A sandbox that was running or paused becomes failed.
+    /// Takes sandboxes from the node `from`, if its lease has ended, and returns their ids. Without a `sandbox`, it takes
+    /// any, up to `limit`. A sandbox that was running or paused becomes failed.
     ///
     /// The statement locks the node's row, so a host that has renewed its lease cannot lose a sandbox afterwards.
-    pub async fn take_over(&self, from: &str, sandbox: &str, limit: i64) -> Result<Vec<String>> {
+    pub async fn take_over(&self, from: &str, sandbox: Option<&str>, limit: i64) -> Result<Vec<String>> {
         let update = query_scalar(
             "UPDATE sandboxes SET owner = $1, epoch = epoch + 1,
                  state = CASE WHEN state = 'suspended' THEN state ELSE 'failed' END
              WHERE id IN (SELECT id FROM sandboxes WHERE owner = $2 AND ($3 = '' OR id = $3) LIMIT $4 FOR UPDATE SKIP LOCKED)
              AND owner = (SELECT id FROM nodes WHERE id = $2 AND lease_until < clock_millis() FOR SHARE) RETURNING id",
         );
-        update.bind(&self.node).bind(from).bind(sandbox).bind(limit).fetch_all(&self.writer).await
+        update.bind(&self.node).bind(from).bind(sandbox.unwrap_or_default()).bind(limit).fetch_all(&self.writer).await
     }
 
     /// Abandons the objects that a node was writing when its lease ended, and releases the snapshots that it held.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hearth_db::Release;
 use hearth_model::DEFAULT_ORG;
-use hearth_pool::{FILES, LaunchSpec, NullLogSink, Program, Protocol, Sandbox, SandboxName};
+use hearth_pool::{BootReason, FILES, LaunchSpec, NullLogSink, Program, Protocol, Sandbox, SandboxName};
 use hearth_runtime::Limits;
 use hearth_store::{ObjectRef, Written};
 use hearth_templates::built_layer;
@@ -64,7 +64,7 @@ impl Builds {
         let host = &self.services.host;
         let sandbox = match &checkpoint {
             Some(Checkpoint { saved, .. }) => {
-                host.boot_on_files(&spec, SandboxName::fresh(), &saved.join(FILES), None, false).await?
+                host.boot_on_files(&spec, SandboxName::fresh(), &saved.join(FILES), BootReason::Continue).await?
             }
             None => host.boot(&spec, SandboxName::fresh()).await?,
         };

@@ -158,7 +158,7 @@ impl Engine {
         if !is_overdue && !has_stopped_cleanly {
             return;
         }
-        match db.take_over(&lost.id, "", ORPHANS_AT_ONCE).await {
+        match db.take_over(&lost.id, None, ORPHANS_AT_ONCE).await {
             Ok(taken) if taken.is_empty() => {
                 if cleans_up && is_overdue {
                     let _ = db.clean_up_after_node(&lost.id).await;

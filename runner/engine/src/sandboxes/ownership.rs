@@ -54,12 +54,12 @@ impl Sandboxes {
         cluster.owners.invalidate(target).await;
         while began.elapsed() < 2 * cluster.settings.lease {
             cluster.host_lease.check()?;
-            let holding = match target {
+            let recorded = match target {
                 ForwardTarget::Sandbox(id) => db.sandbox_owner(id).await?,
                 ForwardTarget::Session(function, name) => db.session_owner(function, name).await?,
                 ForwardTarget::HostWithRoom(_) | ForwardTarget::Host(_) => None,
             };
-            let Some(SandboxOwner { sandbox, owner, has_lease }) = holding else { return Ok(Location::Nowhere) };
+            let Some(SandboxOwner { sandbox, owner, has_lease }) = recorded else { return Ok(Location::Nowhere) };
             if owner != db.node && has_lease {
                 cluster.owners.insert(target.clone(), owner.clone()).await;
                 return Ok(Location::OtherHost(owner));
@@ -69,7 +69,7 @@ impl Sandboxes {
             let may_take_over = owner != db.node && cluster.may_take_from(&owner);
             let acquire = async move {
                 if may_take_over {
-                    sandboxes.services.db.take_over(&owner, &sandbox, 1).await?;
+                    sandboxes.services.db.take_over(&owner, Some(&sandbox), 1).await?;
                 }
                 sandboxes.load_if_owned(&sandbox).await
             };

@@ -88,7 +88,7 @@ impl SandboxActor {
         self.clean_up(SandboxState::Gone).await;
 
         // The new owner may also have handed the sandbox straight back.
-        if outcome.is_err() || db.sandbox_owner(&record.id).await?.is_some_and(|holding| holding.owner == db.node) {
+        if outcome.is_err() || db.sandbox_owner(&record.id).await?.is_some_and(|recorded| recorded.owner == db.node) {
             self.sandboxes.reconcile().await?;
         }
         Ok(outcome?)

@@ -4,7 +4,9 @@
 use std::sync::Arc;
 
 use hearth_db::{PendingNotices, RecordedState, Retention, SandboxRecord, SnapshotKind, SnapshotRecord, WakesFrom};
-use hearth_pool::{EndReason, FILES, LaunchSpec, MemoryLease, Protocol, Sandbox, SandboxName, StartError, StartKind};
+use hearth_pool::{
+    BootReason, EndReason, FILES, LaunchSpec, MemoryLease, Protocol, Sandbox, SandboxName, StartError, StartKind,
+};
 use hearth_runtime::Instance;
 
 use super::SandboxActor;
@@ -15,17 +17,6 @@ use crate::functions::Version;
 use crate::sandboxes::records::{quota_charge, session_spec, start_kind};
 use crate::sandboxes::state::Live;
 use crate::storage::About;
-
-const CODE_FOLDER: &str = "/app";
-
-/// Why a sandbox is booted on saved files.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum BootReason {
-    /// The sandbox gets all of its files back, and may live on even if its program does not start.
-    Wake,
-    /// The new version's code replaces the saved code folder, and its program has to serve.
-    Upgrade,
-}
 
 impl SandboxActor {
     /// Wakes a sandbox that is suspended or has failed. `wakes_from` overrides what its record says.
@@ -84,7 +75,7 @@ impl SandboxActor {
                 if let Some(version) = self.sandboxes.version_of(&self.handle).await? {
                     spec = version.add_secrets(&spec).await?;
                 }
-                Ok((self.boot_on_files(&spec, snapshot, BootReason::Wake).await?, StartKind::Boot))
+                Ok((self.boot_on_files(&spec, snapshot, BootReason::Continue).await?, StartKind::Boot))
             }
             None => self.start_from_the_beginning(record).await,
         }
@@ -141,9 +132,7 @@ impl SandboxActor {
                 );
             }
         };
-        let is_upgrade = reason == BootReason::Upgrade;
-        let except = is_upgrade.then_some(CODE_FOLDER);
-        match self.services.host.boot_on_files(spec, self.next_name(), &folder.join(FILES), except, is_upgrade).await {
+        match self.services.host.boot_on_files(spec, self.next_name(), &folder.join(FILES), reason).await {
             Ok(sandbox) => Ok(sandbox),
             // Without a program to blame, the cause lies in the request, such as a `disk` too small for the files.
             Err(StartError::Function { cause, .. }) if spec.protocol == Protocol::None => {
