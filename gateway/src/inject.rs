@@ -90,7 +90,7 @@ impl SandboxGateway {
             }
 
             let Some(specificity) = specificity else {
-                injection.skip_reason.get_or_insert_with(|| "the method or the path is not a rule's".into());
+                injection.skip_reason.get_or_insert_with(|| "no rule matches this method and path".into());
                 continue;
             };
             if decided_headers.contains(&&credential.header) {

@@ -54,7 +54,7 @@ impl Triggers {
     pub async fn retry(self: &Arc<Self>, org: &str, id: &str) -> Result<()> {
         match self.change_invocation(org, id, async |queue| queue.retry(id).await).await? {
             InvocationState::Running => Err(still_running()),
-            InvocationState::Succeeded => Err(Code::Conflict.because("it has succeeded, and its request is not kept")),
+            InvocationState::Succeeded => Err(Code::Conflict.because("it has succeeded, so it cannot be run again")),
             InvocationState::Queued | InvocationState::Failed => Ok(()),
         }
     }
