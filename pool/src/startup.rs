@@ -119,7 +119,7 @@ pub(crate) async fn await_port(sandbox: &Sandbox, spec: &LaunchSpec) -> Result<(
     match timeout(spec.timeout, sandbox.ask::<()>(&Request::AwaitAccepting(port))).await {
         Ok(outcome) => outcome.map_err(|error| error.to_string()),
         Err(_) => Err(format!(
-            "the program did not take connections on $PORT ({port}) within {}; mend any error in its output, serve HTTP on that port, or raise `timeout`{}",
+            "the program did not take connections on $PORT ({port}) within {}; fix any error in its output, serve HTTP on that port, or raise `timeout`{}",
             humantime::format_duration(spec.timeout),
             sandbox.hint().await
         )),

@@ -70,7 +70,7 @@ impl Server {
         }
         let _ = std::fs::remove_dir_all(self.data.cache().join("scratch"));
         logs::flush_all().await;
-        blocking(traces::flush).await;
+        blocking(traces::shut_down).await;
         tracing::info!("stopped");
     }
 }

@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncReadExt, Interest};
 use tokio::sync::watch;
 
-use super::backlog::Backlog;
+use super::output_buffer::OutputBuffer;
 use super::terminal::{self, Terminal};
 use crate::error::Context;
 use crate::processes::{self, Child, Processes};
@@ -74,7 +74,7 @@ impl Pipes {
 /// A command that runs, or that has ended.
 pub struct Command {
     pub pid: u32,
-    pub(super) backlog: RefCell<Backlog>,
+    pub(super) buffer: RefCell<OutputBuffer>,
     /// Notified when output arrives, when a reader advances or leaves, and when the command ends.
     pub(super) changed: watch::Sender<()>,
     command_line: String,
@@ -95,7 +95,7 @@ impl Command {
         let child = processes.spawn(program.command(&[], command_ends)?)?;
         Ok(Self {
             pid: child.pid.as_raw_nonzero().get().unsigned_abs(),
-            backlog: RefCell::default(),
+            buffer: RefCell::default(),
             changed: watch::Sender::new(()),
             command_line: exec.program.argv.join(" ").chars().take(MAX_COMMAND_LINE_CHARACTERS).collect(),
             label: exec.label.clone(),
@@ -177,10 +177,10 @@ impl Command {
         }
     }
 
-    /// Reads one output pipe to its end. While the command runs, this pauses whenever the backlog is full.
+    /// Reads one output pipe to its end. While the command runs, this pauses whenever the buffer is full.
     async fn drain(&self, channel: Channel) -> io::Result<()> {
         let pipe = register(self.pipes.output(channel), Interest::READABLE)?;
-        let can_read = || self.has_ended() || self.backlog.borrow_mut().make_room();
+        let can_read = || self.has_ended() || self.buffer.borrow_mut().make_room();
         loop {
             let _ = self.changed.subscribe().wait_for(|()| can_read()).await;
             let count = pipe.async_io(Interest::READABLE, |_| self.read_chunk(channel)).await?;
@@ -211,7 +211,7 @@ impl Command {
 
         if count > 0 && !self.has_ended() {
             chunk.shrink_to_fit();
-            self.backlog.borrow_mut().push(channel, chunk);
+            self.buffer.borrow_mut().push(channel, chunk);
             self.changed.send_replace(());
         }
         Ok(count)

@@ -1,9 +1,10 @@
 //! Runs the commands that the host asks for, and keeps the list of them.
 //!
-//! A command outlives the stream that started it, and the incarnation too. The host can find it again by its pid.
+//! A command outlives the stream that started it, and it runs on when the sandbox is restored from a snapshot. The host
+//! can find it again by its pid.
 
-mod backlog;
 mod command;
+mod output_buffer;
 mod subscription;
 mod terminal;
 
@@ -53,7 +54,8 @@ impl Commands {
         let (mut from_host, mut to_host) = tokio::io::split(stream);
         let forward_stdin = async {
             // A command need not read its input, so whatever it does not take is discarded.
-            if command.write_stdin(&mut from_host, !exec.keeps_stdin).await.is_err() {
+            let closes_stdin = !exec.keeps_stdin;
+            if command.write_stdin(&mut from_host, closes_stdin).await.is_err() {
                 let _ = tokio::io::copy(&mut from_host, &mut tokio::io::sink()).await;
             }
         };
@@ -61,6 +63,7 @@ impl Commands {
             forward_stdin.await;
             return Ok(());
         };
+        // The end of stdin must not end the stream, which goes on until the command's last event.
         let forward_stdin_then_wait = async {
             forward_stdin.await;
             std::future::pending().await

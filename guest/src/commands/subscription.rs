@@ -6,8 +6,8 @@ use std::rc::Rc;
 use hearth_link::exec::Event;
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
-use super::backlog::Cursor;
 use super::command::Command;
+use super::output_buffer::Cursor;
 
 /// One reader's position in a command's output. The reader misses nothing from that position on.
 pub struct Subscription {
@@ -20,13 +20,13 @@ pub struct Subscription {
 impl Subscription {
     /// Begins at the oldest output that is kept.
     pub fn from_oldest(command: &Rc<Command>) -> Self {
-        let mut backlog = command.backlog.borrow_mut();
-        Self { command: command.clone(), cursor: backlog.cursor_at_oldest(), missed_bytes: backlog.dropped_bytes() }
+        let mut buffer = command.buffer.borrow_mut();
+        Self { command: command.clone(), cursor: buffer.cursor_at_oldest(), missed_bytes: buffer.dropped_bytes() }
     }
 
     /// Leaves out all that the command has written so far.
     pub fn from_now(command: &Rc<Command>) -> Self {
-        let cursor = command.backlog.borrow_mut().cursor_at_end();
+        let cursor = command.buffer.borrow_mut().cursor_at_end();
         Self { command: command.clone(), cursor, missed_bytes: 0 }
     }
 
@@ -37,7 +37,7 @@ impl Subscription {
         }
         loop {
             let mut changes = self.command.changed.subscribe();
-            let chunk = self.command.backlog.borrow().chunk_at(&self.cursor);
+            let chunk = self.command.buffer.borrow().chunk_at(&self.cursor);
             if let Some((channel, bytes)) = chunk {
                 sink.write_all(&Event::Output(channel, bytes).encode()?).await?;
                 self.cursor.update(|number| number + 1);

@@ -94,14 +94,19 @@ fn per_second(run: &Run, count_of: fn(&Interval) -> u64) -> Vec<Point> {
     for interval in &run.timeline {
         counts[index_of(interval)] = count_of(interval);
     }
+    rates(&counts, run.step_seconds)
+}
 
-    // A point covers at least a whole second. Otherwise a slow run's rate would jump between zero and a high value.
+/// `counts` has one count for each interval of `step_seconds`.
+fn rates(counts: &[u64], step_seconds: f64) -> Vec<Point> {
+    // Except in a very short run, a point covers at least a second. Otherwise a slow run's rate would jump between zero
+    // and a high value.
     let intervals_per_point =
-        if counts.len() < MIN_INTERVALS_TO_MERGE { 1 } else { (1.0 / run.step_seconds).ceil() as usize };
-    let seconds_per_point = intervals_per_point as f64 * run.step_seconds;
+        if counts.len() < MIN_INTERVALS_TO_MERGE { 1 } else { (1.0 / step_seconds).ceil() as usize };
     let points = counts.chunks(intervals_per_point).enumerate().map(|(index, merged)| Point {
-        x: (index * intervals_per_point) as f64 * run.step_seconds,
-        y: merged.iter().sum::<u64>() as f64 / seconds_per_point,
+        x: (index * intervals_per_point) as f64 * step_seconds,
+        // The last point may have fewer intervals than the others.
+        y: merged.iter().sum::<u64>() as f64 / (merged.len() as f64 * step_seconds),
     });
     points.collect()
 }
@@ -118,4 +123,15 @@ fn pool_plot(run: &Run) -> String {
         series("queued", |sample| sample.queued),
     ];
     plot("Pool depth", Scale::Seconds, Scale::Count, &all_series)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_steady_rate_stays_level_in_a_last_partial_second() {
+        let heights: Vec<_> = rates(&[10; 9], 0.25).iter().map(|point| point.y).collect();
+        assert_eq!(heights, [40.0; 3]);
+    }
 }

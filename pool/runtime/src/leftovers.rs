@@ -83,7 +83,7 @@ mod tests {
         }
         let reopen = |folder: PathBuf| async move {
             if folder.ends_with("broken") {
-                return Err(Error::host("take hold of it", "permission denied"));
+                return Err(Error::host("open a pidfd for it", "permission denied"));
             }
             Ok(Some(folder))
         };

@@ -37,6 +37,7 @@ impl Driver {
         }
     }
 
+    /// Leaves the driving to whoever waits for the response, which saves waking another thread. The connection stays open.
     pub fn stop_background_task(&mut self) {
         if let Some(task) = self.background_task.take() {
             task.abort();

@@ -59,7 +59,7 @@ impl Dialect {
     }
 }
 
-/// Returns the URL that opens `file` with SQLite, and creates the file if it is missing.
+/// Returns the URL that opens `file` with SQLite. Connecting to it creates the file if that is missing.
 pub fn sqlite_url(file: &Path) -> String {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/');
     format!("sqlite://{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), ESCAPED))

@@ -71,8 +71,8 @@ pub struct Db {
 }
 
 impl Db {
-    /// Connects without migrating or changing anything, so it is safe beside a running server. Use the result only to
-    /// read what every version of the schema has.
+    /// Connects without migrating or changing any record, so it is safe beside a running server. Use the result only to
+    /// read what every version of the schema has. A missing SQLite file is created, so check for that first.
     pub async fn peek(url: &str) -> anyhow::Result<Self> {
         let Pools { pool, dialect, .. } = dialect::connect(url).await.context("cannot open the database")?;
         let pool = Connections::new(pool);

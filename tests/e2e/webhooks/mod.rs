@@ -106,5 +106,5 @@ fn the_starter_comes_with_a_sender_of_test_events() {
     };
     send("github", WRONG).failure(1, "does not match");
     let [.., last_id] = SCHEMES.map(|scheme| send(scheme, OLD).success());
-    assert_eq!(server.answer(last_id.trim())["story"], json!(["opened"; 4].to_vec()));
+    assert_eq!(server.answer(last_id.trim())["story"], json!(["opened"; SCHEMES.len()].to_vec()));
 }

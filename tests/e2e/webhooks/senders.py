@@ -23,12 +23,14 @@ elif scheme == "slack":
 
     signature = SignatureVerifier(secrets[0]).generate_signature(timestamp=str(now), body=body)
     headers = {"X-Slack-Signature": signature, "X-Slack-Request-Timestamp": str(now)}
-else:
+elif scheme in ("standard", "challenge"):
     from standardwebhooks import Webhook
 
     signatures = [Webhook(secret).sign(delivery, datetime.fromtimestamp(now, UTC), body) for secret in secrets]
     headers = {"webhook-id": delivery, "webhook-timestamp": str(now), "webhook-signature": " ".join(signatures)}
     if scheme == "challenge":
         headers = {"webhook-challenge-response": Webhook(secrets[0]).endpoint_verification_response(body)}
+else:
+    sys.exit(f"there is no signer for the scheme {scheme}")
 
 print(json.dumps(headers))

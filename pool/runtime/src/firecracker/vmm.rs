@@ -132,7 +132,7 @@ impl Vmm {
     fn open_process(&mut self) -> Result<(), Error> {
         let Some(pid) = read_pid(&self.folder) else { return Ok(()) };
         let process = Process::open_recorded(pid, &self.record.name);
-        self.process = process.map_err(during("take hold of Firecracker's process"))?.map(Arc::new);
+        self.process = process.map_err(during("open a pidfd for Firecracker's process"))?.map(Arc::new);
         Ok(())
     }
 
@@ -209,7 +209,7 @@ impl Vmm {
     pub async fn discard(self) {
         let name = self.record.name.clone();
         if let Err(error) = self.destroy().await {
-            tracing::warn!(name, "a Firecracker process was not cleared: {error}");
+            tracing::warn!(name, "a Firecracker process was not cleaned up: {error}");
         }
     }
 

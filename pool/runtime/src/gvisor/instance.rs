@@ -197,7 +197,8 @@ impl GvisorInstance {
         let marker = runsc::root_flag(&self.folder);
         let mut processes = Vec::new();
         for pid in pids {
-            let process = Process::open_recorded(pid, &marker).map_err(during("take hold of a sandbox's processes"))?;
+            let process = Process::open_recorded(pid, &marker)
+                .map_err(during("open a pidfd for each of a sandbox's processes"))?;
             if let Some(process) = process {
                 processes.push(Arc::new(process));
             }
@@ -224,7 +225,7 @@ impl GvisorInstance {
     pub async fn discard(self) {
         let name = self.name().to_owned();
         if let Err(error) = Box::new(self).destroy().await {
-            tracing::warn!(sandbox = name, "a sandbox that never ran was not cleared: {error}");
+            tracing::warn!(sandbox = name, "a sandbox that never ran was not cleaned up: {error}");
         }
     }
 
@@ -276,11 +277,11 @@ impl Instance for GvisorInstance {
 
         let image = image.to_owned();
         let repairing = blocking(move || state::repair(&image));
-        let is_known_format = repairing.await.map_err(during("mend the state of gVisor's kernel"))?;
+        let is_known_format = repairing.await.map_err(during("repair the state of gVisor's kernel"))?;
         if !is_known_format {
             static WARNING: Once = Once::new();
             WARNING.call_once(|| {
-                tracing::warn!("this runsc's snapshots have an unknown format, so their epoll state is not mended")
+                tracing::warn!("this runsc's snapshots have an unknown format, so their epoll state is not repaired")
             });
         }
         Ok(())

@@ -181,7 +181,7 @@ impl SandboxTask {
         let is_left_for_next_server = self.is_kept && *reason == EndReason::Retired && self.host.is_closing();
         let outcome = if is_left_for_next_server { instance.freeze().await } else { instance.destroy().await };
         if let Err(error) = outcome {
-            tracing::warn!(sandbox = self.runtime_spec.identity.id, "a sandbox was not cleared: {error}");
+            tracing::warn!(sandbox = self.runtime_spec.identity.id, "a sandbox was not cleaned up: {error}");
         }
     }
 

@@ -12,7 +12,7 @@ use crate::{Message, MessageKind, Result, Trigger};
 const LEASE_MILLIS: i64 = 30_000;
 
 /// Where an invocation runs. Sessions take no room in the pool, so the two kinds are claimed separately and neither
-/// waits for the other. The discriminant is stored in the column `in_session`.
+/// waits for the other. The discriminant is stored in the column `in_session`, and the queue worker uses it as an index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InvocationKind {
     Pool = 0,
@@ -24,6 +24,7 @@ pub enum InvocationKind {
 pub struct Claim {
     pub id: String,
     pub trigger: Trigger,
+    /// The session's name, or an empty string if the attempt runs in the pool.
     pub session: String,
     /// The number of this attempt, counted from 1.
     pub attempt: i64,

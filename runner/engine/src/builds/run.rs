@@ -25,7 +25,7 @@ const MAX_CPUS: usize = 4;
 const BOOT_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What the first steps of a job have written, as it is kept in the cache.
-struct Checkpoint {
+struct CachedState {
     steps_done: usize,
     object: ObjectRef,
     /// A folder with the sandbox's saved files.
@@ -59,11 +59,11 @@ impl Builds {
             build_log.say(format!("warning: {warning}")).await;
         }
 
-        let checkpoint = if options.no_cache { None } else { self.newest_checkpoint(&job.org, step_keys).await? };
+        let cached = if options.no_cache { None } else { self.newest_cached_state(&job.org, step_keys).await? };
         let spec = self.launch_spec(job, &indexes, admission.memory_bytes);
         let host = &self.services.host;
-        let sandbox = match &checkpoint {
-            Some(Checkpoint { saved, .. }) => {
+        let sandbox = match &cached {
+            Some(CachedState { saved, .. }) => {
                 host.boot_on_files(&spec, SandboxName::fresh(), &saved.join(FILES), BootReason::Continue).await?
             }
             None => host.boot(&spec, SandboxName::fresh()).await?,
@@ -72,11 +72,11 @@ impl Builds {
 
         let runner = StepRunner { sandbox: &sandbox, job, indexes: &indexes, build_log };
         runner.write_files(&indexes.files()).await?;
-        let checkpoint = self.run_steps(&runner, step_keys, checkpoint).await?;
+        let cached = self.run_steps(&runner, step_keys, cached).await?;
 
         build_log.say("saving the layer").await;
-        let saved = match checkpoint {
-            Some(checkpoint) if checkpoint.steps_done == job.steps.len() => checkpoint.saved,
+        let saved = match cached {
+            Some(cached) if cached.steps_done == job.steps.len() => cached.saved,
             _ => Arc::new(self.save_files(&sandbox).await?),
         };
         // This check may create the user's home folder, so it comes after the files have been saved.
@@ -85,15 +85,15 @@ impl Builds {
         self.convert_to_tar(saved, job.app_owner).await
     }
 
-    /// Runs the steps that come after `checkpoint`, and returns the newest checkpoint.
+    /// Runs the steps that come after `cached`, and returns the newest cached state.
     async fn run_steps(
         &self,
         runner: &StepRunner<'_>,
         step_keys: &[String],
-        mut checkpoint: Option<Checkpoint>,
-    ) -> Result<Option<Checkpoint>> {
+        mut cached: Option<CachedState>,
+    ) -> Result<Option<CachedState>> {
         let job = runner.job;
-        let cached_steps = checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.steps_done);
+        let cached_steps = cached.as_ref().map_or(0, |cached| cached.steps_done);
         for (index, step) in job.steps.iter().enumerate() {
             let is_cached = index < cached_steps;
             let note = if is_cached { " (cached)" } else { "" };
@@ -102,16 +102,16 @@ impl Builds {
                 continue;
             }
 
-            // The previous checkpoint's files can be large, so they are dropped before the step runs.
-            let previous = checkpoint.take().map(|checkpoint| checkpoint.object);
+            // The previous cached state's files can be large, so they are dropped before the step runs.
+            let previous = cached.take().map(|cached| cached.object);
             runner.run(step).await?;
             if let Some(key) = step_keys.get(index) {
                 let saved = Arc::new(self.save_files(runner.sandbox).await?);
-                let object = self.store_checkpoint(&job.org, key, saved.clone(), previous).await?;
-                checkpoint = Some(Checkpoint { steps_done: index + 1, object, saved });
+                let object = self.store_cached_state(&job.org, key, saved.clone(), previous).await?;
+                cached = Some(CachedState { steps_done: index + 1, object, saved });
             }
         }
-        Ok(checkpoint)
+        Ok(cached)
     }
 
     fn launch_spec(&self, job: &Job, indexes: &Indexes, memory_bytes: u64) -> LaunchSpec {
@@ -132,20 +132,20 @@ impl Builds {
         }
     }
 
-    /// Returns the cached checkpoint that saves the most steps. One that cannot be fetched is passed over.
-    async fn newest_checkpoint(&self, org: &str, step_keys: &[String]) -> Result<Option<Checkpoint>> {
+    /// Returns the cached state that saves the most steps. One that cannot be fetched is passed over.
+    async fn newest_cached_state(&self, org: &str, step_keys: &[String]) -> Result<Option<CachedState>> {
         for (index, key) in step_keys.iter().enumerate().rev() {
             if let Some(object) = self.services.db.cached_step(org, key).await?
                 && let Ok((saved, _about)) = self.services.storage.fetch(&object).await
             {
-                return Ok(Some(Checkpoint { steps_done: index + 1, object, saved: Arc::new(saved) }));
+                return Ok(Some(CachedState { steps_done: index + 1, object, saved: Arc::new(saved) }));
             }
         }
         Ok(None)
     }
 
-    /// Caches the saved files under `key`. Only the pages that differ from the `previous` checkpoint are stored.
-    async fn store_checkpoint(
+    /// Caches the saved files under `key`. Only the pages that differ from the `previous` cached state are stored.
+    async fn store_cached_state(
         &self,
         org: &str,
         key: &str,

@@ -105,7 +105,7 @@ impl Engine {
         let orphans = host.sweep(|id| live.contains(id)).await?;
         install::base(&cache, &db, &storage).await?;
         if let Some(warning) = unenforced_limits(&host) {
-            tracing::warn!("{warning}; `hearth doctor` says how to mend that");
+            tracing::warn!("{warning}; `hearth doctor` says how to fix that");
         }
 
         let tasks = Tasks::new();

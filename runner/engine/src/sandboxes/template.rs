@@ -141,6 +141,7 @@ impl SnapshotSource for Template {
         self.take_snapshot().await.map(Some)
     }
 
+    /// A template has no log of its own, so problems with its snapshot go to the server's log only.
     fn warn(&self, message: &str) {
         tracing::warn!(org = self.key.org, release = self.key.release, "about a template: {message}");
     }

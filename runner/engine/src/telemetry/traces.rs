@@ -63,8 +63,8 @@ pub fn start(settings: &TraceSettings, node: &str) -> anyhow::Result<ExportLayer
     Ok(layer.with_filter(Targets::new().with_target(TARGET, Level::INFO)).boxed())
 }
 
-/// Sends the spans that are still waiting. This function blocks.
-pub fn flush() {
+/// Sends the spans that are still waiting, and stops the exporter. This function blocks.
+pub fn shut_down() {
     if let Some(provider) = PROVIDER.get() {
         let _ = provider.shutdown_with_timeout(FLUSH_TIMEOUT);
     }
@@ -189,6 +189,7 @@ impl opentelemetry_sdk::trace::SpanExporter for WarningExporter {
         outcome
     }
 
+    /// Without this, the spans would lose the service's name, version and instance.
     fn set_resource(&mut self, resource: &Resource) {
         self.exporter.set_resource(resource);
     }

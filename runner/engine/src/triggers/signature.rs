@@ -5,6 +5,8 @@
 //!
 //! # Adding a scheme
 //!
+//! A sender that signs only the body needs no new scheme, because the scheme `hmac` covers it. Otherwise:
+//!
 //! 1. Add a variant to `Scheme` in `runner/model/src/config/webhook.rs`. Its name in lower case is what users write as
 //!    `scheme` in `hearth.toml`.
 //! 2. Write a function here that reads the sender's headers, and call it from [`Signature::from_headers`]. Copy
@@ -13,7 +15,10 @@
 //! 4. If the sender tests a new endpoint with a challenge, answer that in `webhooks.rs`. Most senders do not.
 //! 5. Add a test to `signature/tests.rs`, if possible with an example from the sender's documentation. Run it with
 //!    `cargo test -p hearth-engine --lib signature`.
-//! 6. Add a row to the table under "Schemes" in `docs/webhooks.md`.
+//! 6. If the sender has a library that signs, add it to `tests/e2e/webhooks/senders.py`, and add the scheme to `SCHEMES`
+//!    in `tests/e2e/webhooks/mod.rs`. Those tests also run `templates/starters/webhook/send.py`, so teach it the scheme.
+//! 7. Name the scheme in `docs/webhooks.md` (its opening, and the table under "Schemes"), in
+//!    `templates/starters/webhook/hearth.toml`, and in `CHANGELOG.md`.
 //!
 //! The errors of this module are sent to whoever made the request, so they must never reveal a key or a right signature.
 
@@ -51,6 +56,7 @@ pub(super) enum DeliveryId {
     FromHeader(Vec<u8>),
     /// The id is in the body, at this JSON pointer.
     InBody(&'static str),
+    /// The sender gives no id. A repeat is then recognised by its signed bytes, if those include a timestamp.
     Missing,
 }
 
@@ -201,7 +207,7 @@ pub(super) fn signing_key(scheme: Scheme, secret: &str) -> Result<Vec<u8>, &'sta
 
 fn standard_webhooks_key(secret: &str) -> Result<Vec<u8>, &'static str> {
     if secret.starts_with("whpk_") {
-        return Err("asymmetric signatures (`whpk_`) are not built; have the sender use a `whsec_` secret");
+        return Err("asymmetric signatures (`whpk_`) are not supported; have the sender use a `whsec_` secret");
     }
     match BASE64.decode(secret.trim().trim_start_matches("whsec_")) {
         Ok(key) if !key.is_empty() => Ok(key),

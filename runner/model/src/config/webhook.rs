@@ -19,18 +19,7 @@ const DECODING_ROUNDS: usize = 3;
 /// A variant's name in lower case is the value of `scheme`, the webhook's default name, and the form that the database
 /// stores. So a variant can never be renamed.
 ///
-/// # Adding a scheme
-///
-/// A sender that signs only the body with an HMAC needs no new scheme, because [`Scheme::Hmac`] covers it. Otherwise:
-///
-/// 1. Add a variant here. Nothing else in this file changes, unless the scheme has keys of its own, as `hmac` does.
-/// 2. In `runner/engine/src/triggers/signature.rs`, say where the signature is and which bytes it covers. The compiler
-///    points at that `match`. The same file turns a secret into a key, which matters if the secret is encoded.
-/// 3. In `runner/engine/src/triggers/webhooks.rs`, add a case if the delivery's id is in its body, or if the sender
-///    expects an answer to a challenge. The compiler does not point at these.
-/// 4. Add a signer to `tests/e2e/senders.py`, and a case to `tests/e2e/webhooks.rs`.
-/// 5. Describe the scheme in `docs/webhooks.md`, and list it in `templates/starters/webhook/hearth.toml`. The
-///    `send.py` beside that file signs test events, and may learn the scheme too.
+/// The steps for adding a scheme are at the top of `runner/engine/src/triggers/signature.rs`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scheme {

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use hearth_db::{SandboxRecord, SnapshotKind, WakesFrom};
+use hearth_db::{SandboxRecord, WakesFrom};
 use hearth_model::clock;
 use hearth_pool::{EndReason, Sandbox, StartKind};
 use tokio::sync::mpsc;
@@ -277,7 +277,7 @@ impl SandboxActor {
         let outcome = match action {
             Action::Pause => return self.pause().await,
             Action::Suspend => self.suspend_on_timer().await,
-            Action::Checkpoint => self.checkpoint(SnapshotKind::Full).await,
+            Action::Checkpoint => self.checkpoint().await,
             Action::Delete => self.delete().await,
         };
         self.retry_later_if_failed(action, outcome).await;

@@ -175,8 +175,8 @@ impl SandboxActor {
     }
 
     /// Saves the sandbox, and lets it run on.
-    pub(super) async fn checkpoint(&self, kind: SnapshotKind) -> Result<()> {
-        let capture = self.capture_and_continue(kind).await?;
+    pub(super) async fn checkpoint(&self) -> Result<()> {
+        let capture = self.capture_and_continue(SnapshotKind::Full).await?;
         self.store(&capture, self.handle.record(), Retention::Automatic, None).await?;
         Ok(())
     }

@@ -13,12 +13,12 @@ const MAX_COST: usize = 256 << 10;
 /// The memory that a chunk is taken to cost besides its bytes.
 const CHUNK_OVERHEAD: usize = 64;
 
-/// The number of the next chunk that a reader needs. The backlog keeps that chunk for as long as the cursor exists.
+/// The number of the next chunk that a reader needs. The buffer keeps that chunk for as long as the cursor exists.
 pub type Cursor = Rc<Cell<usize>>;
 
 /// The kept output of one command.
 #[derive(Default)]
-pub struct Backlog {
+pub struct OutputBuffer {
     chunks: VecDeque<(Channel, Vec<u8>)>,
     /// The number of `chunks[0]`.
     first: usize,
@@ -28,7 +28,7 @@ pub struct Backlog {
     cursors: Vec<Weak<Cell<usize>>>,
 }
 
-impl Backlog {
+impl OutputBuffer {
     pub fn push(&mut self, channel: Channel, bytes: Vec<u8>) {
         self.cost += bytes.len() + CHUNK_OVERHEAD;
         self.chunks.push_back((channel, bytes));
@@ -58,7 +58,7 @@ impl Backlog {
         cursor
     }
 
-    /// Drops the oldest chunks, unless a reader still needs them, until the backlog is within its limit. Returns
+    /// Drops the oldest chunks, unless a reader still needs them, until the buffer is within its limit. Returns
     /// whether there is room for more output.
     pub fn make_room(&mut self) -> bool {
         self.cursors.retain(|cursor| cursor.strong_count() > 0);
