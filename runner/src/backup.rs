@@ -115,6 +115,7 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
     append(&mut tar, LAST_ENTRY, 0, io::empty()).and_then(|()| tar.into_inner()?.flush()).with_context(cannot_write)?;
     staged.as_file().sync_all()?;
     staged.persist_noclobber(file).with_context(cannot_write)?;
+    // Syncing the folder makes the file's new name survive a crash.
     File::open(folder)?.sync_all()?;
     Ok(contents)
 }
@@ -151,6 +152,7 @@ fn unpack(file: &Path, into: &Path) -> anyhow::Result<()> {
 /// Restores a backup into a data dir that is missing or empty. The data dir stays empty unless the whole backup is
 /// intact.
 pub async fn restore(data: &DataDir, file: &Path) -> anyhow::Result<Contents> {
+    // The restored files include keys, so only this account may read them.
     rustix::process::umask(0o077.into());
     let is_content = |entry: io::Result<fs::DirEntry>| entry.is_ok_and(|entry| entry.file_name() != "lost+found");
     let is_empty = fs::read_dir(&data.0).map_or(true, |mut entries| !entries.any(is_content));
@@ -164,6 +166,7 @@ pub async fn restore(data: &DataDir, file: &Path) -> anyhow::Result<Contents> {
         unpack(file, &staged.0)?;
         let db = Db::peek(&hearth_db::sqlite_url(&staged.database())).await?;
         db.check_integrity().await?;
+        // Exporting verifies each object, so this checks the store and discards the bytes.
         export_objects(&db, &Store::new(Folder::new(staged.store())), |_, _| Ok(())).await
     };
     let contents = check.await.with_context(|| format!("cannot restore {}", file.display()))?;

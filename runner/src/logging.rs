@@ -12,7 +12,8 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// `node` is this host's id, which names it in the traces.
+/// Installs the process's subscriber, and starts exporting traces if there are settings for that. `node` is this host's
+/// id, which names it in the traces.
 pub async fn start(format: LogFormat, trace_settings: Option<TraceSettings>, node: &str) -> anyhow::Result<()> {
     // Libraries are kept quiet, because their reports of bad requests would let any caller fill the log.
     let mut targets = Targets::new().with_target("hearth", log_level()?).with_target("actix_server", Level::ERROR);
@@ -31,6 +32,7 @@ pub async fn start(format: LogFormat, trace_settings: Option<TraceSettings>, nod
         LogFormat::Text => lines.with_ansi(is_coloured).boxed(),
         LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
     };
+    // Every line on stderr must be JSON if the log is, so progress messages then go through the log too.
     LOGS_PROGRESS.store(format == LogFormat::Json, Ordering::Relaxed);
     Ok(tracing_subscriber::registry().with(export).with(lines).with(targets).try_init()?)
 }

@@ -31,6 +31,7 @@ pub async fn migrate(
     database: &str,
     store: &StoreSettings,
 ) -> anyhow::Result<Copied> {
+    // Whatever the migration writes into the data dir is for this account alone.
     rustix::process::umask(0o077.into());
     ensure!(data_dir::is_data_dir(&data.0), "{} is not a data dir; name it with --data-dir", data.0.display());
     let claim = data.claim().context("stop the server first")?;
@@ -41,6 +42,7 @@ pub async fn migrate(
     ensure!(own_database.is_some() || data.database().exists(), "this data dir has no SQLite; set its `database`");
     let source = Db::open(&source_url, &claim.node).await.context("the records to be copied")?;
     let target = Db::connect(database, &claim.node).await.context("--to-database")?;
+    // The target has the records already if this host was using that database, and only its store has to move.
     let has_records = match &target.node_ids().await?[..] {
         [] => false,
         [only] if *only == claim.node && source_url == database => true,
@@ -75,6 +77,7 @@ pub async fn migrate(
         copied.rows = target.copy_from(&source).await?;
     }
 
+    // If this host was already using the bucket by itself, the bucket passes from the host to the cluster.
     claim_store(&data, store, &cluster_id, Some(&claim.node)).await?;
     target.set_store_url(&store.url()).await?;
     // Opening the keys with the secrets shares this host's operator key with the cluster.

@@ -13,6 +13,7 @@ use rustix::process::{Resource, Rlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::SetOnce;
 
+/// A running server.
 pub struct Server {
     pub data: DataDir,
     pub listeners: Listeners,
@@ -56,8 +57,9 @@ impl Server {
         Ok(Self { data, listeners, engine, _claim: claim })
     }
 
-    /// Lets requests in flight finish, suspends the kept sandboxes, and destroys the rest. Each further signal cuts the
-    /// current step short.
+    /// Stops the server. In a cluster, the kept sandboxes first move to other hosts. Then requests in flight may
+    /// finish, the remaining kept sandboxes are suspended, and all others are destroyed. Each further signal cuts one
+    /// step short, but the destruction and the cleanup always run to their end.
     pub async fn stop(self, signals: &mut StopSignals) {
         signals.interrupt(self.engine.hand_over()).await;
         tracing::info!("stopping: requests in flight may finish; signal again to cut them off");
@@ -79,6 +81,7 @@ impl Server {
 pub struct StopSignals(Vec<Signal>);
 
 impl StopSignals {
+    /// Starts catching the signals. SIGHUP is left alone if the process was started with it ignored.
     pub fn listen() -> std::io::Result<Self> {
         let mut signals = vec![signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
         if !is_hangup_ignored() {
@@ -87,7 +90,8 @@ impl StopSignals {
         Ok(Self(signals))
     }
 
-    /// Waits for a signal. Signals that come together count as one, as when a service manager follows SIGTERM with SIGHUP.
+    /// Waits for a signal. Signals that come together count as one, as when a service manager follows SIGTERM with
+    /// SIGHUP.
     pub async fn next(&mut self) {
         futures_util::future::select_all(self.0.iter_mut().map(|signal| signal.recv().boxed())).await;
         for signal in &mut self.0 {

@@ -27,7 +27,7 @@ impl Db {
         transaction.commit().await
     }
 
-    /// Returns the files that [`Self::add_step`] cached under `key`.
+    /// Returns the files that [`Self::add_step`] cached under `key`. Marks the entry as used.
     pub async fn cached_step(&self, org: &str, key: &str) -> Result<Option<ObjectRef>> {
         let entry = self.use_cache_entry(org, key).await?;
         let select = query_as("SELECT id, digest FROM objects WHERE id = $1").bind(entry.object);
@@ -40,6 +40,7 @@ impl Db {
         delete.bind(org).bind(used_before).execute(&self.writer).await.map(drop)
     }
 
+    /// Adds or replaces the entry under `key`, and evicts the least recently used entries if the cache is full.
     pub(crate) async fn add_cache_entry(
         transaction: &mut Transaction,
         org: &str,

@@ -15,7 +15,7 @@ pub(crate) fn json_column<T: DeserializeOwned>(row: &AnyRow, column: &str) -> Re
     serde_json::from_str(&text).map_err(|error| sqlx::Error::Decode(error.into()))
 }
 
-/// Returns the serde name of a unit variant, which is how enums are stored.
+/// Returns the serde name of a unit variant, which is how enums are stored. Any other value gives an empty string.
 pub(crate) fn enum_name(variant: impl Serialize) -> String {
     match serde_json::to_value(variant) {
         Ok(serde_json::Value::String(name)) => name,

@@ -94,12 +94,14 @@ impl Connections {
         }
     }
 
+    /// Begins a transaction, with `statement` in place of a plain `BEGIN`.
     pub async fn begin_with(&self, statement: &'static str) -> Result<Transaction> {
         let (pool, scope) = self.current();
         let inner = scope.clone().run(pool.begin_with(statement).boxed()).await?;
         Ok(Transaction(OpenTransaction { inner, scope }))
     }
 
+    /// Closes the pool. A disconnected pool is not waited for, because its connections may never answer.
     pub async fn close(&self) {
         let (pool, scope) = self.current();
         scope.disconnected.run_until_cancelled(pool.close()).await;

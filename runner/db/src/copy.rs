@@ -105,6 +105,7 @@ impl Db {
     /// transaction, which commits only if every row reads back the same.
     pub async fn copy_from(&self, source: &Db) -> anyhow::Result<u64> {
         let mut transaction = self.begin().await?;
+        // A large copy would run past the timeouts that every connection has.
         query("SET LOCAL idle_in_transaction_session_timeout = 0").execute(&mut *transaction).await?;
         query("SET LOCAL statement_timeout = 0").execute(&mut *transaction).await?;
         // The migrations create the default org, which the source has too.

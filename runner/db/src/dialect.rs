@@ -118,6 +118,7 @@ pub struct Pools {
     pub dialect: Dialect,
 }
 
+/// Opens the pools for a `sqlite:` URL or a PostgreSQL URL. The schema is left as it is.
 pub async fn connect(url: &str) -> sqlx::Result<Pools> {
     sqlx::any::install_default_drivers();
     let url = &with_tls_default(url);

@@ -10,7 +10,8 @@ use sqlx::{Row, query, query_as};
 
 use super::{Db, Result, Transaction, json_column, to_json};
 
-/// A deploy removes all but this many of a function's newest versions, and those that sandboxes or snapshots need.
+/// How many of a function's newest versions a deploy keeps. An older version stays only while a sandbox or a snapshot
+/// needs it.
 pub const KEPT_VERSIONS: i64 = 10;
 
 /// One deployed version of a function.

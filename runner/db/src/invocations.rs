@@ -82,14 +82,16 @@ pub struct InvocationRecord {
     pub id: String,
     pub function: FunctionKey,
     pub trigger: Trigger,
-    /// The webhook's name or the cron expression that caused the invocation.
+    /// The webhook's name or the cron expression that caused the invocation, or empty for an asynchronous call.
     pub source: String,
     /// The session's name, or empty for an invocation that runs in the pool.
     pub session: String,
     pub state: InvocationState,
     pub attempts: i64,
+    /// Why the last attempt failed, or empty if there is no failure to report.
     pub error: String,
-    /// When the next attempt may begin. For a running invocation, this is when its lease ends.
+    /// When the next attempt may begin. For a running invocation, this is when its lease ends. It is [`crate::NEVER`]
+    /// if the invocation has ended, or waits for an earlier invocation of its session.
     pub due_at: i64,
     pub created_at: i64,
     /// When the invocation succeeded or finally failed, or 0 while it is unfinished.
@@ -193,6 +195,7 @@ impl Db {
         query(select_backlogs!("arrivals > 0")).fetch_all(&self.pool).await?.iter().map(read_backlog).collect()
     }
 
+    /// Returns one function's backlog, which is empty if there is no such function.
     pub async fn backlog(&self, function: &FunctionKey) -> Result<Backlog> {
         let select = query(select_backlogs!("org = $1 AND name = $2")).bind(&function.org).bind(&function.name);
         let Some(row) = select.fetch_optional(&self.pool).await? else { return Ok(Backlog::default()) };

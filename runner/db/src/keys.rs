@@ -57,8 +57,8 @@ impl Db {
         query_scalar("SELECT sealed FROM shared_secrets WHERE name = 'operator'").fetch_optional(&self.pool).await
     }
 
-    /// Stores the cluster's operator key. If the cluster has one already, nothing changes unless `replace_existing` is
-    /// set.
+    /// Stores the cluster's operator key, both as its `digest` and `sealed` with the master key. If the cluster has a
+    /// key already, nothing changes unless `replace_existing` is set.
     pub async fn share_operator_key(&self, digest: &str, sealed: &str, replace_existing: bool) -> Result<()> {
         let mut transaction = self.begin().await?;
         let upsert = query(
@@ -79,6 +79,7 @@ impl Db {
         Self::insert_key(transaction, &key, digest).await
     }
 
+    /// Inserts a key, unless a key with the same id or digest exists.
     async fn insert_key(transaction: &mut Transaction, key: &KeyRecord, digest: &str) -> Result<()> {
         let insert = query(
             "INSERT INTO api_keys (id, org, name, role, created_at, digest, functions) VALUES ($1, $2, $3, $4, $5, $6, $7)

@@ -31,7 +31,8 @@ impl LeaseConnection {
     }
 
     /// Extends the node's lease, and stores its phase and report. Recreates the node's row if other hosts have removed
-    /// it. Returns false if another process has registered under the same node id.
+    /// it. Returns false if another process has registered under the same node id. `run` identifies this process, as in
+    /// [`Self::register`].
     pub async fn renew(
         &mut self,
         node: &str,
@@ -51,7 +52,8 @@ impl LeaseConnection {
         Ok(upsert.execute(&mut self.0).await?.rows_affected() > 0)
     }
 
-    /// Returns every node, and the revision of each topic.
+    /// Returns every node, and the revision of each topic. A topic is a kind of record that hosts cache, and its
+    /// revision is a counter that grows when such a record changes.
     pub async fn read_cluster(&mut self) -> Result<(Vec<NodeRecord>, BTreeMap<String, i64>)> {
         let rows = query(SELECT_NODES).fetch_all(&mut self.0).await?;
         let revisions = query_as("SELECT topic, revision FROM revisions").fetch_all(&mut self.0).await?;

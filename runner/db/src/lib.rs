@@ -64,7 +64,7 @@ pub struct Db {
     /// The connections for statements that write. On PostgreSQL this is the same pool as `pool`.
     writer: Connections,
     dialect: Dialect,
-    /// The id of this host's node.
+    /// The id of this host's node. It is empty in a handle from [`Self::peek`].
     pub node: String,
     /// Whether other hosts may use the database too.
     is_shared: bool,

@@ -41,7 +41,8 @@ pub struct Head {
     pub method: String,
     #[serde(skip_serializing_if = "String::is_empty")]
     pub target: String,
-    /// The part of a webhook delivery's target that the sender supplied.
+    /// The query that the sender of a webhook delivery supplied, which `target` includes. It is empty in any other
+    /// message.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub query: String,
     #[serde(skip_serializing_if = "Option::is_none")]

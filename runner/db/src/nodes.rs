@@ -27,7 +27,7 @@ pub enum Phase {
 #[serde(default)]
 pub struct Report {
     pub name: String,
-    /// The address at which other hosts reach this host.
+    /// The address at which other hosts reach this host, or empty if it has none.
     pub address: String,
     pub version: String,
     pub fingerprint: Option<Fingerprint>,
@@ -149,8 +149,8 @@ impl Db {
         update.bind(sandbox).bind(&self.node).bind(to).execute(&self.writer).await.map(drop)
     }
 
-    /// Takes sandboxes from the node `from`, if its lease has ended, and returns their ids. Without a `sandbox`, it takes
-    /// any, up to `limit`. A sandbox that was running or paused becomes failed.
+    /// Takes sandboxes from the node `from`, if its lease has ended, and returns their ids. Without a `sandbox`, it
+    /// takes any, up to `limit`. A sandbox that was running or paused becomes failed.
     ///
     /// The statement locks the node's row, so a host that has renewed its lease cannot lose a sandbox afterwards.
     pub async fn take_over(&self, from: &str, sandbox: Option<&str>, limit: i64) -> Result<Vec<String>> {
@@ -163,8 +163,9 @@ impl Db {
         update.bind(&self.node).bind(from).bind(sandbox.unwrap_or_default()).bind(limit).fetch_all(&self.writer).await
     }
 
-    /// Abandons the objects that a node was writing when its lease ended, and releases the snapshots that it held.
-    /// After a day this node adopts the other's objects, and removes the other if it owns no sandboxes.
+    /// Abandons the objects that `node` was writing when its lease ended, and releases the snapshots that it held. Does
+    /// nothing while `node` has its lease. Once the lease has been over for a day, this host also becomes the owner of
+    /// that node's objects, and removes the node if it owns no sandboxes.
     pub async fn clean_up_after_node(&self, node: &str) -> Result<()> {
         let mut transaction = self.begin_collecting().await?;
 

@@ -35,6 +35,7 @@ pub struct NewRelease {
     pub key: String,
 }
 
+/// Selects the columns that [`read_release`] reads. `$columns` is empty, or lists more columns after a comma.
 macro_rules! select_releases {
     ($columns:literal, $rest:literal) => {
         concat!(
@@ -193,9 +194,10 @@ impl Db {
         transaction.commit().await
     }
 
-    /// Returns the release that the build cache has under `key`.
+    /// Returns the release that the build cache has under `key`. Marks the entry as used.
     pub async fn cached_release(&self, org: &str, key: &str) -> Result<Option<Release>> {
         let entry = self.use_cache_entry(org, key).await?;
+        // No release has an empty id, so a miss in the cache gives `None`.
         self.release(&entry.release.unwrap_or_default()).await
     }
 

@@ -78,7 +78,7 @@ impl SandboxSpec {
 pub struct PendingNotices {
     /// Why the sandbox died. This is set for as long as its state is `Failed`.
     pub failure: Option<String>,
-    /// The id of the snapshot that the sandbox went back to after it died, or `none`.
+    /// The id of the snapshot that the sandbox went back to after it died, or the word `none` if it had no snapshot.
     pub recovered: Option<String>,
     /// Whether `recovered` has been reported through the API, but not yet to a caller of the sandbox's program.
     pub is_told_elsewhere: bool,

@@ -25,6 +25,7 @@ macro_rules! select_sandboxes {
 }
 
 fn read_sandbox(row: &AnyRow) -> Result<SandboxRecord> {
+    let no_prefix = "";
     let has_snapshot = row.try_get::<Option<String>, _>("snapshot")?.is_some();
     let snapshot = if has_snapshot { Some(SnapshotRecord::read(row, "last_")?) } else { None };
     Ok(SandboxRecord {
@@ -37,7 +38,7 @@ fn read_sandbox(row: &AnyRow) -> Result<SandboxRecord> {
         session: row.try_get("session")?,
         snapshot,
         wakes_from: enum_column(row, "wakes_from")?,
-        spec: SandboxSpec::read(row, "")?,
+        spec: SandboxSpec::read(row, no_prefix)?,
         notices: json_column(row, "news")?,
         active_at: row.try_get("active_at")?,
         created_at: row.try_get("created_at")?,
@@ -110,8 +111,8 @@ impl Db {
         select.fetch_all(&self.pool).await?.iter().map(read_sandbox).collect()
     }
 
-    /// Returns the code objects and toolkits of the sandboxes that an earlier server on this node may have left
-    /// running.
+    /// Returns the ids of the code objects, and the toolkits as `toolkit-DIGEST`, of the sandboxes that an earlier
+    /// server on this node may have left running.
     pub async fn layers_in_use(&self) -> Result<Vec<String>> {
         query_scalar(
             "SELECT v.code FROM sandboxes s JOIN versions v

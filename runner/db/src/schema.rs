@@ -31,8 +31,15 @@ pub(crate) async fn migrate(pool: &AnyPool, dialect: Dialect) -> anyhow::Result<
 
     let mut migrations = Vec::new();
     for (version, name, sql) in sources {
+        let skips_transaction = false;
         let sql = sql.into_sql_str();
-        migrations.push(sqlx::migrate::Migration::new(version, name.into(), MigrationType::Simple, sql, false));
+        migrations.push(sqlx::migrate::Migration::new(
+            version,
+            name.into(),
+            MigrationType::Simple,
+            sql,
+            skips_transaction,
+        ));
     }
 
     match Migrator::with_migrations(migrations).run(pool).await {

@@ -28,7 +28,8 @@ impl Db {
         Ok(select.bind(org).bind(name).fetch_optional(&self.pool).await?.map(read_secret))
     }
 
-    /// Returns a page of an org's secrets, sorted by name. Their `sealed` fields are left empty.
+    /// Returns a page of an org's secrets, sorted by name. An empty `after` gives the first page. The records' `sealed`
+    /// fields are left empty.
     pub async fn secrets(&self, org: &str, after: &str, limit: i64) -> Result<Vec<SecretRecord>> {
         let select = query_as(
             "SELECT org, name, hosts, '', updated_at FROM secrets WHERE org = $1 AND name > $2 ORDER BY name LIMIT $3",
@@ -61,13 +62,14 @@ impl Db {
         Ok(delete.execute(&self.writer).await?.rows_affected() > 0)
     }
 
+    /// Returns whether an authority is stored for a master key. `master_key` is the key's id, and not the key itself.
     pub async fn has_authority(&self, master_key: &str) -> Result<bool> {
         let select = query("SELECT 1 FROM authorities WHERE master_key = $1").bind(master_key);
         Ok(select.fetch_optional(&self.pool).await?.is_some())
     }
 
-    /// Returns the authority's certificate and sealed private key for a master key. If there is no authority yet, the
-    /// given certificate and key are stored first.
+    /// Returns the authority's certificate and sealed private key for the master key whose id is `master_key`. If there
+    /// is no authority yet, the given certificate and key are stored first.
     pub async fn authority(&self, master_key: &str, certificate: &str, sealed: &str) -> Result<(String, String)> {
         let insert = query(
             "INSERT INTO authorities (master_key, certificate, sealed) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",

@@ -17,7 +17,8 @@ macro_rules! select_snapshots {
 }
 
 fn read_snapshot(row: &AnyRow) -> Result<SnapshotRecord> {
-    SnapshotRecord::read(row, "")
+    let no_prefix = "";
+    SnapshotRecord::read(row, no_prefix)
 }
 
 impl Db {
@@ -50,13 +51,15 @@ impl Db {
         transaction.commit().await
     }
 
+    /// Returns one of an org's snapshots, unless it has been marked as deleted.
     pub async fn snapshot(&self, org: &str, id_or_name: &str) -> Result<Option<SnapshotRecord>> {
         let select =
             query(select_snapshots!("WHERE s.org = $1 AND (s.id = $2 OR s.name = $2) AND s.keeping <> 'deleted'"));
         select.bind(org).bind(id_or_name).fetch_optional(&self.pool).await?.as_ref().map(read_snapshot).transpose()
     }
 
-    /// Returns a page of an org's snapshots, sorted by id. An empty `sandbox` means the snapshots of all sandboxes.
+    /// Returns a page of an org's snapshots, sorted by id, without those that are marked as deleted. An empty `sandbox`
+    /// means the snapshots of all sandboxes, and an empty `after` gives the first page.
     pub async fn snapshots(&self, org: &str, sandbox: &str, after: &str, limit: i64) -> Result<Vec<SnapshotRecord>> {
         let select = query(select_snapshots!(
             "WHERE s.org = $1 AND ($2 = '' OR s.sandbox = $2) AND s.id > $3 AND s.keeping <> 'deleted' ORDER BY s.id LIMIT $4"
@@ -73,7 +76,8 @@ impl Db {
             .collect()
     }
 
-    /// Returns a page of the snapshots that hold memory, of all orgs, sorted by id.
+    /// Returns a page of the snapshots that hold memory, of all orgs, sorted by id. This includes those that are marked
+    /// as deleted, since a sandbox may still wake from them. An empty `after` gives the first page.
     pub async fn full_snapshots(&self, after: &str, limit: i64) -> Result<Vec<SnapshotRecord>> {
         let select = query(select_snapshots!("WHERE s.kind = 'full' AND s.id > $1 ORDER BY s.id LIMIT $2"));
         select.bind(after).bind(limit).fetch_all(&self.pool).await?.iter().map(read_snapshot).collect()

@@ -52,7 +52,7 @@ impl AppData {
 pub struct OwnUrl(pub String);
 
 impl OwnUrl {
-    /// `front` is the address that the front door is bound to.
+    /// Returns the URL for a front door that is bound to the address `front`.
     pub fn new(settings: &ServerSettings, mut front: SocketAddr) -> Self {
         if settings.tls.is_some() {
             // The certificate is valid for a name, and not for an address.

@@ -108,7 +108,7 @@ fn offered_key(request: &HttpRequest) -> Option<&[u8]> {
 }
 
 /// Returns who sent the request, or `None` for an anonymous caller. A wrong key is an error even where no key is
-/// needed.
+/// needed. A request from an untrusted account on the control socket is an error even if it has a key.
 pub async fn identify(engine: &Engine, request: &HttpRequest) -> Result<Option<Identity>> {
     let is_local_operator = match ClientInfo::of(request).is_admitted {
         Some(true) => true,

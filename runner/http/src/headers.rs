@@ -126,7 +126,8 @@ pub fn set_framing(request: &HttpRequest, response: &mut HttpResponse) {
     }
 }
 
-/// Adds `Hearth-Recovered` if the sandbox went back to a snapshot and that has yet to be reported.
+/// Adds `Hearth-Recovered` if the sandbox went back to a snapshot and that has yet to be reported. In any case, this
+/// makes the response spell its header names in camel case.
 pub fn report_recovery(sandbox: &SandboxHandle, response: &mut HttpResponse) {
     if let Some(snapshot) = sandbox.take_recovery_for_api_call() {
         append(response.headers_mut(), "hearth-recovered", snapshot);

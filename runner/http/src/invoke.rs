@@ -142,7 +142,8 @@ impl Invocation<'_> {
             // This is boxed for the same reason as the webhook's future.
             return Box::pin(queued::enqueue(&proxy, payload, &function_key, self.caller, &data.body_memory)).await;
         }
-        // A request that another host has forwarded stays here.
+        // The check fails with a `ForwardTarget` if another host should take the call. A request that has already been
+        // forwarded stays here.
         if session_name.is_none() && ClientInfo::of(request).hops == 0 {
             engine.check_best_host_for(self.function)?;
         }

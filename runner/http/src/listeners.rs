@@ -25,7 +25,7 @@ use crate::app_data::{AppData, OwnUrl};
 use crate::body_memory::BodyMemory;
 use crate::{admin, api, client_info, connection, forward, invoke, route, tls};
 
-/// How long requests in flight may take after SIGTERM.
+/// How long requests in flight may take once the listeners are told to stop.
 const DRAIN_SECONDS: u64 = 120;
 /// How long a caller has for the TLS handshake, and again for the head of its request.
 const REQUEST_HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -86,10 +86,12 @@ impl Listeners {
 
     /// Stops accepting connections, and waits for the requests in flight. The admin listener stops last, and at once.
     pub async fn drain(&self) {
+        let waits_for_requests = true;
         for server in &self.main_servers {
-            server.stop(true).await;
+            server.stop(waits_for_requests).await;
         }
-        self.admin_server.stop(false).await;
+        let waits_for_admin_requests = false;
+        self.admin_server.stop(waits_for_admin_requests).await;
     }
 }
 
@@ -144,6 +146,7 @@ impl ServerFactory {
             .h1_allow_half_closed(false)
             .h2_max_concurrent_streams(MAX_HTTP2_STREAMS)
             .h2_max_header_list_size(MAX_HTTP2_HEADER_BYTES)
+            // `hurried` lets a test shorten the timeout.
             .keep_alive(hurried(KEEP_ALIVE))
             .client_request_timeout(REQUEST_HEAD_TIMEOUT)
             .tls_handshake_timeout(REQUEST_HEAD_TIMEOUT)

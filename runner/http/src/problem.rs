@@ -14,9 +14,9 @@ use serde_json::json;
 pub struct Problem<'a> {
     status: u16,
     title: Option<&'a str>,
-    /// Also in the header `Hearth-Error`.
+    /// The kind of error, which is also in the header `Hearth-Error`.
     code: &'a str,
-    /// The cause, and the way out.
+    /// What went wrong, and what to do about it.
     detail: &'a str,
 }
 

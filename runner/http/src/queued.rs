@@ -46,7 +46,7 @@ pub async fn enqueue(
 
     // Callers without a key may fill only half of the queue, so that they cannot crowd out the function's own work.
     let whole_queue = engine.triggers.backlog_limit;
-    let room = match caller {
+    let backlog_limit = match caller {
         Some(_) => whole_queue,
         None => BacklogLimit { count: (whole_queue.count + 1) / 2, bytes: whole_queue.bytes / 2 },
     };
@@ -60,7 +60,8 @@ pub async fn enqueue(
     stored_headers.remove(ACCEPT_ENCODING);
     let message = Message::request(request.method().as_str(), proxy.target, &stored_headers, body);
 
-    let mut invocation = NewInvocation::new(Trigger::Async, "", message, room);
+    let no_source = "";
+    let mut invocation = NewInvocation::new(Trigger::Async, no_source, message, backlog_limit);
     invocation.session = proxy.session.unwrap_or_default().into();
     if let Some(key) = idempotency_key {
         invocation = invocation.with_dedupe_key(function, &idempotency_scope(caller), key);

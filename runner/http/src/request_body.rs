@@ -54,6 +54,8 @@ impl RateCheck {
 }
 
 impl BodyReader {
+    /// Returns a reader of at most `max_bytes`. The caller may stall for `timeout`, or for [`MIN_CALLER_TIMEOUT`] if
+    /// that is longer.
     pub fn new(request: &HttpRequest, payload: web::Payload, max_bytes: u64, timeout: Duration) -> Self {
         let timeout = caller_timeout(timeout);
         Self {

@@ -46,7 +46,8 @@ pub struct StreamedBody {
 /// The end of the stream that the task writes to.
 pub struct BodySender {
     chunks: mpsc::Sender<Option<Bytes>>,
-    /// How long either side may stall. For a call to a function, this is the function's `timeout`.
+    /// How long either side may stall. For a call to a function, this is the function's `timeout`. The caller always
+    /// gets at least `MIN_CALLER_TIMEOUT`.
     pub timeout: Duration,
 }
 

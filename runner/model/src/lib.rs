@@ -1,6 +1,7 @@
 //! The values that every layer of the server shares: the settings that users write, ids, and the clock.
 //!
-//! This is the lowest of the server's crates. It has no state, and its only I/O is reading files of settings.
+//! This is the lowest of the server's crates. It has no state and writes nothing. It reads only files and folders on
+//! this machine, the environment and the clock.
 
 pub mod clock;
 pub mod config;

@@ -19,6 +19,7 @@ use super::output::{escape_controls, items};
 /// A connection to one server.
 pub struct Client {
     http: reqwest::Client,
+    /// The URL that targets are appended to. With a control socket, its host is only a placeholder.
     base: String,
     /// The error text that says where the server was looked for, and what to do if it is not there.
     unreachable_message: String,
@@ -30,7 +31,7 @@ pub struct Client {
 
 impl Client {
     /// Returns a client for the server at `HEARTH_URL`, or else for the data dir's server. `--data-dir` takes
-    /// precedence over the environment variables.
+    /// precedence over `HEARTH_URL`. `HEARTH_API_KEY` is sent in every case, except when `--data-dir` overrides a URL.
     pub fn from_environment(
         data: impl FnOnce() -> anyhow::Result<DataDir>,
         has_data_dir_flag: bool,
@@ -110,7 +111,7 @@ impl Client {
     }
 
     /// Sends a request. An error that Hearth itself reports becomes an `Err`, but a function's response is returned
-    /// whatever its status.
+    /// whatever its status. This also prints a warning if the response says that a sandbox was recovered.
     pub async fn send(&self, request: RequestBuilder) -> anyhow::Result<Response> {
         let response = request.send().await.map_err(|error| self.explain(error))?;
         warn_if_recovered(&response);

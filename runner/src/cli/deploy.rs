@@ -70,12 +70,14 @@ impl Folder {
         Ok(CheckedFolder { path, name, project, no_cache: self.no_cache })
     }
 
-    /// Returns a stamp for each file that would be uploaded, except editors' temporary files. The result changes when
-    /// any of those files does. Returns `None` if the folder cannot be listed.
+    /// Returns a stamp for each file that would be uploaded, except editors' temporary files and those in
+    /// `node_modules`. The result changes when any of the stamped files does. Returns `None` if the folder cannot be
+    /// listed.
     pub fn file_stamps(&self) -> Option<Vec<FileStamp>> {
         let folder = self.path.canonicalize().ok()?;
+        let skips_node_modules = true;
         let mut stamps = Vec::new();
-        for path in Listing::of(&folder, true).ok()?.entries {
+        for path in Listing::of(&folder, skips_node_modules).ok()?.entries {
             if !is_editor_file(&path)
                 && let Ok(metadata) = folder.join(&path).symlink_metadata()
                 && !metadata.is_dir()
@@ -184,17 +186,19 @@ pub async fn run(client: &Client, folder: Folder, format: Format) -> anyhow::Res
             "interrupted. Once it is uploaded, a deploy goes on in the server, until the function is next deployed, rolled back or removed"
         ),
     };
+    let no_origin = "";
     format.show(&deployed, || {
         format!(
             "{0} is at version {1}, and answers at /fn/{0}\n{2}",
             folder.name,
             deployed["version"],
-            describe_triggers(&deployed, "")
+            describe_triggers(&deployed, no_origin)
         )
     })
 }
 
-/// Returns a line for each of a function's webhooks and schedules. `origin` is put in front of a webhook's path.
+/// Returns a line for each of a function's webhooks and schedules. `origin` is the scheme and address to put in front
+/// of a webhook's path, and may be empty.
 pub fn describe_triggers(function: &Value, origin: &str) -> String {
     let mut text = String::new();
     for webhook in elements(&function["settings"]["webhooks"]) {

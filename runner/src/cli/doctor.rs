@@ -71,6 +71,8 @@ impl Report {
     }
 }
 
+/// Runs the checks and prints the report. `client` and `data` may be unavailable, since the machine need not have a
+/// server.
 pub async fn run(
     client: anyhow::Result<Client>,
     data: Option<DataDir>,
@@ -132,7 +134,8 @@ async fn check_runtime(
     report: &mut Report,
 ) -> (RuntimeKind, Option<RuntimePrograms>) {
     let scratch = if cache.0.is_dir() { cache.0.clone() } else { std::env::temp_dir() };
-    let Choice { runtime: mut kind, reason } = Choice::make(settings, cache, &scratch, false).await;
+    let may_fetch = false;
+    let Choice { runtime: mut kind, reason } = Choice::make(settings, cache, &scratch, may_fetch).await;
     report.push("runtime", Status::Ok, format!("{}: {reason}", kind.name()));
 
     // A data dir stays with the runtime that it was first served with, unless the settings name a runtime.
@@ -232,6 +235,7 @@ async fn check_snapshots(
     Ok(())
 }
 
+/// Describes how Firecracker is confined. Fails if it lacks its seccomp filter, or cannot be jailed.
 fn describe_confinement(has_seccomp: bool) -> anyhow::Result<String> {
     ensure!(has_seccomp, "this build of Firecracker has no seccomp filter; use an official release");
     ensure!(rustix::process::geteuid().is_root(), "Firecracker has its seccomp filter, but only root can jail it");

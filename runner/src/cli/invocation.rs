@@ -123,7 +123,10 @@ impl Command {
                 Ok(())
             }
             Self::Retry(selection) => selection.send_for_each(client, Method::POST, "/retry", "queued").await,
-            Self::Rm(selection) => selection.send_for_each(client, Method::DELETE, "", "removed").await,
+            Self::Rm(selection) => {
+                let no_action = "";
+                selection.send_for_each(client, Method::DELETE, no_action, "removed").await
+            }
         }
     }
 }

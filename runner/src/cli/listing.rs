@@ -22,9 +22,11 @@ pub struct Listing {
     pub left_out: Vec<PathBuf>,
     /// The symbolic links with an absolute target, which will mean something else in the sandbox.
     pub absolute_links: Vec<PathBuf>,
+    /// How many of the entries are not folders.
     pub files: usize,
     pub bytes: u64,
     bytes_by_top_entry: BTreeMap<PathBuf, u64>,
+    /// Whether `node_modules` is left out unless a rule includes it.
     skips_node_modules: bool,
 }
 
@@ -44,7 +46,8 @@ impl Listing {
         Ok(listing)
     }
 
-    /// Lists the folder `inner` beneath `top`, recursively. `rules` holds the rules of the folders above it.
+    /// Lists the folder `inner` beneath `top`, recursively. `rules` holds the rules of the folders above it. Anything
+    /// named `.git` is skipped, and is not reported as left out.
     fn visit(&mut self, top: &Path, inner: &Path, rules: &mut Vec<Gitignore>) -> anyhow::Result<()> {
         let folder = top.join(inner);
         let inherited_rules = rules.len();
@@ -91,6 +94,7 @@ impl Listing {
         is_virtualenv || (self.skips_node_modules && path.ends_with("node_modules"))
     }
 
+    /// Fails if a link leads out of the folder, and records a link whose target is absolute.
     fn check_link(&mut self, entry: PathBuf, target: &Path) -> anyhow::Result<()> {
         ensure!(
             !hearth_templates::archive::climbs_out(&entry, target),

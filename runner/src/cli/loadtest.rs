@@ -99,6 +99,7 @@ impl Loadtest {
         });
         let client = if plans.iter().any(Plan::needs_server) { Some(client()?) } else { None };
         if let Some(client) = &client {
+            // This request only checks that the server is there and accepts the key.
             client.get::<serde_json::Value>("/v1/functions").await?;
         }
         // A bad path should be reported before the runs, which may be long.
@@ -119,6 +120,7 @@ impl Loadtest {
                 }
             }
         }
+        // An empty step clears the last progress line.
         show_status(StatusLine::Step(String::new()));
 
         let mut report = Report::of(runs);
@@ -175,6 +177,7 @@ fn server_for(plan: &Plan, client: Option<&Client>) -> anyhow::Result<Server> {
         return Ok(client.for_load_test());
     }
     let builder = hearth_engine::net::client_builder().no_proxy().redirect(reqwest::redirect::Policy::none());
+    // The plan has a whole URL, so there is no base to put in front of it.
     Ok(Server { http: builder.http1_only().build()?, base: String::new() })
 }
 

@@ -139,6 +139,7 @@ impl Logs {
         let mut line = if self.format.json {
             serde_json::to_vec(entry)?
         } else {
+            // A line that belongs to no function's version has the version 0.
             let version = if entry.version > 0 { format!("v{} ", entry.version) } else { String::new() };
             let stream = plain(&serde_json::to_value(entry.stream)?);
             let origin = format!("{} {version}{} {stream} ", entry.time, entry.sandbox);

@@ -36,6 +36,7 @@ impl Migrate {
     pub async fn run(self, data: DataDir) -> anyhow::Result<()> {
         let settings = ServerSettings::from_file(self.config)?;
         let endpoint = self.to_endpoint.map(|url| url.as_str().trim_end_matches('/').into());
+        // A migration unpacks no snapshots, so it needs no cache.
         let store = StoreSettings { bucket: Some(self.to_store), endpoint, cache_bytes: 0 };
         let copied = migrate(data, settings, &self.to_database, &store).await?;
         self.format.show(&serde_json::to_value(&copied)?, || {

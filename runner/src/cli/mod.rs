@@ -45,7 +45,8 @@ use self::client::Client;
 #[derive(Parser)]
 #[command(name = "hearth", version, after_help = AFTER_HELP)]
 struct Cli {
-    /// Where the server keeps everything [default: $HEARTH_DATA_DIR, else ~/.local/share/hearth, or /var/lib/hearth for root]
+    /// Where the server keeps everything [default: $HEARTH_DATA_DIR, else ~/.local/share/hearth, or /var/lib/hearth for
+    /// root]
     #[arg(long, global = true, value_name = "DIR")]
     data_dir: Option<PathBuf>,
     #[command(subcommand)]

@@ -49,7 +49,8 @@ pub struct RuleFlags {
     /// The hosts whose TLS is never intercepted, even if a credential's `*.DOMAIN` covers them; or `none`
     #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = parse_host)]
     no_intercept: Vec<HostEntry>,
-    /// A credential, with the keys of [[credential]]: host=api.example.com,secret=NAME,env=API_KEY; may be repeated; or `none`
+    /// A credential, with the keys of [[credential]]: host=api.example.com,secret=NAME,env=API_KEY; may be repeated; or
+    /// `none`
     #[arg(long = "credential", value_name = "KEY=VALUE,...", value_parser = parse_credential)]
     credentials: Vec<Value>,
 }

@@ -111,6 +111,7 @@ async fn call_once(client: &Client, target: &str) -> anyhow::Result<()> {
         }
     };
     let _ = tokio::time::timeout(READ_TIMEOUT, read).await;
+    // Dropping the response ends a stream that is still open, which frees its sandbox.
     drop(response);
     progress(escape_controls(&String::from_utf8_lossy(&shown[..shown.len().min(MAX_SHOWN_BYTES)])).trim_end());
     Ok(())

@@ -13,7 +13,8 @@ pub async fn run(flags: RuntimeFlags) -> anyhow::Result<()> {
     let cache = CacheDir::locate()?;
     let mut signals = StopSignals::listen()?;
     let gather = async {
-        let Choice { runtime, reason } = Choice::make(&settings, &cache, &cache.0, true).await;
+        let may_fetch = true;
+        let Choice { runtime, reason } = Choice::make(&settings, &cache, &cache.0, may_fetch).await;
         progress(&format!("the runtime is {}: {reason}", runtime.name()));
         let cache = cache.clone();
         hearth_engine::blocking(move || install(runtime, &cache, &settings)).await

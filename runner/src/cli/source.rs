@@ -41,7 +41,8 @@ pub async fn prepare_build(
     Ok(format!("?no_cache={no_cache}&source={release}"))
 }
 
-/// Makes sure that the server has the source, and returns the id of its release.
+/// Makes sure that the server has the source, and returns the id of its release. `no_cache` affects only a Debian
+/// suite, because the key of any other source is derived from its content.
 async fn upload(
     client: &Client,
     source: &BaseImage,
@@ -60,10 +61,11 @@ async fn upload(
         BaseImage::Image(reference) => Image::in_registry(reference, architecture).await?,
         BaseImage::Archive(path) => Image::saved(&folder.join(path), &scratch_path, architecture).await?,
         BaseImage::Rootfs(path) => {
+            let force = false;
             let layers = [(folder.join(path), None)];
             let key = key(&("rootfs", digest([layers[0].0.as_path()])?));
             let root = blocking(move || flatten(&layers, &scratch_path, &owned_architecture));
-            return ensure_uploaded(client, &key, &Defaults::default(), false, root).await;
+            return ensure_uploaded(client, &key, &Defaults::default(), force, root).await;
         }
         BaseImage::Debian { suite, packages } => {
             let key = key(&("debian", suite, packages));
@@ -80,7 +82,8 @@ async fn upload(
 
     let key = image_key(&image);
     let defaults = image.defaults.clone();
-    ensure_uploaded(client, &key, &defaults, false, image.root(&scratch_path, architecture, &progress)).await
+    let force = false;
+    ensure_uploaded(client, &key, &defaults, force, image.root(&scratch_path, architecture, &progress)).await
 }
 
 /// Returns the release that the server has under `key`. If it has none, or with `force`, uploads the archive that

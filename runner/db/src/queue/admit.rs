@@ -21,6 +21,7 @@ pub struct BacklogLimit {
 pub struct NewInvocation {
     pub id: String,
     pub trigger: Trigger,
+    /// The webhook's name or the cron expression, or empty for an asynchronous call.
     pub source: String,
     /// The digest that identifies duplicates, or empty if the invocation has no key.
     dedupe_key: String,
@@ -67,6 +68,7 @@ pub enum Admission {
 /// A row to insert into `invocations`.
 struct NewRow<'a> {
     invocation: &'a NewInvocation,
+    /// The invocation's place in the order of the function's queue.
     arrival: i64,
     bytes: i64,
     due_at: i64,

@@ -11,8 +11,9 @@ use crate::{Message, MessageKind, Result, Trigger};
 /// How long an attempt belongs to its host unless the host renews the lease.
 const LEASE_MILLIS: i64 = 30_000;
 
-/// Where an invocation runs. Sessions take no room in the pool, so the two kinds are claimed separately and neither
-/// waits for the other. The discriminant is stored in the column `in_session`, and the queue worker uses it as an index.
+/// Where an invocation runs. Sessions use none of the pool's sandboxes, so the two kinds are claimed separately and
+/// neither waits for the other. The discriminant is stored in the column `in_session`, and the queue worker uses it as
+/// an index.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InvocationKind {
     Pool = 0,
@@ -30,6 +31,7 @@ pub struct Claim {
     pub attempt: i64,
     /// How many attempts failed before this attempt.
     pub failures: i64,
+    /// The size that the request counts for in the function's backlog.
     pub bytes: i64,
 }
 
@@ -55,6 +57,7 @@ pub enum AttemptResult {
 pub struct Outcome {
     pub claim: Claim,
     pub result: AttemptResult,
+    /// Why the attempt failed, or empty if there is no failure to report.
     pub error: String,
     pub response: Option<Message>,
 }
@@ -128,7 +131,8 @@ impl Queue {
         function_query(&self.function, update).bind(&self.node).execute(&mut *self.transaction).await.map(drop)
     }
 
-    /// Records the outcomes of attempts. An outcome is ignored if a later attempt has begun.
+    /// Records the outcomes of attempts. An outcome is ignored if a later attempt has begun. A success deletes the
+    /// stored request, and an invocation that has ended makes the next of its session due.
     pub async fn record_outcomes(&mut self, outcomes: &[Outcome]) -> Result<()> {
         let mut responses = Vec::new();
         let mut succeeded = Vec::new();

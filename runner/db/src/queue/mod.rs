@@ -55,6 +55,7 @@ pub struct Queue {
     pub current_version: i64,
     /// The time at which the lock was acquired, in Unix milliseconds.
     pub now: i64,
+    /// The counters as they were read, so that a commit can tell whether `counters` has changed.
     stored_counters: QueueCounters,
     pub counters: QueueCounters,
 }
@@ -187,7 +188,8 @@ impl Queue {
         Ok(())
     }
 
-    /// Deletes an invocation unless it is running, and returns the state that it had.
+    /// Deletes an invocation unless it is running, and returns the state that it had. The next invocation of its
+    /// session becomes due if it was waiting for the deleted invocation.
     pub async fn remove(&mut self, id: &str) -> Result<Option<InvocationState>> {
         let Some(StoredInvocation { state, session, bytes }) = self.find(id).await? else { return Ok(None) };
         match state {

@@ -44,9 +44,12 @@ impl Queue {
         Ok(keys.iter().map(|key| known.get(key).copied().unwrap_or(self.now)).collect())
     }
 
-    /// Queues `new` for all of a schedule's ticks up to now, unless the previous tick's invocation is unfinished.
+    /// Queues `new` for all of a schedule's ticks up to now, unless the previous tick's invocation is unfinished. If
+    /// that invocation is waiting for a retry, it becomes due at once. The ticks count as processed even if the backlog
+    /// is full.
     pub async fn tick(&mut self, key: &str, new: NewInvocation) -> Result<Tick> {
         let select = "SELECT invocation FROM schedules WHERE org = $1 AND function_name = $2 AND key = $3";
+        // This id is empty until a tick has been queued, and then names no invocation.
         let previous: String =
             function_query(&self.function, select).bind(key).fetch_one(&mut *self.transaction).await?.try_get(0)?;
 

@@ -43,7 +43,8 @@ pub fn options(request: &HttpRequest) -> Result<BuildOptions> {
     Ok(BuildOptions { source, no_cache, ..BuildOptions::default() })
 }
 
-/// Saves the request's body, which is an archive of a function's code or of a recipe, and returns the folder it is in.
+/// Saves the request's body, which is an archive of a function's code or of a recipe. Returns the temporary folder that
+/// holds the archive.
 pub async fn receive_upload(
     engine: &Engine,
     org: &str,

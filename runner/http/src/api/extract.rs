@@ -73,7 +73,8 @@ impl FromRequest for ReadyEngine {
     }
 }
 
-/// The holder of any valid key. The handler has to check what the key allows, and to count the request.
+/// The holder of any valid key, or a trusted account on the control socket. The handler has to check what the key
+/// allows, and to count the request.
 pub struct AnyKey(pub Identity);
 
 impl FromRequest for AnyKey {
@@ -89,7 +90,8 @@ impl FromRequest for AnyKey {
     }
 }
 
-/// A caller who may manage its org. Extracting it counts the request against the org's request rate.
+/// A caller who may manage its org. Extracting it counts the request against the org's request rate, unless the caller
+/// is the operator.
 pub struct Caller {
     pub org: String,
     pub is_operator: bool,

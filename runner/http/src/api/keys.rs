@@ -117,7 +117,8 @@ async fn create(
 
     let name = new_key.name.unwrap_or_default();
     let record = KeyRecord { functions: new_key.functions, ..KeyRecord::new(&org, &name) };
-    let api_key = engine.keys.create(&record, false).await?;
+    let creates_org = false;
+    let api_key = engine.keys.create(&record, creates_org).await?;
     Ok(HttpResponse::Created().json(Key { api_key: Some(api_key), ..describe(record) }))
 }
 

@@ -85,6 +85,7 @@ async fn read_page(engine: &Engine, org: &str, log: Arc<Log>, options: LogQuery)
     }
     let since = match since {
         Some(text) => parse_since(&text, SystemTime::now())?,
+        // The times are compared as text, and every time sorts after the empty string.
         None => String::new(),
     };
 

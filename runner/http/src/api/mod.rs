@@ -87,6 +87,7 @@ fn fallback_route() -> Route {
     web::to(WithProblems(unknown_route))
 }
 
+/// Answers 404. Taking a [`Caller`] means that a request without a key gets 401 first, as it does on the real routes.
 async fn unknown_route(_: Caller, request: HttpRequest) -> Result<HttpResponse> {
     Err(Code::NotFound.because(format!("there is no route {} {}", request.method(), request.path())))
 }

@@ -118,13 +118,15 @@ async fn drain(engine: ReadyEngine, _: Operator, request: HttpRequest) -> Result
     if !hosts.iter().any(|other| other.node.id != host.node.id && other.node.takes_work()) {
         return Err(Code::Conflict.because("no other host takes work; start or undrain one first"));
     }
-    set_drained(&engine, host.clone(), true).await
+    let is_drained = true;
+    set_drained(&engine, host.clone(), is_drained).await
 }
 
 async fn undrain(engine: ReadyEngine, _: Operator, request: HttpRequest) -> Result<HttpResponse> {
     let hosts = engine.nodes().await?;
     let host = find(&hosts, path_param(&request, "id"))?;
-    set_drained(&engine, host.clone(), false).await
+    let is_drained = false;
+    set_drained(&engine, host.clone(), is_drained).await
 }
 
 /// Stores whether the host is drained, and responds with the host as it then is.

@@ -38,6 +38,7 @@ fn document(operations: Vec<Operation>) -> Value {
         }
     }
 
+    let applies_transforms = true;
     json!({
         "openapi": "3.1.0",
         "info": {
@@ -48,7 +49,7 @@ fn document(operations: Vec<Operation>) -> Value {
         "paths": paths,
         "security": [{"bearer": []}, {"header": []}],
         "components": {
-            "schemas": generator.take_definitions(true),
+            "schemas": generator.take_definitions(applies_transforms),
             "securitySchemes": {
                 "bearer": {"type": "http", "scheme": "bearer"},
                 "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},

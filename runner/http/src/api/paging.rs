@@ -1,4 +1,5 @@
-//! EgressLists, and their division into pages. A caller gets the next page by passing a list's `next` as `after`.
+//! Defines the API's lists, and divides them into pages. A caller gets the next page by passing a list's `next` as
+//! `after`.
 
 use actix_web::HttpResponse;
 use hearth_engine::error::{Code, Result};

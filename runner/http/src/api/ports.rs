@@ -63,7 +63,7 @@ pub struct PortRequest<'a> {
     pub request: &'a HttpRequest,
     pub payload: web::Payload,
     pub port: u16,
-    /// The part that was taken off the front of the request's path.
+    /// The part that was taken off the front of the request's path, or empty if the server inside sees the whole path.
     pub prefix: &'a str,
     /// The path and query that the server inside sees.
     pub target: &'a str,

@@ -82,12 +82,12 @@ async fn upload(
     let UploadQuery { defaults } = query(&request)?;
     let defaults = parse_defaults(defaults.as_deref().unwrap_or("{}"))?;
 
-    // This waits for the org's earlier upload, so the room is measured only afterwards.
+    // This waits for the org's earlier upload, so the free disk space is measured only afterwards.
     let folder = engine.source_folder(&caller.org).await?;
     engine.check_storage(&caller.org).await?;
-    let room = engine.builds.disk_room(&caller.org).await?;
-    let body = if room.bytes < MAX_SOURCE_BYTES {
-        BodyReader::new(&request, payload, room.bytes, UPLOAD_TIMEOUT).bounded_by(room.explanation)
+    let free_space = engine.builds.disk_room(&caller.org).await?;
+    let body = if free_space.bytes < MAX_SOURCE_BYTES {
+        BodyReader::new(&request, payload, free_space.bytes, UPLOAD_TIMEOUT).bounded_by(free_space.explanation)
     } else {
         BodyReader::new(&request, payload, MAX_SOURCE_BYTES, UPLOAD_TIMEOUT).bounded_by("for a source")
     };

@@ -17,7 +17,8 @@ use tokio::time::{Instant, timeout};
 use tokio_rustls::TlsConnector;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
-/// This is well short of the other host's keep-alive, so that it never closes a connection that is about to be used.
+/// How long an idle connection may be used again. This is well short of the other host's keep-alive, so that the host
+/// never closes a connection that is about to be used.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_IDLE_PER_HOST: usize = 256;
 const MAX_RESPONSE_HEADERS: usize = 512;
@@ -63,7 +64,8 @@ impl ConnectionPool {
         timeout(CONNECT_TIMEOUT, connect(tls, node, address)).await?
     }
 
-    /// Keeps a connection for another request. Call this only after both the request and the response have ended.
+    /// Keeps a connection for another request. Call this only after both the request and the response have ended. The
+    /// connection is closed if the host has enough idle connections already.
     pub fn put_back(&self, node: String, connection: HostConnection) {
         let mut idle = self.idle.borrow_mut();
         let connections = idle.entry(node).or_default();
@@ -95,6 +97,7 @@ async fn connect(tls: &Arc<ClientConfig>, node: &str, address: String) -> io::Re
 
     let handshake = Builder::new().max_headers(MAX_RESPONSE_HEADERS).handshake(TokioIo::new(stream)).await;
     let (connection, driver) = handshake.map_err(io::Error::other)?;
+    // This task does the connection's reading and writing, and ends when the connection closes.
     actix_web::rt::spawn(driver.with_upgrades());
     Ok(connection)
 }

@@ -54,6 +54,7 @@ impl HostExchange {
     /// Sends the request, and returns the response as soon as its head has arrived.
     pub async fn run(mut self, request: &HttpRequest, chunks: impl ChunkStream) -> Result<HttpResponse, Error> {
         let mut outgoing_headers = headers_for_host(request);
+        // A request without a body counts as sent. `framed_body` clears this while there is a body to send.
         let is_body_sent = Rc::new(Cell::new(true));
         let mut caller_socket = None;
         let body = if websocket::is_handshake(request) {

@@ -56,6 +56,7 @@ pub async fn middleware(
     };
     let Some(engine) = engine else { return next.call(request).await };
     let Some(cluster) = engine.cluster() else { return next.call(request).await };
+    // A host that has been without its lease for longer than `cluster.grace` refuses all but the liveness probe.
     if request.path() != "/healthz" {
         cluster.check_grace().map_err(HttpError)?;
     }
@@ -102,7 +103,8 @@ fn set_cluster_headers(cluster: &Cluster, response: &mut HttpResponse) {
 /// Sends the request to the host that `target` stands for, and returns that host's response.
 ///
 /// Nothing is sent until a host has been reached, so it is safe to keep trying. If a sandbox's owner has died, the
-/// attempts go on until its lease ends and another host can take over.
+/// attempts go on until its lease ends and another host can take over. They stop after twice the length of a lease, and
+/// a request for one named host gets only one attempt.
 async fn forward(
     engine: &Engine,
     cluster: &Arc<Cluster>,

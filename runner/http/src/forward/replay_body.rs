@@ -11,7 +11,8 @@ use actix_web::error::PayloadError;
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 
-/// This is more than any route reads before it knows that its sandbox is here, except a command with a large `stdin`.
+/// The most of a body that is copied. This is more than any route reads before it knows that its sandbox is here,
+/// except a command with a large `stdin`.
 const MAX_COPIED_BYTES: usize = 1 << 20;
 
 /// A request's body that can be rewound once. Its clones share one read position.
@@ -37,7 +38,8 @@ impl ReplayBody {
         self.0.borrow_mut().copy = None;
     }
 
-    /// Returns the body from its start, or `None` if too much of it has been read or reading has failed.
+    /// Returns the body from its start. Returns `None` if too much of it has been read, if reading has failed, or if
+    /// the copy has been freed.
     pub fn rewind(self) -> Option<impl Stream<Item = Result<Bytes, PayloadError>> + Unpin> {
         let copy = self.0.borrow_mut().copy.take()?;
         Some(futures_util::stream::iter(copy).map(Ok).chain(self))

@@ -33,7 +33,8 @@ pub struct ProxyRequest<'a> {
     pub request: &'a HttpRequest,
     pub routing: &'a RoutingConfig,
     pub engine: &'a Engine,
-    /// The part of the caller's path that selected the sandbox, such as `/fn/NAME`.
+    /// The part of the caller's path that selected the sandbox, such as `/fn/NAME`. It is empty if the path played no
+    /// part in that.
     pub prefix: &'a str,
     /// The path and query that the sandbox sees.
     pub target: &'a str,
@@ -68,7 +69,8 @@ impl From<Error> for ProxyFailure {
 
 impl ProxyRequest<'_> {
     /// Prepares the request's body for [`Self::exchange`]. For a WebSocket, this also returns the caller's side of the
-    /// connection, which [`Self::respond`] needs.
+    /// connection, which [`Self::respond`] needs. `lambda_limit` is the size limit of a Lambda function's body, which
+    /// applies if it is below the server's limit. A `CONNECT` is refused.
     pub async fn take_body(
         &self,
         payload: web::Payload,

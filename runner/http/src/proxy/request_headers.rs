@@ -68,6 +68,7 @@ impl HeaderSource<'_> {
     fn set_x_forwarded(&self, client: &ClientInfo, host: &str, outgoing: &mut HeaderMap) {
         let address = match client.address {
             Some(address) => address.to_string(),
+            // A caller on the control socket has no address, and is on this host.
             None => "127.0.0.1".into(),
         };
         let mut chain = headers::values(outgoing, "x-forwarded-for");

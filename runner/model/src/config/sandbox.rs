@@ -80,7 +80,7 @@ impl Term {
         Self { ends_at: Some(now + self.span), ..self }
     }
 
-    /// Returns whether the term has been marked as ended. This does not read the clock.
+    /// Returns whether the term has been marked as ended, or has not begun. This does not read the clock.
     pub fn is_over(&self) -> bool {
         self.ends_at.is_none()
     }

@@ -59,7 +59,7 @@ pub struct PlainHmac {
     pub header: String,
     pub algorithm: Algorithm,
     pub encoding: Encoding,
-    /// The text in front of the signature, such as `sha256=`.
+    /// The text in front of the signature, such as `sha256=`. It is empty if the signature stands alone.
     pub prefix: String,
     /// The header that holds the delivery's id, by which a repeated delivery is recognized.
     pub id_header: Option<String>,
@@ -262,7 +262,8 @@ fn check_session_locations(locations: &[String]) -> Result<(), String> {
     Ok(())
 }
 
-/// A header may list several signatures with commas between them, so a prefix with a comma would never match.
+/// Refuses a prefix with a comma. A header may list several signatures with commas between them, so such a prefix would
+/// never match.
 fn check_prefix(prefix: &str) -> Result<(), String> {
     if prefix.contains(',') {
         return Err("a prefix cannot hold a comma".into());

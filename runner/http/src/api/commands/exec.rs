@@ -27,7 +27,8 @@ use crate::body_memory::BodyMemory;
 
 /// The body's limit is high because the body holds the command's whole stdin.
 const MAX_BODY_BYTES: u64 = 32 << 20;
-/// How long a caller waits for a command whose output is not streamed.
+/// The time limit of a command that has no `timeout`, unless it is streamed or runs in the background. It is also how
+/// long a caller who attaches to a command without streaming waits for its end.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// The size of a terminal, in characters.
@@ -182,7 +183,8 @@ pub async fn exec(
             return Ok(HttpResponse::Ok().json(CommandResult::Background { pid }));
         }
         let follower = Follower { guard, events, encoding, pid, kills_on_drop: true };
-        // The guest enforces the time limit. This longer wait ends the request if the guest does not.
+        // The guest enforces the time limit. This longer wait ends the request if the guest does not. Only a streamed
+        // command has no limit here, and a stream does not use `max_wait`.
         let max_wait = time_limit.unwrap_or_default() + guest::STEP_TIMEOUT;
         let output_memory = body_memory.authenticated(&org);
         follower.respond(&request, max_wait, output_memory).await

@@ -78,6 +78,7 @@ impl Follower {
         send_line(&sender, json!({"pid": self.pid})).await?;
 
         let mut unsent = OutputBuffers::default();
+        // `unsent` holds back the start of a character whose other bytes have yet to arrive.
         let last_line = loop {
             let event = tokio::select! {
                 event = self.next_event() => event,
@@ -103,6 +104,7 @@ impl Follower {
         sender.send(None).await
     }
 
+    /// Waits for the command's next event. Once the command has ended, dropping the follower no longer kills its pid.
     async fn next_event(&mut self) -> Result<Event> {
         match self.events.next().await {
             Ok(event) => {

@@ -88,8 +88,8 @@ impl CollectedOutput {
 
     /// Keeps as much of `bytes` as the limits allow.
     pub fn add(&mut self, channel: Channel, bytes: &[u8]) {
-        let room = MAX_OUTPUT_BYTES - self.buffers.of(channel).len();
-        let fitting = bytes.len().min(room);
+        let bytes_left = MAX_OUTPUT_BYTES - self.buffers.of(channel).len();
+        let fitting = bytes.len().min(bytes_left);
         if !self.is_out_of_memory {
             let total = self.buffers.stdout.len() + self.buffers.stderr.len() + fitting;
             self.is_out_of_memory = self.reservation.resize(total).is_err();

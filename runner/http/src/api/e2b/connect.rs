@@ -177,6 +177,7 @@ pub fn stream_response(
     let timeout = call_timeout(request);
 
     streamed(request, STREAM_CONTENT_TYPE, guest::STEP_TIMEOUT, async move |sender: BodySender| {
+        // Without a timeout, this sleep is never polled.
         let mut deadline = pin!(sleep(timeout.unwrap_or_default()));
         let mut message = first;
         let outcome = loop {

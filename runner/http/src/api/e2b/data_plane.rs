@@ -14,6 +14,7 @@ use crate::api::output::no_content;
 use crate::api::ports::{PortRequest, proxy_to_port};
 use crate::body_memory::BodyMemory;
 
+/// Answers a request to the data plane. A paused sandbox is refused, unless it resumes on use.
 pub async fn handle(
     OpenedSandbox { engine, sandbox, port }: OpenedSandbox,
     routing: web::Data<RoutingConfig>,

@@ -13,7 +13,8 @@ pub type Result<T> = std::result::Result<T, E2bError>;
 pub struct E2bError {
     status: StatusCode,
     message: String,
-    /// The host that has to handle the request instead. The `forward` middleware finds this in the response's extensions.
+    /// The host that has to handle the request instead. The `forward` middleware finds this in the response's
+    /// extensions.
     forward_to: Option<Box<ForwardTarget>>,
 }
 

@@ -22,7 +22,8 @@ use crate::api::extract::{find_sandbox_in_path, listener_data, wait_for_engine};
 use crate::auth::{self, Identity};
 use crate::forward;
 
-/// A caller of the control plane, whose key may manage its org. Extracting it counts against the org's request rate.
+/// A caller of the control plane, whose key may manage its org. Extracting it counts against the org's request rate,
+/// unless the caller is the operator.
 pub struct KeyHolder {
     pub engine: Arc<Engine>,
     pub org: String,

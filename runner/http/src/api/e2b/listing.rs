@@ -139,11 +139,13 @@ pub async fn list_sandboxes(
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 struct SnapshotsQuery {
+    /// The id of the sandbox whose snapshots to list, or empty for all sandboxes.
     #[serde(rename = "sandboxID")]
     sandbox: String,
     /// The name or id of the only snapshot to list.
     name: Option<String>,
     limit: Option<usize>,
+    /// The cursor of the previous page, or empty for the first page.
     next_token: String,
 }
 

@@ -23,7 +23,7 @@ pub struct InvocationInfo {
     trigger: &'static str,
     /// The name of the webhook that took the delivery.
     webhook: Option<String>,
-    /// The name of the schedule that began the run.
+    /// The cron expression of the schedule that began the run.
     schedule: Option<String>,
     session: Option<String>,
     state: InvocationState,

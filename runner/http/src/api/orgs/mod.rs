@@ -126,8 +126,8 @@ async fn create(engine: ReadyEngine, _: Operator, body: JsonBody<NewOrg>) -> Res
             "an org's name is up to 63 lower-case letters, digits and hyphens, with no hyphen at either end",
         ));
     }
-    // The org is created together with its first key.
-    let api_key = engine.keys.create(&KeyRecord::new(&name, "first"), true).await?;
+    let creates_org = true;
+    let api_key = engine.keys.create(&KeyRecord::new(&name, "first"), creates_org).await?;
     Ok(HttpResponse::Created().json(CreatedOrg { name, api_key }))
 }
 

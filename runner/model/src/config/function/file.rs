@@ -144,7 +144,8 @@ impl FunctionFile {
     /// Checks the file, and fills in the defaults.
     ///
     /// The result's `template` and `command` are empty, and so is its `user` unless the file gives one. They depend on
-    /// the other files in the folder and on the template.
+    /// the other files in the folder and on the template. `Project` fills them in later, along with `port`,
+    /// `inherited_env` and `workdir`.
     pub fn resolve(&self, text: &Text) -> Result<Settings, ConfigError> {
         self.check_lambda_keys(text)?;
         self.check_build_keys(text)?;

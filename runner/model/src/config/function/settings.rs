@@ -109,7 +109,8 @@ impl Settings {
         Duration::from_millis(self.timeout_millis)
     }
 
-    /// Returns whether the secret of this name enters the function's sandboxes, or is added to their requests.
+    /// Returns whether the secret of this name enters the function's sandboxes, or is added to their requests. A
+    /// credential whose secret is named with `{session}` is not considered.
     pub fn exposes_secret(&self, secret: &str) -> bool {
         let mut injected = self.rules.credentials.iter().filter_map(|credential| credential.secret_name(None));
         self.secret_env.values().any(|name| name == secret) || injected.any(|name| name == secret)

@@ -65,6 +65,7 @@ impl GatewayTable {
             upstream_proxy,
             upstream_proxy_resolves,
             hosts,
+            // The engine fills this in once the server's sockets are bound.
             listeners: Vec::new(),
         };
         Ok(GatewaySettings { policy, extra_roots })

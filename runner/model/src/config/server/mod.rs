@@ -55,7 +55,8 @@ pub struct ServerSettings {
     pub traces: Option<TraceSettings>,
     pub gateway: GatewaySettings,
     pub master_key_file: Option<PathBuf>,
-    /// The bytes of memory that all sandboxes may use together.
+    /// The bytes of memory that all sandboxes may use together. With `None`, the limit is a share of the host's
+    /// available memory.
     pub memory: Option<u64>,
     /// The most unfinished or failed invocations that one function may have.
     pub backlog: i64,

@@ -1,4 +1,5 @@
-//! Where the server keeps its data: the `database` setting, and the `[store]` table for snapshots and other large files.
+//! Where the server keeps its data: the `database` setting, and the `[store]` table for snapshots and other large
+//! files.
 
 use hearth_templates::project::ConfigError;
 use serde::Deserialize;

@@ -43,6 +43,7 @@ async fn attach(call: &Call, request: ProcessRequest) -> Result<HttpResponse> {
 }
 
 async fn list(call: &Call, payload: web::Payload) -> Result<HttpResponse> {
+    // The message has no arguments, and is read only to refuse a malformed request.
     connect::read_unary::<Value>(call, payload).await?;
     let commands = running_commands(call).await?;
     Ok(HttpResponse::Ok().json(json!({"processes": Value::from_iter(commands.iter().map(describe))})))

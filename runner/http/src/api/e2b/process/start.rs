@@ -30,6 +30,7 @@ pub async fn start(call: &Call, request: StartRequest) -> Result<HttpResponse> {
         label,
     };
     let (pid, events) = guest::call(&call.guard, call.guard.sandbox.exec(exec, Vec::new())).await?;
+    // The command outlives this call and its guard, and the sandbox must count as busy until the command ends.
     call.guard.note_background_command();
     Ok(stream_events(call, pid, has_terminal, events))
 }
