@@ -91,7 +91,7 @@ pub(crate) fn is_listener(address: SocketAddr, listeners: &[SocketAddr], is_loca
     on_same_port.any(|listener| listener.ip().to_canonical() == ip || (listener.ip().is_unspecified() && is_local(ip)))
 }
 
-/// Returns whether one of this machine's interfaces has an address. If they cannot be listed, the safe answer is yes.
+/// Returns whether one of this machine's interfaces has `address`. If they cannot be listed, the safe answer is yes.
 pub(crate) fn is_local(address: IpAddr) -> bool {
     match if_addrs::get_if_addrs() {
         Ok(interfaces) => interfaces.iter().any(|interface| interface.ip() == address),

@@ -110,6 +110,7 @@ async fn first_to_connect(
     let mut delay = Duration::ZERO;
     for attempt in attempts {
         staggered.push(Box::pin(async move {
+            // Even a sleep of zero may wait for the timer's next tick, so the first attempt has none.
             if !delay.is_zero() {
                 sleep(delay).await;
             }

@@ -116,7 +116,8 @@ fn check_host(request: &Request<Incoming>, upstream: &Upstream) -> Result<(), Re
     Err(Refusal::denied(format!("the connection is to {destination}, and the request's Host must be that too")))
 }
 
-/// Gives a request the absolute URI that the HTTP client needs, and asks for a response that can be redacted.
+/// Gives a request the absolute URI that the HTTP client needs, and asks for an uncompressed response if there are
+/// secrets to redact. A path that a credential matched is sent in its normalised form.
 fn address_request(request: &mut Request<Incoming>, upstream: &Upstream, injection: &Injection) -> Result<(), Refusal> {
     if !injection.redactor.is_empty() {
         request.headers_mut().insert(header::ACCEPT_ENCODING, HeaderValue::from_static("identity"));
@@ -142,7 +143,8 @@ fn absolute_uri(upstream: &Upstream, path: &str, query: Option<&str>) -> Result<
     uri.map_err(|error| Refusal::denied(format!("the request's target cannot be forwarded: {error}")))
 }
 
-/// Returns both sides of the WebSocket if the response switches protocols. `client` is set if the request asked for that.
+/// Returns both sides of the WebSocket if the response switches protocols. `client` is set if the request asked for
+/// that.
 fn accept_upgrade(
     response: &mut Response<Incoming>,
     client: Option<OnUpgrade>,

@@ -68,8 +68,9 @@ pub(crate) fn remove_routing(headers: &mut HeaderMap) {
     }
 }
 
-/// Makes a request's headers fit for the upstream server, whichever version of HTTP it speaks. `Host` is removed,
-/// because the HTTP client sets it from the URI.
+/// Makes a request's headers fit for the upstream server, whichever version of HTTP it speaks. The hop-by-hop headers
+/// and `Expect` are removed, except for `TE: trailers` and a WebSocket's upgrade. `Host` is removed too, because the
+/// HTTP client sets it from the URI.
 pub(crate) fn prepare_request(headers: &mut HeaderMap, is_websocket: bool) {
     let accepts_trailers = has_item(headers, header::TE, "trailers");
     remove_hop_by_hop(headers);

@@ -64,7 +64,8 @@ struct NamedSecret {
 }
 
 impl SandboxGateway {
-    /// Sets the header of each credential that matches a request. Fails if a required credential has no usable secret.
+    /// Sets the header of each credential that matches a request. A request that gets a credential loses its routing
+    /// headers. Fails if a required credential has no usable secret.
     pub(crate) async fn inject_credentials(
         &self,
         policy: &Policy,
@@ -76,7 +77,8 @@ impl SandboxGateway {
             .credentials(destination)
             .map(|credential| (credential, credential.matches_request(request.method(), normalised_path.as_deref())))
             .collect();
-        // Of the credentials for one header, the most specific wins. The sort is stable, so ties keep the policy's order.
+        // Of the credentials for one header, the most specific wins. The sort is stable, so ties keep the policy's
+        // order.
         candidates.sort_by_key(|(_, specificity)| Reverse(*specificity));
 
         let mut injection = Injection::default();

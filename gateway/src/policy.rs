@@ -36,7 +36,8 @@ struct RuleSet<'a> {
 
 impl Policy {
     /// Checks a destination as the sandbox named it, and returns a description of the narrowest rule that allows it.
-    /// Call this before resolving a name, because even a DNS query can carry data out.
+    /// That is empty if the policy has no rules at all. Call this before resolving a name, because even a DNS query can
+    /// carry data out.
     pub(crate) fn admit(&self, settings: &Settings, destination: &Destination) -> Result<String, Refusal> {
         self.check_deny_lists(settings, destination, destination)?;
         if is_name_of_this_machine(&destination.host) && !settings.hosts.contains_key(destination) {

@@ -70,6 +70,7 @@ impl Resolver {
         let lookup = tokio::task::spawn_blocking(move || {
             // The thread stays busy even after the caller has timed out, so the thread holds the permits.
             let _permits = (sandbox_permit, org_permit);
+            // The call needs a port, but `resolve` replaces it.
             (name, 0).to_socket_addrs().map(Arc::<[_]>::from_iter)
         });
 

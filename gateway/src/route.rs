@@ -11,6 +11,7 @@ use crate::policy::Policy;
 use crate::refusal::Refusal;
 use crate::resolver::Requester;
 
+/// How many of a name's addresses are dialled.
 const MAX_ADDRESSES: usize = 8;
 
 /// A destination that has been admitted. Only this module can make a route.

@@ -1,4 +1,5 @@
-//! The operator's settings for the gateway, from `[gateway]` in the server's configuration. They apply to all sandboxes.
+//! The operator's settings for the gateway, from `[gateway]` in the server's configuration. They apply to all
+//! sandboxes.
 
 use std::collections::HashMap;
 use std::net::SocketAddr;

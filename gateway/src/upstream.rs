@@ -61,7 +61,8 @@ impl Upstream {
         self.connector.scheme
     }
 
-    /// Sends an ordinary request, on an idle connection if there is one.
+    /// Sends an ordinary request, on an idle connection if there is one. A request that goes straight to the upstream
+    /// proxy gets that proxy's credentials.
     pub async fn send(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>, Refusal> {
         if let Some(proxy) = self.connector.forwarding_proxy()
             && let Some(authorization) = &proxy.authorization
@@ -78,6 +79,7 @@ impl Upstream {
         self.await_response(response).await
     }
 
+    /// Waits for a response's head, and turns a failure into a refusal that is safe to show to the sandbox.
     async fn await_response(&self, response: ResponseFuture) -> Result<Response<Incoming>, Refusal> {
         response.await.map_err(|error| match error.source() {
             Some(cause) if error.is_connect() => Refusal::upstream_failed(cause.to_string()),

@@ -28,8 +28,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-/// Returns the folder to build the guest in. `out_dir` is normally `TARGET/PROFILE/build/PACKAGE/out`, and then a folder
-/// beside PROFILE lets clippy, the tests and the release share one build of the guest.
+/// Returns the folder to build the guest in. `out_dir` is normally `TARGET/PROFILE/build/PACKAGE/out`, and then a
+/// folder beside PROFILE lets clippy, the tests and the release share one build of the guest.
 fn guest_target_dir(out_dir: &Path) -> PathBuf {
     let is_normal_layout = out_dir.ancestors().nth(2).is_some_and(|folder| folder.ends_with("build"));
     match out_dir.ancestors().nth(4) {

@@ -120,6 +120,7 @@ impl<'a> PrivateApt<'a> {
         Ok(root)
     }
 
+    /// Returns a command that runs one of apt's programs on this private state, in the folder for downloads.
     fn command(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.folder.join("download")).arg("-q").arg("-c").arg(self.folder.join("apt.conf"));

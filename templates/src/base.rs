@@ -47,7 +47,8 @@ struct BaseRecipe {
     packages: Vec<String>,
 }
 
-/// Returns the name to cache the built tar under. The name changes with the recipe.
+/// Returns the name to cache the built tar under. The name changes with the recipe, mmdebstrap's options and the
+/// stand-in image.
 pub fn file_name() -> String {
     let inputs = format!("{RECIPE}{MMDEBSTRAP_OPTIONS:?}{:?}", image());
     format!("base-{}.tar", &blake3::hash(inputs.as_bytes()).to_hex()[..12])
@@ -137,7 +138,7 @@ fn fetch_mmdebstrap(mirror: &Mirror, scratch: &Path, target: &Path) -> io::Resul
 }
 
 /// Returns a message with the commands that an administrator must run before [`bootstrap`] can work, or `None` if
-/// nothing is missing.
+/// nothing is missing. On a machine without apt no command helps, and the message says so.
 pub fn missing_prerequisite() -> Option<String> {
     if !tool::is_on_path("apt-get") {
         return Some("a Debian root is built with apt, which this machine lacks; use an `image`".into());

@@ -21,7 +21,8 @@ const TAR_BLOCK_BYTES: u64 = 512;
 /// The guest writes these files at each boot, so a layer leaves them out.
 const WRITTEN_AT_BOOT: [&str; 3] = ["etc/hostname", "etc/hosts", "etc/resolv.conf"];
 
-/// Converts the file `saved` into the new file `tar`, leaving out what is in `/tmp`.
+/// Converts the file `saved` into the new file `tar`, leaving out pipes, what is in `/tmp`, and the files that the
+/// guest writes at each boot.
 ///
 /// With `app_owner`, that user gets what root has made in `/app`. `max_bytes` limits the files' total size.
 pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64) -> io::Result<()> {

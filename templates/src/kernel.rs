@@ -74,7 +74,7 @@ fn unpack_with_mmdebstrap(scratch: &Path) -> io::Result<PathBuf> {
     Ok(root)
 }
 
-/// Returns an entry of `folder` whose name starts with `prefix`.
+/// Returns an entry of `folder` whose name starts with `prefix`. An empty prefix matches any entry.
 fn find_entry(folder: &Path, prefix: &str) -> Option<PathBuf> {
     let mut entries = fs::read_dir(folder).ok()?.flatten();
     entries.find(|entry| entry.file_name().to_string_lossy().starts_with(prefix)).map(|entry| entry.path())
@@ -106,9 +106,10 @@ fn bzimage_payload(bytes: &[u8]) -> Option<&[u8]> {
 
 /// Decompresses gzip, xz, zstd or lz4. Any other data comes back as it is.
 fn decompress(bytes: &[u8]) -> io::Result<Vec<u8>> {
+    let allow_multiple_streams = false;
     let reader: Box<dyn Read> = match bytes {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::GzDecoder::new(bytes)),
-        [0xfd, b'7', b'z', b'X', b'Z', ..] => Box::new(lzma_rust2::XzReader::new(bytes, false)),
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => Box::new(lzma_rust2::XzReader::new(bytes, allow_multiple_streams)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(bytes)?.single_frame()),
         // The kernel's build appends four bytes of length. lz4's old format has no end mark, so they must be cut off.
         [0x02, 0x21, 0x4c, 0x18, .., _, _, _, _] => {

@@ -15,6 +15,7 @@ pub const CODE: &str = "app";
 /// a function's code also stays unpacked beside the image.
 pub fn make(archive: &Path, layer: &Path, content: Content, bounds: Bounds, image: Option<&str>) -> Result<(), Error> {
     let is_code = matches!(content, Content::Code { .. });
+    // A function's code goes into a subfolder of the layer, and a root filesystem at its top.
     let prefix = Path::new(if is_code { CODE } else { "" });
     let tree = if image.is_some() { layer.join("tree") } else { layer.into() };
 

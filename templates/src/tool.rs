@@ -17,6 +17,7 @@ pub(crate) fn run(mut command: Command, mut on_line: impl FnMut(&str)) -> io::Re
     let (reader, writer) = io::pipe()?;
     command.env("LC_ALL", "C").stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
 
+    // The program's files get the usual modes whatever this process's umask is, and it ends if its parent dies.
     let prepare_child = || {
         rustix::process::umask(0o022.into());
         Ok(rustix::process::set_parent_process_death_signal(Some(Signal::TERM))?)

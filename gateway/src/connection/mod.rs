@@ -71,7 +71,7 @@ enum TunnelTarget {
 
 impl SandboxGateway {
     /// Runs `serve` on a new connection until it finishes, a changed policy denies the route, or the connection has
-    /// been idle for too long.
+    /// been idle for too long. A connection that is over a limit ends after [`REFUSAL_TIMEOUT`].
     async fn run_connection(
         self: Arc<Self>,
         stream: impl Io,
@@ -113,6 +113,7 @@ impl Connection {
         }
     }
 
+    /// Logs a refusal. `destination` is `None` if the client named no valid one, and `request` if no request was read.
     fn log_refusal(&self, destination: Option<&Destination>, request: Option<String>, refusal: &Refusal) {
         self.gateway.tenant.record(Decision {
             destination: destination.map_or_else(|| "-".into(), Destination::to_string),
@@ -143,7 +144,8 @@ impl Connection {
         upstream
     }
 
-    /// Admits a tunnel's destination, and connects to it unless the tunnel is to be intercepted.
+    /// Admits a tunnel's destination, and connects to it unless the tunnel is to be intercepted. A relayed tunnel is
+    /// logged here, whereas an intercepted one is logged request by request.
     async fn open_tunnel(&self, destination: Destination) -> Result<TunnelTarget, Refusal> {
         let (route, rule) = self.admit(destination).await?;
         let has_credential = self.gateway.tenant.policy().credentials(&route.destination).next().is_some();
@@ -219,7 +221,8 @@ impl Connection {
         timeout(HANDSHAKE_TIMEOUT, TlsAcceptor::from(config).accept(stream)).await?
     }
 
-    /// Forwards one request. Returns the destination's response, or the gateway's refusal.
+    /// Forwards one request. Returns the destination's response, or the gateway's refusal. A WebSocket that the
+    /// response accepts becomes the pending upgrade.
     async fn forward(&self, upstream: &Upstream, request: Request<Incoming>) -> Response<Body> {
         let description = exchange::describe(&request);
         match self.gateway.exchange(upstream, request).await {
@@ -251,6 +254,7 @@ impl Connection {
         }
     }
 
+    /// Takes the pending upgrade. As a function of its own, this releases the lock before the caller's loop body runs.
     fn take_pending_upgrade(&self) -> Option<Upgrade> {
         self.pending_upgrade.lock().take()
     }

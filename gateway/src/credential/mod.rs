@@ -136,7 +136,8 @@ impl Credential {
             None => self.fields.value.as_deref().unwrap_or(SECRET_VARIABLE).replace(SECRET_VARIABLE, secret),
         };
         let mut value = HeaderValue::try_from(text).ok()?;
-        // HTTP/2 does not index a sensitive header, so a sandbox cannot guess the secret from how well headers compress.
+        // HTTP/2 does not index a sensitive header, so a sandbox cannot guess the secret from how well headers
+        // compress.
         value.set_sensitive(true);
         Some(value)
     }

@@ -35,7 +35,7 @@ enum Input {
 }
 
 impl Redactor {
-    /// Adds a secret to search for, with the text that replaces it.
+    /// Adds a secret to search for, with the text that replaces it. A secret that is blank or already known is ignored.
     pub fn add(&mut self, secret: &str, placeholder: &str) {
         // A server reads a header without the spaces round it, so it echoes the secret without them too.
         let secret = secret.trim().as_bytes();
@@ -131,7 +131,8 @@ impl Redactor {
 
         for value in headers.values_mut() {
             if self.replacements.iter().any(|entry| contains(value.as_bytes(), &entry.secret)) {
-                let (redacted, _) = self.redact(value.as_bytes(), 0, Input::Complete);
+                let already_sent = 0;
+                let (redacted, _) = self.redact(value.as_bytes(), already_sent, Input::Complete);
                 *value = HeaderValue::try_from(redacted).unwrap_or(HeaderValue::from_static(""));
             }
         }

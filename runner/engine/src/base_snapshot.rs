@@ -1,7 +1,8 @@
 //! Starts sandboxes from a base snapshot, and replaces a snapshot that turns out to be unusable.
 //!
-//! Each version of a function has a base snapshot, and so does each template. A bad one never fails a request: sandboxes
-//! boot instead, which is slower, while a new snapshot is taken in the background.
+//! Each version of a function has a base snapshot, and so does each template. If a snapshot cannot be fetched or
+//! restored, sandboxes boot instead, which is slower. A snapshot that is bad is meanwhile taken again in the
+//! background.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -58,7 +59,10 @@ pub enum Loaded {
 ///                 └───────────────────────────────────────────────────────────────┘
 /// ```
 enum Image {
-    NotLoaded { load_from: Instant },
+    /// No load begins before `load_from`. A load that cannot reach the store stays in this state, with a later time.
+    NotLoaded {
+        load_from: Instant,
+    },
     Ready(SnapshotImage),
     Unusable,
     Rebuilding,
@@ -70,6 +74,7 @@ struct State {
     rebuild_from: Instant,
 }
 
+/// The base snapshot of one version or template, as this host uses it.
 pub struct BaseSnapshot {
     services: Arc<Services>,
     /// This stays locked during a load, so that all starts wait for one load.
@@ -77,14 +82,15 @@ pub struct BaseSnapshot {
 }
 
 impl BaseSnapshot {
-    /// Without an `image`, the snapshot is loaded when the first sandbox is wanted.
+    /// Creates the snapshot's state. Without an `image`, the snapshot is loaded when the first sandbox is wanted.
     pub(crate) fn new(services: Arc<Services>, image: Option<SnapshotImage>) -> Arc<Self> {
         let now = Instant::now();
         let image = image.map_or(Image::NotLoaded { load_from: now }, Image::Ready);
         Arc::new(Self { services, state: Mutex::new(State { image, rebuild_from: now }) })
     }
 
-    /// Restores a sandbox if that is possible, and otherwise boots one.
+    /// Restores a sandbox if that is possible, and otherwise boots one. After a boot, it discards a snapshot that
+    /// failed to restore, and has an unusable one rebuilt in the background.
     pub async fn start(
         self: &Arc<Self>,
         source: Arc<dyn SnapshotSource>,
@@ -123,7 +129,8 @@ impl BaseSnapshot {
         matches!(self.state.lock().await.image, Image::Ready(_))
     }
 
-    /// Returns whether this host has a working snapshot or is taking one. It does not wait for a load.
+    /// Returns whether this host has a working snapshot or is taking one. During a load, it returns false without
+    /// waiting.
     pub fn is_ready_or_rebuilding(&self) -> bool {
         self.state.try_lock().is_ok_and(|state| matches!(state.image, Image::Ready(_) | Image::Rebuilding))
     }
@@ -133,7 +140,8 @@ impl BaseSnapshot {
         drop(self.state.lock().await);
     }
 
-    /// Returns the image to restore from, or `None` if sandboxes have to boot for now.
+    /// Returns the image to restore from, or `None` if sandboxes have to boot for now. It loads the snapshot first if a
+    /// load is due.
     async fn image(&self, source: &dyn SnapshotSource) -> Result<Option<SnapshotImage>, StartError> {
         let mut state = self.state.lock().await;
         if let Image::NotLoaded { load_from } = state.image
@@ -175,6 +183,7 @@ impl BaseSnapshot {
         }
     }
 
+    /// Starts a rebuild in the background if the snapshot is unusable, unless it is too soon after the last rebuild.
     async fn rebuild_if_unusable(self: &Arc<Self>, source: Arc<dyn SnapshotSource>) {
         let mut state = self.state.lock().await;
         if matches!(state.image, Image::Unusable) && state.rebuild_from <= Instant::now() {
@@ -190,6 +199,7 @@ impl BaseSnapshot {
         drop(permit);
 
         let mut state = self.state.lock().await;
+        // Every outcome but a new image leaves the snapshot unusable, so that a later start tries again.
         state.image = Image::Unusable;
         match outcome {
             Ok(Some(image)) => state.image = Image::Ready(image),

@@ -1,4 +1,5 @@
-//! The data dir: where it is, what it holds, and the lock that gives it to one server. `docs/server.md` lists its files.
+//! The data dir: where it is, what it holds, and the lock that gives it to one server. `docs/server.md` lists its
+//! files.
 
 use std::fs::{self, DirBuilder, File, TryLockError};
 use std::io::{self, Write};
@@ -101,7 +102,8 @@ impl DataDir {
         Ok(SocketPath { path: format!("/proc/self/fd/{}/control.sock", folder.as_raw_fd()).into(), _folder: folder })
     }
 
-    /// Locks the data dir for this process, and creates it if it is new.
+    /// Locks the data dir for this process. If it is new, it is created with its folders and this host's id. This also
+    /// changes `self` to the canonical path.
     pub fn claim(&mut self) -> anyhow::Result<Claim> {
         let cannot_use = format!("cannot use {} as the data dir; choose another with --data-dir", self.0.display());
         make_private_folder(&self.0).context(cannot_use.clone())?;
@@ -138,6 +140,7 @@ impl DataDir {
     }
 }
 
+/// Returns whether a server has ever started on `folder`.
 pub fn is_data_dir(folder: &Path) -> bool {
     folder.join(NODE_ID).exists() && DataDir(folder.into()).api_key().exists()
 }
@@ -147,7 +150,8 @@ pub fn home(variable: &str) -> anyhow::Result<PathBuf> {
     std::env::home_dir().with_context(|| format!("this account has no home folder; set {variable}"))
 }
 
-/// Creates a folder and its parents, which only this account can enter.
+/// Creates a folder and its missing parents, so that only this account can enter them. A folder that exists keeps its
+/// mode.
 pub fn make_private_folder(path: &Path) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path)
 }
@@ -165,6 +169,7 @@ pub fn read_or_create(path: &Path, make: impl FnOnce() -> String) -> io::Result<
     match fs::read(path) {
         // An operator may have put the file back with an editor that adds a byte order mark.
         Ok(bytes) => match encoding_rs::UTF_8.decode(&bytes) {
+            // The third part says whether any byte was malformed.
             (text, _, false) => Ok(text.trim().into()),
             (_, _, true) => Err(io::Error::new(io::ErrorKind::InvalidData, format!("{} is not UTF-8", path.display()))),
         },

@@ -1,6 +1,7 @@
 //! Tunes glibc's allocator, so that the server holds little more memory than it uses.
 //!
-//! A deploy needs megabytes for a moment. By default, glibc would keep those for every thread that has ever run a deploy.
+//! A deploy needs megabytes for a moment. By default, glibc would keep those for every thread that has ever run a
+//! deploy.
 
 /// Makes each buffer of 1 MiB or more come straight from the kernel, and go straight back when it is freed.
 pub fn keep_small() {

@@ -82,7 +82,8 @@ pub struct Invoked<R> {
 }
 
 /// Returns the response headers that tell a session's caller that state was lost, and marks the loss as reported. Call
-/// this only if the headers will reach the caller. A restart is reported only with an answer from the restarted program.
+/// this only if the headers will reach the caller. A restart is reported only with an answer from the restarted
+/// program.
 pub fn take_recovery_headers(session: &SandboxHandle, has_answered: bool) -> Vec<(&'static str, String)> {
     let mut headers = Vec::new();
     if has_answered && session.take_restarted() {
@@ -104,12 +105,14 @@ impl Invoker {
         Self { services, sandboxes }
     }
 
+    /// Leases a sandbox and sends the request. A request that never arrived is tried up to [`MAX_TRIES`] times.
     pub async fn invoke<E: Exchange>(&self, call: Call<'_>, mut exchange: E) -> Invoked<E::Response> {
         let mut tries = 1;
         loop {
+            let is_retry = tries > 1;
             let leased = match call.session {
                 Some(session) => self.lease_session(session).await,
-                None => self.lease_pooled(call, tries > 1).await,
+                None => self.lease_pooled(call, is_retry).await,
             };
             let (lease, version) = match leased {
                 Ok(leased) => leased,
@@ -137,7 +140,8 @@ impl Invoker {
         }
     }
 
-    /// Waits for a sandbox of the function's pool. A retry goes to the front of the queue, as it has waited once already.
+    /// Waits for a sandbox of the function's pool. A retry goes to the front of the queue, as it has waited once
+    /// already.
     async fn lease_pooled(&self, call: Call<'_>, is_retry: bool) -> Result<(Lease, Arc<Version>)> {
         let function = call.function;
         let timeout = {
@@ -172,7 +176,8 @@ impl Invoker {
         let version = self.version_of(session).await?;
         let slot = session.slot(&version.record.settings, lease_timeout(&version)).await?;
         let guard = session.enter().await?;
-        let lease = Lease::of_kept(guard.sandbox.clone(), guard.start, None, (guard, slot));
+        let other_port = None;
+        let lease = Lease::of_kept(guard.sandbox.clone(), guard.start, other_port, (guard, slot));
         // The session may have been upgraded during the wait.
         Ok((lease, self.version_of(session).await?))
     }
@@ -186,7 +191,8 @@ fn lease_timeout(version: &Version) -> Duration {
     version.record.settings.timeout().max(MIN_LEASE_TIMEOUT)
 }
 
-/// The caller may be a stranger, so the result never quotes the program's output. That stays in the function's log.
+/// Says why a request got no sandbox. The caller may be a stranger, so the result never quotes the program's output.
+/// That stays in the function's log.
 fn explain_lease_error(error: LeaseError, is_trusted: bool) -> Error {
     match error {
         LeaseError::QueueFull => Code::Overloaded

@@ -73,7 +73,8 @@ impl Keys {
         Ok(keys)
     }
 
-    /// Reads the keys from the database again. Call this when another host has changed some.
+    /// Reads the keys from the database again, and in a cluster also updates the file with the operator's key. Call
+    /// this when another host has changed some.
     pub(crate) async fn reload(&self) -> Result<()> {
         self.refill_cache().await?;
         if let Some(secrets) = &self.cluster_secrets {
@@ -150,7 +151,7 @@ impl Keys {
     }
 
     /// Revokes a key. Once this returns, this host admits no request with it. In a cluster, revoking the operator's key
-    /// replaces it with a new one.
+    /// replaces it with a new one. On a host that runs alone, that key cannot be revoked.
     pub async fn revoke(&self, org: &str, id: &str) -> Result<()> {
         let Some(record) = self.list(org).await?.into_iter().find(|record| record.id == id) else {
             return Err(Code::NotFound.because(format!(

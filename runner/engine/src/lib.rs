@@ -1,6 +1,6 @@
 //! Everything that a Hearth server does, apart from speaking HTTP. [`Engine`] is the way in.
 //!
-//! Each module imports only from the rows below its own:
+//! Each module imports only from the rows below its own, except that the tools in the last row also use each other:
 //!
 //! | Modules | Their job |
 //! |---|---|
@@ -14,7 +14,7 @@
 //! | `egress`, `setup`, `keys` | Connects sandboxes to the gateway; finds the runtime's programs; checks API keys. |
 //! | `cluster`, `secrets`, `storage` | Tracks the other hosts; holds secrets; stores snapshots and layers. |
 //! | `orgs`, `telemetry` | Holds each org's settings; writes logs, metrics and traces. |
-//! | `error`, `tasks`, `net` and others | Small tools that all of the above use. |
+//! | `allowance`, `data_dir`, `error`, `failpoint`, `heap`, `net`, `tasks` | Provide small tools for all the rest. |
 
 mod allowance;
 mod base_snapshot;

@@ -126,7 +126,8 @@ impl Orgs {
         }
     }
 
-    /// Changes an org's settings. This is not cancel safe: the database could be changed while the copy in memory is not.
+    /// Changes an org's settings. This is not cancel safe: the database could be changed while the copy in memory is
+    /// not.
     pub(crate) async fn change(&self, org: &str, change: impl FnOnce(&mut OrgSettings)) -> Result<()> {
         let _guard = self.update_lock.lock().await;
         let settings = self.db.change_org_settings(org, change).await?;

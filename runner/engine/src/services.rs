@@ -1,4 +1,5 @@
-//! The parts of the server that functions, kept sandboxes and builds all stand on, and the quota checks that they share.
+//! The parts of the server that functions, kept sandboxes and builds all stand on, and the quota checks that they
+//! share.
 //!
 //! This is private to the engine. A module that needs only one or two of these parts is given just those.
 
@@ -90,8 +91,8 @@ impl Services {
         }
     }
 
-    /// Waits until the org's quota and the host's memory have room for a sandbox that belongs to no pool. `estimate` is
-    /// the memory that the sandbox is likely to use, if that is known.
+    /// Reserves memory for a sandbox that belongs to no pool. It waits up to [`MEMORY_TIMEOUT`] for the org's quota and
+    /// the host's budget to allow that. `estimate` is the memory that the sandbox is likely to use, if that is known.
     pub async fn reserve_memory(&self, claim: QuotaCharge, estimate: Option<u64>) -> Result<Arc<MemoryLease>> {
         let org = claim.org.clone();
         self.check_fits_quota(&org, claim.memory)?;

@@ -52,6 +52,7 @@ impl<'a> Unpacker<'a> {
             files: HashMap::new(),
             symlinks: HashMap::new(),
         };
+        // The empty path is `target` itself.
         unpacker.make_folders(Path::new(""))?;
         Ok(unpacker)
     }
@@ -140,6 +141,7 @@ impl<'a> Unpacker<'a> {
         Ok(())
     }
 
+    /// Writes a regular file. In a function's code, a program is made executable, and a script is repaired.
     fn add_file(
         &mut self,
         path: PathBuf,

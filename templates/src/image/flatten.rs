@@ -34,6 +34,7 @@ pub fn flatten(layers: &[(PathBuf, Option<String>)], scratch: &Path, architectur
     Ok(root)
 }
 
+/// Adds the entries of the layer in `file` to `tree`, and checks the layer against `digest` if there is one.
 fn apply_layer(tree: &mut Tree, index: usize, file: &Path, digest: Option<&str>) -> io::Result<()> {
     let unreadable =
         |_| io::Error::other("it holds something that is not a whole tar, plain or packed with gzip, xz or zstd");
@@ -56,10 +57,11 @@ fn apply_layer(tree: &mut Tree, index: usize, file: &Path, digest: Option<&str>)
 /// Opens a file that is plain, or compressed with gzip, zstd or xz.
 fn open_decompressed(path: &Path) -> io::Result<Box<dyn Read>> {
     let mut file = BufReader::with_capacity(1 << 16, File::open(path)?);
+    let allow_multiple_streams = true;
     Ok(match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
-        [0xfd, b'7', b'z', b'X', b'Z', ..] => Box::new(lzma_rust2::XzReader::new(file, true)),
+        [0xfd, b'7', b'z', b'X', b'Z', ..] => Box::new(lzma_rust2::XzReader::new(file, allow_multiple_streams)),
         _ => Box::new(file),
     })
 }

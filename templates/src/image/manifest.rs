@@ -20,7 +20,9 @@ pub fn parse_document<T: DeserializeOwned>(bytes: &[u8], kind: &str) -> io::Resu
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Descriptor {
+    /// This is a file's path in Docker's older archives, and is empty if the document lacks the reference.
     pub digest: String,
+    /// This is 0 in Docker's older archives, which state no sizes.
     pub size: u64,
     pub platform: Option<Platform>,
 }

@@ -110,7 +110,8 @@ impl Tree {
         self.resolve(Path::new(path)).is_ok_and(|resolved| self.nodes.contains_key(&resolved))
     }
 
-    /// Returns the first `N` bytes of the file that `path` leads to, or `None` if there is no file of that length.
+    /// Returns the first `N` bytes of the file that `path` leads to, or `None` if there is no such file or it is
+    /// shorter.
     pub fn read_start<const N: usize>(&self, path: &str) -> io::Result<Option<[u8; N]>> {
         match self.nodes.get(&self.resolve(Path::new(path))?) {
             Some(Node { kind: NodeKind::File(file), .. }) if file.size >= N as u64 => {

@@ -30,6 +30,7 @@ pub struct Declared<'a> {
     pub handler: Option<&'a str>,
     /// The user's own build steps. They replace the automatic install of the project's dependencies.
     pub build: Option<&'a [String]>,
+    /// Whether the function's protocol is HTTP. Only then is a Python web app looked for.
     pub is_http: bool,
 }
 
@@ -106,7 +107,8 @@ fn explicit_command(
     Ok(package.and_then(|package| package.command(folder)))
 }
 
-/// Returns the command of the `web:` line in `Procfile`, or `None` if there is no such file.
+/// Returns the command of the `web:` line in `Procfile`, or `None` if there is no such file. A `Procfile` that lacks
+/// the line is an error.
 fn procfile_command(folder: Folder<'_>) -> Result<Option<CommandLine>, ConfigError> {
     folder.refuse_misnamed("Procfile")?;
     let Some(procfile) = folder.read("Procfile")? else { return Ok(None) };

@@ -50,7 +50,8 @@ impl Folder<'_> {
         self.read(name).ok().flatten().map(|text| text.content)
     }
 
-    /// Reads a file that is no larger than `limit`. Returns `None` if it does not exist.
+    /// Reads a file that is no larger than `limit`. Returns `None` if it does not exist, and fails for a link or a
+    /// folder.
     pub fn read_up_to(&self, name: &str, limit: SizeLimit) -> Result<Option<Text>, ConfigError> {
         let path = self.path.join(name);
         let label = self.label.join(name).display().to_string();

@@ -66,7 +66,7 @@ fn python_module_path(handler: &str) -> String {
 }
 
 /// Returns the module's path as Node reads a handler's name: the first dot after the folders ends the file's name, so
-/// `a/b.c.run` is in `a/b`.
+/// `a/b.c.run` is in `a/b`. The result is empty if there is no such dot.
 fn node_module_path(handler: &str) -> &str {
     let last_slash = handler.rfind('/').unwrap_or(0);
     match handler[last_slash..].find('.') {

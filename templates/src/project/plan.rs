@@ -16,6 +16,7 @@ pub struct Plan {
     pub path_folders: Vec<&'static str>,
     /// Variables for the running function. The build does not see them.
     pub env: BTreeMap<String, String>,
+    /// Whether the build installs `node_modules`, so that the project's own need not be uploaded.
     pub installs_node_modules: bool,
 }
 

@@ -79,7 +79,7 @@ impl Text {
         Self::read_up_to(path, &label, limit)?.ok_or_else(|| ConfigError(format!("{label} does not exist")))
     }
 
-    /// Decodes UTF-8, or UTF-16 with a byte order mark, which PowerShell writes.
+    /// Decodes UTF-8, or UTF-16 with a byte order mark, which PowerShell writes. Each line ending becomes `\n`.
     pub fn decode(bytes: &[u8], label: &str) -> Result<Self, ConfigError> {
         let (decoded, _encoding, is_malformed) = encoding_rs::UTF_8.decode(bytes);
 

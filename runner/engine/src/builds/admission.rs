@@ -18,8 +18,8 @@ const USUAL_MEMORY: u64 = 2 << 30;
 /// The least memory with which a sandbox starts.
 const MIN_MEMORY: u64 = 64 << 20;
 const QUEUE_TIMEOUT: Duration = Duration::from_secs(3600);
-/// Builds of built-in templates count against this name, which no org can have. Any org may need such a template, so its
-/// build must not depend on another org's share.
+/// Builds of built-in templates count against this name, which no org can have. Any org may need such a template, so
+/// its build must not depend on another org's share.
 const BUILTIN_ACCOUNT: &str = "_builtin";
 
 /// A build's slot and its memory. Both are given back when this is dropped.
@@ -55,7 +55,8 @@ pub(super) async fn wait_for_slot(slots: &FairSemaphore, org: &str, build_log: &
         .map_err(|_| Code::Overloaded.because("other builds have taken an hour; try again"))
 }
 
-/// Returns the memory limit for a build. `quota` is the org's `memory` quota, and `budget` is the host's `limits.memory`.
+/// Returns the memory limit for a build. `quota` is the org's `memory` quota, and `budget` is the host's
+/// `limits.memory`.
 fn memory_limit(product: Product, quota: Option<u64>, budget: u64) -> u64 {
     let quota = quota.unwrap_or(u64::MAX);
     let needed = match product {

@@ -22,6 +22,8 @@ pub fn image_key(image: &Image) -> String {
 }
 
 impl Builds {
+    /// Returns the release that `base` names: a template's, the one that the client has uploaded, or an image that the
+    /// server pulls.
     pub(crate) async fn source(
         self: &Arc<Self>,
         org: &str,
@@ -53,6 +55,7 @@ impl Builds {
         }
     }
 
+    /// Downloads an image and makes a release of it, unless the org has one with the same digest already.
     async fn pull_image(&self, org: &str, reference: &str, build_log: &BuildLog) -> Result<Release> {
         let cannot_use = |error| Code::Invalid.because(format!("cannot use the image {reference}: {error}"));
         let image = Image::in_registry(reference, own_architecture()).await.map_err(cannot_use)?;

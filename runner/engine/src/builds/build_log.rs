@@ -15,7 +15,8 @@ impl BuildLog {
         Self { listener, is_lossy: false }
     }
 
-    /// Returns a log that never waits. Other orgs may be waiting for the same build, so one slow client must not hold it up.
+    /// Returns a log that never waits. Other orgs may be waiting for the same build, so one slow client must not hold
+    /// it up.
     pub fn lossy(&self) -> Self {
         Self { is_lossy: true, ..self.clone() }
     }
@@ -28,7 +29,7 @@ impl BuildLog {
         }
     }
 
-    /// Sends a line if the listener has room for it. This is for code that cannot wait.
+    /// Sends a line unless the listener's channel is full. This is for code that cannot wait.
     pub fn try_say(&self, line: &str) {
         if let Some(listener) = &self.listener {
             let _ = listener.try_send(line.into());

@@ -51,6 +51,7 @@ impl Builds {
         self.services.tasks.run_detached(Box::pin(build)).await
     }
 
+    /// Does the work of [`Self::build_builtin`]. A parent that is missing is built first, but none is ever rebuilt.
     async fn find_or_build_builtin(&self, name: &str, rebuild: bool, build_log: &BuildLog) -> Result<Release> {
         let db = &self.services.db;
         if !rebuild && let Some(release) = db.tagged(DEFAULT_ORG, name, "latest").await? {
@@ -67,7 +68,8 @@ impl Builds {
             build_log.say("building the template base; this takes about a minute").await;
             return install::copy_base(&self.cache, db, &self.services.storage, rebuild).await.map_err(cannot_build);
         };
-        let parent = Box::pin(self.find_or_build_builtin(&parent.name, false, build_log)).await?;
+        let rebuild_parent = false;
+        let parent = Box::pin(self.find_or_build_builtin(&parent.name, rebuild_parent, build_log)).await?;
         let job = Job { product: Product::Builtin, ..self.job_for_recipe(DEFAULT_ORG, &recipe, &parent).await? };
         let cache_key = key(&(&parent.id, recipe_text));
         let folder = self.copy_or_build_layer(name, &cache_key, &job, rebuild, build_log).await?;
@@ -78,7 +80,8 @@ impl Builds {
         Ok(release)
     }
 
-    /// Returns a folder with the tar of a built-in template's layer, which comes from the cache folder if it is there.
+    /// Returns a folder with the tar of a built-in template's layer, which comes from the cache folder if it is there
+    /// and `rebuild` is not set. A layer that is built is also copied to the cache folder.
     async fn copy_or_build_layer(
         &self,
         name: &str,
@@ -98,7 +101,8 @@ impl Builds {
 
         build_log.say(format!("building the template {name}, once; this takes some minutes")).await;
         let options = BuildOptions { build_log: build_log.clone(), ..BuildOptions::default() };
-        let folder = self.make_layer(job, &[], &options).await?;
+        let no_step_keys = &[];
+        let folder = self.make_layer(job, no_step_keys, &options).await?;
         let cache = self.cache.clone();
         let tar = folder.join(ARCHIVE);
         if let Err(error) = blocking(move || cache.copy_in(&tar, cached_tar)).await {

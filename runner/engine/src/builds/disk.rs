@@ -30,11 +30,14 @@ pub struct DiskRoom {
 }
 
 impl DiskRoom {
+    /// No limit. Its `explanation` is empty, as it is never shown.
     pub(super) const UNLIMITED: Self = Self { bytes: u64::MAX, explanation: "" };
 
-    /// `held` is the size of the org's releases, `free` is what is left of the disk, and `quota` is the org's `storage`.
+    /// Works out the limit. `held` is the size of the org's releases, `free` is what is left of the disk, and `quota`
+    /// is the org's `storage`.
     fn of(org: &str, held: u64, free: u64, quota: Option<u64>) -> Self {
-        // An org never comes to hold more than it leaves free. The operator's org only has to leave half of what is free.
+        // An org never comes to hold more than it leaves free. The operator's org only has to leave half of what is
+        // free.
         let left_of_share = if org == DEFAULT_ORG { free / 2 } else { free.saturating_sub(held) / 2 };
         let left_of_quota = quota.map(|quota| quota.saturating_mul(QUOTA_FACTOR).saturating_sub(held));
         match left_of_quota {
@@ -51,7 +54,7 @@ impl DiskRoom {
         }
     }
 
-    /// Returns the bounds for unpacking an archive into this room.
+    /// Returns the bounds for unpacking an archive within this limit.
     pub(super) fn bounds(self) -> Bounds {
         Bounds {
             bytes: ROOT_BOUNDS.bytes.min(self.bytes),
@@ -59,7 +62,7 @@ impl DiskRoom {
         }
     }
 
-    /// If an archive was too large because of this room, adds the room's size and explanation to the error.
+    /// If an archive was too large because of this limit, adds the limit's size and explanation to the error.
     pub(super) fn explain(self, error: Error) -> Error {
         if error.code() != Code::TooLarge || self.bytes >= ROOT_BOUNDS.bytes {
             return error;
@@ -73,8 +76,8 @@ impl DiskRoom {
 }
 
 impl Builds {
-    /// Returns the room for the org's next release. If that is less than the org holds already, then the releases which
-    /// only the build cache keeps are deleted first.
+    /// Returns the size limit for the org's next release. If that is less than the org holds already, then the releases
+    /// which only the build cache keeps are deleted first.
     pub async fn disk_room(&self, org: &str) -> Result<DiskRoom> {
         let (held, room) = self.measure_disk(org).await?;
         if held <= room.bytes {
@@ -87,7 +90,7 @@ impl Builds {
         Ok(room)
     }
 
-    /// Returns the size of the org's releases, and the room for its next.
+    /// Returns the size of the org's releases, and the size limit for its next one.
     async fn measure_disk(&self, org: &str) -> Result<(u64, DiskRoom)> {
         let held = self.services.db.release_bytes(org).await?.unsigned_abs();
         let quota = self.services.orgs.quotas(org).storage;

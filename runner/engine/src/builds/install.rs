@@ -82,11 +82,13 @@ pub async fn base(cache: &CacheDir, db: &Db, storage: &Storage) -> anyhow::Resul
             Err(error) => tracing::warn!("the data dir's base template cannot be used, and is copied again: {error}"),
         }
     }
-    copy_base(cache, db, storage, false).await?;
+    let rebuild = false;
+    copy_base(cache, db, storage, rebuild).await?;
     Ok(())
 }
 
-/// Copies the `base` template from the cache folder. It is first built there if it is missing, or with `rebuild`.
+/// Copies the `base` template from the cache folder, and tags the copy as `latest`. It is first built there if it is
+/// missing, or with `rebuild`.
 pub(super) async fn copy_base(cache: &CacheDir, db: &Db, storage: &Storage, rebuild: bool) -> anyhow::Result<Release> {
     let cache = cache.clone();
     let folder = storage.scratch_folder()?;

@@ -43,7 +43,7 @@ pub struct Builds {
     cache: CacheDir,
     build_slots: FairSemaphore,
     recipe_slots: FairSemaphore,
-    /// An org adds only one release at a time. Otherwise each would be offered the same free room on the disk.
+    /// An org adds only one release at a time. Otherwise each would be offered the same free space on the disk.
     unpack_slots: FairSemaphore,
     /// Held while a built-in template is built, so that callers who want it at the same time share one build.
     building_builtin: Mutex<()>,

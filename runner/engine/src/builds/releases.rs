@@ -45,6 +45,7 @@ impl Builds {
         self.add_release_within(room, spec, folder).await
     }
 
+    /// Runs [`store_release`] in a task of its own, which makes it cancel safe.
     pub(super) async fn add_release_within(
         &self,
         room: DiskRoom,
@@ -78,7 +79,8 @@ pub(super) async fn store_release(
     Ok(db.release(&new.id).await?.ok_or(sqlx::Error::RowNotFound)?)
 }
 
-/// The tar is unpacked before it is stored, so that there is never a release which cannot be used.
+/// Unpacks the tar, stores it and records the release. The unpacking comes first, so that there is never a release
+/// which cannot be used.
 async fn unpack_and_commit(db: &Db, storage: &Storage, new: &NewRelease, folder: &Path, room: DiskRoom) -> Result<()> {
     let unpack = async || storage.make_layer(folder, archive::Content::Root, room.bounds()).await;
     let layer = storage.layers.get_release(&new.id, unpack).await.map_err(|error| room.explain(error))?;

@@ -48,8 +48,8 @@ impl Builds {
         self.add_release(&job.org, &result_key, job.parent, job.defaults, folder).await
     }
 
-    /// Runs the job's steps, and returns a folder with the tar of the new layer. If there are `step_keys`, then the state
-    /// after each step is cached under its key.
+    /// Runs the job's steps, and returns a folder with the tar of the new layer. If there are `step_keys`, then the
+    /// state after each step is cached under its key.
     pub(super) async fn make_layer(&self, job: &Job, step_keys: &[String], options: &BuildOptions) -> Result<Scratch> {
         let build_log = &options.build_log;
         let admission = self.admit(job, build_log).await?;
@@ -178,6 +178,7 @@ impl Builds {
         Ok(folder)
     }
 
+    /// Returns a folder with the layer's tar, which is made of the sandbox's saved files.
     async fn convert_to_tar(&self, saved: Arc<Scratch>, app_owner: Option<u32>) -> Result<Scratch> {
         let folder = self.services.storage.scratch_folder()?;
         blocking(move || {

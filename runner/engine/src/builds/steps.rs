@@ -85,7 +85,7 @@ impl StepRunner<'_> {
         Ok(())
     }
 
-    /// Fails if the release names a `user` that the steps have not created.
+    /// Fails if the release names a `user` that does not exist once the steps have run.
     pub async fn check_user_exists(&self) -> Result<()> {
         let Some(user) = self.job.defaults.user.clone() else { return Ok(()) };
         let program = Program { argv: vec!["true".into()], env: BTreeMap::new(), dir: "/".into(), user };
@@ -137,8 +137,9 @@ impl StepRunner<'_> {
                 Event::Dropped(_) => {}
                 Event::Ended(ending) => exit = Some(ending.exit),
             }
+            let has_ended = exit.is_some();
             for output in &mut pending {
-                for line in take_lines(output, exit.is_some()) {
+                for line in take_lines(output, has_ended) {
                     if last_lines.len() == QUOTED_LINES {
                         last_lines.pop_front();
                     }
@@ -152,6 +153,7 @@ impl StepRunner<'_> {
         }
     }
 
+    /// Turns a failure of the sandbox into an error for the user. If the sandbox broke, it is asked for the cause.
     async fn explain(&self, error: WorkError) -> Error {
         Code::FunctionFailed.because(match error {
             WorkError::Refused(Refusal::DiskFull) => format!("a build may write {}", format_size(BUILD_DISK_BYTES)),
@@ -165,8 +167,9 @@ impl StepRunner<'_> {
     }
 }
 
-/// Removes the finished lines from `output`, and returns those that are not empty. An unfinished line is taken too if it
-/// is overlong or the program `has_ended`. A carriage return ends a line, so each redrawing of a progress bar is one.
+/// Removes the finished lines from `output`, and returns those that are not empty. An unfinished line is taken too if
+/// it is overlong or the program `has_ended`. A carriage return ends a line, so each redrawing of a progress bar is
+/// one.
 fn take_lines(output: &mut Vec<u8>, has_ended: bool) -> Vec<String> {
     let is_line_end = |byte: &u8| b"\r\n".contains(byte);
     let finished_bytes = output.iter().rposition(is_line_end).map_or(0, |index| index + 1);

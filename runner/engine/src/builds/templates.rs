@@ -27,7 +27,8 @@ impl Builds {
             return Ok(release);
         }
         if is_builtin(&wanted.name) && wanted.tag() == "latest" {
-            return self.build_builtin(&wanted.name, false, build_log).await;
+            let rebuild = false;
+            return self.build_builtin(&wanted.name, rebuild, build_log).await;
         }
         Err(not_found(wanted, &db.tags(owner).await?))
     }
@@ -57,6 +58,7 @@ impl Builds {
         Ok(())
     }
 
+    /// Fails if `target` is a built-in template, or would be one tag more than the org may have.
     pub(super) async fn check_can_tag(&self, org: &str, target: &TemplateRef) -> Result<()> {
         refuse_if_builtin(target)?;
         let tags = self.services.db.tags(org).await?;
@@ -68,7 +70,8 @@ impl Builds {
         Ok(())
     }
 
-    /// Removes one tag of a template, or all of its tags if `target` names none.
+    /// Removes one tag of a template, or all of its tags if `target` names none. It fails if that would take the last
+    /// tag from a release that is in use.
     pub(crate) async fn remove(self: &Arc<Self>, org: &str, target: &TemplateRef) -> Result<()> {
         refuse_if_builtin(target)?;
         let db = &self.services.db;
@@ -79,6 +82,7 @@ impl Builds {
             return Err(not_found(target, &tags));
         }
 
+        // An empty tag stands for all of the template's tags.
         let users = db.untag(org, &target.name, target.tag.as_deref().unwrap_or_default()).await?;
         if !users.is_empty() {
             let has_functions = users.iter().any(|user| user.contains("function"));

@@ -55,8 +55,8 @@ impl Cluster {
 
     /// Makes this server the only one that can renew the lease of this host's id.
     ///
-    /// If the last server with this id used this very data dir, it must be dead, and this succeeds at once. Otherwise it
-    /// may still be running, so this waits for its lease to expire.
+    /// If the last server with this id used this very data dir, it must be dead, and this succeeds at once. Otherwise
+    /// it may still be running, so this waits for its lease to expire.
     async fn claim_node_id(&self, connection: &mut LeaseConnection, data_dir_id: &str) -> anyhow::Result<()> {
         let deadline = Instant::now() + self.settings.lease + MAX_RENEW_INTERVAL;
         while !connection.register(&self.node, data_dir_id).await? {
@@ -176,7 +176,8 @@ impl Heartbeat {
         Ok(())
     }
 
-    /// Renews the lease, and publishes this host's phase and report. A host that has stopped gives its lease up instead.
+    /// Renews the lease, and publishes this host's phase and report. A host that has stopped gives its lease up
+    /// instead.
     async fn renew(&mut self, connection: &mut LeaseConnection) -> anyhow::Result<()> {
         let cluster = &self.cluster;
         if let Some(fill_report) = cluster.report_filler.get() {
@@ -202,12 +203,14 @@ impl Heartbeat {
         if had_lapsed {
             *cluster.lease_held_since.lock() = Instant::now();
         }
+        // The database answers again, so this undoes the `disconnect` that follows a lapse. Otherwise it does nothing.
         self.db.reconnect();
         Ok(())
     }
 }
 
-/// Returns for how much of a lease this host serves. The rest is a margin for clocks that run at different rates.
+/// Returns the part of a lease during which this host serves. The rest is a margin for clocks that run at different
+/// rates.
 fn usable_part(lease: Duration) -> Duration {
     // A test overruns the lease on purpose, to show that it would notice a sandbox with two owners.
     if failpoint::replacement("no-fencing").is_some() { lease * 1000 } else { lease * 2 / 3 }

@@ -54,8 +54,8 @@ impl HostLease {
 
     /// Returns whether this host may serve its kept sandboxes now.
     pub fn is_held(&self) -> bool {
-        // `extend_to` counts a lapse before it moves the expiry. Reading in the opposite order ensures that a new expiry
-        // is never seen without the lapse that came before it.
+        // `extend_to` counts a lapse before it moves the expiry. Reading in the opposite order ensures that a new
+        // expiry is never seen without the lapse that came before it.
         uptime_millis() < self.expires_at.load(SeqCst)
             && self.lapses.load(SeqCst) == self.reconciled_lapses.load(SeqCst)
     }

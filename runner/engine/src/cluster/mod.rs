@@ -4,7 +4,7 @@
 //!
 //! | Module | Its job |
 //! |---|---|
-//! | `host_lease` | Says whether this host may serve its kept sandboxes, and explains why no two hosts serve the same one. |
+//! | `host_lease` | Says whether this host may serve its kept sandboxes, and why no two hosts serve the same one. |
 //! | `heartbeat` | Joins the cluster, renews the lease, and keeps the [`ClusterView`] up to date. |
 //! | `notifications` | Sends and receives PostgreSQL notifications, so that hosts need not wait for their next poll. |
 //! | `placement` | Chooses another host for work that this host cannot take. |
@@ -109,8 +109,8 @@ impl Cluster {
         self.phase.send_replace(Phase::Stopping);
     }
 
-    /// Gives up the lease, so that other hosts can at once take over what this host still owns. Call this only when none
-    /// of its sandboxes is running.
+    /// Gives up the lease, so that other hosts can at once take over what this host still owns. Call this only when
+    /// none of its sandboxes is running.
     pub(crate) async fn leave(&self) {
         self.phase.send_replace(Phase::Stopped);
         // If the database does not answer, the lease expires by itself, so a longer wait would gain nothing.

@@ -11,7 +11,8 @@ use tokio::time::{sleep, timeout};
 
 use super::Cluster;
 
-/// A connection that has been cut off is just silent. So the listener reconnects after this long without a notification.
+/// A connection that has been cut off is just silent. So the listener reconnects after this long without a
+/// notification.
 const MAX_SILENCE: Duration = Duration::from_secs(60);
 const DELAY_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// Notices are sent in batches this far apart, which limits the queries that a busy queue causes.

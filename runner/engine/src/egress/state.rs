@@ -94,6 +94,7 @@ impl Egress {
         self.function_rules.read().get(function).cloned()
     }
 
+    /// Replaces the function's rules, and cuts the open connections that they forbid.
     pub(super) fn set_function_rules(&self, function: &FunctionKey, rules: Arc<Rules>) {
         self.function_rules.write().insert(function.clone(), rules);
         self.recheck_connections();
@@ -112,7 +113,8 @@ impl Egress {
     }
 
     /// Sets a kept sandbox's egress rules. Call this before the sandbox runs any of its user's code, and again after
-    /// each change of its settings. A blocked sandbox stays blocked.
+    /// each change of its settings. A change cuts the open connections that the new rules forbid. A blocked sandbox
+    /// stays blocked.
     pub fn set_sandbox(&self, id: &str, settings: &SandboxSettings) {
         let rules = Arc::new(settings.rules.clone());
         let session = settings.first_session.clone();

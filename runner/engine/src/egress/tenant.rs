@@ -131,7 +131,8 @@ impl Tenant for SandboxTenant {
         let EgressContext { egress, org, purpose } = &*self.context;
         let outcome = decision.outcome.name();
         let Purpose::Version(VersionEgress { function, number, telemetry, .. }) = purpose else {
-            egress.decision_counts.with_label_values(&[org, "", outcome]).inc();
+            let no_function = "";
+            egress.decision_counts.with_label_values(&[org, no_function, outcome]).inc();
             egress.org_log(org).write_decision(NO_VERSION, &self.sandbox, decision);
             return;
         };

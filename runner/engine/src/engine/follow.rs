@@ -10,14 +10,15 @@ use super::Engine;
 use crate::cluster::Cluster;
 use crate::error::Result;
 
-/// After this many lease periods, all sandboxes of a lost host are taken over. Until then only those that a request asks
-/// for are, because the host may still come back to the rest.
+/// After this many lease periods, all sandboxes of a lost host are taken over. Until then only those that a request
+/// asks for are, because the host may still come back to the rest.
 const ORPHANED_AFTER_LEASES: i64 = 20;
 const ORPHANS_AT_ONCE: i64 = 200;
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 const DRAIN_AGAIN_AFTER: Duration = Duration::from_millis(500);
 
 impl Engine {
+    /// Runs all the loops of this module. Never returns.
     pub(super) async fn follow_cluster(&self, cluster: &Cluster) {
         tokio::join!(
             self.reload_changed_topics(cluster),
@@ -49,6 +50,7 @@ impl Engine {
         }
     }
 
+    /// Reloads what this host caches of one topic.
     async fn reload(&self, topic: &str) -> Result<()> {
         let services = &self.services;
         match topic {
@@ -138,6 +140,7 @@ impl Engine {
         loop {
             sleep(SWEEP_EVERY).await;
             let nodes: Vec<_> = cluster.view.borrow().nodes.values().cloned().collect();
+            // Every host sees the same order, so they agree on the one that cleans up.
             let is_first_host = nodes.iter().find(|node| node.takes_work()).is_some_and(|node| node.id == cluster.node);
             for node in &nodes {
                 if !node.is_alive() && cluster.may_take_from(&node.id) && !cluster.is_draining() {

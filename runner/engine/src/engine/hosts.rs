@@ -97,6 +97,7 @@ impl Engine {
         Ok(listed)
     }
 
+    /// Returns a record for a host that runs alone. Such a host has no lease, and no address for other hosts.
     fn lone_node(&self) -> NodeRecord {
         let id = self.services.db.node.clone();
         let mut report = own_report(None, String::new());

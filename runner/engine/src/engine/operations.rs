@@ -48,7 +48,8 @@ impl Engine {
         self.services.storage.upload_folder(org)
     }
 
-    /// Returns an empty folder in which to save an uploaded image or root file system.
+    /// Returns an empty folder in which to save an uploaded image or root file system. It first waits for the org's
+    /// previous such upload.
     pub async fn source_folder(&self, org: &str) -> Result<Scratch> {
         self.services.storage.source_folder(org).await
     }
@@ -87,7 +88,7 @@ impl Engine {
         Ok(release)
     }
 
-    /// Builds a built-in template again.
+    /// Returns a built-in template's release. It is built again only with `options.no_cache`, or if it has none yet.
     pub async fn rebuild_builtin_template(&self, name: &str, options: &BuildOptions) -> Result<Release> {
         let release = self.builds.build_builtin(name, options.no_cache, &options.build_log).await?;
         self.sandboxes.forget_untagged_templates().await?;
@@ -133,7 +134,8 @@ impl Engine {
     }
 
     /// Returns the log that holds the gateway's decisions about a kept sandbox. That is its function's log if it is a
-    /// session, and otherwise the log that the org's other sandboxes share.
+    /// session, and otherwise the log that the org's other sandboxes share. Without a `sandbox`, it is that shared log
+    /// too.
     pub async fn egress_log(&self, org: &str, sandbox: Option<&str>) -> Result<Arc<Log>> {
         if let Some(id) = sandbox
             && let Some(record) = self.services.db.sandbox(id).await?

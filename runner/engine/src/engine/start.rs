@@ -34,8 +34,8 @@ use crate::triggers::Triggers;
 const MAX_REBUILDS: usize = 8;
 
 impl Engine {
-    /// Returns once a sandbox can run. If the future is dropped before that, the next start clears up or adopts whatever
-    /// this one had.
+    /// Starts the engine, and returns once a sandbox can run. If the future is dropped before that, the next start
+    /// clears up or adopts whatever this one had.
     ///
     /// `node` is this host's id. `own_addresses` are the server's listeners, which no sandbox may reach. In a cluster,
     /// `serve_hosts` is called once, to serve the other hosts' requests on the given listener.
@@ -58,6 +58,7 @@ impl Engine {
 
         settings.gateway.policy.listeners = own_addresses;
         let mut host_tls = None;
+        // This stays empty, and unused, on a host that runs alone.
         let mut advertised_address = String::new();
         if let Some(cluster_settings) = &settings.cluster {
             let (listener, address) = cluster::address::listen(cluster_settings, &database_url).await?;
@@ -171,7 +172,8 @@ async fn claim_store_unless_down(
     settings: &ServerSettings,
     owner: &str,
 ) -> anyhow::Result<()> {
-    match claim_store(data, &settings.store, owner, None).await {
+    let former_owner = None;
+    match claim_store(data, &settings.store, owner, former_owner).await {
         Err(error) if error.is::<hearth_store::Error>() && db.store_url().await? == settings.store.url() => {
             tracing::warn!("{error:#}");
             Ok(())

@@ -3,12 +3,14 @@
 use super::Engine;
 
 impl Engine {
-    /// Moves this host's sandboxes to other hosts, if there are any. Meanwhile the host still takes requests, and
-    /// forwards them.
+    /// Tells the cluster that this host is stopping. If another host takes work, this also moves the sandboxes there,
+    /// drains the queue, and lasts at least `cluster.linger`. Meanwhile this host still takes requests, and forwards
+    /// them.
     pub async fn hand_over(&self) {
         let Some(cluster) = &self.services.cluster else { return };
         cluster.begin_stopping();
-        if cluster.host_for_sandbox(None, 0).is_some() {
+        let memory_needed = 0;
+        if cluster.host_for_sandbox(None, memory_needed).is_some() {
             tracing::info!("draining: sessions move to other hosts; signal again to skip that");
             // A load balancer needs this long to notice that the host is no longer ready.
             let linger = tokio::time::sleep(cluster.settings.linger);
@@ -16,7 +18,7 @@ impl Engine {
         }
     }
 
-    /// Begins no more queued invocations, and waits for those that are running.
+    /// Begins no more queued invocations, and waits a limited time for those that are running.
     pub async fn drain_queue(&self) {
         self.triggers.drain().await;
     }
@@ -27,7 +29,8 @@ impl Engine {
         self.sandboxes.suspend_all().await;
     }
 
-    /// Destroys the remaining sandboxes, waits for the background tasks, and leaves the cluster.
+    /// Freezes the kept sandboxes that remain, and destroys all others. It then waits for the background tasks, closes
+    /// the database, and leaves the cluster.
     pub async fn close(&self) {
         let services = &self.services;
         self.triggers.halt();

@@ -18,6 +18,7 @@ use crate::storage::ARCHIVE;
 /// then leaves the installed dependencies cached.
 const INSTALLER_PREFIXES: [&str; 2] = ["PIP_", "NPM_CONFIG_"];
 
+/// The result of building a function.
 pub(super) struct Built {
     pub settings: Settings,
     pub template: Release,
@@ -30,7 +31,8 @@ pub(super) struct Built {
 }
 
 impl Functions {
-    /// `upload` holds the code's archive, and `code` is the layer that it unpacks to. This is cancel safe.
+    /// Runs the project's build steps, and returns the version's settings and layers. `upload` holds the code's
+    /// archive, and `code` is the layer that it unpacks to. This is cancel safe.
     pub(super) async fn build(
         &self,
         org: &str,

@@ -48,7 +48,7 @@ impl Functions {
         Ok(self.switch_to(version).await)
     }
 
-    /// Removes a function. Requests that are in a sandbox already finish there.
+    /// Removes a function, with its logs and metrics. Requests that are in a sandbox already finish there.
     pub(crate) async fn remove(self: &Arc<Self>, key: FunctionKey, force: bool) -> Result<()> {
         self.in_turn(key, ChangeKind::RollbackOrRemoval, async move |functions, key, _turn| {
             functions.get(&key)?;
@@ -61,6 +61,7 @@ impl Functions {
         .await
     }
 
+    /// Deletes the function from the database. Without `force`, its unfinished and failed invocations prevent that.
     async fn remove_records(&self, key: &FunctionKey, force: bool) -> Result<()> {
         let mut tries = 1;
         loop {
@@ -97,7 +98,8 @@ impl Functions {
         self.services.tasks.run_detached(wait_and_change).await
     }
 
-    /// Serves a version, and waits a moment for its pool, so that the caller's first request finds a warm sandbox.
+    /// Serves a version, and waits a moment for its pool, so that the caller's first request finds a warm sandbox. It
+    /// then gives the heap's free pages back to the kernel.
     pub(super) async fn switch_to(&self, version: Arc<Version>) -> Arc<Function> {
         let record = &version.record;
         let function = self.serve(version.clone());

@@ -57,6 +57,7 @@ impl Functions {
         let outcome = self.add_version(key, upload, &telemetry, turn, options).await;
         // A success may have pushed out an old version, and a failure may have left objects in the store.
         self.services.storage.collect_soon();
+        // A first deploy that fails leaves no function, so nothing else would ever remove its logs.
         if outcome.is_err() && self.get(key).is_err() {
             telemetry.remove_logs();
         }
@@ -111,7 +112,8 @@ impl Functions {
 /// Reads `hearth.toml` and the project's other files from the layer that holds the code.
 async fn read_project(code: &Pinned) -> Result<Project> {
     let folder = (**code).as_ref().join(hearth_templates::layer::CODE);
-    let project = crate::blocking(move || Project::read(&folder, Path::new(""))).await;
+    let no_label = Path::new("");
+    let project = crate::blocking(move || Project::read(&folder, no_label)).await;
     project.map_err(|error| Code::Invalid.because(error))
 }
 

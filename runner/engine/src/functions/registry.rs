@@ -18,6 +18,7 @@ use crate::error::{Code, Result};
 use crate::services::Services;
 use crate::telemetry::FunctionTelemetry;
 
+/// A function that this host serves.
 pub struct Function {
     pub key: FunctionKey,
     pub pool: Arc<Pool<Version>>,
@@ -31,11 +32,13 @@ impl Function {
     }
 }
 
+/// All functions that this host serves, of all orgs.
 pub struct Functions {
     pub(super) services: Arc<Services>,
     pub(super) builds: Arc<Builds>,
     table: RwLock<BTreeMap<FunctionKey, Arc<Function>>>,
-    /// Held while a function is added, removed or switched to another version.
+    /// Held while a function is added, removed or switched to another version. It is reentrant because `follow` holds
+    /// it around a check and a call of `serve` or `stop_serving`.
     pub(super) switching: ReentrantMutex<()>,
     pub(super) turns: Turns,
     /// Notified when a function has got a new current version, whose schedules may differ.
@@ -127,7 +130,8 @@ impl Functions {
         Ok(Arc::new(telemetry.map_err(|error| Code::Unavailable.because(error))?))
     }
 
-    /// Sends the function's requests to this version from now on. A function that is new is added to the table.
+    /// Sends the function's requests to this version from now on, and applies its egress rules and webhook secrets. A
+    /// function that is new is added to the table.
     pub(super) fn serve(&self, version: Arc<Version>) -> Arc<Function> {
         let _switching = self.switching.lock();
         let key = version.record.function.clone();

@@ -19,7 +19,7 @@ use crate::failpoint;
 use crate::secrets::AWS_VALUE_LIFETIME;
 
 impl Functions {
-    /// Sets a secret. Once this returns, no request goes to a pooled sandbox that has the old value.
+    /// Sets a secret. Once this has succeeded, no request goes to a pooled sandbox that has the old value.
     pub async fn set_secret(
         self: &Arc<Self>,
         org: String,
@@ -76,8 +76,8 @@ impl Functions {
         functions
     }
 
-    /// Fails if a webhook in `settings`, which the function `key` is about to get, has a secret that any function of the
-    /// org also gives to its sandboxes. Such a sandbox could forge deliveries.
+    /// Fails if a webhook in `settings`, which the function `key` is about to get, has a secret that any function of
+    /// the org also gives to its sandboxes. Such a sandbox could forge deliveries.
     pub(super) fn refuse_shared_signing_secret(&self, key: &FunctionKey, settings: &Settings) -> Result<()> {
         let refuse_if_used_by = |user: &FunctionKey, user_settings: &Settings| {
             let Some(name) = settings.triggers.signing_secrets().find(|name| user_settings.exposes_secret(name)) else {
@@ -128,7 +128,8 @@ impl Functions {
         }
     }
 
-    /// Renews the functions that need it, after another host has changed a secret.
+    /// Drops the cached secrets and starts to renew the functions that need it, after another host has changed a
+    /// secret.
     pub(crate) async fn follow_secrets(self: &Arc<Self>) -> Result<()> {
         self.services.secrets.clear_cache().await;
         for function in self.with_any_secret_in_env() {
@@ -137,7 +138,8 @@ impl Functions {
         Ok(())
     }
 
-    /// Each function gets a task, because its turn may be long in coming and the other functions must not wait for it.
+    /// Renews the function if it has an old secret. Each function gets a task, because its turn may be long in coming
+    /// and the other functions must not wait for it.
     fn spawn_renewal_if_outdated(self: &Arc<Self>, function: Arc<Function>) {
         let functions = self.clone();
         self.services.tasks.spawn(async move {
@@ -147,7 +149,8 @@ impl Functions {
         });
     }
 
-    /// Renews the functions all at once, so that one's failure or long wait does not leave the others with the old value.
+    /// Renews the functions all at once, so that one's failure or long wait does not leave the others with the old
+    /// value.
     async fn renew_all(self: &Arc<Self>, functions: &[Arc<Function>]) -> Result<()> {
         let outcomes = join_all(functions.iter().map(|function| self.renew(function.key.clone()))).await;
         let mut failed_names = Vec::new();

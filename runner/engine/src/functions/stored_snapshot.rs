@@ -1,7 +1,7 @@
 //! A version's base snapshot as an object in the store: how it is described, fetched and replaced.
 //!
-//! The snapshot holds the values of `[secret_env]` in its memory. Its manifest therefore has a stamp of those values, by
-//! which a snapshot from before a rotation is recognised.
+//! The snapshot holds the values of `[secret_env]` in its memory. Its manifest therefore has a stamp of those values,
+//! by which a snapshot from before a rotation is recognised.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -36,11 +36,13 @@ pub(super) fn describe(services: &Services, secrets: &SecretEnv, point: &Snapsho
     about
 }
 
+/// Returns the stamp of the secrets in a snapshot. It is empty if the function has no `[secret_env]`.
 fn stamp_in(about: &Value) -> &str {
     about[SECRETS_KEY].as_str().unwrap_or_default()
 }
 
-/// The first release stored no point, and took every snapshot after the program's start.
+/// Returns when a snapshot was taken and why. The first release of Hearth stored no point, and took every snapshot
+/// after the program's start.
 fn point_in(about: &Value) -> SnapshotPoint {
     SnapshotPoint::deserialize(&about[POINT_KEY]).unwrap_or_else(|_| SnapshotPoint {
         taken: SnapshotTiming::AfterStart,
@@ -117,7 +119,8 @@ impl SnapshotSource for Version {
 }
 
 impl Version {
-    /// Returns the base snapshot in the store, once it is known to be whole. A session's first snapshot shares its pages.
+    /// Returns the base snapshot in the store, or `None` unless this host is restoring from it. A session's first
+    /// snapshot shares its pages.
     pub(crate) async fn base_object(&self) -> Option<ObjectRef> {
         self.base_snapshot.is_ready().await.then(|| self.snapshot_facts.lock().object.clone())
     }
@@ -157,8 +160,8 @@ impl Version {
 
     /// Stores a rebuilt snapshot in place of `old`, and returns the snapshot that the database then names.
     ///
-    /// Returns `None` if the version has been removed, or if a secret has been rotated during the rebuild: its old value
-    /// must not be stored again.
+    /// Returns `None` if the version has been removed, or if a secret has been rotated during the rebuild: its old
+    /// value must not be stored again.
     async fn publish(
         &self,
         old: &ObjectRef,
@@ -172,7 +175,8 @@ impl Version {
             if self.secret_env().await?.stamp != secrets.stamp {
                 return Ok(None);
             }
-            // If another rebuild came first, then its snapshot stays, unless that holds secrets from an earlier rotation.
+            // If another rebuild came first, then its snapshot stays, unless that holds secrets from an earlier
+            // rotation.
             if recorded != *old
                 && let Ok(about) = self.services.storage.about(&recorded).await
                 && stamp_in(&about) == secrets.stamp
@@ -196,6 +200,7 @@ impl Version {
         Ok(versions.into_iter().find(|version| version.code == self.record.code).map(|version| version.base))
     }
 
+    /// Stores `content`, and has the database name it in place of `old`.
     async fn replace(&self, old: ObjectRef, content: Content<'_>) -> Result<ObjectRef> {
         let services = &self.services;
         let commit = move |[new]: [Written; 1]| async move {
@@ -206,7 +211,8 @@ impl Version {
     }
 }
 
-/// Tells the function's owner when the snapshot was taken and why. If Hearth made that choice, also says how to overrule it.
+/// Tells the function's owner when the snapshot was taken and why. If Hearth made that choice, also says how to
+/// overrule it.
 pub(super) fn explain(point: &SnapshotPoint, setting: SnapshotSetting) -> String {
     let SnapshotPoint { taken, reason } = point;
     let (choice, way_out) = match taken {

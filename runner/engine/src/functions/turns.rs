@@ -30,7 +30,7 @@ pub enum ChangeKind {
     Renewal,
 }
 
-/// The ticket numbers of a function's newest changes.
+/// The ticket numbers of a function's newest changes. Numbers begin at 1, so 0 means that there has been none.
 #[derive(Clone, Copy, Default)]
 struct Newest {
     any: u64,
@@ -47,6 +47,7 @@ struct ChangeQueue {
     deploy_slot: Mutex<Weak<Permit>>,
 }
 
+/// The queues of changes of all functions.
 pub struct Turns {
     queues: Mutex<BTreeMap<FunctionKey, Weak<ChangeQueue>>>,
     deploy_slots: FairSemaphore,
@@ -84,6 +85,7 @@ impl Turns {
         let mut queues = self.queues.lock();
         queues.retain(|_, queue| queue.strong_count() > 0);
         let queue = queues.get(key).and_then(Weak::upgrade).unwrap_or_default();
+        // Each ticket holds one reference, and `queue` is one more.
         if Arc::strong_count(&queue) > MAX_CHANGES {
             return Err(Code::Overloaded
                 .because(format!("{MAX_CHANGES} changes to this function are under way; try again when one is done")));

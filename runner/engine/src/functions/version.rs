@@ -32,6 +32,7 @@ const MIN_START_TIMEOUT: Duration = Duration::from_secs(30);
 /// The id of the user `sandbox`, who owns the code folder.
 pub(super) const SANDBOX_UID: u32 = 1000;
 
+/// One version of a function, from which this host can start sandboxes.
 pub struct Version {
     pub record: VersionRecord,
     pub telemetry: Arc<FunctionTelemetry>,
@@ -48,7 +49,8 @@ pub(super) struct SnapshotFacts {
     pub object: ObjectRef,
     /// This is known once the snapshot has been loaded or rebuilt.
     pub point: Option<SnapshotPoint>,
-    /// Identifies the values of `[secret_env]` that the version's sandboxes have. This is known once one was wanted.
+    /// Identifies the values of `[secret_env]` that the version's sandboxes have. This is known once the first sandbox
+    /// has been wanted.
     pub secrets_stamp: Option<String>,
 }
 
@@ -62,7 +64,7 @@ pub(super) struct Unpacked {
 }
 
 impl Version {
-    /// The version's layers and base snapshot are fetched when its first sandbox is wanted.
+    /// Creates a version from its record. Its layers and base snapshot are fetched when its first sandbox is wanted.
     pub(super) fn from_record(
         services: Arc<Services>,
         telemetry: Arc<FunctionTelemetry>,
@@ -83,6 +85,7 @@ impl Version {
         })
     }
 
+    /// Creates a version from what its deploy has left on the disk.
     pub(super) fn just_deployed(
         services: Arc<Services>,
         telemetry: Arc<FunctionTelemetry>,
@@ -157,7 +160,8 @@ impl Version {
         Ok(with_secrets(spec, &self.secret_env().await?))
     }
 
-    /// Writes a warning to the server's log, for the operator, and to the function's log, for its owner.
+    /// Writes a warning to the server's log, for the operator, and to the function's log, for its owner. The server's
+    /// log is skipped while the function causes too many warnings.
     pub fn log_warning(&self, sandbox: &str, message: &str) {
         let VersionRecord { function, number, .. } = &self.record;
         if self.telemetry.may_warn() {

@@ -100,7 +100,8 @@ impl Sandboxes {
         self.services.tasks.run_detached(create).await
     }
 
-    /// Does the same as `create`, except that a repeat of the same idempotency key returns the same sandbox.
+    /// Does the same as `create`, except that a repeat of the same idempotency key returns the same sandbox. Only this
+    /// host remembers the key, in memory and for an hour.
     pub async fn create_once(self: &Arc<Self>, org: &str, key: &[u8], new: NewSandbox) -> Result<Arc<SandboxHandle>> {
         let sandboxes = self.clone();
         let org = org.to_owned();
@@ -183,7 +184,8 @@ impl Sandboxes {
         self.services.tasks.run_detached(fork_and_wake).await
     }
 
-    /// The database would refuse a duplicate too, but only after the cost of capturing `source`.
+    /// Fails unless a fork of `source` can become the session `name`. The database would refuse a duplicate too, but
+    /// only after the cost of capturing `source`.
     async fn check_session_name_is_free(&self, source: &SandboxRecord, name: &str) -> Result<()> {
         let Some((function, _version)) = source.function() else {
             return Err(
@@ -202,11 +204,12 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// A sandbox from a warm pool has its memory already, so it does not wait for the budget.
+    /// Counts a sandbox from a warm pool as a kept one. It has its memory already, so it does not wait for the budget.
     fn keep_warm_sandbox(&self, sandbox: Arc<Sandbox>, start: StartKind, charge: QuotaCharge) -> Started {
         Started { live: Live { sandbox, memory: MemoryLease::admitted(&self.services.host, charge) }, start }
     }
 
+    /// Waits for memory, and only then polls `starting`, which begins the start.
     async fn start_when_memory_allows(
         &self,
         charge: QuotaCharge,
@@ -266,8 +269,8 @@ fn template_settings(template: String, defaults: Defaults, default_user: Option<
     }
 }
 
-/// Wakes new sandboxes, and deletes them all if one cannot be woken. It is not a failure if one stays suspended for lack
-/// of memory, or has gone to another host.
+/// Wakes new sandboxes, and deletes them all if one cannot be woken. It is not a failure if one stays suspended for
+/// lack of memory, or has gone to another host.
 async fn wake_or_delete_all(handles: &[Arc<SandboxHandle>]) -> Result<()> {
     let outcomes = join_all(handles.iter().map(|handle| async { handle.enter().await.map(drop) })).await;
     for outcome in outcomes {

@@ -41,6 +41,7 @@ pub(super) enum Command {
     Change(Change, Reply<()>),
 }
 
+/// What everyone but the actor holds of a kept sandbox.
 pub struct SandboxHandle {
     pub id: String,
     pub(super) shared: Mutex<Shared>,
@@ -52,7 +53,7 @@ pub struct SandboxHandle {
 
 /// What the handle and the actor share.
 pub(super) struct Shared {
-    /// Change this with `set_state`, which keeps `activity` in step.
+    /// Change this only with `set_state`, which keeps `activity` in step.
     state: SandboxState,
     pub activity: Activity,
     /// The sandbox's record. Its `state`, `active_at` and `notices` may be out of date, so read it through
@@ -166,7 +167,8 @@ impl SandboxHandle {
         Ok(term.renews_on_use)
     }
 
-    /// Returns a guard through which to use the sandbox. A paused sandbox is resumed first, and a suspended one is woken.
+    /// Returns a guard through which to use the sandbox. A paused sandbox is resumed first, and a suspended one is
+    /// woken.
     pub async fn enter(self: &Arc<Self>) -> Result<UseGuard> {
         if let Some(guard) = self.try_enter(StartKind::Reuse) {
             return Ok(guard);
@@ -180,7 +182,8 @@ impl SandboxHandle {
         }
     }
 
-    /// Returns `None` unless the sandbox is running and may be used right now. `start` is what it took to get there.
+    /// Returns a guard if the sandbox is running and may be used right now. `start` is what it took to get there,
+    /// although a new sandbox's first guard says how the sandbox was created instead.
     pub(super) fn try_enter(self: &Arc<Self>, start: StartKind) -> Option<UseGuard> {
         let mut shared = self.shared.lock();
         let SandboxState::Running(live) = &shared.state else { return None };
@@ -196,8 +199,8 @@ impl SandboxHandle {
         Some(UseGuard { handle: self.clone(), sandbox, start })
     }
 
-    /// Waits until the session's program may be sent one more request. `session.concurrency` bounds the requests that it
-    /// has at once, and `pool.queue` bounds those that wait.
+    /// Waits until the session's program may be sent one more request. `session.concurrency` bounds the requests that
+    /// it has at once, and `pool.queue` bounds those that wait.
     pub(crate) async fn slot(&self, settings: &Settings, timeout: Duration) -> Result<OwnedSemaphorePermit> {
         let count = settings.session.concurrency;
         let semaphore = self.request_semaphore(count);
@@ -215,6 +218,7 @@ impl SandboxHandle {
         }
     }
 
+    /// Returns the semaphore for `count` requests at once. One that was made for another count is replaced.
     fn request_semaphore(&self, count: usize) -> Arc<Semaphore> {
         let mut shared = self.shared.lock();
         shared.request_slots.take_if(|slots| slots.count != count);
@@ -250,6 +254,7 @@ impl SandboxHandle {
     }
 
     /// Returns the snapshot that the sandbox went back to after it died, unless an invocation has been told of that.
+    /// The loss then counts as reported.
     pub(crate) fn take_recovery_for_invocation(&self) -> Option<String> {
         let mut shared = self.shared.lock();
         let snapshot = shared.notices.recovered.take()?;
@@ -257,8 +262,9 @@ impl SandboxHandle {
         Some(snapshot)
     }
 
-    /// Does the same for a call of the API, such as a command. Only the first such call is told. The next invocation is
-    /// still told as well, because it is the program's callers whose state was lost.
+    /// Returns the snapshot that the sandbox went back to, for a call of the API, such as a command. Only the first
+    /// such call is told. The next invocation is still told as well, because it is the program's callers whose state
+    /// was lost.
     pub fn take_recovery_for_api_call(&self) -> Option<String> {
         let mut shared = self.shared.lock();
         if shared.notices.is_told_elsewhere {
@@ -322,7 +328,8 @@ impl SandboxHandle {
         self.announce_change();
     }
 
-    /// Call this after a change to the activity or the state, with the lock released.
+    /// Tells the memory budget and the actor of a change to the activity or the state. Call this with the lock
+    /// released.
     pub(super) fn announce_change(&self) {
         self.report_idleness();
         self.changed.notify_one();

@@ -55,6 +55,7 @@ impl Sandboxes {
         Ok(sandboxes)
     }
 
+    /// Starts the actor of a sandbox that an earlier server left. If the sandbox was live, `orphan` is adopted first.
     async fn resume_actor(self: &Arc<Self>, record: SandboxRecord, orphan: Option<Box<dyn Instance>>) -> Result<()> {
         let mut actor = SandboxActor::new(self, record.clone());
         if record.state.is_live() {
@@ -64,7 +65,8 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// Suspends every sandbox, as the server stops. One that cannot be saved is left paused, for the next server to adopt.
+    /// Suspends every sandbox, as the server stops. One that cannot be saved is left paused, for the next server to
+    /// adopt.
     pub(crate) async fn suspend_all(&self) {
         let suspend = async |handle: &Arc<SandboxHandle>| {
             if let Err(error) = handle.change(Change::Suspend).await
@@ -91,6 +93,7 @@ impl Sandboxes {
         {
             let moves: Vec<_> =
                 handles.into_iter().map(|handle| try_move(cluster, handle, began, round_timeout)).collect();
+            // Counting only drives the moves to their end.
             stream::iter(moves).buffer_unordered(MOVES_AT_ONCE).count().await;
             if !self.all_here().is_empty() {
                 sleep(PAUSE_BETWEEN_ROUNDS).await;
@@ -111,6 +114,7 @@ impl Sandboxes {
         self.functions.remove(function.clone(), force).await?;
 
         // Callers may have made new sessions meanwhile. Their records went with the function, so their actors must end.
+        // Taking the lock for a moment waits until all of those sessions are in the table.
         drop(self.registering.write().await);
         let end_if_unrecorded = async |session: &Arc<SandboxHandle>| {
             if matches!(self.services.db.sandbox(&session.id).await, Ok(None)) {
@@ -145,7 +149,8 @@ fn runs(record: &SandboxRecord, function: &FunctionKey) -> bool {
 }
 
 fn can_hand_over(cluster: &Cluster) -> bool {
-    cluster.is_draining() && cluster.host_lease.is_held() && cluster.host_for_sandbox(None, 0).is_some()
+    let memory_needed = 0;
+    cluster.is_draining() && cluster.host_lease.is_held() && cluster.host_for_sandbox(None, memory_needed).is_some()
 }
 
 /// Tries once to move a sandbox. `began` is when the host began to drain.

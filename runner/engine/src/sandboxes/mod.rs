@@ -1,5 +1,5 @@
-//! Kept sandboxes: sessions, and sandboxes made through the API. Unlike a pooled sandbox, a kept one has a record in the
-//! database, and keeps its memory and files until it is deleted.
+//! Kept sandboxes: sessions, and sandboxes made through the API. Unlike a pooled sandbox, a kept one has a record in
+//! the database, and keeps its memory and files until it is deleted.
 //!
 //! Each kept sandbox has three parts:
 //!

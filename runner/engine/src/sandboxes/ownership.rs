@@ -18,6 +18,7 @@ use crate::error::{Code, ForwardTarget, Result};
 /// How often the database is asked about a sandbox that is between two hosts.
 const POLL_EVERY: Duration = Duration::from_millis(200);
 
+/// Where a kept sandbox is.
 pub enum Location {
     Here(Arc<SandboxHandle>),
     /// The sandbox is on the host with this id.
@@ -69,7 +70,8 @@ impl Sandboxes {
             let may_take_over = owner != db.node && cluster.may_take_from(&owner);
             let acquire = async move {
                 if may_take_over {
-                    sandboxes.services.db.take_over(&owner, Some(&sandbox), 1).await?;
+                    let limit = 1;
+                    sandboxes.services.db.take_over(&owner, Some(&sandbox), limit).await?;
                 }
                 sandboxes.load_if_owned(&sandbox).await
             };
@@ -116,8 +118,8 @@ impl Sandboxes {
         Ok(Some(handle))
     }
 
-    /// Makes the table agree with the database. Once this returns, no request can reach a sandbox here that another host
-    /// owns.
+    /// Makes the table agree with the database. Once this returns, no request can reach a sandbox here that another
+    /// host owns.
     pub(crate) async fn reconcile(self: &Arc<Self>) -> Result<()> {
         let handles = self.all_here();
         let mut recorded_epochs: HashMap<_, _> = self.services.db.own_epochs().await?.into_iter().collect();
@@ -137,7 +139,8 @@ impl Sandboxes {
         Ok(())
     }
 
-    /// Has each actor write what it could not write while the database was out of reach.
+    /// Has the actor of each sandbox that is not suspended write what it could not write while the database was out of
+    /// reach.
     pub(crate) fn catch_up(&self) {
         for handle in self.all_here() {
             if handle.recorded_state() != RecordedState::Suspended {

@@ -20,6 +20,7 @@ use crate::services::Services;
 
 const MAX_IDEMPOTENCY_KEYS_PER_ORG: u64 = 100_000;
 
+/// The kept sandboxes that this host owns, of all orgs.
 pub struct Sandboxes {
     pub(super) services: Arc<Services>,
     pub(super) functions: Arc<Functions>,
@@ -29,11 +30,13 @@ pub struct Sandboxes {
     /// one that another host has handed over, so whoever takes those up takes the write lock first.
     pub(super) registering: RwLock<()>,
     pub(super) templates: TemplateCache,
-    /// Bounds the captures that run at once. A capture is bound by CPU and disk, and its sandbox stands still meanwhile.
+    /// Bounds the captures that run at once. A capture is bound by CPU and disk, and its sandbox stands still
+    /// meanwhile.
     pub(super) captures: FairSemaphore,
     pub(super) idempotency_keys: IdempotencyKeys,
 }
 
+/// The same handles under each of the keys by which they are looked up.
 #[derive(Default)]
 pub(super) struct Table {
     by_org_and_id: BTreeMap<(String, String), Arc<SandboxHandle>>,

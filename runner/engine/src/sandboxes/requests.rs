@@ -18,19 +18,21 @@ pub struct NewSandbox {
     pub memory: Option<u64>,
     pub cpus: Option<f64>,
     pub disk: Option<u64>,
+    /// The timers to override, in the order of the fields of `Timers`: pause, suspend, delete and checkpoint.
     pub timers: [Option<Timer>; 4],
+    /// Labels are never taken from the snapshot.
     pub labels: Option<BTreeMap<String, String>>,
     pub rules: RulesChange,
     /// A term is never taken from the snapshot.
     pub term: Option<Term>,
-    /// This too is never taken from the snapshot.
+    /// Public ports are never taken from the snapshot.
     pub has_public_ports: bool,
     /// The user to run commands as, if the template names none.
     pub default_user: Option<&'static str>,
 }
 
 impl NewSandbox {
-    /// Overwrites `settings` with those that were given.
+    /// Overwrites `settings` with those that were given, and begins the term. Variables are added to the existing ones.
     pub(super) fn apply(self, settings: &mut SandboxSettings) -> Result<()> {
         let limits = &mut settings.limits;
         limits.memory_bytes = self.memory.unwrap_or(limits.memory_bytes);
@@ -74,6 +76,7 @@ pub enum Change {
     EndTerm {
         keeps_memory: bool,
     },
+    /// Changes the settings that are given. `timers` has the same order as [`NewSandbox::timers`].
     Settings {
         timers: [Option<Timer>; 4],
         labels: Option<BTreeMap<String, String>>,

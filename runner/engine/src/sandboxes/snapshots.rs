@@ -12,7 +12,8 @@ impl Sandboxes {
         })
     }
 
-    /// Returns up to `limit` of the org's snapshots whose ids come after `after`. An empty `sandbox` means any.
+    /// Returns up to `limit` of the org's snapshots whose ids come after `after`. An empty `sandbox` means any, and an
+    /// empty `after` starts at the first.
     pub async fn snapshots(&self, org: &str, sandbox: &str, after: &str, limit: i64) -> Result<Vec<SnapshotRecord>> {
         Ok(self.services.db.snapshots(org, sandbox, after, limit).await?)
     }

@@ -64,8 +64,8 @@ impl SandboxState {
         }
     }
 
-    /// Returns the state as the database and the API show it. The database refuses this host's writes for a sandbox that
-    /// it no longer owns, so the last three states are never stored.
+    /// Returns the state as the database and the API show it. The database refuses this host's writes for a sandbox
+    /// that it no longer owns, so the last three states are never stored.
     pub fn recorded(&self) -> RecordedState {
         match self {
             Self::Starting | Self::Running(_) | Self::Draining(_) => RecordedState::Running,
@@ -87,8 +87,8 @@ impl SandboxState {
         Self::Leaving { live: self.live().cloned(), was: self.recorded() }
     }
 
-    /// Returns the state that results from trying to go to `next`. A sandbox that has left never comes back, even if the
-    /// actor was in the middle of waking it: its processes are then kept only to be destroyed.
+    /// Returns the state that results from trying to go to `next`. A sandbox that has left never comes back, even if
+    /// the actor was in the middle of waking it: its processes are then kept only to be destroyed.
     pub fn after_attempting(&self, next: Self) -> Self {
         match (self, next) {
             (Self::Gone, _) => Self::Gone,

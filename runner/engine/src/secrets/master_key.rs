@@ -1,5 +1,5 @@
-//! The master key, which encrypts everything secret in the database. It is kept in a file, so that a copy of the database
-//! alone reveals nothing.
+//! The master key, which encrypts everything secret in the database. It is kept in a file, so that a copy of the
+//! database alone reveals nothing.
 //!
 //! To seal a text is to encrypt and authenticate it with AES-256-GCM. The result is `1:` followed by the base64 of the
 //! nonce, the ciphertext and the tag.

@@ -1,7 +1,7 @@
 //! Stores each org's secrets, encrypted under the master key.
 //!
-//! The API never returns a secret's value. A value leaves this module for only three uses: a credential that the gateway
-//! injects, a function's `[secret_env]`, and the check of a webhook's signature.
+//! The API never returns a secret's value. A value leaves this module for only three uses: a credential that the
+//! gateway injects, a function's `[secret_env]`, and the check of a webhook's signature.
 //!
 //! | Module | Its job |
 //! |---|---|
@@ -135,7 +135,7 @@ impl Secrets {
         Ok(record)
     }
 
-    /// Returns up to `limit` of the org's secrets whose names come after `after`.
+    /// Returns up to `limit` of the org's secrets whose names come after `after`. An empty `after` starts at the first.
     pub async fn list(&self, org: &str, after: &str, limit: i64) -> Result<Vec<SecretRecord>> {
         Ok(self.db.secrets(org, after, limit).await?)
     }

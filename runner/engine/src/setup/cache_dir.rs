@@ -42,7 +42,7 @@ impl CacheDir {
         self.get_or_make(self.base(), |_| false, build_base)
     }
 
-    /// Copies `file` to `destination`, which is in this folder. This function blocks.
+    /// Copies `file` to `destination`, which is in this folder, and replaces whatever is there. This function blocks.
     pub(crate) fn copy_in(&self, file: &Path, destination: PathBuf) -> anyhow::Result<()> {
         let copy = |scratch: &Path| {
             fs::copy(file, scratch.join("copy"))?;
@@ -63,8 +63,8 @@ impl CacheDir {
         Some(lock)
     }
 
-    /// Returns `destination`, a file or folder in the cache. Unless `is_usable` accepts it, `make` is called first: it gets
-    /// a scratch folder, and returns what it has made there. Only one process at a time makes anything.
+    /// Returns `destination`, a file or folder in the cache. Unless `is_usable` accepts it, `make` is called first: it
+    /// gets a scratch folder, and returns what it has made there. Only one process at a time makes anything.
     pub(super) fn get_or_make(
         &self,
         destination: PathBuf,

@@ -79,7 +79,8 @@ impl Choice {
             tracing::info!("the runtime is {}, which the data dir used last; `--runtime` changes that", last.name());
             return Ok(last);
         }
-        let choice = Self::make(settings, cache, &data.cache(), true).await;
+        let may_fetch = true;
+        let choice = Self::make(settings, cache, &data.cache(), may_fetch).await;
         if choice.runtime == RuntimeKind::Firecracker {
             firecracker::check_kvm()?;
         }
@@ -91,7 +92,7 @@ impl Choice {
     }
 
     /// Fails if a server on this runtime could not start. This comes before recording the choice, so that a start which
-    /// is refused leaves the data dir as it was.
+    /// is refused leaves the data dir as it was. For Firecracker, the check may download programs and boot a guest.
     async fn check_can_replace(
         &self,
         last: Option<RuntimeKind>,
@@ -124,6 +125,7 @@ impl Choice {
         Ok(())
     }
 
+    /// Writes the choice to the data dir. If it replaces another runtime, the sandboxes' folders are deleted first.
     fn record(&self, last: Option<RuntimeKind>, data: &DataDir) -> anyhow::Result<()> {
         if last.is_some() {
             // One runtime cannot read the other's records of sandboxes.
@@ -158,6 +160,7 @@ async fn try_installed_firecracker(
     let cache = cache.clone();
     let settings = settings.clone();
     let programs = blocking(move || {
+        // This search may fetch nothing, so it fails unless Firecracker is here. The next can then fetch only a kernel.
         find_firecracker(&cache, &settings.firecracker, &ProgramSearch::default())?;
         RuntimePrograms::find(
             RuntimeKind::Firecracker,

@@ -37,7 +37,8 @@ pub struct FirecrackerPrograms {
 }
 
 impl FirecrackerPrograms {
-    /// Looks in the settings, and then in `PATH`, the cache folder and the data dir's last toolkit. This function blocks.
+    /// Looks in the settings, and then in `PATH`, the cache folder and the data dir's last toolkit. What is missing is
+    /// downloaded if `search` allows that. This function blocks.
     pub fn find(cache: &CacheDir, settings: &FirecrackerSettings, search: &ProgramSearch) -> anyhow::Result<Self> {
         let firecracker = find_firecracker(cache, settings, search)?;
         let version = usable_version(&firecracker)?;
@@ -67,7 +68,8 @@ impl FirecrackerPrograms {
     }
 }
 
-/// Returns the program that the settings name, or else the first one whose version has no known fault.
+/// Returns the program that the settings name, or else the first one whose version has no known fault. If there is
+/// none, Firecracker is downloaded if `search` allows that.
 pub fn find_firecracker(
     cache: &CacheDir,
     settings: &FirecrackerSettings,

@@ -1,7 +1,7 @@
 //! Gets what a server needs and a machine may lack: a runtime's programs, and the `base` template.
 //!
-//! Whatever has to be fetched or built goes into the cache folder, which all data dirs of an account share. Each data dir
-//! then copies it into its own store.
+//! Whatever has to be fetched or built goes into the cache folder, which all data dirs of an account share. Each data
+//! dir then copies it into its own store.
 
 mod cache_dir;
 pub mod choice;

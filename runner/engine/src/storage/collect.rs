@@ -31,7 +31,7 @@ impl Storage {
         self.has_garbage.notify_one();
     }
 
-    /// Runs the collector's background task, which never returns.
+    /// Runs the collector's background task, which also removes the unused layers. Never returns.
     pub async fn run_collector(&self) {
         loop {
             self.collect().await;

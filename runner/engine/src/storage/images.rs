@@ -20,8 +20,8 @@ const BLOCK_BYTES: u64 = 512;
 /// Maps a snapshot's id to its image.
 pub(super) type ImageCache = Cache<String, Arc<Image>>;
 
-/// A snapshot in the form that a runtime restores. It stays on the disk for as long as anything holds it, even after the
-/// cache has dropped it.
+/// A snapshot in the form that a runtime restores. It stays on the disk for as long as anything holds it, even after
+/// the cache has dropped it.
 pub struct Image {
     folder: Scratch,
     pub about: Value,

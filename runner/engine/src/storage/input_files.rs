@@ -15,8 +15,8 @@ const PEDIGREE_KEY: &str = "pedigree";
 /// Lists the files in `folder`. This function blocks.
 ///
 /// A microVM's capture may have a diff, with the pages that changed since its last capture. The diff is listed as part
-/// of the memory file. If that last capture is the parent object, then the store needs to read nothing but the diff. The
-/// capture's pedigree is added to `about`, so that its own child can tell the same.
+/// of the memory file. If that last capture is the parent object, then the store needs to read nothing but the diff.
+/// The capture's pedigree is added to `about`, so that its own child can tell the same.
 pub fn list(folder: &Path, about: &mut Value, about_parent: Option<&Value>) -> io::Result<Vec<InputFile>> {
     let mut files = Vec::new();
     for (name, path) in files_in(folder)? {

@@ -39,14 +39,15 @@ impl AsRef<Path> for Layer {
     }
 }
 
+/// The unpacked folders on this host, by name.
 pub struct Layers {
     folder: PathBuf,
     by_name: Mutex<HashMap<String, Arc<Layer>>>,
 }
 
 impl Layers {
-    /// Removes all layers that an earlier server unpacked, except those named in `in_use`. After a reboot or a change of
-    /// runtime, it removes those too. This function blocks.
+    /// Removes all layers that an earlier server unpacked, except those named in `in_use`. After a reboot or a change
+    /// of runtime, it removes those too. This function blocks.
     pub fn open(folder: PathBuf, in_use: &[String], runtime: &str) -> io::Result<Self> {
         let stamp = [fs::read("/proc/sys/kernel/random/boot_id")?, runtime.into()].concat();
         if !fs::read(folder.join(STAMP_FILE)).is_ok_and(|found| found == stamp) {
@@ -74,7 +75,8 @@ impl Layers {
         name: &str,
         make: impl FnOnce() -> F,
     ) -> Result<Pinned> {
-        let layer = self.entry(name, name.starts_with(RELEASE_PREFIX));
+        let is_pinned = name.starts_with(RELEASE_PREFIX);
+        let layer = self.entry(name, is_pinned);
         let unpack = async || {
             if !layer.path.exists() {
                 let staged = make().await?;
@@ -104,10 +106,11 @@ impl Layers {
 
     /// Lets `prune` remove the layer of a release that has been deleted, or that was never committed.
     pub fn unpin_release(&self, id: &str) {
-        self.entry(&release_layer_name(id), false);
+        let is_pinned = false;
+        self.entry(&release_layer_name(id), is_pinned);
     }
 
-    /// Does the same for all releases but those that still exist, as another host may have deleted some.
+    /// Unpins the layers of all releases but those that still exist, as another host may have deleted some.
     pub fn unpin_releases_except(&self, existing: &[String]) {
         for (name, layer) in self.by_name.lock().iter() {
             if let Some(id) = name.strip_prefix(RELEASE_PREFIX)

@@ -43,6 +43,7 @@ const MAX_TRANSFERS: usize = 8;
 /// The name of the one file in a release's object, and in the object of a version's code.
 pub const ARCHIVE: &str = "archive";
 
+/// The store, together with this host's unpacked copies and temporary folders.
 pub(crate) struct Storage {
     store: Store,
     db: Db,
@@ -55,8 +56,10 @@ pub(crate) struct Storage {
     writes: FairSemaphore,
     reads: FairSemaphore,
     uploads: Uploads,
-    /// The mutex keeps this server to one collection at a time, and the file's lock keeps it from running beside a backup.
+    /// The mutex keeps this server to one collection at a time, and the file's lock keeps it from running beside a
+    /// backup.
     collector_lock: Mutex<fs::File>,
+    /// Wakes the collector's background task.
     has_garbage: Notify,
 }
 

@@ -25,15 +25,15 @@ pub struct Content<'a> {
 }
 
 impl<'a> Content<'a> {
-    /// `kind` becomes the prefix of the object's id.
+    /// Returns content with a new id and no parent. `kind` becomes the prefix of the id.
     pub fn new(kind: &str, folder: &'a Path, about: Value) -> Self {
         Self { id: hearth_model::new_id(kind), folder, about, parent: None }
     }
 }
 
 impl Storage {
-    /// Writes the objects to the store, and then calls `commit`, which must make the database refer to them. If any step
-    /// fails, the objects are deleted again.
+    /// Writes the objects to the store, and then calls `commit`, which must make the database refer to them. If any
+    /// step fails, the objects are deleted again.
     ///
     /// This is not cancel safe: what a dropped call has written stays until the server's next start.
     pub async fn add<const N: usize, T, F: Future<Output = sqlx::Result<T>>>(
@@ -64,7 +64,8 @@ impl Storage {
     async fn write(&self, org: &str, content: Content<'_>) -> Result<Written> {
         let _permit = self.writes.acquire(org).await;
         let Content { id, folder, mut about, parent } = content;
-        // The reservation lets the collector find the object if this write never ends. It also keeps the parent's packs.
+        // The reservation lets the collector find the object if this write never ends. It also keeps the parent's
+        // packs.
         let parents_packs = self.db.reserve_object(org, &id, parent.as_ref().map(|parent| &*parent.id)).await?;
         failpoint::reach("store-reserved").await?;
         let mut parent_manifest = None;
@@ -119,6 +120,7 @@ impl Storage {
     ) -> std::result::Result<(Scratch, Value), hearth_store::Error> {
         let org = match tokio::time::timeout(ORG_LOOKUP_TIMEOUT, self.db.org_of_object(&object.id)).await {
             Ok(Ok(Some(org))) => org,
+            // All reads whose org is unknown share one account, under the empty name.
             _ => String::new(),
         };
         let _permit = self.reads.acquire(&org).await;

@@ -12,7 +12,7 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// The folder need not exist yet.
+    /// Takes charge of the folder at `path`, which need not exist yet.
     pub(super) fn at(path: PathBuf) -> Self {
         Self { path, permit: None }
     }

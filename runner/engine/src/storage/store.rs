@@ -14,8 +14,9 @@ pub async fn open_store(data: &DataDir, settings: &StoreSettings) -> Store {
     }
 }
 
-/// Marks a bucket's prefix as `owner`'s, and fails if it belongs to anyone other than `former_owner`. Two databases
-/// must never share a store, because each would delete the objects that only the other knows of.
+/// Marks a bucket's prefix as `owner`'s, and fails if it belongs to anyone other than `owner` or `former_owner`. A
+/// store in the data dir needs no mark. Two databases must never share a store, because each would delete the objects
+/// that only the other knows of.
 pub async fn claim_store(
     data: &DataDir,
     settings: &StoreSettings,
@@ -49,6 +50,7 @@ pub(super) async fn accept_changed_url(data: &DataDir, db: &Db, store: &Store, u
             Ok(_) => {}
             Err(error @ hearth_store::Error::Io(_)) => return Err(error.into()),
             Err(_) => {
+                // The store in the data dir has an empty URL.
                 let last_store = if last_url.is_empty() { data.store().display().to_string() } else { last_url };
                 bail!(
                     "`store.url` has changed, and the new store does not have this data dir's objects; copy all of \

@@ -1,4 +1,5 @@
-//! Bounds the uploads that are on the server's disk at once. Each counts from its first byte until its files are removed.
+//! Bounds the uploads that are on the server's disk at once. Each counts from its first byte until its files are
+//! removed.
 
 use std::time::Duration;
 
@@ -15,7 +16,8 @@ const SOURCE_QUEUE_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub(super) struct Uploads {
     code: FairSemaphore,
-    /// An org uploads one image at a time, so that each is checked against the free disk that the previous one has left.
+    /// An org uploads one image at a time, so that each is checked against the free disk that the previous one has
+    /// left.
     sources: FairSemaphore,
 }
 

@@ -81,6 +81,7 @@ impl Tally {
 }
 
 impl FunctionMetrics {
+    /// Returns the function's totals, as its metrics stand now.
     pub fn tally(&self) -> Tally {
         let mut tally = Tally::default();
         for series in series_of(&self.response_seconds) {

@@ -164,7 +164,8 @@ pub fn inject(span: &Span, headers: &mut HeaderMap) {
 pub fn record_status(span: &Span, status: u16) {
     span.set_attribute("http.response.status_code", i64::from(status));
     if status >= 500 {
-        record_failure(span, "");
+        let no_cause = "";
+        record_failure(span, no_cause);
     }
 }
 

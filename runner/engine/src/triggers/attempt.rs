@@ -25,8 +25,8 @@ const MAX_STORED_RESPONSE_BYTES: usize = 1 << 20;
 /// How long a response's body may take, unless the function's `timeout` is longer. Without this limit, an endless body
 /// would hold one of the worker's slots for ever.
 const WHOLE_BODY_TIMEOUT: Duration = Duration::from_secs(3600);
-/// In a session, an attempt waits this many times the function's `timeout`. Nothing stops a late request there, and
-/// giving up would let the session's next invocation run beside it.
+/// In a session, an attempt waits this many times the function's `timeout`, and at least [`MIN_SESSION_TIMEOUT`].
+/// Nothing stops a late request there, and giving up would let the session's next invocation run beside it.
 const SESSION_TIMEOUT_FACTOR: u32 = 5;
 const MIN_SESSION_TIMEOUT: Duration = Duration::from_secs(30);
 /// These headers describe a connection, so they are not stored with a response.
@@ -79,7 +79,8 @@ impl Attempt {
         read_response(outcome?).await
     }
 
-    /// Returns the sandbox of the invocation's session, if it names one.
+    /// Returns the sandbox of the invocation's session, which is created if it is new. An invocation without a session
+    /// has an empty name there, and gets `None`.
     async fn session(&self) -> Result<Option<Arc<SandboxHandle>>> {
         let function = &self.function.key;
         let name = &self.claim.session;
@@ -162,11 +163,13 @@ impl Exchange for QueuedExchange<'_> {
 
         remove_forged_headers(response.headers_mut());
         if let Some(session) = self.session {
-            // Without the lease, another host may have taken the session over, and this answer must not count.
+            // If this host has lost its lease in the cluster, another host may have taken the session over, and this
+            // answer must not count.
             if let Some(cluster) = &self.attempt.triggers.cluster {
                 cluster.host_lease.check()?;
             }
-            for (name, value) in take_recovery_headers(session, true) {
+            let has_answered = true;
+            for (name, value) in take_recovery_headers(session, has_answered) {
                 if let Ok(value) = value.try_into() {
                     response.headers_mut().insert(name, value);
                 }

@@ -13,8 +13,8 @@ const MIN_INEXACT_FLOAT: f64 = (1_u64 << 53) as f64;
 
 /// Returns the string or number at a JSON pointer such as `/pull_request/id`, unless it is missing or empty.
 ///
-/// If the body is a form, the pointer applies to the JSON in its `payload` field. If there is no such field, the pointer
-/// names one of the form's fields.
+/// If the body is a form, the pointer applies to the JSON in its `payload` field. If there is no such field, the
+/// pointer names one of the form's fields.
 pub(super) fn find(body: &[u8], pointer: &str) -> Option<String> {
     let (body, _) = encoding_rs::UTF_8.decode_with_bom_removal(body);
     let path = parse_pointer(pointer);

@@ -19,7 +19,8 @@ impl Triggers {
         Ok(self.db.invocation(org, id).await?)
     }
 
-    /// Returns up to `limit` ids of the functions' invocations that are in one of `states`, beginning after `after`.
+    /// Returns up to `limit` ids of the functions' invocations that are in one of `states`, beginning after `after`. An
+    /// empty `after` starts at the first.
     pub async fn ids(
         &self,
         functions: &[FunctionKey],
@@ -32,7 +33,8 @@ impl Triggers {
 
     /// Returns an invocation's stored request, which is kept until the invocation has succeeded.
     pub async fn request(&self, id: &str) -> Result<Option<Message>> {
-        Ok(self.db.message(id, MessageKind::Request, i32::MAX).await?)
+        let whole_body = i32::MAX;
+        Ok(self.db.message(id, MessageKind::Request, whole_body).await?)
     }
 
     /// Returns an invocation's last response, with at most `body_bytes` of its body.

@@ -1,4 +1,5 @@
-//! The durable queue for invocations that no caller waits for: asynchronous calls, webhook deliveries and scheduled runs.
+//! The durable queue for invocations that no caller waits for: asynchronous calls, webhook deliveries and scheduled
+//! runs.
 //!
 //! # How the queue works
 //!
@@ -9,7 +10,7 @@
 //! An invocation takes these steps:
 //!
 //! 1. [`Triggers::enqueue`] hands the request to the function's worker, and returns once a round has stored it. A
-//!    delivery first passes the checks in `webhooks`. Only `schedules` writes to the queue in a transaction of its own.
+//!    delivery first passes the checks in `webhooks`. A tick skips this step: `schedules` stores it directly.
 //! 2. A round claims the invocation (`worker`), and starts a task that sends the request to a sandbox (`attempt`).
 //! 3. The result decides whether the invocation has succeeded, has failed or is tried again (`outcome`). The next round
 //!    records that decision.
@@ -199,7 +200,8 @@ impl Triggers {
         self.tasks.run_detached(remove).await
     }
 
-    /// Stops starting attempts, and waits a while for the running ones. New requests are still queued.
+    /// Stops starting attempts, and waits up to [`DRAIN_TIMEOUT`] for the running ones. The schedules and the queue's
+    /// upkeep stop too. New requests are still queued.
     pub(crate) async fn drain(&self) {
         self.draining.cancel();
         self.unrecorded_attempts.close();

@@ -15,12 +15,14 @@
 //! 4. If the sender tests a new endpoint with a challenge, answer that in `webhooks.rs`. Most senders do not.
 //! 5. Add a test to `signature/tests.rs`, if possible with an example from the sender's documentation. Run it with
 //!    `cargo test -p hearth-engine --lib signature`.
-//! 6. If the sender has a library that signs, add it to `tests/e2e/webhooks/senders.py`, and add the scheme to `SCHEMES`
-//!    in `tests/e2e/webhooks/mod.rs`. Those tests also run `templates/starters/webhook/send.py`, so teach it the scheme.
+//! 6. If the sender has a library that signs, add it to `tests/e2e/webhooks/senders.py`, and add the scheme to
+//!    `SCHEMES` in `tests/e2e/webhooks/mod.rs`. Those tests also run `templates/starters/webhook/send.py`, so teach it
+//!    the scheme.
 //! 7. Name the scheme in `docs/webhooks.md` (its opening, and the table under "Schemes"), in
 //!    `templates/starters/webhook/hearth.toml`, and in `CHANGELOG.md`.
 //!
-//! The errors of this module are sent to whoever made the request, so they must never reveal a key or a right signature.
+//! The errors of this module are sent to whoever made the request, so they must never reveal a key or a right
+//! signature.
 
 use aws_lc_rs::{constant_time, hmac};
 use base64::Engine;

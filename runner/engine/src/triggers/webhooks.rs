@@ -9,8 +9,8 @@
 //! 5. The delivery is queued, unless its id shows that it is a duplicate.
 //!
 //! Two senders test a new endpoint with a challenge, which is answered here and not queued: Standard Webhooks before
-//! step 1, and Slack in place of step 5. All else that differs between senders is in `signature.rs`, whose first comment
-//! lists the steps to add a scheme.
+//! step 1, and Slack in place of step 5. All else that differs between senders is in `signature.rs`, whose first
+//! comment lists the steps to add a scheme.
 
 use std::sync::Arc;
 
@@ -116,6 +116,7 @@ impl Triggers {
         let function = &delivery.version.record.function;
         let webhook_name = &delivery.webhook.name;
         let mut invocation = NewInvocation::new(Trigger::Webhook, webhook_name, request, self.backlog_limit);
+        // An empty name means that the invocation runs in the pool.
         invocation.session = event.session.unwrap_or_default();
         if let Some(dedupe_key) = event.dedupe_key {
             invocation = invocation.with_dedupe_key(function, webhook_name, &dedupe_key);
@@ -205,6 +206,7 @@ impl Delivery {
         if is_large { crate::blocking(work).await } else { work() }
     }
 
+    /// Finds out what a verified delivery is. An event that lacks its session's name is noted in the function's log.
     fn inspect(&self, signature: &Signature, body: &[u8]) -> Content {
         if self.webhook.scheme == Scheme::Slack
             && let Some(challenge) = slack_challenge(body)
@@ -228,7 +230,8 @@ impl Delivery {
         Code::Unauthorized.because(cause)
     }
 
-    /// Logs a refusal for the function's owner, who may have no way to see the sender's side.
+    /// Logs a refusal for the function's owner, who may have no way to see the sender's side. Nothing is logged while
+    /// the function causes too many warnings.
     fn log_refusal(&self, cause: &str) {
         if self.version.telemetry.may_warn() {
             self.log(&format!("the webhook {} refused a delivery: {cause}", self.webhook.name));

@@ -64,7 +64,8 @@ struct RequirementsFile {
 }
 
 impl Requirements {
-    /// Reads the requirements file `name`, and the files that it includes.
+    /// Reads the requirements file `name`, and the files that it includes. If it is missing, the install has to wait
+    /// for the code.
     fn read_file(&mut self, folder: Folder<'_>, name: &str) -> Result<(), ConfigError> {
         let Some(text) = folder.read_up_to(name, MAX_TOTAL_SIZE)? else {
             self.needs_code = true;

@@ -52,7 +52,7 @@ pub fn read_npmrc(path: &Path) -> Result<BTreeMap<String, String>> {
     Ok(take_section(&mut read_ini(path, Ini::new_from_defaults(syntax))?, NO_SECTION).collect())
 }
 
-/// A file that does not exist counts as empty.
+/// Parses an INI file. A file that does not exist counts as empty.
 fn read_ini(path: &Path, mut parser: Ini) -> Result<Sections> {
     if !path.exists() {
         return Ok(Sections::new());

@@ -1,7 +1,7 @@
 //! Gives a build the package indexes that pip, npm and apt use on this host.
 //!
-//! The build's sandbox gets the indexes' URLs, but never their tokens. Each token becomes a credential, which the gateway
-//! adds to the build's requests.
+//! The build's sandbox gets the indexes' URLs, but never their tokens. Each token becomes a credential, which the
+//! gateway adds to the build's requests.
 
 mod files;
 #[cfg(test)]
@@ -94,7 +94,8 @@ impl Indexes {
         }
     }
 
-    /// npm's settings name registries as `registry` and `@SCOPE:registry`, and their tokens as `//HOST/PATH:FIELD`.
+    /// Takes over npm's registries and tokens. Its settings name registries as `registry` and `@SCOPE:registry`, and
+    /// their tokens as `//HOST/PATH:FIELD`.
     fn add_npm(&mut self, settings: &BTreeMap<String, String>) {
         for (key, value) in settings.iter().filter(|(_, value)| !value.is_empty()) {
             if key == "registry" || (key.starts_with('@') && key.ends_with(":registry")) {
@@ -106,6 +107,7 @@ impl Indexes {
         }
     }
 
+    /// Turns one `//REGISTRY:FIELD` setting into a credential. A field that holds no token or password is ignored.
     fn add_npm_token(&mut self, registry: &str, field: &str, value: &str, username: Option<&String>) {
         let Ok(url) = Url::parse(&format!("https://{registry}")) else { return };
         let decoded =
@@ -148,7 +150,8 @@ impl Indexes {
         self.add_credential(url, path_prefix, json!({"basic_user": user}), password);
     }
 
-    /// Has the gateway send `secret` to the host of `url`. `rule` is the part of a `[[credential]]` that says in what form.
+    /// Has the gateway send `secret` to the host of `url`. `rule` is the part of a `[[credential]]` that says in what
+    /// form. For a URL that is not HTTPS, this only adds a warning.
     fn add_credential(&mut self, url: &Url, path_prefix: &str, mut rule: Value, secret: &str) {
         let host = url.host_str().unwrap_or_default();
         let secret_name = format!("the host's token {}", self.tokens.secrets.len() + 1);

@@ -1,8 +1,8 @@
 //! The task that owns a kept sandbox.
 //!
 //! The actor does one thing at a time: a command, a timer's action, or the clean-up after a death. That is why many
-//! requests cause only one wake. Only the loss of the sandbox to another host can come in between. This file has the loop, and the others
-//! add the operations to [`SandboxActor`].
+//! requests cause only one wake. Only the loss of the sandbox to another host can come in between. This file has the
+//! loop, and the other files add the operations to [`SandboxActor`].
 
 mod fork;
 mod moves;
@@ -35,6 +35,7 @@ use crate::services::Services;
 /// The actor looks at its timers at least this often, because the wall clock may jump.
 const MAX_SLEEP_MILLIS: i64 = 3_600_000;
 
+/// The state of the task that makes all changes to one kept sandbox.
 pub(super) struct SandboxActor {
     pub handle: Arc<SandboxHandle>,
     sandboxes: Arc<Sandboxes>,
@@ -86,7 +87,8 @@ impl CommandWatch {
 }
 
 impl SandboxActor {
-    /// Nobody can reach the sandbox until `spawn` is called.
+    /// Creates the actor and its handle, and sets the sandbox's egress rules. Nobody can reach the sandbox until
+    /// `spawn` is called.
     pub fn new(sandboxes: &Arc<Sandboxes>, record: SandboxRecord) -> Self {
         let services = sandboxes.services.clone();
         services.egress.set_sandbox(&record.id, &record.spec.settings);
@@ -132,6 +134,7 @@ impl SandboxActor {
         matches!(self.handle.shared.lock().state(), SandboxState::Gone | SandboxState::Deleted)
     }
 
+    /// Waits until there is something to do. If several things are ready, the one that is listed first wins.
     async fn next_wakeup(&mut self, watch: &mut CommandWatch) -> Wakeup {
         let live = self.live();
         if let Some(live) = &live {
@@ -213,6 +216,7 @@ impl SandboxActor {
         }
     }
 
+    /// Returns a guard for one waiting request. It fails if the host has lost its lease, or the sandbox has died again.
     fn enter_after_wake(&self, start: StartKind) -> Result<UseGuard> {
         if let Some(guard) = self.handle.try_enter(start) {
             return Ok(guard);
@@ -259,6 +263,7 @@ impl SandboxActor {
         }
     }
 
+    /// Does what a timer calls for, if that is still due.
     async fn perform_due_action(&mut self) {
         let Some(action) = due_action(&self.handle.shared.lock()) else { return };
         if action == Action::Delete && self.has_queued_invocations().await {
@@ -310,6 +315,7 @@ impl SandboxActor {
         }
     }
 
+    /// After a failure, puts the next try off, lets requests in again, and logs a warning.
     async fn retry_later_if_failed(&self, action: Action, outcome: Result<()>) {
         let Err(error) = outcome else { return };
         self.handle.apply(Event::ActionFailed);

@@ -26,8 +26,12 @@ impl SandboxActor {
         let mut record = self.handle.record();
         record.notices.was_working |= is_working;
         let required = self.required_host(&record).await?;
+        // The sandbox arrives suspended, so it needs no memory yet.
+        let memory_needed = 0;
         // Even if no host can restore the sandbox's memory, it needs an owner, for its timers and its files.
-        let new_owner = cluster.host_for_sandbox(required.as_ref(), 0).or_else(|| cluster.host_for_sandbox(None, 0));
+        let new_owner = cluster
+            .host_for_sandbox(required.as_ref(), memory_needed)
+            .or_else(|| cluster.host_for_sandbox(None, memory_needed));
         let new_owner = new_owner.ok_or_else(|| Code::Conflict.because("no other host takes work"))?;
         self.give_to(&new_owner, &record).await
     }
@@ -46,8 +50,9 @@ impl SandboxActor {
         }
     }
 
-    /// Before a wake, gives the sandbox to another host if this one cannot restore it, lacks `bytes` of memory for it, or
-    /// is draining. It then fails with a [`ForwardTarget`], so that the request follows the sandbox.
+    /// Before a wake, gives the sandbox to another host if this one cannot restore it, lacks `bytes` of memory for it,
+    /// or is draining. It then fails with a [`ForwardTarget`], so that the request follows the sandbox. The sandbox
+    /// stays if this host has its image cached, or if no other host is suitable.
     pub(super) async fn move_if_better_elsewhere(&self, snapshot: &SnapshotRecord, bytes: u64) -> Result<()> {
         let services = &self.services;
         let Some(cluster) = &services.cluster else { return Ok(()) };
@@ -62,6 +67,7 @@ impl SandboxActor {
         // The toolkit does not matter, because any host can fetch that from the store.
         let here = Fingerprint { build: required.build.clone(), ..services.host.runtime().fingerprint().clone() };
         let new_owner = if required.mismatch(&here).is_some() {
+            // This host cannot restore the sandbox at all, so another will do even if it has no memory free.
             cluster.host_for_sandbox(Some(&required), 0)
         } else if used + bytes > limit || cluster.is_draining() {
             cluster.host_for_sandbox(Some(&required), bytes)
@@ -75,8 +81,8 @@ impl SandboxActor {
 
     /// Gives a sandbox that is not live to another host.
     ///
-    /// This actor ends even if the hand-over fails, because a failed query may still have been committed. If the sandbox
-    /// turns out to be this host's after all, it gets a new actor.
+    /// This actor ends even if the hand-over fails, because a failed query may still have been committed. If the
+    /// sandbox turns out to be this host's after all, it gets a new actor.
     async fn give_to(&self, new_owner: &str, record: &SandboxRecord) -> Result<()> {
         let db = &self.services.db;
         db.update_sandbox(record).await?;
@@ -94,8 +100,8 @@ impl SandboxActor {
         Ok(outcome?)
     }
 
-    /// Carries out `Change::CatchUp`. A commit whose answer was lost may have given the sandbox a newer snapshot, so that
-    /// is read back before the record is written again.
+    /// Carries out `Change::CatchUp`. A commit whose answer was lost may have given the sandbox a newer snapshot, so
+    /// that is read back before the record is written again.
     pub(super) async fn catch_up(&self) -> Result<()> {
         let db = &self.services.db;
         if let Some(recorded) = db.sandbox(&self.handle.id).await?

@@ -1,7 +1,7 @@
 //! Saves a sandbox: checkpoints, suspends and named snapshots.
 //!
-//! Each takes two steps. A capture writes the halted sandbox to a scratch folder. Storing then copies the pages that have
-//! changed into the store, and commits the snapshot to the database.
+//! Each takes two steps. A capture writes the halted sandbox to a scratch folder. Storing then copies the pages that
+//! have changed into the store, and commits the snapshot to the database.
 
 use hearth_db::{RecordedState, Retention, SandboxRecord, SnapshotKind, SnapshotRecord, WakesFrom};
 use hearth_model::clock;
@@ -92,7 +92,8 @@ impl SandboxActor {
         Err(Code::Conflict.because(format!("the sandbox died and was replaced during each of {MAX_CAPTURES} captures")))
     }
 
-    /// Stores a capture, and commits the snapshot and `record` in one transaction.
+    /// Stores a capture, and commits the snapshot and `record` in one transaction. `record` then becomes the handle's
+    /// record. If the capture is new and has the memory, the sandbox wakes from it in future.
     pub(super) async fn store(
         &self,
         capture: &Capture,
@@ -167,7 +168,8 @@ impl SandboxActor {
         Ok(snapshot)
     }
 
-    /// Keeps the capture's files on the disk, so that a restore need not fetch them from the store.
+    /// Keeps the files of a new, full capture on the disk, so that a restore need not fetch them from the store. Any
+    /// other capture is dropped.
     async fn cache_image(&self, capture: Capture, snapshot: &SnapshotRecord) {
         if capture.restore_point().is_some() {
             self.services.storage.keep_image(&snapshot.object.id, capture.image, capture.about).await;
@@ -181,13 +183,14 @@ impl SandboxActor {
         Ok(())
     }
 
-    /// Saves the sandbox and ends its processes. It must be admitting no requests. After a failure it is as it was
-    /// before, and admits requests again.
+    /// Saves the sandbox and ends its processes. Call this only once it has stopped admitting requests. A sandbox that
+    /// is not live is left alone. After a failure the sandbox is as it was before, and admits requests again.
     pub(super) async fn suspend(&self) -> Result<()> {
         let Some(sandbox) = self.live().map(|live| live.sandbox) else { return Ok(()) };
         match self.save_as_suspended(&sandbox).await {
             Ok((capture, snapshot)) => {
-                // The processes end first, so that a microVM's changed pages can go into the memory file that it ran from.
+                // The processes end first, so that a microVM's changed pages can go into the memory file that it ran
+                // from.
                 self.end_processes(SandboxState::Suspended).await;
                 self.cache_image(capture, &snapshot).await;
                 Ok(())
@@ -200,6 +203,7 @@ impl SandboxActor {
         }
     }
 
+    /// Captures and freezes the sandbox, and commits it as suspended. Its processes are left for the caller to end.
     async fn save_as_suspended(&self, sandbox: &Sandbox) -> Result<(Capture, SnapshotRecord)> {
         let capture = self.capture(sandbox, SnapshotKind::Full, &self.handle.record().spec.toolkit).await?;
         sandbox.freeze();
@@ -237,6 +241,7 @@ impl SandboxActor {
         self.store_and_cache(capture, Retention::Named, name).await
     }
 
+    /// Fetches a stored snapshot as a capture of this `kind`, so that it can be stored again without a wake.
     async fn copy_of(&self, snapshot: &SnapshotRecord, kind: SnapshotKind) -> Result<Capture> {
         let is_wanted = |file: &str| kind == SnapshotKind::Full || file == FILES;
         let fetched = self.services.storage.fetch_some(&snapshot.object, is_wanted).await;

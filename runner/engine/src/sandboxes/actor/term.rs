@@ -47,7 +47,8 @@ impl SandboxActor {
     pub(super) async fn suspend_on_timer(&self) -> Result<()> {
         match self.handle.term() {
             Some(Term { ends_at: Some(end), at_end, .. }) if end <= clock::now() => {
-                self.end_term(at_end == AtEnd::Suspend).await
+                let keeps_memory = at_end == AtEnd::Suspend;
+                self.end_term(keeps_memory).await
             }
             _ => self.suspend().await,
         }

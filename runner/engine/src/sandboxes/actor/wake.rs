@@ -19,7 +19,8 @@ use crate::sandboxes::state::Live;
 use crate::storage::About;
 
 impl SandboxActor {
-    /// Wakes a sandbox that is suspended or has failed. `wakes_from` overrides what its record says.
+    /// Wakes a sandbox that is suspended or has failed. `wakes_from` overrides what its record says. If another host is
+    /// better placed, the sandbox is given to that host, and this fails with `Error::Forward`.
     ///
     /// The sandbox is recorded as running only once it runs, and before any request has used it. A crash at any point
     /// therefore loses nothing.
@@ -67,6 +68,7 @@ impl SandboxActor {
         Ok(())
     }
 
+    /// Restores or boots the sandbox, as its record says.
     async fn start_processes(&self, record: &SandboxRecord) -> Result<(Sandbox, StartKind)> {
         match &record.snapshot {
             Some(snapshot) if record.wakes_from == WakesFrom::Memory => self.restore(record, snapshot).await,
@@ -81,7 +83,7 @@ impl SandboxActor {
         }
     }
 
-    /// Starts a sandbox that died before its first snapshot.
+    /// Starts a sandbox that died before its first snapshot, as if it were new.
     async fn start_from_the_beginning(&self, record: &SandboxRecord) -> Result<(Sandbox, StartKind)> {
         let (sandbox, origin) = match self.sandboxes.version_of(&self.handle).await? {
             Some(version) => version.start_as(self.next_name()).await?,
@@ -106,7 +108,8 @@ impl SandboxActor {
         match host.wake(&spec, image, guest_version, self.next_name(), is_copy).await {
             Ok(sandbox) if is_copy => Ok((sandbox, StartKind::Restore)),
             Ok(sandbox) => {
-                // No other sandbox is likely to want this image, and a microVM's next suspend can reuse its memory file.
+                // No other sandbox is likely to want this image, and a microVM's next suspend can reuse its memory
+                // file.
                 if snapshot.retention != Retention::Named {
                     storage.forget_image(&snapshot.object.id).await;
                 }
@@ -251,6 +254,7 @@ impl SandboxActor {
         Ok(())
     }
 
+    /// Connects to the guest of a sandbox that an earlier server left running. The error says why that failed.
     async fn reconnect(
         &self,
         record: &SandboxRecord,

@@ -60,9 +60,12 @@ pub struct Activity {
     pub active_at: i64,
     /// When the oldest activity began that no snapshot holds.
     unsaved_since: Option<i64>,
-    /// After a failure, nothing that needs the store or the database is tried before this time.
+    /// After a failure, nothing that needs the store or the database is tried before this time. It is 0 if nothing has
+    /// failed since the last save.
     retry_at: i64,
+    /// How long the next failure puts things off. It doubles with each failure.
     backoff_millis: i64,
+    /// The idle timer deletes nothing before this time. It is 0 until a queued invocation has needed the session.
     keep_until: i64,
 }
 
@@ -79,7 +82,8 @@ impl Activity {
         }
     }
 
-    /// A paused sandbox's background commands are frozen, so they do not make it busy.
+    /// Returns whether a request or a background command is using the sandbox. A paused sandbox's commands are frozen,
+    /// so they do not make it busy.
     pub fn is_busy(&self, state: RecordedState) -> bool {
         (state.is_live() && self.uses > 0) || (state == RecordedState::Running && self.has_background_commands)
     }
@@ -116,6 +120,7 @@ impl Activity {
         self.update_times(self.is_busy(from) || has_woken, to, now);
     }
 
+    /// Moves `active_at` to `now` if the sandbox was or is busy. One that is not live has no unsaved work or commands.
     fn update_times(&mut self, was_active: bool, state: RecordedState, now: i64) {
         if was_active || self.is_busy(state) {
             self.active_at = now;

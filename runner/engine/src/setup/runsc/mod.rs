@@ -1,7 +1,7 @@
 //! Chooses the `runsc` that sandboxes run on.
 //!
-//! If the machine has a runsc with gVisor's security fixes, that is used. Otherwise the current release is fetched. Only
-//! if that fails is an older runsc used, such as Debian's, and the operator is then warned.
+//! If the machine has a runsc with gVisor's security fixes, that is used. Otherwise the current release is fetched.
+//! Only if that fails is an older runsc used, such as Debian's, and the operator is then warned.
 
 mod release;
 #[cfg(test)]
@@ -46,8 +46,8 @@ pub struct Runsc {
 }
 
 impl Runsc {
-    /// Returns the runsc that the settings name, or else the best one to be had. A download takes a minute or so, so call
-    /// this on one of tokio's blocking threads.
+    /// Returns the runsc that the settings name, or else the best one to be had. A download takes a minute or so, so
+    /// call this on one of tokio's blocking threads.
     pub fn find(cache: &CacheDir, settings: &GvisorSettings, search: &ProgramSearch) -> anyhow::Result<Self> {
         if let Some(named) = &settings.binary {
             let runsc = Self::at(named).context("cannot use `gvisor.binary`")?;
@@ -149,8 +149,8 @@ fn newest(candidates: Vec<Runsc>) -> Option<Runsc> {
     candidates.into_iter().min_by_key(|runsc| std::cmp::Reverse(runsc.date))
 }
 
-/// Runs `runsc --version`, and retries for up to a second if the file is busy. A program that was just written cannot run
-/// while a child that another thread has forked still holds the descriptor which it was written through.
+/// Runs `runsc --version`, and retries for up to a second if the file is busy. A program that was just written cannot
+/// run while a child that another thread has forked still holds the descriptor which it was written through.
 fn ask_version(runsc: &Path) -> io::Result<Output> {
     let ask = || Command::new(runsc).arg("--version").output();
     for _ in 0..BUSY_RETRIES {
@@ -164,7 +164,8 @@ fn ask_version(runsc: &Path) -> io::Result<Output> {
     ask()
 }
 
-/// Returns the version and its date, from `runsc version release-20240729.0` or from Debian's `runsc version 0.0~20240729.0`.
+/// Returns the version and its date, from `runsc version release-20240729.0` or from Debian's
+/// `runsc version 0.0~20240729.0`.
 fn parse_version(output: &str) -> anyhow::Result<(String, u32)> {
     let version = output.lines().next().and_then(|line| line.strip_prefix("runsc version ")).unwrap_or_default();
     let date = version.split(|c: char| !c.is_ascii_digit()).find(|digits| digits.len() == 8);

@@ -24,6 +24,7 @@ pub enum Stream {
 #[schemars(rename = "LogEntry")]
 pub struct Entry {
     pub time: String,
+    // This is 0 for an entry that belongs to no version. A doc comment would become part of the API's description.
     pub version: i64,
     pub sandbox: String,
     pub stream: Stream,

@@ -39,7 +39,7 @@ pub struct Log {
 }
 
 impl Log {
-    /// This does not block, as it does not touch the disk yet.
+    /// Returns the log in `folder`. This does not block, as it does not touch the disk yet.
     pub fn open(folder: PathBuf) -> Self {
         Self {
             folder,
@@ -49,7 +49,8 @@ impl Log {
         }
     }
 
-    /// Adds an entry for each line, without blocking.
+    /// Adds an entry for each line, without blocking. The lines count against the log's rate, but that delays only the
+    /// sandboxes' own output.
     pub fn write(self: &Arc<Self>, version: i64, sandbox: &str, stream: Stream, lines: &[&[u8]]) {
         let json = encode(version, sandbox, stream, lines);
         self.allowance.spend(json.len() as u64);
@@ -67,6 +68,7 @@ impl Log {
         self.enqueue(json);
     }
 
+    /// Buffers a batch for the writer's thread. If the buffer is full, the batch is dropped and counted.
     fn enqueue(self: &Arc<Self>, json: Vec<u8>) {
         let mut buffer = self.buffer.lock();
         if buffer.batches.is_empty() {
@@ -90,13 +92,14 @@ impl Log {
         }
         if dropped > 0 {
             let notice = format!("{dropped} entries were dropped here: the server's disk did not keep up\n");
-            segments.append(&encode(0, NO_SANDBOX, Stream::Hearth, &[notice.as_bytes()]));
+            let no_version = 0;
+            segments.append(&encode(no_version, NO_SANDBOX, Stream::Hearth, &[notice.as_bytes()]));
         }
         segments
     }
 
-    /// Returns up to `limit` entries that are `wanted`: the first ones from the cursor `after` on, or else the newest ones.
-    /// This function blocks.
+    /// Returns up to `limit` entries that are `wanted`: the first ones from the cursor `after` on, or else the newest
+    /// ones. This function blocks.
     pub(super) fn read(&self, after: Option<u64>, limit: usize, wanted: impl Fn(&Entry) -> bool) -> io::Result<Page> {
         let segments = self.flush();
         let files = segments.open_for_reading();
@@ -128,7 +131,7 @@ impl Log {
         Ok(Page { items: items.into(), next: offset.to_string(), nodes: Vec::new() })
     }
 
-    /// Deletes the log's files. Anything that is written afterwards is discarded.
+    /// Deletes the log's files. Anything that is written afterwards is discarded. This function blocks.
     pub fn remove(&self) {
         self.flush().remove();
     }

@@ -20,7 +20,8 @@ impl LogReader {
         Self { threads: FairSemaphore::new(MAX_READS, Share::Half) }
     }
 
-    /// Returns up to `limit` entries that are `wanted`: the first ones from the cursor `after` on, or else the newest ones.
+    /// Returns up to `limit` entries that are `wanted`: the first ones from the cursor `after` on, or else the newest
+    /// ones.
     pub async fn read(
         &self,
         org: &str,
