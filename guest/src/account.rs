@@ -22,7 +22,8 @@ pub struct Account {
 }
 
 impl Account {
-    /// Finds the account for `user`, and creates its home folder if that is missing.
+    /// Finds the account for `user`, and creates its home folder if that is missing. A built-in user that `/etc/passwd`
+    /// lacks is added to that file.
     ///
     /// As in an image's `USER`, `user` is a name or a number, and a group may follow after a colon.
     pub fn prepare(user: &str) -> io::Result<Self> {
@@ -79,7 +80,7 @@ impl Account {
     /// Creates `folder`, and makes this account the owner of the folder and of everything in it.
     ///
     /// Changing a file's owner copies the file to the overlay's upper layer. A folder that the host has already given
-    /// to this account is therefore left alone.
+    /// to this account is therefore left alone. Nothing changes owner if this account is root.
     pub fn take_ownership(&self, folder: &Path) -> io::Result<()> {
         let step = format!("give {} to `{}`", folder.display(), self.name);
         fs::create_dir_all(folder).context(&step)?;

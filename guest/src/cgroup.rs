@@ -43,9 +43,10 @@ struct OomKills {
 impl Cgroup {
     /// Mounts the cgroup filesystem, and creates the cgroup with its limits.
     pub fn create(memory_bytes: u64) -> io::Result<Self> {
+        let no_options = "";
         // Without `favordynmods`, which came with Linux 6.0, moving a process into the cgroup takes milliseconds.
         mount_new("cgroup2", "/cgroup", NOSUID_NODEV, "favordynmods")
-            .or_else(|_| mount_new("cgroup2", "/cgroup", NOSUID_NODEV, ""))?;
+            .or_else(|_| mount_new("cgroup2", "/cgroup", NOSUID_NODEV, no_options))?;
         fs::write("/cgroup/cgroup.subtree_control", "+memory +pids").context("use the memory and pids controllers")?;
 
         fs::create_dir("/cgroup/user")?;
@@ -89,7 +90,8 @@ impl Cgroup {
 
     /// Returns the number of processes and threads.
     pub fn task_count(&self) -> u64 {
-        read_counter(&self.pids_current, "")
+        let no_prefix = "";
+        read_counter(&self.pids_current, no_prefix)
     }
 
     /// Returns whether the kernel has just killed a process for lack of memory.
@@ -100,6 +102,7 @@ impl Cgroup {
 
     /// Records each OOM kill as it happens, so that its time is known. Returns only with an error.
     pub async fn watch_oom_kills(&self) -> io::Result<()> {
+        // The condition never holds, so it is run again at each change of the file.
         wait_until(&self.memory_events, || {
             self.record_oom_kills();
             false
@@ -112,6 +115,7 @@ impl Cgroup {
         let _ = self.oom_kills.subscribe().changed().await;
     }
 
+    /// Reads the kernel's count of OOM kills. If it has risen, this notes the time and wakes `await_oom_kill`.
     fn record_oom_kills(&self) {
         let count = read_counter(&self.memory_events, "oom_kill ");
         let known_count = self.oom_kills.borrow().count;

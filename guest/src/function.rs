@@ -54,7 +54,8 @@ impl Function {
         })
     }
 
-    /// Sets up the program's user and working folder, and remembers the program, unless its `argv` is empty.
+    /// Sets up the program's user and working folder, and remembers the program, unless its `argv` is empty. Fails if a
+    /// program is remembered already.
     pub fn prepare(&self, program: Program) -> io::Result<()> {
         let account = Account::prepare(&program.user)?;
         let dir = Path::new(&program.dir);

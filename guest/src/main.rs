@@ -60,6 +60,7 @@ fn run(arguments: &[&str]) -> io::Result<()> {
     let mut previous: Option<EventLoop> = None;
     loop {
         let Some(socket) = guest.platform.await_host()? else { continue };
+        // The handshake needs a new tokio runtime, because after a restore the previous runtime must not be polled.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
 
         let hello = Hello {
@@ -98,8 +99,8 @@ struct EventLoop {
 }
 
 impl EventLoop {
-    /// Spawns the background tasks of a new incarnation, and resumes the user's processes.
-    /// The first boot is treated like a restore, so the `after_restore` steps run then too.
+    /// Spawns the background tasks of a new incarnation, and resumes the user's processes. The first boot is treated
+    /// like a restore, so the `after_restore` steps run then too.
     fn start(incarnation: Incarnation, runtime: Runtime, guest: &Rc<Guest>, egress: &Rc<Egress>) -> io::Result<Self> {
         egress.after_restore()?;
 

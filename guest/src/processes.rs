@@ -58,6 +58,7 @@ impl Processes {
         Self { cgroup, children: RefCell::default(), tracer: Tracer::default(), is_halted: watch::Sender::new(false) }
     }
 
+    /// Starts a process, inside the cgroup if there is one. Its exit is noticed only while `run_reaper` runs.
     pub fn spawn(&self, mut command: Command) -> io::Result<Child> {
         if let Some(cgroup) = &self.cgroup {
             cgroup.join_on_spawn(&mut command);
@@ -85,6 +86,7 @@ impl Processes {
         }
     }
 
+    /// Tells the tracer of an exit and, if the guest itself spawned the process, tells its [`Child`].
     fn on_exit(&self, pid: Pid, status: WaitStatus) {
         self.tracer.on_exit(pid);
         let Some(sender) = self.children.borrow_mut().remove(&pid) else { return };

@@ -48,7 +48,8 @@ pub struct PreparedProgram {
 }
 
 impl PreparedProgram {
-    /// Fills in the program's defaults, and checks that it can be run.
+    /// Fills in the program's defaults, and checks that it can be run. This may create the user, its home folder and
+    /// `PROFILE_SCRIPT`.
     pub fn new(mut program: Program) -> io::Result<Self> {
         let account = Account::prepare(&program.user)?;
 
@@ -107,7 +108,8 @@ impl PreparedProgram {
     }
 }
 
-/// Adds the variables that every program gets. A value that the program already has is kept.
+/// Adds the variables that every program gets. A value that the program already has is kept, except that `LD_PRELOAD`
+/// is extended.
 fn add_default_variables(env: &mut BTreeMap<String, String>, account: &Account) {
     let basics = [("PATH", DEFAULT_PATH), ("LANG", "C.UTF-8"), ("HOME", &account.home), ("USER", &account.name)];
     for (name, value) in basics {

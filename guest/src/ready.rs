@@ -55,8 +55,8 @@ async fn is_probe_accepted(port: u16) -> bool {
     ports::listening().contains(&port)
 }
 
-/// Waits until a program of several processes is idle. One worker may be ready while others are still starting, and
-/// each copy of a snapshot that is taken then would have to finish starting them.
+/// Waits, for up to `SETTLE_TIMEOUT`, until a program of several processes is idle. One worker may be ready while
+/// others are still starting, and each copy of a snapshot that is taken then would have to finish starting them.
 pub async fn await_settled() {
     if procfs::processes().count() < 2 {
         return;

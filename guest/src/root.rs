@@ -88,6 +88,7 @@ pub fn enter(layers: &[&str], extra_options: &str) -> io::Result<Root> {
 
     mount_new("tmpfs", "/dev/shm", NOSUID_NODEV, "mode=1777")?;
     mount_new("tmpfs", "/run/hearth", NOSUID_NODEV, "mode=755,size=8m")?;
+    // This fails if a layer already has `/tmp`, which then keeps its mode.
     if fs::create_dir("/tmp").is_ok() {
         fs::set_permissions("/tmp", Permissions::from_mode(0o1777))?;
     }
@@ -97,6 +98,7 @@ pub fn enter(layers: &[&str], extra_options: &str) -> io::Result<Root> {
     Ok(Root { identity: IdentityFile(identity), disk })
 }
 
+/// Mounts the overlay at `OVERLAY_MOUNT`. A layer that removes paths gets a layer of whiteouts beneath it.
 fn mount_overlay(layers: &[&str], extra_options: &str) -> io::Result<()> {
     // The overlay takes its lower layers from the top down.
     let mut lower_dirs = Vec::new();

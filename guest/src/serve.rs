@@ -238,7 +238,8 @@ impl Guest {
         }
     }
 
-    /// Reads root certificates from `stream`, and makes programs trust them.
+    /// Reads root certificates from `stream`, and makes programs trust them. A failure to write them is reported only
+    /// the first time; later, programs keep the roots that they have.
     async fn install_roots(&self, digest: String, stream: &mut Stream) -> io::Result<()> {
         let mut pem = String::new();
         stream.read_to_string(&mut pem).await?;

@@ -73,6 +73,7 @@ fn latency_rows(prefix: &str, before: &Group, after: &Group) -> Vec<Row> {
     ]
 }
 
+/// Returns a row with both values and the change in percent, which is left empty if `before` is 0.
 fn row(name: &str, before: f64, after: f64, format_value: fn(f64) -> String) -> Row {
     let change = if before > 0.0 { format!("{:+.1}%", 100.0 * (after / before - 1.0)) } else { String::new() };
     [name.into(), format_value(before), format_value(after), change]

@@ -95,7 +95,8 @@ impl Driver {
         self.tasks.close();
     }
 
-    /// Makes one request and records its outcome, unless the run is stopped first.
+    /// Makes one request and records its outcome, unless the run is stopped first. Afterwards, this deletes any sandbox
+    /// that the request has created.
     async fn request(&self, due: Instant, caller: &mut Caller) {
         let attempt = timeout_at((due + self.request_timeout).into(), self.workload.request(caller));
         let outcome = match self.stop.run_until_cancelled(attempt).await {
@@ -115,7 +116,8 @@ impl Driver {
     /// millisecond to every latency.
     fn open_loop(self: Arc<Self>, load: Load, max_in_flight: usize, runtime: &Handle) {
         let in_flight = Arc::new(Semaphore::new(max_in_flight));
-        // A request that was due before this time is late because of `max_in_flight`, and not through the generator.
+        // A request that was due before this time is late because of `max_in_flight`, and not because the generator is
+        // slow.
         let mut blocked_until = self.start;
 
         for offset in load.due_times(self.duration) {

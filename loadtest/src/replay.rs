@@ -74,6 +74,7 @@ struct Layout {
     time_column: usize,
     /// The column of dates, for times that give only the time of day.
     date_column: Option<usize>,
+    /// Whether the row of headings has only one cell, so that a comma in the data is a decimal comma.
     has_single_heading: bool,
 }
 
@@ -136,6 +137,7 @@ fn parse_time(cell: &str) -> Option<f64> {
         Ok(number) if number.is_finite() => number,
         _ => return parse_date_time(cell),
     };
+    // A number that is a plausible Unix time in milliseconds, microseconds or nanoseconds is taken as one.
     for units_per_second in [1e3, 1e6, 1e9] {
         let seconds = number / units_per_second;
         if PLAUSIBLE_UNIX_SECONDS.contains(&seconds) {

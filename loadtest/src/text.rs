@@ -38,7 +38,8 @@ pub fn headline(run: &Run) -> String {
     format!("{}, for {duration}: {:.1} successes a second, {} errors", run.load, run.rate, run.errors)
 }
 
-/// Returns the rows beneath `HEADINGS`: one for the whole run, one for each `Hearth-Start`, and one for each error code.
+/// Returns the rows beneath `HEADINGS`: one for the whole run, one for each `Hearth-Start`, and one for each error
+/// code.
 pub fn rows(run: &Run) -> Vec<[String; 6]> {
     let mut rows = vec![row("all".into(), &run.all)];
     for (start, group) in &run.by_start {

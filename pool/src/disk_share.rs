@@ -35,7 +35,7 @@ struct DiskUsage {
 pub(crate) struct DiskMeter {
     shares: Arc<DiskShares>,
     org: String,
-    /// The size of the sandbox's files when they were last measured.
+    /// The size of the sandbox's files when they were last measured, or 0 before that.
     bytes: u64,
     next_measurement_at: Instant,
 }
@@ -47,7 +47,8 @@ impl DiskMeter {
     }
 
     /// Returns whether the sandbox must be ended. That is so if its org is over its share, and this sandbox has just
-    /// grown and is at least as large as the org's average. `measure` returns the size of the sandbox's files.
+    /// grown and is at least as large as the org's average. `measure` returns the size of the sandbox's files. It is
+    /// called at most once in `MEASURE_INTERVAL`, and the answer is false in between.
     pub fn has_outgrown_share(&mut self, measure: impl FnOnce() -> u64) -> bool {
         if Instant::now() < self.next_measurement_at {
             return false;

@@ -107,8 +107,8 @@ impl Host {
         self.tasks.spawn_on(task, &self.executor)
     }
 
-    /// Wraps `work` so that its timers belong to the host's tokio runtime, whichever runtime polls it. The host can then
-    /// finish work that a caller began, even after the caller's runtime has shut down.
+    /// Wraps `work` so that its timers belong to the host's tokio runtime, whichever runtime polls it. The host can
+    /// then finish work that a caller began, even after the caller's runtime has shut down.
     pub(crate) fn with_own_timers<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         let executor = self.executor.clone();
         let mut work = Box::pin(work);

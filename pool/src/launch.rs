@@ -92,6 +92,7 @@ impl Host {
     ) -> Result<Sandbox, StartError> {
         let name = SandboxName { id: instance.identity().id.clone(), epoch };
         let sandbox = Sandbox::spawn(self, spec, name, StartMode::Adopt(instance));
+        // There are no steps to run. This only waits until the guest has connected.
         run_startup(&sandbox, async { Ok(()) }).await?;
         Ok(sandbox)
     }

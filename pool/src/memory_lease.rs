@@ -31,6 +31,7 @@ struct LeaseState {
     measured_bytes: Option<watch::Receiver<u64>>,
     /// Whether the budget has granted the memory. Until then, the lease counts as nothing.
     is_admitted: bool,
+    /// Since when the sandbox has been idle, or `None` while it is busy.
     idle_since: Option<Instant>,
     /// Whether the budget has asked for the memory back, and the holder has not refused.
     is_being_reclaimed: bool,
@@ -72,7 +73,8 @@ impl MemoryLease {
         lease
     }
 
-    /// Makes the lease count the measured memory of `sandbox` in place of the estimate.
+    /// Makes the lease count the measured memory of `sandbox` in place of the estimate. Each change in that memory
+    /// makes the budget enforce the host's limit.
     pub fn measure(&self, sandbox: &Sandbox) {
         let mut measured_bytes = sandbox.watch_memory();
         self.state.lock().measured_bytes = Some(measured_bytes.clone());

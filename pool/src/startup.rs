@@ -90,7 +90,8 @@ pub(crate) async fn launch_program(sandbox: &Sandbox, spec: &LaunchSpec) -> Resu
     }
 }
 
-/// Starts the program, and waits until it is ready for requests.
+/// Starts the program, and waits until it is ready for requests. If the program is meant to keep running, the sandbox
+/// is also made to end with it.
 pub(crate) async fn start_program(sandbox: &Sandbox, spec: &LaunchSpec) -> Result<(), String> {
     launch_program(sandbox, spec).await?;
     sandbox.end_with_program();
@@ -172,7 +173,8 @@ async fn fetch_status(sandbox: &Sandbox, trigger: &str, method: &Method, path: &
     }
     let request = request.body(Body::default()).map_err(|error| error.to_string())?;
 
-    let (response, _connection) = sandbox.send(request, None).await.map_err(|error| error.to_string())?;
+    let other_port = None;
+    let (response, _connection) = sandbox.send(request, other_port).await.map_err(|error| error.to_string())?;
     let (head, mut body) = response.into_parts();
     while let Some(frame) = body.frame().await {
         frame.map_err(|error| error.to_string())?;

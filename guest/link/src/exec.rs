@@ -30,7 +30,8 @@ pub struct Exec {
     pub keeps_stdin: bool,
     /// A background command sends no events on the stream that starts it, and stays listed for a while after its end.
     pub is_background: bool,
-    /// Text of the host's choosing, which the guest only gives back in the list of commands.
+    /// Text of the host's choosing, which the guest only gives back in the list of commands. It is empty if there is
+    /// none.
     #[serde(default)]
     pub label: String,
 }
@@ -66,7 +67,7 @@ pub struct CommandInfo {
     pub command: String,
     pub is_background: bool,
     pub has_terminal: bool,
-    /// This is `None` while the command runs.
+    /// How the command ended, or `None` while it runs.
     pub ending: Option<CommandEnd>,
     #[serde(default)]
     pub label: String,

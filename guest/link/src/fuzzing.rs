@@ -15,6 +15,7 @@ pub fn check(bytes: &[u8]) {
 
     let incarnation = Incarnation { sandbox: "sb".into(), epoch: 1 };
     let welcome = Welcome { incarnation, received: 0, time: std::time::UNIX_EPOCH, seed: [0; 32] };
+    // A valid magic and version come first, so that `bytes` is parsed as the guest's `Hello`.
     let opening = [b"HRTH\0\x01", bytes].concat();
     poll_once(handshake::welcome(&mut tokio::io::join(&opening[..], tokio::io::sink()), &welcome));
 

@@ -32,7 +32,7 @@ pub struct Incarnation {
 /// The guest's half of the handshake.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hello {
-    /// How many bytes the guest has received on its most recent link.
+    /// How many bytes the guest has received on its most recent link, or 0 if it has had none.
     pub received: u64,
     /// The digest from the last `Trust` request. It is empty after a boot.
     pub roots: String,

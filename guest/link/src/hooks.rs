@@ -1,5 +1,7 @@
 //! Defines what the guest reports about a program before its base snapshot is taken. The host uses these findings to
 //! decide whether copies of the running program would share random values.
+//!
+//! A *hook* is code that the guest loads into a program, to report its random draws and to reseed it after a restore.
 
 use serde::{Deserialize, Serialize};
 

@@ -9,8 +9,8 @@ use crate::frame::Frame;
 
 /// Streams wait before they write while this much is unacknowledged.
 const FULL_BYTES: usize = 1 << 20;
-/// Frames other than data never wait for room. A peer that provokes such frames and acknowledges nothing is cut off
-/// once this much is unacknowledged.
+/// Frames other than data are appended even to a full journal. A peer that provokes such frames and acknowledges
+/// nothing is cut off once this much is unacknowledged.
 const OVERFLOW_BYTES: usize = 4 << 20;
 
 /// The outgoing bytes of one end of a link.
@@ -33,6 +33,7 @@ impl Journal {
         &self.unacknowledged[self.sent..]
     }
 
+    /// Notes that the first `count` bytes of `unsent` have been written. They are kept until they are acknowledged.
     pub fn mark_sent(&mut self, count: usize) {
         self.sent += count;
     }

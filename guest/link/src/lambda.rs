@@ -20,7 +20,8 @@ pub struct Invocation {
 pub enum Outcome {
     /// The whole result follows on the stream.
     Whole,
-    /// The result follows as it is made. If the handler then fails, the stream is reset with the cause.
+    /// The result follows as it is made. If the handler then fails, the stream is reset with the cause. `content_type`
+    /// is empty if the handler gave none.
     Streamed { content_type: String },
     /// The handler failed with this error type and message. The program keeps running.
     Failed(String),

@@ -85,7 +85,7 @@ impl Link {
         self.pump(socket, peer_received).await
     }
 
-    /// Reads and writes until the socket would block. Is ready once the socket or the link has ended.
+    /// Reads and writes until the socket would block. Returns `Ready` once the socket or the link has ended.
     fn poll_pump<S>(
         &self,
         cx: &mut Context<'_>,

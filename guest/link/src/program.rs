@@ -16,7 +16,8 @@ pub const LOGIN_PATH: &str = "HEARTH_LOGIN_PATH";
 pub struct Program {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
-    /// The working folder. For a function's program the guest creates it and, if it is `/app`, gives it to `user`.
+    /// The working folder. An empty or relative path starts from the user's home. For a function's program the guest
+    /// creates it and, if it is `/app`, gives it to `user`.
     pub dir: String,
     /// A name in the root's `/etc/passwd`, a built-in name such as `sandbox`, or a number. `:GROUP` may follow.
     pub user: String,

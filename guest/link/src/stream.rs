@@ -32,6 +32,7 @@ impl Stream {
 
     /// Drops the stream, and gives the peer this reason.
     pub fn reset(mut self, reason: impl Into<String>) {
+        // `Drop` sends the reason when this method returns.
         self.reset_reason = reason.into();
     }
 }
@@ -54,6 +55,7 @@ impl AsyncWrite for Stream {
         self.mux.lock().poll_write(self.id, cx, bytes).map_err(Into::into)
     }
 
+    /// Does nothing, because a write goes straight into the journal, which is sent without being asked.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         Poll::Ready(Ok(()))
     }

@@ -83,12 +83,14 @@ pub struct Command {
     has_terminal: bool,
     child: Child,
     pipes: Pipes,
+    /// When the command is killed, or `None` if it has no timeout.
     deadline: Option<Instant>,
     timed_out: Cell<bool>,
     ending: Cell<Option<CommandEnd>>,
 }
 
 impl Command {
+    /// Starts the command's process. The caller must then run `record_until_exit`, which also enforces the timeout.
     pub fn start(processes: &Processes, exec: &Exec) -> io::Result<Self> {
         let (pipes, command_ends) = Pipes::open(exec.terminal)?;
         let program = PreparedProgram::new(exec.program.clone())?;
@@ -135,9 +137,10 @@ impl Command {
         }
     }
 
-    /// Records the output until the command's process exits, and then marks the command as ended. This does not wait
-    /// for the process's children.
+    /// Records the output until the command's process exits, and then closes its stdin and marks the command as ended.
+    /// This also kills the command at its deadline. It does not wait for the process's children.
     pub async fn record_until_exit(&self) {
+        // A new incarnation calls this again for a command whose children still hold its pipes.
         if self.has_ended() {
             return;
         }
@@ -160,7 +163,7 @@ impl Command {
     }
 
     /// Discards what the command's children write after its end, and then closes the pipes. Closing them sooner would
-    /// kill those children with `SIGPIPE`.
+    /// kill those children with `SIGPIPE`. A terminal is closed at once.
     pub async fn discard_later_output(&self) {
         if !self.has_terminal {
             let _ = tokio::join!(self.drain(Channel::Stdout), self.drain(Channel::Stderr));
@@ -267,6 +270,7 @@ impl Command {
     }
 }
 
+/// Makes `descriptor` non-blocking, and wraps it so that it can be closed later.
 fn non_blocking(descriptor: OwnedFd) -> io::Result<PipeEnd> {
     rustix::io::ioctl_fionbio(&descriptor, true)?;
     Ok(RefCell::new(Some(descriptor)))

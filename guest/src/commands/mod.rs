@@ -117,13 +117,15 @@ impl Commands {
         let _ = self.ended.subscribe().wait_for(|()| !is_any_busy()).await;
     }
 
-    /// Spawns the task of each existing command again. Tasks end with their incarnation, so each new one calls this.
+    /// Spawns the task of each existing command again. Tasks end with their incarnation, so each new incarnation calls
+    /// this.
     pub async fn supervise_all(self: Rc<Self>) {
         for command in self.supervised.borrow().iter() {
             self.supervise(command.clone());
         }
     }
 
+    /// Starts a command, lists it, and spawns the task that reads its output.
     fn start(self: &Rc<Self>, processes: &Processes, exec: &Exec) -> io::Result<Rc<Command>> {
         let running = self.listed.borrow().iter().filter(|command| !command.has_ended()).count();
         if running >= MAX_RUNNING {

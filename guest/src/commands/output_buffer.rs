@@ -8,7 +8,8 @@ use std::rc::{Rc, Weak};
 
 use hearth_link::message::Channel;
 
-/// How much output is kept. The command is made to wait while a reader is further behind than this.
+/// How many bytes of output are kept, counting `CHUNK_OVERHEAD`. The command is made to wait while a reader is further
+/// behind than this.
 const MAX_COST: usize = 256 << 10;
 /// The memory that a chunk is taken to cost besides its bytes.
 const CHUNK_OVERHEAD: usize = 64;
@@ -59,7 +60,7 @@ impl OutputBuffer {
     }
 
     /// Drops the oldest chunks, unless a reader still needs them, until the buffer is within its limit. Returns
-    /// whether there is room for more output.
+    /// whether the buffer can take more output.
     pub fn make_room(&mut self) -> bool {
         self.cursors.retain(|cursor| cursor.strong_count() > 0);
         let cursors = self.cursors.iter().filter_map(Weak::upgrade);

@@ -91,8 +91,8 @@ impl Egress {
         })
     }
 
-    /// Installs the redirect rule again if a restore has lost it, as gVisor's does. The connections that the old rule
-    /// had redirected can no longer be reached, so they are reset.
+    /// Installs the redirect rule again if it has been lost, which happens in each restore on gVisor. The connections
+    /// that the old rule had redirected can no longer be reached, so they are reset.
     ///
     /// Call this in each new incarnation, before user code resumes.
     pub fn after_restore(&self) -> io::Result<()> {
@@ -164,6 +164,7 @@ impl Egress {
 
 fn listen_on(port: u16) -> io::Result<std::net::TcpListener> {
     let listener = std::net::TcpListener::bind((Ipv4Addr::LOCALHOST, port))?;
+    // The socket already listens. Listening again only sets its backlog.
     rustix::net::listen(&listener, LISTEN_BACKLOG)?;
     listener.set_nonblocking(true)?;
     Ok(listener)
@@ -192,6 +193,7 @@ async fn forward(link: &Link, destination: &Outbound, mut socket: TcpStream) -> 
         match relay::copy(&mut from_program, &mut to_host).await {
             Ok(()) => Ok(()),
             Err(CopyError::Read(error)) => Err(error),
+            // The far end may answer without reading everything, and its answer must still reach the program.
             Err(CopyError::Write(_)) => {
                 let _ = timeout(DISCARD_TIMEOUT, tokio::io::copy(&mut from_program, &mut tokio::io::sink())).await;
                 Ok(())

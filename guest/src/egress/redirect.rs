@@ -41,6 +41,7 @@ const TARGET_NAME_BYTES: usize = 30;
 /// The packet and byte counters of one entry.
 type Counters = [u64; 2];
 
+/// Returns whether the rule is installed, judging by the number of entries in the `nat` table.
 pub fn is_installed() -> io::Result<bool> {
     Ok(count_entries(&control_socket()?)? == ENTRY_COUNT)
 }
@@ -103,7 +104,8 @@ fn count_entries(socket: &OwnedFd) -> io::Result<u32> {
 
 /// Builds a `struct ipt_replace`, followed by the new table. It holds a pointer to `old_counters`.
 fn replace_request(port: u16, old_counters: &mut [Counters]) -> Vec<u8> {
-    let accept = entry(&[], "", &VERDICT_ACCEPT.to_ne_bytes());
+    let plain_verdict = "";
+    let accept = entry(&[], plain_verdict, &VERDICT_ACCEPT.to_ne_bytes());
     let mut table = Vec::new();
     let mut append = |entry: &[u8]| {
         let offset = table.len() as u32;

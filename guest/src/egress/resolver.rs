@@ -75,6 +75,7 @@ impl Resolver {
         Some(response)
     }
 
+    /// Returns the address for `name`, and gives it one if it has none yet.
     fn address_of(&mut self, name: &str) -> Ipv4Addr {
         if name == "localhost" || name.ends_with(".localhost") {
             return Ipv4Addr::LOCALHOST;

@@ -22,7 +22,7 @@ pub const PERMISSION_BITS: u32 = 0o7777;
 const DEFAULT_MODE: u32 = 0o644;
 const CHUNK_BYTES: usize = 128 << 10;
 
-/// Returns whether `name` is that of an upload's temporary file, which users are not shown.
+/// Returns whether `name` is that of an upload's temporary file, which `PathRequest::List` and watchers leave out.
 pub fn is_partial_upload(name: &str) -> bool {
     name.starts_with(UPLOAD_PREFIX)
 }
@@ -98,7 +98,8 @@ impl Drop for PartialUpload {
 
 /// Replaces the file at `path` with all of `source`. The file changes only once everything has arrived.
 ///
-/// A new file belongs to `user`. An existing file keeps its owner, and also its mode unless `mode` is given.
+/// A new file, and any missing folder above it, belongs to `user`. An existing file keeps its owner, and also its mode
+/// unless `mode` is given.
 pub async fn write(
     processes: &Processes,
     path: &Path,

@@ -86,7 +86,8 @@ async fn stream_changes(watch: &Watch, stream: &mut Stream) -> io::Result<()> {
     }
 }
 
-/// Sends the details of everything in `top`, down to `depth` levels. Entries that cannot be read are left out.
+/// Sends the details of everything in `top`, down to `depth` levels. Entries that cannot be read are left out, and so
+/// are the temporary files of uploads.
 async fn list(top: &Path, depth: u32, stream: &mut Stream) -> io::Result<()> {
     if let Err(error) = fs::read_dir(top).context(&format!("list {}", top.display())) {
         return send_refusal(stream, error).await;
@@ -122,6 +123,7 @@ impl Inspector {
         Self { users: NamesById::read(account::PASSWD_FILE), groups: NamesById::read(account::GROUP_FILE) }
     }
 
+    /// Describes `path`. A link is described by the metadata of its target, if that exists, but keeps its own owner.
     fn inspect(&self, path: &Path) -> io::Result<PathDetails> {
         let metadata = path
             .symlink_metadata()

@@ -1,8 +1,8 @@
 //! This is the guest's side of the hooks, which keep the copies of a snapshot from sharing random numbers.
 //!
 //! Every program is given the library of `guest/native` in `LD_PRELOAD`. That makes Python and Node load their hooks
-//! from `guest/hooks`, and gives each such process a reseeder thread. After a restore the guest raises the generation,
-//! the threads reseed, and requests wait until they have.
+//! from `guest/hooks`, and gives each such process a reseeder thread. After a restore the guest raises the
+//! *generation*, a count that it shares with those threads. The threads then reseed, and requests wait until they have.
 
 mod generation;
 mod monitor;
@@ -99,8 +99,9 @@ impl Hooks {
     }
 
     /// Asks every hooked process to reseed, and ends any monitoring. Call this before user processes resume. The future
-    /// completes once they have reseeded.
+    /// completes once they have reseeded, or after `RESEED_TIMEOUT`.
     pub fn after_restore(self: &Rc<Self>) -> impl Future<Output = ()> + use<> {
+        // Dropping the monitor removes its files, which tells the hooks to stop reporting.
         self.monitor.take();
         self.is_reseeding.send_replace(true);
         let generation = self.generation.raise();
@@ -163,9 +164,11 @@ enum ReseedStatus {
 /// Reads a reseeder thread's status from its name.
 fn reseed_status(thread: &Thread, generation: u32) -> ReseedStatus {
     let Some(name) = thread.name() else { return ReseedStatus::Gone };
-    if name == thread_name(generation, true)[..THREAD_NAME_LENGTH] {
+    let succeeded_name = thread_name(generation, true);
+    let failed_name = thread_name(generation, false);
+    if name == succeeded_name[..THREAD_NAME_LENGTH] {
         ReseedStatus::Succeeded
-    } else if name == thread_name(generation, false)[..THREAD_NAME_LENGTH] {
+    } else if name == failed_name[..THREAD_NAME_LENGTH] {
         ReseedStatus::Failed
     } else if name.starts_with(THREAD_PREFIX) {
         ReseedStatus::Pending

@@ -48,7 +48,8 @@ impl Monitor {
         Ok(Self { findings, events })
     }
 
-    /// Returns the findings so far. `reseeded` lists the processes that have shown that their hooks work.
+    /// Returns the findings so far. `reseeded` lists the processes that have shown that their hooks work. This consumes
+    /// the reports, so a second call does not return them again.
     pub fn findings(&self, reseeded: &[Pid]) -> Vec<Finding> {
         let mut findings = Vec::new();
         let unhooked = procfs::processes().filter(|process| !reseeded.contains(process));
@@ -80,6 +81,7 @@ impl Monitor {
                 flags if flags.contains(ReadFlags::CREATE) => marks += 1,
                 flags if flags.contains(ReadFlags::DELETE) => marks -= 1,
                 flags if flags.contains(ReadFlags::ACCESS) && marks > 0 => {}
+                // This is an unmarked read, or an event such as an overflow of the queue, which may hide one.
                 _ => return true,
             }
         }

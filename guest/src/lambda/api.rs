@@ -83,7 +83,8 @@ impl ApiRequest<'_, '_> {
         }
         self.connection.consume_head(self.head).await?;
         drop(waiting);
-        self.connection.respond("200 OK", "", OK_BODY).await
+        let no_headers = "";
+        self.connection.respond("200 OK", no_headers, OK_BODY).await
     }
 
     /// Passes an event's result on to its caller. A result that nobody waits for is still read and accepted, because a
@@ -131,12 +132,15 @@ impl ApiRequest<'_, '_> {
 
     async fn not_found(&mut self) -> io::Result<()> {
         let mut body = self.connection.consume_head(self.head).await?;
+        // The body is skipped, so that the next request on this connection can be parsed.
         while self.connection.read_body(&mut body).await?.is_some() {}
-        self.connection.respond("404 Not Found", "", NOT_FOUND_BODY).await
+        let no_headers = "";
+        self.connection.respond("404 Not Found", no_headers, NOT_FOUND_BODY).await
     }
 
     async fn respond_accepted(&mut self) -> io::Result<()> {
-        self.connection.respond("202 Accepted", "", OK_BODY).await
+        let no_headers = "";
+        self.connection.respond("202 Accepted", no_headers, OK_BODY).await
     }
 
     /// Reads a request that reports an error, and returns a description of that error.
@@ -144,8 +148,8 @@ impl ApiRequest<'_, '_> {
         let mut body = self.connection.consume_head(self.head).await?;
         let mut json = Vec::new();
         while let Some(chunk) = self.connection.read_body(&mut body).await? {
-            let room = MAX_ERROR_BYTES - json.len();
-            json.extend(chunk.iter().take(room));
+            let bytes_left = MAX_ERROR_BYTES - json.len();
+            json.extend(chunk.iter().take(bytes_left));
         }
         Ok(describe_error(self.head.headers.get(ERROR_TYPE_HEADER), &json))
     }
@@ -162,6 +166,7 @@ fn error_in_trailers(body: &Body) -> Option<String> {
 }
 
 /// Formats a runtime's error as "TYPE: MESSAGE". A body that is not Lambda's JSON for an error becomes the message.
+/// `type_in_header` is empty if the request had no such header.
 fn describe_error(type_in_header: &str, body: &[u8]) -> String {
     let error: Value = serde_json::from_slice(body).unwrap_or_default();
     let message = match error["errorMessage"].as_str() {

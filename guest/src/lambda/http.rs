@@ -88,7 +88,8 @@ impl ActiveConnection<'_> {
         self.read_until_parsed(parse_head).await
     }
 
-    /// Removes `head` from the buffer, and gets ready to read the request's body.
+    /// Removes `head` from the buffer, and gets ready to read the request's body. This also sends `100 Continue` if the
+    /// client expects it.
     pub async fn consume_head(&mut self, head: &RequestHead) -> io::Result<Body> {
         self.consume(head.length);
         if head.headers.get("expect").eq_ignore_ascii_case("100-continue") {
@@ -126,7 +127,7 @@ impl ActiveConnection<'_> {
         self.socket.write_all(&[head.as_bytes(), body].concat()).await
     }
 
-    /// Waits until the connection ends, and returns the cause. What arrives meanwhile is buffered. Cancel safe.
+    /// Waits until the connection ends, and returns the cause. What arrives meanwhile is buffered. This is cancel safe.
     pub async fn closed(&mut self) -> io::Error {
         loop {
             if let Err(error) = self.read_more().await {
@@ -160,7 +161,8 @@ impl ActiveConnection<'_> {
         }
     }
 
-    /// Adds at least one byte to the buffer. Fails at the end of the connection. Cancel safe.
+    /// Adds at least one byte to the buffer. Fails at the end of the connection, or if the buffer is over its limit.
+    /// This is cancel safe.
     async fn read_more(&mut self) -> io::Result<()> {
         self.scratch.clear();
         self.scratch.reserve(READ_BYTES);

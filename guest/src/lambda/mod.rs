@@ -53,7 +53,7 @@ impl Lambda {
 
     /// Serves the connections that are open, and accepts new ones. Returns at once unless [`Self::listen`] was called.
     ///
-    /// Tasks end with their incarnation, so each new one calls this.
+    /// Tasks end with their incarnation, so each new incarnation calls this.
     pub async fn accept_connections(self: Rc<Self>) -> io::Result<()> {
         let Some(listener) = self.listener.get() else { return Ok(()) };
         let listener = TcpListener::from_std(listener.try_clone()?)?;
@@ -69,6 +69,7 @@ impl Lambda {
                     self.connections.borrow_mut().push(connection.clone());
                     self.spawn_connection_task(connection);
                 }
+                // Either the accept has failed, or there are too many connections and this one is closed.
                 _ => tokio::time::sleep(relay::RETRY_INTERVAL).await,
             }
         }
@@ -151,7 +152,7 @@ impl Lambda {
             tokio::select! {
                 biased;
                 error = self.state.failure() => return Err(error),
-                // An exit during an earlier event is that event's failure, and the next turn restarts the program.
+                // An exit during an earlier event is that event's failure, and the next iteration restarts the program.
                 exit = program.clone().wait() => if deadline.is_none() {
                     return Err(program_exited(exit));
                 },

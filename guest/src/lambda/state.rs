@@ -79,7 +79,8 @@ impl SharedState {
         }
     }
 
-    /// Waits for the next event, and marks it as in progress. An event whose caller has left is skipped. Cancel safe.
+    /// Waits for the next event, and marks it as in progress. An event whose caller has left is skipped. This is cancel
+    /// safe.
     pub async fn take_next_event(&self) -> QueuedEvent {
         loop {
             self.until(|state| !state.queued.is_empty()).await;
@@ -91,7 +92,8 @@ impl SharedState {
         }
     }
 
-    /// Marks an event as no longer in progress, and returns the channel for its result.
+    /// Marks an event as no longer in progress, and returns the channel for its result. Returns `None` if no such event
+    /// is in progress.
     pub fn begin_result(&self, invocation_id: &str) -> Option<mpsc::Sender<ResultPart>> {
         let mut event = None;
         self.update(|state| event = state.in_progress.remove(invocation_id));

@@ -171,6 +171,7 @@ impl Exporter<'_> {
         Ok(())
     }
 
+    /// Sends the batch's header, records and content, and begins an empty batch.
     async fn send_batch(&mut self) -> io::Result<()> {
         let json = serde_json::to_vec(&std::mem::take(&mut self.batch_records))?;
         let mut head = [&MAGIC[..], &(json.len() as u32).to_be_bytes(), &json].concat();

@@ -26,7 +26,8 @@ pub async fn import(stream: &mut Stream, except: Option<&Path>) -> io::Result<()
         for record in read_records(stream, &mut buffer).await? {
             match record {
                 Record::Data { offset, bytes } => {
-                    read_padded(stream, &mut buffer, 0, bytes).await?;
+                    let offset_in_page = 0;
+                    read_padded(stream, &mut buffer, offset_in_page, bytes).await?;
                     if let Some(current) = &importer.current_file {
                         write_sparse(&current.file, &buffer, offset)?;
                     }
@@ -158,6 +159,7 @@ impl Importer<'_> {
         fs::set_permissions(path, metadata.permissions())
     }
 
+    /// Closes the file that was being written, if there is one, and sets its attributes.
     fn finish_file(&mut self) -> io::Result<()> {
         match self.current_file.take() {
             Some(finished) => set_attributes(&finished.path, &finished.attributes),
@@ -165,6 +167,7 @@ impl Importer<'_> {
         }
     }
 
+    /// Sets the attributes of the last file and of all folders.
     fn finish(mut self) -> io::Result<()> {
         self.finish_file()?;
         for (path, attributes) in &self.folders {

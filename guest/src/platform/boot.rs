@@ -45,11 +45,13 @@ const READ_ONLY_PATHS: [&str; 5] = ["/proc/sys", "/proc/sysrq-trigger", "/proc/i
 
 /// Prepares the machine, and returns the paths at which the layers are mounted, from the bottom up.
 pub fn prepare(layer_count: u8) -> io::Result<Vec<String>> {
+    // The devices must get exactly the modes that they are made with. `root::enter` sets the usual mask later.
     rustix::process::umask(Mode::empty());
     load_modules()?;
 
-    mount_new("proc", "/proc", NOSUID_NODEV, "")?;
-    mount_new("sysfs", "/sys", NOSUID_NODEV | MountFlags::RDONLY, "")?;
+    let no_options = "";
+    mount_new("proc", "/proc", NOSUID_NODEV, no_options)?;
+    mount_new("sysfs", "/sys", NOSUID_NODEV | MountFlags::RDONLY, no_options)?;
     let layers = mount_drives(layer_count)?;
     make_devices().context("fill /dev")?;
 
@@ -80,7 +82,8 @@ fn load_modules() -> io::Result<()> {
 
 /// Mounts the first drive as the disk, and the others as the layers. Returns the paths of the layers.
 fn mount_drives(layer_count: u8) -> io::Result<Vec<String>> {
-    mount_new("devtmpfs", "/devices", MountFlags::empty(), "")?;
+    let no_options = "";
+    mount_new("devtmpfs", "/devices", MountFlags::empty(), no_options)?;
     mount_drive(0, "ext4", "/disk", MountFlags::NOATIME, c"noinit_itable")?;
 
     let mut layers = Vec::new();
@@ -107,6 +110,7 @@ fn lock_down_kernel() -> io::Result<()> {
     }
     for path in READ_ONLY_PATHS {
         if fs::exists(path).unwrap_or(true) {
+            // Only a mount can be made read-only, so the path is first mounted on itself.
             mount::mount_bind(path, path)?;
             let flags = MountFlags::BIND | MountFlags::RDONLY | NOSUID_NODEV;
             mount::mount_remount(path, flags, "").context(&format!("close {path}"))?;

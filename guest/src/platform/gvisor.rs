@@ -20,9 +20,11 @@ impl Gvisor {
     /// Builds the root from the paths of `layers`, and enters it.
     pub fn enter(layers: &[&str]) -> io::Result<(Self, Root)> {
         // `await_host` needs reads of stdin to block.
-        rustix::io::ioctl_fionbio(io::stdin(), false)?;
+        let is_non_blocking = false;
+        rustix::io::ioctl_fionbio(io::stdin(), is_non_blocking)?;
         let link_folder = File::open("/link").context("open the link's folder")?;
-        let root = root::enter(layers, "")?;
+        let extra_overlay_options = "";
+        let root = root::enter(layers, extra_overlay_options)?;
 
         // gVisor lets any root process follow the descriptors of any other. The guest's descriptors lead out of this
         // root, so empty folders are mounted over them.

@@ -60,7 +60,7 @@ impl Platform {
     }
 
     /// Blocks until the host wants to talk, and returns a socket to it. Returns `None` if the host has given up by
-    /// then.
+    /// then, or if the connection came from someone else.
     pub fn await_host(&self) -> io::Result<Option<UnixStream>> {
         let socket = match self {
             Self::Gvisor(gvisor) => {

@@ -84,7 +84,7 @@ impl Vm {
     }
 }
 
-/// Sets the wall clock to the host's time.
+/// Sets the wall clock to the host's time, unless the clock is ahead by less than `MAX_CLOCK_LEAD`.
 pub fn set_clock(time: SystemTime) -> io::Result<()> {
     if SystemTime::now().duration_since(time).is_ok_and(|lead| lead < MAX_CLOCK_LEAD) {
         return Ok(());

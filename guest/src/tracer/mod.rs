@@ -42,7 +42,8 @@ struct Halt {
 }
 
 impl Tracer {
-    /// Stops every user thread. The reaper must call [`Self::on_stop`] and [`Self::on_exit`] meanwhile.
+    /// Stops every user thread, and waits up to `STOP_TIMEOUT` for that. The reaper must call [`Self::on_stop`] and
+    /// [`Self::on_exit`] meanwhile.
     pub async fn halt(&self) {
         self.current_halt.borrow_mut().get_or_insert_default();
         let deadline = Instant::now() + STOP_TIMEOUT;

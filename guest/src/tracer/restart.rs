@@ -36,7 +36,8 @@ const MAX_RESTARTED_TIMEOUT_MILLIS: i32 = 5000;
 /// A system call that has just returned.
 struct Call {
     number: libc::c_long,
-    /// The timeouts that are checked are in these two arguments. On arm64, the result has overwritten the first argument.
+    /// The timeouts that are checked are in these two arguments. On arm64, the result has overwritten the first
+    /// argument.
     third_argument: u64,
     fourth_argument: u64,
     result: i64,

@@ -97,7 +97,7 @@ fn per_second(run: &Run, count_of: fn(&Interval) -> u64) -> Vec<Point> {
     rates(&counts, run.step_seconds)
 }
 
-/// `counts` has one count for each interval of `step_seconds`.
+/// Turns counts into points that give a rate per second. `counts` has one count for each interval of `step_seconds`.
 fn rates(counts: &[u64], step_seconds: f64) -> Vec<Point> {
     // Except in a very short run, a point covers at least a second. Otherwise a slow run's rate would jump between zero
     // and a high value.

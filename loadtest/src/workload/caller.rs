@@ -7,7 +7,7 @@ use crate::failure::Failure;
 pub struct Caller {
     /// The caller's number, which names its session.
     pub(super) number: u32,
-    /// The value of the session's call counter in the last answer.
+    /// The value of the session's call counter in the last answer, or 0 before the first.
     last_count: u64,
     /// The calls made since the last answer. Each may or may not have reached the session.
     pub(super) unanswered_calls: u64,
@@ -20,7 +20,8 @@ impl Caller {
         Self { number, ..Self::default() }
     }
 
-    /// Checks the counter in an answer. It must have risen by at least 1, and by at most the unanswered calls.
+    /// Checks the counter in an answer. It must have risen by at least 1, and by at most the unanswered calls. The
+    /// count is remembered for the next check, even if this one fails.
     pub(super) fn check_count(&mut self, count: u64) -> Result<(), Failure> {
         let previous = self.last_count;
         let expected = previous + 1..=previous + self.unanswered_calls;

@@ -77,6 +77,7 @@ impl Workload {
     }
 
     async fn fork_sandbox(&self) -> Result<NewSandbox, Failure> {
+        // `prepare` has set the parent before any request is made.
         let parent = self.fork_parent.get().map_or("", String::as_str);
         let forks = self.post_detached(format!("/sandboxes/{parent}/fork"), json!({})).await?;
         Ok(NewSandbox::from_json(&forks["items"][0]))

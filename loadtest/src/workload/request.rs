@@ -46,6 +46,7 @@ impl Workload {
         self.server.request(Method::POST, &format!("/fn/{}", self.run_id)).body(body.to_owned())
     }
 
+    /// Calls the run's function and checks the echo. In the `unused` scenario, this must be the sandbox's first call.
     async fn call_stateless(&self, scenario: Scenario) -> Outcome {
         let sent = nonce();
         let answer = send(self.function_call(&sent)).await?;
@@ -56,6 +57,7 @@ impl Workload {
         Ok(answer.header(START_HEADER))
     }
 
+    /// Calls the caller's session, and checks that the session has kept its count of calls.
     async fn call_session(&self, caller: &mut Caller) -> Outcome {
         let sent = nonce();
         caller.unanswered_calls += 1;
@@ -63,7 +65,8 @@ impl Workload {
             send(self.function_call(&sent).header("hearth-session", format!("user-{}", caller.number))).await?;
         let count = check_echo(&answer.json(), &sent)?;
 
-        // The caller must take note of the count in any case. A recovery explains a wrong count, so it is reported first.
+        // The caller must take note of the count in any case. A recovery explains a wrong count, so it is reported
+        // first.
         let count_check = caller.check_count(count);
         if let Some(snapshot) = answer.header("hearth-recovered") {
             return Err(Failure::new("recovered", format!("a session went back to {snapshot}")));
@@ -136,7 +139,8 @@ async fn send_users_request(builder: RequestBuilder, request: &RequestSpec) -> O
     Ok(answer.header(START_HEADER))
 }
 
-/// Checks that the scenarios' function has echoed what was sent. Returns how many calls its sandbox has had.
+/// Checks that the scenarios' function has echoed what was sent. Returns how many calls its sandbox has had, or 0 if
+/// the answer does not say.
 fn check_echo(answer: &Value, sent: &str) -> Result<u64, Failure> {
     if answer["echo"] != sent {
         return Err(Failure::wrong_answer(format!("{sent} was sent, and the answer was {answer}")));

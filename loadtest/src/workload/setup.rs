@@ -42,7 +42,8 @@ impl Workload {
         self.exec(parent, &format!("echo {run_id} > /tmp/mark; echo {run_id}"), run_id).await
     }
 
-    /// Deploys the scenarios' function, and waits for its pool to fill.
+    /// Deploys the scenarios' function, and waits up to `POOL_FILL_TIMEOUT` for its pool to fill. For `webhooks`, this
+    /// first stores the secret.
     async fn deploy(&self, scenario: Scenario, user_settings: &str) -> Result<(), Failure> {
         let name = &self.run_id;
         if scenario == Scenario::Webhooks {
@@ -50,11 +51,14 @@ impl Workload {
         }
 
         let settings = merge_settings(&self.scenario_settings(scenario), user_settings);
-        let archive = function_archive(&settings).map_err(|error| Failure::new("", error))?;
+        // `prepare` shows only a failure's detail, so this failure needs no code.
+        let no_code = "";
+        let archive = function_archive(&settings).map_err(|error| Failure::new(no_code, error))?;
         let deployed = send(self.server.request(Method::PUT, &format!("/v1/functions/{name}")).body(archive)).await?;
 
         let wanted_warm = deployed.json()["settings"]["pool"]["warm"].as_u64();
         let start = Instant::now();
+        // `None` is less than any number, so a failed sample is retried, and an unknown target is not waited for.
         while self.pool_depth().await.map(|depth| depth.warm) < wanted_warm && start.elapsed() < POOL_FILL_TIMEOUT {
             sleep(POOL_POLL_INTERVAL).await;
         }

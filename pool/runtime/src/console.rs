@@ -22,7 +22,8 @@ pub fn open_fifo(path: &Path) -> io::Result<File> {
     File::options().read(true).write(true).custom_flags(libc::O_NONBLOCK).open(path)
 }
 
-/// Empties the console, and returns the beginning of its text, which is where the cause of a failure appears.
+/// Empties the console, and returns the beginning of its text, which is where the cause of a failure appears. The
+/// result is empty if there is no console.
 pub fn drain(console: Option<&File>) -> String {
     let Some(mut console) = console else { return String::new() };
     let mut output = vec![0; FIFO_CAPACITY];

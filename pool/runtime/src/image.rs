@@ -25,7 +25,7 @@ const PEDIGREE_FILE: &str = "pedigree.json";
 /// Says where a microVM image comes from. The field names are stored in images, manifests and sandbox records.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pedigree {
-    /// The image's random id.
+    /// The image's random id. It is empty in the pedigree that a running VM keeps for its future images.
     pub(crate) id: String,
     /// The name of the VM that the image was taken of.
     pub(crate) vm: String,

@@ -73,6 +73,7 @@ impl Drop for OwnCgroup {
         for controller in controllers {
             let _ = fs::write(origin.join("cgroup.subtree_control"), format!("-{controller}"));
         }
+        // The id 0 stands for the writer.
         let _ = fs::write(origin.join("cgroup.procs"), "0");
         let _ = fs::remove_dir(origin.join(SERVER_LEAF));
     }

@@ -34,7 +34,8 @@ impl Liveness {
         Self(processes.to_vec())
     }
 
-    /// Returns false once any of the sandbox's main processes has begun to exit.
+    /// Returns false once any of the sandbox's main processes has begun to exit. Only the processes that were open when
+    /// this value was made count, so with none it returns true.
     pub fn is_alive(&self) -> bool {
         !self.0.iter().any(|process| process.is_dying())
     }
@@ -52,6 +53,7 @@ impl Process {
     /// The id may have passed to another process since it was written. So a process counts only if `marker` is one of
     /// its arguments, or if it is a dead child of the server that waits to be reaped.
     pub fn open_recorded(pid: i32, marker: &str) -> io::Result<Option<Self>> {
+        // `from_raw` must not be given a negative number, and returns `None` for 0.
         let Some(pid) = Pid::from_raw(pid.max(0)) else { return Ok(None) };
         let pidfd = match process::pidfd_open(pid, PidfdFlags::empty()) {
             Ok(pidfd) => pidfd,

@@ -59,7 +59,8 @@ pub trait Runtime: Send + Sync {
     async fn restore(&self, spec: &Spec, image: &Path) -> Result<Box<dyn Instance>, Error>;
 
     /// Returns the sandboxes that an earlier server left in this data dir, found by their records. Call this before
-    /// starting any sandbox. A sandbox that cannot be reopened or removed is logged and left out.
+    /// starting any sandbox. A sandbox that cannot be reopened or removed is logged and left out. Leftover spares are
+    /// destroyed.
     async fn adopt(&self) -> Result<Vec<Box<dyn Instance>>, Error>;
 
     /// Destroys the spares that the runtime has started ahead of need.
@@ -99,13 +100,13 @@ pub trait Instance: Send + Sync {
     /// Returns how much of the host's disk the sandbox's files take.
     fn disk_bytes(&self) -> u64;
 
-    /// Returns roughly how many processes the sandbox has, or has had at one time.
+    /// Returns roughly how many processes the sandbox has, or has had at one time. A microVM always reports 0.
     fn processes(&self) -> u64;
 
     /// Returns how many of the sandbox's processes the host has killed for lack of memory.
     fn oom_kills(&self) -> u64;
 
-    /// Returns a limit at which the host has killed a process of the sandbox or refused it a thread.
+    /// Returns a limit, if any, at which the host has killed a process of the sandbox or refused it a thread.
     fn breach(&self) -> Option<Breach>;
 
     /// Returns what the runtime and the guest have printed about their own failures since the last call.

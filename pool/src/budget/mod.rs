@@ -52,7 +52,9 @@ type QuotaLookup = Box<dyn Fn(&str) -> Quota + Send + Sync>;
 
 /// The host's limit on memory, and the consumers that share it.
 pub(crate) struct Budget {
+    /// The source of quotas. Until it is set, no org has a quota.
     pub quota_of: OnceLock<QuotaLookup>,
+    /// The most bytes of memory that all consumers may use together.
     pub limit: u64,
     /// This lock is held during each decision, so that two starts cannot be given the same free memory.
     consumers: Mutex<Vec<Weak<dyn Consumer>>>,
@@ -103,6 +105,7 @@ impl Budget {
 
         self.with_consumers(|consumers, usages| {
             let is_requester = |consumer: &Arc<dyn Consumer>| std::ptr::addr_eq(&**consumer, requester);
+            // A consumer that has not been registered is denied.
             let Some(requester) = consumers.iter().position(is_requester) else { return Err(Denial::NoMemory) };
             let charges: Vec<_> = consumers.iter().map(|consumer| consumer.quota_charge()).collect();
 
@@ -128,7 +131,8 @@ impl Budget {
         })
     }
 
-    /// Reclaims one sandbox if the host is over its limit. Call this whenever a consumer's memory has changed.
+    /// Reclaims one sandbox if the host is over its limit, and if any consumer can give one up. Call this whenever a
+    /// consumer's memory has changed.
     pub fn enforce_limit(&self) {
         self.with_consumers(|consumers, usages| {
             self.was_over_limit.store(policy::bytes_after_exits(usages) > self.limit, Ordering::Relaxed);

@@ -4,8 +4,8 @@
 //! - An urgent start may reclaim memory: first inactive sandboxes, from the function that was called longest ago, and
 //!   then active ones, from a function that holds more than the requester would.
 //! - Consumers of different orgs are compared by what their orgs hold, so more functions do not get an org more memory.
-//! - The last tenth of the memory is kept for functions that have no sandbox, because a function whose sandboxes are
-//!   full of endless streams can give none back.
+//! - The last tenth of the memory, or one sandbox's worth if that is more, is kept for functions that have no sandbox,
+//!   because a function whose sandboxes are full of endless streams can give none back.
 
 use std::collections::HashMap;
 
@@ -60,7 +60,8 @@ pub(super) fn decide_start(
     choose_reclaim(usages, |other| other != requester && can_spare_one(other)).unwrap_or(Decision::Wait)
 }
 
-/// Decides what to reclaim after running sandboxes have grown. Returns `Wait` if the host is still within its limit.
+/// Decides what to reclaim after running sandboxes have grown. Returns `Wait` if the host is still within its limit, or
+/// if no consumer can give a sandbox up.
 pub(super) fn decide_after_growth(limit: u64, usages: &[Usage]) -> Decision {
     if bytes_after_exits(usages) <= limit {
         return Decision::Wait;

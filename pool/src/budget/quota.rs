@@ -1,7 +1,7 @@
 //! This module limits an org's share of the host.
 //!
-//! A sandbox counts with its `memory` setting, which it cannot exceed, so a quota is a hard limit. An org that is at its
-//! quota can start a sandbox only by giving up another of its own, and never takes one from a different org.
+//! A sandbox counts with its `memory` setting, which it cannot exceed, so a quota is a hard limit. An org that is at
+//! its quota can start a sandbox only by giving up another of its own, and never takes one from a different org.
 
 use std::sync::Arc;
 

@@ -17,11 +17,13 @@ pub(crate) struct Usage {
     pub bytes_per_sandbox: u64,
     /// The number of sandboxes that are being destroyed.
     pub exiting: usize,
+    /// Whether the consumer has an inactive sandbox to give up.
     pub has_inactive: bool,
     /// Whether the consumer has an active sandbox, and has not just been asked to give one up.
     pub can_drain: bool,
     /// Whether one of the consumer's requests is waiting for the host's memory.
     pub is_waiting_for_memory: bool,
+    /// When a pool last got a request, or when a kept sandbox became idle. A busy kept sandbox gives the present time.
     pub last_request: Instant,
 }
 

@@ -21,6 +21,7 @@ impl<F: SandboxFactory> Pool<F> {
         let event = make_event(&mut inner);
         for action in inner.state.step(event, Instant::now()) {
             match action {
+                // A closing host starts nothing. The slot is never freed, so the state machine does not try again.
                 Action::Start(_) if self.host.is_closing() => {}
                 Action::Start(slot) => {
                     self.host.spawn(self.clone().run_slot(slot, inner.factory.clone()));
@@ -102,6 +103,7 @@ impl<F: SandboxFactory> Pool<F> {
 }
 
 impl<F: SandboxFactory> Inner<F> {
+    /// Returns the error that a rejected request gets.
     fn error_for(&self, rejection: Rejection) -> LeaseError {
         match rejection {
             Rejection::QueueFull => LeaseError::QueueFull,

@@ -1,7 +1,8 @@
 //! This module has the lease, which is the right to send one request to a sandbox. `reply` sends that request.
 //!
-//! A lease ends *cleanly* if its request is known to be over. Only a complete response shows that. After any other end,
-//! the request may still be running, so a pool does not use the sandbox again.
+//! A lease ends *cleanly* if its request is known to be over. That is so if the request was never sent, if its response
+//! is complete, or if it failed with `SendError::RunFailed`. After any other end, the request may still be running, so
+//! a pool does not use the sandbox again.
 
 use std::sync::Arc;
 
@@ -72,7 +73,7 @@ struct KeptLender<G> {
 
 impl<G: Send + Sync> Lender for KeptLender<G> {}
 
-/// Room for one request in a sandbox. Dropping the lease frees that room.
+/// The right to send one request to a sandbox. Dropping the lease lets another request take its place.
 pub struct Lease {
     pub(super) sandbox: Arc<Sandbox>,
     pub(super) lender: Arc<dyn Lender>,
@@ -121,8 +122,8 @@ impl Lease {
         None
     }
 
-    /// Ends the lease cleanly, and keeps the request's connection for reuse.
-    /// Dropping `self` then gives the sandbox back to its pool.
+    /// Ends the lease cleanly, and keeps the request's connection for reuse. Dropping `self` then gives the sandbox
+    /// back to its pool.
     pub(super) fn finish(mut self, connection: Option<Connection>) {
         if let Some(connection) = connection {
             self.sandbox.return_connection(connection);

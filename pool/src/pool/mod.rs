@@ -1,7 +1,7 @@
 //! This module is a function's warm pool. A pool keeps sandboxes ready, queues requests, and gives each a [`Lease`].
 //!
-//! The decisions are made by the state machine in `state`. [`Pool`] turns what happens into events for that machine, and
-//! `dispatch` carries out the actions that come back. `slot_task` starts and tracks each sandbox.
+//! The decisions are made by the state machine in `state`. [`Pool`] turns what happens into events for that machine,
+//! and `dispatch` carries out the actions that come back. `slot_task` starts and tracks each sandbox.
 
 mod config;
 mod dispatch;
@@ -103,6 +103,7 @@ impl<F: SandboxFactory> Pool<F> {
         pool.host.budget.register(Arc::<Self>::downgrade(&pool));
         let timer = Self::run_timer(Arc::downgrade(&pool), pool.timer_changed.clone());
         pool.host.spawn(pool.host.closing.clone().run_until_cancelled_owned(timer));
+        // The first tick starts the warm sandboxes.
         pool.apply(|_| Event::Tick);
         pool
     }
@@ -147,7 +148,8 @@ impl<F: SandboxFactory> Pool<F> {
         self.apply(|_| Event::Closed);
     }
 
-    /// Waits in the queue for room in a sandbox. A caller that drops the future only loses its place in the queue.
+    /// Waits in the queue until a sandbox can take the request. A caller that drops the future only loses its place in
+    /// the queue.
     ///
     /// Set `is_retry` for a request that has had a lease before, but never reached the function. It then goes first.
     pub async fn lease(self: &Arc<Self>, mut is_retry: bool) -> LeaseResult<F> {
@@ -179,6 +181,7 @@ impl<F: SandboxFactory> Pool<F> {
         }
     }
 
+    /// Queues one request, and waits for its lease or its rejection. The lease's sandbox may have died meanwhile.
     async fn wait_in_queue(self: &Arc<Self>, is_retry: bool) -> LeaseResult<F> {
         let (sender, receiver) = oneshot::channel();
         let mut guard = WaitGuard { pool: self, ticket: None };
@@ -192,6 +195,7 @@ impl<F: SandboxFactory> Pool<F> {
         });
 
         let result = receiver.await.unwrap_or(Err(LeaseError::Closed));
+        // The request has left the queue, so the guard must not cancel it.
         guard.ticket = None;
         result
     }

@@ -1,7 +1,7 @@
 //! This module sends a lease's request, and holds the lease until the response has been read.
 //!
-//! If the caller leaves early, the rest of the response is read in the background for a moment. When it arrives in time,
-//! the lease still ends cleanly, and the sandbox can be reused.
+//! If the caller leaves early, the rest of the response is read in the background for a moment. When it arrives in
+//! time, the lease still ends cleanly, and the sandbox can be reused.
 
 use std::io;
 use std::time::Duration;
@@ -36,6 +36,7 @@ impl Lease {
     /// Sends the request, and returns when the head of the response has arrived. The lease lasts until the end of the
     /// response's body.
     pub async fn send(mut self, request: Request<Body>) -> Result<Response<Reply>, SendError> {
+        // From here on the request may be running, so the lease is unclean until something shows that it is over.
         self.is_clean = false;
         let sandbox = self.sandbox.clone();
         let port = self.port;
@@ -47,6 +48,7 @@ impl Lease {
             // Only `drop` takes the future out, so this cannot happen.
             None => std::future::pending().await,
         };
+        // Taking the lease out keeps `InFlight` from treating the request as abandoned.
         let mut lease = in_flight.lease.take();
 
         match outcome {
@@ -60,7 +62,8 @@ impl Lease {
         }
     }
 
-    /// Holds the lease of an abandoned request a little longer, and ends it cleanly if `rest` finishes the request.
+    /// Holds the lease of an abandoned request a little longer, and ends it cleanly if `rest` finishes the request. If
+    /// the lender has no use for a clean end, the lease ends at once.
     fn finish_in_background(self, rest: impl Future<Output = Abandoned> + Send + 'static) {
         if !self.lender.needs_clean_release() {
             return;
@@ -131,7 +134,8 @@ impl Reply {
 
     /// Returns the next piece of the body, or `None` at its end. This is cancel safe. Do not call it after an error.
     ///
-    /// The lease ends before the last piece is returned, so that the same caller's next request finds the room free.
+    /// If the body's length is known, the lease ends before the last piece is returned, so that the same caller's next
+    /// request finds the sandbox free.
     pub async fn next_piece(&mut self) -> io::Result<Option<Bytes>> {
         while !self.is_over() {
             let frame = match self.body.frame().await {
@@ -158,8 +162,8 @@ impl Reply {
     }
 
     /// Returns a future that completes when the caller must cut this response off. That happens only to an endless
-    /// stream that has kept its pool from serving anyone for some time: its sandbox takes no more requests, and there is
-    /// no room for another sandbox.
+    /// stream that has kept its pool from serving anyone for some time: its sandbox takes no more requests, and the
+    /// pool may not start another.
     pub fn eviction(&self) -> impl Future<Output = ()> + use<> {
         let lender = match &self.lease {
             Some(lease) if self.is_endless => Some(lease.lender.clone()),

@@ -37,8 +37,8 @@ impl<F: SandboxFactory> Pool<F> {
         self.host.budget.enforce_limit();
     }
 
-    /// Waits for a turn to start, and for the budget's permission. Returns `None` if the start is to be skipped: the
-    /// host is closing, the slot is no longer wanted, or the budget has denied a refill.
+    /// Waits for a [`Turn`] to start, and for the budget's permission. Returns `None` if the start is to be skipped:
+    /// the host is closing, the slot is no longer wanted, or the budget has denied a refill.
     ///
     /// The start is urgent for as long as any request waits in the pool, so its urgency can change while it waits.
     async fn await_admission(&self, slot: Slot) -> Option<Turn<'_>> {

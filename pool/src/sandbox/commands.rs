@@ -74,6 +74,7 @@ impl Sandbox {
     /// Kills a command without waiting for the guest's reply, so that a destructor can call this.
     pub fn kill(&self, pid: u32) {
         if let Ok(stream) = self.open_stream(&Request::Signal { pid, number: SIGKILL }) {
+            // Dropping the stream resets it, and the guest cancels a request whose stream was not finished first.
             stream.handle().finish();
         }
     }
@@ -93,7 +94,7 @@ impl Sandbox {
         self.ask(&Request::AwaitCommands).await
     }
 
-    /// Calls `on_exit` with the cause each time that the sandbox's program ends, until the sandbox itself does. If the
+    /// Calls `on_exit` with the cause each time that the sandbox's program ends, until the sandbox itself ends. If the
     /// sandbox has no program that keeps running, `on_exit` is never called.
     pub fn follow_exits(self: &Arc<Self>, on_exit: impl Fn(FailureHint) + Send + Sync + 'static) {
         let Ok(mut stream) = self.open_stream(&Request::Exits) else { return };

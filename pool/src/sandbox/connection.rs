@@ -18,6 +18,7 @@ const MAX_RESPONSE_HEADERS: usize = 500;
 /// response's body has been read.
 pub(crate) type ResponseAndConnection = (Response<Body>, Option<Connection>);
 
+/// An HTTP client connection to a port inside a sandbox.
 pub(crate) struct Connection {
     pub(super) sender: http1::SendRequest<Body>,
     pub(super) driver: Driver,
@@ -39,7 +40,8 @@ impl Connection {
         Ok(Self { sender, driver, stream: handle, last_used: Instant::now(), is_reusable: true })
     }
 
-    /// Closes the sending half, so that the program sees its client leave. The response can still be read.
+    /// Closes the sending half, so that the program sees its client leave. The response can still be read. The
+    /// connection is not used again.
     pub fn hang_up(&mut self) {
         self.is_reusable = false;
         self.stream.finish();

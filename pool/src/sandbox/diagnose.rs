@@ -16,8 +16,8 @@ const OVERLOADING_PROCESSES: u64 = 64;
 const END_REASON_TIMEOUT: Duration = EXIT_NOTICE_DELAY.saturating_mul(8);
 
 impl Sandbox {
-    /// Returns the best explanation of a failure that the caller saw as `symptom`. If the sandbox is ending, that is the
-    /// reason for its end. Otherwise it is `symptom`, followed by any limit that the sandbox has reached.
+    /// Returns the best explanation of a failure that the caller saw as `symptom`. If the sandbox is ending, that is
+    /// the reason for its end. Otherwise it is `symptom`, followed by any limit that the sandbox has reached.
     pub async fn explain_failure(&self, symptom: &str) -> String {
         let symptom_with_hint = async {
             tokio::time::sleep(EXIT_NOTICE_DELAY).await;

@@ -20,7 +20,8 @@ type ConnectionFuture = Shared<BoxFuture<'static, ()>>;
 
 /// The owner of one connection's future.
 pub(super) struct Driver {
-    /// Only clones of this are polled. Dropping a clone drops its waker, so a task that no longer waits is not woken.
+    /// Only clones of this future are polled. Dropping a clone drops its waker, so a task that no longer waits is not
+    /// woken.
     connection: ConnectionFuture,
     background_task: Option<AbortHandle>,
 }
@@ -37,7 +38,8 @@ impl Driver {
         }
     }
 
-    /// Leaves the driving to whoever waits for the response, which saves waking another thread. The connection stays open.
+    /// Leaves the driving to whoever waits for the response, which saves waking another thread. The connection stays
+    /// open.
     pub fn stop_background_task(&mut self) {
         if let Some(task) = self.background_task.take() {
             task.abort();

@@ -1,4 +1,5 @@
-//! This module passes a sandbox's outgoing connections to its [`Egress`], and gives the guest the certificates to trust.
+//! This module passes a sandbox's outgoing connections to its [`Egress`], and gives the guest the certificates to
+//! trust.
 //!
 //! A connection needs no credentials, because the link on which it arrives shows which sandbox it comes from.
 

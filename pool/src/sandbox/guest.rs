@@ -19,7 +19,7 @@ const MAX_LIST_BYTES: u64 = 32 << 20;
 /// Why an operation on a sandbox's commands or files failed.
 #[derive(Debug)]
 pub enum WorkError {
-    /// The operation cannot be done, and the sandbox is well.
+    /// The operation cannot be done, although the sandbox is healthy.
     Refused(Refusal),
     /// The stream to the guest broke. `Sandbox::explain_failure` may say why.
     Broken(io::Error),

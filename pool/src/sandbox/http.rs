@@ -58,8 +58,8 @@ impl Sandbox {
         mut request: Request<Body>,
         target: HttpTarget,
     ) -> Result<ResponseAndConnection, SendError> {
-        // A program that leaves a body unread takes it for the next request, and the answer to that would go to the next
-        // caller. Programs seldom read the body of a method such as GET or DELETE.
+        // A program that leaves a body unread takes it for the next request, and the answer to that would go to the
+        // next caller. Programs seldom read the body of a method such as GET or DELETE.
         let has_body = !request.body().is_end_stream();
         if has_body && request.method().is_idempotent() && request.method() != Method::PUT {
             request.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
@@ -67,8 +67,8 @@ impl Sandbox {
 
         let (response, mut connection) = self.exchange(request, target).await?;
 
-        // After an exception, uvicorn and others answer 500 and then close without warning. And a program that redirects
-        // or rejects a request has probably not read its body.
+        // After an exception, uvicorn and others answer 500 and then close without warning. And a program that
+        // redirects or rejects a request has probably not read its body.
         let first_unsafe_status =
             if has_body { StatusCode::MULTIPLE_CHOICES } else { StatusCode::INTERNAL_SERVER_ERROR };
         connection.is_reusable = target.allows_reuse() && response.status() < first_unsafe_status;
@@ -105,6 +105,7 @@ impl Sandbox {
             }
             match connection.driver.drive_until(connection.sender.try_send_request(request)).await {
                 Ok(response) => {
+                    // A second response on one connection shows that the program supports keep-alive.
                     self.keeps_alive.store(true, Ordering::Relaxed);
                     return Ok((response, connection));
                 }
@@ -155,6 +156,7 @@ impl Sandbox {
         idle.pop()
     }
 
+    /// Opens a new connection. This does not wait for the guest, so a closed port shows only when a request is sent.
     async fn connect(&self, target: HttpTarget) -> io::Result<Connection> {
         let request = match target {
             HttpTarget::Program(port) if self.restarts_program.load(Ordering::Relaxed) => message::Request::Serve(port),

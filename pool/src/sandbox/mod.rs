@@ -132,6 +132,7 @@ impl Sandbox {
         self.limits
     }
 
+    /// Returns the version of the sandbox's guest, or 0 until the guest has connected.
     pub fn guest_version(&self) -> u16 {
         self.guest_version.load(Ordering::Relaxed)
     }
@@ -152,7 +153,8 @@ impl Sandbox {
         PhaseWatcher::new(self.phase.clone())
     }
 
-    /// Returns a channel with the bytes of the host's memory that the sandbox held when it was last measured.
+    /// Returns a channel with the bytes of the host's memory that the sandbox held when it was last measured. The value
+    /// is 0 at first, and small changes are not published.
     pub(crate) fn watch_memory(&self) -> watch::Receiver<u64> {
         self.memory_bytes.clone()
     }
@@ -181,13 +183,15 @@ impl Sandbox {
         }
     }
 
-    /// Takes the sandbox off the CPU, and keeps its memory. This returns without waiting.
+    /// Takes the sandbox off the CPU, and keeps its memory. Its idle connections are closed. This returns without
+    /// waiting.
     pub fn freeze(&self) {
         self.idle_connections.lock().clear();
         self.send_to_task(TaskMessage::Freeze);
     }
 
-    /// Lets a frozen sandbox run again. A request may be sent at once, as it waits in the socket until the thaw is done.
+    /// Lets a frozen sandbox run again. A request may be sent at once, as it waits in the socket until the thaw is
+    /// done.
     pub fn thaw(&self) {
         self.send_to_task(TaskMessage::Thaw);
     }
@@ -225,7 +229,7 @@ impl Sandbox {
     fn open_stream(&self, request: &Request) -> WorkResult<Stream> {
         match self.link.open(&request.encode()?) {
             Ok(stream) => Ok(stream),
-            // The sandbox is well, so it was this request that the link could not take.
+            // The sandbox is healthy, so it was this request that the link could not take.
             Err(reset) if self.is_alive() => Err(WorkError::Refused(Refusal::Invalid(reset.0))),
             Err(reset) => Err(WorkError::Broken(reset.into())),
         }

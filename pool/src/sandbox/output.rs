@@ -28,7 +28,7 @@ const UNFINISHED_LINE_TIMEOUT: Duration = Duration::from_millis(200);
 const MAX_BACKLOG_BYTES: usize = 256 << 10;
 /// If the output ends while the log is paused, this much of the backlog is still logged.
 const FINAL_BACKLOG_BYTES: usize = 2 * MAX_BATCH_BYTES;
-/// The least room that the backlog has for each read.
+/// The least free capacity that the backlog has for each read.
 const MIN_READ_BYTES: usize = 1024;
 /// The pause after each read that overflows the backlog, so that dropping a flood of output costs the host little.
 const FLOOD_PAUSE: Duration = Duration::from_millis(2);
@@ -148,7 +148,8 @@ impl Recorder {
         self.write_rest(channel, backlog, paused_until).await
     }
 
-    /// Logs what is left when the output has ended. This does not wait for a paused log, but gives it only the end.
+    /// Logs what is left when the output has ended. This does not wait for a paused log. Instead, it gives such a log
+    /// only the last `FINAL_BACKLOG_BYTES`.
     async fn write_rest(
         self: &Arc<Self>,
         channel: Channel,
@@ -165,7 +166,7 @@ impl Recorder {
         }
     }
 
-    /// Appends a batch to the log, and returns the time at which the log takes more.
+    /// Appends a batch to the log and to the tail, and returns the time at which the log takes more.
     async fn write_batch(self: &Arc<Self>, channel: Channel, batch: Batch) -> io::Result<Instant> {
         let recorder = self.clone();
         let append = move || {

@@ -1,7 +1,7 @@
 //! This module saves a sandbox into an image's folder.
 //!
 //! A caller first calls `halt`, then saves the files, the memory or both, and then calls `proceed` if the sandbox is to
-//! go on. The sandbox's programs stand still in between, and its streams continue afterwards with nothing lost.
+//! go on. The sandbox's programs are stopped in between, and its streams continue afterwards with nothing lost.
 
 use std::io;
 use std::path::Path;
@@ -21,7 +21,7 @@ pub const FILES: &str = "files";
 
 /// The time that saving or restoring the files may take for each MiB of the sandbox's disk, beyond `GUEST_TIMEOUT`.
 const TIME_PER_MEBIBYTE: Duration = Duration::from_millis(100);
-/// The room in an archive for the files' names, beside their contents.
+/// The bytes that an archive may use for the files' names, in addition to their contents.
 const MAX_INDEX_BYTES: u64 = 256 << 20;
 const COPY_BUFFER_BYTES: usize = 256 << 10;
 

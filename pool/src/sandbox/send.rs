@@ -19,6 +19,7 @@ const CHECK_LIMITS_AFTER: Duration = Duration::from_millis(20);
 
 impl Sandbox {
     /// Sends a request to the program, or to whatever listens on `port`. Returns once the response's head has arrived.
+    /// Even a request that was answered fails if the sandbox is found to have exceeded a limit meanwhile.
     pub(crate) async fn send(
         &self,
         request: Request<Body>,

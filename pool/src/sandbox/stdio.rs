@@ -20,7 +20,7 @@ use super::hint::FailureHint;
 /// Output is buffered until the program has exited, so that its exit code can decide the response's status. If there is
 /// more than this, the response begins at once and is streamed.
 const MAX_BUFFERED_BYTES: usize = 4 << 20;
-/// The least room that the buffer has for each read.
+/// The least free capacity that the buffer has for each read.
 const MIN_READ_BYTES: usize = 4096;
 
 /// The start of a program's output.
@@ -100,7 +100,8 @@ impl Sandbox {
     }
 }
 
-/// Copies the request's body to the program. If the guest stops reading, that is no error here: the next read says why.
+/// Copies the request's body to the program, and then closes its stdin. If the guest stops reading, that is no error
+/// here: the next read says why.
 async fn write_stdin(mut body: Body, stdin: &mut Stream) -> io::Result<()> {
     while let Some(frame) = body.frame().await {
         if let Some(piece) = frame?.data_ref()

@@ -11,7 +11,7 @@ pub trait Blobs: Send + Sync {
     /// Stores a value, and returns once the value would survive a power cut.
     async fn put(&self, key: &str, value: Vec<u8>) -> io::Result<()>;
 
-    /// Returns the first `at_most` bytes of a value, or `None` if there is no such key.
+    /// Returns the first `at_most` bytes of a value, or `None` if there is no such key. `at_most` must be at least 1.
     async fn get(&self, key: &str, at_most: u64) -> io::Result<Option<Vec<u8>>>;
 
     /// Deletes a key. A key that does not exist is not an error.

@@ -28,7 +28,8 @@ fn check_as_manifest_json(json: &[u8]) {
             assert!(run.page * (PAGE as u64) < file.bytes);
         }
     }
-    manifest.exclude_underused_packs(|_| false);
+    let is_shared = |_key: &str| false;
+    manifest.exclude_underused_packs(is_shared);
 
     // The input also serves as the bytes of a pack, which cannot match the digest that the input itself contains.
     if let Some(first_pack) = manifest.packs.first() {

@@ -10,8 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::pack::{self, PackRef};
 use crate::{Error, FORMAT, PAGE};
 
-/// The largest manifest that is read, before and after decompression.
+/// The largest manifest that is read, as it is stored.
 pub(crate) const MAX_BYTES: u64 = 256 << 20;
+/// The largest manifest that is read, after decompression.
 const MAX_JSON_BYTES: u64 = 1 << 30;
 const COMPRESSION_LEVEL: i32 = 3;
 /// A pack is underused if a manifest uses fewer than one in this many of its pages.
@@ -155,6 +156,7 @@ impl Manifest {
     }
 }
 
+/// Decompresses a manifest. JSON beyond `MAX_JSON_BYTES` is cut off, so such a manifest then fails to parse.
 fn decompress(bytes: &[u8]) -> io::Result<Vec<u8>> {
     let mut json = Vec::new();
     zstd::Decoder::new(bytes)?.take(MAX_JSON_BYTES).read_to_end(&mut json)?;

@@ -73,6 +73,7 @@ impl Store {
     }
 }
 
+/// Decodes a pack, verifies the pages that `outputs` need, and writes them to their files. This call blocks.
 fn write_runs(pack: &PackRef, pack_bytes: &[u8], outputs: Vec<OutputRun>) -> Result<(), Error> {
     let mut is_used = vec![false; pack.pages as usize];
     for output in &outputs {

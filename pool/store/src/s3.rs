@@ -63,6 +63,7 @@ impl S3 {
             config = config.endpoint_url(endpoint).force_path_style(true);
         }
 
+        // This drops empty parts, and puts one slash after each of the others.
         let prefix = prefix.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect();
         Self { client: Client::from_conf(config.build()), bucket: bucket.into(), prefix }
     }

@@ -58,8 +58,9 @@ pub(crate) struct Mux {
     next_id: u32,
     /// The streams that the peer has opened and that have not been accepted yet, each with its purpose.
     unaccepted: VecDeque<(u32, Vec<u8>)>,
+    /// The task that waits in `poll_accept`.
     acceptor: WakerSlot,
-    /// The pump's task, while that sleeps.
+    /// The pump's task, while the pump sleeps.
     sleeping_pump: WakerSlot,
     /// A second handle on the pump's socket, which any thread may write to without blocking.
     pub shortcut: Option<Box<dyn Write + Send>>,
@@ -110,7 +111,8 @@ impl Mux {
         self.shrink_journal(|journal| journal.rewind(offset))
     }
 
-    /// Takes in bytes from the socket. They may end in the middle of a frame.
+    /// Takes in bytes from the socket. They may end in the middle of a frame. This also sends an acknowledgement if one
+    /// is due.
     pub fn receive(&mut self, bytes: &[u8]) -> Result<(), Violation> {
         self.received += bytes.len() as u64;
         let mut pending = std::mem::take(&mut self.partial_frame);
@@ -161,7 +163,7 @@ impl Mux {
         Ok(())
     }
 
-    /// Queues a stream that the peer has opened, or resets it if there is no room.
+    /// Queues a stream that the peer has opened, or resets it if too many streams are open.
     fn on_open(&mut self, id: u32, purpose: &[u8]) -> Result<(), Violation> {
         let opener = opener_of(id);
         let is_purpose_too_long = opener == Side::Guest && purpose.len() > MAX_GUEST_PURPOSE_BYTES;
@@ -202,7 +204,8 @@ impl Mux {
         Ok(())
     }
 
-    /// Appends a frame to the journal, and either writes it through the shortcut or wakes the pump to write it.
+    /// Appends a frame to the journal, and either writes it through the shortcut or wakes the pump to write it. On a
+    /// closed link, the frame is dropped.
     fn send(&mut self, frame: &Frame<'_>) {
         if self.is_closed {
             return;

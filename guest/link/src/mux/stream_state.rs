@@ -54,6 +54,7 @@ pub(super) struct StreamState {
     pub reset: Option<StreamReset>,
     pub reader: WakerSlot,
     pub writer: WakerSlot,
+    /// The task that waits in `StreamHandle::await_reset`.
     pub reset_watcher: WakerSlot,
 }
 

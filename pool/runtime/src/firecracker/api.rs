@@ -83,6 +83,7 @@ impl Api {
         self.put("/snapshot/create", snapshot).await
     }
 
+    /// Lets a paused VM run again.
     pub async fn resume(&self) -> Result<(), Error> {
         self.set_state("Resumed").await
     }

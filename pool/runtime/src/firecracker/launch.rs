@@ -26,8 +26,8 @@ pub enum LaunchMode {
     Restore { image: PathBuf },
 }
 
-/// Starts the sandbox `spec` in `vmm`, and returns the pedigree for its images. After an error, the caller must destroy
-/// the VMM.
+/// Starts the sandbox `spec` in `vmm`, and returns the [`Pedigree`] for its images. The VMM's folder is renamed to the
+/// sandbox's id. After an error, the caller must destroy the VMM.
 pub async fn launch(vmm: &mut Vmm, spec: &Spec, mode: LaunchMode) -> Result<Pedigree, Error> {
     let folder = vmm.folder.with_file_name(&spec.identity.id);
     fs::rename(&vmm.folder, &folder).map_err(during("name a sandbox's folder"))?;

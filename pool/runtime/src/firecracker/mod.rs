@@ -100,6 +100,7 @@ impl Firecracker {
         Ok(has_seccomp)
     }
 
+    /// Boots or restores a sandbox, in a spare if possible.
     async fn start(&self, spec: &Spec, mode: LaunchMode) -> Result<Box<dyn Instance>, Error> {
         // Spares run the runtime's own toolkit, so a sandbox that names another needs a new process.
         let vmm = match &spec.toolkit {

@@ -20,9 +20,10 @@ use crate::{Breach, Error, Identity, Instance, Liveness, Spec, blocking, process
 pub struct Vm {
     vmm: Vmm,
     identity: Identity,
-    /// The pedigree for this VM's images, without an image's id.
+    /// The [`Pedigree`] for this VM's images. Its `id` is empty, because each image gets its own.
     pedigree: Pedigree,
-    /// True for an adopted VM until its first thaw. A server that crashed during a capture leaves the VM paused.
+    /// This is true for an adopted VM until its first thaw. A server that crashed during a capture leaves the VM
+    /// paused.
     may_be_paused: AtomicBool,
 }
 

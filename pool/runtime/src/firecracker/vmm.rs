@@ -33,6 +33,7 @@ pub struct VmmRecord {
     /// The VM's random name. It is one of the process's arguments, so it shows whether a recorded process id still
     /// belongs to this VM.
     pub name: String,
+    /// The user and group id that Firecracker runs as, or `None` if it runs without the jailer.
     pub uid: Option<u32>,
     pub cgroup: Cgroup,
     /// The guest's identity and the pedigree for its images, in which the image's id is left empty. A spare has `None`.
@@ -97,6 +98,7 @@ impl Vmm {
         }
     }
 
+    /// Creates the folder and the cgroup, starts the process, and waits until its API socket accepts connections.
     async fn spawn(&mut self, toolkit: PathBuf) -> Result<(), Error> {
         let folder = self.folder.clone();
         let record = self.record.clone();
@@ -136,6 +138,7 @@ impl Vmm {
         Ok(())
     }
 
+    /// Returns a guard that kills the process and removes its cgroup when the guard is dropped.
     pub fn kill_on_drop(&self) -> KillGuard {
         KillGuard { process: self.process.clone(), cgroup: self.record.cgroup.clone(), is_armed: true }
     }
@@ -234,6 +237,7 @@ fn spawn_process(folder: &Path, record: &VmmRecord, toolkit: &Path) -> io::Resul
     let join_files = record.cgroup.create()?;
 
     let mut command = record.jail(folder).command(toolkit, console.try_clone()?, join_files, pid_file)?;
+    // The child's handle is not needed. The process is opened through its pid file, as after a restart.
     command.spawn()?;
     Ok(console)
 }

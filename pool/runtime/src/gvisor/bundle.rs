@@ -16,7 +16,8 @@ use crate::console::{self, CONSOLE};
 pub const DISK_FOLDER: &str = "disk";
 /// The folder in which the host listens for the guest.
 pub const LINK_FOLDER: &str = "link";
-/// The FIFO that is the guest's stdin. The host writes a byte to it when the guest should connect.
+/// The FIFO that is the guest's stdin. The host writes a byte to it when the guest should connect. Later servers open
+/// it by this name, so the name must not change.
 pub const GUEST_STDIN: &str = "doorbell";
 /// The folder that is the guest's root.
 const ROOT_FOLDER: &str = "init";
@@ -73,6 +74,7 @@ impl Bundle {
         fs::write(folder.join("config.json"), self.config(folder).to_string())
     }
 
+    /// Creates the guest's root folder, which holds only mount points and the guest's program.
     fn write_root(&self, root: &Path, guest_program: &Path) -> io::Result<()> {
         for name in MOUNT_POINTS {
             fs::create_dir_all(root.join(name))?;

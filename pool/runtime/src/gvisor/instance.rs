@@ -174,7 +174,7 @@ impl GvisorInstance {
         blocking(assign).await.map_err(during("record a sandbox, and limit its size"))
     }
 
-    /// Completes a start once runsc has exited with `runsc_result`.
+    /// Completes a start once runsc has exited with `runsc_result`: opens the sandbox's processes, and limits its CPU.
     pub fn finish_start(&mut self, runsc_result: Result<(), Error>, spec: &Spec) -> Result<(), Error> {
         // The processes are opened even after a failure, so that they can be killed.
         self.open_main_processes()?;
@@ -206,6 +206,7 @@ impl GvisorInstance {
         Ok(processes)
     }
 
+    /// Returns the gofer, or `None` unless both the sentry and the gofer have been opened.
     pub fn gofer(&self) -> Option<Arc<Process>> {
         self.processes.get(1).cloned()
     }
@@ -239,6 +240,7 @@ impl GvisorInstance {
         // The folder is reached through a descriptor, because a socket's path is limited to 107 bytes.
         let link_folder = File::open(self.folder.join(LINK_FOLDER))?;
         let socket_path = format!("/proc/self/fd/{}/socket", link_folder.as_raw_fd());
+        // An earlier call that was cancelled may have left its socket behind.
         let _ = fs::remove_file(&socket_path);
         let listener = UnixListener::bind(&socket_path)?;
 
@@ -313,7 +315,8 @@ impl Instance for GvisorInstance {
         files.flatten().map(|file| sparse::allocated_bytes(&file.path())).sum()
     }
 
-    /// Counts host processes. Each process in the sandbox has one, and the sentry keeps it for reuse afterwards.
+    /// Counts host processes. Each process in the sandbox has a host process, which the sentry keeps for reuse
+    /// afterwards.
     fn processes(&self) -> u64 {
         let mut host_processes = self.record.cgroup.members().len();
         if host_processes == 0 {

@@ -80,7 +80,8 @@ impl Gvisor {
         Err(error)
     }
 
-    /// Restores `image` into a spare. If there is no spare, or the spare fails, this starts a new runsc.
+    /// Restores `image` into a spare. If there is no spare, or the spare fails, this starts a new runsc. If only the
+    /// spare fails, no spares are started for a while.
     async fn restore_preferring_spare(&self, spec: &Spec, image: &Path) -> Result<GvisorInstance, Error> {
         let Some(spare) = self.spares.take(SpareKey::of(spec)).await else {
             return self.start_without_spare(spec, Some(image)).await;

@@ -52,6 +52,7 @@ pub fn command(toolkit: &Path, folder: &Path) -> Command {
     command
 }
 
+/// Returns a runsc command with no arguments. Dropping its child kills the process.
 fn base_command(toolkit: &Path) -> Command {
     let mut command = Command::new(toolkit.join("runsc"));
     // runsc gets a process group of its own, so that a Ctrl-C meant for the server does not stop it halfway.
@@ -77,6 +78,7 @@ pub async fn check_namespaces(toolkit: &Path) -> Result<(), Error> {
     run(command, "runsc --version").await.map_err(explain)
 }
 
+/// Returns advice for a host on which runsc cannot make namespaces. It names the kernel setting at fault, if any.
 fn namespace_advice() -> String {
     for NamespaceSysctl { name, forbidding_value, allowing_value } in NAMESPACE_SYSCTLS {
         let path = format!("/proc/sys/{}", name.replace('.', "/"));

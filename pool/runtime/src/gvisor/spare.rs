@@ -61,6 +61,7 @@ pub struct Spare {
     instance: GvisorInstance,
     /// The server's end of the FIFO that the hook reads. A line lets runsc continue, and closing the FIFO kills runsc.
     gate: Option<File>,
+    /// The runsc process, or `None` if it has not started or could not be opened.
     runsc: Option<Arc<Process>>,
     /// The task that waits for runsc to exit. This is `None` once the task's result has been taken.
     runsc_exit: Option<JoinHandle<Result<(), Error>>>,
@@ -81,6 +82,7 @@ impl Spare {
         Ok(spare)
     }
 
+    /// Starts `runsc restore`, waits until it has reached the hook, and freezes it there.
     async fn run_until_hook(&mut self, key: SpareKey) -> Result<(), Error> {
         let folder = self.instance.folder.clone();
         let bundle = Bundle {
@@ -152,7 +154,8 @@ impl Spare {
         self.instance.finish_start(runsc_result, spec)
     }
 
-    /// Waits for runsc to exit, and kills it after the timeout.
+    /// Waits for runsc to exit, and kills it after the timeout. Succeeds at once if runsc was never started, or has
+    /// been waited for already.
     async fn wait_for_runsc(&mut self) -> Result<(), Error> {
         let Some(mut runsc_exit) = self.runsc_exit.take() else { return Ok(()) };
         let waited = timeout(COMMAND_TIMEOUT, &mut runsc_exit).await;

@@ -89,7 +89,8 @@ impl SpareSandboxes {
         });
     }
 
-    /// Begins to start a spare for `key`, unless there is one already. If the list is full, the oldest is destroyed.
+    /// Begins to start a spare for `key`, unless there is one already, a spare has failed recently, or the runtime is
+    /// closing. If the list is full, the oldest is destroyed.
     fn add_entry(self: &Arc<Self>, key: SpareKey) {
         let is_backing_off = self.last_failure.lock().is_some_and(|failed_at| failed_at.elapsed() < BACKOFF);
         // `closing` is checked under the lock, so that no entry is added after `close` has emptied the list.

@@ -11,9 +11,10 @@ const BURST_WINDOW: Duration = Duration::from_secs(1);
 /// How often a raised forecast is compared with recent bursts, and lowered to match them.
 pub(super) const REVIEW_INTERVAL: Duration = Duration::from_secs(30);
 
+/// The recent demand for one pool's warm sandboxes, and the prediction that is made from it.
 #[derive(Default)]
 pub(super) struct Forecast {
-    /// The number of warm sandboxes that the next burst is expected to take.
+    /// The number of warm sandboxes that the next burst is expected to take, or 0 if the forecast is not raised.
     pub needed: usize,
     /// When `review` is next due, if the forecast is raised.
     pub review_at: Option<Instant>,
@@ -43,8 +44,8 @@ impl Forecast {
         }
     }
 
-    /// Lowers the forecast to the largest recent burst if a review is due, and returns whether the forecast fell. Bursts
-    /// of `configured_warm` or fewer need no forecast, as the pool always keeps that many sandboxes ready.
+    /// Lowers the forecast to the largest recent burst if a review is due, and returns whether the forecast fell.
+    /// Bursts of `configured_warm` or fewer need no forecast, as the pool always keeps that many sandboxes ready.
     pub fn review(&mut self, configured_warm: usize, now: Instant) -> bool {
         let is_due = self.review_at.is_some_and(|at| at <= now);
         if !is_due {

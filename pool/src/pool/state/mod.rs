@@ -112,8 +112,8 @@ impl<S: Clone> PoolState<S> {
         PoolCounts { warm: self.warm.len(), busy, live: self.live.len(), queued: self.waiters.len() }
     }
 
-    /// Returns whether a new request would have to wait for another to end. `may_grow` says whether the host has memory
-    /// for more sandboxes.
+    /// Returns whether a new request would have to wait for another to end. `may_grow` says whether the host's memory
+    /// and the org's quota allow more sandboxes.
     pub fn is_full(&self, may_grow: bool) -> bool {
         let has_room_now =
             !self.warm.is_empty() || self.serving.iter().any(|serving| serving.has_room(self.config.concurrency));
@@ -149,7 +149,8 @@ impl<S: Clone> PoolState<S> {
         self.live.len() - self.starting.len() - self.warm.len() - self.serving.len()
     }
 
-    /// Gives a warm sandbox away for good. Its slot counts until `Event::Gone`.
+    /// Gives a warm sandbox away for good. Its slot counts until `Event::Gone`. The demand is recorded in the forecast,
+    /// even if no sandbox is ready.
     pub fn take_warm(&mut self, now: Instant) -> Option<S> {
         let was_ready = !self.warm.is_empty();
         self.forecast.record_demand(was_ready, self.config.max, now);
@@ -198,6 +199,7 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
+    /// Gives a new sandbox to the first waiting request, or keeps it warm. It is retired if it is no longer wanted.
     fn on_started(&mut self, slot: Slot, sandbox: S, now: Instant) {
         let is_current = self.finish_starting(slot);
         if !is_current {
@@ -209,7 +211,8 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
-    /// Backs off, and fails the waiting requests unless another sandbox can serve them later.
+    /// Backs off, and fails the waiting requests unless another sandbox can serve them later. A failed start for an
+    /// earlier version only frees its slot.
     fn on_start_failed(&mut self, slot: Slot, now: Instant) {
         self.free_slot(slot);
         if self.finish_starting(slot) {
@@ -220,6 +223,7 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
+    /// Frees the slot. If the start was still wanted, the budget has presumably denied it, so refills are paused.
     fn on_start_skipped(&mut self, slot: Slot, now: Instant) {
         self.free_slot(slot);
         if self.finish_starting(slot) {
@@ -227,6 +231,7 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
+    /// Notes that a request has ended. After an unclean end, its sandbox takes no more requests.
     fn on_released(&mut self, slot: Slot, is_clean: bool, now: Instant) {
         if let Some(serving) = self.serving.iter_mut().find(|serving| serving.slot == slot) {
             serving.requests -= 1;
@@ -243,7 +248,8 @@ impl<S: Clone> PoolState<S> {
 
     fn on_died(&mut self, slot: Slot, now: Instant) {
         self.serving.retain(|serving| serving.slot != slot);
-        // A sandbox that dies unused counts as a failed start, or a crashing program would be restarted in a tight loop.
+        // A sandbox that dies unused counts as a failed start, or a crashing program would be restarted in a tight
+        // loop.
         if self.warm.remove(slot) {
             self.back_off(now);
         }
@@ -270,7 +276,8 @@ impl<S: Clone> PoolState<S> {
         self.refills_paused_until = None;
     }
 
-    /// Grants sandboxes to the waiting requests in order, while there is room. A used sandbox goes before a warm one.
+    /// Grants sandboxes to the waiting requests in order, while any sandbox can take one. A used sandbox goes before a
+    /// warm one.
     fn serve_waiters(&mut self, now: Instant) {
         while let Some(&ticket) = self.waiters.front() {
             if let Some(serving) = self.serving.iter_mut().find(|serving| serving.has_room(self.config.concurrency)) {
@@ -329,6 +336,7 @@ impl<S: Clone> PoolState<S> {
         self.live.retain(|&live| live != slot);
     }
 
+    /// Begins the wait that follows a failed start, and doubles the next such wait.
     fn back_off(&mut self, now: Instant) {
         self.backoff_until = Some(now + self.backoff);
         self.backoff = MAX_BACKOFF.min(self.backoff * 2);

@@ -41,7 +41,8 @@ impl<S: Clone> PoolState<S> {
     }
 
     /// Gives up one sandbox, as the host is short of memory. A frozen used sandbox goes first, then a warm one, and
-    /// then, if `scope` allows it, the active one with the fewest requests.
+    /// then, if `scope` allows it, the active one with the fewest requests. This also pauses refills and resets the
+    /// forecast, so that the memory is not taken again at once.
     pub(super) fn reclaim_one(&mut self, scope: ReclaimScope, now: Instant) {
         self.refills_paused_until = Some(now + MEMORY_PRESSURE_DELAY);
         self.forecast = Forecast::default();
@@ -66,7 +67,8 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
-    /// Retires the used sandboxes that are drained or have long been idle, and freezes those that have briefly been.
+    /// Retires the used sandboxes that are drained or have long been idle, and freezes those that have been idle for a
+    /// short while.
     fn freeze_or_retire_idle(&mut self, now: Instant) {
         self.serving.retain_mut(|serving| {
             if !serving.is_idle() {
@@ -131,7 +133,8 @@ impl<S: Clone> PoolState<S> {
     fn wanted_starts(&self) -> usize {
         let for_waiters = self.waiters.len().div_ceil(self.config.concurrency).min(MAX_PARALLEL_STARTS);
         if self.backoff_until.is_some() {
-            // If the waiting requests have no sandbox to wait for, one start is tried anyway, so that they get an answer.
+            // If the waiting requests have no sandbox to wait for, one start is tried anyway, so that they get an
+            // answer.
             return if self.has_reusable_sandbox() { 0 } else { for_waiters.min(1) };
         }
         if for_waiters > 0 || self.refills_paused_until.is_some() {

@@ -1,7 +1,7 @@
 //! This module sends a request to a program that speaks Lambda's Runtime API, as a Lambda function URL would.
 //!
-//! `event` turns the request into a JSON event, the guest passes that to the handler, and `response` turns the handler's
-//! result into a response.
+//! `event` turns the request into a JSON event, the guest passes that to the handler, and `response` turns the
+//! handler's result into a response.
 
 mod event;
 mod response;
@@ -72,6 +72,7 @@ impl Sandbox {
         }
     }
 
+    /// Sends the event to the guest, and turns the handler's result into a response.
     async fn invoke_handler(
         &self,
         invocation: Invocation,

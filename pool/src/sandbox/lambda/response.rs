@@ -33,12 +33,14 @@ pub fn head_from_prelude(json: &[u8]) -> Result<Response<()>, String> {
     }
 }
 
-/// Builds the head of a streamed response for which the handler gave at most a content type.
+/// Builds the head of a streamed response for which the handler gave at most a content type. `content_type` is empty if
+/// it gave none.
 pub fn head_without_prelude(content_type: &str) -> Result<Response<()>, String> {
     let content_type = if content_type.is_empty() { BINARY_TYPE } else { content_type };
     build_head(&Value::Null, content_type)
 }
 
+/// Returns the bytes of the result's `body`, decoded from base64 if `isBase64Encoded` is true.
 fn decode_body(result: &Value) -> Result<Vec<u8>, String> {
     let body = &result["body"];
     if body.is_null() {

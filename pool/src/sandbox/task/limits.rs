@@ -58,6 +58,7 @@ impl SandboxTask {
         }
     }
 
+    /// Counts the sandbox's processes, and checks whether the host has just killed one for lack of memory.
     pub(super) fn report_processes(&mut self, instance: &dyn Instance) -> ProcessReport {
         let processes = instance.processes();
         self.note_oom_kills(instance);
@@ -74,6 +75,7 @@ impl SandboxTask {
         }
     }
 
+    /// Publishes the sandbox's memory, unless it is within `MIN_MEMORY_CHANGE` of the published value.
     fn publish_memory(&self, bytes: u64) {
         self.channels.memory_bytes.send_if_modified(|published| {
             let is_worth_publishing = published.abs_diff(bytes) >= MIN_MEMORY_CHANGE;

@@ -56,7 +56,7 @@ impl LoopState {
 
 impl SandboxTask {
     /// Connects to the guest, and runs until the sandbox ends. The end is published as soon as it is known, and the
-    /// program's last output is collected after that.
+    /// program's last output is collected after that if the guest can still answer.
     pub(super) async fn run_until_end(&mut self, instance: &dyn Instance) -> EndReason {
         let mut pump = match self.connect(instance).await {
             Ok(pump) => pump,
@@ -194,7 +194,7 @@ impl SandboxTask {
     }
 }
 
-/// Tells a link that broke by itself from one that broke because the sandbox is dying.
+/// Distinguishes a link that broke by itself from a link that broke because the sandbox is dying.
 async fn explain_broken_link(instance: &dyn Instance) -> EndReason {
     match timeout(EXIT_NOTICE_DELAY, instance.died()).await {
         Ok(()) => EndReason::Lost("its process ended".into()),

@@ -148,6 +148,8 @@ impl SandboxTask {
         self.channels.phase.send_replace(Phase::Gone(reason));
     }
 
+    /// Gets the sandbox from the runtime. A boot or a restore first waits for a permit, and an adopted sandbox is
+    /// thawed.
     async fn start(&self, mode: StartMode) -> Result<Box<dyn Instance>, EndReason> {
         let image = match mode {
             StartMode::Boot => None,

@@ -156,6 +156,7 @@ impl<'a> Reader<'a> {
         Some(Object::Struct { type_name: definition.name, fields })
     }
 
+    /// Passes over one tagged value, and returns where it was and which objects it points to.
     fn read_value(&mut self) -> Option<EncodedValue> {
         let start = self.position;
         self.skip_value(0)?;

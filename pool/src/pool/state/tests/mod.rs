@@ -119,8 +119,8 @@ fn an_idle_used_sandbox_is_frozen() {
     assert_eq!(model.sandboxes[&1].status, Status::Frozen);
 }
 
-/// Sends `size` requests at once, and lets 70% of a review interval pass. Returns how many of the requests found no warm
-/// sandbox, and how many sandboxes are warm afterwards.
+/// Sends `size` requests at once, and lets 70% of a review interval pass. Returns how many of the requests found no
+/// warm sandbox, and how many sandboxes are warm afterwards.
 fn burst(model: &mut Model, size: usize) -> (usize, usize) {
     model.play(&vec![Step::Arrive; size]);
     model.run_rounds(REVIEW_INTERVAL * 7 / 100);
