@@ -89,7 +89,9 @@ impl SandboxFiles<'_> {
             // Uploading a file creates its folders, so only an empty folder has to be created explicitly.
             if entries.is_empty() {
                 let command = json!({"command": ["mkdir", "-p", "--", to]});
-                self.client.post(&format!("{}/exec", self.sandbox), &command).await?;
+                let result = self.client.post(&format!("{}/exec", self.sandbox), &command).await?;
+                let cause = result["stderr"].as_str().unwrap_or_default().trim();
+                ensure!(result["exit_code"] == 0, "cannot create the folder {to}: {cause}");
             }
             for entry in entries {
                 let kind = entry.file_type()?;

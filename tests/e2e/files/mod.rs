@@ -134,3 +134,12 @@ fn a_new_sandbox_comes_from_a_warm_pool() {
     let start_of_a_new_sandbox = || server.show(&server.create_temporary(json!({})))["start"].take();
     eventually(start_of_a_new_sandbox, |start| start == "warm");
 }
+
+#[test]
+fn cp_reports_an_empty_folder_that_it_cannot_create() {
+    let server = SERVER.get();
+    let sandbox = server.create_temporary(json!({}));
+    fs::create_dir(server.root.path().join("nothing")).unwrap();
+    let beneath_a_file = format!("{}:/etc/passwd/nothing", sandbox.0);
+    server.cli(&["sandbox", "cp", "nothing", &beneath_a_file]).failure(1, "cannot create the folder");
+}
