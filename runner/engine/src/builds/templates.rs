@@ -85,7 +85,7 @@ impl Builds {
         // An empty tag stands for all of the template's tags.
         let users = db.untag(org, &target.name, target.tag.as_deref().unwrap_or_default()).await?;
         if !users.is_empty() {
-            let has_functions = users.iter().any(|user| user.contains("function"));
+            let has_functions = users.iter().any(|user| user.starts_with("the function "));
             let hint = if has_functions { " (a function keeps its last 10 versions)" } else { "" };
             return Err(Code::Conflict
                 .because(format!("its release is in use by {}; remove those first{hint}", users.join(", "))));

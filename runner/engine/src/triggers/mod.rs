@@ -194,7 +194,11 @@ impl Triggers {
                 }
             }
             let result = triggers.sandboxes.remove_function(function.clone(), force).await;
-            triggers.being_removed.lock().retain(|other| *other != function);
+            // Only this removal's own entry goes, because another forced removal of the function may still be running.
+            let mut being_removed = triggers.being_removed.lock();
+            if force && let Some(index) = being_removed.iter().position(|other| *other == function) {
+                being_removed.swap_remove(index);
+            }
             result
         };
         self.tasks.run_detached(remove).await
