@@ -117,12 +117,15 @@ impl Sandbox {
         }
 
         let mut connection = self.connect(target).await.map_err(|error| SendError::Unreached(error.to_string()))?;
+        // The request is queued before anything drives the connection. Otherwise the guest's reset could end the
+        // connection first, and the request would fail without the reason.
+        let response = connection.sender.send_request(request);
         // A program that closes each connection may wait until this end has closed it too.
         let may_be_closed = !target.allows_reuse() || !self.keeps_alive.load(Ordering::Relaxed);
         if has_long_body || may_be_closed {
             connection.driver.start_background_task(&self.host);
         }
-        match connection.driver.drive_until(connection.sender.send_request(request)).await {
+        match connection.driver.drive_until(response).await {
             Ok(response) => Ok((response, connection)),
             Err(error) => Err(self.classify_http_error(&error).await),
         }
