@@ -9,6 +9,7 @@ use hyper::header::{self, HeaderValue};
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, Request, Response, StatusCode, Uri, Version};
 
+use crate::activity::InFlight;
 use crate::decision::Decision;
 use crate::destination::{Destination, Scheme};
 use crate::gateway::SandboxGateway;
@@ -48,6 +49,7 @@ impl SandboxGateway {
         upstream: &Upstream,
         mut request: Request<Incoming>,
     ) -> Result<Forwarded, Refusal> {
+        let in_flight = self.activity.begin_request();
         check_host(&request, upstream)?;
         let policy = self.tenant.policy();
         let allowed_by = self.recheck(&policy, upstream.route())?;
@@ -86,13 +88,15 @@ impl SandboxGateway {
         if websocket.is_some() {
             headers::add_websocket_upgrade(response.headers_mut());
         }
-        Ok(Forwarded { response: response.map(|body| self.log_body_errors(body, decision)), websocket })
+        Ok(Forwarded { response: response.map(|body| self.follow_body(body, decision, in_flight)), websocket })
     }
 
-    /// Wraps a response's body so that a failure to read it is logged against the request of `decision`.
-    fn log_body_errors(self: &Arc<Self>, body: Body, decision: Decision) -> Body {
+    /// Wraps a response's body so that a failure to read it is logged against the request of `decision`. That
+    /// request stays in flight for as long as the body exists.
+    fn follow_body(self: &Arc<Self>, body: Body, decision: Decision, in_flight: InFlight) -> Body {
         let gateway = self.clone();
         let log_error = move |error| {
+            let _held_by_closure = &in_flight;
             let Refusal { outcome, detail } = Refusal::broken_body(&error);
             gateway.tenant.record(Decision { outcome, rule: detail, ..decision.clone() });
             error

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use hearth_fair::{FairSemaphore, Share};
 use tokio::sync::{Semaphore, watch};
 
+use crate::activity::Activity;
 use crate::authority::{Authority, AuthorityKeys};
 use crate::resolver::{MAX_LOOKUPS_PER_SANDBOX, Resolver};
 use crate::settings::Settings;
@@ -38,6 +39,7 @@ pub struct SandboxGateway {
     pub(crate) upstream_connections: Arc<Semaphore>,
     /// Limits the sandbox's DNS look-ups in flight.
     pub(crate) lookups: Arc<Semaphore>,
+    pub activity: Arc<Activity>,
 }
 
 impl Gateway {
@@ -67,6 +69,7 @@ impl Gateway {
             connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             upstream_connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             lookups: Arc::new(Semaphore::new(MAX_LOOKUPS_PER_SANDBOX)),
+            activity: Arc::default(),
         })
     }
 

@@ -12,6 +12,7 @@
 //! 3. `exchange` handles each intercepted request: `inject` adds the credentials, `upstream` sends the request, and
 //!    `redact` cleans the response.
 
+mod activity;
 mod address;
 mod authority;
 mod connection;
@@ -44,6 +45,7 @@ mod testing;
 mod tls;
 mod upstream;
 
+pub use self::activity::Activity;
 pub use self::address::check_private_range;
 pub use self::authority::AuthorityKeys;
 pub use self::credential::{Credential, MAX_CREDENTIALS};

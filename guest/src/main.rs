@@ -7,6 +7,7 @@
 
 mod account;
 mod cgroup;
+mod changes;
 mod commands;
 mod egress;
 mod error;
@@ -27,6 +28,7 @@ mod reply;
 mod root;
 mod serve;
 mod tracer;
+mod usage;
 
 use std::io;
 use std::os::unix::net::UnixStream;
@@ -109,6 +111,7 @@ impl EventLoop {
         tasks.spawn_local(guest.clone().serve(link.clone()));
         tasks.spawn_local(guest.processes.clone().run_reaper());
         tasks.spawn_local(guest.processes.clone().watch_memory());
+        tasks.spawn_local(guest.changes.clone().read_events());
         tasks.spawn_local(guest.commands.clone().supervise_all());
         tasks.spawn_local(guest.lambda.clone().accept_connections());
         tasks.spawn_local(egress.clone().serve_dns());

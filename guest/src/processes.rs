@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::io;
 use std::process::Command;
 use std::rc::Rc;
+use std::time::Duration;
 
 use hearth_link::message::Exit;
 use rustix::process::{Pid, Resource, Signal, WaitOptions, WaitStatus};
@@ -15,6 +16,9 @@ use crate::cgroup::Cgroup;
 use crate::error::Context;
 use crate::procfs;
 use crate::tracer::Tracer;
+
+/// How often the guest looks whether a process that it has signalled has ended.
+pub const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 /// All processes of the sandbox, apart from the guest.
 pub struct Processes {
@@ -113,6 +117,20 @@ impl Processes {
         Ok(())
     }
 
+    pub fn is_halted(&self) -> bool {
+        *self.is_halted.borrow()
+    }
+
+    /// Halts the processes until the result is dropped. If they are halted already, they stay so.
+    pub async fn halt_briefly(&self) -> io::Result<Option<BriefHalt<'_>>> {
+        if self.is_halted() {
+            return Ok(None);
+        }
+        let halt = BriefHalt(self);
+        self.halt().await?;
+        Ok(Some(halt))
+    }
+
     /// Undoes [`Self::halt`]. Does nothing unless the processes are halted.
     pub fn resume(&self) {
         let was_halted = self.is_halted.send_replace(false);
@@ -140,6 +158,25 @@ impl Processes {
             None => procfs::threads().count() as u64,
         };
         (in_use >= limit / 10 * 9).then_some(limit)
+    }
+}
+
+/// Resumes the processes when it is dropped.
+pub struct BriefHalt<'a>(&'a Processes);
+
+impl Drop for BriefHalt<'_> {
+    fn drop(&mut self) {
+        self.0.resume();
+    }
+}
+
+/// Asks every user process to end, and waits until all have. The host decides how long that may take.
+pub async fn terminate_all() {
+    for process in procfs::processes() {
+        let _ = rustix::process::kill_process(process, Signal::TERM);
+    }
+    while procfs::processes().next().is_some() {
+        tokio::time::sleep(EXIT_POLL_INTERVAL).await;
     }
 }
 

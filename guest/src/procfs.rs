@@ -5,8 +5,10 @@ use std::ops::RangeInclusive;
 
 use rustix::process::Pid;
 
-/// The positions of `utime` and `stime` among the fields that [`stat_fields`] returns.
-const CPU_TIME_FIELDS: RangeInclusive<usize> = 11..=12;
+/// The positions of `utime`, `stime`, `cutime` and `cstime` among the fields that [`stat_fields`] returns.
+const CPU_TIME_FIELDS: RangeInclusive<usize> = 11..=14;
+/// The positions of `cutime` and `cstime` alone.
+const CHILD_CPU_TIME_FIELDS: RangeInclusive<usize> = 13..=14;
 
 /// A thread of a user process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -78,9 +80,20 @@ pub fn is_stopped(process: Pid) -> bool {
     stat_fields(process).first().is_some_and(|state| state == "T")
 }
 
-/// Returns the CPU time that a process has used, in hundredths of a second.
-pub fn cpu_ticks(process: Pid) -> u64 {
-    let fields = stat_fields(process);
-    let user_and_system = fields.get(CPU_TIME_FIELDS).unwrap_or_default();
-    user_and_system.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum()
+/// Returns the CPU time that all user processes have used, including those that have ended, in hundredths of a second.
+pub fn cpu_ticks() -> u64 {
+    let sum = |process, positions| {
+        let fields = stat_fields(process);
+        let times: &[String] = fields.get(positions).unwrap_or_default();
+        times.iter().filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>()
+    };
+    // The time of a process that has ended is added to that of its parent, which may be the guest.
+    processes().map(|process| sum(process, CPU_TIME_FIELDS)).sum::<u64>() + sum(Pid::INIT, CHILD_CPU_TIME_FIELDS)
+}
+
+/// Returns how much memory a process has, or 0 if it has ended.
+pub fn resident_bytes(process: Pid) -> u64 {
+    let sizes = fs::read_to_string(format!("/proc/{process}/statm")).unwrap_or_default();
+    let pages = sizes.split_whitespace().nth(1).and_then(|pages| pages.parse::<u64>().ok());
+    pages.unwrap_or(0) * rustix::param::page_size() as u64
 }

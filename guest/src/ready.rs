@@ -61,12 +61,11 @@ pub async fn await_settled() {
     if procfs::processes().count() < 2 {
         return;
     }
-    let cpu_ticks = || procfs::processes().map(procfs::cpu_ticks).sum::<u64>();
     let deadline = Instant::now() + SETTLE_TIMEOUT;
     while Instant::now() < deadline {
-        let before = cpu_ticks();
+        let before = procfs::cpu_ticks();
         sleep(SETTLE_INTERVAL).await;
-        if cpu_ticks().abs_diff(before) <= MAX_IDLE_TICKS {
+        if procfs::cpu_ticks().abs_diff(before) <= MAX_IDLE_TICKS {
             return;
         }
     }

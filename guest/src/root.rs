@@ -6,7 +6,6 @@
 use std::ffi::{CString, OsStr};
 use std::fs::{self, File, Permissions};
 use std::io;
-use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Component, Path};
@@ -16,6 +15,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Mode, OFlags};
 use rustix::mount::{MountFlags, mount, mount_bind_recursive};
 
 use crate::error::Context;
+use crate::layer::upper::Upper;
 
 const OVERLAY_MOUNT: &str = "/root";
 const UPPER_DIR: &str = "/disk/upper";
@@ -46,8 +46,8 @@ pub struct Disk(File);
 
 impl Disk {
     /// Opens the folder of the upper layer.
-    pub fn upper_layer(&self) -> io::Result<OwnedFd> {
-        Ok(rustix::fs::openat(&self.0, "upper", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
+    pub fn upper_layer(&self) -> io::Result<Upper> {
+        Upper::new(rustix::fs::openat(&self.0, "upper", OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?)
     }
 
     /// Creates a temporary file that has no name, and so disappears when it is closed.

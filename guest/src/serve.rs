@@ -12,6 +12,7 @@ use hearth_link::{Link, Stream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::cgroup::Cgroup;
+use crate::changes::Changes;
 use crate::commands::Commands;
 use crate::egress::trust;
 use crate::error::Context;
@@ -20,15 +21,16 @@ use crate::function::Function;
 use crate::hooks::Hooks;
 use crate::lambda::Lambda;
 use crate::platform::Platform;
-use crate::processes::Processes;
+use crate::processes::{self, Processes};
 use crate::reply::{send, send_done, send_list, send_result};
 use crate::root::Disk;
-use crate::{layer, ports, procfs, ready, relay};
+use crate::{layer, ports, procfs, ready, relay, usage};
 
 /// The state that requests act on. It is part of every snapshot, so it outlives incarnations.
 pub struct Guest {
     pub platform: Platform,
     pub processes: Rc<Processes>,
+    pub changes: Rc<Changes>,
     pub commands: Rc<Commands>,
     pub lambda: Rc<Lambda>,
     pub hooks: Rc<Hooks>,
@@ -44,6 +46,7 @@ impl Guest {
         let processes = Rc::new(Processes::new(cgroup));
         let disk = Rc::new(disk);
         Ok(Self {
+            changes: Rc::new(Changes::new(platform.kernel())),
             platform,
             function: Function::new(processes.clone(), disk.clone())?,
             processes,
@@ -78,7 +81,7 @@ impl Guest {
 
     /// Carries out one request. An error resets the stream, with the error's text as the reason.
     async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
-        let Self { platform, processes, commands, lambda, hooks, disk, function, watchers, .. } = self;
+        let Self { platform, processes, changes, commands, lambda, hooks, disk, function, watchers, .. } = self;
         let request = Request::decode(request)?;
         if can_run_a_handler(&request) {
             hooks.until_reseeded().await;
@@ -145,6 +148,12 @@ impl Guest {
                 cgroup.await_oom_kill().await;
                 send(stream, cgroup.task_count()).await
             }
+            Request::KillLargest { min_bytes } => send(stream, usage::kill_largest(min_bytes).await).await,
+            Request::MeasureCpu(window) => send(stream, usage::measure_cpu(window).await).await,
+            Request::Terminate => {
+                processes::terminate_all().await;
+                send_done(stream).await
+            }
             Request::Trust { digest } => {
                 self.install_roots(digest, stream).await?;
                 send_done(stream).await
@@ -173,10 +182,12 @@ impl Guest {
                 send_done(stream).await
             }
             Request::Export => layer::export(disk.upper_layer()?, stream).await,
-            Request::Import { except } => {
-                let result = layer::import(stream, except.as_deref().map(Path::new)).await;
+            Request::Import {} => {
+                let result = layer::import(stream).await;
                 send_result(stream, result).await
             }
+            Request::Delta(request) => changes.send_delta(request, disk, processes, stream).await,
+            Request::Summarize => layer::summarize_paths(stream).await,
 
             // These run commands.
             Request::Exec(mut exec) => {

@@ -4,7 +4,6 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use hearth_link::handshake::GUEST_VERSION;
 use hearth_link::hooks::Finding;
 use hearth_link::message::Request;
 
@@ -107,7 +106,7 @@ impl Host {
                 }
             };
             if point.taken == SnapshotTiming::AfterStart {
-                sandbox.save_memory(image).await?;
+                save_image(&sandbox, image).await?;
             }
             Ok(SnapshotOutcome::Snapshot(point))
         };
@@ -122,7 +121,7 @@ impl Host {
         let steps = async {
             sandbox.ask_with_timeout::<()>(&Request::Prepare(spec.program.clone())).await?;
             sandbox.halt().await?;
-            sandbox.save_memory(image).await
+            save_image(&sandbox, image).await
         };
         run_startup(&sandbox, steps).await?;
         sandbox.destroy().await;
@@ -137,7 +136,7 @@ impl Host {
         name: SandboxName,
     ) -> Result<Sandbox, StartError> {
         // The image holds the current guest, as a base snapshot of any other guest is rebuilt and never restored.
-        let mode = StartMode::Restore { image: image.files, guest_version: GUEST_VERSION };
+        let mode = StartMode::Restore(image.files);
         let sandbox = Sandbox::spawn(self, spec, name, mode);
         run_startup(&sandbox, prepare_copy(&sandbox, spec, image.taken)).await?;
         if image.taken == SnapshotTiming::AfterStart {
@@ -168,6 +167,11 @@ impl Host {
         sandbox.destroy().await;
         Ok(())
     }
+}
+
+async fn save_image(sandbox: &Sandbox, image: &Path) -> Result<(), String> {
+    sandbox.save_memory(image).await?;
+    hearth_runtime::image::repair(image).await.map_err(|error| error.to_string())
 }
 
 /// Makes a restored copy ready for requests. If the snapshot was taken before the program's start, this starts it.

@@ -6,8 +6,21 @@ use futures_util::future::BoxFuture;
 use hearth_link::Stream;
 use hearth_link::message::Outbound;
 
-/// A function that serves one sandbox's outgoing connections. It is called once for each connection.
-pub type ConnectionHandler = Box<dyn Fn(Outbound, Stream) -> BoxFuture<'static, ()> + Send>;
+/// The server of one sandbox's outgoing connections.
+pub trait Connections: Send + Sync {
+    /// Serves one connection to its end.
+    fn serve(&self, outbound: Outbound, stream: Stream) -> BoxFuture<'static, ()>;
+
+    fn activity(&self) -> OutboundActivity;
+}
+
+/// The state of a sandbox's outgoing requests at one moment.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct OutboundActivity {
+    pub has_request_in_flight: bool,
+    /// A number that changes whenever a request begins or gets more of its answer.
+    pub progress: u64,
+}
 
 /// The certificates that sandboxes must trust, in addition to those of their template.
 pub struct Roots {
@@ -20,6 +33,6 @@ pub struct Roots {
 pub trait Egress: Send + Sync {
     fn roots(&self) -> &Roots;
 
-    /// Returns the handler for the sandbox with this id. It is called when the sandbox opens its first connection.
-    fn connection_handler(self: Arc<Self>, sandbox: &str) -> ConnectionHandler;
+    /// Returns the server for the sandbox with this id. It is called when the sandbox opens its first connection.
+    fn connections_of(self: Arc<Self>, sandbox: &str) -> Box<dyn Connections>;
 }

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use hearth_fair::{FairSemaphore, Share};
 use hearth_runtime::{Instance, Runtime};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
@@ -12,6 +13,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::budget::{Budget, Quota, QuotaUsage};
 use crate::disk_share::DiskShares;
+use crate::sandbox::MAX_OVERRUNS;
 use crate::start_queue::StartQueue;
 
 /// The part of the available memory that sandboxes may use by default, in tenths.
@@ -24,6 +26,8 @@ pub struct Host {
     pub(crate) node: String,
     pub(crate) start_queue: StartQueue,
     pub(crate) budget: Budget,
+    /// Bounds the sandboxes that are over their `memory` while a process of theirs is being killed.
+    pub(crate) overruns: FairSemaphore,
     pub(crate) disk_shares: Arc<DiskShares>,
     /// The token that `close` cancels.
     pub(crate) closing: CancellationToken,
@@ -44,6 +48,7 @@ impl Host {
             node,
             start_queue: StartQueue::new(cores),
             budget: Budget::new(memory_limit),
+            overruns: FairSemaphore::new(MAX_OVERRUNS, Share::Half),
             disk_shares: Arc::default(),
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),

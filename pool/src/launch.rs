@@ -1,9 +1,10 @@
 //! This module has the ways to start a sandbox without a base snapshot: boot a new one, wake a kept one from its
 //! memory, boot on a kept one's files, or adopt one that an earlier server left running.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use hearth_link::changes::Summary;
 use hearth_link::message::Refusal;
 use hearth_runtime::Instance;
 use tokio::time::timeout;
@@ -14,16 +15,12 @@ use crate::size::format_size;
 use crate::spec::{LaunchSpec, Pinned, SandboxName};
 use crate::startup::{StartError, call_after_restore, launch_program, run_startup, start_program};
 
-/// Where a function's code is in its sandbox.
-const CODE_FOLDER: &str = "/app";
-
 /// Why a sandbox is booted on saved files.
 #[derive(Debug, Clone, Copy)]
 pub enum BootReason {
-    /// The sandbox gets all of its files back. If they keep the program from serving, the sandbox still runs, so that
-    /// the user can repair them.
+    /// If the files keep the program from serving, the sandbox still runs, so that the user can repair them.
     Continue,
-    /// The new version's code replaces the saved code folder, and the boot fails unless the program serves.
+    /// The sandbox is to run a new version, so the boot fails unless the program serves.
     Upgrade,
 }
 
@@ -46,7 +43,7 @@ impl Host {
         name: SandboxName,
         is_copy: bool,
     ) -> Result<Sandbox, StartError> {
-        let sandbox = Sandbox::spawn(self, spec, name, StartMode::Restore { image, guest_version });
+        let sandbox = Sandbox::spawn(self, spec, name, StartMode::Wake { image, guest_version });
         let steps = async {
             sandbox.restart_program_on_demand();
             if is_copy {
@@ -58,7 +55,7 @@ impl Host {
         Ok(sandbox)
     }
 
-    /// Boots a sandbox, puts back the files that [`Sandbox::save_files`] wrote, and starts the program.
+    /// Boots a sandbox, unpacks the archive `files` in it, and starts the program.
     pub async fn boot_on_files(
         self: &Arc<Self>,
         spec: &LaunchSpec,
@@ -68,19 +65,33 @@ impl Host {
     ) -> Result<Sandbox, StartError> {
         let sandbox = Sandbox::spawn(self, spec, name, StartMode::Boot);
         let steps = async {
+            import_saved_files(&sandbox, files).await?;
             match reason {
-                BootReason::Continue => {
-                    import_saved_files(&sandbox, files, None).await?;
-                    launch_program(&sandbox, spec).await
-                }
-                BootReason::Upgrade => {
-                    import_saved_files(&sandbox, files, Some(CODE_FOLDER)).await?;
-                    start_program(&sandbox, spec).await
-                }
+                BootReason::Continue => launch_program(&sandbox, spec).await,
+                BootReason::Upgrade => start_program(&sandbox, spec).await,
             }
         };
         run_startup(&sandbox, steps).await?;
         Ok(sandbox)
+    }
+
+    /// Returns what the layers of `spec` have at each of `paths`. This boots a sandbox for a moment, in which no program
+    /// runs, because only a guest can read the layers of every runtime.
+    pub async fn summarize_layers(
+        self: &Arc<Self>,
+        spec: &LaunchSpec,
+        paths: &[PathBuf],
+    ) -> Result<Vec<Summary>, StartError> {
+        let sandbox = Sandbox::spawn(self, spec, SandboxName::fresh(), StartMode::Boot);
+        let steps = async {
+            match timeout(sandbox.timeout_for_files(), sandbox.summarize(paths)).await {
+                Ok(Ok(summaries)) if summaries.len() == paths.len() => Ok(summaries),
+                _ => Err("its code could not be read".into()),
+            }
+        };
+        let summaries = run_startup(&sandbox, steps).await?;
+        sandbox.destroy().await;
+        Ok(summaries)
     }
 
     /// Takes over a kept sandbox that an earlier server left. `epoch` must be higher than any that the sandbox has had.
@@ -98,10 +109,10 @@ impl Host {
     }
 }
 
-/// Sends the archive at `files` to the guest, which unpacks all of it but the folder `except`.
-async fn import_saved_files(sandbox: &Sandbox, files: &Path, except: Option<&str>) -> Result<(), String> {
+/// Sends the archive at `files` to the guest, which unpacks it.
+async fn import_saved_files(sandbox: &Sandbox, files: &Path) -> Result<(), String> {
     let archive = tokio::fs::File::open(files).await.map_err(|error| error.to_string())?;
-    let Ok(imported) = timeout(sandbox.timeout_for_files(), sandbox.import(archive, except)).await else {
+    let Ok(imported) = timeout(sandbox.timeout_for_files(), sandbox.import(archive)).await else {
         return Err("the saved files took too long to put back".into());
     };
     imported.map_err(|error| match error {

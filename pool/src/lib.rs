@@ -18,6 +18,7 @@ mod log_sink;
 mod memory_lease;
 mod pool;
 mod sandbox;
+mod saved_files;
 mod size;
 mod snapshot_point;
 mod spec;
@@ -26,18 +27,20 @@ mod startup;
 
 pub use base_snapshot::{SnapshotImage, SnapshotOutcome};
 pub use budget::{Quota, QuotaCharge, QuotaUsage};
-pub use egress::{ConnectionHandler, Egress, Roots};
+pub use egress::{Connections, Egress, OutboundActivity, Roots};
 pub use hearth_link::message::{Channel, Program};
 pub use host::Host;
 pub use launch::BootReason;
 pub use log_sink::{LogSink, NullLogSink};
 pub use memory_lease::MemoryLease;
 pub use pool::{
-    FailureProbe, Lease, LeaseError, Origin, Pool, PoolConfig, PoolCounts, Reply, SandboxFactory, StartKind,
+    Cut, FailureProbe, Lease, LeaseError, Origin, Pool, PoolConfig, PoolCounts, Reply, RunOn, SandboxFactory, StartKind,
 };
 pub use sandbox::{
-    Body, Changes, EndReason, Events, FILES, FailureHint, FileOrFolder, MAX_LAMBDA_BODY, Sandbox, SendError, WorkError,
+    Body, CHANGES, Changes, EndReason, Events, FILES, FailureHint, FileOrFolder, IncomingDelta, MAX_LAMBDA_BODY,
+    Sandbox, SendError, TERMINATION_GRACE, Work, WorkError,
 };
+pub use saved_files::SavedFiles;
 pub use size::format_size;
 pub use snapshot_point::{SnapshotPoint, SnapshotSetting, SnapshotTiming};
 pub use spec::{LaunchSpec, Pinned, Protocol, SandboxName};

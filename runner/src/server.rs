@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use hearth_engine::data_dir::{Claim, DataDir};
 use hearth_engine::setup::CacheDir;
+use hearth_engine::storage::Reserve;
 use hearth_engine::telemetry::{logs, traces};
 use hearth_engine::{Engine, blocking, heap};
 use hearth_http::Listeners;
@@ -31,6 +32,7 @@ impl Server {
         allow_many_files();
 
         let claim = data.claim()?;
+        Reserve::of(&data).draw_if_needed();
         crate::logging::start(settings.log_format, settings.traces.take(), &claim.node).await?;
         let cache = CacheDir::locate()?;
         anyhow::ensure!(
@@ -58,13 +60,13 @@ impl Server {
     }
 
     /// Stops the server. In a cluster, the kept sandboxes first move to other hosts. Then requests in flight may
-    /// finish, the remaining kept sandboxes are suspended, and all others are destroyed. Each further signal cuts one
-    /// step short, but the destruction and the cleanup always run to their end.
+    /// finish, the remaining kept sandboxes are suspended, and the pooled ones finish their work. Each further signal
+    /// cuts one step short, but the destruction and the cleanup always run to their end.
     pub async fn stop(self, signals: &mut StopSignals) {
         signals.interrupt(self.engine.hand_over()).await;
         tracing::info!("stopping: requests in flight may finish; signal again to cut them off");
         signals.interrupt(futures_util::future::join(self.listeners.drain(), self.engine.drain_queue())).await;
-        signals.interrupt(self.engine.save_sandboxes()).await;
+        signals.interrupt(futures_util::future::join(self.engine.save_sandboxes(), self.engine.end_pools())).await;
         self.engine.close().await;
 
         if let Ok(socket) = self.data.control_socket() {

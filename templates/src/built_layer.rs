@@ -9,13 +9,12 @@ use std::io::{BufReader, BufWriter, Read, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use hearth_link::disk::{FileAttributes, MAGIC, PAGE, REMOVED, RawPath, Record};
+use hearth_link::disk::{FileAttributes, MAGIC, PAGE, REMOVED, RawPath, Record, malformed, read_batch_head};
 use tar::EntryType;
 
 use crate::layer::CODE;
 use crate::tar_header::HeaderFields;
 
-const MAX_INDEX_BYTES: usize = 32 << 20;
 const MAX_REMOVED_BYTES: usize = 16 << 20;
 const TAR_BLOCK_BYTES: u64 = 512;
 /// The guest writes these files at each boot, so a layer leaves them out.
@@ -30,9 +29,9 @@ pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64)
     let tar = tar::Builder::new(BufWriter::new(File::create(tar)?));
     let mut converter = Converter { tar, app_owner, bytes_left: max_bytes, open_file: None, removed_paths: Vec::new() };
 
-    // The input is a series of indexes. Each is followed by the content that its `Data` records describe.
+    // The input is a series of batches. The records of each are followed by the content that its `Data` records describe.
     loop {
-        for record in read_index(&mut saved)? {
+        for record in read_batch_head(MAGIC, &mut saved)? {
             match record {
                 Record::Data { offset, bytes } => {
                     let padded = (bytes as u64).checked_next_multiple_of(PAGE as u64).ok_or_else(malformed)?;
@@ -45,25 +44,6 @@ pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64)
             }
         }
     }
-}
-
-/// Reads one index: the magic bytes, a length, a JSON list of records, and padding up to a whole page.
-fn read_index(saved: &mut impl Read) -> io::Result<Vec<Record>> {
-    let mut header = [0; 12];
-    saved.read_exact(&mut header)?;
-    let [magic @ .., a, b, c, d] = header;
-    let length = u32::from_be_bytes([a, b, c, d]) as usize;
-    if magic != *MAGIC || length > MAX_INDEX_BYTES {
-        return Err(malformed());
-    }
-
-    let mut padded = vec![0; (header.len() + length).next_multiple_of(PAGE) - header.len()];
-    saved.read_exact(&mut padded)?;
-    serde_json::from_slice(&padded[..length]).map_err(|_| malformed())
-}
-
-fn malformed() -> io::Error {
-    io::Error::other("the sandbox's saved files are malformed")
 }
 
 fn is_left_out(path: &Path) -> bool {

@@ -21,11 +21,11 @@ struct BackedUp {
 
 static BACKED_UP: Shared<BackedUp> = Shared::new(|| {
     let server = started();
-    set_secret(&server, "key", SECRET);
+    set_secret(server.without_idle_saves(), "key", SECRET);
     server.deploy("pool.warm = 0\nsecret_env.TOKEN = 'key'").success();
     let birth = server.in_session("saved", "[next(counter), BIRTH]")[1].take();
     server.act(&server.session("saved"), "suspend");
-    server.in_session("live", "1");
+    server.in_session("live", "sh('echo kept > notes')");
 
     let file = server.root.path().join("backup.tar").display().to_string();
     server.cli(&["backup", &file]).success();
@@ -60,7 +60,7 @@ static RESTORED: Shared<Restored> = Shared::new(|| {
 
     // A restore needs an empty data dir, so this also shows that the failed ones left nothing.
     server.cli(&["restore", &original.file]).success();
-    server.allow_warning("it was gone when the server started").start();
+    server.allow_warnings(kept::RECOVERY_WARNINGS).start();
     Restored { server, from_another_file, from_half_a_backup, from_a_damaged_backup, original }
 });
 
@@ -152,7 +152,8 @@ fn a_suspended_session_wakes_with_its_memory_after_a_restore() {
 }
 
 #[test]
-fn a_session_without_a_snapshot_reports_its_loss_after_a_restore() {
-    let reply = RESTORED.get().server.try_in_session("live", "1").expect(200);
-    assert_eq!(reply.header("hearth-recovered"), "none");
+fn a_running_session_comes_back_on_its_committed_files_after_a_restore() {
+    let reply = RESTORED.get().server.try_in_session("live", "open('notes').read()").expect(200);
+    assert_eq!(reply.json(), "kept\n");
+    assert_eq!(reply.header("hearth-recovered"), "files");
 }

@@ -172,9 +172,7 @@ fn the_control_socket_is_open_only_to_its_owner() {
 #[test]
 fn the_control_socket_admits_no_other_account_whatever_its_mode() {
     // Only root can act as another account.
-    if !rustix::process::geteuid().is_root() {
-        return;
-    }
+    skip_unless_root!();
     let server = started();
     for path in [&server.data, &server.data.join("control.sock")] {
         fs::set_permissions(path, Permissions::from_mode(0o777)).unwrap();

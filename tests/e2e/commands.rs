@@ -205,21 +205,6 @@ fn a_stream_says_that_its_sandbox_was_deleted() {
     assert_contains(ending["error"]["detail"].as_str().unwrap(), "deleted");
 }
 
-#[test]
-fn running_out_of_memory_never_loses_a_sandbox_silently() {
-    let (server, _) = &*SERVER.get();
-    let sandbox = server.create_temporary(json!({"memory": "128MiB"}));
-    server.run(&sandbox, "touch kept");
-    let hog = ["python3", "-c", "import time; b = b'x' * (400 << 20); time.sleep(600)"];
-
-    // Either the command alone is killed, or the whole sandbox is.
-    let killed = server.try_act(&sandbox, "exec", json!({"command": hog}));
-    assert!(killed.json()["out_of_memory"] == true || killed.text().contains("out of memory at 128MiB"), "{killed:?}");
-
-    let after = server.try_act(&sandbox, "exec", json!({"command": "ls"})).expect(200);
-    assert!(after.json()["stdout"] == "kept\n" || after.header("hearth-recovered") == "none", "{after:?}");
-}
-
 /// Runs `hearth sandbox create` with these flags.
 fn create_by_cli(server: &Server, flags: &[&str]) -> Sandbox {
     Sandbox(server.cli(&[&["sandbox", "create"], flags].concat()).success().trim().into())

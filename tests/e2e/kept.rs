@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use hearth_harness::{Reply, Sandbox, Server, Wire, eventually};
+use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::probe::NamedProbe;
@@ -10,6 +11,25 @@ use crate::probe::NamedProbe;
 /// The fail points that a snapshot passes as it is captured and stored, in order, up to its commit.
 pub const SAVING: [&str; 5] =
     ["capture-halted", "capture-files-saved", "capture-done", "store-reserved", "store-written"];
+
+/// The warnings that the death and the recovery of a sandbox cause.
+pub const RECOVERY_WARNINGS: &[&str] =
+    &["Its next use goes back to", "the sandbox has started", "the sandbox has gone back", "was lost"];
+
+/// Kills a sandbox's kernel process behind the server's back, and does not wait for the server to notice.
+pub fn kill_now(server: &Server, sandbox: &Sandbox) {
+    for sentry in server.sentries() {
+        if sentry.arguments.contains(&sandbox.0) {
+            sentry.signal(Signal::KILL);
+        }
+    }
+}
+
+/// Kills a sandbox's kernel process, and waits until the server has noticed.
+pub fn kill(server: &Server, sandbox: &Sandbox) {
+    kill_now(server, sandbox);
+    server.await_state(sandbox, "failed");
+}
 
 /// Calls the sessions of the probe.
 pub trait Sessions {

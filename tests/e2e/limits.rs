@@ -8,6 +8,8 @@ use hearth_harness::{Shared, eventually, processes};
 use crate::observability::await_log;
 use crate::*;
 
+const SPIN: &str = "for i in 1 2; do (while :; do :; done) >/dev/null 2>&1 & done";
+
 /// Starts the server with the function `neighbour`. Only functions whose names begin with `bad-` may cause warnings.
 fn with_neighbour(mut server: Server) -> Server {
     server.allow_warning("function=\"bad-").start();
@@ -144,9 +146,22 @@ fn a_spinner_gets_no_more_than_its_cpus_unless_the_deploy_warns() {
         assert_contains(&server.cli(&["doctor"]).success(), "cannot enforce `cpus`");
         return;
     }
-    server.shell("for i in 1 2; do (while :; do :; done) >/dev/null 2>&1 & done");
+    server.shell(SPIN);
     let _keeps_it_awake = server.occupy();
+    assert_uses_a_quarter_core(&server);
+}
 
+#[test]
+fn the_cpu_limit_holds_after_a_full_snapshot() {
+    skip_unless_root!();
+    let server = started();
+    let sandbox = server.create(serde_json::json!({"cpus": 0.25, "pause_after": "never"}));
+    server.try_act(&sandbox, "snapshots", serde_json::json!({"kind": "full"})).expect(201);
+    server.exec(&sandbox, serde_json::json!({"command": format!("{SPIN}; wait"), "background": true}));
+    assert_uses_a_quarter_core(&server);
+}
+
+fn assert_uses_a_quarter_core(server: &Server) {
     // Only this sandbox's processes count, because the server may be making spares.
     let sentry = server.sentries().remove(0);
     let cpu_time = || {

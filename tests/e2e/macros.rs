@@ -1,4 +1,14 @@
-//! Macros that turn plain functions into tests.
+//! Macros that turn plain functions into tests, or skip a test.
+
+/// Ends the test unless it runs as root. The report goes to stderr directly, as a passing test's output is hidden.
+macro_rules! skip_unless_root {
+    () => {
+        if !rustix::process::geteuid().is_root() {
+            let report = format!("SKIPPED: {}, as it needs root\n", std::thread::current().name().unwrap());
+            return std::io::Write::write_all(&mut std::io::stderr(), report.as_bytes()).unwrap();
+        }
+    };
+}
 
 /// Makes two tests of each function: one with the store in a folder, and one with the store in S3.
 /// The function is given a server that has not started.

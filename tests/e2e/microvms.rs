@@ -230,9 +230,7 @@ fn on_firecracker_a_copy_uses_a_process_that_was_started_ahead() {
 #[ignore = "needs real Firecracker; see tests/firecracker"]
 fn on_firecracker_each_copy_has_a_jail_of_its_own() {
     // Only root can use the jailer.
-    if !rustix::process::geteuid().is_root() {
-        return;
-    }
+    skip_unless_root!();
     let Copies { first, second, .. } = &*COPIES.get();
     assert_ne!(first.uid, 0);
     assert_ne!(first.uid, second.uid);

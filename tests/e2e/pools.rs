@@ -62,7 +62,7 @@ fn without_warm_sandboxes_the_first_request_restores_one() {
 
 fn assert_idle_sandboxes_are_frozen(mut server: Server) {
     let always_busy = "command = 'while :; do sleep 0.01; done & exec python3 main.py'";
-    server.start().deploy(always_busy).success();
+    server.start().deploy(&format!("{always_busy}\nbackground = '0s'\npool.linger = '1s'")).success();
     let write = "echo $(id -u) $HOME; echo '#' >> main.py; touch new && echo wrote";
     assert_eq!(server.shell(write), "1000 /home/sandbox\nwrote\n");
     eventually(|| server.pool("probe"), |pool| pool["warm"] == 2);

@@ -98,7 +98,7 @@ fn only_force_removes_a_function_that_has_sessions() {
 #[test]
 fn a_forced_removal_also_ends_a_session_that_is_made_during_it() {
     let server = with_probe("");
-    server.in_session("early", "1");
+    server.without_idle_saves().in_session("early", "1");
     let early = server.session("early");
     let capture = server.arm("capture-halted", "wait");
 
@@ -229,11 +229,10 @@ fn only_an_upgrade_gives_a_session_new_code() {
     function.deploy("new ", "python3 main.py");
     assert_eq!(function.state(), json!(["old kept\nmine\n", 0]));
 
-    // The code's folder is replaced, and all other files stay.
     assert!(function.upgrade().success().ends_with("is at version 2\n"));
-    assert_eq!(function.state(), json!(["new kept\n", 0]));
+    assert_eq!(function.state(), json!(["new kept\nmine\n", 0]));
     server.act(&NamedProbe::new(&server, "upgraded").session("a"), "suspend");
-    assert_eq!(function.state(), json!(["new kept\n", 1]));
+    assert_eq!(function.state(), json!(["new kept\nmine\n", 1]));
 }
 
 #[test]

@@ -209,9 +209,9 @@ fn sources_count_by_their_unpacked_size() {
 fn a_source_of_an_org_with_no_quota_must_leave_half_of_the_free_disk() {
     let server = started();
     let key = create_org(&server);
-    pretend_free_disk(&server, 8 << 20);
-    upload_source(&server, &key, 5).expect_error(413, "too_large", "share of the server's free disk");
-    upload_source(&server, &key, 3).expect(200);
+    pretend_free_disk(&server, 140 << 20);
+    upload_source(&server, &key, 71).expect_error(413, "too_large", "share of the server's free disk");
+    upload_source(&server, &key, 69).expect(200);
 }
 
 #[test]

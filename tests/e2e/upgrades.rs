@@ -120,6 +120,8 @@ mod old_guests {
         doctor: String,
         /// The count, the `BIRTH` and the notes, after each of two wakes.
         after_wakes: [Value; 2],
+        /// The notes of a fork that wrote to them, and then died.
+        after_death: String,
         /// The count and the notes, after each of two upgrades.
         after_upgrades: [Value; 2],
     }
@@ -166,6 +168,7 @@ mod old_guests {
     fn observe(guest: &[u8], version: u16) -> OldSession {
         let mut server = with_probe("pool.warm = 0");
         server.allow_warning("another build of gvisor or of the guest").allow_warning("could not be rebuilt");
+        server.allow_warning("of an older Hearth").allow_warnings(kept::RECOVERY_WARNINGS).without_idle_saves();
         let birth = suspend_a_session_under(&mut server, guest, version);
         let doctor = server.cli(&["doctor"]).success();
         let session = server.start().session("a");
@@ -176,13 +179,18 @@ mod old_guests {
             server.act(&session, "suspend");
             json!([memory[0], memory[1], notes])
         });
+        let fork = server.fork_temporary(&session, json!({}));
+        server.run(&fork, "echo answered >> ~/notes");
+        kept::kill(&server, &fork);
+        let after_death = server.run(&fork, "cat ~/notes");
+
         // The function's pool works too.
         assert_eq!(server.eval("1"), 1);
         let after_upgrades = [(); 2].map(|()| {
             server.act(&session, "upgrade");
             server.in_session("a", "[next(counter), sh('cat ~/notes')]")
         });
-        OldSession { birth, doctor, after_wakes, after_upgrades }
+        OldSession { birth, doctor, after_wakes, after_death, after_upgrades }
     }
 
     #[test]
@@ -196,6 +204,13 @@ mod old_guests {
     fn such_a_session_wakes_with_its_memory() {
         for OldSession { birth, after_wakes, .. } in ALL.get().iter() {
             assert_eq!(*after_wakes, [json!([1, birth, "kept\n"]), json!([2, birth, "kept\n"])]);
+        }
+    }
+
+    #[test]
+    fn such_a_session_keeps_what_it_has_answered_for() {
+        for session in ALL.get().iter() {
+            assert_eq!(session.after_death, "kept\nanswered\n");
         }
     }
 

@@ -26,6 +26,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_rustls::server::TlsStream;
 
 use self::server::{HttpVersion, serve_http};
+use crate::activity::TunnelClient;
 use crate::decision::{Decision, Outcome};
 use crate::destination::{Destination, Host, Scheme};
 use crate::exchange::{self, Forwarded, WebSocketUpgrade};
@@ -147,6 +148,7 @@ impl Connection {
     /// Admits a tunnel's destination, and connects to it unless the tunnel is to be intercepted. A relayed tunnel is
     /// logged here, whereas an intercepted one is logged request by request.
     async fn open_tunnel(&self, destination: Destination) -> Result<TunnelTarget, Refusal> {
+        let _connecting = self.gateway.activity.begin_request();
         let (route, rule) = self.admit(destination).await?;
         let has_credential = self.gateway.tenant.policy().credentials(&route.destination).next().is_some();
         if has_credential {
@@ -166,9 +168,15 @@ impl Connection {
 
     async fn run_tunnel(self: Arc<Self>, client: impl Io, target: TunnelTarget) {
         match target {
-            TunnelTarget::Relayed(server) => relay(client, server).await,
+            TunnelTarget::Relayed(server) => self.relay(client, server).await,
             TunnelTarget::Intercepted(upstream) => self.intercept(client, upstream).await,
         }
+    }
+
+    /// Copies bytes in both directions until both have ended, or either stream fails.
+    async fn relay(&self, client: impl Io, mut server: impl Io) {
+        let mut client = TunnelClient::new(client, self.gateway.activity.clone());
+        let _ = copy_bidirectional_with_sizes(&mut client, &mut server, RELAY_BUFFER_BYTES, RELAY_BUFFER_BYTES).await;
     }
 
     /// Poses as the destination's TLS server, and forwards each request that the client sends.
@@ -248,7 +256,7 @@ impl Connection {
                 }
                 Upgrade::WebSocket(WebSocketUpgrade { client, server }) => {
                     let Ok((client, server)) = tokio::try_join!(client, server) else { return };
-                    relay(TokioIo::new(client), TokioIo::new(server)).await;
+                    self.relay(TokioIo::new(client), TokioIo::new(server)).await;
                 }
             }
         }
@@ -275,9 +283,4 @@ fn check_server_name(server_name: Option<&str>, destination: &Destination) -> Re
 
 fn invalid_destination() -> Refusal {
     Refusal::denied("this is not a host and a port; the gateway takes CONNECT HOST:PORT, and http:// or https:// URLs")
-}
-
-/// Copies bytes in both directions until both have ended, or either stream fails.
-async fn relay(mut client: impl Io, mut server: impl Io) {
-    let _ = copy_bidirectional_with_sizes(&mut client, &mut server, RELAY_BUFFER_BYTES, RELAY_BUFFER_BYTES).await;
 }

@@ -17,8 +17,9 @@ const FINISH: u8 = 3;
 const RESET: u8 = 4;
 const CREDIT: u8 = 5;
 const ACK: u8 = 6;
+const NOTICE: u8 = 7;
 
-/// One frame. Except in `Ack`, the first field is the id of a stream.
+/// One frame. Except in `Ack` and `Notice`, the first field is the id of a stream.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Frame<'a> {
     /// The sender opens a stream for this purpose.
@@ -33,6 +34,8 @@ pub(crate) enum Frame<'a> {
     Credit(u32, u32),
     /// The sender has this many bytes of the receiver's journal.
     Ack(u64),
+    /// The guest's files may have changed before whatever follows this frame. Guests send it from version 3 on.
+    Notice,
 }
 
 impl<'a> Frame<'a> {
@@ -51,6 +54,7 @@ impl<'a> Frame<'a> {
             Frame::Reset(stream, reason) => put(RESET, stream, reason),
             Frame::Credit(stream, count) => put(CREDIT, stream, &count.to_be_bytes()),
             Frame::Ack(offset) => put(ACK, 0, &offset.to_be_bytes()),
+            Frame::Notice => put(NOTICE, 0, &[]),
         }
     }
 
@@ -73,6 +77,7 @@ impl<'a> Frame<'a> {
             RESET => Frame::Reset(stream, payload),
             CREDIT => Frame::Credit(stream, u32::from_be_bytes(payload.try_into().map_err(malformed)?)),
             ACK => Frame::Ack(u64::from_be_bytes(payload.try_into().map_err(malformed)?)),
+            NOTICE => Frame::Notice,
             _ => return Err(Violation("sent an unknown kind of frame")),
         };
         Ok(Some((frame, HEADER_BYTES + length)))

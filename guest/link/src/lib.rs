@@ -14,6 +14,7 @@
 //! The wire format is also a stored format, because a suspended sandbox holds its guest in its memory. The tests in
 //! `tests/wire_format.rs` pin it.
 
+pub mod changes;
 mod codec;
 pub mod disk;
 mod error;

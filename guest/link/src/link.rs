@@ -18,7 +18,7 @@ const READ_BUFFER_BYTES: usize = 64 << 10;
 /// One end of a link. Its streams can be used at any time; while no pump has a socket, they wait.
 #[derive(Clone)]
 pub struct Link {
-    mux: Arc<Mutex<Mux>>,
+    pub(crate) mux: Arc<Mutex<Mux>>,
 }
 
 impl Link {
@@ -43,6 +43,17 @@ impl Link {
     /// Returns how many bytes have come from the peer. The peer's next [`pump`](Self::pump) starts there.
     pub fn received(&self) -> u64 {
         self.mux.lock().received
+    }
+
+    /// Has `is_due` called before each write to a stream, and before each stream's end. If it returns true, a notice
+    /// goes to the peer first. `is_due` must not use the link.
+    pub fn set_notice_check(&self, is_due: impl Fn() -> bool + Send + 'static) {
+        self.mux.lock().is_notice_due = Some(Box::new(is_due));
+    }
+
+    /// Counts the peer's notices. Each is counted before anything that the peer wrote after it can be read.
+    pub fn notices_received(&self) -> u64 {
+        self.mux.lock().notices_received
     }
 
     /// Resets every stream, and ends the link for good.

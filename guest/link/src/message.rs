@@ -9,10 +9,11 @@
 //! - Any other failure resets the stream, with the cause as the reason.
 
 use std::io;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
+use crate::changes::DeltaRequest;
 pub use crate::codec::{encode, read};
 use crate::exec::{Exec, Window};
 use crate::lambda::Invocation;
@@ -68,8 +69,6 @@ pub enum Request {
     Proceed,
     /// Streams everything that the sandbox has written to its disk, in the format of [`disk`](crate::disk).
     Export,
-    /// Applies an export that the host writes, apart from the folder `except`. The reply is a refusable `()`.
-    Import { except: Option<String> },
     /// Starts a command, whose stdin is what the host writes. The reply is a refusable pid, and the command's
     /// [events](crate::exec::Event) follow it.
     Exec(Exec),
@@ -119,6 +118,22 @@ pub enum Request {
     Monitor,
     /// Works like `Halt`, and must follow a `Monitor`. Replies with a `Vec` of [`Finding`](crate::hooks::Finding).
     HaltAndInspect,
+    /// Applies an export that the host writes. The reply is a refusable `()`. The braces give the request the form
+    /// that older guests know too.
+    Import {},
+    /// Replies whether the next [delta](crate::changes) is whole, and then streams that delta. From the first such
+    /// request on, the guest sends a notice ahead of the first output that may follow a change to its files.
+    Delta(DeltaRequest),
+    /// Reads a list of [`RawPath`](crate::disk::RawPath), and replies with a list of their
+    /// [`Summary`](crate::changes::Summary).
+    Summarize,
+    /// Kills the process that has the most memory, unless it has less than this many bytes. Replies whether one was
+    /// killed, once that has ended.
+    KillLargest { min_bytes: u64 },
+    /// Waits for this long, and replies with the CPU time that the user's processes have used meanwhile.
+    MeasureCpu(Duration),
+    /// Sends `SIGTERM` to every user process. Replies `()` once all have ended.
+    Terminate,
 }
 
 impl Request {

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use hearth_link::Stream;
-use hearth_link::disk::{FileAttributes, MAGIC, PAGE, RawPath, Record};
+use hearth_link::disk::{BATCH_HEADER_BYTES, FileAttributes, MAGIC, PAGE, RawPath, Record};
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps};
 use tokio::io::AsyncReadExt;
 
@@ -15,12 +15,10 @@ use crate::files;
 
 /// The limit on a batch's list of records, and on the content of one `Data` record.
 const MAX_READ_BYTES: usize = 64 << 20;
-/// A batch begins with the magic bytes, and the length of its list of records.
-const BATCH_HEADER_BYTES: usize = MAGIC.len() + size_of::<u32>();
 
-/// Reads saved files from `stream`, and creates them. Everything in the folder `except` is left out.
-pub async fn import(stream: &mut Stream, except: Option<&Path>) -> io::Result<()> {
-    let mut importer = Importer { except, current_file: None, folders: Vec::new() };
+/// Reads saved files from `stream`, and creates them.
+pub async fn import(stream: &mut Stream) -> io::Result<()> {
+    let mut importer = Importer { current_file: None, folders: Vec::new() };
     let mut buffer = Vec::new();
     loop {
         for record in read_records(stream, &mut buffer).await? {
@@ -81,9 +79,8 @@ fn write_sparse(file: &File, bytes: &[u8], offset: u64) -> io::Result<()> {
 }
 
 /// An import in progress.
-struct Importer<'a> {
-    except: Option<&'a Path>,
-    /// The file that `Data` records are written to. It is `None` while a file is being left out.
+struct Importer {
+    /// The file that `Data` records are written to.
     current_file: Option<OpenFile>,
     /// The folders so far. Their attributes are set last, because creating an entry changes a folder's time.
     folders: Vec<(PathBuf, FileAttributes)>,
@@ -96,20 +93,11 @@ struct OpenFile {
     attributes: FileAttributes,
 }
 
-impl Importer<'_> {
-    /// Returns the absolute path for a saved path, or `None` if that path is left out.
-    fn destination(&self, saved_path: &RawPath) -> Option<PathBuf> {
-        let path = Path::new("/").join(saved_path.path());
-        match self.except {
-            Some(except) if path.starts_with(except) => None,
-            _ => Some(path),
-        }
-    }
-
+impl Importer {
     /// Finishes the previous file, and applies a record that has a path.
     fn add_entry(&mut self, record: Record) -> io::Result<()> {
         self.finish_file()?;
-        let Some(path) = record.path().and_then(|saved_path| self.destination(saved_path)) else { return Ok(()) };
+        let Some(path) = record.path().map(destination) else { return Ok(()) };
         let step = format!("restore {}", path.display());
         self.replace_entry(path, record).context(&step)
     }
@@ -148,9 +136,7 @@ impl Importer<'_> {
     }
 
     fn create_hard_link(&self, path: &Path, saved_target: &RawPath) -> io::Result<()> {
-        let Some(target) = self.destination(saved_target) else {
-            return Err(io::Error::other("it is a hard link to a file that is left out; copy it instead"));
-        };
+        let target = destination(saved_target);
         let metadata = target.metadata()?;
         fs::hard_link(target, path)?;
 
@@ -175,6 +161,10 @@ impl Importer<'_> {
         }
         Ok(())
     }
+}
+
+fn destination(saved_path: &RawPath) -> PathBuf {
+    Path::new("/").join(saved_path.path())
 }
 
 /// Sets the owner, the mode and the times of `path`, without following a link.

@@ -30,7 +30,7 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
 ];
 /// Kernel settings under `/proc/sys`. A missing one is ignored, as such a kernel also lacks the feature that it turns
 /// off.
-const SYSCTLS: [(&str, &str); 5] = [
+const SYSCTLS: [(&str, &str); 6] = [
     // As on gVisor, only memory that is in use counts, so passing the limit is reported as running out of memory.
     ("vm/overcommit_memory", "1"),
     ("kernel/modules_disabled", "1"),
@@ -38,6 +38,8 @@ const SYSCTLS: [(&str, &str); 5] = [
     ("kernel/unprivileged_bpf_disabled", "1"),
     // The default depends on the machine's memory, and is too low on a small one.
     ("kernel/threads-max", "8192"),
+    // The guest watches every file that a kept sandbox has written.
+    ("fs/inotify/max_user_watches", "4194304"),
 ];
 /// These are made read-only. Through them, root could change the kernel or have it run a program without any
 /// capability.

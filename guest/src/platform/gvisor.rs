@@ -26,6 +26,9 @@ impl Gvisor {
         let extra_overlay_options = "";
         let root = root::enter(layers, extra_overlay_options)?;
 
+        // By default, `/proc` caches the entries of a thousand ended threads, which would slow every snapshot and restore.
+        root::mount_new("proc", "/proc", NOSUID_NODEV | MountFlags::NOEXEC, "dentry_cache_limit=0")?;
+
         // gVisor lets any root process follow the descriptors of any other. The guest's descriptors lead out of this
         // root, so empty folders are mounted over them.
         for folder in ["/proc/1/fd", "/proc/1/task"] {

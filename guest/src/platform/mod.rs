@@ -16,6 +16,7 @@ use self::gvisor::Gvisor;
 pub use self::socket::HostSocket;
 use self::vm::Vm;
 use crate::cgroup::Cgroup;
+use crate::changes::Kernel;
 use crate::root::Root;
 
 /// The runtime that the sandbox runs in.
@@ -56,6 +57,13 @@ impl Platform {
                 Ok(Startup { platform: Self::Vm(vm), root, cgroup: Some(cgroup) })
             }
             _ => Err(wrong_use()),
+        }
+    }
+
+    pub fn kernel(&self) -> Kernel {
+        match self {
+            Self::Gvisor(_) => Kernel::Gvisor,
+            Self::Vm(_) => Kernel::Linux,
         }
     }
 

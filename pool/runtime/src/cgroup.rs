@@ -174,6 +174,22 @@ impl Cgroup {
         Ok(())
     }
 
+    /// Makes the cgroup's processes wait, instead of being killed, when they would use more than `memory_bytes`.
+    pub fn stall_at(&self, memory_bytes: u64) -> io::Result<()> {
+        let Some(memory) = &self.memory else { return Ok(()) };
+        if !memory.v2 {
+            memory.write("memory.oom_control", "1")?;
+            return memory.limit_memory(memory_bytes);
+        }
+        // v2 slows the processes more the further they are past `memory.high`. A hard limit below their use would kill.
+        memory.write("memory.high", &memory_bytes.to_string())?;
+        let hard_limit = memory_bytes + memory_bytes / 2;
+        if self.memory_bytes() > Some(memory_bytes) {
+            return Err(io::ErrorKind::ResourceBusy.into());
+        }
+        memory.limit_memory(hard_limit)
+    }
+
     /// Limits the cgroup to the CPU time of `cpus` cores.
     pub fn limit_cpu(&self, cpus: f64) -> io::Result<()> {
         let Some(cpu) = &self.cpu else { return Ok(()) };
@@ -186,6 +202,11 @@ impl Cgroup {
             Err(error) if error.kind() == io::ErrorKind::InvalidInput => Ok(()),
             result => result,
         }
+    }
+
+    pub fn lift_cpu_limit(&self) -> io::Result<()> {
+        let Some(cpu) = &self.cpu else { return Ok(()) };
+        if cpu.v2 { cpu.write("cpu.max", "max") } else { cpu.write("cpu.cfs_quota_us", "-1") }
     }
 
     pub fn freeze(&self) -> io::Result<()> {

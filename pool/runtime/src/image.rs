@@ -1,7 +1,7 @@
-//! Handles the parts of a microVM's image that code outside the runtime also needs: its memory, and its
-//! *pedigree*, which is the record of where the image comes from.
+//! Handles the parts of an image that code outside the runtime also needs: the repair of a gVisor image, and a microVM's
+//! memory and *pedigree*, which is the record of where the image comes from.
 //!
-//! A fresh image holds its memory as two files: the memory file that the VM started from, and a diff. [`apply_diff`]
+//! A microVM's fresh image holds its memory as two files: the memory file that the VM started from, and a diff. [`apply_diff`]
 //! merges the two, which a restore requires.
 //!
 //! Every user of a memory file has a hard link to it. If an image's link is the only one, the diff can be applied in
@@ -14,7 +14,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::sparse;
+use crate::error::during;
+use crate::{Error, blocking, gvisor, sparse};
 
 /// The name of the file with the VM's memory.
 pub const MEMORY: &str = "memory";
@@ -50,6 +51,13 @@ impl Pedigree {
     pub fn follows(&self, earlier: &Self) -> bool {
         self.vm == earlier.vm || self.origin.as_ref() == Some(&earlier.id)
     }
+}
+
+/// Works around runsc's bugs in a fresh image. This is apart from the capture, so that the sandbox need not stand still
+/// for it. A microVM's image is left as it is.
+pub async fn repair(image: &Path) -> Result<(), Error> {
+    let image = image.to_owned();
+    blocking(move || gvisor::state::repair(&image)).await.map_err(during("repair the state of gVisor's kernel"))
 }
 
 /// Merges an image's diff into its memory file, so that the image can be restored. An image without a diff, such as

@@ -48,4 +48,6 @@ pub struct Spec {
     pub toolkit: Option<PathBuf>,
     /// The version of the guest that is in the image, or of the guest that is to boot.
     pub guest_version: u16,
+    /// What a gVisor sandbox may use beyond its `memory`, until [`crate::Instance::stall_at`] sets another limit.
+    pub headroom_bytes: u64,
 }

@@ -82,11 +82,15 @@ pub trait Instance: Send + Sync {
     async fn thaw(&self) -> Result<(), Error>;
 
     /// Writes the sandbox's memory and disk, as of one instant, into the empty folder `image`. The sandbox keeps
-    /// running.
+    /// running. The capture is not held to the sandbox's CPU limit, so call [`Self::limit_cpu`] afterwards. The image
+    /// needs [`crate::image::repair`].
     ///
     /// The guest's socket must be closed first. Before the next capture, either call [`crate::image::apply_diff`] on
     /// the image or discard it, because a microVM's image shares its diff file with the running VM.
     async fn capture(&self, image: &Path) -> Result<(), Error>;
+
+    /// Limits the sandbox to the CPU time of `cpus` cores.
+    fn limit_cpu(&self, cpus: f64) -> Result<(), Error>;
 
     /// Waits until the sandbox has died. This is cancel safe.
     async fn died(&self);
@@ -96,6 +100,17 @@ pub trait Instance: Send + Sync {
 
     /// Returns how much of the host's memory the sandbox holds, not counting cached files.
     fn memory_bytes(&self) -> u64;
+
+    /// Returns how much of that memory is the programs', and not the runtime's own.
+    fn program_memory_bytes(&self) -> u64 {
+        self.memory_bytes()
+    }
+
+    /// Replaces the sandbox's limit on memory with one at which it stalls, and nothing is killed. This may fail if the
+    /// sandbox uses more already. A microVM needs no such limit, because its own kernel chooses what to kill.
+    async fn stall_at(&self, _memory_bytes: u64) -> Result<(), Error> {
+        Ok(())
+    }
 
     /// Returns how much of the host's disk the sandbox's files take.
     fn disk_bytes(&self) -> u64;

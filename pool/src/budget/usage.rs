@@ -1,8 +1,8 @@
 //! This module has the inputs and outputs of the budget's decisions, and the rule that picks which consumer must give
 //! up a sandbox. The host's policy and the orgs' quotas both use that rule.
 //!
-//! A sandbox is *inactive* if it is unused or frozen in a pool, or if it is a kept sandbox that is idle. A pool's
-//! sandbox is *active* if it takes requests and is not frozen.
+//! A sandbox is *inactive* if it is unused, or has no request and is known to do no work of its own. Any other of a
+//! pool's sandboxes is *active* if it takes requests or lingers.
 
 use tokio::time::Instant;
 

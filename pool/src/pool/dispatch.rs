@@ -8,8 +8,9 @@ use tokio::time::{Instant, timeout_at};
 
 use super::factory::SandboxFactory;
 use super::lease::{Lease, Lender, StartKind};
-use super::state::{Action, Event, GrantSource, Rejection, Slot};
+use super::state::{Action, Cut, Event, GrantSource, Rejection, Slot};
 use super::{Inner, LeaseError, Pool, PooledSandbox};
+use crate::sandbox::Work;
 
 impl<F: SandboxFactory> Pool<F> {
     /// Locks the pool, lets `make_event` update it and name what has happened, and carries out the resulting actions.
@@ -17,6 +18,7 @@ impl<F: SandboxFactory> Pool<F> {
     /// Sandboxes are told what to do under the lock, so that they get the actions in the order of the decisions.
     pub(super) fn apply(self: &Arc<Self>, make_event: impl FnOnce(&mut Inner<F>) -> Event<Arc<PooledSandbox<F>>>) {
         let mut results = Vec::new();
+        let mut cuts = Vec::new();
         let mut inner = self.inner.lock();
         let event = make_event(&mut inner);
         for action in inner.state.step(event, Instant::now()) {
@@ -28,7 +30,13 @@ impl<F: SandboxFactory> Pool<F> {
                 }
                 Action::Freeze(pooled) => pooled.sandbox.freeze(),
                 Action::Thaw(pooled) => pooled.sandbox.thaw(),
+                Action::Probe(slot, pooled, known) => self.probe(slot, pooled, known),
+                Action::Terminate(pooled) => {
+                    let sandbox = pooled.sandbox.clone();
+                    sandbox.terminate(move || pooled.factory.on_cut(pooled.sandbox.id(), Cut::Grace));
+                }
                 Action::Retire(pooled) => pooled.sandbox.retire(),
+                Action::Report(pooled, cut) => cuts.push((pooled, cut)),
                 Action::Grant { ticket, slot, sandbox: pooled, source } => {
                     let lease = self.new_lease(slot, &pooled, source);
                     results.push((inner.waiters.remove(&ticket), Ok((lease, pooled.factory.clone()))));
@@ -49,6 +57,20 @@ impl<F: SandboxFactory> Pool<F> {
                 let _ = waiter.send(result);
             }
         }
+        for (pooled, cut) in cuts {
+            pooled.factory.on_cut(pooled.sandbox.id(), cut);
+        }
+    }
+
+    fn probe(self: &Arc<Self>, slot: Slot, pooled: Arc<PooledSandbox<F>>, known: Work) {
+        let pool = self.clone();
+        self.host.spawn(async move {
+            tokio::select! {
+                biased;
+                _ = pooled.sandbox.ended() => {}
+                work = pooled.sandbox.probe_work(known) => pool.apply(|_| Event::Probed(slot, work)),
+            }
+        });
     }
 
     fn new_lease(self: &Arc<Self>, slot: Slot, pooled: &PooledSandbox<F>, source: GrantSource) -> Lease {

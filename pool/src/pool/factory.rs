@@ -6,6 +6,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use super::config::PoolConfig;
+use super::state::Cut;
 use crate::budget::QuotaCharge;
 use crate::sandbox::{EndReason, Sandbox};
 use crate::startup::StartError;
@@ -32,4 +33,7 @@ pub trait SandboxFactory: Send + Sync + 'static {
 
     /// Reports that the sandbox with this id has ended without being told to.
     fn on_exit(&self, sandbox: &str, reason: &EndReason);
+
+    /// Reports that the sandbox with this id was stopped although it may still have had work to do.
+    fn on_cut(&self, _sandbox: &str, _cut: Cut) {}
 }

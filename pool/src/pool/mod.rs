@@ -25,6 +25,7 @@ pub use self::factory::{Origin, SandboxFactory};
 use self::footprint::Footprint;
 pub use self::lease::{FailureProbe, Lease, StartKind};
 pub use self::reply::Reply;
+pub use self::state::{Cut, RunOn};
 use self::state::{Event, GrantSource, PoolState, Ticket};
 use crate::budget::{Consumer, Denial, QuotaCharge, ReclaimScope, Usage};
 use crate::host::Host;
@@ -144,8 +145,15 @@ impl<F: SandboxFactory> Pool<F> {
     }
 
     /// Rejects all waiting and future requests. Requests that are already in a sandbox finish.
-    pub fn close(self: &Arc<Self>) {
-        self.apply(|_| Event::Closed);
+    ///
+    /// This may be called again, to let the used sandboxes run on for less long.
+    pub fn close(self: &Arc<Self>, run_on: RunOn) {
+        self.apply(|_| Event::Closed(run_on));
+    }
+
+    /// Returns whether any sandbox has had a request, and is not being destroyed yet.
+    pub fn has_used_sandboxes(&self) -> bool {
+        self.inner.lock().state.used_count() > 0
     }
 
     /// Waits in the queue until a sandbox can take the request. A caller that drops the future only loses its place in

@@ -2,15 +2,21 @@
 //! one. The methods that send a `PathRequest` need a guest of version 2 or later.
 
 use std::io;
+use std::path::PathBuf;
 
 use hearth_link::Stream;
+use hearth_link::changes::Summary;
+use hearth_link::disk::RawPath;
 use hearth_link::message::{self, FileEntry, FileKind, Request};
 use hearth_link::paths::{Change, PathDetails, PathRequest, Watch};
 use serde::de::DeserializeOwned;
-use tokio::io::AsyncRead;
+use tokio::io::{AsyncRead, AsyncWriteExt};
 
 use super::Sandbox;
 use super::guest::{WorkResult, read_list, read_refusable};
+
+/// How many paths are summarized in one request, so that its reply stays within the limits of a list.
+const PATHS_PER_SUMMARY: usize = 10_000;
 
 /// What a path in a sandbox holds.
 pub enum FileOrFolder {
@@ -55,9 +61,22 @@ impl Sandbox {
         self.ask_refusable(&Request::RemoveFile(path.into())).await
     }
 
-    /// Unpacks an archive that `save_files` wrote, apart from the folder `except`.
-    pub(crate) async fn import(&self, archive: impl AsyncRead + Unpin, except: Option<&str>) -> WorkResult<()> {
-        self.upload(&Request::Import { except: except.map(String::from) }, archive).await
+    /// Unpacks an archive of saved files.
+    pub(crate) async fn import(&self, archive: impl AsyncRead + Unpin) -> WorkResult<()> {
+        self.upload(&Request::Import {}, archive).await
+    }
+
+    /// Returns what the sandbox has at each of `paths`, which have no leading slash.
+    pub(crate) async fn summarize(&self, paths: &[PathBuf]) -> WorkResult<Vec<Summary>> {
+        let mut summaries = Vec::new();
+        for paths in paths.chunks(PATHS_PER_SUMMARY) {
+            let mut stream = self.open_stream(&Request::Summarize)?;
+            for path in paths.iter().map(|path| Some(RawPath::of(path))).chain([None]) {
+                stream.write_all(&message::encode(&path)?).await?;
+            }
+            summaries.extend(read_list::<Summary>(stream).await?.into_iter().take(paths.len()));
+        }
+        Ok(summaries)
     }
 
     /// Returns the path of a user's home folder.

@@ -5,12 +5,14 @@
 //!
 //! - `send` gives the program a request, through `http`, `stdio` or `lambda`.
 //! - `commands` and `files` work inside the sandbox.
-//! - `save` writes the sandbox's memory and files to disk.
+//! - `save` writes the sandbox's memory and files to disk, and `delta` fetches the changes to its files.
+//! - `work` tells whether the sandbox is busy between requests.
 //! - `diagnose` finds out why something failed.
 
 mod body;
 mod commands;
 mod connection;
+mod delta;
 mod diagnose;
 mod driver;
 mod egress;
@@ -26,6 +28,7 @@ mod save;
 mod send;
 mod stdio;
 mod task;
+mod work;
 
 use std::io;
 use std::sync::Arc;
@@ -43,6 +46,8 @@ use tokio::time::timeout;
 pub use self::body::{Body, SendError};
 pub use self::commands::Events;
 pub(crate) use self::connection::{Connection, ResponseAndConnection};
+pub use self::delta::IncomingDelta;
+use self::egress::SharedConnections;
 pub(crate) use self::end_reason::EXIT_NOTICE_DELAY;
 pub use self::end_reason::EndReason;
 pub use self::files::{Changes, FileOrFolder};
@@ -52,12 +57,14 @@ pub use self::hint::FailureHint;
 pub use self::lambda::MAX_LAMBDA_BODY;
 use self::output::Recorder;
 use self::phase::{Phase, PhaseWatcher};
-pub use self::save::FILES;
-pub(crate) use self::task::StartMode;
+pub use self::save::{CHANGES, FILES};
+pub(crate) use self::task::{MAX_OVERRUNS, StartMode};
 use self::task::{SandboxTask, TaskChannels, TaskMessage};
+pub use self::work::{TERMINATION_GRACE, Work};
 use crate::host::Host;
 use crate::spec::{LaunchSpec, Protocol, SandboxName};
 
+const FIRST_GUEST_WITH_DELTAS: u16 = 3;
 /// How much of an upload is read and sent to the guest at a time.
 const UPLOAD_PIECE_BYTES: usize = 128 << 10;
 
@@ -82,6 +89,7 @@ pub struct Sandbox {
     keeps_alive: Arc<AtomicBool>,
     /// Whether an HTTP connection into the sandbox has ever been opened.
     has_connected: Arc<AtomicBool>,
+    connections: SharedConnections,
 }
 
 impl Sandbox {
@@ -94,8 +102,10 @@ impl Sandbox {
         let (to_task, inbox) = mpsc::unbounded_channel();
         let (phase_sender, phase) = watch::channel(Phase::Starting);
         let (memory_sender, memory_bytes) = watch::channel(0);
+        let connections = SharedConnections::default();
 
         let channels = TaskChannels {
+            connections: connections.clone(),
             link: link.clone(),
             recorder: recorder.clone(),
             guest_version: guest_version.clone(),
@@ -121,6 +131,7 @@ impl Sandbox {
             idle_connections: Mutex::default(),
             keeps_alive: spec.keeps_alive.clone(),
             has_connected: Arc::default(),
+            connections,
         }
     }
 
@@ -137,10 +148,21 @@ impl Sandbox {
         self.guest_version.load(Ordering::Relaxed)
     }
 
+    /// Returns whether the guest is a released one from before deltas. Such a guest lives on in the memory of a kept
+    /// sandbox. It also cannot kill a process for its memory, measure CPU time, or terminate its processes.
+    pub fn has_old_guest(&self) -> bool {
+        self.guest_version() < FIRST_GUEST_WITH_DELTAS
+    }
+
     /// Returns whether the sandbox is running or frozen. The kernel is asked too, so this is false as soon as the
     /// sandbox has been killed, even before its task has noticed.
     pub fn is_alive(&self) -> bool {
         matches!(&*self.phase.borrow(), Phase::Live(liveness) if liveness.is_alive())
+    }
+
+    /// Returns whether the sandbox has ended because it was told to, and not by a failure.
+    pub fn was_retired(&self) -> bool {
+        self.watch_phases().end_reason() == Some(EndReason::Retired)
     }
 
     /// Returns a future that completes when the sandbox ends. The future does not keep the sandbox alive.
@@ -168,7 +190,7 @@ impl Sandbox {
     /// memory, and [`Host::close`].
     pub fn mark_kept(&self) {
         self.restart_program_on_demand();
-        self.send_to_task(TaskMessage::MarkKept);
+        self.send_to_task(TaskMessage::MarkKept { has_old_guest: self.has_old_guest() });
     }
 
     /// Makes each later request start the program again if the program has ended.

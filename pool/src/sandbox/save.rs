@@ -18,6 +18,8 @@ use super::task::TaskMessage;
 
 /// The name, in an image's folder, of the archive of the sandbox's files. Any runtime can boot on that archive.
 pub const FILES: &str = "files";
+/// The name of the change log, which a kept sandbox's snapshot has in place of that archive unless its guest is old.
+pub const CHANGES: &str = "changes";
 
 /// The time that saving or restoring the files may take for each MiB of the sandbox's disk, beyond `GUEST_TIMEOUT`.
 const TIME_PER_MEBIBYTE: Duration = Duration::from_millis(100);
@@ -27,9 +29,14 @@ const COPY_BUFFER_BYTES: usize = 256 << 10;
 
 impl Sandbox {
     /// Returns how long the guest may take to export or import all of its files.
-    pub(crate) fn timeout_for_files(&self) -> Duration {
+    pub fn timeout_for_files(&self) -> Duration {
         let disk_mebibytes = (self.limits.disk_bytes >> 20) as u32;
         GUEST_TIMEOUT + TIME_PER_MEBIBYTE * disk_mebibytes
+    }
+
+    /// Returns the most bytes that the files may take when they are saved, so that a guest cannot fill the host's disk.
+    pub fn max_saved_bytes(&self) -> u64 {
+        self.limits.disk_bytes * 2 + MAX_INDEX_BYTES
     }
 
     /// Stops all of the user's processes, and all changes to files, until `proceed` is called.
@@ -52,9 +59,9 @@ impl Sandbox {
         outcome.map_err(|error| format!("the sandbox's files could not be saved: {error}"))
     }
 
-    /// Copies the guest's archive into a new file. Its size is limited, so that a guest cannot fill the host's disk.
+    /// Copies the guest's archive into a new file.
     async fn export_files(&self, path: &Path) -> io::Result<()> {
-        let max_bytes = self.limits.disk_bytes * 2 + MAX_INDEX_BYTES;
+        let max_bytes = self.max_saved_bytes();
         let archive = self.link.open(&Request::Export.encode()?)?.take(max_bytes);
         let mut file = tokio::fs::File::create_new(path).await?;
 
@@ -65,7 +72,8 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Writes the runtime's image of the sandbox's memory and disk into the folder `image`.
+    /// Writes the runtime's image of the sandbox's memory and disk into the folder `image`. It then needs
+    /// [`hearth_runtime::image::repair`].
     pub async fn save_memory(&self, image: &Path) -> Result<(), String> {
         // Every copy of the image would find each of these connections broken.
         self.idle_connections.lock().clear();

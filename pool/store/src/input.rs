@@ -27,7 +27,16 @@ pub struct InputFile {
     pub content: SparseFile,
     /// Pages that replace those of `content`. A hole in the diff leaves the page of `content` as it is.
     pub diff: Option<SparseFile>,
-    /// Whether the file differs from the parent's file of the same name only by `diff`. If so, the writer takes the
-    /// other pages from the parent's manifest without reading `content`.
-    pub follows_parent: bool,
+    pub relation: Relation,
+}
+
+/// How a file relates to the file of the same name in the object's parent.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Relation {
+    /// Nothing is known, so all of the content is read.
+    Unknown,
+    /// The two differ only by the diff. The writer takes the other pages from the parent's manifest.
+    SameButForDiff,
+    /// The stored file is the parent's, followed by the content. The parent's file must be a whole number of pages.
+    Appends,
 }

@@ -29,7 +29,7 @@ use std::sync::Arc;
 pub use blobs::Blobs;
 pub use error::Error;
 pub use folder::Folder;
-pub use input::{InputFile, SparseFile};
+pub use input::{InputFile, Relation, SparseFile};
 pub use manifest::Manifest;
 pub use s3::S3;
 pub use write::{NewObject, Written};

@@ -2,6 +2,7 @@
 //!
 //! A manifest is stored as zstd-compressed JSON, so the field names in this file are part of the stored format.
 
+use std::collections::BTreeSet;
 use std::io::{self, Read};
 use std::ops::Range;
 
@@ -100,6 +101,22 @@ impl Manifest {
                 self.excluded_packs.push(pack.key.clone());
             }
         }
+    }
+
+    /// Returns the length of one of the object's files, if it has a file of that name.
+    pub fn file_bytes(&self, name: &str) -> Option<u64> {
+        self.file(name).map(|file| file.bytes)
+    }
+
+    pub(crate) fn file(&self, name: &str) -> Option<&FileMap> {
+        self.files.iter().find(|file| file.name == name)
+    }
+
+    /// Returns the packs that hold the pages of one file.
+    pub(crate) fn packs_of(&self, name: &str) -> Vec<&PackRef> {
+        let runs = self.file(name).into_iter().flat_map(|file| &file.runs);
+        let numbers: BTreeSet<u32> = runs.map(|run| run.pack).collect();
+        numbers.into_iter().map(|number| &self.packs[number as usize]).collect()
     }
 
     /// Returns, for each pack, which of its slots the object uses.

@@ -10,7 +10,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use tokio::sync::mpsc;
 
-use crate::input::InputFile;
+use crate::input::{InputFile, Relation};
 use crate::manifest::{self, FileMap, Manifest, Run};
 use crate::pack::{self, PackRef, PageHash};
 use crate::{FORMAT, PAGE};
@@ -81,9 +81,15 @@ impl Packer {
     ) -> io::Result<(Manifest, u64)> {
         let mut files = Vec::new();
         let mut logical_bytes = 0;
+        if let Some(parent) = parent {
+            self.inherit_appended_files(inputs, parent);
+        }
         for input in inputs {
-            let file = self.add_file(input, parent)?;
+            let mut file = self.add_file(input, parent)?;
             logical_bytes += logical_size(input, &file);
+            if input.relation == Relation::Appends {
+                logical_bytes += self.prepend_parent_file(&mut file, parent)?;
+            }
             files.push(file);
         }
         self.finish_pack()?;
@@ -119,9 +125,9 @@ impl Packer {
         let executable = metadata.permissions().mode() & OWNER_EXECUTE != 0;
 
         let mut page_map = PageMap::new();
-        let pages_to_read = if input.follows_parent
+        let pages_to_read = if input.relation == Relation::SameButForDiff
             && let Some(parent) = parent
-            && let Some(parent_file) = parent.files.iter().find(|file| file.name == *name && file.bytes == file_bytes)
+            && let Some(parent_file) = parent.file(name).filter(|file| file.bytes == file_bytes)
         {
             self.reuse_parent_pages(parent, parent_file, &mut page_map)
         } else {
@@ -138,14 +144,41 @@ impl Packer {
         Ok(FileMap { name: name.clone(), bytes: file_bytes, executable, runs: merge_into_runs(page_map) })
     }
 
+    /// Adds the packs of the parent's files that `inputs` append to. Those are needed even if they are underused.
+    fn inherit_appended_files(&mut self, inputs: &[InputFile], parent: &Manifest) {
+        for input in inputs.iter().filter(|input| input.relation == Relation::Appends) {
+            for pack in parent.packs_of(&input.name) {
+                if !self.packs.iter().any(|inherited| inherited.key == pack.key) {
+                    self.packs.push(pack.clone());
+                }
+            }
+        }
+    }
+
+    /// Puts the parent's file of the same name in front of `file`, and returns its length.
+    fn prepend_parent_file(&self, file: &mut FileMap, parent: Option<&Manifest>) -> io::Result<u64> {
+        let nothing_to_append_to = || io::Error::other(format!("the earlier part of {:?} is gone", file.name));
+        let parent = parent.ok_or_else(nothing_to_append_to)?;
+        let earlier = parent.file(&file.name).filter(|earlier| earlier.bytes.is_multiple_of(PAGE as u64));
+        let earlier = earlier.ok_or_else(nothing_to_append_to)?;
+
+        let pack_numbers = self.pack_numbers();
+        let renumber = |run: &Run| Run { pack: pack_numbers[parent.packs[run.pack as usize].key.as_str()], ..*run };
+        let shift = |run: &Run| Run { page: run.page + earlier.bytes / PAGE as u64, ..*run };
+        file.runs = earlier.runs.iter().map(renumber).chain(file.runs.iter().map(shift)).collect();
+        file.bytes += earlier.bytes;
+        Ok(earlier.bytes)
+    }
+
+    /// Maps the key of each pack to its index in `packs`.
+    fn pack_numbers(&self) -> HashMap<&str, u32> {
+        self.packs.iter().zip(0..).map(|(pack, number)| (pack.key.as_str(), number)).collect()
+    }
+
     /// Copies the addresses of the pages of `parent_file` into `page_map`. Returns the ranges of pages whose pack was
     /// not inherited, which the caller has to read and store again.
     fn reuse_parent_pages(&self, parent: &Manifest, parent_file: &FileMap, page_map: &mut PageMap) -> Vec<Range<u64>> {
-        let mut pack_numbers = HashMap::new();
-        for (number, pack) in self.packs.iter().enumerate() {
-            pack_numbers.insert(pack.key.as_str(), number as u32);
-        }
-
+        let pack_numbers = self.pack_numbers();
         let mut not_inherited = Vec::new();
         for run in &parent_file.runs {
             let key = parent.packs[run.pack as usize].key.as_str();

@@ -40,7 +40,7 @@ impl Fixture {
     /// Writes an object whose file has this content.
     async fn write(&self, id: &str, content: &[u8], parent: Option<&Written>) -> Written {
         let content = self.sparse_file("content", content, 0..content.len());
-        let input = InputFile { name: FILE_NAME.into(), content, diff: None, follows_parent: false };
+        let input = InputFile { name: FILE_NAME.into(), content, diff: None, relation: Relation::Unknown };
         self.write_input(id, input, parent).await
     }
 
@@ -52,7 +52,13 @@ impl Fixture {
             manifest.exclude_underused_packs(|key| key.starts_with("shared"));
             parent_manifest = Some(manifest);
         }
-        let new = NewObject { id, files: vec![input], about: json!(id), parent: parent_manifest.as_ref() };
+        let new = NewObject {
+            id,
+            files: vec![input],
+            about: json!(id),
+            parent: parent_manifest.as_ref(),
+            other_parent: None,
+        };
         self.store.write(new).await.unwrap()
     }
 
@@ -71,7 +77,7 @@ impl Fixture {
             name: FILE_NAME.into(),
             content: self.sparse_file("content", content, 0..5 * PAGE),
             diff: Some(self.sparse_file("diff", &pages([0, 0, 9, 0, 0]), PAGE..3 * PAGE)),
-            follows_parent: false,
+            relation: Relation::Unknown,
         }
     }
 }
@@ -155,9 +161,29 @@ async fn a_file_that_follows_its_parent_takes_unchanged_pages_from_the_parent() 
     let parent = fixture.write("parent", &pages(1..=5), None).await;
 
     // The content differs from the parent's, so the result shows that the content was not read.
-    let input = InputFile { follows_parent: true, ..fixture.input_with_diff(&pages([7; 5])) };
+    let input = InputFile { relation: Relation::SameButForDiff, ..fixture.input_with_diff(&pages([7; 5])) };
     let child = fixture.write_input("child", input, Some(&parent)).await;
     assert!(fixture.read(&child.object).await.unwrap() == pages([1, 0, 9, 4, 5]));
+}
+
+#[tokio::test]
+async fn an_appended_file_is_its_parents_followed_by_its_own_pages() {
+    let fixture = Fixture::new();
+    let parent = fixture.write("parent", &pages([1, 0, 2]), None).await;
+
+    let content = fixture.sparse_file("more", &pages([3, 0]), 0..2 * PAGE);
+    let input = InputFile { name: FILE_NAME.into(), content, diff: None, relation: Relation::Appends };
+    let child = fixture.write_input("child", input, Some(&parent)).await;
+    assert!(fixture.read(&child.object).await.unwrap() == pages([1, 0, 2, 3, 0]));
+}
+
+#[tokio::test]
+async fn a_file_with_a_missing_pack_fails_its_check() {
+    let fixture = Fixture::new();
+    let written = fixture.write("one", &pages(1..=5), None).await;
+    let manifest = fixture.store.manifest(&written.object).await.unwrap();
+    fixture.store.delete_pack("one/pack-0").await.unwrap();
+    assert!(matches!(fixture.store.check_file(&manifest, FILE_NAME).await, Err(Error::Missing(_))));
 }
 
 #[tokio::test]
@@ -166,7 +192,7 @@ async fn the_pages_of_a_missing_parent_pack_are_stored_again() {
     let parent = fixture.write("parent", &pages(1..=5), None).await;
     fixture.store.delete_pack("parent/pack-0").await.unwrap();
 
-    let input = InputFile { follows_parent: true, ..fixture.input_with_diff(&pages(1..=5)) };
+    let input = InputFile { relation: Relation::SameButForDiff, ..fixture.input_with_diff(&pages(1..=5)) };
     let child = fixture.write_input("child", input, Some(&parent)).await;
     assert!(fixture.read(&child.object).await.unwrap() == pages([1, 0, 9, 4, 5]));
 }

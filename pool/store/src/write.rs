@@ -1,12 +1,13 @@
 //! Writes a new object. A blocking thread turns the files into packs, while this module uploads the finished ones.
 
+use std::collections::HashSet;
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
-use crate::input::InputFile;
+use crate::input::{InputFile, Relation};
 use crate::manifest::{self, Manifest};
 use crate::pack::{self, PackRef};
 use crate::packer::{FinishedPack, Packer};
@@ -14,6 +15,9 @@ use crate::{CONCURRENT_TRANSFERS, Error, ObjectRef, Store, hex_digest};
 
 /// How many pack indexes are fetched at once. An index is far smaller than its pack.
 const CONCURRENT_INDEX_FETCHES: usize = 2 * CONCURRENT_TRANSFERS;
+
+/// Up to this many appended bytes are stored without a look at the parent's pages, which would cost more than it saves.
+const SMALL_APPEND_BYTES: u64 = 4 << 20;
 
 /// An object that is to be written.
 pub struct NewObject<'a> {
@@ -25,6 +29,8 @@ pub struct NewObject<'a> {
     /// An earlier object whose pages are not stored again. The parent must belong to the same org, and its packs must
     /// stay for as long as the new object does.
     pub parent: Option<&'a Manifest>,
+    /// Another such object. It only supplies pages.
+    pub other_parent: Option<&'a Manifest>,
 }
 
 /// What the caller has to record about an object that was written.
@@ -43,15 +49,15 @@ impl Store {
     /// Writes an object's packs, and then its manifest. Meanwhile it holds about seven packs in memory, and 80 bytes
     /// for each page.
     pub async fn write(&self, new: NewObject<'_>) -> Result<Written, Error> {
-        let NewObject { id, files, about, parent } = new;
+        let NewObject { id, files, about, parent, other_parent } = new;
         let (pack_sender, pack_receiver) = mpsc::channel(1);
         let mut packer = Packer::new(id, pack_sender);
-        if let Some(parent) = parent {
-            self.inherit_packs(parent, &mut packer).await?;
+        if !is_small_append(&files) {
+            self.inherit_packs(parent.into_iter().chain(other_parent).collect(), &mut packer).await?;
         }
 
         // A manifest can be large, so the packer's thread gets a copy only if some file needs it.
-        let needs_parent = files.iter().any(|file| file.follows_parent);
+        let needs_parent = files.iter().any(|file| file.relation != Relation::Unknown);
         let parent = if needs_parent { parent.cloned() } else { None };
         let packing = tokio::task::spawn_blocking(move || packer.pack(&files, about, parent.as_ref()));
         let pack_bytes = self.upload_packs(pack_receiver).await?;
@@ -66,13 +72,16 @@ impl Store {
         Ok(Written { object, logical_bytes, stored_bytes, packs })
     }
 
-    /// Tells `packer` which pages the parent's packs hold. A pack that is missing, or whose index is damaged, is left
+    /// Tells `packer` which pages the parents' packs hold. A pack that is missing, or whose index is damaged, is left
     /// out, so the new object stores its pages again.
-    async fn inherit_packs(&self, parent: &Manifest, packer: &mut Packer) -> Result<(), Error> {
+    async fn inherit_packs(&self, parents: Vec<&Manifest>, packer: &mut Packer) -> Result<(), Error> {
         let mut fetches = Vec::new();
-        for pack in &parent.packs {
-            if !parent.excluded_packs.contains(&pack.key) {
-                fetches.push(self.fetch_index(pack));
+        let mut seen = HashSet::new();
+        for parent in parents {
+            for pack in &parent.packs {
+                if !parent.excluded_packs.contains(&pack.key) && seen.insert(&pack.key) {
+                    fetches.push(self.fetch_index(pack));
+                }
             }
         }
 
@@ -86,6 +95,21 @@ impl Store {
             if let Ok(index) = pack::decode_index(pack, &index_bytes) {
                 packer.inherit(pack, index.hashes);
             }
+        }
+        Ok(())
+    }
+
+    /// Fails if a pack that holds pages of the file `name` is missing, or has a damaged index. An object that appends to
+    /// such a file would be damaged too.
+    pub async fn check_file(&self, manifest: &Manifest, name: &str) -> Result<(), Error> {
+        let mut fetches = Vec::new();
+        for pack in manifest.packs_of(name) {
+            fetches.push(self.fetch_index(pack));
+        }
+        let mut results = stream::iter(fetches).buffered(CONCURRENT_INDEX_FETCHES);
+        while let Some(result) = results.next().await {
+            let (pack, index_bytes) = result?;
+            pack::decode_index(pack, &index_bytes)?;
         }
         Ok(())
     }
@@ -121,4 +145,9 @@ impl Store {
         }
         Ok(size)
     }
+}
+
+fn is_small_append(files: &[InputFile]) -> bool {
+    let is_small = |file: &InputFile| file.content.extents.last().is_none_or(|last| last.end <= SMALL_APPEND_BYTES);
+    files.iter().all(|file| file.relation == Relation::Appends && is_small(file))
 }

@@ -9,7 +9,7 @@ use sqlx::{AssertSqlSafe, Row, query, query_as, query_scalar};
 use super::{Db, Result, Transaction};
 
 /// All tables, in an order in which each comes after the tables that it refers to.
-const TABLES: [&str; 20] = [
+const TABLES: [&str; 21] = [
     "nodes",
     "orgs",
     "api_keys",
@@ -27,6 +27,7 @@ const TABLES: [&str; 20] = [
     "versions",
     "snapshots",
     "sandboxes",
+    "deltas",
     "invocations",
     "messages",
     "schedules",

@@ -9,6 +9,7 @@ mod build_cache;
 mod columns;
 mod connections;
 mod copy;
+mod deltas;
 mod dialect;
 mod functions;
 mod invocations;
@@ -51,7 +52,8 @@ pub use self::queue::{
 };
 pub use self::releases::{NewRelease, Release};
 pub use self::sandbox_records::{
-    PendingNotices, RecordedState, Retention, SandboxRecord, SandboxSpec, SnapshotKind, SnapshotRecord, WakesFrom,
+    PendingNotices, RecordedState, Recovery, Retention, SandboxRecord, SandboxSpec, SnapshotKind, SnapshotRecord,
+    WakesFrom,
 };
 pub use self::secrets::SecretRecord;
 

@@ -15,32 +15,47 @@ impl Db {
     /// Records a pending object. Call this before writing its first byte, so that no crash leaves bytes without a
     /// record.
     ///
-    /// If `parent` is live and belongs to the same org, the new object pins the parent's packs so that it can reuse
-    /// them. The result is then the list of those packs that a third live object uses too. Otherwise it is `None`.
-    pub async fn reserve_object(&self, org: &str, id: &str, parent: Option<&str>) -> Result<Option<Vec<String>>> {
+    /// The new object pins the packs of each of `parents` that is live and belongs to the same org, so that it can reuse
+    /// them. For each such parent, the result lists those of its packs that a third live object uses too. For any other
+    /// parent, it has `None`.
+    pub async fn reserve_object(&self, org: &str, id: &str, parents: &[&str]) -> Result<Vec<Option<Vec<String>>>> {
         let mut transaction = self.begin().await?;
         let insert =
             query("INSERT INTO objects (id, org, owner, state, created_at) VALUES ($1, $2, $3, 'pending', $4)");
         insert.bind(id).bind(org).bind(&self.node).bind(now()).execute(&mut *transaction).await?;
 
+        let mut shared_packs = Vec::new();
+        for parent in parents {
+            shared_packs.push(Self::pin_packs(&mut transaction, org, id, parent).await?);
+        }
+        transaction.commit().await.map(|()| shared_packs)
+    }
+
+    /// Does the work of [`Self::reserve_object`] for one parent.
+    async fn pin_packs(
+        transaction: &mut Transaction,
+        org: &str,
+        id: &str,
+        parent: &str,
+    ) -> Result<Option<Vec<String>>> {
         // This locks the parent's row, so that the parent cannot die and lose its packs before the commit.
         let lock =
             query("UPDATE objects SET state = 'live' WHERE id = $1 AND org = $2 AND state = 'live' RETURNING id");
-        let mut shared = None;
-        if let Some(parent) = parent
-            && lock.bind(parent).bind(org).fetch_optional(&mut *transaction).await?.is_some()
-        {
-            let select = query_scalar(
-                "SELECT pack FROM object_packs own WHERE object = $1 AND EXISTS
-                     (SELECT 1 FROM object_packs other JOIN objects o ON o.id = other.object
-                      WHERE other.pack = own.pack AND other.object <> $1 AND o.state = 'live')",
-            );
-            shared = Some(select.bind(parent).fetch_all(&mut *transaction).await?);
-            let pin =
-                query("INSERT INTO object_packs (object, pack) SELECT $1, pack FROM object_packs WHERE object = $2");
-            pin.bind(id).bind(parent).execute(&mut *transaction).await?;
+        if lock.bind(parent).bind(org).fetch_optional(&mut **transaction).await?.is_none() {
+            return Ok(None);
         }
-        transaction.commit().await.map(|()| shared)
+        let select = query_scalar(
+            "SELECT pack FROM object_packs own WHERE object = $1 AND EXISTS
+                 (SELECT 1 FROM object_packs other JOIN objects o ON o.id = other.object
+                  WHERE other.pack = own.pack AND other.object <> $1 AND o.state = 'live')",
+        );
+        let shared = select.bind(parent).fetch_all(&mut **transaction).await?;
+        let pin = query(
+            "INSERT INTO object_packs (object, pack) SELECT $1, pack FROM object_packs WHERE object = $2
+             ON CONFLICT DO NOTHING",
+        );
+        pin.bind(id).bind(parent).execute(&mut **transaction).await?;
+        Ok(Some(shared))
     }
 
     /// Makes a pending object live, and records the packs that it uses. Fails unless the object is still pending and

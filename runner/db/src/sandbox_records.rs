@@ -20,7 +20,7 @@ pub enum RecordedState {
     Running,
     Paused,
     Suspended,
-    /// The sandbox died. Its next use takes it back to its last snapshot.
+    /// The sandbox died. Its next use takes it back to what was last saved.
     Failed,
 }
 
@@ -78,15 +78,30 @@ impl SandboxSpec {
 pub struct PendingNotices {
     /// Why the sandbox died. This is set for as long as its state is `Failed`.
     pub failure: Option<String>,
-    /// The id of the snapshot that the sandbox went back to after it died, or the word `none` if it had no snapshot.
+    /// What the sandbox went back to after it died. See [`Recovery::went_back_to`].
     pub recovered: Option<String>,
+    /// The sandbox's last recovery, which stays here after callers have been told of it.
+    pub last_recovery: Option<Recovery>,
+    /// Whether a queued invocation's response has reported the loss. Nobody may ever read that response.
+    pub is_told_to_queue: bool,
     /// Whether `recovered` has been reported through the API, but not yet to a caller of the sandbox's program.
     pub is_told_elsewhere: bool,
     /// Whether the program has exited, and so has lost what it had in memory.
     pub restarted: bool,
-    /// Whether the previous host suspended the sandbox during a background command. The next host then wakes it at
-    /// once.
+    /// Whether a move or a server's stop has interrupted the sandbox's work. Its next owner then wakes it at once.
     pub was_working: bool,
+}
+
+/// How a sandbox came back after it had died.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Recovery {
+    pub at: i64,
+    /// Why the sandbox had died.
+    pub cause: String,
+    /// The id of a snapshot, or `files` for the newest committed files, or `none` if nothing had been saved.
+    pub went_back_to: String,
+    /// Whether the sandbox's memory was lost.
+    pub restarted: bool,
 }
 
 /// A kept sandbox, as the database records it.
@@ -105,6 +120,10 @@ pub struct SandboxRecord {
     /// The last snapshot, which the sandbox wakes from.
     pub snapshot: Option<SnapshotRecord>,
     pub wakes_from: WakesFrom,
+    /// The number of the last delta that `snapshot` holds. Later deltas have rows of their own.
+    pub saved_delta: i64,
+    /// The id of the snapshot from before the session's last upgrade.
+    pub before_upgrade: Option<String>,
     pub spec: SandboxSpec,
     pub notices: PendingNotices,
     pub active_at: i64,
@@ -135,11 +154,11 @@ pub enum SnapshotKind {
 pub enum Retention {
     /// A user asked for the snapshot, so it is kept until it is deleted.
     Named,
-    /// A fork needs the snapshot until its children have been recorded.
+    /// A fork or a rollback needs the snapshot until a sandbox's record refers to it.
     Held,
-    /// The snapshot is kept while it is some sandbox's last snapshot.
+    /// The snapshot is kept while it is some sandbox's last snapshot, or the one from before its last upgrade.
     Automatic,
-    /// The snapshot is hidden from users, and is otherwise treated like `Automatic`.
+    /// The snapshot is hidden from users, and is kept only while it is some sandbox's last snapshot.
     Deleted,
 }
 

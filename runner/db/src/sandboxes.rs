@@ -1,5 +1,6 @@
 //! Queries on the records of kept sandboxes: sessions, and sandboxes that were created through the API.
 
+use hearth_model::FunctionKey;
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_scalar};
 
@@ -38,6 +39,8 @@ fn read_sandbox(row: &AnyRow) -> Result<SandboxRecord> {
         session: row.try_get("session")?,
         snapshot,
         wakes_from: enum_column(row, "wakes_from")?,
+        saved_delta: row.try_get("saved_delta")?,
+        before_upgrade: row.try_get("before_upgrade")?,
         spec: SandboxSpec::read(row, no_prefix)?,
         notices: json_column(row, "news")?,
         active_at: row.try_get("active_at")?,
@@ -46,12 +49,13 @@ fn read_sandbox(row: &AnyRow) -> Result<SandboxRecord> {
 }
 
 impl Db {
-    /// Binds the parameters `$1` to `$14`, which the statements that insert and update a sandbox have in common.
+    /// Binds the parameters `$1` to `$16`, which the statements that insert and update a sandbox have in common.
     fn bind_sandbox<'a>(&'a self, statement: Statement<'a>, record: &'a SandboxRecord) -> Result<Statement<'a>> {
         let statement = record.spec.bind(statement)?.bind(&record.id).bind(&self.node).bind(record.epoch);
         let statement = statement.bind(enum_name(record.state)).bind(&record.start).bind(enum_name(record.wakes_from));
         let snapshot = record.snapshot.as_ref().map(|snapshot| snapshot.object.id.clone());
-        Ok(statement.bind(snapshot).bind(record.active_at).bind(to_json(&record.notices)?))
+        let statement = statement.bind(snapshot).bind(record.active_at).bind(to_json(&record.notices)?);
+        Ok(statement.bind(record.saved_delta).bind(&record.before_upgrade))
     }
 
     /// Records new sandboxes as owned by this node. Either all are added or none is.
@@ -60,8 +64,9 @@ impl Db {
         for record in records {
             let insert = query(
                 "INSERT INTO sandboxes (function_name, version, release_id, toolkit, settings, id, owner, epoch, state,
-                                        start, wakes_from, snapshot, active_at, news, org, session, created_at)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17)",
+                                        start, wakes_from, snapshot, active_at, news, saved_delta, before_upgrade, org,
+                                        session, created_at)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19)",
             );
             let insert =
                 self.bind_sandbox(insert, record)?.bind(&record.org).bind(&record.session).bind(record.created_at);
@@ -72,6 +77,9 @@ impl Db {
 
     /// Stores a changed record. Fails if another node owns the sandbox, or if the stored epoch is later than the
     /// record's.
+    ///
+    /// A stored snapshot with later deltas than the record's stays. The writer may have missed the answer to its commit,
+    /// and the rows of those deltas are gone.
     pub async fn update_sandbox(&self, record: &SandboxRecord) -> Result<()> {
         let mut transaction = self.begin().await?;
         self.update_sandbox_in(&mut transaction, record).await?;
@@ -82,11 +90,16 @@ impl Db {
     pub(crate) async fn update_sandbox_in(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<()> {
         let update = query(
             "UPDATE sandboxes SET function_name = $1, version = $2, release_id = $3, toolkit = $4, settings = $5,
-                                  epoch = $8, state = $9, start = $10, wakes_from = $11, snapshot = $12, active_at = $13,
-                                  news = $14
+                                  epoch = $8, state = $9, start = $10, active_at = $13, news = $14, before_upgrade = $16,
+                                  wakes_from = CASE WHEN saved_delta > $15 THEN wakes_from ELSE $11 END,
+                                  snapshot = CASE WHEN saved_delta > $15 THEN snapshot ELSE $12 END,
+                                  saved_delta = CASE WHEN saved_delta > $15 THEN saved_delta ELSE $15 END
              WHERE id = $6 AND owner = $7 AND epoch <= $8 RETURNING id",
         );
-        self.bind_sandbox(update, record)?.fetch_one(&mut **transaction).await.map(drop)
+        self.bind_sandbox(update, record)?.fetch_one(&mut **transaction).await?;
+
+        let delete = query("DELETE FROM deltas WHERE sandbox = $1 AND number <= $2");
+        delete.bind(&record.id).bind(record.saved_delta).execute(&mut **transaction).await.map(drop)
     }
 
     /// Removes a sandbox's record. Fails unless this node owns the sandbox.
@@ -104,6 +117,13 @@ impl Db {
     pub async fn own_sandboxes(&self) -> Result<Vec<SandboxRecord>> {
         let select = query(select_sandboxes!("WHERE b.owner = $1")).bind(&self.node);
         select.fetch_all(&self.pool).await?.iter().map(read_sandbox).collect()
+    }
+
+    /// Counts the function's sessions that run any other version than `version`.
+    pub async fn count_sessions_not_on(&self, function: &FunctionKey, version: i64) -> Result<i64> {
+        let count =
+            query_scalar("SELECT COUNT(*) FROM sandboxes WHERE org = $1 AND function_name = $2 AND version <> $3");
+        count.bind(&function.org).bind(&function.name).bind(version).fetch_one(&self.pool).await
     }
 
     pub async fn sandboxes_on_other_nodes(&self, org: &str) -> Result<Vec<SandboxRecord>> {

@@ -91,11 +91,24 @@ impl Db {
 
     /// Marks a snapshot as deleted. Its name is free at once, and its bytes are freed once no sandbox needs them.
     pub async fn delete_snapshot(&self, id: &str) -> Result<()> {
-        query("UPDATE snapshots SET keeping = 'deleted', name = NULL WHERE id = $1")
-            .bind(id)
-            .execute(&self.writer)
-            .await
-            .map(drop)
+        let mut transaction = self.begin().await?;
+        let forget = query("UPDATE sandboxes SET before_upgrade = NULL WHERE before_upgrade = $1");
+        forget.bind(id).execute(&mut *transaction).await?;
+        let mark = query("UPDATE snapshots SET keeping = 'deleted', name = NULL WHERE id = $1");
+        mark.bind(id).execute(&mut *transaction).await?;
+        transaction.commit().await
+    }
+
+    /// Keeps an automatic snapshot from being collected until it is released.
+    pub async fn hold_snapshot(&self, id: &str) -> Result<()> {
+        let update = query("UPDATE snapshots SET keeping = 'held' WHERE id = $1 AND keeping = 'automatic'");
+        update.bind(id).execute(&self.writer).await.map(drop)
+    }
+
+    /// Returns whether the snapshot has the state from before some session's last upgrade.
+    pub async fn is_from_before_upgrade(&self, snapshot: &str) -> Result<bool> {
+        let select = query("SELECT 1 FROM sandboxes WHERE before_upgrade = $1").bind(snapshot);
+        Ok(select.fetch_optional(&self.pool).await?.is_some())
     }
 
     /// Lets a held snapshot be collected. With no id, releases all that this node holds, which a node does at startup.
@@ -107,12 +120,14 @@ impl Db {
         update.bind(id.unwrap_or_default()).bind(&self.node).execute(&self.writer).await.map(drop)
     }
 
-    /// Removes the automatic and deleted snapshots that no sandbox would wake from, and returns their ids.
+    /// Removes the automatic and deleted snapshots that no sandbox needs, and returns their ids.
     pub async fn collect_unused_snapshots(&self) -> Result<Vec<String>> {
         let mut transaction = self.begin_collecting().await?;
         let ids: Vec<String> = query_scalar(
             "DELETE FROM snapshots WHERE keeping IN ('automatic', 'deleted')
-             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshot = snapshots.id) RETURNING id",
+             AND NOT EXISTS (SELECT 1 FROM sandboxes WHERE snapshot = snapshots.id)
+             AND (keeping = 'deleted' OR NOT EXISTS (SELECT 1 FROM sandboxes WHERE before_upgrade = snapshots.id))
+             RETURNING id",
         )
         .fetch_all(&mut *transaction)
         .await?;

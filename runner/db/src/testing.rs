@@ -27,7 +27,7 @@ pub async fn on_both(test: impl AsyncFn(&Db, &str)) {
 
 /// Reserves an object, and returns what the store would report after writing it.
 pub async fn pending(db: &Db, id: &str) -> Written {
-    db.reserve_object(DEFAULT_ORG, id, None).await.unwrap();
+    db.reserve_object(DEFAULT_ORG, id, &[]).await.unwrap();
     Written {
         object: ObjectRef { id: id.into(), digest: format!("digest of {id}") },
         logical_bytes: 1 << 40,

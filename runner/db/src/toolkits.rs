@@ -2,7 +2,7 @@
 //! snapshot can be restored only with the toolkit that took it.
 
 use hearth_store::{ObjectRef, Written};
-use sqlx::{query, query_as};
+use sqlx::{query, query_as, query_scalar};
 
 use super::{Db, Result};
 
@@ -15,6 +15,15 @@ impl Db {
         );
         let row = row.bind(build.unwrap_or_default()).fetch_optional(&self.pool).await?;
         Ok(row.map(|(id, digest)| ObjectRef { id, digest }))
+    }
+
+    /// Returns the digest of the toolkit that this node used last, or else that of the newest toolkit.
+    pub async fn last_toolkit(&self) -> Result<Option<String>> {
+        let last = query_scalar(
+            "SELECT t.build FROM toolkits t JOIN objects o ON o.id = t.object
+             ORDER BY t.build IN (SELECT toolkit FROM nodes WHERE id = $1) DESC, o.created_at DESC LIMIT 1",
+        );
+        last.bind(&self.node).fetch_optional(&self.pool).await
     }
 
     /// Records that this node uses a toolkit, which keeps other hosts from removing it.

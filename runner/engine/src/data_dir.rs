@@ -59,6 +59,11 @@ impl DataDir {
         self.0.join("cache")
     }
 
+    /// Returns the folder whose files hold disk space back for the day when the disk is full.
+    pub fn reserve(&self) -> PathBuf {
+        self.cache().join("reserve")
+    }
+
     pub fn layers(&self) -> PathBuf {
         self.0.join("layers")
     }

@@ -1,9 +1,13 @@
 //! The error that the engine's operations return. The HTTP layer turns it into a response.
 
 use std::fmt::Display;
+use std::io::ErrorKind;
 
 use hearth_model::FunctionKey;
 use hearth_pool::StartError;
+
+/// The code of SQLite's error for a full disk.
+const SQLITE_FULL: &str = "13";
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -29,6 +33,12 @@ impl Error {
 
     pub fn is_forward(&self) -> bool {
         matches!(self, Self::Forward(_))
+    }
+
+    pub fn disk_full() -> Self {
+        Code::Unavailable.because(
+            "the server's disk is full; delete sandboxes, snapshots, functions or templates, or ask the operator for room",
+        )
     }
 
     /// Puts `context` in front of a failure's detail.
@@ -119,6 +129,7 @@ impl From<sqlx::Error> for Error {
             Some(cause) if cause.is_unique_violation() => Code::Conflict.because("that name is taken; choose another"),
             Some(cause) if cause.is_foreign_key_violation() => Code::Conflict
                 .because("another change to the same function, sandbox or snapshot came in between; try again"),
+            Some(cause) if cause.code().is_some_and(|code| code == SQLITE_FULL) => Self::disk_full(),
             _ => Code::Unavailable.because(format!("the database failed: {error}")),
         }
     }
@@ -126,13 +137,19 @@ impl From<sqlx::Error> for Error {
 
 impl From<std::io::Error> for Error {
     fn from(error: std::io::Error) -> Self {
-        Code::Unavailable.because(format!("the server's disk failed: {error}"))
+        match error.kind() {
+            ErrorKind::StorageFull | ErrorKind::QuotaExceeded => Self::disk_full(),
+            _ => Code::Unavailable.because(format!("the server's disk failed: {error}")),
+        }
     }
 }
 
 impl From<hearth_store::Error> for Error {
     fn from(error: hearth_store::Error) -> Self {
-        Code::Unavailable.because(error)
+        match error {
+            hearth_store::Error::Io(error) if error.kind() == ErrorKind::StorageFull => Self::disk_full(),
+            _ => Code::Unavailable.because(error),
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use crate::error::{Code, Error, Result};
 use crate::functions::{Function, Version};
-use crate::sandboxes::{SandboxHandle, Sandboxes};
+use crate::sandboxes::{OutputGate, SandboxHandle, Sandboxes};
 use crate::services::Services;
 
 /// A request may wait at least this long for a sandbox. A short `timeout` is meant to bound the function's own work,
@@ -42,10 +42,12 @@ pub trait Exchange {
         Ok(())
     }
 
-    /// Sends the request over the lease. It is called again only after it has returned [`SendFailure::Retry`].
+    /// Sends the request over the lease. The response counts only once it has passed `gate`. This is called again only
+    /// after it has returned [`SendFailure::Retry`].
     fn send(
         &mut self,
         lease: Lease,
+        gate: OutputGate,
         placement: &Placement,
     ) -> impl Future<Output = std::result::Result<Self::Response, SendFailure>>;
 
@@ -81,18 +83,11 @@ pub struct Invoked<R> {
     pub outcome: Result<R>,
 }
 
-/// Returns the response headers that tell a session's caller that state was lost, and marks the loss as reported. Call
-/// this only if the headers will reach the caller. A restart is reported only with an answer from the restarted
-/// program.
-pub fn take_recovery_headers(session: &SandboxHandle, has_answered: bool) -> Vec<(&'static str, String)> {
-    let mut headers = Vec::new();
-    if has_answered && session.take_restarted() {
-        headers.push(("hearth-restarted", "true".into()));
-    }
-    if let Some(snapshot) = session.take_recovery_for_invocation() {
-        headers.push(("hearth-recovered", snapshot));
-    }
-    headers
+/// A sandbox that is ready for one request.
+struct Leased {
+    lease: Lease,
+    gate: OutputGate,
+    version: Arc<Version>,
 }
 
 pub(crate) struct Invoker {
@@ -111,10 +106,10 @@ impl Invoker {
         loop {
             let is_retry = tries > 1;
             let leased = match call.session {
-                Some(session) => self.lease_session(session).await,
+                Some(session) => self.lease_session(call.function, session).await,
                 None => self.lease_pooled(call, is_retry).await,
             };
-            let (lease, version) = match leased {
+            let Leased { lease, gate, version } = match leased {
                 Ok(leased) => leased,
                 Err(error) => return Invoked { placement: None, outcome: Err(error) },
             };
@@ -124,7 +119,7 @@ impl Invoker {
 
             let sandbox = lease.sandbox_id().to_owned();
             let placement = Placement { version, sandbox, start: lease.start(), sent_at: Instant::now() };
-            let outcome = match exchange.send(lease, &placement).await {
+            let outcome = match exchange.send(lease, gate, &placement).await {
                 Ok(response) => {
                     let metrics = &call.function.telemetry.metrics;
                     metrics.count_response(placement.start, E::status(&response), call.began.elapsed());
@@ -142,7 +137,7 @@ impl Invoker {
 
     /// Waits for a sandbox of the function's pool. A retry goes to the front of the queue, as it has waited once
     /// already.
-    async fn lease_pooled(&self, call: Call<'_>, is_retry: bool) -> Result<(Lease, Arc<Version>)> {
+    async fn lease_pooled(&self, call: Call<'_>, is_retry: bool) -> Result<Leased> {
         let function = call.function;
         let timeout = {
             let version = function.current_version();
@@ -150,7 +145,7 @@ impl Invoker {
             lease_timeout(&version)
         };
         match tokio::time::timeout(timeout, function.pool.lease(is_retry)).await {
-            Ok(Ok(leased)) => Ok(leased),
+            Ok(Ok((lease, version))) => Ok(Leased { lease, gate: OutputGate::default(), version }),
             Ok(Err(error)) => Err(explain_lease_error(error, call.is_trusted)),
             Err(_) => Err(self.explain_lease_timeout(function, timeout)),
         }
@@ -172,14 +167,16 @@ impl Invoker {
     }
 
     /// Waits until the session can take one more request, and wakes it if it is not running.
-    async fn lease_session(&self, session: &Arc<SandboxHandle>) -> Result<(Lease, Arc<Version>)> {
+    async fn lease_session(&self, function: &Function, session: &Arc<SandboxHandle>) -> Result<Leased> {
+        self.sandboxes.upgrade_before_request(function, session).await?;
         let version = self.version_of(session).await?;
         let slot = session.slot(&version.record.settings, lease_timeout(&version)).await?;
         let guard = session.enter().await?;
         let other_port = None;
+        let gate = guard.gate();
         let lease = Lease::of_kept(guard.sandbox.clone(), guard.start, other_port, (guard, slot));
         // The session may have been upgraded during the wait.
-        Ok((lease, self.version_of(session).await?))
+        Ok(Leased { lease, gate, version: self.version_of(session).await? })
     }
 
     async fn version_of(&self, session: &SandboxHandle) -> Result<Arc<Version>> {

@@ -65,9 +65,10 @@ impl Services {
         }
     }
 
-    /// Fails if the org has used up its `storage` quota. Call this before adding something new to the store, but not
-    /// before saving an existing sandbox, which must never lose its state to a quota.
+    /// Fails if the disk is full, or the org has used up its `storage` quota. Call this before adding something new to
+    /// the store, but not before saving an existing sandbox, which must never lose its state to a quota.
     pub async fn check_storage(&self, org: &str) -> Result<()> {
+        self.storage.check_room()?;
         let Some(quota) = self.orgs.quotas(org).storage else { return Ok(()) };
         if self.db.stored_bytes(org).await?.unsigned_abs() < quota {
             return Ok(());

@@ -59,10 +59,14 @@ impl Identity {
     /// The operator's requests are not counted, because the operator must always be able to raise that rate.
     pub fn admit_to_api(&self, engine: &Engine, request: &HttpRequest) -> Result<()> {
         match &self.functions {
-            Some(allowed) => Err(invoke_only_error(allowed)),
-            None if self.is_operator => Ok(()),
-            None => count_request(engine, request, &self.org, Traffic::Api),
+            Some(allowed) => return Err(invoke_only_error(allowed)),
+            None if self.is_operator => {}
+            None => count_request(engine, request, &self.org, Traffic::Api)?,
         }
+        if request.method() == actix_web::http::Method::DELETE {
+            engine.make_room_for_deletion();
+        }
+        Ok(())
     }
 }
 

@@ -6,7 +6,7 @@
 use actix_web::body::{BodySize, MessageBody};
 use actix_web::http::{ConnectionType, Version, header as actix_header};
 use actix_web::{HttpRequest, HttpResponse};
-use hearth_engine::sandboxes::SandboxHandle;
+use hearth_engine::sandboxes::{Audience, SandboxHandle};
 use hyper::StatusCode;
 use hyper::header::{COOKIE, HeaderMap, HeaderName, HeaderValue};
 
@@ -129,8 +129,8 @@ pub fn set_framing(request: &HttpRequest, response: &mut HttpResponse) {
 /// Adds `Hearth-Recovered` if the sandbox went back to a snapshot and that has yet to be reported. In any case, this
 /// makes the response spell its header names in camel case.
 pub fn report_recovery(sandbox: &SandboxHandle, response: &mut HttpResponse) {
-    if let Some(snapshot) = sandbox.take_recovery_for_api_call() {
-        append(response.headers_mut(), "hearth-recovered", snapshot);
+    for (name, value) in sandbox.take_loss_headers(Audience::Api) {
+        append(response.headers_mut(), name, value);
     }
     response.head_mut().set_camel_case_headers(true);
 }

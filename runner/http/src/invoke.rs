@@ -10,9 +10,9 @@ use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Error, ForwardTarget, Result};
 use hearth_engine::functions::{Function, Version};
-use hearth_engine::invoke::{Call, Exchange, Invoked, Placement, SendFailure, take_recovery_headers};
+use hearth_engine::invoke::{Call, Exchange, Invoked, Placement, SendFailure};
 use hearth_engine::orgs::Traffic;
-use hearth_engine::sandboxes::SandboxHandle;
+use hearth_engine::sandboxes::{Audience, OutputGate, SandboxHandle};
 use hearth_engine::telemetry::traces;
 use hearth_model::config::check_session_name;
 use hearth_model::{DEFAULT_ORG, FunctionKey};
@@ -221,7 +221,7 @@ impl Invocation<'_> {
         let Invoked { placement, outcome } = invoked;
         let Some(placement) = placement else { return outcome };
 
-        let has_answered = outcome.is_ok();
+        let has_answer = outcome.is_ok();
         let mut response = match outcome {
             Ok(response) => {
                 let start = placement.start.as_str();
@@ -234,7 +234,7 @@ impl Invocation<'_> {
 
         self.add_placement_headers(&placement, &mut response);
         if let Some(session) = session {
-            for (name, value) in take_recovery_headers(session, has_answered) {
+            for (name, value) in session.take_loss_headers(Audience::Caller { has_answer }) {
                 headers::append(response.headers_mut(), name, value);
             }
         }
@@ -295,13 +295,18 @@ impl Exchange for ProxyExchange<'_> {
         self.invocation.admit(version)
     }
 
-    async fn send(&mut self, lease: Lease, placement: &Placement) -> std::result::Result<HttpResponse, SendFailure> {
+    async fn send(
+        &mut self,
+        lease: Lease,
+        gate: OutputGate,
+        placement: &Placement,
+    ) -> std::result::Result<HttpResponse, SendFailure> {
         // This cannot panic: the engine calls again only after `Retry`, which is returned only if a copy was kept.
         let body = self.body.take().expect("a request is sent again only if its body was kept");
         self.body = body.try_clone();
 
         let timeout = placement.version.record.settings.timeout();
-        match self.proxy.exchange(lease, body, timeout).await {
+        match self.proxy.exchange(lease, gate, body, timeout).await {
             Ok(response) => {
                 let version = placement.version.clone();
                 let sandbox = placement.sandbox.clone();

@@ -244,8 +244,12 @@ fn warn_if_recovered(response: &Response) {
     if let Some(header) = response.headers().get("hearth-recovered")
         && let Ok(snapshot) = header.to_str()
     {
-        let point = if snapshot == "none" { "its beginning" } else { snapshot };
-        progress(&format!("warning: the sandbox had died, and has gone back to {point}"));
+        let outcome = match snapshot {
+            "none" => "has started afresh".into(),
+            "files" => "has started again on its newest files".into(),
+            _ => format!("has gone back to {snapshot}"),
+        };
+        progress(&format!("warning: the sandbox had died, and {outcome}"));
     }
 }
 

@@ -35,6 +35,9 @@ pub struct Folder {
     /// Install and build again, even if nothing has changed
     #[arg(long)]
     no_cache: bool,
+    /// Also move the function's sessions to the new version, each when it is idle
+    #[arg(long)]
+    upgrade_sessions: bool,
 }
 
 /// A folder whose settings have been checked.
@@ -43,6 +46,7 @@ pub struct CheckedFolder {
     pub name: String,
     project: Project,
     no_cache: bool,
+    upgrade_sessions: bool,
 }
 
 /// What `hearth up --watch` compares to notice that a file has changed.
@@ -67,7 +71,7 @@ impl Folder {
             .or(project.name.clone())
             .unwrap_or_else(|| name_from_folder(&path.file_name().unwrap_or_default().to_string_lossy()));
         check_name(&name).map_err(|cause| anyhow!("{cause} (give one with --name, or as `name` in hearth.toml)"))?;
-        Ok(CheckedFolder { path, name, project, no_cache: self.no_cache })
+        Ok(CheckedFolder { path, name, project, no_cache: self.no_cache, upgrade_sessions: self.upgrade_sessions })
     }
 
     /// Returns a stamp for each file that would be uploaded, except editors' temporary files and those in
@@ -119,7 +123,10 @@ impl CheckedFolder {
         let plural = if files == 1 { "" } else { "s" };
         progress(&format!("deploying {} ({files} file{plural}, {})", self.name, ByteSize(bytes)));
 
-        let query = super::source::prepare_build(client, &self.project.source, &self.path, self.no_cache).await?;
+        let mut query = super::source::prepare_build(client, &self.project.source, &self.path, self.no_cache).await?;
+        if self.upgrade_sessions {
+            query += if query.is_empty() { "?upgrade_sessions=true" } else { "&upgrade_sessions=true" };
+        }
         let request = client.request(Method::PUT, &format!("/v1/functions/{}{query}", self.name));
         let request = request.header("content-type", "application/gzip").header("content-length", bytes);
         let deployed = client.follow_build(request.body(tokio::fs::File::from_std(archive))).await?;
@@ -149,9 +156,22 @@ fn path_names(paths: &[PathBuf]) -> Vec<String> {
     paths.iter().map(|path| path.display().to_string()).collect()
 }
 
+/// Prints the warnings of a deploy or a rollback, and how many sessions it has left on other code.
 pub fn print_warnings(function: &Value) {
     for warning in elements(&function["warnings"]) {
         progress(&format!("warning: {}", plain(warning)));
+    }
+    if let Some(count @ 1..) = function["outdated_sessions"].as_u64() {
+        let settings = &function["settings"]["session"];
+        let outlook = if settings["upgrades_all"] == true {
+            "each is upgraded once it is idle"
+        } else if settings["upgrade"] == "idle" {
+            "each is upgraded before its next request"
+        } else {
+            "`hearth sandbox upgrade ID` or `hearth deploy --upgrade-sessions` moves them to this version"
+        };
+        let sessions = if count == 1 { "1 session runs".into() } else { format!("{count} sessions run") };
+        progress(&format!("{sessions} older code; {outlook}"));
     }
 }
 

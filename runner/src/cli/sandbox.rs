@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use hearth_db::SnapshotKind;
 use hearth_engine::setup::progress;
+use hearth_model::config::Durable;
 use serde_json::{Value, json};
 
 use super::args::{name_and_value, sandbox_route};
@@ -55,6 +56,9 @@ pub struct Create {
     /// How often to take an automatic snapshot [default: 5m]
     #[arg(long, value_name = "DURATION")]
     checkpoint_every: Option<String>,
+    /// What is saved before you get an answer [default: files]
+    #[arg(long, value_enum)]
+    durable: Option<Durable>,
     #[command(flatten)]
     rules: RuleFlags,
     #[command(flatten)]
@@ -85,10 +89,13 @@ pub enum Command {
     },
     /// Show a sandbox, without waking it
     Show(Target),
-    /// Change which hosts a sandbox may reach; each list that you give replaces the old list
+    /// Change what is saved of a sandbox, or which hosts it may reach; each list that you give replaces the old list
     Set {
         #[command(flatten)]
         target: Target,
+        /// What is saved before you get an answer
+        #[arg(long, value_enum)]
+        durable: Option<Durable>,
         #[command(flatten)]
         rules: RuleFlags,
     },
@@ -144,8 +151,15 @@ pub enum Command {
         #[arg(long)]
         name: Option<String>,
     },
-    /// Give a session its function's current code; the session keeps its files outside /app
+    /// Give a session its function's current code; the session keeps its files, and loses its memory
     Upgrade(Target),
+    /// Take a sandbox back to one of its own snapshots, and drop all that it has done since
+    Rollback {
+        #[command(flatten)]
+        target: Target,
+        /// The snapshot's id or name
+        snapshot: String,
+    },
     /// Delete sandboxes, with their memory and files
     Rm {
         #[arg(required = true)]
@@ -193,6 +207,7 @@ impl Create {
             "suspend_after": self.suspend_after,
             "delete_after": self.delete_after,
             "checkpoint_every": self.checkpoint_every,
+            "durable": self.durable,
         });
         self.rules.add_to(&mut body);
         let sandbox = client.post("/v1/sandboxes", &body).await?;
@@ -210,14 +225,16 @@ impl Command {
                     filters += &format!("label={}&", encoded(&label));
                 }
                 let list = client.get_all(&format!("/v1/sandboxes?{filters}")).await?;
-                format.show(&list, || columns(&list, ["id", "state", "function", "session", "active_at", "labels"]))
+                format.show(&list, || {
+                    columns(&list, ["id", "state", "function", "version", "session", "active_at", "labels"])
+                })
             }
             Command::Show(target) => {
                 let sandbox: Value = client.get(&sandbox_route(client, &target.id).await?).await?;
                 target.format.show(&sandbox, || fields(&sandbox))
             }
-            Command::Set { target, rules } => {
-                let mut body = json!({});
+            Command::Set { target, durable, rules } => {
+                let mut body = json!({"durable": durable});
                 rules.add_to(&mut body);
                 let sandbox = client.patch(&sandbox_route(client, &target.id).await?, &body).await?;
                 target.format.show(&sandbox, || fields(&sandbox))
@@ -246,6 +263,10 @@ impl Command {
                         format!("{} is at version {}\n", plain(&sandbox["id"]), sandbox["version"])
                     })
                     .await
+            }
+            Command::Rollback { target, snapshot } => {
+                let confirm = |sandbox: &Value| format!("{} is back at {snapshot}\n", plain(&sandbox["id"]));
+                target.post(client, "rollback", json!({"snapshot": snapshot}), confirm).await
             }
             Command::Fork { target, kind, count, session } => {
                 let ids = |list: &Value| items(list).iter().map(id_line).collect();

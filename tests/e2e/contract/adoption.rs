@@ -21,7 +21,7 @@ struct Adopted {
 
 static ADOPTED: Shared<Adopted> = Shared::new(|| {
     let mut server = with_probe(SETTINGS);
-    assert_eq!(count(&server), [0, 0]);
+    assert_eq!(count(server.without_idle_saves()), [0, 0]);
     server.act(&server.session("paused"), "pause");
 
     fs::remove_dir_all(server.crash().data.join("cache")).unwrap();

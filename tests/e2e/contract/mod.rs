@@ -7,6 +7,7 @@ mod adoption;
 mod confinement;
 mod egress;
 mod forks;
+mod gate;
 mod sessions;
 mod templates;
 

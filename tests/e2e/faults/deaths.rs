@@ -1,19 +1,17 @@
-//! A sandbox dies, and goes back to its last snapshot.
+//! A sandbox dies, and goes back to what was last saved.
 
 use serde_json::json;
 
 use super::*;
 
-const DEATH_WARNING: &str = "Its next use goes back to";
-
 /// Starts a server with the session `a`, snapshots the session at the count 0, and kills it while the server is down.
 /// Returns the session and the snapshot's id.
 fn lose_a_session(server: &mut Server) -> (Sandbox, String) {
-    server.allow_warning(DEATH_WARNING).start().deploy("pool.warm = 0").success();
+    server.allow_warnings(RECOVERY_WARNINGS).start().deploy("pool.warm = 0").success();
     let session = start_counting(server);
     let snapshot = server.try_act(&session, "snapshots", json!({})).expect(201).json();
     assert_unbroken(server, 1);
-    kill(server.crash(), &session);
+    kill_now(server.crash(), &session);
     server.start();
     (session, snapshot["id"].as_str().unwrap().into())
 }
@@ -21,15 +19,15 @@ fn lose_a_session(server: &mut Server) -> (Sandbox, String) {
 #[test]
 fn a_death_is_reported_once_to_each_kind_of_caller() {
     let mut server = with_probe("");
-    server.allow_warning(DEATH_WARNING);
+    server.allow_warnings(RECOVERY_WARNINGS);
     let session = start_counting(&server);
-    kill(&server, &session);
+    kill_now(&server, &session);
 
-    // The session has no snapshot, so it starts afresh.
+    // The session has no snapshot, so it starts on its committed files.
     let exec = || server.try_act(&session, "exec", json!({"command": "true"}));
-    assert_eq!(exec().header("hearth-recovered"), "none");
+    assert_eq!(exec().header("hearth-recovered"), "files");
     assert_eq!(exec().header("hearth-recovered"), "");
-    assert_eq!(next_count(&server), Count::recovered(0, "none"));
+    assert_eq!(next_count(&server), Count::recovered(0, "files"));
     assert_unbroken(&server, 1);
 }
 
@@ -60,7 +58,7 @@ fn a_crash_after_the_wake_does_not_hide_which_snapshot_a_session_went_back_to() 
 /// Forks a new sandbox, and kills it during each of the fork's first `deaths` captures.
 fn fork_with_deaths(deaths: usize) -> Reply {
     let mut server = started();
-    let source = server.allow_warning(DEATH_WARNING).create(json!({}));
+    let source = server.allow_warnings(RECOVERY_WARNINGS).without_idle_saves().create(json!({}));
     // The captures stop at these points in turn, because one point is still in use when the next is armed.
     let points = ["capture-halted", "capture-files-saved"];
     let mut waiting_at = server.arm(points[0], "wait");
@@ -69,7 +67,7 @@ fn fork_with_deaths(deaths: usize) -> Reply {
         let fork = scope.spawn(|| server.try_act(&source, "fork", json!({})));
         for death in 1..=deaths {
             await_arrival(&waiting_at);
-            kill(&server, &source);
+            kill_now(&server, &source);
             let finished = waiting_at.clone();
             if death < deaths {
                 waiting_at = server.arm(points[death % 2], "wait");

@@ -4,10 +4,10 @@
 
 mod crashes;
 mod deaths;
+mod full_disk;
 mod store;
 
-use rustix::process::Signal;
-
+use crate::kept::{RECOVERY_WARNINGS, kill_now};
 use crate::*;
 
 /// What the session `a` answered when it was asked for its next number.
@@ -40,18 +40,9 @@ fn assert_unbroken(server: &Server, number: u64) {
     assert_eq!(next_count(server), Count::unbroken(number));
 }
 
-/// Starts the session `a`, which then has counted 0.
+/// Starts the session `a`, which then has counted 0. Its memory is saved only when the test asks for that.
 #[track_caller]
 fn start_counting(server: &Server) -> Sandbox {
-    assert_unbroken(server, 0);
+    assert_unbroken(server.without_idle_saves(), 0);
     server.session("a")
-}
-
-/// Kills a sandbox's kernel process behind the server's back.
-fn kill(server: &Server, sandbox: &Sandbox) {
-    for sentry in server.sentries() {
-        if sentry.arguments.contains(&sandbox.0) {
-            sentry.signal(Signal::KILL);
-        }
-    }
 }

@@ -5,6 +5,7 @@ use std::io;
 use std::process::{Child, Command, Stdio};
 
 use hearth_harness::{Shared, at_once, eventually};
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::*;
@@ -115,7 +116,7 @@ fn a_suspend_into_a_full_store_loses_nothing() {
 
     let ballast = server.data.join("store/ballast");
     io::copy(&mut io::repeat(0), &mut File::create(&ballast).unwrap()).unwrap_err();
-    server.try_act(&session, "suspend", json!({})).expect_error(503, "unavailable", "No space left");
+    server.try_act(&session, "suspend", json!({})).expect_error(503, "unavailable", "disk is full");
     assert_unbroken(&server, 1);
     eventually(|| server.stored("snap"), Vec::is_empty);
 

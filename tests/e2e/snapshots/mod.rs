@@ -23,17 +23,19 @@ on_both_stores!(
 fn five_incremental_suspends_lose_nothing_without_the_cache(mut server: Server) {
     // The base snapshot has these pages filled, so a wake that took zeroed pages from it would show.
     let main = format!("filled = bytearray(b'\\xaa' * (16 << 20))\n{PROBE}");
-    server.start();
+    server.start().without_idle_saves();
     server.deploy_folder(&server.folder("probe", &[("main.py", &main)])).success();
     server.in_session("a", "filled.__setitem__(slice(None), bytes(16 << 20))");
     let session = server.session("a");
     server.run(&session, "head -c 20M /dev/urandom > ~/noise");
+    let stored_bytes = |shown: Value| shown["last_snapshot"]["stored_bytes"].as_u64().unwrap();
+    let mut stored_before = stored_bytes(server.show(&session));
 
     for round in 1..=5 {
         assert_eq!(server.in_session("a", &format!("sh('echo {round} >> ~/notes') or len(calls) - 1")), round);
         // In the third round, the server's stop must do the suspending.
         if round != 3 {
-            let stored = server.act(&session, "suspend")["last_snapshot"]["stored_bytes"].as_u64().unwrap();
+            let stored = std::mem::take(&mut stored_before) + stored_bytes(server.act(&session, "suspend"));
             // The noise is in the memory image and in the saved files, but it is stored only once.
             let expected = if round == 1 { 20 << 20..26 << 20 } else { 0..3 << 20 };
             assert!(expected.contains(&stored), "{stored} bytes in round {round}");
@@ -94,7 +96,7 @@ fn a_streaming_exec_goes_on_through_three_forks(mut server: Server) {
 }
 
 fn fifty_requests_during_a_suspend_are_served_by_one_wake(mut server: Server) {
-    server.start().deploy("session.concurrency = 50").success();
+    server.start().without_idle_saves().deploy("session.concurrency = 50").success();
     at_once(10, |_| server.in_session("a", "next(counter)"));
     let session = server.session("a");
     let count = |_| {
@@ -121,7 +123,7 @@ fn fifty_requests_during_a_suspend_are_served_by_one_wake(mut server: Server) {
 }
 
 fn a_suspend_that_fails_at_any_step_leaves_the_same_sandbox_serving(mut server: Server) {
-    server.start().deploy("").success();
+    server.start().without_idle_saves().deploy("").success();
     for (count, point) in SAVING.into_iter().enumerate() {
         let reply = server.try_in_session("a", "next(counter)").expect(200);
         assert_eq!(reply.json(), count);
@@ -136,7 +138,7 @@ fn a_suspend_that_fails_at_any_step_leaves_the_same_sandbox_serving(mut server: 
 #[test]
 fn forks_that_wait_together_share_a_capture_that_began_after_they_asked() {
     let server = started();
-    let source = server.create_temporary(json!({}));
+    let source = server.without_idle_saves().create_temporary(json!({}));
     // This returns the child's files, and the id of the snapshot that it came from.
     let fork = || {
         let child = server.fork(&source, json!({})).remove(0);

@@ -7,6 +7,7 @@
 mod cluster;
 mod helper;
 mod internet;
+mod ledger;
 mod output;
 mod prepared;
 pub mod processes;
@@ -26,6 +27,7 @@ use std::time::{Duration, Instant};
 pub use cluster::Cluster;
 pub use helper::Helper;
 pub use internet::Internet;
+pub use ledger::Ledger;
 pub use output::Output;
 pub use s3::S3Server;
 pub use sandbox::{Sandbox, TemporarySandbox};

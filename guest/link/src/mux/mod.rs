@@ -65,6 +65,9 @@ pub(crate) struct Mux {
     /// A second handle on the pump's socket, which any thread may write to without blocking.
     pub shortcut: Option<Box<dyn Write + Send>>,
     pub is_closed: bool,
+    /// See [`Link::set_notice_check`](crate::Link::set_notice_check).
+    pub is_notice_due: Option<Box<dyn Fn() -> bool + Send>>,
+    pub notices_received: u64,
 }
 
 impl Mux {
@@ -83,6 +86,8 @@ impl Mux {
             sleeping_pump: WakerSlot::default(),
             shortcut: None,
             is_closed: false,
+            is_notice_due: None,
+            notices_received: 0,
         }
     }
 
@@ -159,6 +164,7 @@ impl Mux {
                 }
             }
             Frame::Ack(offset) => self.shrink_journal(|journal| journal.acknowledge(offset))?,
+            Frame::Notice => self.notices_received += 1,
         }
         Ok(())
     }
@@ -298,6 +304,7 @@ impl Mux {
 
         let count = bytes.len().min(stream.send_credit).min(MAX_DATA_BYTES);
         stream.send_credit -= count;
+        self.send_notice_if_due();
         self.send(&Frame::Data(id, &bytes[..count]));
         Poll::Ready(Ok(count))
     }
@@ -318,7 +325,14 @@ impl Mux {
         let Some(stream) = self.streams.get_mut(&id) else { return };
         let was_finished = std::mem::replace(&mut stream.finished, true);
         if !was_finished && stream.reset.is_none() {
+            self.send_notice_if_due();
             self.send(&Frame::Finish(id));
+        }
+    }
+
+    fn send_notice_if_due(&mut self) {
+        if self.is_notice_due.as_ref().is_some_and(|is_notice_due| is_notice_due()) {
+            self.send(&Frame::Notice);
         }
     }
 

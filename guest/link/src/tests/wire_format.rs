@@ -7,6 +7,7 @@ use bytes::BytesMut;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::changes::{DeltaRequest, Summary, Whole};
 use crate::disk::{FileAttributes, RawPath, Record};
 use crate::exec::{CommandEnd, CommandInfo, Event, Exec, Window};
 use crate::frame::Frame;
@@ -75,9 +76,38 @@ fn requests_about_the_sandbox_keep_their_json() {
     pin(Request::Halt, r#""halt""#);
     pin(Request::Proceed, r#""proceed""#);
     pin(Request::Export, r#""export""#);
-    pin(Request::Import { except: Some("/a".into()) }, r#"{"import":{"except":"/a"}}"#);
+    pin(Request::Import {}, r#"{"import":{}}"#);
     pin(Request::Monitor, r#""monitor""#);
     pin(Request::HaltAndInspect, r#""halt_and_inspect""#);
+    pin(Request::KillLargest { min_bytes: 1 }, r#"{"kill_largest":{"min_bytes":1}}"#);
+    pin(Request::MeasureCpu(Duration::new(1, 2)), r#"{"measure_cpu":{"secs":1,"nanos":2}}"#);
+    pin(Request::Terminate, r#""terminate""#);
+}
+
+#[test]
+fn requests_about_changes_keep_their_json() {
+    let request = DeltaRequest { includes_tmp: true, whole: Whole::IfLogIsLong };
+    pin(Request::Delta(request), r#"{"delta":{"includes_tmp":true,"whole":"if_log_is_long"}}"#);
+    pin([Whole::No, Whole::Yes], r#"["no","yes"]"#);
+    pin(Request::Summarize, r#""summarize""#);
+    pin([Summary::Missing, Summary::Folder, Summary::Other], r#"["missing","folder","other"]"#);
+    pin([Summary::File(1), Summary::Link(2)], r#"[{"file":1},{"link":2}]"#);
+}
+
+#[test]
+fn the_records_of_a_delta_keep_their_json() {
+    use crate::changes::Record::*;
+    let path = || RawPath::new(b"a");
+    let stamp = FileAttributes { mode: 1, uid: 2, gid: 3, seconds: 4, nanos: 5 };
+    pin([Reset, End], r#"["reset","end"]"#);
+    pin(Forget { path: path() }, r#"{"forget":{"path":"a"}}"#);
+    pin(Folder { path: path(), stamp, opaque: true }, r#"{"folder":{"path":"a","stamp":ATTRIBUTES,"opaque":true}}"#);
+    pin(File { file: 1, stamp, bytes: 2 }, r#"{"file":{"file":1,"stamp":ATTRIBUTES,"bytes":2}}"#);
+    pin(Data { offset: 1, bytes: 2 }, r#"{"data":{"offset":1,"bytes":2}}"#);
+    pin(Name { path: path(), file: 1 }, r#"{"name":{"path":"a","file":1}}"#);
+    pin(Link { path: path(), stamp, to: path() }, r#"{"link":{"path":"a","stamp":ATTRIBUTES,"to":"a"}}"#);
+    pin(Pipe { path: path(), stamp }, r#"{"pipe":{"path":"a","stamp":ATTRIBUTES}}"#);
+    pin(Removed { path: path() }, r#"{"removed":{"path":"a"}}"#);
 }
 
 #[test]

@@ -130,12 +130,17 @@ impl Instance for Vm {
     }
 
     async fn capture(&self, image: &Path) -> Result<(), Error> {
+        self.vmm.record.cgroup.lift_cpu_limit().map_err(during("lift a sandbox's CPU limit"))?;
         let api = self.vmm.api();
         api.pause().await?;
         let written = self.write_image(image).await;
         // The VM is resumed even if the image could not be written.
         api.resume().await?;
         written
+    }
+
+    fn limit_cpu(&self, cpus: f64) -> Result<(), Error> {
+        self.vmm.record.cgroup.limit_cpu(cpus).map_err(during("limit a sandbox's CPU"))
     }
 
     async fn died(&self) {

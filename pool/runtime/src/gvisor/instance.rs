@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Once};
+use std::sync::Arc;
 
 use async_trait::async_trait;
 use rustix::process::Pid;
@@ -18,8 +18,8 @@ use tokio::process::Command;
 use super::bundle::{Bundle, DISK_FOLDER, GUEST_STDIN, LINK_FOLDER};
 use super::confine::confine;
 use super::hardware::{self, CorePinning};
+use super::runsc;
 use super::runsc_state::{self, RunscState, container_name};
-use super::{runsc, state};
 use crate::cgroup::Cgroup;
 use crate::console::{self, CONSOLE};
 use crate::error::during;
@@ -166,7 +166,7 @@ impl GvisorInstance {
         self.record.identity = Some(spec.identity.clone());
         let folder = self.folder.clone();
         let record = self.record.clone();
-        let memory_bytes = spec.limits.memory_bytes;
+        let memory_bytes = spec.limits.memory_bytes + spec.headroom_bytes;
         let assign = move || {
             record::write(&folder, &record)?;
             record.cgroup.limit_memory_and_tasks(memory_bytes)
@@ -181,7 +181,7 @@ impl GvisorInstance {
         runsc_result.map_err(|error| error.with_diagnostics(&self.diagnostics()))?;
 
         // The CPU quota comes last, because it would slow runsc down. No user code runs before the link is up.
-        self.record.cgroup.limit_cpu(spec.limits.cpus).map_err(during("limit a sandbox's CPU"))
+        self.limit_cpu(spec.limits.cpus)
     }
 
     /// Opens the sentry and the gofer that runsc's state file names, unless they are open already.
@@ -272,21 +272,15 @@ impl Instance for GvisorInstance {
     }
 
     async fn capture(&self, image: &Path) -> Result<(), Error> {
+        self.record.cgroup.lift_cpu_limit().map_err(during("lift a sandbox's CPU limit"))?;
         let mut command = runsc::command(&self.record.toolkit, &self.folder);
         command.args(["checkpoint", "--leave-running", "--compression=none", "--image-path"]).arg(image);
         command.arg(self.name());
-        runsc::run(command, "runsc checkpoint").await?;
+        runsc::run(command, "runsc checkpoint").await
+    }
 
-        let image = image.to_owned();
-        let repairing = blocking(move || state::repair(&image));
-        let is_known_format = repairing.await.map_err(during("repair the state of gVisor's kernel"))?;
-        if !is_known_format {
-            static WARNING: Once = Once::new();
-            WARNING.call_once(|| {
-                tracing::warn!("this runsc's snapshots have an unknown format, so their epoll state is not repaired")
-            });
-        }
-        Ok(())
+    fn limit_cpu(&self, cpus: f64) -> Result<(), Error> {
+        self.record.cgroup.limit_cpu(cpus).map_err(during("limit a sandbox's CPU"))
     }
 
     async fn died(&self) {
@@ -307,6 +301,16 @@ impl Instance for GvisorInstance {
             return bytes;
         }
         self.processes.iter().map(|process| process.anonymous_bytes() + process.memfd_bytes(SENTRY_MEMFD)).sum()
+    }
+
+    fn program_memory_bytes(&self) -> u64 {
+        self.processes.iter().map(|process| process.memfd_bytes(SENTRY_MEMFD)).sum()
+    }
+
+    async fn stall_at(&self, memory_bytes: u64) -> Result<(), Error> {
+        // A lower limit makes the kernel write cached files to the disk first.
+        let cgroup = self.record.cgroup.clone();
+        blocking(move || cgroup.stall_at(memory_bytes)).await.map_err(during("set a sandbox's memory limit"))
     }
 
     /// Measures the disk folder, where runsc keeps the pages of all the sandbox's files in one file.

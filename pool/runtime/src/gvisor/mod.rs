@@ -26,7 +26,7 @@ mod runsc_state;
 mod seccomp;
 mod spare;
 mod spares;
-mod state;
+pub(crate) mod state;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -2,6 +2,7 @@
 
 use crate::budget::ReclaimScope;
 use crate::pool::config::PoolConfig;
+use crate::sandbox::Work;
 
 /// The number that identifies one sandbox in its pool, from before its start until it is gone. It is never reused.
 pub type Slot = u64;
@@ -27,14 +28,16 @@ pub enum Event<S> {
     Reclaim(ReclaimScope),
     /// A request's lease has ended. `is_clean` is false if the request may still be running in the sandbox.
     Released { slot: Slot, is_clean: bool },
+    /// An `Action::Probe` has ended with this result.
+    Probed(Slot, Work),
     /// A slot's sandbox has ended, and is being cleaned up.
     Died(Slot),
     /// Nothing is left of a slot's sandbox in this pool. This frees the slot.
     Gone(Slot),
     /// The pool has switched to a new version, so all of its present sandboxes are out of date.
     VersionChanged(PoolConfig),
-    /// The pool takes no more requests.
-    Closed,
+    /// The pool takes no more requests. Its used sandboxes may run on this long.
+    Closed(RunOn),
     /// Nothing has happened, but time may have passed.
     Tick,
 }
@@ -55,8 +58,41 @@ pub enum Action<S> {
     Reject(Ticket, Rejection),
     Freeze(S),
     Thaw(S),
+    /// Find out whether this sandbox is working, given what is known so far.
+    Probe(Slot, S, Work),
+    /// Send `SIGTERM` to this sandbox's processes, and destroy it once they have ended.
+    Terminate(S),
     /// Destroy this sandbox.
     Retire(S),
+    /// Log that this sandbox's work is being cut short.
+    Report(S, Cut),
+}
+
+/// How long the used sandboxes of a closed pool run before they get `SIGTERM`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RunOn {
+    /// They linger as usual.
+    Lingering,
+    /// They run only while they are seen to work.
+    Working,
+    NoLonger,
+}
+
+/// Why a sandbox is stopped although it may still have work to do.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum Cut {
+    #[error("it was still working when `background` ran out; raise `background`, or queue the work")]
+    Background,
+    #[error("its memory was needed before `linger` ran out")]
+    Memory,
+    #[error("more than `pool.max` sandboxes were lingering; raise `pool.max`")]
+    TooManyLingering,
+    #[error("one of its requests timed out or was abandoned")]
+    Abandoned,
+    #[error("the server is stopping, or the function was removed")]
+    Closed,
+    #[error("it had not ended 10 s after SIGTERM")]
+    Grace,
 }
 
 /// Where the sandbox that a request is granted came from.

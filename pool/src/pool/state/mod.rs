@@ -2,18 +2,21 @@
 //! time go in, and actions come out. A property test can therefore drive it through random histories.
 //!
 //! ```text
-//! starting ──▶ warm (unused, soon frozen) ──▶ serving (busy ⇄ idle ⇄ frozen) ──▶ exiting ──▶ gone
+//! starting ──▶ warm (unused, soon frozen) ──▶ serving (busy ⇄ idle ⇄ frozen) ──▶ leaving ──▶ exiting ──▶ gone
 //! ```
 //!
-//! A slot counts against `max` from `Action::Start` until `Event::Gone`, whichever version it runs.
+//! A slot counts against `max` from `Action::Start` until `Event::Gone`, whichever version it runs. The exception
+//! is a **leaving** sandbox, which takes no more requests, and lingers or has had `SIGTERM`.
 //!
-//! This file matches requests with sandboxes. `scaling` decides when sandboxes are started, frozen and retired.
+//! This file matches requests with sandboxes. `scaling` decides when sandboxes are started, frozen and retired,
+//! and `used` says how long a used sandbox runs on.
 
 mod event;
 mod forecast;
 mod scaling;
 #[cfg(test)]
 mod tests;
+mod used;
 mod warm_list;
 
 use std::collections::VecDeque;
@@ -22,13 +25,14 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 pub(super) use self::event::{Action, Event, GrantSource, Rejection, Slot, Ticket};
+pub use self::event::{Cut, RunOn};
 use self::forecast::Forecast;
+use self::used::Used;
 use self::warm_list::{WarmList, WarmSandbox};
 use super::config::{PoolConfig, PoolCounts};
+use crate::sandbox::Work;
 
-/// How long a used sandbox is idle before it is frozen.
-const FREEZE_AFTER: Duration = Duration::from_secs(1);
-/// How long a used sandbox is idle, or a warm one is surplus, before it is destroyed.
+/// How long a used sandbox is idle, or a warm one is surplus, before it ends. A longer `linger` comes first.
 const RETIRE_AFTER: Duration = Duration::from_secs(60);
 /// How long a refill waits after a warm sandbox was taken, so that the request that took it has the CPU to itself.
 const REFILL_DELAY: Duration = Duration::from_millis(25);
@@ -37,29 +41,6 @@ const MEMORY_PRESSURE_DELAY: Duration = Duration::from_secs(2);
 /// The wait after a failed start. It doubles with each further failure, up to `MAX_BACKOFF`.
 const FIRST_BACKOFF: Duration = Duration::from_millis(250);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-
-/// A sandbox that has been given at least one request.
-struct Serving<S> {
-    slot: Slot,
-    sandbox: S,
-    /// The number of requests that the sandbox is serving now.
-    requests: usize,
-    /// When the sandbox's last request ended. This has a meaning only while `requests` is 0.
-    idle_since: Instant,
-    is_frozen: bool,
-    /// Whether the sandbox takes no more requests. It is retired as soon as it has none.
-    is_draining: bool,
-}
-
-impl<S> Serving<S> {
-    fn has_room(&self, concurrency: usize) -> bool {
-        !self.is_draining && self.requests < concurrency
-    }
-
-    fn is_idle(&self) -> bool {
-        self.requests == 0
-    }
-}
 
 /// The sandboxes and waiting requests of one pool. `S` is a handle to a sandbox.
 pub(super) struct PoolState<S> {
@@ -70,8 +51,10 @@ pub(super) struct PoolState<S> {
     starting: Vec<Slot>,
     warm: WarmList<S>,
     /// The used sandboxes, oldest first. Requests go to the first that has room, so the rest go idle when load falls.
-    serving: Vec<Serving<S>>,
-    /// All slots that count against `max`.
+    serving: Vec<Used<S>>,
+    /// The used sandboxes that have no request and will get none, oldest first.
+    leaving: Vec<Used<S>>,
+    /// All slots, from their start until they are gone.
     live: Vec<Slot>,
     forecast: Forecast,
     last_slot: Slot,
@@ -96,6 +79,7 @@ impl<S: Clone> PoolState<S> {
             starting: Vec::new(),
             warm: WarmList::new(config.max),
             serving: Vec::new(),
+            leaving: Vec::new(),
             live: Vec::new(),
             forecast: Forecast::default(),
             last_slot: 0,
@@ -129,24 +113,30 @@ impl<S: Clone> PoolState<S> {
     /// Returns whether the sandbox of `slot` keeps requests waiting: every slot holds a draining sandbox, so no request
     /// can be served until one of those ends.
     pub fn is_blocked_by(&self, slot: Slot) -> bool {
-        let are_all_draining = self.live.len() == self.serving.len() && !self.has_reusable_sandbox();
+        let are_all_draining = self.live.len() == self.used_count() && !self.has_reusable_sandbox();
         let is_serving = self.serving.iter().any(|serving| serving.slot == slot);
         !self.waiters.is_empty() && are_all_draining && is_serving && !self.config.single_use
     }
 
-    /// Returns whether any sandbox is unused or frozen.
-    pub fn has_inactive(&self) -> bool {
-        !self.warm.is_empty() || self.serving.iter().any(|serving| serving.is_frozen)
+    /// Counts the sandboxes that have had a request, and are not being destroyed yet.
+    pub fn used_count(&self) -> usize {
+        self.serving.len() + self.leaving.len()
     }
 
-    /// Returns whether any used sandbox takes requests and is not frozen.
+    /// Returns whether any sandbox is unused, or is known to be doing nothing.
+    pub fn has_inactive(&self) -> bool {
+        !self.warm.is_empty() || self.serving.iter().chain(&self.leaving).any(Used::is_inactive)
+    }
+
+    /// Returns whether any used sandbox takes requests or lingers, and may be doing something.
     pub fn has_active(&self) -> bool {
-        self.serving.iter().any(|serving| !serving.is_frozen && !serving.is_draining)
+        let taking_requests = self.serving.iter().filter(|serving| !serving.is_draining);
+        taking_requests.chain(&self.leaving).any(|used| !used.is_inactive())
     }
 
     /// Counts the sandboxes that are being destroyed, or that will be as soon as they have started.
     pub fn exiting(&self) -> usize {
-        self.live.len() - self.starting.len() - self.warm.len() - self.serving.len()
+        self.live.len() - self.starting.len() - self.warm.len() - self.used_count()
     }
 
     /// Gives a warm sandbox away for good. Its slot counts until `Event::Gone`. The demand is recorded in the forecast,
@@ -173,10 +163,11 @@ impl<S: Clone> PoolState<S> {
             Event::StartSkipped(slot) => self.on_start_skipped(slot, now),
             Event::Reclaim(scope) => self.reclaim_one(scope, now),
             Event::Released { slot, is_clean } => self.on_released(slot, is_clean, now),
+            Event::Probed(slot, work) => self.on_probed(slot, work, now),
             Event::Died(slot) => self.on_died(slot, now),
             Event::Gone(slot) => self.free_slot(slot),
             Event::VersionChanged(config) => self.replace_all_sandboxes(config),
-            Event::Closed => self.on_closed(),
+            Event::Closed(run_on) => self.on_closed(run_on, now),
             Event::Tick => {}
         }
         self.serve_waiters(now);
@@ -231,13 +222,14 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
-    /// Notes that a request has ended. After an unclean end, its sandbox takes no more requests.
+    /// Notes that a request has ended. After an unclean end, the request may run on without limit, so its sandbox takes
+    /// no more requests and does not linger.
     fn on_released(&mut self, slot: Slot, is_clean: bool, now: Instant) {
         if let Some(serving) = self.serving.iter_mut().find(|serving| serving.slot == slot) {
-            serving.requests -= 1;
-            serving.idle_since = now;
+            serving.end_request(now);
             if !is_clean {
                 serving.is_draining = true;
+                serving.destroy_at_once = Some(Cut::Abandoned);
             }
         }
         // A completed request shows that the function works, so earlier failures no longer lengthen the backoff.
@@ -246,8 +238,15 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
+    fn on_probed(&mut self, slot: Slot, work: Work, now: Instant) {
+        if let Some(used) = self.serving.iter_mut().chain(&mut self.leaving).find(|used| used.slot == slot) {
+            used.end_probe(work, now);
+        }
+    }
+
     fn on_died(&mut self, slot: Slot, now: Instant) {
         self.serving.retain(|serving| serving.slot != slot);
+        self.leaving.retain(|leaving| leaving.slot != slot);
         // A sandbox that dies unused counts as a failed start, or a crashing program would be restarted in a tight
         // loop.
         if self.warm.remove(slot) {
@@ -255,8 +254,21 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
-    fn on_closed(&mut self) {
+    fn on_closed(&mut self, run_on: RunOn, now: Instant) {
         self.is_closed = true;
+        if run_on != RunOn::Lingering {
+            for used in self.serving.iter_mut().chain(&mut self.leaving) {
+                let is_seen_working = used.work == Work::Working;
+                let is_cut = used.is_idle() && !used.is_terminating && used.may_be_working(now);
+                if is_cut && !is_seen_working && !used.linger.is_zero() {
+                    self.actions.push(Action::Report(used.sandbox.clone(), Cut::Closed));
+                }
+                used.linger = Duration::ZERO;
+                if run_on == RunOn::NoLonger {
+                    used.background = Duration::ZERO;
+                }
+            }
+        }
         self.replace_all_sandboxes(PoolConfig { warm: 0, ..self.config });
         self.reject_waiters(Rejection::Closed);
     }
@@ -309,8 +321,7 @@ impl<S: Clone> PoolState<S> {
             self.forecast.record_demand(was_ready, self.config.max, now);
         }
 
-        let is_draining = self.config.single_use;
-        self.serving.push(Serving { slot, sandbox, requests: 1, idle_since: now, is_frozen: false, is_draining });
+        self.serving.push(Used::new(slot, sandbox, &self.config, now));
         self.refills_paused_until.get_or_insert(now + REFILL_DELAY);
     }
 

@@ -2,10 +2,12 @@
 
 use tokio::time::Instant;
 
-use super::event::Action;
+use super::event::{Action, Cut};
 use super::forecast::Forecast;
-use super::{FREEZE_AFTER, MEMORY_PRESSURE_DELAY, PoolState, RETIRE_AFTER};
+use super::used::Used;
+use super::{MEMORY_PRESSURE_DELAY, PoolState, RETIRE_AFTER};
 use crate::budget::ReclaimScope;
+use crate::sandbox::Work;
 
 /// The most starts at once for waiting requests. By the time that these are done, the running sandboxes have often
 /// emptied the queue.
@@ -23,16 +25,18 @@ impl<S: Clone> PoolState<S> {
             self.forecast.review_at,
             self.warm.next_freeze_at(),
         ];
-        let idle_deadlines = self.serving.iter().filter(|serving| serving.is_idle()).map(|serving| {
-            let idle_limit = if serving.is_frozen { RETIRE_AFTER } else { FREEZE_AFTER };
-            serving.idle_since + idle_limit
+        let used_deadlines = self.serving.iter().chain(&self.leaving).flat_map(|used| {
+            let retire_at = (used.is_frozen && !used.is_terminating).then(|| used.active_at + RETIRE_AFTER);
+            [used.probe_at(), used.runs_until(), retire_at]
         });
-        timers.into_iter().flatten().chain(idle_deadlines).min()
+        timers.into_iter().chain(used_deadlines).flatten().min()
     }
 
     /// Brings the pool's sandboxes in line with demand. This runs after every event.
     pub(super) fn scale(&mut self, now: Instant) {
-        self.freeze_or_retire_idle(now);
+        self.freeze_or_release_idle(now);
+        self.end_leaving(now);
+        self.probe_idle(now);
         self.trim_warm_surplus(now);
         while let Some(sandbox) = self.warm.next_to_freeze(now) {
             self.actions.push(Action::Freeze(sandbox));
@@ -40,20 +44,25 @@ impl<S: Clone> PoolState<S> {
         self.start_needed_sandboxes(now);
     }
 
-    /// Gives up one sandbox, as the host is short of memory. A frozen used sandbox goes first, then a warm one, and
-    /// then, if `scope` allows it, the active one with the fewest requests. This also pauses refills and resets the
-    /// forecast, so that the memory is not taken again at once.
+    /// Gives up one sandbox, as the host is short of memory. A frozen used sandbox goes first, then a warm one, then one
+    /// that is doing nothing, and then, if `scope` allows it, the active one with the fewest requests. This also pauses
+    /// refills and resets the forecast, so that the memory is not taken again at once.
     pub(super) fn reclaim_one(&mut self, scope: ReclaimScope, now: Instant) {
         self.refills_paused_until = Some(now + MEMORY_PRESSURE_DELAY);
         self.forecast = Forecast::default();
 
+        let taking_requests = self.serving.iter_mut().filter(|serving| !serving.is_draining);
         let least_busy = self
-            .serving
+            .leaving
             .iter_mut()
-            .filter(|serving| !serving.is_draining && (serving.is_frozen || scope == ReclaimScope::Any))
-            .min_by_key(|serving| (!serving.is_frozen, serving.requests));
+            .chain(taking_requests)
+            .filter(|used| used.is_inactive() || scope == ReclaimScope::Any)
+            .min_by_key(|used| (!used.is_frozen, !used.is_inactive(), used.requests));
         match least_busy {
-            Some(serving) if serving.is_frozen || self.warm.is_empty() => serving.is_draining = true,
+            Some(used) if used.is_frozen || self.warm.is_empty() => {
+                used.is_draining = true;
+                used.destroy_at_once = Some(Cut::Memory);
+            }
             _ => self.trim_warm_to(self.warm.len().saturating_sub(1)),
         }
     }
@@ -67,24 +76,64 @@ impl<S: Clone> PoolState<S> {
         }
     }
 
-    /// Retires the used sandboxes that are drained or have long been idle, and freezes those that have been idle for a
-    /// short while.
-    fn freeze_or_retire_idle(&mut self, now: Instant) {
-        self.serving.retain_mut(|serving| {
-            if !serving.is_idle() {
-                return true;
-            }
-            let idle_for = now - serving.idle_since;
-            if serving.is_draining || idle_for >= RETIRE_AFTER {
-                self.actions.push(Action::Retire(serving.sandbox.clone()));
-                return false;
-            }
-            if idle_for >= FREEZE_AFTER && !serving.is_frozen {
+    /// Freezes the idle sandboxes that have run long enough, and lets those leave that will get no more requests.
+    fn freeze_or_release_idle(&mut self, now: Instant) {
+        for serving in &mut self.serving {
+            if !serving.is_draining && serving.runs_until().is_some_and(|until| until <= now) {
+                if serving.work == Work::Working {
+                    self.actions.push(Action::Report(serving.sandbox.clone(), Cut::Background));
+                }
                 serving.is_frozen = true;
                 self.actions.push(Action::Freeze(serving.sandbox.clone()));
             }
+        }
+        let is_done = |serving: &mut Used<S>| {
+            let is_long_idle = serving.is_frozen && now >= serving.active_at + RETIRE_AFTER;
+            serving.is_idle() && (serving.is_draining || is_long_idle)
+        };
+        self.leaving.extend(self.serving.extract_if(.., is_done));
+    }
+
+    /// Destroys the leaving sandboxes that may not linger, and terminates those that have lingered long enough.
+    fn end_leaving(&mut self, now: Instant) {
+        let may_linger = self.leaving.iter().filter(|leaving| leaving.destroy_at_once.is_none()).count();
+        if may_linger > self.config.max {
+            let mut candidates: Vec<_> =
+                self.leaving.iter_mut().filter(|used| used.destroy_at_once.is_none()).collect();
+            candidates.sort_by_key(|leaving| leaving.work == Work::Working);
+            for leaving in candidates.into_iter().take(may_linger - self.config.max) {
+                leaving.destroy_at_once = Some(Cut::TooManyLingering);
+            }
+        }
+
+        self.leaving.retain_mut(|leaving| {
+            if let Some(cut) = leaving.destroy_at_once {
+                if leaving.may_be_working(now) && !leaving.is_terminating {
+                    self.actions.push(Action::Report(leaving.sandbox.clone(), cut));
+                }
+                self.actions.push(Action::Retire(leaving.sandbox.clone()));
+                return false;
+            }
+            let has_run_long_enough = leaving.runs_until().is_some_and(|until| until <= now);
+            if has_run_long_enough && leaving.work == Work::Working {
+                let cut = if self.is_closed { Cut::Closed } else { Cut::Background };
+                self.actions.push(Action::Report(leaving.sandbox.clone(), cut));
+            }
+            if has_run_long_enough || (leaving.is_frozen && !leaving.is_terminating) {
+                leaving.is_terminating = true;
+                self.actions.push(Action::Terminate(leaving.sandbox.clone()));
+            }
             true
         });
+    }
+
+    fn probe_idle(&mut self, now: Instant) {
+        for used in self.serving.iter_mut().chain(&mut self.leaving) {
+            if used.probe_at().is_some_and(|at| at <= now) {
+                used.begin_probe(now);
+                self.actions.push(Action::Probe(used.slot, used.sandbox.clone(), used.work));
+            }
+        }
     }
 
     /// Retires the warm sandboxes beyond the target: at once if the forecast has fallen, and otherwise when they have
@@ -121,7 +170,7 @@ impl<S: Clone> PoolState<S> {
         clear_if_due(&mut self.refills_paused_until, now);
 
         let wanted_starts = self.wanted_starts();
-        while self.starting.len() < wanted_starts && self.live.len() < self.config.max {
+        while self.starting.len() < wanted_starts && self.live.len() - self.leaving.len() < self.config.max {
             self.last_slot += 1;
             self.starting.push(self.last_slot);
             self.live.push(self.last_slot);

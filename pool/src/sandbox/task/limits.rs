@@ -19,7 +19,8 @@ impl SandboxTask {
     /// limits that no cgroup does.
     pub(super) fn check_limits(&mut self, instance: &dyn Instance) -> Result<(), EndReason> {
         let memory_bytes = instance.memory_bytes();
-        self.publish_memory(memory_bytes);
+        // An overrun is over in a moment, and must not make the budget take memory from other sandboxes.
+        self.publish_memory(memory_bytes.min(self.runtime_spec.limits.memory_bytes + super::memory::KERNEL_BYTES));
 
         let mut breach = instance.breach();
         if self.is_kept && breach == Some(Breach::Memory) {
@@ -29,7 +30,7 @@ impl SandboxTask {
         }
         let memory_limit = self.runtime_spec.limits.memory_bytes;
         let has_memory_cgroup = self.host.runtime.enforcement().memory;
-        if breach.is_none() && !has_memory_cgroup && memory_bytes > memory_limit {
+        if breach.is_none() && !has_memory_cgroup && !self.kills_greedy_processes && memory_bytes > memory_limit {
             breach = Some(Breach::Memory);
         }
 

@@ -17,6 +17,7 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::SandboxTask;
+use super::memory::IMAGE_HEADROOM_TIME;
 use crate::sandbox::egress;
 use crate::sandbox::guest::GUEST_TIMEOUT;
 use crate::sandbox::output::Recording;
@@ -71,12 +72,13 @@ impl SandboxTask {
     /// Disconnects from the guest, writes the sandbox's image, and connects again. An error means that the sandbox is
     /// lost. A failure that only spoils the image is returned in [`Captured::outcome`].
     pub(super) async fn capture(
-        &self,
+        &mut self,
         instance: &dyn Instance,
         pump: Pump,
         recording: Recording,
         image: &Path,
     ) -> Result<Captured, String> {
+        self.raise_headroom(instance, IMAGE_HEADROOM_TIME).await;
         let disconnected = within_guest_timeout(async {
             // Output that stayed in a pipe would be logged again by every copy.
             recording.finish().await;
@@ -85,6 +87,7 @@ impl SandboxTask {
         disconnected.await.map_err(|error| format!("the guest did not stop for a snapshot: {error}"))?;
 
         let outcome = instance.capture(image).await.map_err(|error| error.to_string());
+        instance.limit_cpu(self.runtime_spec.limits.cpus).map_err(|error| error.to_string())?;
 
         let (socket, hello) = self.handshake(instance).await?;
         let pump = self.spawn_pump(socket, hello.received)?;

@@ -12,6 +12,7 @@ use hearth_runtime::{Instance, Limits};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
 
 use super::link::Pump;
+use super::memory::IMAGE_HEADROOM_TIME;
 use super::{SandboxTask, TaskMessage};
 use crate::sandbox::egress;
 use crate::sandbox::end_reason::{EXIT_NOTICE_DELAY, EndReason};
@@ -77,8 +78,14 @@ impl SandboxTask {
                     let link = self.channels.link.clone();
                     state.program_exit = await_program_exit(link, self.runtime_spec.limits).boxed();
                 }
-                TaskMessage::MarkKept => {
+                TaskMessage::OutliveProgram => state.program_exit = pending().boxed(),
+                TaskMessage::MarkKept { has_old_guest } => {
                     self.is_kept = true;
+                    self.kills_greedy_processes = !has_old_guest && !self.host.runtime.has_own_kernel();
+                    if self.runtime_spec.headroom_bytes > 0 {
+                        self.raise_headroom(instance, IMAGE_HEADROOM_TIME).await;
+                    }
+                    outcome = self.kill_greedy_processes(instance).await;
                     state.program_exit = pending().boxed();
                 }
                 TaskMessage::Freeze => outcome = self.freeze(instance, &mut state).await,
@@ -126,7 +133,12 @@ impl SandboxTask {
     fn go_live(&mut self, instance: &dyn Instance) {
         if let Some(egress) = self.egress.clone() {
             let id = self.runtime_spec.identity.id.clone();
-            self.host.spawn(egress::serve_connections(egress, id, self.channels.link.clone()));
+            self.host.spawn(egress::serve_connections(
+                egress,
+                id,
+                self.channels.link.clone(),
+                self.channels.connections.clone(),
+            ));
         }
         // This publishes the sandbox's memory before anyone sees it live. A later check acts on an exceeded limit.
         let _ = self.check_limits(instance);
@@ -163,6 +175,7 @@ impl SandboxTask {
                 _ = state.limit_timer.tick(), if !state.is_frozen => {}
             }
 
+            self.kill_greedy_processes(instance).await?;
             self.check_limits(instance)?;
             if has_own_kernel && state.clock_set_at.elapsed() > SET_CLOCK_INTERVAL {
                 state.clock_set_at = Instant::now();

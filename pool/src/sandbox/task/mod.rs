@@ -1,12 +1,13 @@
 //! This module is the task that owns a sandbox, from its start to the removal of its last trace.
 //!
 //! The runtime's operations are not cancel safe, so they all run here, where no caller can interrupt them. This file
-//! starts and cleans up the sandbox. `live` is the loop in between, `link` connects to the guest, and `limits` measures
-//! the sandbox and enforces its limits.
+//! starts and cleans up the sandbox. `live` is the loop in between, `link` connects to the guest, `limits` measures the
+//! sandbox and enforces its limits, and `memory` spares a kept sandbox from the host's out-of-memory killer.
 
 mod limits;
 mod link;
 mod live;
+mod memory;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -18,6 +19,9 @@ use hearth_runtime::{Breach, Identity, Instance, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
+pub(crate) use self::memory::MAX_OVERRUNS;
+use super::FIRST_GUEST_WITH_DELTAS;
+use super::egress::SharedConnections;
 use super::end_reason::EndReason;
 use super::hint::FailureHint;
 use super::output::Recorder;
@@ -30,8 +34,10 @@ use crate::spec::{LaunchSpec, Pinned, SandboxName, path_of};
 /// How the task gets its sandbox.
 pub(crate) enum StartMode {
     Boot,
-    /// The task restores an image, which holds a guest of this version.
-    Restore {
+    /// The task restores a base snapshot.
+    Restore(Pinned),
+    /// The task restores a kept sandbox's image, which holds a guest of this version.
+    Wake {
         image: Pinned,
         guest_version: u16,
     },
@@ -43,8 +49,12 @@ pub(crate) enum StartMode {
 pub(super) enum TaskMessage {
     /// End the sandbox when its program exits.
     EndWithProgram,
+    /// Undo `EndWithProgram`.
+    OutliveProgram,
     /// Treat the sandbox as a kept sandbox from now on.
-    MarkKept,
+    MarkKept {
+        has_old_guest: bool,
+    },
     Freeze,
     Thaw,
     /// Write the sandbox's memory and disk into the folder `image`.
@@ -73,6 +83,7 @@ pub(super) struct ProcessReport {
 /// The task's ends of everything that it shares with the sandbox's handle.
 pub(super) struct TaskChannels {
     pub link: Link,
+    pub connections: SharedConnections,
     pub recorder: Arc<Recorder>,
     pub guest_version: Arc<AtomicU16>,
     /// The handle's messages. The channel closes when the handle is dropped, and that ends the sandbox.
@@ -97,6 +108,10 @@ pub(super) struct SandboxTask {
     oom_kills: u64,
     /// When the latest of those kills was noticed.
     last_oom_kill_at: Option<Instant>,
+    /// Whether the guest kills a process for taking too much memory, instead of the host's kernel.
+    kills_greedy_processes: bool,
+    /// When the sandbox should get its usual headroom above `memory`. This is `None` while it has that.
+    usual_headroom_at: Option<Instant>,
 }
 
 impl SandboxTask {
@@ -107,15 +122,16 @@ impl SandboxTask {
         mode: &StartMode,
         channels: TaskChannels,
     ) -> Self {
+        let guest_version =
+            if let StartMode::Wake { guest_version, .. } = mode { *guest_version } else { GUEST_VERSION };
+        let wakes_with_headroom = matches!(mode, StartMode::Wake { .. }) && guest_version >= FIRST_GUEST_WITH_DELTAS;
         let runtime_spec = Spec {
             identity: Identity { id: name.id, org: spec.org.clone(), owner: host.node.clone(), epoch: name.epoch },
             layers: spec.layers.iter().map(|layer| path_of(layer).to_owned()).collect(),
             limits: spec.limits,
             toolkit: spec.toolkit.as_ref().map(|toolkit| path_of(toolkit).to_owned()),
-            guest_version: match mode {
-                StartMode::Restore { guest_version, .. } => *guest_version,
-                StartMode::Boot | StartMode::Adopt(_) => GUEST_VERSION,
-            },
+            guest_version,
+            headroom_bytes: if wakes_with_headroom { memory::OVERRUN_BYTES } else { 0 },
         };
         Self {
             host: host.clone(),
@@ -128,6 +144,8 @@ impl SandboxTask {
             peak_processes: 0,
             oom_kills: 0,
             last_oom_kill_at: None,
+            kills_greedy_processes: false,
+            usual_headroom_at: Some(Instant::now()),
         }
     }
 
@@ -153,10 +171,12 @@ impl SandboxTask {
     async fn start(&self, mode: StartMode) -> Result<Box<dyn Instance>, EndReason> {
         let image = match mode {
             StartMode::Boot => None,
-            StartMode::Restore { image, .. } => Some(image),
+            StartMode::Restore(image) | StartMode::Wake { image, .. } => Some(image),
             StartMode::Adopt(instance) => {
                 // If the thaw fails, the handshake will fail too, and the sandbox is then cleaned up.
                 let _ = instance.thaw().await;
+                // The earlier server may have died during a capture, which lifts this limit.
+                let _ = instance.limit_cpu(self.runtime_spec.limits.cpus);
                 return Ok(instance);
             }
         };

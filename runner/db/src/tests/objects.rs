@@ -36,7 +36,7 @@ async fn a_published_object_cannot_be_abandoned() {
 async fn another_orgs_object_cannot_be_a_parent() {
     with_function(async |db| {
         db.add_key(&KeyRecord::new("other", ""), "digest", true).await.unwrap();
-        assert_eq!(db.reserve_object("other", "theirs", Some("base1")).await.unwrap(), None);
+        assert_eq!(db.reserve_object("other", "theirs", &["base1"]).await.unwrap(), [None]);
     })
     .await;
 }
@@ -45,7 +45,7 @@ async fn another_orgs_object_cannot_be_a_parent() {
 async fn a_dead_object_cannot_be_a_parent() {
     with_function(async |db| {
         db.remove_function(&function(), false).await.unwrap();
-        assert_eq!(db.reserve_object(DEFAULT_ORG, "late", Some("base1")).await.unwrap(), None);
+        assert_eq!(db.reserve_object(DEFAULT_ORG, "late", &["base1"]).await.unwrap(), [None]);
     })
     .await;
 }
@@ -53,7 +53,7 @@ async fn a_dead_object_cannot_be_a_parent() {
 #[tokio::test]
 async fn a_pending_object_keeps_its_parents_packs_after_the_parent_is_removed() {
     with_function(async |db| {
-        assert_eq!(db.reserve_object(DEFAULT_ORG, "child", Some("base1")).await.unwrap(), Some(vec![]));
+        assert_eq!(db.reserve_object(DEFAULT_ORG, "child", &["base1"]).await.unwrap(), [Some(vec![])]);
         db.remove_function(&function(), false).await.unwrap();
         for id in dead_objects(db).await {
             db.remove_object(&id).await.unwrap();

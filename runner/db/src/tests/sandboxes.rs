@@ -9,6 +9,9 @@ use crate::*;
 /// Records a running session of version 1 of the example function.
 async fn add_session(db: &Db) -> SandboxRecord {
     let settings = SandboxSettings {
+        durable: Default::default(),
+        background_millis: 0,
+        declined_version: None,
         term: None,
         has_public_ports: false,
         own_secrets: Default::default(),
@@ -23,6 +26,8 @@ async fn add_session(db: &Db) -> SandboxRecord {
         labels: [].into(),
     };
     let session = SandboxRecord {
+        saved_delta: 0,
+        before_upgrade: None,
         id: "sb-1".into(),
         org: DEFAULT_ORG.into(),
         owner: "node-a".into(),
@@ -143,6 +148,65 @@ async fn a_running_session_uses_its_code_and_its_toolkit() {
         let mut layers = db.layers_in_use().await.unwrap();
         layers.sort();
         assert_eq!(layers, ["code1", "toolkit-kit1"]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_delta_of_an_old_epoch_is_refused() {
+    with_function(async |db| {
+        let session = add_session(db).await;
+        assert!(db.add_delta(&session.id, session.epoch - 1, 1, b"late").await.is_err());
+        assert_eq!(db.last_delta(&session.id).await.unwrap(), 0);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_delta_can_be_committed_again() {
+    with_function(async |db| {
+        let session = add_session(db).await;
+        for content in [b"first", b"again"] {
+            db.add_delta(&session.id, session.epoch, 1, content).await.unwrap();
+        }
+        assert_eq!(db.deltas(&session.id, 1..=9).await.unwrap(), [b"again"]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_snapshot_removes_only_the_deltas_that_it_holds() {
+    with_function(async |db| {
+        let session = add_session(db).await;
+        for number in 1..=3 {
+            db.add_delta(&session.id, session.epoch, number, &[number as u8]).await.unwrap();
+        }
+        add_snapshot(db, "first", &SandboxRecord { saved_delta: 2, ..session.clone() }).await.unwrap();
+        assert_eq!(db.deltas(&session.id, 1..=9).await.unwrap(), [[3]]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_stale_record_does_not_undo_a_snapshot_that_has_replaced_deltas() {
+    with_function(async |db| {
+        let stale = add_session(db).await;
+        let saved = add_snapshot(db, "first", &SandboxRecord { saved_delta: 2, ..stale.clone() }).await.unwrap();
+        db.update_sandbox(&stale).await.unwrap();
+        assert_eq!(db.own_sandboxes().await.unwrap(), [saved]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_snapshot_from_before_an_upgrade_is_kept_until_it_is_deleted() {
+    with_function(async |db| {
+        let session = add_session(db).await;
+        add_snapshot(db, "first", &session).await.unwrap();
+        add_snapshot(db, "second", &SandboxRecord { before_upgrade: Some("first".into()), ..session }).await.unwrap();
+        assert_eq!(db.collect_unused_snapshots().await.unwrap(), [""; 0]);
+        db.delete_snapshot("first").await.unwrap();
+        assert_eq!(db.collect_unused_snapshots().await.unwrap(), ["first"]);
     })
     .await;
 }

@@ -38,10 +38,10 @@ pub async fn runtime(
     let programs = match find_programs(ProgramSearch::default()).await {
         Ok(programs) if programs.warning().is_none() => programs,
         _ => {
-            if let Some(object) = db.toolkit(None).await? {
-                last_toolkit = storage.fetch(&object).await.ok();
+            if let Some(id) = db.last_toolkit().await? {
+                last_toolkit = storage.toolkit(&id).await.ok();
             }
-            let folder = last_toolkit.as_ref().map(|(folder, _about)| folder.to_path_buf());
+            let folder = last_toolkit.as_ref().map(|folder| (**folder).as_ref().to_owned());
             find_programs(ProgramSearch { last_toolkit: folder, may_fetch: true, wants_latest: false }).await?
         }
     };
@@ -49,11 +49,14 @@ pub async fn runtime(
         tracing::warn!("{warning}");
     }
 
+    let files = blocking(move || programs.toolkit()).await?;
+    let (id, files) = blocking(move || files.id().map(|id| (id, files))).await?;
+    // Nothing is written if the last server ran the same toolkit, so that a server can start on a full disk.
     let staged = storage.layers.stage();
-    let (id, staged) = blocking(move || programs.assemble(&staged).map(|id| (id, staged))).await?;
+    let write = async || Ok(blocking(move || files.write_to(&staged).map(|()| staged)).await?);
+    let pinned = storage.layers.get_toolkit(&id, write).await.context("cannot copy the runtime's programs")?;
     // The programs may have been copied out of this folder, so it had to last until now.
     drop(last_toolkit);
-    let pinned = storage.layers.get_toolkit(&id, async || Ok(staged)).await?;
     let toolkit = (*pinned).as_ref().to_owned();
     store_toolkit(db, storage, &id, &toolkit).await?;
     Ok((open_runtime(kind, Options { toolkit, build: id, sandboxes }).await?, pinned))

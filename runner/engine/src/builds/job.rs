@@ -20,6 +20,8 @@ pub struct BuildOptions {
     /// The id of the release that the client has uploaded as the image to begin from.
     pub source: Option<String>,
     pub no_cache: bool,
+    /// Whether a deploy also moves the function's sessions to the new version.
+    pub upgrade_sessions: bool,
     pub build_log: BuildLog,
 }
 

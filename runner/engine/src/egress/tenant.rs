@@ -5,10 +5,11 @@ use std::sync::atomic::Ordering;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use hearth_gateway::{Decision, Destination, EndSpan, Outcome, Policy, Rules, Secret, Tenant};
+use futures_util::future::BoxFuture;
+use hearth_gateway::{Decision, Destination, EndSpan, Outcome, Policy, Rules, SandboxGateway, Secret, Tenant};
 use hearth_link::message::Outbound;
 use hearth_model::DEFAULT_ORG;
-use hearth_pool::{ConnectionHandler, Roots};
+use hearth_pool::{Connections, OutboundActivity, Roots};
 use hyper::Request;
 use hyper::body::Incoming;
 
@@ -25,17 +26,31 @@ impl hearth_pool::Egress for EgressContext {
         &self.egress.roots
     }
 
-    fn connection_handler(self: Arc<Self>, sandbox: &str) -> ConnectionHandler {
+    fn connections_of(self: Arc<Self>, sandbox: &str) -> Box<dyn Connections> {
         let tenant = SandboxTenant {
             context: self.clone(),
             sandbox: sandbox.into(),
             initial_settings: self.egress.kept_sandbox(sandbox),
         };
-        let gateway = self.egress.gateway.for_sandbox(tenant);
-        Box::new(move |outbound, stream| match outbound {
-            Outbound::Proxy => gateway.clone().serve_proxy(stream).boxed(),
-            Outbound::Direct { host, port } => gateway.clone().serve_direct(host, port, stream).boxed(),
-        })
+        Box::new(GatewayConnections(self.egress.gateway.for_sandbox(tenant)))
+    }
+}
+
+/// Hands one sandbox's connections to the gateway.
+struct GatewayConnections(Arc<SandboxGateway>);
+
+impl Connections for GatewayConnections {
+    fn serve(&self, outbound: Outbound, stream: hearth_link::Stream) -> BoxFuture<'static, ()> {
+        let gateway = self.0.clone();
+        match outbound {
+            Outbound::Proxy => gateway.serve_proxy(stream).boxed(),
+            Outbound::Direct { host, port } => gateway.serve_direct(host, port, stream).boxed(),
+        }
+    }
+
+    fn activity(&self) -> OutboundActivity {
+        let activity = &self.0.activity;
+        OutboundActivity { has_request_in_flight: activity.has_request_in_flight(), progress: activity.progress() }
     }
 }
 

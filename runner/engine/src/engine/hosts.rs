@@ -33,11 +33,17 @@ impl Engine {
 
     /// Fails if a load balancer should send this host no requests.
     pub fn check_ready(&self) -> Result<()> {
+        self.services.storage.check_room()?;
         match self.cluster() {
             Some(cluster) if cluster.is_draining() => Err(Code::Unavailable.because("this host is draining")),
             Some(cluster) => cluster.check_grace(),
             None => Ok(()),
         }
+    }
+
+    /// Makes sure that even a full disk has room for the database to record a deletion.
+    pub fn make_room_for_deletion(&self) {
+        self.services.storage.reserve.draw_if_needed();
     }
 
     /// Returns whether the server has begun to destroy its sandboxes.

@@ -10,7 +10,7 @@ use tokio::task::JoinHandle;
 use super::{Engine, unenforced_limits};
 use crate::builds::{BuildLog, BuildOptions};
 use crate::error::Result;
-use crate::functions::Deployed;
+use crate::functions::{Deployed, Function};
 use crate::invoke::{Call, Exchange, Invoked};
 use crate::storage::Scratch;
 use crate::telemetry::logs::Log;
@@ -68,6 +68,11 @@ impl Engine {
         let function = self.functions.rollback(function, to).await?;
         let warnings = self.triggers.webhook_warnings(&function.current_version()).await;
         Ok(Deployed { function, warnings })
+    }
+
+    /// Counts the function's sessions, on all hosts, that do not run its current version.
+    pub async fn count_outdated_sessions(&self, function: &Function) -> Result<i64> {
+        Ok(self.services.db.count_sessions_not_on(&function.key, function.current_version().record.number).await?)
     }
 
     /// Removes a function. With `force`, also removes its sessions, and its unfinished and failed invocations.

@@ -44,7 +44,8 @@ impl Functions {
         let storage = &self.services.storage;
         let plan = &project.plan;
         let template = self.builds.source(org, &project.source, options).await?;
-        let settings = project.settings(&template.defaults).map_err(|error| Code::Invalid.because(error))?;
+        let mut settings = project.settings(&template.defaults).map_err(|error| Code::Invalid.because(error))?;
+        settings.session.upgrades_all = options.upgrade_sessions;
         self.services.check_fits_quota(org, settings.limits.memory_bytes)?;
         let mut layers = storage.release_layers(&template.id).await?;
 

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use hearth_db::VersionRecord;
 use hearth_model::FunctionKey;
-use hearth_pool::Pool;
+use hearth_pool::{Pool, RunOn};
 use parking_lot::{ReentrantMutex, RwLock};
 use prometheus::Registry;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::turns::Turns;
 use super::version::Version;
@@ -41,8 +41,8 @@ pub struct Functions {
     /// it around a check and a call of `serve` or `stop_serving`.
     pub(super) switching: ReentrantMutex<()>,
     pub(super) turns: Turns,
-    /// Notified when a function has got a new current version, whose schedules may differ.
-    pub(crate) has_changed: Notify,
+    /// Notified when a function has got a new current version.
+    has_changed: watch::Sender<()>,
     /// Notified when any change to a function has ended on this host.
     pub(super) change_ended: Notify,
     logs_folder: PathBuf,
@@ -64,7 +64,7 @@ impl Functions {
             table: RwLock::default(),
             switching: ReentrantMutex::default(),
             turns: Turns::default(),
-            has_changed: Notify::new(),
+            has_changed: watch::Sender::new(()),
             change_ended: Notify::new(),
             logs_folder,
             metrics_registry,
@@ -121,6 +121,11 @@ impl Functions {
         self.change_ended.notified().await;
     }
 
+    /// Returns a channel that changes whenever a function has got a new current version.
+    pub(crate) fn follow_versions(&self) -> watch::Receiver<()> {
+        self.has_changed.subscribe()
+    }
+
     /// Returns the function's logs and metrics. If the function is not served yet, they are opened for it.
     pub(super) fn telemetry(&self, key: &FunctionKey) -> Result<Arc<FunctionTelemetry>> {
         if let Ok(function) = self.get(key) {
@@ -146,7 +151,7 @@ impl Functions {
             }
             Err(_) => self.add(key, version),
         };
-        self.has_changed.notify_one();
+        self.has_changed.send_replace(());
         function
     }
 
@@ -166,7 +171,7 @@ impl Functions {
         let _switching = self.switching.lock();
         let Some(function) = self.table.write().remove(key) else { return };
         self.services.secrets.set_webhook_secrets(key, Vec::new());
-        function.pool.close();
+        function.pool.close(RunOn::NoLonger);
         self.services.egress.forget_function(key);
         let _ = function.telemetry.metrics.unregister(&self.metrics_registry);
         function.telemetry.remove_logs();

@@ -9,7 +9,7 @@ use hearth_db::VersionRecord;
 use hearth_model::config::{Protocol, Settings};
 use hearth_model::{CODE_BOUNDS, FunctionKey};
 use hearth_pool::{
-    EndReason, LaunchSpec, LogSink, Origin, Pinned, PoolConfig, QuotaCharge, Sandbox, SandboxFactory, SandboxName,
+    Cut, EndReason, LaunchSpec, LogSink, Origin, Pinned, PoolConfig, QuotaCharge, Sandbox, SandboxFactory, SandboxName,
     SnapshotImage, SnapshotPoint, StartError,
 };
 use hearth_store::ObjectRef;
@@ -221,6 +221,10 @@ impl SandboxFactory for Version {
         };
         self.telemetry.metrics.sandbox_failures.with_label_values(&[label]).inc();
         self.log_warning(sandbox, &reason.to_string());
+    }
+
+    fn on_cut(&self, sandbox: &str, cut: Cut) {
+        self.log_for_owner(sandbox, &format!("any work that this sandbox had left was cut short: {cut}"));
     }
 }
 

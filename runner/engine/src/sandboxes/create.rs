@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
 use hearth_db::{SandboxRecord, SandboxSpec, SnapshotKind};
-use hearth_model::config::{DEFAULT_LIMITS, SandboxSettings, TemplateRef, Timers};
+use hearth_model::config::{DEFAULT_LIMITS, Durable, SandboxSettings, TemplateRef, Timers, default_background_millis};
 use hearth_model::{FunctionKey, clock};
 use hearth_pool::{MemoryLease, Origin, QuotaCharge, Sandbox, SandboxFactory, SandboxName, StartError, StartKind};
 use hearth_templates::image::Defaults;
@@ -22,7 +22,8 @@ use crate::error::{Code, Error, ForwardTarget, Result};
 
 /// A sandbox that runs, and has no record yet.
 struct Started {
-    live: Live,
+    sandbox: Arc<Sandbox>,
+    memory: Arc<MemoryLease>,
     start: StartKind,
 }
 
@@ -206,7 +207,7 @@ impl Sandboxes {
 
     /// Counts a sandbox from a warm pool as a kept one. It has its memory already, so it does not wait for the budget.
     fn keep_warm_sandbox(&self, sandbox: Arc<Sandbox>, start: StartKind, charge: QuotaCharge) -> Started {
-        Started { live: Live { sandbox, memory: MemoryLease::admitted(&self.services.host, charge) }, start }
+        Started { sandbox, memory: MemoryLease::admitted(&self.services.host, charge), start }
     }
 
     /// Waits for memory, and only then polls `starting`, which begins the start.
@@ -217,7 +218,7 @@ impl Sandboxes {
     ) -> Result<Started> {
         let memory = self.services.reserve_memory(charge, None).await?;
         let (sandbox, origin) = starting.await?;
-        Ok(Started { live: Live { sandbox: Arc::new(sandbox), memory }, start: start_kind(origin) })
+        Ok(Started { sandbox: Arc::new(sandbox), memory, start: start_kind(origin) })
     }
 
     /// Gives a running sandbox a record and an actor.
@@ -229,14 +230,16 @@ impl Sandboxes {
         spec: SandboxSpec,
     ) -> Result<Arc<SandboxHandle>> {
         let db = &self.services.db;
-        let mut record = new_record(&db.node, started.live.sandbox.id().into(), org, spec, started.start);
+        let mut record = new_record(&db.node, started.sandbox.id().into(), org, spec, started.start);
         record.session = session.map(Into::into);
 
         let _registering = self.registering.read().await;
         db.add_sandboxes(std::slice::from_ref(&record)).await?;
         let actor = SandboxActor::new(self, record.clone());
         actor.handle.shared.lock().first_start = Some(started.start);
-        actor.go_live(started.live, record);
+        let is_restored = false;
+        let live = Live::new(&self.services, started.sandbox, started.memory, &record, record.saved_delta, is_restored);
+        actor.go_live(live, record);
         Ok(actor.spawn())
     }
 
@@ -260,6 +263,9 @@ fn template_settings(template: String, defaults: Defaults, default_user: Option<
         dir: defaults.workdir.unwrap_or_default(),
         limits: DEFAULT_LIMITS,
         timers: Timers::SANDBOX,
+        durable: Durable::default(),
+        background_millis: default_background_millis(),
+        declined_version: None,
         labels: BTreeMap::new(),
         rules: Default::default(),
         first_session: None,

@@ -9,14 +9,14 @@ use std::time::Duration;
 use hearth_db::{PendingNotices, RecordedState, SandboxRecord, SnapshotKind, SnapshotRecord};
 use hearth_model::clock;
 use hearth_model::config::{Settings, Term};
-use hearth_pool::{FailureHint, Sandbox, StartKind};
+use hearth_pool::{Sandbox, StartKind};
 use parking_lot::Mutex;
 use tokio::sync::mpsc::error::TrySendError;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::requests::{Change, Fork};
-use super::state::SandboxState;
+use super::state::{Live, SandboxState};
 use super::timers::{Activity, Event};
 use crate::cluster::HostLease;
 use crate::error::{Code, ForwardTarget, Result};
@@ -37,8 +37,28 @@ pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 pub(super) enum Command {
     Enter(Reply<UseGuard>),
     Fork(Fork, Reply<Vec<Arc<SandboxHandle>>>),
-    Snapshot { kind: SnapshotKind, name: Option<String>, reply: Reply<SnapshotRecord> },
+    Snapshot {
+        kind: SnapshotKind,
+        name: Option<String>,
+        reply: Reply<SnapshotRecord>,
+    },
     Change(Change, Reply<()>),
+    /// The gate needs something saved of the processes of `epoch`.
+    Save {
+        save: Save,
+        epoch: i64,
+        reply: Reply<()>,
+    },
+}
+
+/// What the gate cannot save by itself.
+#[derive(Clone, Copy)]
+pub(super) enum Save {
+    /// The deltas up to this number must be in a snapshot.
+    Files {
+        through: i64,
+    },
+    Memory,
 }
 
 /// What everyone but the actor holds of a kept sandbox.
@@ -113,6 +133,18 @@ impl Shared {
     /// Returns since when the sandbox has been idle, if it could be suspended now to free its memory.
     pub fn idle_since(&self, now: i64) -> Option<i64> {
         self.activity.idle_since(self.state.recorded(), now)
+    }
+
+    /// Returns whether the session is to be moved to `version` without being asked.
+    pub fn needs_upgrade(&self, version: i64) -> bool {
+        let spec = &self.record.spec;
+        let runs_another = spec.function.as_ref().is_some_and(|(_name, number)| *number != version);
+        runs_another && spec.settings.declined_version != Some(version)
+    }
+
+    /// Returns whether the session needs that move, and is idle.
+    pub fn is_due_for_upgrade(&self, version: i64, now: i64) -> bool {
+        self.needs_upgrade(version) && !self.activity.is_busy(self.state.recorded()) && !self.activity.is_working(now)
     }
 }
 
@@ -190,13 +222,13 @@ impl SandboxHandle {
         if !live.sandbox.is_alive() || !self.host_lease.is_held() {
             return None;
         }
-        let sandbox = live.sandbox.clone();
+        let live = live.clone();
         shared.apply(Event::UseBegan);
         let start = shared.first_start.take().unwrap_or(start);
         drop(shared);
 
         self.announce_change();
-        Some(UseGuard { handle: self.clone(), sandbox, start })
+        Some(UseGuard { handle: self.clone(), sandbox: live.sandbox.clone(), live, start })
     }
 
     /// Waits until the session's program may be sent one more request. `session.concurrency` bounds the requests that
@@ -242,6 +274,8 @@ impl SandboxHandle {
         if let Err(TrySendError::Full(_)) = self.commands.try_send(command(reply)) {
             return Err(Code::Overloaded.because("too many calls are waiting for this sandbox"));
         }
+        // An actor that waits for requests to end looks at its inbox only when it is notified.
+        self.changed.notify_one();
         if let Ok(outcome) = answer.await {
             return outcome;
         }
@@ -253,58 +287,10 @@ impl SandboxHandle {
         })
     }
 
-    /// Returns the snapshot that the sandbox went back to after it died, unless an invocation has been told of that.
-    /// The loss then counts as reported.
-    pub(crate) fn take_recovery_for_invocation(&self) -> Option<String> {
+    /// Has the next server or host wake the sandbox at once, if the sandbox is working now.
+    pub(super) fn note_interrupted_work(&self) {
         let mut shared = self.shared.lock();
-        let snapshot = shared.notices.recovered.take()?;
-        self.mark_record_stale(&mut shared);
-        Some(snapshot)
-    }
-
-    /// Returns the snapshot that the sandbox went back to, for a call of the API, such as a command. Only the first
-    /// such call is told. The next invocation is still told as well, because it is the program's callers whose state
-    /// was lost.
-    pub fn take_recovery_for_api_call(&self) -> Option<String> {
-        let mut shared = self.shared.lock();
-        if shared.notices.is_told_elsewhere {
-            return None;
-        }
-        let snapshot = shared.notices.recovered.clone()?;
-        shared.notices.is_told_elsewhere = true;
-        self.mark_record_stale(&mut shared);
-        Some(snapshot)
-    }
-
-    /// Returns whether the session's program has been restarted since this was last asked.
-    pub(crate) fn take_restarted(&self) -> bool {
-        let mut shared = self.shared.lock();
-        let has_restarted = std::mem::take(&mut shared.notices.restarted);
-        if has_restarted {
-            self.mark_record_stale(&mut shared);
-        }
-        has_restarted
-    }
-
-    /// Records that the session's program has ended while its sandbox lives on.
-    pub(super) fn on_program_exit(&self, hint: FailureHint) {
-        let mut shared = self.shared.lock();
-        if !shared.notices.restarted {
-            shared.notices.restarted = true;
-            self.mark_record_stale(&mut shared);
-        }
-        let version = shared.version.clone();
-        drop(shared);
-
-        if let Some(version) = version {
-            version.log_warning(&self.id, &format!("the next request starts the program again{hint}"));
-        }
-    }
-
-    /// Has the actor write the record, so that each loss is reported exactly once even if the server restarts.
-    fn mark_record_stale(&self, shared: &mut Shared) {
-        shared.is_record_stale = true;
-        self.changed.notify_one();
+        shared.notices.was_working |= shared.activity.is_working(clock::now());
     }
 
     pub(super) fn recorded_state(&self) -> RecordedState {
@@ -350,7 +336,8 @@ impl SandboxHandle {
 
 /// Gives access to a running sandbox, which counts as busy for as long as a guard exists.
 pub struct UseGuard {
-    handle: Arc<SandboxHandle>,
+    pub(super) handle: Arc<SandboxHandle>,
+    pub(super) live: Live,
     pub sandbox: Arc<Sandbox>,
     /// What it took to get the sandbox running for this use.
     pub start: StartKind,
@@ -368,7 +355,7 @@ impl UseGuard {
 impl Clone for UseGuard {
     fn clone(&self) -> Self {
         self.handle.apply(Event::UseBegan);
-        Self { handle: self.handle.clone(), sandbox: self.sandbox.clone(), start: self.start }
+        Self { handle: self.handle.clone(), live: self.live.clone(), sandbox: self.sandbox.clone(), start: self.start }
     }
 }
 

@@ -52,6 +52,7 @@ impl Sandboxes {
         for outcome in join_all(starts).await {
             outcome?;
         }
+        sandboxes.services.tasks.spawn_until_closing(sandboxes.clone().upgrade_after_deploys());
         Ok(sandboxes)
     }
 
@@ -61,14 +62,25 @@ impl Sandboxes {
         if record.state.is_live() {
             actor.adopt(record, orphan).await?;
         }
-        actor.spawn();
+        self.continue_work(actor.spawn());
         Ok(())
+    }
+
+    /// Wakes a sandbox whose work a stop or a move has interrupted, so that the work goes on without a request.
+    pub(super) fn continue_work(&self, handle: Arc<SandboxHandle>) {
+        let mut shared = handle.shared.lock();
+        if std::mem::take(&mut shared.notices.was_working) {
+            shared.is_record_stale = true;
+            drop(shared);
+            self.services.tasks.spawn(async move { drop(handle.enter().await) });
+        }
     }
 
     /// Suspends every sandbox, as the server stops. One that cannot be saved is left paused, for the next server to
     /// adopt.
     pub(crate) async fn suspend_all(&self) {
         let suspend = async |handle: &Arc<SandboxHandle>| {
+            handle.note_interrupted_work();
             if let Err(error) = handle.change(Change::Suspend).await
                 && handle.change(Change::Pause).await.is_ok()
                 && handle.recorded_state() == RecordedState::Paused
@@ -139,7 +151,7 @@ impl Sandboxes {
         )))
     }
 
-    fn sessions_here(&self, function: &FunctionKey) -> Vec<Arc<SandboxHandle>> {
+    pub(super) fn sessions_here(&self, function: &FunctionKey) -> Vec<Arc<SandboxHandle>> {
         self.list_here(&function.org).into_iter().filter(|handle| runs(&handle.record(), function)).collect()
     }
 }

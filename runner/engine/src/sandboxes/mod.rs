@@ -8,13 +8,18 @@
 //! - Its `handle` is what everyone else holds. It sends commands to the actor, and lets a request use a running sandbox
 //!   without waiting for the actor.
 //!
+//! An answer reaches its caller only through the `gate`, which first has the `file_log` commit what the sandbox wrote.
+//!
 //! [`Sandboxes`] holds the handles of all the sandboxes that this host owns.
 
 mod actor;
 mod create;
+mod file_log;
+mod gate;
 mod handle;
 mod idempotency;
 mod lifecycle;
+mod losses;
 mod ownership;
 mod records;
 mod registry;
@@ -23,8 +28,11 @@ mod snapshots;
 mod state;
 mod template;
 mod timers;
+mod upgrades;
 
+pub use self::gate::OutputGate;
 pub use self::handle::{SandboxHandle, UseGuard};
+pub use self::losses::Audience;
 pub use self::ownership::Location;
 pub use self::registry::Sandboxes;
 pub use self::requests::{Change, Fork, NewSandbox};

@@ -99,7 +99,6 @@ impl Sandboxes {
         if record.state != RecordedState::Suspended {
             record.state = RecordedState::Failed;
         }
-        let was_working = std::mem::take(&mut record.notices.was_working);
         // Queued invocations may have been waiting for the session to have an owner.
         if let Some(cluster) = &self.services.cluster
             && let Some((function, _name)) = session_key(&record)
@@ -108,13 +107,9 @@ impl Sandboxes {
         }
 
         let actor = SandboxActor::new(self, record);
-        actor.handle.shared.lock().is_record_stale = was_lost || was_working;
+        actor.handle.shared.lock().is_record_stale = was_lost;
         let handle = actor.spawn();
-        if was_working {
-            // The move interrupted a background command, which should go on without waiting for a request.
-            let handle = handle.clone();
-            self.services.tasks.spawn(async move { drop(handle.enter().await) });
-        }
+        self.continue_work(handle.clone());
         Ok(Some(handle))
     }
 

@@ -7,7 +7,7 @@ use futures_util::future::{BoxFuture, Shared};
 use hearth_db::{RecordedState, SandboxRecord};
 use hearth_fair::{FairSemaphore, Share};
 use parking_lot::Mutex;
-use tokio::sync::RwLock;
+use tokio::sync::{RwLock, broadcast};
 
 use super::handle::SandboxHandle;
 use super::idempotency::IdempotencyKeys;
@@ -19,6 +19,7 @@ use crate::functions::{Functions, Version};
 use crate::services::Services;
 
 const MAX_IDEMPOTENCY_KEYS_PER_ORG: u64 = 100_000;
+const MAX_UNREAD_UPGRADES: usize = 1024;
 
 /// The kept sandboxes that this host owns, of all orgs.
 pub struct Sandboxes {
@@ -34,6 +35,8 @@ pub struct Sandboxes {
     /// meanwhile.
     pub(super) captures: FairSemaphore,
     pub(super) idempotency_keys: IdempotencyKeys,
+    /// Gets each session that has been upgraded.
+    pub(super) upgraded: broadcast::Sender<SessionKey>,
 }
 
 /// The same handles under each of the keys by which they are looked up.
@@ -79,6 +82,7 @@ impl Sandboxes {
             registering: RwLock::default(),
             captures: FairSemaphore::new(2 * (cores + 1), Share::Half),
             idempotency_keys: IdempotencyKeys::new(MAX_IDEMPOTENCY_KEYS_PER_ORG),
+            upgraded: broadcast::Sender::new(MAX_UNREAD_UPGRADES),
         }
     }
 

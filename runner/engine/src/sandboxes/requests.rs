@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use hearth_db::SnapshotKind;
+use hearth_db::{SnapshotKind, SnapshotRecord};
 use hearth_model::clock;
-use hearth_model::config::{RulesChange, SandboxSettings, TemplateRef, Term, Timer};
+use hearth_model::config::{Durable, RulesChange, SandboxSettings, TemplateRef, Term, Timer};
 
 use crate::error::{Code, Result};
 
@@ -20,6 +20,7 @@ pub struct NewSandbox {
     pub disk: Option<u64>,
     /// The timers to override, in the order of the fields of `Timers`: pause, suspend, delete and checkpoint.
     pub timers: [Option<Timer>; 4],
+    pub durable: Option<Durable>,
     /// Labels are never taken from the snapshot.
     pub labels: Option<BTreeMap<String, String>>,
     pub rules: RulesChange,
@@ -41,6 +42,7 @@ impl NewSandbox {
 
         settings.env.extend(self.env);
         settings.timers = settings.timers.with(self.timers);
+        settings.durable = self.durable.unwrap_or(settings.durable);
         settings.labels = self.labels.unwrap_or_default();
         settings.term = self.term.map(|term| term.begun(clock::now()));
         settings.has_public_ports = self.has_public_ports;
@@ -66,6 +68,13 @@ pub enum Change {
     Salvage,
     /// Moves a session to its function's current version.
     Upgrade,
+    /// Does the same, unless the session is in use or has declined that version. A session that is not live stays so,
+    /// unless it `is_wanted_now`.
+    UpgradeIfIdle {
+        is_wanted_now: bool,
+    },
+    /// Takes the sandbox back to one of its own snapshots.
+    Rollback(Box<SnapshotRecord>),
     /// Makes the term end `span` milliseconds from now. Without `may_shorten`, a later end stands, and a term that is
     /// over begins again. With it, a term that is over is an error.
     Renew {
@@ -79,6 +88,7 @@ pub enum Change {
     /// Changes the settings that are given. `timers` has the same order as [`NewSandbox::timers`].
     Settings {
         timers: [Option<Timer>; 4],
+        durable: Option<Durable>,
         labels: Option<BTreeMap<String, String>>,
         rules: Box<RulesChange>,
     },

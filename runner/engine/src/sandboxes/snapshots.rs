@@ -18,17 +18,21 @@ impl Sandboxes {
         Ok(self.services.db.snapshots(org, sandbox, after, limit).await?)
     }
 
-    /// Deletes a snapshot that a user took. Its data stays in the store for as long as a sandbox would wake from it.
+    /// Deletes a snapshot that a user took, or one from before an upgrade. Its data stays in the store for as long as
+    /// a sandbox would wake from it.
     pub async fn delete_snapshot(&self, org: &str, id_or_name: &str) -> Result<()> {
         let snapshot = self.snapshot(org, id_or_name).await?;
-        if snapshot.retention != Retention::Named {
+        let db = &self.services.db;
+        if snapshot.retention != Retention::Named && !db.is_from_before_upgrade(&snapshot.object.id).await? {
             return Err(Code::Conflict.because("Hearth took this snapshot, and deletes it once no sandbox needs it"));
         }
-        self.services.db.delete_snapshot(&snapshot.object.id).await?;
+        db.delete_snapshot(&snapshot.object.id).await?;
 
         // Each sandbox holds a copy of its last snapshot's record.
         for handle in self.list_here(org) {
-            if let Some(last) = &mut handle.shared.lock().record.snapshot
+            let record = &mut handle.shared.lock().record;
+            record.before_upgrade.take_if(|id| *id == snapshot.object.id);
+            if let Some(last) = &mut record.snapshot
                 && last.object == snapshot.object
             {
                 last.name = None;

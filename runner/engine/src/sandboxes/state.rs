@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use hearth_db::RecordedState;
+use hearth_db::{RecordedState, SandboxRecord};
 use hearth_pool::{MemoryLease, Sandbox};
+
+use super::file_log::FileLog;
+use crate::services::Services;
 
 /// What a sandbox holds on this host for as long as its processes exist.
 #[derive(Clone)]
@@ -11,6 +14,21 @@ pub(super) struct Live {
     pub sandbox: Arc<Sandbox>,
     /// The sandbox's part of the host's memory budget, which is given back when this is dropped.
     pub memory: Arc<MemoryLease>,
+    pub files: Arc<FileLog>,
+}
+
+impl Live {
+    /// Takes charge of processes that have just started under `record`. See [`FileLog::new`] for the last two arguments.
+    pub fn new(
+        services: &Arc<Services>,
+        sandbox: Arc<Sandbox>,
+        memory: Arc<MemoryLease>,
+        record: &SandboxRecord,
+        last_delta: i64,
+        continues_log: bool,
+    ) -> Self {
+        Self { files: FileLog::new(services, &sandbox, record, last_delta, continues_log), sandbox, memory }
+    }
 }
 
 /// The state of a kept sandbox on the host that owns it.
@@ -45,7 +63,7 @@ pub(super) enum SandboxState {
     Paused(Live),
     /// The sandbox exists only as its last snapshot.
     Suspended,
-    /// The sandbox died, for this reason. Its next use goes back to its last snapshot.
+    /// The sandbox died, for this reason. Its next use goes back to what was last saved.
     Failed(String),
     /// The sandbox is no longer this host's, and the actor has yet to clean up. `was` is its state apart from that.
     Leaving { live: Option<Live>, was: RecordedState },

@@ -7,8 +7,8 @@ use std::time::Duration;
 use async_trait::async_trait;
 use hearth_model::config::DEFAULT_LIMITS;
 use hearth_pool::{
-    EndReason, LaunchSpec, NullLogSink, Origin, Pinned, Pool, PoolConfig, Program, Protocol, QuotaCharge, Sandbox,
-    SandboxFactory, SandboxName, SnapshotImage, SnapshotSetting, StartError,
+    EndReason, LaunchSpec, NullLogSink, Origin, Pinned, Pool, PoolConfig, Program, Protocol, QuotaCharge, RunOn,
+    Sandbox, SandboxFactory, SandboxName, SnapshotImage, SnapshotSetting, StartError,
 };
 use hearth_runtime::Limits;
 use parking_lot::Mutex;
@@ -19,7 +19,15 @@ use crate::error;
 use crate::services::Services;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
-const POOL: PoolConfig = PoolConfig { warm: 2, max: 4, queue: 0, concurrency: 1, single_use: true };
+const POOL: PoolConfig = PoolConfig {
+    warm: 2,
+    max: 4,
+    queue: 0,
+    concurrency: 1,
+    single_use: true,
+    linger: Duration::ZERO,
+    background: Duration::ZERO,
+};
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct TemplateKey {
@@ -61,7 +69,7 @@ impl TemplateCache {
         let tagged = self.services.db.tagged_releases().await?;
         self.templates.lock().retain(|key, _| tagged.contains(&key.release));
         for (_, pool) in self.pools.lock().extract_if(|key, _| !tagged.contains(&key.release)) {
-            pool.close();
+            pool.close(RunOn::NoLonger);
         }
         Ok(())
     }

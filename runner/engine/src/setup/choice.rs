@@ -186,6 +186,7 @@ pub async fn try_boot(
     let root = scratch.path().join("root");
     let sandboxes = scratch.path().join("sandboxes");
     let spec = Spec {
+        headroom_bytes: 0,
         guest_version: hearth_link::handshake::GUEST_VERSION,
         identity: Identity { id: "trial".into(), org: String::new(), owner: String::new(), epoch: 1 },
         layers: vec![root.clone()],

@@ -1,5 +1,6 @@
 //! Finds or fetches Firecracker, its jailer and a guest kernel.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -15,6 +16,7 @@ use super::cache_dir::CacheDir;
 use super::download;
 use super::progress::progress;
 use super::search::{ProgramSearch, on_path};
+use super::toolkit::{Source, Toolkit};
 
 /// The release that Hearth is tested with, and that it fetches.
 const PINNED: &str = "v1.16.1";
@@ -48,23 +50,24 @@ impl FirecrackerPrograms {
         Ok(Self { firecracker, version, jailer, kernel, modules })
     }
 
-    /// Fills a toolkit's folder. The guest goes into the initramfs, together with the modules. This function blocks.
-    pub fn copy_to(&self, toolkit: &Path, guest: &[u8]) -> anyhow::Result<()> {
-        fs::copy(&self.firecracker, toolkit.join(FIRECRACKER))?;
+    /// Returns a toolkit. The guest goes into the initramfs, together with the modules. This function blocks.
+    pub fn toolkit(&self, guest: &[u8]) -> anyhow::Result<Toolkit> {
+        let mut files = BTreeMap::from([(FIRECRACKER.into(), Source::CopyOf(self.firecracker.clone()))]);
         if let Some(jailer) = &self.jailer {
-            fs::copy(jailer, toolkit.join(JAILER))?;
+            files.insert(JAILER.into(), Source::CopyOf(jailer.clone()));
         }
         let image = kernel::elf_image(&self.kernel)
             .with_context(|| format!("cannot use the kernel {}", self.kernel.display()))?;
-        fs::write(toolkit.join(KERNEL), image)?;
+        files.insert(KERNEL.into(), Source::Data(image));
 
         let modules = match self.modules.as_deref() {
             Some(archive) if archive.ends_with(MODULES_ARCHIVE) => fs::read(archive)?,
             folder => kernel::modules_archive(folder)
                 .context("cannot read the kernel's modules; see `firecracker.modules`")?,
         };
-        fs::write(toolkit.join(MODULES_ARCHIVE), &modules)?;
-        Ok(fs::write(toolkit.join(INITRAMFS), kernel::initramfs(modules, guest))?)
+        files.insert(MODULES_ARCHIVE.into(), Source::Data(modules.clone()));
+        files.insert(INITRAMFS.into(), Source::Data(kernel::initramfs(modules, guest)));
+        Ok(Toolkit(files))
     }
 }
 

@@ -11,6 +11,7 @@ mod programs;
 mod progress;
 mod runsc;
 mod search;
+mod toolkit;
 
 pub use self::cache_dir::CacheDir;
 pub use self::choice::Choice;

@@ -1,8 +1,8 @@
-//! Finds a runtime's programs, and copies them into a toolkit, which is the folder that sandboxes run from.
+//! Finds a runtime's programs, and makes a toolkit of them.
 
-use std::fs::{self, File, Permissions};
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use anyhow::Context;
@@ -16,7 +16,7 @@ use super::cache_dir::CacheDir;
 use super::firecracker::FirecrackerPrograms;
 use super::runsc::{HELPERS, Runsc, helpers_of};
 use super::search::ProgramSearch;
-use crate::storage::files_in;
+use super::toolkit::{Source, Toolkit};
 
 /// The guest, as `build.rs` has built it.
 pub const GUEST: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/guest"));
@@ -69,27 +69,31 @@ impl RuntimePrograms {
         }
     }
 
-    /// Copies the programs and the guest into the new folder `toolkit`, and returns its id, which is their
-    /// digest. Sandboxes run from such a copy, so upgrading the machine's programs does not affect them. This blocks.
-    pub fn assemble(&self, toolkit: &Path) -> anyhow::Result<String> {
-        fs::create_dir(toolkit)?;
+    /// Returns the toolkit with these programs and the guest. Sandboxes run from a copy, so upgrading the machine's
+    /// programs does not affect them. This function blocks.
+    pub fn toolkit(&self) -> anyhow::Result<Toolkit> {
         match self {
-            Self::Gvisor(runsc) => copy_runsc(&runsc.path, toolkit).context("cannot copy runsc")?,
-            Self::Firecracker(parts) => parts.copy_to(toolkit, GUEST)?,
+            Self::Gvisor(runsc) => runsc_toolkit(&runsc.path).context("cannot read runsc"),
+            Self::Firecracker(parts) => parts.toolkit(GUEST),
         }
-        Ok(digest(files_in(toolkit)?.iter().map(|(_, path)| path.as_path()))?)
+    }
+
+    /// Writes the toolkit into the new folder `folder`, and returns its id. This function blocks.
+    pub fn assemble(&self, folder: &Path) -> anyhow::Result<String> {
+        let toolkit = self.toolkit()?;
+        toolkit.write_to(folder).context("cannot copy the runtime's programs")?;
+        Ok(toolkit.id()?)
     }
 }
 
-fn copy_runsc(runsc: &Path, toolkit: &Path) -> io::Result<()> {
-    fs::copy(runsc, toolkit.join("runsc"))?;
+fn runsc_toolkit(runsc: &Path) -> io::Result<Toolkit> {
+    let guest = crate::failpoint::replacement("guest").unwrap_or_else(|| GUEST.into());
+    let mut files =
+        BTreeMap::from([("runsc".into(), Source::CopyOf(runsc.into())), ("guest".into(), Source::Executable(guest))]);
     for (name, path) in helpers_of(runsc)? {
-        let copy = toolkit.join(HELPERS).join(name);
-        fs::create_dir_all(copy.parent().unwrap_or(toolkit))?;
-        fs::copy(path, copy)?;
+        files.insert(format!("{HELPERS}/{name}"), Source::CopyOf(path));
     }
-    fs::write(toolkit.join("guest"), crate::failpoint::replacement("guest").as_deref().unwrap_or(GUEST))?;
-    fs::set_permissions(toolkit.join("guest"), Permissions::from_mode(0o755))
+    Ok(Toolkit(files))
 }
 
 /// Returns 32 hex digits of a digest of the files' contents. This function blocks.

@@ -31,11 +31,15 @@ impl Storage {
         self.has_garbage.notify_one();
     }
 
-    /// Runs the collector's background task, which also removes the unused layers. Never returns.
+    /// Runs the collector's background task, which also removes the unused layers and refills the disk's reserve.
+    /// Never returns.
     pub async fn run_collector(&self) {
         loop {
             self.collect().await;
             self.layers.prune();
+            let reserve = self.reserve.clone();
+            // A file system that cannot hold space back has no reserve, and is otherwise as good.
+            let _ = crate::blocking(move || reserve.refill()).await;
             let _ = tokio::time::timeout(COLLECT_EVERY, self.has_garbage.notified()).await;
         }
     }

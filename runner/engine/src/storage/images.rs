@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use hearth_pool::FILES;
+use hearth_pool::{CHANGES, FILES};
 use hearth_store::{Error, ObjectRef};
 use moka::future::Cache;
 use moka::policy::EvictionPolicy;
@@ -14,6 +14,8 @@ use super::Storage;
 use super::input_files::files_in;
 use super::scratch::Scratch;
 
+/// A snapshot has its sandbox's saved files under one of these names.
+pub const SAVED_FILES: [&str; 2] = [CHANGES, FILES];
 /// The unit of `st_blocks`.
 const BLOCK_BYTES: u64 = 512;
 
@@ -59,7 +61,7 @@ impl Storage {
     pub async fn image(&self, snapshot: &ObjectRef) -> Result<Arc<Image>, Error> {
         let fetch = async {
             // A restore does not need the portable copy of the sandbox's files.
-            let (folder, about) = self.fetch_some(snapshot, |file| file != FILES).await?;
+            let (folder, about) = self.fetch_some(snapshot, |file| !SAVED_FILES.contains(&file)).await?;
             Ok::<_, Error>(Image::new(folder, about))
         };
         let image = self.images.try_get_with_by_ref(&snapshot.id, fetch).await;
@@ -82,7 +84,9 @@ impl Storage {
     /// Caches a capture that has just been stored. If that fails, the next wake simply fetches it.
     pub async fn keep_image(&self, snapshot: &str, folder: Scratch, about: Value) {
         let make_restorable = move || {
-            std::fs::remove_file(folder.join(FILES))?;
+            for name in SAVED_FILES.iter().filter(|name| folder.join(name).exists()) {
+                std::fs::remove_file(folder.join(name))?;
+            }
             hearth_runtime::image::apply_diff(&folder)?;
             std::io::Result::Ok(Image::new(folder, about))
         };

@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use hearth_runtime::image::{DIFF, MEMORY, Pedigree};
-use hearth_store::{InputFile, SparseFile};
+use hearth_store::{InputFile, Relation, SparseFile};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -21,7 +21,7 @@ pub fn list(folder: &Path, about: &mut Value, about_parent: Option<&Value>) -> i
     let mut files = Vec::new();
     for (name, path) in files_in(folder)? {
         let extents = hearth_runtime::extents(&File::open(&path)?)?;
-        files.push(InputFile { name, content: SparseFile { extents, path }, diff: None, follows_parent: false });
+        files.push(InputFile { name, content: SparseFile { extents, path }, diff: None, relation: Relation::Unknown });
     }
     let Some(pedigree) = Pedigree::of(folder) else { return Ok(files) };
 
@@ -31,7 +31,9 @@ pub fn list(folder: &Path, about: &mut Value, about_parent: Option<&Value>) -> i
     {
         let parents_pedigree = about_parent.and_then(|about| Pedigree::deserialize(&about[PEDIGREE_KEY]).ok());
         memory.diff = Some(diff.content);
-        memory.follows_parent = parents_pedigree.is_some_and(|parent| pedigree.follows(&parent));
+        if parents_pedigree.is_some_and(|parent| pedigree.follows(&parent)) {
+            memory.relation = Relation::SameButForDiff;
+        }
     }
     about[PEDIGREE_KEY] = json!(pedigree);
     Ok(files)

@@ -25,6 +25,10 @@ pub fn release_layer_name(release: &str) -> String {
     format!("{RELEASE_PREFIX}{release}")
 }
 
+pub fn toolkit_layer_name(toolkit: &str) -> String {
+    format!("toolkit-{toolkit}")
+}
+
 struct Layer {
     path: PathBuf,
     is_unpacked: OnceCell<()>,
@@ -101,7 +105,7 @@ impl Layers {
         id: &str,
         make: impl FnOnce() -> F,
     ) -> Result<Pinned> {
-        self.get(&format!("toolkit-{id}"), make).await
+        self.get(&toolkit_layer_name(id), make).await
     }
 
     /// Lets `prune` remove the layer of a release that has been deleted, or that was never committed.

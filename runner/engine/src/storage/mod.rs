@@ -10,6 +10,7 @@ mod images;
 mod input_files;
 mod layers;
 mod objects;
+mod reserve;
 mod scratch;
 mod store;
 mod unpack;
@@ -28,9 +29,11 @@ use tokio::sync::{Mutex, Notify};
 pub use self::about::About;
 pub use self::free_space::FreeSpace;
 use self::images::ImageCache;
+pub use self::images::SAVED_FILES;
 pub use self::input_files::files_in;
 use self::layers::Layers;
 pub use self::objects::Content;
+pub use self::reserve::Reserve;
 pub use self::scratch::Scratch;
 pub use self::store::{claim_store, open_store};
 use self::uploads::Uploads;
@@ -50,6 +53,7 @@ pub(crate) struct Storage {
     scratch_root: PathBuf,
     pub layers: Layers,
     pub free_space: FreeSpace,
+    pub reserve: Reserve,
     /// The name of the disk image in each layer, if the runtime needs one.
     layer_image: Option<&'static str>,
     images: ImageCache,
@@ -68,6 +72,7 @@ impl Storage {
     pub async fn open(data: &DataDir, db: Db, settings: &StoreSettings, runtime: RuntimeKind) -> anyhow::Result<Self> {
         let scratch_root = data.cache().join("scratch");
         let mut layers_in_use = db.layers_in_use().await?;
+        layers_in_use.extend(db.last_toolkit().await?.map(|id| layers::toolkit_layer_name(&id)));
         layers_in_use.extend(db.release_ids().await?.iter().map(|id| layers::release_layer_name(id)));
         let layers = crate::blocking({
             let scratch_root = scratch_root.clone();
@@ -84,6 +89,7 @@ impl Storage {
         store::accept_changed_url(data, &db, &store, &settings.url()).await?;
         Ok(Self {
             free_space: FreeSpace::of(vec![scratch_root.clone(), data.layers(), data.sandboxes()]),
+            reserve: Reserve::of(data),
             store,
             db,
             scratch_root,

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use hearth_store::{Manifest, NewObject, ObjectRef, Written};
+use hearth_store::{Manifest, NewObject, ObjectRef, Relation, Written};
 use serde_json::Value;
 
 use super::scratch::Scratch;
@@ -22,12 +22,16 @@ pub struct Content<'a> {
     pub about: Value,
     /// An object whose pages need not be stored again.
     pub parent: Option<ObjectRef>,
+    /// Another such object. It may be set only together with `parent`.
+    pub other_parent: Option<ObjectRef>,
+    /// The name of a file in the folder that only continues the parent's file of that name.
+    pub appended_file: Option<&'a str>,
 }
 
 impl<'a> Content<'a> {
     /// Returns content with a new id and no parent. `kind` becomes the prefix of the id.
     pub fn new(kind: &str, folder: &'a Path, about: Value) -> Self {
-        Self { id: hearth_model::new_id(kind), folder, about, parent: None }
+        Self { id: hearth_model::new_id(kind), folder, about, parent: None, other_parent: None, appended_file: None }
     }
 }
 
@@ -63,25 +67,46 @@ impl Storage {
 
     async fn write(&self, org: &str, content: Content<'_>) -> Result<Written> {
         let _permit = self.writes.acquire(org).await;
-        let Content { id, folder, mut about, parent } = content;
-        // The reservation lets the collector find the object if this write never ends. It also keeps the parent's
-        // packs.
-        let parents_packs = self.db.reserve_object(org, &id, parent.as_ref().map(|parent| &*parent.id)).await?;
+        let Content { id, folder, mut about, parent, other_parent, appended_file } = content;
+        // The reservation lets the collector find the object if this write never ends. It also keeps the parents' packs.
+        let parents: Vec<_> = parent.iter().chain(&other_parent).collect();
+        let parent_ids: Vec<_> = parents.iter().map(|parent| parent.id.as_str()).collect();
+        let shared_packs = self.db.reserve_object(org, &id, &parent_ids).await?;
         failpoint::reach("store-reserved").await?;
-        let mut parent_manifest = None;
-        if let Some(parent) = parent
-            && let Some(packs) = parents_packs
-        {
-            parent_manifest = self.shareable_manifest(&parent, &packs).await?;
+        let mut manifests = Vec::new();
+        for (parent, packs) in parents.into_iter().zip(shared_packs) {
+            manifests.push(match packs {
+                Some(packs) => self.shareable_manifest(parent, &packs).await?,
+                None => None,
+            });
         }
+        let parent = manifests.first().and_then(Option::as_ref);
+        let other_parent = manifests.get(1).and_then(Option::as_ref);
 
         let folder = folder.to_owned();
-        let about_parent = parent_manifest.as_ref().map(|manifest| manifest.about.clone());
-        let (files, about) = crate::blocking(move || {
+        let about_parent = parent.map(|manifest| manifest.about.clone());
+        let (mut files, about) = crate::blocking(move || {
             input_files::list(&folder, &mut about, about_parent.as_ref()).map(|files| (files, about))
         })
         .await?;
-        Ok(self.store.write(NewObject { id: &id, files, about, parent: parent_manifest.as_ref() }).await?)
+        for file in files.iter_mut().filter(|file| appended_file == Some(&file.name)) {
+            file.relation = Relation::Appends;
+        }
+        Ok(self.store.write(NewObject { id: &id, files, about, parent, other_parent }).await?)
+    }
+
+    /// Returns the length of an object's file, or `None` if that file is missing or visibly damaged.
+    pub async fn intact_file_bytes(&self, object: &ObjectRef, name: &str) -> Result<Option<u64>> {
+        let check = async {
+            let manifest = self.store.manifest(object).await?;
+            self.store.check_file(&manifest, name).await?;
+            Ok(manifest.file_bytes(name))
+        };
+        match check.await {
+            Ok(bytes) => Ok(bytes),
+            Err(error @ hearth_store::Error::Io(_)) => Err(error.into()),
+            Err(_) => Ok(None),
+        }
     }
 
     /// Returns the parent's manifest, without the packs that a child should not keep alive. Returns `None` if the

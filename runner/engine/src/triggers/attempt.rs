@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use hearth_db::{Claim, Message, Outcome};
 use hearth_pool::{FailureProbe, Lease, Reply, SendError};
 use http_body_util::{BodyExt, Full};
 use humantime::format_duration;
+use hyper::http::response::Parts;
 use hyper::{HeaderMap, Request, Response};
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
@@ -17,8 +18,8 @@ use super::{Triggers, outcome};
 use crate::error::{Code, Error, ForwardTarget, Result};
 use crate::failpoint::hurried;
 use crate::functions::{Function, Version};
-use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure, take_recovery_headers};
-use crate::sandboxes::SandboxHandle;
+use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure};
+use crate::sandboxes::{Audience, OutputGate, SandboxHandle};
 use crate::telemetry::traces;
 
 const MAX_STORED_RESPONSE_BYTES: usize = 1 << 20;
@@ -76,7 +77,27 @@ impl Attempt {
 
         let Invoked { placement: found, outcome } = self.triggers.invoker.invoke(call, exchange).await;
         *placement = found;
-        read_response(outcome?).await
+        let mut started = outcome?;
+        let gate = std::mem::take(&mut started.gate);
+        let (mut head, body) = read_response(started).await?;
+
+        if let Some(session) = &session {
+            gate.pass().await?;
+            // If this host has lost its lease in the cluster, another host may have taken the session over, and this
+            // answer must not count.
+            if let Some(cluster) = &self.triggers.cluster {
+                cluster.host_lease.check()?;
+            }
+            for (name, value) in session.take_loss_headers(Audience::Queue) {
+                if let Ok(value) = value.try_into() {
+                    head.headers.insert(name, value);
+                }
+            }
+        }
+        let mut message = Message::new(&head.headers, body.start);
+        message.head.status = Some(head.status.as_u16());
+        message.head.body_bytes = body.total_bytes;
+        Ok(message)
     }
 
     /// Returns the sandbox of the invocation's session, which is created if it is new. An invocation without a session
@@ -132,16 +153,28 @@ struct QueuedExchange<'a> {
 /// A response whose head has arrived, and whose body has yet to be read.
 struct StartedResponse {
     response: Response<Reply>,
+    gate: OutputGate,
     /// Asks the sandbox why the body failed or is late.
     probe: FailureProbe,
     /// How long the function may be silent while it sends the body.
     timeout: Duration,
 }
 
+/// What is kept of a response's body.
+struct StoredBody {
+    start: Bytes,
+    total_bytes: u64,
+}
+
 impl Exchange for QueuedExchange<'_> {
     type Response = StartedResponse;
 
-    async fn send(&mut self, lease: Lease, placement: &Placement) -> std::result::Result<StartedResponse, SendFailure> {
+    async fn send(
+        &mut self,
+        lease: Lease,
+        gate: OutputGate,
+        placement: &Placement,
+    ) -> std::result::Result<StartedResponse, SendFailure> {
         let mut request = self.attempt.build_request(self.stored, &placement.version)?;
         traces::inject(self.span, request.headers_mut());
         let mut timeout = placement.version.record.settings.timeout();
@@ -162,20 +195,7 @@ impl Exchange for QueuedExchange<'_> {
         };
 
         remove_forged_headers(response.headers_mut());
-        if let Some(session) = self.session {
-            // If this host has lost its lease in the cluster, another host may have taken the session over, and this
-            // answer must not count.
-            if let Some(cluster) = &self.attempt.triggers.cluster {
-                cluster.host_lease.check()?;
-            }
-            let has_answered = true;
-            for (name, value) in take_recovery_headers(session, has_answered) {
-                if let Ok(value) = value.try_into() {
-                    response.headers_mut().insert(name, value);
-                }
-            }
-        }
-        Ok(StartedResponse { response, probe, timeout })
+        Ok(StartedResponse { response, gate, probe, timeout })
     }
 
     fn status(started: &StartedResponse) -> u16 {
@@ -200,8 +220,8 @@ async fn timeout_error(what_happened: &str, timeout: Duration, probe: &FailurePr
 
 /// Reads a response, and keeps the first [`MAX_STORED_RESPONSE_BYTES`] of its body. The rest is read too, because the
 /// function's work may not be done until its response has ended.
-async fn read_response(started: StartedResponse) -> Result<Message> {
-    let StartedResponse { response, probe, timeout } = started;
+async fn read_response(started: StartedResponse) -> Result<(Parts, StoredBody)> {
+    let StartedResponse { response, probe, timeout, .. } = started;
     let (mut head, mut body) = response.into_parts();
     let began = Instant::now();
     let body_timeout = timeout.max(hurried(WHOLE_BODY_TIMEOUT));
@@ -227,8 +247,5 @@ async fn read_response(started: StartedResponse) -> Result<Message> {
     for name in HOP_BY_HOP_HEADERS {
         head.headers.remove(name);
     }
-    let mut message = Message::new(&head.headers, stored_body.freeze());
-    message.head.status = Some(head.status.as_u16());
-    message.head.body_bytes = body_bytes;
-    Ok(message)
+    Ok((head, StoredBody { start: stored_body.freeze(), total_bytes: body_bytes }))
 }

@@ -61,6 +61,19 @@ impl Triggers {
         }
     }
 
+    /// Retries a session's waiting invocation as soon as that session has new code. Never returns.
+    pub(super) async fn retry_after_upgrades(self: &Arc<Self>) {
+        let mut upgrades = self.sandboxes.follow_upgrades();
+        loop {
+            // After any failure here, the invocation is still retried at its own time.
+            if let Ok((function, session)) = upgrades.recv().await
+                && let Ok(Some(id)) = self.first_of_session(&function, &session).await
+            {
+                let _ = self.retry(&function.org, &id).await;
+            }
+        }
+    }
+
     /// Deletes an invocation that is not running.
     pub async fn remove(self: &Arc<Self>, org: &str, id: &str) -> Result<()> {
         match self.change_invocation(org, id, async |queue| queue.remove(id).await).await? {

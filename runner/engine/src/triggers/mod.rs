@@ -117,7 +117,12 @@ impl Triggers {
     }
 
     async fn run_loops(self: Arc<Self>) {
-        tokio::join!(self.poll_backlogs(), self.delete_old_successes(), self.run_schedules());
+        tokio::join!(
+            self.poll_backlogs(),
+            self.delete_old_successes(),
+            self.run_schedules(),
+            self.retry_after_upgrades()
+        );
     }
 
     /// Queues an invocation, and waits until it is on disk.

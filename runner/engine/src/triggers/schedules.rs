@@ -32,6 +32,7 @@ impl Triggers {
     /// Queues the ticks of all functions as they come due. Never returns.
     pub(super) async fn run_schedules(self: &Arc<Self>) {
         let mut next_checks: HashMap<FunctionKey, NextCheck> = HashMap::new();
+        let mut versions = self.functions.follow_versions();
         loop {
             // The map is built anew, which drops the functions that have been removed.
             let mut previous_checks = std::mem::take(&mut next_checks);
@@ -48,7 +49,7 @@ impl Triggers {
 
             let earliest = next_checks.values().map(|check| check.at).min().unwrap_or(NEVER);
             let sleep_for = Duration::from_millis((earliest - clock::now()).clamp(0, MAX_SLEEP_MILLIS) as u64);
-            let _ = tokio::time::timeout(sleep_for, self.functions.has_changed.notified()).await;
+            let _ = tokio::time::timeout(sleep_for, versions.changed()).await;
         }
     }
 

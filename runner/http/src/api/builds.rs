@@ -27,7 +27,7 @@ use crate::response_body::{BodySender, StreamError};
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(20);
 const MAX_UNSENT_LINES: usize = 256;
 
-/// The query of a request that builds something.
+/// The query of a request that builds a template.
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BuildQuery {

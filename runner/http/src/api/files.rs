@@ -150,11 +150,15 @@ async fn write(
     let body = upload_body(&request, payload, settings.limits.disk_bytes)?;
 
     let guard = sandbox.enter().await?;
-    let written = guest::upload(&guard, body, async |content| {
-        guard.sandbox.write_file(&path, &settings.user, mode, content).await
-    })
-    .await;
-    with_recovery_header(&sandbox, written.map(|entry| HttpResponse::Ok().json(describe(&entry))))
+    let write_and_save = async {
+        let entry = guest::upload(&guard, body, async |content| {
+            guard.sandbox.write_file(&path, &settings.user, mode, content).await
+        })
+        .await?;
+        guard.gate().pass().await?;
+        Ok(HttpResponse::Ok().json(describe(&entry)))
+    };
+    with_recovery_header(&sandbox, write_and_save.await)
 }
 
 async fn remove(SandboxInPath(sandbox): SandboxInPath, request: HttpRequest) -> Result<HttpResponse> {
@@ -164,6 +168,6 @@ async fn remove(SandboxInPath(sandbox): SandboxInPath, request: HttpRequest) -> 
         return Err(Code::Invalid.because("give the name of what is to be removed"));
     }
     let guard = sandbox.enter().await?;
-    let removed = guest::call(&guard, guard.sandbox.remove_file(&path)).await;
+    let removed = guest::change(&guard, guard.sandbox.remove_file(&path)).await;
     with_recovery_header(&sandbox, removed.map(|()| no_content()))
 }

@@ -54,6 +54,13 @@ pub async fn call<T>(guard: &UseGuard, request: impl Future<Output = GuestResult
     }
 }
 
+/// Does the same as [`call`] for a request that changes files, and also waits until that change is saved.
+pub async fn change<T>(guard: &UseGuard, request: impl Future<Output = GuestResult<T>>) -> Result<T> {
+    let answer = call(guard, request).await?;
+    guard.gate().pass().await?;
+    Ok(answer)
+}
+
 /// Runs `send`, which copies the request's body to the guest. The timeout starts again with each piece of the body.
 pub async fn upload<T>(
     guard: &UseGuard,

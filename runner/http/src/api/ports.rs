@@ -92,8 +92,9 @@ pub async fn proxy_to_port(
 
     let guard = sandbox.enter().await?;
     let start = guard.start;
+    let gate = guard.gate();
     let lease = Lease::of_kept(guard.sandbox.clone(), start, Some(port), guard);
-    let sandbox_response = match proxy.exchange(lease, body, TIMEOUT).await {
+    let sandbox_response = match proxy.exchange(lease, gate, body, TIMEOUT).await {
         Ok(response) => response,
         Err(failure) => return Err(failure.error.code().because(format!("port {port}: {}", failure.error))),
     };

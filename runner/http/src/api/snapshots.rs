@@ -23,7 +23,7 @@ pub fn operations() -> Vec<Operation> {
             .returns::<List<SnapshotInfo>>(),
         Operation::new("GET /snapshots/{id}", show, "Returns a snapshot, by its id or its name.")
             .returns::<SnapshotInfo>(),
-        Operation::new("DELETE /snapshots/{id}", remove, "Deletes a snapshot that is not automatic."),
+        Operation::new("DELETE /snapshots/{id}", remove, "Deletes a named snapshot, or one from before an upgrade."),
     ]
 }
 

@@ -8,13 +8,16 @@ mod request_headers;
 mod tunnel;
 mod upload;
 
+use std::io;
 use std::time::Duration;
 
 use actix_web::body::BodySize;
 use actix_web::http::{ConnectionType, Method, StatusCode};
 use actix_web::{HttpRequest, HttpResponse, web};
+use bytes::Bytes;
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Error, Result};
+use hearth_engine::sandboxes::OutputGate;
 use hearth_model::config::RoutingConfig;
 use hearth_pool::{FailureProbe, Lease, Reply, SendError};
 use humantime::format_duration;
@@ -27,6 +30,9 @@ use self::upload::Upload;
 use crate::request_body::BodyReader;
 use crate::response_body::{self, StreamedBody};
 use crate::{headers, websocket};
+
+const SHORT_BODY_BYTES: u64 = 64 << 10;
+const SHORT_BODY_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// A caller's request, with all that is needed to send it to a sandbox.
 pub struct ProxyRequest<'a> {
@@ -46,12 +52,48 @@ pub struct ProxyRequest<'a> {
     pub span: &'a Span,
 }
 
-/// A sandbox's response. Its head has arrived, and its body has yet to be read.
+/// A sandbox's response. Its head has passed the gate, and its body has yet to be read.
 pub struct SandboxResponse {
     response: hyper::Response<Reply>,
+    /// The pieces of the body that were read before the head passed the gate.
+    first_pieces: Vec<io::Result<Bytes>>,
+    /// The gate that the body's end has yet to pass.
+    gate: OutputGate,
     probe: FailureProbe,
     /// The request's body may still be streaming when the response begins.
     upload: Upload,
+}
+
+impl SandboxResponse {
+    /// Waits until the response's head has passed the gate.
+    ///
+    /// If that takes a commit, a short body gets a moment to arrive first. One commit then serves both the head and the
+    /// end, and its failure is still a status and not a broken body.
+    async fn through_gate(
+        mut response: hyper::Response<Reply>,
+        mut gate: OutputGate,
+        probe: FailureProbe,
+        upload: Upload,
+    ) -> Result<Self> {
+        let mut first_pieces = Vec::new();
+        if !gate.is_open() {
+            let is_short = matches!(response_body::declared_size(&response), BodySize::Sized(..=SHORT_BODY_BYTES));
+            if is_short {
+                let body = response.body_mut();
+                let read_body = async {
+                    while !body.is_over() && first_pieces.last().is_none_or(io::Result::is_ok) {
+                        first_pieces.extend(body.next_piece().await.transpose());
+                    }
+                };
+                let _ = tokio::time::timeout(SHORT_BODY_TIMEOUT, read_body).await;
+            }
+            gate.pass().await?;
+            if response.body().is_over() {
+                gate = OutputGate::default();
+            }
+        }
+        Ok(Self { response, first_pieces, gate, probe, upload })
+    }
 }
 
 /// Says why no response came from a sandbox.
@@ -93,10 +135,11 @@ impl ProxyRequest<'_> {
         Ok((ProxyBody::buffer(reader).await?, None))
     }
 
-    /// Sends the request to the leased sandbox, and waits for the head of its response.
+    /// Sends the request to the leased sandbox, and waits until the head of its response has passed `gate`.
     pub async fn exchange(
         &self,
         lease: Lease,
+        gate: OutputGate,
         body: ProxyBody,
         timeout: Duration,
     ) -> std::result::Result<SandboxResponse, ProxyFailure> {
@@ -119,7 +162,7 @@ impl ProxyRequest<'_> {
             }
         };
         let error = match outcome {
-            Ok(response) => return Ok(SandboxResponse { response, probe, upload }),
+            Ok(response) => return Ok(SandboxResponse::through_gate(response, gate, probe, upload).await?),
             Err(error) => error,
         };
 
@@ -141,7 +184,7 @@ impl ProxyRequest<'_> {
         timeout: Duration,
         report: impl FnOnce(&str) + 'static,
     ) -> Result<HttpResponse> {
-        let SandboxResponse { response: mut upstream, probe, upload } = sandbox_response;
+        let SandboxResponse { response: mut upstream, first_pieces, gate, probe, upload } = sandbox_response;
         let is_upgrade = upstream.status() == hyper::StatusCode::SWITCHING_PROTOCOLS && caller_socket.is_some();
         let status = match StatusCode::from_u16(upstream.status().as_u16()) {
             Ok(status) if is_upgrade || !status.is_informational() => status,
@@ -157,14 +200,14 @@ impl ProxyRequest<'_> {
             && is_upgrade
         {
             let upgrade = hyper::upgrade::on(&mut upstream);
-            let produce = |sender| tunnel::run(upgrade, upstream.into_body(), caller_socket, sender);
+            let produce = |sender| tunnel::run(upgrade, upstream.into_body(), gate, caller_socket, sender);
             let body = StreamedBody::spawn(BodySize::Stream, timeout, produce, report);
             response.head_mut().set_connection_type(ConnectionType::Upgrade);
             return Ok(response.set_body(body).map_into_boxed_body());
         }
 
         let size = response_body::declared_size(&upstream);
-        let produce = |sender| download::run(upstream.into_body(), probe, upload, sender);
+        let produce = |sender| download::run(first_pieces, upstream.into_body(), gate, probe, upload, sender);
         let body = StreamedBody::spawn(size, timeout, produce, report);
         let mut response = response.set_body(body).map_into_boxed_body();
         headers::set_framing(self.request, &mut response);

@@ -5,6 +5,7 @@ use std::time::Duration;
 use actix_web::web;
 use bytes::BytesMut;
 use futures_util::StreamExt;
+use hearth_engine::sandboxes::OutputGate;
 use hearth_pool::Reply;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
@@ -20,12 +21,31 @@ use crate::websocket::READ_BUFFER_BYTES;
 const CLOSING_TIMEOUT: Duration = Duration::from_millis(250);
 
 /// Runs the WebSocket until one side closes it, or both are silent for the function's `timeout`. `reply` holds the
-/// lease on the sandbox meanwhile.
+/// lease on the sandbox meanwhile, and `gate` commits what the sandbox writes.
 pub async fn run(
+    upgrade: OnUpgrade,
+    reply: Reply,
+    gate: OutputGate,
+    from_caller: web::Payload,
+    to_caller: BodySender,
+) -> Result<(), StreamError> {
+    let outcome = tokio::select! {
+        biased;
+        outcome = copy_until_closed(upgrade, reply, from_caller, &to_caller) => outcome,
+        error = gate.commit_continually() => return Err(StreamError::upstream(error)),
+    };
+    // The last messages are committed however the WebSocket has ended.
+    let passed = gate.pass().await;
+    outcome?;
+    passed.map_err(StreamError::upstream)?;
+    to_caller.send(None).await
+}
+
+async fn copy_until_closed(
     upgrade: OnUpgrade,
     mut reply: Reply,
     mut from_caller: web::Payload,
-    to_caller: BodySender,
+    to_caller: &BodySender,
 ) -> Result<(), StreamError> {
     let connection = upgrade.await.map_err(StreamError::upstream)?;
     let (mut from_function, mut to_function) = tokio::io::split(TokioIo::new(connection));
@@ -42,7 +62,7 @@ pub async fn run(
     let went_silent = async { while timeout(to_caller.timeout, activity.notified()).await.is_ok() {} };
     tokio::select! {
         biased;
-        outcome = copy_to_caller(&mut from_function, &to_caller, &activity) => outcome?,
+        outcome = copy_to_caller(&mut from_function, to_caller, &activity) => outcome?,
         () = reply.eviction() => return Err(evicted()),
         () = caller_closed => return Err(StreamError::Caller),
         () = caller_left => return Err(StreamError::Caller),
@@ -55,7 +75,7 @@ pub async fn run(
 
     // The function closed its end, so its sandbox can be used again.
     reply.complete();
-    to_caller.send(None).await
+    Ok(())
 }
 
 /// Copies until the caller closes its end, and then passes that close on.

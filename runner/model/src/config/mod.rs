@@ -24,7 +24,7 @@ pub use function::{DEFAULT_LIMITS, FUNCTION_FILE, Project, Protocol, Settings};
 pub use name::{TemplateRef, check_name, check_session_name, is_label, name_from_folder};
 pub use recipe::{BaseImage, Recipe};
 pub use rules_change::{ListsChange, RulesChange};
-pub use sandbox::{AtEnd, SandboxSettings, Term, Timer, Timers};
+pub use sandbox::{AtEnd, Durable, SandboxSettings, Term, Timer, Timers, Upgrade, default_background_millis};
 pub use schedule::Schedule;
 pub use server::{
     Bucket, ClusterSettings, FirecrackerSettings, GatewaySettings, GvisorSettings, LogFormat, RoutingConfig,

@@ -27,6 +27,14 @@ pub struct SandboxSettings {
     pub dir: String,
     pub limits: Limits,
     pub timers: Timers,
+    #[serde(default)]
+    pub durable: Durable,
+    /// The longest that its own work keeps the sandbox awake after its last use.
+    #[serde(default = "default_background_millis")]
+    pub background_millis: u64,
+    /// A version that the session is not moved to automatically, because that failed or was rolled back.
+    #[serde(default)]
+    pub declined_version: Option<i64>,
     pub labels: BTreeMap<String, String>,
     /// The rules for outgoing traffic. A session's rules can only narrow those of its function.
     #[serde(default)]
@@ -43,6 +51,34 @@ pub struct SandboxSettings {
     /// Encrypted secrets, by name, that only this sandbox's credentials can use.
     #[serde(default)]
     pub own_secrets: BTreeMap<String, String>,
+}
+
+pub const fn default_background_millis() -> u64 {
+    15 * 60_000
+}
+
+/// What is saved of a kept sandbox before a caller gets its answer.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Durable {
+    /// Its files, apart from those in /tmp
+    #[default]
+    Files,
+    /// Its memory and its files
+    Memory,
+    /// Nothing
+    None,
+}
+
+/// When a session moves to its function's current version.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Upgrade {
+    /// Only when it is told to.
+    #[default]
+    Manual,
+    /// Before a request that finds it not in use.
+    Idle,
 }
 
 /// A fixed lifetime for a sandbox. Unlike an idle timer, a term can end while the sandbox is in use.
@@ -164,11 +200,24 @@ pub struct SessionSettings {
     pub concurrency: usize,
     #[serde(flatten)]
     pub timers: Timers,
+    #[serde(default)]
+    pub durable: Durable,
+    #[serde(default)]
+    pub upgrade: Upgrade,
+    /// Whether the version's deploy asked for all sessions to be moved to it, without waiting for their next requests.
+    #[serde(default)]
+    pub upgrades_all: bool,
 }
 
 impl Default for SessionSettings {
     fn default() -> Self {
-        Self { concurrency: 16, timers: Timers::SESSION }
+        Self {
+            concurrency: 16,
+            timers: Timers::SESSION,
+            durable: Durable::Files,
+            upgrade: Upgrade::Manual,
+            upgrades_all: false,
+        }
     }
 }
 

@@ -80,6 +80,10 @@ fn advice_for_misplaced_key(unknown: &str, known: &[&str]) -> Option<&'static st
     let is_credential_or_webhook = known.contains(&"secret");
     match unknown {
         "warm" | "max" | "queue" if !is_server_table => Some("put it under `[pool]`"),
+        "linger" if known.contains(&"pause_after") => Some("a session runs on for `pause_after`"),
+        "linger" if is_top_level => Some("put it under `[pool]`"),
+        "durable" | "upgrade" if !is_server_table => Some("put it under `[session]`"),
+        "background" if !is_server_table => Some("move it above the first [table]"),
         "allow" | "deny" | "no_intercept" if is_top_level || is_credential_or_webhook => {
             Some("put it under `[egress]`")
         }
@@ -95,6 +99,7 @@ fn in_plain_words(message: &str) -> String {
             "map, expected a sequence",
             "map, expected a list; a table that may be repeated has two brackets, as [[webhook]] or [[credential]]",
         )
+        .replace("wanted string or table", "this key takes one of a few words, in quotes")
         .replace("missing field", "this table needs the key")
         .replace("unknown variant", "unknown value")
         .replace("a sequence", "a list, in [ ]")

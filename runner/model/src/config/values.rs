@@ -58,6 +58,23 @@ impl TryFrom<Value> for DurationSetting {
     }
 }
 
+/// A duration as in [`DurationSetting`], or zero.
+#[derive(Debug, Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub struct DurationOrZero(pub Duration);
+
+impl TryFrom<Value> for DurationOrZero {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Self, String> {
+        match value.as_str().and_then(|text| humantime::parse_duration(text.trim()).ok()) {
+            Some(duration) if duration.as_millis() <= MAX_DURATION_MILLIS => Ok(Self(duration)),
+            Some(_) => Err(format!("{value} is out of range; it must be from 0s to 24h")),
+            None => Err(format!("{value} is not a duration; write it with its unit, such as \"0s\" or \"5m\"")),
+        }
+    }
+}
+
 /// A whole number from `MIN` to `MAX`.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(try_from = "Value")]

@@ -5,10 +5,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, sleep};
 use std::time::{Duration, Instant};
 
-use hearth_harness::{Cluster, eventually};
+use hearth_harness::{Cluster, Ledger, eventually};
 use serde_json::json;
 
 use super::Trial;
+use super::writers::GATED;
+use crate::cluster::deploy_everywhere;
 use crate::*;
 
 const COUNT: &str = "next(counter)";
@@ -34,6 +36,30 @@ fn last_own_answer(host: &Server, session: &str, is_over: &AtomicBool) -> Option
         sleep(Duration::from_millis(20));
     }
     last
+}
+
+/// Adds a row in a session, through `host`, and checks the session's earlier rows.
+fn add_row(host: &Server, function: &str, session: &str, ledger: &mut Ledger) {
+    let write = || NamedProbe::new(host, function).try_in_session(session, &ledger.next_write());
+    let reply = eventually(write, |reply| reply.status == 200);
+    ledger.on_answer(&reply.json());
+}
+
+/// Has a host get to a fail point, with a request to the session of the same name, and kills the host there.
+fn kill_at(host: &mut Server, point: &str, ledger: &mut Ledger) {
+    let probe = NamedProbe::new(host, GATED);
+    let upgrade = format!("POST /v1/sandboxes/{}/upgrade", probe.session(point).0);
+    let file = host.arm(point, "wait");
+    let mut wire = host.wire();
+    if point == "upgrade-booted" {
+        wire.send_head(&upgrade, &[("X-API-Key", &host.key)]);
+    } else {
+        wire = probe.script("GET", &[("Hearth-Session", point)], &format!("self.answer({})", ledger.next_write()));
+    }
+    await_arrival(&file);
+    host.crash();
+    drop(wire);
+    fs::remove_file(file).unwrap();
 }
 
 impl Trial {
@@ -81,6 +107,38 @@ impl Trial {
         let left = victim.start().sandboxes();
         assert!(left.contains(&kept.0) && !left.contains(&taken.0), "{left:?}");
         assert_eq!(["awake", "unasked"].map(|name| victim.in_session(name, COUNT)), [2, 1]);
+    }
+
+    /// When a host dies at any step of a commit or an upgrade, the host that takes over has every answered row. Without
+    /// the gate, the same check finds a row missing.
+    pub fn kill_at_fail_points(&mut self) {
+        // Two hosts die in each round, so that they share the wait for their leases to end.
+        for points in [["commit-fetched", "commit-written"], ["gate-passed", "upgrade-booted"]] {
+            let mut ledgers = [Ledger::default(), Ledger::default()];
+            let mut ungated = Ledger::default();
+            for (number, point) in points.into_iter().enumerate() {
+                add_row(&self.cluster.hosts[number], GATED, point, &mut ledgers[number]);
+            }
+            add_row(&self.cluster.hosts[0], "probe", points[0], &mut ungated);
+            deploy_everywhere(&self.cluster.hosts, GATED, "pool.warm = 0");
+
+            for (number, point) in points.into_iter().enumerate() {
+                kill_at(&mut self.cluster.hosts[number], point, &mut ledgers[number]);
+            }
+            let survivor = &self.cluster.hosts[2];
+            for (point, ledger) in points.into_iter().zip(&mut ledgers) {
+                add_row(survivor, GATED, point, ledger);
+                assert!(ledger.lost.is_empty(), "a row was lost at {point}");
+            }
+            add_row(survivor, "probe", points[0], &mut ungated);
+            assert_eq!(ungated.lost.len(), 1);
+
+            for host in &mut self.cluster.hosts[..2] {
+                host.start();
+            }
+            self.cluster.await_all_up();
+        }
+        println!("with the gate off, the same check finds a row missing");
     }
 
     /// Cuts the owner of a new session off from the database, until another host has taken the session over.

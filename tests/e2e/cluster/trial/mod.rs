@@ -1,8 +1,9 @@
 //! The trial that `tests/cluster` runs: three hosts go through one fault after another, under load.
 //!
-//! It is one test, because the load and the webhooks go on through all of the faults. `faults.rs` has the faults.
+//! It is one test, because the load, the webhooks and the writers go on through all of the faults. `faults.rs` has the faults.
 
 mod faults;
+mod writers;
 
 use std::collections::HashMap;
 use std::fs;
@@ -18,6 +19,7 @@ use hearth_harness::processes::Process;
 use hearth_harness::{Cluster, S3Server, eventually};
 use rustix::process::Signal;
 
+use self::writers::{GATED, Writers};
 use super::network::{BALANCER, HUB, Machine, Running, balancer};
 use super::{WEBHOOK, deliver, deploy_everywhere};
 use crate::outside::{SECRET, set_secret};
@@ -31,19 +33,25 @@ fn three_hosts_lose_nothing_under_faults() {
     let mut trial = Trial::start(sessions);
     let _balancer = balancer(trial.cluster.hosts[0].root.path(), &trial.machines);
     let webhooks = WebhookSender::start(Duration::from_millis(1000 / sessions));
+    let writers = Writers::start(&trial.cluster.hosts);
 
     trial.under_load("a drain", &[], Trial::drain);
     trial.under_load("a rolling restart", &[], Trial::restart_in_turn);
-    trial.under_load("kill -9", &["recovered", "unavailable", "http_502", "broken"], Trial::kill);
+    let after_a_kill = ["recovered", "unavailable", "http_502", "http_503", "broken"];
+    trial.under_load("kill -9", &after_a_kill, Trial::kill);
+    trial.under_load("kill -9 at each fail point", &after_a_kill, Trial::kill_at_fail_points);
     trial.under_load("a partition from PostgreSQL", &["recovered", "unavailable", "broken"], Trial::partition);
     trial.under_load("an outage of PostgreSQL", &["unavailable", "broken"], Trial::lose_database);
     trial.under_load("an outage of S3", &["unavailable"], Trial::lose_store);
     trial.assert_all_ran(&webhooks.stop());
+    writers.assert_nothing_lost();
 
     trial.partition_without_fencing();
 
     // No fault has left a snapshot in the store that nothing owns.
-    trial.cluster.hosts[1].cli(&["function", "rm", "probe", "--force"]).success();
+    for function in ["probe", GATED] {
+        trial.cluster.hosts[1].cli(&["function", "rm", function, "--force"]).success();
+    }
     let snapshots = "SELECT COUNT(*) FROM objects WHERE state = 'live' AND id LIKE 'snap%'";
     eventually(|| trial.cluster.sql(snapshots), |count| count == "0");
 }
@@ -58,7 +66,7 @@ struct Trial {
 }
 
 impl Trial {
-    /// Starts the hosts, and deploys the probe with a webhook.
+    /// Starts the hosts, and deploys the probe twice: with a webhook, and as [`GATED`].
     fn start(sessions: u64) -> Self {
         let witness = Witness::start();
         let mut model = unstarted();
@@ -78,7 +86,10 @@ impl Trial {
 
         set_secret(&cluster.hosts[0], "hook", SECRET);
         let retry = "retry = { backoff = '100ms', max_backoff = '2s', attempts = 100 }";
-        deploy_everywhere(&cluster.hosts, "probe", &format!("concurrency = 8\npool.warm = 0\n{retry}\n{WEBHOOK}"));
+        // The probe's sessions are saved only when a fault asks for that, so that it knows what they must go back to.
+        let settings = format!("concurrency = 8\npool.warm = 0\nsession.durable = 'none'\n{retry}\n{WEBHOOK}");
+        deploy_everywhere(&cluster.hosts, "probe", &settings);
+        deploy_everywhere(&cluster.hosts, GATED, "pool.warm = 0");
         Self { cluster, machines, sessions, witness }
     }
 

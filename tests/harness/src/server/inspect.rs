@@ -108,6 +108,13 @@ impl Server {
         Output::of(python.args(["-c", script]).arg(self.data.join("hearth.db")).arg(statements)).success();
     }
 
+    /// Keeps the server from saving sandboxes when they go idle. A test needs this if it depends on which snapshots exist,
+    /// because it may at any point be slow enough for such a save.
+    pub fn without_idle_saves(&self) -> &Self {
+        self.arm("no-idle-saves", "");
+        self
+    }
+
     /// Arms one of the server's fail points, and returns its file.
     ///
     /// The actions `fail` and `crash` happen once. With `wait`, the server waits there until the file is removed.

@@ -107,6 +107,11 @@ impl Server {
         self
     }
 
+    pub fn allow_warnings(&mut self, all_words: &[&'static str]) -> &mut Self {
+        self.allowed_warnings.extend(all_words);
+        self
+    }
+
     /// Returns a `hearth` command that uses this server's data dir and variables.
     pub fn command(&self, arguments: &[&str]) -> Command {
         let mut words = Vec::new();
@@ -145,7 +150,8 @@ impl Server {
     /// Starts the server, or starts it again, and waits until it serves.
     pub fn start(&mut self) -> &mut Self {
         let needs_own_data_dir = self.variables.iter().any(|(name, _)| prepared::changes_the_data_dir(name));
-        if !needs_own_data_dir && !self.data.exists() {
+        // The copy is made of hard links, which cannot lead to another filesystem.
+        if !needs_own_data_dir && self.data.starts_with(&self.root) && !self.data.exists() {
             prepared::copy_to(&self.data, &self.program);
         }
         self.start_with(&["serve"])

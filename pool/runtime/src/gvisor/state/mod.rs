@@ -1,7 +1,7 @@
-//! Repairs `checkpoint.img`, the saved state of gVisor's kernel, as soon as runsc has written it.
+//! Repairs `checkpoint.img`, the saved state of gVisor's kernel, after runsc has written it.
 //!
-//! `epoll.rs` says what needs repair, and `wire.rs` reads gVisor's encoding. This module handles the file around the
-//! encoded objects, whose layout has changed between runsc releases:
+//! `epoll.rs` and `order.rs` say what needs repair, and `wire.rs` reads gVisor's encoding. This module handles the file
+//! around the encoded objects, whose layout has changed between runsc releases:
 //!
 //! | Part | What it holds |
 //! |---|---|
@@ -11,11 +11,13 @@
 //! | Body | The object graphs. Until September 2024 they were cut into chunks, each after a 4-byte length. |
 
 mod epoll;
+mod order;
 mod wire;
 
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Once;
 
 const MAGIC: &[u8] = b"gVisorSF";
 const DIGEST_BYTES: usize = 32;
@@ -25,19 +27,27 @@ const MAX_FILE_BYTES: u64 = 512 << 20;
 /// chunks restore sooner.
 const CHUNK_BYTES: usize = 1 << 20;
 
-/// Repairs the state file in `image`. Returns false, and changes nothing, if the file is too large or its format is
-/// unknown. This call blocks.
-pub fn repair(image: &Path) -> io::Result<bool> {
+/// Repairs the state file in `image`, if it has one. A file that is too large, or whose format is unknown, is left as it
+/// is. This call blocks.
+pub fn repair(image: &Path) -> io::Result<()> {
     let path = image.join("checkpoint.img");
+    if !path.exists() {
+        return Ok(());
+    }
     let mut file = Vec::new();
     File::open(&path)?.take(MAX_FILE_BYTES).read_to_end(&mut file)?;
-    if file.len() as u64 >= MAX_FILE_BYTES {
-        return Ok(false);
-    }
 
-    let Some(repaired) = repair_file(&file) else { return Ok(false) };
-    fs::write(path, repaired)?;
-    Ok(true)
+    let is_whole = (file.len() as u64) < MAX_FILE_BYTES;
+    if is_whole && let Some(repaired) = repair_file(&file) {
+        // Truncating a new file would wait for the disk.
+        fs::remove_file(&path)?;
+        return fs::write(path, repaired);
+    }
+    static WARNING: Once = Once::new();
+    WARNING.call_once(|| {
+        tracing::warn!("this runsc's snapshots have an unknown format, so their epoll state is not repaired")
+    });
+    Ok(())
 }
 
 /// Returns the repaired file in the layout that it came in, or `None` if its format is unknown.
@@ -48,7 +58,7 @@ fn repair_file(file: &[u8]) -> Option<Vec<u8>> {
     if wire::begins_with_graph(body) {
         repaired.extend(epoll::repair(body)?);
     } else {
-        let graphs = epoll::repair(&join_chunks(body)?)?;
+        let graphs = order::reorder(&epoll::repair(&join_chunks(body)?)?)?;
         for chunk in graphs.chunks(CHUNK_BYTES) {
             repaired.extend((chunk.len() as u32).to_be_bytes());
             repaired.extend_from_slice(chunk);

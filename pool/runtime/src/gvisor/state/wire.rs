@@ -59,7 +59,7 @@ pub fn begins_with_graph(bytes: &[u8]) -> bool {
 pub struct EncodedValue {
     /// The position of the value's bytes in the input.
     pub span: Range<usize>,
-    /// The objects that the value points to. Pointers into the middle of an object are left out.
+    /// The objects that the value points to, or into.
     pub targets: Vec<ObjectId>,
 }
 
@@ -72,6 +72,18 @@ pub enum Object<'a> {
     },
     Map(EncodedValue),
     Other,
+}
+
+/// One object of a graph, as it is encoded.
+pub struct EncodedObject<'a> {
+    pub id: ObjectId,
+    /// This is `None` unless the object is a struct.
+    pub type_name: Option<&'a [u8]>,
+    /// The definitions that came between the object before and this one.
+    pub type_definitions: &'a [u8],
+    /// The object's id and value.
+    pub bytes: &'a [u8],
+    pub targets: Vec<ObjectId>,
 }
 
 #[derive(Clone)]
@@ -95,6 +107,10 @@ impl<'a> Reader<'a> {
         Self { bytes, position: 0, types: Vec::new(), targets: Vec::new() }
     }
 
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
     /// Reads the header of the next graph, and returns the number of its objects. Returns `None` if no graph follows.
     pub fn begin_graph(&mut self) -> Option<u64> {
         self.types.clear();
@@ -103,27 +119,58 @@ impl<'a> Reader<'a> {
 
     /// Reads the next object and its id. A struct is split into fields only if its type is among `wanted_types`.
     pub fn next_object(&mut self, wanted_types: &[&[u8]]) -> Option<(ObjectId, Object<'a>)> {
-        // Type definitions may come first. The tag that ends this loop is the tag of the object's id.
-        while self.read_number()? == tag::TYPE_DEFINITION {
-            self.read_type_definition()?;
-        }
-        let id = self.read_number()?;
-
+        self.read_type_definitions()?;
+        let id = self.read_id()?;
         let start = self.position;
-        let tag = self.read_number()?;
-        if tag == tag::STRUCT {
-            let type_number = self.read_number()?;
-            if let Some(definition) = self.find_type(type_number)
-                && wanted_types.contains(&definition.name)
-            {
-                return Some((id, self.read_struct_fields(definition.clone())?));
-            }
+        if let Some(definition) = self.read_struct_type()
+            && wanted_types.contains(&definition.name)
+        {
+            let definition = definition.clone();
+            return Some((id, self.read_struct_fields(definition)?));
         }
 
         // Any other object is read again from its tag, as one value.
         self.position = start;
         let value = self.read_value()?;
-        Some((id, if tag == tag::MAP { Object::Map(value) } else { Object::Other }))
+        let is_map = u64::from(self.bytes[start]) == tag::MAP;
+        Some((id, if is_map { Object::Map(value) } else { Object::Other }))
+    }
+
+    /// Reads the next object without splitting it.
+    pub fn next_whole_object(&mut self) -> Option<EncodedObject<'a>> {
+        let type_definitions = self.read_type_definitions()?;
+        let start = self.position;
+        let id = self.read_id()?;
+
+        let value_start = self.position;
+        let type_name = self.read_struct_type().map(|definition| definition.name);
+        self.position = value_start;
+        let targets = self.read_value()?.targets;
+        Some(EncodedObject { id, type_name, type_definitions, bytes: &self.bytes[start..self.position], targets })
+    }
+
+    /// Reads any type definitions that come next, and returns their bytes.
+    fn read_type_definitions(&mut self) -> Option<&'a [u8]> {
+        let start = self.position;
+        while u64::from(*self.bytes.get(self.position)?) == tag::TYPE_DEFINITION {
+            self.position += 1;
+            self.read_type_definition()?;
+        }
+        Some(&self.bytes[start..self.position])
+    }
+
+    fn read_id(&mut self) -> Option<ObjectId> {
+        let _tag = self.read_number()?;
+        self.read_number()
+    }
+
+    /// Reads the beginning of a struct, and returns its type. Returns `None` for any other value.
+    fn read_struct_type(&mut self) -> Option<&TypeDefinition<'a>> {
+        if self.read_number()? != tag::STRUCT {
+            return None;
+        }
+        let index = usize::try_from(self.read_number()?).ok()?.checked_sub(1)?;
+        self.types.get(index)
     }
 
     fn read_type_definition(&mut self) -> Option<()> {
@@ -135,11 +182,6 @@ impl<'a> Reader<'a> {
         }
         self.types.push(TypeDefinition { name, field_names });
         Some(())
-    }
-
-    fn find_type(&self, type_number: u64) -> Option<&TypeDefinition<'a>> {
-        let index = usize::try_from(type_number).ok()?.checked_sub(1)?;
-        self.types.get(index)
     }
 
     fn read_struct_fields(&mut self, definition: TypeDefinition<'a>) -> Option<Object<'a>> {
@@ -297,7 +339,8 @@ impl<'a> Reader<'a> {
         let is_nil = target == 0;
         if path_length > 0 {
             self.skip_type(depth)?;
-        } else if !is_nil {
+        }
+        if !is_nil {
             self.targets.push(target);
         }
         Some(())

@@ -1,5 +1,6 @@
 //! These tests drive a pool's state machine through a model, with random histories and with chosen ones.
 
+mod lingering;
 mod model;
 
 use std::time::Duration;
@@ -9,21 +10,33 @@ use proptest::prelude::*;
 use self::model::{Model, Status, Step};
 use super::forecast::REVIEW_INTERVAL;
 use super::warm_list::SETTLE_TIME;
-use super::{Event, FIRST_BACKOFF, FREEZE_AFTER, GrantSource, Rejection};
+use super::{Event, FIRST_BACKOFF, GrantSource, Rejection, RunOn};
 use crate::budget::ReclaimScope;
 use crate::pool::config::{PoolConfig, PoolCounts};
+use crate::sandbox::Work;
 
-const CONFIG: PoolConfig = PoolConfig { warm: 1, max: 2, queue: 1, concurrency: 1, single_use: false };
-const BURSTY_CONFIG: PoolConfig = PoolConfig { max: 8, queue: 100, single_use: true, ..CONFIG };
+const CONFIG: PoolConfig = PoolConfig {
+    warm: 1,
+    max: 2,
+    queue: 1,
+    concurrency: 1,
+    single_use: false,
+    linger: Duration::from_secs(30),
+    background: Duration::from_secs(900),
+};
+const BURSTY_CONFIG: PoolConfig = PoolConfig { max: 8, queue: 100, single_use: true, linger: Duration::ZERO, ..CONFIG };
 
 fn any_config() -> impl Strategy<Value = PoolConfig> {
-    (0..4usize, 1..6usize, 0..5usize, 1..4usize, any::<bool>()).prop_map(
-        |(warm, max, queue, concurrency, single_use)| PoolConfig {
+    let seconds = || prop_oneof![Just(0), 0..100u64].prop_map(Duration::from_secs);
+    (0..4usize, 1..6usize, 0..5usize, 1..4usize, any::<bool>(), seconds(), seconds()).prop_map(
+        |(warm, max, queue, concurrency, single_use, linger, background)| PoolConfig {
             warm: warm.min(max),
             max,
             queue,
             concurrency: if single_use { 1 } else { concurrency },
             single_use,
+            linger,
+            background,
         },
     )
 }
@@ -38,6 +51,8 @@ fn any_step() -> impl Strategy<Value = Step> {
         6 => choice().prop_map(Step::FinishStart),
         1 => choice().prop_map(Step::FailStart),
         6 => prop_oneof![4 => choice().prop_map(Step::Release), 1 => choice().prop_map(Step::Abandon)],
+        3 => (choice(), prop_oneof![Just(Work::Working), Just(Work::Quiet)]).prop_map(|(at, work)| Step::FinishProbe(at, work)),
+        1 => choice().prop_map(Step::Exit),
         1 => choice().prop_map(Step::Kill),
         4 => choice().prop_map(Step::CleanUp),
         1 => any_config().prop_map(Step::Deploy),
@@ -67,7 +82,7 @@ proptest! {
         prop_assert_eq!(model.state.counts(), PoolCounts { warm, live: warm, busy: 0, queued: 0 });
         prop_assert!(model.sandboxes.values().all(|sandbox| sandbox.status == Status::Frozen));
 
-        model.send(Event::Closed);
+        model.send(Event::Closed(RunOn::Lingering));
         model.run_until_quiet();
         prop_assert_eq!(model.state.counts(), PoolCounts::default());
     }
@@ -110,13 +125,6 @@ fn a_request_during_a_backoff_gets_the_result_of_a_start_of_its_own() {
     let mut model = pool_in_backoff();
     model.play(&[Step::Arrive, Step::FailStart(0)]);
     assert_eq!(model.rejections, [Rejection::StartFailed]);
-}
-
-#[test]
-fn an_idle_used_sandbox_is_frozen() {
-    let mut model = Model::new(PoolConfig { warm: 0, ..CONFIG });
-    model.play(&[Step::Arrive, Step::FinishStart(0), Step::Release(0), Step::Wait(FREEZE_AFTER)]);
-    assert_eq!(model.sandboxes[&1].status, Status::Frozen);
 }
 
 /// Sends `size` requests at once, and lets 70% of a review interval pass. Returns how many of the requests found no

@@ -8,7 +8,8 @@ use tokio::time::Instant;
 
 use crate::budget::ReclaimScope;
 use crate::pool::config::PoolConfig;
-use crate::pool::state::{Action, Event, GrantSource, PoolState, RETIRE_AFTER, Rejection, Slot, Ticket};
+use crate::pool::state::{Action, Cut, Event, GrantSource, PoolState, RETIRE_AFTER, Rejection, Slot, Ticket};
+use crate::sandbox::Work;
 
 /// One thing that can happen to a pool. A `usize` chooses among the sandboxes, requests or leases that the step fits.
 #[derive(Debug, Clone, Copy)]
@@ -23,6 +24,9 @@ pub enum Step {
     Release(usize),
     /// A lease ends while its request may still be running.
     Abandon(usize),
+    FinishProbe(usize, Work),
+    /// The processes of a sandbox that has had `SIGTERM` end.
+    Exit(usize),
     Kill(usize),
     /// The last trace of an ended sandbox is removed.
     CleanUp(usize),
@@ -36,8 +40,11 @@ pub enum Status {
     Starting,
     Running,
     Frozen,
+    Terminating,
     Ended,
 }
+
+const ALIVE: &[Status] = &[Status::Running, Status::Frozen, Status::Terminating];
 
 #[derive(Debug, Default)]
 pub struct FakeSandbox {
@@ -57,6 +64,9 @@ pub struct Model {
     pub leases: Vec<Slot>,
     pub grants: Vec<GrantSource>,
     pub rejections: Vec<Rejection>,
+    pub cuts: Vec<Cut>,
+    /// The slot of each probe that has not ended.
+    probes: Vec<Slot>,
     version: u32,
     now: Instant,
     waiting: VecDeque<Ticket>,
@@ -72,6 +82,8 @@ impl Model {
             leases: Vec::new(),
             grants: Vec::new(),
             rejections: Vec::new(),
+            cuts: Vec::new(),
+            probes: Vec::new(),
             version: 0,
             now: Instant::now(),
             waiting: VecDeque::new(),
@@ -99,6 +111,7 @@ impl Model {
         };
         assert_eq!(self.state.exiting(), self.sandboxes.values().filter(is_exiting).count());
 
+        assert!(self.state.leaving.len() <= self.config.max, "too many sandboxes linger");
         assert!(self.state.next_deadline().is_none_or(|deadline| deadline > self.now), "the timer would spin");
         if !self.waiting.is_empty() {
             assert_eq!(counts.warm, 0, "a request waits beside an unused sandbox");
@@ -110,11 +123,20 @@ impl Model {
         match action {
             Action::Start(slot) => {
                 self.sandboxes.insert(slot, FakeSandbox { version: self.version, ..FakeSandbox::default() });
-                assert!(self.sandboxes.len() <= self.config.max);
+                assert!(self.sandboxes.len() - self.state.leaving.len() <= self.config.max);
             }
             Action::Freeze(slot) => self.change_status(slot, &[Status::Running], Status::Frozen),
             Action::Thaw(slot) => self.change_status(slot, &[Status::Frozen], Status::Running),
-            Action::Retire(slot) => self.change_status(slot, &[Status::Running, Status::Frozen], Status::Ended),
+            Action::Probe(slot, ..) => {
+                self.change_status(slot, &[Status::Running], Status::Running);
+                assert!(!self.probes.contains(&slot), "probed twice at once");
+                self.probes.push(slot);
+            }
+            Action::Terminate(slot) => {
+                self.change_status(slot, &[Status::Running, Status::Frozen], Status::Terminating)
+            }
+            Action::Retire(slot) => self.change_status(slot, ALIVE, Status::Ended),
+            Action::Report(_, cut) => self.cuts.push(cut),
             Action::Grant { ticket, slot, source, .. } => self.grant(ticket, slot, source),
             Action::Reject(ticket, rejection) => {
                 if rejection == Rejection::QueueFull {
@@ -202,8 +224,12 @@ impl Model {
                 }
                 self.send(Event::Released { slot, is_clean });
             }
-            Step::Kill(choice) => {
-                let slot = self.pick(&[Status::Running, Status::Frozen], choice)?;
+            Step::FinishProbe(choice, work) => {
+                let slot = self.probes.remove(choice.checked_rem(self.probes.len())?);
+                self.send(Event::Probed(slot, work));
+            }
+            Step::Kill(choice) | Step::Exit(choice) => {
+                let slot = self.pick(if let Step::Kill(_) = step { ALIVE } else { &[Status::Terminating] }, choice)?;
                 self.sandboxes.get_mut(&slot)?.status = Status::Ended;
                 self.send(Event::Died(slot));
             }
@@ -244,8 +270,12 @@ impl Model {
 
     /// Lets every start, request and clean-up that is under way succeed, and then waits for `pause`. Does so ten times.
     pub fn run_rounds(&mut self, pause: Duration) {
-        let progress = [Step::FinishStart(0), Step::Release(0), Step::CleanUp(0)];
+        let progress = [Step::FinishStart(0), Step::Release(0), Step::Exit(0), Step::CleanUp(0)];
         for _ in 0..10 {
+            while progress.iter().any(|&step| self.try_step(step).is_some()) {}
+            for _ in 0..self.probes.len() {
+                self.play(&[Step::FinishProbe(0, Work::Quiet)]);
+            }
             while progress.iter().any(|&step| self.try_step(step).is_some()) {}
             self.wait(pause);
         }

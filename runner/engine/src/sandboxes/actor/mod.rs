@@ -4,32 +4,35 @@
 //! requests cause only one wake. Only the loss of the sandbox to another host can come in between. This file has the
 //! loop, and the other files add the operations to [`SandboxActor`].
 
+mod capture;
 mod fork;
 mod moves;
 mod save;
 mod term;
 mod transitions;
+mod upgrade;
 mod wake;
+mod watch;
 
 use std::collections::VecDeque;
 use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
 use hearth_db::{SandboxRecord, WakesFrom};
 use hearth_model::clock;
-use hearth_pool::{EndReason, Sandbox, StartKind};
+use hearth_pool::{EndReason, StartKind, Work};
 use tokio::sync::mpsc;
 
+use self::watch::Watch;
 use super::handle::{Command, MAX_WAITING_COMMANDS, Reply, SandboxHandle, Shared, UseGuard};
 use super::records::session_key;
 use super::registry::Sandboxes;
 use super::requests::Change;
 use super::state::{Live, SandboxState};
-use super::timers::{Action, Event, Scheduled};
+use super::timers::{Action, Event, Policy, Scheduled};
 use crate::error::{Code, Result};
+use crate::failpoint;
 use crate::services::Services;
 
 /// The actor looks at its timers at least this often, because the wall clock may jump.
@@ -51,39 +54,14 @@ enum Wakeup {
     Died(EndReason),
     /// No background command was running, as of the time when this many had been started.
     CommandsEnded(u64),
+    /// A probe for work has ended. It began at this value of `Activity::use_count`.
+    Probed(u64, Work),
     Command(Command),
     /// The host is short of memory, and would like this sandbox's.
     MemoryWanted,
     TimerDue,
     /// Something in `Shared` has changed.
     Changed,
-}
-
-/// Asks the guest to say when none of its background commands is running any more.
-#[derive(Default)]
-struct CommandWatch {
-    /// The value of `Shared::commands_started` when the guest was last asked.
-    commands_started: u64,
-    answer: Option<BoxFuture<'static, ()>>,
-}
-
-impl CommandWatch {
-    /// Asks again if a command has been started since the guest was last asked.
-    fn update(&mut self, sandbox: &Arc<Sandbox>, commands_started: u64) {
-        if self.commands_started != commands_started {
-            let sandbox = sandbox.clone();
-            self.commands_started = commands_started;
-            self.answer = Some(async move { drop(sandbox.await_commands().await) }.boxed());
-        }
-    }
-
-    /// Waits for the guest's answer, or for ever if no question is open. This is cancel safe.
-    async fn ended(&mut self) -> u64 {
-        let Some(answer) = &mut self.answer else { return pending().await };
-        answer.await;
-        self.answer = None;
-        self.commands_started
-    }
 }
 
 impl SandboxActor {
@@ -107,14 +85,15 @@ impl SandboxActor {
     }
 
     async fn run(mut self) {
-        let mut watch = CommandWatch::default();
+        let mut commands = Watch::new();
+        let mut work = Watch::new();
         while !self.has_ended() {
             if self.handle.has_left() {
                 return self.clean_up(SandboxState::Gone).await;
             }
             self.handle.report_idleness();
             self.write_record_if_stale().await;
-            match self.next_wakeup(&mut watch).await {
+            match self.next_wakeup(&mut commands, &mut work).await {
                 Wakeup::ServerClosing => return,
                 // A closing host leaves its kept sandboxes for the next server to adopt, so their records must stand.
                 Wakeup::Died(_) if self.services.host.is_closing() => {
@@ -122,11 +101,14 @@ impl SandboxActor {
                 }
                 Wakeup::Died(reason) => self.on_death(&reason).await,
                 Wakeup::CommandsEnded(commands_started) => self.on_commands_ended(commands_started),
+                Wakeup::Probed(use_count, work) => self.on_probed(use_count, work),
                 Wakeup::Command(command) => self.execute(command).await,
                 Wakeup::MemoryWanted => self.free_memory_if_idle().await,
                 Wakeup::TimerDue => self.perform_due_action().await,
-                Wakeup::Changed => {}
+                Wakeup::Changed => continue,
             }
+            // The sandbox may have been halted meanwhile, which a probe would take for idleness.
+            work.cancel();
         }
     }
 
@@ -135,12 +117,20 @@ impl SandboxActor {
     }
 
     /// Waits until there is something to do. If several things are ready, the one that is listed first wins.
-    async fn next_wakeup(&mut self, watch: &mut CommandWatch) -> Wakeup {
+    async fn next_wakeup(&mut self, commands: &mut Watch<()>, work: &mut Watch<Work>) -> Wakeup {
         let live = self.live();
-        if let Some(live) = &live {
-            watch.update(&live.sandbox, self.handle.shared.lock().commands_started);
-        }
-        let until_timer = time_until_timer(&self.handle.shared.lock());
+        let until_timer = {
+            let shared = self.handle.shared.lock();
+            let now = clock::now();
+            let mut probe_at = shared.activity.probe_at(shared.state().recorded(), &policy(&shared), now);
+            if let Some(live) = &live {
+                commands.follow_commands(&live.sandbox, shared.commands_started);
+                if probe_at.take_if(|at| *at <= now).is_some() && !work.is_open() {
+                    work.probe(&live.sandbox, shared.activity.work, shared.activity.use_count);
+                }
+            }
+            time_until_timer(&shared, probe_at, now)
+        };
         let next_command = async {
             match self.deferred.pop_front() {
                 Some(command) => Some(command),
@@ -151,7 +141,8 @@ impl SandboxActor {
             biased;
             () = self.services.tasks.closing.cancelled() => Wakeup::ServerClosing,
             reason = or_never(live.as_ref().map(|live| live.sandbox.ended())) => Wakeup::Died(reason),
-            commands_started = watch.ended() => Wakeup::CommandsEnded(commands_started),
+            (commands_started, ()) = commands.answered() => Wakeup::CommandsEnded(commands_started),
+            (use_count, work) = work.answered() => Wakeup::Probed(use_count, work),
             Some(command) = next_command => Wakeup::Command(command),
             () = or_never(live.as_ref().map(|live| live.memory.reclaim_requested())) => Wakeup::MemoryWanted,
             () = or_never(until_timer.map(tokio::time::sleep)) => Wakeup::TimerDue,
@@ -171,6 +162,14 @@ impl SandboxActor {
         }
     }
 
+    fn on_probed(&self, use_count: u64, work: Work) {
+        let mut shared = self.handle.shared.lock();
+        if shared.activity.use_count == use_count {
+            let background_millis = policy(&shared).background_millis;
+            shared.apply(Event::Probed { work, background_millis });
+        }
+    }
+
     async fn execute(&mut self, command: Command) {
         match command {
             // Nothing is woken for a request whose caller has left.
@@ -179,6 +178,10 @@ impl SandboxActor {
             Command::Fork(fork, reply) => self.fork(fork, reply).await,
             Command::Snapshot { kind, name, reply } => drop(reply.send(self.take_named_snapshot(kind, name).await)),
             Command::Change(change, reply) => drop(reply.send(self.change(change).await)),
+            save @ Command::Save { .. } => {
+                self.deferred.push_front(save);
+                self.save_for_gates().await;
+            }
         }
     }
 
@@ -230,6 +233,7 @@ impl SandboxActor {
         match change {
             Change::Pause => {
                 self.drain().await;
+                self.save_before_pause().await;
                 self.pause().await;
                 Ok(())
             }
@@ -242,12 +246,15 @@ impl SandboxActor {
             }
             Change::Salvage => self.wake(Some(WakesFrom::Salvage)).await.map(drop),
             Change::Upgrade => self.upgrade().await,
+            Change::UpgradeIfIdle { is_wanted_now } => self.upgrade_if_idle(is_wanted_now).await,
+            Change::Rollback(snapshot) => self.roll_back(*snapshot).await,
             Change::Renew { span, may_shorten } => self.renew_term(span, may_shorten).await,
             Change::EndTerm { keeps_memory } => self.end_term(keeps_memory).await,
-            Change::Settings { timers, labels, rules } => {
+            Change::Settings { timers, durable, labels, rules } => {
                 let mut record = self.handle.record();
                 let settings = &mut record.spec.settings;
                 settings.timers = settings.timers.with(timers);
+                settings.durable = durable.unwrap_or(settings.durable);
                 if let Some(labels) = labels {
                     settings.labels = labels;
                 }
@@ -324,6 +331,13 @@ impl SandboxActor {
         self.warn(&format!("an automatic {action} failed, and will be tried again: {error}")).await;
     }
 
+    /// Writes a line to the function's log, if the sandbox is a session.
+    async fn tell_owner(&self, message: &str) {
+        if let Ok(Some(version)) = self.sandboxes.version_of(&self.handle).await {
+            version.log_for_owner(&self.handle.id, message);
+        }
+    }
+
     /// Writes a warning to the server's log, and to the function's log too if the sandbox is a session.
     async fn warn(&self, message: &str) {
         match self.sandboxes.version_of(&self.handle).await {
@@ -333,10 +347,16 @@ impl SandboxActor {
     }
 }
 
+fn policy(shared: &Shared) -> Policy {
+    let mut policy = Policy::of(&shared.record.spec.settings);
+    policy.saves_when_idle &= failpoint::replacement("no-idle-saves").is_none();
+    policy
+}
+
 /// Returns the sandbox's next action, whether a timer or the end of its term calls for it.
 fn next_action(shared: &Shared, now: i64) -> Option<Scheduled> {
     let settings = &shared.record.spec.settings;
-    let by_timer = shared.activity.next_action(shared.state().recorded(), &settings.timers, now);
+    let by_timer = shared.activity.next_action(shared.state().recorded(), &policy(shared), now);
     let by_term = settings.term.and_then(|term| shared.activity.action_at_end_of(term, now));
     by_timer.into_iter().chain(by_term).min()
 }
@@ -347,10 +367,9 @@ fn due_action(shared: &Shared) -> Option<Action> {
 }
 
 /// Returns how long the actor may sleep, or `None` if no timer is running.
-fn time_until_timer(shared: &Shared) -> Option<Duration> {
-    let now = clock::now();
+fn time_until_timer(shared: &Shared, probe_at: Option<i64>, now: i64) -> Option<Duration> {
     let action_at = next_action(shared, now).map(|next| next.at);
-    let earliest = action_at.into_iter().chain(shared.activity.backoff_ends_at(now)).min()?;
+    let earliest = [action_at, probe_at, shared.activity.backoff_ends_at(now)].into_iter().flatten().min()?;
     Some(Duration::from_millis((earliest - now).min(MAX_SLEEP_MILLIS).unsigned_abs()))
 }
 

@@ -12,8 +12,8 @@ use crate::storage::About;
 
 impl SandboxActor {
     /// Carries out `Change::Move`.
-    pub(super) async fn move_away(&self, timeout: Option<Duration>) -> Result<()> {
-        let Some(cluster) = &self.services.cluster else { return Ok(()) };
+    pub(super) async fn move_away(&mut self, timeout: Option<Duration>) -> Result<()> {
+        let Some(cluster) = self.services.cluster.clone() else { return Ok(()) };
         let has_drained = self.drain_within(timeout.unwrap_or_default()).await;
         if !has_drained && timeout.is_some() {
             self.handle.shared.lock().admit_again();
@@ -21,6 +21,7 @@ impl SandboxActor {
         }
         let is_running = self.handle.recorded_state() == RecordedState::Running;
         let is_working = is_running && self.handle.shared.lock().activity.has_background_commands;
+        self.handle.note_interrupted_work();
         self.suspend().await?;
 
         let mut record = self.handle.record();
@@ -109,6 +110,8 @@ impl SandboxActor {
         {
             let mut shared = self.handle.shared.lock();
             shared.record.snapshot = recorded.snapshot;
+            shared.record.wakes_from = recorded.wakes_from;
+            shared.record.saved_delta = recorded.saved_delta;
             shared.is_record_stale = true;
         }
         Ok(())

@@ -1,99 +1,26 @@
-//! Saves a sandbox: checkpoints, suspends and named snapshots.
+//! Saves a sandbox: checkpoints, suspends, named snapshots, and what the gate cannot commit by itself.
 //!
-//! Each takes two steps. A capture writes the halted sandbox to a scratch folder. Storing then copies the pages that
-//! have changed into the store, and commits the snapshot to the database.
+//! Each takes two steps. `capture` gets the sandbox as of one instant. Storing then copies the pages that have changed
+//! into the store, and commits the snapshot to the database.
 
 use hearth_db::{RecordedState, Retention, SandboxRecord, SnapshotKind, SnapshotRecord, WakesFrom};
 use hearth_model::clock;
-use hearth_pool::{FILES, Sandbox};
+use hearth_model::config::Durable;
+use hearth_pool::CHANGES;
 use hearth_store::{ObjectRef, Written};
-use serde_json::{Value, json};
 
 use super::SandboxActor;
+use super::capture::{Capture, Purpose};
 use crate::error::{Code, Error, Result};
 use crate::failpoint;
-use crate::sandboxes::state::SandboxState;
-use crate::sandboxes::timers::Event;
-use crate::storage::{About, Content, Scratch};
-
-/// How many captures are tried of a sandbox that keeps dying during them.
-const MAX_CAPTURES: usize = 4;
-
-/// A sandbox as of one instant, which is not in the store yet.
-pub(super) struct Capture {
-    image: Scratch,
-    kind: SnapshotKind,
-    /// Describes the host that took the capture, so that another can tell whether it can restore it.
-    about: Value,
-    /// This is `None` for a copy of a snapshot that is stored already.
-    taken_at: Option<i64>,
-}
-
-impl Capture {
-    /// Returns when the capture was taken, if it is the one that the sandbox should wake from in future. That needs a
-    /// new capture which includes the memory.
-    fn restore_point(&self) -> Option<i64> {
-        self.taken_at.filter(|_| self.kind == SnapshotKind::Full)
-    }
-}
+use crate::sandboxes::handle::{Command, Save};
+use crate::sandboxes::state::{Live, SandboxState};
+use crate::sandboxes::timers::{Action, Event};
+use crate::storage::{Content, SAVED_FILES};
 
 impl SandboxActor {
-    /// Captures a sandbox that runs on `toolkit`. The sandbox is left halted, even after a failure, so the caller must
-    /// either call `continue_after_capture` or destroy it.
-    pub(super) async fn capture(&self, sandbox: &Sandbox, kind: SnapshotKind, toolkit: &str) -> Result<Capture> {
-        let _permit = self.sandboxes.captures.acquire(&self.handle.record().org).await;
-        let image = self.services.storage.scratch_folder()?;
-        let unavailable = |cause| Code::Unavailable.because(cause);
-
-        // The guest does the halting, so it must not be frozen.
-        sandbox.thaw();
-        let taken_at = clock::now();
-        sandbox.halt().await.map_err(unavailable)?;
-        failpoint::reach("capture-halted").await?;
-        sandbox.save_files(&image).await.map_err(unavailable)?;
-        failpoint::reach("capture-files-saved").await?;
-        if kind == SnapshotKind::Full {
-            sandbox.save_memory(&image).await.map_err(unavailable)?;
-        }
-        failpoint::reach("capture-done").await?;
-
-        let about = json!(About::new(&self.services.host, toolkit, sandbox.guest_version()));
-        Ok(Capture { image, kind, about, taken_at: Some(taken_at) })
-    }
-
-    /// Puts a halted sandbox back as it was: running, or paused.
-    async fn continue_after_capture(&self, sandbox: &Sandbox) {
-        sandbox.thaw();
-        sandbox.proceed().await;
-        if self.handle.recorded_state() == RecordedState::Paused {
-            sandbox.freeze();
-        }
-    }
-
-    async fn capture_and_continue(&self, kind: SnapshotKind) -> Result<Capture> {
-        let live = self.live().ok_or_else(|| Code::Unavailable.because("the sandbox has ended"))?;
-        let capture = self.capture(&live.sandbox, kind, &self.handle.record().spec.toolkit).await;
-        self.continue_after_capture(&live.sandbox).await;
-        capture
-    }
-
-    /// Captures the sandbox, and wakes it first if need be. If it dies meanwhile, it is woken and captured again.
-    pub(super) async fn wake_and_capture(&mut self, kind: SnapshotKind) -> Result<Capture> {
-        for _ in 0..MAX_CAPTURES {
-            self.check_for_death().await?;
-            if self.live().is_none() {
-                self.wake(None).await?;
-            }
-            let outcome = self.capture_and_continue(kind).await;
-            if outcome.is_ok() || !self.check_for_death().await? {
-                return outcome;
-            }
-        }
-        Err(Code::Conflict.because(format!("the sandbox died and was replaced during each of {MAX_CAPTURES} captures")))
-    }
-
     /// Stores a capture, and commits the snapshot and `record` in one transaction. `record` then becomes the handle's
-    /// record. If the capture is new and has the memory, the sandbox wakes from it in future.
+    /// record. If the capture is a restore point, the sandbox wakes from it in future.
     pub(super) async fn store(
         &self,
         capture: &Capture,
@@ -102,19 +29,15 @@ impl SandboxActor {
         name: Option<String>,
     ) -> Result<SnapshotRecord> {
         let services = &self.services;
-        // A salvage is the way out of a snapshot that may be damaged, so nothing new may depend on that snapshot.
-        let previous = match &record.snapshot {
-            Some(snapshot) if record.wakes_from != WakesFrom::Salvage => Some(snapshot.object.clone()),
-            _ => None,
-        };
-        let parent_id = previous.as_ref().map(|previous| previous.id.clone());
-        let shares_pages_with = previous.or(self.base_snapshot_object().await?);
-        let content =
-            Content { parent: shares_pages_with, ..Content::new("snap", &capture.image, capture.about.clone()) };
+        if capture.source.is_some() {
+            hearth_runtime::image::repair(&capture.image).await.map_err(|error| Code::Unavailable.because(error))?;
+        }
+        let content = self.content_of(capture, &record).await?;
+        let parent_id = previous_snapshot(&record).map(|previous| previous.object.id.clone());
 
         let org = record.org.clone();
         let kind = capture.kind;
-        let restore_point = capture.restore_point();
+        let restore_point = capture.source.as_ref().filter(|source| source.is_restore_point);
         let commit = async move |[written]: [Written; 1]| {
             let snapshot = SnapshotRecord {
                 object: written.object.clone(),
@@ -129,9 +52,10 @@ impl SandboxActor {
                 stored_bytes: written.stored_bytes as i64,
                 created_at: clock::now(),
             };
-            if restore_point.is_some() {
+            if let Some(source) = restore_point {
                 record.snapshot = Some(snapshot.clone());
-                record.wakes_from = WakesFrom::Memory;
+                record.wakes_from = if kind == SnapshotKind::Full { WakesFrom::Memory } else { WakesFrom::Files };
+                record.saved_delta = source.files.as_ref().map_or(record.saved_delta, |point| point.number);
             }
             services.db.add_snapshot(&snapshot, &written, &record).await?;
             Ok((snapshot, record))
@@ -141,11 +65,37 @@ impl SandboxActor {
         let _ = failpoint::reach("save-committed").await;
 
         self.handle.shared.lock().record = record;
-        if let Some(taken_at) = restore_point {
-            self.handle.apply(Event::Saved { taken_at });
+        if let Some(source) = restore_point {
+            if let Some(point) = &source.files {
+                source.live.files.on_saved(point);
+            }
+            if kind == SnapshotKind::Full {
+                self.handle.apply(Event::Saved { taken_at: source.taken_at });
+            }
         }
         services.storage.collect_soon();
         Ok(snapshot)
+    }
+
+    /// Writes the capture's change log into its folder, and chooses the objects that it shares pages with.
+    async fn content_of<'a>(&self, capture: &'a Capture, record: &SandboxRecord) -> Result<Content<'a>> {
+        let mut content = Content::new("snap", &capture.image, capture.about.clone());
+        let previous = previous_snapshot(record);
+        if let Some(source) = &capture.source
+            && let Some(point) = &source.files
+        {
+            source.live.files.write(point, &capture.image.join(CHANGES)).await?;
+            content.appended_file = point.continues_snapshot.then_some(CHANGES);
+        }
+        content.parent = previous.map(|previous| previous.object.clone());
+        match previous {
+            None => content.parent = self.base_snapshot_object().await?,
+            Some(previous) if previous.kind == SnapshotKind::Disk && capture.kind == SnapshotKind::Full => {
+                content.other_parent = self.base_snapshot_object().await?;
+            }
+            Some(_) => {}
+        }
+        Ok(content)
     }
 
     /// Returns the function's base snapshot, which a session's first snapshot shares most of its pages with.
@@ -164,49 +114,103 @@ impl SandboxActor {
         name: Option<String>,
     ) -> Result<SnapshotRecord> {
         let snapshot = self.store(&capture, self.handle.record(), retention, name).await?;
-        self.cache_image(capture, &snapshot).await;
-        Ok(snapshot)
-    }
-
-    /// Keeps the files of a new, full capture on the disk, so that a restore need not fetch them from the store. Any
-    /// other capture is dropped.
-    async fn cache_image(&self, capture: Capture, snapshot: &SnapshotRecord) {
-        if capture.restore_point().is_some() {
+        // Only a new, full capture can be restored from its folder.
+        if capture.kind == SnapshotKind::Full && capture.source.is_some() {
             self.services.storage.keep_image(&snapshot.object.id, capture.image, capture.about).await;
         }
+        Ok(snapshot)
     }
 
     /// Saves the sandbox, and lets it run on.
     pub(super) async fn checkpoint(&self) -> Result<()> {
-        let capture = self.capture_and_continue(SnapshotKind::Full).await?;
+        self.save_and_continue(Purpose::Snapshot(SnapshotKind::Full)).await
+    }
+
+    async fn save_and_continue(&self, purpose: Purpose) -> Result<()> {
+        let capture = self.capture_and_continue(purpose).await?;
         self.store(&capture, self.handle.record(), Retention::Automatic, None).await?;
         Ok(())
+    }
+
+    /// Saves a sandbox that a user has asked to pause. If that fails, it is paused all the same, and saved later.
+    pub(super) async fn save_before_pause(&self) {
+        let needs_save = {
+            let shared = self.handle.shared.lock();
+            shared.record.spec.settings.durable != Durable::None && shared.activity.has_unsaved_activity()
+        };
+        if needs_save && self.handle.recorded_state() == RecordedState::Running {
+            let outcome = self.checkpoint().await;
+            self.retry_later_if_failed(Action::Checkpoint, outcome).await;
+            self.handle.shared.lock().stop_admitting();
+        }
+    }
+
+    /// Serves all gates that are waiting, with one snapshot. That is captured after each of them has asked.
+    pub(super) async fn save_for_gates(&mut self) {
+        let requests = self.take_matching(|command| match command {
+            Command::Save { save, epoch, reply } => Ok((save, epoch, reply)),
+            other => Err(other),
+        });
+        let record = self.handle.record();
+        let mut purpose = Purpose::Commit;
+        let mut waiting = Vec::new();
+        for (save, epoch, reply) in requests {
+            let is_same_epoch = epoch == record.epoch;
+            let is_saved = match save {
+                _ if is_same_epoch && record.state == RecordedState::Suspended => true,
+                Save::Files { through } => is_same_epoch && through <= record.saved_delta,
+                Save::Memory => false,
+            };
+            if is_saved {
+                let _ = reply.send(Ok(()));
+            } else if !is_same_epoch {
+                let _ = reply.send(Err(Code::Unavailable.because("the sandbox has ended")));
+            } else {
+                if let Save::Memory = save {
+                    purpose = Purpose::Snapshot(SnapshotKind::Full);
+                }
+                waiting.push(reply);
+            }
+        }
+        if !waiting.is_empty() {
+            let outcome = self.save_and_continue(purpose).await;
+            for reply in waiting {
+                let _ = reply.send(outcome.clone());
+            }
+        }
     }
 
     /// Saves the sandbox and ends its processes. Call this only once it has stopped admitting requests. A sandbox that
     /// is not live is left alone. After a failure the sandbox is as it was before, and admits requests again.
     pub(super) async fn suspend(&self) -> Result<()> {
-        let Some(sandbox) = self.live().map(|live| live.sandbox) else { return Ok(()) };
-        match self.save_as_suspended(&sandbox).await {
+        let Some(live) = self.live() else { return Ok(()) };
+        match self.save_as_suspended(&live).await {
             Ok((capture, snapshot)) => {
+                self.report_interrupted_work("suspended").await;
                 // The processes end first, so that a microVM's changed pages can go into the memory file that it ran
                 // from.
+                let Capture { image, about, source, .. } = capture;
+                drop((live, source));
                 self.end_processes(SandboxState::Suspended).await;
-                self.cache_image(capture, &snapshot).await;
+                self.services.storage.keep_image(&snapshot.object.id, image, about).await;
                 Ok(())
             }
             Err(error) => {
-                self.continue_after_capture(&sandbox).await;
-                self.handle.shared.lock().admit_again();
+                self.continue_after_capture(&live).await;
+                let mut shared = self.handle.shared.lock();
+                // The database may have recorded the suspend after all, and then refuses deltas until it is corrected.
+                shared.is_record_stale = true;
+                shared.admit_again();
                 Err(error.context("the sandbox was not suspended"))
             }
         }
     }
 
     /// Captures and freezes the sandbox, and commits it as suspended. Its processes are left for the caller to end.
-    async fn save_as_suspended(&self, sandbox: &Sandbox) -> Result<(Capture, SnapshotRecord)> {
-        let capture = self.capture(sandbox, SnapshotKind::Full, &self.handle.record().spec.toolkit).await?;
-        sandbox.freeze();
+    async fn save_as_suspended(&self, live: &Live) -> Result<(Capture, SnapshotRecord)> {
+        let capture =
+            self.capture(live, Purpose::Snapshot(SnapshotKind::Full), &self.handle.record().spec.toolkit).await?;
+        live.sandbox.freeze();
         let record = SandboxRecord { state: RecordedState::Suspended, ..self.handle.record() };
         let snapshot = self.store(&capture, record, Retention::Automatic, None).await?;
         Ok((capture, snapshot))
@@ -243,11 +247,17 @@ impl SandboxActor {
 
     /// Fetches a stored snapshot as a capture of this `kind`, so that it can be stored again without a wake.
     async fn copy_of(&self, snapshot: &SnapshotRecord, kind: SnapshotKind) -> Result<Capture> {
-        let is_wanted = |file: &str| kind == SnapshotKind::Full || file == FILES;
+        let is_wanted = |file: &str| kind == SnapshotKind::Full || SAVED_FILES.contains(&file);
         let fetched = self.services.storage.fetch_some(&snapshot.object, is_wanted).await;
         let (image, about) = fetched.map_err(|error| fetch_error(snapshot, error))?;
-        Ok(Capture { image, kind, about, taken_at: None })
+        Ok(Capture { image, kind, about, source: None })
     }
+}
+
+/// Returns the snapshot that the sandbox's next one may share pages with. A salvage is the way out of a snapshot that may
+/// be damaged, so nothing new may depend on that snapshot.
+fn previous_snapshot(record: &SandboxRecord) -> Option<&SnapshotRecord> {
+    record.snapshot.as_ref().filter(|_| record.wakes_from != WakesFrom::Salvage)
 }
 
 /// Explains why a snapshot could not be fetched. A store that is down does not mean that the snapshot is bad.

@@ -27,7 +27,7 @@ impl SandboxActor {
     }
 
     /// Suspends the sandbox, and only then marks its term as over. Without `keeps_memory`, it later boots on its files.
-    pub(super) async fn end_term(&self, keeps_memory: bool) -> Result<()> {
+    pub(super) async fn end_term(&mut self, keeps_memory: bool) -> Result<()> {
         let term = self.require_term()?;
         if term.is_over() {
             return Err(Code::Conflict.because("the sandbox is paused already"));
@@ -44,7 +44,7 @@ impl SandboxActor {
     }
 
     /// Carries out `Action::Suspend`, which is due either because the term has run out or because the sandbox is idle.
-    pub(super) async fn suspend_on_timer(&self) -> Result<()> {
+    pub(super) async fn suspend_on_timer(&mut self) -> Result<()> {
         match self.handle.term() {
             Some(Term { ends_at: Some(end), at_end, .. }) if end <= clock::now() => {
                 let keeps_memory = at_end == AtEnd::Suspend;

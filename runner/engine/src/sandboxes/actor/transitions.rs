@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use hearth_db::{RecordedState, SandboxRecord};
-use hearth_pool::{EndReason, StartKind};
+use hearth_model::clock;
+use hearth_pool::{EndReason, StartKind, Work};
+use tokio::time::{Instant, timeout_at};
 
 use super::SandboxActor;
 use crate::error::{Code, ForwardTarget, Result};
@@ -11,7 +13,7 @@ use crate::sandboxes::state::{Live, SandboxState};
 use crate::sandboxes::timers::Event;
 
 /// How long requests in flight may take to finish, before a pause or a suspend that a user asked for.
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl SandboxActor {
     /// Takes charge of a sandbox's processes. `record` must be in the database already, and says whether the sandbox is
@@ -59,23 +61,26 @@ impl SandboxActor {
     }
 
     /// Admits no more requests, and gives those in flight a moment to finish.
-    pub(super) async fn drain(&self) {
+    pub(super) async fn drain(&mut self) {
         self.drain_within(DRAIN_TIMEOUT).await;
     }
 
     /// Admits no more requests, and returns whether those in flight have finished within `timeout`.
-    pub(super) async fn drain_within(&self, timeout: Duration) -> bool {
+    pub(super) async fn drain_within(&mut self, timeout: Duration) -> bool {
         self.handle.shared.lock().stop_admitting();
         // Requests in a paused sandbox cannot finish, so there is no point in waiting for them.
         if self.handle.recorded_state() != RecordedState::Running {
             return true;
         }
-        let all_finished = async {
-            while self.handle.shared.lock().activity.uses > 0 {
-                self.handle.changed.notified().await;
+        let deadline = Instant::now() + timeout;
+        while self.handle.shared.lock().activity.uses > 0 {
+            // A request may be waiting at the gate for this actor.
+            self.save_for_gates().await;
+            if timeout_at(deadline, self.handle.changed.notified()).await.is_err() {
+                return self.handle.shared.lock().activity.uses == 0;
             }
-        };
-        tokio::time::timeout(timeout, all_finished).await.is_ok()
+        }
+        true
     }
 
     /// Freezes a sandbox that is draining. In any other state, this does nothing.
@@ -84,10 +89,24 @@ impl SandboxActor {
             SandboxState::Draining(live) => live.clone(),
             _ => return,
         };
+        self.report_interrupted_work("paused").await;
         live.sandbox.freeze();
         self.handle.shared.lock().set_state(SandboxState::Paused(live));
         self.handle.announce_change();
         self.try_write_record().await;
+    }
+
+    /// Logs that the sandbox is being paused or suspended in the middle of its own work, if it is.
+    pub(super) async fn report_interrupted_work(&self, how: &str) {
+        let (work, is_within_limit, goes_on) = {
+            let shared = self.handle.shared.lock();
+            (shared.activity.work, shared.activity.is_working(clock::now()), shared.notices.was_working)
+        };
+        if work == Work::Working && !goes_on {
+            let advice = if is_within_limit { "" } else { "; raise `background`, or queue the work" };
+            let message = format!("the sandbox's work was cut short: it is {how} until its next use{advice}");
+            self.warn(&message).await;
+        }
     }
 
     /// Destroys the sandbox's processes, gives its memory back, and goes to `next`.
@@ -96,6 +115,7 @@ impl SandboxActor {
         let live = self.live();
         if let Some(live) = &live {
             live.sandbox.destroy().await;
+            live.files.close().await;
         }
         let mut shared = self.handle.shared.lock();
         shared.set_state(next);
@@ -120,9 +140,7 @@ impl SandboxActor {
 
     /// Records that the sandbox has died.
     pub(super) async fn on_death(&self, reason: &EndReason) {
-        let last_snapshot = self.handle.record().snapshot;
-        let last = last_snapshot.map_or("its beginning".into(), |snapshot| snapshot.object.id);
-        self.warn(&format!("{reason}. Its next use goes back to {last}")).await;
+        self.warn(&format!("{reason}. Its next use goes back to what was last saved")).await;
         self.end_processes(SandboxState::Failed(reason.to_string())).await;
         self.try_write_record().await;
     }

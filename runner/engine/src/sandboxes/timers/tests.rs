@@ -20,6 +20,7 @@ struct Model {
     activity: Activity,
     state: RecordedState,
     timers: Timers,
+    saves_when_idle: bool,
     now: i64,
     uses: usize,
     has_commands: bool,
@@ -32,11 +33,12 @@ struct Model {
 
 impl Model {
     /// `millis` has the four timers, in the order that `Timers::with` takes them.
-    fn new(millis: [Option<i64>; 4]) -> Self {
+    fn new(millis: [Option<i64>; 4], saves_when_idle: bool) -> Self {
         Self {
             activity: Activity::new(RecordedState::Running, 0),
             state: RecordedState::Running,
             timers: Timers::SESSION.with(millis.map(|millis| Some(Timer(millis)))),
+            saves_when_idle,
             now: 0,
             uses: 0,
             has_commands: false,
@@ -57,7 +59,8 @@ impl Model {
     }
 
     fn next_action(&self) -> Option<Scheduled> {
-        self.activity.next_action(self.state, &self.timers, self.now)
+        let policy = Policy { timers: self.timers, saves_when_idle: self.saves_when_idle, background_millis: 0 };
+        self.activity.next_action(self.state, &policy, self.now)
     }
 
     fn is_in_use(&self) -> bool {
@@ -81,7 +84,10 @@ impl Model {
     fn assert_is_not_early(&self, action: Action) {
         let has_idled_for = |timer: Timer| !self.is_in_use() && self.now - self.last_use >= timer.0.unwrap();
         match action {
-            Action::Pause => assert!(has_idled_for(self.timers.pause_after)),
+            Action::Pause => {
+                let is_saved = self.unsaved_since.is_none() || self.activity.retry_at > 0;
+                assert!(has_idled_for(self.timers.pause_after) && (is_saved || !self.saves_when_idle));
+            }
             Action::Suspend => assert!(has_idled_for(self.timers.suspend_after) && self.state.is_live()),
             Action::Delete => assert!(has_idled_for(self.timers.delete_after)),
             Action::Checkpoint => assert!(self.state.is_live() && self.unsaved_since.is_some(), "nothing to save"),
@@ -117,6 +123,9 @@ impl Model {
     }
 
     fn wait(&mut self, millis: i64) {
+        if !self.is_in_use() {
+            self.apply(Event::Probed { work: Work::Quiet, background_millis: 0 });
+        }
         let until = self.now + millis;
         let mut actions_at_this_instant = 0;
         while !self.is_deleted
@@ -189,8 +198,8 @@ proptest! {
 
     /// The model checks this at every step.
     #[test]
-    fn every_action_comes_on_time(timers in any_timers(), steps in prop::collection::vec(any_step(), 0..100)) {
-        let mut model = Model::new(timers);
+    fn every_action_comes_on_time(timers in any_timers(), saves_when_idle: bool, steps in prop::collection::vec(any_step(), 0..100)) {
+        let mut model = Model::new(timers, saves_when_idle);
         for step in steps {
             model.take(step);
         }
@@ -199,9 +208,10 @@ proptest! {
     #[test]
     fn an_unused_sandbox_reaches_the_last_state_that_its_timers_allow(
         timers in any_timers(),
+        saves_when_idle: bool,
         steps in prop::collection::vec(any_step(), 0..100),
     ) {
-        let mut model = Model::new(timers);
+        let mut model = Model::new(timers, saves_when_idle);
         let all_use_ends = [Step::EndUse; 100].into_iter().chain([Step::BackgroundCommands(false)]);
         for step in steps.into_iter().chain(all_use_ends).chain([Step::StoreIsUp(true), Step::Wait(200_000)]) {
             model.take(step);
@@ -218,7 +228,7 @@ fn a_session_that_the_queue_needs_is_deleted_later() {
     let timers = Timers { delete_after: Timer(Some(1000)), ..Timers::SESSION };
     let mut activity = Activity::new(RecordedState::Suspended, 0);
     activity.apply(Event::NeededByQueue, RecordedState::Suspended, 1000);
-    let next = activity.next_action(RecordedState::Suspended, &timers, 1000);
+    let next = activity.next_action(RecordedState::Suspended, &Policy { timers, ..POLICY }, 1000);
     assert_eq!(next, Some(Scheduled { at: 1000 + KEEP_FOR_QUEUE_MILLIS, action: Action::Delete }));
 }
 
@@ -228,4 +238,48 @@ fn a_sandbox_whose_save_just_failed_is_not_offered_for_suspension() {
     activity.apply(Event::ActionFailed, RecordedState::Running, 500);
     assert_eq!(activity.idle_since(RecordedState::Running, 500), None);
     assert_eq!(activity.idle_since(RecordedState::Running, 500 + FIRST_BACKOFF_MILLIS), Some(0));
+}
+
+const POLICY: Policy = Policy { timers: Timers::SESSION, saves_when_idle: true, background_millis: 60_000 };
+
+/// Returns a running sandbox that was last used at the time 0, and that a probe has found to do `work` at `now`.
+fn probed(work: Work, now: i64) -> Activity {
+    let mut activity = Activity::new(RecordedState::Running, 0);
+    activity.apply(Event::Probed { work, background_millis: POLICY.background_millis }, RecordedState::Running, now);
+    activity
+}
+
+fn next(activity: &Activity, now: i64) -> (Action, i64) {
+    let scheduled = activity.next_action(RecordedState::Running, &POLICY, now).unwrap();
+    (scheduled.action, scheduled.at)
+}
+
+#[test]
+fn an_idle_sandbox_is_saved_after_a_few_seconds() {
+    assert_eq!(next(&probed(Work::Quiet, 1000), 1000), (Action::Checkpoint, SAVE_AFTER_MILLIS));
+}
+
+#[test]
+fn a_slow_save_puts_off_both_the_next_save_and_the_pause() {
+    let mut activity = probed(Work::Quiet, 1000);
+    let quiet = Event::Probed { work: Work::Quiet, background_millis: 0 };
+    for event in [Event::Saved { taken_at: 3000 }, Event::UseBegan, Event::UseEnded, quiet] {
+        activity.apply(event, RecordedState::Running, 8000);
+    }
+    assert_eq!(next(&activity, 8000), (Action::Checkpoint, 3000 + 20 * 5000));
+}
+
+#[test]
+fn a_working_sandbox_is_only_checkpointed_at_its_interval() {
+    assert_eq!(next(&probed(Work::Working, 50_000), 50_000), (Action::Checkpoint, 300_000));
+}
+
+#[test]
+fn work_counts_only_until_background_has_run_out() {
+    assert_eq!(probed(Work::Working, 70_000).idle_since(RecordedState::Running, 70_000), Some(60_000));
+}
+
+#[test]
+fn a_working_sandbox_is_not_offered_for_suspension() {
+    assert_eq!(probed(Work::Working, 1000).idle_since(RecordedState::Running, 1000), None);
 }

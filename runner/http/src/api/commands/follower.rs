@@ -59,7 +59,7 @@ impl Follower {
                 Code::Timeout.because("the command has not ended; follow it with `Accept: application/x-ndjson`")
             );
         };
-        let outcome = self.outcome_of(ending?).await;
+        let outcome = self.outcome_of(ending?).await?;
         Ok(HttpResponse::Ok().json(output.finish(outcome, self.encoding)))
     }
 
@@ -77,11 +77,14 @@ impl Follower {
     async fn stream(mut self, sender: BodySender) -> StreamResult {
         send_line(&sender, json!({"pid": self.pid})).await?;
 
+        // This holds back the start of a character whose other bytes have yet to arrive.
         let mut unsent = OutputBuffers::default();
-        // `unsent` holds back the start of a character whose other bytes have yet to arrive.
+        let gate = self.guard.detached_gate();
+        let mut committing = Box::pin(gate.commit_continually());
         let last_line = loop {
             let event = tokio::select! {
                 event = self.next_event() => event,
+                error = &mut committing => Err(error),
                 () = sender.caller_left() => return Err(StreamError::Caller),
             };
             match event {
@@ -90,7 +93,10 @@ impl Follower {
                     send_output(&sender, channel, self.encoding.encode_complete(unsent.of(channel))).await?;
                 }
                 Ok(Event::Dropped(count)) => send_line(&sender, json!({"dropped": count})).await?,
-                Ok(Event::Ended(ending)) => break json!(self.outcome_of(ending).await),
+                Ok(Event::Ended(ending)) => match self.outcome_of(ending).await {
+                    Ok(outcome) => break json!(outcome),
+                    Err(error) => break error_line(&error),
+                },
                 Err(error) => break error_line(&error),
             }
         };
@@ -115,6 +121,9 @@ impl Follower {
             }
             Err(error) => {
                 let cause = guest::explain(&self.guard, error.into()).await;
+                if !self.guard.sandbox.was_retired() {
+                    return Err(cause);
+                }
                 Err(cause.code().because(format!(
                     "{cause} (a suspended command goes on after the wake; this one has the pid {})",
                     self.pid
@@ -123,10 +132,12 @@ impl Follower {
         }
     }
 
-    async fn outcome_of(&self, ending: CommandEnd) -> CommandOutcome {
+    /// Returns the outcome for the caller, once what the command has written is saved.
+    async fn outcome_of(&self, ending: CommandEnd) -> Result<CommandOutcome> {
         let has_failed = ending.exit != Exit::Code(0);
         let out_of_memory = has_failed && self.guard.sandbox.is_just_out_of_memory().await;
-        CommandOutcome { status: ExitStatus::of(ending), out_of_memory }
+        self.guard.gate().pass().await?;
+        Ok(CommandOutcome { status: ExitStatus::of(ending), out_of_memory })
     }
 }
 

@@ -13,6 +13,7 @@ use super::{connect, file_transfer, filesystem, process};
 use crate::api::output::no_content;
 use crate::api::ports::{PortRequest, proxy_to_port};
 use crate::body_memory::BodyMemory;
+use crate::headers;
 
 /// Answers a request to the data plane. A paused sandbox is refused, unless it resumes on use.
 pub async fn handle(
@@ -36,8 +37,10 @@ pub async fn handle(
     if request.path() == "/health" {
         return Ok(no_content());
     }
-    let call = Call::begin(request.clone(), sandbox, &body_memory).await?;
-    handle_envd(&request, call, payload).await
+    let call = Call::begin(request.clone(), sandbox.clone(), &body_memory).await?;
+    let mut response = handle_envd(&request, call, payload).await?;
+    headers::report_recovery(&sandbox, &mut response);
+    Ok(response)
 }
 
 /// Serves the routes that E2B's envd has.

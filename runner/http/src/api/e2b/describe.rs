@@ -1,5 +1,6 @@
 //! Describes sandboxes and snapshots in the forms that E2B's control plane returns.
 
+use std::collections::BTreeMap;
 use std::future::{Ready, ready};
 
 use actix_web::dev::Payload;
@@ -72,12 +73,24 @@ pub fn describe_sandbox(record: &SandboxRecord, domain: &SandboxDomain) -> Value
         "cpuCount": settings.limits.cpus.ceil() as u64,
         "memoryMB": settings.limits.memory_bytes / MIB,
         "diskSizeMB": settings.limits.disk_bytes / MIB,
-        "metadata": settings.labels,
+        "metadata": metadata(record),
         "volumeMounts": [],
         "allowInternetAccess": !egress.allow.0.is_empty(),
         "network": {"allowOut": egress.allow, "denyOut": egress.deny, "allowPublicTraffic": settings.has_public_ports},
         "lifecycle": {"onTimeout": on_timeout, "autoResume": term.renews_on_use},
     })
+}
+
+/// Returns the sandbox's labels, and its last recovery if it has had one. E2B's SDKs show their callers no header, and
+/// know no field for that.
+fn metadata(record: &SandboxRecord) -> BTreeMap<String, String> {
+    let mut metadata = record.spec.settings.labels.clone();
+    if let Some(recovery) = &record.notices.last_recovery {
+        metadata.insert("hearth.recovered".into(), recovery.went_back_to.clone());
+        metadata.insert("hearth.recovered_at".into(), precise_timestamp(recovery.at));
+        metadata.insert("hearth.restarted".into(), recovery.restarted.to_string());
+    }
+    metadata
 }
 
 /// Describes a sandbox together with the tokens that open its data plane.

@@ -61,6 +61,7 @@ pub async fn upload(call: Call, payload: web::Payload) -> Result<HttpResponse> {
         }
     })
     .await?;
+    call.guard.gate().pass().await?;
     Ok(HttpResponse::Ok().json([describe_written(&path)]))
 }
 
@@ -84,6 +85,7 @@ async fn write_form(call: &Call, body: BodyReader, path_in_query: Option<String>
         .await?;
         written.push(describe_written(&path));
     }
+    call.guard.gate().pass().await?;
     Ok(HttpResponse::Ok().json(written))
 }
 

@@ -69,7 +69,7 @@ async fn list_folder(call: &Call, arguments: &Arguments) -> Result<Value> {
 
 async fn make_folder(call: &Call, arguments: &Arguments) -> Result<Value> {
     let path = call.resolve_path(&arguments.path).await?;
-    match guest::call(&call.guard, call.guard.sandbox.make_folder(path, call.user.clone())).await? {
+    match guest::change(&call.guard, call.guard.sandbox.make_folder(path, call.user.clone())).await? {
         Some(entry) => Ok(json!({"entry": describe_entry(&entry)})),
         None => Err(Code::Conflict.because("the folder exists").into()),
     }
@@ -78,7 +78,7 @@ async fn make_folder(call: &Call, arguments: &Arguments) -> Result<Value> {
 async fn move_entry(call: &Call, arguments: &Arguments) -> Result<Value> {
     let from = call.resolve_path(&arguments.source).await?;
     let to = call.resolve_path(&arguments.destination).await?;
-    let entry = guest::call(&call.guard, call.guard.sandbox.move_file(from, to, call.user.clone())).await?;
+    let entry = guest::change(&call.guard, call.guard.sandbox.move_file(from, to, call.user.clone())).await?;
     Ok(json!({"entry": describe_entry(&entry)}))
 }
 
@@ -89,7 +89,7 @@ async fn remove(call: &Call, arguments: &Arguments) -> Result<Value> {
     if path == "/" || arguments.path.is_empty() {
         return Err(Code::Invalid.because("give the name of what is to be removed").into());
     }
-    match guest::call(&call.guard, call.guard.sandbox.remove_file(&path)).await {
+    match guest::change(&call.guard, call.guard.sandbox.remove_file(&path)).await {
         Err(error) if error.code() != Code::NotFound => Err(error.into()),
         _ => Ok(json!({})),
     }

@@ -115,7 +115,8 @@ pub async fn set_network(
     let network = body.read().await?;
     refuse_option("allowPublicTraffic", network.allow_public_traffic.is_some())?;
     let rules = network.into_rules(&engine, &sandbox.record().org)?;
-    sandbox.change(Change::Settings { timers: Default::default(), labels: None, rules: rules.into() }).await?;
+    let change = Change::Settings { timers: Default::default(), durable: None, labels: None, rules: rules.into() };
+    sandbox.change(change).await?;
     Ok(no_content())
 }
 

@@ -39,6 +39,9 @@ pub struct FunctionInfo {
     /// The warnings of a deploy or a rollback. Other routes leave this out.
     #[serde(skip_serializing_if = "Option::is_none")]
     warnings: Option<Vec<String>>,
+    /// How many sessions run another version than this one. Only a deploy or a rollback reports this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    outdated_sessions: Option<i64>,
 }
 
 /// Whether a function's base snapshot was taken before or after its program started, and why.
@@ -94,6 +97,7 @@ pub fn describe(function: &Function) -> FunctionInfo {
         snapshot: None,
         invocations: None,
         warnings: None,
+        outdated_sessions: None,
     }
 }
 
@@ -111,9 +115,11 @@ pub async fn describe_with_backlog(engine: &Engine, function: &Function) -> Resu
 }
 
 /// Describes a function that has just been deployed or rolled back.
-pub async fn describe_deployed(deployed: Deployed) -> FunctionInfo {
+pub async fn describe_deployed(engine: &Engine, deployed: Deployed) -> FunctionInfo {
     let described = describe_with_snapshot(&deployed.function).await;
-    FunctionInfo { warnings: Some(deployed.warnings), ..described }
+    // The deploy has succeeded, whether or not the sessions can be counted.
+    let outdated_sessions = engine.count_outdated_sessions(&deployed.function).await.ok();
+    FunctionInfo { warnings: Some(deployed.warnings), outdated_sessions, ..described }
 }
 
 /// Returns a version's settings under the names and in the units of `hearth.toml`.
@@ -136,9 +142,11 @@ fn describe_settings(record: &VersionRecord) -> Value {
         "warmup": settings.warmup,
         "after_restore": settings.after_restore,
         "snapshot": settings.snapshot,
+        "background": format_duration(settings.background()).to_string(),
         "env": settings.env,
         "port": settings.port,
-        "pool": {"warm": settings.warm, "max": settings.max, "queue": settings.queue},
+        "pool": {"warm": settings.warm, "max": settings.max, "queue": settings.queue,
+            "linger": format_duration(settings.linger()).to_string()},
         "session": settings.session,
         "secret_env": settings.secret_env,
         "egress": settings.rules.egress,

@@ -3,6 +3,7 @@
 mod describe;
 
 use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_engine::builds::BuildOptions;
 use hearth_engine::error::{Code, Result};
 use hearth_model::config::{RoutingConfig, check_name};
 use schemars::JsonSchema;
@@ -11,7 +12,7 @@ use serde_json::json;
 
 pub use self::describe::PoolStatus;
 use self::describe::{FunctionInfo, describe, describe_deployed, describe_with_backlog};
-use super::builds::{self, BuildQuery};
+use super::builds;
 use super::extract::{Caller, FunctionInPath, ReadyEngine};
 use super::input::{JsonBody, query};
 use super::operation::Operation;
@@ -24,7 +25,7 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("GET /functions/{name}", show, "Returns a function, with its pool and its backlog.")
             .returns::<FunctionInfo>(),
         Operation::new("PUT /functions/{name}", deploy, "Deploys a tar or tar.gz, and answers once the code serves.")
-            .query::<BuildQuery>()
+            .query::<DeployQuery>()
             .takes_bytes()
             .returns::<FunctionInfo>()
             .returns_bytes(NDJSON),
@@ -47,6 +48,18 @@ async fn show(engine: ReadyEngine, FunctionInPath(key): FunctionInPath) -> Resul
     Ok(HttpResponse::Ok().json(describe_with_backlog(&engine, &function).await?))
 }
 
+/// The query of a request that deploys a function.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+struct DeployQuery {
+    /// The release to build on, as `/v1/sources` returned it.
+    source: Option<String>,
+    /// Whether to build anew even if an earlier build could be reused.
+    no_cache: bool,
+    /// Whether to move the function's sessions to the new version, each when it is idle.
+    upgrade_sessions: bool,
+}
+
 async fn deploy(
     engine: ReadyEngine,
     FunctionInPath(key): FunctionInPath,
@@ -56,13 +69,14 @@ async fn deploy(
 ) -> Result<HttpResponse> {
     check_name(&key.name).map_err(|cause| Code::Invalid.because(cause))?;
     engine.check_storage(&key.org).await?;
-    let options = builds::options(&request)?;
+    let DeployQuery { source, no_cache, upgrade_sessions } = query(&request)?;
+    let options = BuildOptions { source, no_cache, upgrade_sessions, ..BuildOptions::default() };
     let upload = builds::receive_upload(&engine, &key.org, &request, payload, routing.max_body).await?;
 
     let engine_for_build = engine.clone();
     builds::run_and_respond(&engine, &request, options, async move |options| {
         let deployed = engine_for_build.deploy(key, upload, options).await?;
-        Ok(json!(describe_deployed(deployed).await))
+        Ok(json!(describe_deployed(&engine_for_build, deployed).await))
     })
     .await
 }
@@ -121,5 +135,5 @@ async fn rollback(
 ) -> Result<HttpResponse> {
     let Rollback { version } = body.read().await?;
     let deployed = engine.rollback(key, version).await?;
-    Ok(HttpResponse::Ok().json(describe_deployed(deployed).await))
+    Ok(HttpResponse::Ok().json(describe_deployed(&engine, deployed).await))
 }

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use hearth_db::{RecordedState, SandboxRecord};
+use hearth_db::{RecordedState, Recovery, SandboxRecord};
 use hearth_engine::Engine;
 use hearth_gateway::{Credential, EgressLists};
-use hearth_model::config::Timer;
+use hearth_model::config::{Durable, Timer};
 use hearth_pool::format_size;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -22,6 +22,8 @@ pub struct SandboxInfo {
     state: RecordedState,
     /// Why the sandbox failed, if it did.
     failure: Option<String>,
+    /// How the sandbox came back after it last died, if it ever has.
+    last_recovery: Option<RecoveryInfo>,
     /// How the sandbox last started running. The values are those of the header `Hearth-Start`.
     start: String,
     runtime: String,
@@ -39,15 +41,35 @@ pub struct SandboxInfo {
     suspend_after: Timer,
     delete_after: Timer,
     checkpoint_every: Timer,
+    durable: Durable,
     /// When the sandbox's timeout ends. Only sandboxes that were created through E2B's API have one.
     expires_at: Option<String>,
     labels: BTreeMap<String, String>,
     egress: EgressLists,
     credentials: Vec<Credential>,
     last_snapshot: Option<SnapshotInfo>,
+    /// The id of the snapshot from before the session's last upgrade, to which it can be rolled back.
+    before_upgrade: Option<String>,
     created_at: String,
     /// When the sandbox was last used.
     active_at: String,
+}
+
+/// How a sandbox came back after it had died.
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "Recovery")]
+struct RecoveryInfo {
+    at: String,
+    cause: String,
+    /// What the sandbox went back to. The values are those of the header `Hearth-Recovered`.
+    recovered: String,
+    /// Whether the sandbox's memory was lost.
+    restarted: bool,
+}
+
+fn describe_recovery(recovery: Recovery) -> RecoveryInfo {
+    let Recovery { at, cause, went_back_to, restarted } = recovery;
+    RecoveryInfo { at: timestamp(at), cause, recovered: went_back_to, restarted }
 }
 
 pub fn describe(engine: &Engine, record: &SandboxRecord) -> SandboxInfo {
@@ -57,6 +79,7 @@ pub fn describe(engine: &Engine, record: &SandboxRecord) -> SandboxInfo {
         id: record.id.clone(),
         state: record.state,
         failure: record.notices.failure.clone(),
+        last_recovery: record.notices.last_recovery.clone().map(describe_recovery),
         start: record.start.clone(),
         runtime: engine.runtime_of(&record.owner),
         node: record.owner.clone(),
@@ -71,11 +94,13 @@ pub fn describe(engine: &Engine, record: &SandboxRecord) -> SandboxInfo {
         suspend_after: settings.timers.suspend_after,
         delete_after: settings.timers.delete_after,
         checkpoint_every: settings.timers.checkpoint_every,
+        durable: settings.durable,
         expires_at: settings.term.and_then(|term| term.ends_at).map(timestamp),
         labels: settings.labels.clone(),
         egress: settings.rules.egress.clone(),
         credentials: settings.rules.credentials.clone(),
         last_snapshot: record.snapshot.as_ref().map(snapshots::describe),
+        before_upgrade: record.before_upgrade.clone(),
         created_at: timestamp(record.created_at),
         active_at: timestamp(record.active_at),
     }

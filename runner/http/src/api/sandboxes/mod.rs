@@ -34,7 +34,7 @@ pub fn operations() -> Vec<Operation> {
             .returns::<List<SandboxInfo>>(),
         Operation::new("POST /sandboxes", create, "Creates a sandbox.").takes::<Settings>().creates::<SandboxInfo>(),
         Operation::new("GET /sandboxes/{id}", show, "Returns a sandbox, without waking it.").returns::<SandboxInfo>(),
-        Operation::new("PATCH /sandboxes/{id}", update, "Changes a sandbox's timers, labels, egress or credentials.")
+        Operation::new("PATCH /sandboxes/{id}", update, "Changes a sandbox's timers, labels, rules or `durable`.")
             .takes::<Settings>()
             .returns::<SandboxInfo>(),
         Operation::new("DELETE /sandboxes/{id}", remove, "Deletes a sandbox."),
@@ -42,6 +42,9 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("POST /sandboxes/{id}/suspend", suspend, "Saves a sandbox to the store, and frees its memory.")
             .returns::<SandboxInfo>(),
         Operation::new("POST /sandboxes/{id}/upgrade", upgrade, "Moves a session to its function's current version.")
+            .returns::<SandboxInfo>(),
+        Operation::new("POST /sandboxes/{id}/rollback", rollback, "Takes a sandbox back to one of its own snapshots.")
+            .takes::<RollbackOptions>()
             .returns::<SandboxInfo>(),
         Operation::new("POST /sandboxes/{id}/resume", resume, "Wakes a sandbox that is paused or suspended.")
             .takes::<ResumeOptions>()
@@ -122,6 +125,29 @@ async fn change_state(
     body.read().await?;
     let changed = sandbox.change(change).await;
     with_recovery_header(&sandbox, changed.map(|()| sandbox_response(engine, &sandbox)))
+}
+
+/// Where to take a sandbox back to.
+#[derive(Deserialize, JsonSchema)]
+#[schemars(rename = "SandboxRollback")]
+#[serde(deny_unknown_fields)]
+struct RollbackOptions {
+    /// The id or name of a snapshot of this sandbox. Everything that the sandbox has done since is lost.
+    snapshot: String,
+}
+
+async fn rollback(
+    engine: ReadyEngine,
+    SandboxInPath(sandbox): SandboxInPath,
+    body: JsonBody<RollbackOptions>,
+) -> Result<HttpResponse> {
+    let RollbackOptions { snapshot } = body.read().await?;
+    if snapshot.contains('\0') {
+        return Err(Code::Invalid.because("no `snapshot` has a NUL in its name"));
+    }
+    let snapshot = engine.sandboxes.snapshot(&sandbox.record().org, &snapshot).await?;
+    sandbox.change(Change::Rollback(snapshot.into())).await?;
+    Ok(sandbox_response(&engine, &sandbox))
 }
 
 /// How to wake a sandbox.

@@ -6,7 +6,7 @@ use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::{Change, NewSandbox};
 use hearth_gateway::Credential;
 use hearth_model::config::values::{Cpus, Env, Size};
-use hearth_model::config::{ListsChange, RulesChange, TemplateRef, Timer};
+use hearth_model::config::{Durable, ListsChange, RulesChange, TemplateRef, Timer};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -16,7 +16,7 @@ const MAX_LABEL_BYTES: usize = 1024;
 const MIN_MEMORY_BYTES: u64 = 64 << 20;
 const MIN_DISK_BYTES: u64 = 1 << 20;
 
-/// A sandbox's settings. Only the timers, `labels`, `egress` and `credentials` can be changed after it is created.
+/// A sandbox's settings. Only the timers, `durable`, `labels`, `egress` and `credentials` can be changed later.
 #[derive(Deserialize, JsonSchema)]
 #[schemars(rename = "SandboxSettings")]
 #[serde(deny_unknown_fields)]
@@ -34,6 +34,8 @@ pub struct Settings {
     suspend_after: Option<Timer>,
     delete_after: Option<Timer>,
     checkpoint_every: Option<Timer>,
+    /// What is saved before a caller gets an answer. The default is `files`.
+    durable: Option<Durable>,
     /// Up to 64 labels of 1 KiB each, by which the list of sandboxes can be filtered.
     labels: Option<BTreeMap<String, String>>,
     egress: Option<ListsChange>,
@@ -55,6 +57,7 @@ impl Settings {
             cpus: self.cpus.map(|cpus| cpus.0),
             disk: self.disk.map(|size| size.0),
             timers: [self.pause_after, self.suspend_after, self.delete_after, self.checkpoint_every],
+            durable: self.durable,
             labels: self.labels,
             rules: RulesChange {
                 lists: self.egress.unwrap_or_default(),
@@ -72,11 +75,16 @@ impl Settings {
         let changes_limits = wanted.memory.is_some() || wanted.cpus.is_some() || wanted.disk.is_some();
         if changes_origin || changes_limits || !wanted.env.is_empty() {
             return Err(Code::Invalid.because(
-                "only the timers, `labels`, `egress` and `credentials` can be changed; \
+                "only the timers, `durable`, `labels`, `egress` and `credentials` can be changed; \
                  for the rest, start a sandbox from a snapshot",
             ));
         }
-        Ok(Change::Settings { timers: wanted.timers, labels: wanted.labels, rules: wanted.rules.into() })
+        Ok(Change::Settings {
+            timers: wanted.timers,
+            durable: wanted.durable,
+            labels: wanted.labels,
+            rules: wanted.rules.into(),
+        })
     }
 }
 

@@ -14,10 +14,12 @@ use super::lambda;
 use super::settings::{DEFAULT_LIMITS, DEFAULT_PORT, Isolation, Protocol, Settings};
 use crate::config::name::{TemplateRef, check_name, check_user};
 use crate::config::recipe::BaseImage;
-use crate::config::sandbox::{SessionSettings, Timer};
+use crate::config::sandbox::{Durable, SessionSettings, Timer, Upgrade, default_background_millis};
 use crate::config::schedule::ScheduleTable;
 use crate::config::triggers::{RetryTable, TriggerSettings};
-use crate::config::values::{Count, Cpus, DurationSetting, EnvValue, RequestPath, Size, check_variable_name};
+use crate::config::values::{
+    Count, Cpus, DurationOrZero, DurationSetting, EnvValue, RequestPath, Size, check_variable_name,
+};
 use crate::config::webhook::WebhookTable;
 
 const MIB: u64 = 1 << 20;
@@ -31,7 +33,7 @@ const DEFAULT_POOL_QUEUE: usize = 1000;
 const SETTING_NAMES: &[&str] = &[
     "name", "template", "image", "command", "protocol", "handler", "build", "user", "public", "isolation",
     "concurrency", "timeout", "memory", "cpus", "disk", "warmup", "after_restore", "snapshot", "warm", "max", "queue",
-    "allow", "deny", "no_intercept", "webhook", "retry", "schedule",
+    "allow", "deny", "no_intercept", "webhook", "retry", "schedule", "background", "linger", "durable", "upgrade",
 ];
 
 /// `hearth.toml` as it is written. A `Spanned` value knows its place in the file, so that an error can name its line.
@@ -56,6 +58,7 @@ pub struct FunctionFile {
     warmup: Option<Spanned<Vec<RequestPath>>>,
     after_restore: Option<RequestPath>,
     snapshot: Option<SnapshotSetting>,
+    background: Option<DurationOrZero>,
     #[serde(default)]
     env: BTreeMap<Spanned<String>, EnvValue>,
     #[serde(default)]
@@ -82,6 +85,7 @@ struct PoolTable {
     warm: Option<Spanned<Count<0, 1000>>>,
     max: Option<Count<1, 1000>>,
     queue: Option<Count<0, 100_000>>,
+    linger: Option<DurationOrZero>,
 }
 
 impl PoolTable {
@@ -105,6 +109,8 @@ struct SessionTable {
     suspend_after: Option<Timer>,
     delete_after: Option<Timer>,
     checkpoint_every: Option<Timer>,
+    durable: Option<Durable>,
+    upgrade: Option<Upgrade>,
 }
 
 impl SessionTable {
@@ -114,6 +120,9 @@ impl SessionTable {
         SessionSettings {
             concurrency: self.concurrency.map_or(default.concurrency, |count| count.0),
             timers: default.timers.with(timers),
+            durable: self.durable.unwrap_or(default.durable),
+            upgrade: self.upgrade.unwrap_or(default.upgrade),
+            ..default
         }
     }
 }
@@ -179,6 +188,8 @@ impl FunctionFile {
             warm: self.pool.warm(),
             max: self.pool.max(),
             queue: self.pool.queue.map_or(DEFAULT_POOL_QUEUE, |count| count.0),
+            linger_millis: self.pool.linger.map(|linger| linger.0.as_millis() as u64),
+            background_millis: self.background.map_or(default_background_millis(), |limit| limit.0.as_millis() as u64),
             session: self.session.resolve(),
             secret_env: self.secret_env.iter().map(|(name, secret)| (name.get_ref().clone(), secret.clone())).collect(),
             rules,

@@ -9,7 +9,7 @@ use hearth_runtime::Limits;
 use serde::{Deserialize, Serialize};
 
 use super::lambda;
-use crate::config::sandbox::SessionSettings;
+use crate::config::sandbox::{SessionSettings, default_background_millis};
 use crate::config::triggers::TriggerSettings;
 
 /// The limits of a sandbox whose settings give none.
@@ -17,6 +17,7 @@ pub const DEFAULT_LIMITS: Limits = Limits { memory_bytes: 512 << 20, cpus: 1.0, 
 /// The port that a function listens on unless its `PORT` variable says otherwise.
 pub const DEFAULT_PORT: u16 = 8080;
 const DEFAULT_WORKDIR: &str = "/app";
+const DEFAULT_LINGER: Duration = Duration::from_secs(30);
 
 /// How a request reaches a function's program.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,6 +87,12 @@ pub struct Settings {
     pub max: usize,
     /// How many requests may wait for a sandbox.
     pub queue: usize,
+    /// How long a used sandbox runs after its last request or work. `None` leaves that to [`Self::linger`].
+    #[serde(default)]
+    pub linger_millis: Option<u64>,
+    /// The longest that its own work keeps a sandbox awake after its last request.
+    #[serde(default = "default_background_millis")]
+    pub background_millis: u64,
     #[serde(default)]
     pub session: SessionSettings,
     /// Maps a variable's name to the name of the secret that gives its value.
@@ -127,7 +134,17 @@ impl Settings {
     /// Returns the configuration of this version's pool.
     pub fn pool_config(&self) -> PoolConfig {
         let Self { warm, max, queue, concurrency, .. } = *self;
-        PoolConfig { warm, max, queue, concurrency, single_use: self.isolation == Isolation::Request }
+        let single_use = self.isolation == Isolation::Request;
+        PoolConfig { warm, max, queue, concurrency, single_use, linger: self.linger(), background: self.background() }
+    }
+
+    pub fn linger(&self) -> Duration {
+        let default = if self.isolation == Isolation::Request { Duration::ZERO } else { DEFAULT_LINGER };
+        self.linger_millis.map_or(default, Duration::from_millis)
+    }
+
+    pub fn background(&self) -> Duration {
+        Duration::from_millis(self.background_millis)
     }
 
     /// Returns the program that each sandbox runs. Its variables do not include those of `secret_env`.

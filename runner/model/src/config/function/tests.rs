@@ -146,6 +146,7 @@ fn an_unknown_or_misplaced_key_is_refused_with_advice() {
         ("allow = []", "put it under `[egress]`"),
         ("env = { public = true }", "move it above the first [table]"),
         ("warm = 1", "put it under `[pool]`"),
+        ("durable = 'none'", "put it under `[session]`"),
         ("port = 3000", "put `PORT` under `[env]`"),
     ]);
 }

@@ -1,11 +1,13 @@
 //! Streams a command's output and its exit as the events of the service `process.Process`.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
 use actix_web::HttpResponse;
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
 use hearth_engine::error::Code;
+use hearth_engine::sandboxes::OutputGate;
 use hearth_link::exec::Event;
 use hearth_link::message::{Channel, Exit};
 use hearth_pool::{Events, Sandbox};
@@ -20,16 +22,26 @@ const SIGNALLED_EXIT_CODE: i32 = -1;
 
 /// Responds with a stream of a command's events. The stream holds no `UseGuard`, so a pause does not wait for it.
 pub fn stream_events(call: &Call, pid: u32, has_terminal: bool, events: Events) -> HttpResponse {
-    let mut translator =
-        EventTranslator { sandbox: call.guard.sandbox.clone(), events, has_terminal, has_ended: false };
+    let sandbox = call.guard.sandbox.clone();
+    let gate = Rc::new(call.guard.detached_gate());
+    let mut translator = EventTranslator { sandbox, gate: gate.clone(), events, has_terminal, has_ended: false };
+    let mut committing = Box::pin(async move { gate.commit_continually().await });
+    let next = async move || {
+        tokio::select! {
+            biased;
+            message = translator.next() => message,
+            error = &mut committing => Err(error.into()),
+        }
+    };
     let first = json!({"event": {"start": {"pid": pid}}});
     let keepalive = json!({"event": {"keepalive": {}}});
-    connect::stream_response(&call.request, first, keepalive, async move || translator.next().await)
+    connect::stream_response(&call.request, first, keepalive, next)
 }
 
 /// Turns the guest's events for one command into E2B's messages.
 struct EventTranslator {
     sandbox: Arc<Sandbox>,
+    gate: Rc<OutputGate>,
     events: Events,
     has_terminal: bool,
     has_ended: bool,
@@ -49,7 +61,9 @@ impl EventTranslator {
                 Ok(Event::Ended(ending)) if ending.timed_out => return Err(connect::deadline_exceeded()),
                 Ok(Event::Ended(ending)) => {
                     self.has_ended = true;
-                    break self.describe_exit(ending.exit).await;
+                    let exit = self.describe_exit(ending.exit).await;
+                    self.gate.pass().await?;
+                    break exit;
                 }
                 Err(error) => {
                     let cause = self.sandbox.explain_failure(&error.to_string()).await;

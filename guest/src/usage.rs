@@ -1,0 +1,35 @@
+//! Tells the host how much CPU the user's processes use, and kills the one that takes too much memory.
+
+use std::time::Duration;
+
+use rustix::process::Signal;
+use tokio::time::sleep;
+
+use crate::processes::EXIT_POLL_INTERVAL;
+use crate::procfs;
+
+/// The unit in which `/proc` gives CPU time.
+const TICK: Duration = Duration::from_millis(10);
+
+/// Waits for `window`, and returns the CPU time that the user's processes have used meanwhile.
+pub async fn measure_cpu(window: Duration) -> Duration {
+    let before = procfs::cpu_ticks();
+    sleep(window).await;
+    let ticks = procfs::cpu_ticks().saturating_sub(before);
+    TICK * u32::try_from(ticks).unwrap_or(u32::MAX)
+}
+
+/// Kills the process with the most memory, unless it has less than `min_bytes`, and waits until it has let go of that
+/// memory. Returns whether a process was killed.
+pub async fn kill_largest(min_bytes: u64) -> bool {
+    let sizes = procfs::processes().map(|process| (procfs::resident_bytes(process), process));
+    let Some((bytes, process)) = sizes.max_by_key(|(bytes, _)| *bytes) else { return false };
+    if bytes < min_bytes.max(1) {
+        return false;
+    }
+    let _ = rustix::process::kill_process(process, Signal::KILL);
+    while procfs::resident_bytes(process) > 0 {
+        sleep(EXIT_POLL_INTERVAL).await;
+    }
+    true
+}

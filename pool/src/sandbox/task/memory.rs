@@ -1,0 +1,143 @@
+//! This module is the part of a kept sandbox's task that kills a greedy process before the host's kernel would.
+//!
+//! On gVisor, the host's kernel sees the sandbox's memory as mostly that of gVisor's own kernel, and killing that loses
+//! everything. So a kept sandbox gets headroom above its `memory`, at which it stalls instead of being killed. Once its
+//! programs have more than `memory`, the guest is told to kill the largest of them.
+//!
+//! A process cannot be killed in the middle of a system call, and one `read` can fill 2 GiB. The sandbox may therefore
+//! overrun its limit by that much for a moment. Only a few sandboxes of a host may do so at once.
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use hearth_link::message::Request;
+use hearth_runtime::{Breach, Instance};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::SandboxTask;
+use crate::sandbox::end_reason::EndReason;
+use crate::sandbox::guest;
+
+/// How many sandboxes of a host may overrun their limits at once.
+pub(crate) const MAX_OVERRUNS: usize = 2;
+/// What gVisor's own kernel may use beyond the sandbox's `memory`.
+pub(super) const KERNEL_BYTES: u64 = 192 << 20;
+/// The sandbox stalls this far above its `memory`.
+const HEADROOM_BYTES: u64 = 256 << 20;
+/// The headroom during an overrun, a capture or a wake.
+pub(super) const OVERRUN_BYTES: u64 = HEADROOM_BYTES + (2 << 30);
+/// How long a capture or a wake raises the headroom. The pages that those write to files count as the sandbox's memory,
+/// so a lower limit would make the sandbox wait for the disk.
+pub(super) const IMAGE_HEADROOM_TIME: Duration = Duration::from_secs(15);
+/// A sandbox that is still over its limit after this long is ended.
+const OVERRUN_TIMEOUT: Duration = Duration::from_secs(30);
+/// gVisor frees memory a moment after its process has ended. Memory that does not shrink for this long is in use.
+const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// A smaller change in memory is noise.
+const MIN_CHANGE_BYTES: u64 = 8 << 20;
+
+impl SandboxTask {
+    /// Gives the sandbox its usual headroom, if that is due. This fails while the sandbox uses more, and is then tried at
+    /// each check.
+    async fn set_usual_headroom(&mut self, instance: &dyn Instance) {
+        let stall_at = self.runtime_spec.limits.memory_bytes + HEADROOM_BYTES;
+        let is_due = self.usual_headroom_at.is_some_and(|due_at| due_at <= Instant::now());
+        if is_due && instance.stall_at(stall_at).await.is_ok() {
+            self.usual_headroom_at = None;
+        }
+    }
+
+    /// Gives the sandbox room for an overrun, a capture or a wake, for at least `duration`.
+    pub(super) async fn raise_headroom(&mut self, instance: &dyn Instance, duration: Duration) {
+        if self.kills_greedy_processes {
+            self.usual_headroom_at = Some(Instant::now() + duration);
+            let _ = instance.stall_at(self.runtime_spec.limits.memory_bytes + OVERRUN_BYTES).await;
+        }
+    }
+
+    /// Has processes killed until the sandbox is within its `memory`. Fails if the sandbox must end instead.
+    pub(super) async fn kill_greedy_processes(&mut self, instance: &dyn Instance) -> Result<(), EndReason> {
+        if !self.kills_greedy_processes {
+            return Ok(());
+        }
+        if self.is_over_limit(instance) {
+            let host = self.host.clone();
+            let org = self.runtime_spec.identity.org.clone();
+            let mut turn = std::pin::pin!(host.overruns.acquire(&org));
+            let _permit = match (&mut turn).now_or_never() {
+                Some(permit) => permit,
+                None => frozen_during(instance, turn).await?,
+            };
+
+            let began_at = Instant::now();
+            self.raise_headroom(instance, Duration::ZERO).await;
+            let has_recovered = timeout(OVERRUN_TIMEOUT, self.kill_until_within_limit(instance)).await;
+            // The process's end is asked about only now, however long its memory took to be freed.
+            if self.last_oom_kill_at > Some(began_at) {
+                self.last_oom_kill_at = Some(Instant::now());
+            }
+            if has_recovered != Ok(true) {
+                self.peak_processes = self.peak_processes.max(instance.processes());
+                return Err(self.reason_for_breach(Breach::Memory));
+            }
+        }
+        self.set_usual_headroom(instance).await;
+        Ok(())
+    }
+
+    fn is_over_limit(&self, instance: &dyn Instance) -> bool {
+        let limit = self.runtime_spec.limits.memory_bytes;
+        let total = instance.memory_bytes();
+        total > limit + KERNEL_BYTES || (total > limit && instance.program_memory_bytes() > limit)
+    }
+
+    /// Returns false if the sandbox is still over its limit and has no process left to kill.
+    async fn kill_until_within_limit(&mut self, instance: &dyn Instance) -> bool {
+        // The greedy process may have ended by itself already. So only one that is plainly too large is killed at once.
+        let plainly_too_large = self.runtime_spec.limits.memory_bytes;
+        self.kill_largest(plainly_too_large).await;
+        while self.stays_over_limit(instance).await {
+            let any_size = 0;
+            if !self.kill_largest(any_size).await {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Waits while the sandbox's memory shrinks. Returns whether it stops shrinking, or grows, above the limit.
+    async fn stays_over_limit(&self, instance: &dyn Instance) -> bool {
+        let mut lowest = instance.memory_bytes();
+        let mut shrank_at = Instant::now();
+        while self.is_over_limit(instance) {
+            let bytes = instance.memory_bytes();
+            if bytes + MIN_CHANGE_BYTES < lowest {
+                lowest = bytes;
+                shrank_at = Instant::now();
+            } else if bytes > lowest + MIN_CHANGE_BYTES || shrank_at.elapsed() > RELEASE_TIMEOUT {
+                return true;
+            }
+            sleep(POLL_INTERVAL).await;
+        }
+        false
+    }
+
+    /// Returns whether the guest has killed a process, which must have had at least `min_bytes`.
+    async fn kill_largest(&mut self, min_bytes: u64) -> bool {
+        let has_killed = guest::ask(&self.channels.link, &Request::KillLargest { min_bytes }).await.unwrap_or(false);
+        if has_killed {
+            self.last_oom_kill_at = Some(Instant::now());
+        }
+        has_killed
+    }
+}
+
+/// Keeps the sandbox from growing while it waits for `turn`.
+async fn frozen_during<T>(instance: &dyn Instance, turn: impl Future<Output = T>) -> Result<T, EndReason> {
+    let lost = |error: hearth_runtime::Error| EndReason::Lost(error.to_string());
+    instance.freeze().await.map_err(lost)?;
+    let outcome = turn.await;
+    instance.thaw().await.map_err(lost)?;
+    Ok(outcome)
+}
