@@ -17,7 +17,7 @@ use crate::setup::{ONE_SANDBOX, await_listener, deploy_hello, free_address, hell
 pub fn run() -> bool {
     let server = started_server();
     deploy_hello(&server, "hello", ONE_SANDBOX);
-    let (_container, address) = Runsc::new(&server).boot_listening();
+    let (_container, address) = Runsc::on_template(&server, "node").boot_listening();
     let nginx = Nginx::start(&server, address);
     let hearth_url = hello_url(&server);
     let nginx_url = format!("http://{}/", nginx.address);

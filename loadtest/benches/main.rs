@@ -6,6 +6,7 @@ mod builds;
 mod bursts;
 mod calls;
 mod cluster;
+mod durability;
 mod egress;
 mod egress_client;
 mod growth;
@@ -63,7 +64,9 @@ fn main() -> ExitCode {
 
     let mut missed = Vec::new();
     for (name, run) in parts {
-        let is_selected = arguments.is_empty() || arguments.iter().any(|argument| argument == name);
+        // The script runs `mixed` apart, on another build.
+        let is_default = arguments.is_empty() && *name != "mixed";
+        let is_selected = is_default || arguments.iter().any(|argument| argument == name);
         if !is_selected {
             continue;
         }

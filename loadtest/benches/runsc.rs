@@ -1,7 +1,7 @@
 //! The peer for Hearth's sandboxes: the same function on the same root filesystem, under runsc driven by hand.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -11,6 +11,7 @@ use hearth_harness::{Output, Server};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
+use crate::measure::time_seconds;
 use crate::setup::{HELLO, await_listener, free_address};
 
 /// Starts containers that run [`HELLO`].
@@ -35,17 +36,19 @@ enum Transport {
     HostPort(u16),
     /// The function serves one connection on stdin and stdout, because runsc cannot restore a socket of the host.
     Stdio,
+    /// The program gets no requests. What it writes goes to a file on the host, as in Hearth's sandboxes.
+    Writer,
 }
 
 impl Runsc {
-    /// Builds the root filesystem from the layers of the server's `node` template, which must be installed.
-    pub fn new(server: &Server) -> Self {
-        let template = server.get("/v1/templates/node").expect(200).json();
+    /// Builds the root filesystem from the layers of one of the server's templates, which must be installed.
+    pub fn on_template(server: &Server, name: &str) -> Self {
+        let template = server.get(&format!("/v1/templates/{name}")).expect(200).json();
         let folder = server.root.path().join("peer");
         let root = folder.join("root");
         fs::create_dir_all(root.join("app")).unwrap();
-        for release in [&template["parent"], &template["release"]] {
-            let layer = server.data.join(format!("layers/root-{}/.", release.as_str().unwrap()));
+        for release in [&template["parent"], &template["release"]].into_iter().filter_map(Value::as_str) {
+            let layer = server.data.join(format!("layers/root-{release}/."));
             Output::of(Command::new("cp").arg("-alf").arg(layer).arg(&root)).success();
         }
         fs::write(root.join("app/index.js"), HELLO).unwrap();
@@ -72,21 +75,41 @@ impl Runsc {
         self.start(Transport::Stdio, &["restore", "--image-path=../image"])
     }
 
+    /// Boots a container whose root is writable, and waits until it has run `code`. It then stays idle.
+    pub fn boot_after_python(&self, code: &str) -> Container {
+        let program = format!("{code}\nprint(flush=True)\ninput()");
+        let mut container = self.start_program(Transport::Writer, &["/usr/bin/python3", "-c", &program], &["run"]);
+        container.child.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        container
+    }
+
+    /// Takes a snapshot of a container that keeps running, and returns how many seconds that took.
+    pub fn time_checkpoint(&self, container: &Container) -> f64 {
+        let arguments = ["checkpoint", "--leave-running", "--compression=none", "--image-path=image"];
+        let seconds = time_seconds(|| self.control(container, &arguments));
+        fs::remove_dir_all(container.bundle.join("image")).unwrap();
+        seconds
+    }
+
     /// Runs a runsc subcommand, such as `pause`, on a container.
     pub fn control(&self, container: &Container, subcommand: &[&str]) {
         Output::of(self.command(&container.bundle, container.transport).args(subcommand).arg("peer")).success();
     }
 
     fn start(&self, transport: Transport, subcommand: &[&str]) -> Container {
+        self.start_program(transport, &["/usr/bin/node", "index.js"], subcommand)
+    }
+
+    fn start_program(&self, transport: Transport, program: &[&str], subcommand: &[&str]) -> Container {
         let variable = match transport {
             Transport::HostPort(port) => format!("PORT={port}"),
-            Transport::Stdio => "ON_STDIO=1".into(),
+            Transport::Stdio | Transport::Writer => "ON_STDIO=1".into(),
         };
         let config = json!({
             "ociVersion": "1.0.2",
-            "root": {"path": self.folder.join("root"), "readonly": true},
+            "root": {"path": self.folder.join("root"), "readonly": !matches!(transport, Transport::Writer)},
             "process": {
-                "args": ["/usr/bin/node", "index.js"],
+                "args": program,
                 "cwd": "/app",
                 "env": [variable],
                 "user": {"uid": 0, "gid": 0},
@@ -105,10 +128,11 @@ impl Runsc {
     fn command(&self, bundle: &Path, transport: Transport) -> Command {
         let mut command = Command::new(&self.program);
         command.current_dir(bundle).stderr(Stdio::null());
-        command.args(["--root=state", "--overlay2=none", "--ignore-cgroups"]);
-        command.arg(match transport {
-            Transport::HostPort(_) => "--network=host",
-            Transport::Stdio => "--network=none",
+        command.args(["--root=state", "--ignore-cgroups"]);
+        command.args(match transport {
+            Transport::HostPort(_) => ["--network=host".into(), "--overlay2=none".into()],
+            Transport::Stdio => ["--network=none".into(), "--overlay2=none".into()],
+            Transport::Writer => ["--network=none".into(), format!("--overlay2=root:dir={}", bundle.display())],
         });
         if !rustix::process::geteuid().is_root() {
             command.arg("--rootless");

@@ -6,10 +6,8 @@ use hearth_harness::{Reply, Sandbox, Server, at_once, eventually};
 use serde_json::json;
 
 use crate::measure::MIB;
-use crate::setup::unstarted_server;
+use crate::setup::{PROBE, unstarted_server};
 
-/// A function that evaluates the Python expression in each request.
-const PROBE: &str = include_str!("../../tests/e2e/probe.py");
 /// How often an old session has been suspended before its wake is timed.
 const OLD_SESSION_WAKES: usize = 50;
 /// Single wakes are noisy, so this many new and old sessions are timed, and their medians are compared.
@@ -19,12 +17,14 @@ const SUSPENDED_SESSIONS: usize = 1000;
 const SUSPENDING_THREADS: usize = 4;
 
 pub fn run() -> bool {
+    let mut is_met = crate::durability::run();
+
     let mut server = unstarted_server();
     // Without the cache, every wake reads its snapshot from the store.
     server.set_variable("HEARTH_STORE__CACHE", "0B").start();
     server.deploy_folder(&server.folder("probe", &[("main.py", PROBE), ("hearth.toml", "pool.warm = 0")])).success();
 
-    let mut is_met = check_file_transfer(&server);
+    is_met &= check_file_transfer(&server);
     is_met &= check_incremental_snapshot(&server);
     is_met &= check_wake_time(&server);
     is_met &= check_suspended_cost(&server);

@@ -8,6 +8,8 @@ use hearth_harness::{Server, timeout};
 
 /// The source of the Node function that Hearth and its peers run.
 pub const HELLO: &str = include_str!("hello.js");
+/// A function that evaluates the Python expression in each request.
+pub const PROBE: &str = include_str!("../../tests/e2e/probe.py");
 /// The settings that make one sandbox serve all of a function's calls.
 pub const ONE_SANDBOX: &str = "concurrency = 64\npool = { warm = 0, max = 1 }";
 

@@ -24,7 +24,7 @@ pub fn run() -> bool {
     let server = started_server();
     // The function "hello" has a warm pool, and "cold" has none.
     deploy_hello(&server, "hello", REQUEST_ISOLATION);
-    let runsc = Runsc::new(&server);
+    let runsc = Runsc::on_template(&server, "node");
     runsc.take_snapshot();
     deploy_hello(&server, "cold", &format!("{REQUEST_ISOLATION}pool.warm = 0"));
 
