@@ -9,6 +9,7 @@ mod account;
 mod cgroup;
 mod changes;
 mod commands;
+mod direct;
 mod egress;
 mod error;
 mod files;

@@ -24,7 +24,7 @@ use crate::platform::Platform;
 use crate::processes::{self, Processes};
 use crate::reply::{send, send_done, send_list, send_result};
 use crate::root::Disk;
-use crate::{layer, ports, procfs, ready, relay, usage};
+use crate::{direct, layer, ports, procfs, ready, relay, usage};
 
 /// The state that requests act on. It is part of every snapshot, so it outlives incarnations.
 pub struct Guest {
@@ -134,6 +134,7 @@ impl Guest {
             // These call the program, and observe it.
             Request::Connect(port) => relay::relay(stream, relay::connect(port).await).await,
             Request::Serve(port) => relay::relay(stream, function.connect(port).await).await,
+            Request::OfferDirect { port, socket } => send(stream, direct::offer(platform, port, &socket).await?).await,
             Request::Run(variables) => function.run_once(&variables, stream).await,
             Request::Invoke(invocation) => lambda.invoke(function, invocation, stream).await,
             Request::Output(Channel::Stdout) => function.stdout.forward(stream).await,
@@ -273,6 +274,7 @@ fn can_run_a_handler(request: &Request) -> bool {
         request,
         Request::Connect(_)
             | Request::Serve(_)
+            | Request::OfferDirect { .. }
             | Request::Run(_)
             | Request::Exec(_)
             | Request::Feed { .. }

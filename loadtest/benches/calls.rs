@@ -10,35 +10,71 @@ use hearth_harness::processes::Process;
 use rustix::process::Signal;
 
 use crate::load::{loadtest, wrk};
-use crate::measure::{Figure, Target, check_ratio, medians_in_turns, sized};
+use crate::measure::{Figure, Target, check_ratio, is_tiny, medians_in_turns, sized};
 use crate::runsc::Runsc;
 use crate::setup::{ONE_SANDBOX, await_listener, deploy_hello, free_address, hello_url, started_server};
 
+const FASTAPI_APP: &str = "from fastapi import FastAPI
+app = FastAPI()
+@app.get('/')
+async def hello():
+    return 'Hello, world!'";
+
 pub fn run() -> bool {
+    let is_met = check_node();
+    // The tiny run needs no package index.
+    if is_tiny() { is_met } else { is_met & check_fastapi() }
+}
+
+fn check_node() -> bool {
     let server = started_server();
     deploy_hello(&server, "hello", ONE_SANDBOX);
     let (_container, address) = Runsc::on_template(&server, "node").boot_listening();
     let nginx = Nginx::start(&server, address);
-    let hearth_url = hello_url(&server);
-    let nginx_url = format!("http://{}/", nginx.address);
-    let rounds = sized(5, 1);
+    let rate_is_met = check_rate("Warm calls to Node against nginx: rate", &server, &nginx);
 
-    let (ours, theirs) =
-        medians_in_turns(rounds, &hearth_url, &nginx_url, |url| wrk(&server, url, 32).requests_per_second);
-    let rate_is_met = check_ratio(
-        "32 connections",
-        "a second",
-        Figure("Hearth", ours),
-        Figure("nginx", theirs),
-        Target::AtLeast(0.8),
-    );
+    let median_of = |url: &String| wrk(&server, url, 1).median_micros;
+    let (ours, theirs) = medians_in_turns(sized(5, 1), &hello_url(&server), &nginx.url(), median_of);
+    let title = "Warm calls to Node against nginx: median";
+    let latency_is_met = check_ratio(title, "µs", Figure("Hearth", ours), Figure("nginx", theirs), Target::AtMost(1.5));
 
-    let (ours, theirs) = medians_in_turns(rounds, &hearth_url, &nginx_url, |url| wrk(&server, url, 1).median_micros);
-    let latency_is_met =
-        check_ratio("1 connection, median", "µs", Figure("Hearth", ours), Figure("nginx", theirs), Target::AtMost(2.0));
-
-    compare_generators(&server, &nginx_url);
+    report_server_cpu(&server);
+    compare_generators(&server, &nginx.url());
     rate_is_met && latency_is_met
+}
+
+fn check_fastapi() -> bool {
+    let server = started_server();
+    let settings = format!("cpus = 256\n{ONE_SANDBOX}");
+    let files = [("main.py", FASTAPI_APP), ("requirements.txt", "fastapi"), ("hearth.toml", &settings)];
+    server.deploy_folder(&server.folder("hello", &files)).success();
+
+    // The peer runs the same installation, with the command that Hearth chooses for such a project.
+    server.send("GET /fn/hello", &[("Hearth-Session", "look")], b"").expect(200);
+    let python = server.cli(&["sandbox", "exec", "hello/look", "command -v python3"]).success();
+    server.cli(&["sandbox", "rm", "hello/look"]).success();
+    let command = format!("exec {} -m uvicorn main:app --port $PORT --no-access-log", python.trim());
+    let runsc = Runsc::on_template(&server, "base").with_function_of(&server);
+    let (_container, address) = runsc.boot_program_listening(&["/bin/sh", "-c", &command]);
+    check_rate("Warm calls to FastAPI against nginx: rate", &server, &Nginx::start(&server, address))
+}
+
+fn check_rate(title: &str, server: &Server, nginx: &Nginx) -> bool {
+    let rate_of = |url: &String| wrk(server, url, 32).requests_per_second;
+    let (ours, theirs) = medians_in_turns(sized(5, 1), &hello_url(server), &nginx.url(), rate_of);
+    check_ratio(title, "a second", Figure("Hearth", ours), Figure("nginx", theirs), Target::AtLeast(0.8))
+}
+
+/// Prints how much CPU time the server itself takes for a call, and for a probe, which passes only through actix.
+fn report_server_cpu(server: &Server) {
+    let micros_for = |url: String| {
+        let before = server.process().cpu_time();
+        let requests = wrk(server, &url, 32).requests_per_second * sized(4, 1) as f64;
+        (server.process().cpu_time() - before).as_secs_f64() * 1e6 / requests
+    };
+    let call = micros_for(hello_url(server));
+    let probe = micros_for(format!("http://{}/healthz", server.address));
+    println!("the server's CPU time: {call:.0} µs for a call, and {probe:.0} µs for /healthz");
 }
 
 /// Prints what `hearth loadtest` and wrk measure on the same target, as a check on the load harness.
@@ -61,6 +97,10 @@ struct Nginx {
 }
 
 impl Nginx {
+    fn url(&self) -> String {
+        format!("http://{}/", self.address)
+    }
+
     /// Starts nginx as a reverse proxy for `upstream`, with its files in the server's temporary folder.
     fn start(server: &Server, upstream: SocketAddr) -> Self {
         let address = free_address();

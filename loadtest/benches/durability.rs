@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::measure::Target::{AtLeast, AtMost};
 use crate::measure::{Figure, check_ratio, median, medians_in_turns, time_seconds};
 use crate::runsc::Runsc;
-use crate::setup::{PROBE, started_server};
+use crate::setup::{PROBE, earlier_server, started_server};
 
 const SETTINGS: &str = "pool.warm = 0\ndisk = '3GiB'\ntimeout = '10m'\nsession.pause_after = 'never'";
 /// Python that writes 20,000 files, with 640 MiB in all.
@@ -174,16 +174,14 @@ fn check_fork_and_suspend(large: &Session) -> bool {
         millis
     };
     let suspend = |session: &Session| session.time_after_change("suspend", Value::Null);
-    let Ok(program) = std::env::var("COMPARE_WITH") else {
+    let Some(earlier_server) = earlier_server() else {
         println!("a fork: {:.0} ms", median((0..ROUNDS).map(|_| fork(large))));
         println!("a suspend: {:.0} ms", median((0..ROUNDS).map(|_| suspend(large))));
-        println!("SKIPPED: their ratios to an earlier release. Name its program in COMPARE_WITH to get them.");
         return true;
     };
 
     settle(large);
-    let mut earlier_server = Server::new(&program);
-    deploy(earlier_server.allow_warning(" WARN ").set_variable("HEARTH_DATA_DIR", "data").start());
+    deploy(&earlier_server);
     let earlier = Session::filled(&earlier_server);
     let check = |title, measure: &dyn Fn(&Session) -> f64| {
         let (now, before) = medians_in_turns(ROUNDS, large, &earlier, measure);

@@ -8,14 +8,16 @@ use serde_json::Value;
 
 use crate::measure::sized;
 
-/// A script that makes wrk print the rate, the median latency and the number of errors, after the word "figures".
+/// A script that makes wrk print the rate, two percentiles of the latency and the number of errors, after the word "figures".
 const WRK_SCRIPT: &str = "function done(s, l) local e = s.errors
-        print('figures', s.requests * 1e6 / s.duration, l:percentile(50), e.status + e.connect + e.read + e.write) end";
+        print('figures', s.requests * 1e6 / s.duration, l:percentile(50), l:percentile(99),
+            e.status + e.connect + e.read + e.write) end";
 
 /// What one run of wrk measured.
 pub struct WrkResult {
     pub requests_per_second: f64,
     pub median_micros: f64,
+    pub p99_micros: f64,
 }
 
 /// Runs wrk for a few seconds, with the server's key. Panics if any request fails.
@@ -34,9 +36,9 @@ pub fn wrk_with_header(server: &Server, url: &str, connections: usize, header: &
 
     let (_, figures) = report.rsplit_once("figures").unwrap();
     let figures: Vec<f64> = figures.split_whitespace().map(|figure| figure.parse().unwrap()).collect();
-    let [requests_per_second, median_micros, errors] = figures[..] else { panic!("wrk printed {report}") };
+    let [requests_per_second, median_micros, p99_micros, errors] = figures[..] else { panic!("wrk printed {report}") };
     assert_eq!(errors, 0.0, "requests failed: {report}");
-    WrkResult { requests_per_second, median_micros }
+    WrkResult { requests_per_second, median_micros, p99_micros }
 }
 
 /// Runs `hearth loadtest` with space-separated arguments, and returns the JSON of its first run.

@@ -5,6 +5,7 @@
 mod builds;
 mod bursts;
 mod calls;
+mod chart;
 mod cluster;
 mod durability;
 mod egress;
@@ -16,6 +17,7 @@ mod mixed;
 mod overload;
 mod queue;
 mod runsc;
+mod scaling;
 mod sessions;
 mod setup;
 mod soak;
@@ -28,8 +30,9 @@ use crate::measure::{is_tiny, sized};
 /// A benchmark's name, and the function that runs it and returns whether its targets are met.
 type Part = (&'static str, fn() -> bool);
 
-const PARTS: [Part; 12] = [
+const PARTS: [Part; 13] = [
     ("calls", calls::run),
+    ("scaling", scaling::run),
     ("starts", starts::run),
     ("bursts", bursts::run),
     ("growth", growth::run),
@@ -43,7 +46,7 @@ const PARTS: [Part; 12] = [
     ("mixed", mixed::run),
 ];
 /// How many of the first parts can run with `--tiny`.
-const TINY_PARTS: usize = 5;
+const TINY_PARTS: usize = 6;
 
 fn main() -> ExitCode {
     let arguments: Vec<_> =
@@ -77,6 +80,9 @@ fn main() -> ExitCode {
         }
     }
 
+    if let Some(path) = std::env::var_os("COMPARE_CHART") {
+        std::fs::write(path, chart::draw()).unwrap();
+    }
     if missed.is_empty() {
         return ExitCode::SUCCESS;
     }

@@ -52,14 +52,16 @@ pub enum Target {
 pub struct Figure<'a>(pub &'a str, pub f64);
 
 /// Prints two figures and the ratio of the first to the second. Returns whether that ratio meets the target.
-pub fn check_ratio(title: &str, unit: &str, first: Figure, second: Figure, target: Target) -> bool {
+pub fn check_ratio(title: &str, unit: &str, first: Figure, second: Figure, bound: Target) -> bool {
     let Figure(first_label, first) = first;
     let Figure(second_label, second) = second;
     let ratio = first / second;
-    let (is_met, target) = match target {
+    let (is_met, target) = match bound {
         Target::AtLeast(bound) => (ratio >= bound, format!("at least {bound}")),
         Target::AtMost(bound) => (ratio <= bound, format!("at most {bound}")),
     };
+
+    crate::chart::add_bar(title, if let Target::AtLeast(_) = bound { ratio } else { 1.0 / ratio });
 
     let digits = if first.min(second) < 100.0 { 2 } else { 0 };
     let verdict = if is_met || is_tiny() { "" } else { "  MISSED" };

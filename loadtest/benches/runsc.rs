@@ -14,6 +14,8 @@ use serde_json::{Value, json};
 use crate::measure::time_seconds;
 use crate::setup::{HELLO, await_listener, free_address};
 
+const NODE_COMMAND: [&str; 2] = ["/usr/bin/node", "index.js"];
+
 /// Starts containers that run [`HELLO`].
 pub struct Runsc {
     program: PathBuf,
@@ -55,10 +57,27 @@ impl Runsc {
         Self { program: server.installed()[0].clone(), folder }
     }
 
+    /// Adds all of the server's layers to the root filesystem. The server must have only one function.
+    pub fn with_function_of(self, server: &Server) -> Self {
+        for layer in fs::read_dir(server.data.join("layers")).unwrap().flatten() {
+            let name = layer.file_name().into_string().unwrap();
+            if layer.path().is_dir() && !name.starts_with("toolkit-") {
+                let mut copy = Command::new("cp");
+                Output::of(copy.arg("-alf").arg(layer.path().join(".")).arg(self.folder.join("root"))).success();
+            }
+        }
+        self
+    }
+
     /// Boots a container, and waits until it listens on the returned address.
     pub fn boot_listening(&self) -> (Container, SocketAddr) {
+        self.boot_program_listening(&NODE_COMMAND)
+    }
+
+    /// Does the same for a program that listens on `$PORT`.
+    pub fn boot_program_listening(&self, program: &[&str]) -> (Container, SocketAddr) {
         let address = free_address();
-        let container = self.start(Transport::HostPort(address.port()), &["run"]);
+        let container = self.start_program(Transport::HostPort(address.port()), program, &["run"]);
         await_listener(address);
         (container, address)
     }
@@ -97,7 +116,7 @@ impl Runsc {
     }
 
     fn start(&self, transport: Transport, subcommand: &[&str]) -> Container {
-        self.start_program(transport, &["/usr/bin/node", "index.js"], subcommand)
+        self.start_program(transport, &NODE_COMMAND, subcommand)
     }
 
     fn start_program(&self, transport: Transport, program: &[&str], subcommand: &[&str]) -> Container {

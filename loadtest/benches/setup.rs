@@ -23,6 +23,17 @@ pub fn started_server() -> Server {
     server
 }
 
+/// Starts the program that `COMPARE_WITH` names, which should be an earlier release. Reports a skip if there is none.
+pub fn earlier_server() -> Option<Server> {
+    let Ok(program) = std::env::var("COMPARE_WITH") else {
+        println!("SKIPPED: the comparison with an earlier release. Name its program in COMPARE_WITH to get it.");
+        return None;
+    };
+    let mut server = Server::new(&program);
+    server.allow_warning(" WARN ").set_variable("HEARTH_DATA_DIR", "data").start();
+    Some(server)
+}
+
 /// Deploys [`HELLO`] with more settings. It gets no real CPU limit, because the peers have none.
 pub fn deploy_hello(server: &Server, name: &str, settings: &str) {
     let settings = format!("warmup = ['/']\ncpus = 256\n{settings}");

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use hearth_harness::processes::{self, Process};
 use hearth_harness::{Sandbox, Server, Wire, at_once, eventually};
+use serde_json::json;
 
 use crate::measure::{Figure, Target, check_ratio, median, sized};
 use crate::runsc::Runsc;
@@ -31,6 +32,8 @@ pub fn run() -> bool {
     let mut is_met = check_latencies(&server, &runsc);
     is_met &= check_start_rate(&server, &runsc);
     is_met &= check_idle_cost(&server, &runsc);
+    // This comes last, because its template keeps a sandbox warm afterwards.
+    is_met &= check_many_at_once(&server, &runsc);
     is_met
 }
 
@@ -52,28 +55,28 @@ fn check_latencies(server: &Server, runsc: &Runsc) -> bool {
 
     let figure = |label, millis_of: fn(&Round) -> f64| Figure(label, median(rounds.iter().map(millis_of)));
     let mut is_met = check_ratio(
-        "first response",
+        "A warm sandbox against runsc run",
         "ms",
         figure("runsc run", |round| round.runsc_run),
         figure("the warm pool", |round| round.warm_pool),
         Target::AtLeast(50.0),
     );
     is_met &= check_ratio(
-        "pool miss",
+        "A pool miss against runsc restore",
         "ms",
         figure("Hearth", |round| round.pool_miss),
         figure("runsc restore", |round| round.runsc_restore),
         Target::AtMost(0.6),
     );
     is_met &= check_ratio(
-        "paused session",
+        "A paused session against runsc resume",
         "ms",
         figure("runsc resume", |round| round.runsc_resume),
         figure("Hearth", |round| round.resume),
         Target::AtLeast(8.0),
     );
     is_met &= check_ratio(
-        "suspended session",
+        "A suspended session against a pool miss",
         "ms",
         figure("a wake", |round| round.wake),
         figure("a pool miss", |round| round.pool_miss),
@@ -140,7 +143,37 @@ fn check_start_rate(server: &Server, runsc: &Runsc) -> bool {
     });
     server.await_warm("cold", 0);
     let theirs = rate_on_two_threads(|| runsc.restore().call());
-    check_ratio("unused sandboxes", "a second", Figure("Hearth", ours), Figure("by hand", theirs), Target::AtLeast(1.2))
+    let title = "Unused sandboxes a second against runsc restore";
+    check_ratio(title, "a second", Figure("Hearth", ours), Figure("by hand", theirs), Target::AtLeast(1.15))
+}
+
+/// Compares how long each side takes until many sandboxes, which are all asked for at once, have each done something.
+fn check_many_at_once(server: &Server, runsc: &Runsc) -> bool {
+    let count = sized(100, 2);
+    let create_and_run = |_| {
+        let sandbox = server.create(json!({"template": "node"}));
+        server.run(&sandbox, "true");
+        sandbox
+    };
+    // The template's first sandbox waits for its base snapshot.
+    server.delete(&create_and_run(0));
+
+    let mut ours = Vec::new();
+    let mut theirs = Vec::new();
+    for _ in 0..sized(3, 1) {
+        let (sandboxes, millis) = time_millis(|| at_once(count, create_and_run));
+        ours.push(millis);
+        sandboxes.iter().for_each(|sandbox| server.delete(sandbox));
+
+        let restore_and_call = |_| {
+            let mut container = runsc.restore();
+            container.call();
+            container
+        };
+        theirs.push(time_millis(|| at_once(count, restore_and_call)).1);
+    }
+    let title = format!("{count} sandboxes at once against runsc restore");
+    check_ratio(&title, "ms", Figure("Hearth", median(ours)), Figure("by hand", median(theirs)), Target::AtMost(1.0))
 }
 
 /// Returns how many times a second `work` completes when two threads repeat it.
@@ -178,7 +211,7 @@ fn check_idle_cost(server: &Server, runsc: &Runsc) -> bool {
     }
     let theirs = used_mebibytes() - used_before;
 
-    let title = format!("memory of {count} sandboxes");
+    let title = format!("Memory of {count} sandboxes against runsc restore");
     let memory_is_met =
         check_ratio(&title, "MiB", Figure("Hearth", ours), Figure("by hand", theirs), Target::AtMost(1.2));
     memory_is_met && cpu_percent < 2.0

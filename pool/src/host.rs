@@ -24,6 +24,7 @@ pub struct Host {
     pub(crate) runtime: Box<dyn Runtime>,
     /// This host's name, which is recorded as the owner of each sandbox.
     pub(crate) node: String,
+    pub(crate) cores: usize,
     pub(crate) start_queue: StartQueue,
     pub(crate) budget: Budget,
     /// Bounds the sandboxes that are over their `memory` while a process of theirs is being killed.
@@ -46,6 +47,7 @@ impl Host {
         Arc::new(Self {
             runtime,
             node,
+            cores,
             start_queue: StartQueue::new(cores),
             budget: Budget::new(memory_limit),
             overruns: FairSemaphore::new(MAX_OVERRUNS, Share::Half),

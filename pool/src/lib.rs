@@ -37,8 +37,8 @@ pub use pool::{
     Cut, FailureProbe, Lease, LeaseError, Origin, Pool, PoolConfig, PoolCounts, Reply, RunOn, SandboxFactory, StartKind,
 };
 pub use sandbox::{
-    Body, CHANGES, Changes, EndReason, Events, FILES, FailureHint, FileOrFolder, IncomingDelta, MAX_LAMBDA_BODY,
-    Sandbox, SendError, TERMINATION_GRACE, Work, WorkError,
+    Body, CHANGES, Changes, ConnectionSetting, EndReason, Events, FILES, FailureHint, FileOrFolder, IncomingDelta,
+    MAX_LAMBDA_BODY, Sandbox, SendError, TERMINATION_GRACE, Work, WorkError,
 };
 pub use saved_files::SavedFiles;
 pub use size::format_size;

@@ -10,6 +10,7 @@ use hearth_runtime::Limits;
 
 use crate::egress::Egress;
 use crate::log_sink::LogSink;
+use crate::sandbox::ConnectionSetting;
 
 /// The path of a layer, toolkit or image. Its files stay on disk for as long as this value is held.
 pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
@@ -30,6 +31,7 @@ pub struct LaunchSpec {
     pub toolkit: Option<Pinned>,
     pub program: Program,
     pub protocol: Protocol,
+    pub connection: ConnectionSetting,
     /// How long the program may take to start listening, and to answer each `warmup` or `after_restore` request.
     pub timeout: Duration,
     /// The paths that get a GET request once the program has started.

@@ -7,7 +7,7 @@ use http_body_util::BodyExt;
 use hyper::{Method, StatusCode};
 use tokio::time::timeout;
 
-use crate::sandbox::{Body, EXIT_NOTICE_DELAY, EndReason, Sandbox};
+use crate::sandbox::{Body, EXIT_NOTICE_DELAY, EndReason, Sandbox, Target};
 use crate::spec::{LaunchSpec, Protocol};
 
 /// Why a sandbox could not be started.
@@ -173,8 +173,7 @@ async fn fetch_status(sandbox: &Sandbox, trigger: &str, method: &Method, path: &
     }
     let request = request.body(Body::default()).map_err(|error| error.to_string())?;
 
-    let other_port = None;
-    let (response, _connection) = sandbox.send(request, other_port).await.map_err(|error| error.to_string())?;
+    let (response, _connection) = sandbox.send(request, Target::Program).await.map_err(|error| error.to_string())?;
     let (head, mut body) = response.into_parts();
     while let Some(frame) = body.frame().await {
         frame.map_err(|error| error.to_string())?;

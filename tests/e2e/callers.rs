@@ -21,6 +21,7 @@ static SERVER: Shared<Server> = Shared::new(|| {
     let mut server = unstarted();
     server.allow_warning("fell 10s behind").allow_warning("is being replaced");
     server.set_variable("HEARTH_LIMITS__BODY", "1MiB").start();
+    server.probe_setting = super::CONNECTION;
     server.deploy("timeout = '2s'\nconcurrency = 8").success();
     server
 });

@@ -90,6 +90,11 @@ fn root_in_a_sandbox_cannot_open_a_raw_socket() {
 }
 
 #[test]
+fn root_in_a_sandbox_cannot_follow_the_guests_working_folder() {
+    assert_refused_to_root("ls /proc/1/cwd/");
+}
+
+#[test]
 fn root_in_a_sandbox_cannot_reach_the_link() {
     assert_refused_to_root("head -c 1 /proc/1/mem");
     assert_refused_to_root(

@@ -30,6 +30,7 @@ mod copies;
 mod credentials;
 mod dashboard;
 mod deploys;
+mod direct;
 mod durable;
 mod e2b;
 mod edges;
@@ -85,6 +86,9 @@ use crate::app::App;
 use crate::kept::{SAVING, Sessions, await_arrival, stream};
 use crate::probe::{NamedProbe, PROBE, Probe, STREAM, UNUSED};
 use crate::queue::Queue;
+
+/// The setting that the tests of forwarding give every function. [`direct`] runs them again with the other kind.
+const CONNECTION: &str = "connection = 'relay'";
 
 /// Returns the folder in which `tests/run` has installed other projects' libraries.
 fn test_tools() -> String {

@@ -92,7 +92,9 @@ impl<'a> NamedProbe<'a> {
 
 impl Probe for NamedProbe<'_> {
     fn deploy(&self, settings: &str) -> Output {
-        self.server.deploy_folder(&self.server.folder(self.name, &[("main.py", PROBE), ("hearth.toml", settings)]))
+        let common = self.server.probe_setting;
+        let settings = if common.is_empty() { settings.into() } else { format!("{common}\n{settings}") };
+        self.server.deploy_folder(&self.server.folder(self.name, &[("main.py", PROBE), ("hearth.toml", &settings)]))
     }
 
     fn try_eval(&self, expression: &str) -> Reply {

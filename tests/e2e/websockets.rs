@@ -16,8 +16,9 @@ const ACCEPT: &str = concat!(
 );
 
 static SERVER: Shared<Server> = Shared::new(|| {
-    let mut server = with_probe("");
-    server.allow_warning("silent both ways");
+    let mut server = started();
+    server.probe_setting = super::CONNECTION;
+    server.allow_warning("silent both ways").deploy("").success();
     server
 });
 

@@ -54,5 +54,8 @@ pub const RUNTIME_API_PORT: u16 = 1021;
 /// Every TCP port that the guest itself listens on. They were chosen because programs are unlikely to want them.
 pub const OWN_PORTS: [u16; 3] = [PROXY_PORT, REDIRECT_PORT, RUNTIME_API_PORT];
 
+/// On gVisor, the name of the host's socket for the link.
+pub const LINK_SOCKET: &str = "socket";
+
 /// The largest bundle of root certificates that a guest is asked to trust.
 pub const MAX_ROOTS_BYTES: usize = 1 << 20;

@@ -134,6 +134,9 @@ pub enum Request {
     MeasureCpu(Duration),
     /// Sends `SIGTERM` to every user process. Replies `()` once all have ended.
     Terminate,
+    /// Offers the program on this loopback port a connection to the host's socket of this name. Replies whether the
+    /// program has taken it.
+    OfferDirect { port: u16, socket: String },
 }
 
 impl Request {

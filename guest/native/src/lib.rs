@@ -1,6 +1,7 @@
 //! This is the part of Hearth's hooks that must be native code. It is built as two shared libraries:
 //!
-//! - `preload` is in `LD_PRELOAD` of every program. It makes Python and Node load their hooks.
+//! - `preload` is in `LD_PRELOAD` of every program. It makes Python and Node load their hooks, and lets a server take
+//!   direct connections.
 //! - `addon` is loaded by Node's hook. It is separate because other addons export the same symbol, and a preloaded one
 //!   would take their place.
 //!
@@ -10,6 +11,8 @@
 
 #[cfg(feature = "addon")]
 mod addon;
+#[cfg(feature = "preload")]
+mod direct;
 #[cfg(feature = "preload")]
 mod draws;
 #[cfg(feature = "preload")]
@@ -24,6 +27,8 @@ mod protocol;
 #[cfg(feature = "preload")]
 mod python;
 mod reseeder;
+#[cfg(feature = "preload")]
+mod sockets;
 mod sys;
 
 #[cfg(panic = "abort")]

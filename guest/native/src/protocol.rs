@@ -63,3 +63,17 @@ pub fn thread_name(generation: u32, has_reseeded: bool) -> [u8; THREAD_NAME_LENG
     name[sign_at] = if has_reseeded { b'+' } else { b'-' };
     name
 }
+
+/// The guest connects from this loopback address to offer a program a direct connection.
+pub const OFFER_ADDRESS: [u8; 4] = [127, 72, 69, 65];
+
+/// Returns the abstract name of the socket at which the guest holds the offer that it has made from `port`.
+pub fn offer_name(port: u16) -> [u8; 18] {
+    let mut name = *b"hearth-offer-00000";
+    let mut rest = port;
+    for digit in name.iter_mut().rev().take(5) {
+        *digit += (rest % 10) as u8;
+        rest /= 10;
+    }
+    name
+}

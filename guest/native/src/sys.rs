@@ -18,6 +18,25 @@ pub struct LoadedObject {
     pub path: *const c_char,
 }
 
+/// `struct iovec`.
+#[repr(C)]
+pub struct IoVec {
+    pub bytes: *mut u8,
+    pub length: usize,
+}
+
+/// `struct msghdr`.
+#[repr(C)]
+pub struct Message {
+    pub name: *mut u8,
+    pub name_length: u32,
+    pub data: *mut IoVec,
+    pub data_count: usize,
+    pub control: *mut u8,
+    pub control_length: usize,
+    pub flags: c_int,
+}
+
 pub type ObjectVisitor = unsafe extern "C" fn(*const LoadedObject, usize, *mut c_void) -> c_int;
 pub type SignalSet = [u64; 16];
 pub type ForkHandler = Option<extern "C" fn()>;
@@ -31,6 +50,13 @@ unsafe extern "C" {
     pub fn read(file: c_int, buffer: *mut u8, length: usize) -> isize;
     pub fn write(file: c_int, buffer: *const u8, length: usize) -> isize;
     pub fn close(file: c_int) -> c_int;
+    pub fn dup3(file: c_int, target: c_int, flags: c_int) -> c_int;
+    pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;
+    pub fn bind(socket: c_int, address: *const u8, length: u32) -> c_int;
+    pub fn connect(socket: c_int, address: *const u8, length: u32) -> c_int;
+    pub fn send(socket: c_int, buffer: *const u8, length: usize, flags: c_int) -> isize;
+    pub fn recv(socket: c_int, buffer: *mut u8, length: usize, flags: c_int) -> isize;
+    pub fn recvmsg(socket: c_int, message: *mut Message, flags: c_int) -> isize;
     pub fn mmap(at: *mut c_void, length: usize, access: c_int, flags: c_int, file: c_int, offset: i64) -> *mut c_void;
     pub fn munmap(at: *mut c_void, length: usize) -> c_int;
     pub fn malloc(length: usize) -> *mut u8;
@@ -91,12 +117,24 @@ pub const WHOLE_PROCESS: *mut c_void = core::ptr::null_mut();
 ///
 /// # Safety
 ///
-/// `library` is [`WHOLE_PROCESS`] or an open handle, and `F` is the function's own pointer type.
+/// `library` is a handle that `dlsym` takes, such as [`WHOLE_PROCESS`], and `F` is the function's own pointer type.
 pub unsafe fn find_function<F>(library: *mut c_void, name: &CStr) -> Option<F> {
     // SAFETY: the caller vouches for the handle, and the name ends in NUL.
     let address = unsafe { DLSYM?(library, name.as_ptr()) };
     // SAFETY: the caller vouches for the type, and the address is not null.
     (!address.is_null()).then(|| unsafe { core::mem::transmute_copy(&address) })
+}
+
+/// Runs `work`, and then gives `errno` its earlier value back.
+pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
+    let errno = __errno_location();
+    // SAFETY: `errno` is this thread's own.
+    unsafe {
+        let before = errno.read();
+        let result = work();
+        errno.write(before);
+        result
+    }
 }
 
 /// An open file, which is closed when it is dropped.
@@ -105,7 +143,11 @@ pub struct File(pub c_int);
 impl File {
     pub fn open(path: &CStr, flags: c_int) -> Option<Self> {
         // SAFETY: the path ends in NUL, and no flag that is used here asks for a mode.
-        let descriptor = unsafe { open(path.as_ptr(), flags | O_CLOEXEC) };
+        Self::from_result(unsafe { open(path.as_ptr(), flags | O_CLOEXEC) })
+    }
+
+    /// Takes over the descriptor that a call has just returned, unless that call has failed.
+    pub fn from_result(descriptor: c_int) -> Option<Self> {
         (descriptor >= 0).then(|| Self(descriptor))
     }
 }

@@ -8,7 +8,7 @@ mod generation;
 mod monitor;
 #[allow(dead_code, reason = "the hooks use the rest")]
 #[path = "../../native/src/protocol.rs"]
-mod protocol;
+pub mod protocol;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -43,10 +43,11 @@ impl Gvisor {
         io::stdin().read_exact(&mut [0]).context("wait for the host")
     }
 
-    /// Connects to the host's socket. No path leads there from inside the root, so this briefly enters its folder.
-    pub fn connect(&self) -> io::Result<UnixStream> {
+    /// Connects to the host's socket of this name. No path leads there from inside the root, so this briefly enters its
+    /// folder. User code cannot follow `/proc/1/cwd` meanwhile, because it has fewer capabilities than the guest.
+    pub fn connect(&self, name: &str) -> io::Result<UnixStream> {
         fchdir(&self.link_folder)?;
-        let socket = UnixStream::connect("socket");
+        let socket = UnixStream::connect(name);
         chdir("/")?;
         socket
     }

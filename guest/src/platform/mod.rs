@@ -10,6 +10,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::SystemTime;
 
+use hearth_link::LINK_SOCKET;
 use hearth_link::handshake::Welcome;
 
 use self::gvisor::Gvisor;
@@ -73,7 +74,7 @@ impl Platform {
         let socket = match self {
             Self::Gvisor(gvisor) => {
                 gvisor.await_host()?;
-                gvisor.connect().ok()
+                gvisor.connect(LINK_SOCKET).ok()
             }
             Self::Vm(vm) => vm.accept(),
         };
@@ -82,6 +83,14 @@ impl Platform {
             return Ok(None);
         }
         Ok(Some(socket))
+    }
+
+    /// Opens the socket of a direct connection, for which the host is listening. Only gVisor has those.
+    pub fn connect_direct(&self, name: &str) -> io::Result<UnixStream> {
+        match self {
+            Self::Gvisor(gvisor) => gvisor.connect(name),
+            Self::Vm(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 
     /// Waits until the host opens a new socket while the current one still seems open. On gVisor, that never happens.

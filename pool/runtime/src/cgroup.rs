@@ -248,6 +248,14 @@ impl Cgroup {
         Some(used.saturating_sub(cached))
     }
 
+    /// Returns the CPU time that the cgroup's processes have used, if one of its hierarchies counts that.
+    pub fn cpu_time(&self) -> Option<Duration> {
+        match self.folders().into_iter().find(|folder| folder.v2) {
+            Some(folder) => Some(Duration::from_micros(folder.sum_counters("cpu.stat", &["usage_usec"]))),
+            None => read_number(&self.cpu.as_ref()?.path.join("cpuacct.usage")).map(Duration::from_nanos),
+        }
+    }
+
     /// Returns the lowest memory limit of this cgroup and of the cgroups above it.
     pub fn memory_limit(&self) -> Option<u64> {
         let limit_of = |folder: &Path| {

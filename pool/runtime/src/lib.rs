@@ -10,6 +10,7 @@
 mod cgroup;
 mod console;
 mod cpu;
+mod cpu_use;
 mod error;
 mod fingerprint;
 pub mod firecracker;
@@ -22,6 +23,7 @@ mod process;
 mod process_tree;
 mod reaper;
 mod record;
+mod socket_folder;
 mod sparse;
 mod spec;
 mod traits;
@@ -29,9 +31,11 @@ mod traits;
 use std::io;
 
 pub use cgroup::Enforcement;
+pub use cpu_use::{CpuMeter, idle_cpu_time, server_cpu_time};
 pub use error::{Breach, Error};
 pub use fingerprint::Fingerprint;
 pub use process::Liveness;
+pub use socket_folder::{SingleListener, SocketFolder};
 pub use sparse::extents;
 pub use spec::{Identity, LAYER_IMAGE, Limits, Options, Spec};
 pub use traits::{Instance, Runtime};

@@ -6,9 +6,11 @@ use async_trait::async_trait;
 use tokio::net::UnixStream;
 
 use crate::cgroup::Enforcement;
+use crate::cpu_use::CpuMeter;
 use crate::error::{Breach, Error};
 use crate::fingerprint::Fingerprint;
 use crate::process::Liveness;
+use crate::socket_folder::SocketFolder;
 use crate::spec::{Identity, Limits, Spec};
 
 /// Starts sandboxes on this host.
@@ -75,6 +77,11 @@ pub trait Instance: Send + Sync {
     /// Opens a new socket to the guest. This is cancel safe, and waits for ever if the guest does not answer.
     async fn connect(&self) -> Result<UnixStream, Error>;
 
+    /// Returns the folder in which the guest can connect to further sockets. A microVM has none.
+    fn socket_folder(&self) -> Option<SocketFolder> {
+        None
+    }
+
     /// Takes the sandbox off the CPU, and keeps its memory.
     async fn freeze(&self) -> Result<(), Error>;
 
@@ -97,6 +104,8 @@ pub trait Instance: Send + Sync {
 
     /// Returns a handle that can check, without waiting, whether the sandbox is still alive.
     fn liveness(&self) -> Liveness;
+
+    fn cpu_meter(&self) -> CpuMeter;
 
     /// Returns how much of the host's memory the sandbox holds, not counting cached files.
     fn memory_bytes(&self) -> u64;

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use super::factory::SandboxFactory;
 use super::lease::{Lease, Lender, StartKind};
 use super::state::{Action, Cut, Event, GrantSource, Rejection, Slot};
-use super::{Inner, LeaseError, Pool, PooledSandbox};
+use super::{Inner, LeaseError, Pool, PooledSandbox, cpu_sample};
 use crate::sandbox::Work;
 
 impl<F: SandboxFactory> Pool<F> {
@@ -31,6 +31,7 @@ impl<F: SandboxFactory> Pool<F> {
                 Action::Freeze(pooled) => pooled.sandbox.freeze(),
                 Action::Thaw(pooled) => pooled.sandbox.thaw(),
                 Action::Probe(slot, pooled, known) => self.probe(slot, pooled, known),
+                Action::SampleCpu(used) => self.sample_cpu(&used),
                 Action::Terminate(pooled) => {
                     let sandbox = pooled.sandbox.clone();
                     sandbox.terminate(move || pooled.factory.on_cut(pooled.sandbox.id(), Cut::Grace));
@@ -73,9 +74,18 @@ impl<F: SandboxFactory> Pool<F> {
         });
     }
 
+    fn sample_cpu(self: &Arc<Self>, used: &[Arc<PooledSandbox<F>>]) {
+        let pool = self.clone();
+        let sandboxes = used.iter().map(|pooled| pooled.sandbox.clone()).collect();
+        self.host.spawn(async move {
+            let sample = cpu_sample::take(sandboxes, pool.host.cores).await;
+            pool.apply(|_| Event::CpuSampled(sample));
+        });
+    }
+
     fn new_lease(self: &Arc<Self>, slot: Slot, pooled: &PooledSandbox<F>, source: GrantSource) -> Lease {
         let is_single_use = pooled.factory.pool_config().single_use;
-        let lender = SlotLender { pool: self.clone(), slot, is_single_use };
+        let lender = SlotLender { pool: self.clone(), slot, is_single_use, granted_at: Instant::now() };
         Lease::new(pooled.sandbox.clone(), StartKind::of_pooled(source, pooled.origin), Arc::new(lender))
     }
 
@@ -143,15 +153,20 @@ struct SlotLender<F: SandboxFactory> {
     pool: Arc<Pool<F>>,
     slot: Slot,
     is_single_use: bool,
+    granted_at: Instant,
 }
 
 impl<F: SandboxFactory> Lender for SlotLender<F> {
     fn release(&self, is_clean: bool) {
-        self.pool.apply(|_| Event::Released { slot: self.slot, is_clean });
+        self.pool.apply(|_| Event::Released { slot: self.slot, is_clean, took: self.granted_at.elapsed() });
     }
 
     fn needs_clean_release(&self) -> bool {
         !self.is_single_use
+    }
+
+    fn allows_direct_connections(&self) -> bool {
+        true
     }
 
     fn is_blocking_requests(&self) -> bool {

@@ -60,6 +60,11 @@ pub(super) trait Lender: Send + Sync {
         false
     }
 
+    /// Returns whether the sandbox is never captured, and its answers pass no gate. Both need the link.
+    fn allows_direct_connections(&self) -> bool {
+        false
+    }
+
     /// Returns whether other requests cannot be served until this sandbox ends.
     fn is_blocking_requests(&self) -> bool {
         false

@@ -4,6 +4,7 @@
 //! and `dispatch` carries out the actions that come back. `slot_task` starts and tracks each sandbox.
 
 mod config;
+mod cpu_sample;
 mod dispatch;
 mod factory;
 mod footprint;
@@ -85,7 +86,7 @@ impl<F: SandboxFactory> Pool<F> {
     /// Creates a pool, which begins to start warm sandboxes at once. It keeps them until `close` is called.
     pub fn open(host: Arc<Host>, factory: Arc<F>) -> Arc<Self> {
         let inner = Inner {
-            state: PoolState::new(factory.pool_config()),
+            state: PoolState::new(factory.pool_config(), host.cores),
             factory,
             waiters: HashMap::new(),
             last_ticket: 0,
@@ -128,7 +129,7 @@ impl<F: SandboxFactory> Pool<F> {
     pub fn is_full(&self) -> bool {
         let inner = self.inner.lock();
         let may_grow = inner.footprint.current_denial().is_none();
-        inner.state.is_full(may_grow)
+        inner.state.is_full(may_grow, Instant::now())
     }
 
     pub fn counts(&self) -> PoolCounts {

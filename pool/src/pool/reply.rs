@@ -13,9 +13,10 @@ use http_body_util::BodyExt;
 use hyper::body::Body as _;
 use hyper::header::CONTENT_TYPE;
 use hyper::{Request, Response, StatusCode};
+use tokio::runtime::Handle;
 
 use super::lease::Lease;
-use crate::sandbox::{Body, Connection, ResponseAndConnection, SendError};
+use crate::sandbox::{Body, Connection, ResponseAndConnection, SendError, Target};
 
 /// How long a request whose caller has left may take to finish.
 const ABANDONED_GRACE: Duration = Duration::from_millis(250);
@@ -39,8 +40,12 @@ impl Lease {
         // From here on the request may be running, so the lease is unclean until something shows that it is over.
         self.is_clean = false;
         let sandbox = self.sandbox.clone();
-        let port = self.port;
-        let response = self.sandbox.host.with_own_timers(async move { sandbox.send(request, port).await });
+        let target = match self.port {
+            Some(port) => Target::Port(port),
+            None if self.lender.allows_direct_connections() => Target::PooledProgram(Handle::current()),
+            None => Target::Program,
+        };
+        let response = self.sandbox.host.with_own_timers(async move { sandbox.send(request, target).await });
 
         let mut in_flight = InFlight { lease: Some(self), response: Some(response.boxed()) };
         let outcome = match &mut in_flight.response {

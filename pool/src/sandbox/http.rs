@@ -15,6 +15,7 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::header::{CONNECTION, HeaderValue, TRANSFER_ENCODING};
 use hyper::{Method, Request, Response, StatusCode};
+use tokio::runtime::Handle;
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::Sandbox;
@@ -38,16 +39,18 @@ const PREFAULT_DELAY: Duration = Duration::from_millis(50);
 
 /// The server inside a sandbox that a request is for.
 #[derive(Clone, Copy)]
-pub(super) enum HttpTarget {
+pub(super) enum HttpTarget<'a> {
     /// The sandbox's program, which listens on this port.
     Program(u16),
+    /// The same, where a direct connection is allowed, for a caller on this runtime.
+    PooledProgram(u16, &'a Handle),
     /// Whatever listens on this port. Connections to such a server are never reused.
     OtherPort(u16),
 }
 
-impl HttpTarget {
+impl HttpTarget<'_> {
     fn allows_reuse(self) -> bool {
-        matches!(self, Self::Program(_))
+        !matches!(self, Self::OtherPort(_))
     }
 }
 
@@ -56,7 +59,7 @@ impl Sandbox {
     pub(super) async fn send_http(
         &self,
         mut request: Request<Body>,
-        target: HttpTarget,
+        target: HttpTarget<'_>,
     ) -> Result<ResponseAndConnection, SendError> {
         // A program that leaves a body unread takes it for the next request, and the answer to that would go to the
         // next caller. Programs seldom read the body of a method such as GET or DELETE.
@@ -88,12 +91,12 @@ impl Sandbox {
     async fn exchange(
         &self,
         mut request: Request<Body>,
-        target: HttpTarget,
+        target: HttpTarget<'_>,
     ) -> Result<(Response<Incoming>, Connection), SendError> {
         let has_long_body = request.body().size_hint().upper().is_none_or(|bytes| bytes > MAX_SHORT_BODY_BYTES);
 
         while target.allows_reuse()
-            && let Some(mut connection) = self.take_idle_connection()
+            && let Some(mut connection) = self.take_idle_connection(target).await
         {
             if !self.await_usable(&mut connection).await {
                 continue;
@@ -147,26 +150,43 @@ impl Sandbox {
     /// Keeps a connection for the next request, if it can be reused. Call this once its response has been read.
     pub(crate) fn return_connection(&self, mut connection: Connection) {
         connection.last_used = Instant::now();
+        connection.request_count = connection.request_count.saturating_add(1);
         if connection.is_reusable && connection.driver.closed().now_or_never().is_none() {
             self.idle_connections.lock().push(connection);
         }
     }
 
-    /// Takes the most recently used connection, and closes those that have been idle for too long.
-    fn take_idle_connection(&self) -> Option<Connection> {
-        let mut idle = self.idle_connections.lock();
-        idle.retain(|connection| connection.last_used.elapsed() < MAX_IDLE_TIME);
-        idle.pop()
+    /// Takes an idle connection, or a direct one in its place.
+    async fn take_idle_connection(&self, target: HttpTarget<'_>) -> Option<Connection> {
+        let HttpTarget::PooledProgram(port, runtime) = target else { return self.pop_idle_connection(|_| true) };
+        let idle = self.pop_idle_connection(|connection| connection.is_on(runtime))?;
+        idle.move_to(runtime).ok()?;
+        self.replace_if_busy(idle, port, runtime).await
     }
 
-    /// Opens a new connection. This does not wait for the guest, so a closed port shows only when a request is sent.
-    async fn connect(&self, target: HttpTarget) -> io::Result<Connection> {
+    /// Takes the most recently used of the preferred connections, or else of all. Closes those that have been idle for
+    /// too long.
+    fn pop_idle_connection(&self, is_preferred: impl Fn(&Connection) -> bool) -> Option<Connection> {
+        let now = Instant::now();
+        let mut idle = self.idle_connections.lock();
+        let expired = idle.partition_point(|connection| now - connection.last_used >= MAX_IDLE_TIME);
+        idle.drain(..expired);
+        let position = idle.iter().rposition(is_preferred).or(idle.len().checked_sub(1))?;
+        Some(idle.remove(position))
+    }
+
+    /// Opens a new connection. The relay does not wait for the guest, so a closed port shows only when a request is sent.
+    async fn connect(&self, target: HttpTarget<'_>) -> io::Result<Connection> {
+        self.has_connected.store(true, Ordering::Relaxed);
         let request = match target {
+            HttpTarget::PooledProgram(port, runtime) => match self.connect_directly_if_set(port, runtime).await {
+                Some(direct) => return Ok(direct),
+                None => message::Request::Connect(port),
+            },
             HttpTarget::Program(port) if self.restarts_program.load(Ordering::Relaxed) => message::Request::Serve(port),
             HttpTarget::Program(port) | HttpTarget::OtherPort(port) => message::Request::Connect(port),
         };
-        self.has_connected.store(true, Ordering::Relaxed);
-        Connection::over(self.link.open(&request.encode()?)?).await
+        Connection::relayed(self.link.open(&request.encode()?)?).await
     }
 
     /// Has the guest open and close a connection to the program, unless a request comes first. A restored sandbox

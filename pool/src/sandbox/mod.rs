@@ -3,7 +3,7 @@
 //! The sandbox itself belongs to a background `task`, which publishes its `phase`. The handle sends messages to that
 //! task, and talks to the `guest` inside the sandbox over the link. The handle's methods are grouped by subject:
 //!
-//! - `send` gives the program a request, through `http`, `stdio` or `lambda`.
+//! - `send` gives the program a request, through `http`, `stdio` or `lambda`. `direct` takes the guest out of the way.
 //! - `commands` and `files` work inside the sandbox.
 //! - `save` writes the sandbox's memory and files to disk, and `delta` fetches the changes to its files.
 //! - `work` tells whether the sandbox is busy between requests.
@@ -14,6 +14,8 @@ mod commands;
 mod connection;
 mod delta;
 mod diagnose;
+mod direct;
+mod direct_stream;
 mod driver;
 mod egress;
 mod end_reason;
@@ -36,7 +38,7 @@ use std::sync::atomic::{AtomicBool, AtomicU16, Ordering};
 
 use hearth_link::message::{Refusal, Request};
 use hearth_link::{Link, Side, Stream};
-use hearth_runtime::Limits;
+use hearth_runtime::{CpuMeter, Limits};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
@@ -47,6 +49,8 @@ pub use self::body::{Body, SendError};
 pub use self::commands::Events;
 pub(crate) use self::connection::{Connection, ResponseAndConnection};
 pub use self::delta::IncomingDelta;
+pub use self::direct::ConnectionSetting;
+use self::direct::DirectConnections;
 use self::egress::SharedConnections;
 pub(crate) use self::end_reason::EXIT_NOTICE_DELAY;
 pub use self::end_reason::EndReason;
@@ -58,6 +62,7 @@ pub use self::lambda::MAX_LAMBDA_BODY;
 use self::output::Recorder;
 use self::phase::{Phase, PhaseWatcher};
 pub use self::save::{CHANGES, FILES};
+pub(crate) use self::send::Target;
 pub(crate) use self::task::{MAX_OVERRUNS, StartMode};
 use self::task::{SandboxTask, TaskChannels, TaskMessage};
 pub use self::work::{TERMINATION_GRACE, Work};
@@ -89,6 +94,7 @@ pub struct Sandbox {
     keeps_alive: Arc<AtomicBool>,
     /// Whether an HTTP connection into the sandbox has ever been opened.
     has_connected: Arc<AtomicBool>,
+    direct: DirectConnections,
     connections: SharedConnections,
 }
 
@@ -131,6 +137,7 @@ impl Sandbox {
             idle_connections: Mutex::default(),
             keeps_alive: spec.keeps_alive.clone(),
             has_connected: Arc::default(),
+            direct: DirectConnections::new(spec.connection),
             connections,
         }
     }
@@ -157,7 +164,12 @@ impl Sandbox {
     /// Returns whether the sandbox is running or frozen. The kernel is asked too, so this is false as soon as the
     /// sandbox has been killed, even before its task has noticed.
     pub fn is_alive(&self) -> bool {
-        matches!(&*self.phase.borrow(), Phase::Live(liveness) if liveness.is_alive())
+        matches!(&*self.phase.borrow(), Phase::Live { liveness, .. } if liveness.is_alive())
+    }
+
+    /// Returns `None` unless the sandbox is live.
+    pub(crate) fn cpu_meter(&self) -> Option<CpuMeter> {
+        if let Phase::Live { cpu_meter, .. } = &*self.phase.borrow() { Some((**cpu_meter).clone()) } else { None }
     }
 
     /// Returns whether the sandbox has ended because it was told to, and not by a failure.

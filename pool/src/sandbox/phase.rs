@@ -6,7 +6,7 @@
 //!
 //! A sandbox whose start fails skips `Live`, and also skips `Ended` if there is nothing to clean up.
 
-use hearth_runtime::Liveness;
+use hearth_runtime::{CpuMeter, Liveness, SocketFolder};
 use tokio::sync::watch;
 
 use super::end_reason::EndReason;
@@ -14,8 +14,13 @@ use super::end_reason::EndReason;
 #[derive(Clone)]
 pub(super) enum Phase {
     Starting,
-    /// The guest is connected. The value asks the kernel whether the sandbox's process is still alive.
-    Live(Liveness),
+    /// The guest is connected.
+    Live {
+        /// This asks the kernel whether the sandbox's process is still alive.
+        liveness: Liveness,
+        cpu_meter: Box<CpuMeter>,
+        socket_folder: Option<SocketFolder>,
+    },
     /// The sandbox serves nothing more, and is being cleaned up.
     Ended(EndReason),
     /// The clean-up is over.
@@ -26,7 +31,7 @@ impl Phase {
     fn end_reason(&self) -> Option<&EndReason> {
         match self {
             Self::Ended(reason) | Self::Gone(reason) => Some(reason),
-            Self::Starting | Self::Live(_) => None,
+            Self::Starting | Self::Live { .. } => None,
         }
     }
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use hyper::Request;
+use tokio::runtime::Handle;
 use tokio::time::Instant;
 
 use super::Sandbox;
@@ -17,16 +18,27 @@ use crate::spec::Protocol;
 /// request, and not the next one. A quicker request cannot have used much memory, so it is spared the check.
 const CHECK_LIMITS_AFTER: Duration = Duration::from_millis(20);
 
+/// Whom in a sandbox a request is for.
+#[derive(Clone)]
+pub(crate) enum Target {
+    Program,
+    /// The program of a sandbox that will never be captured, and so may have direct connections. The handle is that of
+    /// the caller's runtime.
+    PooledProgram(Handle),
+    /// Whatever listens on this port.
+    Port(u16),
+}
+
 impl Sandbox {
-    /// Sends a request to the program, or to whatever listens on `port`. Returns once the response's head has arrived.
+    /// Sends a request, and returns once the response's head has arrived.
     /// Even a request that was answered fails if the sandbox is found to have exceeded a limit meanwhile.
     pub(crate) async fn send(
         &self,
         request: Request<Body>,
-        port: Option<u16>,
+        target: Target,
     ) -> Result<ResponseAndConnection, SendError> {
         let sent_at = Instant::now();
-        let answer = self.send_by_protocol(request, port).await?;
+        let answer = self.send_by_protocol(request, target).await?;
         if sent_at.elapsed() >= CHECK_LIMITS_AFTER
             && let Some(reason) = self.ended_by_limit().await
         {
@@ -38,15 +50,16 @@ impl Sandbox {
     async fn send_by_protocol(
         &self,
         request: Request<Body>,
-        port: Option<u16>,
+        target: Target,
     ) -> Result<ResponseAndConnection, SendError> {
-        let target = match (port, &self.protocol) {
-            (Some(port), _) => HttpTarget::OtherPort(port),
-            (None, Protocol::Http { port }) => HttpTarget::Program(*port),
-            (None, Protocol::Lambda { name, timeout }) => {
+        let target = match (&target, &self.protocol) {
+            (Target::Port(port), _) => HttpTarget::OtherPort(*port),
+            (Target::Program, Protocol::Http { port }) => HttpTarget::Program(*port),
+            (Target::PooledProgram(runtime), Protocol::Http { port }) => HttpTarget::PooledProgram(*port, runtime),
+            (_, Protocol::Lambda { name, timeout }) => {
                 return Ok((self.send_lambda(request, name, *timeout).await?, None));
             }
-            (None, Protocol::Stdio | Protocol::None) => return Ok((self.send_stdio(request).await?, None)),
+            (_, Protocol::Stdio | Protocol::None) => return Ok((self.send_stdio(request).await?, None)),
         };
         self.send_http(request, target).await
     }

@@ -201,11 +201,14 @@ impl ServerFactory {
 /// Adds the main routes. Routes by host name come first, so that every path of such a host belongs to its sandbox.
 fn main_routes(config: &mut web::ServiceConfig, domain: &str) {
     let guard_domain = domain.to_owned();
-    let is_function_host =
-        guard::fn_guard(move |request| route::function_by_host(request.head(), &guard_domain).is_some());
+    // The default service would take `/fn/` too, but only after every other route's pattern had been tried.
+    let is_call = guard::fn_guard(move |request| {
+        request.head().uri.path().starts_with("/fn/")
+            || route::function_by_host(request.head(), &guard_domain).is_some()
+    });
     config
         .configure(|config| api::e2b::data_plane(config, domain.to_owned()))
-        .service(web::scope("").guard(is_function_host).default_service(web::to(invoke::handle)))
+        .service(web::scope("").guard(is_call).default_service(web::to(invoke::handle)))
         .configure(admin::probes)
         .configure(api::routes)
         .configure(api::e2b::control_plane);

@@ -317,5 +317,6 @@ fn trial_spec(root: PathBuf) -> LaunchSpec {
         logs: Arc::new(NullLogSink),
         egress: None,
         keeps_alive: Arc::default(),
+        connection: hearth_pool::ConnectionSetting::Relay,
     }
 }

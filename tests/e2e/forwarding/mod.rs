@@ -13,6 +13,7 @@ use crate::*;
 /// A server with the probe, which is also reached as `probe.fn.test`. Tests with other settings deploy their own.
 static SERVER: Shared<Server> = Shared::new(|| {
     let mut server = unstarted();
+    server.probe_setting = super::CONNECTION;
     server.set_variable("HEARTH_DOMAIN", "fn.test").allow_warning("the response was cut off");
     server.start().deploy("").success();
     server

@@ -82,6 +82,7 @@ fn requests_about_the_sandbox_keep_their_json() {
     pin(Request::KillLargest { min_bytes: 1 }, r#"{"kill_largest":{"min_bytes":1}}"#);
     pin(Request::MeasureCpu(Duration::new(1, 2)), r#"{"measure_cpu":{"secs":1,"nanos":2}}"#);
     pin(Request::Terminate, r#""terminate""#);
+    pin(Request::OfferDirect { port: 80, socket: "a".into() }, r#"{"offer_direct":{"port":80,"socket":"a"}}"#);
 }
 
 #[test]

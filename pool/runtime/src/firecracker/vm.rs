@@ -14,7 +14,7 @@ use super::vmm::Vmm;
 use super::vsock;
 use crate::error::during;
 use crate::image::{DIFF, MEMORY, Pedigree};
-use crate::{Breach, Error, Identity, Instance, Liveness, Spec, blocking, process, sparse};
+use crate::{Breach, CpuMeter, Error, Identity, Instance, Liveness, Spec, blocking, process, sparse};
 
 /// A sandbox that runs as a microVM.
 pub struct Vm {
@@ -149,6 +149,10 @@ impl Instance for Vm {
 
     fn liveness(&self) -> Liveness {
         self.vmm.liveness()
+    }
+
+    fn cpu_meter(&self) -> CpuMeter {
+        self.vmm.cpu_meter()
     }
 
     fn memory_bytes(&self) -> u64 {

@@ -19,7 +19,7 @@ use crate::error::during;
 use crate::freezer::Freezer;
 use crate::image::Pedigree;
 use crate::process::{self, Process};
-use crate::{Error, Identity, Liveness, blocking, leftovers, record};
+use crate::{CpuMeter, Error, Identity, Liveness, blocking, leftovers, record};
 
 /// The file that holds the process's id, as four little-endian bytes.
 const PID_FILE: &str = "pid";
@@ -149,6 +149,10 @@ impl Vmm {
 
     pub fn api(&self) -> Api {
         Api::new(&self.jail_root())
+    }
+
+    pub fn cpu_meter(&self) -> CpuMeter {
+        CpuMeter { cgroup: self.record.cgroup.clone(), processes: self.process.as_slice().to_vec() }
     }
 
     pub fn liveness(&self) -> Liveness {

@@ -5,14 +5,13 @@
 
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::UnixStream;
 use tokio::process::Command;
 
 use super::bundle::{Bundle, DISK_FOLDER, GUEST_STDIN, LINK_FOLDER};
@@ -25,7 +24,10 @@ use crate::console::{self, CONSOLE};
 use crate::error::during;
 use crate::freezer::Freezer;
 use crate::process::{self, Process};
-use crate::{Breach, Error, Identity, Instance, Liveness, Spec, blocking, leftovers, process_tree, record, sparse};
+use crate::socket_folder::SocketFolder;
+use crate::{
+    Breach, CpuMeter, Error, Identity, Instance, Liveness, Spec, blocking, leftovers, process_tree, record, sparse,
+};
 
 /// The name of the memfd in which the sentry keeps all of a sandbox's memory.
 const SENTRY_MEMFD: &str = "/memfd:runsc-memory";
@@ -237,17 +239,9 @@ impl GvisorInstance {
     /// Listens in the link folder, tells the guest to connect, and accepts that connection. The socket's file exists
     /// only until the guest has connected, and user code does not run during that time.
     async fn accept_guest(&self) -> io::Result<UnixStream> {
-        // The folder is reached through a descriptor, because a socket's path is limited to 107 bytes.
-        let link_folder = File::open(self.folder.join(LINK_FOLDER))?;
-        let socket_path = format!("/proc/self/fd/{}/socket", link_folder.as_raw_fd());
-        // An earlier call that was cancelled may have left its socket behind.
-        let _ = fs::remove_file(&socket_path);
-        let listener = UnixListener::bind(&socket_path)?;
-
+        let listener = SocketFolder(self.folder.join(LINK_FOLDER)).listen(hearth_link::LINK_SOCKET)?;
         self.open_fifo(GUEST_STDIN)?.write_all(b"!")?;
-        let (socket, _) = listener.accept().await?;
-        fs::remove_file(&socket_path)?;
-        Ok(socket)
+        listener.accept().await
     }
 }
 
@@ -261,6 +255,10 @@ impl Instance for GvisorInstance {
 
     async fn connect(&self) -> Result<UnixStream, Error> {
         self.accept_guest().await.map_err(during("accept the guest's connection"))
+    }
+
+    fn socket_folder(&self) -> Option<SocketFolder> {
+        Some(SocketFolder(self.folder.join(LINK_FOLDER)))
     }
 
     async fn freeze(&self) -> Result<(), Error> {
@@ -294,6 +292,10 @@ impl Instance for GvisorInstance {
 
     fn liveness(&self) -> Liveness {
         Liveness::new(&self.processes)
+    }
+
+    fn cpu_meter(&self) -> CpuMeter {
+        CpuMeter { cgroup: self.record.cgroup.clone(), processes: self.processes.clone() }
     }
 
     fn memory_bytes(&self) -> u64 {

@@ -1,5 +1,8 @@
 //! This module has the inputs and outputs of a pool's state machine. `S` stands for a handle to a sandbox.
 
+use std::time::Duration;
+
+use super::growth::CpuSample;
 use crate::budget::ReclaimScope;
 use crate::pool::config::PoolConfig;
 use crate::sandbox::Work;
@@ -27,7 +30,9 @@ pub enum Event<S> {
     /// The host needs the memory of one sandbox back.
     Reclaim(ReclaimScope),
     /// A request's lease has ended. `is_clean` is false if the request may still be running in the sandbox.
-    Released { slot: Slot, is_clean: bool },
+    Released { slot: Slot, is_clean: bool, took: Duration },
+    /// An `Action::SampleCpu` has ended with this result.
+    CpuSampled(CpuSample),
     /// An `Action::Probe` has ended with this result.
     Probed(Slot, Work),
     /// A slot's sandbox has ended, and is being cleaned up.
@@ -60,6 +65,8 @@ pub enum Action<S> {
     Thaw(S),
     /// Find out whether this sandbox is working, given what is known so far.
     Probe(Slot, S, Work),
+    /// Measure for a moment how much CPU is free, and how much these sandboxes use.
+    SampleCpu(Vec<S>),
     /// Send `SIGTERM` to this sandbox's processes, and destroy it once they have ended.
     Terminate(S),
     /// Destroy this sandbox.

@@ -9,10 +9,11 @@
 //! is a **leaving** sandbox, which takes no more requests, and lingers or has had `SIGTERM`.
 //!
 //! This file matches requests with sandboxes. `scaling` decides when sandboxes are started, frozen and retired,
-//! and `used` says how long a used sandbox runs on.
+//! `growth` limits how many serve at once, and `used` says how long a used sandbox runs on.
 
 mod event;
 mod forecast;
+mod growth;
 mod scaling;
 #[cfg(test)]
 mod tests;
@@ -27,6 +28,8 @@ use tokio::time::Instant;
 pub(super) use self::event::{Action, Event, GrantSource, Rejection, Slot, Ticket};
 pub use self::event::{Cut, RunOn};
 use self::forecast::Forecast;
+pub(super) use self::growth::CpuSample;
+use self::growth::{Growth, Load};
 use self::used::Used;
 use self::warm_list::{WarmList, WarmSandbox};
 use super::config::{PoolConfig, PoolCounts};
@@ -47,8 +50,8 @@ pub(super) struct PoolState<S> {
     config: PoolConfig,
     is_closed: bool,
     waiters: VecDeque<Ticket>,
-    /// The slots that are starting a sandbox of the current version.
-    starting: Vec<Slot>,
+    /// The slots that are starting a sandbox of the current version, each with the time at which it began.
+    starting: Vec<(Slot, Instant)>,
     warm: WarmList<S>,
     /// The used sandboxes, oldest first. Requests go to the first that has room, so the rest go idle when load falls.
     serving: Vec<Used<S>>,
@@ -57,6 +60,10 @@ pub(super) struct PoolState<S> {
     /// All slots, from their start until they are gone.
     live: Vec<Slot>,
     forecast: Forecast,
+    growth: Growth,
+    is_sampling_cpu: bool,
+    /// When to look again whether the waiting requests should get more sandboxes.
+    review_growth_at: Option<Instant>,
     last_slot: Slot,
     /// The wait that will follow the next failed start.
     backoff: Duration,
@@ -71,7 +78,7 @@ pub(super) struct PoolState<S> {
 }
 
 impl<S: Clone> PoolState<S> {
-    pub fn new(config: PoolConfig) -> Self {
+    pub fn new(config: PoolConfig, cores: usize) -> Self {
         Self {
             config,
             is_closed: false,
@@ -82,6 +89,9 @@ impl<S: Clone> PoolState<S> {
             leaving: Vec::new(),
             live: Vec::new(),
             forecast: Forecast::default(),
+            growth: Growth::new(cores),
+            is_sampling_cpu: false,
+            review_growth_at: None,
             last_slot: 0,
             backoff: FIRST_BACKOFF,
             backoff_until: None,
@@ -96,9 +106,24 @@ impl<S: Clone> PoolState<S> {
         PoolCounts { warm: self.warm.len(), busy, live: self.live.len(), queued: self.waiters.len() }
     }
 
+    fn in_rotation(&self, now: Instant) -> impl Iterator<Item = &Used<S>> {
+        self.serving.iter().filter(move |serving| serving.is_in_rotation(self.config.concurrency, now))
+    }
+
+    fn load(&self, now: Instant) -> Load {
+        Load {
+            has_requests: !self.serving.iter().all(Used::is_idle),
+            busy: self.in_rotation(now).filter(|serving| !serving.is_idle()).count(),
+            lacking: self.waiters.len().div_ceil(self.config.concurrency),
+        }
+    }
+
     /// Returns whether a new request would have to wait for another to end. `may_grow` says whether the host's memory
     /// and the org's quota allow more sandboxes.
-    pub fn is_full(&self, may_grow: bool) -> bool {
+    pub fn is_full(&self, may_grow: bool, now: Instant) -> bool {
+        if self.growth.is_cpu_bound(now) && !self.waiters.is_empty() {
+            return true;
+        }
         let has_room_now =
             !self.warm.is_empty() || self.serving.iter().any(|serving| serving.has_room(self.config.concurrency));
         let room_to_come = if may_grow { self.room_in_new_sandboxes() } else { 0 };
@@ -107,7 +132,7 @@ impl<S: Clone> PoolState<S> {
 
     /// Returns whether `slot` is still meant to start a sandbox.
     pub fn is_starting(&self, slot: Slot) -> bool {
-        self.starting.contains(&slot)
+        self.starting.iter().any(|&(starting, _)| starting == slot)
     }
 
     /// Returns whether the sandbox of `slot` keeps requests waiting: every slot holds a draining sandbox, so no request
@@ -162,7 +187,14 @@ impl<S: Clone> PoolState<S> {
             Event::StartFailed(slot) => self.on_start_failed(slot, now),
             Event::StartSkipped(slot) => self.on_start_skipped(slot, now),
             Event::Reclaim(scope) => self.reclaim_one(scope, now),
-            Event::Released { slot, is_clean } => self.on_released(slot, is_clean, now),
+            Event::Released { slot, is_clean, took } => {
+                self.growth.on_request_ended(took, now);
+                self.on_released(slot, is_clean, now);
+            }
+            Event::CpuSampled(sample) => {
+                self.is_sampling_cpu = false;
+                self.growth.on_cpu_sample(sample, self.load(now), now);
+            }
             Event::Probed(slot, work) => self.on_probed(slot, work, now),
             Event::Died(slot) => self.on_died(slot, now),
             Event::Gone(slot) => self.free_slot(slot),
@@ -192,10 +224,10 @@ impl<S: Clone> PoolState<S> {
 
     /// Gives a new sandbox to the first waiting request, or keeps it warm. It is retired if it is no longer wanted.
     fn on_started(&mut self, slot: Slot, sandbox: S, now: Instant) {
-        let is_current = self.finish_starting(slot);
-        if !is_current {
-            self.actions.push(Action::Retire(sandbox));
-        } else if let Some(ticket) = self.waiters.pop_front() {
+        let Some(began) = self.finish_starting(slot) else { return self.actions.push(Action::Retire(sandbox)) };
+        self.growth.on_started(now - began);
+        if let Some(ticket) = self.waiters.pop_front() {
+            self.note_if_idle(now);
             self.grant_unused(ticket, slot, sandbox, GrantSource::JustStarted, now);
         } else {
             self.warm.push(slot, sandbox, now);
@@ -206,7 +238,7 @@ impl<S: Clone> PoolState<S> {
     /// earlier version only frees its slot.
     fn on_start_failed(&mut self, slot: Slot, now: Instant) {
         self.free_slot(slot);
-        if self.finish_starting(slot) {
+        if self.finish_starting(slot).is_some() {
             self.back_off(now);
             if !self.has_reusable_sandbox() {
                 self.reject_waiters(Rejection::StartFailed);
@@ -217,7 +249,7 @@ impl<S: Clone> PoolState<S> {
     /// Frees the slot. If the start was still wanted, the budget has presumably denied it, so refills are paused.
     fn on_start_skipped(&mut self, slot: Slot, now: Instant) {
         self.free_slot(slot);
-        if self.finish_starting(slot) {
+        if self.finish_starting(slot).is_some() {
             self.refills_paused_until = Some(now + MEMORY_PRESSURE_DELAY);
         }
     }
@@ -282,6 +314,7 @@ impl<S: Clone> PoolState<S> {
         self.starting.clear();
 
         self.config = config;
+        self.growth.reset();
         self.warm = WarmList::new(config.max);
         self.backoff = FIRST_BACKOFF;
         self.backoff_until = None;
@@ -292,15 +325,22 @@ impl<S: Clone> PoolState<S> {
     /// warm one.
     fn serve_waiters(&mut self, now: Instant) {
         while let Some(&ticket) = self.waiters.front() {
-            if let Some(serving) = self.serving.iter_mut().find(|serving| serving.has_room(self.config.concurrency)) {
+            self.note_if_idle(now);
+            let limit = self.growth.use_limit(self.load(now), now);
+            let may_add_one = self.in_rotation(now).count() < limit;
+            let concurrency = self.config.concurrency;
+            let mut allowed =
+                self.serving.iter_mut().filter(|serving| serving.is_in_rotation(concurrency, now)).take(limit);
+            if let Some(serving) = allowed.find(|serving| serving.has_room(concurrency)) {
                 serving.requests += 1;
+                serving.granted_at = now;
                 if serving.is_frozen {
                     serving.is_frozen = false;
                     self.actions.push(Action::Thaw(serving.sandbox.clone()));
                 }
                 let sandbox = serving.sandbox.clone();
                 self.actions.push(Action::Grant { ticket, slot: serving.slot, sandbox, source: GrantSource::Reused });
-            } else if let Some(WarmSandbox { slot, sandbox, is_frozen }) = self.warm.take() {
+            } else if may_add_one && let Some(WarmSandbox { slot, sandbox, is_frozen }) = self.warm.take() {
                 if is_frozen {
                     self.actions.push(Action::Thaw(sandbox.clone()));
                 }
@@ -309,6 +349,13 @@ impl<S: Clone> PoolState<S> {
                 return;
             }
             self.waiters.pop_front();
+        }
+    }
+
+    /// Call this before a request is granted a sandbox.
+    fn note_if_idle(&mut self, now: Instant) {
+        if self.serving.iter().all(Used::is_idle) {
+            self.growth.on_first_request(self.serving.len(), now);
         }
     }
 
@@ -335,12 +382,11 @@ impl<S: Clone> PoolState<S> {
         self.serving.iter().any(|serving| !serving.is_draining)
     }
 
-    /// Takes `slot` off the list of starts. Returns false if it was not listed, which means that its start was for an
-    /// earlier version or that the pool has closed.
-    fn finish_starting(&mut self, slot: Slot) -> bool {
-        let was_starting = self.is_starting(slot);
-        self.starting.retain(|&starting| starting != slot);
-        was_starting
+    /// Takes `slot` off the list of starts, and returns when it began. Returns `None` if it was not listed, which means
+    /// that its start was for an earlier version or that the pool has closed.
+    fn finish_starting(&mut self, slot: Slot) -> Option<Instant> {
+        let position = self.starting.iter().position(|&(starting, _)| starting == slot)?;
+        Some(self.starting.remove(position).1)
     }
 
     fn free_slot(&mut self, slot: Slot) {

@@ -1,5 +1,7 @@
 //! This module is the part of a pool's state machine that decides when sandboxes are started, frozen and retired.
 
+use std::time::Duration;
+
 use tokio::time::Instant;
 
 use super::event::{Action, Cut};
@@ -14,6 +16,8 @@ use crate::sandbox::Work;
 const MAX_PARALLEL_STARTS: usize = 8;
 /// The most starts at once for refilling the warm list.
 const MAX_PARALLEL_REFILLS: usize = 2;
+/// How often a pool that keeps requests waiting looks whether its sandboxes have stalled.
+const GROWTH_REVIEW_INTERVAL: Duration = Duration::from_millis(10);
 
 impl<S: Clone> PoolState<S> {
     /// Returns when the pool next needs an `Event::Tick`.
@@ -22,6 +26,7 @@ impl<S: Clone> PoolState<S> {
             self.backoff_until,
             self.refills_paused_until,
             self.trim_at,
+            self.review_growth_at,
             self.forecast.review_at,
             self.warm.next_freeze_at(),
         ];
@@ -42,6 +47,26 @@ impl<S: Clone> PoolState<S> {
             self.actions.push(Action::Freeze(sandbox));
         }
         self.start_needed_sandboxes(now);
+        self.watch_growth(now);
+    }
+
+    /// Takes the measurements that a pool needs while its number of sandboxes is in question.
+    fn watch_growth(&mut self, now: Instant) {
+        clear_if_due(&mut self.review_growth_at, now);
+        let load = self.load(now);
+        let floor = self.growth.floor();
+        if self.config.single_use || self.config.max <= floor || !load.has_requests || load.busy + load.lacking <= floor
+        {
+            return;
+        }
+        if load.lacking > 0 && self.growth.start_limit(load, now) < self.config.max {
+            self.review_growth_at.get_or_insert(now + GROWTH_REVIEW_INTERVAL);
+        }
+        if !self.is_sampling_cpu {
+            self.is_sampling_cpu = true;
+            let running = self.serving.iter().filter(|serving| !serving.is_frozen);
+            self.actions.push(Action::SampleCpu(running.map(|serving| serving.sandbox.clone()).collect()));
+        }
     }
 
     /// Gives up one sandbox, as the host is short of memory. A frozen used sandbox goes first, then a warm one, then one
@@ -169,24 +194,27 @@ impl<S: Clone> PoolState<S> {
         clear_if_due(&mut self.backoff_until, now);
         clear_if_due(&mut self.refills_paused_until, now);
 
-        let wanted_starts = self.wanted_starts();
+        let wanted_starts = self.wanted_starts(now);
         while self.starting.len() < wanted_starts && self.live.len() - self.leaving.len() < self.config.max {
             self.last_slot += 1;
-            self.starting.push(self.last_slot);
+            self.starting.push((self.last_slot, now));
             self.live.push(self.last_slot);
             self.actions.push(Action::Start(self.last_slot));
         }
     }
 
     /// Returns how many starts should be under way, if `max` allows them.
-    fn wanted_starts(&self) -> usize {
-        let for_waiters = self.waiters.len().div_ceil(self.config.concurrency).min(MAX_PARALLEL_STARTS);
+    fn wanted_starts(&self, now: Instant) -> usize {
+        let load = self.load(now);
+        let limit = if self.config.single_use { usize::MAX } else { self.growth.start_limit(load, now) };
+        let allowed = limit.saturating_sub(self.in_rotation(now).count() + self.warm.len());
+        let for_waiters = load.lacking.min(allowed).min(MAX_PARALLEL_STARTS);
         if self.backoff_until.is_some() {
             // If the waiting requests have no sandbox to wait for, one start is tried anyway, so that they get an
             // answer.
             return if self.has_reusable_sandbox() { 0 } else { for_waiters.min(1) };
         }
-        if for_waiters > 0 || self.refills_paused_until.is_some() {
+        if load.lacking > 0 || self.refills_paused_until.is_some() {
             return for_waiters;
         }
         self.warm_target().saturating_sub(self.warm.len()).min(MAX_PARALLEL_REFILLS)

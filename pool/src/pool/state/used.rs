@@ -14,12 +14,17 @@ use crate::sandbox::Work;
 /// How long a sandbox is idle before it is first probed, so that a steady stream of requests causes no probe.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
 
+/// A request that has run for this long is a long one.
+const LONG_REQUEST: Duration = Duration::from_secs(1);
+
 /// A sandbox that has been given at least one request.
 pub(super) struct Used<S> {
     pub slot: Slot,
     pub sandbox: S,
     /// The number of requests that the sandbox is serving now.
     pub requests: usize,
+    /// When it was last given a request.
+    pub granted_at: Instant,
     pub is_frozen: bool,
     /// Whether the sandbox takes no more requests.
     pub is_draining: bool,
@@ -45,6 +50,7 @@ impl<S> Used<S> {
             slot,
             sandbox,
             requests: 1,
+            granted_at: now,
             is_frozen: false,
             is_draining: config.single_use,
             destroy_at_once: None,
@@ -60,6 +66,11 @@ impl<S> Used<S> {
 
     pub fn has_room(&self, concurrency: usize) -> bool {
         !self.is_draining && self.requests < concurrency
+    }
+
+    /// Returns whether the sandbox counts towards the pool's limit: it takes requests, and long ones have not filled it.
+    pub fn is_in_rotation(&self, concurrency: usize, now: Instant) -> bool {
+        !self.is_draining && (self.requests < concurrency || now - self.granted_at < LONG_REQUEST)
     }
 
     pub fn is_idle(&self) -> bool {

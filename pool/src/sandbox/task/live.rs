@@ -142,7 +142,11 @@ impl SandboxTask {
         }
         // This publishes the sandbox's memory before anyone sees it live. A later check acts on an exceeded limit.
         let _ = self.check_limits(instance);
-        self.channels.phase.send_replace(Phase::Live(instance.liveness()));
+        self.channels.phase.send_replace(Phase::Live {
+            liveness: instance.liveness(),
+            cpu_meter: Box::new(instance.cpu_meter()),
+            socket_folder: instance.socket_folder(),
+        });
     }
 
     fn start_recording(&self) -> Recording {

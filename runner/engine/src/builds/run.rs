@@ -129,6 +129,7 @@ impl Builds {
             logs: Arc::new(NullLogSink),
             egress: Some(EgressContext::for_build(self.services.egress.clone(), &job.org, indexes.tokens.clone())),
             keeps_alive: Arc::default(),
+            connection: hearth_pool::ConnectionSetting::Relay,
         }
     }
 

@@ -253,6 +253,7 @@ pub(super) fn launch_spec(
         limits: settings.limits,
         program: settings.program(&function.name),
         protocol,
+        connection: settings.connection,
         timeout: settings.timeout().max(MIN_START_TIMEOUT),
         warmup: settings.warmup.clone(),
         after_restore: settings.after_restore.clone(),

@@ -100,6 +100,7 @@ impl Template {
             logs: Arc::new(NullLogSink),
             egress: Some(EgressContext::for_template(services.egress.clone(), &key.org)),
             keeps_alive: Arc::default(),
+            connection: hearth_pool::ConnectionSetting::Relay,
         };
         Self { key, base_snapshot: BaseSnapshot::new(services.clone(), None), services, spec }
     }

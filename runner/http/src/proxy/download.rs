@@ -2,7 +2,9 @@
 
 use std::io;
 
+use actix_web::body::BodySize;
 use bytes::Bytes;
+use futures_util::FutureExt;
 use hearth_engine::sandboxes::OutputGate;
 use hearth_pool::{FailureProbe, Reply};
 use humantime::format_duration;
@@ -10,6 +12,26 @@ use tokio::time::sleep;
 
 use super::upload::Upload;
 use crate::response_body::{BodySender, StreamError};
+
+/// Returns a body that has arrived in one piece with its head, and may pass `gate`. Most do, and so need no stream.
+/// Whatever is read of any other body is added to `first_pieces`.
+pub fn take_if_whole(
+    first_pieces: &mut Vec<io::Result<Bytes>>,
+    reply: &mut Reply,
+    size: BodySize,
+    gate: &OutputGate,
+) -> Option<Bytes> {
+    if !first_pieces.is_empty() {
+        return None;
+    }
+    match reply.next_piece().now_or_never()?.transpose()? {
+        Ok(piece) if reply.is_over() && size == BodySize::Sized(piece.len() as u64) && gate.is_open() => Some(piece),
+        piece => {
+            first_pieces.push(piece);
+            None
+        }
+    }
+}
 
 /// Copies `first_pieces` and then the rest of the body to `sender`. The body's end is held back until it has passed
 /// `gate`. The function's timeout restarts with each chunk that the function sends or receives.

@@ -184,7 +184,7 @@ impl ProxyRequest<'_> {
         timeout: Duration,
         report: impl FnOnce(&str) + 'static,
     ) -> Result<HttpResponse> {
-        let SandboxResponse { response: mut upstream, first_pieces, gate, probe, upload } = sandbox_response;
+        let SandboxResponse { response: mut upstream, mut first_pieces, gate, probe, upload } = sandbox_response;
         let is_upgrade = upstream.status() == hyper::StatusCode::SWITCHING_PROTOCOLS && caller_socket.is_some();
         let status = match StatusCode::from_u16(upstream.status().as_u16()) {
             Ok(status) if is_upgrade || !status.is_informational() => status,
@@ -207,9 +207,14 @@ impl ProxyRequest<'_> {
         }
 
         let size = response_body::declared_size(&upstream);
-        let produce = |sender| download::run(first_pieces, upstream.into_body(), gate, probe, upload, sender);
-        let body = StreamedBody::spawn(size, timeout, produce, report);
-        let mut response = response.set_body(body).map_into_boxed_body();
+        let whole_body = download::take_if_whole(&mut first_pieces, upstream.body_mut(), size, &gate);
+        let mut response = match whole_body {
+            Some(body) => response.set_body(body).map_into_boxed_body(),
+            None => {
+                let produce = |sender| download::run(first_pieces, upstream.into_body(), gate, probe, upload, sender);
+                response.set_body(StreamedBody::spawn(size, timeout, produce, report)).map_into_boxed_body()
+            }
+        };
         headers::set_framing(self.request, &mut response);
         Ok(response)
     }

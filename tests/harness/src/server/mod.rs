@@ -44,6 +44,8 @@ pub struct Server {
     pub network: Option<PathBuf>,
     /// The hard limit on the server's open files.
     pub open_files: Option<u32>,
+    /// A line of `hearth.toml` that the tests add to each probe that they deploy here.
+    pub probe_setting: &'static str,
     program: PathBuf,
     uid: Option<u32>,
     variables: Vec<(String, OsString)>,
@@ -69,6 +71,7 @@ impl Server {
             s3: None,
             network: None,
             open_files: None,
+            probe_setting: "",
             program: program.into(),
             uid: None,
             variables: runtime_variables(),

@@ -2,6 +2,7 @@
 
 mod lingering;
 mod model;
+mod simulation;
 
 use std::time::Duration;
 
@@ -10,7 +11,7 @@ use proptest::prelude::*;
 use self::model::{Model, Status, Step};
 use super::forecast::REVIEW_INTERVAL;
 use super::warm_list::SETTLE_TIME;
-use super::{Event, FIRST_BACKOFF, GrantSource, Rejection, RunOn};
+use super::{CpuSample, Event, FIRST_BACKOFF, GrantSource, Rejection, RunOn};
 use crate::budget::ReclaimScope;
 use crate::pool::config::{PoolConfig, PoolCounts};
 use crate::sandbox::Work;
@@ -52,6 +53,7 @@ fn any_step() -> impl Strategy<Value = Step> {
         1 => choice().prop_map(Step::FailStart),
         6 => prop_oneof![4 => choice().prop_map(Step::Release), 1 => choice().prop_map(Step::Abandon)],
         3 => (choice(), prop_oneof![Just(Work::Working), Just(Work::Quiet)]).prop_map(|(at, work)| Step::FinishProbe(at, work)),
+        1 => (0.0..1.0, 0.0..1.0).prop_map(|(free_share, own_share)| Step::FinishSample(CpuSample { free_share, own_share })),
         1 => choice().prop_map(Step::Exit),
         1 => choice().prop_map(Step::Kill),
         4 => choice().prop_map(Step::CleanUp),

@@ -8,7 +8,9 @@ use tokio::time::Instant;
 
 use crate::budget::ReclaimScope;
 use crate::pool::config::PoolConfig;
-use crate::pool::state::{Action, Cut, Event, GrantSource, PoolState, RETIRE_AFTER, Rejection, Slot, Ticket};
+use crate::pool::state::{
+    Action, CpuSample, Cut, Event, GrantSource, PoolState, RETIRE_AFTER, Rejection, Slot, Ticket,
+};
 use crate::sandbox::Work;
 
 /// One thing that can happen to a pool. A `usize` chooses among the sandboxes, requests or leases that the step fits.
@@ -25,6 +27,7 @@ pub enum Step {
     /// A lease ends while its request may still be running.
     Abandon(usize),
     FinishProbe(usize, Work),
+    FinishSample(CpuSample),
     /// The processes of a sandbox that has had `SIGTERM` end.
     Exit(usize),
     Kill(usize),
@@ -44,6 +47,7 @@ pub enum Status {
     Ended,
 }
 
+const CORES: usize = 1;
 const ALIVE: &[Status] = &[Status::Running, Status::Frozen, Status::Terminating];
 
 #[derive(Debug, Default)]
@@ -67,6 +71,7 @@ pub struct Model {
     pub cuts: Vec<Cut>,
     /// The slot of each probe that has not ended.
     probes: Vec<Slot>,
+    is_sampling_cpu: bool,
     version: u32,
     now: Instant,
     waiting: VecDeque<Ticket>,
@@ -76,7 +81,7 @@ pub struct Model {
 impl Model {
     pub fn new(config: PoolConfig) -> Self {
         let mut model = Self {
-            state: PoolState::new(config),
+            state: PoolState::new(config, CORES),
             config,
             sandboxes: BTreeMap::new(),
             leases: Vec::new(),
@@ -84,6 +89,7 @@ impl Model {
             rejections: Vec::new(),
             cuts: Vec::new(),
             probes: Vec::new(),
+            is_sampling_cpu: false,
             version: 0,
             now: Instant::now(),
             waiting: VecDeque::new(),
@@ -114,7 +120,10 @@ impl Model {
         assert!(self.state.leaving.len() <= self.config.max, "too many sandboxes linger");
         assert!(self.state.next_deadline().is_none_or(|deadline| deadline > self.now), "the timer would spin");
         if !self.waiting.is_empty() {
-            assert_eq!(counts.warm, 0, "a request waits beside an unused sandbox");
+            assert!(
+                counts.warm == 0 || counts.busy > CORES,
+                "a request waits beside an unused sandbox and a free core"
+            );
             assert!(!self.sandboxes.is_empty(), "a request waits for nothing");
         }
     }
@@ -131,6 +140,9 @@ impl Model {
                 self.change_status(slot, &[Status::Running], Status::Running);
                 assert!(!self.probes.contains(&slot), "probed twice at once");
                 self.probes.push(slot);
+            }
+            Action::SampleCpu(_) => {
+                assert!(!std::mem::replace(&mut self.is_sampling_cpu, true), "sampled twice at once")
             }
             Action::Terminate(slot) => {
                 self.change_status(slot, &[Status::Running, Status::Frozen], Status::Terminating)
@@ -222,11 +234,19 @@ impl Model {
                     sandbox.current_requests -= 1;
                     sandbox.has_abandoned_request |= !is_clean;
                 }
-                self.send(Event::Released { slot, is_clean });
+                self.send(Event::Released {
+                    slot,
+                    is_clean,
+                    took: Duration::from_millis(choice as u64).saturating_mul(20),
+                });
             }
             Step::FinishProbe(choice, work) => {
                 let slot = self.probes.remove(choice.checked_rem(self.probes.len())?);
                 self.send(Event::Probed(slot, work));
+            }
+            Step::FinishSample(sample) => {
+                std::mem::take(&mut self.is_sampling_cpu).then_some(())?;
+                self.send(Event::CpuSampled(sample));
             }
             Step::Kill(choice) | Step::Exit(choice) => {
                 let slot = self.pick(if let Step::Kill(_) = step { ALIVE } else { &[Status::Terminating] }, choice)?;

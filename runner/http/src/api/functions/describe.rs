@@ -142,6 +142,7 @@ fn describe_settings(record: &VersionRecord) -> Value {
         "warmup": settings.warmup,
         "after_restore": settings.after_restore,
         "snapshot": settings.snapshot,
+        "connection": settings.connection,
         "background": format_duration(settings.background()).to_string(),
         "env": settings.env,
         "port": settings.port,

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hearth_gateway::{Credential, EgressLists, MAX_CREDENTIALS, check_secret_reference};
-use hearth_pool::SnapshotSetting;
+use hearth_pool::{ConnectionSetting, SnapshotSetting};
 use hearth_runtime::Limits;
 use hearth_templates::image::check_reference;
 use hearth_templates::project::{CommandLine, ConfigError, Declared, Text, check_steps};
@@ -34,6 +34,7 @@ const SETTING_NAMES: &[&str] = &[
     "name", "template", "image", "command", "protocol", "handler", "build", "user", "public", "isolation",
     "concurrency", "timeout", "memory", "cpus", "disk", "warmup", "after_restore", "snapshot", "warm", "max", "queue",
     "allow", "deny", "no_intercept", "webhook", "retry", "schedule", "background", "linger", "durable", "upgrade",
+    "connection",
 ];
 
 /// `hearth.toml` as it is written. A `Spanned` value knows its place in the file, so that an error can name its line.
@@ -58,6 +59,7 @@ pub struct FunctionFile {
     warmup: Option<Spanned<Vec<RequestPath>>>,
     after_restore: Option<RequestPath>,
     snapshot: Option<SnapshotSetting>,
+    connection: Option<ConnectionSetting>,
     background: Option<DurationOrZero>,
     #[serde(default)]
     env: BTreeMap<Spanned<String>, EnvValue>,
@@ -183,6 +185,7 @@ impl FunctionFile {
             warmup: warmup.into_iter().map(|path| path.0).collect(),
             after_restore: self.after_restore.clone().map(|path| path.0),
             snapshot: self.snapshot.unwrap_or_default(),
+            connection: self.connection.unwrap_or_default(),
             port: DEFAULT_PORT,
             env: self.env.iter().map(|(name, value)| (name.get_ref().clone(), value.0.clone())).collect(),
             warm: self.pool.warm(),

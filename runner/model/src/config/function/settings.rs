@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hearth_gateway::Credential;
-use hearth_pool::{PoolConfig, Program, SnapshotSetting};
+use hearth_pool::{ConnectionSetting, PoolConfig, Program, SnapshotSetting};
 use hearth_runtime::Limits;
 use serde::{Deserialize, Serialize};
 
@@ -79,6 +79,8 @@ pub struct Settings {
     pub after_restore: Option<String>,
     #[serde(default)]
     pub snapshot: SnapshotSetting,
+    #[serde(default)]
+    pub connection: ConnectionSetting,
     pub env: BTreeMap<String, String>,
     pub port: u16,
     /// How many idle sandboxes the pool keeps ready.
