@@ -32,7 +32,7 @@ pub fn confine(command: &mut Command, cgroup: JoinFiles) {
         }
         // Under systemd, mounts are shared, so new mounts would otherwise appear on the host too.
         rustix::mount::mount_change(c"/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-        seccomp::hide_notifications()
+        seccomp::install_filters()
     };
     // SAFETY: `before_exec` only makes system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(before_exec) };
