@@ -187,10 +187,7 @@ impl<S: Clone> PoolState<S> {
             Event::StartFailed(slot) => self.on_start_failed(slot, now),
             Event::StartSkipped(slot) => self.on_start_skipped(slot, now),
             Event::Reclaim(scope) => self.reclaim_one(scope, now),
-            Event::Released { slot, is_clean, took } => {
-                self.growth.on_request_ended(took, now);
-                self.on_released(slot, is_clean, now);
-            }
+            Event::Released { slot, is_clean, took } => self.on_released(slot, is_clean, took, now),
             Event::CpuSampled(sample) => {
                 self.is_sampling_cpu = false;
                 self.growth.on_cpu_sample(sample, self.load(now), now);
@@ -256,8 +253,9 @@ impl<S: Clone> PoolState<S> {
 
     /// Notes that a request has ended. After an unclean end, the request may run on without limit, so its sandbox takes
     /// no more requests and does not linger.
-    fn on_released(&mut self, slot: Slot, is_clean: bool, now: Instant) {
+    fn on_released(&mut self, slot: Slot, is_clean: bool, took: Duration, now: Instant) {
         if let Some(serving) = self.serving.iter_mut().find(|serving| serving.slot == slot) {
+            self.growth.on_request_ended(took, serving.is_cold(self.config.concurrency), now);
             serving.end_request(now);
             if !is_clean {
                 serving.is_draining = true;

@@ -64,8 +64,12 @@ impl<S: Clone> PoolState<S> {
         }
         if !self.is_sampling_cpu {
             self.is_sampling_cpu = true;
-            let running = self.serving.iter().filter(|serving| !serving.is_frozen);
-            self.actions.push(Action::SampleCpu(running.map(|serving| serving.sandbox.clone()).collect()));
+            // While a pool scales out for requests that wait, its new sandboxes use much CPU for a moment.
+            let skips_cold = self.growth.may_be_waiting(load, now);
+            let is_sampled =
+                |used: &&Used<S>| used.is_in_use(now) && !(skips_cold && used.is_cold(self.config.concurrency));
+            let sampled = self.serving.iter().filter(is_sampled);
+            self.actions.push(Action::SampleCpu(sampled.map(|used| used.sandbox.clone()).collect()));
         }
     }
 

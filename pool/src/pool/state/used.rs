@@ -17,12 +17,16 @@ const PROBE_AFTER: Duration = Duration::from_secs(1);
 /// A request that has run for this long is a long one.
 const LONG_REQUEST: Duration = Duration::from_secs(1);
 
+/// This many first requests of a sandbox, times its `concurrency`, are slowed by page faults and compilation.
+const COLD_REQUESTS: u64 = 3;
+
 /// A sandbox that has been given at least one request.
 pub(super) struct Used<S> {
     pub slot: Slot,
     pub sandbox: S,
     /// The number of requests that the sandbox is serving now.
     pub requests: usize,
+    ended_requests: u64,
     /// When it was last given a request.
     pub granted_at: Instant,
     pub is_frozen: bool,
@@ -50,6 +54,7 @@ impl<S> Used<S> {
             slot,
             sandbox,
             requests: 1,
+            ended_requests: 0,
             granted_at: now,
             is_frozen: false,
             is_draining: config.single_use,
@@ -73,6 +78,15 @@ impl<S> Used<S> {
         !self.is_draining && (self.requests < concurrency || now - self.granted_at < LONG_REQUEST)
     }
 
+    pub fn is_cold(&self, concurrency: usize) -> bool {
+        self.ended_requests < COLD_REQUESTS * concurrency as u64
+    }
+
+    /// Returns whether the sandbox has a request, or has just had one.
+    pub fn is_in_use(&self, now: Instant) -> bool {
+        !self.is_idle() || now - self.idle_since < PROBE_AFTER
+    }
+
     pub fn is_idle(&self) -> bool {
         self.requests == 0
     }
@@ -89,6 +103,7 @@ impl<S> Used<S> {
 
     pub fn end_request(&mut self, now: Instant) {
         self.requests -= 1;
+        self.ended_requests += 1;
         self.idle_since = now;
         self.active_at = now;
         self.work = Work::Unknown;

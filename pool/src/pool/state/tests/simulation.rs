@@ -8,12 +8,15 @@ use tokio::time::Instant;
 use super::CONFIG;
 use crate::pool::config::PoolConfig;
 use crate::pool::cpu_sample::SAMPLE_TIME;
+use crate::pool::state::growth::MIN_STALL;
 use crate::pool::state::{Action, CpuSample, Event, PoolState, Slot};
 
 const CORES: usize = 2;
 const CALLERS: usize = 32;
 const STEP: Duration = Duration::from_micros(100);
 const START_CPU_TIME: Duration = Duration::from_millis(100);
+/// How much longer each sandbox's first and second requests take.
+const COLD_DELAYS: [Duration; 2] = [Duration::from_millis(30), Duration::from_millis(100)];
 const DEFAULT_CONFIG: PoolConfig = PoolConfig { warm: 2, max: 32, queue: 1000, ..CONFIG };
 
 /// What each request does: it computes, and then waits for an upstream.
@@ -48,7 +51,10 @@ struct Simulation {
     function: Function,
     /// How many threads of other pools want a core all the time.
     neighbours: usize,
+    /// How much of a core a sandbox uses while its request waits.
+    waiting_percent: u32,
     jobs: BTreeMap<Slot, Job>,
+    grants: BTreeMap<Slot, usize>,
     sampling: Option<Sampling>,
     last_ticket: u64,
 }
@@ -57,10 +63,17 @@ impl Simulation {
     /// Returns a pool whose warm sandboxes are ready, and to which `callers` have just sent a request each. A caller
     /// sends its next request as soon as it has an answer.
     fn new(function: Function, callers: usize, neighbours: usize) -> Self {
-        let state = PoolState::new(DEFAULT_CONFIG, CORES);
-        let jobs = BTreeMap::new();
-        let mut simulation =
-            Self { state, now: Instant::now(), function, neighbours: 0, jobs, sampling: None, last_ticket: 0 };
+        let mut simulation = Self {
+            state: PoolState::new(DEFAULT_CONFIG, CORES),
+            now: Instant::now(),
+            function,
+            neighbours: 0,
+            waiting_percent: 0,
+            jobs: BTreeMap::new(),
+            grants: BTreeMap::new(),
+            sampling: None,
+            last_ticket: 0,
+        };
         simulation.send(Event::Tick);
         simulation.run(Duration::from_secs(2));
         simulation.neighbours = neighbours;
@@ -83,7 +96,11 @@ impl Simulation {
                     self.jobs.insert(slot, Job { began: self.now, left, is_start: true });
                 }
                 Action::Grant { slot, .. } => {
-                    self.jobs.insert(slot, Job { began: self.now, left: self.function, is_start: false });
+                    let grants = self.grants.entry(slot).or_default();
+                    let mut left = self.function;
+                    left.waits += COLD_DELAYS.get(*grants).copied().unwrap_or_default();
+                    *grants += 1;
+                    self.jobs.insert(slot, Job { began: self.now, left, is_start: false });
                 }
                 Action::SampleCpu(_) => {
                     self.sampling = Some(Sampling { began: self.now, free: Duration::ZERO, own: Duration::ZERO });
@@ -117,6 +134,7 @@ impl Simulation {
         for job in self.jobs.values_mut() {
             if job.left.computes.is_zero() {
                 job.left.waits = job.left.waits.saturating_sub(STEP);
+                own += STEP * self.waiting_percent / 100;
             } else {
                 job.left.computes = job.left.computes.saturating_sub(slice);
                 own += if job.is_start { Duration::ZERO } else { slice };
@@ -159,7 +177,10 @@ fn a_function_that_fills_the_cpu_ends_up_using_few_sandboxes() {
 fn a_function_that_sleeps_is_scaled_out_as_fast_as_sandboxes_can_start() {
     let starts = (CALLERS - DEFAULT_CONFIG.warm) as u32;
     let shortest_possible = START_CPU_TIME * starts / CORES as u32;
-    assert_eq!(Simulation::new(SLEEPY, CALLERS, 0).run_seconds(1.05 * shortest_possible.as_secs_f64()).busy, CALLERS);
+    assert_eq!(
+        Simulation::new(SLEEPY, CALLERS, 0).run_seconds((MIN_STALL + shortest_possible).as_secs_f64()).busy,
+        CALLERS
+    );
 }
 
 #[test]
@@ -170,6 +191,14 @@ fn a_function_with_short_waits_for_an_upstream_gets_a_sandbox_for_each_caller() 
 #[test]
 fn neighbours_that_fill_the_cpu_do_not_keep_a_pool_small() {
     assert_eq!(Simulation::new(QUERYING, CALLERS, 4).run_seconds(20.0).queued, 0);
+}
+
+#[test]
+fn sandboxes_that_only_wait_are_not_left_idle_on_a_busy_host() {
+    let mut simulation = Simulation::new(Function { waits: Duration::from_millis(500), ..SLEEPY }, CALLERS, 4);
+    simulation.waiting_percent = 3;
+    simulation.run_seconds(8.0);
+    assert!((0..30).all(|_| simulation.run_seconds(0.1).busy == CALLERS));
 }
 
 #[test]
