@@ -13,11 +13,12 @@ use tokio_util::task::TaskTracker;
 
 use crate::budget::{Budget, Quota, QuotaUsage};
 use crate::disk_share::DiskShares;
-use crate::sandbox::MAX_OVERRUNS;
 use crate::start_queue::StartQueue;
 
 /// The part of the available memory that sandboxes may use by default, in tenths.
 const DEFAULT_MEMORY_TENTHS: u64 = 8;
+/// How many sandboxes of a host may overrun their `memory` at once.
+const MAX_OVERRUNS: usize = 2;
 
 /// The machine on which sandboxes run. A server has one.
 pub struct Host {
@@ -34,7 +35,7 @@ pub struct Host {
     pub(crate) closing: CancellationToken,
     tasks: TaskTracker,
     /// The tokio runtime on which `tasks` run.
-    executor: Handle,
+    pub(crate) executor: Handle,
 }
 
 impl Host {

@@ -37,11 +37,11 @@ pub use pool::{
     Cut, FailureProbe, Lease, LeaseError, Origin, Pool, PoolConfig, PoolCounts, Reply, RunOn, SandboxFactory, StartKind,
 };
 pub use sandbox::{
-    Body, CHANGES, Changes, ConnectionSetting, EndReason, Events, FILES, FailureHint, FileOrFolder, IncomingDelta,
-    MAX_LAMBDA_BODY, Sandbox, SendError, TERMINATION_GRACE, Work, WorkError,
+    Body, CHANGES, Changes, EndReason, Events, FILES, FailureHint, FileOrFolder, IncomingDelta, MAX_LAMBDA_BODY,
+    Sandbox, SendError, TERMINATION_GRACE, Work, WorkError,
 };
 pub use saved_files::SavedFiles;
 pub use size::format_size;
 pub use snapshot_point::{SnapshotPoint, SnapshotSetting, SnapshotTiming};
-pub use spec::{LaunchSpec, Pinned, Protocol, SandboxName};
+pub use spec::{ConnectionSetting, LaunchSpec, Pinned, Protocol, SandboxName};
 pub use startup::StartError;

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use hearth_link::message::Program;
 use hearth_runtime::Limits;
+use serde::{Deserialize, Serialize};
 
 use crate::egress::Egress;
 use crate::log_sink::LogSink;
-use crate::sandbox::ConnectionSetting;
 
 /// The path of a layer, toolkit or image. Its files stay on disk for as long as this value is held.
 pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
@@ -18,6 +18,18 @@ pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
 /// Returns the path that `pinned` keeps on disk.
 pub(crate) fn path_of(pinned: &Pinned) -> &Path {
     (**pinned).as_ref()
+}
+
+/// The setting `connection`, which says how requests reach a pooled sandbox's program.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ConnectionSetting {
+    /// A busy connection becomes direct.
+    #[default]
+    Auto,
+    /// Every connection is direct, if the program can take it.
+    Direct,
+    Relay,
 }
 
 /// Everything that is needed to start a sandbox for one version of a function, or for a template.

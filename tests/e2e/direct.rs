@@ -10,7 +10,7 @@ mod forwarding;
 #[path = "websockets.rs"]
 mod websockets;
 
-use hearth_harness::{Shared, eventually};
+use hearth_harness::{Shared, at_once, eventually};
 use serde_json::json;
 
 use crate::*;
@@ -42,6 +42,24 @@ fn by_default_a_busy_connection_becomes_direct() {
     assert_eq!(ask(&probe, &[], IS_DIRECT), false);
     let after_many_calls = || (0..20).any(|_| ask(&probe, &[], IS_DIRECT) == true);
     eventually(after_many_calls, |&is_direct| is_direct);
+}
+
+#[test]
+fn each_caller_of_an_overloaded_program_gets_its_own_answer() {
+    let server = SERVER.get();
+    let code = "require('node:http').createServer((request, response) => {
+        for (const end = Date.now() + 3; Date.now() < end; );
+        response.end(request.url);
+    }).listen(process.env.PORT);";
+    let settings = format!("{CONNECTION}\nconcurrency = 64\npool = {{ warm = 0, max = 1 }}");
+    let files = [("index.js", code), ("hearth.toml", &settings)];
+    server.deploy_folder(&server.folder("overloaded", &files)).success();
+    at_once(24, |caller| {
+        for call in 0..25 {
+            let path = format!("/{caller}/{call}");
+            assert_eq!(server.get(&format!("/fn/overloaded{path}")).expect(200).text(), path);
+        }
+    });
 }
 
 #[test]

@@ -70,10 +70,9 @@ impl Connection {
     }
 
     /// Prepares an idle connection for a request of a task on `runtime`.
-    pub(super) fn move_to(&self, runtime: &Handle) -> io::Result<()> {
-        match &self.transport {
-            Transport::Direct(stream) => stream.move_to(runtime),
-            Transport::Relayed(_) => Ok(()),
+    pub(super) fn reuse_on(&self, runtime: &Handle) {
+        if let Transport::Direct(stream) = &self.transport {
+            stream.reuse_on(runtime);
         }
     }
 

@@ -5,19 +5,21 @@
 
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::time::Duration;
 
 use hearth_link::message::Request;
-use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
-use tokio::sync::{Mutex, MutexGuard};
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::Sandbox;
 use super::connection::Connection;
 use super::direct_stream::DirectStream;
 use super::phase::Phase;
+use super::read_batcher::ReadBatcher;
+use crate::spec::ConnectionSetting;
 
 /// A relayed connection is replaced after this many requests.
 const FIRST_REPLACEMENT_AFTER: u32 = 8;
@@ -27,31 +29,32 @@ const BACKOFF_FACTOR: u32 = 16;
 const REPLACEMENT_TIMEOUT: Duration = Duration::from_millis(250);
 /// The same for a new connection, under the setting `direct`.
 const NEW_CONNECTION_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// The setting `connection`, which says how requests reach a pooled sandbox's program.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum ConnectionSetting {
-    /// A busy connection becomes direct.
-    #[default]
-    Auto,
-    /// Every connection is direct, if the program can take it.
-    Direct,
-    Relay,
-}
+/// How many offers may be under way at once, after the program has taken one.
+const MAX_PARALLEL_OFFERS: usize = 8;
 
 /// What one sandbox remembers about direct connections.
 pub(super) struct DirectConnections {
     setting: ConnectionSetting,
     /// This is `FIRST_REPLACEMENT_AFTER` until an offer has failed.
     replace_after: AtomicU32,
-    /// Counts the offers. Its lock is held during each, so that only one request waits for a program that takes none.
-    offers: Mutex<u64>,
+    /// Each offer holds a permit. At first there is only one, so that only one request waits for a program that takes
+    /// no direct connections.
+    offer_permits: Semaphore,
+    taken_count: AtomicU64,
+    offer_count: AtomicU64,
+    batcher: Arc<ReadBatcher>,
 }
 
 impl DirectConnections {
-    pub fn new(setting: ConnectionSetting) -> Self {
-        Self { setting, replace_after: AtomicU32::new(FIRST_REPLACEMENT_AFTER), offers: Mutex::new(0) }
+    pub fn new(setting: ConnectionSetting, host_runtime: &Handle) -> Self {
+        Self {
+            setting,
+            replace_after: AtomicU32::new(FIRST_REPLACEMENT_AFTER),
+            offer_permits: Semaphore::new(1),
+            taken_count: AtomicU64::new(0),
+            offer_count: AtomicU64::new(0),
+            batcher: ReadBatcher::new(host_runtime.clone()),
+        }
     }
 }
 
@@ -59,16 +62,16 @@ impl Sandbox {
     /// Returns a direct connection in place of a busy relayed one, and otherwise `idle` itself. Returns `None` if `idle`
     /// was closed in vain.
     pub(super) async fn replace_if_busy(&self, idle: Connection, port: u16, runtime: &Handle) -> Option<Connection> {
-        let DirectConnections { setting, replace_after, offers } = &self.direct;
+        let DirectConnections { setting, replace_after, offer_permits, .. } = &self.direct;
         let is_busy = idle.request_count >= replace_after.load(Ordering::Relaxed);
         if idle.is_direct() || !is_busy || *setting == ConnectionSetting::Relay || self.host.runtime.has_own_kernel() {
             return Some(idle);
         }
-        let Ok(offers) = offers.try_lock() else { return Some(idle) };
+        let Ok(_permit) = offer_permits.try_acquire() else { return Some(idle) };
 
         // Some programs serve only one connection at a time.
         drop(idle);
-        Box::pin(self.open_direct(offers, port, runtime, REPLACEMENT_TIMEOUT)).await
+        Box::pin(self.open_direct(port, runtime, REPLACEMENT_TIMEOUT)).await
     }
 
     /// Returns a new direct connection if the setting asks for that, and the program has taken each one so far.
@@ -76,29 +79,33 @@ impl Sandbox {
         if self.direct.setting != ConnectionSetting::Direct {
             return None;
         }
-        let offers = self.direct.offers.lock().await;
+        let _permit = self.direct.offer_permits.acquire().await.ok()?;
         if self.direct.replace_after.load(Ordering::Relaxed) != FIRST_REPLACEMENT_AFTER {
             return None;
         }
-        Box::pin(self.open_direct(offers, port, runtime, NEW_CONNECTION_TIMEOUT)).await
+        Box::pin(self.open_direct(port, runtime, NEW_CONNECTION_TIMEOUT)).await
     }
 
     /// Any failure here leaves the request to the relay, which can explain it, and puts the next offer off.
-    async fn open_direct(
-        &self,
-        mut offers: MutexGuard<'_, u64>,
-        port: u16,
-        runtime: &Handle,
-        max_wait: Duration,
-    ) -> Option<Connection> {
-        // Each socket has its own name, so that the guest's late answer to one offer cannot be taken for the next.
-        *offers += 1;
-        let Ok(Ok(socket)) = timeout(max_wait, self.offer_socket(port, format!("direct-{offers}"))).await else {
-            let later = self.direct.replace_after.load(Ordering::Relaxed).saturating_mul(BACKOFF_FACTOR);
-            self.direct.replace_after.store(later, Ordering::Relaxed);
+    async fn open_direct(&self, port: u16, runtime: &Handle, max_wait: Duration) -> Option<Connection> {
+        let DirectConnections { replace_after, offer_permits, taken_count, offer_count, batcher, .. } = &self.direct;
+        // Each socket has its own name, so that the guest's late answer to one offer cannot be taken for another.
+        let name = format!("direct-{}", offer_count.fetch_add(1, Ordering::Relaxed));
+        // This is worked out first, so that offers which fail together count as one failure.
+        let after_failure = replace_after.load(Ordering::Relaxed).saturating_mul(BACKOFF_FACTOR);
+        let taken_before = taken_count.load(Ordering::Relaxed);
+
+        let Ok(Ok(socket)) = timeout(max_wait, self.offer_socket(port, name)).await else {
+            // A program that has taken other offers meanwhile was only too busy for this one.
+            if taken_count.load(Ordering::Relaxed) == taken_before {
+                replace_after.fetch_max(after_failure, Ordering::Relaxed);
+            }
             return None;
         };
-        Connection::direct(DirectStream::new(socket, runtime).ok()?).await.ok()
+        if taken_count.fetch_add(1, Ordering::Relaxed) == 0 {
+            offer_permits.add_permits(MAX_PARALLEL_OFFERS - 1);
+        }
+        Connection::direct(DirectStream::new(socket, batcher, runtime).ok()?).await.ok()
     }
 
     /// Has the guest connect to the host and pass its end on to the program. Returns the host's end.

@@ -160,7 +160,7 @@ impl Sandbox {
     async fn take_idle_connection(&self, target: HttpTarget<'_>) -> Option<Connection> {
         let HttpTarget::PooledProgram(port, runtime) = target else { return self.pop_idle_connection(|_| true) };
         let idle = self.pop_idle_connection(|connection| connection.is_on(runtime))?;
-        idle.move_to(runtime).ok()?;
+        idle.reuse_on(runtime);
         self.replace_if_busy(idle, port, runtime).await
     }
 

@@ -20,12 +20,14 @@ mod driver;
 mod egress;
 mod end_reason;
 mod files;
+mod fine_timer;
 mod guest;
 mod hint;
 mod http;
 mod lambda;
 mod output;
 mod phase;
+mod read_batcher;
 mod save;
 mod send;
 mod stdio;
@@ -49,7 +51,6 @@ pub use self::body::{Body, SendError};
 pub use self::commands::Events;
 pub(crate) use self::connection::{Connection, ResponseAndConnection};
 pub use self::delta::IncomingDelta;
-pub use self::direct::ConnectionSetting;
 use self::direct::DirectConnections;
 use self::egress::SharedConnections;
 pub(crate) use self::end_reason::EXIT_NOTICE_DELAY;
@@ -63,7 +64,7 @@ use self::output::Recorder;
 use self::phase::{Phase, PhaseWatcher};
 pub use self::save::{CHANGES, FILES};
 pub(crate) use self::send::Target;
-pub(crate) use self::task::{MAX_OVERRUNS, StartMode};
+pub(crate) use self::task::StartMode;
 use self::task::{SandboxTask, TaskChannels, TaskMessage};
 pub use self::work::{TERMINATION_GRACE, Work};
 use crate::host::Host;
@@ -137,7 +138,7 @@ impl Sandbox {
             idle_connections: Mutex::default(),
             keeps_alive: spec.keeps_alive.clone(),
             has_connected: Arc::default(),
-            direct: DirectConnections::new(spec.connection),
+            direct: DirectConnections::new(spec.connection, &host.executor),
             connections,
         }
     }

@@ -18,8 +18,6 @@ use super::SandboxTask;
 use crate::sandbox::end_reason::EndReason;
 use crate::sandbox::guest;
 
-/// How many sandboxes of a host may overrun their limits at once.
-pub(crate) const MAX_OVERRUNS: usize = 2;
 /// What gVisor's own kernel may use beyond the sandbox's `memory`.
 pub(super) const KERNEL_BYTES: u64 = 192 << 20;
 /// The sandbox stalls this far above its `memory`.

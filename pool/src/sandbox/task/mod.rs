@@ -19,7 +19,6 @@ use hearth_runtime::{Breach, Identity, Instance, Spec};
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
-pub(crate) use self::memory::MAX_OVERRUNS;
 use super::FIRST_GUEST_WITH_DELTAS;
 use super::egress::SharedConnections;
 use super::end_reason::EndReason;
