@@ -21,12 +21,14 @@ fn assert_dies_alone(server: &Server, command: &str) {
 
 #[test]
 fn a_process_that_fills_memory_dies_alone() {
-    assert_dies_alone(&SERVER.get(), "python3 -c 'held = b\"x\" * (700 << 20)'");
+    assert_dies_alone(&SERVER.get(), "python3 -c 'held = b\"x\" * (700 << 20); __import__(\"time\").sleep(60)'");
 }
 
 #[test]
 fn a_process_that_reads_a_large_file_in_one_call_dies_alone() {
-    assert_dies_alone(&SERVER.get(), "python3 -c 'open(\"/tmp/large\", \"rb\").read()'");
+    // The kill can come only after the call, so without the sleep the process could end by itself first.
+    let read = "held = open(\"/tmp/large\", \"rb\").read(); __import__(\"time\").sleep(60)";
+    assert_dies_alone(&SERVER.get(), &format!("python3 -c '{read}'"));
 }
 
 #[test]

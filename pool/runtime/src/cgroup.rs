@@ -190,6 +190,11 @@ impl Cgroup {
         memory.limit_memory(hard_limit)
     }
 
+    /// Returns whether system calls fail while the cgroup stalls. On v1, only a page fault can wait for memory.
+    pub fn refuses_memory_at_stall(&self) -> bool {
+        self.memory.as_ref().is_some_and(|memory| !memory.v2)
+    }
+
     /// Limits the cgroup to the CPU time of `cpus` cores.
     pub fn limit_cpu(&self, cpus: f64) -> io::Result<()> {
         let Some(cpu) = &self.cpu else { return Ok(()) };

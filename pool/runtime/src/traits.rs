@@ -121,6 +121,11 @@ pub trait Instance: Send + Sync {
         Ok(())
     }
 
+    /// Returns whether the sandbox is sure to go on after it has stalled.
+    fn survives_stalls(&self) -> bool {
+        true
+    }
+
     /// Returns how much of the host's disk the sandbox's files take.
     fn disk_bytes(&self) -> u64;
 

@@ -315,6 +315,10 @@ impl Instance for GvisorInstance {
         blocking(move || cgroup.stall_at(memory_bytes)).await.map_err(during("set a sandbox's memory limit"))
     }
 
+    fn survives_stalls(&self) -> bool {
+        !self.record.cgroup.refuses_memory_at_stall()
+    }
+
     /// Measures the disk folder, where runsc keeps the pages of all the sandbox's files in one file.
     fn disk_bytes(&self) -> u64 {
         let Ok(files) = fs::read_dir(self.folder.join(DISK_FOLDER)) else { return 0 };

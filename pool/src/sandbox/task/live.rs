@@ -5,11 +5,11 @@ use std::future::pending;
 use std::time::{Duration, SystemTime};
 
 use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
+use futures_util::future::{BoxFuture, OptionFuture};
 use hearth_link::Link;
 use hearth_link::message::Request;
 use hearth_runtime::{Instance, Limits};
-use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, timeout};
+use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep_until, timeout};
 
 use super::link::Pump;
 use super::memory::IMAGE_HEADROOM_TIME;
@@ -162,6 +162,7 @@ impl SandboxTask {
     ) -> Result<TaskMessage, EndReason> {
         let has_own_kernel = self.host.runtime.has_own_kernel();
         loop {
+            let memory_check = self.next_memory_check.filter(|_| !state.is_frozen).map(sleep_until);
             // The branches that end the sandbox come first, with the most informative reason at the top.
             tokio::select! {
                 biased;
@@ -177,6 +178,10 @@ impl SandboxTask {
                 message = self.channels.inbox.recv() => return message.ok_or(EndReason::Retired),
                 () = self.host.closing.cancelled() => return Err(EndReason::Retired),
                 _ = state.limit_timer.tick(), if !state.is_frozen => {}
+                Some(()) = OptionFuture::from(memory_check) => {
+                    self.kill_greedy_processes(instance).await?;
+                    continue;
+                }
             }
 
             self.kill_greedy_processes(instance).await?;

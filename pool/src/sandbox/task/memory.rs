@@ -6,6 +6,9 @@
 //!
 //! A process cannot be killed in the middle of a system call, and one `read` can fill 2 GiB. The sandbox may therefore
 //! overrun its limit by that much for a moment. Only a few sandboxes of a host may do so at once.
+//!
+//! On cgroup v1, a sandbox that stalls is also refused memory in its system calls, which gVisor's kernel may not survive.
+//! There, the memory is checked so often that the headroom is raised before the sandbox has filled it.
 
 use std::time::Duration;
 
@@ -30,7 +33,9 @@ pub(super) const IMAGE_HEADROOM_TIME: Duration = Duration::from_secs(15);
 /// A sandbox that is still over its limit after this long is ended.
 const OVERRUN_TIMEOUT: Duration = Duration::from_secs(30);
 /// gVisor frees memory a moment after its process has ended. Memory that does not shrink for this long is in use.
-const RELEASE_TIMEOUT: Duration = Duration::from_millis(500);
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A sandbox is taken to grow no faster than this.
+const MAX_BYTES_PER_SECOND: f64 = (6u64 << 30) as f64;
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A smaller change in memory is noise.
 const MIN_CHANGE_BYTES: u64 = 8 << 20;
@@ -59,34 +64,55 @@ impl SandboxTask {
         if !self.kills_greedy_processes {
             return Ok(());
         }
-        if self.is_over_limit(instance) {
-            let host = self.host.clone();
-            let org = self.runtime_spec.identity.org.clone();
-            let mut turn = std::pin::pin!(host.overruns.acquire(&org));
-            let _permit = match (&mut turn).now_or_never() {
-                Some(permit) => permit,
-                None => frozen_during(instance, turn).await?,
-            };
-
-            let began_at = Instant::now();
-            self.raise_headroom(instance, Duration::ZERO).await;
-            let has_recovered = timeout(OVERRUN_TIMEOUT, self.kill_until_within_limit(instance)).await;
-            // The process's end is asked about only now, however long its memory took to be freed.
-            if self.last_oom_kill_at > Some(began_at) {
-                self.last_oom_kill_at = Some(Instant::now());
-            }
-            if has_recovered != Ok(true) {
-                self.peak_processes = self.peak_processes.max(instance.processes());
-                return Err(self.reason_for_breach(Breach::Memory));
-            }
+        let used_bytes = instance.memory_bytes();
+        if !instance.survives_stalls() {
+            let free_bytes = (self.runtime_spec.limits.memory_bytes + HEADROOM_BYTES).saturating_sub(used_bytes);
+            let time_to_fill = Duration::from_secs_f64(free_bytes as f64 / MAX_BYTES_PER_SECOND);
+            self.next_memory_check = Some(Instant::now() + time_to_fill.max(POLL_INTERVAL));
+        }
+        if self.is_over_limit(instance, used_bytes) {
+            self.end_overrun(instance).await?;
         }
         self.set_usual_headroom(instance).await;
         Ok(())
     }
 
-    fn is_over_limit(&self, instance: &dyn Instance) -> bool {
+    /// Waits for the sandbox's turn to overrun its limit, and then has processes killed.
+    async fn end_overrun(&mut self, instance: &dyn Instance) -> Result<(), EndReason> {
+        let lost = |error: hearth_runtime::Error| EndReason::Lost(error.to_string());
+        let host = self.host.clone();
+        let org = self.runtime_spec.identity.org.clone();
+        let mut turn = std::pin::pin!(host.overruns.acquire(&org));
+        let _permit = match (&mut turn).now_or_never() {
+            Some(permit) => permit,
+            None => {
+                // The freeze keeps the sandbox from growing while it waits.
+                instance.freeze().await.map_err(lost)?;
+                turn.await
+            }
+        };
+        self.raise_headroom(instance, Duration::ZERO).await;
+        instance.thaw().await.map_err(lost)?;
+
+        let began_at = Instant::now();
+        let has_recovered = tokio::select! {
+            outcome = timeout(OVERRUN_TIMEOUT, self.kill_until_within_limit(instance)) => outcome == Ok(true),
+            () = instance.died() => false,
+        };
+        // The process's end is asked about only now, however long its memory took to be freed.
+        if self.last_oom_kill_at > Some(began_at) {
+            self.last_oom_kill_at = Some(Instant::now());
+        }
+        if !has_recovered {
+            self.peak_processes = self.peak_processes.max(instance.processes());
+            return Err(self.reason_for_breach(Breach::Memory));
+        }
+        Ok(())
+    }
+
+    /// Returns whether the sandbox has too much memory, given that it has `total` bytes in all.
+    fn is_over_limit(&self, instance: &dyn Instance, total: u64) -> bool {
         let limit = self.runtime_spec.limits.memory_bytes;
-        let total = instance.memory_bytes();
         total > limit + KERNEL_BYTES || (total > limit && instance.program_memory_bytes() > limit)
     }
 
@@ -108,8 +134,9 @@ impl SandboxTask {
     async fn stays_over_limit(&self, instance: &dyn Instance) -> bool {
         let mut lowest = instance.memory_bytes();
         let mut shrank_at = Instant::now();
-        while self.is_over_limit(instance) {
-            let bytes = instance.memory_bytes();
+        while let bytes = instance.memory_bytes()
+            && self.is_over_limit(instance, bytes)
+        {
             if bytes + MIN_CHANGE_BYTES < lowest {
                 lowest = bytes;
                 shrank_at = Instant::now();
@@ -129,13 +156,4 @@ impl SandboxTask {
         }
         has_killed
     }
-}
-
-/// Keeps the sandbox from growing while it waits for `turn`.
-async fn frozen_during<T>(instance: &dyn Instance, turn: impl Future<Output = T>) -> Result<T, EndReason> {
-    let lost = |error: hearth_runtime::Error| EndReason::Lost(error.to_string());
-    instance.freeze().await.map_err(lost)?;
-    let outcome = turn.await;
-    instance.thaw().await.map_err(lost)?;
-    Ok(outcome)
 }

@@ -111,6 +111,8 @@ pub(super) struct SandboxTask {
     kills_greedy_processes: bool,
     /// When the sandbox should get its usual headroom above `memory`. This is `None` while it has that.
     usual_headroom_at: Option<Instant>,
+    /// When the sandbox could have filled its headroom. This is `None` if it may safely do so.
+    next_memory_check: Option<Instant>,
 }
 
 impl SandboxTask {
@@ -145,6 +147,7 @@ impl SandboxTask {
             last_oom_kill_at: None,
             kills_greedy_processes: false,
             usual_headroom_at: Some(Instant::now()),
+            next_memory_check: None,
         }
     }
 
