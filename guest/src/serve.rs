@@ -63,11 +63,12 @@ impl Guest {
     pub async fn serve(self: Rc<Self>, link: Link) {
         while let Some((mut stream, request)) = link.accept().await {
             let guest = self.clone();
+            let link = link.clone();
             tokio::task::spawn_local(async move {
                 let handle = stream.handle();
                 let outcome = tokio::select! {
                     biased;
-                    outcome = guest.answer(&request, &mut stream) => outcome,
+                    outcome = guest.answer(&request, &link, &mut stream) => outcome,
                     // The host cancels a request by dropping its stream.
                     () = handle.await_reset() => Err(io::ErrorKind::ConnectionAborted.into()),
                 };
@@ -80,7 +81,7 @@ impl Guest {
     }
 
     /// Carries out one request. An error resets the stream, with the error's text as the reason.
-    async fn answer(&self, request: &[u8], stream: &mut Stream) -> io::Result<()> {
+    async fn answer(&self, request: &[u8], link: &Link, stream: &mut Stream) -> io::Result<()> {
         let Self { platform, processes, changes, commands, lambda, hooks, disk, function, watchers, .. } = self;
         let request = Request::decode(request)?;
         if can_run_a_handler(&request) {
@@ -187,7 +188,7 @@ impl Guest {
                 let result = layer::import(stream).await;
                 send_result(stream, result).await
             }
-            Request::Delta(request) => changes.send_delta(request, disk, processes, stream).await,
+            Request::Delta(request) => changes.send_delta(request, disk, processes, link, stream).await,
             Request::Summarize => layer::summarize_paths(stream).await,
 
             // These run commands.

@@ -8,7 +8,6 @@ use std::task::{Context, Poll};
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use crate::link::Link;
 use crate::mux::Mux;
 
 /// Carries ordered bytes in both directions, like a TCP connection.
@@ -29,11 +28,6 @@ impl Stream {
 
     pub fn handle(&self) -> StreamHandle {
         StreamHandle { id: self.id, mux: self.mux.clone() }
-    }
-
-    /// Returns the link that carries this stream.
-    pub fn link(&self) -> Link {
-        Link { mux: self.mux.clone() }
     }
 
     /// Drops the stream, and gives the peer this reason.

@@ -24,8 +24,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_link::Stream;
 use hearth_link::changes::{DeltaRequest, MAGIC, Record, Whole};
+use hearth_link::{Link, Stream};
 use tokio::sync::{Mutex, watch};
 
 use self::events::Events;
@@ -80,6 +80,7 @@ impl Changes {
         request: DeltaRequest,
         disk: &Disk,
         processes: &Processes,
+        link: &Link,
         stream: &mut Stream,
     ) -> io::Result<()> {
         let mut current_log = self.log.lock().await;
@@ -99,7 +100,7 @@ impl Changes {
         if is_whole {
             self.events.send_replace(Some(events.clone()));
         }
-        stream.link().set_notice_check(move || events.is_notice_due());
+        link.set_notice_check(move || events.is_notice_due());
         send(stream, is_whole).await?;
 
         let mut output = BatchWriter::new(stream, MAGIC);
@@ -151,7 +152,7 @@ async fn send_changes(
     if !processes.is_halted() {
         for _ in 0..MAX_PASSES_WHILE_RUNNING {
             let count_before = output.record_count;
-            tracker.make_pass(disk.upper_layer()?, includes_tmp, output).await?;
+            pass::run(tracker, disk.upper_layer()?, includes_tmp, output).await?;
             let was_written_meanwhile = tracker.has_new_writes(includes_tmp);
             if output.record_count == count_before && !was_written_meanwhile {
                 tracker.finish_delta();
@@ -160,7 +161,7 @@ async fn send_changes(
         }
     }
     let _halt = processes.halt_briefly().await?;
-    tracker.make_pass(disk.upper_layer()?, includes_tmp, output).await?;
+    pass::run(tracker, disk.upper_layer()?, includes_tmp, output).await?;
     tracker.finish_delta();
     Ok(())
 }

@@ -11,8 +11,8 @@ use twox_hash::XxHash3_64;
 
 use crate::layer::BatchWriter;
 
-/// How much of a file is read at a time.
-const CHUNK_BYTES: usize = 256 << 10;
+/// How much of a file is read at a time. On gVisor, a system call costs as much as reading a tenth of this.
+const CHUNK_BYTES: usize = 1 << 20;
 const SQLITE_MAGIC: &[u8] = b"SQLite format 3\0";
 
 /// The seed is random, so that data which a stranger supplies cannot be chosen to hash like the page that it replaces.
@@ -45,16 +45,16 @@ impl Pages {
         file: &File,
         bytes: u64,
         mut heading: Option<Record>,
+        buffer: &mut ReadBuffer,
         output: &mut BatchWriter<'_, Record>,
     ) -> io::Result<()> {
         self.bytes = bytes;
         self.hashes.resize(bytes.div_ceil(PAGE as u64) as usize, *HASH_OF_ZEROS);
         self.is_sqlite_database = false;
 
-        let mut chunk = Vec::with_capacity(CHUNK_BYTES.min(self.hashes.len() * PAGE));
         for (number, hashes) in self.hashes.chunks_mut(CHUNK_BYTES / PAGE).enumerate() {
             let mut offset = (number * CHUNK_BYTES) as u64;
-            read_padded(file, (bytes - offset).min(CHUNK_BYTES as u64) as usize, &mut chunk)?;
+            let chunk = buffer.read_padded(file, (bytes - offset).min(CHUNK_BYTES as u64) as usize)?;
             if number == 0 {
                 self.is_sqlite_database = chunk.starts_with(SQLITE_MAGIC);
             } else {
@@ -69,7 +69,7 @@ impl Pages {
             }
 
             // Each run of changed pages takes one record.
-            let mut rest = chunk.as_slice();
+            let mut rest = chunk;
             for run in has_changed.chunk_by(|left, right| left == right) {
                 let pages;
                 (pages, rest) = rest.split_at(run.len() * PAGE);
@@ -86,16 +86,26 @@ impl Pages {
     }
 }
 
-/// Reads the next `count` bytes into `chunk`, and pads them to whole pages with zeros. If the file has shrunk meanwhile,
-/// the missing bytes are zeros too, and the next pass corrects that.
-fn read_padded(mut file: &File, count: usize, chunk: &mut Vec<u8>) -> io::Result<()> {
-    chunk.resize(count.next_multiple_of(PAGE), 0);
-    let mut filled = 0;
-    while filled < count
-        && let read @ 1.. = file.read(&mut chunk[filled..count])?
-    {
-        filled += read;
+/// The memory into which files are read. It is kept between deltas, because new memory is slow to touch on gVisor.
+#[derive(Default)]
+pub struct ReadBuffer(Vec<u8>);
+
+impl ReadBuffer {
+    /// Returns the next `count` bytes of `file`, padded to whole pages with zeros. If the file has shrunk meanwhile, the
+    /// missing bytes are zeros too, and the next pass corrects that.
+    fn read_padded(&mut self, mut file: &File, count: usize) -> io::Result<&[u8]> {
+        let padded_count = count.next_multiple_of(PAGE);
+        if self.0.len() < padded_count {
+            self.0.resize(padded_count, 0);
+        }
+        let chunk = &mut self.0[..padded_count];
+        let mut filled = 0;
+        while filled < count
+            && let read @ 1.. = file.read(&mut chunk[filled..count])?
+        {
+            filled += read;
+        }
+        chunk[filled..].fill(0);
+        Ok(chunk)
     }
-    chunk[filled..].fill(0);
-    Ok(())
 }

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 
 use super::events::Watch;
 use super::index::Entry;
-use super::tracker::{Dirty, Tracker};
+use super::tracker::{Dirty, Tracker, is_in_tmp};
 use crate::error::Context;
 use crate::layer::BatchWriter;
 use crate::layer::upper::{self, Upper};
@@ -22,18 +22,24 @@ use crate::layer::upper::{self, Upper};
 /// The host could not replay a log with many more paths than this.
 const MAX_PATHS: usize = 1_000_000;
 
-/// Returns whether `path` is beneath `/tmp`, whose contents only snapshots hold.
-pub fn is_in_tmp(path: &Path) -> bool {
-    path.parent().is_some_and(|folder| folder.starts_with("tmp"))
-}
-
 /// Returns the error for a path that has been replaced while it was being read.
 fn replaced() -> io::Error {
     Errno::NOENT.into()
 }
 
+/// Compares everything that may have changed by now, and sends the differences.
+pub async fn run(
+    tracker: &mut Tracker,
+    upper: Upper,
+    includes_tmp: bool,
+    output: &mut BatchWriter<'_, Record>,
+) -> io::Result<()> {
+    let remaining = tracker.take_dirty(includes_tmp);
+    Pass { tracker, upper, includes_tmp, output, remaining, retimed_folders: Vec::new() }.compare_all().await
+}
+
 /// A pass in progress.
-pub struct Pass<'a, 'b> {
+struct Pass<'a, 'b> {
     tracker: &'a mut Tracker,
     upper: Upper,
     includes_tmp: bool,
@@ -44,19 +50,8 @@ pub struct Pass<'a, 'b> {
     retimed_folders: Vec<(Rc<Path>, Watch, FileAttributes)>,
 }
 
-impl<'a, 'b> Pass<'a, 'b> {
-    pub fn new(
-        tracker: &'a mut Tracker,
-        upper: Upper,
-        includes_tmp: bool,
-        output: &'a mut BatchWriter<'b, Record>,
-    ) -> Self {
-        let mut remaining = std::mem::take(&mut tracker.dirty);
-        remaining.paths.extend(remaining.listings.iter().cloned());
-        Self { tracker, upper, includes_tmp, output, remaining, retimed_folders: Vec::new() }
-    }
-
-    pub async fn run(mut self) -> io::Result<()> {
+impl Pass<'_, '_> {
+    async fn compare_all(mut self) -> io::Result<()> {
         while let Some(path) = self.remaining.paths.pop_first() {
             match self.compare(&path).await {
                 Err(error) if upper::is_gone(&error) => self.leave_for_next_pass(path),
@@ -223,7 +218,7 @@ impl<'a, 'b> Pass<'a, 'b> {
         }
         node.attributes = Some(stamp);
         node.is_stale = false;
-        node.pages.send_changed(&file, bytes, heading, self.output).await
+        node.pages.send_changed(&file, bytes, heading, &mut self.tracker.read_buffer, self.output).await
     }
 
     async fn compare_link_or_pipe(

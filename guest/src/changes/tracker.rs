@@ -7,15 +7,18 @@ use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use hearth_link::changes::Record;
 use rustix::fs::FileType;
 
 use super::events::{Events, Kernel, Watch};
 use super::index::Index;
 use super::open_files::OpenFiles;
-use super::pass::{Pass, is_in_tmp};
-use crate::layer::BatchWriter;
-use crate::layer::upper::{Upper, is_saved};
+use super::pages::ReadBuffer;
+use crate::layer::upper::is_saved;
+
+/// Returns whether `path` is beneath `/tmp`, whose contents only snapshots hold.
+pub fn is_in_tmp(path: &Path) -> bool {
+    path.parent().is_some_and(|folder| folder.starts_with("tmp"))
+}
 
 /// The paths that may differ from the index.
 #[derive(Default)]
@@ -37,6 +40,7 @@ pub struct Tracker {
     mappable: HashSet<Watch>,
     /// Whether a file may have been opened since `mappable` was found.
     pub(super) may_have_new_opens: bool,
+    pub(super) read_buffer: ReadBuffer,
 }
 
 impl Tracker {
@@ -50,6 +54,7 @@ impl Tracker {
             deferred: Dirty::default(),
             mappable: HashSet::new(),
             may_have_new_opens: false,
+            read_buffer: ReadBuffer::default(),
         })
     }
 
@@ -61,20 +66,17 @@ impl Tracker {
         self.index.whole_delta_bytes()
     }
 
-    /// Compares everything that may have changed by now, and sends the differences.
-    pub async fn make_pass(
-        &mut self,
-        upper: Upper,
-        includes_tmp: bool,
-        output: &mut BatchWriter<'_, Record>,
-    ) -> io::Result<()> {
+    /// Returns everything that may have changed by now, for a pass to compare.
+    pub fn take_dirty(&mut self, includes_tmp: bool) -> Dirty {
         self.take_events();
         self.mark_mappable_files(includes_tmp);
+        let mut dirty = std::mem::take(&mut self.dirty);
         if includes_tmp {
-            self.dirty.paths.append(&mut self.deferred.paths);
-            self.dirty.listings.append(&mut self.deferred.listings);
+            dirty.paths.append(&mut self.deferred.paths);
+            dirty.listings.append(&mut self.deferred.listings);
         }
-        Pass::new(self, upper, includes_tmp, output).run().await
+        dirty.paths.extend(dirty.listings.iter().cloned());
+        dirty
     }
 
     /// Returns whether anything that a delta must hold has been written since the last pass began.
