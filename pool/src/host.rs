@@ -106,6 +106,11 @@ impl Host {
         self.budget.quota_usage(org)
     }
 
+    /// Returns whether more sandboxes are to be started than the CPU can start at once.
+    pub fn has_waiting_starts(&self) -> bool {
+        self.start_queue.has_backlog()
+    }
+
     pub fn is_closing(&self) -> bool {
         self.closing.is_cancelled()
     }

@@ -42,6 +42,11 @@ impl StartQueue {
         self.runtime_permits.acquire(org).await
     }
 
+    /// Returns whether a sandbox waits for its permit to boot or restore.
+    pub fn has_backlog(&self) -> bool {
+        self.runtime_permits.has_waiters()
+    }
+
     /// Waits for a turn to refill. One org's refills take at most half the cores, and each lets urgent starts go first.
     pub async fn refill_turn(&self, org: &str) -> Turn<'_> {
         let permit = self.refill_permits.acquire(org).await;

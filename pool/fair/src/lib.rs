@@ -92,6 +92,11 @@ impl FairSemaphore {
         }
     }
 
+    /// Returns whether any request is waiting.
+    pub fn has_waiters(&self) -> bool {
+        self.0.lock().accounts.values().any(|account| !account.waiters.is_empty())
+    }
+
     /// Returns how many permits the org holds.
     pub fn held_by(&self, org: &str) -> usize {
         self.0.lock().accounts.get(org).map_or(0, |account| account.held)

@@ -26,6 +26,16 @@ fn each_org_gets_half_of_what_the_others_have_left() {
 }
 
 #[test]
+fn only_a_request_that_has_not_been_granted_counts_as_a_waiter() {
+    let semaphore = FairSemaphore::new(1, Share::All);
+    let held = take_all(&semaphore, "a");
+    let _request = wait(&semaphore, "b");
+    assert!(semaphore.has_waiters());
+    drop(held);
+    assert!(!semaphore.has_waiters());
+}
+
+#[test]
 fn a_share_of_one_gives_each_org_one_permit() {
     let semaphore = FairSemaphore::new(2, Share::One);
     let held = ["a", "b", "c"].map(|org| take_all(&semaphore, org));

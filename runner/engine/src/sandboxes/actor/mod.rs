@@ -276,6 +276,9 @@ impl SandboxActor {
         if action == Action::Delete && self.has_queued_invocations().await {
             return self.handle.apply(Event::NeededByQueue);
         }
+        if action == Action::Checkpoint && self.services.host.has_waiting_starts() {
+            self.handle.apply(Event::StartsAreWaiting);
+        }
         {
             // The last check and the end of admission happen under one lock, so that no request gets in between them.
             let mut shared = self.handle.shared.lock();

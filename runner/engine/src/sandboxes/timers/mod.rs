@@ -18,6 +18,10 @@ const KEEP_FOR_QUEUE_MILLIS: i64 = 5000;
 const SAVE_AFTER_MILLIS: i64 = 3000;
 /// Saving an idle sandbox takes at most one part in this many of its time.
 const SAVE_PACE: i64 = 20;
+/// How long the save of an idle sandbox is put off each time that starts are found to be waiting for the CPU.
+const YIELD_TO_STARTS_MILLIS: i64 = 1000;
+/// A sandbox that has been idle for this long is saved even if starts are waiting.
+const MAX_YIELD_TO_STARTS_MILLIS: i64 = 60_000;
 /// How long a sandbox is idle before it is first probed for work, unless a timer is shorter.
 const PROBE_AFTER_MILLIS: i64 = 1000;
 
@@ -79,6 +83,8 @@ pub enum Event {
     ActionFailed,
     /// A queued invocation still needs the session, although the session looks idle.
     NeededByQueue,
+    /// A save is due, but other sandboxes are waiting for the CPU in order to start.
+    StartsAreWaiting,
 }
 
 /// How a sandbox has been used and saved, as far as its timers depend on that.
@@ -166,6 +172,10 @@ impl Activity {
                 self.backoff_millis = MAX_BACKOFF_MILLIS.min(self.backoff_millis * 2);
             }
             Event::NeededByQueue => self.keep_until = now + KEEP_FOR_QUEUE_MILLIS,
+            Event::StartsAreWaiting => {
+                let put_off_until = (now + YIELD_TO_STARTS_MILLIS).min(self.active_at + MAX_YIELD_TO_STARTS_MILLIS);
+                self.next_save_at = self.next_save_at.max(put_off_until);
+            }
         }
         self.update_times(was_busy, state, now);
     }

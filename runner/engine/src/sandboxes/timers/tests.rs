@@ -260,6 +260,20 @@ fn an_idle_sandbox_is_saved_after_a_few_seconds() {
 }
 
 #[test]
+fn the_save_of_an_idle_sandbox_lets_waiting_starts_go_first() {
+    let mut activity = probed(Work::Quiet, 1000);
+    activity.apply(Event::StartsAreWaiting, RecordedState::Running, 3000);
+    assert_eq!(next(&activity, 3000), (Action::Checkpoint, 4000));
+}
+
+#[test]
+fn waiting_starts_put_a_save_off_for_at_most_a_minute() {
+    let mut activity = probed(Work::Quiet, 1000);
+    activity.apply(Event::StartsAreWaiting, RecordedState::Running, 60_000);
+    assert_eq!(next(&activity, 60_000), (Action::Checkpoint, 60_000));
+}
+
+#[test]
 fn a_slow_save_puts_off_both_the_next_save_and_the_pause() {
     let mut activity = probed(Work::Quiet, 1000);
     let quiet = Event::Probed { work: Work::Quiet, background_millis: 0 };
