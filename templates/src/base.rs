@@ -25,7 +25,7 @@ const FIRST_SUBORDINATE_ID: u64 = 100_000;
 const SUBORDINATE_ID_COUNT: u64 = 65_536;
 
 /// The options that mmdebstrap always gets. They are hashed into [`file_name`].
-const MMDEBSTRAP_OPTIONS: [&str; 9] = [
+const MMDEBSTRAP_OPTIONS: [&str; 12] = [
     "--variant=essential",
     // For root, this only gives mmdebstrap a mount namespace, so that an interrupted build leaves no mount.
     "--mode=unshare",
@@ -34,6 +34,10 @@ const MMDEBSTRAP_OPTIONS: [&str; 9] = [
     "--dpkgopt=path-include=/usr/share/doc/*/copyright",
     "--dpkgopt=path-exclude=/usr/share/man/*",
     "--dpkgopt=path-exclude=/usr/share/locale/*",
+    // Many programs expect this locale. The package that it is compiled from is six times as large, so it is removed.
+    "--include=locales",
+    r#"--customize-hook=chroot "$1" localedef --no-archive -i en_US -f UTF-8 en_US.UTF-8"#,
+    r#"--customize-hook=chroot "$1" dpkg --purge locales libc-l10n"#,
     // mmdebstrap copies these from the host, and a mirror's address may hold a password.
     r#"--customize-hook=rm -f "$1/etc/resolv.conf" "$1/etc/hostname" "$1"/etc/apt/apt.conf.d/99*"#,
     r#"--customize-hook=sed -i 's|://[^/ ]*@|://|' "$1/etc/apt/sources.list""#,
