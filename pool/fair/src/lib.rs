@@ -97,6 +97,11 @@ impl FairSemaphore {
         self.0.lock().accounts.values().any(|account| !account.waiters.is_empty())
     }
 
+    /// Returns whether a request of this org is waiting.
+    pub fn has_waiters_of(&self, org: &str) -> bool {
+        self.0.lock().accounts.get(org).is_some_and(|account| !account.waiters.is_empty())
+    }
+
     /// Returns how many permits the org holds.
     pub fn held_by(&self, org: &str) -> usize {
         self.0.lock().accounts.get(org).map_or(0, |account| account.held)

@@ -31,6 +31,7 @@ fn only_a_request_that_has_not_been_granted_counts_as_a_waiter() {
     let held = take_all(&semaphore, "a");
     let _request = wait(&semaphore, "b");
     assert!(semaphore.has_waiters());
+    assert_eq!(["a", "b"].map(|org| semaphore.has_waiters_of(org)), [false, true]);
     drop(held);
     assert!(!semaphore.has_waiters());
 }

@@ -276,6 +276,10 @@ impl SandboxActor {
         if action == Action::Delete && self.has_queued_invocations().await {
             return self.handle.apply(Event::NeededByQueue);
         }
+        // This task serves no request while it queues for a capture, and after a burst that queue would take minutes.
+        if action == Action::Checkpoint && self.sandboxes.captures.has_waiters_of(&self.handle.record().org) {
+            return self.handle.apply(Event::CapturesAreWaiting);
+        }
         if action == Action::Checkpoint && self.services.host.has_waiting_starts() {
             self.handle.apply(Event::StartsAreWaiting);
         }

@@ -18,8 +18,8 @@ const KEEP_FOR_QUEUE_MILLIS: i64 = 5000;
 const SAVE_AFTER_MILLIS: i64 = 3000;
 /// Saving an idle sandbox takes at most one part in this many of its time.
 const SAVE_PACE: i64 = 20;
-/// How long the save of an idle sandbox is put off each time that starts are found to be waiting for the CPU.
-const YIELD_TO_STARTS_MILLIS: i64 = 1000;
+/// How long a save is put off each time that starts or other saves are found to be waiting.
+const YIELD_MILLIS: i64 = 1000;
 /// A sandbox that has been idle for this long is saved even if starts are waiting.
 const MAX_YIELD_TO_STARTS_MILLIS: i64 = 60_000;
 /// How long a sandbox is idle before it is first probed for work, unless a timer is shorter.
@@ -85,6 +85,8 @@ pub enum Event {
     NeededByQueue,
     /// A save is due, but other sandboxes are waiting for the CPU in order to start.
     StartsAreWaiting,
+    /// A save is due, but another of the org's sandboxes is already waiting for its turn to be captured.
+    CapturesAreWaiting,
 }
 
 /// How a sandbox has been used and saved, as far as its timers depend on that.
@@ -104,6 +106,8 @@ pub struct Activity {
     works_until: i64,
     /// The sandbox is not saved for being idle before this time.
     next_save_at: i64,
+    /// No timer saves the sandbox before this time.
+    saves_yield_until: i64,
     /// When the oldest activity began that no snapshot holds.
     unsaved_since: Option<i64>,
     /// After a failure, nothing that needs the store or the database is tried before this time. It is 0 if nothing has
@@ -126,6 +130,7 @@ impl Activity {
             work: Work::Unknown,
             works_until: 0,
             next_save_at: 0,
+            saves_yield_until: 0,
             unsaved_since: state.is_live().then_some(active_at),
             retry_at: 0,
             backoff_millis: FIRST_BACKOFF_MILLIS,
@@ -172,8 +177,9 @@ impl Activity {
                 self.backoff_millis = MAX_BACKOFF_MILLIS.min(self.backoff_millis * 2);
             }
             Event::NeededByQueue => self.keep_until = now + KEEP_FOR_QUEUE_MILLIS,
+            Event::CapturesAreWaiting => self.saves_yield_until = now + YIELD_MILLIS,
             Event::StartsAreWaiting => {
-                let put_off_until = (now + YIELD_TO_STARTS_MILLIS).min(self.active_at + MAX_YIELD_TO_STARTS_MILLIS);
+                let put_off_until = (now + YIELD_MILLIS).min(self.active_at + MAX_YIELD_TO_STARTS_MILLIS);
                 self.next_save_at = self.next_save_at.max(put_off_until);
             }
         }
@@ -247,10 +253,11 @@ impl Activity {
         {
             candidates.push(schedule(Action::Suspend, at.max(self.retry_at)));
         }
+        let may_save_at = self.retry_at.max(self.saves_yield_until);
         let awaits_save = policy.saves_when_idle && self.has_unsaved_activity();
         if awaits_save && is_idle {
             let at = self.active_at + timers.pause_after.0.unwrap_or(SAVE_AFTER_MILLIS).min(SAVE_AFTER_MILLIS);
-            candidates.push(schedule(Action::Checkpoint, at.max(self.next_save_at).max(self.retry_at)));
+            candidates.push(schedule(Action::Checkpoint, at.max(self.next_save_at).max(may_save_at)));
         }
         // A sandbox that cannot be saved is paused all the same.
         let has_failed = self.retry_at > 0;
@@ -263,7 +270,7 @@ impl Activity {
         if let Some(unsaved_since) = self.unsaved_since
             && let Some(millis) = timers.checkpoint_every.0
         {
-            candidates.push(schedule(Action::Checkpoint, (unsaved_since + millis).max(self.retry_at)));
+            candidates.push(schedule(Action::Checkpoint, (unsaved_since + millis).max(may_save_at)));
         }
         candidates.into_iter().min()
     }

@@ -267,6 +267,13 @@ fn the_save_of_an_idle_sandbox_lets_waiting_starts_go_first() {
 }
 
 #[test]
+fn a_save_that_would_queue_is_tried_again_a_second_later() {
+    let mut activity = probed(Work::Quiet, 1000);
+    activity.apply(Event::CapturesAreWaiting, RecordedState::Running, 90_000);
+    assert_eq!(next(&activity, 90_000), (Action::Checkpoint, 91_000));
+}
+
+#[test]
 fn waiting_starts_put_a_save_off_for_at_most_a_minute() {
     let mut activity = probed(Work::Quiet, 1000);
     activity.apply(Event::StartsAreWaiting, RecordedState::Running, 60_000);
