@@ -200,11 +200,12 @@ impl SandboxTask {
         self.check_limits(instance)
     }
 
-    async fn thaw(&self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {
+    async fn thaw(&mut self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {
         state.is_frozen = false;
         instance.thaw().await.map_err(|error| EndReason::Lost(error.to_string()))?;
         // A check is overdue, but it must not run now, while a request is waiting for the sandbox.
         state.limit_timer.reset();
+        self.postpone_memory_check();
         Ok(())
     }
 

@@ -59,6 +59,11 @@ impl SandboxTask {
         }
     }
 
+    /// Puts off the next check of the memory for as short a time as there ever is between two.
+    pub(super) fn postpone_memory_check(&mut self) {
+        self.next_memory_check = self.next_memory_check.map(|due_at| due_at.max(Instant::now() + POLL_INTERVAL));
+    }
+
     /// Has processes killed until the sandbox is within its `memory`. Fails if the sandbox must end instead.
     pub(super) async fn kill_greedy_processes(&mut self, instance: &dyn Instance) -> Result<(), EndReason> {
         if !self.kills_greedy_processes {
