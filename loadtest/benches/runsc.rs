@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::measure::time_seconds;
 use crate::setup::{HELLO, await_listener, free_address};
 
-const NODE_COMMAND: [&str; 2] = ["/usr/bin/node", "index.js"];
+const NODE_COMMAND: [&str; 2] = ["/usr/local/bin/node", "index.js"];
 
 /// Starts containers that run [`HELLO`].
 pub struct Runsc {

@@ -16,6 +16,7 @@ use crate::layer::CODE;
 use crate::tar_header::HeaderFields;
 
 const MAX_REMOVED_BYTES: usize = 16 << 20;
+const APP_OWNERS_HOME: &str = "home/sandbox";
 const TAR_BLOCK_BYTES: u64 = 512;
 /// The guest writes these files at each boot, so a layer leaves them out.
 const WRITTEN_AT_BOOT: [&str; 3] = ["etc/hostname", "etc/hosts", "etc/resolv.conf"];
@@ -23,7 +24,7 @@ const WRITTEN_AT_BOOT: [&str; 3] = ["etc/hostname", "etc/hosts", "etc/resolv.con
 /// Converts the file `saved` into the new file `tar`, leaving out pipes, what is in `/tmp`, and the files that the
 /// guest writes at each boot.
 ///
-/// With `app_owner`, that user gets what root has made in `/app`. `max_bytes` limits the files' total size.
+/// With `app_owner`, that user gets what root has made in `/app` and in the user's home. `max_bytes` limits the files' total size.
 pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64) -> io::Result<()> {
     let mut saved = BufReader::with_capacity(1 << 18, File::open(saved)?);
     let tar = tar::Builder::new(BufWriter::new(File::create(tar)?));
@@ -145,7 +146,7 @@ impl Converter {
         let mut fields = HeaderFields { mode: saved.mode, uid: saved.uid.into(), gid: saved.gid.into(), mtime };
         if let Some(owner) = self.app_owner
             && saved.uid == 0
-            && path.path().starts_with(CODE)
+            && [CODE, APP_OWNERS_HOME].iter().any(|folder| path.path().starts_with(folder))
         {
             fields.uid = owner.into();
             fields.gid = owner.into();

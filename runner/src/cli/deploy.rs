@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use super::args::function_name;
 use super::client::Client;
 use super::listing::Listing;
-use super::output::{Format, elements, escape_controls, plain};
+use super::output::{Format, elements, escape_controls, plain, table};
 
 /// An upload above this size gets a hint about its largest entries.
 const LARGE_UPLOAD_BYTES: u64 = 10 << 20;
@@ -64,7 +64,11 @@ impl Folder {
         let path = self.path.canonicalize().with_context(|| format!("cannot open {shown}"))?;
         ensure!(path.is_dir(), "{shown} is a file; give the folder that holds the function");
         let label = self.path.strip_prefix(".").unwrap_or(&self.path);
-        let project = Project::read(&path, label)?;
+        // The server sees only what is uploaded, and must come to the same plan.
+        let skips_node_modules = true;
+        let left_out: Vec<_> =
+            Listing::of(&path, skips_node_modules)?.left_out.iter().map(|entry| path.join(entry)).collect();
+        let project = Project::read_without(&path, label, &left_out)?;
 
         let name = self
             .name
@@ -95,6 +99,16 @@ impl Folder {
 }
 
 impl CheckedFolder {
+    /// Prints each choice that detection has made, with the file that decided it.
+    fn print_plan(&self) {
+        let decisions = self.project.plan.decisions.iter();
+        let rows: Vec<_> = decisions
+            .map(|decision| [format!("{}:", decision.subject), format!("{} ({})", decision.choice, decision.file)])
+            .map(|row| row.map(|cell| escape_controls(&cell)))
+            .collect();
+        table(&rows).lines().for_each(progress);
+    }
+
     /// Lists the files to upload, and reports anything in the list that may surprise the user.
     fn list(&self) -> anyhow::Result<Listing> {
         let listing = Listing::of(&self.path, self.project.plan.installs_node_modules)?;
@@ -114,6 +128,7 @@ impl CheckedFolder {
 
     /// Uploads the folder, waits for the build, and returns the function as the API describes it.
     pub async fn deploy(&self, client: &Client) -> anyhow::Result<Value> {
+        self.print_plan();
         let path = self.path.clone();
         let listing = self.list()?;
         let files = listing.files;
@@ -190,11 +205,14 @@ pub fn pack(entries: impl Iterator<Item = (PathBuf, PathBuf)>) -> anyhow::Result
     Ok(file)
 }
 
-/// Prints the files that a deploy would upload.
+/// Prints the plan, and the files that a deploy would upload.
 pub fn dry_run(folder: Folder, format: Format) -> anyhow::Result<()> {
-    let listing = folder.check()?.list()?;
+    let folder = folder.check()?;
+    folder.print_plan();
+    let listing = folder.list()?;
     let uploaded = path_names(&listing.entries);
-    let list = json!({"items": uploaded, "left_out": path_names(&listing.left_out)});
+    let list =
+        json!({"items": uploaded, "left_out": path_names(&listing.left_out), "plan": folder.project.plan.decisions});
     format.show(&list, || uploaded.iter().map(|path| format!("{path}\n")).collect())
 }
 

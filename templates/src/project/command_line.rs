@@ -16,6 +16,11 @@ impl CommandLine {
     pub fn shell(line: &str) -> Self {
         Self(vec!["/bin/sh".into(), "-c".into(), line.into()])
     }
+
+    /// Returns the command as a user would write it.
+    pub fn display(&self) -> String {
+        self.0.join(" ").trim_start_matches("/bin/sh -c ").into()
+    }
 }
 
 impl TryFrom<Value> for CommandLine {

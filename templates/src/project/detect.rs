@@ -4,7 +4,9 @@ use super::command_line::CommandLine;
 use super::folder::Folder;
 use super::handler::{Handler, NODE_RUNTIME, NODE_RUNTIME_PATH, Runtime};
 use super::plan::{BuildFile, Plan, Step};
+use super::procfile::{PROCFILE, Procfile};
 use super::text::ConfigError;
+use super::versions::{Language, VersionRequirement};
 use super::{node, python};
 
 /// The error for a function that has no command, even from its template.
@@ -24,6 +26,11 @@ const DEFAULT_SCRIPTS: [(&str, &str); 6] = [
     ("node", "app.js"),
 ];
 
+const SETTINGS_FILE: &str = "hearth.toml";
+/// A command or a build step that has one of these words needs that language.
+const NODE_PROGRAMS: [&str; 5] = ["node", "npm", "npx", "pnpm", "yarn"];
+const PYTHON_PROGRAMS: [&str; 2] = ["python", "python3"];
+
 /// The settings in `hearth.toml` that affect detection.
 pub struct Declared<'a> {
     pub command: Option<&'a CommandLine>,
@@ -32,6 +39,8 @@ pub struct Declared<'a> {
     pub build: Option<&'a [String]>,
     /// Whether the function's protocol is HTTP. Only then is a Python web app looked for.
     pub is_http: bool,
+    /// Whether `[env]` has `DISABLE_COLLECTSTATIC`.
+    pub disables_collectstatic: bool,
 }
 
 /// What [`detect`] found.
@@ -43,35 +52,47 @@ pub struct Detected {
     pub plan: Plan,
 }
 
+/// A function's command, with the file that it comes from.
+struct FoundCommand {
+    command: CommandLine,
+    file: String,
+    /// The Python web app that the command serves, if Hearth wrote the command for one.
+    app: Option<python::App>,
+}
+
+impl FoundCommand {
+    fn new(command: CommandLine, file: &str) -> Self {
+        Self { command, file: file.into(), app: None }
+    }
+}
+
 /// Works out how to build and run the function in `folder`.
 ///
 /// The command comes from the first of these that gives one: `command`, `handler`, `Procfile`, `package.json`, a
 /// Python web app, and a script with a usual name.
 pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, ConfigError> {
     let package = node::Package::read(folder)?;
+    let procfile = Procfile::read(folder)?;
     let handler = declared.handler.map(|name| Handler::find(folder, name)).transpose()?;
     let build_lines = declared.build.unwrap_or_default();
     let installs_dependencies = declared.build.is_none();
-    let is_build_disabled = declared.build == Some(&[]);
 
-    let mut command = explicit_command(folder, declared, handler.as_ref(), package.as_ref())?;
-    let mut app = None;
-    // A Python app needs a web server, and with `build = []` nothing would install one.
-    if command.is_none() && declared.is_http && !is_build_disabled {
-        app = python::App::find(folder);
-        command = app.as_ref().map(python::App::command);
-    }
-    if command.is_none() {
-        command = default_script(folder);
-    }
-    let words = shell_words(command.as_ref(), build_lines);
+    let found = match declared.command.or(handler.as_ref().map(|handler| &handler.command)) {
+        Some(command) => Some(FoundCommand::new(command.clone(), SETTINGS_FILE)),
+        None => find_command(folder, declared, procfile.as_ref(), package.as_ref())?,
+    };
+    let arguments = found.iter().flat_map(|found| &found.command.0);
+    let lines = arguments.chain(build_lines).map(String::as_str);
+    let words = shell_words(lines.chain(procfile.as_ref().and_then(Procfile::release_command)));
 
     let mut plan = Plan::default();
-    if !is_build_disabled {
+    if declared.build != Some(&[]) {
+        let app = found.as_ref().and_then(|found| found.app.as_ref());
         let extra_packages = handler.as_ref().map(Handler::python_packages).unwrap_or_default();
-        let needs = python::Needs { app: app.as_ref(), extra_packages, words: &words, installs_dependencies };
+        let needs = python::Needs { app, extra_packages, words: &words, installs_dependencies };
         python::add_to_plan(folder, &needs, &mut plan)?;
     }
+    let installs_python_packages = !plan.dependencies.is_empty();
     if let Some(Handler { runtime: Runtime::Node, .. }) = handler {
         let runtime = BuildFile::text(NODE_RUNTIME_PATH.into(), NODE_RUNTIME.into());
         plan.dependencies.push(Step::Files(vec![runtime]));
@@ -79,54 +100,87 @@ pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, C
     if let Some(package) = &package {
         node::add_environment(&mut plan);
         if installs_dependencies {
-            package.add_build_steps(folder, &mut plan)?;
+            package.add_build_steps(folder, &words, &mut plan)?;
+        } else if !build_lines.is_empty() {
+            package.add_manager_if_named(folder, &words, &mut plan);
         }
     }
-    plan.with_code.extend(build_lines.iter().cloned().map(Step::Shell));
+    for line in build_lines {
+        plan.with_code.push(Step::Shell(line.clone()));
+        plan.record("build", line.trim(), SETTINGS_FILE);
+    }
+    if installs_dependencies && !declared.disables_collectstatic {
+        python::add_collectstatic(folder, &mut plan);
+    }
+    if let Some(procfile) = &procfile {
+        procfile.add_to_plan(&mut plan);
+    }
+    if let Some(found) = &found {
+        plan.record("command", found.command.display(), &found.file);
+    }
 
-    let needs_node = package.is_some() || words.iter().any(|word| ["node", "npm", "npx"].contains(word));
-    Ok(Detected { command, needs_node, plan })
+    let needs_node = package.is_some() || words.iter().any(|word| NODE_PROGRAMS.contains(word));
+    let is_python_word = |word: &&str| PYTHON_PROGRAMS.contains(word) || word.ends_with(".py");
+    if installs_python_packages || words.iter().any(is_python_word) {
+        add_language(folder, Language::Python, &mut plan)?;
+    }
+    if needs_node {
+        add_language(folder, Language::Node, &mut plan)?;
+    }
+    Ok(Detected { command: found.map(|found| found.command), needs_node, plan })
 }
 
-/// Returns the command that the user wrote down in `hearth.toml`, `Procfile` or `package.json`.
-fn explicit_command(
+/// Puts a language in front of what the plan has already, with the version that the project declares for it.
+///
+/// Node thereby comes before Python, as it has to: an old Python could not run the script that installs Node.
+fn add_language(folder: Folder<'_>, language: Language, plan: &mut Plan) -> Result<(), ConfigError> {
+    let later_decisions = std::mem::take(&mut plan.decisions);
+    match VersionRequirement::read(folder, language)? {
+        Some(requirement) => {
+            for (file, constraint) in requirement.by_file() {
+                plan.record(language.name(), constraint, file);
+            }
+            plan.versions.insert(0, requirement);
+        }
+        None => plan.record(language.name(), "the template's version", "no file names one"),
+    }
+    plan.decisions.extend(later_decisions);
+    Ok(())
+}
+
+/// Looks for the command in the project's own files.
+fn find_command(
     folder: Folder<'_>,
     declared: &Declared<'_>,
-    handler: Option<&Handler>,
+    procfile: Option<&Procfile>,
     package: Option<&node::Package>,
-) -> Result<Option<CommandLine>, ConfigError> {
-    if let Some(command) = declared.command {
-        return Ok(Some(command.clone()));
+) -> Result<Option<FoundCommand>, ConfigError> {
+    if let Some(procfile) = procfile {
+        return Ok(Some(FoundCommand::new(CommandLine::shell(procfile.web_command()?), PROCFILE)));
     }
-    if let Some(handler) = handler {
-        return Ok(Some(handler.command.clone()));
+    if let Some(command) = package.and_then(|package| package.command(folder, declared.build.is_none())) {
+        return Ok(Some(FoundCommand::new(command, node::PACKAGE_JSON)));
     }
-    if let Some(command) = procfile_command(folder)? {
-        return Ok(Some(command));
+
+    // A Python app needs a web server, and with `build = []` nothing would install one.
+    if declared.is_http
+        && declared.build != Some(&[])
+        && let Some(app) = python::App::find(folder)
+    {
+        return Ok(Some(FoundCommand { command: app.command(), file: app.file(), app: Some(app) }));
     }
-    Ok(package.and_then(|package| package.command(folder)))
+
+    let script = DEFAULT_SCRIPTS.into_iter().find(|(_, script)| folder.has(script));
+    // `npm init` writes a `main` even for a package that only builds a Python app's styles.
+    let is_python = matches!(script, Some(("python3", _)));
+    if !is_python && let Some(command) = package.and_then(node::Package::command_for_built_main) {
+        return Ok(Some(FoundCommand::new(command, node::PACKAGE_JSON)));
+    }
+    Ok(script
+        .map(|(interpreter, script)| FoundCommand::new(CommandLine(vec![interpreter.into(), script.into()]), script)))
 }
 
-/// Returns the command of the `web:` line in `Procfile`, or `None` if there is no such file. A `Procfile` that lacks
-/// the line is an error.
-fn procfile_command(folder: Folder<'_>) -> Result<Option<CommandLine>, ConfigError> {
-    folder.refuse_misnamed("Procfile")?;
-    let Some(procfile) = folder.read("Procfile")? else { return Ok(None) };
-
-    let mut processes = procfile.content.lines().filter_map(|line| line.split_once(':'));
-    match processes.find(|(name, _)| name.trim() == "web") {
-        Some((_, line)) if !line.trim().is_empty() => Ok(Some(CommandLine::shell(line.trim()))),
-        _ => Err(procfile.error_at(0, "there is no line `web: COMMAND`")),
-    }
-}
-
-fn default_script(folder: Folder<'_>) -> Option<CommandLine> {
-    let (interpreter, script) = DEFAULT_SCRIPTS.into_iter().find(|(_, script)| folder.has(script))?;
-    Some(CommandLine(vec![interpreter.into(), script.into()]))
-}
-
-/// Splits the command and the build steps roughly into words, which show the programs that they use.
-fn shell_words<'a>(command: Option<&'a CommandLine>, build_lines: &'a [String]) -> Vec<&'a str> {
-    let arguments = command.map(|command| command.0.as_slice()).unwrap_or_default();
-    arguments.iter().chain(build_lines).flat_map(|line| line.split([' ', ';', '&', '|', '(', '\n'])).collect()
+/// Splits shell lines roughly into words, which show the programs that they use.
+fn shell_words<'a>(lines: impl Iterator<Item = &'a str>) -> Vec<&'a str> {
+    lines.flat_map(|line| line.split([' ', ';', '&', '|', '(', '\n'])).collect()
 }

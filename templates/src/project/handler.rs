@@ -11,8 +11,8 @@ pub const NODE_RUNTIME: &str = include_str!("lambda-runtime.mjs");
 /// Where the build writes [`NODE_RUNTIME`] in the sandbox.
 pub const NODE_RUNTIME_PATH: &str = "/opt/hearth/lambda-runtime.mjs";
 
-const PYTHON_RUNTIME: PipPackage = PipPackage { module: "awslambdaric", install_args: "'awslambdaric>=3'" };
-const BOTO3: PipPackage = PipPackage { module: "boto3", install_args: "boto3" };
+const PYTHON_RUNTIME: PipPackage = PipPackage { module: "awslambdaric", requirements: "awslambdaric>=3" };
+const BOTO3: PipPackage = PipPackage { module: "boto3", requirements: "boto3" };
 
 /// A Lambda handler, with the command that runs it.
 pub struct Handler {

@@ -12,13 +12,17 @@ mod folder;
 mod handler;
 mod node;
 mod plan;
+mod procfile;
 mod python;
 #[cfg(test)]
 mod tests;
 mod text;
+mod toml_file;
+mod versions;
 
 pub use self::command_line::CommandLine;
 pub use self::detect::{Declared, Detected, NOTHING_FOUND, detect};
 pub use self::folder::Folder;
-pub use self::plan::{BuildFile, FileContent, Plan, Step, check_steps};
+pub use self::plan::{BuildFile, Decision, FileContent, Plan, Step, check_steps};
 pub use self::text::{ConfigError, MAX_SETTINGS_SIZE, SizeLimit, Text, read_text};
+pub use self::versions::{Language, Version, VersionRequirement, default_node_step};

@@ -9,10 +9,11 @@ use super::*;
 
 const FLASK_APP: &str = "app.py=import flask\r\nsite: flask.Flask = flask.Flask(__name__)";
 const STAGED_INSTALL: &str = "/tmp/requirements/requirements.txt, pip install -r /tmp/requirements/requirements.txt";
-const DEFAULTS: Declared<'_> = Declared { command: None, handler: None, build: None, is_http: true };
+pub(super) const DEFAULTS: Declared<'_> =
+    Declared { command: None, handler: None, build: None, is_http: true, disables_collectstatic: false };
 
 /// Runs detection on a folder. Each file is `name=content`, or only a name if it is empty.
-fn detect_in(files: &[&str], declared: &Declared<'_>) -> Result<Detected, String> {
+pub(super) fn detect_in(files: &[&str], declared: &Declared<'_>) -> Result<Detected, String> {
     let folder = TempDir::new().unwrap();
     for file in files {
         let (name, content) = file.split_once('=').unwrap_or((file, ""));
@@ -20,10 +21,10 @@ fn detect_in(files: &[&str], declared: &Declared<'_>) -> Result<Detected, String
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, content).unwrap();
     }
-    detect(Folder { path: folder.path(), label: Path::new("app") }, declared).map_err(|error| error.0)
+    detect(Folder { path: folder.path(), label: Path::new("app"), left_out: &[] }, declared).map_err(|error| error.0)
 }
 
-fn error_for(files: &[&str]) -> String {
+pub(super) fn error_for(files: &[&str]) -> String {
     detect_in(files, &DEFAULTS).err().unwrap()
 }
 
@@ -42,10 +43,9 @@ fn summary_with(files: &[&str], declared: &Declared<'_>) -> String {
 
 fn summarize_steps(steps: &[Step]) -> String {
     let summarize = |step: &Step| match step {
-        Step::Shell(line) => {
-            let last_command = line.rsplit("|| ").next().unwrap();
-            before(last_command, " --").replace("python3 -m ", "")
-        }
+        Step::Shell(line) => before(line, " --").into(),
+        Step::Program { title, .. } if title.contains("virtual environment") => "venv".into(),
+        Step::Program { title, .. } => before(title, ", if").replace("uv pip", "pip"),
         Step::Files(files) => files.iter().map(|file| file.path.as_str()).collect::<Vec<_>>().join(" "),
         Step::Packages(names) => names.join(" "),
     };
@@ -126,7 +126,7 @@ fn build_steps_replace_the_install_of_requirements() {
 #[test]
 fn a_python_handler_gets_boto3_only_if_it_mentions_it() {
     let declared = Declared { handler: Some("lib.job.run"), is_http: false, ..DEFAULTS };
-    let start = "base | python3 -m awslambdaric lib.job.run | venv, pip install 'awslambdaric>=3'";
+    let start = "base | python3 -m awslambdaric lib.job.run | venv, pip install awslambdaric>=3";
     assert_eq!(summary_with(&["lib/job.py"], &declared), format!("{start} | "));
     assert_eq!(summary_with(&["lib/job.py=import boto3"], &declared), format!("{start}, pip install boto3 | "));
 }
@@ -162,14 +162,6 @@ fn a_local_requirement_is_installed_with_the_code() {
 }
 
 #[test]
-fn a_poetry_project_is_installed_as_a_package() {
-    assert_eq!(
-        summary(&["main.py", "pyproject.toml=tool.poetry.dependencies.a = '1'"]),
-        "base | python3 main.py | venv | pip install ."
-    );
-}
-
-#[test]
 fn requirements_that_include_themselves_are_read_once_under_any_spelling() {
     let spellings: String = (1..50).map(|depth| format!("-r {}requirements.txt\n", ".//".repeat(depth))).collect();
     assert_eq!(
@@ -188,11 +180,6 @@ fn requirements_and_their_includes_are_bounded_together() {
         &format!("b.txt={half}"),
     ]);
     assert!(error.contains("larger than 8MiB together"), "{error}");
-}
-
-#[test]
-fn a_pipfile_alone_is_refused() {
-    assert!(error_for(&["main.py", "Pipfile"]).contains("Pipfile is not read"));
 }
 
 #[test]
@@ -231,4 +218,186 @@ fn a_malformed_package_json_is_refused_at_its_line() {
 fn a_package_json_over_1_mib_is_not_parsed() {
     let error = error_for(&["index.js", &format!("package.json={{}}{}", " ".repeat(1 << 20))]);
     assert!(error.contains("package.json is larger than 1MiB"), "{error}");
+}
+
+/// Returns each decision as `SUBJECT: CHOICE (FILE)`.
+fn decisions(files: &[&str]) -> Vec<String> {
+    let plan = detect_in(files, &DEFAULTS).unwrap().plan;
+    plan.decisions.iter().map(|Decision { subject, choice, file }| format!("{subject}: {choice} ({file})")).collect()
+}
+
+#[track_caller]
+fn assert_decides(files: &[&str], expected: &str) {
+    let decisions = decisions(files);
+    assert!(decisions.iter().any(|decision| decision.starts_with(expected)), "{decisions:#?}");
+}
+
+#[test]
+fn the_plan_names_the_file_behind_each_choice() {
+    assert_eq!(
+        decisions(&[".python-version=3.13", "pyproject.toml", "uv.lock", "Procfile=release: migrate\nweb: serve"]),
+        [
+            "Python: 3.13 (.python-version)",
+            "install: uv sync --no-dev --inexact --locked (uv.lock)",
+            "release: migrate (Procfile)",
+            "command: serve (Procfile)"
+        ]
+    );
+}
+
+#[test]
+fn the_plan_names_a_process_that_is_not_run() {
+    assert_decides(&["Procfile=web: a\nworker: b"], "not run: worker");
+}
+
+#[test]
+fn the_plan_names_a_lock_file_that_is_not_read() {
+    assert_decides(&["main.py", "requirements.txt=a", "uv.lock"], "not read: uv.lock, because requirements.txt");
+}
+
+#[test]
+fn requirements_with_an_option_that_uv_treats_differently_go_to_pip() {
+    assert_decides(&["main.py", "requirements.txt=a==1 --hash=sha256:00"], "install: uv pip install");
+    assert_decides(&["main.py", "requirements.txt=--prefer-binary\na"], "install: pip install");
+}
+
+#[test]
+fn a_uv_lock_without_local_packages_is_installed_before_the_code() {
+    assert_eq!(
+        summary(&["main.py", "pyproject.toml", "uv.lock=source = { virtual = \".\" }"]),
+        "base | python3 main.py | venv, /app/pyproject.toml /app/uv.lock, uv sync --no-dev --inexact --locked | "
+    );
+}
+
+#[test]
+fn a_uv_workspace_is_checked_with_the_code() {
+    let found = summary(&["main.py", "pyproject.toml", "uv.lock=source = { editable = \"packages/a\" }"]);
+    assert!(found.ends_with("--frozen --no-install-local | uv sync --no-dev --inexact --locked"), "{found}");
+}
+
+#[test]
+fn uvs_sources_are_honoured_without_a_lock_file() {
+    let pyproject = "pyproject.toml=project.dependencies = ['a']\ntool.uv.sources.a.workspace = true";
+    assert_eq!(summary(&["main.py", pyproject]), "base | python3 main.py | venv | uv sync --no-dev --inexact");
+}
+
+#[test]
+fn a_poetry_project_is_installed_as_a_package_only_if_it_has_one() {
+    let files = ["main.py", "pyproject.toml=tool.poetry.name = 'My-Shop'", "poetry.lock", "my_shop/__init__.py"];
+    assert!(summary(&files).ends_with("| pip install --no-deps --editable ."));
+    assert!(summary(&files[..3]).ends_with("--no-root --compile | "));
+}
+
+#[test]
+fn a_pyproject_with_only_tools_settings_hides_nothing() {
+    let pyproject = "pyproject.toml=tool.ruff.line-length = 100";
+    assert_decides(&["main.py", pyproject, "Pipfile"], "install: pipenv install (Pipfile)");
+    assert_decides(
+        &["main.py", pyproject, "setup.py=setup(install_requires=['a'])"],
+        "install: uv pip install . (setup",
+    );
+    assert_decides(&["main.py", pyproject, "requirements/prod.txt=a"], "install: uv pip install -r");
+}
+
+#[test]
+fn the_lock_files_of_two_python_managers_are_refused() {
+    assert!(error_for(&["main.py", "uv.lock", "poetry.lock"]).contains("both uv.lock and poetry.lock"));
+}
+
+#[test]
+fn a_conda_environment_alone_is_refused() {
+    assert!(error_for(&["main.py", "environment.yml"]).contains("environment.yml is not installed"));
+}
+
+#[test]
+fn a_django_project_collects_its_static_files_before_its_release_line() {
+    let files = ["manage.py=from django.core.management import a", "Procfile=web: a\nrelease: migrate"];
+    let release = detect_in(&files, &DEFAULTS).unwrap().plan.release;
+    assert_eq!(summarize_steps(&release), "python3 manage.py collectstatic, migrate");
+}
+
+#[test]
+fn collectstatic_can_be_disabled() {
+    let files = ["manage.py=from django.core.management import a", "Procfile=web: a"];
+    assert!(detect_in(&files, &Declared { disables_collectstatic: true, ..DEFAULTS }).unwrap().plan.release.is_empty());
+}
+
+#[test]
+fn a_package_under_src_gets_the_dependencies_of_setup_cfg() {
+    let files = ["main.py", "src/a.py", "pyproject.toml=[build-system]", "setup.cfg=install_requires = b"];
+    assert_decides(&files, "install: uv pip install . (setup.cfg)");
+}
+
+#[test]
+fn build_steps_that_call_the_package_manager_get_it() {
+    let build = ["pnpm install".to_owned()];
+    let files = ["index.js", r#"package.json={"packageManager": "pnpm@10.4.1"}"#];
+    let found = summary_with(&files, &Declared { build: Some(&build), ..DEFAULTS });
+    assert_eq!(found, "node | node index.js | install pnpm 10.4.1 | pnpm install");
+}
+
+#[test]
+fn a_main_that_does_not_exist_gives_way_to_a_python_app() {
+    let package = r#"package.json={"main": "index.js", "scripts": {"build": "tailwindcss"}}"#;
+    assert!(summary(&[package, FLASK_APP]).starts_with("node | gunicorn"));
+    assert!(summary(&[package]).starts_with("node | node index.js"));
+}
+
+#[test]
+fn a_misnamed_package_json_is_refused() {
+    assert!(error_for(&["index.js", "package.JSON={}"]).contains("rename it to package.json"));
+}
+
+#[test]
+fn package_manager_beats_a_lock_file() {
+    let package = r#"package.json={"packageManager": "pnpm@10.4.1+sha512.00"}"#;
+    assert_decides(&["index.js", package, "package-lock.json"], "manager: pnpm 10.4.1 (package.json)");
+}
+
+#[test]
+fn a_lock_files_format_gives_its_managers_version() {
+    for (lock, expected) in [
+        ("pnpm-lock.yaml=lockfileVersion: 5.4", "pnpm 7"),
+        ("pnpm-lock.yaml=lockfileVersion: '6.0'", "pnpm 8"),
+        ("pnpm-lock.yaml=lockfileVersion: '9.0'", "pnpm 9"),
+        ("pnpm-workspace.yaml=overrides:\n  a: 1", "pnpm 10"),
+        ("yarn.lock=# yarn lockfile v1", "yarn 1"),
+        ("yarn.lock=# generated\n\n__metadata:\n  version: 6", "yarn 3"),
+    ] {
+        assert_decides(&["index.js", "package.json={}", lock], &format!("manager: {expected} "));
+    }
+}
+
+#[test]
+fn an_unknown_package_manager_is_refused() {
+    assert!(error_for(&["index.js", "package.json={}", "bun.lock"]).contains("bun.lock is for \"bun\""));
+}
+
+#[test]
+fn a_package_manager_that_is_not_a_version_is_refused() {
+    let package = r#"package.json={"packageManager": "pnpm@https://files.test/pnpm.tgz"}"#;
+    assert!(error_for(&["index.js", package]).contains("an exact version"));
+}
+
+#[test]
+fn dev_dependencies_are_installed_only_if_something_runs_them() {
+    let install = |scripts: &str| {
+        let package = format!(
+            r#"package.json={{"scripts": {{{scripts}}}, "dependencies": {{"a": "1"}}, "devDependencies": {{"tsx": "1"}}}}"#
+        );
+        decisions(&["index.js", &package]).into_iter().find(|decision| decision.starts_with("install")).unwrap()
+    };
+    assert!(install(r#""prepare": "husky""#).contains("--omit=dev"));
+    assert!(!install(r#""postinstall": "husky && patch-package""#).contains("--omit=dev"));
+    assert!(!install(r#""start": "tsx main.ts""#).contains("--omit=dev"));
+}
+
+#[test]
+fn a_file_that_is_left_out_of_the_upload_decides_nothing() {
+    let folder = TempDir::new().unwrap();
+    fs::write(folder.path().join("main.py"), "").unwrap();
+    let left_out = [folder.path().join(".python-version")];
+    fs::write(&left_out[0], "my-virtualenv").unwrap();
+    let folder = Folder { path: folder.path(), label: Path::new("app"), left_out: &left_out };
+    assert!(detect(folder, &DEFAULTS).unwrap().plan.versions.is_empty());
 }

@@ -8,11 +8,11 @@ use hearth_db::Release;
 use hearth_model::DEFAULT_ORG;
 use hearth_model::config::{BaseImage, Recipe};
 use hearth_templates::RECIPES;
-use hearth_templates::project::Text;
+use hearth_templates::project::{Text, default_node_step};
 
 use super::build_log::BuildLog;
 use super::disk::DiskRoom;
-use super::job::{BuildOptions, Job, Product, key};
+use super::job::{BuildOptions, Job, Product};
 use super::releases::ReleaseSpec;
 use super::{Builds, install};
 use crate::blocking;
@@ -70,8 +70,11 @@ impl Builds {
         };
         let rebuild_parent = false;
         let parent = Box::pin(self.find_or_build_builtin(&parent.name, rebuild_parent, build_log)).await?;
-        let job = Job { product: Product::Builtin, ..self.job_for_recipe(DEFAULT_ORG, &recipe, &parent).await? };
-        let cache_key = key(&(&parent.id, recipe_text));
+        let mut job = Job { product: Product::Builtin, ..self.job_for_recipe(DEFAULT_ORG, &recipe, &parent).await? };
+        if name == "node" {
+            job.steps.push(default_node_step());
+        }
+        let cache_key = job.result_key(&job.step_keys()?);
         let folder = self.copy_or_build_layer(name, &cache_key, &job, rebuild, build_log).await?;
 
         let spec = ReleaseSpec { org: DEFAULT_ORG.into(), cache_key, parent: Some(parent.id), defaults: job.defaults };

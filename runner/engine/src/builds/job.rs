@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
+use std::sync::Arc;
 
 use hearth_db::Release;
 use hearth_pool::Pinned;
@@ -12,6 +13,7 @@ use hearth_templates::project::{BuildFile, FileContent, Step};
 use serde::Serialize;
 
 use super::build_log::BuildLog;
+use crate::egress::EgressContext;
 use crate::setup::digest;
 
 /// What the caller of a deploy or a template build may choose.
@@ -36,6 +38,12 @@ pub enum Product {
     Builtin,
 }
 
+/// What lets a build's steps act as the function itself does.
+pub struct FunctionIdentity {
+    pub user: String,
+    pub egress: Arc<EgressContext>,
+}
+
 /// Steps to run in one sandbox, whose changes become one layer.
 pub struct Job {
     pub org: String,
@@ -56,6 +64,8 @@ pub struct Job {
     pub app_owner: Option<u32>,
     /// Whether the state after each step is cached, and not only the result.
     pub caches_steps: bool,
+    /// Without this, the steps run as root, with a build's egress and package indexes.
+    pub function: Option<FunctionIdentity>,
 }
 
 /// Returns a cache key: 32 hex digits of a digest of the input's JSON.
@@ -78,18 +88,26 @@ impl Job {
             defaults: Defaults::default(),
             app_owner: None,
             caches_steps: false,
+            function: None,
         }
+    }
+
+    pub(super) fn user(&self) -> &str {
+        self.function.as_ref().map_or("root", |function| &function.user)
     }
 
     /// Returns a key for each step, which covers that step and everything before it. This function blocks.
     pub(super) fn step_keys(&self) -> io::Result<Vec<String>> {
+        // A function's own variables hold its secrets, which could be guessed from a key.
+        let env = self.function.is_none().then_some(&self.env);
         let mut keys: Vec<String> = Vec::new();
         for step in &self.steps {
             let before = keys.last().unwrap_or(&self.seed);
             let step_key = match step {
                 Step::Packages(names) => key(&(before, names)),
                 Step::Files(files) => key(&(before, files.iter().map(file_identity).collect::<io::Result<Vec<_>>>()?)),
-                Step::Shell(line) => key(&(before, line, &self.env, &self.dir)),
+                Step::Shell(line) => key(&(before, line, env, &self.dir)),
+                Step::Program { argv, .. } => key(&(before, argv, env, &self.dir)),
             };
             keys.push(step_key);
         }

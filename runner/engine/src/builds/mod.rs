@@ -16,17 +16,21 @@ mod releases;
 mod run;
 mod steps;
 mod templates;
+mod toolchains;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hearth_fair::{FairSemaphore, Share};
+use hearth_templates::project::{Language, Version};
+use moka::future::Cache;
 use tokio::sync::Mutex;
 
 pub use self::base_image::image_key;
 pub use self::build_log::BuildLog;
 pub use self::builtin::is_builtin;
 pub use self::job::{BuildOptions, key};
-pub(crate) use self::job::{Job, Product};
+pub(crate) use self::job::{FunctionIdentity, Job, Product};
 pub use self::recipes::RECIPE;
 use crate::services::Services;
 use crate::setup::CacheDir;
@@ -37,6 +41,9 @@ const MAX_BUILDS: usize = 4;
 const MAX_RECIPES: usize = 8;
 /// How many orgs may add a release at once.
 const MAX_UNPACKS: usize = 8;
+const MAX_CACHED_VERSIONS: u64 = 1000;
+/// A shared layer is built at no org's cost, so one that fails is not tried again for this long.
+const RETRY_LAYER_AFTER: Duration = Duration::from_secs(300);
 
 pub struct Builds {
     services: Arc<Services>,
@@ -47,6 +54,12 @@ pub struct Builds {
     unpack_slots: FairSemaphore,
     /// Held while a built-in template is built, so that callers who want it at the same time share one build.
     building_builtin: Mutex<()>,
+    /// The same, for a layer with a language or its tools.
+    building_toolchain: Mutex<()>,
+    /// The version of a language in the release with a given id.
+    language_versions: Cache<(String, Language), Version>,
+    /// Why the shared layer with a given cache key has just failed to build.
+    failed_layers: Cache<String, String>,
 }
 
 impl Builds {
@@ -58,6 +71,9 @@ impl Builds {
             recipe_slots: FairSemaphore::new(MAX_RECIPES, Share::Half),
             unpack_slots: FairSemaphore::new(MAX_UNPACKS, Share::One),
             building_builtin: Mutex::default(),
+            building_toolchain: Mutex::default(),
+            language_versions: Cache::new(MAX_CACHED_VERSIONS),
+            failed_layers: Cache::builder().time_to_live(RETRY_LAYER_AFTER).build(),
         })
     }
 }

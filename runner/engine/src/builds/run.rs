@@ -10,12 +10,14 @@ use hearth_pool::{BootReason, FILES, LaunchSpec, NullLogSink, Program, Protocol,
 use hearth_runtime::Limits;
 use hearth_store::{ObjectRef, Written};
 use hearth_templates::built_layer;
+use hearth_templates::project::Step;
 use serde_json::Value;
 
 use super::Builds;
+use super::build_log::BuildLog;
 use super::indexes::Indexes;
 use super::job::{BuildOptions, Job};
-use super::steps::{BUILD_DISK_BYTES, StepRunner, title};
+use super::steps::{BUILD_DISK_BYTES, StepRunner};
 use crate::blocking;
 use crate::egress::EgressContext;
 use crate::error::{Code, Result};
@@ -54,7 +56,8 @@ impl Builds {
         let build_log = &options.build_log;
         let admission = self.admit(job, build_log).await?;
         // The host's package indexes and their tokens are the operator's, so other orgs do not get them.
-        let indexes = if job.org == DEFAULT_ORG { blocking(Indexes::of_this_host).await? } else { Indexes::default() };
+        let gets_indexes = job.org == DEFAULT_ORG && job.function.is_none();
+        let indexes = if gets_indexes { blocking(Indexes::of_this_host).await? } else { Indexes::default() };
         for warning in &indexes.warnings {
             build_log.say(format!("warning: {warning}")).await;
         }
@@ -85,6 +88,19 @@ impl Builds {
         self.convert_to_tar(saved, job.app_owner).await
     }
 
+    /// Runs one step in the job's sandbox, keeps nothing of it, and returns the last line of its output.
+    pub(super) async fn output_of(&self, job: &Job, step: &Step) -> Result<String> {
+        let no_log = BuildLog::default();
+        let no_indexes = Indexes::default();
+        let admission = self.admit(job, &no_log).await?;
+        let spec = self.launch_spec(job, &no_indexes, admission.memory_bytes);
+        let sandbox = self.services.host.boot(&spec, SandboxName::fresh()).await?;
+        admission.memory.measure(&sandbox);
+        let output = StepRunner { sandbox: &sandbox, job, indexes: &no_indexes, build_log: &no_log }.run(step).await;
+        sandbox.destroy().await;
+        output
+    }
+
     /// Runs the steps that come after `cached`, and returns the newest cached state.
     async fn run_steps(
         &self,
@@ -97,7 +113,7 @@ impl Builds {
         for (index, step) in job.steps.iter().enumerate() {
             let is_cached = index < cached_steps;
             let note = if is_cached { " (cached)" } else { "" };
-            runner.build_log.say(format!("==> {}/{}{note}: {}", index + 1, job.steps.len(), title(step))).await;
+            runner.build_log.say(format!("==> {}/{}{note}: {}", index + 1, job.steps.len(), step.title())).await;
             if is_cached {
                 continue;
             }
@@ -116,18 +132,22 @@ impl Builds {
 
     fn launch_spec(&self, job: &Job, indexes: &Indexes, memory_bytes: u64) -> LaunchSpec {
         let cpus = std::thread::available_parallelism().map_or(1, usize::from).min(MAX_CPUS) as f64;
+        let egress = match &job.function {
+            Some(function) => function.egress.clone(),
+            None => EgressContext::for_build(self.services.egress.clone(), &job.org, indexes.tokens.clone()),
+        };
         LaunchSpec {
             org: job.org.clone(),
             layers: job.layers.clone(),
             limits: Limits { memory_bytes, cpus, disk_bytes: BUILD_DISK_BYTES },
             toolkit: None,
-            program: Program { argv: Vec::new(), env: BTreeMap::new(), dir: job.dir.clone(), user: "root".into() },
+            program: Program { argv: Vec::new(), env: BTreeMap::new(), dir: job.dir.clone(), user: job.user().into() },
             protocol: Protocol::None,
             timeout: BOOT_TIMEOUT,
             warmup: Vec::new(),
             after_restore: None,
             logs: Arc::new(NullLogSink),
-            egress: Some(EgressContext::for_build(self.services.egress.clone(), &job.org, indexes.tokens.clone())),
+            egress: Some(egress),
             keeps_alive: Arc::default(),
             connection: hearth_pool::ConnectionSetting::Relay,
         }

@@ -31,16 +31,6 @@ elif command -v apk >/dev/null; then apk add --no-cache "$@"
 elif dnf=$(command -v dnf || command -v microdnf); then $dnf install -y "$@" && $dnf clean all
 else echo 'the source has no apt-get, apk or dnf; install packages in `steps`' >&2; exit 127; fi"#;
 
-/// Returns what the build's log and its errors call a step.
-pub(super) fn title(step: &Step) -> String {
-    match step {
-        Step::Packages(names) => format!("install {}", names.join(" ")),
-        Step::Files(files) if let [file] = &files[..] => format!("write {}", file.path),
-        Step::Files(files) => format!("write {} files", files.len()),
-        Step::Shell(line) => line.trim().into(),
-    }
-}
-
 pub(super) struct StepRunner<'a> {
     pub sandbox: &'a Sandbox,
     pub job: &'a Job,
@@ -49,8 +39,8 @@ pub(super) struct StepRunner<'a> {
 }
 
 impl StepRunner<'_> {
-    /// Runs one step as root. If it fails, the error quotes the end of its output.
-    pub async fn run(&self, step: &Step) -> Result<()> {
+    /// Runs one step, and returns the last line of its output. If it fails, the error quotes the last several.
+    pub async fn run(&self, step: &Step) -> Result<String> {
         let mut last_lines = VecDeque::new();
         let work = async {
             match step {
@@ -59,16 +49,17 @@ impl StepRunner<'_> {
                     self.run_script(INSTALL_SCRIPT, names, &BTreeMap::new(), &mut last_lines).await
                 }
                 Step::Shell(line) => self.run_script(line, &[], &self.job.env, &mut last_lines).await,
+                Step::Program { argv, .. } => self.run_program(argv.clone(), &self.job.env, &mut last_lines).await,
             }
         };
         let error = match timeout(hurried(STEP_TIMEOUT), work).await {
-            Ok(Ok(())) => return Ok(()),
+            Ok(Ok(())) => return Ok(last_lines.pop_back().unwrap_or_default()),
             Ok(Err(error)) => error,
             Err(_) => Code::Timeout.because("it did not end within an hour"),
         };
         let output: String = last_lines.iter().map(|line| format!("\n    {line}")).collect();
         let heading = if output.is_empty() { "" } else { ". Its last output:" };
-        Err(error.code().because(format!("the step `{}` failed: {error}{heading}{output}", title(step))))
+        Err(error.code().because(format!("the step `{}` failed: {error}{heading}{output}", step.title())))
     }
 
     pub async fn write_files(&self, files: &[BuildFile]) -> Result<()> {
@@ -106,8 +97,17 @@ impl StepRunner<'_> {
         // The second "sh" becomes `$0`, so that the arguments begin at `$1`.
         let mut argv = ["/bin/sh", "-ec", script, "sh"].map(String::from).to_vec();
         argv.extend_from_slice(arguments);
+        self.run_program(argv, env, last_lines).await
+    }
+
+    async fn run_program(
+        &self,
+        argv: Vec<String>,
+        env: &BTreeMap<String, String>,
+        last_lines: &mut VecDeque<String>,
+    ) -> Result<()> {
         let env = self.indexes.variables().chain(env.clone()).collect();
-        let program = Program { argv, env, dir: self.job.dir.clone(), user: "root".into() };
+        let program = Program { argv, env, dir: self.job.dir.clone(), user: self.job.user().into() };
 
         match self.run_and_log(program, last_lines).await {
             Ok(Exit::Code(0)) => Ok(()),

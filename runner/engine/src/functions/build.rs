@@ -1,30 +1,35 @@
-//! Builds a function's layers: its template's, its dependencies, its code, and what its `build` commands write.
+//! Builds a function's layers: its template's, its toolchains, its dependencies, its code, and what its `build`
+//! commands and release steps write.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use hearth_db::Release;
-use hearth_model::config::{Project, Settings};
-use hearth_pool::Pinned;
+use hearth_model::FunctionKey;
+use hearth_model::config::{BaseImage, Project, Settings};
+use hearth_pool::{Pinned, Program};
 use hearth_templates::project::Step;
 
 use super::registry::Functions;
 use super::version::SANDBOX_UID;
-use crate::builds::{BuildOptions, Job, Product, key};
+use crate::builds::{BuildOptions, FunctionIdentity, Job, Product, is_builtin, key};
+use crate::egress::EgressContext;
 use crate::error::{Code, Result};
 use crate::setup::digest;
 use crate::storage::ARCHIVE;
 
-/// Of the function's `[env]`, only variables with these prefixes reach pip and npm. A change to any other variable
-/// then leaves the installed dependencies cached.
-const INSTALLER_PREFIXES: [&str; 2] = ["PIP_", "NPM_CONFIG_"];
+/// Of the function's `[env]`, only variables with these prefixes reach the installers. A change to any other
+/// variable then leaves the installed dependencies cached.
+const INSTALLER_PREFIXES: [&str; 7] = ["NPM_CONFIG_", "PIP_", "PIPENV_", "PNPM_", "POETRY_", "UV_", "YARN_"];
+const SANDBOX_HOME: &str = "/home/sandbox";
 
 /// The result of building a function.
 pub(super) struct Built {
     pub settings: Settings,
     pub template: Release,
-    /// The id of the release that holds the dependencies, if the function has any.
+    /// The id of the release that holds the dependencies or else the toolchains, if the function has any.
     pub dependencies: Option<String>,
-    /// The id of the release that holds what the steps with the code wrote, if there are any.
+    /// The id of the release that holds what the last steps with the code wrote, if there are any.
     pub built: Option<String>,
     /// All the layers, from the bottom up.
     pub layers: Vec<Pinned>,
@@ -47,12 +52,24 @@ impl Functions {
         let mut settings = project.settings(&template.defaults).map_err(|error| Code::Invalid.because(error))?;
         settings.session.upgrades_all = options.upgrade_sessions;
         self.services.check_fits_quota(org, settings.limits.memory_bytes)?;
-        let mut layers = storage.release_layers(&template.id).await?;
+        let is_builtin = matches!(&project.source, BaseImage::Template(template) if is_builtin(&template.name));
+        let toolchains = self.builds.add_toolchains(org, &template, is_builtin, plan, options).await?;
+        let mut layers = storage.release_layers(&toolchains.id).await?;
 
-        let mut dependencies = None;
+        let job_for = |layers: &[Pinned], steps: &[Step]| {
+            let mut job = new_job(org, &toolchains, &settings, layers, steps);
+            // Some packages download a program into the home folder as they are installed, and look for it there later.
+            if plan.installs_node_modules && settings.user == "sandbox" {
+                job.env.insert("HOME".into(), SANDBOX_HOME.into());
+                job.steps.insert(0, Step::Shell(format!("mkdir -p {SANDBOX_HOME}")));
+            }
+            job
+        };
+
+        let mut dependencies = (toolchains.id != template.id).then(|| toolchains.id.clone());
         if !plan.dependencies.is_empty() {
             options.build_log.say("installing dependencies").await;
-            let mut job = new_job(org, &template, &settings, &layers, &plan.dependencies);
+            let mut job = job_for(&layers, &plan.dependencies);
             job.env.extend(settings.env.clone().into_iter().filter(|(name, _)| is_for_installers(name)));
             let release = self.builds.run(job, options).await?;
             layers.push(storage.release_layer(&release).await?);
@@ -66,7 +83,7 @@ impl Functions {
             options.build_log.say("building").await;
             let archive = upload.join(ARCHIVE);
             let code_digest = crate::blocking(move || digest([archive.as_path()])).await?;
-            let mut job = new_job(org, &template, &settings, &layers, &plan.with_code);
+            let mut job = job_for(&layers, &plan.with_code);
             job.env.extend(settings.env.clone());
             // These steps lie on the code, which is not a release. So they have no parent, and their cache key has to
             // cover everything beneath them.
@@ -77,6 +94,32 @@ impl Functions {
             built = Some(release.id);
         }
         Ok(Built { settings, template, dependencies, built, layers })
+    }
+
+    /// Runs the release steps as `program` would run, and adds what they write as the top layer. This is cancel safe.
+    pub(super) async fn run_release_steps(
+        &self,
+        function: &FunctionKey,
+        built: &mut Built,
+        steps: &[Step],
+        program: Program,
+        egress: Arc<EgressContext>,
+        options: &BuildOptions,
+    ) -> Result<()> {
+        options.build_log.say("running the release steps").await;
+        let job = Job {
+            env: program.env,
+            parent: built.built.clone(),
+            // The cache only holds the layer until its version is stored. Each deploy replaces the last one's entry.
+            seed: key(&("release", &function.name)),
+            function: Some(FunctionIdentity { user: program.user, egress }),
+            ..new_job(&function.org, &built.template, &built.settings, &built.layers, steps)
+        };
+        let release = self.builds.run(job, &BuildOptions { no_cache: true, ..options.clone() }).await?;
+        built.layers.push(self.services.storage.release_layer(&release).await?);
+        built.built = Some(release.id);
+        built.settings.has_release_layer = true;
+        Ok(())
     }
 }
 

@@ -91,6 +91,14 @@ impl Functions {
         services.check_fits_quota(&key.org, built.settings.limits.memory_bytes)?;
 
         let mut candidate = Candidate::new(services, key, built, telemetry, turn).await?;
+        if !project.plan.release.is_empty() {
+            let program =
+                version::with_secrets(&candidate.launch_spec(&candidate.built.settings), &candidate.secrets).program;
+            let egress = candidate.egress.clone();
+            let steps = &project.plan.release;
+            let releasing = self.run_release_steps(key, &mut candidate.built, steps, program, egress, options);
+            turn.unless_overtaken(Box::pin(releasing)).await??;
+        }
         let command = candidate.built.settings.command.join(" ");
         let command = command.trim_start_matches("/bin/sh -c ");
         options.build_log.say(format!("starting it with `{command}`, and taking its snapshot")).await;

@@ -149,6 +149,15 @@ impl Version {
         Ok(layers)
     }
 
+    /// Returns `spec` without the files that this version's release steps wrote.
+    pub(crate) fn without_release_layer(&self, spec: &LaunchSpec) -> LaunchSpec {
+        let mut spec = spec.clone();
+        if self.record.settings.has_release_layer {
+            spec.layers.pop();
+        }
+        spec
+    }
+
     /// Returns the current values of `[secret_env]`.
     pub(super) async fn secret_env(&self) -> Result<SecretEnv, StartError> {
         let VersionRecord { function, settings, .. } = &self.record;

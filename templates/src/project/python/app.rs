@@ -98,6 +98,11 @@ impl App {
         self.framework.package
     }
 
+    /// Returns the path of the file that defines the app.
+    pub fn file(&self) -> String {
+        format!("{}.py", self.module_path)
+    }
+
     /// Returns the top-level folder that the app is in, or `None` if it is at the top of the project.
     pub fn top_folder(&self) -> Option<&str> {
         self.module_path.split_once('/').map(|(folder, _)| folder)

@@ -1,37 +1,52 @@
-//! Plans the build of a Python project: a virtual environment, the project's requirements, and any package that the
-//! command needs but the project may not list.
+//! Plans the build of a Python project: a virtual environment, the project's dependencies, any package that the
+//! command needs but the project may not list, and Django's static files.
 
 mod app;
+mod installer;
+mod managers;
 mod requirements;
 
 pub use self::app::App;
-use self::requirements::InstallSteps;
+use self::installer::{InstallSteps, Installer};
+use self::managers::Manager;
 use super::folder::Folder;
 use super::plan::{Plan, Step};
 use super::text::ConfigError;
+use super::toml_file::TomlFile;
 
-const VENV_BIN: &str = "/opt/hearth/venv/bin";
-/// Creates the virtual environment, unless the template's `python3` is in one already.
-const MAKE_VENV: &str = "python3 -c 'import sys; sys.exit(sys.prefix == sys.base_prefix)' || \
-                         python3 -m venv --system-site-packages /opt/hearth/venv";
+const PYPROJECT: &str = "pyproject.toml";
 /// Each of these is installed if the command or a build step names it.
 const WEB_SERVERS: [PipPackage; 2] = [
-    PipPackage { module: "uvicorn", install_args: "uvicorn websockets" },
-    PipPackage { module: "gunicorn", install_args: "gunicorn" },
+    PipPackage { module: "uvicorn", requirements: "uvicorn websockets" },
+    PipPackage { module: "gunicorn", requirements: "gunicorn" },
 ];
+/// With these variables, `uv run`, `poetry run` and `pipenv run` use the packages that the build has installed.
+const MANAGER_VARIABLES: [(&str, &str); 4] = [
+    ("VIRTUAL_ENV", "/opt/hearth/venv"),
+    ("UV_PROJECT_ENVIRONMENT", "/opt/hearth/venv"),
+    ("UV_NO_SYNC", "1"),
+    ("UV_PYTHON", "/opt/hearth/venv/bin/python3"),
+];
+/// Django fails if it is told to collect static files for a project that has none, or has no folder for them.
+const COLLECT_STATIC_FILES: &str = "
+from django import apps, conf
+from django.core import management
+if apps.apps.is_installed('django.contrib.staticfiles') and conf.settings.STATIC_ROOT:
+    management.call_command('collectstatic', interactive=False)
+";
 
 /// A package that is installed only if its module cannot be imported yet.
 #[derive(Clone, Copy)]
 pub struct PipPackage {
     pub module: &'static str,
-    /// The arguments of `pip install`, quoted for the shell.
-    pub install_args: &'static str,
+    /// The arguments of `pip install`, separated by spaces.
+    pub requirements: &'static str,
 }
 
 impl PipPackage {
     fn install_if_missing(self) -> Step {
-        let Self { module, install_args } = self;
-        Step::Shell(format!("python3 -c 'import {module}' 2>/dev/null || python3 -m pip install {install_args}"))
+        let Self { module, requirements } = self;
+        Installer::pip().step_unless_importable(&format!("uv pip install {requirements}"), module)
     }
 }
 
@@ -40,9 +55,9 @@ pub struct Needs<'a> {
     pub app: Option<&'a App>,
     /// The packages that a Lambda handler needs.
     pub extra_packages: &'a [PipPackage],
-    /// The words of the command and of the user's build steps.
+    /// The words of the command, of the user's build steps and of the release step.
     pub words: &'a [&'a str],
-    /// Whether to install the project's requirements. This is false if the user's own build steps do that.
+    /// Whether to install the project's dependencies. This is false if the user's own build steps do that.
     pub installs_dependencies: bool,
 }
 
@@ -51,24 +66,29 @@ pub fn add_to_plan(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Re
     let mut steps = InstallSteps::default();
     let mut packages = Vec::new();
     if needs.installs_dependencies {
-        steps = requirements::install_steps(folder)?;
-        // A project that lists no requirements still needs its app's framework.
+        steps = plan_install(folder, needs.words, plan)?;
+        // A project that lists no dependencies still needs its app's framework.
         if let Some(app) = needs.app
             && steps.is_empty()
         {
-            packages.push(PipPackage { module: app.framework(), install_args: app.framework() });
+            packages.push(PipPackage { module: app.framework(), requirements: app.framework() });
         }
     }
     packages.extend(WEB_SERVERS.iter().filter(|server| needs.words.contains(&server.module)));
     packages.extend(needs.extra_packages);
+    for package in &packages {
+        plan.record("install", format!("{}, if it is missing", package.requirements), "the command needs it");
+    }
     steps.before_code.extend(packages.into_iter().map(PipPackage::install_if_missing));
 
-    let user_runs_pip = !needs.installs_dependencies && needs.words.iter().any(|word| ["pip", "pip3"].contains(word));
-    if !steps.is_empty() || user_runs_pip {
-        plan.path_folders.push(VENV_BIN);
-        plan.dependencies.push(Step::Shell(MAKE_VENV.into()));
+    let names_any = |programs: &[&str]| needs.words.iter().any(|word| programs.contains(word));
+    if !steps.is_empty() || (!needs.installs_dependencies && names_any(&["pip", "pip3", "uv"])) {
+        installer::add_virtual_environment(plan);
         plan.dependencies.extend(steps.before_code);
         plan.with_code.extend(steps.with_code);
+        if needs.installs_dependencies && names_any(&["uv", "poetry", "pipenv"]) {
+            plan.env.extend(MANAGER_VARIABLES.map(|(name, value)| (name.into(), value.into())));
+        }
     }
 
     // An app in a folder that is not a package imports its neighbours as if it were run from that folder.
@@ -78,4 +98,61 @@ pub fn add_to_plan(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Re
         plan.env.insert("PYTHONPATH".into(), format!("/app:/app/{subfolder}"));
     }
     Ok(())
+}
+
+/// Returns the steps that install what the project lists, and records in `plan` which of its files they come from.
+fn plan_install(folder: Folder<'_>, words: &[&str], plan: &mut Plan) -> Result<InstallSteps, ConfigError> {
+    let (steps, file) = choose_install(folder, words)?;
+    for step in steps.before_code.iter().chain(&steps.with_code) {
+        if !matches!(step, Step::Files(_)) {
+            plan.record("install", step.title(), file);
+        }
+    }
+    for lock_file in Manager::ALL.map(Manager::lock_file) {
+        if lock_file != file && folder.has(lock_file) {
+            plan.record("not read", format!("{lock_file}, because {file} comes first"), file);
+        }
+    }
+
+    if steps.is_empty()
+        && folder.has("environment.yml")
+        && folder.entry_names().iter().any(|name| name.ends_with(".py"))
+    {
+        let cause = "environment.yml is not installed; list the packages in requirements.txt, or set `build`";
+        return Err(ConfigError(cause.into()));
+    }
+    Ok(steps)
+}
+
+/// Returns the steps for the first file that lists any dependencies, and that file's name.
+fn choose_install(folder: Folder<'_>, words: &[&str]) -> Result<(InstallSteps, &'static str), ConfigError> {
+    let from_requirements = requirements::from_file(folder, requirements::REQUIREMENTS)?;
+    if !from_requirements.is_empty() {
+        return Ok((from_requirements, requirements::REQUIREMENTS));
+    }
+
+    folder.refuse_misnamed(PYPROJECT)?;
+    let pyproject = TomlFile::read(folder, PYPROJECT)?;
+    if let Some((manager, file)) = Manager::find(folder, &pyproject)? {
+        return Ok((manager.install_steps(folder, &pyproject, words)?, file));
+    }
+    let from_pyproject = requirements::from_pyproject(folder, &pyproject);
+    if !pyproject.has(&["project", "dependencies"])
+        && let Some((mut steps, file)) = requirements::from_other_files(folder)?
+    {
+        // These install the project itself.
+        steps.with_code.extend(from_pyproject.with_code);
+        return Ok((steps, file));
+    }
+    Ok((from_pyproject, PYPROJECT))
+}
+
+/// Has a Django project collect its static files. That is a release step, because its settings may need secrets.
+pub fn add_collectstatic(folder: Folder<'_>, plan: &mut Plan) {
+    if folder.read_if_possible("manage.py").is_some_and(|source| source.contains("django.core.management")) {
+        let title = "python3 manage.py collectstatic";
+        let argv = ["python3", "manage.py", "shell", "--verbosity=0", "--command", COLLECT_STATIC_FILES];
+        plan.release.push(Step::Program { title: title.into(), argv: argv.map(String::from).into() });
+        plan.record("release", title, "manage.py");
+    }
 }

@@ -1,15 +1,20 @@
-//! Reads a Python project's dependencies from `requirements.txt` or `pyproject.toml`, and plans their install.
+//! Plans the install of a Python project that lists its dependencies as pip reads them: in requirements files, in
+//! `pyproject.toml`, or for setuptools.
 //!
 //! Where it can, the install runs before the code is added, so that a change to the code leaves it cached.
 
 use std::path::{Component, Path, PathBuf};
 
+use super::installer::{InstallSteps, Installer};
 use crate::project::folder::Folder;
 use crate::project::plan::{BuildFile, Step};
 use crate::project::text::{ConfigError, SizeLimit};
+use crate::project::toml_file::TomlFile;
 
-const REQUIREMENTS: &str = "requirements.txt";
-const PYPROJECT: &str = "pyproject.toml";
+pub const REQUIREMENTS: &str = "requirements.txt";
+/// The usual names for the requirements of production, in a project that has a file for each environment.
+const PRODUCTION_REQUIREMENTS: [&str; 3] =
+    ["requirements/production.txt", "requirements/prod.txt", "requirements/base.txt"];
 const MAX_FILES: usize = 50;
 /// The limit for `requirements.txt` and all that it includes, together.
 const MAX_TOTAL_SIZE: SizeLimit = SizeLimit::MiB(8);
@@ -17,44 +22,57 @@ const MAX_TOTAL_SIZE: SizeLimit = SizeLimit::MiB(8);
 const STAGING_FOLDER: &str = "/tmp/requirements";
 /// The options with which one requirements file includes another.
 const INCLUDE_FLAGS: [&str; 4] = ["--requirement", "--constraint", "-r", "-c"];
+/// With any other option in a requirements file, uv could install something else than pip would.
+const OPTIONS_THAT_UV_SHARES: [&str; 7] = ["-r", "--requirement", "-c", "--constraint", "-e", "--editable", "--hash"];
 
-/// The steps that install a project's dependencies.
-#[derive(Default)]
-pub struct InstallSteps {
-    pub before_code: Vec<Step>,
-    pub with_code: Vec<Step>,
-}
-
-impl InstallSteps {
-    pub fn is_empty(&self) -> bool {
-        self.before_code.is_empty() && self.with_code.is_empty()
-    }
-}
-
-/// Returns the steps that install what the project lists. There are none if it lists nothing.
-pub fn install_steps(folder: Folder<'_>) -> Result<InstallSteps, ConfigError> {
-    folder.refuse_misnamed(REQUIREMENTS)?;
-    if folder.has("Pipfile") && !folder.has(REQUIREMENTS) && !folder.has(PYPROJECT) {
-        return Err(ConfigError(format!("Pipfile is not read; run `pipenv requirements > {REQUIREMENTS}`")));
-    }
-
+/// Returns the steps that install the requirements file `name`. There are none if it is missing or lists nothing.
+pub fn from_file(folder: Folder<'_>, name: &str) -> Result<InstallSteps, ConfigError> {
+    folder.refuse_misnamed(name)?;
     let mut requirements = Requirements::default();
-    if folder.has_file_or_link(REQUIREMENTS) {
-        requirements.read_file(folder, REQUIREMENTS)?;
-    } else {
-        requirements.read_pyproject(folder)?;
+    if folder.has_file_or_link(name) {
+        requirements.read_file(folder, name)?;
     }
     Ok(requirements.into_steps())
+}
+
+/// Returns the steps that install the `dependencies` of `pyproject.toml`, and the project itself if it is a package.
+pub fn from_pyproject(folder: Folder<'_>, pyproject: &TomlFile) -> InstallSteps {
+    let dependencies = pyproject.strings(&["project", "dependencies"]);
+    let content: String = dependencies.iter().map(|line| format!("{line}\n")).collect();
+    let needs_code = content.contains("file:");
+    let file = RequirementsFile { name: REQUIREMENTS.into(), content };
+    let mut steps = Requirements { files: vec![file], needs_code }.into_steps();
+
+    if pyproject.strings(&["project", "dynamic"]).contains(&"dependencies") {
+        // Only the project's build backend can list these dependencies.
+        steps.with_code.push(Installer::pip().step("uv pip install ."));
+    } else if folder.has("src") && pyproject.has(&["build-system"]) {
+        steps.with_code.push(Installer::pip().step("uv pip install --no-deps ."));
+    }
+    steps
+}
+
+/// Returns the steps for a project that lists its dependencies in a less usual place, and the name of that file.
+pub fn from_other_files(folder: Folder<'_>) -> Result<Option<(InstallSteps, &'static str)>, ConfigError> {
+    if let Some(name) = PRODUCTION_REQUIREMENTS.into_iter().find(|name| folder.has(name)) {
+        return Ok(Some((from_file(folder, name)?, name)));
+    }
+    for name in ["setup.cfg", "setup.py"] {
+        if folder.read_if_possible(name).is_some_and(|content| content.contains("install_requires")) {
+            let with_code = vec![Installer::pip().step("uv pip install .")];
+            return Ok(Some((InstallSteps { before_code: Vec::new(), with_code }, name)));
+        }
+    }
+    Ok(None)
 }
 
 /// The dependencies of a project, as files for `pip install -r`.
 #[derive(Default)]
 struct Requirements {
+    /// The first file includes the others.
     files: Vec<RequirementsFile>,
     /// Whether pip will read other files of the project, so that the install must wait for the code.
     needs_code: bool,
-    /// The shell line that installs the project itself, if it is a package.
-    install_project: Option<&'static str>,
 }
 
 struct RequirementsFile {
@@ -103,49 +121,34 @@ impl Requirements {
         Ok(())
     }
 
-    /// Reads `pyproject.toml`, if there is one, and turns its dependencies into a `requirements.txt`.
-    fn read_pyproject(&mut self, folder: Folder<'_>) -> Result<(), ConfigError> {
-        let Some(text) = folder.read(PYPROJECT)? else { return Ok(()) };
-        let document = toml::Value::Table(text.parse_toml_table()?);
-        let dependencies = strings_at(&document, &["project", "dependencies"]);
-
-        let is_dynamic = strings_at(&document, &["project", "dynamic"]).contains(&"dependencies");
-        let uses_poetry = dependencies.is_empty() && value_at(&document, &["tool", "poetry", "dependencies"]).is_some();
-        if is_dynamic || uses_poetry {
-            // Only the project's build backend can list these dependencies.
-            self.install_project = Some("python3 -m pip install .");
-        } else if folder.has("src") && document.get("build-system").is_some() {
-            self.install_project = Some("python3 -m pip install --no-deps .");
-        }
-
-        let content: String = dependencies.iter().map(|line| format!("{line}\n")).collect();
-        self.needs_code = content.contains("file:");
-        self.files.push(RequirementsFile { name: REQUIREMENTS.into(), content });
-        Ok(())
-    }
-
     fn into_steps(self) -> InstallSteps {
         let mut steps = InstallSteps::default();
-        let has_requirement =
-            |file: &RequirementsFile| file.content.lines().any(|line| !without_comment(line).is_empty());
-        if self.files.iter().any(has_requirement) {
-            if self.needs_code {
-                steps.with_code = write_and_install(self.files, "/app");
-            } else {
-                steps.before_code = write_and_install(self.files, STAGING_FOLDER);
-            }
+        if self.lines().all(str::is_empty) {
+            return steps;
         }
-        if let Some(line) = self.install_project {
-            steps.with_code.push(Step::Shell(line.into()));
+        if self.needs_code {
+            steps.with_code = self.write_and_install("/app");
+        } else {
+            steps.before_code = self.write_and_install(STAGING_FOLDER);
         }
         steps
     }
-}
 
-/// Returns the steps that write `files` into the sandbox's folder `target`, as UTF-8, and run pip on them.
-fn write_and_install(files: Vec<RequirementsFile>, target: &str) -> Vec<Step> {
-    let files = files.into_iter().map(|file| BuildFile::text(format!("{target}/{}", file.name), file.content));
-    vec![Step::Files(files.collect()), Step::Shell(format!("python3 -m pip install -r {target}/{REQUIREMENTS}"))]
+    /// Returns the lines of all the files, without their comments.
+    fn lines(&self) -> impl Iterator<Item = &str> {
+        self.files.iter().flat_map(|file| file.content.lines()).map(without_comment)
+    }
+
+    /// Returns the steps that write the files into the sandbox's folder `target`, as UTF-8, and install them.
+    fn write_and_install(self, target: &str) -> Vec<Step> {
+        let words = self.lines().flat_map(|line| line.split([' ', '=']));
+        let suits_uv = words.filter(|word| word.starts_with('-')).all(|word| OPTIONS_THAT_UV_SHARES.contains(&word));
+        let pip = if suits_uv { "uv pip" } else { "pip" };
+        let install = Installer::pip().step(&format!("{pip} install -r {target}/{}", self.files[0].name));
+
+        let files = self.files.into_iter().map(|file| BuildFile::text(format!("{target}/{}", file.name), file.content));
+        vec![Step::Files(files.collect()), install]
+    }
 }
 
 fn without_comment(line: &str) -> &str {
@@ -177,16 +180,4 @@ fn names_local_path(line: &str) -> bool {
         let is_relative_path = !word.contains(':') && (word.contains('/') || word.ends_with(".whl"));
         word.starts_with(['.', '/']) || word.starts_with("file:") || is_relative_path
     })
-}
-
-fn value_at<'a>(document: &'a toml::Value, keys: &[&str]) -> Option<&'a toml::Value> {
-    keys.iter().try_fold(document, |table, key| table.get(key))
-}
-
-/// Returns the strings of the array under `keys`, or none if there is no array there.
-fn strings_at<'a>(document: &'a toml::Value, keys: &[&str]) -> Vec<&'a str> {
-    match value_at(document, keys) {
-        Some(toml::Value::Array(items)) => items.iter().filter_map(toml::Value::as_str).collect(),
-        _ => Vec::new(),
-    }
 }

@@ -1,4 +1,4 @@
-//! Gives a build the package indexes that pip, npm and apt use on this host.
+//! Gives a build the package indexes that pip, npm, conda and apt use on this host.
 //!
 //! The build's sandbox gets the indexes' URLs, but never their tokens. Each token becomes a credential, which the
 //! gateway adds to the build's requests.
@@ -26,6 +26,8 @@ use crate::error::Result;
 
 /// The settings of pip that a build gets from the host.
 const PIP_SETTINGS: [&str; 3] = ["index-url", "extra-index-url", "trusted-host"];
+/// conda's own variable for a mirror of its channels, from which builds install Python and Node.
+const CONDA_MIRROR: &str = "CONDA_CHANNEL_ALIAS";
 const NPMRC_PATH: &str = "/tmp/.hearth/npmrc";
 const APT_CONF_PATH: &str = "/tmp/.hearth/apt.conf";
 const APT_CONF: &str = "Acquire::https::CAInfo \"/run/hearth/ca-bundle.pem\";\nAcquire::Languages \"none\";\n\
@@ -48,7 +50,8 @@ const INSTALLER_VARIABLES: [(&str, &str); 11] = [
 /// The package indexes of a build. The default value leaves every installer on its public index.
 #[derive(Default)]
 pub struct Indexes {
-    pip_variables: BTreeMap<String, String>,
+    /// The variables that name the indexes of pip and conda.
+    index_variables: BTreeMap<String, String>,
     npmrc: String,
     /// The logins from the host's `.netrc` and apt's `auth.conf`, by host name.
     logins: HashMap<String, Login>,
@@ -67,6 +70,15 @@ impl Indexes {
         }
         indexes.add_pip(&pip_settings(&home)?);
         indexes.add_npm(&npm_settings(&home)?);
+        if let Some(url) = variable(CONDA_MIRROR) {
+            let url = indexes.take_login(&url);
+            if url.contains("/t/") {
+                // The gateway cannot add a token to a path, and the sandbox must not get it.
+                indexes.warnings.push(format!("{CONDA_MIRROR} is not used; give its token as USER:PASSWORD@ instead"));
+            } else {
+                indexes.index_variables.insert(CONDA_MIRROR.into(), url);
+            }
+        }
         // The template's own sources name apt's mirror, so only the mirror's token is needed.
         if let Some(mirror) = Mirror::configured() {
             indexes.take_login(&mirror.uri);
@@ -77,7 +89,7 @@ impl Indexes {
     /// Returns the variables that every step of the build gets.
     pub fn variables(&self) -> impl Iterator<Item = (String, String)> + use<> {
         let fixed = INSTALLER_VARIABLES.into_iter().map(|(name, value)| (name.into(), value.into()));
-        fixed.chain(self.pip_variables.clone())
+        fixed.chain(self.index_variables.clone())
     }
 
     /// Returns the files that have to be in the sandbox before the first step.
@@ -89,7 +101,7 @@ impl Indexes {
         for setting in PIP_SETTINGS {
             if let Some(list) = settings.get(setting) {
                 let urls: Vec<_> = list.split_whitespace().map(|url| self.take_login(url)).collect();
-                self.pip_variables.insert(pip_variable(setting), urls.join(" "));
+                self.index_variables.insert(pip_variable(setting), urls.join(" "));
             }
         }
     }

@@ -118,7 +118,7 @@ impl SandboxActor {
         let spec = version.add_secrets(version.launch_spec().await?).await?;
 
         let (files, folder) = self.read_saved_files(before, before.saved_delta).await?;
-        let (files, conflicts) = self.merge_code(files, before, &spec).await?;
+        let (files, conflicts) = self.merge_code(files, before, &version.without_release_layer(&spec)).await?;
         let sandbox = self.boot_on(files, &folder, &spec, BootReason::Upgrade).await?;
 
         let continues_log = false;
@@ -158,6 +158,9 @@ impl SandboxActor {
     }
 
     /// Drops from `files` what must give way to the code of `new_spec`. Also returns the paths that both had changed.
+    ///
+    /// What release steps wrote does not count as code. A database that they have migrated anew would otherwise replace
+    /// the session's own.
     async fn merge_code(
         &self,
         mut files: SavedFiles,
@@ -169,7 +172,10 @@ impl SandboxActor {
             return Ok((files, Vec::new()));
         }
         let host = &self.services.host;
-        let old_spec = LaunchSpec { toolkit: None, ..self.launch_spec(before).await? };
+        let mut old_spec = LaunchSpec { toolkit: None, ..self.launch_spec(before).await? };
+        if let Some(old_version) = self.sandboxes.version_of(&self.handle).await? {
+            old_spec = old_version.without_release_layer(&old_spec);
+        }
         let (old, new) =
             tokio::try_join!(host.summarize_layers(&old_spec, &paths), host.summarize_layers(new_spec, &paths))?;
         let merge = move || files.merge_code(&paths, &old, &new).map(|conflicts| (files, conflicts));

@@ -149,6 +149,7 @@ impl FunctionFile {
             handler: self.handler.as_ref().map(|name| name.get_ref().as_str()),
             build: self.build.as_ref().map(|steps| steps.get_ref().as_slice()),
             is_http: self.protocol() == Protocol::Http,
+            disables_collectstatic: self.env.keys().any(|name| name.get_ref() == "DISABLE_COLLECTSTATIC"),
         }
     }
 
@@ -199,6 +200,7 @@ impl FunctionFile {
             inherited_env: BTreeMap::new(),
             workdir: None,
             triggers,
+            has_release_layer: false,
         })
     }
 

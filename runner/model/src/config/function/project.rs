@@ -1,7 +1,7 @@
 //! Reads a function's folder, and completes its settings with what detection finds and what the template gives.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use hearth_link::message::DEFAULT_PATH;
 use hearth_templates::image::Defaults;
@@ -28,7 +28,12 @@ pub struct Project {
 impl Project {
     /// Reads the folder at `path`, which need not have a `hearth.toml`. Error messages call the folder `label`.
     pub fn read(path: &Path, label: &Path) -> Result<Self, ConfigError> {
-        let folder = Folder { path, label };
+        Self::read_without(path, label, &[])
+    }
+
+    /// Reads the folder as if it lacked the files and folders `left_out`, each of which begins with `path`.
+    pub fn read_without(path: &Path, label: &Path, left_out: &[PathBuf]) -> Result<Self, ConfigError> {
+        let folder = Folder { path, label, left_out };
         folder.refuse_misnamed(FUNCTION_FILE)?;
         let text = match folder.read_up_to(FUNCTION_FILE, MAX_SETTINGS_SIZE)? {
             Some(text) => text,

@@ -111,6 +111,9 @@ pub struct Settings {
     pub workdir: Option<String>,
     #[serde(default)]
     pub triggers: TriggerSettings,
+    /// Whether the top layer holds what the release steps wrote.
+    #[serde(default)]
+    pub has_release_layer: bool,
 }
 
 impl Settings {

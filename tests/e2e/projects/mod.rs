@@ -1,5 +1,9 @@
 //! Ordinary projects, with no `hearth.toml`. Their packages really come from this machine's indexes.
 
+mod node;
+mod python;
+mod release;
+
 use std::fs;
 
 use hearth_harness::{Shared, eventually};
@@ -107,7 +111,7 @@ static FLASK_DEPLOYS: Shared<FlaskDeploys> = Shared::new(|| {
 #[test]
 fn flask_deploys_as_it_is() {
     let deploys = FLASK_DEPLOYS.get();
-    assert_contains(&deploys.first.stderr, "Successfully installed");
+    assert_contains(&deploys.first.stderr, "+ flask==3.0.3");
     assert_eq!(deploys.first_answer, "WORD");
     assert_eq!(deploys.snapshot["taken"], "after_start", "{}", deploys.snapshot);
 }

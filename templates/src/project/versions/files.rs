@@ -1,0 +1,172 @@
+//! Reads the files in which projects declare their languages' versions.
+
+use super::{Constraint, Language, NODE_SERIES, Range};
+use crate::project::folder::Folder;
+use crate::project::text::ConfigError;
+use crate::project::toml_file::TomlFile;
+
+/// Each candidate version is checked against a constraint, so its length is bounded.
+const MAX_CONSTRAINT_BYTES: usize = 200;
+const MISE_FILES: [&str; 3] = ["mise.toml", ".mise.toml", ".config/mise.toml"];
+const NEWEST_PYTHON: &str = "3.15";
+/// The names of Node's series with long-term support, which nvm accepts after `lts/`.
+const NODE_CODENAMES: [(&str, u64); 8] = [
+    ("erbium", 12),
+    ("fermium", 14),
+    ("gallium", 16),
+    ("hydrogen", 18),
+    ("iron", 20),
+    ("jod", 22),
+    ("krypton", 24),
+    ("lithium", 26),
+];
+
+/// Returns what each of the project's files says about the version of `language`.
+pub fn read_constraints(folder: Folder<'_>, language: Language) -> Result<Vec<Constraint>, ConfigError> {
+    let mut reader = Reader { folder, language, constraints: Vec::new() };
+    match language {
+        Language::Python => {
+            reader.read_version_file(".python-version")?;
+            reader.read_version_file("runtime.txt")?;
+            reader.read_version_managers(&["python"])?;
+            reader.read_python_manifests()?;
+        }
+        Language::Node => {
+            reader.read_version_file(".nvmrc")?;
+            reader.read_version_file(".node-version")?;
+            reader.read_version_managers(&["node", "nodejs"])?;
+            reader.read_package_json()?;
+        }
+    }
+    Ok(reader.constraints)
+}
+
+struct Reader<'a> {
+    folder: Folder<'a>,
+    language: Language,
+    constraints: Vec<Constraint>,
+}
+
+impl Reader<'_> {
+    /// Reads a file whose first word is a version.
+    fn read_version_file(&mut self, file: &'static str) -> Result<(), ConfigError> {
+        // Projects often link one of these files to another, which is then read under its own name.
+        let target = std::fs::read_link(self.folder.path.join(file)).unwrap_or_default();
+        if [".node-version", ".nvmrc", ".python-version"].iter().any(|other| target.as_os_str() == *other) {
+            return Ok(());
+        }
+        let Some(text) = self.folder.read(file)? else { return Ok(()) };
+        let first_word = words_by_line(&text.content).flatten().next();
+        self.add_pin(file, first_word)
+    }
+
+    /// Reads the files of asdf and mise, which know the language under one of `names`.
+    fn read_version_managers(&mut self, names: &[&str]) -> Result<(), ConfigError> {
+        if let Some(text) = self.folder.read(".tool-versions")? {
+            let version = words_by_line(&text.content).find_map(|mut words| {
+                let tool = words.next()?;
+                if names.contains(&tool) { words.next() } else { None }
+            });
+            self.add_pin(".tool-versions", version)?;
+        }
+
+        for file in MISE_FILES {
+            let settings = TomlFile::read(self.folder, file)?;
+            for entry in names.iter().filter_map(|name| settings.get(&["tools", name])) {
+                // An entry is a version, a table that has one, or a list whose first item is the default.
+                let entry = entry.get(0).unwrap_or(entry);
+                self.add_pin(file, entry.get("version").unwrap_or(entry).as_str())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_python_manifests(&mut self) -> Result<(), ConfigError> {
+        let pipfile = TomlFile::read(self.folder, "Pipfile")?;
+        self.add_pin("Pipfile", pipfile.string(&["requires", "python_version"]))?;
+        self.add_pin("Pipfile", pipfile.string(&["requires", "python_full_version"]))?;
+
+        let pyproject = TomlFile::read(self.folder, "pyproject.toml")?;
+        self.add_range("pyproject.toml", pyproject.string(&["project", "requires-python"]))?;
+        self.add_range("pyproject.toml", pyproject.string(&["tool", "poetry", "dependencies", "python"]))
+    }
+
+    fn read_package_json(&mut self) -> Result<(), ConfigError> {
+        let Some(package) = crate::project::node::Package::read(self.folder)? else { return Ok(()) };
+        self.add_pin("package.json", package.json["volta"]["node"].as_str())?;
+        self.add_range("package.json", package.json["engines"]["node"].as_str())
+    }
+
+    /// Adds a version as version managers spell it: `3.13`, `python-3.12.4`, `v22` or `lts/iron`.
+    fn add_pin(&mut self, file: &'static str, text: Option<&str>) -> Result<(), ConfigError> {
+        // "system" leaves the choice to the machine.
+        let Some(text) = text.filter(|text| *text != "system") else { return Ok(()) };
+        let lowercase = text.to_lowercase();
+        let number = self.resolve_alias(&lowercase).unwrap_or_else(|| {
+            let without_prefix = |prefix| lowercase.strip_prefix(prefix);
+            ["python-", "cpython-", "cpython@", "v"].into_iter().find_map(without_prefix).unwrap_or(&lowercase).into()
+        });
+
+        let is_part = |part: &str| part == "x" || part.parse::<u16>().is_ok();
+        let is_number = number.split('.').all(is_part) && number.split('.').count() <= 3;
+        let range = if is_number { number.parse().ok().map(Range::Npm) } else { self.parse_explicit_range(text) };
+        self.add(file, text, range)
+    }
+
+    /// Returns the number that a name such as `latest` stands for.
+    fn resolve_alias(&self, name: &str) -> Option<String> {
+        match (self.language, name) {
+            (Language::Python, "latest") => Some(NEWEST_PYTHON.into()),
+            (Language::Python, _) => None,
+            (Language::Node, "lts" | "lts/*" | "latest" | "node" | "stable") => Some(NODE_SERIES[0].to_string()),
+            (Language::Node, _) => {
+                let codename = name.strip_prefix("lts/")?;
+                NODE_CODENAMES.iter().find(|(known, _)| *known == codename).map(|(_, major)| major.to_string())
+            }
+        }
+    }
+
+    /// Parses `text` only if it begins with an operator. npm's syntax is so loose that it would take other words too.
+    fn parse_explicit_range(&self, text: &str) -> Option<Range> {
+        if text.starts_with(['>', '<', '=', '~', '^']) { self.parse_range(text) } else { None }
+    }
+
+    fn add_range(&mut self, file: &'static str, text: Option<&str>) -> Result<(), ConfigError> {
+        match text {
+            Some(text) if !text.trim().is_empty() => self.add(file, text, self.parse_range(text)),
+            _ => Ok(()),
+        }
+    }
+
+    fn parse_range(&self, text: &str) -> Option<Range> {
+        if text.len() > MAX_CONSTRAINT_BYTES {
+            return None;
+        }
+        if self.language == Language::Python
+            && let Ok(specifiers) = text.parse()
+        {
+            return Some(Range::Pep440(specifiers));
+        }
+        // Poetry separates bounds with commas, where npm has spaces.
+        text.replace(',', " ").parse().ok().map(Range::Npm)
+    }
+
+    fn add(&mut self, file: &'static str, text: &str, range: Option<Range>) -> Result<(), ConfigError> {
+        let Some(range) = range else {
+            let example = match self.language {
+                Language::Python => "CPython, such as 3.13",
+                Language::Node => "Node, such as 24",
+            };
+            let quoted: String = text.chars().take(MAX_CONSTRAINT_BYTES).collect();
+            let label = self.folder.label.join(file);
+            return Err(ConfigError(format!("{} asks for {quoted:?}; name a version of {example}", label.display())));
+        };
+        self.constraints.push(Constraint { file, text: text.into(), range });
+        Ok(())
+    }
+}
+
+/// Returns the words of each line, up to its comment.
+fn words_by_line(content: &str) -> impl Iterator<Item = impl Iterator<Item = &str>> {
+    content.lines().map(|line| line.split('#').next().unwrap_or_default().split_whitespace())
+}

@@ -1,0 +1,79 @@
+"""Installs a release of Python or Node from conda-forge. This runs as root, in a build's sandbox.
+
+The arguments are the language's name and the allowed versions, in conda's syntax. rattler, a library for conda
+packages, chooses the newest of those versions, and checks each download against the channel's SHA-256 digest.
+"""
+
+import asyncio
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+RATTLER = "py-rattler==0.30.0"
+# A build keeps nothing in /tmp.
+SCRATCH = Path("/tmp/.hearth/conda")
+# For each language, its package, and the programs that go on PATH. The others would hide the system's own.
+LANGUAGES = {
+    "Python": ("python", ["python", "python3", "python3.[0-9]", "python3.[0-9][0-9]", "python3-config"]),
+    "Node": ("nodejs", ["node", "npm", "npx"]),
+}
+
+
+def install_rattler() -> None:
+    subprocess.run([sys.executable, "-m", "venv", SCRATCH / "venv"], check=True)
+    pip = [str(SCRATCH / "venv/bin/pip"), "install", "--quiet", "--no-compile", "--target", str(SCRATCH / "modules")]
+    if subprocess.run([*pip, RATTLER]).returncode != 0:
+        sys.exit(f"the package index must have {RATTLER}, which installs the language")
+    sys.path.insert(0, str(SCRATCH / "modules"))
+
+
+async def install_package(package: str, versions: str, prefix: Path) -> None:
+    import rattler  # type: ignore[import-not-found]
+
+    mirror = os.environ.get("CONDA_CHANNEL_ALIAS")
+    channel = f"{mirror.rstrip('/')}/conda-forge" if mirror else "conda-forge"
+    try:
+        records = await rattler.solve(
+            [channel],
+            [f"{package} {versions}"],
+            gateway=rattler.Gateway(cache_dir=SCRATCH / "index"),
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
+    except rattler.exceptions.SolverError as error:
+        sys.exit(f"{error}\nconda-forge does not have every release; ask for a whole series, such as 3.13 or 24")
+    await rattler.install(records, target_prefix=prefix, cache_dir=SCRATCH / "packages", show_progress=False)
+
+
+def main(language: str, versions: str) -> None:
+    package, programs = LANGUAGES[language]
+    prefix = Path("/opt/hearth") / language.lower()
+    install_rattler()
+    # The template may have another version.
+    shutil.rmtree(prefix, ignore_errors=True)
+    asyncio.run(install_package(package, versions, prefix))
+    # The installed files are hard links to those in the scratch folder, which would keep them out of the layer.
+    shutil.rmtree(SCRATCH)
+    # These records name the mirror, which is the operator's own business.
+    shutil.rmtree(prefix / "conda-meta")
+
+    for pattern in programs:
+        for program in (prefix / "bin").glob(pattern):
+            link = Path("/usr/local/bin") / program.name
+            link.unlink(missing_ok=True)
+            link.symlink_to(program)
+
+    if language == "Node":
+        # `npm install --global` then puts programs on PATH.
+        (prefix / "lib/node_modules/npm/npmrc").write_text("prefix=/usr/local\n")
+    else:
+        # conda's linker does not find the system's libraries, which compiled packages need.
+        (prefix / "compiler_compat/ld").unlink(missing_ok=True)
+        # A function cannot write to this layer, so it would compile each module anew at every start.
+        library = next(prefix.glob("lib/python3.*/os.py")).parent
+        subprocess.run([prefix / "bin/python3", "-m", "compileall", "-qq", "-x", "/(test|idlelib)/", library])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

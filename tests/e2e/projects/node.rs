@@ -1,0 +1,50 @@
+//! A Node project gets the version and the package manager that it declares.
+
+use super::*;
+
+const SERVER_JS: &str = "const read = (line) => require('child_process').execSync(line).toString().trim();
+require('http').createServer((request, response) => response.end(JSON.stringify({
+  node: process.versions.node,
+  pnpm: read('pnpm --version'),
+  downloaded: read('cat ~/downloaded'),
+}))).listen(process.env.PORT)";
+
+/// The answer and the snapshot of a project that declares all of these things.
+static DECLARING: Shared<(Value, Value)> = Shared::new(|| {
+    let server = SERVER.get();
+    let project = Project::new(&server, "declaring");
+    let package = json!({
+        "packageManager": "pnpm@10.4.1",
+        "engines": {"node": "24.x"},
+        "scripts": {"postinstall": "node -p \"require('ms')(60000)\" > ~/downloaded"},
+        "devDependencies": {"ms": "2.0.0"},
+    });
+    project.deploy("", &[("server.js", SERVER_JS), ("package.json", &package.to_string())]).success();
+    (project.get("").expect(200).json(), project.snapshot())
+});
+
+#[test]
+fn a_declared_node_runs_the_function_from_a_snapshot() {
+    let (answer, snapshot) = &*DECLARING.get();
+    assert!(answer["node"].as_str().unwrap().starts_with("24."), "{answer}");
+    assert_eq!(snapshot["taken"], "after_start", "{snapshot}");
+}
+
+#[test]
+fn a_program_that_npm_installs_globally_is_on_path() {
+    let server = SERVER.get();
+    let project = Project::new(&server, "global");
+    let settings = "protocol = 'stdio'\nbuild = ['npm install -g semver@7']\ncommand = 'semver -i 1.2.3'";
+    project.deploy(settings, &[]).success();
+    assert_eq!(project.get("").expect(200).text(), "1.2.4\n");
+}
+
+#[test]
+fn the_function_has_the_declared_package_manager() {
+    assert_eq!(DECLARING.get().0["pnpm"], "10.4.1");
+}
+
+#[test]
+fn what_an_install_script_puts_in_the_home_folder_is_there_later() {
+    assert_eq!(DECLARING.get().0["downloaded"], "1m");
+}
