@@ -21,7 +21,7 @@ fn assert_dies_alone(server: &Server, command: &str) {
 
 #[test]
 fn a_process_that_fills_memory_dies_alone() {
-    assert_dies_alone(&SERVER.get(), "python3 -c 'held = b\"x\" * (700 << 20); __import__(\"time\").sleep(60)'");
+    assert_dies_alone(&SERVER.get(), "python3 -c 'held = b\"x\" * (700 << 20)'");
 }
 
 #[test]
