@@ -1,7 +1,7 @@
 //! Reads the files in which projects declare their languages' versions.
 
 use super::{Constraint, Language, NODE_SERIES, Range};
-use crate::project::folder::Folder;
+use crate::project::folder::{Folder, MAX_LOCK_FILE_SIZE};
 use crate::project::text::ConfigError;
 use crate::project::toml_file::TomlFile;
 
@@ -30,6 +30,7 @@ pub fn read_constraints(folder: Folder<'_>, language: Language) -> Result<Vec<Co
             reader.read_version_file("runtime.txt")?;
             reader.read_version_managers(&["python"])?;
             reader.read_python_manifests()?;
+            reader.read_pylock()?;
         }
         Language::Node => {
             reader.read_version_file(".nvmrc")?;
@@ -89,6 +90,15 @@ impl Reader<'_> {
         let pyproject = TomlFile::read(self.folder, "pyproject.toml")?;
         self.add_range("pyproject.toml", pyproject.string(&["project", "requires-python"]))?;
         self.add_range("pyproject.toml", pyproject.string(&["tool", "poetry", "dependencies", "python"]))
+    }
+
+    /// Reads `pylock.toml`, which may be the only file that lists a project's dependencies.
+    fn read_pylock(&mut self) -> Result<(), ConfigError> {
+        let Some(text) = self.folder.read_up_to("pylock.toml", MAX_LOCK_FILE_SIZE)? else { return Ok(()) };
+        // The file can be too large to parse. Each package has this key too, but those come after the first table.
+        let mut top_lines = text.content.lines().take_while(|line| !line.starts_with('['));
+        let value = top_lines.find_map(|line| line.strip_prefix("requires-python"));
+        self.add_range("pylock.toml", value.and_then(|value| value.split(['"', '\'']).nth(1)))
     }
 
     fn read_package_json(&mut self) -> Result<(), ConfigError> {

@@ -46,6 +46,18 @@ async def install_package(package: str, versions: str, prefix: Path) -> None:
     await rattler.install(records, target_prefix=prefix, cache_dir=SCRATCH / "packages", show_progress=False)
 
 
+def put_on_path(program: Path) -> None:
+    entry = Path("/usr/local/bin") / program.name
+    entry.unlink(missing_ok=True)
+    if not program.name.startswith("python"):
+        entry.symlink_to(program)
+        return
+    # A virtual environment looks for the standard library near the path that it was made with. From a link, it would
+    # find the system's.
+    entry.write_text(f'#!/bin/sh\nexec {program} "$@"\n')
+    entry.chmod(0o755)
+
+
 def main(language: str, versions: str) -> None:
     package, programs = LANGUAGES[language]
     prefix = Path("/opt/hearth") / language.lower()
@@ -60,9 +72,7 @@ def main(language: str, versions: str) -> None:
 
     for pattern in programs:
         for program in (prefix / "bin").glob(pattern):
-            link = Path("/usr/local/bin") / program.name
-            link.unlink(missing_ok=True)
-            link.symlink_to(program)
+            put_on_path(program)
 
     if language == "Node":
         # `npm install --global` then puts programs on PATH.
@@ -72,7 +82,7 @@ def main(language: str, versions: str) -> None:
         (prefix / "compiler_compat/ld").unlink(missing_ok=True)
         # A function cannot write to this layer, so it would compile each module anew at every start.
         library = next(prefix.glob("lib/python3.*/os.py")).parent
-        subprocess.run([prefix / "bin/python3", "-m", "compileall", "-qq", "-x", "/(test|idlelib)/", library])
+        subprocess.run([prefix / "bin/python3", "-m", "compileall", "-qq", "-x", "/(tests?|idlelib)/", library])
 
 
 if __name__ == "__main__":

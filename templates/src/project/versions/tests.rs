@@ -20,6 +20,7 @@ fn each_kind_of_file_decides_pythons_version() {
         ".tool-versions=nodejs 20\npython 3.13 3.12",
         "mise.toml=tools.python = { version = '3.13' }",
         ".mise.toml=tools.python = ['3.13', '3.12']",
+        "pylock.toml=requires-python = '>=3.13.2'\n[[packages]]\nrequires-python = '>=3.8'",
         "Pipfile=requires.python_version = '3.13'",
         "pyproject.toml=project.requires-python = '~=3.13.0'",
         "pyproject.toml=tool.poetry.dependencies.python = '^3.13'",
