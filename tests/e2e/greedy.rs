@@ -26,9 +26,16 @@ fn a_process_that_fills_memory_dies_alone() {
 
 #[test]
 fn a_process_that_reads_a_large_file_in_one_call_dies_alone() {
-    // The kill can come only after the call, so without the sleep the process could end by itself first.
-    let read = "held = open(\"/tmp/large\", \"rb\").read(); __import__(\"time\").sleep(60)";
-    assert_dies_alone(&SERVER.get(), &format!("python3 -c '{read}'"));
+    assert_dies_alone(&SERVER.get(), "python3 -c 'open(\"/tmp/large\", \"rb\").read()'");
+}
+
+#[test]
+fn a_large_read_within_the_limit_returns_the_whole_file() {
+    let server = SERVER.get();
+    let sandbox = server.create_temporary(json!({}));
+    server.run(&sandbox, "seq 3000000 > /tmp/large");
+    let summary = server.run(&sandbox, "dd if=/tmp/large of=/tmp/copy bs=64M 2>&1 && cmp /tmp/large /tmp/copy");
+    assert_contains(&summary, "0+1 records in");
 }
 
 #[test]

@@ -9,8 +9,9 @@
 use core::ffi::{c_int, c_void};
 use core::sync::atomic::{AtomicBool, Ordering};
 
+use crate::address::Address;
+use crate::originals;
 use crate::protocol::{OFFER_ADDRESS, offer_name};
-use crate::sockets::{self, Address};
 use crate::sys::{self, File};
 
 const AF_UNIX: u16 = 1;
@@ -89,7 +90,8 @@ fn ipv4_bytes(address: &mut Address) -> Option<&mut [u8; 4]> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn accept4(listener: c_int, address: *mut u8, length: *mut u32, flags: c_int) -> c_int {
     // SAFETY: the call is given a buffer and its true length.
-    let (mut peer, socket) = Address::written_by(|peer, size| unsafe { sockets::accept4(listener, peer, size, flags) });
+    let (mut peer, socket) =
+        Address::written_by(|peer, size| unsafe { originals::accept4(listener, peer, size, flags) });
     if socket < 0 {
         return socket;
     }
@@ -126,7 +128,7 @@ fn take_offer(socket: c_int, peer: Address, flags: c_int) -> Option<()> {
         succeeded(sys::connect(guest.0, offer.bytes.as_ptr(), offer.length))?;
         let direct = receive_descriptor(&guest)?;
         succeeded(sys::bind(direct.0, name.bytes.as_ptr(), name.length))?;
-        succeeded(sockets::ioctl(direct.0, FIONBIO, (&raw mut is_non_blocking).cast()))?;
+        succeeded(originals::ioctl(direct.0, FIONBIO, (&raw mut is_non_blocking).cast()))?;
         // This byte tells the guest that the offer is taken. It must come before the TCP connection ends.
         succeeded(sys::send(guest.0, b"!".as_ptr(), 1, MSG_NOSIGNAL) as c_int)?;
         succeeded(sys::dup3(direct.0, socket, flags & sys::O_CLOEXEC))
@@ -176,7 +178,7 @@ unsafe extern "C" fn getsockname(socket: c_int, address: *mut u8, length: *mut u
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getpeername(socket: c_int, address: *mut u8, length: *mut u32) -> c_int {
     // SAFETY: the call is given a buffer and its true length.
-    let (mut peer, result) = Address::written_by(|peer, size| unsafe { sockets::getpeername(socket, peer, size) });
+    let (mut peer, result) = Address::written_by(|peer, size| unsafe { originals::getpeername(socket, peer, size) });
     if result < 0 {
         return result;
     }
@@ -194,7 +196,7 @@ unsafe extern "C" fn getpeername(socket: c_int, address: *mut u8, length: *mut u
 #[unsafe(no_mangle)]
 unsafe extern "C" fn setsockopt(socket: c_int, level: c_int, name: c_int, value: *const u8, length: u32) -> c_int {
     // SAFETY: the caller vouches for the arguments.
-    let result = unsafe { sockets::setsockopt(socket, level, name, value, length) };
+    let result = unsafe { originals::setsockopt(socket, level, name, value, length) };
     if result < 0 && level != SOL_SOCKET && Ends::of(socket).is_some() { 0 } else { result }
 }
 
@@ -202,7 +204,7 @@ unsafe extern "C" fn setsockopt(socket: c_int, level: c_int, name: c_int, value:
 #[unsafe(no_mangle)]
 unsafe extern "C" fn getsockopt(socket: c_int, level: c_int, name: c_int, value: *mut u8, length: *mut u32) -> c_int {
     // SAFETY: the caller vouches for the arguments.
-    let result = unsafe { sockets::getsockopt(socket, level, name, value, length) };
+    let result = unsafe { originals::getsockopt(socket, level, name, value, length) };
     let may_differ = if level == SOL_SOCKET { name == SO_DOMAIN || name == SO_PROTOCOL } else { result < 0 };
     if !may_differ || value.is_null() || length.is_null() {
         return result;
@@ -232,7 +234,7 @@ unsafe extern "C" fn getsockopt(socket: c_int, level: c_int, name: c_int, value:
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ioctl(file: c_int, request: usize, argument: *mut c_void) -> c_int {
     // SAFETY: the caller vouches for the arguments.
-    let result = unsafe { sockets::ioctl(file, request, argument) };
+    let result = unsafe { originals::ioctl(file, request, argument) };
     let asks_for_count = matches!(request as u32, FIONREAD | TIOCOUTQ) && !argument.is_null();
     if result >= 0 || !asks_for_count || Ends::of(file).is_none() {
         return result;
@@ -256,7 +258,7 @@ fn count_readable(socket: c_int) -> c_int {
 unsafe extern "C" fn epoll_ctl(epoll: c_int, operation: c_int, file: c_int, event: *mut u32) -> c_int {
     // SAFETY: the caller vouches for the arguments. The kernel has read the event, which begins with its flags.
     unsafe {
-        let result = sockets::epoll_ctl(epoll, operation, file, event);
+        let result = originals::epoll_ctl(epoll, operation, file, event);
         if result == 0 && operation != EPOLL_CTL_DEL && event.read_unaligned() & EPOLLRDHUP != 0 {
             WAITS_FOR_HANG_UPS.store(true, Ordering::Relaxed);
         }

@@ -1,7 +1,7 @@
 //! This is the part of Hearth's hooks that must be native code. It is built as two shared libraries:
 //!
-//! - `preload` is in `LD_PRELOAD` of every program. It makes Python and Node load their hooks, and lets a server take
-//!   direct connections.
+//! - `preload` is in `LD_PRELOAD` of every program. It makes Python and Node load their hooks, lets a server take
+//!   direct connections, and splits very large reads.
 //! - `addon` is loaded by Node's hook. It is separate because other addons export the same symbol, and a preloaded one
 //!   would take their place.
 //!
@@ -12,13 +12,19 @@
 #[cfg(feature = "addon")]
 mod addon;
 #[cfg(feature = "preload")]
+mod address;
+#[cfg(feature = "preload")]
 mod direct;
 #[cfg(feature = "preload")]
 mod draws;
 #[cfg(feature = "preload")]
 mod environment;
+#[cfg(feature = "preload")]
+mod large_reads;
 mod libraries;
 mod openssl;
+#[cfg(feature = "preload")]
+mod originals;
 #[cfg(feature = "addon")]
 mod pools;
 #[cfg(feature = "preload")]
@@ -27,8 +33,6 @@ mod protocol;
 #[cfg(feature = "preload")]
 mod python;
 mod reseeder;
-#[cfg(feature = "preload")]
-mod sockets;
 mod sys;
 
 #[cfg(panic = "abort")]

@@ -2,7 +2,7 @@
 
 use core::ffi::c_char;
 
-use crate::{environment, python, sockets, sys};
+use crate::{environment, originals, python, sys};
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -11,7 +11,7 @@ static BEFORE_MAIN: extern "C" fn() = before_main;
 /// Sets the variables that load a hook. The guest cannot set them itself, because a script that starts the program may
 /// overwrite them.
 extern "C" fn before_main() {
-    sockets::find_originals();
+    originals::find_originals();
     if is_python() {
         environment::load_python_hook();
         python::start_reseeder();

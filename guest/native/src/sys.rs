@@ -49,6 +49,7 @@ unsafe extern "C" {
     pub fn open(path: *const c_char, flags: c_int, ...) -> c_int;
     pub fn read(file: c_int, buffer: *mut u8, length: usize) -> isize;
     pub fn write(file: c_int, buffer: *const u8, length: usize) -> isize;
+    pub safe fn lseek(file: c_int, offset: c_long, whence: c_int) -> c_long;
     pub fn close(file: c_int) -> c_int;
     pub fn dup3(file: c_int, target: c_int, flags: c_int) -> c_int;
     pub safe fn socket(family: c_int, kind: c_int, protocol: c_int) -> c_int;

@@ -4,8 +4,9 @@
 //! everything. So a kept sandbox gets headroom above its `memory`, at which it stalls instead of being killed. Once its
 //! programs have more than `memory`, the guest is told to kill the largest of them.
 //!
-//! A process cannot be killed in the middle of a system call, and one `read` can fill 2 GiB. The sandbox may therefore
-//! overrun its limit by that much for a moment. Only a few sandboxes of a host may do so at once.
+//! A process cannot be killed in the middle of a system call, and one call can fill 2 GiB. The sandbox may therefore
+//! overrun its limit by that much for a moment. Only a few sandboxes of a host may do so at once. The guest's preloaded
+//! library splits the most common such call, a large `read`.
 //!
 //! On cgroup v1, a sandbox that stalls is also refused memory in its system calls, which gVisor's kernel may not survive.
 //! There, the memory is checked so often that the headroom is raised before the sandbox has filled it.
