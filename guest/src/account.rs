@@ -106,6 +106,30 @@ impl Account {
     }
 }
 
+/// The owner of a file.
+#[derive(Clone, Copy)]
+pub struct Owner {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Owner {
+    /// Looks up `USER` or `USER:GROUP`, as a Dockerfile's `--chown` gives them. A lone number is also the group's.
+    pub fn find(owner: &str) -> io::Result<Self> {
+        let (user, group) = owner.split_once(':').unwrap_or((owner, ""));
+        let missing =
+            |kind, name| io::Error::other(format!("there is no {kind} `{name}`; an earlier step must add it"));
+        let (uid, own_gid) = match parse_id(user) {
+            Some(id) => (id, id),
+            None => {
+                Account::find(user).map(|account| (account.uid, account.gid)).ok_or_else(|| missing("user", user))?
+            }
+        };
+        let gid = if group.is_empty() { own_gid } else { find_group(group).ok_or_else(|| missing("group", group))? };
+        Ok(Self { uid, gid })
+    }
+}
+
 /// Returns the text of `/etc/passwd` or `/etc/group`. A file that cannot be read counts as empty.
 pub fn read_table(path: &str) -> String {
     String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()

@@ -59,7 +59,7 @@ impl Function {
     pub fn prepare(&self, program: Program) -> io::Result<()> {
         let account = Account::prepare(&program.user)?;
         let dir = Path::new(&program.dir);
-        if dir == Path::new("/app") {
+        if dir == Path::new("/app") && !program.keeps_dir_owner {
             account.take_ownership(dir)?;
         } else {
             // Any other folder comes from an image, and may be as much as its whole root, so it keeps its owner.

@@ -229,6 +229,11 @@ impl Guest {
                 let result = files::remove(Path::new(&path));
                 send_result(stream, result.context(&format!("remove {path}"))).await
             }
+            Request::Pack(selection) => files::pack(&selection, stream).await,
+            Request::Unpack(destination) => {
+                let result = files::unpack(&destination, disk, stream).await;
+                send_result(stream, result).await
+            }
             Request::Path(request) => files::answer_path_request(request, processes, watchers, stream).await,
         }
     }

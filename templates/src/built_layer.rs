@@ -17,18 +17,38 @@ use crate::tar_header::HeaderFields;
 
 const MAX_REMOVED_BYTES: usize = 16 << 20;
 const APP_OWNERS_HOME: &str = "home/sandbox";
+/// A build is given this file at the top of its root, where Yarn finds it from any folder.
+pub const YARN_SETTINGS: &str = ".yarnrc.yml";
 const TAR_BLOCK_BYTES: u64 = 512;
 /// The guest writes these files at each boot, so a layer leaves them out.
 const WRITTEN_AT_BOOT: [&str; 3] = ["etc/hostname", "etc/hosts", "etc/resolv.conf"];
 
-/// Converts the file `saved` into the new file `tar`, leaving out pipes, what is in `/tmp`, and the files that the
-/// guest writes at each boot.
-///
-/// With `app_owner`, that user gets what root has made in `/app` and in the user's home. `max_bytes` limits the files' total size.
-pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64) -> io::Result<()> {
+/// What a layer keeps, and who owns it.
+#[derive(Clone, Copy)]
+pub struct Rules {
+    /// The user who gets what root has made in `/app` and in the home of `sandbox`.
+    pub app_owner: Option<u32>,
+    /// Whether this is a stage of a Dockerfile. Those often pass files on in `/tmp`, so they keep it.
+    pub is_dockerfile: bool,
+    /// The limit on the files' total size.
+    pub max_bytes: u64,
+}
+
+impl Rules {
+    fn leaves_out(self, path: &Path) -> bool {
+        let temporary: &[&str] = if self.is_dockerfile { &["tmp/.hearth"] } else { &["tmp", YARN_SETTINGS] };
+        let is_temporary = temporary.iter().any(|start| path.starts_with(start)) && path != Path::new("tmp");
+        is_temporary || WRITTEN_AT_BOOT.iter().any(|name| path == Path::new(name))
+    }
+}
+
+/// Converts the file `saved` into the new file `tar`, leaving out pipes, temporary files, and the files that the guest
+/// writes at each boot.
+pub fn convert(saved: &Path, tar: &Path, rules: Rules) -> io::Result<()> {
     let mut saved = BufReader::with_capacity(1 << 18, File::open(saved)?);
     let tar = tar::Builder::new(BufWriter::new(File::create(tar)?));
-    let mut converter = Converter { tar, app_owner, bytes_left: max_bytes, open_file: None, removed_paths: Vec::new() };
+    let mut converter =
+        Converter { tar, rules, bytes_left: rules.max_bytes, open_file: None, removed_paths: Vec::new() };
 
     // The input is a series of batches. The records of each are followed by the content that its `Data` records describe.
     loop {
@@ -47,15 +67,10 @@ pub fn convert(saved: &Path, tar: &Path, app_owner: Option<u32>, max_bytes: u64)
     }
 }
 
-fn is_left_out(path: &Path) -> bool {
-    let is_inside_tmp = path.starts_with("tmp") && path != Path::new("tmp");
-    is_inside_tmp || WRITTEN_AT_BOOT.iter().any(|name| path == Path::new(name))
-}
-
 /// Writes records to a tar as they arrive.
 struct Converter {
     tar: tar::Builder<BufWriter<File>>,
-    app_owner: Option<u32>,
+    rules: Rules,
     /// How large the remaining files may be, together.
     bytes_left: u64,
     open_file: Option<OpenFile>,
@@ -80,7 +95,7 @@ impl Converter {
             | Record::Link { path, .. }
             | Record::HardLink { path, .. }
             | Record::Removed { path }
-                if is_left_out(&path.path()) =>
+                if self.rules.leaves_out(&path.path()) =>
             {
                 Ok(())
             }
@@ -101,7 +116,7 @@ impl Converter {
                 let mut header = self.header_fields(&path, stamp).header(EntryType::Symlink, 0);
                 self.tar.append_link(&mut header, path.path(), to.path())
             }
-            Record::HardLink { path, to } if is_left_out(&to.path()) => Err(io::Error::other(format!(
+            Record::HardLink { path, to } if self.rules.leaves_out(&to.path()) => Err(io::Error::other(format!(
                 "/{} is a hard link to a file in /tmp, which is not kept; delete that one in the same step",
                 path.path().display()
             ))),
@@ -144,7 +159,7 @@ impl Converter {
     fn header_fields(&self, path: &RawPath, saved: FileAttributes) -> HeaderFields {
         let mtime = saved.seconds.max(0) as u64;
         let mut fields = HeaderFields { mode: saved.mode, uid: saved.uid.into(), gid: saved.gid.into(), mtime };
-        if let Some(owner) = self.app_owner
+        if let Some(owner) = self.rules.app_owner
             && saved.uid == 0
             && [CODE, APP_OWNERS_HOME].iter().any(|folder| path.path().starts_with(folder))
         {

@@ -3,6 +3,7 @@
 //! - [`base`] and [`image`] produce a root filesystem as a tar, from a Debian mirror or from an OCI image.
 //! - [`built_layer`] produces a tar of the files that a build changed.
 //! - [`archive`] unpacks a tar without trusting it, and [`layer`] turns a tar into a layer that a runtime can mount.
+//! - [`dockerfile`] turns a Dockerfile into the steps of a build.
 //! - [`kernel`] prepares the kernel of a microVM.
 //! - [`project`] detects a function's command and build steps, and [`starters`] holds the example projects.
 //!
@@ -13,6 +14,7 @@ pub mod archive;
 pub mod base;
 pub mod built_layer;
 mod disk_image;
+pub mod dockerfile;
 pub mod image;
 pub mod kernel;
 pub mod layer;

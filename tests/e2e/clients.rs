@@ -103,6 +103,7 @@ impl CodeRuntime {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn the_c_compiler_works() {
     let runtime = CODE_RUNTIME.get();
     let line = "echo 'int main() { return 7; }' | cc -xc -; ./a.out; echo $?";
@@ -110,12 +111,14 @@ fn the_c_compiler_works() {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn real_clients_reach_an_allowed_host_without_a_credential() {
     let runtime = CODE_RUNTIME.get();
     runtime.assert_clients_work(&runtime.sandbox(), "plain");
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn real_clients_get_their_credential_after_a_wake() {
     let runtime = CODE_RUNTIME.get();
     let sandbox = runtime.sandbox();
@@ -126,6 +129,7 @@ fn real_clients_get_their_credential_after_a_wake() {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn real_clients_get_their_credential_in_a_fork() {
     let runtime = CODE_RUNTIME.get();
     let parent = runtime.sandbox();
@@ -136,6 +140,7 @@ fn real_clients_get_their_credential_in_a_fork() {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn a_jupyter_kernel_keeps_its_state_through_snapshots() {
     let runtime = CODE_RUNTIME.get();
     let parent = runtime.sandbox();

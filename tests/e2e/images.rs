@@ -94,6 +94,7 @@ mod from_a_registry {
         other_orgs_deploy_by_api: Reply,
         other_orgs_deploy_by_cli: Output,
         files_of_base_template: String,
+        page_from_dockerfile: Reply,
     }
 
     static PULLS: Shared<Pulls> = Shared::new(|| {
@@ -131,6 +132,13 @@ mod from_a_registry {
         let other_orgs_deploy_by_cli = other.deploy_folder(&folder);
         drop(other);
 
+        // The image's entry point is `httpd`, and a mirror stands in for its registry.
+        let dockerfile = "FROM registry.invalid/app\nCOPY --from=registry.invalid/app:zstd /srv/www/*.html copy.html\n\
+                          EXPOSE 3001\nCMD [\"-f\", \"-p\", \"3001\"]";
+        server.set_variable("HEARTH_IMAGE_MIRRORS", format!("registry.invalid={address}"));
+        server.deploy_folder(&server.folder("docker", &[("Dockerfile", dockerfile)])).success();
+        let page_from_dockerfile = server.get("/fn/docker/copy.html");
+
         server.use_own_cache();
         let report = server.set_variable("HEARTH_BASE_IMAGE", format!("{address}/app")).cli(&["setup"]).success();
         let base_template = report.rsplit(": ").next().unwrap();
@@ -147,6 +155,7 @@ mod from_a_registry {
             description,
             other_orgs_deploy_by_api,
             other_orgs_deploy_by_cli,
+            page_from_dockerfile,
             files_of_base_template: script(&server, &format!("tar -tf {base_template}")),
         }
     });
@@ -184,6 +193,11 @@ mod from_a_registry {
         let warnings = pulls.deploy_by_api.clone().expect(200).json()["warnings"].to_string();
         assert_contains(&warnings, "listens on 3000 and not on $PORT");
         assert_eq!(pulls.call.clone().expect(200).text(), "served\n");
+    }
+
+    #[test]
+    fn a_dockerfile_builds_on_images_and_copies_from_them() {
+        assert_eq!(PULLS.get().page_from_dockerfile.clone().expect(200).text(), "served\n");
     }
 
     #[test]

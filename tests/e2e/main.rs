@@ -31,6 +31,7 @@ mod credentials;
 mod dashboard;
 mod deploys;
 mod direct;
+mod dockerfiles;
 mod durable;
 mod e2b;
 mod edges;

@@ -16,6 +16,7 @@
 
 pub mod changes;
 mod codec;
+pub mod copy;
 pub mod disk;
 mod error;
 pub mod exec;

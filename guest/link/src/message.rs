@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::changes::DeltaRequest;
 pub use crate::codec::{encode, read};
+use crate::copy::{Destination, Selection};
 use crate::exec::{Exec, Window};
 use crate::lambda::Invocation;
 use crate::paths::PathRequest;
@@ -137,6 +138,10 @@ pub enum Request {
     /// Offers the program on this loopback port a connection to the host's socket of this name. Replies whether the
     /// program has taken it.
     OfferDirect { port: u16, socket: String },
+    /// Streams these files as a [tar](crate::copy), after a refusable `()`.
+    Pack(Selection),
+    /// Unpacks the tar that the host writes. The reply is a refusable `()`.
+    Unpack(Destination),
 }
 
 impl Request {

@@ -12,7 +12,7 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 pub const LOGIN_PATH: &str = "HEARTH_LOGIN_PATH";
 
 /// A program for the guest to run.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {
     pub argv: Vec<String>,
     pub env: BTreeMap<String, String>,
@@ -21,6 +21,9 @@ pub struct Program {
     pub dir: String,
     /// A name in the root's `/etc/passwd`, a built-in name such as `sandbox`, or a number. `:GROUP` may follow.
     pub user: String,
+    /// Whether `/app` keeps its owner after all, because a Dockerfile has chosen that.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_dir_owner: bool,
 }
 
 /// One of a program's two outputs.

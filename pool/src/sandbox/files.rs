@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use hearth_link::Stream;
 use hearth_link::changes::Summary;
+use hearth_link::copy::{Destination, Selection};
 use hearth_link::disk::RawPath;
 use hearth_link::message::{self, FileEntry, FileKind, Request};
 use hearth_link::paths::{Change, PathDetails, PathRequest, Watch};
@@ -59,6 +60,18 @@ impl Sandbox {
 
     pub async fn remove_file(&self, path: &str) -> WorkResult<()> {
         self.ask_refusable(&Request::RemoveFile(path.into())).await
+    }
+
+    /// Returns a stream with a tar of the selected files.
+    pub async fn pack(&self, selection: Selection) -> WorkResult<Stream> {
+        let mut stream = self.open_stream(&Request::Pack(selection))?;
+        read_refusable::<()>(&mut stream).await?;
+        Ok(stream)
+    }
+
+    /// Writes the files of a tar that [`Self::pack`] has made.
+    pub async fn unpack(&self, destination: Destination, tar: impl AsyncRead + Unpin) -> WorkResult<()> {
+        self.upload(&Request::Unpack(destination), tar).await
     }
 
     /// Unpacks an archive of saved files.

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use hearth_engine::setup::progress;
-use hearth_model::config::{Project, check_name, name_from_folder};
+use hearth_model::config::{BaseImage, Project, check_name, name_from_folder};
 use reqwest::Method;
 use serde_json::{Value, json};
 
@@ -111,8 +111,11 @@ impl CheckedFolder {
 
     /// Lists the files to upload, and reports anything in the list that may surprise the user.
     fn list(&self) -> anyhow::Result<Listing> {
-        let listing = Listing::of(&self.path, self.project.plan.installs_node_modules)?;
-        report_paths("leaving out (`!NAME` in .hearthignore takes an ignored file along)", &listing.left_out);
+        let listing = match &self.project.source {
+            BaseImage::Dockerfile(dockerfile) => Listing::of_context(&self.path, dockerfile)?,
+            _ => Listing::of(&self.path, self.project.plan.installs_node_modules)?,
+        };
+        report_left_out(&listing);
         report_paths(
             "these links are absolute, so they will name places in the sandbox and not here",
             &listing.absolute_links,
@@ -153,6 +156,10 @@ impl CheckedFolder {
 fn is_editor_file(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     name.starts_with(".#") || [".swp", ".swx", "~"].iter().any(|suffix| name.ends_with(suffix))
+}
+
+pub fn report_left_out(listing: &Listing) {
+    report_paths("leaving out (`!NAME` in .hearthignore takes an ignored file along)", &listing.left_out);
 }
 
 /// Prints `heading` with the first few paths, unless there are none.

@@ -309,7 +309,7 @@ fn trial_spec(root: PathBuf) -> LaunchSpec {
         layers: vec![Arc::new(root)],
         limits: Limits { memory_bytes: 256 << 20, cpus: 1.0, disk_bytes: 16 << 20 },
         toolkit: None,
-        program: Program { argv, env: Default::default(), dir: "/app".into(), user: "sandbox".into() },
+        program: Program { argv, dir: "/app".into(), user: "sandbox".into(), ..Program::default() },
         protocol: Protocol::Http { port: 8080 },
         timeout: Duration::from_secs(120),
         warmup: vec!["/".into()],

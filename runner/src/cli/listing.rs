@@ -1,14 +1,17 @@
-//! Decides which of a folder's files a deploy uploads, by the rules in `.gitignore` and `.hearthignore` files.
+//! Decides which of a folder's files a deploy uploads, by the rules in `.gitignore`, `.hearthignore` and
+//! `.dockerignore` files.
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use bytesize::ByteSize;
 use hearth_engine::data_dir;
 use hearth_model::CODE_BOUNDS;
 use hearth_model::config::FUNCTION_FILE;
+use hearth_templates::dockerfile::Dockerfile;
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 /// The ignore files of a folder. The rules of a later file take precedence.
@@ -28,12 +31,23 @@ pub struct Listing {
     bytes_by_top_entry: BTreeMap<PathBuf, u64>,
     /// Whether `node_modules` is left out unless a rule includes it.
     skips_node_modules: bool,
+    /// The Dockerfile whose `.dockerignore` applies as well.
+    dockerfile: Option<Arc<Dockerfile>>,
 }
 
 impl Listing {
     /// Lists `folder`, which must be a canonical path. Ignore files apply with or without a git repository. Inside a
     /// repository, those of the parent folders apply too.
     pub fn of(folder: &Path, skips_node_modules: bool) -> anyhow::Result<Self> {
+        Self { skips_node_modules, ..Self::default() }.fill(folder)
+    }
+
+    /// Lists `folder` as the context of a Dockerfile.
+    pub fn of_context(folder: &Path, dockerfile: &Arc<Dockerfile>) -> anyhow::Result<Self> {
+        Self { dockerfile: Some(dockerfile.clone()), ..Self::default() }.fill(folder)
+    }
+
+    fn fill(mut self, folder: &Path) -> anyhow::Result<Self> {
         ensure!(
             !data_dir::is_data_dir(folder),
             "{} is also a server's data dir, whose key would be uploaded; give the function a folder of its own",
@@ -41,9 +55,8 @@ impl Listing {
         );
 
         let mut rules = read_repository_rules(folder)?;
-        let mut listing = Self { skips_node_modules, ..Self::default() };
-        listing.visit(folder, Path::new(""), &mut rules)?;
-        Ok(listing)
+        self.visit(folder, Path::new(""), &mut rules)?;
+        Ok(self)
     }
 
     /// Lists the folder `inner` beneath `top`, recursively. `rules` holds the rules of the folders above it. Anything
@@ -62,8 +75,12 @@ impl Listing {
             let path = folder.join(&name);
             let entry = inner.join(&name);
             let metadata = path.symlink_metadata().with_context(|| format!("cannot pack {}", path.display()))?;
+            let is_dir = metadata.is_dir();
+            let docker_ignores =
+                self.dockerfile.as_ref().is_some_and(|dockerfile| dockerfile.can_leave_out(&entry, is_dir));
             // The settings file is always uploaded, as the function would otherwise run with the defaults.
-            let is_ignored = entry != Path::new(FUNCTION_FILE) && self.is_ignored(&path, metadata.is_dir(), rules);
+            let is_ignored =
+                entry != Path::new(FUNCTION_FILE) && (docker_ignores || self.is_ignored(&path, is_dir, rules));
             if is_ignored || !can_be_code(&path, &metadata) {
                 self.left_out.push(entry);
                 continue;

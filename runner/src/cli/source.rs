@@ -28,17 +28,34 @@ pub async fn prepare_build(
     folder: &Path,
     no_cache: bool,
 ) -> anyhow::Result<String> {
-    let description = match source {
-        BaseImage::Template(_) => return Ok(format!("?no_cache={no_cache}")),
+    if let BaseImage::Template(_) = source {
+        return Ok(format!("?no_cache={no_cache}"));
+    }
+    let architecture = plain(&client.get::<Value>("/v1/sources").await?["architecture"]);
+    let sources = match source {
+        BaseImage::Dockerfile(dockerfile) => {
+            dockerfile.images(&architecture)?.into_iter().map(BaseImage::Image).collect()
+        }
+        other => vec![other.clone()],
+    };
+
+    let mut releases = Vec::new();
+    for source in sources {
+        let uploaded = upload(client, &source, folder, &architecture, no_cache).await;
+        releases.push(uploaded.with_context(|| format!("cannot use {}", describe(&source, folder)))?);
+    }
+    let source = if releases.is_empty() { String::new() } else { format!("&source={}", releases.join(",")) };
+    Ok(format!("?no_cache={no_cache}{source}"))
+}
+
+fn describe(source: &BaseImage, folder: &Path) -> String {
+    match source {
+        BaseImage::Template(template) => format!("the template {template}"),
         BaseImage::Image(reference) => format!("the image {reference}"),
         BaseImage::Archive(path) | BaseImage::Rootfs(path) => folder.join(path).display().to_string(),
         BaseImage::Debian { suite, .. } => format!("Debian {suite}"),
-    };
-    let architecture = plain(&client.get::<Value>("/v1/sources").await?["architecture"]);
-    let release = upload(client, source, folder, &architecture, no_cache)
-        .await
-        .with_context(|| format!("cannot use {description}"))?;
-    Ok(format!("?no_cache={no_cache}&source={release}"))
+        BaseImage::Dockerfile(dockerfile) => dockerfile.name.clone(),
+    }
 }
 
 /// Makes sure that the server has the source, and returns the id of its release. `no_cache` affects only a Debian
@@ -77,7 +94,7 @@ async fn upload(
             };
             return ensure_uploaded(client, &key, &Defaults::default(), no_cache, blocking(bootstrap)).await;
         }
-        BaseImage::Template(_) => anyhow::bail!("it is on the server"),
+        BaseImage::Template(_) | BaseImage::Dockerfile(_) => anyhow::bail!("the server builds it"),
     };
 
     let key = image_key(&image);

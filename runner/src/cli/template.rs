@@ -1,5 +1,6 @@
 //! `hearth template` builds, lists, tags and removes templates.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
@@ -12,15 +13,16 @@ use reqwest::Method;
 use serde_json::{Value, json};
 
 use super::client::Client;
-use super::deploy::pack;
+use super::deploy::{pack, report_left_out};
+use super::listing::Listing;
 use super::output::{Format, columns, plain};
 use super::source;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Build a recipe, after any ancestors whose recipes are in the same folder; or rebuild a built-in template
+    /// Build a Dockerfile, or a recipe and any ancestors whose recipes are beside it; or rebuild a built-in template
     Build {
-        /// A recipe's file, or a built-in template's name
+        /// A recipe's file, a Dockerfile, or a built-in template's name
         recipe: PathBuf,
         /// NAME or NAME:TAG [default: `name` in the recipe, else the file's name]
         #[arg(long)]
@@ -103,6 +105,7 @@ impl Command {
 /// A recipe that has been read from a file, with the name and tag to build it under.
 struct RecipeFile {
     path: PathBuf,
+    text: Text,
     recipe: Recipe,
     target: TemplateRef,
 }
@@ -141,33 +144,48 @@ fn with_ancestors(first: RecipeFile) -> anyhow::Result<Vec<RecipeFile>> {
 
 impl RecipeFile {
     fn read(path: PathBuf, name: Option<TemplateRef>, tag: Option<String>) -> anyhow::Result<Self> {
-        let file_name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-        ensure!(!path.is_dir(), "{} is a folder; name a recipe in it, which is a TOML file", path.display());
-        ensure!(
-            file_name.ends_with(".toml")
-                || !["dockerfile", "containerfile"].iter().any(|word| file_name.contains(word)),
-            "a Dockerfile is not a recipe; build it, `docker save` the image, and name that file as `archive` in a TOML recipe"
-        );
+        ensure!(!path.is_dir(), "{} is a folder; name a TOML recipe or a Dockerfile in it", path.display());
+        let file_name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let names_dockerfile =
+            |name: &str| ["dockerfile", "containerfile"].iter().any(|word| name.to_lowercase().contains(word));
+        let text = if names_dockerfile(&file_name) && !file_name.to_lowercase().ends_with(".toml") {
+            // A JSON string is also one in TOML.
+            Text::decode(format!("dockerfile = {}", json!(file_name)).as_bytes(), &file_name)?
+        } else {
+            Text::require(&path)?
+        };
+        let recipe = Recipe::read(&text, folder_of(&path))?;
 
-        let recipe = Recipe::read(&Text::require(&path)?, folder_of(&path))?;
-        let name_from_file = || name_from_folder(&path.file_stem().unwrap_or_default().to_string_lossy());
+        // A plain `Dockerfile` takes the name of its folder.
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let folder = folder_of(&path).canonicalize()?;
+        let folder_name = folder.file_name().unwrap_or_default().to_string_lossy();
+        let has_plain_name = matches!(recipe.source, BaseImage::Dockerfile(_)) && names_dockerfile(&stem);
+        let name_from_file = || name_from_folder(if has_plain_name { &folder_name } else { &stem });
         let name = name.map(|name| name.to_string()).or(recipe.name.clone()).unwrap_or_else(name_from_file);
         let target = tag.map(|tag| format!("{name}:{tag}")).unwrap_or(name);
         let target =
             target.parse().map_err(|cause| anyhow!("{cause} (give one with --name, or as `name` in the recipe)"))?;
-        Ok(Self { path, recipe, target })
+        Ok(Self { path, text, recipe, target })
     }
 
     /// Uploads the recipe with the local files that it uses, and follows the build.
     async fn build(self, client: &Client, no_cache: bool) -> anyhow::Result<Value> {
-        let Self { path, recipe, target } = &self;
+        let Self { path, text, recipe, target } = &self;
         let shown_path = self.path.display();
         progress(&format!("building {target} from {shown_path}"));
         let query = source::prepare_build(client, &recipe.source, folder_of(path), no_cache).await?;
 
-        let files = recipe.local_files.iter().map(|file| (folder_of(path).join(file), file.clone()));
-        let recipe_entry = (path.canonicalize().with_context(|| format!("cannot read {shown_path}"))?, RECIPE.into());
-        let archive = tokio::fs::File::from_std(pack(files.chain([recipe_entry]))?);
+        let mut files = BTreeSet::from_iter(recipe.local_files.iter().cloned());
+        if let BaseImage::Dockerfile(dockerfile) = &recipe.source {
+            let listing = Listing::of_context(&folder_of(path).canonicalize()?, dockerfile)?;
+            report_left_out(&listing);
+            files.extend(listing.entries);
+        }
+        let recipe_copy = tempfile::NamedTempFile::new().context("cannot make a temporary file")?;
+        std::fs::write(&recipe_copy, &text.content)?;
+        let entries = files.into_iter().map(|file| (folder_of(path).join(&file), file));
+        let archive = tokio::fs::File::from_std(pack(entries.chain([(recipe_copy.path().into(), RECIPE.into())]))?);
         client.follow_build(client.request(Method::PUT, &format!("/v1/templates/{target}{query}")).body(archive)).await
     }
 }

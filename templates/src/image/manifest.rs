@@ -84,6 +84,8 @@ pub struct Process {
     user: Option<String>,
     entrypoint: Option<Vec<String>>,
     cmd: Option<Vec<String>>,
+    shell: Option<Vec<String>>,
+    on_build: Option<Vec<String>>,
 }
 
 #[derive(Deserialize)]
@@ -100,6 +102,23 @@ pub struct Defaults {
     pub workdir: Option<String>,
     pub user: Option<String>,
     pub command: Vec<String>,
+    /// How many of the command's first words are its `ENTRYPOINT`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub entrypoint_words: usize,
+    /// What a Dockerfile runs its shell lines with, if that is not `/bin/sh -c`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shell: Vec<String>,
+    /// The first port that a Dockerfile exposes.
+    #[serde(skip_serializing_if = "is_default")]
+    pub port: Option<u16>,
+    /// Whether the image has `ONBUILD` instructions.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_build_triggers: bool,
+}
+
+/// A field that has its default is left out of the JSON, from which releases' ids are derived.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl From<Process> for Defaults {
@@ -109,6 +128,10 @@ impl From<Process> for Defaults {
             env: variables.map(|(name, value)| (name.into(), value.into())).collect(),
             workdir: process.working_dir.filter(|folder| !folder.is_empty()),
             user: process.user.filter(|user| !user.is_empty()),
+            entrypoint_words: process.entrypoint.as_ref().map_or(0, Vec::len),
+            shell: process.shell.unwrap_or_default(),
+            port: None,
+            has_build_triggers: process.on_build.is_some_and(|triggers| !triggers.is_empty()),
             command: [process.entrypoint.unwrap_or_default(), process.cmd.unwrap_or_default()].concat(),
         }
     }

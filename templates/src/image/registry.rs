@@ -16,6 +16,7 @@ use oci_client::{Client, Reference, manifest};
 use super::digest::mismatch;
 use super::manifest::Descriptor;
 
+const MIRRORS_VARIABLE: &str = "HEARTH_IMAGE_MIRRORS";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 const READ_TIMEOUT: Duration = Duration::from_secs(60);
 const MANIFEST_TYPES: [&str; 4] = [
@@ -38,6 +39,19 @@ fn parse_reference(reference: &str) -> Result<Reference, String> {
     reference.parse().map_err(|error| format!("{reference:?} is not an image, such as \"python:3.13-slim\": {error}"))
 }
 
+/// Returns the image's name in the mirror of its registry, or else its own.
+fn in_mirror(image: Reference) -> Result<Reference, String> {
+    let mirrors = std::env::var(MIRRORS_VARIABLE).unwrap_or_default();
+    for entry in mirrors.split(',').map(str::trim).filter(|entry| !entry.is_empty()) {
+        let invalid = || format!("{MIRRORS_VARIABLE} is a list such as docker.io=mirror.example.com, without a scheme");
+        let (registry, mirror) = entry.split_once('=').ok_or_else(invalid)?;
+        if registry == image.registry() {
+            return image.whole().replacen(registry, mirror.trim_end_matches('/'), 1).parse().map_err(|_| invalid());
+        }
+    }
+    Ok(image)
+}
+
 /// A client for one image in a registry.
 pub struct Registry {
     client: Client,
@@ -48,7 +62,7 @@ pub struct Registry {
 impl Registry {
     /// Connects to the registry, and also returns the manifest or the index that `reference` names.
     pub async fn open(reference: &str) -> io::Result<(Self, Vec<u8>)> {
-        let image = parse_reference(reference).map_err(io::Error::other)?;
+        let image = parse_reference(reference).and_then(in_mirror).map_err(io::Error::other)?;
         let auth = tokio::task::spawn_blocking({
             let image = image.clone();
             move || find_credentials(&image)

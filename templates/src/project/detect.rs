@@ -1,6 +1,7 @@
 //! Chooses a function's command, and assembles its build plan from the parts for each language.
 
 use super::command_line::CommandLine;
+use super::compiled::CompiledProject;
 use super::folder::Folder;
 use super::handler::{Handler, NODE_RUNTIME, NODE_RUNTIME_PATH, Runtime};
 use super::plan::{BuildFile, Plan, Step};
@@ -11,10 +12,9 @@ use super::{node, python};
 
 /// The error for a function that has no command, even from its template.
 pub const NOTHING_FOUND: &str = "nothing says what to run. Among the files that are not ignored, Hearth looked for a `web:` \
-    line in Procfile; a `start` script or `main` in package.json; an ASGI or WSGI app in main.py, app.py, server.py, api.py, \
-    asgi.py, wsgi.py or __init__.py, at the top, one folder down or in src/PACKAGE; and main.py, app.py, index.js, \
-    index.mjs, server.js or app.js. Set `command` in hearth.toml, as in command = \"python3 run.py\", or for a Lambda \
-    function handler = \"app.handler\"";
+    line in Procfile; a `start` script or `main` in package.json; an ASGI or WSGI app at the top, one folder down or in \
+    src/PACKAGE; main.py, app.py, index.js, index.mjs, server.js or app.js; a program in Go or Rust; and a Dockerfile. \
+    Set `command` in hearth.toml, as in command = \"python3 run.py\", or for a Lambda function handler = \"app.handler\"";
 
 /// The scripts that are run if nothing else gives a command, each after its interpreter. The first that exists wins.
 const DEFAULT_SCRIPTS: [(&str, &str); 6] = [
@@ -37,6 +37,8 @@ pub struct Declared<'a> {
     pub handler: Option<&'a str>,
     /// The user's own build steps. They replace the automatic install of the project's dependencies.
     pub build: Option<&'a [String]>,
+    /// Whether `template` or `image` is set. That may have a command, so a last resort must not replace it.
+    pub has_own_template: bool,
     /// Whether the function's protocol is HTTP. Only then is a Python web app looked for.
     pub is_http: bool,
     /// Whether `[env]` has `DISABLE_COLLECTSTATIC`.
@@ -69,7 +71,7 @@ impl FoundCommand {
 /// Works out how to build and run the function in `folder`.
 ///
 /// The command comes from the first of these that gives one: `command`, `handler`, `Procfile`, `package.json`, a
-/// Python web app, and a script with a usual name.
+/// Python web app, a script with a usual name, and a program in Go or Rust.
 pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, ConfigError> {
     let package = node::Package::read(folder)?;
     let procfile = Procfile::read(folder)?;
@@ -105,6 +107,7 @@ pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, C
             package.add_manager_if_named(folder, &words, &mut plan);
         }
     }
+    let compiled_language = add_compilation(folder, declared, &words, &mut plan)?;
     for line in build_lines {
         plan.with_code.push(Step::Shell(line.clone()));
         plan.record("build", line.trim(), SETTINGS_FILE);
@@ -127,18 +130,36 @@ pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, C
     if needs_node {
         add_language(folder, Language::Node, &mut plan)?;
     }
+    if let Some(language) = compiled_language {
+        add_language(folder, language, &mut plan)?;
+    }
     Ok(Detected { command: found.map(|found| found.command), needs_node, plan })
+}
+
+/// Adds the steps that compile the programs that `words` name. Returns the language, if the function needs its compiler.
+fn add_compilation(
+    folder: Folder<'_>,
+    declared: &Declared<'_>,
+    words: &[&str],
+    plan: &mut Plan,
+) -> Result<Option<Language>, ConfigError> {
+    let Some(project) = CompiledProject::read(folder)? else { return Ok(None) };
+    let compiles = declared.build.is_none() && project.add_build_steps(folder, words, plan)?;
+    Ok((compiles || project.is_tool_among(words)).then_some(project.language))
 }
 
 /// Puts a language in front of what the plan has already, with the version that the project declares for it.
 ///
-/// Node thereby comes before Python, as it has to: an old Python could not run the script that installs Node.
+/// Python thereby comes last, as it has to: an old Python could not run the script that installs the others.
 fn add_language(folder: Folder<'_>, language: Language, plan: &mut Plan) -> Result<(), ConfigError> {
     let later_decisions = std::mem::take(&mut plan.decisions);
     match VersionRequirement::read(folder, language)? {
         Some(requirement) => {
             for (file, constraint) in requirement.by_file() {
                 plan.record(language.name(), constraint, file);
+            }
+            if plan.decisions.is_empty() {
+                plan.record(language.name(), "the newest version", "no file names one");
             }
             plan.versions.insert(0, requirement);
         }
@@ -162,15 +183,24 @@ fn find_command(
         return Ok(Some(FoundCommand::new(command, node::PACKAGE_JSON)));
     }
 
+    let script = DEFAULT_SCRIPTS.into_iter().find(|(_, script)| folder.has(script));
+    let tries_last_resorts = script.is_none() && !declared.has_own_template;
+    let compiled = if tries_last_resorts && declared.build.is_none() { CompiledProject::read(folder)? } else { None };
+
     // A Python app needs a web server, and with `build = []` nothing would install one.
     if declared.is_http
         && declared.build != Some(&[])
-        && let Some(app) = python::App::find(folder)
+        && let Some(app) = python::App::find(folder, tries_last_resorts && compiled.is_none())
     {
         return Ok(Some(FoundCommand { command: app.command(), file: app.file(), app: Some(app) }));
     }
 
-    let script = DEFAULT_SCRIPTS.into_iter().find(|(_, script)| folder.has(script));
+    if let Some(project) = compiled
+        && let Some(command) = project.command()?
+    {
+        return Ok(Some(FoundCommand::new(command, project.manifest)));
+    }
+
     // `npm init` writes a `main` even for a package that only builds a Python app's styles.
     let is_python = matches!(script, Some(("python3", _)));
     if !is_python && let Some(command) = package.and_then(node::Package::command_for_built_main) {

@@ -41,7 +41,7 @@ impl Folder<'_> {
     }
 
     /// Returns whether `name` is a file or a folder. A link does not count.
-    pub(super) fn has(&self, name: &str) -> bool {
+    pub fn has(&self, name: &str) -> bool {
         self.is_safe_path(name) && self.path.join(name).exists() && !self.is_left_out(name)
     }
 
@@ -102,8 +102,19 @@ impl Folder<'_> {
         Ok(())
     }
 
+    /// Returns the first of the sorted names in the subfolder `name`. There are none if it is not a folder.
+    pub(super) fn names_in(&self, name: &str) -> Vec<String> {
+        if !self.has(name) {
+            return Vec::new();
+        }
+        let mut names = Folder { path: &self.path.join(name), ..*self }.entry_names();
+        names.retain(|entry| !self.is_left_out(&format!("./{name}/{entry}")));
+        names.truncate(MAX_SEARCHED);
+        names
+    }
+
     /// Returns the sorted names at the top of the folder. What cannot be listed is left out.
-    pub(super) fn entry_names(&self) -> Vec<String> {
+    pub(crate) fn entry_names(&self) -> Vec<String> {
         let Ok(entries) = std::fs::read_dir(self.path) else { return Vec::new() };
         let mut names: Vec<_> = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
         names.sort();

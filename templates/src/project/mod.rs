@@ -7,6 +7,7 @@
 //! [`Text`] and [`ConfigError`] also serve the other files that users write, such as recipes and the server's settings.
 
 mod command_line;
+mod compiled;
 mod detect;
 mod folder;
 mod handler;

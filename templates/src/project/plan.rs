@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::versions::VersionRequirement;
+use crate::dockerfile::{Action, Files};
 
 const MAX_STEPS: usize = 100;
 
@@ -33,7 +34,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(super) fn record(&mut self, subject: &'static str, choice: impl Into<String>, file: impl Into<String>) {
+    pub fn record(&mut self, subject: &'static str, choice: impl Into<String>, file: impl Into<String>) {
         self.decisions.push(Decision { subject, choice: choice.into(), file: file.into() });
     }
 }
@@ -58,12 +59,20 @@ pub enum Step {
     Shell(String),
     /// Runs a program with no shell in between. The log shows `title`, because an argument may be a whole script.
     Program { title: String, argv: Vec<String> },
+    /// Carries out an instruction of a Dockerfile.
+    Instruction { title: String, actions: Vec<Action> },
 }
 
 impl Step {
     /// Returns the step that runs one of Hearth's own Python scripts, which cannot import the project's modules.
     pub(super) fn python_script(title: impl Into<String>, script: &str, arguments: &[&str]) -> Self {
         let argv = ["python3", "-I", "-u", "-c", script].into_iter().chain(arguments.iter().copied());
+        Self::Program { title: title.into(), argv: argv.map(String::from).collect() }
+    }
+
+    /// Returns the step that runs one of Hearth's own shell scripts, whose arguments begin at `$1`.
+    pub(super) fn shell_script(title: impl Into<String>, script: &str, arguments: &[&str]) -> Self {
+        let argv = ["/bin/sh", "-ec", script, "sh"].into_iter().chain(arguments.iter().copied());
         Self::Program { title: title.into(), argv: argv.map(String::from).collect() }
     }
 
@@ -74,8 +83,14 @@ impl Step {
             Self::Files(files) if let [file] = &files[..] => format!("write {}", file.path),
             Self::Files(files) => format!("write {} files", files.len()),
             Self::Shell(line) => line.trim().into(),
-            Self::Program { title, .. } => title.clone(),
+            Self::Program { title, .. } | Self::Instruction { title, .. } => title.clone(),
         }
+    }
+
+    /// Returns the files that this step takes from a Dockerfile's context, or from another stage or image.
+    pub fn copied_files(&self) -> impl Iterator<Item = &Files> {
+        let actions = if let Self::Instruction { actions, .. } = self { actions.as_slice() } else { &[] };
+        actions.iter().filter_map(|action| if let Action::Copy(files, _) = action { Some(files) } else { None })
     }
 }
 

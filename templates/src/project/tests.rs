@@ -9,8 +9,14 @@ use super::*;
 
 const FLASK_APP: &str = "app.py=import flask\r\nsite: flask.Flask = flask.Flask(__name__)";
 const STAGED_INSTALL: &str = "/tmp/requirements/requirements.txt, pip install -r /tmp/requirements/requirements.txt";
-pub(super) const DEFAULTS: Declared<'_> =
-    Declared { command: None, handler: None, build: None, is_http: true, disables_collectstatic: false };
+pub(super) const DEFAULTS: Declared<'_> = Declared {
+    command: None,
+    handler: None,
+    build: None,
+    has_own_template: false,
+    is_http: true,
+    disables_collectstatic: false,
+};
 
 /// Runs detection on a folder. Each file is `name=content`, or only a name if it is empty.
 pub(super) fn detect_in(files: &[&str], declared: &Declared<'_>) -> Result<Detected, String> {
@@ -47,7 +53,7 @@ fn summarize_steps(steps: &[Step]) -> String {
         Step::Program { title, .. } if title.contains("virtual environment") => "venv".into(),
         Step::Program { title, .. } => before(title, ", if").replace("uv pip", "pip"),
         Step::Files(files) => files.iter().map(|file| file.path.as_str()).collect::<Vec<_>>().join(" "),
-        Step::Packages(names) => names.join(" "),
+        other => other.title(),
     };
     steps.iter().map(summarize).collect::<Vec<_>>().join(", ")
 }

@@ -45,6 +45,7 @@ impl Display for SizeLimit {
 }
 
 /// The decoded content of a file.
+#[derive(Debug)]
 pub struct Text {
     /// The file's name in error messages.
     label: String,

@@ -1,5 +1,6 @@
 //! Ordinary projects, with no `hearth.toml`. Their packages really come from this machine's indexes.
 
+mod compiled;
 mod node;
 mod python;
 mod release;

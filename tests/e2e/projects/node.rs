@@ -48,3 +48,19 @@ fn the_function_has_the_declared_package_manager() {
 fn what_an_install_script_puts_in_the_home_folder_is_there_later() {
     assert_eq!(DECLARING.get().0["downloaded"], "1m");
 }
+
+#[test]
+#[ignore = "tests/run --large runs it"]
+fn each_package_manager_installs_in_the_declared_version() {
+    let server = SERVER.get();
+    let project = Project::new(&server, "managed");
+    for (manager, version) in [("yarn", "1.22.22"), ("yarn", "4.9.1"), ("npm", "10.9.2")] {
+        let package = json!({
+            "packageManager": format!("{manager}@{version}"),
+            "scripts": {"start": format!("{manager} --version && node -p \"require('ms')(60000)\"")},
+            "dependencies": {"ms": "2.0.0"},
+        });
+        project.deploy("protocol = 'stdio'", &[("package.json", &package.to_string())]).success();
+        assert_eq!(project.get("").expect(200).text(), format!("{version}\n1m\n"));
+    }
+}

@@ -85,12 +85,49 @@ fn poetry_installs_a_project_that_is_not_a_package() {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn a_package_is_compiled_and_the_compiler_is_not_kept() {
     let server = SERVER.get();
     let project = Project::new(&server, "compiled");
     let expression = "__import__('psycopg2').__name__, __import__('shutil').which('gcc')";
     deploy_printing(&project, expression, &[("requirements.txt", "six\npsycopg2")]).success();
     assert_eq!(project.get("").expect(200).text(), "psycopg2 None");
+}
+
+/// Locks `six` at 1.15.0 with `line`, and returns the version that a function with that lock file then has.
+fn locked_version(name: &str, line: &str, lock_name: &str, files: &[(&str, &str)]) -> String {
+    let server = SERVER.get();
+    let project = Project::new(&server, name);
+    let lock = lock_file(&project, line, lock_name, files);
+    deploy_printing(&project, "six.__version__", &[files, &[(lock_name, &lock)]].concat()).success();
+    project.get("").expect(200).text()
+}
+
+#[test]
+fn a_pylock_file_is_installed() {
+    let line = "echo six==1.15.0 | uv pip compile - -o pylock.toml";
+    assert_eq!(locked_version("pylock", line, "pylock.toml", &[]), "1.15.0");
+}
+
+#[test]
+#[ignore = "tests/run --large runs it"]
+fn pipenvs_lock_file_is_installed() {
+    let files = [("Pipfile", "[packages]\nsix = '==1.15.0'")];
+    assert_eq!(locked_version("pipenv", "pip install pipenv && pipenv lock", "Pipfile.lock", &files), "1.15.0");
+}
+
+#[test]
+#[ignore = "tests/run --large runs it"]
+fn poetry_installs_a_locked_project_with_its_own_package() {
+    let pyproject = "[tool.poetry]\nname = 'verse'\nversion = '1'\ndependencies = { python = '^3.11', six = '1.15.0' }\n\
+                     [build-system]\nrequires = ['poetry-core']\nbuild-backend = 'poetry.core.masonry.api'";
+    let files = [("pyproject.toml", pyproject), ("src/verse/__init__.py", "")];
+    let server = SERVER.get();
+    let project = Project::new(&server, "verse");
+    let lock = lock_file(&project, "pip install poetry && poetry lock", "poetry.lock", &files);
+    let files = [files[0], files[1], ("poetry.lock", &lock)];
+    deploy_printing(&project, "six.__version__, __import__('verse').__name__", &files).success();
+    assert_eq!(project.get("").expect(200).text(), "1.15.0 verse");
 }
 
 #[test]

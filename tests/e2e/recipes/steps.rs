@@ -153,8 +153,3 @@ fn a_parent_that_does_not_exist_gets_a_suggestion() {
 fn a_user_that_does_not_exist_is_refused() {
     SERVER.get().build("haunted", "from = 'base'\nuser = 'ghost'").failure(1, "has no user `ghost`");
 }
-
-#[test]
-fn a_dockerfile_is_refused_with_the_way_out() {
-    SERVER.get().cli(&["template", "build", "Dockerfile"]).failure(1, "`docker save`");
-}

@@ -38,7 +38,13 @@ fn pin<T: Serialize + DeserializeOwned>(value: T, json: &str) {
 }
 
 fn program() -> Program {
-    Program { argv: vec!["sh".into()], env: [("A".into(), "b".into())].into(), dir: "/app".into(), user: "u".into() }
+    Program {
+        argv: vec!["sh".into()],
+        env: [("A".into(), "b".into())].into(),
+        dir: "/app".into(),
+        user: "u".into(),
+        ..Program::default()
+    }
 }
 
 fn time() -> SystemTime {

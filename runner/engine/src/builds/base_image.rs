@@ -16,9 +16,12 @@ use super::job::{BuildOptions, key};
 use crate::error::{Code, Result};
 use crate::storage::ARCHIVE;
 
+const NOT_UPLOADED: &str =
+    "the server does not fetch this source itself; use `hearth deploy` or `hearth template build`, which upload it";
+
 /// Returns the key under which the release of an image is cached.
 pub fn image_key(image: &Image) -> String {
-    key(&("image", &image.digest))
+    key(&("image", &image.digest, &image.defaults))
 }
 
 impl Builds {
@@ -30,21 +33,28 @@ impl Builds {
         base: &BaseImage,
         options: &BuildOptions,
     ) -> Result<Release> {
-        if let BaseImage::Template(wanted) = base {
-            return self.find(org, wanted, &options.build_log).await;
+        let uploaded = options.source.as_deref();
+        match (base, uploaded) {
+            (BaseImage::Template(wanted), _) => self.find(org, wanted, &options.build_log).await,
+            (BaseImage::Image(reference), _) => self.image(org, reference, uploaded, &options.build_log).await,
+            (_, Some(id)) => self.uploaded_release(org, id).await,
+            (_, None) => Err(Code::Invalid.because(NOT_UPLOADED)),
         }
-        if let Some(id) = &options.source {
-            return self.uploaded_release(org, id).await;
-        }
-        match base {
+    }
+
+    /// Returns an image's release. `uploaded` is its id, if the client has fetched the image.
+    pub(super) async fn image(
+        &self,
+        org: &str,
+        reference: &str,
+        uploaded: Option<&str>,
+        build_log: &BuildLog,
+    ) -> Result<Release> {
+        match uploaded {
+            Some(id) => self.uploaded_release(org, id).await,
             // The default org is the operator's, who may have the server call any registry.
-            BaseImage::Image(reference) if org == DEFAULT_ORG => {
-                self.pull_image(org, reference, &options.build_log).await
-            }
-            _ => Err(Code::Invalid.because(
-                "the server does not fetch this source itself; use `hearth deploy` or `hearth template build`, which \
-                 upload it",
-            )),
+            None if org == DEFAULT_ORG => self.pull_image(org, reference, build_log).await,
+            None => Err(Code::Invalid.because(NOT_UPLOADED)),
         }
     }
 

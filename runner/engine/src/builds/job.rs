@@ -2,12 +2,13 @@
 //!
 //! The keys are stored in the database. A change to what goes into them makes every user's builds run again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::io;
 use std::sync::Arc;
 
 use hearth_db::Release;
 use hearth_pool::Pinned;
+use hearth_templates::dockerfile::Files;
 use hearth_templates::image::Defaults;
 use hearth_templates::project::{BuildFile, FileContent, Step};
 use serde::Serialize;
@@ -15,11 +16,13 @@ use serde::Serialize;
 use super::build_log::BuildLog;
 use crate::egress::EgressContext;
 use crate::setup::digest;
+use crate::storage::Scratch;
 
 /// What the caller of a deploy or a template build may choose.
 #[derive(Clone, Default)]
 pub struct BuildOptions {
-    /// The id of the release that the client has uploaded as the image to begin from.
+    /// The id of the release that the client has uploaded as the image to begin from. For a Dockerfile, this has the
+    /// id of each of its images, separated by commas.
     pub source: Option<String>,
     pub no_cache: bool,
     /// Whether a deploy also moves the function's sessions to the new version.
@@ -44,6 +47,13 @@ pub struct FunctionIdentity {
     pub egress: Arc<EgressContext>,
 }
 
+/// Files that a Dockerfile's step copies.
+pub struct PackedFiles {
+    /// The folder that holds their tar.
+    pub folder: Scratch,
+    pub digest: String,
+}
+
 /// Steps to run in one sandbox, whose changes become one layer.
 pub struct Job {
     pub org: String,
@@ -66,6 +76,8 @@ pub struct Job {
     pub caches_steps: bool,
     /// Without this, the steps run as root, with a build's egress and package indexes.
     pub function: Option<FunctionIdentity>,
+    /// All that the steps copy from outside the sandbox.
+    pub packed: HashMap<Files, PackedFiles>,
 }
 
 /// Returns a cache key: 32 hex digits of a digest of the input's JSON.
@@ -89,6 +101,7 @@ impl Job {
             app_owner: None,
             caches_steps: false,
             function: None,
+            packed: HashMap::new(),
         }
     }
 
@@ -108,6 +121,10 @@ impl Job {
                 Step::Files(files) => key(&(before, files.iter().map(file_identity).collect::<io::Result<Vec<_>>>()?)),
                 Step::Shell(line) => key(&(before, line, env, &self.dir)),
                 Step::Program { argv, .. } => key(&(before, argv, env, &self.dir)),
+                Step::Instruction { actions, .. } => {
+                    let packed = step.copied_files().filter_map(|files| self.packed.get(files));
+                    key(&(before, actions, packed.map(|packed| &packed.digest).collect::<Vec<_>>()))
+                }
             };
             keys.push(step_key);
         }

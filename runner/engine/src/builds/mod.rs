@@ -8,6 +8,7 @@ mod base_image;
 mod build_log;
 mod builtin;
 mod disk;
+mod dockerfile;
 mod indexes;
 pub(crate) mod install;
 mod job;

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use hearth_db::Release;
 use hearth_model::CODE_BOUNDS;
 use hearth_model::config::{BaseImage, Recipe, TemplateRef};
+use hearth_pool::Pinned;
 use hearth_templates::archive::{self, Content};
 use hearth_templates::project::Text;
 
 use super::Builds;
 use super::admission::wait_for_slot;
-use super::job::{BuildOptions, Job};
+use super::job::{BuildOptions, Job, Product};
 use crate::error::{Code, Result};
 use crate::storage::{ARCHIVE, Scratch};
 
@@ -33,7 +34,7 @@ impl Builds {
         self.check_can_tag(org, target).await?;
         let slot = wait_for_slot(&self.recipe_slots, org, &options.build_log).await?;
         // The blocking task owns the folder and the slot, so that both last until it ends, even if the caller leaves.
-        let (recipe, _upload, _slot) = crate::blocking(move || (unpack_recipe(&upload), upload, slot)).await;
+        let (recipe, upload, _slot) = crate::blocking(move || (unpack_recipe(&upload), upload, slot)).await;
         let recipe = recipe?;
         if let BaseImage::Template(parent) = &recipe.source
             && parent.name == target.name
@@ -44,7 +45,14 @@ impl Builds {
             );
         }
 
-        let base = self.source(org, &recipe.source, options).await?;
+        let base = match &recipe.source {
+            BaseImage::Dockerfile(dockerfile) => {
+                let context =
+                    self.services.storage.make_layer(&upload, Content::Code { owner: 0 }, CODE_BOUNDS).await?;
+                self.build_dockerfile(org, dockerfile, Arc::new(context), Product::Template, options).await?
+            }
+            source => self.source(org, source, options).await?,
+        };
         let job = self.job_for_recipe(org, &recipe, &base).await?;
         let changes_nothing = job.steps.is_empty() && job.defaults == base.defaults;
         let release = if changes_nothing { base } else { self.run(Job { caches_steps: true, ..job }, options).await? };
@@ -54,16 +62,21 @@ impl Builds {
 
     /// Returns the job that runs a recipe's steps on top of `base`.
     pub(super) async fn job_for_recipe(&self, org: &str, recipe: &Recipe, base: &Release) -> Result<Job> {
-        let layers = self.services.storage.release_layers(&base.id).await?;
-        if layers.len() >= MAX_TEMPLATE_LAYERS {
-            let max_ancestors = MAX_TEMPLATE_LAYERS - 1;
-            return Err(
-                Code::Invalid.because(format!("a template has up to {max_ancestors} ancestors; join some recipes"))
-            );
-        }
+        let layers = self.layers_to_build_on(base).await?;
         let defaults = recipe.defaults(&base.defaults);
         let dir = defaults.workdir.clone().unwrap_or("/".into());
         Ok(Job { env: defaults.env.clone(), dir, defaults, ..Job::on(org, base, layers, recipe.steps.clone()) })
+    }
+
+    /// Returns the layers of `base`. Fails if there is no room for another on top of them.
+    pub(super) async fn layers_to_build_on(&self, base: &Release) -> Result<Vec<Pinned>> {
+        let layers = self.services.storage.release_layers(&base.id).await?;
+        if layers.len() >= MAX_TEMPLATE_LAYERS {
+            let max_ancestors = MAX_TEMPLATE_LAYERS - 1;
+            return Err(Code::Invalid
+                .because(format!("a template has up to {max_ancestors} ancestors; join some recipes or stages")));
+        }
+        Ok(layers)
     }
 }
 

@@ -1,6 +1,5 @@
 //! Runs a job: boots its sandbox, skips the steps that are cached, and makes a layer of what the steps have written.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,11 +8,12 @@ use hearth_model::DEFAULT_ORG;
 use hearth_pool::{BootReason, FILES, LaunchSpec, NullLogSink, Program, Protocol, Sandbox, SandboxName};
 use hearth_runtime::Limits;
 use hearth_store::{ObjectRef, Written};
-use hearth_templates::built_layer;
+use hearth_templates::built_layer::{self, Rules};
 use hearth_templates::project::Step;
 use serde_json::Value;
 
 use super::Builds;
+use super::admission::Admission;
 use super::build_log::BuildLog;
 use super::indexes::Indexes;
 use super::job::{BuildOptions, Job};
@@ -75,6 +75,10 @@ impl Builds {
 
         let runner = StepRunner { sandbox: &sandbox, job, indexes: &indexes, build_log };
         runner.write_files(&indexes.files()).await?;
+        let is_dockerfile = job.steps.iter().any(|step| matches!(step, Step::Instruction { .. }));
+        if !is_dockerfile {
+            runner.write_files(indexes.yarn_file().as_slice()).await?;
+        }
         let cached = self.run_steps(&runner, step_keys, cached).await?;
 
         build_log.say("saving the layer").await;
@@ -85,17 +89,23 @@ impl Builds {
         // This check may create the user's home folder, so it comes after the files have been saved.
         runner.check_user_exists().await?;
         sandbox.destroy().await;
-        self.convert_to_tar(saved, job.app_owner).await
+        self.convert_to_tar(saved, Rules { app_owner: job.app_owner, is_dockerfile, max_bytes: BUILD_DISK_BYTES }).await
+    }
+
+    /// Boots a sandbox on the job's layers, only to look at them. Hold the admission for as long as the sandbox runs.
+    pub(super) async fn boot_to_read(&self, job: &Job) -> Result<(Admission, Sandbox)> {
+        let admission = self.admit(job, &BuildLog::default()).await?;
+        let spec = self.launch_spec(job, &Indexes::default(), admission.memory_bytes);
+        let sandbox = self.services.host.boot(&spec, SandboxName::fresh()).await?;
+        admission.memory.measure(&sandbox);
+        Ok((admission, sandbox))
     }
 
     /// Runs one step in the job's sandbox, keeps nothing of it, and returns the last line of its output.
     pub(super) async fn output_of(&self, job: &Job, step: &Step) -> Result<String> {
         let no_log = BuildLog::default();
         let no_indexes = Indexes::default();
-        let admission = self.admit(job, &no_log).await?;
-        let spec = self.launch_spec(job, &no_indexes, admission.memory_bytes);
-        let sandbox = self.services.host.boot(&spec, SandboxName::fresh()).await?;
-        admission.memory.measure(&sandbox);
+        let (_admission, sandbox) = self.boot_to_read(job).await?;
         let output = StepRunner { sandbox: &sandbox, job, indexes: &no_indexes, build_log: &no_log }.run(step).await;
         sandbox.destroy().await;
         output
@@ -141,7 +151,7 @@ impl Builds {
             layers: job.layers.clone(),
             limits: Limits { memory_bytes, cpus, disk_bytes: BUILD_DISK_BYTES },
             toolkit: None,
-            program: Program { argv: Vec::new(), env: BTreeMap::new(), dir: job.dir.clone(), user: job.user().into() },
+            program: Program { dir: job.dir.clone(), user: job.user().into(), ..Program::default() },
             protocol: Protocol::None,
             timeout: BOOT_TIMEOUT,
             warmup: Vec::new(),
@@ -200,15 +210,11 @@ impl Builds {
     }
 
     /// Returns a folder with the layer's tar, which is made of the sandbox's saved files.
-    async fn convert_to_tar(&self, saved: Arc<Scratch>, app_owner: Option<u32>) -> Result<Scratch> {
+    async fn convert_to_tar(&self, saved: Arc<Scratch>, rules: Rules) -> Result<Scratch> {
         let folder = self.services.storage.scratch_folder()?;
-        blocking(move || {
-            match built_layer::convert(&saved.join(FILES), &folder.join(ARCHIVE), app_owner, BUILD_DISK_BYTES) {
-                Ok(()) => Ok(folder),
-                Err(error) => {
-                    Err(Code::FunctionFailed.because(format!("what the build wrote cannot be kept: {error}")))
-                }
-            }
+        blocking(move || match built_layer::convert(&saved.join(FILES), &folder.join(ARCHIVE), rules) {
+            Ok(()) => Ok(folder),
+            Err(error) => Err(Code::FunctionFailed.because(format!("what the build wrote cannot be kept: {error}"))),
         })
         .await
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use hearth_link::exec::{Event, Exec};
 use hearth_link::message::{Exit, Refusal};
 use hearth_pool::{Program, Sandbox, WorkError, format_size};
+use hearth_templates::dockerfile::{Action, tar_of_text};
 use hearth_templates::project::{BuildFile, FileContent, Step};
 use tokio::io::AsyncRead;
 use tokio::time::timeout;
@@ -15,10 +16,11 @@ use super::indexes::Indexes;
 use super::job::Job;
 use crate::error::{Code, Error, Result};
 use crate::failpoint::hurried;
+use crate::storage::ARCHIVE;
 
 /// How much a build may write.
 pub(super) const BUILD_DISK_BYTES: u64 = 16 << 30;
-const STEP_TIMEOUT: Duration = Duration::from_secs(3600);
+pub(super) const STEP_TIMEOUT: Duration = Duration::from_secs(3600);
 /// Longer lines of output are broken up.
 const MAX_LINE_BYTES: usize = 1000;
 /// How many lines of a failed step's output its error quotes.
@@ -50,6 +52,12 @@ impl StepRunner<'_> {
                 }
                 Step::Shell(line) => self.run_script(line, &[], &self.job.env, &mut last_lines).await,
                 Step::Program { argv, .. } => self.run_program(argv.clone(), &self.job.env, &mut last_lines).await,
+                Step::Instruction { actions, .. } => {
+                    for action in actions {
+                        self.run_action(action, &mut last_lines).await?;
+                    }
+                    Ok(())
+                }
             }
         };
         let error = match timeout(hurried(STEP_TIMEOUT), work).await {
@@ -70,7 +78,7 @@ impl StepRunner<'_> {
             };
             let written = timeout(STEP_TIMEOUT, self.sandbox.write_file(path, "root", Some(*mode), content)).await;
             if let Err(error) = written.unwrap_or_else(|elapsed| Err(WorkError::Broken(elapsed.into()))) {
-                return Err(self.explain(error).await);
+                return Err(explain(self.sandbox, error).await);
             }
         }
         Ok(())
@@ -79,7 +87,7 @@ impl StepRunner<'_> {
     /// Fails if the release names a `user` that does not exist once the steps have run.
     pub async fn check_user_exists(&self) -> Result<()> {
         let Some(user) = self.job.defaults.user.clone() else { return Ok(()) };
-        let program = Program { argv: vec!["true".into()], env: BTreeMap::new(), dir: "/".into(), user };
+        let program = Program { argv: vec!["true".into()], dir: "/".into(), user, ..Program::default() };
         match self.sandbox.exec(Exec::plain(program), Vec::new()).await {
             Err(WorkError::Refused(Refusal::UnknownUser(cause))) => Err(Code::Invalid.because(cause)),
             // Any other failure is ignored, because an image need not have the program `true`.
@@ -107,8 +115,40 @@ impl StepRunner<'_> {
         last_lines: &mut VecDeque<String>,
     ) -> Result<()> {
         let env = self.indexes.variables().chain(env.clone()).collect();
-        let program = Program { argv, env, dir: self.job.dir.clone(), user: self.job.user().into() };
+        let program =
+            Program { argv, env, dir: self.job.dir.clone(), user: self.job.user().into(), ..Program::default() };
+        self.run_to_success(program, last_lines).await
+    }
 
+    async fn run_action(&self, action: &Action, last_lines: &mut VecDeque<String>) -> Result<()> {
+        let sandbox = self.sandbox;
+        let outcome = match action {
+            Action::Run(program) => {
+                let env = self.indexes.variables_for_dockerfile().chain(program.env.clone()).collect();
+                return self.run_to_success(Program { env, ..program.clone() }, last_lines).await;
+            }
+            Action::Copy(files, to) => {
+                let packed =
+                    self.job.packed.get(files).ok_or_else(|| Code::Unavailable.because("nothing was packed"))?;
+                sandbox.unpack(to.clone(), tokio::fs::File::open(packed.folder.join(ARCHIVE)).await?).await
+            }
+            Action::Write { name, text, to } => {
+                let tar = tar_of_text(name, text).map_err(|error| Code::Invalid.because(error))?;
+                sandbox.unpack(to.clone(), tar.as_slice()).await
+            }
+            Action::MakeFolder(folder) => sandbox.unpack(folder.clone(), tokio::io::empty()).await,
+            Action::Move { from, to } => {
+                unless_missing(sandbox.move_file(from.clone(), to.clone(), "root".into()).await)
+            }
+            Action::Remove(path) => unless_missing(sandbox.remove_file(path).await),
+        };
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(error) => Err(explain(sandbox, error).await),
+        }
+    }
+
+    async fn run_to_success(&self, program: Program, last_lines: &mut VecDeque<String>) -> Result<()> {
         match self.run_and_log(program, last_lines).await {
             Ok(Exit::Code(0)) => Ok(()),
             Ok(_) if self.sandbox.is_just_out_of_memory().await => Err(Code::FunctionFailed.because(format!(
@@ -117,7 +157,7 @@ impl StepRunner<'_> {
                 format_size(self.sandbox.limits().memory_bytes)
             ))),
             Ok(exit) => Err(Code::FunctionFailed.because(format!("it {exit}"))),
-            Err(error) => Err(self.explain(error).await),
+            Err(error) => Err(explain(self.sandbox, error).await),
         }
     }
 
@@ -152,18 +192,22 @@ impl StepRunner<'_> {
             }
         }
     }
+}
 
-    /// Turns a failure of the sandbox into an error for the user. If the sandbox broke, it is asked for the cause.
-    async fn explain(&self, error: WorkError) -> Error {
-        Code::FunctionFailed.because(match error {
-            WorkError::Refused(Refusal::DiskFull) => format!("a build may write {}", format_size(BUILD_DISK_BYTES)),
-            WorkError::Refused(Refusal::Invalid(cause) | Refusal::NotFound(cause) | Refusal::UnknownUser(cause)) => {
-                cause
-            }
-            WorkError::Broken(error) | WorkError::Input(error) => {
-                self.sandbox.explain_failure(&error.to_string()).await
-            }
-        })
+/// Turns a failure of the sandbox into an error for the user. If the sandbox broke, it is asked for the cause.
+pub(super) async fn explain(sandbox: &Sandbox, error: WorkError) -> Error {
+    Code::FunctionFailed.because(match error {
+        WorkError::Refused(Refusal::DiskFull) => format!("a build may write {}", format_size(BUILD_DISK_BYTES)),
+        WorkError::Refused(Refusal::Invalid(cause) | Refusal::NotFound(cause) | Refusal::UnknownUser(cause)) => cause,
+        WorkError::Broken(error) | WorkError::Input(error) => sandbox.explain_failure(&error.to_string()).await,
+    })
+}
+
+/// Counts an operation on a path that does not exist as a success.
+fn unless_missing<T>(outcome: std::result::Result<T, WorkError>) -> std::result::Result<(), WorkError> {
+    match outcome {
+        Ok(_) | Err(WorkError::Refused(Refusal::NotFound(_))) => Ok(()),
+        Err(error) => Err(error),
     }
 }
 

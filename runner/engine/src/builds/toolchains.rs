@@ -1,4 +1,4 @@
-//! Adds the versions of Python and Node that a project asks for, and the tools that install its packages.
+//! Adds the versions of its languages that a project asks for, and the tools that install its packages.
 //!
 //! Each becomes a layer on top of a built-in template. No code of the project's runs in such a layer, so the default org
 //! owns it and all orgs share it. Exact releases and pairs of languages are too many for that: one org could fill the

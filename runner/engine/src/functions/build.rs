@@ -48,7 +48,14 @@ impl Functions {
     ) -> Result<Built> {
         let storage = &self.services.storage;
         let plan = &project.plan;
-        let template = self.builds.source(org, &project.source, options).await?;
+        let template = match &project.source {
+            BaseImage::Dockerfile(dockerfile) => {
+                self.services.check_fits_quota(org, project.memory_bytes())?;
+                let product = Product::Function { memory_bytes: project.memory_bytes() };
+                self.builds.build_dockerfile(org, dockerfile, code.clone(), product, options).await?
+            }
+            source => self.builds.source(org, source, options).await?,
+        };
         let mut settings = project.settings(&template.defaults).map_err(|error| Code::Invalid.because(error))?;
         settings.session.upgrades_all = options.upgrade_sessions;
         self.services.check_fits_quota(org, settings.limits.memory_bytes)?;
@@ -76,7 +83,9 @@ impl Functions {
             dependencies = Some(release.id);
         }
 
-        layers.push(code);
+        if !settings.has_dockerfile {
+            layers.push(code);
+        }
 
         let mut built = None;
         if !plan.with_code.is_empty() {

@@ -138,11 +138,12 @@ impl Version {
             let (folder, _about) = storage.fetch(&record.code).await?;
             unpack_code(storage, &folder).await
         };
-        let code = storage.layers.get(&record.code.id, fetch_code).await?;
 
         // The dependencies are a release on top of the template's, so their layers include the template's.
         let mut layers = storage.release_layers(record.dependencies.as_ref().unwrap_or(&record.release)).await?;
-        layers.push(code);
+        if !record.settings.has_dockerfile {
+            layers.push(storage.layers.get(&record.code.id, fetch_code).await?);
+        }
         if let Some(built) = &record.built {
             layers.extend(storage.release_layers(built).await?);
         }
@@ -255,12 +256,15 @@ pub(super) fn launch_spec(
         Protocol::Stdio => hearth_pool::Protocol::Stdio,
         Protocol::Lambda => hearth_pool::Protocol::Lambda { name: function.name.clone(), timeout: settings.timeout() },
     };
+    let mut program = settings.program(&function.name);
+    // Only a server that runs as root can keep the owners that a Dockerfile has set.
+    program.keeps_dir_owner = settings.has_dockerfile && rustix::process::geteuid().is_root();
     LaunchSpec {
         org: function.org.clone(),
         layers,
         toolkit: None,
         limits: settings.limits,
-        program: settings.program(&function.name),
+        program,
         protocol,
         connection: settings.connection,
         timeout: settings.timeout().max(MIN_START_TIMEOUT),

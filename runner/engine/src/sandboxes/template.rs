@@ -85,8 +85,7 @@ pub(super) struct Template {
 
 impl Template {
     fn new(services: Arc<Services>, key: TemplateKey, layers: Vec<Pinned>) -> Self {
-        let program =
-            Program { argv: Vec::new(), env: Default::default(), dir: "/home/sandbox".into(), user: "sandbox".into() };
+        let program = Program { dir: "/home/sandbox".into(), user: "sandbox".into(), ..Program::default() };
         let spec = LaunchSpec {
             org: key.org.clone(),
             layers,

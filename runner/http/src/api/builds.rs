@@ -31,7 +31,7 @@ const MAX_UNSENT_LINES: usize = 256;
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct BuildQuery {
-    /// The release to build on, as `/v1/sources` returned it.
+    /// The release to build on, as `/v1/sources` returned it. A Dockerfile takes one for each image, with commas between.
     source: Option<String>,
     /// Whether to build anew even if an earlier build could be reused.
     no_cache: bool,

@@ -116,9 +116,9 @@ impl Manager {
             _ => (self.program(), ""),
         };
         let digest = self.digest.as_deref().unwrap_or_default();
-        let argv = ["/bin/sh", "-ec", INSTALL_SCRIPT, "sh", &format!("{package}@{version}"), digest, digested_file];
+        let arguments = [&format!("{package}@{version}"), digest, digested_file];
         let title = format!("install {}", self.description());
-        plan.dependencies.push(Step::Program { title, argv: argv.map(String::from).into() });
+        plan.dependencies.push(Step::shell_script(title, INSTALL_SCRIPT, &arguments));
         plan.path_folders.push(PROGRAMS);
     }
 

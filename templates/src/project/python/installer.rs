@@ -21,12 +21,8 @@ pub fn add_virtual_environment(plan: &mut Plan) {
         "{VENV}/bin/pip install --quiet --target /tmp/uv {SHARED_UV}; \
          mkdir -p /opt/hearth/bin; mv /tmp/uv/bin/uv /tmp/uv/bin/uvx /opt/hearth/bin"
     );
-    let shell_step = |title: &str, script: String| Step::Program {
-        title: title.into(),
-        argv: vec!["/bin/sh".into(), "-ec".into(), script],
-    };
-    plan.shared_tools = Some(shell_step("install uv", format!("{create}; {add_uv}")));
-    plan.dependencies.push(shell_step("create the virtual environment", create));
+    plan.shared_tools = Some(Step::shell_script("install uv", &format!("{create}; {add_uv}"), &[]));
+    plan.dependencies.push(Step::shell_script("create the virtual environment", &create, &[]));
     plan.path_folders.extend(["/opt/hearth/venv/bin", "/opt/hearth/installer/path", "/opt/hearth/bin"]);
 }
 

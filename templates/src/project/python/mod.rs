@@ -105,7 +105,10 @@ fn plan_install(folder: Folder<'_>, words: &[&str], plan: &mut Plan) -> Result<I
     let (steps, file) = choose_install(folder, words)?;
     for step in steps.before_code.iter().chain(&steps.with_code) {
         if !matches!(step, Step::Files(_)) {
-            plan.record("install", step.title(), file);
+            // The step installs a copy of the file, which only the build's log needs to show.
+            let title = step.title().replace(&format!("{}/", requirements::STAGING_FOLDER), "");
+            let title = if file == PYPROJECT { title.replace(requirements::REQUIREMENTS, PYPROJECT) } else { title };
+            plan.record("install", title, file);
         }
     }
     for lock_file in Manager::ALL.map(Manager::lock_file) {

@@ -19,7 +19,7 @@ const MAX_FILES: usize = 50;
 /// The limit for `requirements.txt` and all that it includes, together.
 const MAX_TOTAL_SIZE: SizeLimit = SizeLimit::MiB(8);
 /// Where the files go for an install that runs before the code is added. A build keeps nothing in `/tmp`.
-const STAGING_FOLDER: &str = "/tmp/requirements";
+pub const STAGING_FOLDER: &str = "/tmp/requirements";
 /// The options with which one requirements file includes another.
 const INCLUDE_FLAGS: [&str; 4] = ["--requirement", "--constraint", "-r", "-c"];
 /// With any other option in a requirements file, uv could install something else than pip would.

@@ -38,6 +38,15 @@ pub fn read_constraints(folder: Folder<'_>, language: Language) -> Result<Vec<Co
             reader.read_version_managers(&["node", "nodejs"])?;
             reader.read_package_json()?;
         }
+        Language::Go => {
+            reader.read_version_file(".go-version")?;
+            reader.read_version_managers(&["go", "golang"])?;
+            reader.read_go_mod()?;
+        }
+        Language::Rust => {
+            reader.read_version_managers(&["rust"])?;
+            reader.read_rust_files()?;
+        }
     }
     Ok(reader.constraints)
 }
@@ -107,6 +116,30 @@ impl Reader<'_> {
         self.add_range("package.json", package.json["engines"]["node"].as_str())
     }
 
+    fn read_go_mod(&mut self) -> Result<(), ConfigError> {
+        let go_mod = self.folder.read_if_possible("go.mod").unwrap_or_default();
+        let minimum = go_mod.lines().find_map(|line| line.strip_prefix("go ")?.split_whitespace().next());
+        self.add_minimum("go.mod", minimum)
+    }
+
+    fn read_rust_files(&mut self) -> Result<(), ConfigError> {
+        for file in ["rust-toolchain", "rust-toolchain.toml"] {
+            // The older file may hold only a version.
+            if self.folder.read_if_possible(file).is_some_and(|content| !content.contains('=')) {
+                self.read_version_file(file)?;
+            } else {
+                self.add_pin(file, TomlFile::read(self.folder, file)?.string(&["toolchain", "channel"]))?;
+            }
+        }
+        let manifest = TomlFile::read(self.folder, "Cargo.toml")?;
+        let of_workspace = manifest.string(&["workspace", "package", "rust-version"]);
+        self.add_minimum("Cargo.toml", manifest.string(&["package", "rust-version"]).or(of_workspace))
+    }
+
+    fn add_minimum(&mut self, file: &'static str, version: Option<&str>) -> Result<(), ConfigError> {
+        self.add_range(file, version.map(|version| format!(">={version}")).as_deref())
+    }
+
     /// Adds a version as version managers spell it: `3.13`, `python-3.12.4`, `v22` or `lts/iron`.
     fn add_pin(&mut self, file: &'static str, text: Option<&str>) -> Result<(), ConfigError> {
         // "system" leaves the choice to the machine.
@@ -127,7 +160,8 @@ impl Reader<'_> {
     fn resolve_alias(&self, name: &str) -> Option<String> {
         match (self.language, name) {
             (Language::Python, "latest") => Some(NEWEST_PYTHON.into()),
-            (Language::Python, _) => None,
+            (Language::Go | Language::Rust, "latest" | "stable") => Some("1".into()),
+            (Language::Python | Language::Go | Language::Rust, _) => None,
             (Language::Node, "lts" | "lts/*" | "latest" | "node" | "stable") => Some(NODE_SERIES[0].to_string()),
             (Language::Node, _) => {
                 let codename = name.strip_prefix("lts/")?;
@@ -166,6 +200,8 @@ impl Reader<'_> {
             let example = match self.language {
                 Language::Python => "CPython, such as 3.13",
                 Language::Node => "Node, such as 24",
+                Language::Go => "Go, such as 1.26",
+                Language::Rust => "stable Rust, such as 1.95",
             };
             let quoted: String = text.chars().take(MAX_CONSTRAINT_BYTES).collect();
             let label = self.folder.label.join(file);

@@ -1,4 +1,4 @@
-"""Installs a release of Python or Node from conda-forge. This runs as root, in a build's sandbox.
+"""Installs a release of a language from conda-forge. This runs as root, in a build's sandbox.
 
 The arguments are the language's name and the allowed versions, in conda's syntax. rattler, a library for conda
 packages, chooses the newest of those versions, and checks each download against the channel's SHA-256 digest.
@@ -18,7 +18,14 @@ SCRATCH = Path("/tmp/.hearth/conda")
 LANGUAGES = {
     "Python": ("python", ["python", "python3", "python3.[0-9]", "python3.[0-9][0-9]", "python3-config"]),
     "Node": ("nodejs", ["node", "npm", "npx"]),
+    "Go": ("go-nocgo", ["go"]),
+    "Rust": ("rust", ["cargo", "rustc", "rustdoc"]),
 }
+# Go and Rust link with the system's compiler, which finds the system's libraries, and not with conda's.
+SYSTEM_COMPILER = ["g++", "git", "libssl-dev", "make", "pkg-config"]
+CONDA_COMPILER = ("binutils", "gcc", "kernel-headers", "ld_impl", "libgcc-devel", "libsanitizer", "sysroot")
+# Go would otherwise download another release of itself.
+GO_SETTINGS = "CC=gcc\nCXX=g++\nCGO_ENABLED=1\nGOTOOLCHAIN=local\n"
 
 
 def install_rattler() -> None:
@@ -43,6 +50,8 @@ async def install_package(package: str, versions: str, prefix: Path) -> None:
         )
     except rattler.exceptions.SolverError as error:
         sys.exit(f"{error}\nconda-forge does not have every release; ask for a whole series, such as 3.13 or 24")
+    if package == "rust":
+        records = [record for record in records if not record.name.normalized.startswith(CONDA_COMPILER)]
     await rattler.install(records, target_prefix=prefix, cache_dir=SCRATCH / "packages", show_progress=False)
 
 
@@ -56,6 +65,13 @@ def put_on_path(program: Path) -> None:
     # find the system's.
     entry.write_text(f'#!/bin/sh\nexec {program} "$@"\n')
     entry.chmod(0o755)
+
+
+def install_system_compiler() -> None:
+    subprocess.run(["apt-get", "update", "-qq"], check=True)
+    install = ["apt-get", "install", "-qqy", "--no-install-recommends", *SYSTEM_COMPILER]
+    subprocess.run(install, stdout=subprocess.DEVNULL, check=True)
+    subprocess.run("apt-get clean && rm -rf /var/lib/apt/lists/*", shell=True, check=True)
 
 
 def main(language: str, versions: str) -> None:
@@ -77,6 +93,14 @@ def main(language: str, versions: str) -> None:
     if language == "Node":
         # `npm install --global` then puts programs on PATH.
         (prefix / "lib/node_modules/npm/npmrc").write_text("prefix=/usr/local\n")
+    elif language == "Go":
+        install_system_compiler()
+        settings = prefix / "go/go.env"
+        defaults = settings.read_text().splitlines(keepends=True) if settings.exists() else []
+        settings.write_text("".join(line for line in defaults if not line.startswith("GOTOOLCHAIN")) + GO_SETTINGS)
+    elif language == "Rust":
+        install_system_compiler()
+        shutil.rmtree(prefix / "share/doc", ignore_errors=True)
     else:
         # conda's linker does not find the system's libraries, which compiled packages need.
         (prefix / "compiler_compat/ld").unlink(missing_ok=True)

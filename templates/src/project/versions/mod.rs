@@ -1,4 +1,4 @@
-//! The versions of Python and Node that a project allows, and the step that installs one of them.
+//! The versions of its languages that a project allows, and the step that installs one of them.
 
 mod files;
 #[cfg(test)]
@@ -16,6 +16,7 @@ use super::text::ConfigError;
 const INSTALL_SCRIPT: &str = include_str!("install.py");
 /// No part of a real version is as high as this.
 const MAX_PART: u64 = 99;
+const MAX_COMPILER_MINOR: u64 = 199;
 const MAX_NODE_MAJOR: u64 = 40;
 /// Python 3's minor versions, in the order of preference. The oldest that a project allows is the likeliest to have
 /// wheels for its packages. Those that are past their end of life come last.
@@ -27,6 +28,8 @@ const NODE_SERIES: [u64; 14] = [26, 24, 22, 20, 18, 16, 14, 12, 25, 23, 21, 19, 
 pub enum Language {
     Python,
     Node,
+    Go,
+    Rust,
 }
 
 impl Language {
@@ -34,16 +37,24 @@ impl Language {
         match self {
             Self::Python => "Python",
             Self::Node => "Node",
+            Self::Go => "Go",
+            Self::Rust => "Rust",
         }
+    }
+
+    fn is_compiled(self) -> bool {
+        matches!(self, Self::Go | Self::Rust)
     }
 
     /// Returns a step that prints the version on `PATH`. It needs no shell, which an image may lack.
     pub fn version_step(self) -> Step {
-        let program = match self {
-            Self::Python => "python3",
-            Self::Node => "node",
+        let argv = match self {
+            Self::Python => ["python3", "--version"],
+            Self::Node => ["node", "--version"],
+            Self::Go => ["go", "version"],
+            Self::Rust => ["rustc", "--version"],
         };
-        Step::Program { title: format!("{program} --version"), argv: vec![program.into(), "--version".into()] }
+        Step::Program { title: argv.join(" "), argv: argv.map(String::from).into() }
     }
 
     /// Returns the step that installs the newest of `releases`, which is in conda's syntax.
@@ -56,6 +67,7 @@ impl Language {
         match self {
             Self::Python => vec![Series { major: 3, minors: 0..=MAX_PART }],
             Self::Node => (0..=MAX_NODE_MAJOR).map(|major| Series { major, minors: 0..=MAX_PART }).collect(),
+            Self::Go | Self::Rust => self.series(),
         }
     }
 
@@ -64,6 +76,8 @@ impl Language {
         match self {
             Self::Python => PYTHON_SERIES.map(|minor| Series { major: 3, minors: minor..=minor }).into(),
             Self::Node => NODE_SERIES.map(|major| Series { major, minors: 0..=MAX_PART }).into(),
+            // Each release of these compiles what the earlier ones did.
+            Self::Go | Self::Rust => vec![Series { major: 1, minors: 0..=MAX_COMPILER_MINOR }],
         }
     }
 }
@@ -145,7 +159,8 @@ impl VersionRequirement {
     /// contradict each other.
     pub(super) fn read(folder: Folder<'_>, language: Language) -> Result<Option<Self>, ConfigError> {
         let constraints = files::read_constraints(folder, language)?;
-        if constraints.is_empty() {
+        // No built-in template has a compiler, so one is installed in any case.
+        if constraints.is_empty() && !language.is_compiled() {
             return Ok(None);
         }
         let requirement = Self { language, constraints };
@@ -197,7 +212,7 @@ impl VersionRequirement {
             _ if oldest == newest => format!("=={newest}"),
             _ if Some(newest) != versions.last() => format!(">={oldest},<={newest}"),
             Language::Python => format!("{major}.{minor}.*"),
-            Language::Node => format!("{major}.*"),
+            Language::Node | Language::Go | Language::Rust => format!("{major}.*"),
         })
     }
 }
@@ -205,6 +220,7 @@ impl VersionRequirement {
 impl fmt::Display for VersionRequirement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let constraints: Vec<_> = self.by_file().map(|(file, text)| format!("{text} in {file}")).collect();
-        write!(f, "the project asks for {} {}", self.language.name(), constraints.join(", and "))
+        let asked = format!("{} {}", self.language.name(), constraints.join(", and "));
+        write!(f, "the project asks for {}", asked.trim_end())
     }
 }

@@ -1,4 +1,4 @@
-//! Gives a build the package indexes that pip, npm, conda and apt use on this host.
+//! Gives a build the package indexes that pip, npm, Go, conda and apt use on this host.
 //!
 //! The build's sandbox gets the indexes' URLs, but never their tokens. Each token becomes a credential, which the
 //! gateway adds to the build's requests.
@@ -15,6 +15,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hearth_gateway::Secret;
 use hearth_templates::apt::Mirror;
+use hearth_templates::built_layer::YARN_SETTINGS;
 use hearth_templates::project::BuildFile;
 use percent_encoding::percent_decode_str;
 use reqwest::Url;
@@ -28,6 +29,7 @@ use crate::error::Result;
 const PIP_SETTINGS: [&str; 3] = ["index-url", "extra-index-url", "trusted-host"];
 /// conda's own variable for a mirror of its channels, from which builds install Python and Node.
 const CONDA_MIRROR: &str = "CONDA_CHANNEL_ALIAS";
+const GO_MIRRORS: &str = "GOPROXY";
 const NPMRC_PATH: &str = "/tmp/.hearth/npmrc";
 const APT_CONF_PATH: &str = "/tmp/.hearth/apt.conf";
 const APT_CONF: &str = "Acquire::https::CAInfo \"/run/hearth/ca-bundle.pem\";\nAcquire::Languages \"none\";\n\
@@ -50,9 +52,11 @@ const INSTALLER_VARIABLES: [(&str, &str); 11] = [
 /// The package indexes of a build. The default value leaves every installer on its public index.
 #[derive(Default)]
 pub struct Indexes {
-    /// The variables that name the indexes of pip and conda.
+    /// The variables that name the indexes of pip, Go and conda.
     index_variables: BTreeMap<String, String>,
     npmrc: String,
+    /// The same registries, for Yarn 2 and later. This is null if the host names none.
+    yarn_settings: Value,
     /// The logins from the host's `.netrc` and apt's `auth.conf`, by host name.
     logins: HashMap<String, Login>,
     pub tokens: Tokens,
@@ -79,6 +83,10 @@ impl Indexes {
                 indexes.index_variables.insert(CONDA_MIRROR.into(), url);
             }
         }
+        if let Some(list) = variable(GO_MIRRORS) {
+            let urls: Vec<_> = list.split([',', '|']).map(|url| indexes.take_login(url)).collect();
+            indexes.index_variables.insert(GO_MIRRORS.into(), urls.join(","));
+        }
         // The template's own sources name apt's mirror, so only the mirror's token is needed.
         if let Some(mirror) = Mirror::configured() {
             indexes.take_login(&mirror.uri);
@@ -92,9 +100,22 @@ impl Indexes {
         fixed.chain(self.index_variables.clone())
     }
 
+    /// Returns the variables that a Dockerfile's steps get. They only name the indexes, and leave the rest to its author.
+    pub fn variables_for_dockerfile(&self) -> impl Iterator<Item = (String, String)> + use<> {
+        let fixed = [("APT_CONFIG", APT_CONF_PATH), ("npm_config_globalconfig", NPMRC_PATH)];
+        fixed.into_iter().map(|(name, value)| (name.into(), value.into())).chain(self.index_variables.clone())
+    }
+
     /// Returns the files that have to be in the sandbox before the first step.
     pub fn files(&self) -> [BuildFile; 2] {
         [BuildFile::text(NPMRC_PATH.into(), self.npmrc.clone()), BuildFile::text(APT_CONF_PATH.into(), APT_CONF.into())]
+    }
+
+    /// Returns the file from which Yarn 2 and later learn the host's registries. The project's own settings override it.
+    pub fn yarn_file(&self) -> Option<BuildFile> {
+        // JSON is also YAML.
+        let settings = self.yarn_settings.as_object()?;
+        Some(BuildFile::text(format!("/{YARN_SETTINGS}"), json!(settings).to_string()))
     }
 
     fn add_pip(&mut self, settings: &HashMap<String, String>) {
@@ -113,6 +134,11 @@ impl Indexes {
             if key == "registry" || (key.starts_with('@') && key.ends_with(":registry")) {
                 let url = self.take_login(value);
                 self.npmrc += &format!("{key}={url}\n");
+                let server = json!(url.trim_end_matches('/'));
+                match key.strip_prefix('@').and_then(|rest| rest.strip_suffix(":registry")) {
+                    Some(scope) => self.yarn_settings["npmScopes"][scope]["npmRegistryServer"] = server,
+                    None => self.yarn_settings["npmRegistryServer"] = server,
+                }
             } else if let Some((registry, field)) = key.strip_prefix("//").and_then(|rest| rest.rsplit_once(':')) {
                 self.add_npm_token(registry, field, value, settings.get(&format!("//{registry}:username")));
             }

@@ -97,3 +97,10 @@ fn an_npm_token_goes_to_the_gateway_and_not_the_sandbox() {
     assert_eq!(indexes.npmrc, "@acme:registry=https://npm.test/\n");
     assert_eq!(secrets(&indexes), ["Secret=="]);
 }
+
+#[test]
+fn later_versions_of_yarn_get_npms_registries() {
+    let settings = with_npmrc("registry=https://me:pw@npm.test/\n@acme:registry=https://acme.test/npm/").yarn_settings;
+    let scopes = json!({"acme": {"npmRegistryServer": "https://acme.test/npm"}});
+    assert_eq!(settings, json!({"npmRegistryServer": "https://npm.test", "npmScopes": scopes}));
+}

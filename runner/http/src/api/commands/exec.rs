@@ -109,6 +109,7 @@ pub fn resolve_program(sandbox: &SandboxHandle, command: CommandSpec) -> Program
         env,
         dir: Path::new(&settings.dir).join(command.cwd).to_string_lossy().into(),
         user: command.user.unwrap_or(settings.user),
+        ..Program::default()
     }
 }
 

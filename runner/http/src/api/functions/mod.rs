@@ -52,7 +52,7 @@ async fn show(engine: ReadyEngine, FunctionInPath(key): FunctionInPath) -> Resul
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct DeployQuery {
-    /// The release to build on, as `/v1/sources` returned it.
+    /// The release to build on, as `/v1/sources` returned it. A Dockerfile takes one for each image, with commas between.
     source: Option<String>,
     /// Whether to build anew even if an earlier build could be reused.
     no_cache: bool,

@@ -34,7 +34,7 @@ const SETTING_NAMES: &[&str] = &[
     "name", "template", "image", "command", "protocol", "handler", "build", "user", "public", "isolation",
     "concurrency", "timeout", "memory", "cpus", "disk", "warmup", "after_restore", "snapshot", "warm", "max", "queue",
     "allow", "deny", "no_intercept", "webhook", "retry", "schedule", "background", "linger", "durable", "upgrade",
-    "connection",
+    "connection", "dockerfile",
 ];
 
 /// `hearth.toml` as it is written. A `Spanned` value knows its place in the file, so that an error can name its line.
@@ -44,6 +44,7 @@ pub struct FunctionFile {
     name: Option<Spanned<String>>,
     template: Option<TemplateRef>,
     image: Option<Spanned<String>>,
+    dockerfile: Option<Spanned<String>>,
     command: Option<CommandLine>,
     protocol: Option<Protocol>,
     handler: Option<Spanned<String>>,
@@ -134,6 +135,10 @@ impl FunctionFile {
         self.name.clone().map(Spanned::into_inner)
     }
 
+    pub fn dockerfile(&self) -> Option<&str> {
+        self.dockerfile.as_ref().map(|name| name.get_ref().as_str())
+    }
+
     /// Returns the `image` or the `template`, if the file names one.
     pub fn base_image(&self) -> Option<BaseImage> {
         match &self.image {
@@ -148,6 +153,7 @@ impl FunctionFile {
             command: self.command.as_ref(),
             handler: self.handler.as_ref().map(|name| name.get_ref().as_str()),
             build: self.build.as_ref().map(|steps| steps.get_ref().as_slice()),
+            has_own_template: self.base_image().is_some(),
             is_http: self.protocol() == Protocol::Http,
             disables_collectstatic: self.env.keys().any(|name| name.get_ref() == "DISABLE_COLLECTSTATIC"),
         }
@@ -201,6 +207,7 @@ impl FunctionFile {
             workdir: None,
             triggers,
             has_release_layer: false,
+            has_dockerfile: false,
         })
     }
 
@@ -239,7 +246,10 @@ impl FunctionFile {
 
     /// Checks that a Lambda function says what runs it. An image or a template may bring its own runtime.
     fn check_lambda_has_runtime(&self) -> Result<(), ConfigError> {
-        let has_runtime = self.handler.is_some() || self.command.is_some() || self.base_image().is_some();
+        let has_runtime = self.handler.is_some()
+            || self.command.is_some()
+            || self.base_image().is_some()
+            || self.dockerfile.is_some();
         if self.protocol() == Protocol::Lambda && !has_runtime {
             return Err(ConfigError(lambda::NO_RUNTIME.into()));
         }
@@ -252,6 +262,12 @@ impl FunctionFile {
             && self.template.is_some()
         {
             return Err(text.error_in(image, "give `template` or `image`, and not both"));
+        }
+        if let Some(dockerfile) = &self.dockerfile
+            && (self.base_image().is_some() || self.build.is_some() || self.handler.is_some())
+        {
+            let cause = "`dockerfile` stands in place of `template`, `image`, `build` and `handler`; remove those";
+            return Err(text.error_in(dockerfile, cause));
         }
         text.check(&self.image, |image| check_reference(image))?;
         text.check(&self.build, |steps| check_steps(steps))?;

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hearth_link::message::DEFAULT_PATH;
+use hearth_templates::dockerfile::Dockerfile;
 use hearth_templates::image::Defaults;
 use hearth_templates::project::{ConfigError, Detected, Folder, MAX_SETTINGS_SIZE, NOTHING_FOUND, Plan, Text, detect};
 
@@ -14,11 +16,12 @@ use crate::config::recipe::BaseImage;
 use crate::config::toml_file::parse_toml;
 
 pub const FUNCTION_FILE: &str = "hearth.toml";
+const NO_CMD: &str = "the Dockerfile has no CMD or ENTRYPOINT; add one, or set `command` in hearth.toml";
 
 /// A function's folder, as far as it can be understood without its template.
 pub struct Project {
     pub name: Option<String>,
-    /// The template or the image that the function is built on.
+    /// The template, the image or the Dockerfile that the function is built on.
     pub source: BaseImage,
     pub plan: Plan,
     /// The settings so far. An empty `command` or `user` is left for the template to decide.
@@ -41,8 +44,25 @@ impl Project {
         };
         let file: FunctionFile = parse_toml(&text)?;
         let mut partial = file.resolve(&text)?;
+        if let Some(name) = file.dockerfile() {
+            return Self::with_dockerfile(folder, name, &file, partial);
+        }
 
-        let Detected { command, needs_node, plan } = detect(folder, &file.declared())?;
+        let declared = file.declared();
+        let dockerfile = Dockerfile::find(folder).filter(|_| !declared.has_own_template);
+        let use_it = |name| format!("`dockerfile = \"{name}\"` in {FUNCTION_FILE}");
+        let Detected { command, needs_node, mut plan } =
+            detect(folder, &declared).map_err(|error| match dockerfile {
+                Some(name) => ConfigError(format!("{error}\nTo build the {name} instead, write {}", use_it(name))),
+                None => error,
+            })?;
+        if let Some(name) = dockerfile {
+            if command.is_none() && declared.build.is_none() {
+                return Self::with_dockerfile(folder, name, &file, partial);
+            }
+            plan.record("not read", format!("{name}, until you write {}", use_it(name)), "other files come first");
+        }
+
         let source = match file.base_image() {
             Some(named) => named,
             // The built-in templates have no command to fall back on.
@@ -53,27 +73,55 @@ impl Project {
         match &source {
             BaseImage::Template(template) => partial.template = template.name.clone(),
             BaseImage::Image(reference) => partial.template = reference.clone(),
-            // Only a recipe can name these.
-            BaseImage::Archive(_) | BaseImage::Rootfs(_) | BaseImage::Debian { .. } => {}
+            // Only a recipe can name the others.
+            _ => {}
         }
         partial.command = command.map(|line| line.0).unwrap_or_default();
 
         Ok(Self { name: file.name(), source, plan, partial })
     }
 
+    /// Reads a project that its Dockerfile builds. Nothing else is detected in it.
+    fn with_dockerfile(
+        folder: Folder<'_>,
+        name: &str,
+        file: &FunctionFile,
+        mut partial: Settings,
+    ) -> Result<Self, ConfigError> {
+        let dockerfile = Dockerfile::read(folder, name, partial.env.clone())?;
+        let mut plan = Plan { decisions: dockerfile.decisions()?, ..Plan::default() };
+        if let Some(command) = file.declared().command {
+            plan.decisions.retain(|decision| decision.subject != "command");
+            plan.record("command", command.display(), FUNCTION_FILE);
+            partial.command = command.0.clone();
+        }
+        if folder.has("Procfile") {
+            plan.record("not read", "Procfile, because the Dockerfile builds the function", name);
+        }
+        partial.template = dockerfile.name.clone();
+        partial.has_dockerfile = true;
+        Ok(Self { name: file.name(), source: BaseImage::Dockerfile(Arc::new(dockerfile)), plan, partial })
+    }
+
+    pub fn memory_bytes(&self) -> u64 {
+        self.partial.limits.memory_bytes
+    }
+
     /// Returns the complete settings, given the defaults of the template or the image.
     pub fn settings(&self, template: &Defaults) -> Result<Settings, ConfigError> {
         let mut settings = self.partial.clone();
 
+        // An image's own command runs as it would in a container: as root and in `/`, unless the image differs.
         let mut default_user = "sandbox";
-        if settings.command.is_empty() {
-            if template.command.is_empty() {
-                return Err(ConfigError(NOTHING_FOUND.into()));
-            }
-            // An image's own command runs as it would in a container: as root and in `/`, unless the image differs.
-            settings.command = template.command.clone();
+        if settings.command.is_empty() || settings.has_dockerfile {
             settings.workdir = Some(template.workdir.clone().unwrap_or("/".into()));
             default_user = "root";
+        }
+        if settings.command.is_empty() {
+            settings.command = template.command.clone();
+        }
+        if settings.command.is_empty() {
+            return Err(ConfigError(if settings.has_dockerfile { NO_CMD } else { NOTHING_FOUND }.into()));
         }
         if settings.user.is_empty() {
             settings.user = template.user.as_deref().unwrap_or(default_user).into();
@@ -83,7 +131,7 @@ impl Project {
         let port_variable = settings.env.get("PORT").or(template.env.get("PORT"));
         settings.port = match port_variable.map(|port| port.parse()) {
             Some(Ok(port @ 1..)) => port,
-            _ => DEFAULT_PORT,
+            _ => template.port.filter(|port| *port > 0).unwrap_or(DEFAULT_PORT),
         };
         Ok(settings)
     }

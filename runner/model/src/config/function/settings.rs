@@ -114,6 +114,9 @@ pub struct Settings {
     /// Whether the top layer holds what the release steps wrote.
     #[serde(default)]
     pub has_release_layer: bool,
+    /// Whether a Dockerfile has built the function. It has then copied what it needs of the code, which is no layer.
+    #[serde(default)]
+    pub has_dockerfile: bool,
 }
 
 impl Settings {
@@ -170,6 +173,6 @@ impl Settings {
         env.extend(placeholders);
         env.extend(self.env.clone());
 
-        Program { argv: self.command.clone(), env, dir: workdir.into(), user: self.user.clone() }
+        Program { argv: self.command.clone(), env, dir: workdir.into(), user: self.user.clone(), ..Program::default() }
     }
 }

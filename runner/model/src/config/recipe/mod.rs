@@ -6,10 +6,12 @@ mod tests;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use hearth_link::message::DEFAULT_PATH;
+use hearth_templates::dockerfile::Dockerfile;
 use hearth_templates::image::{Defaults, check_reference};
-use hearth_templates::project::{CommandLine, ConfigError, Step, Text, check_steps};
+use hearth_templates::project::{CommandLine, ConfigError, Folder, Step, Text, check_steps};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -19,7 +21,7 @@ use super::toml_file::{parse_toml, refuse_settings_under_env};
 use super::values::Env;
 
 /// What a template or a function is built on. Messages call this its source.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone)]
 pub enum BaseImage {
     /// A template on the server.
     Template(TemplateRef),
@@ -31,6 +33,8 @@ pub enum BaseImage {
     Rootfs(PathBuf),
     /// A fresh Debian system with these packages.
     Debian { suite: String, packages: Vec<String> },
+    /// The last stage of a Dockerfile, whose context is uploaded with it.
+    Dockerfile(Arc<Dockerfile>),
 }
 
 /// A recipe that has been read and checked.
@@ -47,10 +51,13 @@ pub struct Recipe {
 impl Recipe {
     /// Reads a recipe. The paths in its `[files]` table are relative to `folder`.
     pub fn read(text: &Text, folder: &Path) -> Result<Self, ConfigError> {
-        refuse_settings_under_env(text, &["from", "image", "packages", "steps", "workdir", "user", "command"])?;
+        refuse_settings_under_env(
+            text,
+            &["from", "image", "dockerfile", "packages", "steps", "workdir", "user", "command"],
+        )?;
         let file: RecipeFile = parse_toml(text)?;
         file.check(text)?;
-        let source = file.base_image(text)?;
+        let source = file.base_image(text, folder)?;
 
         let mut collector = FileCollector::new(folder);
         for (to, from) in &file.files {
@@ -75,6 +82,7 @@ impl Recipe {
             workdir: file.workdir.map(Spanned::into_inner),
             user: file.user.map(Spanned::into_inner),
             command: file.command.map(|line| line.0).unwrap_or_default(),
+            ..Defaults::default()
         };
         let name = file.name.map(Spanned::into_inner);
         Ok(Self { name, source, steps, local_files: collector.local_paths, own_defaults })
@@ -99,7 +107,9 @@ impl Recipe {
             env,
             workdir: own.workdir.or(inherited.workdir.clone()),
             user: own.user.or(inherited.user.clone()),
+            entrypoint_words: if own.command.is_empty() { inherited.entrypoint_words } else { 0 },
             command: if own.command.is_empty() { inherited.command.clone() } else { own.command },
+            ..inherited.clone()
         }
     }
 }
@@ -123,6 +133,7 @@ struct RecipeFile {
     archive: Option<Spanned<PathBuf>>,
     rootfs: Option<Spanned<PathBuf>>,
     debian: Option<Spanned<String>>,
+    dockerfile: Option<Spanned<String>>,
     packages: Option<Spanned<Vec<String>>>,
     /// Maps a path in the template to a path beside the recipe.
     #[serde(default)]
@@ -151,7 +162,7 @@ impl RecipeFile {
     }
 
     /// Returns the one base image that the recipe must name.
-    fn base_image(&self, text: &Text) -> Result<BaseImage, ConfigError> {
+    fn base_image(&self, text: &Text, folder: &Path) -> Result<BaseImage, ConfigError> {
         fn convert<T: Clone>(
             setting: &Option<Spanned<T>>,
             to_base_image: impl FnOnce(T) -> BaseImage,
@@ -159,7 +170,18 @@ impl RecipeFile {
             let setting = setting.clone()?;
             Some(Spanned::new(setting.span(), to_base_image(setting.into_inner())))
         }
+        let dockerfile = match &self.dockerfile {
+            Some(name) => {
+                let context = Folder { path: folder, label: Path::new(""), left_out: &[] };
+                Some(Spanned::new(
+                    name.span(),
+                    Arc::new(Dockerfile::read(context, name.get_ref(), self.env.0.clone())?),
+                ))
+            }
+            None => None,
+        };
         let candidates = [
+            convert(&dockerfile, BaseImage::Dockerfile),
             convert(&self.from, BaseImage::Template),
             convert(&self.image, BaseImage::Image),
             convert(&self.archive, BaseImage::Archive),
@@ -172,8 +194,8 @@ impl RecipeFile {
             return Ok(only.get_ref().clone());
         }
         let last_offset = named.iter().map(|source| source.span().start).max().unwrap_or(0);
-        let cause =
-            "a recipe has one source: `from` (a template, such as \"base\"), `image`, `archive`, `rootfs` or `debian`";
+        let cause = "a recipe has one source: `from` (a template, such as \"base\"), `image`, `dockerfile`, `archive`, `rootfs` \
+             or `debian`";
         Err(text.error_at(last_offset, cause))
     }
 }

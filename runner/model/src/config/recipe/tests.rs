@@ -54,6 +54,6 @@ fn packages_come_before_files_and_files_before_steps() {
 #[test]
 fn a_debian_system_takes_its_packages_without_a_step() {
     let recipe = read("debian = 'trixie'\npackages = ['git']").unwrap();
-    assert_eq!(recipe.source, BaseImage::Debian { suite: "trixie".into(), packages: vec!["git".into()] });
+    assert!(matches!(recipe.source, BaseImage::Debian { suite, packages } if suite == "trixie" && packages == ["git"]));
     assert_eq!(recipe.steps, []);
 }

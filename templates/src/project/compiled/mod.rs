@@ -1,0 +1,105 @@
+//! Detects the programs of a Go or Rust project, and plans their compilation.
+
+mod go;
+mod rust;
+#[cfg(test)]
+mod tests;
+
+use super::command_line::CommandLine;
+use super::folder::Folder;
+use super::plan::Plan;
+use super::text::ConfigError;
+use super::versions::Language;
+
+/// Of several programs, the one with such a name is taken to be the server.
+const SERVER_NAMES: [&str; 4] = ["server", "api", "web", "app"];
+/// An error lists at most this many programs.
+const MAX_NAMED_PROGRAMS: usize = 10;
+
+/// A program that a project can be compiled into.
+struct Binary {
+    name: String,
+    /// The folder of its package, which is empty for the top of the project.
+    package: String,
+}
+
+pub struct CompiledProject {
+    pub language: Language,
+    /// The file that shows the language.
+    pub manifest: &'static str,
+    /// The program that compiles the project.
+    tool: &'static str,
+    /// Where a program goes, unless the command has it elsewhere.
+    output_folder: &'static str,
+    binaries: Vec<Binary>,
+    /// The name of the program that the project itself puts first.
+    default_name: Option<String>,
+}
+
+impl CompiledProject {
+    /// Returns `None` if the folder has neither a `go.mod` nor a `Cargo.toml`.
+    pub fn read(folder: Folder<'_>) -> Result<Option<Self>, ConfigError> {
+        match go::read(folder)? {
+            Some(project) => Ok(Some(project)),
+            None => rust::read(folder),
+        }
+    }
+
+    /// Returns the command that runs the project's server, or `None` if the project is only a library.
+    pub fn command(&self) -> Result<Option<CommandLine>, ConfigError> {
+        let named = |name: &str| self.binaries.iter().find(|binary| binary.name == name);
+        let preferred = self.default_name.as_deref().into_iter().chain(SERVER_NAMES).find_map(named);
+        match (preferred, self.binaries.as_slice()) {
+            (Some(binary), _) | (None, [binary]) => Ok(Some(CommandLine(vec![self.usual_path(binary)]))),
+            (None, []) => Ok(None),
+            (None, several) => {
+                let names: Vec<_> = several.iter().take(MAX_NAMED_PROGRAMS).map(|binary| &*binary.name).collect();
+                Err(ConfigError(format!(
+                    "the project has several programs: {}; name one in hearth.toml, as in command = \"{}\"",
+                    names.join(", "),
+                    names[0]
+                )))
+            }
+        }
+    }
+
+    /// Returns whether one of these words of a command is the compiler.
+    pub fn is_tool_among(&self, words: &[&str]) -> bool {
+        words.contains(&self.tool)
+    }
+
+    /// Adds the steps that compile each program that `words` name, unless it has been uploaded. Returns whether there
+    /// are any.
+    pub fn add_build_steps(&self, folder: Folder<'_>, words: &[&str], plan: &mut Plan) -> Result<bool, ConfigError> {
+        let mut outputs = Vec::new();
+        for binary in &self.binaries {
+            let Some(word) = words.iter().find(|word| word.rsplit('/').next() == Some(&binary.name)) else { continue };
+            let path = if word.contains('/') { word.to_string() } else { self.usual_path(binary) };
+            let path = path.trim_start_matches("/app/").trim_start_matches("./");
+            if !path.starts_with('/') && !folder.has(path) {
+                outputs.push((binary, path.to_owned()));
+            }
+        }
+        if outputs.is_empty() {
+            return Ok(false);
+        }
+
+        if self.language == Language::Go {
+            go::add_download(folder, plan)?;
+        }
+        for (binary, path) in outputs {
+            let step = match self.language {
+                Language::Go => go::build_step(binary, &path),
+                _ => rust::build_step(folder, binary, &path),
+            };
+            plan.record("build", step.title(), self.manifest);
+            plan.with_code.push(step);
+        }
+        plan.path_folders.push(self.output_folder);
+        Ok(true)
+    }
+
+    fn usual_path(&self, binary: &Binary) -> String {
+        format!("{}/{}", self.output_folder, binary.name)
+    }
+}
