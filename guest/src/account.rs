@@ -11,6 +11,7 @@ use crate::error::{Context, UnknownUser};
 
 pub const PASSWD_FILE: &str = "/etc/passwd";
 pub const GROUP_FILE: &str = "/etc/group";
+const MAX_GROUPS: usize = 1024;
 
 /// A user, with the group that its programs run in.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -75,6 +76,16 @@ impl Account {
         append(PASSWD_FILE, &format!("{name}:x:{id}:{id}::{home}:/bin/sh\n"))?;
         append(GROUP_FILE, &format!("{name}:x:{id}:\n"))?;
         Ok(Self { name: name.into(), uid: id, gid: id, home: home.into() })
+    }
+
+    /// Returns the groups that list this account as a member.
+    pub fn other_groups(&self) -> Vec<u32> {
+        let table = read_table(GROUP_FILE);
+        let gids = table.lines().filter_map(|line| {
+            let [_name, _password, gid, members] = line.split(':').collect::<Vec<_>>()[..] else { return None };
+            parse_id(gid).filter(|_| members.split(',').any(|member| member == self.name))
+        });
+        gids.take(MAX_GROUPS).collect()
     }
 
     /// Creates `folder`, and makes this account the owner of the folder and of everything in it.

@@ -45,6 +45,7 @@ pub enum StandardStreams {
 pub struct PreparedProgram {
     program: Program,
     account: Account,
+    other_groups: Vec<Gid>,
 }
 
 impl PreparedProgram {
@@ -65,7 +66,9 @@ impl PreparedProgram {
         }
 
         check_executable_exists(&program)?;
-        Ok(Self { program, account })
+        // As in a container, a user who is given with a group has only that one.
+        let other_groups = if program.user.contains(':') { Vec::new() } else { account.other_groups() };
+        Ok(Self { program, account, other_groups: other_groups.into_iter().map(Gid::from_raw).collect() })
     }
 
     /// Builds the command that runs the program once. `request_variables` come from a caller, so where a name is in
@@ -73,6 +76,7 @@ impl PreparedProgram {
     pub fn command(&self, request_variables: &[(String, Vec<u8>)], streams: StandardStreams) -> io::Result<Command> {
         let uid = Uid::from_raw(self.account.uid);
         let gid = Gid::from_raw(self.account.gid);
+        let other_groups = self.other_groups.clone();
         let has_terminal = matches!(streams, StandardStreams::Terminal(_));
         let (stdin, stdout, stderr) = match streams {
             StandardStreams::Separate { stdin, stdout, stderr } => (stdin, stdout, stderr),
@@ -100,7 +104,7 @@ impl PreparedProgram {
                 // when one member exits while another is stopped.
                 rustix::process::setpgid(None, None)?;
             }
-            drop_privileges(uid, gid)
+            drop_privileges(uid, gid, &other_groups)
         };
         // SAFETY: `before_exec` only makes system calls; it neither allocates nor takes a lock.
         unsafe { command.pre_exec(before_exec) };
@@ -145,7 +149,7 @@ fn start_terminal_session() -> io::Result<()> {
 }
 
 /// Switches to the program's user, and gives up capabilities for good. This runs in the child, before `exec`.
-fn drop_privileges(uid: Uid, gid: Gid) -> io::Result<()> {
+fn drop_privileges(uid: Uid, gid: Gid, other_groups: &[Gid]) -> io::Result<()> {
     for (_, capability) in CapabilitySet::all().difference(ROOT_CAPABILITIES).iter_names() {
         match thread::remove_capability_from_bounding_set(capability) {
             // `EINVAL` means that the kernel is older than this capability.
@@ -154,7 +158,7 @@ fn drop_privileges(uid: Uid, gid: Gid) -> io::Result<()> {
         }
     }
 
-    thread::set_thread_groups(&[])?;
+    thread::set_thread_groups(other_groups)?;
     thread::set_thread_res_gid(gid, gid, gid)?;
     thread::set_thread_res_uid(uid, uid, uid)?;
 

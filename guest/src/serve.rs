@@ -234,6 +234,7 @@ impl Guest {
                 let result = files::unpack(&destination, disk, stream).await;
                 send_result(stream, result).await
             }
+            Request::EnsureFolder(folder) => send_result(stream, files::ensure_folder(&folder)).await,
             Request::Path(request) => files::answer_path_request(request, processes, watchers, stream).await,
         }
     }

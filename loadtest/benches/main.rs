@@ -11,6 +11,7 @@ mod durability;
 mod egress;
 mod egress_client;
 mod growth;
+mod installs;
 mod load;
 mod measure;
 mod mixed;
@@ -30,7 +31,7 @@ use crate::measure::{is_tiny, sized};
 /// A benchmark's name, and the function that runs it and returns whether its targets are met.
 type Part = (&'static str, fn() -> bool);
 
-const PARTS: [Part; 13] = [
+const PARTS: [Part; 14] = [
     ("calls", calls::run),
     ("scaling", scaling::run),
     ("starts", starts::run),
@@ -40,6 +41,7 @@ const PARTS: [Part; 13] = [
     ("sessions", sessions::run),
     ("egress", egress::run),
     ("builds", builds::run),
+    ("installs", installs::run),
     ("queue", queue::run),
     ("cluster", cluster::run),
     ("soak", soak::run),

@@ -25,12 +25,18 @@ pub fn started_server() -> Server {
 
 /// Starts the program that `COMPARE_WITH` names, which should be an earlier release. Reports a skip if there is none.
 pub fn earlier_server() -> Option<Server> {
+    let mut server = unstarted_earlier_server()?;
+    server.start();
+    Some(server)
+}
+
+pub fn unstarted_earlier_server() -> Option<Server> {
     let Ok(program) = std::env::var("COMPARE_WITH") else {
         println!("SKIPPED: the comparison with an earlier release. Name its program in COMPARE_WITH to get it.");
         return None;
     };
     let mut server = Server::new(&program);
-    server.allow_warning(" WARN ").set_variable("HEARTH_DATA_DIR", "data").start();
+    server.allow_warning(" WARN ").set_variable("HEARTH_DATA_DIR", "data");
     Some(server)
 }
 

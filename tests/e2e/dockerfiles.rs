@@ -15,6 +15,7 @@ static SERVER: Shared<Server> = Shared::new(started);
 const SHELL_STAGE: &str = r#"FROM scratch AS shell
 COPY busybox /bin/
 RUN ["/bin/busybox", "sh", "-c", "/bin/busybox --install -s /bin && echo app:x:7:8::/:/bin/sh >> /etc/passwd"]
+RUN echo staff:x:50:other,app >> /etc/group && mkdir /srv && touch /srv/covered
 "#;
 
 const STAGES: &str = r#"
@@ -29,6 +30,7 @@ ls -A . notes > /tmp/out/context
 cp /tmp/mounted page.txt /tmp/out
 echo "$GREETING" > /tmp/out/greeting
 ln -s greeting /tmp/out/link
+ln /tmp/out/mounted /tmp/out/twin
 chown -h 5:6 /tmp/out/link
 END
 
@@ -36,6 +38,8 @@ FROM shell AS unused
 RUN false
 
 FROM shell
+RUN --mount=type=bind,source=notes,target=/srv test -f /srv/kept.txt -a ! -e /srv/covered
+RUN test -f /srv/covered -a ! -e /srv/kept.txt
 WORKDIR /app
 COPY --from=build /tmp/out .
 COPY --chown=app --chmod=640 note?/k*.txt owned
@@ -45,7 +49,7 @@ END
 USER app
 EXPOSE 3000
 RUN cat <<END > /tmp/user
-$(id -u)
+$(id -G)
 END
 CMD httpd -f -p 3000
 "#;
@@ -74,6 +78,7 @@ struct Deploys {
     changed_page: String,
 }
 
+const LINKS: &str = "stat -c %h twin";
 const OWNERS: &str = "stat -c '%n %u:%g %a' . owned link greeting";
 const FILES: &str = "cat greeting mounted page.txt written /tmp/user; ls /src 2>&1 | wc -l; echo $GREETING$PORT";
 
@@ -84,7 +89,7 @@ static DEPLOYS: Shared<Deploys> = Shared::new(|| {
     assert_eq!(first.code, 0, "{first:?}");
     let reply = server.send("GET /fn/site/greeting", &[("Hearth-Session", "a")], b"").expect(200);
     let session = Sandbox(reply.header("hearth-sandbox").into());
-    let printed = ["cat context", OWNERS, FILES].map(|line| (line, server.run(&session, line))).into();
+    let printed = ["cat context", LINKS, OWNERS, FILES].map(|line| (line, server.run(&session, line))).into();
 
     fs::write(folder.join("hearth.toml"), "env.GREETING = 'changed'").unwrap();
     let after_change = server.deploy_folder(&folder);
@@ -97,7 +102,7 @@ fn printed(line: &str) -> String {
 
 #[test]
 fn a_lone_dockerfile_builds_the_function_in_stages() {
-    assert_eq!(printed(FILES), "hello\nkeptpagein \n7\n1\n3000\n");
+    assert_eq!(printed(FILES), "hello\nkeptpagein \n8 50\n1\n3000\n");
 }
 
 #[test]
@@ -111,6 +116,11 @@ fn files_have_the_owners_and_modes_that_the_dockerfile_gives_them() {
         return eprintln!("SKIPPED: only a server that runs as root keeps owners.");
     }
     assert_eq!(printed(OWNERS), ". 0:0 755\nowned 7:8 640\nlink 5:6 777\ngreeting 0:0 644\n");
+}
+
+#[test]
+fn a_copy_keeps_hard_links() {
+    assert_eq!(printed(LINKS), "2\n");
 }
 
 #[test]

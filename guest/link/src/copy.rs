@@ -17,10 +17,10 @@ pub struct Selection {
 /// Where copied files go.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Destination {
-    /// An absolute path. It names a folder, unless one file is copied and the path does not end in a slash.
+    /// An absolute path. It names a folder, unless only files are copied and the path does not end in a slash.
     pub path: String,
     /// `USER` or `USER:GROUP`, as names or numbers. Without this, each file keeps its owner.
     pub owner: Option<String>,
-    /// Without this, each file keeps its mode. If the tar has no bytes, only a folder is made, and it gets this mode.
+    /// Without this, each file keeps its mode.
     pub mode: Option<u32>,
 }

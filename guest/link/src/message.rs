@@ -142,6 +142,9 @@ pub enum Request {
     Pack(Selection),
     /// Unpacks the tar that the host writes. The reply is a refusable `()`.
     Unpack(Destination),
+    /// Creates a folder and its parents. A folder that exists is changed only if a mode is given. The reply is a
+    /// refusable `()`.
+    EnsureFolder(Destination),
 }
 
 impl Request {

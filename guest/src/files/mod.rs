@@ -12,5 +12,5 @@ mod watch;
 pub use self::content::{PERMISSION_BITS, UPLOAD_PREFIX, read, remove, write};
 pub use self::pack::pack;
 pub use self::paths::answer_path_request;
-pub use self::unpack::unpack;
+pub use self::unpack::{ensure_folder, unpack};
 pub use self::watch::Watchers;

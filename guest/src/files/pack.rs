@@ -1,12 +1,14 @@
 //! Sends the files that a [`Selection`] names to the host, as a tar.
 
+use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use hearth_link::Stream;
 use hearth_link::copy::Selection;
-use tar::{Builder, Header};
+use tar::{Builder, EntryType, Header};
 use tokio::io::AsyncWriteExt;
 
 use crate::error::Context;
@@ -23,7 +25,7 @@ pub async fn pack(selection: &Selection, stream: &mut Stream) -> io::Result<()> 
     };
     send_result(stream, Ok(())).await?;
 
-    let mut packer = Packer { tar: Builder::new(Vec::new()), stream };
+    let mut packer = Packer { tar: Builder::new(Vec::new()), stream, first_names: HashMap::new() };
     for source in sources {
         packer.add_source(&source).await.context(&format!("read {}", source.display()))?;
     }
@@ -51,12 +53,15 @@ struct Packer<'a> {
     /// This holds only what has yet to be sent.
     tar: Builder<Vec<u8>>,
     stream: &'a mut Stream,
+    /// The first name of each file in the current source that has several, by its device and inode.
+    first_names: HashMap<(u64, u64), PathBuf>,
 }
 
 impl Packer<'_> {
     /// Adds a file, or what a folder holds. A link is followed only if it is `source` itself.
     async fn add_source(&mut self, source: &Path) -> io::Result<()> {
         let name = if source.is_dir() { Path::new(".") } else { Path::new(source.file_name().unwrap_or_default()) };
+        self.first_names.clear();
         let mut pending = vec![(source.canonicalize()?, name.to_owned())];
         while let Some((path, name)) = pending.pop() {
             // This leaves out `/proc` and the other folders that are mounted into the root.
@@ -80,6 +85,14 @@ impl Packer<'_> {
     async fn add_entry(&mut self, path: &Path, name: &Path, metadata: &Metadata) -> io::Result<()> {
         let mut header = Header::new_gnu();
         header.set_metadata(metadata);
+        if metadata.is_file() && metadata.nlink() > 1 {
+            let first_name = self.first_names.entry((metadata.dev(), metadata.ino())).or_insert_with(|| name.into());
+            if first_name != name {
+                header.set_entry_type(EntryType::Link);
+                header.set_size(0);
+                return self.tar.append_link(&mut header, name, first_name);
+            }
+        }
         if metadata.is_symlink() {
             self.tar.append_link(&mut header, name, fs::read_link(path)?)?;
         } else if metadata.is_dir() || metadata.is_file() {

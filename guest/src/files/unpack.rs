@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufReader, Seek, Write};
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{PermissionsExt, chown, lchown, symlink};
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -28,14 +28,10 @@ pub async fn unpack(destination: &Destination, disk: &Disk, source: &mut Stream)
     }
 
     let path = Path::new(&destination.path);
-    let is_folder = destination.path.ends_with('/') || path.is_dir() || may_need_folder(&mut tar)?;
+    let is_folder = destination.path.ends_with('/') || path.is_dir() || holds_folder(&mut tar)?;
     let folder = if is_folder { path } else { path.parent().unwrap_or(path) };
     let is_new_folder = !folder.exists();
     create_folders(folder, owner).context(&format!("make the folder {}", folder.display()))?;
-    let only_makes_folder = is_new_folder && tar.metadata()?.len() == 0;
-    if let Some(mode) = destination.mode.filter(|_| only_makes_folder) {
-        fs::set_permissions(folder, Permissions::from_mode(mode))?;
-    }
 
     tar.rewind()?;
     for entry in Archive::new(BufReader::new(tar)).entries()? {
@@ -46,18 +42,24 @@ pub async fn unpack(destination: &Destination, disk: &Disk, source: &mut Stream)
             continue;
         }
         let target = if is_folder { path.join(name) } else { path.into() };
-        write_entry(entry, &target, owner, destination.mode).context(&format!("write {}", target.display()))?;
+        write_entry(entry, folder, &target, owner, destination.mode).context(&format!("write {}", target.display()))?;
     }
     Ok(())
 }
 
-/// Returns whether the tar holds a folder, or more than one file.
-fn may_need_folder(tar: &mut File) -> io::Result<bool> {
+pub fn ensure_folder(folder: &Destination) -> io::Result<()> {
+    let path = Path::new(&folder.path);
+    let owner = folder.owner.as_deref().map(Owner::find).transpose()?;
+    create_folders(path, owner).context(&format!("make the folder {}", folder.path))?;
+    let Some(mode) = folder.mode else { return Ok(()) };
+    chown(path, owner.map(|owner| owner.uid), owner.map(|owner| owner.gid))?;
+    fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+fn holds_folder(tar: &mut File) -> io::Result<bool> {
     tar.rewind()?;
     let mut archive = Archive::new(tar);
-    let mut entries = archive.entries_with_seek()?;
-    let begins_with_folder = entries.next().transpose()?.is_some_and(|entry| entry.header().entry_type().is_dir());
-    Ok(begins_with_folder || entries.next().is_some())
+    Ok(archive.entries_with_seek()?.flatten().any(|entry| entry.header().entry_type().is_dir()))
 }
 
 fn create_folders(folder: &Path, owner: Option<Owner>) -> io::Result<()> {
@@ -67,8 +69,10 @@ fn create_folders(folder: &Path, owner: Option<Owner>) -> io::Result<()> {
     missing.into_iter().try_for_each(|path| lchown(path, Some(uid), Some(gid)))
 }
 
+/// Creates `target`. The target of a hard link is relative to `folder`.
 fn write_entry(
     mut entry: Entry<'_, BufReader<File>>,
+    folder: &Path,
     target: &Path,
     owner: Option<Owner>,
     mode: Option<u32>,
@@ -84,6 +88,7 @@ fn write_entry(
         EntryType::Directory if merges => {}
         EntryType::Directory => fs::create_dir(target)?,
         EntryType::Symlink => symlink(entry.link_name()?.unwrap_or_default(), target)?,
+        EntryType::Link => fs::hard_link(folder.join(entry.link_name()?.unwrap_or_default()), target)?,
         _ => {
             let mut file = File::create_new(target)?;
             io::copy(&mut entry, &mut file)?;

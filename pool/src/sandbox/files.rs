@@ -74,6 +74,10 @@ impl Sandbox {
         self.upload(&Request::Unpack(destination), tar).await
     }
 
+    pub async fn ensure_folder(&self, folder: Destination) -> WorkResult<()> {
+        self.ask_refusable(&Request::EnsureFolder(folder)).await
+    }
+
     /// Unpacks an archive of saved files.
     pub(crate) async fn import(&self, archive: impl AsyncRead + Unpin) -> WorkResult<()> {
         self.upload(&Request::Import {}, archive).await

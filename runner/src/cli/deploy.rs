@@ -65,9 +65,7 @@ impl Folder {
         ensure!(path.is_dir(), "{shown} is a file; give the folder that holds the function");
         let label = self.path.strip_prefix(".").unwrap_or(&self.path);
         // The server sees only what is uploaded, and must come to the same plan.
-        let skips_node_modules = true;
-        let left_out: Vec<_> =
-            Listing::of(&path, skips_node_modules)?.left_out.iter().map(|entry| path.join(entry)).collect();
+        let left_out: Vec<_> = Listing::preview(&path)?.left_out.iter().map(|entry| path.join(entry)).collect();
         let project = Project::read_without(&path, label, &left_out)?;
 
         let name = self
@@ -83,9 +81,8 @@ impl Folder {
     /// listed.
     pub fn file_stamps(&self) -> Option<Vec<FileStamp>> {
         let folder = self.path.canonicalize().ok()?;
-        let skips_node_modules = true;
         let mut stamps = Vec::new();
-        for path in Listing::of(&folder, skips_node_modules).ok()?.entries {
+        for path in Listing::preview(&folder).ok()?.entries {
             if !is_editor_file(&path)
                 && let Ok(metadata) = folder.join(&path).symlink_metadata()
                 && !metadata.is_dir()

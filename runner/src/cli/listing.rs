@@ -16,6 +16,7 @@ use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 /// The ignore files of a folder. The rules of a later file take precedence.
 const IGNORE_FILES: [&str; 2] = [".gitignore", ".hearthignore"];
+const MAX_PREVIEW_ENTRIES: usize = 10 * CODE_BOUNDS.entries;
 
 /// What a deploy uploads and what it leaves out. All paths are relative to the function's folder.
 #[derive(Default)]
@@ -33,6 +34,8 @@ pub struct Listing {
     skips_node_modules: bool,
     /// The Dockerfile whose `.dockerignore` applies as well.
     dockerfile: Option<Arc<Dockerfile>>,
+    /// Whether files that cannot be uploaded are listed like any other.
+    is_preview: bool,
 }
 
 impl Listing {
@@ -40,6 +43,11 @@ impl Listing {
     /// repository, those of the parent folders apply too.
     pub fn of(folder: &Path, skips_node_modules: bool) -> anyhow::Result<Self> {
         Self { skips_node_modules, ..Self::default() }.fill(folder)
+    }
+
+    /// Lists what may be uploaded, before the folder's settings are known. Those may leave out more.
+    pub fn preview(folder: &Path) -> anyhow::Result<Self> {
+        Self { skips_node_modules: true, is_preview: true, ..Self::default() }.fill(folder)
     }
 
     /// Lists `folder` as the context of a Dockerfile.
@@ -114,7 +122,7 @@ impl Listing {
     /// Fails if a link leads out of the folder, and records a link whose target is absolute.
     fn check_link(&mut self, entry: PathBuf, target: &Path) -> anyhow::Result<()> {
         ensure!(
-            !hearth_templates::archive::climbs_out(&entry, target),
+            self.is_preview || !hearth_templates::archive::climbs_out(&entry, target),
             "{} is a link that climbs out of the folder; put a copy of its target there",
             entry.display()
         );
@@ -131,8 +139,9 @@ impl Listing {
         self.files += usize::from(!metadata.is_dir());
         self.bytes += bytes;
         *self.bytes_by_top_entry.entry(entry.iter().take(1).collect()).or_default() += bytes;
+        let max_entries = if self.is_preview { MAX_PREVIEW_ENTRIES } else { CODE_BOUNDS.entries };
         ensure!(
-            self.entries.len() <= CODE_BOUNDS.entries && self.bytes <= CODE_BOUNDS.bytes,
+            self.entries.len() <= max_entries && (self.is_preview || self.bytes <= CODE_BOUNDS.bytes),
             "the folder holds more than {} files or {}, reached at {}; list what is not needed in .hearthignore",
             CODE_BOUNDS.entries,
             ByteSize(CODE_BOUNDS.bytes),

@@ -15,6 +15,7 @@ use crate::image::Defaults;
 use crate::project::{ConfigError, Step};
 
 const DEFAULT_SHELL: [&str; 2] = ["/bin/sh", "-c"];
+const MAX_STAGE_BYTES: usize = 8 << 20;
 /// A heredoc that begins with `#!` is run from this file.
 const SCRIPT_FILE: &str = "/tmp/.hearth/script";
 
@@ -39,11 +40,17 @@ impl Dockerfile {
         check_base(stage, architecture, &base).map_err(|cause| self.text.error_at(text.from.from.span.start, cause))?;
 
         let globals = self.global_arguments(architecture)?;
-        let mut evaluator = Evaluator { dockerfile: self, stage, globals, state: base, has_own_cmd: false };
+        let mut evaluator =
+            Evaluator { dockerfile: self, stage, globals, state: base, has_own_cmd: false, own_port: None };
         let mut steps = Vec::new();
+        let mut total_bytes = 0;
         for instruction in text.instructions {
             let offset = lines::offset_of(instruction);
             let actions = evaluator.apply(instruction).map_err(|cause| self.text.error_at(offset, cause))?;
+            total_bytes += serde_json::to_vec(&actions).map_or(0, |json| json.len());
+            if total_bytes > MAX_STAGE_BYTES {
+                return Err(self.text.error_at(offset, "the stage is too large once its variables are expanded"));
+            }
             if !actions.is_empty() {
                 steps.push(Step::Instruction { title: self.title_at(offset), actions });
             }
@@ -70,6 +77,8 @@ struct Evaluator<'a> {
     globals: Expander,
     state: StageState,
     has_own_cmd: bool,
+    /// The first port that this stage exposes, which replaces that of its base.
+    own_port: Option<u16>,
 }
 
 impl Evaluator<'_> {
@@ -96,9 +105,11 @@ impl Evaluator<'_> {
             Instruction::Entrypoint(entrypoint) => self.set_entrypoint(self.argv(&entrypoint.arguments)),
             Instruction::Expose(expose) => {
                 for port in &expose.arguments {
-                    let port = expander.word(&port.value)?.trim_end_matches("/tcp").parse().ok();
-                    self.state.defaults.port = self.state.defaults.port.or(port);
+                    let ports = expander.word(&port.value)?;
+                    let first = ports.split(['-', '/']).next().filter(|_| !ports.ends_with("/udp"));
+                    self.own_port = self.own_port.or(first.and_then(|port| port.parse().ok()));
                 }
+                self.state.defaults.port = self.own_port.or(self.state.defaults.port);
             }
             // The others only describe a container.
             _ => {}
@@ -121,7 +132,7 @@ impl Evaluator<'_> {
         let folder = folder.trim_end_matches('/');
         self.state.defaults.workdir = Some(if folder.is_empty() { "/" } else { folder }.into());
         let owner = self.state.defaults.user.clone();
-        Action::MakeFolder(Destination { path: format!("{folder}/"), owner, mode: None })
+        Action::MakeFolder(Destination { path: self.workdir(), owner, mode: None })
     }
 
     fn declare_arguments(&mut self, text: &str) -> Result<(), String> {

@@ -1,6 +1,7 @@
 //! Works on a Dockerfile's raw text, where the parser gives too little: continued lines, and the heredocs of `RUN`.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use parse_dockerfile::{Command, Instruction, RunInstruction, parse_iter};
 
@@ -80,26 +81,35 @@ pub fn title(content: &str, offset: usize, escape: char) -> String {
 pub fn take_heredocs(content: &str, escape: char) -> (String, BTreeMap<usize, Script>) {
     let mut parseable = content.to_owned();
     let mut scripts = BTreeMap::new();
+    let mut searched_to = 0;
     // The parser would take a heredoc's lines for instructions, so it starts anew after each one.
-    while let Some((offset, start, script, length)) = first_heredoc_run(&parseable, escape) {
-        let blanks = parseable[start..start + length].bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' });
+    while let Some(HeredocRun { offset, command, script }) = next_heredoc_run(&parseable, searched_to, escape) {
+        let blanks = parseable[command.clone()].bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' });
         let placeholder: String = " :".chars().chain(blanks.skip(2)).collect();
-        parseable.replace_range(start..start + length, &placeholder);
+        searched_to = command.end;
+        parseable.replace_range(command, &placeholder);
         scripts.insert(offset, script);
     }
     (parseable, scripts)
 }
 
-/// Finds the first `RUN` with heredocs. Returns its offset, that of its command, its script, and the command's length.
-fn first_heredoc_run(content: &str, escape: char) -> Option<(usize, usize, Script, usize)> {
-    let mut instructions = parse_iter(content).ok()?.map_while(Result::ok).take(MAX_INSTRUCTIONS);
-    instructions.find_map(|instruction| {
+/// A `RUN` that has heredocs.
+struct HeredocRun {
+    offset: usize,
+    /// Where its command line and its heredocs are.
+    command: Range<usize>,
+    script: Script,
+}
+
+fn next_heredoc_run(content: &str, searched_to: usize, escape: char) -> Option<HeredocRun> {
+    let instructions = parse_iter(content).ok()?.map_while(Result::ok).take(MAX_INSTRUCTIONS);
+    instructions.filter(|instruction| offset_of(instruction) >= searched_to).find_map(|instruction| {
         let Instruction::Run(RunInstruction { run, options, arguments: Command::Shell(_), .. }) = instruction else {
             return None;
         };
         let start = options.last().map_or(run.span.end, |flag| flag.span().end);
         let (script, length) = read_script(&content[start..], escape)?;
-        Some((run.span.start, start, script, length))
+        Some(HeredocRun { offset: run.span.start, command: start..start + length, script })
     })
 }
 

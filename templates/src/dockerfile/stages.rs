@@ -1,6 +1,6 @@
 //! Works out which stages a Dockerfile's last one needs, and refuses what Hearth cannot do in them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use parse_dockerfile::{Flag, Instruction};
 
@@ -51,7 +51,7 @@ impl Dockerfile {
             }
             stages.insert(0, stage);
         }
-        if stages.iter().flat_map(Stage::origins).count() > MAX_ORIGINS {
+        if stages.iter().flat_map(Stage::origins).collect::<HashSet<_>>().len() > MAX_ORIGINS {
             return Err(ConfigError(format!("{} uses more than {MAX_ORIGINS} stages and images", self.name)));
         }
         Ok(stages)

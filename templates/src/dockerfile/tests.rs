@@ -98,6 +98,19 @@ fn variables_cannot_grow_without_bound() {
 }
 
 #[test]
+fn heredocs_cannot_multiply_a_large_variable() {
+    let grow = "ENV A=$A$A\n".repeat(15);
+    let error = error_for(&format!("ENV A=a\n{grow}{}", "COPY <<E /\n$A\nE\n".repeat(400)));
+    assert!(error.contains("the stage is too large"), "{error}");
+}
+
+#[test]
+fn a_stages_own_port_replaces_its_bases() {
+    let base = Defaults { port: Some(9229), ..Defaults::default() };
+    assert_eq!(evaluate_on(base, "EXPOSE 3000-3010").unwrap().1.port, Some(3000));
+}
+
+#[test]
 fn a_continued_command_loses_its_comments() {
     assert_eq!(scripts("RUN one \\  \n  # note\n\n  two"), ["one   two"]);
 }

@@ -110,7 +110,11 @@ impl Paths<'_> {
         let origin = self.origin(flag_value(flags, "from"));
         let owner = flag_value(flags, "chown").map(|owner| self.expand(owner)).transpose()?;
         let mode = flag_value(flags, "chmod").map(|mode| parse_mode(&self.expand(mode)?)).transpose()?;
-        let to = Destination { path: self.absolute(destination)?, owner: owner.or(default_owner(&origin)), mode };
+        let mut path = self.absolute(destination)?;
+        if sources.len() > 1 && !path.ends_with('/') {
+            path.push('/');
+        }
+        let to = Destination { path, owner: owner.or(default_owner(&origin)), mode };
 
         let mut actions = Vec::new();
         let mut patterns = Vec::new();
@@ -163,9 +167,7 @@ impl Paths<'_> {
         let mut after = Vec::new();
         for (number, (target, mount)) in mounts.into_iter().enumerate() {
             if mount.kind() == "cache" {
-                let [uid, gid] = ["uid", "gid"].map(|name| mount.get(&[name]).unwrap_or("0"));
-                let owner = Some(self.expand(&format!("{uid}:{gid}"))?);
-                before.push(Action::MakeFolder(Destination { path: format!("{target}/"), owner, mode: None }));
+                before.push(self.make_cache(&mount, target)?);
                 continue;
             }
             // All of `/tmp` is left as it is, because it holds the build's own settings.
@@ -183,9 +185,19 @@ impl Paths<'_> {
         Ok((before, after))
     }
 
+    fn make_cache(&self, mount: &Mount<'_>, path: String) -> Result<Action, String> {
+        if mount.get(&["uid", "gid", "mode"]).is_none() {
+            return Ok(Action::MakeFolder(Destination { path, owner: None, mode: None }));
+        }
+        let [uid, gid] = ["uid", "gid"].map(|name| mount.get(&[name]).unwrap_or("0"));
+        let owner = Some(self.expand(&format!("{uid}:{gid}"))?);
+        let mode = Some(parse_mode(mount.get(&["mode"]).unwrap_or("755"))?);
+        Ok(Action::MakeFolder(Destination { path, owner, mode }))
+    }
+
     fn fill_mount(&self, mount: &Mount<'_>, target: &str) -> Result<Action, String> {
         if mount.kind() == "tmpfs" {
-            return Ok(Action::MakeFolder(Destination { path: format!("{target}/"), owner: None, mode: Some(0o1777) }));
+            return Ok(Action::MakeFolder(Destination { path: target.into(), owner: None, mode: Some(0o1777) }));
         }
         let origin = self.origin(mount.from());
         let source = clean_path(&self.expand(mount.get(&["source", "src"]).unwrap_or("."))?);

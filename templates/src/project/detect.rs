@@ -107,7 +107,7 @@ pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, C
             package.add_manager_if_named(folder, &words, &mut plan);
         }
     }
-    let compiled_language = add_compilation(folder, declared, &words, &mut plan)?;
+    let compiled_language = add_compilation(folder, declared, found.as_ref(), &words, &mut plan)?;
     for line in build_lines {
         plan.with_code.push(Step::Shell(line.clone()));
         plan.record("build", line.trim(), SETTINGS_FILE);
@@ -140,11 +140,17 @@ pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, C
 fn add_compilation(
     folder: Folder<'_>,
     declared: &Declared<'_>,
+    command: Option<&FoundCommand>,
     words: &[&str],
     plan: &mut Plan,
 ) -> Result<Option<Language>, ConfigError> {
+    // An image may hold the program already, and gets no compiler from Hearth.
+    if declared.has_own_template {
+        return Ok(None);
+    }
     let Some(project) = CompiledProject::read(folder)? else { return Ok(None) };
-    let compiles = declared.build.is_none() && project.add_build_steps(folder, words, plan)?;
+    let keeps_uploaded = command.is_some_and(|command| command.file != project.manifest);
+    let compiles = declared.build.is_none() && project.add_build_steps(folder, words, keeps_uploaded, plan)?;
     Ok((compiles || project.is_tool_among(words)).then_some(project.language))
 }
 
@@ -184,7 +190,10 @@ fn find_command(
     }
 
     let script = DEFAULT_SCRIPTS.into_iter().find(|(_, script)| folder.has(script));
-    let tries_last_resorts = script.is_none() && !declared.has_own_template;
+    // `npm init` writes this `main` even for a package that only builds another program's styles.
+    let built_main = package.and_then(node::Package::command_for_built_main);
+    let has_own_main = built_main.as_ref().is_some_and(|command| command.display() != "node index.js");
+    let tries_last_resorts = script.is_none() && !has_own_main && !declared.has_own_template;
     let compiled = if tries_last_resorts && declared.build.is_none() { CompiledProject::read(folder)? } else { None };
 
     // A Python app needs a web server, and with `build = []` nothing would install one.
@@ -201,9 +210,8 @@ fn find_command(
         return Ok(Some(FoundCommand::new(command, project.manifest)));
     }
 
-    // `npm init` writes a `main` even for a package that only builds a Python app's styles.
     let is_python = matches!(script, Some(("python3", _)));
-    if !is_python && let Some(command) = package.and_then(node::Package::command_for_built_main) {
+    if !is_python && let Some(command) = built_main {
         return Ok(Some(FoundCommand::new(command, node::PACKAGE_JSON)));
     }
     Ok(script

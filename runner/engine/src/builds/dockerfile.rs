@@ -94,7 +94,7 @@ impl DockerBuild<'_> {
         Ok(())
     }
 
-    /// Returns an image or an earlier stage. Anything else has no files.
+    /// Returns an image or an earlier stage. For `scratch`, and for the context, this is a release with no files.
     async fn base(&self, origin: &Origin) -> Result<Base> {
         if let Some(base) = self.bases.get(origin) {
             return Ok(base.clone());
@@ -168,7 +168,7 @@ impl DockerBuild<'_> {
     async fn remove_ignored_files(&self, sandbox: &Sandbox) -> Result<()> {
         let dockerfile = self.dockerfile.clone();
         let folder = (*self.context).as_ref().join(CODE);
-        let settings = [FUNCTION_FILE, RECIPE].into_iter().filter(|name| folder.join(name).exists());
+        let settings = [FUNCTION_FILE, RECIPE].into_iter().filter(|name| folder.join(name).symlink_metadata().is_ok());
         let mut paths: Vec<PathBuf> = settings.map(PathBuf::from).collect();
         paths.extend(blocking(move || dockerfile.ignored_paths(&folder)).await?);
         paths.sort();

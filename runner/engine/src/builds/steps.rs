@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use hearth_link::copy::{Destination, Selection};
 use hearth_link::exec::{Event, Exec};
 use hearth_link::message::{Exit, Refusal};
 use hearth_pool::{Program, Sandbox, WorkError, format_size};
@@ -136,10 +137,8 @@ impl StepRunner<'_> {
                 let tar = tar_of_text(name, text).map_err(|error| Code::Invalid.because(error))?;
                 sandbox.unpack(to.clone(), tar.as_slice()).await
             }
-            Action::MakeFolder(folder) => sandbox.unpack(folder.clone(), tokio::io::empty()).await,
-            Action::Move { from, to } => {
-                unless_missing(sandbox.move_file(from.clone(), to.clone(), "root".into()).await)
-            }
+            Action::MakeFolder(folder) => sandbox.ensure_folder(folder.clone()).await,
+            Action::Move { from, to } => unless_missing(move_path(sandbox, from, to).await),
             Action::Remove(path) => unless_missing(sandbox.remove_file(path).await),
         };
         match outcome {
@@ -201,6 +200,18 @@ pub(super) async fn explain(sandbox: &Sandbox, error: WorkError) -> Error {
         WorkError::Refused(Refusal::Invalid(cause) | Refusal::NotFound(cause) | Refusal::UnknownUser(cause)) => cause,
         WorkError::Broken(error) | WorkError::Input(error) => sandbox.explain_failure(&error.to_string()).await,
     })
+}
+
+/// Renames a path. A microVM's overlay cannot rename a folder of a lower layer, so that is copied and removed.
+async fn move_path(sandbox: &Sandbox, from: &str, to: &str) -> std::result::Result<(), WorkError> {
+    match sandbox.move_file(from.into(), to.into(), "root".into()).await {
+        Err(WorkError::Refused(Refusal::Invalid(_))) => {
+            let tar = sandbox.pack(Selection { root: from.into(), patterns: vec![String::new()] }).await?;
+            sandbox.unpack(Destination { path: to.into(), owner: None, mode: None }, tar).await?;
+            sandbox.remove_file(from).await
+        }
+        outcome => outcome.map(drop),
+    }
 }
 
 /// Counts an operation on a path that does not exist as a success.

@@ -20,7 +20,11 @@ use crate::storage::ARCHIVE;
 
 /// Of the function's `[env]`, only variables with these prefixes reach the installers. A change to any other
 /// variable then leaves the installed dependencies cached.
-const INSTALLER_PREFIXES: [&str; 7] = ["NPM_CONFIG_", "PIP_", "PIPENV_", "PNPM_", "POETRY_", "UV_", "YARN_"];
+#[rustfmt::skip]
+const INSTALLER_PREFIXES: &[&str] = &[
+    "GOFLAGS", "GONOPROXY", "GONOSUMDB", "GOPRIVATE", "GOPROXY", "GOSUMDB", "NPM_CONFIG_", "PIP_", "PIPENV_", "PNPM_",
+    "POETRY_", "UV_", "YARN_",
+];
 const SANDBOX_HOME: &str = "/home/sandbox";
 
 /// The result of building a function.

@@ -68,15 +68,23 @@ impl CompiledProject {
         words.contains(&self.tool)
     }
 
-    /// Adds the steps that compile each program that `words` name, unless it has been uploaded. Returns whether there
-    /// are any.
-    pub fn add_build_steps(&self, folder: Folder<'_>, words: &[&str], plan: &mut Plan) -> Result<bool, ConfigError> {
+    /// Adds the steps that compile each program that `words` name, and returns whether there are any. With
+    /// `keeps_uploaded`, a program that is among the project's files is left as it is.
+    pub fn add_build_steps(
+        &self,
+        folder: Folder<'_>,
+        words: &[&str],
+        keeps_uploaded: bool,
+        plan: &mut Plan,
+    ) -> Result<bool, ConfigError> {
         let mut outputs = Vec::new();
         for binary in &self.binaries {
             let Some(word) = words.iter().find(|word| word.rsplit('/').next() == Some(&binary.name)) else { continue };
             let path = if word.contains('/') { word.to_string() } else { self.usual_path(binary) };
             let path = path.trim_start_matches("/app/").trim_start_matches("./");
-            if !path.starts_with('/') && !folder.has(path) {
+            if keeps_uploaded && folder.has(path) {
+                plan.record("not built", format!("{path}, because it is uploaded"), self.manifest);
+            } else if !path.starts_with('/') {
                 outputs.push((binary, path.to_owned()));
             }
         }
@@ -86,6 +94,8 @@ impl CompiledProject {
 
         if self.language == Language::Go {
             go::add_download(folder, plan)?;
+        } else {
+            rust::record_unread_settings(folder, plan)?;
         }
         for (binary, path) in outputs {
             let step = match self.language {

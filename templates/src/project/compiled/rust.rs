@@ -2,7 +2,7 @@
 
 use super::{Binary, CompiledProject};
 use crate::project::folder::{Folder, MAX_SEARCHED};
-use crate::project::plan::Step;
+use crate::project::plan::{Plan, Step};
 use crate::project::text::ConfigError;
 use crate::project::toml_file::TomlFile;
 use crate::project::versions::Language;
@@ -44,7 +44,8 @@ fn members(folder: Folder<'_>, manifest: &TomlFile) -> Vec<String> {
         Some(parent) => folder.names_in(parent).iter().map(|name| format!("{parent}{name}")).collect(),
         None => vec![member.to_owned()],
     };
-    let listed = manifest.strings(&["workspace", "members"]).into_iter().filter(|member| *member != ".");
+    let key = if manifest.has(&["workspace", "default-members"]) { "default-members" } else { "members" };
+    let listed = manifest.strings(&["workspace", key]).into_iter().filter(|member| *member != ".");
     listed.take(MAX_SEARCHED).flat_map(expand).take(MAX_SEARCHED).collect()
 }
 
@@ -66,6 +67,16 @@ fn binaries_of(folder: Folder<'_>, package: &str, manifest: &TomlFile) -> Vec<Bi
     names.sort();
     names.dedup();
     names.into_iter().map(|name| Binary { name, package: package.into() }).collect()
+}
+
+/// Names the settings for rustup that have no effect, as the compiler comes from conda-forge.
+pub fn record_unread_settings(folder: Folder<'_>, plan: &mut Plan) -> Result<(), ConfigError> {
+    let file = "rust-toolchain.toml";
+    let settings = TomlFile::read(folder, file)?;
+    for key in ["components", "targets"].into_iter().filter(|key| settings.has(&["toolchain", key])) {
+        plan.record("not read", format!("{key}, because only the compiler for the server is installed"), file);
+    }
+    Ok(())
 }
 
 pub fn build_step(folder: Folder<'_>, binary: &Binary, output: &str) -> Step {

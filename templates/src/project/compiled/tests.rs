@@ -46,6 +46,17 @@ fn an_uploaded_program_is_not_built_again() {
 }
 
 #[test]
+fn an_old_local_build_does_not_stand_in_for_the_source() {
+    assert_eq!(summary(&[GO_MOD, "main.go=package main", "bin/shop"]), ["/app/bin/shop", "go build -o bin/shop ./"]);
+}
+
+#[test]
+fn nothing_is_compiled_in_an_image() {
+    let declared = Declared { has_own_template: true, ..DEFAULTS };
+    assert_eq!(summary_with(&[GO_MOD, "main.go=package main", "Procfile=web: shop"], &declared), ["shop"]);
+}
+
+#[test]
 fn an_image_keeps_its_own_command() {
     let declared = Declared { has_own_template: true, ..DEFAULTS };
     assert!(summary_with(&[GO_MOD, "main.go=package main"], &declared).is_empty());

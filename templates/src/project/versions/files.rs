@@ -118,8 +118,9 @@ impl Reader<'_> {
 
     fn read_go_mod(&mut self) -> Result<(), ConfigError> {
         let go_mod = self.folder.read_if_possible("go.mod").unwrap_or_default();
-        let minimum = go_mod.lines().find_map(|line| line.strip_prefix("go ")?.split_whitespace().next());
-        self.add_minimum("go.mod", minimum)
+        let after = |prefix| go_mod.lines().find_map(|line| line.strip_prefix(prefix)?.split_whitespace().next());
+        self.add_minimum("go.mod", after("go "))?;
+        self.add_minimum("go.mod", after("toolchain go"))
     }
 
     fn read_rust_files(&mut self) -> Result<(), ConfigError> {

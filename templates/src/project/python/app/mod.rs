@@ -176,15 +176,20 @@ impl Search<'_> {
             let assigned: HashSet<_> = assigned.into_iter().collect();
             names.retain(|name| assigned.contains(name));
         }
-        names.into_iter().find_map(|name| {
-            let is_named = wanted.is_some();
-            let (framework, is_factory) = match self.modules.global(module, name) {
-                Value::App(framework) => (framework, false),
-                Value::Wrapper(framework) if is_named || APP_NAMES.contains(&name) => (framework, false),
-                factory if is_named || FACTORY_NAMES.contains(&name) => (self.made_by(factory)?, true),
-                _ => return None,
-            };
+        let values: Vec<_> = names.into_iter().map(|name| (name, self.modules.global(module, name))).collect();
+        let app = |name: &str, framework, is_factory| {
             Some(App { module_path: module_path.into(), object: name.into(), is_factory, framework })
+        };
+        for (name, value) in &values {
+            if let Value::App(framework) = value {
+                return app(name, *framework, false);
+            }
+        }
+        let is_named = wanted.is_some();
+        values.into_iter().find_map(|(name, value)| match value {
+            Value::Wrapper(framework) if is_named || APP_NAMES.contains(&name) => app(name, framework, false),
+            factory if is_named || FACTORY_NAMES.contains(&name) => app(name, self.made_by(factory)?, true),
+            _ => None,
         })
     }
 

@@ -7,6 +7,8 @@ use tree_sitter::{Node, ParseOptions, ParseState};
 
 /// Anything that is nested more deeply than this is left out.
 const MAX_DEPTH: usize = 24;
+/// Names are copied many times, so their length is bounded.
+pub const MAX_NAME_BYTES: usize = 200;
 /// All files together may take this many of the parser's rounds, which is enough for some megabytes of usual code.
 /// Unlike a limit on time, this gives a client and its server the same result.
 const MAX_ROUNDS: usize = 40_000;
@@ -95,8 +97,9 @@ fn children(node: Node<'_>) -> Vec<Node<'_>> {
 struct Source<'a>(&'a str);
 
 impl Source<'_> {
+    /// Returns a node's text, or nothing if that is too long for a name.
     fn text(&self, node: Node<'_>) -> &str {
-        self.0.get(node.byte_range()).unwrap_or_default()
+        self.0.get(node.byte_range()).filter(|text| text.len() <= MAX_NAME_BYTES).unwrap_or_default()
     }
 
     fn field(&self, node: Node<'_>, name: &str) -> &str {
@@ -123,7 +126,7 @@ impl Source<'_> {
             "call" => vec![Statement::Call(self.field(node, "function").rsplit('.').next().unwrap_or_default().into())],
             "return_statement" => vec![Statement::Return(self.expression(children(node).first().copied(), 0))],
             // A server cannot call a factory that is `async`.
-            "function_definition" if !self.text(node).starts_with("async") => {
+            "function_definition" if node.child(0).is_some_and(|first| first.kind() != "async") => {
                 let parameters = node.child_by_field_name("parameters").map(children).unwrap_or_default();
                 let is_required = |parameter: &Node<'_>| {
                     ["identifier", "typed_parameter"].contains(&parameter.kind())
@@ -156,12 +159,7 @@ impl Source<'_> {
     }
 
     fn imports(&self, node: Node<'_>) -> Vec<Statement> {
-        // No real module has a longer name, and each imported name gets a copy of it.
-        const MAX_MODULE_BYTES: usize = 200;
         let module = self.field(node, "module_name");
-        if module.len() > MAX_MODULE_BYTES {
-            return Vec::new();
-        }
         if children(node).iter().any(|child| child.kind() == "wildcard_import") {
             return vec![Statement::ImportAll(module.into())];
         }
@@ -186,7 +184,7 @@ impl Source<'_> {
         let inner = |child| self.expression(child, depth + 1);
         match node.kind() {
             "identifier" => Expression::Name(self.text(node).into()),
-            "parenthesized_expression" => inner(children(node).first().copied()),
+            "parenthesized_expression" | "conditional_expression" => inner(children(node).first().copied()),
             "keyword_argument" => inner(node.child_by_field_name("value")),
             "attribute" => {
                 let object = inner(node.child_by_field_name("object"));

@@ -14,6 +14,7 @@ fn an_app_is_found_however_its_module_spells_it() {
     for source in [
         "from fastapi import FastAPI as Api\napp = Api()",
         "from fastapi import (\n  Depends,\n  FastAPI,\n)\napp: FastAPI = (\n  FastAPI()\n)",
+        "import fastapi\napp = fastapi.FastAPI() if DEBUG else fastapi.FastAPI(docs_url=None)",
         "import os, fastapi as f\napplication = app = f.FastAPI()",
         "from fastapi import *\ntry:\n  app = FastAPI()\nexcept Exception:\n  app = None",
         "import fastapi\nclass Shop(fastapi.FastAPI): pass\napp = Shop()",
@@ -41,6 +42,18 @@ fn an_extension_is_not_taken_for_the_app() {
         served(&["app.py=import flask, orm\ndb = orm.Orm(flask.Flask('a'))\nsite = flask.Flask('b')"]),
         "gunicorn app:site"
     );
+}
+
+#[test]
+fn an_adapter_is_not_taken_for_the_app() {
+    let source = "main.py=import fastapi, mangum\napi = fastapi.FastAPI()\napi = wrap(api)\napp = mangum.Mangum(api)";
+    assert_eq!(served(&[source]), "uvicorn main:api");
+}
+
+#[test]
+fn a_built_node_program_comes_before_the_last_resorts() {
+    let package = r#"package.json={"main": "dist/index.js", "scripts": {"build": "tsc"}}"#;
+    assert_eq!(served(&[package, "scripts/mock.py=import flask\napp = flask.Flask('a')"]), "node dist/index.js");
 }
 
 #[test]

@@ -7,19 +7,21 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::frameworks::Framework;
-use super::syntax::{Expression, Function, Parser, Statement};
+use super::syntax::{Expression, Function, MAX_NAME_BYTES, Parser, Statement};
 use crate::project::folder::Folder;
 
 /// How many statements and names are looked at in all.
 const MAX_STEPS: usize = 200_000;
 /// How many imports and calls are followed in a row.
 const MAX_DEPTH: usize = 16;
-const MAX_PATH_BYTES: usize = 200;
+/// These wrap an app in another app, like any class whose name ends in `Middleware`.
+const MIDDLEWARE: [&str; 5] = ["Middleware", ".ASGIStaticFilesHandler", ".Cling", ".ProxyFix", ".WhiteNoise"];
 
 #[derive(Clone)]
 pub enum Value {
     App(&'static Framework),
-    /// The result of code that was given an app, or that made one. It is an app only if its name says so.
+    /// The result of code that was given an app, or that made one. It is an app only if its name says so,
+    /// and if its module has no other.
     Wrapper(&'static Framework),
     /// A class or a function of a framework, or a subclass of one.
     Constructor(&'static Framework),
@@ -99,6 +101,11 @@ impl<'a> Modules<'a> {
 
     /// Returns the result of calling `function`.
     pub fn call(&mut self, function: Value, first_argument: Value) -> Value {
+        if let (Value::Imported(path), Value::App(_)) = (&function, &first_argument)
+            && MIDDLEWARE.iter().any(|ending| path.ends_with(ending))
+        {
+            return first_argument;
+        }
         let result = match self.follow(function) {
             Value::Constructor(framework) => Value::App(framework),
             Value::Function(function, module) => {
@@ -144,9 +151,13 @@ impl<'a> Modules<'a> {
             if let Value::App(framework) = value {
                 made = Some(framework);
             }
-            // A fallback such as `app = None` under `except` must not hide the app.
+            // A fallback such as `app = None` under `except` must not hide the app, and nor must `api = wrap(api)`.
             let scope = locals.as_mut().unwrap_or(&mut self.loaded[module].scope);
-            if !matches!(value, Value::Unknown) || !scope.values.contains_key(name) {
+            let keeps_earlier = matches!(
+                (scope.values.get(name), &value),
+                (Some(_), Value::Unknown) | (Some(Value::App(_)), Value::Wrapper(_))
+            );
+            if !keeps_earlier {
                 scope.values.insert(name.clone(), value);
             }
         }
@@ -167,7 +178,7 @@ impl<'a> Modules<'a> {
         match expression {
             Expression::Name(name) => self.look_up(module, locals, name),
             Expression::Attribute(object, name) => match self.evaluate(object, module, locals) {
-                Value::Imported(path) if path.len() < MAX_PATH_BYTES => Value::Imported(format!("{path}.{name}")),
+                Value::Imported(path) if path.len() < MAX_NAME_BYTES => Value::Imported(format!("{path}.{name}")),
                 _ => Value::Unknown,
             },
             Expression::Call { function, first_argument } => {
@@ -197,7 +208,7 @@ impl<'a> Modules<'a> {
         if let Some(framework) = Framework::with_constructor(&path) {
             return Value::Constructor(framework);
         }
-        let Some((module, name)) = path.rsplit_once('.').filter(|_| path.len() < MAX_PATH_BYTES) else {
+        let Some((module, name)) = path.rsplit_once('.').filter(|_| path.len() < MAX_NAME_BYTES) else {
             return Value::Unknown;
         };
         self.nested(|modules| modules.load(module).map_or(Value::Unknown, |module| modules.global(module, name)))
