@@ -167,7 +167,11 @@ impl Evaluator<'_> {
     }
 
     /// Replaces the entry point. The base's `CMD` is dropped, because it was meant for the base's entry point.
-    fn set_entrypoint(&mut self, argv: Vec<String>) {
+    fn set_entrypoint(&mut self, mut argv: Vec<String>) {
+        // This is another way to write that there is none.
+        if argv == [""] {
+            argv.clear();
+        }
         let defaults = &mut self.state.defaults;
         let old_command = std::mem::replace(&mut defaults.command, argv);
         let old_words = std::mem::replace(&mut defaults.entrypoint_words, defaults.command.len());
@@ -195,7 +199,11 @@ impl Evaluator<'_> {
     }
 
     fn argv(&self, command: &Command<'_>) -> Vec<String> {
+        // The parser was given a placeholder for `[]`, so this looks at the text itself.
+        let is_empty_list =
+            |span| self.dockerfile.text.content.get(span).is_some_and(|text: &str| text.replace(' ', "") == "[]");
         match command {
+            Command::Shell(line) if is_empty_list(line.span.clone()) => Vec::new(),
             Command::Shell(line) => self.in_shell(lines::join_continued(line.value, self.dockerfile.escape).0),
             Command::Exec(words) => words.value.iter().map(|word| word.value.to_string()).collect(),
             _ => Vec::new(),

@@ -1,4 +1,5 @@
-//! Works on a Dockerfile's raw text, where the parser gives too little: continued lines, and the heredocs of `RUN`.
+//! Works on a Dockerfile's raw text, where the parser gives too little: continued lines, the heredocs of `RUN`,
+//! and `ENTRYPOINT []`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -77,13 +78,20 @@ pub fn title(content: &str, offset: usize, escape: char) -> String {
     line.split_whitespace().collect::<Vec<_>>().join(" ").chars().take(MAX_TITLE_CHARS).collect()
 }
 
-/// Returns `content` with a placeholder for each `RUN` that has heredocs, and what those run, by their offsets.
-pub fn take_heredocs(content: &str, escape: char) -> (String, BTreeMap<usize, Script>) {
+/// Returns `content` with placeholders for what the parser cannot read, and what each `RUN` with heredocs runs, by its
+/// offset.
+pub fn make_parseable(content: &str, escape: char) -> (String, BTreeMap<usize, Script>) {
     let mut parseable = content.to_owned();
     let mut scripts = BTreeMap::new();
     let mut searched_to = 0;
     // The parser would take a heredoc's lines for instructions, so it starts anew after each one.
-    while let Some(HeredocRun { offset, command, script }) = next_heredoc_run(&parseable, searched_to, escape) {
+    loop {
+        let Some(HeredocRun { offset, command, script }) = next_heredoc_run(&parseable, searched_to, escape) else {
+            let Some(bracket) = refused_empty_entrypoint(&parseable) else { break };
+            parseable.replace_range(bracket..=bracket, "_");
+            searched_to = bracket;
+            continue;
+        };
         let blanks = parseable[command.clone()].bytes().map(|byte| if byte == b'\n' { '\n' } else { ' ' });
         let placeholder: String = " :".chars().chain(blanks.skip(2)).collect();
         searched_to = command.end;
@@ -91,6 +99,20 @@ pub fn take_heredocs(content: &str, escape: char) -> (String, BTreeMap<usize, Sc
         scripts.insert(offset, script);
     }
     (parseable, scripts)
+}
+
+/// If the parser stops at `ENTRYPOINT []`, which Docker allows, returns the offset of the opening bracket.
+fn refused_empty_entrypoint(content: &str) -> Option<usize> {
+    let error = parse_iter(content).ok()?.take(MAX_INSTRUCTIONS).find_map(Result::err)?;
+    let offset = offset_of_line(content, error.line());
+    let line = content[offset..].lines().next()?;
+    let is_empty_entrypoint = line.split_whitespace().collect::<String>().eq_ignore_ascii_case("ENTRYPOINT[]");
+    Some(offset + line.find('[').filter(|_| is_empty_entrypoint)?)
+}
+
+/// Returns where a line begins. The first has the number 1.
+pub fn offset_of_line(content: &str, number: usize) -> usize {
+    content.split_inclusive('\n').take(number.saturating_sub(1)).map(str::len).sum()
 }
 
 /// A `RUN` that has heredocs.

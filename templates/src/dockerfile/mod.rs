@@ -37,7 +37,7 @@ pub struct Dockerfile {
     /// Its path in the context.
     pub name: String,
     text: Text,
-    /// The text without the heredocs of `RUN`, which the parser knows only in part. All offsets are as in `text`.
+    /// The text with placeholders for what the parser cannot read. All offsets are as in `text`.
     parseable: String,
     /// Each `RUN` that has a heredoc, by its offset.
     scripts: BTreeMap<usize, Script>,
@@ -62,7 +62,7 @@ impl Dockerfile {
             return Err(ConfigError(format!("{} is missing, or is ignored", folder.label.join(name).display())));
         };
         let escape = lines::escape_character(&text.content);
-        let (parseable, scripts) = lines::take_heredocs(&text.content, escape);
+        let (parseable, scripts) = lines::make_parseable(&text.content, escape);
 
         let own_ignore_file = format!("{name}{IGNORE_FILE}");
         let ignore_file = if folder.has(&own_ignore_file) { own_ignore_file } else { IGNORE_FILE.into() };
@@ -124,8 +124,7 @@ impl Dockerfile {
 
     fn parse(&self) -> Result<parse_dockerfile::Dockerfile<'_>, ConfigError> {
         let parsed = parse_dockerfile::parse(&self.parseable).map_err(|error| {
-            let lines_before = self.parseable.split_inclusive('\n').take(error.line().saturating_sub(1));
-            self.text.error_at(lines_before.map(str::len).sum(), format!("{error:#}"))
+            self.text.error_at(lines::offset_of_line(&self.parseable, error.line()), format!("{error:#}"))
         })?;
         if parsed.instructions.len() > MAX_INSTRUCTIONS {
             return Err(ConfigError(format!("{} has more than {MAX_INSTRUCTIONS} instructions", self.name)));

@@ -155,6 +155,12 @@ fn a_new_entry_point_drops_only_the_images_cmd() {
 }
 
 #[test]
+fn an_empty_entry_point_removes_the_images() {
+    assert_eq!(command_after("ENTRYPOINT []\nRUN cat <<A\ntext\nA\nCMD [\"own\"]"), "own");
+    assert_eq!(command_after("ENTRYPOINT [\"\"]\nCMD [\"own\"]"), "own");
+}
+
+#[test]
 fn the_first_exposed_tcp_port_is_the_functions() {
     assert_eq!(defaults_after("EXPOSE 53/udp 3000/tcp\nEXPOSE 9229").port, Some(3000));
 }

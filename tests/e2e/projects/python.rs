@@ -111,9 +111,13 @@ fn a_pylock_file_is_installed() {
 
 #[test]
 #[ignore = "tests/run --large runs it"]
-fn pipenvs_lock_file_is_installed() {
-    let files = [("Pipfile", "[packages]\nsix = '==1.15.0'")];
-    assert_eq!(locked_version("pipenv", "pip install pipenv && pipenv lock", "Pipfile.lock", &files), "1.15.0");
+fn the_lock_files_of_new_and_old_pipenvs_are_installed() {
+    // The two hash a name with a capital letter in different ways.
+    let files = [("Pipfile", "[packages]\nSix = '==1.15.0'")];
+    for pipenv in ["pipenv", "pipenv==2024.4.1"] {
+        let line = format!("pip install {pipenv} && pipenv lock");
+        assert_eq!(locked_version("pipenv", &line, "Pipfile.lock", &files), "1.15.0");
+    }
 }
 
 #[test]

@@ -21,6 +21,8 @@ SHARED_UV = Path("/opt/hearth/bin/uv")
 SCRATCH = Path("/tmp/.hearth/python")
 # This plugin sends Poetry's requests for the public index to a mirror, and leaves the lock file valid.
 POETRY_MIRROR_PLUGIN = "poetry-plugin-pypi-mirror==0.6.5"
+# Later releases of Pipenv hash a Pipfile in another way if it has a name such as `Flask`.
+EARLIER_PIPENV = "pipenv==2025.0.4"
 
 # pip's variables, with uv's names for them.
 UV_NAMES = {
@@ -212,6 +214,10 @@ def main() -> int:
         return run([tool, *command[1:]], variables_for(command[0])) if tool else run_pip(command)
 
     outcome = install()
+    if outcome.status != 0 and command[0] == "pipenv" and "Aborting deploy" in outcome.output:
+        print("an earlier Pipenv may have written the lock file, so that checks it too")
+        tool = install_tool(EARLIER_PIPENV, SCRATCH / "earlier-pipenv", "pipenv")
+        outcome = install()
     if not outcome.needs_compiler() or not shutil.which("apt-get"):
         return outcome.status
 
