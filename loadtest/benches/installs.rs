@@ -1,7 +1,6 @@
 //! Compares how long installs take with an earlier release, which used pip, and Debian's Node.
 
 use std::cell::Cell;
-use std::fs;
 
 use hearth_harness::Server;
 
@@ -42,8 +41,9 @@ fn check_first_node_deploy() -> bool {
 
 /// Times a deploy on a server whose machine has only the template `base`.
 fn time_first_node_deploy(mut server: Server) -> f64 {
-    let [_runsc, base] = server.installed().clone();
-    fs::copy(base, server.use_own_cache()).unwrap();
+    // Each release builds its own `base`.
+    server.use_own_cache();
+    server.cli(&["setup"]).success();
     server.start();
     let folder = server.folder("hello", &[("index.js", HELLO)]);
     time_seconds(|| drop(server.deploy_folder(&folder).success()))

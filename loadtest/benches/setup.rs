@@ -37,6 +37,8 @@ pub fn unstarted_earlier_server() -> Option<Server> {
     };
     let mut server = Server::new(&program);
     server.allow_warning(" WARN ").set_variable("HEARTH_DATA_DIR", "data");
+    // The first release fetches no gVisor, and refuses this setting.
+    server.remove_variable("HEARTH_GVISOR__RELEASE_URL");
     Some(server)
 }
 

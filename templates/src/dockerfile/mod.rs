@@ -92,20 +92,23 @@ impl Dockerfile {
         let parsed = self.parse()?;
         let stages: Vec<_> = parsed.stages().collect();
         let mut decisions = Vec::new();
-        let mut record = |subject, offset| {
-            decisions.push(Decision { subject, choice: self.title_at(offset), file: self.name.clone() });
-        };
+        let mut record = |subject, choice| decisions.push(Decision { subject, choice, file: self.name.clone() });
         for needed in self.stages(own_architecture())? {
-            let stage = &stages[needed.index];
-            record("stage", stage.from.from.span.start);
-            for instruction in stage.instructions {
+            record("stage", needed.title.clone());
+            // An argument in the `FROM` line would hide which image it is.
+            if let Origin::Image(reference) = needed.base
+                && !needed.title.contains(&reference)
+            {
+                record("image", reference);
+            }
+            for instruction in stages[needed.index].instructions {
                 let subject = match instruction {
                     Instruction::Run(_) => "build",
                     Instruction::Cmd(_) | Instruction::Entrypoint(_) => "command",
                     Instruction::Healthcheck(_) | Instruction::Stopsignal(_) | Instruction::Volume(_) => "no effect",
                     _ => continue,
                 };
-                record(subject, lines::offset_of(instruction));
+                record(subject, self.title_at(lines::offset_of(instruction)));
             }
         }
         Ok(decisions)

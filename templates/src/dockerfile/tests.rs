@@ -188,6 +188,12 @@ fn the_plan_names_what_has_no_effect() {
     assert_eq!((decisions[1].subject, &*decisions[1].choice), ("no effect", "HEALTHCHECK CMD true"));
 }
 
+#[test]
+fn the_plan_names_the_image_that_an_argument_chooses() {
+    let decisions = read("ARG V=3.13\nFROM python:${V}").decisions().unwrap();
+    assert_eq!((decisions[1].subject, &*decisions[1].choice), ("image", "python:3.13"));
+}
+
 fn left_out<'a>(ignored: &str, paths: &[&'a str]) -> Vec<&'a str> {
     let dockerfile = read_with("FROM base", ignored, &[]).unwrap();
     paths

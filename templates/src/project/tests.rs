@@ -350,6 +350,12 @@ fn a_main_that_does_not_exist_gives_way_to_a_python_app() {
 }
 
 #[test]
+fn a_typescript_main_that_does_not_exist_is_not_run() {
+    let package = r#"package.json={"main": "index.ts", "scripts": {"build": "tsc"}}"#;
+    assert!(error_for(&[package]).contains("nothing says what to run"));
+}
+
+#[test]
 fn a_misnamed_package_json_is_refused() {
     assert!(error_for(&["index.js", "package.JSON={}"]).contains("rename it to package.json"));
 }

@@ -31,6 +31,13 @@ fn a_declared_node_runs_the_function_from_a_snapshot() {
 }
 
 #[test]
+fn a_release_that_does_not_exist_is_refused_with_the_way_out() {
+    let server = SERVER.get();
+    let project = Project::new(&server, "unreleased");
+    project.deploy("", &[("server.js", SERVER_JS), (".nvmrc", "22.99.1")]).failure(1, "ask for a whole series");
+}
+
+#[test]
 fn a_program_that_npm_installs_globally_is_on_path() {
     let server = SERVER.get();
     let project = Project::new(&server, "global");
@@ -54,7 +61,7 @@ fn what_an_install_script_puts_in_the_home_folder_is_there_later() {
 fn each_package_manager_installs_in_the_declared_version() {
     let server = SERVER.get();
     let project = Project::new(&server, "managed");
-    for (manager, version) in [("yarn", "1.22.22"), ("yarn", "4.9.1"), ("npm", "10.9.2")] {
+    for (manager, version) in [("yarn", "1.22.22"), ("yarn", "4.9.2"), ("npm", "10.9.2")] {
         let package = json!({
             "packageManager": format!("{manager}@{version}"),
             "scripts": {"start": format!("{manager} --version && node -p \"require('ms')(60000)\"")},

@@ -66,7 +66,10 @@ impl Package {
 
     /// Returns the command for a `main` that does not exist yet, if there is a `build` script that may write it.
     pub fn command_for_built_main(&self) -> Option<CommandLine> {
-        self.json["main"].as_str().filter(|_| self.has_script("build")).map(run_with_node)
+        let main = self.json["main"].as_str()?;
+        // A build reads TypeScript, and does not write it.
+        let may_be_built = self.has_script("build") && !main.ends_with(".ts");
+        may_be_built.then(|| run_with_node(main))
     }
 
     /// Adds the steps that install the dependencies and run the `build` script. `words` are those of the function's

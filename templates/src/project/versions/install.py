@@ -38,6 +38,7 @@ def install_rattler() -> None:
 
 async def install_package(package: str, versions: str, prefix: Path) -> None:
     import rattler  # type: ignore[import-not-found]
+    from rattler.exceptions import SolverError  # type: ignore[import-not-found]
 
     mirror = os.environ.get("CONDA_CHANNEL_ALIAS")
     channel = f"{mirror.rstrip('/')}/conda-forge" if mirror else "conda-forge"
@@ -48,7 +49,7 @@ async def install_package(package: str, versions: str, prefix: Path) -> None:
             gateway=rattler.Gateway(cache_dir=SCRATCH / "index"),
             virtual_packages=rattler.VirtualPackage.detect(),
         )
-    except rattler.exceptions.SolverError as error:
+    except SolverError as error:
         sys.exit(f"{error}\nconda-forge does not have every release; ask for a whole series, such as 3.13 or 24")
     if package == "rust":
         records = [record for record in records if not record.name.normalized.startswith(CONDA_COMPILER)]

@@ -96,6 +96,12 @@ impl Server {
         self
     }
 
+    /// Undoes [`Server::set_variable`], also for a variable that every server begins with.
+    pub fn remove_variable(&mut self, name: &str) -> &mut Self {
+        self.variables.retain(|(set_name, _)| set_name != name);
+        self
+    }
+
     /// Starts an S3 server, and makes it this server's store.
     pub fn use_s3(&mut self) -> &mut Self {
         let s3 = S3Server::started();
