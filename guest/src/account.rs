@@ -164,7 +164,7 @@ fn parse_id(text: &str) -> Option<u32> {
 }
 
 fn not_in_template(user_or_group: &str, name: &str) -> io::Error {
-    io::Error::other(UnknownUser(format!("the template has no {user_or_group} `{name}`; change `user`")))
+    io::Error::other(UnknownUser(format!("the template has no {user_or_group} `{name}`; create it, or name another")))
 }
 
 fn append(path: &str, line: &str) -> io::Result<()> {

@@ -40,6 +40,8 @@ RUN false
 FROM shell
 RUN --mount=type=bind,source=notes,target=/srv test -f /srv/kept.txt -a ! -e /srv/covered
 RUN test -f /srv/covered -a ! -e /srv/kept.txt
+RUN --mount=type=cache,target=/srv test ! -e /srv/covered && touch /srv/cached
+RUN --mount=type=cache,target=/srv test -f /srv/cached
 WORKDIR /app
 COPY --from=build /tmp/out .
 COPY --chown=app --chmod=640 note?/k*.txt owned
@@ -78,6 +80,7 @@ struct Deploys {
     changed_page: String,
 }
 
+const CACHES: &str = "ls /srv; find / -xdev -name cached";
 const LINKS: &str = "stat -c %h twin";
 const OWNERS: &str = "stat -c '%n %u:%g %a' . owned link greeting";
 const FILES: &str = "cat greeting mounted page.txt written /tmp/user; ls /src 2>&1 | wc -l; echo $GREETING$PORT";
@@ -89,7 +92,7 @@ static DEPLOYS: Shared<Deploys> = Shared::new(|| {
     assert_eq!(first.code, 0, "{first:?}");
     let reply = server.send("GET /fn/site/greeting", &[("Hearth-Session", "a")], b"").expect(200);
     let session = Sandbox(reply.header("hearth-sandbox").into());
-    let printed = ["cat context", LINKS, OWNERS, FILES].map(|line| (line, server.run(&session, line))).into();
+    let printed = ["cat context", CACHES, LINKS, OWNERS, FILES].map(|line| (line, server.run(&session, line))).into();
 
     fs::write(folder.join("hearth.toml"), "env.GREETING = 'changed'").unwrap();
     let after_change = server.deploy_folder(&folder);
@@ -116,6 +119,11 @@ fn files_have_the_owners_and_modes_that_the_dockerfile_gives_them() {
         return eprintln!("SKIPPED: only a server that runs as root keeps owners.");
     }
     assert_eq!(printed(OWNERS), ". 0:0 755\nowned 7:8 640\nlink 5:6 777\ngreeting 0:0 644\n");
+}
+
+#[test]
+fn a_cache_is_not_part_of_the_result() {
+    assert_eq!(printed(CACHES), "covered\n");
 }
 
 #[test]

@@ -87,7 +87,7 @@ enum Command {
     Deploy {
         #[command(flatten)]
         folder: deploy::Folder,
-        /// Only list the files that would be uploaded
+        /// Only print the plan, and list the files that would be uploaded
         #[arg(long)]
         dry_run: bool,
         #[command(flatten)]

@@ -9,7 +9,7 @@ use parse_dockerfile::{Command, Instruction, RunInstruction};
 use super::expand::{Expander, split_words};
 use super::lines::{self, Script};
 use super::stages::check_total_size;
-use super::transfers::Paths;
+use super::transfers::{CACHES_FOLDER, Mount, Paths};
 use super::{Action, Dockerfile, Stage};
 use crate::image::Defaults;
 use crate::project::{ConfigError, Step};
@@ -25,6 +25,8 @@ pub struct StageState {
     pub defaults: Defaults,
     /// The values of the `ARG`s that have been declared.
     pub arguments: BTreeMap<String, String>,
+    /// Whether a step has mounted a cache.
+    pub has_caches: bool,
 }
 
 impl Dockerfile {
@@ -54,6 +56,10 @@ impl Dockerfile {
             if !actions.is_empty() {
                 steps.push(Step::Instruction { title: self.title_at(offset), actions });
             }
+        }
+        if evaluator.state.has_caches && stage.index == self.target {
+            let actions = vec![Action::Remove(CACHES_FOLDER.into())];
+            steps.push(Step::Instruction { title: "remove the caches".into(), actions });
         }
         Ok((steps, evaluator.state))
     }
@@ -180,7 +186,8 @@ impl Evaluator<'_> {
         }
     }
 
-    fn run(&self, run: &RunInstruction<'_>, paths: &Paths<'_>) -> Result<Vec<Action>, String> {
+    fn run(&mut self, run: &RunInstruction<'_>, paths: &Paths<'_>) -> Result<Vec<Action>, String> {
+        self.state.has_caches |= Mount::parse_all(&run.options)?.iter().any(|mount| mount.kind() == "cache");
         let (mut actions, unmounts) = paths.mounts(&run.options)?;
         let argv = match self.dockerfile.scripts.get(&run.run.span.start) {
             Some(Script::Content(text)) if text.starts_with("#!") => {

@@ -1,6 +1,6 @@
 //! Reads a Dockerfile, and turns each of its stages into the steps of a build.
 //!
-//! [`Dockerfile::stages`] says which stages and images the last stage needs. Once a stage's base has been built,
+//! [`Dockerfile::stages`] says which stages and images the target stage needs. Once a stage's base has been built,
 //! [`Dockerfile::evaluate`] gives that stage's steps, which may depend on the base's variables.
 
 mod actions;
@@ -44,6 +44,8 @@ pub struct Dockerfile {
     escape: char,
     /// The values that replace the defaults of `ARG`.
     arguments: BTreeMap<String, String>,
+    /// The index of the stage that is the result.
+    target: usize,
     ignore_file: String,
     ignore_rules: IgnoreRules,
 }
@@ -56,7 +58,13 @@ impl Dockerfile {
     }
 
     /// Reads the Dockerfile `name` and its ignore file. Fails if it needs anything that Hearth cannot do.
-    pub fn read(folder: Folder<'_>, name: &str, arguments: BTreeMap<String, String>) -> Result<Self, ConfigError> {
+    /// `target` names the stage to build in place of the last one.
+    pub fn read(
+        folder: Folder<'_>,
+        name: &str,
+        target: Option<&str>,
+        arguments: BTreeMap<String, String>,
+    ) -> Result<Self, ConfigError> {
         let name = name.trim_start_matches("./");
         let Some(text) = folder.read_up_to(name, MAX_SETTINGS_SIZE)? else {
             return Err(ConfigError(format!("{} is missing, or is ignored", folder.label.join(name).display())));
@@ -68,8 +76,18 @@ impl Dockerfile {
         let ignore_file = if folder.has(&own_ignore_file) { own_ignore_file } else { IGNORE_FILE.into() };
         let ignore_rules = IgnoreRules::read(folder, &ignore_file)?;
 
-        let dockerfile =
-            Self { name: name.into(), text, parseable, scripts, escape, arguments, ignore_file, ignore_rules };
+        let mut dockerfile = Self {
+            name: name.into(),
+            text,
+            parseable,
+            scripts,
+            escape,
+            arguments,
+            target: 0,
+            ignore_file,
+            ignore_rules,
+        };
+        dockerfile.target = dockerfile.find_target(target)?;
         dockerfile.stages(own_architecture())?;
         Ok(dockerfile)
     }
@@ -110,6 +128,10 @@ impl Dockerfile {
                 };
                 record(subject, self.title_at(lines::offset_of(instruction)));
             }
+        }
+        if !decisions.iter().any(|decision| decision.subject == "command") {
+            let choice = "that of the image, because there is no CMD".into();
+            decisions.push(Decision { subject: "command", choice, file: self.name.clone() });
         }
         Ok(decisions)
     }

@@ -1,17 +1,18 @@
-//! Works out which stages a Dockerfile's last one needs, and refuses what Hearth cannot do in them.
+//! Works out which stages a Dockerfile's target stage needs, and refuses what Hearth cannot do in them.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use parse_dockerfile::{Flag, Instruction};
+use parse_dockerfile::{CmdInstruction, Command, EntrypointInstruction, Flag, Instruction, Source};
 
 use super::expand::{Expander, MAX_EXPANDED_BYTES, split_words};
-use super::transfers::{Mount, flag_value};
+use super::transfers::{Mount, check_addable, flag_value, parse_mode};
 use super::{Dockerfile, Origin, lines};
 use crate::image::check_reference;
 use crate::project::ConfigError;
 
 /// The most stages and images that one build may need.
 const MAX_ORIGINS: usize = 32;
+const MAX_COMPARED_BYTES: usize = 32;
 
 /// A stage that has to be built.
 #[derive(Debug)]
@@ -34,14 +35,24 @@ impl Stage {
 }
 
 impl Dockerfile {
-    /// Returns the last stage, after those that it needs, in the order in which to build them.
+    /// Returns the index of the stage with this name, or of the last one.
+    pub(super) fn find_target(&self, name: Option<&str>) -> Result<usize, ConfigError> {
+        let parsed = self.parse()?;
+        let all: Vec<_> = parsed.stages().collect();
+        let Some(name) = name else { return Ok(all.len() - 1) };
+        position_of(name, &all).ok_or_else(|| {
+            ConfigError(format!("{} has no stage {name:?}; `target` takes the name after a `FROM ... AS`", self.name))
+        })
+    }
+
+    /// Returns the target stage, after those that it needs, in the order in which to build them.
     pub fn stages(&self, architecture: &str) -> Result<Vec<Stage>, ConfigError> {
         let parsed = self.parse()?;
         let all: Vec<_> = parsed.stages().collect();
         let globals = self.global_arguments(architecture)?;
 
         let mut stages = Vec::new();
-        let mut needed = BTreeSet::from([all.len() - 1]);
+        let mut needed = BTreeSet::from([self.target]);
         while let Some(index) = needed.pop_last() {
             let stage = self.read_stage(&all, index, &globals)?;
             for origin in stage.origins() {
@@ -114,6 +125,7 @@ impl Dockerfile {
                 if name.parse() == Ok(index) || position_of(&name, &all[index..]).is_some() {
                     return Err(at_line(format!("the stage {name} has to come before this one")));
                 }
+                refuse_misspelt_stage(&name, &all[..index]).map_err(at_line)?;
                 let origin = globals.word(&name).and_then(|name| find_origin(&name, &all[..index]));
                 sources.insert(name, origin.map_err(at_line)?);
             }
@@ -139,6 +151,19 @@ fn find_origin(name: &str, earlier: &[parse_dockerfile::Stage<'_, '_>]) -> Resul
     }
 }
 
+/// Fails if `name` is not a stage's, but differs from one by a single letter. It would be taken for an image.
+fn refuse_misspelt_stage(name: &str, earlier: &[parse_dockerfile::Stage<'_, '_>]) -> Result<(), String> {
+    if name.parse::<usize>().is_ok() || position_of(name, earlier).is_some() {
+        return Ok(());
+    }
+    let mut names = earlier.iter().filter_map(|stage| Some(&stage.from.as_.as_ref()?.1.value));
+    // The lengths come first, because comparing long names is slow.
+    match names.find(|own| name.len().max(own.len()) <= MAX_COMPARED_BYTES && strsim::osa_distance(name, own) == 1) {
+        Some(own) => Err(format!("there is no stage {name}; write {own}, or {name}:latest for an image")),
+        None => Ok(()),
+    }
+}
+
 fn position_of(name: &str, stages: &[parse_dockerfile::Stage<'_, '_>]) -> Option<usize> {
     stages.iter().position(|stage| stage.from.as_.as_ref().is_some_and(|(_, own)| own.value.eq_ignore_ascii_case(name)))
 }
@@ -147,9 +172,25 @@ fn position_of(name: &str, stages: &[parse_dockerfile::Stage<'_, '_>]) -> Option
 fn check_and_list_sources(instruction: &Instruction<'_>) -> Result<Vec<String>, String> {
     match instruction {
         Instruction::Onbuild(_) => Err("ONBUILD is not supported; write the instruction in the later stage".into()),
-        Instruction::Add(add) => check_flags("ADD", &add.options, &["chmod", "chown", "link"]).map(|()| Vec::new()),
+        Instruction::Add(add) => {
+            check_flags("ADD", &add.options, &["chmod", "chown", "link"])?;
+            check_literal_mode(&add.options)?;
+            for source in &add.src {
+                if let Source::Path(path) = source {
+                    check_addable(&path.value)?;
+                }
+            }
+            Ok(Vec::new())
+        }
+        Instruction::Cmd(CmdInstruction { arguments, .. })
+        | Instruction::Entrypoint(EntrypointInstruction { arguments, .. })
+            if matches!(arguments, Command::Shell(line) if line.value.replace(' ', "").starts_with("['")) =>
+        {
+            Err("a list needs double quotes, as in [\"python3\", \"main.py\"]".into())
+        }
         Instruction::Copy(copy) => {
             check_flags("COPY", &copy.options, &["chmod", "chown", "from", "link"])?;
+            check_literal_mode(&copy.options)?;
             Ok(flag_value(&copy.options, "from").map(String::from).into_iter().collect())
         }
         Instruction::Run(run) => {
@@ -157,6 +198,14 @@ fn check_and_list_sources(instruction: &Instruction<'_>) -> Result<Vec<String>, 
             Ok(Mount::parse_all(&run.options)?.iter().filter_map(|mount| mount.from().map(String::from)).collect())
         }
         _ => Ok(Vec::new()),
+    }
+}
+
+/// Checks a `--chmod` that has no variable. The others are checked once their values are known.
+fn check_literal_mode(flags: &[Flag<'_>]) -> Result<(), String> {
+    match flag_value(flags, "chmod") {
+        Some(mode) if !mode.contains(['$', '"', '\'']) => parse_mode(mode).map(drop),
+        _ => Ok(()),
     }
 }
 

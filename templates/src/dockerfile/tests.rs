@@ -10,12 +10,21 @@ use crate::image::Defaults;
 use crate::project::Step;
 
 fn read_with(text: &str, ignored: &str, arguments: &[(&str, &str)]) -> Result<Dockerfile, String> {
+    read_target(text, ignored, None, arguments)
+}
+
+fn read_target(
+    text: &str,
+    ignored: &str,
+    target: Option<&str>,
+    arguments: &[(&str, &str)],
+) -> Result<Dockerfile, String> {
     let context = TempDir::new().unwrap();
     fs::write(context.path().join("Dockerfile"), text).unwrap();
     fs::write(context.path().join(IGNORE_FILE), ignored).unwrap();
     let folder = Folder { path: context.path(), label: Path::new(""), left_out: &[] };
     let arguments = arguments.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    Dockerfile::read(folder, "Dockerfile", arguments).map_err(|error| error.0)
+    Dockerfile::read(folder, "Dockerfile", target, arguments).map_err(|error| error.0)
 }
 
 fn read(text: &str) -> Dockerfile {
@@ -192,6 +201,25 @@ fn the_plan_names_what_has_no_effect() {
 fn the_plan_names_the_image_that_an_argument_chooses() {
     let decisions = read("ARG V=3.13\nFROM python:${V}").decisions().unwrap();
     assert_eq!((decisions[1].subject, &*decisions[1].choice), ("image", "python:3.13"));
+}
+
+#[test]
+fn a_target_stage_is_built_in_place_of_the_last() {
+    let dockerfile = read_target("FROM a AS live\nFROM b AS test", "", Some("live"), &[]).unwrap();
+    assert_eq!(dockerfile.images("amd64").unwrap(), ["a"]);
+}
+
+#[test]
+fn a_mistake_is_refused_before_anything_is_built() {
+    for (line, advice) in [
+        ("COPY --from=bulder a b", "write builder"),
+        ("CMD ['python3', 'a.py']", "double quotes"),
+        ("ADD https://example.com/a /a", "download it"),
+        ("COPY --chmod=+x a b", "as a number"),
+    ] {
+        let error = read_with(&format!("FROM a AS builder\nFROM b\n{line}"), "", &[]).unwrap_err();
+        assert!(error.contains("line 3") && error.contains(advice), "{error}");
+    }
 }
 
 fn left_out<'a>(ignored: &str, paths: &[&'a str]) -> Vec<&'a str> {

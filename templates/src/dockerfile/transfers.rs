@@ -1,6 +1,7 @@
 //! Turns `COPY`, `ADD` and the mounts of `RUN` into actions.
 //!
-//! Nothing is really mounted. A bind mount is a copy that is removed after its `RUN`, and a cache is an ordinary folder.
+//! Nothing is really mounted. A bind mount is a copy that is removed after its `RUN`, and a cache is a folder that is
+//! moved into place for it.
 
 use std::collections::BTreeMap;
 
@@ -13,6 +14,8 @@ use crate::layer::CODE;
 
 /// What a mount covers is moved here meanwhile. A build keeps nothing in `/tmp/.hearth`.
 const COVERED_FOLDER: &str = "/tmp/.hearth/covered";
+/// The caches are kept here between their steps, until the target stage removes them.
+pub const CACHES_FOLDER: &str = "/.hearth-caches";
 const MAX_SOURCES: usize = 100;
 const MAX_PATH_BYTES: usize = 1024;
 /// Docker's `ADD` unpacks files whose names end like this.
@@ -69,7 +72,7 @@ impl<'a> Mount<'a> {
         Ok(mount)
     }
 
-    fn kind(&self) -> &'a str {
+    pub fn kind(&self) -> &'a str {
         self.get(&["type"]).unwrap_or("bind")
     }
 
@@ -140,15 +143,7 @@ impl Paths<'_> {
     pub fn add(&self, flags: &[Flag<'_>], sources: &[Source<'_>], destination: &str) -> Result<Vec<Action>, String> {
         for source in sources {
             let Source::Path(path) = source else { continue };
-            let path = self.expand(&path.value)?;
-            if path.contains("://") || path.starts_with("git@") {
-                return Err("ADD of a URL is not supported; download it in a `RUN`".into());
-            }
-            if path.ends_with('*') || ARCHIVE_ENDINGS.iter().any(|ending| path.ends_with(ending)) {
-                return Err(
-                    "ADD of what may be an archive is not supported; use `COPY`, and `RUN tar` to unpack".into()
-                );
-            }
+            check_addable(&self.expand(&path.value)?)?;
         }
         self.copy(flags, sources, destination)
     }
@@ -166,12 +161,8 @@ impl Paths<'_> {
         let mut before = Vec::new();
         let mut after = Vec::new();
         for (number, (target, mount)) in mounts.into_iter().enumerate() {
-            if mount.kind() == "cache" {
-                before.push(self.make_cache(&mount, target)?);
-                continue;
-            }
             // All of `/tmp` is left as it is, because it holds the build's own settings.
-            if target == "/tmp" && mount.kind() == "tmpfs" {
+            if target == "/tmp" && mount.kind() != "bind" {
                 continue;
             }
             if COVERED_FOLDER.starts_with(&format!("{target}/")) {
@@ -179,8 +170,16 @@ impl Paths<'_> {
             }
             let covered = format!("{COVERED_FOLDER}/{number}");
             before.push(Action::Move { from: target.clone(), to: covered.clone() });
-            before.push(self.fill_mount(&mount, &target)?);
-            after.splice(0..0, [Action::Remove(target.clone()), Action::Move { from: covered, to: target }]);
+            let unmount = if mount.kind() == "cache" {
+                let kept = format!("{CACHES_FOLDER}/{}", blake3::hash(target.as_bytes()));
+                before.push(Action::Move { from: kept.clone(), to: target.clone() });
+                before.push(self.make_cache(&mount, target.clone())?);
+                Action::Move { from: target.clone(), to: kept }
+            } else {
+                before.push(self.fill_mount(&mount, &target)?);
+                Action::Remove(target.clone())
+            };
+            after.splice(0..0, [unmount, Action::Move { from: covered, to: target }]);
         }
         Ok((before, after))
     }
@@ -214,6 +213,17 @@ impl Paths<'_> {
     }
 }
 
+/// Fails if Docker's `ADD` would do more with this source than `COPY` does.
+pub fn check_addable(path: &str) -> Result<(), String> {
+    if path.contains("://") || path.starts_with("git@") {
+        return Err("ADD of a URL is not supported; download it in a `RUN`".into());
+    }
+    if path.ends_with('*') || ARCHIVE_ENDINGS.iter().any(|ending| path.ends_with(ending)) {
+        return Err("ADD of what may be an archive is not supported; use `COPY`, and `RUN tar` to unpack".into());
+    }
+    Ok(())
+}
+
 fn check_length(path: String) -> Result<String, String> {
     if path.len() > MAX_PATH_BYTES { Err(format!("a path has up to {MAX_PATH_BYTES} bytes")) } else { Ok(path) }
 }
@@ -228,7 +238,7 @@ fn default_owner(origin: &Origin) -> Option<String> {
     (*origin == Origin::Context).then(|| "0:0".into())
 }
 
-fn parse_mode(text: &str) -> Result<u32, String> {
+pub fn parse_mode(text: &str) -> Result<u32, String> {
     let mode = u32::from_str_radix(text, 8).ok().filter(|mode| *mode <= 0o7777);
     mode.ok_or_else(|| format!("`--chmod={text}` is not supported; give the mode as a number, such as 755"))
 }

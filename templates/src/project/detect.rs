@@ -12,9 +12,11 @@ use super::{node, python};
 
 /// The error for a function that has no command, even from its template.
 pub const NOTHING_FOUND: &str = "nothing says what to run. Among the files that are not ignored, Hearth looked for a `web:` \
-    line in Procfile; a `start` script or `main` in package.json; an ASGI or WSGI app at the top, one folder down or in \
-    src/PACKAGE; main.py, app.py, index.js, index.mjs, server.js or app.js; a program in Go or Rust; and a Dockerfile. \
-    Set `command` in hearth.toml, as in command = \"python3 run.py\", or for a Lambda function handler = \"app.handler\"";
+    line in Procfile; a `start` script or `main` in package.json; an ASGI or WSGI app, or a factory without arguments, at \
+    the top, one folder down or in src/PACKAGE; main.py, app.py, index.js, index.mjs, server.js or app.js; go.mod or \
+    Cargo.toml with a program at the top, one folder down or in cmd; and a file named Dockerfile. Set `command` in \
+    hearth.toml, as in command = \"python3 run.py\", or for a Lambda function handler = \"app.handler\", or for another \
+    Dockerfile dockerfile = \"docker/Dockerfile\"";
 
 /// The scripts that are run if nothing else gives a command, each after its interpreter. The first that exists wins.
 const DEFAULT_SCRIPTS: [(&str, &str); 6] = [
@@ -25,6 +27,11 @@ const DEFAULT_SCRIPTS: [(&str, &str); 6] = [
     ("node", "server.js"),
     ("node", "app.js"),
 ];
+
+/// In a Go or Rust project, a Python app in one of these folders is not what the project serves.
+const HELPER_FOLDERS: [&str; 2] = ["scripts", "tools"];
+/// Other platforms install the system packages that this file lists.
+const APTFILE: &str = "Aptfile";
 
 const SETTINGS_FILE: &str = "hearth.toml";
 /// A command or a build step that has one of these words needs that language.
@@ -118,6 +125,9 @@ pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, C
     if let Some(procfile) = &procfile {
         procfile.add_to_plan(&mut plan);
     }
+    if installs_dependencies && folder.has(APTFILE) {
+        plan.record("not read", "system packages, which `build` or a template can install", APTFILE);
+    }
     if let Some(found) = &found {
         plan.record("command", found.command.display(), &found.file);
     }
@@ -151,7 +161,11 @@ fn add_compilation(
     let Some(project) = CompiledProject::read(folder)? else { return Ok(None) };
     let keeps_uploaded = command.is_some_and(|command| command.file != project.manifest);
     let compiles = declared.build.is_none() && project.add_build_steps(folder, words, keeps_uploaded, plan)?;
-    Ok((compiles || project.is_tool_among(words)).then_some(project.language))
+    let needs_compiler = compiles || project.is_tool_among(words);
+    if !needs_compiler && declared.build.is_none() && !project.is_program_among(words) {
+        plan.record("not built", "its programs, because the command names none", project.manifest);
+    }
+    Ok(needs_compiler.then_some(project.language))
 }
 
 /// Puts a language in front of what the plan has already, with the version that the project declares for it.
@@ -199,9 +213,10 @@ fn find_command(
     // A Python app needs a web server, and with `build = []` nothing would install one.
     if declared.is_http
         && declared.build != Some(&[])
-        && let Some(app) = python::App::find(folder, tries_last_resorts && compiled.is_none())
+        && let Some(app) = python::App::find(folder, tries_last_resorts && compiled.is_none())?
+        && (compiled.is_none() || !app.top_folder().is_some_and(|name| HELPER_FOLDERS.contains(&name)))
     {
-        return Ok(Some(FoundCommand { command: app.command(), file: app.file(), app: Some(app) }));
+        return Ok(Some(FoundCommand { command: app.command(folder), file: app.file(), app: Some(app) }));
     }
 
     if let Some(project) = compiled

@@ -19,6 +19,8 @@ mod python;
 mod tests;
 mod text;
 mod toml_file;
+#[cfg(test)]
+mod unread_tests;
 mod versions;
 
 pub use self::command_line::CommandLine;

@@ -352,7 +352,7 @@ fn a_main_that_does_not_exist_gives_way_to_a_python_app() {
 #[test]
 fn a_typescript_main_that_does_not_exist_is_not_run() {
     let package = r#"package.json={"main": "index.ts", "scripts": {"build": "tsc"}}"#;
-    assert!(error_for(&[package]).contains("nothing says what to run"));
+    assert!(detect_in(&[package], &DEFAULTS).unwrap().command.is_none());
 }
 
 #[test]

@@ -3,18 +3,21 @@
 use toml::{Table, Value};
 
 use super::folder::Folder;
-use super::text::ConfigError;
+use super::text::{ConfigError, Text};
 
 pub struct TomlFile(Value);
 
 impl TomlFile {
     /// Reads the file `name`. A missing file counts as an empty one.
     pub fn read(folder: Folder<'_>, name: &str) -> Result<Self, ConfigError> {
-        let table = match folder.read(name)? {
-            Some(text) => text.parse_toml_table()?,
-            None => Table::new(),
-        };
-        Ok(Self(Value::Table(table)))
+        match folder.read(name)? {
+            Some(text) => Self::parse(&text),
+            None => Ok(Self(Value::Table(Table::new()))),
+        }
+    }
+
+    pub fn parse(text: &Text) -> Result<Self, ConfigError> {
+        Ok(Self(Value::Table(text.parse_toml_table()?)))
     }
 
     pub fn get(&self, keys: &[&str]) -> Option<&Value> {

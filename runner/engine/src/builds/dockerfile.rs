@@ -30,7 +30,7 @@ use crate::storage::ARCHIVE;
 const EMPTY_TAR: [u8; 1024] = [0; 1024];
 
 impl Builds {
-    /// Returns the release of a Dockerfile's last stage. `context` is a layer with the uploaded folder as its code.
+    /// Returns the release of a Dockerfile's target stage. `context` is a layer with the uploaded folder as its code.
     /// This is cancel safe.
     pub(crate) async fn build_dockerfile(
         &self,

@@ -87,6 +87,7 @@ fn advice_for_misplaced_key(unknown: &str, known: &[&str]) -> Option<&'static st
         "allow" | "deny" | "no_intercept" if is_top_level || is_credential_or_webhook => {
             Some("put it under `[egress]`")
         }
+        "args" | "build_args" if is_top_level => Some("an `ARG` takes its value from `[env]`"),
         "port" | "PORT" if is_top_level => Some("for a fixed port, put `PORT` under `[env]`"),
         _ => None,
     }

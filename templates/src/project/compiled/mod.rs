@@ -23,6 +23,13 @@ struct Binary {
     package: String,
 }
 
+impl Binary {
+    /// Returns the first of these words of a command that names the program.
+    fn path_among<'a>(&self, words: &[&'a str]) -> Option<&'a str> {
+        words.iter().copied().find(|word| word.rsplit('/').next() == Some(&self.name))
+    }
+}
+
 pub struct CompiledProject {
     pub language: Language,
     /// The file that shows the language.
@@ -68,6 +75,11 @@ impl CompiledProject {
         words.contains(&self.tool)
     }
 
+    /// Returns whether one of these words of a command is one of the project's programs.
+    pub fn is_program_among(&self, words: &[&str]) -> bool {
+        self.binaries.iter().any(|binary| binary.path_among(words).is_some())
+    }
+
     /// Adds the steps that compile each program that `words` name, and returns whether there are any. With
     /// `keeps_uploaded`, a program that is among the project's files is left as it is.
     pub fn add_build_steps(
@@ -79,7 +91,7 @@ impl CompiledProject {
     ) -> Result<bool, ConfigError> {
         let mut outputs = Vec::new();
         for binary in &self.binaries {
-            let Some(word) = words.iter().find(|word| word.rsplit('/').next() == Some(&binary.name)) else { continue };
+            let Some(word) = binary.path_among(words) else { continue };
             let path = if word.contains('/') { word.to_string() } else { self.usual_path(binary) };
             let path = path.trim_start_matches("/app/").trim_start_matches("./");
             if keeps_uploaded && folder.has(path) {

@@ -5,10 +5,13 @@ mod app;
 mod installer;
 mod managers;
 mod requirements;
+mod script;
+mod unread;
 
 pub use self::app::App;
 use self::installer::{InstallSteps, Installer};
 use self::managers::Manager;
+pub use self::script::script_metadata;
 use super::folder::Folder;
 use super::plan::{Plan, Step};
 use super::text::ConfigError;
@@ -66,7 +69,7 @@ pub fn add_to_plan(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Re
     let mut steps = InstallSteps::default();
     let mut packages = Vec::new();
     if needs.installs_dependencies {
-        steps = plan_install(folder, needs.words, plan)?;
+        steps = plan_install(folder, needs, plan)?;
         // A project that lists no dependencies still needs its app's framework.
         if let Some(app) = needs.app
             && steps.is_empty()
@@ -91,6 +94,9 @@ pub fn add_to_plan(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Re
         }
     }
 
+    if needs.app.is_some() {
+        App::record_unread_variables(folder, plan);
+    }
     // An app in a folder that is not a package imports its neighbours as if it were run from that folder.
     if let Some(subfolder) = needs.app.and_then(App::top_folder)
         && !folder.has(&format!("{subfolder}/__init__.py"))
@@ -101,34 +107,33 @@ pub fn add_to_plan(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Re
 }
 
 /// Returns the steps that install what the project lists, and records in `plan` which of its files they come from.
-fn plan_install(folder: Folder<'_>, words: &[&str], plan: &mut Plan) -> Result<InstallSteps, ConfigError> {
-    let (steps, file) = choose_install(folder, words)?;
+fn plan_install(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Result<InstallSteps, ConfigError> {
+    let app_folder = needs.app.and_then(App::top_folder);
+    let (steps, file) = match install_from_top(folder, needs.words)? {
+        (steps, file) if !steps.is_empty() => (steps, file.to_owned()),
+        _ => install_from_beside_code(folder, app_folder)?,
+    };
     for step in steps.before_code.iter().chain(&steps.with_code) {
         if !matches!(step, Step::Files(_)) {
-            // The step installs a copy of the file, which only the build's log needs to show.
-            let title = step.title().replace(&format!("{}/", requirements::STAGING_FOLDER), "");
-            let title = if file == PYPROJECT { title.replace(requirements::REQUIREMENTS, PYPROJECT) } else { title };
-            plan.record("install", title, file);
-        }
-    }
-    for lock_file in Manager::ALL.map(Manager::lock_file) {
-        if lock_file != file && folder.has(lock_file) {
-            plan.record("not read", format!("{lock_file}, because {file} comes first"), file);
+            // The step installs a copy of the list, which only the build's log needs to show.
+            let mut title = step.title().replace(&format!("{}/", requirements::STAGING_FOLDER), "");
+            if !file.ends_with(".txt") {
+                title = title.replace(requirements::REQUIREMENTS, &file);
+            }
+            plan.record("install", title, &file);
         }
     }
 
-    if steps.is_empty()
-        && folder.has("environment.yml")
-        && folder.entry_names().iter().any(|name| name.ends_with(".py"))
-    {
-        let cause = "environment.yml is not installed; list the packages in requirements.txt, or set `build`";
-        return Err(ConfigError(cause.into()));
+    let installed = (!steps.is_empty()).then_some(file.as_str());
+    unread::check_other_lists(folder, installed, plan)?;
+    if let Some(app_folder) = app_folder {
+        unread::check_app_folder(folder, app_folder, installed, plan)?;
     }
     Ok(steps)
 }
 
-/// Returns the steps for the first file that lists any dependencies, and that file's name.
-fn choose_install(folder: Folder<'_>, words: &[&str]) -> Result<(InstallSteps, &'static str), ConfigError> {
+/// Returns the steps for the first file at the top that lists any dependencies, and that file's name.
+fn install_from_top(folder: Folder<'_>, words: &[&str]) -> Result<(InstallSteps, &'static str), ConfigError> {
     let from_requirements = requirements::from_file(folder, requirements::REQUIREMENTS)?;
     if !from_requirements.is_empty() {
         return Ok((from_requirements, requirements::REQUIREMENTS));
@@ -148,6 +153,19 @@ fn choose_install(folder: Folder<'_>, words: &[&str]) -> Result<(InstallSteps, &
         return Ok((steps, file));
     }
     Ok((from_pyproject, PYPROJECT))
+}
+
+/// Returns the steps for the list that a script has in a comment, or that an app has in its folder, and that file's path.
+fn install_from_beside_code(
+    folder: Folder<'_>,
+    app_folder: Option<&str>,
+) -> Result<(InstallSteps, String), ConfigError> {
+    if let Some((script, metadata)) = script_metadata(folder)? {
+        return Ok((requirements::from_list(&metadata.strings(&["dependencies"])), script.into()));
+    }
+    let Some(app_folder) = app_folder else { return Ok(Default::default()) };
+    let path = format!("{app_folder}/{}", requirements::REQUIREMENTS);
+    Ok((requirements::from_file(folder, &path)?, path))
 }
 
 /// Has a Django project collect its static files. That is a release step, because its settings may need secrets.

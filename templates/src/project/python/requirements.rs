@@ -35,14 +35,17 @@ pub fn from_file(folder: Folder<'_>, name: &str) -> Result<InstallSteps, ConfigE
     Ok(requirements.into_steps())
 }
 
-/// Returns the steps that install the `dependencies` of `pyproject.toml`, and the project itself if it is a package.
-pub fn from_pyproject(folder: Folder<'_>, pyproject: &TomlFile) -> InstallSteps {
-    let dependencies = pyproject.strings(&["project", "dependencies"]);
-    let content: String = dependencies.iter().map(|line| format!("{line}\n")).collect();
+/// Returns the steps that install these requirements. There are none for an empty list.
+pub fn from_list(requirements: &[&str]) -> InstallSteps {
+    let content: String = requirements.iter().map(|line| format!("{line}\n")).collect();
     let needs_code = content.contains("file:");
     let file = RequirementsFile { name: REQUIREMENTS.into(), content };
-    let mut steps = Requirements { files: vec![file], needs_code }.into_steps();
+    Requirements { files: vec![file], needs_code }.into_steps()
+}
 
+/// Returns the steps that install the `dependencies` of `pyproject.toml`, and the project itself if it is a package.
+pub fn from_pyproject(folder: Folder<'_>, pyproject: &TomlFile) -> InstallSteps {
+    let mut steps = from_list(&pyproject.strings(&["project", "dependencies"]));
     if pyproject.strings(&["project", "dynamic"]).contains(&"dependencies") {
         // Only the project's build backend can list these dependencies.
         steps.with_code.push(Installer::pip().step("uv pip install ."));

@@ -2,6 +2,7 @@
 
 use super::{Constraint, Language, NODE_SERIES, Range};
 use crate::project::folder::{Folder, MAX_LOCK_FILE_SIZE};
+use crate::project::python::script_metadata;
 use crate::project::text::ConfigError;
 use crate::project::toml_file::TomlFile;
 
@@ -31,6 +32,8 @@ pub fn read_constraints(folder: Folder<'_>, language: Language) -> Result<Vec<Co
             reader.read_version_managers(&["python"])?;
             reader.read_python_manifests()?;
             reader.read_pylock()?;
+            reader.read_setuptools_files()?;
+            reader.read_script_metadata()?;
         }
         Language::Node => {
             reader.read_version_file(".nvmrc")?;
@@ -108,6 +111,25 @@ impl Reader<'_> {
         let mut top_lines = text.content.lines().take_while(|line| !line.starts_with('['));
         let value = top_lines.find_map(|line| line.strip_prefix("requires-python"));
         self.add_range("pylock.toml", value.and_then(|value| value.split(['"', '\'']).nth(1)))
+    }
+
+    /// Reads `python_requires`. In `setup.py`, only a string counts, because the file is not run.
+    fn read_setuptools_files(&mut self) -> Result<(), ConfigError> {
+        let value_in = |file| {
+            let content = self.folder.read_if_possible(file)?;
+            let mut lines = content.lines().filter(|line| !line.trim_start().starts_with('#'));
+            let value = lines.find_map(|line| line.split_once("python_requires")?.1.trim_start().strip_prefix('='));
+            value.map(|value| value.trim().to_owned())
+        };
+        let in_settings = value_in("setup.cfg");
+        let in_code = value_in("setup.py").filter(|value| value.starts_with(['"', '\'']));
+        self.add_range("setup.cfg", in_settings.as_deref())?;
+        self.add_range("setup.py", in_code.as_deref().and_then(|value| value.split(['"', '\'']).nth(1)))
+    }
+
+    fn read_script_metadata(&mut self) -> Result<(), ConfigError> {
+        let Some((script, metadata)) = script_metadata(self.folder)? else { return Ok(()) };
+        self.add_range(script, metadata.string(&["requires-python"]))
     }
 
     fn read_package_json(&mut self) -> Result<(), ConfigError> {

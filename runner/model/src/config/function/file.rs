@@ -13,7 +13,7 @@ use toml::Spanned;
 use super::lambda;
 use super::settings::{DEFAULT_LIMITS, DEFAULT_PORT, Isolation, Protocol, Settings};
 use crate::config::name::{TemplateRef, check_name, check_user};
-use crate::config::recipe::BaseImage;
+use crate::config::recipe::{BaseImage, check_target};
 use crate::config::sandbox::{Durable, SessionSettings, Timer, Upgrade, default_background_millis};
 use crate::config::schedule::ScheduleTable;
 use crate::config::triggers::{RetryTable, TriggerSettings};
@@ -45,6 +45,7 @@ pub struct FunctionFile {
     template: Option<TemplateRef>,
     image: Option<Spanned<String>>,
     dockerfile: Option<Spanned<String>>,
+    target: Option<Spanned<String>>,
     command: Option<CommandLine>,
     protocol: Option<Protocol>,
     handler: Option<Spanned<String>>,
@@ -133,6 +134,10 @@ impl SessionTable {
 impl FunctionFile {
     pub fn name(&self) -> Option<String> {
         self.name.clone().map(Spanned::into_inner)
+    }
+
+    pub fn target(&self) -> Option<&str> {
+        self.target.as_ref().map(|name| name.get_ref().as_str())
     }
 
     pub fn dockerfile(&self) -> Option<&str> {
@@ -269,6 +274,7 @@ impl FunctionFile {
             let cause = "`dockerfile` stands in place of `template`, `image`, `build` and `handler`; remove those";
             return Err(text.error_in(dockerfile, cause));
         }
+        check_target(text, &self.target, &self.dockerfile)?;
         text.check(&self.image, |image| check_reference(image))?;
         text.check(&self.build, |steps| check_steps(steps))?;
         text.check(&self.user, |user| check_user(user))

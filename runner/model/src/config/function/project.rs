@@ -88,7 +88,7 @@ impl Project {
         file: &FunctionFile,
         mut partial: Settings,
     ) -> Result<Self, ConfigError> {
-        let dockerfile = Dockerfile::read(folder, name, partial.env.clone())?;
+        let dockerfile = Dockerfile::read(folder, name, file.target(), partial.env.clone())?;
         let mut plan = Plan { decisions: dockerfile.decisions()?, ..Plan::default() };
         if let Some(command) = file.declared().command {
             plan.decisions.retain(|decision| decision.subject != "command");

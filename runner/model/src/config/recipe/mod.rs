@@ -33,7 +33,7 @@ pub enum BaseImage {
     Rootfs(PathBuf),
     /// A fresh Debian system with these packages.
     Debian { suite: String, packages: Vec<String> },
-    /// The last stage of a Dockerfile, whose context is uploaded with it.
+    /// The target stage of a Dockerfile, whose context is uploaded with it.
     Dockerfile(Arc<Dockerfile>),
 }
 
@@ -123,6 +123,20 @@ fn expand_own_name(name: &str, value: &str, previous: &str) -> String {
     parts.join(":")
 }
 
+/// Fails if there is a `target` but no `dockerfile`.
+pub(super) fn check_target(
+    text: &Text,
+    target: &Option<Spanned<String>>,
+    dockerfile: &Option<Spanned<String>>,
+) -> Result<(), ConfigError> {
+    match (target, dockerfile) {
+        (Some(target), None) => {
+            Err(text.error_in(target, "`target` names a stage of a Dockerfile; set `dockerfile` too"))
+        }
+        _ => Ok(()),
+    }
+}
+
 /// A recipe as it is written.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -134,6 +148,7 @@ struct RecipeFile {
     rootfs: Option<Spanned<PathBuf>>,
     debian: Option<Spanned<String>>,
     dockerfile: Option<Spanned<String>>,
+    target: Option<Spanned<String>>,
     packages: Option<Spanned<Vec<String>>>,
     /// Maps a path in the template to a path beside the recipe.
     #[serde(default)]
@@ -149,6 +164,7 @@ struct RecipeFile {
 impl RecipeFile {
     fn check(&self, text: &Text) -> Result<(), ConfigError> {
         text.check(&self.name, |name| check_template_name(name))?;
+        check_target(text, &self.target, &self.dockerfile)?;
         text.check(&self.image, |image| check_reference(image))?;
         text.check(&self.user, |user| check_user(user))?;
         text.check(&self.steps, |steps| check_steps(steps))?;
@@ -173,10 +189,9 @@ impl RecipeFile {
         let dockerfile = match &self.dockerfile {
             Some(name) => {
                 let context = Folder { path: folder, label: Path::new(""), left_out: &[] };
-                Some(Spanned::new(
-                    name.span(),
-                    Arc::new(Dockerfile::read(context, name.get_ref(), self.env.0.clone())?),
-                ))
+                let target = self.target.as_ref().map(|target| target.get_ref().as_str());
+                let dockerfile = Dockerfile::read(context, name.get_ref(), target, self.env.0.clone())?;
+                Some(Spanned::new(name.span(), Arc::new(dockerfile)))
             }
             None => None,
         };

@@ -26,14 +26,17 @@ const FRAMEWORKS: &[Framework] = &[
     Framework { package: "django", constructor: ".get_wsgi_application", interface: Interface::Wsgi },
     Framework { package: "falcon", constructor: ".asgi.App", interface: Interface::Asgi },
     Framework { package: "falcon", constructor: ".App", interface: Interface::Wsgi },
-    Framework { package: "fastapi", constructor: ".FastAPI", interface: Interface::Asgi },
-    Framework { package: "flask", constructor: ".Flask", interface: Interface::Wsgi },
+    Framework::FASTAPI,
+    Framework::FLASK,
     Framework { package: "litestar", constructor: ".Litestar", interface: Interface::Asgi },
     Framework { package: "quart", constructor: ".Quart", interface: Interface::Asgi },
     Framework { package: "starlette", constructor: ".Starlette", interface: Interface::Asgi },
 ];
 
 impl Framework {
+    pub const FASTAPI: Self = Self { package: "fastapi", constructor: ".FastAPI", interface: Interface::Asgi };
+    pub const FLASK: Self = Self { package: "flask", constructor: ".Flask", interface: Interface::Wsgi };
+
     /// Returns the framework whose apps are made by what has this dotted path.
     pub fn with_constructor(path: &str) -> Option<&'static Self> {
         Self::all_for(path).find(|framework| path.ends_with(framework.constructor))

@@ -3,6 +3,7 @@
 //! The code is parsed and never run. [`values`] works out what its names stand for, and this module chooses among them.
 
 mod frameworks;
+mod named;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -11,12 +12,13 @@ mod values;
 use std::collections::HashSet;
 
 use self::frameworks::{Framework, Interface};
+use self::named::{FLASKENV, NamedApp};
 use self::syntax::Statement;
 use self::values::{Modules, Value};
-use super::PYPROJECT;
 use crate::project::command_line::CommandLine;
 use crate::project::folder::Folder;
-use crate::project::toml_file::TomlFile;
+use crate::project::plan::Plan;
+use crate::project::text::ConfigError;
 
 /// The folder that holds the packages of a project with the "src layout".
 const SOURCE_ROOT: &str = "src/";
@@ -27,6 +29,16 @@ const APP_NAMES: [&str; 2] = ["app", "application"];
 const FACTORY_NAMES: [&str; 6] = ["create_app", "make_app", "get_app", "get_application", "build_app", "app_factory"];
 /// A module that calls one of these as it is imported would never return to the server.
 const BLOCKING_CALLS: [&str; 4] = ["main", "run", "serve", "serve_forever"];
+/// gunicorn reads this file by itself, but options on its command line would override it.
+const GUNICORN_SETTINGS: &str = "gunicorn.conf.py";
+/// Hearth's options for gunicorn, each with the settings that replace it.
+const GUNICORN_OPTIONS: [(&str, &[&str]); 3] = [
+    // This loads the app before gunicorn listens, so that the base snapshot holds it.
+    ("--preload", &["preload_app"]),
+    // This keeps gunicorn from killing a frozen worker, which looks as if it hangs.
+    ("--timeout 0", &["timeout"]),
+    ("--threads 16", &["threads", "worker_class"]),
+];
 
 /// A web app that was found in a project.
 pub struct App {
@@ -34,18 +46,20 @@ pub struct App {
     module_path: String,
     /// The name of the app in that module.
     object: String,
-    /// Whether `object` is a function that returns the app.
-    is_factory: bool,
+    /// The arguments to call `object` with, if it is a function that returns the app.
+    arguments: Option<String>,
     framework: &'static Framework,
+    /// The file of settings that names the app, if any does.
+    named_in: Option<&'static str>,
 }
 
 impl App {
     /// Returns the app that the project names, or else the first in a module with a usual name: at the top of the
     /// project, one folder down, or in a package under `src/`. With `searches_all`, modules of any name come last.
-    pub fn find(folder: Folder<'_>, searches_all: bool) -> Option<Self> {
+    pub fn find(folder: Folder<'_>, searches_all: bool) -> Result<Option<Self>, ConfigError> {
         let mut search = Search { folder, modules: Modules::new(folder) };
-        if let Some(app) = search.named_app() {
-            return Some(app);
+        if let Some(named) = NamedApp::read(folder)? {
+            return search.named_app(named).map(Some);
         }
         let prefixes = search.folders();
         let usual = prefixes.iter().flat_map(|prefix| MODULES.map(|module| format!("{prefix}{module}")));
@@ -55,7 +69,7 @@ impl App {
                 Some(format!("{prefix}{}", file.strip_suffix(".py").filter(|name| is_searched(name))?))
             })
         });
-        usual.chain(others).find_map(|module_path| search.app_in(&module_path, None))
+        Ok(usual.chain(others).find_map(|module_path| search.app_in(&module_path, None)))
     }
 
     /// Returns the package name of the app's framework.
@@ -63,9 +77,19 @@ impl App {
         self.framework.package
     }
 
-    /// Returns the path of the file that defines the app.
+    /// Returns the path of the file that names the app, or else of the one that defines it.
     pub fn file(&self) -> String {
-        format!("{}.py", self.module_path)
+        self.named_in.map_or(format!("{}.py", self.module_path), String::from)
+    }
+
+    /// Tells the user of the variables in `.flaskenv`, which only Flask's own command line sets.
+    pub fn record_unread_variables(folder: Folder<'_>, plan: &mut Plan) {
+        let flaskenv = folder.read_if_possible(FLASKENV).unwrap_or_default();
+        let names: Vec<_> =
+            named::variables(&flaskenv).map(|(name, _)| name).filter(|name| *name != "FLASK_APP").collect();
+        if !names.is_empty() {
+            plan.record("not set", format!("{}, unless under [env] in hearth.toml", names.join(", ")), FLASKENV);
+        }
     }
 
     /// Returns the top-level folder that the app is in, or `None` if it is at the top of the project.
@@ -74,7 +98,7 @@ impl App {
     }
 
     /// Returns the command that serves the app on `$PORT`.
-    pub fn command(&self) -> CommandLine {
+    pub fn command(&self, folder: Folder<'_>) -> CommandLine {
         // A package under `src/` is imported by its own name, with `src/` on the server's import path.
         let under_source_root = self.module_path.strip_prefix(SOURCE_ROOT).filter(|rest| rest.contains('/'));
         let module = under_source_root.unwrap_or(&self.module_path).trim_end_matches("/__init__").replace('/', ".");
@@ -86,17 +110,16 @@ impl App {
 
         let line = match self.framework.interface {
             Interface::Asgi => {
-                let factory = if self.is_factory { " --factory" } else { "" };
+                let factory = if self.arguments.is_some() { " --factory" } else { "" };
                 let import_path = import_path_option("--app-dir");
                 format!("exec python3 -m uvicorn {app}{factory}{import_path} --port $PORT --no-access-log")
             }
             Interface::Wsgi => {
-                let call = if self.is_factory { "()" } else { "" };
+                let call = self.arguments.as_ref().map(|arguments| format!("({arguments})")).unwrap_or_default();
+                let quoted_call = call.replace('\'', r"'\''");
                 let import_path = import_path_option("--pythonpath");
-                // `--preload` loads the app before gunicorn listens, so that the base snapshot holds it.
-                // `--timeout 0` keeps gunicorn from killing a frozen worker, which looks as if it hangs.
-                let options = "--bind 127.0.0.1:$PORT --preload --timeout 0 --threads 16";
-                format!("exec python3 -m gunicorn '{app}{call}'{import_path} {options}")
+                let options = gunicorn_options(folder);
+                format!("exec python3 -m gunicorn '{app}{quoted_call}'{import_path} --bind 127.0.0.1:$PORT{options}")
             }
         };
         CommandLine::shell(&line)
@@ -109,22 +132,19 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// Returns the app that the settings of FastAPI's or Flask's own command line name, as `MODULE` or `MODULE:NAME`.
-    fn named_app(&mut self) -> Option<App> {
-        let pyproject = TomlFile::read(self.folder, PYPROJECT).ok()?;
-        let flaskenv = self.folder.read_if_possible(".flaskenv").unwrap_or_default();
-        let flask_app = flaskenv.lines().find_map(|line| line.trim_start_matches("export ").strip_prefix("FLASK_APP="));
-        let named = pyproject.string(&["tool", "fastapi", "entrypoint"]).or(flask_app)?.trim_matches([' ', '"', '\'']);
+    /// Returns the app that the project names. The project is believed even if its code does not show an app there.
+    fn named_app(&mut self, named: NamedApp) -> Result<App, ConfigError> {
+        let NamedApp { file, framework, module_path, object, arguments } = named;
+        let found = self.app_in(&module_path, object.as_deref());
+        let object = object.unwrap_or(APP_NAMES[0].into());
+        let app = found.unwrap_or(App { module_path, object, arguments: None, framework, named_in: None });
 
-        let (module, name) = named.split_once(':').map_or((named, None), |(module, name)| (module, Some(name)));
-        let path = module.trim_end_matches(".py").replace('.', "/");
-        let name = name.map(|name| name.trim_end_matches("()"));
-        // These go into a shell line.
-        if !path.split('/').chain(name).all(is_identifier) {
-            return None;
+        let has_arguments = arguments.as_ref().is_some_and(|arguments| !arguments.is_empty());
+        if has_arguments && matches!(app.framework.interface, Interface::Asgi) {
+            let cause = format!("uvicorn cannot give a factory the arguments in {file}; set `command` in hearth.toml");
+            return Err(ConfigError(cause));
         }
-        let candidates = ["", SOURCE_ROOT].map(|root| [format!("{root}{path}"), format!("{root}{path}/__init__")]);
-        candidates.iter().flatten().find_map(|module_path| self.app_in(module_path, name))
+        Ok(App { arguments: arguments.or(app.arguments), named_in: Some(file), ..app })
     }
 
     /// Returns the folders that may hold the app, as path prefixes. The first is the top of the project.
@@ -177,8 +197,9 @@ impl Search<'_> {
             names.retain(|name| assigned.contains(name));
         }
         let values: Vec<_> = names.into_iter().map(|name| (name, self.modules.global(module, name))).collect();
-        let app = |name: &str, framework, is_factory| {
-            Some(App { module_path: module_path.into(), object: name.into(), is_factory, framework })
+        let app = |name: &str, framework, is_factory: bool| {
+            let arguments = is_factory.then(String::new);
+            Some(App { module_path: module_path.into(), object: name.into(), arguments, framework, named_in: None })
         };
         for (name, value) in &values {
             if let Value::App(framework) = value {
@@ -203,6 +224,14 @@ impl Search<'_> {
             _ => None,
         }
     }
+}
+
+/// Returns those of Hearth's options for gunicorn that the project's own settings leave open.
+fn gunicorn_options(folder: Folder<'_>) -> String {
+    let source = folder.read_if_possible(GUNICORN_SETTINGS).unwrap_or_default();
+    let assigned: Vec<_> = source.lines().filter_map(|line| Some(line.split_once('=')?.0.trim())).collect();
+    let open = GUNICORN_OPTIONS.iter().filter(|(_, settings)| !settings.iter().any(|name| assigned.contains(name)));
+    open.map(|(option, _)| format!(" {option}")).collect()
 }
 
 /// Returns whether a module or a package can be imported, and is not a test or the like.

@@ -1,6 +1,6 @@
 //! Tests of the ways in which projects spell their apps.
 
-use crate::project::tests::{DEFAULTS, detect_in};
+use crate::project::tests::{DEFAULTS, detect_in, error_for};
 
 /// Returns the server and the app of the command that a folder gets, or else the whole command.
 fn served(files: &[&str]) -> String {
@@ -88,6 +88,40 @@ fn the_app_that_a_project_names_comes_first() {
         "pyproject.toml=tool.fastapi.entrypoint = 'a.b.c:public'",
     ];
     assert_eq!(served(&files), "uvicorn a.b.c:public");
+}
+
+#[test]
+fn a_named_factory_gets_its_arguments() {
+    let files = [
+        ".flaskenv=export FLASK_APP = \"shop:create_app('a; b')\" # the live one",
+        "shop.py=import flask\ndef create_app(config): return flask.Flask(config)",
+    ];
+    let command = detect_in(&files, &DEFAULTS).unwrap().command.unwrap().display();
+    assert!(command.contains(r"gunicorn 'shop:create_app('\''a; b'\'')' "), "{command}");
+}
+
+#[test]
+fn a_named_app_is_served_even_if_a_library_makes_it() {
+    assert_eq!(served(&[".flaskenv=FLASK_APP=site.py", "site.py=import cms\napp = cms.make()"]), "gunicorn site:app");
+}
+
+#[test]
+fn a_named_app_that_does_not_exist_is_refused() {
+    let error = error_for(&[".flaskenv=FLASK_APP=gone.py", "app.py=import flask\napp = flask.Flask('a')"]);
+    assert!(error.contains(".flaskenv names the app \"gone.py\""), "{error}");
+}
+
+#[test]
+fn gunicorns_own_settings_are_not_overridden() {
+    let files = ["app.py=import flask\napp = flask.Flask('a')", "gunicorn.conf.py=threads = 2\n# timeout = 5"];
+    let command = detect_in(&files, &DEFAULTS).unwrap().command.unwrap().display();
+    assert!(command.ends_with("$PORT --preload --timeout 0"), "{command}");
+}
+
+#[test]
+fn a_go_program_comes_before_an_app_among_its_tools() {
+    let files = ["go.mod=module a/web", "main.go=package main", "tools/app.py=import flask\napp = flask.Flask('a')"];
+    assert_eq!(served(&files), "/app/bin/web");
 }
 
 #[test]
