@@ -11,8 +11,10 @@ use crate::setup::{HELLO, earlier_server, started_server, unstarted_earlier_serv
 const ROUNDS: usize = 3;
 
 pub fn run() -> bool {
+    // The first server to start sets the machine up, so that must be this build's.
+    let server = started_server();
     let Some(earlier) = earlier_server() else { return true };
-    check_python_packages(&started_server(), &earlier) & check_first_node_deploy()
+    check_python_packages(&server, &earlier) & check_first_node_deploy()
 }
 
 /// Times deploys that have to install a project's packages, on servers that have done so before.

@@ -104,6 +104,15 @@ fn locked_version(name: &str, line: &str, lock_name: &str, files: &[(&str, &str)
 }
 
 #[test]
+fn installed_modules_are_compiled() {
+    let server = SERVER.get();
+    let project = Project::new(&server, "compiled");
+    let settings = "protocol = 'stdio'\ncommand = 'ls /opt/hearth/venv/lib/*/site-packages/__pycache__'";
+    project.deploy(settings, &[("requirements.txt", "six")]).success();
+    assert_contains(&project.get("").expect(200).text(), "six.cpython-");
+}
+
+#[test]
 fn a_pylock_file_is_installed() {
     let line = "echo six==1.15.0 | uv pip compile - -o pylock.toml";
     assert_eq!(locked_version("pylock", line, "pylock.toml", &[]), "1.15.0");

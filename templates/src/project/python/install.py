@@ -12,6 +12,8 @@ import re
 import shutil
 import subprocess
 import sys
+import sysconfig
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +21,7 @@ from typing import NamedTuple
 SHARED_UV = Path("/opt/hearth/bin/uv")
 # A build keeps nothing in /tmp.
 SCRATCH = Path("/tmp/.hearth/python")
+UV_CACHE = SCRATCH / "cache/uv"
 # This plugin sends Poetry's requests for the public index to a mirror, and leaves the lock file valid.
 POETRY_MIRROR_PLUGIN = "poetry-plugin-pypi-mirror==0.6.5"
 # Later releases of Pipenv hash a Pipfile in another way if it has a name such as `Flask`.
@@ -134,7 +137,7 @@ def run_pip(command: list[str]) -> Outcome:
         uv = [str(SHARED_UV), "--no-config", "pip"]
         # pip takes the newest version from any index, where uv would stop at the first that has the package.
         as_pip_does = {"UV_INDEX_STRATEGY": "unsafe-best-match"} if "PIP_EXTRA_INDEX_URL" in os.environ else {}
-        outcome = run([*uv, *arguments], {**indexes_for_uv(), **as_pip_does, "UV_COMPILE_BYTECODE": "1"})
+        outcome = run([*uv, *arguments], {**indexes_for_uv(), **as_pip_does})
         if outcome.status == 0 or outcome.needs_compiler() or has_own_uv_index():
             return outcome
         print("uv is stricter than pip, so pip tries too")
@@ -147,7 +150,7 @@ def variables_for(program: str) -> dict[str, str]:
         # uv would call a lock file stale if it were told of another index than the one that the file names.
         is_locked = {"--locked", "--frozen"} & set(sys.argv)
         indexes = {} if is_locked or has_own_uv_index() else indexes_for_uv()
-        return {**indexes, "UV_COMPILE_BYTECODE": "1", "UV_PYTHON": sys.executable}
+        return {**indexes, "UV_PYTHON": sys.executable}
 
     variables = {"PIPENV_VERBOSITY": "-1", "POETRY_KEYRING_ENABLED": "false", "XDG_CACHE_HOME": str(SCRATCH / "cache")}
     mirror = os.environ.get("PIP_INDEX_URL")
@@ -184,6 +187,35 @@ def remove_compiler(packages_before: set[str]) -> None:
     run_or_exit(["sh", "-c", "apt-get clean && rm -rf /var/lib/apt/lists/*"])
 
 
+def uncompiled_modules() -> Iterator[str]:
+    for folder, subfolders, files in os.walk(sysconfig.get_path("purelib")):
+        # Packages' own tests can be half of their code, and a function does not import them.
+        if "tests" in subfolders:
+            subfolders.remove("tests")
+        if "__pycache__" in subfolders:
+            subfolders.remove("__pycache__")
+            compiled = {name.split(".")[0] for name in os.listdir(f"{folder}/__pycache__")}
+        else:
+            compiled = set()
+        yield from (f"{folder}/{name}" for name in files if name.endswith(".py") and name[:-3] not in compiled)
+
+
+def compile_modules() -> None:
+    """Compiles the installed modules, which a function cannot do for itself, because it cannot write to them."""
+    modules = list(uncompiled_modules())
+    count = min(len(modules), os.cpu_count() or 1)
+    # compileall's own pool of processes is no quicker under gVisor than a single process.
+    command = [sys.executable, "-I", "-W", "ignore", "-m", "compileall", "-qq", "-i", "-"]
+    compilers = [subprocess.Popen(command, stdin=subprocess.PIPE) for _ in range(count)]
+    for index, compiler in enumerate(compilers):
+        assert compiler.stdin
+        compiler.stdin.write(os.fsencode("\n".join(modules[index::count])))
+        compiler.stdin.close()
+    # A module that does not compile fails only if it is imported, as after an install by pip.
+    for compiler in compilers:
+        compiler.wait()
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser()
     parser.add_argument("--installer", help="the installer's own package, such as poetry==2.5.4")
@@ -193,19 +225,8 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def main() -> int:
-    arguments = parse_arguments()
-    if arguments.unless_importable and importlib.util.find_spec(arguments.unless_importable):
-        return 0
-
-    os.environ.update(
-        VIRTUAL_ENV=sys.prefix,
-        UV_PROJECT_ENVIRONMENT=sys.prefix,
-        UV_CACHE_DIR=str(SCRATCH / "cache/uv"),
-        UV_LINK_MODE="copy",
-        UV_NO_PROGRESS="1",
-        UV_PYTHON_DOWNLOADS="never",
-    )
+def install_packages(arguments: argparse.Namespace) -> int:
+    """Runs the installer, with a compiler if it turns out to need one. Returns its exit status."""
     command = arguments.command
     is_pip = arguments.installer == "pip"
     tool = None if is_pip else install_tool(arguments.installer, arguments.installer_folder, command[0])
@@ -239,6 +260,27 @@ def main() -> int:
     if outcome.status == 0:
         remove_compiler(packages_before)
     return outcome.status
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if arguments.unless_importable and importlib.util.find_spec(arguments.unless_importable):
+        return 0
+
+    os.environ.update(
+        VIRTUAL_ENV=sys.prefix,
+        UV_PROJECT_ENVIRONMENT=sys.prefix,
+        UV_CACHE_DIR=str(UV_CACHE),
+        UV_LINK_MODE="hardlink",
+        UV_NO_PROGRESS="1",
+        UV_PYTHON_DOWNLOADS="never",
+    )
+    status = install_packages(arguments)
+    # The installed files are hard links to those in the cache, which would keep them out of the layer.
+    shutil.rmtree(UV_CACHE, ignore_errors=True)
+    if status == 0 and arguments.command[0] == "uv":
+        compile_modules()
+    return status
 
 
 if __name__ == "__main__":
