@@ -25,8 +25,6 @@ pub struct StageState {
     pub defaults: Defaults,
     /// The values of the `ARG`s that have been declared.
     pub arguments: BTreeMap<String, String>,
-    /// Whether a step has mounted a cache.
-    pub has_caches: bool,
 }
 
 impl Dockerfile {
@@ -57,12 +55,17 @@ impl Dockerfile {
                 steps.push(Step::Instruction { title: self.title_at(offset), actions });
             }
         }
-        if evaluator.state.has_caches && stage.index == self.target {
+        if stage.index == self.target && parsed.instructions.iter().any(mounts_cache) {
             let actions = vec![Action::Remove(CACHES_FOLDER.into())];
             steps.push(Step::Instruction { title: "remove the caches".into(), actions });
         }
         Ok((steps, evaluator.state))
     }
+}
+
+fn mounts_cache(instruction: &Instruction<'_>) -> bool {
+    let Instruction::Run(run) = instruction else { return false };
+    Mount::parse_all(&run.options).is_ok_and(|mounts| mounts.iter().any(|mount| mount.kind() == "cache"))
 }
 
 fn check_base(stage: &Stage, architecture: &str, base: &StageState) -> Result<(), String> {
@@ -186,8 +189,7 @@ impl Evaluator<'_> {
         }
     }
 
-    fn run(&mut self, run: &RunInstruction<'_>, paths: &Paths<'_>) -> Result<Vec<Action>, String> {
-        self.state.has_caches |= Mount::parse_all(&run.options)?.iter().any(|mount| mount.kind() == "cache");
+    fn run(&self, run: &RunInstruction<'_>, paths: &Paths<'_>) -> Result<Vec<Action>, String> {
         let (mut actions, unmounts) = paths.mounts(&run.options)?;
         let argv = match self.dockerfile.scripts.get(&run.run.span.start) {
             Some(Script::Content(text)) if text.starts_with("#!") => {

@@ -119,6 +119,12 @@ impl Dockerfile {
             {
                 record("image", reference);
             }
+            // A misspelt stage is taken for an image.
+            for origin in needed.sources.values() {
+                if let Origin::Image(reference) = origin {
+                    record("image", format!("{reference}, to copy from, because no stage has that name"));
+                }
+            }
             for instruction in stages[needed.index].instructions {
                 let subject = match instruction {
                     Instruction::Run(_) => "build",

@@ -12,7 +12,6 @@ use crate::project::ConfigError;
 
 /// The most stages and images that one build may need.
 const MAX_ORIGINS: usize = 32;
-const MAX_COMPARED_BYTES: usize = 32;
 
 /// A stage that has to be built.
 #[derive(Debug)]
@@ -125,7 +124,6 @@ impl Dockerfile {
                 if name.parse() == Ok(index) || position_of(&name, &all[index..]).is_some() {
                     return Err(at_line(format!("the stage {name} has to come before this one")));
                 }
-                refuse_misspelt_stage(&name, &all[..index]).map_err(at_line)?;
                 let origin = globals.word(&name).and_then(|name| find_origin(&name, &all[..index]));
                 sources.insert(name, origin.map_err(at_line)?);
             }
@@ -148,19 +146,6 @@ fn find_origin(name: &str, earlier: &[parse_dockerfile::Stage<'_, '_>]) -> Resul
         Some(index) => Ok(Origin::Stage(index)),
         None if name == "scratch" => Ok(Origin::Scratch),
         None => check_reference(name).map(|()| Origin::Image(name.into())),
-    }
-}
-
-/// Fails if `name` is not a stage's, but differs from one by a single letter. It would be taken for an image.
-fn refuse_misspelt_stage(name: &str, earlier: &[parse_dockerfile::Stage<'_, '_>]) -> Result<(), String> {
-    if name.parse::<usize>().is_ok() || position_of(name, earlier).is_some() {
-        return Ok(());
-    }
-    let mut names = earlier.iter().filter_map(|stage| Some(&stage.from.as_.as_ref()?.1.value));
-    // The lengths come first, because comparing long names is slow.
-    match names.find(|own| name.len().max(own.len()) <= MAX_COMPARED_BYTES && strsim::osa_distance(name, own) == 1) {
-        Some(own) => Err(format!("there is no stage {name}; write {own}, or {name}:latest for an image")),
-        None => Ok(()),
     }
 }
 

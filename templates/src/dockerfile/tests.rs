@@ -204,15 +204,20 @@ fn the_plan_names_the_image_that_an_argument_chooses() {
 }
 
 #[test]
+fn the_plan_names_an_image_that_is_copied_from() {
+    let decisions = read("FROM base AS builder\nCOPY --from=bulder a b").decisions().unwrap();
+    assert!(decisions[1].choice.starts_with("bulder, to copy from"), "{decisions:?}");
+}
+
+#[test]
 fn a_target_stage_is_built_in_place_of_the_last() {
     let dockerfile = read_target("FROM a AS live\nFROM b AS test", "", Some("live"), &[]).unwrap();
     assert_eq!(dockerfile.images("amd64").unwrap(), ["a"]);
 }
 
 #[test]
-fn a_mistake_is_refused_before_anything_is_built() {
+fn what_cannot_be_built_is_refused_as_the_file_is_read() {
     for (line, advice) in [
-        ("COPY --from=bulder a b", "write builder"),
         ("CMD ['python3', 'a.py']", "double quotes"),
         ("ADD https://example.com/a /a", "download it"),
         ("COPY --chmod=+x a b", "as a number"),

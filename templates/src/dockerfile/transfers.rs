@@ -171,6 +171,7 @@ impl Paths<'_> {
             let covered = format!("{COVERED_FOLDER}/{number}");
             before.push(Action::Move { from: target.clone(), to: covered.clone() });
             let unmount = if mount.kind() == "cache" {
+                // A cache is known by its path, and not by its `id`. At worst, it then starts out empty.
                 let kept = format!("{CACHES_FOLDER}/{}", blake3::hash(target.as_bytes()));
                 before.push(Action::Move { from: kept.clone(), to: target.clone() });
                 before.push(self.make_cache(&mount, target.clone())?);

@@ -28,8 +28,6 @@ const DEFAULT_SCRIPTS: [(&str, &str); 6] = [
     ("node", "app.js"),
 ];
 
-/// In a Go or Rust project, a Python app in one of these folders is not what the project serves.
-const HELPER_FOLDERS: [&str; 2] = ["scripts", "tools"];
 /// Other platforms install the system packages that this file lists.
 const APTFILE: &str = "Aptfile";
 
@@ -73,6 +71,16 @@ impl FoundCommand {
     fn new(command: CommandLine, file: &str) -> Self {
         Self { command, file: file.into(), app: None }
     }
+
+    /// Returns the Python file that the command runs, if that declares its own needs.
+    fn script(&self, folder: Folder<'_>) -> Result<Option<python::Script>, ConfigError> {
+        let words = shell_words(self.command.0.iter().map(String::as_str));
+        let named = words.into_iter().find(|word| word.ends_with(".py")).map(String::from);
+        match self.app.as_ref().map(python::App::module_file).or(named) {
+            Some(path) => python::Script::read(folder, &path),
+            None => Ok(None),
+        }
+    }
 }
 
 /// Works out how to build and run the function in `folder`.
@@ -94,11 +102,14 @@ pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, C
     let lines = arguments.chain(build_lines).map(String::as_str);
     let words = shell_words(lines.chain(procfile.as_ref().and_then(Procfile::release_command)));
 
+    let script = found.as_ref().map(|found| found.script(folder)).transpose()?.flatten();
+    let script = script.as_ref();
+
     let mut plan = Plan::default();
     if declared.build != Some(&[]) {
         let app = found.as_ref().and_then(|found| found.app.as_ref());
         let extra_packages = handler.as_ref().map(Handler::python_packages).unwrap_or_default();
-        let needs = python::Needs { app, extra_packages, words: &words, installs_dependencies };
+        let needs = python::Needs { app, script, extra_packages, words: &words, installs_dependencies };
         python::add_to_plan(folder, &needs, &mut plan)?;
     }
     let installs_python_packages = !plan.dependencies.is_empty();
@@ -135,13 +146,13 @@ pub fn detect(folder: Folder<'_>, declared: &Declared<'_>) -> Result<Detected, C
     let needs_node = package.is_some() || words.iter().any(|word| NODE_PROGRAMS.contains(word));
     let is_python_word = |word: &&str| PYTHON_PROGRAMS.contains(word) || word.ends_with(".py");
     if installs_python_packages || words.iter().any(is_python_word) {
-        add_language(folder, Language::Python, &mut plan)?;
+        add_language(folder, Language::Python, script, &mut plan)?;
     }
     if needs_node {
-        add_language(folder, Language::Node, &mut plan)?;
+        add_language(folder, Language::Node, None, &mut plan)?;
     }
     if let Some(language) = compiled_language {
-        add_language(folder, language, &mut plan)?;
+        add_language(folder, language, None, &mut plan)?;
     }
     Ok(Detected { command: found.map(|found| found.command), needs_node, plan })
 }
@@ -171,9 +182,14 @@ fn add_compilation(
 /// Puts a language in front of what the plan has already, with the version that the project declares for it.
 ///
 /// Python thereby comes last, as it has to: an old Python could not run the script that installs the others.
-fn add_language(folder: Folder<'_>, language: Language, plan: &mut Plan) -> Result<(), ConfigError> {
+fn add_language(
+    folder: Folder<'_>,
+    language: Language,
+    script: Option<&python::Script>,
+    plan: &mut Plan,
+) -> Result<(), ConfigError> {
     let later_decisions = std::mem::take(&mut plan.decisions);
-    match VersionRequirement::read(folder, language)? {
+    match VersionRequirement::read(folder, language, script)? {
         Some(requirement) => {
             for (file, constraint) in requirement.by_file() {
                 plan.record(language.name(), constraint, file);
@@ -210,11 +226,15 @@ fn find_command(
     let tries_last_resorts = script.is_none() && !has_own_main && !declared.has_own_template;
     let compiled = if tries_last_resorts && declared.build.is_none() { CompiledProject::read(folder)? } else { None };
 
+    let scope = match &compiled {
+        Some(project) if project.has_programs() => python::Scope::WithoutHelpers,
+        None if tries_last_resorts => python::Scope::AllModules,
+        _ => python::Scope::UsualModules,
+    };
     // A Python app needs a web server, and with `build = []` nothing would install one.
     if declared.is_http
         && declared.build != Some(&[])
-        && let Some(app) = python::App::find(folder, tries_last_resorts && compiled.is_none())?
-        && (compiled.is_none() || !app.top_folder().is_some_and(|name| HELPER_FOLDERS.contains(&name)))
+        && let Some(app) = python::App::find(folder, scope)?
     {
         return Ok(Some(FoundCommand { command: app.command(folder), file: app.file(), app: Some(app) }));
     }

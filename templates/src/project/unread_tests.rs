@@ -40,7 +40,7 @@ fn the_requirements_beside_an_app_are_installed() {
 
 #[test]
 fn a_project_that_begins_one_folder_down_is_refused() {
-    for file in ["backend/.python-version=3.13", "backend/pyproject.toml", "backend/Pipfile"] {
+    for file in ["backend/.python-version=3.13", &format!("backend/{PYPROJECT}"), "backend/Pipfile"] {
         assert!(error_for(&[BACKEND_APP, file]).contains("deploy the folder app/backend instead"), "{file}");
     }
 }
@@ -63,8 +63,37 @@ fn a_list_that_gives_way_to_another_is_named() {
 }
 
 #[test]
-fn what_only_other_tools_read_is_named() {
+fn a_helper_scripts_comment_is_not_followed() {
+    let plan = detect_in(&[SCRIPT, r#"package.json={"scripts": {"start": "next"}}"#], &DEFAULTS).unwrap().plan;
+    assert!(plan.decisions.iter().all(|decision| decision.file != "main.py"), "{plan:?}");
+}
+
+#[test]
+fn a_computed_python_requires_is_not_taken_for_a_version() {
+    assert_planned(&[APP, "setup.py=setup(python_requires='>=' + OLDEST)"], "Python: the template's version");
+}
+
+#[test]
+fn tools_settings_beside_an_app_are_no_project() {
+    assert_planned(&[BACKEND_APP, "backend/pyproject.toml=[tool.ruff]", "backend/requirements.txt"], "command:");
+}
+
+#[test]
+fn an_aptfile_is_named() {
     assert_planned(&[APP, "Aptfile"], "not read: system packages");
+}
+
+#[test]
+fn the_variables_of_flasks_command_line_are_named() {
     assert_planned(&[APP, ".flaskenv=FLASK_APP=app\nFLASK_DEBUG=1"], "not set: FLASK_DEBUG,");
+}
+
+#[test]
+fn a_named_app_that_does_not_exist_is_named() {
+    assert_planned(&[APP, ".flaskenv=FLASK_APP=gone.py"], "not used: the app that it names");
+}
+
+#[test]
+fn a_go_program_that_is_not_run_is_named() {
     assert_planned(&[APP, "go.mod=module a", "main.go=package main"], "not built: its programs");
 }

@@ -70,6 +70,10 @@ impl CompiledProject {
         }
     }
 
+    pub fn has_programs(&self) -> bool {
+        !self.binaries.is_empty()
+    }
+
     /// Returns whether one of these words of a command is the compiler.
     pub fn is_tool_among(&self, words: &[&str]) -> bool {
         words.contains(&self.tool)

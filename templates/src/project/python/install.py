@@ -60,6 +60,7 @@ HEADER_PACKAGES = {
     r"sasl\.h": "libsasl2-dev",
 }
 KEPT_OUTPUT_CHARS = 200_000
+MAX_COMPILERS = 4
 
 
 class Outcome(NamedTuple):
@@ -203,7 +204,7 @@ def uncompiled_modules() -> Iterator[str]:
 def compile_modules() -> None:
     """Compiles the installed modules, which a function cannot do for itself, because it cannot write to them."""
     modules = list(uncompiled_modules())
-    count = min(len(modules), os.cpu_count() or 1)
+    count = min(len(modules), os.cpu_count() or 1, MAX_COMPILERS)
     # compileall's own pool of processes is no quicker under gVisor than a single process.
     command = [sys.executable, "-I", "-W", "ignore", "-m", "compileall", "-qq", "-i", "-"]
     compilers = [subprocess.Popen(command, stdin=subprocess.PIPE) for _ in range(count)]
@@ -276,7 +277,7 @@ def main() -> int:
         UV_PYTHON_DOWNLOADS="never",
     )
     status = install_packages(arguments)
-    # The installed files are hard links to those in the cache, which would keep them out of the layer.
+    # The installed files are hard links into the cache, and a layer cannot hold a link to a file in /tmp.
     shutil.rmtree(UV_CACHE, ignore_errors=True)
     if status == 0 and arguments.command[0] == "uv":
         compile_modules()

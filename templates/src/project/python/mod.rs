@@ -8,10 +8,10 @@ mod requirements;
 mod script;
 mod unread;
 
-pub use self::app::App;
+pub use self::app::{App, Scope};
 use self::installer::{InstallSteps, Installer};
 use self::managers::Manager;
-pub use self::script::script_metadata;
+pub use self::script::Script;
 use super::folder::Folder;
 use super::plan::{Plan, Step};
 use super::text::ConfigError;
@@ -56,6 +56,8 @@ impl PipPackage {
 /// What the rest of detection has learned about a project's needs.
 pub struct Needs<'a> {
     pub app: Option<&'a App>,
+    /// The script that the command runs, if it declares its own needs.
+    pub script: Option<&'a Script>,
     /// The packages that a Lambda handler needs.
     pub extra_packages: &'a [PipPackage],
     /// The words of the command, of the user's build steps and of the release step.
@@ -94,8 +96,8 @@ pub fn add_to_plan(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Re
         }
     }
 
-    if needs.app.is_some() {
-        App::record_unread_variables(folder, plan);
+    if let Some(app) = needs.app {
+        app.record_unread_settings(folder, plan)?;
     }
     // An app in a folder that is not a package imports its neighbours as if it were run from that folder.
     if let Some(subfolder) = needs.app.and_then(App::top_folder)
@@ -111,7 +113,7 @@ fn plan_install(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Resul
     let app_folder = needs.app.and_then(App::top_folder);
     let (steps, file) = match install_from_top(folder, needs.words)? {
         (steps, file) if !steps.is_empty() => (steps, file.to_owned()),
-        _ => install_from_beside_code(folder, app_folder)?,
+        _ => install_from_beside_code(folder, needs)?,
     };
     for step in steps.before_code.iter().chain(&steps.with_code) {
         if !matches!(step, Step::Files(_)) {
@@ -125,7 +127,7 @@ fn plan_install(folder: Folder<'_>, needs: &Needs<'_>, plan: &mut Plan) -> Resul
     }
 
     let installed = (!steps.is_empty()).then_some(file.as_str());
-    unread::check_other_lists(folder, installed, plan)?;
+    unread::check_other_lists(folder, needs, installed, plan)?;
     if let Some(app_folder) = app_folder {
         unread::check_app_folder(folder, app_folder, installed, plan)?;
     }
@@ -155,15 +157,12 @@ fn install_from_top(folder: Folder<'_>, words: &[&str]) -> Result<(InstallSteps,
     Ok((from_pyproject, PYPROJECT))
 }
 
-/// Returns the steps for the list that a script has in a comment, or that an app has in its folder, and that file's path.
-fn install_from_beside_code(
-    folder: Folder<'_>,
-    app_folder: Option<&str>,
-) -> Result<(InstallSteps, String), ConfigError> {
-    if let Some((script, metadata)) = script_metadata(folder)? {
-        return Ok((requirements::from_list(&metadata.strings(&["dependencies"])), script.into()));
+/// Returns the steps for a script's inline metadata, or for the requirements in an app's folder, and that file's path.
+fn install_from_beside_code(folder: Folder<'_>, needs: &Needs<'_>) -> Result<(InstallSteps, String), ConfigError> {
+    if let Some(script) = needs.script {
+        return Ok((requirements::from_list(&script.metadata.strings(&["dependencies"])), script.path.clone()));
     }
-    let Some(app_folder) = app_folder else { return Ok(Default::default()) };
+    let Some(app_folder) = needs.app.and_then(App::top_folder) else { return Ok(Default::default()) };
     let path = format!("{app_folder}/{}", requirements::REQUIREMENTS);
     Ok((requirements::from_file(folder, &path)?, path))
 }

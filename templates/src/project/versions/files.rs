@@ -2,7 +2,7 @@
 
 use super::{Constraint, Language, NODE_SERIES, Range};
 use crate::project::folder::{Folder, MAX_LOCK_FILE_SIZE};
-use crate::project::python::script_metadata;
+use crate::project::python::Script;
 use crate::project::text::ConfigError;
 use crate::project::toml_file::TomlFile;
 
@@ -23,7 +23,11 @@ const NODE_CODENAMES: [(&str, u64); 8] = [
 ];
 
 /// Returns what each of the project's files says about the version of `language`.
-pub fn read_constraints(folder: Folder<'_>, language: Language) -> Result<Vec<Constraint>, ConfigError> {
+pub fn read_constraints(
+    folder: Folder<'_>,
+    language: Language,
+    script: Option<&Script>,
+) -> Result<Vec<Constraint>, ConfigError> {
     let mut reader = Reader { folder, language, constraints: Vec::new() };
     match language {
         Language::Python => {
@@ -33,7 +37,9 @@ pub fn read_constraints(folder: Folder<'_>, language: Language) -> Result<Vec<Co
             reader.read_python_manifests()?;
             reader.read_pylock()?;
             reader.read_setuptools_files()?;
-            reader.read_script_metadata()?;
+            if let Some(script) = script {
+                reader.add_range(&script.path, script.metadata.string(&["requires-python"]))?;
+            }
         }
         Language::Node => {
             reader.read_version_file(".nvmrc")?;
@@ -62,7 +68,7 @@ struct Reader<'a> {
 
 impl Reader<'_> {
     /// Reads a file whose first word is a version.
-    fn read_version_file(&mut self, file: &'static str) -> Result<(), ConfigError> {
+    fn read_version_file(&mut self, file: &str) -> Result<(), ConfigError> {
         // Projects often link one of these files to another, which is then read under its own name.
         let target = std::fs::read_link(self.folder.path.join(file)).unwrap_or_default();
         if [".node-version", ".nvmrc", ".python-version"].iter().any(|other| target.as_os_str() == *other) {
@@ -113,7 +119,7 @@ impl Reader<'_> {
         self.add_range("pylock.toml", value.and_then(|value| value.split(['"', '\'']).nth(1)))
     }
 
-    /// Reads `python_requires`. In `setup.py`, only a string counts, because the file is not run.
+    /// Reads `python_requires`. In `setup.py`, only a plain string counts, because the file is not run.
     fn read_setuptools_files(&mut self) -> Result<(), ConfigError> {
         let value_in = |file| {
             let content = self.folder.read_if_possible(file)?;
@@ -122,14 +128,9 @@ impl Reader<'_> {
             value.map(|value| value.trim().to_owned())
         };
         let in_settings = value_in("setup.cfg");
-        let in_code = value_in("setup.py").filter(|value| value.starts_with(['"', '\'']));
+        let in_code = value_in("setup.py");
         self.add_range("setup.cfg", in_settings.as_deref())?;
-        self.add_range("setup.py", in_code.as_deref().and_then(|value| value.split(['"', '\'']).nth(1)))
-    }
-
-    fn read_script_metadata(&mut self) -> Result<(), ConfigError> {
-        let Some((script, metadata)) = script_metadata(self.folder)? else { return Ok(()) };
-        self.add_range(script, metadata.string(&["requires-python"]))
+        self.add_range("setup.py", in_code.as_deref().and_then(plain_string))
     }
 
     fn read_package_json(&mut self) -> Result<(), ConfigError> {
@@ -159,12 +160,12 @@ impl Reader<'_> {
         self.add_minimum("Cargo.toml", manifest.string(&["package", "rust-version"]).or(of_workspace))
     }
 
-    fn add_minimum(&mut self, file: &'static str, version: Option<&str>) -> Result<(), ConfigError> {
+    fn add_minimum(&mut self, file: &str, version: Option<&str>) -> Result<(), ConfigError> {
         self.add_range(file, version.map(|version| format!(">={version}")).as_deref())
     }
 
     /// Adds a version as version managers spell it: `3.13`, `python-3.12.4`, `v22` or `lts/iron`.
-    fn add_pin(&mut self, file: &'static str, text: Option<&str>) -> Result<(), ConfigError> {
+    fn add_pin(&mut self, file: &str, text: Option<&str>) -> Result<(), ConfigError> {
         // "system" leaves the choice to the machine.
         let Some(text) = text.filter(|text| *text != "system") else { return Ok(()) };
         let lowercase = text.to_lowercase();
@@ -198,7 +199,7 @@ impl Reader<'_> {
         if text.starts_with(['>', '<', '=', '~', '^']) { self.parse_range(text) } else { None }
     }
 
-    fn add_range(&mut self, file: &'static str, text: Option<&str>) -> Result<(), ConfigError> {
+    fn add_range(&mut self, file: &str, text: Option<&str>) -> Result<(), ConfigError> {
         match text {
             Some(text) if !text.trim().is_empty() => self.add(file, text, self.parse_range(text)),
             _ => Ok(()),
@@ -218,7 +219,7 @@ impl Reader<'_> {
         text.replace(',', " ").parse().ok().map(Range::Npm)
     }
 
-    fn add(&mut self, file: &'static str, text: &str, range: Option<Range>) -> Result<(), ConfigError> {
+    fn add(&mut self, file: &str, text: &str, range: Option<Range>) -> Result<(), ConfigError> {
         let Some(range) = range else {
             let example = match self.language {
                 Language::Python => "CPython, such as 3.13",
@@ -230,9 +231,16 @@ impl Reader<'_> {
             let label = self.folder.label.join(file);
             return Err(ConfigError(format!("{} asks for {quoted:?}; name a version of {example}", label.display())));
         };
-        self.constraints.push(Constraint { file, text: text.into(), range });
+        self.constraints.push(Constraint { file: file.into(), text: text.into(), range });
         Ok(())
     }
+}
+
+/// Returns the string that Python code begins with, unless the expression goes on after it.
+fn plain_string(code: &str) -> Option<&str> {
+    let (text, rest) = code.strip_prefix(['"', '\''])?.split_once(['"', '\''])?;
+    let rest = rest.trim_start();
+    (rest.is_empty() || rest.starts_with([',', ')', '#'])).then_some(text)
 }
 
 /// Returns the words of each line, up to its comment.

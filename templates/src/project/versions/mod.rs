@@ -11,6 +11,7 @@ use pep440_rs::VersionSpecifiers;
 
 use super::folder::Folder;
 use super::plan::Step;
+use super::python::Script;
 use super::text::ConfigError;
 
 const INSTALL_SCRIPT: &str = include_str!("install.py");
@@ -123,7 +124,7 @@ impl Series {
 /// The versions that one file allows.
 #[derive(Debug)]
 struct Constraint {
-    file: &'static str,
+    file: String,
     /// The constraint as the file spells it.
     text: String,
     range: Range,
@@ -157,8 +158,12 @@ pub struct VersionRequirement {
 impl VersionRequirement {
     /// Reads the project's files. Returns `None` if they say nothing about the version, and fails if they
     /// contradict each other.
-    pub(super) fn read(folder: Folder<'_>, language: Language) -> Result<Option<Self>, ConfigError> {
-        let constraints = files::read_constraints(folder, language)?;
+    pub(super) fn read(
+        folder: Folder<'_>,
+        language: Language,
+        script: Option<&Script>,
+    ) -> Result<Option<Self>, ConfigError> {
+        let constraints = files::read_constraints(folder, language, script)?;
         // No built-in template has a compiler, so one is installed in any case.
         if constraints.is_empty() && !language.is_compiled() {
             return Ok(None);
@@ -178,8 +183,8 @@ impl VersionRequirement {
     }
 
     /// Returns each file's name, with the constraint that it holds.
-    pub(super) fn by_file(&self) -> impl Iterator<Item = (&'static str, &str)> {
-        self.constraints.iter().map(|constraint| (constraint.file, constraint.text.as_str()))
+    pub(super) fn by_file(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.constraints.iter().map(|constraint| (constraint.file.as_str(), constraint.text.as_str()))
     }
 
     /// Returns the step that installs the newest allowed release of the preferred series. Projects that allow that

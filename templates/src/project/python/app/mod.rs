@@ -25,20 +25,31 @@ const SOURCE_ROOT: &str = "src/";
 /// The modules that are searched in each folder, in this order.
 const MODULES: [&str; 7] = ["main", "app", "server", "api", "asgi", "wsgi", "__init__"];
 const SKIPPED_NAMES: [&str; 7] = ["conftest", "docs", "examples", "setup", "test", "tests", "venv"];
+const HELPER_FOLDERS: [&str; 2] = ["scripts", "tools"];
 const APP_NAMES: [&str; 2] = ["app", "application"];
 const FACTORY_NAMES: [&str; 6] = ["create_app", "make_app", "get_app", "get_application", "build_app", "app_factory"];
 /// A module that calls one of these as it is imported would never return to the server.
 const BLOCKING_CALLS: [&str; 4] = ["main", "run", "serve", "serve_forever"];
 /// gunicorn reads this file by itself, but options on its command line would override it.
 const GUNICORN_SETTINGS: &str = "gunicorn.conf.py";
-/// Hearth's options for gunicorn, each with the settings that replace it.
-const GUNICORN_OPTIONS: [(&str, &[&str]); 3] = [
+/// Hearth's options for gunicorn, each with the setting that replaces it.
+const GUNICORN_OPTIONS: [(&str, &str); 3] = [
     // This loads the app before gunicorn listens, so that the base snapshot holds it.
-    ("--preload", &["preload_app"]),
-    // This keeps gunicorn from killing a frozen worker, which looks as if it hangs.
-    ("--timeout 0", &["timeout"]),
-    ("--threads 16", &["threads", "worker_class"]),
+    ("--preload", "preload_app"),
+    // The function's own `timeout` bounds a request.
+    ("--timeout 0", "timeout"),
+    ("--threads 16", "threads"),
 ];
+
+/// How widely a project is searched, which depends on what else it could run.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    /// Modules of any name come last.
+    AllModules,
+    UsualModules,
+    /// The same, but not in `HELPER_FOLDERS`. This is for a project that has a program in Go or Rust.
+    WithoutHelpers,
+}
 
 /// A web app that was found in a project.
 pub struct App {
@@ -55,21 +66,42 @@ pub struct App {
 
 impl App {
     /// Returns the app that the project names, or else the first in a module with a usual name: at the top of the
-    /// project, one folder down, or in a package under `src/`. With `searches_all`, modules of any name come last.
-    pub fn find(folder: Folder<'_>, searches_all: bool) -> Result<Option<Self>, ConfigError> {
-        let mut search = Search { folder, modules: Modules::new(folder) };
-        if let Some(named) = NamedApp::read(folder)? {
-            return search.named_app(named).map(Some);
+    /// project, one folder down, or in a package under `src/`.
+    pub fn find(folder: Folder<'_>, scope: Scope) -> Result<Option<Self>, ConfigError> {
+        let mut search = Search { folder, scope, modules: Modules::new(folder) };
+        let Some(named) = NamedApp::read(folder)? else { return Ok(search.first_app()) };
+
+        let module_path = named.module_path.as_deref();
+        let seen = module_path.and_then(|path| search.app_in(path, named.object.as_deref()));
+        // Flask's command line also takes a module that only sets up commands. So if the named module shows no app, any
+        // other app comes first, unless the project spells a call out.
+        if seen.is_none()
+            && (named.arguments.is_none() || module_path.is_none())
+            && let Some(other) = search.first_app()
+        {
+            return Ok(Some(other));
         }
-        let prefixes = search.folders();
-        let usual = prefixes.iter().flat_map(|prefix| MODULES.map(|module| format!("{prefix}{module}")));
-        let others = prefixes.iter().filter(|_| searches_all).flat_map(|prefix| {
-            let files = folder.names_in(prefix).into_iter();
-            files.filter_map(move |file| {
-                Some(format!("{prefix}{}", file.strip_suffix(".py").filter(|name| is_searched(name))?))
-            })
-        });
-        Ok(usual.chain(others).find_map(|module_path| search.app_in(&module_path, None)))
+        let Some(app) = seen.or_else(|| Self::as_named(&named)) else { return Ok(None) };
+
+        let has_arguments = named.arguments.as_ref().is_some_and(|arguments| !arguments.is_empty());
+        if has_arguments && matches!(app.framework.interface, Interface::Asgi) {
+            let file = named.file;
+            let cause = format!("uvicorn cannot give a factory the arguments in {file}; set `command` in hearth.toml");
+            return Err(ConfigError(cause));
+        }
+        Ok(Some(Self { arguments: named.arguments.or(app.arguments), named_in: Some(named.file), ..app }))
+    }
+
+    /// Takes the project's word for an app that its code does not show, such as one that a library makes.
+    fn as_named(named: &NamedApp) -> Option<Self> {
+        let object = named.object.as_deref().unwrap_or(APP_NAMES[0]);
+        Some(Self {
+            module_path: named.module_path.clone()?,
+            object: object.into(),
+            arguments: FACTORY_NAMES.contains(&object).then(String::new),
+            framework: named.framework,
+            named_in: None,
+        })
     }
 
     /// Returns the package name of the app's framework.
@@ -79,17 +111,27 @@ impl App {
 
     /// Returns the path of the file that names the app, or else of the one that defines it.
     pub fn file(&self) -> String {
-        self.named_in.map_or(format!("{}.py", self.module_path), String::from)
+        self.named_in.map_or(self.module_file(), String::from)
     }
 
-    /// Tells the user of the variables in `.flaskenv`, which only Flask's own command line sets.
-    pub fn record_unread_variables(folder: Folder<'_>, plan: &mut Plan) {
+    pub fn module_file(&self) -> String {
+        format!("{}.py", self.module_path)
+    }
+
+    /// Tells the user of the settings for the framework's own command line that this app is not run with.
+    pub fn record_unread_settings(&self, folder: Folder<'_>, plan: &mut Plan) -> Result<(), ConfigError> {
+        if self.named_in.is_none()
+            && let Some(named) = NamedApp::read(folder)?
+        {
+            plan.record("not used", "the app that it names, because none was found there", named.file);
+        }
         let flaskenv = folder.read_if_possible(FLASKENV).unwrap_or_default();
         let names: Vec<_> =
             named::variables(&flaskenv).map(|(name, _)| name).filter(|name| *name != "FLASK_APP").collect();
         if !names.is_empty() {
             plan.record("not set", format!("{}, unless under [env] in hearth.toml", names.join(", ")), FLASKENV);
         }
+        Ok(())
     }
 
     /// Returns the top-level folder that the app is in, or `None` if it is at the top of the project.
@@ -128,23 +170,23 @@ impl App {
 
 struct Search<'a> {
     folder: Folder<'a>,
+    scope: Scope,
     modules: Modules<'a>,
 }
 
 impl Search<'_> {
-    /// Returns the app that the project names. The project is believed even if its code does not show an app there.
-    fn named_app(&mut self, named: NamedApp) -> Result<App, ConfigError> {
-        let NamedApp { file, framework, module_path, object, arguments } = named;
-        let found = self.app_in(&module_path, object.as_deref());
-        let object = object.unwrap_or(APP_NAMES[0].into());
-        let app = found.unwrap_or(App { module_path, object, arguments: None, framework, named_in: None });
-
-        let has_arguments = arguments.as_ref().is_some_and(|arguments| !arguments.is_empty());
-        if has_arguments && matches!(app.framework.interface, Interface::Asgi) {
-            let cause = format!("uvicorn cannot give a factory the arguments in {file}; set `command` in hearth.toml");
-            return Err(ConfigError(cause));
-        }
-        Ok(App { arguments: arguments.or(app.arguments), named_in: Some(file), ..app })
+    fn first_app(&mut self) -> Option<App> {
+        let folder = self.folder;
+        let searches_all = self.scope == Scope::AllModules;
+        let prefixes = self.folders();
+        let usual = prefixes.iter().flat_map(|prefix| MODULES.map(|module| format!("{prefix}{module}")));
+        let others = prefixes.iter().filter(|_| searches_all).flat_map(|prefix| {
+            let files = folder.names_in(prefix).into_iter();
+            files.filter_map(move |file| {
+                Some(format!("{prefix}{}", file.strip_suffix(".py").filter(|name| is_searched(name))?))
+            })
+        });
+        usual.chain(others).find_map(|module_path| self.app_in(&module_path, None))
     }
 
     /// Returns the folders that may hold the app, as path prefixes. The first is the top of the project.
@@ -158,9 +200,11 @@ impl Search<'_> {
             _ => false,
         };
 
+        let is_helper = |name: &str| self.scope == Scope::WithoutHelpers && HELPER_FOLDERS.contains(&name);
         let mut prefixes = vec![String::new()];
         for parent in ["", SOURCE_ROOT] {
-            for package in self.folder.names_in(parent).into_iter().filter(|name| is_searched(name)) {
+            for package in self.folder.names_in(parent).into_iter().filter(|name| is_searched(name) && !is_helper(name))
+            {
                 if script.is_none_or(|statements| statements.iter().any(|statement| imports(statement, &package))) {
                     prefixes.push(format!("{parent}{package}/"));
                 }
@@ -229,8 +273,9 @@ impl Search<'_> {
 /// Returns those of Hearth's options for gunicorn that the project's own settings leave open.
 fn gunicorn_options(folder: Folder<'_>) -> String {
     let source = folder.read_if_possible(GUNICORN_SETTINGS).unwrap_or_default();
-    let assigned: Vec<_> = source.lines().filter_map(|line| Some(line.split_once('=')?.0.trim())).collect();
-    let open = GUNICORN_OPTIONS.iter().filter(|(_, settings)| !settings.iter().any(|name| assigned.contains(name)));
+    // An indented line keeps its spaces here, so a variable inside a function does not count.
+    let assigned: Vec<_> = source.lines().filter_map(|line| Some(line.split_once(['=', ':'])?.0.trim_end())).collect();
+    let open = GUNICORN_OPTIONS.iter().filter(|(_, setting)| !assigned.contains(setting));
     open.map(|(option, _)| format!(" {option}")).collect()
 }
 

@@ -14,48 +14,37 @@ pub struct NamedApp {
     /// The file that names it.
     pub file: &'static str,
     pub framework: &'static Framework,
-    /// The module's path from the top of the project, without `.py`.
-    pub module_path: String,
+    /// The module's path from the top of the project, without `.py`. This is `None` if no such module can be imported.
+    pub module_path: Option<String>,
     pub object: Option<String>,
     /// What stands between the parentheses, if there are any.
     pub arguments: Option<String>,
 }
 
 impl NamedApp {
-    /// Returns `None` if the project names no app, and fails if it names one in a module that it does not have.
+    /// Returns `None` if the project names no app.
     pub fn read(folder: Folder<'_>) -> Result<Option<Self>, ConfigError> {
         let pyproject = TomlFile::read(folder, PYPROJECT)?;
         let flaskenv = folder.read(FLASKENV)?.map(|text| text.content).unwrap_or_default();
-        let flask_app = variables(&flaskenv).find(|(name, _)| *name == "FLASK_APP");
+        let flask_app = variables(&flaskenv).find(|(name, value)| *name == "FLASK_APP" && !value.is_empty());
         let (text, file, framework) = match (pyproject.string(&["tool", "fastapi", "entrypoint"]), flask_app) {
             (Some(text), _) => (text, PYPROJECT, &Framework::FASTAPI),
             (None, Some((_, text))) => (text, FLASKENV, &Framework::FLASK),
             (None, None) => return Ok(None),
         };
 
-        let not_found = || {
-            let label = folder.label.join(file);
-            ConfigError(format!(
-                "{} names the app {text:?}, which is not among the uploaded files; correct that, or set `command` in \
-                 hearth.toml",
-                label.display()
-            ))
-        };
         let (module, expression) = split_off(text, ':');
         let (object, arguments) = expression.map(|expression| split_off(expression, '(')).unzip();
-        let arguments = arguments.flatten().map(|rest| rest.strip_suffix(')').ok_or_else(not_found)).transpose()?;
+        let arguments = arguments.flatten().map(|rest| rest.strip_suffix(')').unwrap_or(rest));
         let path = module.trim_start_matches("./").trim_end_matches(".py").trim_end_matches('/').replace('.', "/");
         // These go into a shell line as they are.
-        if !path.split('/').chain(object).all(is_identifier) {
-            return Err(not_found());
-        }
-
+        let is_importable = path.split('/').chain(object).all(is_identifier);
         let candidates = ["", SOURCE_ROOT].map(|root| [format!("{root}{path}"), format!("{root}{path}/__init__")]);
         let module_path = candidates.into_iter().flatten().find(|path| folder.has(&format!("{path}.py")));
         Ok(Some(Self {
             file,
             framework,
-            module_path: module_path.ok_or_else(not_found)?,
+            module_path: module_path.filter(|_| is_importable),
             object: object.map(String::from),
             arguments: arguments.map(String::from),
         }))

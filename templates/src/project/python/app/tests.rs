@@ -1,6 +1,6 @@
 //! Tests of the ways in which projects spell their apps.
 
-use crate::project::tests::{DEFAULTS, detect_in, error_for};
+use crate::project::tests::{DEFAULTS, detect_in};
 
 /// Returns the server and the app of the command that a folder gets, or else the whole command.
 fn served(files: &[&str]) -> String {
@@ -102,18 +102,25 @@ fn a_named_factory_gets_its_arguments() {
 
 #[test]
 fn a_named_app_is_served_even_if_a_library_makes_it() {
-    assert_eq!(served(&[".flaskenv=FLASK_APP=site.py", "site.py=import cms\napp = cms.make()"]), "gunicorn site:app");
+    assert_eq!(served(&[".flaskenv=FLASK_APP=site:app", "site.py=import cms\napp = cms.make()"]), "gunicorn site:app");
 }
 
 #[test]
-fn a_named_app_that_does_not_exist_is_refused() {
-    let error = error_for(&[".flaskenv=FLASK_APP=gone.py", "app.py=import flask\napp = flask.Flask('a')"]);
-    assert!(error.contains(".flaskenv names the app \"gone.py\""), "{error}");
+fn a_named_module_without_an_app_gives_way_to_one_that_has_it() {
+    let files = [
+        ".flaskenv=FLASK_APP=shop",
+        "shop.py=import flask\ndef create_app(config): return flask.Flask(config)",
+        "wsgi.py=import shop\napp = shop.create_app('live')",
+    ];
+    assert_eq!(served(&files), "gunicorn wsgi:app");
 }
 
 #[test]
 fn gunicorns_own_settings_are_not_overridden() {
-    let files = ["app.py=import flask\napp = flask.Flask('a')", "gunicorn.conf.py=threads = 2\n# timeout = 5"];
+    let files = [
+        "app.py=import flask\napp = flask.Flask('a')",
+        "gunicorn.conf.py=threads: int = 2\ndef hook():\n  timeout = 5",
+    ];
     let command = detect_in(&files, &DEFAULTS).unwrap().command.unwrap().display();
     assert!(command.ends_with("$PORT --preload --timeout 0"), "{command}");
 }
