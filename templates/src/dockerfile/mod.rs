@@ -12,6 +12,7 @@ mod stages;
 #[cfg(test)]
 mod tests;
 mod transfers;
+mod uv;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -23,6 +24,7 @@ pub use self::evaluate::StageState;
 use self::ignore::IgnoreRules;
 use self::lines::Script;
 pub use self::stages::Stage;
+pub use self::uv::skip_repeated_sync;
 use crate::image::own_architecture;
 use crate::project::{ConfigError, Decision, Folder, MAX_SETTINGS_SIZE, Text};
 

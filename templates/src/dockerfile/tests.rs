@@ -7,7 +7,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::image::Defaults;
-use crate::project::Step;
+use crate::project::{Plan, Step};
 
 fn read_with(text: &str, ignored: &str, arguments: &[(&str, &str)]) -> Result<Dockerfile, String> {
     read_target(text, ignored, None, arguments)
@@ -225,6 +225,24 @@ fn what_cannot_be_built_is_refused_as_the_file_is_read() {
         let error = read_with(&format!("FROM a AS builder\nFROM b\n{line}"), "", &[]).unwrap_err();
         assert!(error.contains("line 3") && error.contains(advice), "{error}");
     }
+}
+
+fn skips_sync(sync: &str, command: &str) -> bool {
+    let decisions = read(&format!("FROM base\nRUN {sync}\nCMD {command}")).decisions().unwrap();
+    let mut plan = Plan { decisions, ..Plan::default() };
+    skip_repeated_sync(&mut plan, "Dockerfile");
+    plan.env.contains_key("UV_NO_SYNC")
+}
+
+#[test]
+fn uv_run_does_not_repeat_the_builds_install() {
+    assert!(skips_sync("uv sync --locked", r#"["uv", "run", "serve"]"#));
+}
+
+#[test]
+fn uv_run_still_installs_what_the_build_has_not() {
+    assert!(!skips_sync("uv sync --no-install-project", "uv run serve"));
+    assert!(!skips_sync("uv sync", "uv run --extra web serve"));
 }
 
 fn left_out<'a>(ignored: &str, paths: &[&'a str]) -> Vec<&'a str> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hearth_link::message::DEFAULT_PATH;
-use hearth_templates::dockerfile::Dockerfile;
+use hearth_templates::dockerfile::{Dockerfile, skip_repeated_sync};
 use hearth_templates::image::Defaults;
 use hearth_templates::project::{ConfigError, Detected, Folder, MAX_SETTINGS_SIZE, NOTHING_FOUND, Plan, Text, detect};
 
@@ -95,6 +95,7 @@ impl Project {
             plan.record("command", command.display(), FUNCTION_FILE);
             partial.command = command.0.clone();
         }
+        skip_repeated_sync(&mut plan, name);
         if folder.has("Procfile") {
             plan.record("not read", "Procfile, because the Dockerfile builds the function", name);
         }
