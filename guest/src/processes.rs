@@ -1,6 +1,6 @@
 //! Manages the user's processes: spawns them, reaps them and every orphan, and halts them all for a snapshot.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::io;
 use std::process::Command;
@@ -28,6 +28,10 @@ pub struct Processes {
     children: RefCell<HashMap<Pid, watch::Sender<Option<Exit>>>>,
     tracer: Tracer,
     is_halted: watch::Sender<bool>,
+    /// Whether the host has asked for a halt, and not yet for its end.
+    is_halted_for_host: Cell<bool>,
+    /// How many [`BriefHalt`]s exist.
+    brief_halts: Cell<usize>,
 }
 
 /// A process that the guest has spawned.
@@ -59,7 +63,14 @@ impl Child {
 
 impl Processes {
     pub fn new(cgroup: Option<Cgroup>) -> Self {
-        Self { cgroup, children: RefCell::default(), tracer: Tracer::default(), is_halted: watch::Sender::new(false) }
+        Self {
+            cgroup,
+            children: RefCell::default(),
+            tracer: Tracer::default(),
+            is_halted: watch::Sender::new(false),
+            is_halted_for_host: Cell::new(false),
+            brief_halts: Cell::new(0),
+        }
     }
 
     /// Starts a process, inside the cgroup if there is one. Its exit is noticed only while `run_reaper` runs.
@@ -109,6 +120,29 @@ impl Processes {
 
     /// Stops every user process until [`Self::resume`].
     pub async fn halt(&self) -> io::Result<()> {
+        self.is_halted_for_host.set(true);
+        self.stop_all().await
+    }
+
+    /// Undoes [`Self::halt`]. Does nothing unless the processes are halted.
+    pub fn resume(&self) {
+        self.is_halted_for_host.set(false);
+        self.resume_after_last_halt();
+    }
+
+    /// Halts the processes until the result is dropped. Halts may overlap, and the processes go on after the last one.
+    pub async fn halt_briefly(&self) -> io::Result<BriefHalt<'_>> {
+        self.brief_halts.update(|count| count + 1);
+        let halt = BriefHalt(self);
+        self.stop_all().await?;
+        Ok(halt)
+    }
+
+    pub fn is_halted(&self) -> bool {
+        *self.is_halted.borrow()
+    }
+
+    async fn stop_all(&self) -> io::Result<()> {
         self.is_halted.send_replace(true);
         match &self.cgroup {
             Some(cgroup) => cgroup.freeze().await?,
@@ -117,26 +151,11 @@ impl Processes {
         Ok(())
     }
 
-    pub fn is_halted(&self) -> bool {
-        *self.is_halted.borrow()
-    }
-
-    /// Halts the processes until the result is dropped. If they are halted already, they stay so.
-    pub async fn halt_briefly(&self) -> io::Result<Option<BriefHalt<'_>>> {
-        if self.is_halted() {
-            return Ok(None);
-        }
-        let halt = BriefHalt(self);
-        self.halt().await?;
-        Ok(Some(halt))
-    }
-
-    /// Undoes [`Self::halt`]. Does nothing unless the processes are halted.
-    pub fn resume(&self) {
-        let was_halted = self.is_halted.send_replace(false);
-        if !was_halted {
+    fn resume_after_last_halt(&self) {
+        if !self.is_halted() || self.is_halted_for_host.get() || self.brief_halts.get() > 0 {
             return;
         }
+        self.is_halted.send_replace(false);
         match &self.cgroup {
             Some(cgroup) => cgroup.thaw(),
             None => self.tracer.resume(),
@@ -161,12 +180,13 @@ impl Processes {
     }
 }
 
-/// Resumes the processes when it is dropped.
+/// Keeps the processes halted until it is dropped.
 pub struct BriefHalt<'a>(&'a Processes);
 
 impl Drop for BriefHalt<'_> {
     fn drop(&mut self) {
-        self.0.resume();
+        self.0.brief_halts.update(|count| count - 1);
+        self.0.resume_after_last_halt();
     }
 }
 

@@ -150,7 +150,7 @@ impl Guest {
                 cgroup.await_oom_kill().await;
                 send(stream, cgroup.task_count()).await
             }
-            Request::KillLargest { min_bytes } => send(stream, usage::kill_largest(min_bytes).await).await,
+            Request::KillLargest { min_bytes } => send(stream, usage::kill_largest(processes, min_bytes).await?).await,
             Request::MeasureCpu(window) => send(stream, usage::measure_cpu(window).await).await,
             Request::Terminate => {
                 processes::terminate_all().await;

@@ -1,11 +1,12 @@
 //! Tells the host how much CPU the user's processes use, and kills the one that takes too much memory.
 
+use std::io;
 use std::time::Duration;
 
 use rustix::process::Signal;
 use tokio::time::sleep;
 
-use crate::processes::EXIT_POLL_INTERVAL;
+use crate::processes::{EXIT_POLL_INTERVAL, Processes};
 use crate::procfs;
 
 /// The unit in which `/proc` gives CPU time.
@@ -21,15 +22,20 @@ pub async fn measure_cpu(window: Duration) -> Duration {
 
 /// Kills the process with the most memory, unless it has less than `min_bytes`, and waits until it has let go of that
 /// memory. Returns whether a process was killed.
-pub async fn kill_largest(min_bytes: u64) -> bool {
+pub async fn kill_largest(processes: &Processes, min_bytes: u64) -> io::Result<bool> {
+    // A process that is filling memory in one long system call stops as that call returns. Otherwise it could free the
+    // memory, or end, before it had been measured.
+    let halt = processes.halt_briefly().await?;
     let sizes = procfs::processes().map(|process| (procfs::resident_bytes(process), process));
-    let Some((bytes, process)) = sizes.max_by_key(|(bytes, _)| *bytes) else { return false };
+    let Some((bytes, process)) = sizes.max_by_key(|(bytes, _)| *bytes) else { return Ok(false) };
     if bytes < min_bytes.max(1) {
-        return false;
+        return Ok(false);
     }
     let _ = rustix::process::kill_process(process, Signal::KILL);
+    drop(halt);
+
     while procfs::resident_bytes(process) > 0 {
         sleep(EXIT_POLL_INTERVAL).await;
     }
-    true
+    Ok(true)
 }

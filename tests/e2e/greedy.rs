@@ -7,12 +7,12 @@ use crate::*;
 
 static SERVER: Shared<Server> = Shared::new(started);
 
-/// Runs `command` twice in a sandbox of 256 MiB. It must be killed each time, and nothing else.
+/// Runs `command` three times in a sandbox of 256 MiB. It must be killed each time, and nothing else.
 fn assert_dies_alone(server: &Server, command: &str) {
     let sandbox = server.create_temporary(json!({"memory": "256MiB"}));
     let bystander = server.exec(&sandbox, json!({"command": "sleep 600", "background": true}))["pid"].take();
     server.run(&sandbox, "echo kept > /tmp/file; truncate -s 700M /tmp/large");
-    for _ in 0..2 {
+    for _ in 0..3 {
         let done = server.exec(&sandbox, json!({"command": command}));
         assert_eq!([&done["exit_code"], &done["out_of_memory"]], [&json!(137), &json!(true)], "{done}");
         assert_eq!(server.run(&sandbox, &format!("kill -0 {bystander} && cat /tmp/file")), "kept\n");
@@ -39,10 +39,15 @@ fn a_large_read_within_the_limit_returns_the_whole_file() {
 }
 
 #[test]
-fn a_process_that_has_the_kernel_fill_its_memory_dies_alone() {
-    let populate =
-        "from mmap import *; held = mmap(-1, 900 << 20, MAP_PRIVATE | MAP_POPULATE); __import__(\"time\").sleep(60)";
+fn a_process_that_has_the_kernel_fill_its_memory_and_then_exits_dies_alone() {
+    let populate = "import os; from mmap import *; held = mmap(-1, 900 << 20, MAP_PRIVATE | MAP_POPULATE); os._exit(0)";
     assert_dies_alone(&SERVER.get(), &format!("python3 -c '{populate}'"));
+}
+
+#[test]
+fn a_process_that_has_the_kernel_fill_its_memory_and_then_frees_it_dies_alone() {
+    let populate = "from mmap import *; mmap(-1, 900 << 20, MAP_PRIVATE | MAP_POPULATE).close()";
+    assert_dies_alone(&SERVER.get(), &format!("python3 -c '{populate}'; exit $?"));
 }
 
 #[test]

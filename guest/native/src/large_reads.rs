@@ -1,7 +1,7 @@
 //! Splits a very large read of a file into several system calls.
 //!
-//! gVisor cannot kill a process in the middle of a call, and may run no other process meanwhile. One call could
-//! therefore fill far more memory than the sandbox has, and its process could end before the guest had killed it.
+//! gVisor cannot kill a process in the middle of a call, so one call could fill far more memory than the sandbox has.
+//! And if gVisor's garbage collector starts during one long copy, every process waits for it, even the guest.
 
 use core::ffi::c_int;
 

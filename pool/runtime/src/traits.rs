@@ -99,6 +99,11 @@ pub trait Instance: Send + Sync {
     /// Limits the sandbox to the CPU time of `cpus` cores.
     fn limit_cpu(&self, cpus: f64) -> Result<(), Error>;
 
+    /// Raises that limit, and lets the threads that the old limit is holding back run at once.
+    fn raise_cpu_limit(&self, cpus: f64) -> Result<(), Error> {
+        self.limit_cpu(cpus)
+    }
+
     /// Waits until the sandbox has died. This is cancel safe.
     async fn died(&self);
 

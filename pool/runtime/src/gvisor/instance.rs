@@ -281,6 +281,12 @@ impl Instance for GvisorInstance {
         self.record.cgroup.limit_cpu(cpus).map_err(during("limit a sandbox's CPU"))
     }
 
+    fn raise_cpu_limit(&self, cpus: f64) -> Result<(), Error> {
+        // Under a higher quota alone, Linux may keep a core throttled until a long system call on it has ended.
+        self.record.cgroup.lift_cpu_limit().map_err(during("lift a sandbox's CPU limit"))?;
+        self.limit_cpu(cpus)
+    }
+
     async fn died(&self) {
         // If either process is missing, the sandbox is dead already.
         let [sentry, gofer] = &self.processes[..] else { return };

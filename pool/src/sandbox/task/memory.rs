@@ -5,8 +5,8 @@
 //! programs have more than `memory`, the guest is told to kill the largest of them.
 //!
 //! A process cannot be killed in the middle of a system call, and one call can fill 2 GiB. The sandbox may therefore
-//! overrun its limit by that much for a moment. Only a few sandboxes of a host may do so at once. The guest's preloaded
-//! library splits the most common such call, a large `read`.
+//! overrun its limit by that much for a moment. Only a few sandboxes of a host may do so at once. The guest halts the
+//! process meanwhile, so that it runs nothing more after that call.
 //!
 //! On cgroup v1, a sandbox that stalls is also refused memory in its system calls, which gVisor's kernel may not survive.
 //! There, the memory is checked so often that the headroom is raised before the sandbox has filled it.
@@ -28,6 +28,9 @@ pub(super) const KERNEL_BYTES: u64 = 192 << 20;
 const HEADROOM_BYTES: u64 = 256 << 20;
 /// The headroom during an overrun, a capture or a wake.
 pub(super) const OVERRUN_BYTES: u64 = HEADROOM_BYTES + (2 << 30);
+/// The cores that a sandbox gets beyond its `cpus` during an overrun. A long system call uses up the sandbox's CPU time,
+/// so the guest would otherwise get to run only once that call was over.
+const OVERRUN_CPUS: f64 = 1.0;
 /// How long a capture or a wake raises the headroom. The pages that those write to files count as the sandbox's memory,
 /// so a lower limit would make the sandbox wait for the disk.
 pub(super) const IMAGE_HEADROOM_TIME: Duration = Duration::from_secs(15);
@@ -97,7 +100,9 @@ impl SandboxTask {
                 turn.await
             }
         };
+        let cpus = self.runtime_spec.limits.cpus;
         self.raise_headroom(instance, Duration::ZERO).await;
+        instance.raise_cpu_limit(cpus + OVERRUN_CPUS).map_err(lost)?;
         instance.thaw().await.map_err(lost)?;
 
         let began_at = Instant::now();
@@ -113,7 +118,7 @@ impl SandboxTask {
             self.peak_processes = self.peak_processes.max(instance.processes());
             return Err(self.reason_for_breach(Breach::Memory));
         }
-        Ok(())
+        instance.limit_cpu(cpus).map_err(lost)
     }
 
     /// Returns whether the sandbox has too much memory, given that it has `total` bytes in all.
