@@ -1,5 +1,5 @@
 //! Measures warm calls under wrk. The peer is nginx, with keep-alive connections into `runsc --network=host`. Each side
-//! has one sandbox.
+//! has one sandbox. Hearth's has the default CPU limit, and the peer has none.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -12,7 +12,7 @@ use rustix::process::Signal;
 use crate::load::{loadtest, wrk};
 use crate::measure::{Figure, Target, check_ratio, is_tiny, medians_in_turns, sized};
 use crate::runsc::Runsc;
-use crate::setup::{ONE_SANDBOX, await_listener, deploy_hello, free_address, hello_url, started_server};
+use crate::setup::{HELLO, ONE_SANDBOX, await_listener, free_address, hello_url, started_server};
 
 const FASTAPI_APP: &str = "from fastapi import FastAPI
 app = FastAPI()
@@ -28,7 +28,8 @@ pub fn run() -> bool {
 
 fn check_node() -> bool {
     let server = started_server();
-    deploy_hello(&server, "hello", ONE_SANDBOX);
+    let settings = format!("warmup = ['/']\n{ONE_SANDBOX}");
+    server.deploy_folder(&server.folder("hello", &[("index.js", HELLO), ("hearth.toml", &settings)])).success();
     let (_container, address) = Runsc::on_template(&server, "node").boot_listening();
     let nginx = Nginx::start(&server, address);
     let rate_is_met = check_rate("Warm calls to Node against nginx: rate", &server, &nginx);
@@ -45,8 +46,7 @@ fn check_node() -> bool {
 
 fn check_fastapi() -> bool {
     let server = started_server();
-    let settings = format!("cpus = 256\n{ONE_SANDBOX}");
-    let files = [("main.py", FASTAPI_APP), ("requirements.txt", "fastapi"), ("hearth.toml", &settings)];
+    let files = [("main.py", FASTAPI_APP), ("requirements.txt", "fastapi"), ("hearth.toml", ONE_SANDBOX)];
     server.deploy_folder(&server.folder("hello", &files)).success();
 
     // The peer runs the same installation, with the command that Hearth chooses for such a project.

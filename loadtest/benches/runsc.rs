@@ -8,6 +8,7 @@ use std::process::{Child, Command, Stdio};
 
 use hearth_harness::processes::{self, Process};
 use hearth_harness::{Output, Server};
+use rustix::mount::UnmountFlags;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
@@ -189,5 +190,7 @@ impl Drop for Container {
             }
         }
         let _ = self.child.wait();
+        // A current runsc leaves its gofer's network namespace mounted, for the next container.
+        let _ = rustix::mount::unmount(self.bundle.join("state/null-netns"), UnmountFlags::DETACH);
     }
 }

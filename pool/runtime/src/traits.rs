@@ -104,6 +104,17 @@ pub trait Instance: Send + Sync {
         self.limit_cpu(cpus)
     }
 
+    /// Makes all of the sandbox's threads run on one core of the host, chosen at random. A microVM ignores this, because
+    /// its system calls wake no thread of the host.
+    async fn hold_to_one_core(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Undoes [`Self::hold_to_one_core`].
+    async fn allow_all_cores(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
     /// Waits until the sandbox has died. This is cancel safe.
     async fn died(&self);
 

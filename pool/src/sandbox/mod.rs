@@ -7,6 +7,7 @@
 //! - `commands` and `files` work inside the sandbox.
 //! - `save` writes the sandbox's memory and files to disk, and `delta` fetches the changes to its files.
 //! - `work` tells whether the sandbox is busy between requests.
+//! - `one_core` decides from the times of its calls which cores the sandbox runs on.
 //! - `diagnose` finds out why something failed.
 
 mod body;
@@ -25,6 +26,7 @@ mod guest;
 mod hint;
 mod http;
 mod lambda;
+mod one_core;
 mod output;
 mod phase;
 mod read_batcher;
@@ -60,6 +62,7 @@ pub use self::guest::WorkError;
 use self::guest::{GUEST_TIMEOUT, WorkResult};
 pub use self::hint::FailureHint;
 pub use self::lambda::MAX_LAMBDA_BODY;
+use self::one_core::CallMeter;
 use self::output::Recorder;
 use self::phase::{Phase, PhaseWatcher};
 pub use self::save::{CHANGES, FILES};
@@ -96,6 +99,7 @@ pub struct Sandbox {
     /// Whether an HTTP connection into the sandbox has ever been opened.
     has_connected: Arc<AtomicBool>,
     direct: DirectConnections,
+    call_meter: Arc<CallMeter>,
     connections: SharedConnections,
 }
 
@@ -110,9 +114,11 @@ impl Sandbox {
         let (phase_sender, phase) = watch::channel(Phase::Starting);
         let (memory_sender, memory_bytes) = watch::channel(0);
         let connections = SharedConnections::default();
+        let call_meter = Arc::new(CallMeter::default());
 
         let channels = TaskChannels {
             connections: connections.clone(),
+            call_meter: call_meter.clone(),
             link: link.clone(),
             recorder: recorder.clone(),
             guest_version: guest_version.clone(),
@@ -139,6 +145,7 @@ impl Sandbox {
             keeps_alive: spec.keeps_alive.clone(),
             has_connected: Arc::default(),
             direct: DirectConnections::new(spec.connection, &host.executor),
+            call_meter,
             connections,
         }
     }

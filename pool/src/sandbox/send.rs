@@ -38,8 +38,13 @@ impl Sandbox {
         target: Target,
     ) -> Result<ResponseAndConnection, SendError> {
         let sent_at = Instant::now();
+        let is_pooled = matches!(target, Target::PooledProgram(_));
         let answer = self.send_by_protocol(request, target).await?;
-        if sent_at.elapsed() >= CHECK_LIMITS_AFTER
+        let took = sent_at.elapsed();
+        if is_pooled {
+            self.call_meter.record(took);
+        }
+        if took >= CHECK_LIMITS_AFTER
             && let Some(reason) = self.ended_by_limit().await
         {
             return Err(SendError::MayHaveRun(reason.to_string()));

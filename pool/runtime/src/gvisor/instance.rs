@@ -16,9 +16,8 @@ use tokio::process::Command;
 
 use super::bundle::{Bundle, DISK_FOLDER, GUEST_STDIN, LINK_FOLDER};
 use super::confine::confine;
-use super::hardware::{self, CorePinning};
-use super::runsc;
 use super::runsc_state::{self, RunscState, container_name};
+use super::{affinity, hardware, runsc};
 use crate::cgroup::Cgroup;
 use crate::console::{self, CONSOLE};
 use crate::error::during;
@@ -122,14 +121,14 @@ impl GvisorInstance {
 
     /// Runs `runsc run` on only as many cores as the sandbox is to see, and then lets the sandbox use all cores.
     async fn boot(&mut self, mut command: Command, spec: &Spec) -> Result<(), Error> {
-        let pinning = CorePinning::apply(&mut command, hardware::cores(spec.limits.cpus));
+        let is_pinned = affinity::start_on_cores(&mut command, hardware::cores(spec.limits.cpus));
         command.args(["run", "--detach", self.name()]);
         let runsc_result = runsc::run(command, "runsc run").await;
         self.finish_start(runsc_result, spec)?;
-
-        let Some(pinning) = pinning else { return Ok(()) };
-        let roots = self.pids();
-        blocking(move || pinning.release(&roots)).await.map_err(during("let a sandbox run on all cores"))
+        if is_pinned {
+            self.allow_all_cores().await?;
+        }
+        Ok(())
     }
 
     /// Runs `runsc restore`. This needs no pinning, because the number of cores is part of the image.
@@ -285,6 +284,16 @@ impl Instance for GvisorInstance {
         // Under a higher quota alone, Linux may keep a core throttled until a long system call on it has ended.
         self.record.cgroup.lift_cpu_limit().map_err(during("lift a sandbox's CPU limit"))?;
         self.limit_cpu(cpus)
+    }
+
+    async fn hold_to_one_core(&self) -> Result<(), Error> {
+        let roots = self.pids();
+        blocking(move || affinity::hold_to_one_core(&roots)).await.map_err(during("hold a sandbox to one core"))
+    }
+
+    async fn allow_all_cores(&self) -> Result<(), Error> {
+        let roots = self.pids();
+        blocking(move || affinity::allow_all_cores(&roots)).await.map_err(during("let a sandbox run on all cores"))
     }
 
     async fn died(&self) {

@@ -16,6 +16,7 @@
 //! | `doorbell`, `console` | FIFOs for the guest's stdin and for its output. They are bounded, and can be reopened. |
 //! | `vacant/`, `image`, `gate`, `waiting` | A spare's placeholder for layers, link to its image, and hook FIFOs. |
 
+mod affinity;
 mod attach;
 mod bundle;
 mod confine;

@@ -18,6 +18,7 @@ use crate::sandbox::egress;
 use crate::sandbox::end_reason::{EXIT_NOTICE_DELAY, EndReason};
 use crate::sandbox::guest::{self, GUEST_TIMEOUT};
 use crate::sandbox::hint::FailureHint;
+use crate::sandbox::one_core::{Cores, OneCorePolicy};
 use crate::sandbox::output::Recording;
 use crate::sandbox::phase::Phase;
 
@@ -37,6 +38,7 @@ struct LoopState {
     clock_set_at: Instant,
     /// When the last check for a `TaskMessage::CheckLimits` began.
     requested_check_at: Instant,
+    one_core: OneCorePolicy,
 }
 
 impl LoopState {
@@ -51,6 +53,7 @@ impl LoopState {
             is_frozen: false,
             clock_set_at: now,
             requested_check_at: now,
+            one_core: OneCorePolicy::new(now),
         }
     }
 }
@@ -186,10 +189,26 @@ impl SandboxTask {
 
             self.kill_greedy_processes(instance).await?;
             self.check_limits(instance)?;
+            self.choose_cores(instance, state).await;
             if has_own_kernel && state.clock_set_at.elapsed() > SET_CLOCK_INTERVAL {
                 state.clock_set_at = Instant::now();
                 self.set_guest_clock();
             }
+        }
+    }
+
+    /// Holds a busy sandbox to one core, or releases it. A sandbox whose `cpus` allow more than one is left alone.
+    async fn choose_cores(&self, instance: &dyn Instance, state: &mut LoopState) {
+        if self.runtime_spec.limits.cpus > 1.0 {
+            return;
+        }
+        let outcome = match state.one_core.step(&self.channels.call_meter, Instant::now()) {
+            Some(Cores::One) => instance.hold_to_one_core().await,
+            Some(Cores::All) => instance.allow_all_cores().await,
+            None => return,
+        };
+        if let Err(error) = outcome {
+            tracing::debug!(sandbox = self.runtime_spec.identity.id, "a sandbox's cores were not changed: {error}");
         }
     }
 

@@ -23,6 +23,7 @@ use super::FIRST_GUEST_WITH_DELTAS;
 use super::egress::SharedConnections;
 use super::end_reason::EndReason;
 use super::hint::FailureHint;
+use super::one_core::CallMeter;
 use super::output::Recorder;
 use super::phase::Phase;
 use crate::disk_share::DiskMeter;
@@ -83,6 +84,7 @@ pub(super) struct ProcessReport {
 pub(super) struct TaskChannels {
     pub link: Link,
     pub connections: SharedConnections,
+    pub call_meter: Arc<CallMeter>,
     pub recorder: Arc<Recorder>,
     pub guest_version: Arc<AtomicU16>,
     /// The handle's messages. The channel closes when the handle is dropped, and that ends the sandbox.
