@@ -37,8 +37,8 @@ pub use pool::{
     Cut, FailureProbe, Lease, LeaseError, Origin, Pool, PoolConfig, PoolCounts, Reply, RunOn, SandboxFactory, StartKind,
 };
 pub use sandbox::{
-    Body, CHANGES, Changes, EndReason, Events, FILES, FailureHint, FileOrFolder, IncomingDelta, MAX_LAMBDA_BODY,
-    Sandbox, SendError, TERMINATION_GRACE, Work, WorkError,
+    Body, CHANGES, CLIENT_CONTEXT_HEADER, Changes, EndReason, Events, FILES, FailureHint, FileOrFolder, IncomingDelta,
+    LogTail, MAX_LAMBDA_BODY, RAW_EVENT_HEADER, Sandbox, SendError, TERMINATION_GRACE, Work, WorkError,
 };
 pub use saved_files::SavedFiles;
 pub use size::format_size;

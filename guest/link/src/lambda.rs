@@ -12,6 +12,9 @@ pub struct Invocation {
     pub id: String,
     pub arn: String,
     pub timeout_millis: u64,
+    /// The JSON that a caller of Lambda's Invoke API has sent about itself, as one line of ASCII.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub client_context: Option<String>,
 }
 
 /// The guest's reply to an invocation.
@@ -23,6 +26,7 @@ pub enum Outcome {
     /// The result follows as it is made. If the handler then fails, the stream is reset with the cause. `content_type`
     /// is empty if the handler gave none.
     Streamed { content_type: String },
-    /// The handler failed with this error type and message. The program keeps running.
+    /// The handler failed with this error type and message, and the program keeps running. The whole error follows on
+    /// the stream, as a JSON object. A guest of version 1 or 2 sends nothing there.
     Failed(String),
 }

@@ -7,8 +7,8 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hearth_link::StreamReset;
 use hearth_link::lambda::Outcome;
-use serde_json::Value;
 
+use super::error::RuntimeError;
 use super::http::{ActiveConnection, Body, Connection, RequestHead};
 use super::state::{QueuedEvent, ResultPart, SharedState};
 
@@ -21,8 +21,6 @@ const NOT_FOUND_BODY: &[u8] = br#"{"errorType":"NotFound","errorMessage":"Hearth
 
 /// How much of an error's body is parsed.
 const MAX_ERROR_BYTES: usize = 1 << 20;
-/// How much of an error's description is passed to the host.
-const MAX_ERROR_CHARACTERS: usize = 2000;
 const MAX_CONTENT_TYPE_CHARACTERS: usize = 200;
 
 /// Answers the requests on one connection until that connection ends, which gives an error.
@@ -65,12 +63,15 @@ impl ApiRequest<'_, '_> {
 
         let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         let deadline_millis = now.as_millis() + u128::from(invocation.timeout_millis);
-        let headers = format!(
+        let mut headers = format!(
             "Lambda-Runtime-Aws-Request-Id: {}\r\n\
              Lambda-Runtime-Deadline-Ms: {deadline_millis}\r\n\
              Lambda-Runtime-Invoked-Function-Arn: {}\r\n",
             invocation.id, invocation.arn
         );
+        if let Some(client_context) = invocation.client_context {
+            headers += &format!("Lambda-Runtime-Client-Context: {client_context}\r\n");
+        }
         self.connection.respond("200 OK", &headers, &payload).await
     }
 
@@ -115,9 +116,9 @@ impl ApiRequest<'_, '_> {
 
     /// Passes the error of an event's handler on to the event's caller.
     async fn post_handler_error(&mut self, invocation_id: &str) -> io::Result<()> {
-        let cause = self.read_error().await?;
+        let error = self.read_error().await?;
         if let Some(sender) = self.state.begin_result(invocation_id) {
-            let _ = sender.send(ResultPart::Start(Outcome::Failed(cause))).await;
+            let _ = sender.send(ResultPart::Failed(error)).await;
         }
         self.respond_accepted().await
     }
@@ -143,40 +144,24 @@ impl ApiRequest<'_, '_> {
         self.connection.respond("202 Accepted", no_headers, OK_BODY).await
     }
 
-    /// Reads a request that reports an error, and returns a description of that error.
-    async fn read_error(&mut self) -> io::Result<String> {
+    /// Reads a request that reports an error.
+    async fn read_error(&mut self) -> io::Result<RuntimeError> {
         let mut body = self.connection.consume_head(self.head).await?;
         let mut json = Vec::new();
         while let Some(chunk) = self.connection.read_body(&mut body).await? {
             let bytes_left = MAX_ERROR_BYTES - json.len();
             json.extend(chunk.iter().take(bytes_left));
         }
-        Ok(describe_error(self.head.headers.get(ERROR_TYPE_HEADER), &json))
+        Ok(RuntimeError::parse(self.head.headers.get(ERROR_TYPE_HEADER), &json))
     }
 }
 
 /// Returns the error of a handler that failed after it had begun to stream its result.
-fn error_in_trailers(body: &Body) -> Option<String> {
+fn error_in_trailers(body: &Body) -> Option<RuntimeError> {
     let error_type = body.trailers.get(ERROR_TYPE_HEADER);
     if error_type.is_empty() {
         return None;
     }
     let json = BASE64_STANDARD.decode(body.trailers.get(ERROR_BODY_TRAILER)).unwrap_or_default();
-    Some(describe_error(error_type, &json))
-}
-
-/// Formats a runtime's error as "TYPE: MESSAGE". A body that is not Lambda's JSON for an error becomes the message.
-/// `type_in_header` is empty if the request had no such header.
-fn describe_error(type_in_header: &str, body: &[u8]) -> String {
-    let error: Value = serde_json::from_slice(body).unwrap_or_default();
-    let message = match error["errorMessage"].as_str() {
-        Some(message) => message.into(),
-        None => String::from_utf8_lossy(body),
-    };
-    let error_type = match error["errorType"].as_str() {
-        Some(type_in_body) if !type_in_body.is_empty() => type_in_body,
-        _ if !type_in_header.is_empty() => type_in_header,
-        _ => "Error",
-    };
-    format!("{error_type}: {message}").chars().take(MAX_ERROR_CHARACTERS).collect()
+    Some(RuntimeError::parse(error_type, &json))
 }

@@ -5,6 +5,7 @@
 //! [`state`].
 
 mod api;
+mod error;
 mod http;
 mod state;
 
@@ -117,7 +118,10 @@ impl Lambda {
                 exit = program.clone().wait() => return Err(program_exited(exit)),
             };
             match part {
-                ResultPart::Start(failed @ Outcome::Failed(_)) => return send(stream, failed).await,
+                ResultPart::Failed(error) => {
+                    send(stream, Outcome::Failed(error.to_string())).await?;
+                    return stream.write_all(error.to_json().as_bytes()).await;
+                }
                 ResultPart::Start(outcome) => send(stream, outcome).await?,
                 ResultPart::Chunk(chunk) => stream.write_all(&chunk).await?,
                 ResultPart::End { error: None } => return Ok(()),

@@ -10,6 +10,8 @@ use hearth_link::StreamReset;
 use hearth_link::lambda::{Invocation, Outcome};
 use tokio::sync::{mpsc, watch};
 
+use super::error::RuntimeError;
+
 /// An event that the program has yet to take.
 pub struct QueuedEvent {
     pub invocation: Invocation,
@@ -26,11 +28,13 @@ pub struct EventInProgress {
 
 /// One part of an event's result, on its way from the program to the host.
 pub enum ResultPart {
+    /// The handler has failed before it began a result. No other part follows.
+    Failed(RuntimeError),
     Start(Outcome),
     Chunk(Vec<u8>),
     /// The result is over. It has an error if the handler failed while it was streaming.
     End {
-        error: Option<String>,
+        error: Option<RuntimeError>,
     },
 }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::factory::Origin;
 use super::state::GrantSource;
-use crate::sandbox::{Connection, FailureHint, Sandbox};
+use crate::sandbox::{Connection, FailureHint, LogTail, Sandbox};
 
 /// How a sandbox came to be ready for a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -116,6 +116,11 @@ impl Lease {
     /// Returns a probe that can still explain a failure after `send` has consumed the lease.
     pub fn failure_probe(&self) -> FailureProbe {
         FailureProbe { sandbox: self.sandbox.clone() }
+    }
+
+    /// Begins to collect what the program prints. Call this before `send`.
+    pub async fn begin_log_tail(&self) -> LogTail {
+        LogTail::begin(self.sandbox.clone()).await
     }
 
     /// Returns the lease if its sandbox is alive. Otherwise the lease ends uncleanly, so the sandbox is not lent again.

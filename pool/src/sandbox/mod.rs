@@ -8,7 +8,7 @@
 //! - `save` writes the sandbox's memory and files to disk, and `delta` fetches the changes to its files.
 //! - `work` tells whether the sandbox is busy between requests.
 //! - `one_core` decides from the times of its calls which cores the sandbox runs on.
-//! - `diagnose` finds out why something failed.
+//! - `diagnose` finds out why something failed, and `log_tail` collects what was printed during one request.
 
 mod body;
 mod commands;
@@ -26,6 +26,7 @@ mod guest;
 mod hint;
 mod http;
 mod lambda;
+mod log_tail;
 mod one_core;
 mod output;
 mod phase;
@@ -61,7 +62,8 @@ pub use self::files::{Changes, FileOrFolder};
 pub use self::guest::WorkError;
 use self::guest::{GUEST_TIMEOUT, WorkResult};
 pub use self::hint::FailureHint;
-pub use self::lambda::MAX_LAMBDA_BODY;
+pub use self::lambda::{CLIENT_CONTEXT_HEADER, MAX_LAMBDA_BODY, RAW_EVENT_HEADER};
+pub use self::log_tail::LogTail;
 use self::one_core::CallMeter;
 use self::output::Recorder;
 use self::phase::{Phase, PhaseWatcher};

@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use bytes::{Buf, BytesMut};
@@ -87,12 +88,14 @@ pub(super) struct Recorder {
     sink: Arc<dyn LogSink>,
     /// The last `TAIL_BYTES` that were logged, from both channels.
     tail: Mutex<VecDeque<u8>>,
+    /// How many bytes have been logged in all. This changes only while `tail` is locked.
+    logged_bytes: AtomicU64,
     last_drop_at: Mutex<Option<Instant>>,
 }
 
 impl Recorder {
     pub fn new(sandbox: String, sink: Arc<dyn LogSink>) -> Self {
-        Self { sandbox, sink, tail: Mutex::default(), last_drop_at: Mutex::default() }
+        Self { sandbox, sink, tail: Mutex::default(), logged_bytes: AtomicU64::new(0), last_drop_at: Mutex::default() }
     }
 
     /// Returns the latest output. A first line that has lost its beginning is left out, unless it is the only line.
@@ -104,6 +107,17 @@ impl Recorder {
             Some((_partial_line, rest)) if is_cut && !rest.is_empty() => rest.into(),
             _ => text.into(),
         }
+    }
+
+    pub fn logged_bytes(&self) -> u64 {
+        self.logged_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Returns up to `max_bytes` of the latest output, without the first `start` bytes that were ever logged.
+    pub fn tail_since(&self, start: u64, max_bytes: usize) -> Vec<u8> {
+        let tail = self.tail.lock();
+        let count = self.logged_bytes().saturating_sub(start).min(max_bytes as u64) as usize;
+        tail.range(tail.len().saturating_sub(count)..).copied().collect()
     }
 
     /// Returns whether output has just been dropped, because the program prints more than the log takes.
@@ -181,6 +195,7 @@ impl Recorder {
     fn extend_tail(&self, bytes: &[u8]) {
         let mut tail = self.tail.lock();
         tail.extend(bytes);
+        self.logged_bytes.fetch_add(bytes.len() as u64, Ordering::Relaxed);
         let excess = tail.len().saturating_sub(TAIL_BYTES);
         tail.drain(..excess);
     }

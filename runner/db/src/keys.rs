@@ -111,6 +111,13 @@ impl Db {
         select.fetch_optional(&self.pool).await?.as_ref().map(read_key).transpose()
     }
 
+    /// Returns the digest and the record of the key with this id.
+    pub async fn key_with_id(&self, id: &str) -> Result<Option<(String, KeyRecord)>> {
+        let select = query("SELECT * FROM api_keys WHERE id = $1").bind(id);
+        let Some(row) = select.fetch_optional(&self.pool).await? else { return Ok(None) };
+        Ok(Some((row.try_get("digest")?, read_key(&row)?)))
+    }
+
     /// Returns the digests and records of the newest keys of all orgs.
     pub async fn newest_keys(&self, limit: u32) -> Result<Vec<(String, KeyRecord)>> {
         let select = query("SELECT * FROM api_keys ORDER BY created_at DESC LIMIT $1").bind(i64::from(limit));

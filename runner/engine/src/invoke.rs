@@ -1,12 +1,12 @@
 //! The one path by which a request reaches a function: lease a sandbox, send, and try again if nothing arrived.
 //!
-//! The front door and the queue both use it. They differ only in how a request is sent and its response is read, which
+//! The front door, Lambda's Invoke API and the queue all use it. They differ only in how a request is sent and its response is read, which
 //! each supplies as an [`Exchange`].
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_pool::{Lease, LeaseError, StartError, StartKind, format_size};
+use hearth_pool::{FailureProbe, Lease, LeaseError, StartError, StartKind, format_size};
 use humantime::format_duration;
 use tokio::time::Instant;
 
@@ -182,6 +182,13 @@ impl Invoker {
     async fn version_of(&self, session: &SandboxHandle) -> Result<Arc<Version>> {
         self.sandboxes.version_of(session).await?.ok_or_else(|| Code::NotFound.because("the function is gone"))
     }
+}
+
+/// Returns the error for a function that was too slow. The sandbox is asked for a likely cause.
+pub async fn timeout_error(what_happened: &str, timeout: Duration, probe: &FailureProbe) -> Error {
+    let waited = format_duration(timeout);
+    let advice = probe.hint().await.or_else("; raise `timeout`");
+    Code::Timeout.because(format!("the function {what_happened} {waited}{advice}"))
 }
 
 fn lease_timeout(version: &Version) -> Duration {

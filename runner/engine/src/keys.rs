@@ -33,6 +33,8 @@ pub struct Keys {
     db: Db,
     /// The valid keys by their digests. A request with a cached key needs no query, and never waits behind wrong keys.
     cache: Cache<[u8; 32], Arc<KeyRecord>>,
+    /// The digests of keys by their ids. A key is valid only if it is also in `cache`.
+    digests: Cache<String, [u8; 32]>,
     /// Whatever drops keys from the cache holds this for writing, and whatever else adds them holds it for reading. So
     /// a lookup cannot put a key back into the cache just after that key was revoked.
     revoke_lock: RwLock<()>,
@@ -64,6 +66,7 @@ impl Keys {
         let keys = Self {
             db,
             cache: Cache::new(MAX_CACHED_KEYS.into()),
+            digests: Cache::new(MAX_CACHED_KEYS.into()),
             revoke_lock: RwLock::default(),
             lookup_slots: Semaphore::new(MAX_CONCURRENT_LOOKUPS),
             operator_key_file: operator_key_file.into(),
@@ -110,6 +113,7 @@ impl Keys {
 
     async fn add_to_cache(&self, hex_digest: &str, record: KeyRecord) {
         if let Ok(digest) = <[u8; 32]>::from_hex(hex_digest) {
+            self.digests.insert(record.id.clone(), digest).await;
             self.cache.insert(digest, Arc::new(record)).await;
         }
     }
@@ -129,6 +133,22 @@ impl Keys {
         let Some(record) = self.db.key(&hex::encode(digest)).await?.map(Arc::new) else { return Ok(None) };
         self.cache.insert(digest, record.clone()).await;
         Ok(Some(record))
+    }
+
+    /// Returns the record of the valid key with this id. An id is no secret, so the caller has yet to prove that it
+    /// holds the key.
+    pub async fn find_by_id(&self, id: &str) -> Result<Option<Arc<KeyRecord>>> {
+        if let Some(digest) = self.digests.get(id).await
+            && let Some(record) = self.cache.get(&digest).await
+        {
+            return Ok(Some(record));
+        }
+
+        let _slot = self.lookup_slots.acquire().await;
+        let _guard = self.revoke_lock.read().await;
+        let Some((digest, record)) = self.db.key_with_id(id).await? else { return Ok(None) };
+        self.add_to_cache(&digest, record.clone()).await;
+        Ok(Some(Arc::new(record)))
     }
 
     /// Creates a key and returns it. The key is not stored, so it can never be shown again. With `creates_org`, the

@@ -1,5 +1,6 @@
 //! Bounds the memory of the large bodies that the server holds whole, and shares it fairly among orgs.
 
+use bytes::Bytes;
 use hearth_engine::error::{Code, Result};
 use hearth_fair::{FairSemaphore, Permit, Share};
 use parking_lot::Mutex;
@@ -44,9 +45,26 @@ impl BodyMemory {
     }
 }
 
+/// A body together with the memory that is reserved for it, so that both are released at once.
+struct ReservedBody {
+    bytes: Bytes,
+    _reservation: Reservation,
+}
+
+impl AsRef<[u8]> for ReservedBody {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
 impl Reservation {
     fn new(budget: &FairSemaphore, org: &str) -> Self {
         Self { budget: budget.clone(), org: org.into(), blocks: Mutex::default() }
+    }
+
+    /// Returns `bytes` in a form that keeps this reservation until its last clone is dropped.
+    pub fn attach_to(self, bytes: Bytes) -> Bytes {
+        Bytes::from_owner(ReservedBody { bytes, _reservation: self })
     }
 
     /// Grows or shrinks the reservation to cover a body of this size. Fails, without waiting, if the org's share is

@@ -9,7 +9,7 @@
 //! 1. `listeners` accepts the connection, with `tls` if the front door has a certificate.
 //! 2. The `connection` middleware drops the request if its caller leaves.
 //! 3. The `forward` middleware runs the handler. In a cluster, it forwards the request if the handler asks for that.
-//! 4. `api` handles `/v1` and the E2B routes, and `admin` handles the probes. Everything else goes to `invoke`.
+//! 4. `api` handles `/v1`, E2B's API and Lambda's, and `admin` handles the probes. Everything else goes to `invoke`.
 //! 5. `invoke` finds the function with `route`, and the caller with `auth`. It hands webhooks and asynchronous calls to
 //!    `queued`. For any other call, it has the engine lease a sandbox.
 //! 6. `proxy` sends the request to that sandbox, and streams the response back.

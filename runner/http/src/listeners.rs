@@ -211,7 +211,8 @@ fn main_routes(config: &mut web::ServiceConfig, domain: &str) {
         .service(web::scope("").guard(is_call).default_service(web::to(invoke::handle)))
         .configure(admin::probes)
         .configure(api::routes)
-        .configure(api::e2b::control_plane);
+        .configure(api::e2b::control_plane)
+        .configure(api::lambda::routes);
 }
 
 /// Runs a server in the background, and returns the handle that stops it.

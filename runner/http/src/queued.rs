@@ -175,19 +175,7 @@ async fn read_request(
     if is_declared || !bytes.is_empty() {
         stored_headers.insert(CONTENT_LENGTH, bytes.len().into());
     }
-    Ok((stored_headers, Bytes::from_owner(ReservedBody { bytes, _reservation: reservation })))
-}
-
-/// A body together with the memory that is reserved for it, so that both are released at once.
-struct ReservedBody {
-    bytes: Bytes,
-    _reservation: Reservation,
-}
-
-impl AsRef<[u8]> for ReservedBody {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
+    Ok((stored_headers, reservation.attach_to(bytes)))
 }
 
 /// Returns the 202 response for a stored invocation.

@@ -35,7 +35,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("migrate", &["hearth migrate --to-database postgres://hearth@db/hearth --to-store s3://bucket/hearth"]),
     ("backup", &["hearth backup /backups/monday.tar"]),
     ("restore", &["hearth restore /backups/monday.tar --data-dir /srv/hearth"]),
-    ("env", &["hearth env e2b"]),
+    ("env", &["hearth env e2b", "hearth env aws"]),
     ("completions", &["hearth completions bash"]),
     (
         "loadtest",

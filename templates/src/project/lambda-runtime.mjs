@@ -32,8 +32,8 @@ function call(method, route, body) {
 
 function describe(error) {
   console.error(error);
-  const isError = error instanceof Error;
-  return JSON.stringify({ errorType: isError ? error.name : typeof error, errorMessage: isError ? error.message : `${error}` });
+  if (!(error instanceof Error)) return JSON.stringify({ errorType: typeof error, errorMessage: `${error}`, trace: [] });
+  return JSON.stringify({ errorType: error.name, errorMessage: error.message, trace: `${error.stack}`.split("\n") });
 }
 
 globalThis.awslambda = {
@@ -63,6 +63,7 @@ function contextOf(headers) {
   return {
     awsRequestId: headers["lambda-runtime-aws-request-id"],
     invokedFunctionArn: headers["lambda-runtime-invoked-function-arn"],
+    clientContext: JSON.parse(headers["lambda-runtime-client-context"] ?? "null") ?? undefined,
     functionName: env.AWS_LAMBDA_FUNCTION_NAME,
     functionVersion: env.AWS_LAMBDA_FUNCTION_VERSION,
     memoryLimitInMB: env.AWS_LAMBDA_FUNCTION_MEMORY_SIZE,

@@ -1,5 +1,6 @@
 //! Lambda handlers, under AWS's own runtimes and under Hearth's runtime for Node.
 
+mod invoke_api;
 mod node;
 mod python;
 
@@ -22,6 +23,7 @@ static SERVER: Shared<Server> = Shared::new(|| {
         "starts the program again",
         "over 16MiB",
         "cut off",
+        "has failed for good",
     ] {
         server.allow_warning(words);
     }

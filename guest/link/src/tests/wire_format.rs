@@ -158,7 +158,7 @@ fn requests_about_files_keep_their_json() {
 
 #[test]
 fn lambda_messages_keep_their_json() {
-    let invocation = Invocation { id: "i".into(), arn: "a".into(), timeout_millis: 1 };
+    let invocation = Invocation { id: "i".into(), arn: "a".into(), timeout_millis: 1, client_context: None };
     pin(Request::StartRuntime(program()), r#"{"start_runtime":PROGRAM}"#);
     pin(Request::AwaitRuntime { is_copy: true }, r#"{"await_runtime":{"is_copy":true}}"#);
     pin(Request::Invoke(invocation), r#"{"invoke":{"id":"i","arn":"a","timeout_millis":1}}"#);

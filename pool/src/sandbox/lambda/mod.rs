@@ -1,9 +1,10 @@
 //! This module sends a request to a program that speaks Lambda's Runtime API, as a Lambda function URL would.
 //!
 //! `event` turns the request into a JSON event, the guest passes that to the handler, and `response` turns the
-//! handler's result into a response.
+//! handler's result into a response. `raw` is for a request whose body is already an event.
 
 mod event;
+mod raw;
 mod response;
 
 use std::io;
@@ -15,9 +16,11 @@ use hearth_link::lambda::{Invocation, MAX_PAYLOAD, Outcome};
 use hearth_link::message;
 use http_body_util::{BodyExt, Limited};
 use hyper::header::CONTENT_LENGTH;
+use hyper::http::request::Parts;
 use hyper::{Method, Request, Response};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+pub use self::raw::{CLIENT_CONTEXT_HEADER, RAW_EVENT_HEADER};
 use super::Sandbox;
 use super::body::{Body, SendError, streamed_body, whole_body};
 use crate::size::format_size;
@@ -58,12 +61,13 @@ impl Sandbox {
             return Err(SendError::RunFailed(format!("the request's body broke off, or is over {limit}")));
         };
 
-        let id = event::request_id(&head);
-        let event = event::from_request(&head, &body.to_bytes(), &id).to_string();
-        let arn = format!("arn:aws:lambda:us-east-1:000000000000:function:{name}");
-        let invocation = Invocation { id, arn, timeout_millis: timeout.as_millis() as u64 };
-
-        match self.invoke_handler(invocation, &event, &head.method).await {
+        let invocation = Invocation {
+            id: event::request_id(&head),
+            arn: format!("arn:aws:lambda:us-east-1:000000000000:function:{name}"),
+            timeout_millis: timeout.as_millis() as u64,
+            client_context: raw::client_context(&head),
+        };
+        match self.invoke_handler(invocation, &head, body.to_bytes()).await {
             Ok(response) => Ok(response),
             Err(InvokeError::Handler(cause)) => Err(SendError::RunFailed(cause)),
             Err(InvokeError::Broken(error)) => {
@@ -76,15 +80,22 @@ impl Sandbox {
     async fn invoke_handler(
         &self,
         invocation: Invocation,
-        event: &str,
-        method: &Method,
+        head: &Parts,
+        body: Bytes,
     ) -> Result<Response<Body>, InvokeError> {
+        let is_raw = head.headers.contains_key(RAW_EVENT_HEADER);
+        let event = if is_raw { body } else { event::from_request(head, &body, &invocation.id).to_string().into() };
+
         let mut stream = self.link.open(&message::Request::Invoke(invocation).encode()?).map_err(io::Error::from)?;
-        stream.write_all(event.as_bytes()).await?;
+        stream.write_all(&event).await?;
         stream.shutdown().await?;
-        match message::read(&mut stream).await? {
+        let outcome = message::read(&mut stream).await?;
+        if is_raw {
+            return Ok(raw::response(&outcome, stream));
+        }
+        match outcome {
             Outcome::Failed(cause) => Err(InvokeError::Handler(format!("the handler failed: {cause}"))),
-            Outcome::Whole => read_whole_result(stream, method).await,
+            Outcome::Whole => read_whole_result(stream, &head.method).await,
             Outcome::Streamed { content_type } => read_streamed_result(stream, &content_type).await,
         }
     }

@@ -110,6 +110,14 @@ impl SandboxTask {
                         let _ = passed.send(());
                     }
                 }
+                TaskMessage::FlushLog(flushed) => {
+                    // A frozen guest could not answer.
+                    if !state.is_frozen {
+                        recording.finish().await;
+                        recording = self.start_recording();
+                    }
+                    let _ = flushed.send(());
+                }
                 TaskMessage::ReportProcesses(reply) => {
                     let _ = reply.send(self.report_processes(instance));
                 }

@@ -67,6 +67,8 @@ pub(super) enum TaskMessage {
         asked_at: Instant,
         passed: oneshot::Sender<()>,
     },
+    /// Reply once all that the program has printed so far is in the log.
+    FlushLog(oneshot::Sender<()>),
     ReportProcesses(oneshot::Sender<ProcessReport>),
     /// End the sandbox.
     Retire,

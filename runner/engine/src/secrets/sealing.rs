@@ -49,6 +49,12 @@ impl Secrets {
         self.master_key.digest(format!("token\0{purpose}\0{sandbox}").as_bytes())
     }
 
+    /// Returns the secret with which the holder of an API key signs requests as AWS's SDKs do. To check a signature, the
+    /// server needs the secret itself, so that cannot be the API key, of which it has only a digest.
+    pub fn aws_secret_of_key(&self, key_id: &str) -> String {
+        self.master_key.digest(format!("aws\0{key_id}").as_bytes())
+    }
+
     /// Encrypts a value that is stored in a sandbox's record, and so is deleted with the sandbox. `is_hidden` becomes
     /// [`Secret::is_hidden`].
     pub fn seal_sandbox_secret(&self, org: &str, name: &str, value: &str, is_hidden: bool) -> Result<String> {

@@ -7,7 +7,6 @@ use bytes::{Bytes, BytesMut};
 use hearth_db::{Claim, Message, Outcome};
 use hearth_pool::{FailureProbe, Lease, Reply, SendError};
 use http_body_util::{BodyExt, Full};
-use humantime::format_duration;
 use hyper::http::response::Parts;
 use hyper::{HeaderMap, Request, Response};
 use tokio::sync::Semaphore;
@@ -15,10 +14,10 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use super::{Triggers, outcome};
-use crate::error::{Code, Error, ForwardTarget, Result};
+use crate::error::{Code, ForwardTarget, Result};
 use crate::failpoint::hurried;
 use crate::functions::{Function, Version};
-use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure};
+use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure, timeout_error};
 use crate::sandboxes::{Audience, OutputGate, SandboxHandle};
 use crate::telemetry::traces;
 
@@ -209,13 +208,6 @@ fn remove_forged_headers(headers: &mut HeaderMap) {
     for name in forged {
         headers.remove(name);
     }
-}
-
-/// Returns the error for a function that was too slow. The sandbox is asked for a likely cause.
-async fn timeout_error(what_happened: &str, timeout: Duration, probe: &FailureProbe) -> Error {
-    let waited = format_duration(timeout);
-    let advice = probe.hint().await.or_else("; raise `timeout`");
-    Code::Timeout.because(format!("the function {what_happened} {waited}{advice}"))
 }
 
 /// Reads a response, and keeps the first [`MAX_STORED_RESPONSE_BYTES`] of its body. The rest is read too, because the

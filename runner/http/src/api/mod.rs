@@ -1,4 +1,4 @@
-//! The management API under `/v1`, and the routes for E2B's SDKs in [`e2b`].
+//! The management API under `/v1`, the routes for E2B's SDKs in [`e2b`], and those for AWS's in [`lambda`].
 //!
 //! Each resource has a module whose `operations` function lists its routes. This file joins those lists into one table,
 //! from which both the router and the OpenAPI document are built.
@@ -8,6 +8,7 @@
 //! [`guest`].
 
 mod address;
+mod aws_credentials;
 mod builds;
 mod commands;
 pub mod e2b;
@@ -18,6 +19,7 @@ mod guest;
 mod input;
 mod invocations;
 mod keys;
+pub mod lambda;
 mod logs;
 mod nodes;
 mod openapi;
@@ -56,6 +58,7 @@ fn all_operations() -> Vec<Operation> {
     operations.extend(sources::operations());
     operations.extend(orgs::operations());
     operations.extend(keys::operations());
+    operations.extend(aws_credentials::operations());
     operations.extend(secrets::operations());
     operations.extend(openapi::operations(all_operations));
     operations.extend(commands::operations());

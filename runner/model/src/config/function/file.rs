@@ -164,6 +164,13 @@ impl FunctionFile {
         }
     }
 
+    /// Returns the variables of `[env]`, and the handler's name where Lambda has it.
+    fn variables(&self) -> BTreeMap<String, String> {
+        let handler = self.handler.iter().map(|name| ("_HANDLER".to_owned(), name.get_ref().clone()));
+        let own = self.env.iter().map(|(name, value)| (name.get_ref().clone(), value.0.clone()));
+        handler.chain(own).collect()
+    }
+
     /// Checks the file, and fills in the defaults.
     ///
     /// The result's `template` and `command` are empty, and so is its `user` unless the file gives one. They depend on
@@ -199,7 +206,7 @@ impl FunctionFile {
             snapshot: self.snapshot.unwrap_or_default(),
             connection: self.connection.unwrap_or_default(),
             port: DEFAULT_PORT,
-            env: self.env.iter().map(|(name, value)| (name.get_ref().clone(), value.0.clone())).collect(),
+            env: self.variables(),
             warm: self.pool.warm(),
             max: self.pool.max(),
             queue: self.pool.queue.map_or(DEFAULT_POOL_QUEUE, |count| count.0),

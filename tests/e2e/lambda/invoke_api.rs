@@ -1,0 +1,221 @@
+//! Lambda's Invoke API, as boto3 uses it with the variables of `hearth env aws`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use hearth_harness::eventually;
+
+use super::*;
+
+const NODE_HANDLER: &str = "exports.streams = awslambda.streamifyResponse(async (event, stream, context) => {
+  if (event.fail === 'early') throw new RangeError('at once');
+  stream.write(context.clientContext?.custom.word ?? 'first');
+  await new Promise((resolve) => setTimeout(resolve, 100));
+  if (event.fail === 'late') throw new TypeError('halfway');
+  stream.end(' second');
+});";
+
+/// The server, once the functions `events` and `event-stream` are deployed to it.
+static DEPLOYED: Shared<Arc<Server>> = Shared::new(|| {
+    let server = SERVER.get();
+    deploy_events(&server, "events", "");
+    let files = [("index.js", NODE_HANDLER), ("hearth.toml", "handler = 'index.streams'")];
+    server.deploy_folder(&server.folder("event-stream", &files)).success();
+    server
+});
+
+fn deploy_events(server: &Server, name: &str, more_settings: &str) {
+    let settings = format!("handler = 'events.handler'\n{more_settings}");
+    let files = [("events.py", include_str!("events.py")), ("hearth.toml", &settings)];
+    server.deploy_folder(&server.folder(name, &files)).success();
+}
+
+/// The environment of a client that has the credentials of one key.
+struct Client(BTreeMap<String, String>);
+
+impl Client {
+    fn of_key(key: &str) -> Self {
+        let mut command = DEPLOYED.get().command(&["env", "aws", "--json"]);
+        Self(serde_json::from_str(&Output::of(command.env("HEARTH_API_KEY", key)).success()).unwrap())
+    }
+
+    /// Returns the client of a new key that may invoke only `function`, and that key's id.
+    fn limited_to(function: &str) -> (Self, String) {
+        let key = DEPLOYED.get().api("POST /keys", json!({"functions": [function]})).expect(201).json();
+        (Self::of_key(key["api_key"].as_str().unwrap()), key["id"].as_str().unwrap().into())
+    }
+
+    /// Returns the value of an expression in `invoke_api.py`.
+    fn eval(&self, expression: &str) -> Value {
+        // Without this variable, boto3 would call AWS itself.
+        assert!(self.0["AWS_ENDPOINT_URL_LAMBDA"].starts_with("http://127.0.0.1:"));
+        let mut python = Command::new(format!("{}/bin/python", test_tools()));
+        python.env_clear().envs(&self.0).args(["-c", include_str!("invoke_api.py"), expression]);
+        serde_json::from_str(&Output::of(&mut python).success()).unwrap()
+    }
+}
+
+/// Evaluates an expression with the operator's credentials.
+fn boto3(expression: &str) -> Value {
+    Client::of_key(&DEPLOYED.get().key).eval(expression)
+}
+
+#[track_caller]
+fn assert_refused(answer: &Value, exception: &str, words: &str) {
+    assert_eq!(answer["refused"], exception, "{answer}");
+    assert_contains(answer["message"].as_str().unwrap(), words);
+}
+
+/// Waits until the queued invocation of an answer has the given state, and returns that invocation.
+fn await_state(answer: &Value, state: &str) -> Value {
+    let target = format!("/v1/invocations/{}", answer["id"].as_str().unwrap());
+    eventually(|| DEPLOYED.get().get(&target).expect(200).json(), |invocation| invocation["state"] == state)
+}
+
+#[test]
+fn the_event_and_the_result_pass_unchanged() {
+    let event = json!({"statusCode": 404, "Records": [{"body": "é"}]});
+    let answer = boto3(&format!("invoke('events', {event})"));
+    assert_eq!([&answer["result"], &answer["error"]], [&event, &Value::Null]);
+}
+
+#[test]
+fn a_missing_payload_is_an_empty_object() {
+    assert_eq!(boto3("json.load(client.invoke(FunctionName='events')['Payload'])"), json!({}));
+}
+
+#[test]
+fn a_function_can_be_named_by_its_arn() {
+    assert_eq!(boto3("invoke('arn:aws:lambda:eu-west-1:123456789012:function:events:$LATEST', 7)")["result"], 7);
+}
+
+#[test]
+fn a_handler_sees_its_own_name_and_the_requests_id() {
+    let answer = boto3(r#"invoke('events', {'eval': '[os.environ["_HANDLER"], context.aws_request_id]'})"#);
+    assert_eq!(answer["result"], json!(["events.handler", answer["id"]]));
+}
+
+#[test]
+fn a_handlers_error_comes_whole_with_the_status_200() {
+    let answer = boto3("invoke('events', {'eval': '1 / 0'})");
+    assert_eq!([&answer["status"], &answer["error"]], [&json!(200), &json!("Unhandled")]);
+    assert_eq!(answer["result"]["errorType"], "ZeroDivisionError");
+    assert!(answer["result"]["stackTrace"].is_array(), "{answer}");
+}
+
+#[test]
+fn a_crash_is_an_error_of_the_function_so_that_no_client_retries() {
+    deploy_events(&DEPLOYED.get(), "crashing", "");
+    let answer = boto3("invoke('crashing', {'eval': 'os._exit(3)'})");
+    assert_eq!(answer["error"], "Unhandled", "{answer}");
+    assert_contains(&answer["result"]["errorMessage"].to_string(), "exited with code 3");
+}
+
+#[test]
+fn a_timeout_is_an_error_of_the_function() {
+    deploy_events(&DEPLOYED.get(), "hasty", "timeout = '1s'");
+    assert_eq!(boto3("invoke('hasty', {'eval': 'time.sleep(600)'})")["result"]["errorType"], "Sandbox.Timedout");
+}
+
+#[test]
+fn the_log_has_the_output_of_one_invocation_alone() {
+    deploy_events(&DEPLOYED.get(), "talkative", "pool = { warm = 1, max = 1 }");
+    let logs = boto3("[invoke('talkative', {'eval': f'print({n})'}, LogType='Tail')['log'] for n in range(2)]");
+    assert_eq!(logs, json!(["0\n", "1\n"]));
+}
+
+#[test]
+fn the_client_context_reaches_handlers_in_both_languages() {
+    let context = BASE64_STANDARD.encode(r#"{"custom": {"word": "é"}}"#);
+    let python =
+        boto3(&format!("invoke('events', {{'eval': 'context.client_context.custom'}}, ClientContext='{context}')"));
+    assert_eq!(python["result"], json!({"word": "é"}));
+    assert_eq!(boto3(&format!("stream('event-stream', {{}}, ClientContext='{context}')"))["text"], "é second");
+}
+
+#[test]
+fn a_queued_event_reaches_its_handler_unchanged() {
+    let answer = boto3("invoke('events', {'eval': '6 * 7'}, InvocationType='Event')");
+    assert_eq!(answer["status"], 202);
+    assert_eq!(await_state(&answer, "succeeded")["response"]["body"], "42");
+}
+
+#[test]
+fn a_queued_event_whose_handler_fails_is_tried_again() {
+    deploy_events(&DEPLOYED.get(), "failing", "retry = { attempts = 2, backoff = '1s' }");
+    let answer = boto3("invoke('failing', {'eval': '1 / 0'}, InvocationType='Event')");
+    assert_eq!(await_state(&answer, "failed")["attempts"], 2);
+}
+
+#[test]
+fn a_dry_run_only_checks_the_request() {
+    assert_eq!(boto3("invoke('events', {'eval': '1 / 0'}, InvocationType='DryRun')")["status"], 204);
+}
+
+#[test]
+fn a_streamed_result_ends_with_a_completion() {
+    assert_eq!(boto3("stream('event-stream', {})"), json!({"text": "first second"}));
+}
+
+#[test]
+fn an_error_before_a_stream_is_in_its_completion() {
+    assert_eq!(boto3("stream('event-stream', {'fail': 'early'})")["ErrorCode"], "RangeError");
+}
+
+#[test]
+fn an_error_during_a_stream_is_in_its_completion() {
+    let answer = boto3("stream('event-stream', {'fail': 'late'})");
+    assert_eq!(answer["text"], "first");
+    assert_contains(&answer["ErrorDetails"].to_string(), "TypeError: halfway");
+}
+
+#[test]
+fn a_caller_of_a_url_cannot_send_a_raw_event() {
+    let reply = DEPLOYED.get().send("POST /fn/events", &[("Hearth-Raw-Event", "true")], br#"{"eval": "7"}"#);
+    assert_eq!(reply.expect(200).json()["rawPath"], "/");
+}
+
+#[test]
+fn a_request_that_cannot_be_served_is_refused_with_its_cause() {
+    let invalid = "InvalidRequestContentException";
+    assert_refused(&boto3("invoke('missing', {})"), "ResourceNotFoundException", "missing");
+    assert_refused(&boto3("invoke('events', {}, Qualifier='live')"), invalid, "\"live\"");
+    assert_refused(&boto3("client.invoke(FunctionName='events', Payload='{')"), invalid, "not JSON");
+    assert_refused(&boto3("client.list_functions()"), "UnknownOperationException", "only Invoke");
+}
+
+#[test]
+fn a_wrong_secret_is_refused() {
+    let mut client = Client::of_key(&DEPLOYED.get().key);
+    client.0.insert("AWS_SECRET_ACCESS_KEY".into(), "wrong".into());
+    assert_refused(&client.eval("invoke('events', {})"), "AccessDeniedException", "hearth env aws");
+}
+
+#[test]
+fn credentials_end_with_their_key() {
+    let (client, key_id) = Client::limited_to("events");
+    assert_eq!(client.eval("invoke('events', 7)")["result"], 7);
+    DEPLOYED.get().cli(&["key", "revoke", &key_id]).success();
+    assert_refused(&client.eval("invoke('events', 7)"), "AccessDeniedException", "valid key");
+}
+
+#[test]
+fn a_limited_key_invokes_only_its_functions() {
+    let answer = Client::limited_to("events").0.eval("invoke('event-stream', {})");
+    assert_refused(&answer, "AccessDeniedException", "may only invoke events");
+}
+
+#[test]
+fn a_limited_key_reads_no_log() {
+    let answer = Client::limited_to("events").0.eval("invoke('events', {}, LogType='Tail')");
+    assert_refused(&answer, "AccessDeniedException", "may not read logs");
+}
+
+#[test]
+fn a_limited_key_cannot_imitate_a_trigger() {
+    deploy_events(&DEPLOYED.get(), "scheduled", "[[schedule]]\ncron = '0 0 29 2 *'");
+    let answer = Client::limited_to("scheduled").0.eval("invoke('scheduled', {})");
+    assert_refused(&answer, "AccessDeniedException", "a key of the whole org");
+}
