@@ -24,7 +24,7 @@ pub async fn measure_cpu(window: Duration) -> Duration {
 /// memory. Returns whether a process was killed.
 pub async fn kill_largest(processes: &Processes, min_bytes: u64) -> io::Result<bool> {
     // A process that is filling memory in one long system call stops as that call returns. Otherwise it could free the
-    // memory, or end, before it had been measured.
+    // memory, or end, before it had been measured. Reading its size waits for the call, even after the halt's timeout.
     let halt = processes.halt_briefly().await?;
     let sizes = procfs::processes().map(|process| (procfs::resident_bytes(process), process));
     let Some((bytes, process)) = sizes.max_by_key(|(bytes, _)| *bytes) else { return Ok(false) };

@@ -27,6 +27,6 @@ pub enum Outcome {
     /// is empty if the handler gave none.
     Streamed { content_type: String },
     /// The handler failed with this error type and message, and the program keeps running. The whole error follows on
-    /// the stream, as a JSON object. A guest of version 1 or 2 sends nothing there.
+    /// the stream, as a JSON object. An older guest sends nothing there, but a pool never has one.
     Failed(String),
 }

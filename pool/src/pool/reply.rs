@@ -7,9 +7,9 @@ use std::io;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use http_body_util::BodyExt;
+use futures_util::{FutureExt, StreamExt, stream};
+use http_body_util::{BodyExt, BodyStream, StreamBody};
 use hyper::body::Body as _;
 use hyper::header::CONTENT_TYPE;
 use hyper::{Request, Response, StatusCode};
@@ -182,6 +182,13 @@ impl Reply {
                 blocking_checks = if lender.is_blocking_requests() { blocking_checks + 1 } else { 0 };
             }
         }
+    }
+
+    /// Makes the body's end wait for `work`, so that the lease is still held while that runs.
+    pub fn await_before_end(&mut self, work: impl Future<Output = ()> + Send + 'static) {
+        let frames = BodyStream::new(std::mem::take(&mut self.body));
+        let no_frames = work.map(|()| stream::empty()).flatten_stream();
+        self.body = StreamBody::new(frames.chain(no_frames)).boxed_unsync();
     }
 
     /// Returns whether no piece of the body is left.

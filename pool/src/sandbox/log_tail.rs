@@ -28,7 +28,7 @@ impl LogTail {
 }
 
 impl Sandbox {
-    /// Waits until all that the program has printed so far is in the log. This returns at once if the sandbox has ended.
+    /// Waits briefly until what the program has printed so far is in the log. A paused log is not waited for.
     async fn flush_log(&self) {
         let (flushed, done) = oneshot::channel();
         self.send_to_task(TaskMessage::FlushLog(flushed));

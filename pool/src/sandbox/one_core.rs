@@ -47,6 +47,12 @@ pub(super) enum Cores {
     One,
 }
 
+/// A busy sandbox goes round these states. Too few calls end a trial or a hold at once.
+///
+/// ```text
+/// Free -> Trial -> Held          -> Free
+///               -> AwaitingRetry -> Free
+/// ```
 #[derive(Clone, Copy)]
 enum State {
     Free,
@@ -91,11 +97,12 @@ impl OneCorePolicy {
             State::Trial { mean_before } if mean > mean_before.mul_f64(MAX_SLOWDOWN) => {
                 State::AwaitingRetry { until: now + RETRY_DELAY }
             }
+            State::AwaitingRetry { until } if now < until => self.state,
             _ if !is_busy => State::Free,
             State::Free => State::Trial { mean_before: mean },
             State::Trial { .. } => State::Held { until: now + MAX_HOLD },
-            State::Held { until } | State::AwaitingRetry { until } if now >= until => State::Free,
-            unchanged => unchanged,
+            State::Held { until } if now < until => self.state,
+            State::Held { .. } | State::AwaitingRetry { .. } => State::Free,
         };
         Some(self.state.cores()).filter(|&cores| cores != cores_before)
     }
@@ -145,6 +152,15 @@ mod tests {
     #[test]
     fn a_trial_that_leaves_few_calls_is_not_repeated_at_once() {
         let history = simulate(20, |_, cores| if cores == Cores::One { (400, SLOW) } else { (600, QUICK) });
+        assert_eq!(periods_on_one_core(&history), 1);
+    }
+
+    #[test]
+    fn a_quiet_moment_does_not_bring_the_next_trial_forward() {
+        let history = simulate(40, |period, cores| {
+            let count = if period % 4 == 3 { 0 } else { 2000 };
+            (count, if cores == Cores::One { SLOW } else { QUICK })
+        });
         assert_eq!(periods_on_one_core(&history), 1);
     }
 

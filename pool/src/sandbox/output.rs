@@ -91,11 +91,20 @@ pub(super) struct Recorder {
     /// How many bytes have been logged in all. This changes only while `tail` is locked.
     logged_bytes: AtomicU64,
     last_drop_at: Mutex<Option<Instant>>,
+    /// When the log takes more. A new recording must keep to a pause that an earlier one was asked for.
+    paused_until: Mutex<Instant>,
 }
 
 impl Recorder {
     pub fn new(sandbox: String, sink: Arc<dyn LogSink>) -> Self {
-        Self { sandbox, sink, tail: Mutex::default(), logged_bytes: AtomicU64::new(0), last_drop_at: Mutex::default() }
+        Self {
+            sandbox,
+            sink,
+            tail: Mutex::default(),
+            logged_bytes: AtomicU64::new(0),
+            last_drop_at: Mutex::default(),
+            paused_until: Mutex::new(Instant::now()),
+        }
     }
 
     /// Returns the latest output. A first line that has lost its beginning is left out, unless it is the only line.
@@ -107,6 +116,10 @@ impl Recorder {
             Some((_partial_line, rest)) if is_cut && !rest.is_empty() => rest.into(),
             _ => text.into(),
         }
+    }
+
+    pub fn is_paused(&self) -> bool {
+        *self.paused_until.lock() > Instant::now()
     }
 
     pub fn logged_bytes(&self) -> u64 {
@@ -128,7 +141,7 @@ impl Recorder {
     /// Logs everything that `source` gives, until it ends or fails.
     async fn record(self: Arc<Self>, channel: Channel, mut source: impl AsyncRead + Unpin) -> io::Result<()> {
         let mut backlog = Backlog::default();
-        let mut paused_until = Instant::now();
+        let mut paused_until = *self.paused_until.lock();
         let mut flush_unfinished = false;
         loop {
             while paused_until <= Instant::now()
@@ -189,7 +202,9 @@ impl Recorder {
             recorder.sink.append(&recorder.sandbox, channel, batch.dropped, &lines)
         };
         let pause = tokio::task::spawn_blocking(append).await?;
-        Ok(Instant::now() + pause)
+        let paused_until = Instant::now() + pause;
+        *self.paused_until.lock() = paused_until;
+        Ok(paused_until)
     }
 
     fn extend_tail(&self, bytes: &[u8]) {

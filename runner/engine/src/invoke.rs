@@ -1,7 +1,7 @@
 //! The one path by which a request reaches a function: lease a sandbox, send, and try again if nothing arrived.
 //!
-//! The front door, Lambda's Invoke API and the queue all use it. They differ only in how a request is sent and its response is read, which
-//! each supplies as an [`Exchange`].
+//! The front door, Lambda's Invoke API and the queue all use it. They differ only in how a request is sent and its
+//! response is read, which each supplies as an [`Exchange`].
 
 use std::sync::Arc;
 use std::time::Duration;

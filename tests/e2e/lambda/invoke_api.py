@@ -3,6 +3,7 @@
 import base64
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import boto3
 from botocore.config import Config
@@ -26,6 +27,10 @@ def stream(function, event, **options):
     answer = client.invoke_with_response_stream(FunctionName=function, Payload=json.dumps(event), **options)
     *chunks, last = answer["EventStream"]
     return {"text": b"".join(chunk["PayloadChunk"]["Payload"] for chunk in chunks).decode(), **last["InvokeComplete"]}
+
+
+def in_parallel(call, arguments):
+    return list(ThreadPoolExecutor(8).map(call, arguments))
 
 
 try:

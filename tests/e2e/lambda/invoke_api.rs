@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use hearth_harness::eventually;
+use hearth_harness::{Cluster, S3Server, eventually};
 
 use super::*;
 
@@ -36,15 +36,20 @@ fn deploy_events(server: &Server, name: &str, more_settings: &str) {
 struct Client(BTreeMap<String, String>);
 
 impl Client {
-    fn of_key(key: &str) -> Self {
-        let mut command = DEPLOYED.get().command(&["env", "aws", "--json"]);
+    fn of_key(server: &Server, key: &str) -> Self {
+        let mut command = server.command(&["env", "aws", "--json"]);
         Self(serde_json::from_str(&Output::of(command.env("HEARTH_API_KEY", key)).success()).unwrap())
+    }
+
+    fn of_operator() -> Self {
+        let server = DEPLOYED.get();
+        Self::of_key(&server, &server.key)
     }
 
     /// Returns the client of a new key that may invoke only `function`, and that key's id.
     fn limited_to(function: &str) -> (Self, String) {
         let key = DEPLOYED.get().api("POST /keys", json!({"functions": [function]})).expect(201).json();
-        (Self::of_key(key["api_key"].as_str().unwrap()), key["id"].as_str().unwrap().into())
+        (Self::of_key(&DEPLOYED.get(), key["api_key"].as_str().unwrap()), key["id"].as_str().unwrap().into())
     }
 
     /// Returns the value of an expression in `invoke_api.py`.
@@ -59,7 +64,7 @@ impl Client {
 
 /// Evaluates an expression with the operator's credentials.
 fn boto3(expression: &str) -> Value {
-    Client::of_key(&DEPLOYED.get().key).eval(expression)
+    Client::of_operator().eval(expression)
 }
 
 #[track_caller]
@@ -122,8 +127,10 @@ fn a_timeout_is_an_error_of_the_function() {
 #[test]
 fn the_log_has_the_output_of_one_invocation_alone() {
     deploy_events(&DEPLOYED.get(), "talkative", "pool = { warm = 1, max = 1 }");
-    let logs = boto3("[invoke('talkative', {'eval': f'print({n})'}, LogType='Tail')['log'] for n in range(2)]");
-    assert_eq!(logs, json!(["0\n", "1\n"]));
+    // Every other call asks for no log, and so prints as soon as it has the sandbox.
+    let call = "lambda n: invoke('talkative', {'eval': f'print({n})'}, LogType='None' if n % 2 else 'Tail')['log']";
+    let logs = boto3(&format!("in_parallel({call}, range(40))[::2]"));
+    assert_eq!(logs, json!(Vec::from_iter((0..40).step_by(2).map(|number| format!("{number}\n")))));
 }
 
 #[test]
@@ -151,7 +158,9 @@ fn a_queued_event_whose_handler_fails_is_tried_again() {
 
 #[test]
 fn a_dry_run_only_checks_the_request() {
-    assert_eq!(boto3("invoke('events', {'eval': '1 / 0'}, InvocationType='DryRun')")["status"], 204);
+    deploy_events(&DEPLOYED.get(), "dry", "pool = { warm = 1, max = 1 }");
+    assert_eq!(boto3(r#"invoke('dry', {'eval': 'os.mkdir("/tmp/ran")'}, InvocationType='DryRun')"#)["status"], 204);
+    assert_eq!(boto3(r#"invoke('dry', {'eval': 'os.path.exists("/tmp/ran")'})"#)["result"], false);
 }
 
 #[test]
@@ -178,17 +187,44 @@ fn a_caller_of_a_url_cannot_send_a_raw_event() {
 }
 
 #[test]
-fn a_request_that_cannot_be_served_is_refused_with_its_cause() {
-    let invalid = "InvalidRequestContentException";
-    assert_refused(&boto3("invoke('missing', {})"), "ResourceNotFoundException", "missing");
-    assert_refused(&boto3("invoke('events', {}, Qualifier='live')"), invalid, "\"live\"");
-    assert_refused(&boto3("client.invoke(FunctionName='events', Payload='{')"), invalid, "not JSON");
+fn another_orgs_function_is_not_found() {
+    let org = DEPLOYED.get().api("POST /orgs", json!({"name": "stranger"})).expect(201).json();
+    let answer = Client::of_key(&DEPLOYED.get(), org["api_key"].as_str().unwrap()).eval("invoke('events', {})");
+    assert_refused(&answer, "ResourceNotFoundException", "events");
+}
+
+#[test]
+fn a_qualifier_is_refused_by_name() {
+    assert_refused(&boto3("invoke('events', {}, Qualifier='live')"), "InvalidRequestContentException", "\"live\"");
+}
+
+#[test]
+fn a_payload_must_be_json() {
+    let answer = boto3("client.invoke(FunctionName='events', Payload='{')");
+    assert_refused(&answer, "InvalidRequestContentException", "not JSON");
+}
+
+#[test]
+fn the_rest_of_lambdas_api_is_refused() {
     assert_refused(&boto3("client.list_functions()"), "UnknownOperationException", "only Invoke");
 }
 
 #[test]
+fn a_draining_host_forwards_a_signed_request() {
+    let cluster = Cluster::<2>::unstarted(unstarted(), S3Server::started()).start();
+    let [near, far] = &cluster.hosts;
+    let files = [("index.js", NODE_HANDLER), ("hearth.toml", "handler = 'index.streams'")];
+    near.deploy_folder(&near.folder("moving", &files)).success();
+    far.cli(&["node", "drain", &far.node()]).success();
+
+    let client = Client::of_key(far, &near.key);
+    let call = "client.invoke(FunctionName='moving')['ResponseMetadata']['HTTPHeaders']['hearth-node']";
+    eventually(|| client.eval(call), |node| *node == near.node());
+}
+
+#[test]
 fn a_wrong_secret_is_refused() {
-    let mut client = Client::of_key(&DEPLOYED.get().key);
+    let mut client = Client::of_operator();
     client.0.insert("AWS_SECRET_ACCESS_KEY".into(), "wrong".into());
     assert_refused(&client.eval("invoke('events', {})"), "AccessDeniedException", "hearth env aws");
 }

@@ -121,11 +121,11 @@ impl GvisorInstance {
 
     /// Runs `runsc run` on only as many cores as the sandbox is to see, and then lets the sandbox use all cores.
     async fn boot(&mut self, mut command: Command, spec: &Spec) -> Result<(), Error> {
-        let is_pinned = affinity::start_on_cores(&mut command, hardware::cores(spec.limits.cpus));
+        let has_few_cores = affinity::start_on_cores(&mut command, hardware::cores(spec.limits.cpus));
         command.args(["run", "--detach", self.name()]);
         let runsc_result = runsc::run(command, "runsc run").await;
         self.finish_start(runsc_result, spec)?;
-        if is_pinned {
+        if has_few_cores {
             self.allow_all_cores().await?;
         }
         Ok(())

@@ -111,8 +111,8 @@ impl SandboxTask {
                     }
                 }
                 TaskMessage::FlushLog(flushed) => {
-                    // A frozen guest could not answer.
-                    if !state.is_frozen {
+                    // A frozen guest could not answer, and a paused log would drop some of the output.
+                    if !state.is_frozen && !self.channels.recorder.is_paused() {
                         recording.finish().await;
                         recording = self.start_recording();
                     }

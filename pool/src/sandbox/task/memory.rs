@@ -5,8 +5,8 @@
 //! programs have more than `memory`, the guest is told to kill the largest of them.
 //!
 //! A process cannot be killed in the middle of a system call, and one call can fill 2 GiB. The sandbox may therefore
-//! overrun its limit by that much for a moment. Only a few sandboxes of a host may do so at once. The guest halts the
-//! process meanwhile, so that it runs nothing more after that call.
+//! overrun its limit by that much for a moment. Only a few sandboxes of a host may do so at once. The guest halts all
+//! processes meanwhile, so that the greedy one runs nothing more after that call.
 //!
 //! On cgroup v1, a sandbox that stalls is also refused memory in its system calls, which gVisor's kernel may not survive.
 //! There, the memory is checked so often that the headroom is raised before the sandbox has filled it.
@@ -86,7 +86,8 @@ impl SandboxTask {
         Ok(())
     }
 
-    /// Waits for the sandbox's turn to overrun its limit, and then has processes killed.
+    /// Waits for the sandbox's turn to overrun its limit, and then has processes killed. An error ends the sandbox, so
+    /// the raised limits are then left as they are.
     async fn end_overrun(&mut self, instance: &dyn Instance) -> Result<(), EndReason> {
         let lost = |error: hearth_runtime::Error| EndReason::Lost(error.to_string());
         let host = self.host.clone();

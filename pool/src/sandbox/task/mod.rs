@@ -67,7 +67,7 @@ pub(super) enum TaskMessage {
         asked_at: Instant,
         passed: oneshot::Sender<()>,
     },
-    /// Reply once all that the program has printed so far is in the log.
+    /// Log what the program has printed so far, unless the log is paused or the sandbox is frozen, and then reply.
     FlushLog(oneshot::Sender<()>),
     ReportProcesses(oneshot::Sender<ProcessReport>),
     /// End the sandbox.

@@ -11,18 +11,15 @@ use base64::prelude::BASE64_STANDARD;
 use bytes::{Bytes, BytesMut};
 use hearth_engine::error::{Code, Error, Result};
 use hearth_link::lambda::MAX_PAYLOAD;
-use hearth_pool::{LogTail, format_size};
+use hearth_pool::format_size;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::options::LATEST;
-use super::run::{Output, Run};
+use super::run::{LogReading, Output, Run};
 use crate::body_memory::Reservation;
 use crate::request_body::MIN_CALLER_TIMEOUT;
 use crate::response_body::{BodySender, StreamError, StreamedBody};
-
-/// How much of an invocation's log its caller can get. This is Lambda's own limit.
-const MAX_LOG_BYTES: usize = 4 << 10;
 
 /// Why an invocation has no result, as Lambda's JSON object for an error.
 struct Failure(Bytes);
@@ -140,13 +137,15 @@ async fn collect(mut output: Output, memory: &Reservation) -> Result<Bytes> {
             let limit = format_size(MAX_PAYLOAD as u64);
             return Err(Code::TooLarge.because(format!("the handler's result is over {limit}; stream it")));
         }
-        memory.resize(bytes.len() + piece.len())?;
+        let has_no_room =
+            |_| Code::Overloaded.because("the handler has run, but the server has no room for its result");
+        memory.resize(bytes.len() + piece.len()).map_err(has_no_room)?;
         bytes.extend_from_slice(&piece);
     }
     Ok(bytes.freeze())
 }
 
 /// Returns the end of the invocation's log in base64, if the caller has asked for that.
-async fn read_log(log_tail: Option<LogTail>) -> Option<String> {
-    Some(BASE64_STANDARD.encode(log_tail?.read(MAX_LOG_BYTES).await))
+async fn read_log(log_tail: Option<LogReading>) -> Option<String> {
+    Some(BASE64_STANDARD.encode(log_tail?.await))
 }

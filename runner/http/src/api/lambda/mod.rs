@@ -32,7 +32,7 @@ use self::options::{InvocationType, Options};
 use self::run::Event;
 use self::signature::Signature;
 use crate::app_data::{AppData, when_ready};
-use crate::auth::{self, Identity};
+use crate::auth::Identity;
 use crate::client_info::ClientInfo;
 use crate::headers;
 use crate::request_body::{BodyReader, MIN_CALLER_TIMEOUT};
@@ -83,6 +83,7 @@ async fn invoke(
 ) -> Result<HttpResponse> {
     let engine = when_ready(&data.engine_cell).await?;
     let signature = Signature::of(request)?;
+    signature.check_time(SystemTime::now())?;
     let key = engine.keys.find_by_id(signature.key_id).await?.ok_or_else(signature::wrong_credentials)?;
     let options = Options::of(request, delivery)?;
     let function = engine.functions.get(&FunctionKey { org: key.org.clone(), name: options.function.clone() });
@@ -98,7 +99,7 @@ async fn invoke(
     // The signature covers the body, so until that has been read, the caller may be anyone.
     let unchecked_memory = data.body_memory.anonymous(&key.org);
     let body = body_reader(data, request, payload).collect(&unchecked_memory).await?;
-    signature.check(request, &body, &engine.secrets.aws_secret_of_key(&key.id), SystemTime::now())?;
+    signature.check(request, &body, &engine.secrets.aws_secret_of_key(&key.id))?;
     let memory = data.body_memory.authenticated(&key.org);
     memory.resize(body.len())?;
     drop(unchecked_memory);
@@ -106,7 +107,8 @@ async fn invoke(
     let caller = Identity::of(&key);
     caller.may_invoke(&options.function)?;
     let function = function?;
-    auth::count_request(engine, request, &key.org, Traffic::Invocations)?;
+    // A host that has forwarded the request could not count it, because it had not checked the signature.
+    engine.orgs.count_request(&key.org, Traffic::Invocations)?;
 
     let header = |name| request.headers().get(name)?.to_str().ok();
     let span = traces::invoke_span(&function.key, id, request.method().as_str(), header);

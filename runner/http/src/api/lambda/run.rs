@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Shared};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
 use hearth_engine::functions::{Function, Version};
@@ -10,7 +12,7 @@ use hearth_engine::invoke::{Call, Exchange, Invoked, Placement, SendFailure, tim
 use hearth_engine::sandboxes::OutputGate;
 use hearth_engine::telemetry::traces;
 use hearth_model::config::Protocol;
-use hearth_pool::{CLIENT_CONTEXT_HEADER, FailureProbe, Lease, LogTail, RAW_EVENT_HEADER, Reply, SendError};
+use hearth_pool::{CLIENT_CONTEXT_HEADER, FailureProbe, Lease, RAW_EVENT_HEADER, Reply, SendError};
 use http_body_util::{BodyExt, Full};
 use hyper::{HeaderMap, Request, Response};
 use tokio::time::{Instant, timeout};
@@ -19,6 +21,12 @@ use tracing::Span;
 use super::options::{InvocationType, Options};
 use crate::auth::Identity;
 use crate::headers;
+
+/// How much of an invocation's log its caller can get. This is Lambda's own limit.
+const MAX_LOG_BYTES: usize = 4 << 10;
+
+/// A future that reads the end of an invocation's log when it is first awaited.
+pub type LogReading = Shared<BoxFuture<'static, Vec<u8>>>;
 
 /// An event whose caller has proved who it is.
 pub struct Event<'a> {
@@ -35,7 +43,8 @@ pub struct Event<'a> {
 pub struct Run {
     /// This is an error if the handler gave neither a result nor an error of its own, as after a crash.
     pub output: Result<Output>,
-    pub log_tail: Option<LogTail>,
+    /// This is `None` unless the caller has asked for the log.
+    pub log_tail: Option<LogReading>,
 }
 
 /// A handler's result or error, which has yet to be read.
@@ -114,7 +123,7 @@ impl Event<'_> {
 /// Sends an event to each sandbox that the engine leases for it.
 struct EventExchange<'a> {
     event: &'a Event<'a>,
-    log_tail: &'a mut Option<LogTail>,
+    log_tail: &'a mut Option<LogReading>,
 }
 
 impl Exchange for EventExchange<'_> {
@@ -124,7 +133,7 @@ impl Exchange for EventExchange<'_> {
         self.event.check_allowed(version)
     }
 
-    /// A pooled sandbox's gate is always open.
+    /// `_gate` needs no wait, because a pooled sandbox's gate is always open.
     async fn send(
         &mut self,
         lease: Lease,
@@ -136,7 +145,7 @@ impl Exchange for EventExchange<'_> {
         *request.headers_mut() = self.event.sandbox_headers();
         headers::set(request.headers_mut(), "hearth-invocation", self.event.id);
         if self.event.options.wants_log {
-            *self.log_tail = Some(lease.begin_log_tail().await);
+            *self.log_tail = Some(lease.begin_log_tail().await.read(MAX_LOG_BYTES).boxed().shared());
         }
 
         let limit = placement.version.record.settings.timeout();
@@ -144,7 +153,13 @@ impl Exchange for EventExchange<'_> {
         // The lease must outlive the timeout, so that the sandbox can still be asked why it is late.
         let mut sending = std::pin::pin!(lease.send(request));
         match timeout(limit, &mut sending).await {
-            Ok(Ok(response)) => Ok(Output { response, probe, timeout: limit }),
+            Ok(Ok(mut response)) => {
+                // The log must be read before the sandbox can take another event, and print for that.
+                if let Some(log_tail) = self.log_tail.clone() {
+                    response.body_mut().await_before_end(log_tail.map(drop));
+                }
+                Ok(Output { response, probe, timeout: limit })
+            }
             Ok(Err(error @ SendError::Unreached(_))) => Err(SendFailure::Retry(Code::FunctionFailed.because(error))),
             Ok(Err(error)) => Err(Code::FunctionFailed.because(error).into()),
             Err(_) => Err(timeout_error("did not answer within", limit, &probe).await.into()),

@@ -61,13 +61,18 @@ impl<'a> Signature<'a> {
         })
     }
 
-    /// Fails unless the holder of `secret` has signed this very request, and has done so at about `now`.
-    pub fn check(&self, request: &HttpRequest, body: &[u8], secret: &str, now: SystemTime) -> Result<()> {
+    /// Fails unless the signature claims to have been made at about `now`.
+    pub fn check_time(&self, now: SystemTime) -> Result<()> {
         let difference = now.duration_since(self.time).unwrap_or_else(|early| early.duration());
         if difference > MAX_CLOCK_DIFFERENCE {
             let detail = "the signature's time is more than 5 minutes from the server's; check the clocks of both";
             return Err(Code::Unauthorized.because(detail));
         }
+        Ok(())
+    }
+
+    /// Fails unless the holder of `secret` has signed this very request.
+    pub fn check(&self, request: &HttpRequest, body: &[u8], secret: &str) -> Result<()> {
         // Otherwise, whoever has seen a request could send it again with other options.
         let is_unsigned = |name: &&str| request.headers().contains_key(*name) && !self.covers(name);
         if let Some(name) = OPTION_HEADERS.into_iter().find(is_unsigned) {
@@ -120,36 +125,37 @@ mod tests {
         request.insert_header(("x-amz-date", "20260101T000000Z")).insert_header(("authorization", AUTHORIZATION))
     }
 
-    fn is_accepted(request: TestRequest, body: &str, secret: &str, age_seconds: u64) -> bool {
+    fn is_accepted(request: TestRequest, body: &str, secret: &str) -> bool {
         let request = request.to_http_request();
-        let signature = Signature::of(&request).unwrap();
-        signature.check(&request, body.as_bytes(), secret, signature.time + Duration::from_secs(age_seconds)).is_ok()
+        Signature::of(&request).unwrap().check(&request, body.as_bytes(), secret).is_ok()
     }
 
     #[test]
     fn only_the_right_secret_is_accepted() {
-        assert!(is_accepted(signed(), "{}", "secret", 0));
-        assert!(!is_accepted(signed(), "{}", "other", 0));
+        assert!(is_accepted(signed(), "{}", "secret"));
+        assert!(!is_accepted(signed(), "{}", "other"));
     }
 
     #[test]
     fn a_signature_does_not_fit_another_body() {
-        assert!(!is_accepted(signed(), "[]", "secret", 0));
+        assert!(!is_accepted(signed(), "[]", "secret"));
     }
 
     #[test]
     fn a_signature_does_not_fit_another_function() {
-        assert!(!is_accepted(signed().uri(&TARGET.replace("%3Af/", "%3Ag/")), "{}", "secret", 0));
+        assert!(!is_accepted(signed().uri(&TARGET.replace("%3Af/", "%3Ag/")), "{}", "secret"));
     }
 
     #[test]
     fn an_option_cannot_be_added_to_a_signed_request() {
-        assert!(!is_accepted(signed().insert_header(("x-amz-log-type", "Tail")), "{}", "secret", 0));
+        assert!(!is_accepted(signed().insert_header(("x-amz-log-type", "Tail")), "{}", "secret"));
     }
 
     #[test]
     fn a_signature_lasts_five_minutes() {
-        assert!(is_accepted(signed(), "{}", "secret", 300));
-        assert!(!is_accepted(signed(), "{}", "secret", 301));
+        let request = signed().to_http_request();
+        let signature = Signature::of(&request).unwrap();
+        assert!(signature.check_time(signature.time + Duration::from_secs(300)).is_ok());
+        assert!(signature.check_time(signature.time + Duration::from_secs(301)).is_err());
     }
 }

@@ -164,7 +164,7 @@ impl FunctionFile {
         }
     }
 
-    /// Returns the variables of `[env]`, and the handler's name where Lambda has it.
+    /// Returns the variables of `[env]`, and `_HANDLER` for a Lambda handler.
     fn variables(&self) -> BTreeMap<String, String> {
         let handler = self.handler.iter().map(|name| ("_HANDLER".to_owned(), name.get_ref().clone()));
         let own = self.env.iter().map(|(name, value)| (name.get_ref().clone(), value.0.clone()));
