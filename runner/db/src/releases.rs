@@ -8,7 +8,7 @@ use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_as, query_scalar};
 
 use super::build_cache::CacheEntry;
-use super::{Db, Result, json_column, to_json};
+use super::{Db, Result, Transaction, json_column, to_json};
 
 /// One layer of a template.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -189,9 +189,22 @@ impl Db {
         let upsert = upsert.bind(&new.org).bind(&new.id).bind(&content.object.id).bind(&new.parent);
         upsert.bind(to_json(&new.defaults)?).bind(now()).execute(&mut *transaction).await?;
 
+        Self::keep_replaced_release(&mut transaction, new).await?;
         let entry = CacheEntry { release: Some(new.id.clone()), object: None };
         Self::add_cache_entry(&mut transaction, &new.org, &new.key, entry).await?;
         transaction.commit().await
+    }
+
+    /// Gives the release that `new` replaces in the cache an entry of its own, which expires like any other. Two deploys
+    /// may build the same layer at once, and nothing else refers to the first one's release until that deploy ends.
+    async fn keep_replaced_release(transaction: &mut Transaction, new: &NewRelease) -> Result<()> {
+        let select =
+            query_scalar("SELECT release_id FROM build_cache WHERE org = $1 AND key = $2 AND release_id <> $3");
+        let select = select.bind(&new.org).bind(&new.key).bind(&new.id);
+        let replaced: Option<String> = select.fetch_optional(&mut **transaction).await?;
+        let Some(replaced) = replaced else { return Ok(()) };
+        let key = format!("replaced {replaced}");
+        Self::add_cache_entry(transaction, &new.org, &key, CacheEntry { release: Some(replaced), object: None }).await
     }
 
     /// Returns the release that the build cache has under `key`. Marks the entry as used.

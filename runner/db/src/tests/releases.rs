@@ -71,3 +71,16 @@ async fn removing_a_tag_leaves_another_orgs_cache_of_builds() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_release_outlives_its_replacement_in_the_cache() {
+    on_both(async |db, _| {
+        for id in ["first", "second"] {
+            let new = crate::NewRelease { key: "same build".into(), ..release(id, None) };
+            db.add_release(&new, &pending(db, id).await).await.unwrap();
+        }
+        assert_eq!(db.collect_unused_releases().await.unwrap(), Vec::<String>::new());
+        assert_eq!(db.cached_release(DEFAULT_ORG, "same build").await.unwrap().unwrap().id, "second");
+    })
+    .await;
+}
