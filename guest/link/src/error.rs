@@ -50,7 +50,8 @@ impl From<StreamReset> for io::Error {
 /// The reasons for a reset that the host acts on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ResetKind {
-    /// A `Connect` or a `Serve` found nothing listening, so no byte has reached the program.
+    /// No byte has reached the program. A `Connect` or a `Serve` found nothing listening, or the runtime ended before it
+    /// took the event of an `Invoke`.
     NotConnected,
     /// The program of a `Run` has failed, or could not be started. `was_killed` means that `SIGKILL` ended it.
     RunFailed {

@@ -17,7 +17,7 @@ use std::time::Instant;
 
 use hearth_link::lambda::{Invocation, MAX_PAYLOAD, Outcome};
 use hearth_link::message::Exit;
-use hearth_link::{RUNTIME_API_PORT, Stream};
+use hearth_link::{RUNTIME_API_PORT, Stream, StreamReset};
 use rustix::process::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpListener;
@@ -157,8 +157,9 @@ impl Lambda {
                 biased;
                 error = self.state.failure() => return Err(error),
                 // An exit during an earlier event is that event's failure, and the next iteration restarts the program.
-                exit = program.clone().wait() => if deadline.is_none() {
-                    return Err(program_exited(exit));
+                // After any other exit, the host learns that the program never saw this event, and sends it again.
+                _ = program.clone().wait() => if deadline.is_none() {
+                    return Err(StreamReset::not_connected().into());
                 },
                 _ = changes.changed() => {}
                 () = sleep_until_or_forever(deadline) => {

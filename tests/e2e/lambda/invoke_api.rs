@@ -119,6 +119,18 @@ fn a_crash_is_an_error_of_the_function_so_that_no_client_retries() {
 }
 
 #[test]
+fn a_runtime_that_exits_after_an_error_does_not_fail_the_next_event() {
+    // The listener makes the exit slow, so that the next event is sure to arrive before it.
+    let code = "process.on('exit', () => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 1000));
+        exports.run = async (event) => event || new Promise(() => Promise.reject(new Error('stray')));";
+    let server = DEPLOYED.get();
+    let files = [("index.js", code), ("hearth.toml", "handler = 'index.run'\npool = { warm = 1, max = 1 }")];
+    server.deploy_folder(&server.folder("rejecting", &files)).success();
+    let answers = boto3("[invoke('rejecting', event)['result'] for event in (0, 7)]");
+    assert_eq!([&answers[0]["errorMessage"], &answers[1]], [&json!("stray"), &json!(7)]);
+}
+
+#[test]
 fn a_timeout_is_an_error_of_the_function() {
     deploy_events(&DEPLOYED.get(), "hasty", "timeout = '1s'");
     assert_eq!(boto3("invoke('hasty', {'eval': 'time.sleep(600)'})")["result"]["errorType"], "Sandbox.Timedout");
@@ -153,7 +165,9 @@ fn a_queued_event_reaches_its_handler_unchanged() {
 fn a_queued_event_whose_handler_fails_is_tried_again() {
     deploy_events(&DEPLOYED.get(), "failing", "retry = { attempts = 2, backoff = '1s' }");
     let answer = boto3("invoke('failing', {'eval': '1 / 0'}, InvocationType='Event')");
-    assert_eq!(await_state(&answer, "failed")["attempts"], 2);
+    let failed = await_state(&answer, "failed");
+    assert_eq!(failed["attempts"], 2);
+    assert_contains(&failed["error"].to_string(), "ZeroDivisionError");
 }
 
 #[test]
@@ -182,7 +196,8 @@ fn an_error_during_a_stream_is_in_its_completion() {
 
 #[test]
 fn a_caller_of_a_url_cannot_send_a_raw_event() {
-    let reply = DEPLOYED.get().send("POST /fn/events", &[("Hearth-Raw-Event", "true")], br#"{"eval": "7"}"#);
+    let reply =
+        DEPLOYED.get().send("POST /fn/events", &[("Hearth-Lambda-Invocation-Type", "Event")], br#"{"eval": "7"}"#);
     assert_eq!(reply.expect(200).json()["rawPath"], "/");
 }
 
@@ -195,7 +210,7 @@ fn another_orgs_function_is_not_found() {
 
 #[test]
 fn a_qualifier_is_refused_by_name() {
-    assert_refused(&boto3("invoke('events', {}, Qualifier='live')"), "InvalidRequestContentException", "\"live\"");
+    assert_refused(&boto3("invoke('events', {}, Qualifier='live')"), "ResourceNotFoundException", "\"live\"");
 }
 
 #[test]

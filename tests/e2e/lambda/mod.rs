@@ -18,6 +18,7 @@ static SERVER: Shared<Server> = Shared::new(|| {
     let mut server = started();
     for words in [
         "the handler failed",
+        "exited with code 1",
         "exited with code 3",
         "did not answer within",
         "starts the program again",

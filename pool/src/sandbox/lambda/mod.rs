@@ -11,13 +11,12 @@ use std::io;
 use std::time::Duration;
 
 use bytes::{Bytes, BytesMut};
-use hearth_link::Stream;
 use hearth_link::lambda::{Invocation, MAX_PAYLOAD, Outcome};
-use hearth_link::message;
+use hearth_link::{ResetKind, Stream, message};
 use http_body_util::{BodyExt, Limited};
 use hyper::header::CONTENT_LENGTH;
 use hyper::http::request::Parts;
-use hyper::{Method, Request, Response};
+use hyper::{Method, Request, Response, StatusCode};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 pub use self::raw::{CLIENT_CONTEXT_HEADER, RAW_EVENT_HEADER};
@@ -70,6 +69,9 @@ impl Sandbox {
         match self.invoke_handler(invocation, &head, body.to_bytes()).await {
             Ok(response) => Ok(response),
             Err(InvokeError::Handler(cause)) => Err(SendError::RunFailed(cause)),
+            Err(InvokeError::Broken(error)) if ResetKind::of(&error.to_string()) == ResetKind::NotConnected => {
+                Err(SendError::Unreached(self.explain_failure("the runtime ended before it took the event").await))
+            }
             Err(InvokeError::Broken(error)) => {
                 Err(SendError::MayHaveRun(self.explain_failure(&error.to_string()).await))
             }
@@ -89,12 +91,12 @@ impl Sandbox {
         let mut stream = self.link.open(&message::Request::Invoke(invocation).encode()?).map_err(io::Error::from)?;
         stream.write_all(&event).await?;
         stream.shutdown().await?;
-        let outcome = message::read(&mut stream).await?;
-        if is_raw {
-            return Ok(raw::response(&outcome, stream));
-        }
-        match outcome {
+        match message::read(&mut stream).await? {
+            Outcome::Failed(_) if raw::wants_whole_error(head) => {
+                Ok(raw::response(StatusCode::INTERNAL_SERVER_ERROR, stream))
+            }
             Outcome::Failed(cause) => Err(InvokeError::Handler(format!("the handler failed: {cause}"))),
+            _ if is_raw => Ok(raw::response(StatusCode::OK, stream)),
             Outcome::Whole => read_whole_result(stream, &head.method).await,
             Outcome::Streamed { content_type } => read_streamed_result(stream, &content_type).await,
         }

@@ -6,14 +6,14 @@
 
 use bytes::Bytes;
 use hearth_link::Stream;
-use hearth_link::lambda::Outcome;
 use hyper::http::request::Parts;
 use hyper::{Response, StatusCode};
 
 use crate::sandbox::body::{Body, streamed_body};
 
-/// The header that marks a request's body as an event.
-pub const RAW_EVENT_HEADER: &str = "hearth-raw-event";
+/// The header that marks a request's body as an event. Its value is Lambda's name for the type of invocation, which is
+/// `RequestResponse` or, for a queued event, `Event`.
+pub const RAW_EVENT_HEADER: &str = "hearth-lambda-invocation-type";
 /// The header with the JSON for the handler's client context, in ASCII.
 pub const CLIENT_CONTEXT_HEADER: &str = "hearth-client-context";
 
@@ -21,12 +21,14 @@ pub fn client_context(head: &Parts) -> Option<String> {
     Some(head.headers.get(CLIENT_CONTEXT_HEADER)?.to_str().ok()?.to_owned())
 }
 
-/// Returns the response whose body is the rest of `stream`. A handler's error has the status 500, so that the queue
-/// tries the event again.
-pub fn response(outcome: &Outcome, stream: Stream) -> Response<Body> {
+/// Returns whether a handler's error should be the response. The queue shows an attempt's failure better than a body.
+pub fn wants_whole_error(head: &Parts) -> bool {
+    head.headers.get(RAW_EVENT_HEADER).is_some_and(|invocation_type| invocation_type == "RequestResponse")
+}
+
+/// Returns the response whose body is the rest of `stream`.
+pub fn response(status: StatusCode, stream: Stream) -> Response<Body> {
     let mut response = Response::new(streamed_body(Bytes::new(), stream));
-    if let Outcome::Failed(_) = outcome {
-        *response.status_mut() = StatusCode::INTERNAL_SERVER_ERROR;
-    }
+    *response.status_mut() = status;
     response
 }

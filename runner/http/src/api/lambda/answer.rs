@@ -26,7 +26,11 @@ struct Failure(Bytes);
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        let error_type = if error.code() == Code::Timeout { "Sandbox.Timedout" } else { "Runtime.Unknown" };
+        let error_type = match error.code() {
+            Code::Timeout => "Sandbox.Timedout",
+            Code::TooLarge => "Function.ResponseSizeTooLarge",
+            _ => "Runtime.Unknown",
+        };
         Self(json!({"errorType": error_type, "errorMessage": error.to_string()}).to_string().into())
     }
 }
@@ -135,7 +139,8 @@ async fn collect(mut output: Output, memory: &Reservation) -> Result<Bytes> {
     while let Some(piece) = output.next_piece().await? {
         if bytes.len() + piece.len() > MAX_PAYLOAD {
             let limit = format_size(MAX_PAYLOAD as u64);
-            return Err(Code::TooLarge.because(format!("the handler's result is over {limit}; stream it")));
+            let detail = format!("the handler's result is over {limit}; stream it, with `InvokeWithResponseStream`");
+            return Err(Code::TooLarge.because(detail));
         }
         let has_no_room =
             |_| Code::Overloaded.because("the handler has run, but the server has no room for its result");

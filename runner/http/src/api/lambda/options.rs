@@ -89,7 +89,7 @@ fn check_qualifier(qualifier: &str) -> Result<()> {
     if qualifier == LATEST {
         return Ok(());
     }
-    Err(Code::Invalid
+    Err(Code::NotFound
         .because(format!("Hearth runs only a function's current version; leave out the qualifier {qualifier:?}")))
 }
 

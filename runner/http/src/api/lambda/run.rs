@@ -80,10 +80,11 @@ impl Event<'_> {
     /// Returns the headers of the request that carries the event to a sandbox.
     pub fn sandbox_headers(&self) -> HeaderMap {
         let mut outgoing = HeaderMap::new();
-        headers::set(&mut outgoing, RAW_EVENT_HEADER, "true");
+        let is_queued = self.options.invocation_type == InvocationType::Event;
+        headers::set(&mut outgoing, RAW_EVENT_HEADER, if is_queued { "Event" } else { "RequestResponse" });
         // As on Lambda, a queued event has no client context.
         if let Some(client_context) = &self.options.client_context
-            && self.options.invocation_type == InvocationType::RequestResponse
+            && !is_queued
         {
             headers::set(&mut outgoing, CLIENT_CONTEXT_HEADER, client_context);
         }
