@@ -10,5 +10,5 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 # on the machine's own, or else on Debian's.
 set_up_hearth() {
   HEARTH_GVISOR__BINARY=${TEST_RUNSC:-} HEARTH_GVISOR__RELEASE_URL=http://127.0.0.1:1 \
-    "$target/debug/hearth" setup --runtime gvisor
+    "$target/debug/hearth" setup --minimal --runtime gvisor
 }

@@ -26,7 +26,7 @@ jobs:
       - name: Install what the base template needs
         run: apt-get update -q && apt-get install -qy --no-install-recommends mmdebstrap e2fsprogs
       - name: Fetch the pinned Firecracker and the kernel
-        run: cargo run --locked -- setup --runtime firecracker
+        run: cargo run --locked -- setup --minimal --runtime firecracker
       - name: Check that a guest boots, under seccomp
         run: |
           cargo run --locked -- doctor | tee doctor.txt

@@ -73,7 +73,8 @@ impl Account {
 
     /// Adds a user and a group that both have this name and this id.
     fn add(name: &str, id: u32, home: &str) -> io::Result<Self> {
-        append(PASSWD_FILE, &format!("{name}:x:{id}:{id}::{home}:/bin/sh\n"))?;
+        // With `x` as the password, `su` would look for the user in `/etc/shadow`, and refuse it.
+        append(PASSWD_FILE, &format!("{name}:*:{id}:{id}::{home}:/bin/sh\n"))?;
         append(GROUP_FILE, &format!("{name}:x:{id}:\n"))?;
         Ok(Self { name: name.into(), uid: id, gid: id, home: home.into() })
     }

@@ -93,6 +93,13 @@ impl Function {
         Ok(())
     }
 
+    /// Starts a template's start command in the place of a server. Commands do not inherit its variables.
+    pub fn start_in_background(&self, program: Program) -> io::Result<()> {
+        let prepared = PreparedProgram::new(program)?;
+        self.program.get_or_init(|| prepared);
+        self.start()
+    }
+
     /// Returns the server's newest process, which may have ended.
     pub fn server(&self) -> io::Result<Child> {
         self.server.borrow().clone().ok_or_else(|| io::Error::other("no program was started"))

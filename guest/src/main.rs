@@ -28,6 +28,7 @@ mod relay;
 mod reply;
 mod root;
 mod serve;
+mod sudo;
 mod tracer;
 mod usage;
 
@@ -46,6 +47,9 @@ use crate::platform::{HostSocket, Platform, Startup};
 use crate::serve::Guest;
 
 fn main() -> ExitCode {
+    if sudo::is_own_name() {
+        return sudo::main();
+    }
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     if let Err(error) = run(&arguments) {
@@ -115,6 +119,7 @@ impl EventLoop {
         tasks.spawn_local(guest.changes.clone().read_events());
         tasks.spawn_local(guest.commands.clone().supervise_all());
         tasks.spawn_local(guest.lambda.clone().accept_connections());
+        tasks.spawn_local(guest.sudo.clone().accept_connections(guest.processes.clone()));
         tasks.spawn_local(egress.clone().serve_dns());
         tasks.spawn_local(egress.clone().accept_connections(link.clone()));
         tasks.spawn_local(guest.hooks.after_restore());

@@ -114,7 +114,7 @@ impl PreparedProgram {
 
 /// Adds the variables that every program gets. A value that the program already has is kept, except that `LD_PRELOAD`
 /// is extended.
-fn add_default_variables(env: &mut BTreeMap<String, String>, account: &Account) {
+pub fn add_default_variables(env: &mut BTreeMap<String, String>, account: &Account) {
     let basics = [("PATH", DEFAULT_PATH), ("LANG", "C.UTF-8"), ("HOME", &account.home), ("USER", &account.name)];
     for (name, value) in basics {
         env.entry(name.into()).or_insert_with(|| value.into());
@@ -148,6 +148,13 @@ fn start_terminal_session() -> io::Result<()> {
     Ok(rustix::process::ioctl_tiocsctty(stdin)?)
 }
 
+/// Switches to a user, and to its groups. This runs in the child, before `exec`.
+pub fn switch_user(uid: Uid, gid: Gid, other_groups: &[Gid]) -> io::Result<()> {
+    thread::set_thread_groups(other_groups)?;
+    thread::set_thread_res_gid(gid, gid, gid)?;
+    Ok(thread::set_thread_res_uid(uid, uid, uid)?)
+}
+
 /// Switches to the program's user, and gives up capabilities for good. This runs in the child, before `exec`.
 fn drop_privileges(uid: Uid, gid: Gid, other_groups: &[Gid]) -> io::Result<()> {
     for (_, capability) in CapabilitySet::all().difference(ROOT_CAPABILITIES).iter_names() {
@@ -158,9 +165,7 @@ fn drop_privileges(uid: Uid, gid: Gid, other_groups: &[Gid]) -> io::Result<()> {
         }
     }
 
-    thread::set_thread_groups(other_groups)?;
-    thread::set_thread_res_gid(gid, gid, gid)?;
-    thread::set_thread_res_uid(uid, uid, uid)?;
+    switch_user(uid, gid, other_groups)?;
 
     let kept = if uid.is_root() { ROOT_CAPABILITIES } else { CapabilitySet::empty() };
     let capabilities = CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() };

@@ -58,6 +58,10 @@ impl Disk {
         Ok(file.into())
     }
 
+    pub fn used_bytes(&self) -> u64 {
+        rustix::fs::fstatfs(&self.0).map_or(0, |disk| disk.f_blocks.saturating_sub(disk.f_bfree) * disk.f_bsize as u64)
+    }
+
     /// Returns whether at most a hundredth of the disk is free. A write that does not fit may use no space at all, so a
     /// full disk can still have a little left.
     pub fn is_full(&self) -> bool {

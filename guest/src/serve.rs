@@ -24,6 +24,7 @@ use crate::platform::Platform;
 use crate::processes::{self, Processes};
 use crate::reply::{send, send_done, send_list, send_result};
 use crate::root::Disk;
+use crate::sudo::Sudo;
 use crate::{direct, layer, ports, procfs, ready, relay, usage};
 
 /// The state that requests act on. It is part of every snapshot, so it outlives incarnations.
@@ -34,6 +35,7 @@ pub struct Guest {
     pub commands: Rc<Commands>,
     pub lambda: Rc<Lambda>,
     pub hooks: Rc<Hooks>,
+    pub sudo: Rc<Sudo>,
     /// The digest of the root certificates that the host last installed. It is empty before the first.
     pub roots_digest: RefCell<String>,
     disk: Rc<Disk>,
@@ -53,6 +55,7 @@ impl Guest {
             commands: Rc::default(),
             lambda: Rc::default(),
             hooks: Rc::new(Hooks::install()?),
+            sudo: Rc::default(),
             roots_digest: RefCell::default(),
             watchers: Watchers::default(),
             disk,
@@ -112,6 +115,10 @@ impl Guest {
                 function.start()?;
                 send_done(stream).await
             }
+            Request::StartInBackground(program) => {
+                function.start_in_background(program)?;
+                send_done(stream).await
+            }
 
             // These wait until the program is ready.
             Request::AwaitPort(port) => {
@@ -152,6 +159,11 @@ impl Guest {
             }
             Request::KillLargest { min_bytes } => send(stream, usage::kill_largest(processes, min_bytes).await?).await,
             Request::MeasureCpu(window) => send(stream, usage::measure_cpu(window).await).await,
+            Request::Usage => send(stream, usage::so_far(disk)).await,
+            Request::EnableSudo => {
+                self.sudo.enable(processes)?;
+                send_done(stream).await
+            }
             Request::Terminate => {
                 processes::terminate_all().await;
                 send_done(stream).await

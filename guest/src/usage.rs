@@ -1,13 +1,15 @@
-//! Tells the host how much CPU the user's processes use, and kills the one that takes too much memory.
+//! Tells the host how much CPU and disk the user's processes use, and kills the one that takes too much memory.
 
 use std::io;
 use std::time::Duration;
 
+use hearth_link::message::Usage;
 use rustix::process::Signal;
 use tokio::time::sleep;
 
 use crate::processes::{EXIT_POLL_INTERVAL, Processes};
 use crate::procfs;
+use crate::root::Disk;
 
 /// The unit in which `/proc` gives CPU time.
 const TICK: Duration = Duration::from_millis(10);
@@ -16,7 +18,14 @@ const TICK: Duration = Duration::from_millis(10);
 pub async fn measure_cpu(window: Duration) -> Duration {
     let before = procfs::cpu_ticks();
     sleep(window).await;
-    let ticks = procfs::cpu_ticks().saturating_sub(before);
+    duration_of(procfs::cpu_ticks().saturating_sub(before))
+}
+
+pub fn so_far(disk: &Disk) -> Usage {
+    Usage { cpu_time: duration_of(procfs::cpu_ticks()), disk_bytes: disk.used_bytes() }
+}
+
+fn duration_of(ticks: u64) -> Duration {
     TICK * u32::try_from(ticks).unwrap_or(u32::MAX)
 }
 

@@ -45,7 +45,7 @@ fn check_first_node_deploy() -> bool {
 fn time_first_node_deploy(mut server: Server) -> f64 {
     // Each release builds its own `base`.
     server.use_own_cache();
-    server.cli(&["setup"]).success();
+    server.cli(&["setup", "--minimal"]).success();
     server.start();
     let folder = server.folder("hello", &[("index.js", HELLO)]);
     time_seconds(|| drop(server.deploy_folder(&folder).success()))

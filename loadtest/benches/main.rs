@@ -12,6 +12,7 @@ mod egress;
 mod egress_client;
 mod growth;
 mod installs;
+mod interpreter;
 mod load;
 mod measure;
 mod mixed;
@@ -31,7 +32,7 @@ use crate::measure::{is_tiny, sized};
 /// A benchmark's name, and the function that runs it and returns whether its targets are met.
 type Part = (&'static str, fn() -> bool);
 
-const PARTS: [Part; 14] = [
+const PARTS: [Part; 15] = [
     ("calls", calls::run),
     ("scaling", scaling::run),
     ("starts", starts::run),
@@ -42,6 +43,7 @@ const PARTS: [Part; 14] = [
     ("egress", egress::run),
     ("builds", builds::run),
     ("installs", installs::run),
+    ("interpreter", interpreter::run),
     ("queue", queue::run),
     ("cluster", cluster::run),
     ("soak", soak::run),

@@ -12,7 +12,8 @@ use crate::sandbox::{EXIT_NOTICE_DELAY, Sandbox, StartMode};
 use crate::snapshot_point::{SnapshotPoint, SnapshotSetting, SnapshotTiming};
 use crate::spec::{LaunchSpec, Pinned, Protocol, SandboxName};
 use crate::startup::{
-    StartError, await_lambda_runtime, await_port, call_after_restore, run_startup, start_program, warm_up,
+    StartError, await_lambda_runtime, await_port, call_after_restore, enable_sudo, run_start_command, run_startup,
+    start_program, warm_up,
 };
 
 /// The image of a base snapshot, on disk and ready to be restored.
@@ -119,6 +120,7 @@ impl Host {
     async fn snapshot_before_start(self: &Arc<Self>, spec: &LaunchSpec, image: &Path) -> Result<(), StartError> {
         let sandbox = Sandbox::spawn(self, spec, SandboxName::fresh(), StartMode::Boot);
         let steps = async {
+            enable_sudo(&sandbox, spec).await?;
             sandbox.ask_with_timeout::<()>(&Request::Prepare(spec.program.clone())).await?;
             sandbox.halt().await?;
             save_image(&sandbox, image).await
@@ -186,6 +188,7 @@ async fn prepare_copy(sandbox: &Sandbox, spec: &LaunchSpec, taken: SnapshotTimin
     let is_copy = true;
     await_lambda_runtime(sandbox, spec, is_copy).await?;
     if must_start_program {
+        run_start_command(sandbox, spec).await?;
         await_port(sandbox, spec).await?;
         warm_up(sandbox, spec).await?;
     }

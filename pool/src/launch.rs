@@ -13,7 +13,7 @@ use crate::host::Host;
 use crate::sandbox::{Sandbox, StartMode, WorkError};
 use crate::size::format_size;
 use crate::spec::{LaunchSpec, Pinned, SandboxName};
-use crate::startup::{StartError, call_after_restore, launch_program, run_startup, start_program};
+use crate::startup::{StartError, call_after_restore, launch_program, run_start_command, run_startup, start_program};
 
 /// Why a sandbox is booted on saved files.
 #[derive(Debug, Clone, Copy)]
@@ -67,7 +67,11 @@ impl Host {
         let steps = async {
             import_saved_files(&sandbox, files).await?;
             match reason {
-                BootReason::Continue => launch_program(&sandbox, spec).await,
+                BootReason::Continue => {
+                    launch_program(&sandbox, spec).await?;
+                    let _ = timeout(spec.timeout, run_start_command(&sandbox, spec)).await;
+                    Ok(())
+                }
                 BootReason::Upgrade => start_program(&sandbox, spec).await,
             }
         };

@@ -22,6 +22,7 @@ mod saved_files;
 mod size;
 mod snapshot_point;
 mod spec;
+mod start_command;
 mod start_queue;
 mod startup;
 
@@ -44,4 +45,5 @@ pub use saved_files::SavedFiles;
 pub use size::format_size;
 pub use snapshot_point::{SnapshotPoint, SnapshotSetting, SnapshotTiming};
 pub use spec::{ConnectionSetting, LaunchSpec, Pinned, Protocol, SandboxName};
+pub use start_command::StartCommand;
 pub use startup::StartError;

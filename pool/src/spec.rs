@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::egress::Egress;
 use crate::log_sink::LogSink;
+use crate::start_command::StartCommand;
 
 /// The path of a layer, toolkit or image. Its files stay on disk for as long as this value is held.
 pub type Pinned = Arc<dyn AsRef<Path> + Send + Sync>;
@@ -43,6 +44,10 @@ pub struct LaunchSpec {
     pub toolkit: Option<Pinned>,
     pub program: Program,
     pub protocol: Protocol,
+    /// Whether the account `user` may run commands as root.
+    pub has_sudo: bool,
+    /// What a sandbox with no program starts instead.
+    pub start_command: Option<StartCommand>,
     pub connection: ConnectionSetting,
     /// How long the program may take to start listening, and to answer each `warmup` or `after_restore` request.
     pub timeout: Duration,

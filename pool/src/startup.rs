@@ -75,9 +75,22 @@ pub(crate) async fn run_startup<T>(
     Err(StartError::Function { cause, output: sandbox.last_output() })
 }
 
+pub(crate) async fn enable_sudo(sandbox: &Sandbox, spec: &LaunchSpec) -> Result<(), String> {
+    if spec.has_sudo { sandbox.ask_with_timeout(&Request::EnableSudo).await } else { Ok(()) }
+}
+
+/// Runs the start command, if there is one, and waits until the sandbox is ready.
+pub(crate) async fn run_start_command(sandbox: &Sandbox, spec: &LaunchSpec) -> Result<(), String> {
+    match &spec.start_command {
+        Some(start_command) => start_command.run(sandbox).await,
+        None => Ok(()),
+    }
+}
+
 /// Tells the guest to start the program, and does not wait for the program to be ready. If the program is run for each
 /// request, the guest only prepares to run it.
 pub(crate) async fn launch_program(sandbox: &Sandbox, spec: &LaunchSpec) -> Result<(), String> {
+    enable_sudo(sandbox, spec).await?;
     let program = spec.program.clone();
     let request = match spec.protocol {
         Protocol::Http { .. } => Request::Start(program),
@@ -97,6 +110,7 @@ pub(crate) async fn start_program(sandbox: &Sandbox, spec: &LaunchSpec) -> Resul
     sandbox.end_with_program();
     let is_copy = false;
     await_lambda_runtime(sandbox, spec, is_copy).await?;
+    run_start_command(sandbox, spec).await?;
     await_port(sandbox, spec).await
 }
 

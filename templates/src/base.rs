@@ -13,7 +13,7 @@ use crate::apt::Mirror;
 use crate::image::{Image, own_architecture};
 use crate::{Progress, apt, tool};
 
-const RECIPE: &str = crate::RECIPES[0].1;
+const RECIPE: &str = crate::builtin::BUILTINS[0].recipe;
 /// The word that stands for this machine's own suite in a recipe.
 const HOST_SUITE: &str = "host";
 /// The image that replaces the recipe on a machine without apt. It has bash, curl and Python.
@@ -80,7 +80,7 @@ pub fn build(scratch: &Path, progress: Progress<'_>) -> io::Result<PathBuf> {
 
     progress(&format!("taking it from the image {image}"));
     let pull = async {
-        let image = Image::in_registry(&image, own_architecture()).await?;
+        let image = Image::in_registry(&image, crate::image::Login::OwnAccount, own_architecture()).await?;
         image.root(scratch, own_architecture(), progress).await
     };
     tokio::runtime::Handle::current().block_on(pull).map_err(|error| {

@@ -82,6 +82,7 @@ mod from_a_registry {
     /// What was seen, in this order, as one server pulled from one registry.
     struct Pulls {
         without_credentials: Output,
+        e2b_build_with_password: String,
         absent_tag: Output,
         other_architecture: Output,
         damaged_layer: Output,
@@ -106,6 +107,9 @@ mod from_a_registry {
         let build = |image: &str| server.build("app", &format!("image = '{address}/{image}'"));
 
         let without_credentials = build("app");
+        let login = json!({"type": "registry", "username": "me", "password": "pw"});
+        let e2b_build = json!({"fromImage": format!("{address}/other:arm"), "fromImageRegistry": login});
+        let e2b_build_with_password = crate::e2b::templates::failure_of(&server, &server.key, e2b_build);
         let credentials = json!({"auths": {address: {"auth": "bWU6cHc="}}});
         fs::write(docker_config.join("config.json"), credentials.to_string()).unwrap();
         let absent_tag = build("app:absent");
@@ -140,10 +144,12 @@ mod from_a_registry {
         let page_from_dockerfile = server.get("/fn/docker/copy.html");
 
         server.use_own_cache();
-        let report = server.set_variable("HEARTH_BASE_IMAGE", format!("{address}/app")).cli(&["setup"]).success();
+        let report =
+            server.set_variable("HEARTH_BASE_IMAGE", format!("{address}/app")).cli(&["setup", "--minimal"]).success();
         let base_template = report.rsplit(": ").next().unwrap();
         Pulls {
             without_credentials,
+            e2b_build_with_password,
             absent_tag,
             other_architecture,
             damaged_layer,
@@ -163,6 +169,12 @@ mod from_a_registry {
     #[test]
     fn a_private_image_needs_dockers_credentials() {
         PULLS.get().without_credentials.failure(1, "refuses it without credentials");
+    }
+
+    #[test]
+    fn a_build_through_e2bs_api_pulls_with_its_own_password() {
+        // Only a client that has been let in learns the image's platform.
+        assert_contains(&PULLS.get().e2b_build_with_password, "linux/arm64");
     }
 
     #[test]

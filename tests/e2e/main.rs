@@ -16,6 +16,7 @@
 #[macro_use]
 mod macros;
 
+mod agents;
 mod app;
 mod background;
 mod backups;

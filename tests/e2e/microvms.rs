@@ -35,7 +35,7 @@ fn with_fake_firecracker(version: &str) -> Server {
 
 /// Writes a microVM's kernel, initramfs, root image and disk into the server's folder.
 fn write_boot_files(server: &Server, machine: &Machine) {
-    let report = server.cli(&["setup", "--runtime", "firecracker"]).success();
+    let report = server.cli(&["setup", "--minimal", "--runtime", "firecracker"]).success();
     let paths: Vec<_> = report.lines().map(|line| Path::new(line.split_once(": ").unwrap().1)).collect();
     let kernel_image = paths[1];
     let base_template = paths[2];
@@ -96,7 +96,7 @@ fn the_real_boot_files_get_as_far_as_the_guest_under_qemu() {
 
 #[test]
 fn setup_refuses_a_firecracker_with_a_known_fault() {
-    let setup = with_fake_firecracker("v1.16.0").cli(&["setup", "--runtime", "firecracker"]);
+    let setup = with_fake_firecracker("v1.16.0").cli(&["setup", "--minimal", "--runtime", "firecracker"]);
     setup.failure(1, "in v1.16.0, vsock can be dead");
 }
 

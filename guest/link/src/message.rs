@@ -20,7 +20,7 @@ use crate::exec::{Exec, Window};
 use crate::lambda::Invocation;
 use crate::paths::PathRequest;
 pub use crate::paths::{FileEntry, FileKind};
-pub use crate::program::{Channel, DEFAULT_PATH, Exit, LOGIN_PATH, Program};
+pub use crate::program::{Channel, DEFAULT_PATH, Exit, LOGIN_PATH, Program, SUDO_USER};
 
 /// Something that the host asks the guest to do. The variants are grouped by the guest version that introduced them.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -145,6 +145,12 @@ pub enum Request {
     /// Creates a folder and its parents. A folder that exists is changed only if a mode is given. The reply is a
     /// refusable `()`.
     EnsureFolder(Destination),
+    /// Starts a template's start command, whose output and exit are reported like a function's. Replies `()`.
+    StartInBackground(Program),
+    /// Lets [`SUDO_USER`] run commands as root. Replies `()`.
+    EnableSudo,
+    /// Replies with the sandbox's [`Usage`].
+    Usage,
 }
 
 impl Request {
@@ -184,6 +190,13 @@ pub enum Refusal {
     /// The sandbox's root lacks the user or the group that the request names. Before version 3, a guest reports this as
     /// `Invalid`.
     UnknownUser(String),
+}
+
+/// What the user's processes have used so far.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub cpu_time: Duration,
+    pub disk_bytes: u64,
 }
 
 /// The limits that a sandbox has reached. They explain a failure, which the failing program can seldom do itself.

@@ -11,6 +11,9 @@ pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bi
 /// The name of a variable whose value becomes `PATH` in login shells, where the profile would otherwise set another.
 pub const LOGIN_PATH: &str = "HEARTH_LOGIN_PATH";
 
+/// The account that may use `sudo`, in a sandbox that has it.
+pub const SUDO_USER: &str = "user";
+
 /// A program for the guest to run.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Program {

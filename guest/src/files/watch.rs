@@ -164,7 +164,14 @@ impl Watcher {
                 self.remove_folder(&path);
             } else if flags.intersects(ReadFlags::CREATE | ReadFlags::MOVED_TO) {
                 // The new folder may have been filled before it was watched.
-                self.add_folder(path, &mut |found| report(found, ChangeKind::Created))?;
+                let top = self.top.clone();
+                self.add_folder(path, &mut |found| {
+                    report(found, ChangeKind::Created);
+                    let has_content = top.join(found).metadata().is_ok_and(|file| file.is_file() && file.len() > 0);
+                    if has_content && flags.contains(ReadFlags::CREATE) {
+                        report(found, ChangeKind::Written);
+                    }
+                })?;
             }
         }
         Ok(())

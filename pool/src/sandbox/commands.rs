@@ -97,6 +97,9 @@ impl Sandbox {
     /// Calls `on_exit` with the cause each time that the sandbox's program ends, until the sandbox itself ends. If the
     /// sandbox has no program that keeps running, `on_exit` is never called.
     pub fn follow_exits(self: &Arc<Self>, on_exit: impl Fn(FailureHint) + Send + Sync + 'static) {
+        if !self.protocol.is_long_running() {
+            return;
+        }
         let Ok(mut stream) = self.open_stream(&Request::Exits) else { return };
         let sandbox = Arc::downgrade(self);
         self.host.spawn(async move {

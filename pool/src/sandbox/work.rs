@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_link::message::Request;
+use hearth_link::message::{Request, Usage};
 use tokio::time::timeout;
 
 use super::Sandbox;
@@ -55,6 +55,21 @@ impl Sandbox {
         // A probe must take its time even without an answer, because the next one follows at once.
         tokio::time::sleep(window).await;
         false
+    }
+
+    /// Returns the CPU time that the host has spent on the sandbox. Unlike [`Self::usage`], this does not wake the guest.
+    pub fn cpu_time_on_host(&self) -> Duration {
+        self.cpu_meter().map(|meter| meter.used()).unwrap_or_default()
+    }
+
+    /// Returns the host's memory that the sandbox held when it was last measured.
+    pub fn memory_bytes(&self) -> u64 {
+        *self.memory_bytes.borrow()
+    }
+
+    /// Asks the guest what the user's processes have used. Returns `None` if it is too old or too busy to answer.
+    pub async fn usage(&self) -> Option<Usage> {
+        timeout(PROBE_WINDOW, self.ask(&Request::Usage)).await.ok()?.ok()
     }
 
     /// Sends `SIGTERM` to the sandbox's processes, and destroys the sandbox once they have ended. If that takes longer

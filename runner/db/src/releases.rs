@@ -105,9 +105,27 @@ impl Db {
         rows.iter().map(|row| Ok((row.try_get("template")?, row.try_get("tag")?, read_release(row)?))).collect()
     }
 
-    /// Returns the ids of all releases that have a tag, in any org.
+    /// Returns the ids of all releases that have a tag, in any org. A tag that is only the id of a build does not count.
     pub async fn tagged_releases(&self) -> Result<Vec<String>> {
-        query_scalar("SELECT DISTINCT release_id FROM template_tags").fetch_all(&self.pool).await
+        let select =
+            "SELECT DISTINCT release_id FROM template_tags WHERE tag NOT LIKE '________-____-____-____-____________'";
+        query_scalar(select).fetch_all(&self.pool).await
+    }
+
+    /// Returns each tagged release whose template asks for a warm pool, with the org that has the tag.
+    pub async fn releases_with_warm_pools(&self) -> Result<Vec<(String, Release)>> {
+        let select = select_releases!(
+            ", t.org AS tagged_by",
+            "JOIN template_tags t ON t.release_id = r.id WHERE r.defaults LIKE '%\"warm\":%'"
+        );
+        let mut releases = Vec::new();
+        for row in query(select).fetch_all(&self.pool).await? {
+            let release = read_release(&row)?;
+            if release.defaults.sandbox.warm.is_some_and(|warm| warm > 0) {
+                releases.push((row.try_get("tagged_by")?, release));
+            }
+        }
+        Ok(releases)
     }
 
     /// Returns the release that a tag points at.

@@ -124,6 +124,11 @@ impl BaseSnapshot {
         }
     }
 
+    /// Restores sandboxes from `image` from now on.
+    pub async fn replace(&self, image: SnapshotImage) {
+        self.state.lock().await.image = Image::Ready(image);
+    }
+
     /// Waits for a load that is under way, and returns whether sandboxes can be restored.
     pub async fn is_ready(&self) -> bool {
         matches!(self.state.lock().await.image, Image::Ready(_))

@@ -76,6 +76,8 @@ pub enum Code {
     Overloaded,
     FunctionFailed,
     Unavailable,
+    /// A template is being built or started for its first use, and the caller should ask again.
+    Preparing,
     SnapshotUnusable,
     Timeout,
 }
@@ -97,6 +99,7 @@ impl Code {
             Self::Overloaded => "overloaded",
             Self::FunctionFailed => "function_failed",
             Self::Unavailable => "unavailable",
+            Self::Preparing => "preparing",
             Self::SnapshotUnusable => "snapshot_unusable",
             Self::Timeout => "timeout",
         }
@@ -111,7 +114,7 @@ impl Code {
             Self::TooLarge => 413,
             Self::Overloaded => 429,
             Self::FunctionFailed => 502,
-            Self::Unavailable | Self::SnapshotUnusable => 503,
+            Self::Unavailable | Self::Preparing | Self::SnapshotUnusable => 503,
             Self::Timeout => 504,
         }
     }

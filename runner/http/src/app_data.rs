@@ -10,6 +10,7 @@ use hearth_engine::error::{Code, Result};
 use hearth_model::config::{RoutingConfig, ServerSettings};
 use tokio::sync::SetOnce;
 
+use crate::api::mcp::McpState;
 use crate::body_memory::BodyMemory;
 
 /// How long a request waits for a server that is still starting.
@@ -34,6 +35,7 @@ pub struct AppData {
     pub routing: web::Data<RoutingConfig>,
     pub own_url: web::Data<OwnUrl>,
     pub body_memory: web::Data<BodyMemory>,
+    pub mcp: web::Data<McpState>,
 }
 
 impl AppData {
@@ -44,7 +46,8 @@ impl AppData {
             .app_data(data.engine_cell.clone())
             .app_data(data.routing.clone())
             .app_data(data.own_url.clone())
-            .app_data(data.body_memory.clone());
+            .app_data(data.body_memory.clone())
+            .app_data(data.mcp.clone());
     }
 }
 

@@ -100,7 +100,7 @@ pub fn key_in<'a>(header_name: &str, value: &'a [u8]) -> Option<&'a [u8]> {
 }
 
 /// Returns the first Hearth key in the request's headers.
-fn offered_key(request: &HttpRequest) -> Option<&[u8]> {
+pub fn offered_key(request: &HttpRequest) -> Option<&[u8]> {
     for name in KEY_HEADERS {
         for value in request.headers().get_all(name) {
             if let Some(key) = key_in(name, value.as_bytes()) {

@@ -70,6 +70,7 @@ impl Listeners {
             routing: web::Data::new(settings.routing.clone()),
             own_url: web::Data::new(OwnUrl::new(settings, front)),
             body_memory: web::Data::new(BodyMemory::new()),
+            mcp: web::Data::new(api::mcp::McpState::new(data_dir)?),
         });
         let factory = ServerFactory { data, is_in_cluster: settings.cluster.is_some() };
         let front_server = factory.clone().serve_main(Sockets::Callers { front_socket, tls, control_socket })?;
@@ -212,7 +213,8 @@ fn main_routes(config: &mut web::ServiceConfig, domain: &str) {
         .configure(admin::probes)
         .configure(api::routes)
         .configure(api::e2b::control_plane)
-        .configure(api::lambda::routes);
+        .configure(api::lambda::routes)
+        .configure(api::mcp::routes);
 }
 
 /// Runs a server in the background, and returns the handle that stops it.

@@ -27,7 +27,7 @@ pub fn response(error: &Error) -> HttpResponse {
     let status = status_of(error);
     let mut response = HttpResponse::build(status);
     response.content_type("application/problem+json").insert_header(("hearth-error", code.name()));
-    if code == Code::Overloaded {
+    if matches!(code, Code::Overloaded | Code::Preparing) {
         response.insert_header(("retry-after", "1"));
     } else if code == Code::Unauthorized {
         response.insert_header(("www-authenticate", "Bearer"));

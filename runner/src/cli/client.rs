@@ -16,6 +16,11 @@ use serde_json::{Value, json};
 
 use super::output::{escape_controls, items};
 
+/// The server is still preparing a template, and the request should be sent again.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Preparing(String);
+
 /// A connection to one server.
 pub struct Client {
     http: reqwest::Client,
@@ -106,6 +111,11 @@ impl Client {
         hearth_loadtest::Server { http: self.http.clone(), base: self.base.clone() }
     }
 
+    /// Returns this client in the form that the MCP server needs. The result works only while this client exists.
+    pub fn for_mcp(&self) -> hearth_mcp::Api {
+        hearth_mcp::Api::new(self.http.clone(), &self.base, None)
+    }
+
     pub fn request(&self, method: Method, target: &str) -> RequestBuilder {
         self.http.request(method, format!("{}{target}", self.base))
     }
@@ -125,6 +135,7 @@ impl Client {
             (Some("unauthorized"), Some(detail)) => {
                 bail!("{detail} (the command line takes its key from HEARTH_API_KEY)")
             }
+            (Some("preparing"), Some(detail)) => Err(Preparing(detail.into()).into()),
             (_, Some(detail)) => bail!("{detail}"),
             _ => bail!("the server answered {status}"),
         }

@@ -316,6 +316,8 @@ fn trial_spec(root: PathBuf) -> LaunchSpec {
         after_restore: None,
         logs: Arc::new(NullLogSink),
         egress: None,
+        has_sudo: false,
+        start_command: None,
         keeps_alive: Arc::default(),
         connection: hearth_pool::ConnectionSetting::Relay,
     }

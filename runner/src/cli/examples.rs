@@ -4,7 +4,7 @@
 const EXAMPLES: &[(&str, &[&str])] = &[
     ("up", &["hearth up app", "hearth up app --watch --listen 127.0.0.1:3000"]),
     ("serve", &["hearth serve", "hearth serve --config server.toml --data-dir /srv/hearth"]),
-    ("setup", &["hearth setup --runtime gvisor"]),
+    ("setup", &["hearth setup", "hearth setup --runtime gvisor --minimal"]),
     ("doctor", &["hearth doctor", "hearth doctor --config server.toml --json"]),
     ("new", &["hearth new python app"]),
     ("deploy", &["hearth deploy app", "hearth deploy . --name api-v2 --dry-run"]),
@@ -17,6 +17,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
         &[
             "hearth sandbox create --memory 1GiB",
             "hearth sandbox exec -it app/ann",
+            "hearth sandbox run sb-0123456789abcdef 'print(6 * 7)'",
             "hearth sandbox fork app/ann --session bob",
         ],
     ),
@@ -36,6 +37,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("backup", &["hearth backup /backups/monday.tar"]),
     ("restore", &["hearth restore /backups/monday.tar --data-dir /srv/hearth"]),
     ("env", &["hearth env e2b", "hearth env aws"]),
+    ("mcp", &["hearth mcp"]),
     ("completions", &["hearth completions bash"]),
     (
         "loadtest",

@@ -24,6 +24,7 @@ mod new;
 mod node;
 mod output;
 mod rules;
+mod run_code;
 mod sandbox;
 mod secret;
 mod serve;
@@ -72,8 +73,8 @@ enum Command {
     },
     /// Run the server
     Serve(ServerFlags),
-    /// Download the runtime and build the base template
-    Setup(RuntimeFlags),
+    /// Download the runtime, and build the base template and those for agents
+    Setup(setup::Setup),
     /// Check what works on this machine, and say how to fix what does not
     Doctor {
         #[command(flatten)]
@@ -134,6 +135,8 @@ enum Command {
     /// Print the variables that point another client at this server
     #[command(subcommand)]
     Env(env::Command),
+    /// Serve MCP on stdin and stdout, so that a model can use sandboxes and call functions
+    Mcp,
     /// Put load on a URL or on a Hearth server, check the answers, and report latencies
     Loadtest(Box<loadtest::Loadtest>),
 }
@@ -175,7 +178,7 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
     match cli.command {
         Command::Up { folder, watch, flags } => serve::run(data()?, flags, Some(serve::Up { folder, watch })).await,
         Command::Serve(flags) => serve::run(data()?, flags, None).await,
-        Command::Setup(flags) => setup::run(flags).await,
+        Command::Setup(setup) => setup.run().await,
         Command::Doctor { flags, format } => doctor::run(client(), data().ok(), flags, format).await,
         Command::New(new) => new.run(),
         Command::Deploy { folder, dry_run: true, format } => deploy::dry_run(folder, format),
@@ -199,6 +202,12 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
             output::print(script)
         }
         Command::Env(command) => command.run(&client()?).await,
+        Command::Mcp => {
+            let client = client()?;
+            // A server that cannot be reached is reported at once, and not at the first call of a tool.
+            client.send(client.request(reqwest::Method::GET, "/healthz")).await?;
+            hearth_mcp::serve_stdio(client.for_mcp()).await
+        }
         Command::Loadtest(loadtest) => loadtest.run(client).await,
         Command::Key(keys) => keys.run(&client()?).await,
     }

@@ -1,4 +1,4 @@
-//! `hearth sandbox` creates and manages kept sandboxes. The modules `exec` and `copy` hold its larger subcommands.
+//! `hearth sandbox` creates and manages kept sandboxes. The modules `exec`, `run_code` and `copy` hold its larger subcommands.
 
 use std::collections::BTreeMap;
 
@@ -8,10 +8,10 @@ use hearth_model::config::Durable;
 use serde_json::{Value, json};
 
 use super::args::{name_and_value, sandbox_route};
-use super::client::{Client, encoded, query_prefix};
+use super::client::{Client, Preparing, encoded, query_prefix};
 use super::output::{Format, columns, fields, items, plain};
 use super::rules::RuleFlags;
-use super::{copy, exec};
+use super::{copy, exec, run_code};
 
 #[derive(clap::Args)]
 pub struct Target {
@@ -35,13 +35,13 @@ pub struct Create {
     /// A label to find the sandbox by; may be repeated
     #[arg(short, long = "label", value_name = "NAME=VALUE", value_parser = name_and_value)]
     labels: Vec<(String, String)>,
-    /// The memory limit [default: 512MiB]
+    /// The memory limit [default: the template's, else 512MiB]
     #[arg(long, value_name = "SIZE")]
     memory: Option<String>,
-    /// The CPU limit [default: 1]
+    /// The CPU limit [default: the template's, else 1]
     #[arg(long)]
     cpus: Option<f64>,
-    /// The disk limit [default: 1GiB]
+    /// The disk limit [default: the template's, else 1GiB]
     #[arg(long, value_name = "SIZE")]
     disk: Option<String>,
     /// Pause the sandbox after it has been idle for this long [default: never]
@@ -101,6 +101,8 @@ pub enum Command {
     },
     /// Run a command in a sandbox, and exit with its exit code
     Exec(exec::Exec),
+    /// Run code in a sandbox's code interpreter, which keeps its variables for the next code
+    Run(run_code::Run),
     /// List a sandbox's running and recently ended commands
     Ps(Target),
     /// Follow a command that `exec -d` started, and exit with its exit code
@@ -210,7 +212,13 @@ impl Create {
             "durable": self.durable,
         });
         self.rules.add_to(&mut body);
-        let sandbox = client.post("/v1/sandboxes", &body).await?;
+        let sandbox = loop {
+            match client.post("/v1/sandboxes", &body).await {
+                // The server has waited for some seconds before this answer.
+                Err(error) if error.is::<Preparing>() => progress(&error.to_string()),
+                outcome => break outcome?,
+            }
+        };
         self.format.show(&sandbox, || id_line(&sandbox))
     }
 }
@@ -240,6 +248,7 @@ impl Command {
                 target.format.show(&sandbox, || fields(&sandbox))
             }
             Command::Exec(exec) => exec.run(client).await,
+            Command::Run(run) => run.run(client).await,
             Command::Ps(target) => {
                 let list = client.get(&format!("{}/processes", sandbox_route(client, &target.id).await?)).await?;
                 target.format.show(&list, || columns(&list, ["pid", "running", "exit_code", "background", "command"]))

@@ -10,7 +10,7 @@ use hearth_engine::builds::{image_key, key};
 use hearth_engine::setup::{CacheDir, digest, progress};
 use hearth_model::config::BaseImage;
 use hearth_templates::base;
-use hearth_templates::image::{Defaults, Image, flatten};
+use hearth_templates::image::{Defaults, Image, Login, flatten};
 use reqwest::Method;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -75,7 +75,7 @@ async fn upload(
     let owned_architecture = architecture.to_owned();
 
     let image = match source {
-        BaseImage::Image(reference) => Image::in_registry(reference, architecture).await?,
+        BaseImage::Image(reference) => Image::in_registry(reference, Login::OwnAccount, architecture).await?,
         BaseImage::Archive(path) => Image::saved(&folder.join(path), &scratch_path, architecture).await?,
         BaseImage::Rootfs(path) => {
             let force = false;

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 use bytesize::ByteSize;
-use hearth_engine::builds::{RECIPE, is_builtin};
+use hearth_engine::builds::RECIPE;
 use hearth_engine::setup::progress;
 use hearth_model::config::{BaseImage, Recipe, TemplateRef, name_from_folder};
+use hearth_templates::builtin::{Builtin, is_reserved};
 use hearth_templates::project::Text;
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -63,7 +64,7 @@ impl Command {
     pub async fn run(self, client: &Client) -> anyhow::Result<()> {
         match self {
             Self::Build { recipe, name: None, tag: None, no_cache, format }
-                if !recipe.is_file() && recipe.to_str().is_some_and(is_builtin) =>
+                if !recipe.is_file() && recipe.to_str().and_then(Builtin::named).is_some() =>
             {
                 let request = client
                     .request(Method::POST, &format!("/v1/templates/{}/rebuild?no_cache={no_cache}", recipe.display()));
@@ -133,7 +134,7 @@ fn with_ancestors(first: RecipeFile) -> anyhow::Result<Vec<RecipeFile>> {
         );
 
         // Any other parent is expected to be on the server already.
-        if parent.tag.is_some() || is_builtin(&parent.name) || !file.is_file() {
+        if parent.tag.is_some() || is_reserved(&parent.name) || !file.is_file() {
             break;
         }
         let parent_file = RecipeFile::read(file, Some(parent.clone()), None)?;

@@ -7,6 +7,7 @@ mod attributes;
 mod error;
 mod paths;
 mod reader;
+mod select;
 #[cfg(test)]
 mod tests;
 mod unpacker;
@@ -20,6 +21,7 @@ pub use self::attributes::{Attributes, Content};
 pub use self::error::Error;
 pub use self::paths::climbs_out;
 use self::reader::{BudgetedReader, MAX_HEADER_BYTES};
+pub use self::select::select;
 use self::unpacker::Unpacker;
 pub use self::unpacker::{Bounds, ROOT_BOUNDS};
 

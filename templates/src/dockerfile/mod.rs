@@ -21,6 +21,7 @@ use parse_dockerfile::Instruction;
 
 pub use self::actions::{Action, Files, Origin, content_digest, tar_of_text};
 pub use self::evaluate::StageState;
+pub(crate) use self::expand::Expander;
 use self::ignore::IgnoreRules;
 use self::lines::Script;
 pub use self::stages::Stage;

@@ -18,9 +18,26 @@ const END_PADDING_BYTES: u64 = 2048;
 /// Each layer is the path of a tar, compressed or not, with the digest of the uncompressed tar if that is known. One
 /// layer with no digest is a plain root filesystem.
 pub fn flatten(layers: &[(PathBuf, Option<String>)], scratch: &Path, architecture: &str) -> io::Result<PathBuf> {
+    flatten_within(layers, scratch, architecture, u64::MAX)
+}
+
+/// Does the same as [`flatten`], but fails once the uncompressed layers have `max_bytes` together.
+pub(super) fn flatten_within(
+    layers: &[(PathBuf, Option<String>)],
+    scratch: &Path,
+    architecture: &str,
+    max_bytes: u64,
+) -> io::Result<PathBuf> {
     let mut tree = Tree::new(scratch)?;
+    let mut bytes_left = max_bytes;
     for (index, (file, digest)) in layers.iter().enumerate() {
-        apply_layer(&mut tree, index, file, digest.as_deref())?;
+        let mut layer = open_decompressed(file)?.take(bytes_left);
+        let outcome = apply_layer(&mut tree, index, &mut layer, digest.as_deref());
+        bytes_left = layer.limit();
+        if bytes_left == 0 {
+            return Err(super::too_large(max_bytes));
+        }
+        outcome?;
     }
 
     let is_plain_filesystem = matches!(layers, [(_, None)]);
@@ -34,11 +51,11 @@ pub fn flatten(layers: &[(PathBuf, Option<String>)], scratch: &Path, architectur
     Ok(root)
 }
 
-/// Adds the entries of the layer in `file` to `tree`, and checks the layer against `digest` if there is one.
-fn apply_layer(tree: &mut Tree, index: usize, file: &Path, digest: Option<&str>) -> io::Result<()> {
+/// Adds the entries of an uncompressed layer to `tree`, and checks the layer against `digest` if there is one.
+fn apply_layer(tree: &mut Tree, index: usize, layer: impl Read, digest: Option<&str>) -> io::Result<()> {
     let unreadable =
         |_| io::Error::other("it holds something that is not a whole tar, plain or packed with gzip, xz or zstd");
-    let mut source = HashingReader::new(open_decompressed(file)?.take(ROOT_BOUNDS.bytes));
+    let mut source = HashingReader::new(layer.take(ROOT_BOUNDS.bytes));
 
     // Some tools leave the last entry unpadded. Padding is safe to add if a digest will show whether all is there.
     let padding = io::repeat(0).take(if digest.is_some() { END_PADDING_BYTES } else { 0 });

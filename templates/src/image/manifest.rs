@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::platform::{Platform, wrong_platform};
+use super::sandbox_defaults::SandboxDefaults;
 
 pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 
@@ -114,10 +115,12 @@ pub struct Defaults {
     /// Whether the image has `ONBUILD` instructions.
     #[serde(skip_serializing_if = "is_default")]
     pub has_build_triggers: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub sandbox: SandboxDefaults,
 }
 
 /// A field that has its default is left out of the JSON, from which releases' ids are derived.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+pub(super) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
@@ -131,6 +134,7 @@ impl From<Process> for Defaults {
             entrypoint_words: process.entrypoint.as_ref().map_or(0, Vec::len),
             shell: process.shell.unwrap_or_default(),
             port: None,
+            sandbox: SandboxDefaults::default(),
             has_build_triggers: process.on_build.is_some_and(|triggers| !triggers.is_empty()),
             command: [process.entrypoint.unwrap_or_default(), process.cmd.unwrap_or_default()].concat(),
         }

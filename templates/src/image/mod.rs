@@ -8,6 +8,7 @@ mod flatten;
 mod manifest;
 mod platform;
 mod registry;
+mod sandbox_defaults;
 mod saved;
 mod tree;
 
@@ -22,7 +23,8 @@ pub use self::manifest::Defaults;
 use self::manifest::{Config, Descriptor, MAX_DOCUMENT_BYTES, Manifest, parse_document};
 pub use self::platform::own_architecture;
 use self::registry::Registry;
-pub use self::registry::check_reference;
+pub use self::registry::{Login, PUBLIC_REGISTRIES, check_reference, is_in_public_registry};
+pub use self::sandbox_defaults::{SandboxDefaults, Start};
 use self::saved::SavedImage;
 use crate::Progress;
 
@@ -35,6 +37,8 @@ pub struct Image {
     /// The digest of the image's configuration. That lists the digest of every layer, so it identifies the image.
     pub digest: String,
     pub defaults: Defaults,
+    /// The most that the layers may take together, whether compressed or not.
+    pub max_bytes: u64,
     origin: ImageLocation,
     layers: Vec<Layer>,
 }
@@ -78,10 +82,14 @@ impl ImageLocation {
     }
 }
 
+fn too_large(max_bytes: u64) -> io::Error {
+    io::Error::other(format!("it is larger than the {} that the org has room for", ByteSize(max_bytes)))
+}
+
 impl Image {
     /// Opens an image in a registry. This downloads none of its layers.
-    pub async fn in_registry(reference: &str, architecture: &str) -> io::Result<Self> {
-        let (registry, manifest) = Registry::open(reference).await?;
+    pub async fn in_registry(reference: &str, login: Login, architecture: &str) -> io::Result<Self> {
+        let (registry, manifest) = Registry::open(reference, login).await?;
         let manifest = parse_document(&manifest, "manifest")?;
         Self::from_manifest(ImageLocation::Registry(Box::new(registry)), manifest, architecture).await
     }
@@ -123,6 +131,7 @@ impl Image {
         Ok(Self {
             digest: digest::sha256(&config_bytes),
             defaults: config.config.unwrap_or_default().into(),
+            max_bytes: u64::MAX,
             origin,
             layers: layers.collect(),
         })
@@ -130,6 +139,10 @@ impl Image {
 
     /// Fetches the layers, joins them into one tar in `scratch`, and returns the tar's path.
     pub async fn root(self, scratch: &Path, architecture: &str, progress: Progress<'_>) -> io::Result<PathBuf> {
+        let max_bytes = self.max_bytes;
+        if self.layers.iter().fold(0u64, |sum, layer| sum.saturating_add(layer.blob.size)) > max_bytes {
+            return Err(too_large(max_bytes));
+        }
         let mut files = Vec::new();
         for (index, Layer { blob, tar_digest }) in self.layers.iter().enumerate() {
             let file = match &self.origin {
@@ -148,6 +161,6 @@ impl Image {
         progress("joining the layers");
         let scratch = scratch.to_owned();
         let architecture = architecture.to_owned();
-        tokio::task::spawn_blocking(move || flatten(&files, &scratch, &architecture)).await?
+        tokio::task::spawn_blocking(move || flatten::flatten_within(&files, &scratch, &architecture, max_bytes)).await?
     }
 }

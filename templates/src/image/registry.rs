@@ -1,4 +1,4 @@
-//! Downloads the parts of one image from a registry, with this account's Docker credentials.
+//! Downloads the parts of one image from a registry.
 
 use std::error::Error;
 use std::io;
@@ -29,6 +29,40 @@ const MANIFEST_TYPES: [&str; 4] = [
 const IDENTITY_TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
 /// How much of a registry's answer an error message quotes.
 const MAX_QUOTED_CHARS: usize = 300;
+
+/// The registries that are known to lead to no private address. One that begins with a dot stands for its subdomains.
+pub const PUBLIC_REGISTRIES: [&str; 12] = [
+    "docker.io",
+    "ghcr.io",
+    "quay.io",
+    "gcr.io",
+    ".gcr.io",
+    ".pkg.dev",
+    "mcr.microsoft.com",
+    "nvcr.io",
+    "public.ecr.aws",
+    "registry.fedoraproject.org",
+    "registry.gitlab.com",
+    "registry.k8s.io",
+];
+
+/// The credentials with which an image is pulled.
+#[derive(Clone)]
+pub enum Login {
+    /// Those that Docker or Podman has for this account, if any.
+    OwnAccount,
+    Anonymous,
+    Password {
+        username: String,
+        password: String,
+    },
+}
+
+pub fn is_in_public_registry(reference: &str) -> bool {
+    let Ok(image) = parse_reference(reference) else { return false };
+    let host = image.registry();
+    PUBLIC_REGISTRIES.iter().any(|known| host == *known || (known.starts_with('.') && host.ends_with(known)))
+}
 
 /// Checks that `reference` is an image's name, such as `python:3.13-slim`.
 pub fn check_reference(reference: &str) -> Result<(), String> {
@@ -61,13 +95,20 @@ pub struct Registry {
 
 impl Registry {
     /// Connects to the registry, and also returns the manifest or the index that `reference` names.
-    pub async fn open(reference: &str) -> io::Result<(Self, Vec<u8>)> {
-        let image = parse_reference(reference).and_then(in_mirror).map_err(io::Error::other)?;
-        let auth = tokio::task::spawn_blocking({
-            let image = image.clone();
-            move || find_credentials(&image)
-        })
-        .await??;
+    pub async fn open(reference: &str, login: Login) -> io::Result<(Self, Vec<u8>)> {
+        let mut image = parse_reference(reference).map_err(io::Error::other)?;
+        // A password is for the registry itself, and must not go to a mirror.
+        if !matches!(login, Login::Password { .. }) {
+            image = in_mirror(image).map_err(io::Error::other)?;
+        }
+        let auth = match login {
+            Login::OwnAccount => {
+                let image = image.clone();
+                tokio::task::spawn_blocking(move || find_credentials(&image)).await??
+            }
+            Login::Anonymous => RegistryAuth::Anonymous,
+            Login::Password { username, password } => RegistryAuth::Basic(username, password),
+        };
 
         let mut registry = Self { client: new_client(ClientProtocol::Https)?, image, auth };
         let mut pulled = registry.pull_manifest(&registry.image).await;
@@ -203,6 +244,16 @@ fn find_credentials(image: &Reference) -> io::Result<RegistryAuth> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_the_listed_registries_are_public() {
+        for reference in ["python:3.13", "ghcr.io/a/b", "europe-docker.pkg.dev/a/b"] {
+            assert!(is_in_public_registry(reference), "{reference}");
+        }
+        for reference in ["localhost:5000/a", "ghcr.io:81/a", "evilghcr.io/a", "ghcr.io.example.com/a"] {
+            assert!(!is_in_public_registry(reference), "{reference}");
+        }
+    }
 
     #[test]
     fn an_unknown_manifest_is_reported_as_a_missing_image() {

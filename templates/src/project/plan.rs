@@ -71,7 +71,7 @@ impl Step {
     }
 
     /// Returns the step that runs one of Hearth's own shell scripts, whose arguments begin at `$1`.
-    pub(super) fn shell_script(title: impl Into<String>, script: &str, arguments: &[&str]) -> Self {
+    pub(crate) fn shell_script(title: impl Into<String>, script: &str, arguments: &[&str]) -> Self {
         let argv = ["/bin/sh", "-ec", script, "sh"].into_iter().chain(arguments.iter().copied());
         Self::Program { title: title.into(), argv: argv.map(String::from).collect() }
     }

@@ -45,6 +45,15 @@ fn a_hard_link_has_its_content() {
 }
 
 #[test]
+fn a_start_command_can_use_sudo() {
+    let server = SERVER.get();
+    let start = "start = { command = 'sudo id -un > who', ready = 'test -s who' }";
+    server.build("started", &format!("from = 'base'\nuser = 'user'\nsudo = true\n{start}")).success();
+    let sandbox = server.create_temporary(json!({"template": "started"}));
+    assert_eq!(server.run(&sandbox, "cat who; sudo id -u"), "root\n0\n");
+}
+
+#[test]
 fn a_sparse_file_has_its_content() {
     assert_eq!(run(r"tr -d '\0' < /holes; wc -c < /holes"), "x\n1048578\n");
 }

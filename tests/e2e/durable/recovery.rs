@@ -100,6 +100,7 @@ fn the_log_says_what_a_session_came_back_with() {
 #[test]
 fn e2bs_clients_find_a_recovery_in_the_metadata() {
     let server = SERVER.get();
+    crate::e2b::use_small_default(&server);
     let created = server.send("POST /sandboxes", &[], br#"{"templateID": "base"}"#).expect(201).json();
     let sandbox = Sandbox(created["sandboxID"].as_str().unwrap().into());
     server.run(&sandbox, "touch file");

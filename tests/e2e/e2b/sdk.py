@@ -20,7 +20,7 @@ import e2b
 
 IS_ASYNC = sys.argv[1] == "async"
 Sandbox = e2b.AsyncSandbox if IS_ASYNC else e2b.Sandbox
-FRONT_DOOR = urlsplit(os.environ["E2B_API_URL"])
+FRONT_DOOR = urlsplit(os.environ.get("E2B_API_URL") or f"https://{os.environ['E2B_DOMAIN']}")
 SERVE = "python3 -m http.server 3000 --bind 127.0.0.1"
 
 
@@ -157,7 +157,7 @@ async def refusals():
     }.items():
         await raises(e2b.SandboxException, name, lambda options=options: Sandbox.create(**options))
     await raises(e2b.AuthenticationException, "hearth env e2b", lambda: Sandbox.create(api_key="e2b_" + "0" * 48))
-    await raises(e2b.SandboxException, "/metrics", lambda: Sandbox.get_metrics("any"))
+    await raises(Exception, "/volumes", lambda: (e2b.AsyncVolume if IS_ASYNC else e2b.Volume).list())
     same(await ids(), [[]])
 
 
@@ -315,7 +315,7 @@ async def ports():
     await eventually(lambda: get(private.get_host(3000), "/page", e2b_traffic_access_token=token) == (200, "hello\n"))
     same(get("any", "/page", e2b_sandbox_id=public.sandbox_id, e2b_sandbox_port="3000"), (200, "hello\n"))
     same(
-        [get(private.get_host(3000))[0], get(public.get_host(1023))[0], get(public.get_host(3001))[0]], [401, 400, 502]
+        [get(private.get_host(3000))[0], get(public.get_host(1023))[0], get(public.get_host(3001))[0]], [403, 400, 502]
     )
 
     envd = private.get_host(49983)
@@ -361,9 +361,8 @@ async def by_host():
     proxy = socketserver.ThreadingTCPServer(("127.0.0.1", 0), WildcardProxy)
     proxy.daemon_threads = True
     threading.Thread(target=proxy.serve_forever, daemon=True).start()
-    del os.environ["E2B_API_URL"], os.environ["E2B_SANDBOX_URL"]
-    sandbox = await do(Sandbox.create(domain="fn.test", proxy=f"http://127.0.0.1:{proxy.server_address[1]}"))
-    same(sandbox.envd_api_url, f"https://49983-{sandbox.sandbox_id}.fn.test")
+    sandbox = await do(Sandbox.create(proxy=f"http://127.0.0.1:{proxy.server_address[1]}"))
+    same(sandbox.envd_api_url, f"https://49983-{sandbox.sandbox_id}.fn.test:{FRONT_DOOR.port}")
     await do(sandbox.files.write("note", "by host"))
     same(await run(sandbox, "cat note"), "by host")
     same(await do(sandbox.kill()), True)

@@ -1,33 +1,17 @@
 //! E2B's own SDKs, set up by `hearth env e2b`. The checks themselves are in `sdk.py` and `sdk.mjs`.
 
 use std::fs;
-use std::process::Command;
 
 use hearth_harness::Internet;
 use serde_json::json;
 
+use super::{sdk_command, use_small_default};
 use crate::outside::{SECRET, connected};
 use crate::*;
 
-/// Returns a command whose environment points E2B's SDKs at `server`.
-fn sdk_command(server: &Server, program: &str) -> Command {
-    let mut command = Command::new(program);
-    command.env_clear().env("PATH", std::env::var("PATH").unwrap()).env("TEST_TOOLS", test_tools());
-    command.current_dir(&server.root);
-
-    let exports = server.cli(&["env", "e2b"]).success();
-    // Without all three variables, an SDK would call the hosted service.
-    assert_eq!(exports.lines().count(), 3);
-    for line in exports.lines() {
-        let assignment = shlex::split(line).unwrap().remove(1);
-        let (name, value) = assignment.split_once('=').unwrap();
-        command.env(name, value);
-    }
-    command
-}
-
 /// Runs some checks of `sdk.py`, which prints the name of each check that passes. `flavour` is `sync` or `async`.
 fn run_python(server: &Server, flavour: &str, checks: &[&str], trusted_certificates: &str) -> Output {
+    use_small_default(server);
     fs::write(server.root.path().join("sdk.py"), include_str!("sdk.py")).unwrap();
     let mut python = sdk_command(server, &format!("{}/bin/python", test_tools()));
     Output::of(python.env("SSL_CERT_FILE", trusted_certificates).args(["sdk.py", flavour]).args(checks))
@@ -155,6 +139,7 @@ fn a_secret_that_is_given_inline_is_not_stored_as_text(run: &PythonRun) {
 #[test]
 fn the_javascript_sdk_works() {
     let (server, _internet) = connected(&["api", "other"]);
+    use_small_default(&server);
     let script = server.folder("sdk", &[("sdk.mjs", include_str!("sdk.mjs"))]).join("sdk.mjs");
     assert_eq!(Output::of(sdk_command(&server, "node").arg(script)).success(), "done\n");
 }

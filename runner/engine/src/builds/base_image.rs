@@ -8,7 +8,7 @@ use std::sync::Arc;
 use hearth_db::Release;
 use hearth_model::DEFAULT_ORG;
 use hearth_model::config::BaseImage;
-use hearth_templates::image::{Image, own_architecture};
+use hearth_templates::image::{Image, Login, PUBLIC_REGISTRIES, is_in_public_registry, own_architecture};
 
 use super::Builds;
 use super::build_log::BuildLog;
@@ -53,9 +53,29 @@ impl Builds {
         match uploaded {
             Some(id) => self.uploaded_release(org, id).await,
             // The default org is the operator's, who may have the server call any registry.
-            None if org == DEFAULT_ORG => self.pull_image(org, reference, build_log).await,
+            None if org == DEFAULT_ORG => self.pull_image(org, reference, Login::OwnAccount, build_log).await,
             None => Err(Code::Invalid.because(NOT_UPLOADED)),
         }
+    }
+
+    /// Returns the release of an image for a client that cannot upload it. Only the default org may name any registry, and
+    /// use the server's own credentials.
+    pub(super) async fn pull_for(
+        &self,
+        org: &str,
+        reference: &str,
+        login: Option<Login>,
+        build_log: &BuildLog,
+    ) -> Result<Release> {
+        if org != DEFAULT_ORG && !is_in_public_registry(reference) {
+            return Err(Code::Invalid.because(format!(
+                "for this org, the server pulls only from {}. Make a template of {reference} with `hearth template build`, \
+                 and start from that",
+                PUBLIC_REGISTRIES.join(", ")
+            )));
+        }
+        let default_login = if org == DEFAULT_ORG { Login::OwnAccount } else { Login::Anonymous };
+        self.pull_image(org, reference, login.unwrap_or(default_login), build_log).await
     }
 
     async fn uploaded_release(&self, org: &str, id: &str) -> Result<Release> {
@@ -66,16 +86,18 @@ impl Builds {
     }
 
     /// Downloads an image and makes a release of it, unless the org has one with the same digest already.
-    async fn pull_image(&self, org: &str, reference: &str, build_log: &BuildLog) -> Result<Release> {
+    async fn pull_image(&self, org: &str, reference: &str, login: Login, build_log: &BuildLog) -> Result<Release> {
         let cannot_use = |error| Code::Invalid.because(format!("cannot use the image {reference}: {error}"));
-        let image = Image::in_registry(reference, own_architecture()).await.map_err(cannot_use)?;
+        let mut image = Image::in_registry(reference, login, own_architecture()).await.map_err(cannot_use)?;
         let cache_key = image_key(&image);
         if let Some(release) = self.cached_source(org, &cache_key).await? {
             return Ok(release);
         }
 
         let defaults = image.defaults.clone();
-        let downloads = self.services.storage.scratch_folder()?;
+        // This waits for the org's earlier image, so the free disk space is measured only afterwards.
+        let downloads = self.services.storage.source_folder(org).await?;
+        image.max_bytes = self.disk_room(org).await?.bytes;
         let folder = self.services.storage.scratch_folder()?;
         let progress = |line: &str| build_log.try_say(line);
         let tar = image.root(&downloads, own_architecture(), &progress).await.map_err(cannot_use)?;

@@ -29,6 +29,15 @@ impl BuildLog {
         }
     }
 
+    /// Returns the start of `line` if it announces a step of a built-in template's build, and is not a step's output.
+    pub fn announcement_in(line: &str) -> Option<String> {
+        const STARTS: [&str; 5] =
+            ["building the template", "copying the template", "==> ", "saving the", "starting its"];
+        const MAX_CHARACTERS: usize = 100;
+        let first_line = line.lines().next().filter(|_| STARTS.iter().any(|start| line.starts_with(start)))?;
+        Some(first_line.chars().take(MAX_CHARACTERS).collect())
+    }
+
     /// Sends a line unless the listener's channel is full. This is for code that cannot wait.
     pub fn try_say(&self, line: &str) {
         if let Some(listener) = &self.listener {

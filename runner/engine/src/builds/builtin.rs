@@ -7,8 +7,8 @@ use std::sync::Arc;
 use hearth_db::Release;
 use hearth_model::DEFAULT_ORG;
 use hearth_model::config::{BaseImage, Recipe};
-use hearth_templates::RECIPES;
-use hearth_templates::project::{Text, default_node_step};
+use hearth_templates::builtin::Builtin;
+use hearth_templates::project::Text;
 
 use super::build_log::BuildLog;
 use super::disk::DiskRoom;
@@ -22,15 +22,12 @@ use crate::storage::{ARCHIVE, Scratch};
 /// How many digits of its cache key a template's file in the cache folder has in its name.
 const KEY_DIGITS_IN_NAME: usize = 12;
 
-pub(super) fn builtin_names() -> impl Iterator<Item = &'static str> {
-    RECIPES.iter().map(|(name, _)| *name)
-}
-
-pub fn is_builtin(name: &str) -> bool {
-    builtin_names().any(|builtin| builtin == name)
-}
-
 impl Builds {
+    /// Returns a built-in template's release, or `None` if it has not been built yet.
+    pub(super) async fn builtin_release(&self, builtin: &Builtin) -> Result<Option<Release>> {
+        Ok(self.services.db.tagged(DEFAULT_ORG, &builtin.stored_name(), "latest").await?)
+    }
+
     /// Returns a built-in template's release, and builds it if there is none. With `rebuild`, it is built in any case,
     /// which gets today's packages. The build goes on if the caller leaves.
     pub(crate) async fn build_builtin(
@@ -54,14 +51,14 @@ impl Builds {
     /// Does the work of [`Self::build_builtin`]. A parent that is missing is built first, but none is ever rebuilt.
     async fn find_or_build_builtin(&self, name: &str, rebuild: bool, build_log: &BuildLog) -> Result<Release> {
         let db = &self.services.db;
-        if !rebuild && let Some(release) = db.tagged(DEFAULT_ORG, name, "latest").await? {
+        let builtin = Builtin::named(name).ok_or_else(|| Code::NotFound.because(format!("{name} is not built in")))?;
+        if !rebuild && let Some(release) = self.builtin_release(builtin).await? {
             return Ok(release);
         }
         let cannot_build = |error: anyhow::Error| {
             Code::Unavailable.because(error.context(format!("cannot build the template {name}")))
         };
-        let recipe_text = RECIPES.iter().find(|(builtin, _)| *builtin == name).map_or("", |(_, text)| text);
-        let recipe = parse_recipe(name, recipe_text).map_err(cannot_build)?;
+        let recipe = parse_recipe(name, builtin.recipe).map_err(cannot_build)?;
 
         // Only `base` has no parent. It is made from Debian's packages, outside any sandbox.
         let BaseImage::Template(parent) = &recipe.source else {
@@ -71,15 +68,13 @@ impl Builds {
         let rebuild_parent = false;
         let parent = Box::pin(self.find_or_build_builtin(&parent.name, rebuild_parent, build_log)).await?;
         let mut job = Job { product: Product::Builtin, ..self.job_for_recipe(DEFAULT_ORG, &recipe, &parent).await? };
-        if name == "node" {
-            job.steps.push(default_node_step());
-        }
+        job.steps.extend(builtin.last_step());
         let cache_key = job.result_key(&job.step_keys()?);
         let folder = self.copy_or_build_layer(name, &cache_key, &job, rebuild, build_log).await?;
 
         let spec = ReleaseSpec { org: DEFAULT_ORG.into(), cache_key, parent: Some(parent.id), defaults: job.defaults };
         let release = self.add_release_within(DiskRoom::UNLIMITED, spec, folder).await?;
-        db.tag(DEFAULT_ORG, name, "latest", &release.id).await?;
+        db.tag(DEFAULT_ORG, &builtin.stored_name(), "latest", &release.id).await?;
         Ok(release)
     }
 

@@ -28,12 +28,14 @@ pub struct BuildOptions {
     /// Whether a deploy also moves the function's sessions to the new version.
     pub upgrade_sessions: bool,
     pub build_log: BuildLog,
+    /// Gets the index of each step as that begins.
+    pub on_step: Option<Arc<dyn Fn(usize) + Send + Sync>>,
 }
 
 /// What a build makes, which decides how much memory it gets.
 #[derive(Debug, Clone, Copy)]
 pub enum Product {
-    /// A layer of a function that has this much `memory`.
+    /// A layer of a function, or of a template for E2B's SDKs, that has this much `memory`.
     Function {
         memory_bytes: u64,
     },
@@ -74,8 +76,12 @@ pub struct Job {
     pub app_owner: Option<u32>,
     /// Whether the state after each step is cached, and not only the result.
     pub caches_steps: bool,
+    /// The index of the first step that runs even if its result is cached.
+    pub first_forced_step: Option<usize>,
     /// Without this, the steps run as root, with a build's egress and package indexes.
     pub function: Option<FunctionIdentity>,
+    /// Whether the account `user` has `sudo` in the steps.
+    pub has_sudo: bool,
     /// All that the steps copy from outside the sandbox.
     pub packed: HashMap<Files, PackedFiles>,
 }
@@ -100,7 +106,9 @@ impl Job {
             defaults: Defaults::default(),
             app_owner: None,
             caches_steps: false,
+            first_forced_step: None,
             function: None,
+            has_sudo: false,
             packed: HashMap::new(),
         }
     }

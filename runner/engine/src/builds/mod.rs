@@ -4,6 +4,7 @@
 //! that point to a release. A build runs steps in a sandbox, and makes a new release of what they have written.
 
 mod admission;
+mod background;
 mod base_image;
 mod build_log;
 mod builtin;
@@ -11,6 +12,7 @@ mod disk;
 mod dockerfile;
 mod indexes;
 pub(crate) mod install;
+mod instructions;
 mod job;
 mod recipes;
 mod releases;
@@ -27,12 +29,15 @@ use hearth_templates::project::{Language, Version};
 use moka::future::Cache;
 use tokio::sync::Mutex;
 
+use self::background::BackgroundBuilds;
+pub use self::background::{BackgroundBuild, BuildState, Stage, as_uuid, build_order, is_build_id};
 pub use self::base_image::image_key;
 pub use self::build_log::BuildLog;
-pub use self::builtin::is_builtin;
+pub use self::instructions::{Instructions, Source};
 pub use self::job::{BuildOptions, key};
 pub(crate) use self::job::{FunctionIdentity, Job, Product};
 pub use self::recipes::RECIPE;
+pub use self::templates::ListedTemplate;
 use crate::services::Services;
 use crate::setup::CacheDir;
 
@@ -61,6 +66,7 @@ pub struct Builds {
     language_versions: Cache<(String, Language), Version>,
     /// Why the shared layer with a given cache key has just failed to build.
     failed_layers: Cache<String, String>,
+    background: BackgroundBuilds,
 }
 
 impl Builds {
@@ -75,6 +81,7 @@ impl Builds {
             building_toolchain: Mutex::default(),
             language_versions: Cache::new(MAX_CACHED_VERSIONS),
             failed_layers: Cache::builder().time_to_live(RETRY_LAYER_AFTER).build(),
+            background: BackgroundBuilds::default(),
         })
     }
 }

@@ -22,7 +22,7 @@ pub const RECIPE: &str = ".hearth-recipe.toml";
 const MAX_TEMPLATE_LAYERS: usize = 8;
 
 impl Builds {
-    /// Builds the recipe in `upload`, and points `target` at the result. `upload` holds an archive with [`RECIPE`] and
+    /// Builds the recipe in `upload`, for the caller to tag as `target`. `upload` holds an archive with [`RECIPE`] and
     /// the files that the recipe names. This is cancel safe.
     pub(crate) async fn build(
         self: &Arc<Self>,
@@ -55,9 +55,7 @@ impl Builds {
         };
         let job = self.job_for_recipe(org, &recipe, &base).await?;
         let changes_nothing = job.steps.is_empty() && job.defaults == base.defaults;
-        let release = if changes_nothing { base } else { self.run(Job { caches_steps: true, ..job }, options).await? };
-        self.tag(org, target, &release).await?;
-        Ok(release)
+        if changes_nothing { Ok(base) } else { self.run(Job { caches_steps: true, ..job }, options).await }
     }
 
     /// Returns the job that runs a recipe's steps on top of `base`.
@@ -65,7 +63,14 @@ impl Builds {
         let layers = self.layers_to_build_on(base).await?;
         let defaults = recipe.defaults(&base.defaults);
         let dir = defaults.workdir.clone().unwrap_or("/".into());
-        Ok(Job { env: defaults.env.clone(), dir, defaults, ..Job::on(org, base, layers, recipe.steps.clone()) })
+        let has_sudo = defaults.sandbox.sudo == Some(true);
+        Ok(Job {
+            env: defaults.env.clone(),
+            dir,
+            has_sudo,
+            defaults,
+            ..Job::on(org, base, layers, recipe.steps.clone())
+        })
     }
 
     /// Returns the layers of `base`. Fails if there is no room for another on top of them.

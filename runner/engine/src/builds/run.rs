@@ -41,6 +41,7 @@ impl Builds {
         let step_keys = step_keys?;
         let result_key = job.result_key(&step_keys);
         if !options.no_cache
+            && job.first_forced_step.is_none()
             && let Some(release) = self.services.db.cached_release(&job.org, &result_key).await?
         {
             options.build_log.say(format!("==> cached: {} steps", job.steps.len())).await;
@@ -62,7 +63,9 @@ impl Builds {
             build_log.say(format!("warning: {warning}")).await;
         }
 
-        let cached = if options.no_cache { None } else { self.newest_cached_state(&job.org, step_keys).await? };
+        let first_to_run = if options.no_cache { Some(0) } else { job.first_forced_step };
+        let reusable_keys = first_to_run.and_then(|first| step_keys.get(..first)).unwrap_or(step_keys);
+        let cached = self.newest_cached_state(&job.org, reusable_keys).await?;
         let spec = self.launch_spec(job, &indexes, admission.memory_bytes);
         let host = &self.services.host;
         let sandbox = match &cached {
@@ -79,7 +82,7 @@ impl Builds {
         if !is_dockerfile {
             runner.write_files(indexes.yarn_file().as_slice()).await?;
         }
-        let cached = self.run_steps(&runner, step_keys, cached).await?;
+        let cached = self.run_steps(&runner, step_keys, cached, options).await?;
 
         build_log.say("saving the layer").await;
         let saved = match cached {
@@ -117,6 +120,7 @@ impl Builds {
         runner: &StepRunner<'_>,
         step_keys: &[String],
         mut cached: Option<CachedState>,
+        options: &BuildOptions,
     ) -> Result<Option<CachedState>> {
         let job = runner.job;
         let cached_steps = cached.as_ref().map_or(0, |cached| cached.steps_done);
@@ -130,6 +134,9 @@ impl Builds {
 
             // The previous cached state's files can be large, so they are dropped before the step runs.
             let previous = cached.take().map(|cached| cached.object);
+            if let Some(on_step) = &options.on_step {
+                on_step(index);
+            }
             runner.run(step).await?;
             if let Some(key) = step_keys.get(index) {
                 let saved = Arc::new(self.save_files(runner.sandbox).await?);
@@ -158,6 +165,8 @@ impl Builds {
             after_restore: None,
             logs: Arc::new(NullLogSink),
             egress: Some(egress),
+            has_sudo: job.has_sudo,
+            start_command: None,
             keeps_alive: Arc::default(),
             connection: hearth_pool::ConnectionSetting::Relay,
         }
@@ -176,7 +185,7 @@ impl Builds {
     }
 
     /// Caches the saved files under `key`. Only the pages that differ from the `previous` cached state are stored.
-    async fn store_cached_state(
+    pub(super) async fn store_cached_state(
         &self,
         org: &str,
         key: &str,

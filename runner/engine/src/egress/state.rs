@@ -124,7 +124,8 @@ impl Egress {
         let is_blocked = kept_sandboxes.get(id).is_some_and(|sandbox| sandbox.is_blocked);
         let previous =
             kept_sandboxes.insert(id.into(), KeptSandboxEgress { rules, session, sealed_secrets, is_blocked });
-        if previous.is_some() {
+        // A template's start command may have made connections before the sandbox had any rules.
+        if previous.is_some() || settings.rules != Rules::default() {
             self.recheck_connections();
         }
     }

@@ -15,11 +15,8 @@ use hyper::body::Incoming;
 
 use super::context::{EgressContext, Purpose, VersionEgress};
 use super::state::KeptSandboxEgress;
-use crate::telemetry::logs::Stream;
+use crate::telemetry::logs::{NO_VERSION, Stream};
 use crate::telemetry::traces;
-
-/// The version number that a log entry has if its sandbox belongs to no function.
-const NO_VERSION: i64 = 0;
 
 impl hearth_pool::Egress for EgressContext {
     fn roots(&self) -> &Roots {

@@ -68,7 +68,7 @@ impl Engine {
             "secrets" => self.functions.follow_secrets().await?,
             "templates" => {
                 services.storage.layers.unpin_releases_except(&services.db.release_ids().await?);
-                self.sandboxes.forget_untagged_templates().await?;
+                self.sandboxes.follow_template_tags().await?;
             }
             // A newer release on another host may know more topics.
             _ => {}

@@ -1,11 +1,13 @@
 //! The running server as one value, which the HTTP layer calls.
 
+mod fill_cache;
 mod follow;
 mod gauges;
 mod hosts;
 mod operations;
 mod start;
 mod stop;
+mod templates;
 
 use std::sync::Arc;
 

@@ -1,14 +1,13 @@
-//! Operations on functions, templates and orgs that involve more than one part of the engine.
+//! Operations on functions and orgs that involve more than one part of the engine.
 
 use std::sync::Arc;
 
-use hearth_db::{OrgSettings, Release};
+use hearth_db::OrgSettings;
 use hearth_model::FunctionKey;
-use hearth_model::config::TemplateRef;
 use tokio::task::JoinHandle;
 
 use super::{Engine, unenforced_limits};
-use crate::builds::{BuildLog, BuildOptions};
+use crate::builds::BuildOptions;
 use crate::error::Result;
 use crate::functions::{Deployed, Function};
 use crate::invoke::{Call, Exchange, Invoked};
@@ -78,39 +77,6 @@ impl Engine {
     /// Removes a function. With `force`, also removes its sessions, and its unfinished and failed invocations.
     pub async fn remove_function(&self, function: FunctionKey, force: bool) -> Result<()> {
         self.triggers.remove_function(function, force).await
-    }
-
-    /// Builds the recipe in `upload`, and tags the release as `target`.
-    pub async fn build_template(
-        &self,
-        org: &str,
-        target: &TemplateRef,
-        upload: Scratch,
-        options: &BuildOptions,
-    ) -> Result<Release> {
-        let release = self.builds.build(org, target, upload, options).await?;
-        self.sandboxes.forget_untagged_templates().await?;
-        Ok(release)
-    }
-
-    /// Returns a built-in template's release. It is built again only with `options.no_cache`, or if it has none yet.
-    pub async fn rebuild_builtin_template(&self, name: &str, options: &BuildOptions) -> Result<Release> {
-        let release = self.builds.build_builtin(name, options.no_cache, &options.build_log).await?;
-        self.sandboxes.forget_untagged_templates().await?;
-        Ok(release)
-    }
-
-    /// Gives the release that `source` names the tag `target` too.
-    pub async fn tag_template(&self, org: &str, source: &TemplateRef, target: &TemplateRef) -> Result<Release> {
-        let release = self.builds.find(org, source, &BuildLog::default()).await?;
-        self.builds.tag(org, target, &release).await?;
-        self.sandboxes.forget_untagged_templates().await?;
-        Ok(release)
-    }
-
-    pub async fn remove_template(&self, org: &str, template: &TemplateRef) -> Result<()> {
-        self.builds.remove(org, template).await?;
-        self.sandboxes.forget_untagged_templates().await
     }
 
     pub async fn org_usage(&self, org: &str) -> Result<OrgUsage> {

@@ -116,7 +116,8 @@ impl Engine {
         services.enforce_quotas();
         let builds = Builds::new(services.clone(), cache);
         let functions = Functions::open(services.clone(), builds.clone(), data.logs(), registry.clone()).await?;
-        let sandboxes = Sandboxes::open(services.clone(), functions.clone(), builds.clone(), records, orphans).await?;
+        let sandboxes =
+            Sandboxes::open(services.clone(), functions.clone(), builds.clone(), data.logs(), records, orphans).await?;
         let invoker = Arc::new(Invoker::new(services.clone(), sandboxes.clone()));
         let triggers =
             Triggers::open(&services, functions.clone(), sandboxes.clone(), invoker.clone(), settings.backlog).await?;

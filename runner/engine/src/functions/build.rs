@@ -8,11 +8,12 @@ use hearth_db::Release;
 use hearth_model::FunctionKey;
 use hearth_model::config::{BaseImage, Project, Settings};
 use hearth_pool::{Pinned, Program};
+use hearth_templates::builtin::is_reserved;
 use hearth_templates::project::Step;
 
 use super::registry::Functions;
 use super::version::SANDBOX_UID;
-use crate::builds::{BuildOptions, FunctionIdentity, Job, Product, is_builtin, key};
+use crate::builds::{BuildOptions, FunctionIdentity, Job, Product, key};
 use crate::egress::EgressContext;
 use crate::error::{Code, Result};
 use crate::setup::digest;
@@ -63,7 +64,7 @@ impl Functions {
         let mut settings = project.settings(&template.defaults).map_err(|error| Code::Invalid.because(error))?;
         settings.session.upgrades_all = options.upgrade_sessions;
         self.services.check_fits_quota(org, settings.limits.memory_bytes)?;
-        let is_builtin = matches!(&project.source, BaseImage::Template(template) if is_builtin(&template.name));
+        let is_builtin = matches!(&project.source, BaseImage::Template(template) if is_reserved(&template.name));
         let toolchains = self.builds.add_toolchains(org, &template, is_builtin, plan, options).await?;
         let mut layers = storage.release_layers(&toolchains.id).await?;
 

@@ -272,6 +272,8 @@ pub(super) fn launch_spec(
         after_restore: settings.after_restore.clone(),
         logs,
         egress: Some(egress),
+        has_sudo: false,
+        start_command: None,
         keeps_alive: Arc::default(),
     }
 }

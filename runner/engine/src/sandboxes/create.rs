@@ -3,12 +3,12 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, join_all};
+use futures_util::{FutureExt, TryFutureExt};
 use hearth_db::{SandboxRecord, SandboxSpec, SnapshotKind};
-use hearth_model::config::{DEFAULT_LIMITS, Durable, SandboxSettings, TemplateRef, Timers, default_background_millis};
+use hearth_model::config::{Durable, SandboxSettings, TemplateRef, Timers, default_background_millis};
 use hearth_model::{FunctionKey, clock};
-use hearth_pool::{MemoryLease, Origin, QuotaCharge, Sandbox, SandboxFactory, SandboxName, StartError, StartKind};
+use hearth_pool::{MemoryLease, Origin, QuotaCharge, Sandbox, SandboxFactory, SandboxName, StartKind};
 use hearth_templates::image::Defaults;
 
 use super::actor::SandboxActor;
@@ -17,6 +17,7 @@ use super::records::{SessionKey, new_record, quota_charge, record_from_snapshot,
 use super::registry::Sandboxes;
 use super::requests::{Change, Fork, NewSandbox};
 use super::state::Live;
+use super::template::{default_limits, start_error};
 use crate::builds::BuildLog;
 use crate::error::{Code, Error, ForwardTarget, Result};
 
@@ -73,7 +74,7 @@ impl Sandboxes {
             }
             None => {
                 let version = pool.factory();
-                let starting = version.start_as(SandboxName::fresh());
+                let starting = version.start_as(SandboxName::fresh()).map_err(Error::from);
                 (self.start_when_memory_allows(version.quota_charge(), starting).await?, version)
             }
         };
@@ -130,12 +131,12 @@ impl Sandboxes {
 
         let template = self.templates.get(org, &release.id).await?;
         let charge = quota_charge(org, &settings);
-        // Only sandboxes with the default limits are kept warm.
-        let warm = if settings.limits == DEFAULT_LIMITS { self.templates.pool(&template).take() } else { None };
+        // Only sandboxes with the template's own limits are kept warm.
+        let warm = if settings.limits == template.spec.limits { self.templates.pool(&template).take() } else { None };
         let started = match warm {
             Some((sandbox, start, _template)) => self.keep_warm_sandbox(sandbox, start, charge),
             None => {
-                let starting = template.start_as(SandboxName::fresh(), settings.limits);
+                let starting = template.start_as(SandboxName::fresh(), settings.limits).map_err(start_error);
                 self.start_when_memory_allows(charge, starting).await?
             }
         };
@@ -214,7 +215,7 @@ impl Sandboxes {
     async fn start_when_memory_allows(
         &self,
         charge: QuotaCharge,
-        starting: impl Future<Output = std::result::Result<(Sandbox, Origin), StartError>>,
+        starting: impl Future<Output = Result<(Sandbox, Origin)>>,
     ) -> Result<Started> {
         let memory = self.services.reserve_memory(charge, None).await?;
         let (sandbox, origin) = starting.await?;
@@ -258,10 +259,10 @@ impl Sandboxes {
 fn template_settings(template: String, defaults: Defaults, default_user: Option<&str>) -> SandboxSettings {
     SandboxSettings {
         template,
+        limits: default_limits(&defaults),
         user: defaults.user.unwrap_or_else(|| default_user.unwrap_or("sandbox").into()),
         env: defaults.env,
         dir: defaults.workdir.unwrap_or_default(),
-        limits: DEFAULT_LIMITS,
         timers: Timers::SANDBOX,
         durable: Durable::default(),
         background_millis: default_background_millis(),

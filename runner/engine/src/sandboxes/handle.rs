@@ -18,6 +18,7 @@ use tokio::time::Instant;
 use super::requests::{Change, Fork};
 use super::state::{Live, SandboxState};
 use super::timers::{Activity, Event};
+use super::usage::UsageHistory;
 use crate::cluster::HostLease;
 use crate::error::{Code, ForwardTarget, Result};
 use crate::functions::Version;
@@ -69,6 +70,7 @@ pub struct SandboxHandle {
     /// Wakes the actor after a change to `shared`, which may have moved its next timer.
     pub(super) changed: Notify,
     pub(super) host_lease: Arc<HostLease>,
+    pub(super) usage: Mutex<UsageHistory>,
 }
 
 /// What the handle and the actor share.
@@ -171,7 +173,8 @@ impl SandboxHandle {
             request_slots: None,
         };
         let (commands, inbox) = mpsc::channel(MAX_WAITING_COMMANDS);
-        (Arc::new(Self { id, shared: Mutex::new(shared), commands, changed: Notify::new(), host_lease }), inbox)
+        let shared = Mutex::new(shared);
+        (Arc::new(Self { id, shared, commands, changed: Notify::new(), host_lease, usage: Mutex::default() }), inbox)
     }
 
     /// Returns the sandbox's record as of this moment.

@@ -1,6 +1,7 @@
 //! What happens to many kept sandboxes at once: the server starts or stops, a host drains, or a function is removed.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -38,12 +39,13 @@ impl Sandboxes {
         services: Arc<Services>,
         functions: Arc<Functions>,
         builds: Arc<Builds>,
+        logs_folder: PathBuf,
         records: Vec<SandboxRecord>,
         mut orphans: HashMap<String, Box<dyn Instance>>,
     ) -> Result<Arc<Self>> {
         // An earlier server may have died in the middle of a fork.
         services.db.release_held_snapshots(None).await?;
-        let sandboxes = Arc::new(Self::new(services, functions, builds));
+        let sandboxes = Arc::new(Self::new(services, functions, builds, logs_folder));
 
         let starts = records.into_iter().map(|record| {
             let orphan = orphans.remove(&record.id);
@@ -53,6 +55,8 @@ impl Sandboxes {
             outcome?;
         }
         sandboxes.services.tasks.spawn_until_closing(sandboxes.clone().upgrade_after_deploys());
+        sandboxes.services.tasks.spawn_until_closing(sandboxes.clone().sample_usage());
+        sandboxes.follow_template_tags().await?;
         Ok(sandboxes)
     }
 

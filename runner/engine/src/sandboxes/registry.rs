@@ -1,6 +1,7 @@
 //! The kept sandboxes that this host owns, and the ways to look them up.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::{BoxFuture, Shared};
@@ -11,12 +12,14 @@ use tokio::sync::{RwLock, broadcast};
 
 use super::handle::SandboxHandle;
 use super::idempotency::IdempotencyKeys;
+use super::preparation::Preparations;
 use super::records::{SessionKey, session_key};
-use super::template::TemplateCache;
+use super::template_cache::TemplateCache;
 use crate::builds::Builds;
 use crate::error::{Code, ForwardTarget, Result};
 use crate::functions::{Functions, Version};
 use crate::services::Services;
+use crate::telemetry::logs::{Log, NO_VERSION, Stream};
 
 const MAX_IDEMPOTENCY_KEYS_PER_ORG: u64 = 100_000;
 const MAX_UNREAD_UPGRADES: usize = 1024;
@@ -31,6 +34,7 @@ pub struct Sandboxes {
     /// one that another host has handed over, so whoever takes those up takes the write lock first.
     pub(super) registering: RwLock<()>,
     pub(super) templates: TemplateCache,
+    pub(super) preparations: Preparations,
     /// Bounds the captures that run at once. A capture is bound by CPU and disk, and its sandbox stands still
     /// meanwhile.
     pub(super) captures: FairSemaphore,
@@ -71,10 +75,16 @@ impl Table {
 }
 
 impl Sandboxes {
-    pub(super) fn new(services: Arc<Services>, functions: Arc<Functions>, builds: Arc<Builds>) -> Self {
+    pub(super) fn new(
+        services: Arc<Services>,
+        functions: Arc<Functions>,
+        builds: Arc<Builds>,
+        logs_folder: PathBuf,
+    ) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            templates: TemplateCache::new(services.clone()),
+            templates: TemplateCache::new(services.clone(), logs_folder),
+            preparations: Preparations::default(),
             services,
             functions,
             builds,
@@ -159,8 +169,22 @@ impl Sandboxes {
         Ok(Some(version))
     }
 
-    /// Closes the warm pools of the template releases that no tag names any more.
-    pub(crate) async fn forget_untagged_templates(&self) -> Result<()> {
-        self.templates.forget_untagged().await
+    /// Returns the log of those of an org's sandboxes that belong to no function.
+    pub fn log(&self, org: &str) -> Arc<Log> {
+        self.templates.log(org)
+    }
+
+    /// Writes a line of Hearth's own about a sandbox into [`Self::log`].
+    pub fn log_event(&self, sandbox: &SandboxHandle, message: &str) {
+        let org = sandbox.shared.lock().record.org.clone();
+        self.log(&org).write(NO_VERSION, &sandbox.id, Stream::Hearth, &[format!("{message}\n").as_bytes()]);
+    }
+
+    /// Closes the warm pools of the releases that have lost their tags, and begins to open those that templates ask for.
+    pub(crate) async fn follow_template_tags(self: &Arc<Self>) -> Result<()> {
+        self.templates.forget_untagged().await?;
+        let sandboxes = self.clone();
+        self.services.tasks.spawn_until_closing(async move { drop(sandboxes.templates.open_warm_pools().await) });
+        Ok(())
     }
 }

@@ -1,110 +1,126 @@
-//! Starts the sandboxes that are made from a template, and so run no program of their own.
+//! Starts the sandboxes that are made from a template, and so belong to no function.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use hearth_db::Release;
 use hearth_model::config::DEFAULT_LIMITS;
 use hearth_pool::{
-    EndReason, LaunchSpec, NullLogSink, Origin, Pinned, Pool, PoolConfig, Program, Protocol, QuotaCharge, RunOn,
-    Sandbox, SandboxFactory, SandboxName, SnapshotImage, SnapshotSetting, StartError,
+    EndReason, LaunchSpec, LogSink, Origin, Pinned, PoolConfig, Program, Protocol, QuotaCharge, Sandbox,
+    SandboxFactory, SandboxName, SnapshotImage, SnapshotPoint, SnapshotSetting, SnapshotTiming, StartCommand,
+    StartError,
 };
 use hearth_runtime::Limits;
-use parking_lot::Mutex;
+use hearth_templates::image::Defaults;
+use hearth_templates::instructions::build_variables;
 
 use crate::base_snapshot::{BaseSnapshot, Loaded, SnapshotSource};
+use crate::builds::BuildLog;
 use crate::egress::EgressContext;
-use crate::error;
+use crate::error::{self, Code, Error};
+use crate::failpoint::hurried;
 use crate::services::Services;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
-const POOL: PoolConfig = PoolConfig {
-    warm: 2,
-    max: 4,
-    queue: 0,
-    concurrency: 1,
-    single_use: true,
-    linger: Duration::ZERO,
-    background: Duration::ZERO,
-};
+/// How long a template's ready check may go on failing.
+const READY_TIMEOUT: Duration = Duration::from_secs(600);
+/// The size of the pool of a template that does not set `warm`.
+const DEFAULT_WARM: usize = 2;
+const DEFAULT_USER: &str = "sandbox";
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct TemplateKey {
-    org: String,
-    release: String,
-}
-
-/// The template releases that sandboxes have been made from. Orgs share neither a base snapshot nor a pool.
-pub(super) struct TemplateCache {
-    services: Arc<Services>,
-    templates: Mutex<HashMap<TemplateKey, Arc<Template>>>,
-    pools: Mutex<HashMap<TemplateKey, Arc<Pool<Template>>>>,
-}
-
-impl TemplateCache {
-    pub fn new(services: Arc<Services>) -> Self {
-        Self { services, templates: Mutex::default(), pools: Mutex::default() }
-    }
-
-    /// Returns a release as the org uses it. Its layers are unpacked on the first use.
-    pub async fn get(&self, org: &str, release: &str) -> error::Result<Arc<Template>> {
-        let key = TemplateKey { org: org.into(), release: release.into() };
-        if let Some(template) = self.templates.lock().get(&key) {
-            return Ok(template.clone());
-        }
-        let layers = self.services.storage.release_layers(release).await?;
-        let new_template = || Arc::new(Template::new(self.services.clone(), key.clone(), layers));
-        Ok(self.templates.lock().entry(key.clone()).or_insert_with(new_template).clone())
-    }
-
-    /// Returns the template's warm pool, which is opened by the first sandbox that could have come from it.
-    pub fn pool(&self, template: &Arc<Template>) -> Arc<Pool<Template>> {
-        let open = || Pool::open(self.services.host.clone(), template.clone());
-        self.pools.lock().entry(template.key.clone()).or_insert_with(open).clone()
-    }
-
-    /// Drops the releases that no tag names any more, and closes their pools.
-    pub async fn forget_untagged(&self) -> error::Result<()> {
-        let tagged = self.services.db.tagged_releases().await?;
-        self.templates.lock().retain(|key, _| tagged.contains(&key.release));
-        for (_, pool) in self.pools.lock().extract_if(|key, _| !tagged.contains(&key.release)) {
-            pool.close(RunOn::NoLonger);
-        }
-        Ok(())
-    }
+pub(super) struct TemplateKey {
+    pub org: String,
+    pub release: String,
 }
 
 /// One release of a template, as a source of sandboxes for one org.
 pub(super) struct Template {
-    key: TemplateKey,
+    pub key: TemplateKey,
     services: Arc<Services>,
+    /// How to start a sandbox with the template's own limits.
     pub spec: LaunchSpec,
+    warm: usize,
+    snapshot_setting: SnapshotSetting,
     base_snapshot: Arc<BaseSnapshot>,
 }
 
+/// Returns the limits of a sandbox whose creator has chosen none.
+pub fn default_limits(defaults: &Defaults) -> Limits {
+    let own = &defaults.sandbox;
+    Limits {
+        memory_bytes: own.memory_bytes.unwrap_or(DEFAULT_LIMITS.memory_bytes),
+        cpus: own.millicpus.map_or(DEFAULT_LIMITS.cpus, |millicpus| f64::from(millicpus) / 1000.0),
+        disk_bytes: own.disk_bytes.unwrap_or(DEFAULT_LIMITS.disk_bytes),
+    }
+}
+
+fn start_command(defaults: &Defaults) -> Option<StartCommand> {
+    let start = defaults.sandbox.start.clone()?;
+    let program = Program {
+        argv: start.command,
+        env: build_variables(defaults),
+        dir: defaults.workdir.clone().unwrap_or_default(),
+        user: start.user.or(defaults.user.clone()).unwrap_or(DEFAULT_USER.into()),
+        ..Program::default()
+    };
+    Some(StartCommand { program, ready_check: start.ready, timeout: hurried(READY_TIMEOUT) })
+}
+
+/// Returns the error for the creator of a sandbox, or the builder of a template, that did not start.
+pub(super) fn start_error(error: StartError) -> Error {
+    match error {
+        StartError::Host(_) => error.into(),
+        StartError::Function { cause, output } if output.trim().is_empty() => Code::FunctionFailed.because(cause),
+        StartError::Function { cause, output } => {
+            Code::FunctionFailed.because(format!("{cause}. Its last output:\n{}", output.trim_end()))
+        }
+    }
+}
+
 impl Template {
-    fn new(services: Arc<Services>, key: TemplateKey, layers: Vec<Pinned>) -> Self {
-        let program = Program { dir: "/home/sandbox".into(), user: "sandbox".into(), ..Program::default() };
+    pub fn new(
+        services: Arc<Services>,
+        org: &str,
+        release: &Release,
+        layers: Vec<Pinned>,
+        logs: Arc<dyn LogSink>,
+    ) -> Self {
+        let defaults = &release.defaults;
         let spec = LaunchSpec {
-            org: key.org.clone(),
+            org: org.into(),
             layers,
-            limits: DEFAULT_LIMITS,
+            limits: default_limits(defaults),
             toolkit: None,
-            program,
+            program: Program { dir: "/home/sandbox".into(), user: DEFAULT_USER.into(), ..Program::default() },
             protocol: Protocol::None,
+            has_sudo: defaults.sandbox.sudo == Some(true),
+            start_command: start_command(defaults),
             timeout: START_TIMEOUT,
             warmup: Vec::new(),
             after_restore: None,
-            logs: Arc::new(NullLogSink),
-            egress: Some(EgressContext::for_template(services.egress.clone(), &key.org)),
+            logs,
+            egress: Some(EgressContext::for_template(services.egress.clone(), org)),
             keeps_alive: Arc::default(),
             connection: hearth_pool::ConnectionSetting::Relay,
         };
-        Self { key, base_snapshot: BaseSnapshot::new(services.clone(), None), services, spec }
+        let snapshot_setting = match defaults.sandbox.start.as_ref().map(|start| start.is_in_snapshot) {
+            None | Some(Some(true)) => SnapshotSetting::AfterStart,
+            Some(Some(false)) => SnapshotSetting::BeforeStart,
+            Some(None) => SnapshotSetting::Auto,
+        };
+        Self {
+            key: TemplateKey { org: org.into(), release: release.id.clone() },
+            base_snapshot: BaseSnapshot::new(services.clone(), None),
+            services,
+            spec,
+            warm: defaults.sandbox.warm.unwrap_or(DEFAULT_WARM),
+            snapshot_setting,
+        }
     }
 
-    /// Starts a sandbox with these limits. The base snapshot fixes some limits at their defaults, so a sandbox that
+    /// Starts a sandbox with these limits. The base snapshot fixes some limits at the template's, so a sandbox that
     /// changes those has to boot.
     pub async fn start_as(
         self: &Arc<Self>,
@@ -114,8 +130,8 @@ impl Template {
         let host = &self.services.host;
         let runtime = host.runtime();
         let spec = LaunchSpec { limits, ..self.spec.clone() };
-        let fits_snapshot = runtime.conflicting_limit(&DEFAULT_LIMITS, &limits).is_none()
-            && runtime.cores(&DEFAULT_LIMITS) == runtime.cores(&limits);
+        let fits_snapshot = runtime.conflicting_limit(&self.spec.limits, &limits).is_none()
+            && runtime.cores(&self.spec.limits) == runtime.cores(&limits);
         if fits_snapshot {
             self.base_snapshot.start(self.clone(), &spec, name).await
         } else {
@@ -123,15 +139,38 @@ impl Template {
         }
     }
 
-    async fn take_snapshot(&self) -> error::Result<SnapshotImage> {
+    /// Takes the base snapshot, unless that has been done or tried.
+    pub async fn prepare(self: &Arc<Self>) {
+        self.base_snapshot.clone().refresh(self.clone()).await;
+    }
+
+    /// Fails unless the start command gets a copy of the base snapshot ready. That snapshot is then used on this host.
+    pub async fn try_start_command(&self, build_log: &BuildLog) -> error::Result<()> {
+        if self.spec.start_command.is_none() || self.base_snapshot.is_ready_or_rebuilding() {
+            return Ok(());
+        }
+        let _slot = self.services.rebuilds.acquire(&self.key.org).await;
+        let _memory = self.services.reserve_memory(self.quota_charge(), None).await?;
+        build_log.say("running the start command, and taking a snapshot").await;
+        let (image, point) = self.take_snapshot().await?;
+        self.services.host.verify_base_snapshot(&self.spec, image.clone()).await.map_err(start_error)?;
+        self.base_snapshot.replace(image).await;
+
+        if self.snapshot_setting == SnapshotSetting::Auto && point.taken == SnapshotTiming::BeforeStart {
+            build_log.say(format!("each sandbox runs the start command itself, because {}", point.reason)).await;
+        }
+        Ok(())
+    }
+
+    async fn take_snapshot(&self) -> error::Result<(SnapshotImage, SnapshotPoint)> {
         let files = self.services.storage.scratch_folder()?;
-        let point = self.services.host.take_base_snapshot(&self.spec, SnapshotSetting::AfterStart, &files).await?;
-        Ok(SnapshotImage { files: Arc::new(files), taken: point.taken })
+        let taking = self.services.host.take_base_snapshot(&self.spec, self.snapshot_setting, &files);
+        let point = taking.await.map_err(start_error)?;
+        Ok((SnapshotImage { files: Arc::new(files), taken: point.taken }, point))
     }
 }
 
-/// A template's base snapshot is quick to take and holds nothing of value, so each server takes its own and never
-/// stores it.
+/// A template's base snapshot holds nothing that cannot be made again, so each server takes its own and never stores it.
 #[async_trait]
 impl SnapshotSource for Template {
     fn org(&self) -> &str {
@@ -140,13 +179,13 @@ impl SnapshotSource for Template {
 
     async fn load(&self) -> Result<Loaded, StartError> {
         Ok(match self.take_snapshot().await {
-            Ok(image) => Loaded::Ready(image),
+            Ok((image, _point)) => Loaded::Ready(image),
             Err(error) => Loaded::Unusable(error.to_string()),
         })
     }
 
     async fn rebuild(&self) -> error::Result<Option<SnapshotImage>> {
-        self.take_snapshot().await.map(Some)
+        self.take_snapshot().await.map(|(image, _point)| Some(image))
     }
 
     /// A template has no log of its own, so problems with its snapshot go to the server's log only.
@@ -158,15 +197,23 @@ impl SnapshotSource for Template {
 #[async_trait]
 impl SandboxFactory for Template {
     fn pool_config(&self) -> PoolConfig {
-        POOL
+        PoolConfig {
+            warm: self.warm,
+            max: 2 * self.warm.max(1),
+            queue: 0,
+            concurrency: 1,
+            single_use: true,
+            linger: Duration::ZERO,
+            background: Duration::ZERO,
+        }
     }
 
     fn quota_charge(&self) -> QuotaCharge {
-        QuotaCharge { org: self.key.org.as_str().into(), memory: DEFAULT_LIMITS.memory_bytes }
+        QuotaCharge { org: self.key.org.as_str().into(), memory: self.spec.limits.memory_bytes }
     }
 
     async fn start(self: Arc<Self>) -> Result<(Sandbox, Origin), StartError> {
-        self.start_as(SandboxName::fresh(), DEFAULT_LIMITS).await
+        self.start_as(SandboxName::fresh(), self.spec.limits).await
     }
 
     fn on_exit(&self, sandbox: &str, reason: &EndReason) {

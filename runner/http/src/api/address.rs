@@ -2,6 +2,7 @@
 
 use actix_web::{HttpResponse, web};
 use hearth_engine::error::Result;
+use hearth_model::config::RoutingConfig;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -18,8 +19,10 @@ pub fn operations() -> Vec<Operation> {
 struct Address {
     /// The URL at which a client on the server's own host reaches the server.
     url: String,
+    /// The domain whose subdomains name functions and sandboxes.
+    domain: String,
 }
 
-async fn show(_: Caller, url: web::Data<OwnUrl>) -> Result<HttpResponse> {
-    Ok(HttpResponse::Ok().json(Address { url: url.0.clone() }))
+async fn show(_: Caller, url: web::Data<OwnUrl>, routing: web::Data<RoutingConfig>) -> Result<HttpResponse> {
+    Ok(HttpResponse::Ok().json(Address { url: url.0.clone(), domain: routing.domain.clone() }))
 }

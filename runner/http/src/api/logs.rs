@@ -10,7 +10,7 @@ use hearth_engine::telemetry::logs::{Entry, Log, Page};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::extract::{Caller, FunctionInPath, ReadyEngine};
+use super::extract::{Caller, FunctionInPath, ReadyEngine, SandboxInPath};
 use super::input::query;
 use super::operation::Operation;
 
@@ -24,6 +24,11 @@ pub fn operations() -> Vec<Operation> {
             "GET /functions/{name}/egress",
             function_egress,
             "Returns the gateway's decisions on a function's outgoing connections.",
+        ),
+        Operation::new(
+            "GET /sandboxes/{id}/logs",
+            sandbox_output,
+            "Returns what the start command of a sandbox's template has printed, and what Hearth says about the sandbox.",
         ),
         Operation::new(
             "GET /egress",
@@ -67,6 +72,19 @@ async fn function_egress(
 ) -> Result<HttpResponse> {
     let log = engine.functions.get(&key)?.telemetry.egress_log.clone();
     read_page(&engine, &key.org, log, query(&request)?).await
+}
+
+async fn sandbox_output(
+    engine: ReadyEngine,
+    SandboxInPath(sandbox): SandboxInPath,
+    request: HttpRequest,
+) -> Result<HttpResponse> {
+    let org = sandbox.record().org;
+    let log = match sandbox.record().function() {
+        Some((function, _version)) => engine.functions.get(&function)?.telemetry.log.clone(),
+        None => engine.sandboxes.log(&org),
+    };
+    read_page(&engine, &org, log, LogQuery { sandbox: Some(sandbox.id.clone()), ..query(&request)? }).await
 }
 
 async fn sandbox_egress(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {

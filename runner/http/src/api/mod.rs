@@ -1,4 +1,4 @@
-//! The management API under `/v1`, the routes for E2B's SDKs in [`e2b`], and those for AWS's in [`lambda`].
+//! The management API under `/v1`, the routes for E2B's SDKs in [`e2b`], those for AWS's in [`lambda`], and [`mcp`].
 //!
 //! Each resource has a module whose `operations` function lists its routes. This file joins those lists into one table,
 //! from which both the router and the OpenAPI document are built.
@@ -17,10 +17,12 @@ mod files;
 mod functions;
 mod guest;
 mod input;
+mod interpreter;
 mod invocations;
 mod keys;
 pub mod lambda;
 mod logs;
+pub mod mcp;
 mod nodes;
 mod openapi;
 mod operation;
@@ -62,6 +64,7 @@ fn all_operations() -> Vec<Operation> {
     operations.extend(secrets::operations());
     operations.extend(openapi::operations(all_operations));
     operations.extend(commands::operations());
+    operations.extend(interpreter::operations());
     operations.extend(files::operations());
     operations.extend(ports::operations());
     operations.extend(address::operations());

@@ -4,7 +4,9 @@
 //! then names the resulting release in its build.
 
 use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
+use hearth_engine::storage::Scratch;
 use hearth_templates::archive::ROOT_BOUNDS;
 use hearth_templates::image::{Defaults, own_architecture};
 use schemars::JsonSchema;
@@ -64,8 +66,8 @@ struct UploadQuery {
 
 fn parse_defaults(json: &str) -> Result<Defaults> {
     let has_nul = json.contains("\\u0000");
-    match serde_json::from_str(json) {
-        Ok(defaults) if !has_nul => Ok(defaults),
+    match serde_json::from_str::<Defaults>(json) {
+        Ok(defaults) if !has_nul && defaults.sandbox == Default::default() => Ok(defaults),
         _ => {
             Err(Code::Invalid
                 .because("`defaults` is JSON, with any of `env`, `workdir`, `user` and `command`, and no NUL"))
@@ -82,17 +84,27 @@ async fn upload(
     let UploadQuery { defaults } = query(&request)?;
     let defaults = parse_defaults(defaults.as_deref().unwrap_or("{}"))?;
 
-    // This waits for the org's earlier upload, so the free disk space is measured only afterwards.
-    let folder = engine.source_folder(&caller.org).await?;
-    engine.check_storage(&caller.org).await?;
-    let free_space = engine.builds.disk_room(&caller.org).await?;
-    let body = if free_space.bytes < MAX_SOURCE_BYTES {
-        BodyReader::new(&request, payload, free_space.bytes, UPLOAD_TIMEOUT).bounded_by(free_space.explanation)
-    } else {
-        BodyReader::new(&request, payload, MAX_SOURCE_BYTES, UPLOAD_TIMEOUT).bounded_by("for a source")
-    };
-    save_archive(body, &folder).await?;
-
+    let folder = receive_source(&engine, &caller.org, &request, payload).await?;
     let release = engine.builds.add_release(&caller.org, path_param(&request, "key"), None, defaults, folder).await?;
     Ok(HttpResponse::Ok().json(SourceInfo { release: Some(release.id) }))
+}
+
+/// Saves a request's body, which may be as large as an image, in a temporary folder.
+pub async fn receive_source(
+    engine: &Engine,
+    org: &str,
+    request: &HttpRequest,
+    payload: web::Payload,
+) -> Result<Scratch> {
+    // This waits for the org's earlier upload, so the free disk space is measured only afterwards.
+    let folder = engine.source_folder(org).await?;
+    engine.check_storage(org).await?;
+    let free_space = engine.builds.disk_room(org).await?;
+    let body = if free_space.bytes < MAX_SOURCE_BYTES {
+        BodyReader::new(request, payload, free_space.bytes, UPLOAD_TIMEOUT).bounded_by(free_space.explanation)
+    } else {
+        BodyReader::new(request, payload, MAX_SOURCE_BYTES, UPLOAD_TIMEOUT).bounded_by("for a source")
+    };
+    save_archive(body, &folder).await?;
+    Ok(folder)
 }

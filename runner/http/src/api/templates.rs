@@ -2,10 +2,10 @@
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_db::Release;
-use hearth_engine::Engine;
-use hearth_engine::builds::{BuildLog, is_builtin};
+use hearth_engine::builds::{BuildLog, ListedTemplate};
 use hearth_engine::error::{Code, Result};
 use hearth_model::config::{RoutingConfig, TemplateRef};
+use hearth_templates::builtin::Builtin;
 use hearth_templates::image::Defaults;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -59,17 +59,18 @@ struct TemplateInfo {
     /// The id of the release that this release was built on.
     parent: Option<String>,
     layer_bytes: Option<i64>,
-    /// The template's `env`, `workdir`, `user` and `command`.
+    /// The template's `env`, `workdir`, `user` and `command`, and under `sandbox` its defaults for sandboxes.
     #[schemars(with = "Option<serde_json::Map<String, Value>>")]
     defaults: Option<Defaults>,
     created_at: Option<String>,
 }
 
-fn describe(name: &str, tag: &str, release: Option<&Release>) -> TemplateInfo {
+fn describe(ListedTemplate { name, tag, release, is_builtin }: ListedTemplate) -> TemplateInfo {
+    let release = release.as_ref();
     TemplateInfo {
-        name: name.into(),
-        tag: tag.into(),
-        builtin: is_builtin(name),
+        name,
+        tag,
+        builtin: is_builtin,
         release: release.map(|release| release.id.clone()),
         parent: release.and_then(|release| release.parent.clone()),
         layer_bytes: release.map(|release| release.bytes),
@@ -78,31 +79,30 @@ fn describe(name: &str, tag: &str, release: Option<&Release>) -> TemplateInfo {
     }
 }
 
+/// Describes one of the org's own templates.
+fn describe_own(template: &TemplateRef, release: Release) -> TemplateInfo {
+    let name = template.name.clone();
+    describe(ListedTemplate { name, tag: template.tag().into(), release: Some(release), is_builtin: false })
+}
+
 fn template_in_path(request: &HttpRequest) -> Result<TemplateRef> {
     path_param(request, "name").parse().map_err(|cause| Code::Invalid.because(cause))
 }
 
 async fn list(engine: ReadyEngine, caller: Caller) -> Result<HttpResponse> {
     let tags = engine.builds.list(&caller.org).await?;
-    Ok(whole_list(tags.iter().map(|(name, tag, release)| describe(name, tag, release.as_ref()))))
+    Ok(whole_list(tags.into_iter().map(describe)))
 }
 
 async fn show(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {
-    let template = template_in_path(&request)?;
-    let release = find_without_building(&engine, &caller.org, &template).await?;
-    Ok(HttpResponse::Ok().json(describe(&template.name, template.tag(), release.as_ref())))
-}
-
-/// Returns the release that `wanted` stands for, or `None` for a built-in template that has not been built yet.
-async fn find_without_building(engine: &Engine, org: &str, wanted: &TemplateRef) -> Result<Option<Release>> {
-    for (name, tag, release) in engine.builds.list(org).await? {
-        if name == wanted.name && tag == wanted.tag() {
-            return Ok(release);
-        }
-    }
-    // The list has every template that this call would build. For any other name, its error suggests what was meant.
-    let release = engine.builds.find(org, wanted, &BuildLog::default()).await?;
-    Ok(Some(release))
+    let wanted = template_in_path(&request)?;
+    let is_wanted = |listed: &ListedTemplate| listed.name == wanted.name && listed.tag == wanted.tag();
+    // The list has every template that `find` would build. For any other name, its error suggests what was meant.
+    let info = match engine.builds.list(&caller.org).await?.into_iter().find(is_wanted) {
+        Some(listed) => describe(listed),
+        None => describe_own(&wanted, engine.builds.find(&caller.org, &wanted, &BuildLog::default()).await?),
+    };
+    Ok(HttpResponse::Ok().json(info))
 }
 
 async fn build(
@@ -120,14 +120,14 @@ async fn build(
     let engine_for_build = engine.clone();
     builds::run_and_respond(&engine, &request, options, async move |options| {
         let release = engine_for_build.build_template(&caller.org, &template, upload, &options).await?;
-        Ok(json!(describe(&template.name, template.tag(), Some(&release))))
+        Ok(json!(describe_own(&template, release)))
     })
     .await
 }
 
 async fn rebuild(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {
     let name = template_in_path(&request)?.name;
-    if !is_builtin(&name) {
+    if Builtin::named(&name).is_none() {
         return Err(Code::Invalid.because("only a built-in template is built without its recipe"));
     }
     if !caller.is_operator {
@@ -140,7 +140,7 @@ async fn rebuild(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> R
     let engine_for_build = engine.clone();
     builds::run_and_respond(&engine, &request, options, async move |options| {
         let release = engine_for_build.rebuild_builtin_template(&name, &options).await?;
-        Ok(json!(describe(&name, "latest", Some(&release))))
+        Ok(json!(describe(ListedTemplate { name, tag: "latest".into(), release: Some(release), is_builtin: true })))
     })
     .await
 }
@@ -162,7 +162,7 @@ async fn add_tag(
     let existing = template_in_path(&request)?;
     let new = body.read().await?.name;
     let release = engine.tag_template(&caller.org, &existing, &new).await?;
-    Ok(HttpResponse::Ok().json(describe(&new.name, new.tag(), Some(&release))))
+    Ok(HttpResponse::Ok().json(describe_own(&new, release)))
 }
 
 async fn remove(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {

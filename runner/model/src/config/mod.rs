@@ -21,7 +21,7 @@ pub mod values;
 mod webhook;
 
 pub use function::{DEFAULT_LIMITS, FUNCTION_FILE, Project, Protocol, Settings};
-pub use name::{TemplateRef, check_name, check_session_name, is_label, name_from_folder};
+pub use name::{TemplateRef, check_name, check_session_name, check_user, is_label, name_from_folder};
 pub use recipe::{BaseImage, Recipe};
 pub use rules_change::{ListsChange, RulesChange};
 pub use sandbox::{AtEnd, Durable, SandboxSettings, Term, Timer, Timers, Upgrade, default_background_millis};

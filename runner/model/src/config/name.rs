@@ -3,6 +3,7 @@
 //! The name of a function or an org becomes part of a host name, so it must be a valid DNS label.
 
 const MAX_LABEL_LENGTH: usize = 63;
+const MAX_TEMPLATE_NAME_LENGTH: usize = 128;
 const MAX_SESSION_BYTES: usize = 256;
 
 /// Returns whether `name` is a DNS label in lower case.
@@ -77,6 +78,13 @@ fn is_tag(tag: &str) -> bool {
     is_label(&tag.to_ascii_lowercase().replace(['.', '_'], "-"))
 }
 
+/// A template's name is like a label, but it may be longer, and may also hold underscores.
+fn is_template_name(name: &str) -> bool {
+    name.len() <= MAX_TEMPLATE_NAME_LENGTH
+        && name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-_".contains(&byte))
+}
+
 impl std::str::FromStr for TemplateRef {
     type Err = String;
 
@@ -85,9 +93,9 @@ impl std::str::FromStr for TemplateRef {
             Some((name, tag)) => Self { name: name.into(), tag: Some(tag.into()) },
             None => Self::latest(text),
         };
-        if !is_label(&template.name) || !is_tag(template.tag()) {
+        if !is_template_name(&template.name) || !is_tag(template.tag()) {
             return Err(format!(
-                "{text:?} is not a template: that is NAME or NAME:TAG, with lower-case letters, digits and hyphens in the \
+                "{text:?} is not a template: that is NAME or NAME:TAG, with lower-case letters, digits, `-` and `_` in the \
                  name. An image from a registry goes in `image`"
             ));
         }

@@ -96,6 +96,12 @@ impl<const MIN: usize, const MAX: usize> TryFrom<Value> for Count<MIN, MAX> {
 #[serde(try_from = "Value")]
 pub struct Cpus(pub f64);
 
+impl Cpus {
+    pub fn thousandths(self) -> u32 {
+        (self.0 * 1000.0).round() as u32
+    }
+}
+
 impl TryFrom<Value> for Cpus {
     type Error = String;
 

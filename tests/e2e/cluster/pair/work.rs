@@ -18,6 +18,15 @@ fn a_host_restores_the_base_snapshot_that_another_took() {
 }
 
 #[test]
+fn any_host_can_be_asked_about_a_build_of_e2bs_api() {
+    let [near, far] = &PAIR.get().cluster.hosts;
+    let build = crate::e2b::call(near, "POST /v3/templates", &near.key, serde_json::json!({"name": "t"})).json();
+    let line = format!("GET /templates/t/builds/{}/status", build["buildID"].as_str().unwrap());
+
+    assert_eq!(crate::e2b::call(far, &line, &near.key, Value::Null).expect(200).json()["status"], "waiting");
+}
+
+#[test]
 fn a_call_is_refused_only_when_every_hosts_pool_is_full() {
     let hosts @ [near, far] = &PAIR.get().cluster.hosts;
     deploy_everywhere(hosts, "narrow", "pool = { warm = 0, max = 1, queue = 0 }");

@@ -31,7 +31,7 @@ impl Server {
     /// Runs `hearth setup`, and returns the paths on the first and the last line of its report.
     fn set_up(&self, variables: Vec<(String, OsString)>) -> [PathBuf; 2] {
         let mut setup = Command::new(&self.program);
-        setup.args(["setup", "--runtime", crate::runtime()]).envs(variables);
+        setup.args(["setup", "--minimal", "--runtime", crate::runtime()]).envs(variables);
         let report = Output::of(&mut setup).success();
 
         let path_in = |line: &str| PathBuf::from(line.split_once(": ").unwrap().1);

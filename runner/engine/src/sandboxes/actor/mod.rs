@@ -349,7 +349,10 @@ impl SandboxActor {
     async fn warn(&self, message: &str) {
         match self.sandboxes.version_of(&self.handle).await {
             Ok(Some(version)) => version.log_warning(&self.handle.id, message),
-            _ => tracing::warn!(sandbox = self.handle.id, news = message, "about a sandbox"),
+            _ => {
+                tracing::warn!(sandbox = self.handle.id, news = message, "about a sandbox");
+                self.sandboxes.log_event(&self.handle, message);
+            }
         }
     }
 }

@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 /// What an entry has in place of a sandbox's id if it is about no particular sandbox.
 pub const NO_SANDBOX: &str = "-";
+/// The version number that an entry has if its sandbox belongs to no function.
+pub const NO_VERSION: i64 = 0;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use actix_web::HttpRequest;
 use base64::Engine as _;
 use base64::prelude::BASE64_STANDARD;
+use hearth_engine::Engine;
 use hearth_engine::error::Code;
 use hearth_engine::sandboxes::{SandboxHandle, UseGuard};
 
@@ -18,6 +19,7 @@ const MIN_GUEST: u16 = 2;
 
 /// An authorized request for the commands or files of a running sandbox.
 pub struct Call {
+    pub engine: Arc<Engine>,
     pub request: HttpRequest,
     pub sandbox: Arc<SandboxHandle>,
     /// The guard that keeps the sandbox running during the call.
@@ -30,7 +32,12 @@ pub struct Call {
 
 impl Call {
     /// Wakes the sandbox if need be. The caller must already have checked the request's token.
-    pub async fn begin(request: HttpRequest, sandbox: Arc<SandboxHandle>, body_memory: &BodyMemory) -> Result<Self> {
+    pub async fn begin(
+        engine: Arc<Engine>,
+        request: HttpRequest,
+        sandbox: Arc<SandboxHandle>,
+        body_memory: &BodyMemory,
+    ) -> Result<Self> {
         let guard = match sandbox.enter().await {
             Ok(guard) => guard,
             Err(error) if error.code() == Code::NotFound => return Err(E2bError::sandbox_gone()),
@@ -44,7 +51,7 @@ impl Call {
         let record = sandbox.record();
         let reservation = body_memory.authenticated(&record.org);
         let user = requested_user(&request).unwrap_or(record.spec.settings.user);
-        Ok(Self { request, sandbox, guard, user, reservation })
+        Ok(Self { engine, request, sandbox, guard, user, reservation })
     }
 
     /// Returns `path` as an absolute path without `.` and `..`.

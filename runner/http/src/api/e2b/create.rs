@@ -18,6 +18,7 @@ use super::error::{Result, refuse_option};
 use super::extract::{KeyHolder, OwnedSandbox};
 use super::lifecycle::{TimeoutSeconds, term_millis};
 use super::network::Network;
+use super::templates::parse_template;
 use crate::api::input::JsonBody;
 use crate::api::sandboxes::check_labels;
 
@@ -118,10 +119,10 @@ enum Image {
 
 /// Looks up a `templateID`. If a template and a snapshot have the same name, the template wins.
 async fn find_image(engine: &Engine, org: &str, name: &str) -> Result<Image> {
-    let template = name.parse::<TemplateRef>();
+    let template = parse_template(name);
     let is_snapshot = !name.contains('\0') && engine.sandboxes.snapshot(org, name).await.is_ok();
     if !is_snapshot {
-        let template = template.map_err(|cause| Code::Invalid.because(format!("`templateID`: {cause}")))?;
+        let template = template.map_err(|error| error.context("`templateID`"))?;
         return Ok(Image::Template(template));
     }
 
@@ -145,15 +146,23 @@ pub async fn create(
     let image = find_image(&engine, &org, &name).await?;
     let new_sandbox = options.into_new_sandbox(image, &engine, &org)?;
 
-    let created = match request.headers().get("idempotency-key") {
-        Some(key) => engine.sandboxes.create_once(&org, key.as_bytes(), new_sandbox).await,
-        None => engine.sandboxes.create(&org, new_sandbox).await,
+    let create = async {
+        if let Some(template) = &new_sandbox.template {
+            engine.sandboxes.await_template(&org, template).await?;
+        }
+        match request.headers().get("idempotency-key") {
+            Some(key) => engine.sandboxes.create_once(&org, key.as_bytes(), new_sandbox).await,
+            None => engine.sandboxes.create(&org, new_sandbox).await,
+        }
     };
-    match created {
-        Ok(sandbox) => Ok(HttpResponse::Created().json(describe_with_tokens(&engine, &sandbox.record(), &domain))),
+    match create.await {
+        Ok(sandbox) => {
+            engine.sandboxes.log_event(&sandbox, &format!("created from {name}"));
+            Ok(HttpResponse::Created().json(describe_with_tokens(&engine, &sandbox.record(), &domain)))
+        }
         // The engine's advice is about `hearth.toml`, which a user of E2B's SDKs does not have.
         Err(error) if error.code() == Code::UnknownTemplate => {
-            let advice = "`hearth template list` shows the templates, and `hearth template build` makes one";
+            let advice = "`hearth template list` shows the templates, and `Template.build` makes one";
             Err(Code::NotFound.because(format!("there is no template or snapshot {name:?}; {advice}")).into())
         }
         Err(error) => Err(error.into()),

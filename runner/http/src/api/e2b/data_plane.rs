@@ -1,4 +1,4 @@
-//! Routes a request for one sandbox to its commands, to its files, or to a server on one of its ports.
+//! Routes a request for one sandbox to its commands, its files, its code interpreter, or to a server on one of its ports.
 
 use actix_web::http::Method;
 use actix_web::{HttpRequest, HttpResponse, web};
@@ -9,7 +9,9 @@ use super::address::ENVD_PORT;
 use super::call::Call;
 use super::error::{E2bError, Result};
 use super::extract::OpenedSandbox;
-use super::{connect, file_transfer, filesystem, process};
+use super::{connect, file_transfer, filesystem, process, run_code};
+use crate::api::input::JsonBody;
+use crate::api::interpreter::INTERPRETER_PORT;
 use crate::api::output::no_content;
 use crate::api::ports::{PortRequest, proxy_to_port};
 use crate::body_memory::BodyMemory;
@@ -29,6 +31,9 @@ pub async fn handle(
         return Err(E2bError::sandbox_paused());
     }
 
+    if port == INTERPRETER_PORT && request.method() == Method::POST && request.path() == "/execute" {
+        return run_code::execute(&sandbox, &body_memory, &request, JsonBody::new(request.clone(), payload)).await;
+    }
     if port != ENVD_PORT {
         let target = request.uri().path_and_query().map_or("/", |target| target.as_str());
         let port_request = PortRequest { request: &request, payload, port, prefix: "", target };
@@ -37,7 +42,7 @@ pub async fn handle(
     if request.path() == "/health" {
         return Ok(no_content());
     }
-    let call = Call::begin(request.clone(), sandbox.clone(), &body_memory).await?;
+    let call = Call::begin(engine, request.clone(), sandbox.clone(), &body_memory).await?;
     let mut response = handle_envd(&request, call, payload).await?;
     headers::report_recovery(&sandbox, &mut response);
     Ok(response)

@@ -11,12 +11,13 @@ use hearth_model::config::{AtEnd, RoutingConfig};
 use serde_json::{Value, json};
 
 use super::error::{E2bError, Result};
+use super::templates::shown_template;
 use super::tokens::{access_token, traffic_token};
 use crate::api::extract::listener_data;
 use crate::route;
 
 /// The version of envd that Hearth claims to be. The SDKs themselves refuse later features, such as metadata on files.
-const ENVD_VERSION: &str = "0.5.7";
+pub const ENVD_VERSION: &str = "0.5.7";
 const MIB: u64 = 1 << 20;
 
 /// The domain under which the caller can reach sandboxes. It includes the port to which the caller sent this request.
@@ -60,8 +61,8 @@ pub fn describe_sandbox(record: &SandboxRecord, domain: &SandboxDomain) -> Value
     let on_timeout = if term.at_end == AtEnd::Delete { "kill" } else { "pause" };
     json!({
         "sandboxID": record.id,
-        "templateID": settings.template,
-        "alias": settings.template,
+        "templateID": shown_template(&settings.template),
+        "alias": shown_template(&settings.template),
         "clientID": record.owner,
         "envdVersion": ENVD_VERSION,
         "domain": domain.0,
@@ -95,11 +96,10 @@ fn metadata(record: &SandboxRecord) -> BTreeMap<String, String> {
 
 /// Describes a sandbox together with the tokens that open its data plane.
 pub fn describe_with_tokens(engine: &Engine, record: &SandboxRecord, domain: &SandboxDomain) -> Value {
-    let has_public_ports = record.spec.settings.has_public_ports;
     let mut described = describe_sandbox(record, domain);
     described["envdAccessToken"] = access_token(engine, &record.id).into();
-    described["trafficAccessToken"] =
-        if has_public_ports { Value::Null } else { traffic_token(engine, &record.id).into() };
+    // Even a sandbox with public ports has this token, because the SDKs send no other with their calls on contexts.
+    described["trafficAccessToken"] = traffic_token(engine, &record.id).into();
     described
 }
 

@@ -45,6 +45,10 @@ impl E2bError {
         Self::new(StatusCode::BAD_GATEWAY, "The sandbox was not found running: it is paused, and `connect` resumes it")
     }
 
+    pub fn forbidden(message: &str) -> Self {
+        Self::new(StatusCode::FORBIDDEN, message)
+    }
+
     /// Returns the error for a part of E2B's API that Hearth does not have.
     pub fn unsupported(feature: &str) -> Self {
         let message = format!("Hearth does not have {feature} of E2B's API; see docs/compatibility.md");
@@ -88,7 +92,7 @@ impl ResponseError for E2bError {
     fn error_response(&self) -> HttpResponse {
         let mut response = HttpResponse::build(self.status);
         match self.status {
-            StatusCode::TOO_MANY_REQUESTS => {
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
                 response.insert_header(("retry-after", "1"));
             }
             // The SDKs would otherwise repeat these requests, although they may already have had an effect.

@@ -19,6 +19,7 @@ use super::address::{ENVD_PORT, SandboxAddress};
 use super::error::{E2bError, Result};
 use super::tokens::{access_token, has_token, has_valid_signature, traffic_token};
 use crate::api::extract::{find_sandbox_in_path, listener_data, wait_for_engine};
+use crate::api::interpreter::INTERPRETER_PORT;
 use crate::auth::{self, Identity};
 use crate::forward;
 
@@ -119,14 +120,13 @@ impl FromRequest for OpenedSandbox {
 
 /// Fails unless the request has the credential that this port of the sandbox needs.
 fn check_port_access(engine: &Engine, request: &HttpRequest, sandbox: &SandboxHandle, port: u16) -> Result<()> {
-    let needs = |credential: &str| Err(Code::Unauthorized.because(format!("this sandbox needs {credential}")).into());
-
     if port == ENVD_PORT {
         let token = access_token(engine, &sandbox.id);
         if has_token(request, "x-access-token", &token) || has_valid_signature(request, &token) {
             return Ok(());
         }
-        return needs("its token in `X-Access-Token`, or a signature that has not expired");
+        let detail = "this sandbox needs its token in `X-Access-Token`, or a signature that has not expired";
+        return Err(Code::Unauthorized.because(detail).into());
     }
 
     // The guest's proxy listens on Hearth's own ports, and would lend the sandbox's credentials to anyone who reached
@@ -135,9 +135,13 @@ fn check_port_access(engine: &Engine, request: &HttpRequest, sandbox: &SandboxHa
         return Err(Code::Invalid.because("that port is Hearth's own").into());
     }
 
-    let is_public = sandbox.record().spec.settings.has_public_ports;
-    if is_public || has_token(request, "e2b-traffic-access-token", &traffic_token(engine, &sandbox.id)) {
+    // The code interpreter runs code as root, so its port is never public.
+    let is_open = match port {
+        INTERPRETER_PORT => has_token(request, "x-access-token", &access_token(engine, &sandbox.id)),
+        _ => sandbox.record().spec.settings.has_public_ports,
+    };
+    if is_open || has_token(request, "e2b-traffic-access-token", &traffic_token(engine, &sandbox.id)) {
         return Ok(());
     }
-    needs("its traffic token in `E2B-Traffic-Access-Token`")
+    Err(E2bError::forbidden("this port needs the sandbox's traffic token in `E2B-Traffic-Access-Token`"))
 }

@@ -1,6 +1,6 @@
 //! Serves the control plane's routes for one existing sandbox, and for its snapshots.
 
-use actix_web::{HttpRequest, HttpResponse};
+use actix_web::HttpResponse;
 use hearth_db::SnapshotKind;
 use hearth_engine::sandboxes::Change;
 use hearth_model::config::values::Count;
@@ -9,9 +9,9 @@ use serde_json::Value;
 
 use super::describe::{SandboxDomain, describe_snapshot, describe_with_tokens};
 use super::error::{Result, refuse_option};
-use super::extract::{KeyHolder, OwnedSandbox};
+use super::extract::OwnedSandbox;
 use super::network::Network;
-use crate::api::input::{JsonBody, path_param};
+use crate::api::input::JsonBody;
 use crate::api::output::no_content;
 use crate::api::snapshots;
 
@@ -138,9 +138,4 @@ pub async fn take_snapshot(
     let kind = if memory == Some(false) { SnapshotKind::Disk } else { SnapshotKind::Full };
     let snapshot = sandbox.snapshot(kind, name).await?;
     Ok(HttpResponse::Created().json(describe_snapshot(&snapshot)))
-}
-
-pub async fn delete_snapshot(KeyHolder { engine, org }: KeyHolder, request: HttpRequest) -> Result<HttpResponse> {
-    engine.sandboxes.delete_snapshot(&org, path_param(&request, "id")).await?;
-    Ok(no_content())
 }

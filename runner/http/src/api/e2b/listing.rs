@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::describe::{SandboxDomain, describe_sandbox, describe_snapshot, state_of};
 use super::error::Result;
 use super::extract::KeyHolder;
+use super::templates::shown_template;
 use crate::api::input::query;
 use crate::api::paging::page_size;
 
@@ -86,7 +87,11 @@ impl<'a> Conditions<'a> {
         settings.term.is_some()
             && self.states.contains(&state_of(record))
             && self.labels.iter().all(|(name, value)| settings.labels.get(name) == Some(value))
-            && self.query.template.as_ref().is_none_or(|template| *template == settings.template)
+            && self
+                .query
+                .template
+                .as_ref()
+                .is_none_or(|template| shown_template(template) == shown_template(&settings.template))
             && self.started_after.is_none_or(|time| record.created_at >= time.as_millisecond())
             && self.is_past_cursor(record)
     }

@@ -2,9 +2,9 @@
 //!
 //! E2B's API has two halves:
 //!
-//! - The control plane creates and manages sandboxes, and takes an API key. It is in `create`, `lifecycle` and
-//!   `listing`.
-//! - The data plane runs commands and reaches files and ports, and takes a token for one sandbox. It begins in
+//! - The control plane creates and manages sandboxes, and takes an API key. It is in `create`, `lifecycle`,
+//!   `listing`, `monitoring` and `templates`.
+//! - The data plane runs commands and code, reaches files and ports, and takes a token for one sandbox. It begins in
 //!   `data_plane`. At E2B, a daemon named envd serves it from inside the sandbox, whereas Hearth serves it from the
 //!   host.
 //!
@@ -22,14 +22,18 @@ mod file_transfer;
 mod filesystem;
 mod lifecycle;
 mod listing;
+mod monitoring;
 mod network;
 mod process;
+mod run_code;
+mod templates;
 mod tokens;
 
 use actix_web::{HttpRequest, HttpResponse, Resource, guard, web};
 
 use self::address::SandboxAddress;
 use self::error::{E2bError, Result};
+use self::templates::{builds, uploads};
 
 /// Adds the data plane to a listener. Call this before adding the functions' routes: a sandbox's host name has the same
 /// form as a function's, and would otherwise be taken for one.
@@ -50,8 +54,19 @@ pub fn control_plane(config: &mut web::ServiceConfig) {
         .service(resource("/sandboxes/{id}/network").put(lifecycle::set_network))
         .service(resource("/sandboxes/{id}/snapshots").post(lifecycle::take_snapshot))
         .service(resource("/snapshots").get(listing::list_snapshots))
-        // To E2B, a snapshot is a template.
-        .service(resource("/templates/{id}").delete(lifecycle::delete_snapshot))
+        .service(resource("/sandboxes/{id}/metrics").get(monitoring::metrics))
+        .service(resource_with_v2("/sandboxes/{id}/logs").get(monitoring::logs))
+        .service(resource("/v3/templates").post(builds::register))
+        .service(resource("/v2/templates").get(templates::list))
+        .service(resource("/templates/tags").post(templates::add_tags).delete(templates::remove_tags))
+        .service(resource("/templates/aliases/{id}").get(templates::show))
+        .service(resource("/templates/uploads/{hash}").put(uploads::receive))
+        .service(resource("/templates/{id}").delete(templates::delete))
+        .service(resource("/templates/{id}/tags").get(templates::list_tags))
+        .service(resource("/templates/{id}/files/{hash}").get(uploads::locate))
+        .service(resource("/templates/{id}/builds/{build}/status").get(builds::status))
+        .service(resource("/v2/templates/{id}").get(templates::show))
+        .service(resource("/v2/templates/{id}/builds/{build}").post(builds::start))
         .service(web::resource("/files").to(data_plane::refuse_url_without_sandbox))
         // The rest of E2B's API answers that Hearth does not have it.
         .service(resource("/{kind:(v[23]/)?(sandboxes|templates|volumes|secrets)}{rest:(/.*)?}"));

@@ -16,7 +16,7 @@ pub fn access_token(engine: &Engine, sandbox_id: &str) -> String {
     engine.secrets.token("sandbox access", sandbox_id)
 }
 
-/// Returns the token that opens the ports of a sandbox whose ports are not public.
+/// Returns the token that opens a sandbox's code interpreter, and its other ports if they are not public.
 pub fn traffic_token(engine: &Engine, sandbox_id: &str) -> String {
     engine.secrets.token("sandbox ports", sandbox_id)
 }
@@ -26,7 +26,7 @@ pub fn has_token(request: &HttpRequest, name: &str, token: &str) -> bool {
     text_header(request.head(), name).is_some_and(|offered| equals_in_constant_time(offered, token))
 }
 
-fn equals_in_constant_time(offered: &str, expected: &str) -> bool {
+pub fn equals_in_constant_time(offered: &str, expected: &str) -> bool {
     verify_slices_are_equal(offered.as_bytes(), expected.as_bytes()).is_ok()
 }
 

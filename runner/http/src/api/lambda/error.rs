@@ -14,7 +14,7 @@ pub fn response(error: &Error) -> HttpResponse {
         Code::Conflict => (StatusCode::CONFLICT, "ResourceConflictException"),
         Code::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "RequestTooLargeException"),
         Code::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "TooManyRequestsException"),
-        Code::FunctionFailed | Code::Unavailable | Code::SnapshotUnusable | Code::Timeout => {
+        Code::FunctionFailed | Code::Unavailable | Code::Preparing | Code::SnapshotUnusable | Code::Timeout => {
             (StatusCode::INTERNAL_SERVER_ERROR, "ServiceException")
         }
     };

@@ -13,6 +13,7 @@ use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::{Change, Fork, SandboxHandle};
 use hearth_model::config::check_session_name;
 use hearth_model::config::values::Count;
+use hearth_templates::builtin::Builtin;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -75,6 +76,12 @@ async fn list(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Resu
 
 async fn create(engine: ReadyEngine, caller: Caller, body: JsonBody<Settings>) -> Result<HttpResponse> {
     let new_sandbox = body.read().await?.into_new_sandbox()?;
+    // The templates for agents are large, and their callers try again. For any other, a caller expects to wait.
+    if let Some(template) = &new_sandbox.template
+        && Builtin::named(&template.name).is_some_and(|builtin| builtin.is_for_agents)
+    {
+        engine.sandboxes.await_template(&caller.org, template).await?;
+    }
     let sandbox = engine.sandboxes.create(&caller.org, new_sandbox).await?;
     Ok(HttpResponse::Created().json(describe(&engine, &sandbox.record())))
 }

@@ -1,6 +1,7 @@
 //! A template's recipe: a base image, and then the packages, files, variables and steps that are added to it.
 
 mod files;
+mod start;
 #[cfg(test)]
 mod tests;
 
@@ -10,15 +11,36 @@ use std::sync::Arc;
 
 use hearth_link::message::DEFAULT_PATH;
 use hearth_templates::dockerfile::Dockerfile;
-use hearth_templates::image::{Defaults, check_reference};
+use hearth_templates::image::{Defaults, SandboxDefaults, check_reference};
 use hearth_templates::project::{CommandLine, ConfigError, Folder, Step, Text, check_steps};
 use serde::Deserialize;
 use toml::Spanned;
 
 use self::files::FileCollector;
+use self::start::StartTable;
 use super::name::{TemplateRef, check_user};
 use super::toml_file::{parse_toml, refuse_settings_under_env};
-use super::values::Env;
+use super::values::{Count, Cpus, Env, Size};
+
+const MIB: u64 = 1 << 20;
+const MAX_WARM: usize = 100;
+
+/// The keys that belong above all tables.
+const PLAIN_KEYS: [&str; 13] = [
+    "from",
+    "image",
+    "dockerfile",
+    "packages",
+    "steps",
+    "workdir",
+    "user",
+    "command",
+    "memory",
+    "cpus",
+    "disk",
+    "warm",
+    "sudo",
+];
 
 /// What a template or a function is built on. Messages call this its source.
 #[derive(Debug, Clone)]
@@ -51,13 +73,11 @@ pub struct Recipe {
 impl Recipe {
     /// Reads a recipe. The paths in its `[files]` table are relative to `folder`.
     pub fn read(text: &Text, folder: &Path) -> Result<Self, ConfigError> {
-        refuse_settings_under_env(
-            text,
-            &["from", "image", "dockerfile", "packages", "steps", "workdir", "user", "command"],
-        )?;
+        refuse_settings_under_env(text, &PLAIN_KEYS)?;
         let file: RecipeFile = parse_toml(text)?;
         file.check(text)?;
         let source = file.base_image(text, folder)?;
+        let sandbox = file.sandbox_defaults(text)?;
 
         let mut collector = FileCollector::new(folder);
         for (to, from) in &file.files {
@@ -82,6 +102,7 @@ impl Recipe {
             workdir: file.workdir.map(Spanned::into_inner),
             user: file.user.map(Spanned::into_inner),
             command: file.command.map(|line| line.0).unwrap_or_default(),
+            sandbox,
             ..Defaults::default()
         };
         let name = file.name.map(Spanned::into_inner);
@@ -109,6 +130,7 @@ impl Recipe {
             user: own.user.or(inherited.user.clone()),
             entrypoint_words: if own.command.is_empty() { inherited.entrypoint_words } else { 0 },
             command: if own.command.is_empty() { inherited.command.clone() } else { own.command },
+            sandbox: own.sandbox.on_top_of(&inherited.sandbox),
             ..inherited.clone()
         }
     }
@@ -159,6 +181,12 @@ struct RecipeFile {
     workdir: Option<Spanned<String>>,
     user: Option<Spanned<String>>,
     command: Option<CommandLine>,
+    memory: Option<Size<{ 64 * MIB }>>,
+    cpus: Option<Cpus>,
+    disk: Option<Size<MIB>>,
+    warm: Option<Count<0, MAX_WARM>>,
+    sudo: Option<bool>,
+    start: Option<StartTable>,
 }
 
 impl RecipeFile {
@@ -171,6 +199,18 @@ impl RecipeFile {
         text.check(&self.workdir, |workdir| check_workdir(workdir))?;
         text.check(&self.debian, |suite| check_suite(suite))?;
         text.check(&self.packages, |names| check_packages(names))
+    }
+
+    fn sandbox_defaults(&self, text: &Text) -> Result<SandboxDefaults, ConfigError> {
+        Ok(SandboxDefaults {
+            memory_bytes: self.memory.map(|size| size.0),
+            millicpus: self.cpus.map(Cpus::thousandths),
+            disk_bytes: self.disk.map(|size| size.0),
+            warm: self.warm.map(|count| count.0),
+            sudo: self.sudo,
+            start: self.start.clone().map(|table| table.check(text)).transpose()?,
+            build_env: BTreeMap::new(),
+        })
     }
 
     fn packages(&self) -> Vec<String> {

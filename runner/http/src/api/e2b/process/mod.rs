@@ -15,6 +15,7 @@ use serde_json::{Value, json};
 
 use self::events::stream_events;
 use self::messages::{Input, InputEvent, ProcessRequest, Selector};
+pub use self::start::add_e2b_variables;
 use super::call::Call;
 use super::connect::{self, MessageReader};
 use super::error::{E2bError, Result};

@@ -1,6 +1,9 @@
 //! Starts a command for the method `Start`.
 
+use std::collections::BTreeMap;
+
 use actix_web::HttpResponse;
+use hearth_engine::sandboxes::SandboxHandle;
 use hearth_link::exec::{Exec, Window};
 use hearth_link::message::LOGIN_PATH;
 use hearth_pool::Program;
@@ -12,6 +15,7 @@ use crate::api::commands::{CommandSpec, resolve_program};
 use crate::api::e2b::call::Call;
 use crate::api::e2b::connect;
 use crate::api::e2b::error::Result;
+use crate::api::e2b::templates::shown_template;
 use crate::api::guest;
 
 const MAX_LABEL_BYTES: usize = 16 << 10;
@@ -30,6 +34,8 @@ pub async fn start(call: &Call, request: StartRequest) -> Result<HttpResponse> {
         label,
     };
     let (pid, events) = guest::call(&call.guard, call.guard.sandbox.exec(exec, Vec::new())).await?;
+    // The command line may hold a secret, so the log does not get it.
+    call.engine.sandboxes.log_event(&call.sandbox, &format!("started the process {pid} as {}", call.user));
     // The command outlives this call and its guard, and the sandbox must count as busy until the command ends.
     call.guard.note_background_command();
     Ok(stream_events(call, pid, has_terminal, events))
@@ -58,10 +64,14 @@ async fn program_of(call: &Call, config: ProcessConfig, has_terminal: bool) -> R
     if let Some(path) = program.env.get("PATH").cloned() {
         program.env.insert(LOGIN_PATH.into(), path);
     }
-    let template = call.sandbox.record().spec.settings.template;
-    let defaults = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &call.sandbox.id), ("E2B_TEMPLATE_ID", &template)];
-    for (name, value) in defaults {
-        program.env.entry(name.into()).or_insert(value.into());
-    }
+    add_e2b_variables(&mut program.env, &call.sandbox);
     Ok(program)
+}
+
+/// Adds the variables by which code can tell that it runs on E2B, unless they are set.
+pub fn add_e2b_variables(env: &mut BTreeMap<String, String>, sandbox: &SandboxHandle) {
+    let template = shown_template(&sandbox.record().spec.settings.template).to_owned();
+    for (name, value) in [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", &sandbox.id), ("E2B_TEMPLATE_ID", &template)] {
+        env.entry(name.into()).or_insert(value.into());
+    }
 }
