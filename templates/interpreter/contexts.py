@@ -2,16 +2,14 @@
 
 import json
 import os
-import select
 import shlex
-import socket
 import threading
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass
 from http import HTTPStatus
 
-from events import Event, error_event, event_of
+from caller import Caller
+from events import error_event, event_of
 from jupyter_client.kernelspec import KernelSpecManager, NoSuchKernel
 from kernel import Kernel, KernelDied
 
@@ -53,10 +51,6 @@ def code_to_set(language: str, name: str, value: str | None) -> str:
     raise Refusal(HTTPStatus.BAD_REQUEST, f"a kernel for {language} cannot be given variables once it has started")
 
 
-def has_left(caller: socket.socket) -> bool:
-    return bool(select.select([caller], [], [], 0)[0])
-
-
 class Context:
     def __init__(self, language: str, cwd: str) -> None:
         kernel_specs = KernelSpecManager()
@@ -84,28 +78,31 @@ class Context:
             if message["msg_type"] == "error":
                 print(event_of(message), flush=True)
 
-    def run(self, run: Run, send: Callable[[Event | None], None], caller: socket.socket) -> None:
-        """Runs code once the context's earlier code has ended. Sends its events, and then None."""
+    def run(self, run: Run, caller: Caller) -> None:
+        """Runs code once the context's earlier code has ended, and sends its events."""
         while not self.lock.acquire(timeout=LOCK_POLL_SECONDS):
-            if has_left(caller):
+            caller.flush()
+            if caller.has_left():
                 return
         try:
+            if self.kernel is None:
+                caller.flush()
             kernel = self.running_kernel(run.sandbox_env)
-            self.set_env(kernel, run.sandbox_env | run.own_env)
-            if not has_left(caller):
+            self.set_env(kernel, run.sandbox_env | run.own_env, caller)
+            if not caller.has_left():
                 for message in kernel.execute(run.code, is_silent=False, caller=caller):
                     if event := event_of(message):
-                        send(event)
-            self.set_env(kernel, run.sandbox_env)
-            send(None)
+                        caller.send(event)
+            self.set_env(kernel, run.sandbox_env, caller)
+            caller.finish()
             kernel.discard_replies()
         except KernelDied as death:
             self.close_kernel()
-            send(error_event("KernelDied", f"{death}; the next code starts with no variables"))
-            send(None)
+            caller.send(error_event("KernelDied", f"{death}; the next code starts with no variables"))
+            caller.finish()
         except (Refusal, OSError) as error:
-            send(error_event("NotRun", str(error)))
-            send(None)
+            caller.send(error_event("NotRun", str(error)))
+            caller.finish()
         finally:
             self.lock.release()
 
@@ -116,9 +113,10 @@ class Context:
             self.kernel.await_ready()
         return self.kernel
 
-    def set_env(self, kernel: Kernel, env: dict[str, str]) -> None:
+    def set_env(self, kernel: Kernel, env: dict[str, str], caller: Caller) -> None:
         changed = [name for name in self.env | env if self.env.get(name) != env.get(name)]
         if changed:
+            caller.flush()
             lines = [code_to_set(self.language, name, env.get(name, os.environ.get(name))) for name in changed]
             list(kernel.execute("\n".join(lines), is_silent=True))
             self.env = env

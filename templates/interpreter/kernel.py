@@ -1,9 +1,9 @@
 """One Jupyter kernel's process, and the sockets to it."""
 
+import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import zmq
+from caller import MAX_DELAY_SECONDS, Caller
 from jupyter_client.connect import write_connection_file
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.session import Session
@@ -60,7 +61,7 @@ class Kernel:
                 raise KernelDied(f"the kernel has not started within {START_TIMEOUT_SECONDS} s")
             self.session.send(self.shell, "kernel_info_request")
 
-    def execute(self, code: str, is_silent: bool, caller: socket.socket | None = None) -> Iterator[Message]:
+    def execute(self, code: str, is_silent: bool, caller: Caller | None = None) -> Iterator[Message]:
         """Runs code, and yields what the kernel publishes about it. The code is interrupted if `caller` hangs up."""
         content = {
             "code": code,
@@ -76,24 +77,35 @@ class Kernel:
         poller = zmq.Poller()
         poller.register(self.output, zmq.POLLIN)
         while True:
-            ready = dict(poller.poll(POLL_MILLIS))
-            if caller and caller.fileno() in ready:
-                poller.unregister(caller.fileno())
+            ready = dict(poller.poll(int(MAX_DELAY_SECONDS * 1000) if caller and caller.unsent else POLL_MILLIS))
+            if caller:
+                caller.flush_if_due()
+            if caller and caller.connection.fileno() in ready:
+                poller.unregister(caller.connection.fileno())
                 self.send_signal(signal.SIGINT)
             if self.output not in ready:
                 self.check_alive()
                 continue
 
-            _, parts = self.session.feed_identities(self.output.recv_multipart())
-            message = self.session.deserialize(parts)
+            message = self.receive()
             if message["parent_header"].get("msg_id") != request["msg_id"]:
                 continue
             if message["content"].get("execution_state") == "idle":
                 return
             # A kernel ignores an interrupt until it has begun on the code.
             if caller and message["msg_type"] == "execute_input":
-                poller.register(caller.fileno(), zmq.POLLIN)
+                poller.register(caller.connection.fileno(), zmq.POLLIN)
             yield message
+
+    def receive(self) -> Message:
+        """Reads a published message. The session's own method is slow, as it searches each message for dates."""
+        _, parts = self.session.feed_identities(self.output.recv_multipart())
+        _signature, header, parent_header, _metadata, content = (part.decode(errors="replace") for part in parts[:5])
+        return {
+            "msg_type": json.loads(header)["msg_type"],
+            "parent_header": json.loads(parent_header),
+            "content": json.loads(content),
+        }
 
     def discard_replies(self) -> None:
         """The replies to requests say nothing that the kernel has not published too."""

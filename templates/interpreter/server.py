@@ -5,19 +5,23 @@ A sandbox keeps this server for as long as it lives, so later hosts must go on s
 
 import json
 import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 
-from contexts import Context, Contexts, Refusal, Run
-from events import Event
+from caller import Caller
+from contexts import Contexts, Refusal, Run
 
 PORT = 49999
+MAX_REQUESTS = 1024
 # What the first Python kernel loads before the snapshot, without leaving a name behind.
 WARM_UP = """
 def _warm_up():
     import io, pandas, matplotlib.pyplot as pyplot, e2b_charts
     pandas.DataFrame({"a": [1]}).plot().figure.savefig(io.BytesIO())
+    get_ipython().display_formatter.format(1)
     pyplot.close("all")
 _warm_up()
 del _warm_up
@@ -47,7 +51,7 @@ class Handler(BaseHTTPRequestHandler):
     def route(self, line: str, body: dict[str, Any]) -> None:
         if line == "POST /execute":
             run = Run(body["code"], body.get("sandbox_env") or {}, body.get("env_vars") or {})
-            self.execute(contexts.choose(body.get("context_id"), body.get("language")), run)
+            contexts.choose(body.get("context_id"), body.get("language")).run(run, Caller(self.connection))
         elif line == "GET /health":
             self.answer_json("OK")
         elif line == "GET /contexts":
@@ -62,23 +66,6 @@ class Handler(BaseHTTPRequestHandler):
             self.answer_json(None)
         else:
             raise Refusal(HTTPStatus.NOT_FOUND, f"the code interpreter has no route {line}")
-
-    def execute(self, context: Context, run: Run) -> None:
-        self.send_response(HTTPStatus.OK)
-        self.send_header("Content-Type", "application/x-ndjson")
-        self.send_header("Transfer-Encoding", "chunked")
-        self.end_headers()
-        self.wfile.flush()
-        context.run(run, self.send_event, self.connection)
-
-    def send_event(self, event: Event | None) -> None:
-        """Sends one line, or ends the response if given None."""
-        line = b"" if event is None else json.dumps(event).encode() + b"\n"
-        try:
-            self.connection.sendall(b"%x\r\n%s\r\n" % (len(line), line))
-        except OSError:
-            # The context sees for itself that the caller has left.
-            pass
 
     def answer_json(self, value: object) -> None:
         self.answer(HTTPStatus.OK, json.dumps(value).encode(), "application/json")
@@ -96,6 +83,11 @@ class Handler(BaseHTTPRequestHandler):
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 256
+    # Starting a thread for each request would take a tenth of a quick run's time.
+    threads = ThreadPoolExecutor(MAX_REQUESTS)
+
+    def process_request(self, request: socket.socket | tuple[bytes, socket.socket], client_address: Any) -> None:
+        self.threads.submit(self.process_request_thread, request, client_address)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ pub const CODE_INTERPRETER: &str = "code-interpreter-v1";
 /// The files of the code interpreter, each with its path in the template.
 const INTERPRETER_FILES: [(&str, &str); 9] = [
     ("/opt/hearth/interpreter/server.py", include_str!("../interpreter/server.py")),
+    ("/opt/hearth/interpreter/caller.py", include_str!("../interpreter/caller.py")),
     ("/opt/hearth/interpreter/contexts.py", include_str!("../interpreter/contexts.py")),
     ("/opt/hearth/interpreter/events.py", include_str!("../interpreter/events.py")),
     ("/opt/hearth/interpreter/kernel.py", include_str!("../interpreter/kernel.py")),
