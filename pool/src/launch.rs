@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use hearth_link::changes::Summary;
+use hearth_link::message::Channel;
 use hearth_link::message::Refusal;
 use hearth_runtime::Instance;
 use tokio::time::timeout;
@@ -69,7 +70,11 @@ impl Host {
             match reason {
                 BootReason::Continue => {
                     launch_program(&sandbox, spec).await?;
-                    let _ = timeout(spec.timeout, run_start_command(&sandbox, spec)).await;
+                    // The owner must get at the saved files even if they make the start command fail or hang.
+                    let outcome = timeout(spec.timeout, run_start_command(&sandbox, spec)).await;
+                    if let Err(cause) = outcome.unwrap_or_else(|_| Err("the start command is not ready yet".into())) {
+                        spec.logs.append(sandbox.id(), Channel::Stderr, 0, &[format!("hearth: {cause}\n").as_bytes()]);
+                    }
                     Ok(())
                 }
                 BootReason::Upgrade => start_program(&sandbox, spec).await,

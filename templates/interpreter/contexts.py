@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import threading
+import time
 import uuid
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -17,6 +18,7 @@ DEFAULT_CWD = "/home/user"
 MAX_CONTEXTS = 256
 ALIASES = {"js": "javascript", "ts": "typescript", "python3": "python"}
 LOCK_POLL_SECONDS = 0.1
+RESTART_NOTICE = "earlier code has ignored its interrupt, so the context was restarted, and has no variables\n"
 
 
 class Refusal(Exception):
@@ -84,6 +86,11 @@ class Context:
             caller.flush()
             if caller.has_left():
                 return
+            # Killing the kernel loses its variables, so that is done only for code that would otherwise wait for ever.
+            if (stuck := self.kernel) and stuck.ignores_interrupt():
+                stuck.interrupted_at = None
+                stuck.kill()
+                caller.send({"type": "stderr", "text": RESTART_NOTICE, "timestamp": time.time_ns()})
         try:
             if self.kernel is None:
                 caller.flush()

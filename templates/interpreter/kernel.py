@@ -19,6 +19,8 @@ from jupyter_client.session import Session
 Message = dict[str, Any]
 
 START_TIMEOUT_SECONDS = 120
+# How long interrupted code may take to end, as in a long call of a C library.
+INTERRUPT_GRACE_SECONDS = 20
 # How often a silent kernel is checked for its death.
 POLL_MILLIS = 100
 
@@ -32,6 +34,8 @@ class Kernel:
         # The sockets are files, so that no port leads to the kernel. They are in memory, so that they are not saved.
         self.folder = tempfile.mkdtemp(prefix="kernel-", dir="/dev/shm")
         self.session = Session()
+        # This is set from an interrupt until the code has ended.
+        self.interrupted_at: float | None = None
         connection_file, ports = write_connection_file(
             f"{self.folder}/connection.json", ip=f"{self.folder}/socket", transport="ipc", key=self.session.key
         )
@@ -83,6 +87,7 @@ class Kernel:
             if caller and caller.connection.fileno() in ready:
                 poller.unregister(caller.connection.fileno())
                 self.send_signal(signal.SIGINT)
+                self.interrupted_at = time.monotonic()
             if self.output not in ready:
                 self.check_alive()
                 continue
@@ -91,11 +96,16 @@ class Kernel:
             if message["parent_header"].get("msg_id") != request["msg_id"]:
                 continue
             if message["content"].get("execution_state") == "idle":
+                self.interrupted_at = None
                 return
             # A kernel ignores an interrupt until it has begun on the code.
             if caller and message["msg_type"] == "execute_input":
                 poller.register(caller.connection.fileno(), zmq.POLLIN)
             yield message
+
+    def ignores_interrupt(self) -> bool:
+        since = self.interrupted_at
+        return since is not None and time.monotonic() - since > INTERRUPT_GRACE_SECONDS
 
     def receive(self) -> Message:
         """Reads a published message. The session's own method is slow, as it searches each message for dates."""

@@ -33,7 +33,7 @@ contexts = Contexts()
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    # Writes are buffered, so that a response's head and its first chunk go out together.
+    # Writes are buffered, so that a response's head and its body go out together.
     wbufsize = 1 << 16
 
     def handle_any(self) -> None:

@@ -7,7 +7,7 @@ pub const AGENT_BASE: &str = "agent-base";
 pub const CODE_INTERPRETER: &str = "code-interpreter-v1";
 
 /// The files of the code interpreter, each with its path in the template.
-const INTERPRETER_FILES: [(&str, &str); 9] = [
+const INTERPRETER_FILES: [(&str, &str); 10] = [
     ("/opt/hearth/interpreter/server.py", include_str!("../interpreter/server.py")),
     ("/opt/hearth/interpreter/caller.py", include_str!("../interpreter/caller.py")),
     ("/opt/hearth/interpreter/contexts.py", include_str!("../interpreter/contexts.py")),
@@ -24,8 +24,9 @@ const INTERPRETER_FILES: [(&str, &str); 9] = [
 pub struct Builtin {
     pub name: &'static str,
     pub recipe: &'static str,
-    /// Whether the template is for agents. An org's own template of the same name then takes its place, because users
-    /// had these names before Hearth did.
+    /// Whether the template is for agents. Those differ from the others in two ways. An org's own template of the same
+    /// name takes its place, because users had these names before Hearth did. And a request for a sandbox does not wait
+    /// for the whole build, because agents' clients give up sooner than that.
     pub is_for_agents: bool,
 }
 

@@ -47,6 +47,7 @@ struct Options {
     keeps_all_variables: bool,
     kept_variables: Vec<String>,
     uses_shell: bool,
+    needs_no_command: bool,
     is_login: bool,
     /// What to print if there is no command.
     answer: Option<&'static str>,
@@ -68,8 +69,12 @@ pub fn parse(arguments: Vec<OsString>, callers_env: Variables) -> Result<Task, S
     }
 
     let argv = if options.uses_shell { in_shell(words.into(), options.is_login) } else { words.into() };
+    // Scripts ask `sudo -l COMMAND` whether they may run the command, which must not run it.
+    if let Some(answer) = options.answer {
+        return Ok(Task::Print(answer));
+    }
     if argv.is_empty() {
-        return options.answer.map(Task::Print).ok_or_else(|| USAGE.trim_end().into());
+        return if options.needs_no_command { Ok(Task::Print("")) } else { Err(USAGE.trim_end().into()) };
     }
     let own_dir = if options.is_login { None } else { std::env::current_dir().ok() };
     let dir = options.dir.map(|dir| std::path::absolute(&dir).unwrap_or(dir)).or(own_dir);
@@ -110,7 +115,7 @@ impl Options {
             ('h', _) => self.answer = Some(USAGE),
             ('l', _) => self.answer = Some("(ALL) NOPASSWD: ALL\n"),
             ('V', _) => self.answer = Some("Hearth's sudo\n"),
-            ('k' | 'K' | 'v', _) => self.answer = Some(""),
+            ('k' | 'K' | 'v', _) => self.needs_no_command = true,
             // There is never a password, and `HOME` is always set.
             ('H' | 'n' | 'p' | 'S', _) => {}
             _ => return Err(unknown(&format!("-{letter}"))),
@@ -188,6 +193,11 @@ mod tests {
             let order = order_of(line);
             assert_eq!((&*order.user, order.argv), ("ann", vec!["id".into()]), "{line}");
         }
+    }
+
+    #[test]
+    fn asking_whether_a_command_is_allowed_does_not_run_it() {
+        assert!(matches!(parse(vec!["-l".into(), "reboot".into()], Vec::new()), Ok(Task::Print(_))));
     }
 
     #[test]

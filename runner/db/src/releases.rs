@@ -105,11 +105,9 @@ impl Db {
         rows.iter().map(|row| Ok((row.try_get("template")?, row.try_get("tag")?, read_release(row)?))).collect()
     }
 
-    /// Returns the ids of all releases that have a tag, in any org. A tag that is only the id of a build does not count.
-    pub async fn tagged_releases(&self) -> Result<Vec<String>> {
-        let select =
-            "SELECT DISTINCT release_id FROM template_tags WHERE tag NOT LIKE '________-____-____-____-____________'";
-        query_scalar(select).fetch_all(&self.pool).await
+    /// Returns the tags of all orgs, each after the id of its release.
+    pub async fn tagged_releases(&self) -> Result<Vec<(String, String)>> {
+        sqlx::query_as("SELECT DISTINCT release_id, tag FROM template_tags").fetch_all(&self.pool).await
     }
 
     /// Returns each tagged release whose template asks for a warm pool, with the org that has the tag.

@@ -1,9 +1,8 @@
 //! The client through which tools call Hearth.
 
 use std::error::Error;
-use std::io;
+use std::sync::Arc;
 
-use futures_util::{Stream, StreamExt, TryStreamExt};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use reqwest::{Method, RequestBuilder, Response, Url};
 use rmcp::ErrorData;
@@ -11,11 +10,11 @@ use rmcp::handler::server::tool::IntoCallToolResult;
 use rmcp::model::{CallToolResponse, CallToolResult, ContentBlock};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio_util::codec::{FramedRead, LinesCodec};
-use tokio_util::io::StreamReader;
 
-/// The bound on one line of a stream, which may hold a picture.
-const MAX_LINE_BYTES: usize = 16 << 20;
+use crate::events::Events;
+
+/// Says whether a call may hold this many bytes of a sandbox's output.
+pub type MemoryBudget = Arc<dyn Fn(usize) -> bool + Send + Sync>;
 
 /// Why a tool has failed. The model gets this text as the tool's result, so that it can act on it.
 pub struct ToolError(pub String);
@@ -55,12 +54,17 @@ pub struct Api {
     http: reqwest::Client,
     base: String,
     key: Option<String>,
+    budget: MemoryBudget,
 }
 
 impl Api {
     /// `base` is the server's URL, with no final slash. Give no `key` if `http` adds one itself.
     pub fn new(http: reqwest::Client, base: &str, key: Option<String>) -> Self {
-        Self { http, base: base.into(), key }
+        Self { http, base: base.into(), key, budget: Arc::new(|_| true) }
+    }
+
+    pub fn with_budget(self, budget: MemoryBudget) -> Self {
+        Self { budget, ..self }
     }
 
     pub(crate) fn request(&self, method: Method, path: &str) -> ToolResult<RequestBuilder> {
@@ -89,27 +93,9 @@ impl Api {
         read_json(send(self.request(Method::POST, path)?.body(body.to_string())).await?).await
     }
 
-    /// Posts `body`, and returns the JSON on each line of the answer, with a warning if the sandbox has lost state.
-    pub(crate) async fn post_for_lines(
-        &self,
-        path: &str,
-        body: &Value,
-    ) -> ToolResult<(impl Stream<Item = ToolResult<Value>> + use<>, Option<&'static str>)> {
+    pub(crate) async fn post_for_events(&self, path: &str, body: &Value) -> ToolResult<Events> {
         let request = self.request(Method::POST, path)?.header("accept", "application/x-ndjson");
-        let response = send(request.body(body.to_string())).await?;
-        let warning = response.headers().contains_key("hearth-recovered").then_some(
-            "The sandbox had died, and has come back from what was last saved. Its processes and variables may be gone.",
-        );
-        let reader = StreamReader::new(response.bytes_stream().map_err(io::Error::other));
-        let lines = FramedRead::new(reader, LinesCodec::new_with_max_length(MAX_LINE_BYTES));
-        let events = lines.map(|line| {
-            let event: Value = serde_json::from_str(&line?)?;
-            match event["error"]["detail"].as_str() {
-                Some(detail) => Err(ToolError(detail.into())),
-                None => Ok(event),
-            }
-        });
-        Ok((events, warning))
+        Ok(Events::new(send(request.body(body.to_string())).await?, self.budget.clone()))
     }
 }
 

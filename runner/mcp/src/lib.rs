@@ -4,6 +4,7 @@
 //! same code serves HTTP inside the server and stdio on a user's machine.
 
 mod api;
+mod events;
 mod excerpt;
 mod files;
 mod functions;

@@ -1,14 +1,14 @@
 //! The tools that run commands and code in a sandbox.
 
-use futures_util::TryStreamExt;
 use rmcp::handler::server::wrapper::Parameters;
 use rmcp::model::{CallToolResult, ContentBlock};
 use rmcp::{tool, tool_router};
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::api::{ToolResult, sandbox_path, text_result};
+use crate::events::Event;
 use crate::excerpt::{Excerpt, MAX_IMAGE_BYTES, too_large_image};
 use crate::server::Tools;
 
@@ -66,11 +66,11 @@ impl Tools {
             return Ok(text_result(format!("started with the pid {}", self.api.post(&path, &body).await?["pid"])));
         }
 
-        let (mut events, warning) = self.api.post_for_lines(&path, &body).await?;
-        let mut output = Output::new(warning);
-        while let Some(event) = events.try_next().await? {
-            output.text.push(event["stdout"].as_str().or(event["stderr"].as_str()).unwrap_or_default());
-            if let Some(exit_code) = event["exit_code"].as_i64() {
+        let mut events = self.api.post_for_events(&path, &body).await?;
+        let mut output = Output::new(events.warning());
+        while let Some(event) = events.next().await? {
+            output.text.push(event.stdout.as_deref().or(event.stderr.as_deref()).unwrap_or_default());
+            if let Some(exit_code) = event.exit_code {
                 output.has_failed = exit_code != 0;
                 output.text.push(&describe_exit(exit_code, &event));
             }
@@ -85,18 +85,16 @@ impl Tools {
     async fn run_code(&self, Parameters(code): Parameters<Code>) -> ToolResult {
         let timeout = as_duration(code.timeout_seconds.unwrap_or(DEFAULT_TIMEOUT_SECONDS));
         let body = json!({"code": code.code, "language": code.language, "timeout": timeout});
-        let (mut events, warning) =
-            self.api.post_for_lines(&format!("{}/run", sandbox_path(&code.sandbox)), &body).await?;
-        let mut output = Output::new(warning);
-        while let Some(event) = events.try_next().await? {
-            let field = |name: &str| event[name].as_str().unwrap_or_default();
-            match field("type") {
-                "stdout" | "stderr" => output.text.push(field("text")),
-                "result" => output.add_result(&event),
+        let mut events = self.api.post_for_events(&format!("{}/run", sandbox_path(&code.sandbox)), &body).await?;
+        let mut output = Output::new(events.warning());
+        while let Some(event) = events.next().await? {
+            match event.kind.as_str() {
+                "stdout" | "stderr" => output.text.push(&event.text.unwrap_or_default()),
+                "result" => output.add_result(event),
                 "error" => {
                     output.has_failed = true;
-                    let summary = format!("{}: {}", field("name"), field("value"));
-                    output.text.push(if field("traceback").is_empty() { &summary } else { field("traceback") });
+                    let summary = format!("{}: {}", event.name, event.value);
+                    output.text.push(if event.traceback.is_empty() { &summary } else { &event.traceback });
                 }
                 _ => {}
             }
@@ -105,10 +103,10 @@ impl Tools {
     }
 }
 
-fn describe_exit(exit_code: i64, outcome: &Value) -> String {
-    let cause = match (outcome["timed_out"].as_bool(), outcome["out_of_memory"].as_bool()) {
-        (Some(true), _) => ", killed at its timeout",
-        (_, Some(true)) => ", killed for lack of memory",
+fn describe_exit(exit_code: i64, outcome: &Event) -> String {
+    let cause = match (outcome.timed_out, outcome.out_of_memory) {
+        (true, _) => ", killed at its timeout",
+        (_, true) => ", killed for lack of memory",
         _ => "",
     };
     format!("\n[exit code {exit_code}{cause}]")
@@ -131,19 +129,15 @@ impl Output {
         output
     }
 
-    fn add_result(&mut self, result: &Value) {
-        let image = ["png", "jpeg"].into_iter().find_map(|form| Some((form, result[form].as_str()?)));
+    fn add_result(&mut self, result: Event) {
+        let image = result.png.map(|base64| ("png", base64)).or(result.jpeg.map(|base64| ("jpeg", base64)));
         let text = match image {
             Some((_, base64)) if base64.len() / 4 * 3 > MAX_IMAGE_BYTES => too_large_image(),
             Some(_) if self.images.len() == MAX_IMAGES => format!("[a picture beyond the first {MAX_IMAGES}]"),
             Some((form, base64)) => {
                 return self.images.push(ContentBlock::image(base64.trim(), format!("image/{form}")));
             }
-            None => ["markdown", "text", "latex"]
-                .into_iter()
-                .find_map(|form| result[form].as_str())
-                .unwrap_or_default()
-                .into(),
+            None => result.markdown.or(result.text).or(result.latex).unwrap_or_default(),
         };
         self.text.push(&format!("{text}\n"));
     }

@@ -32,7 +32,8 @@ pub struct Start {
     pub ready: Vec<String>,
     /// The user of both commands, if that is not the template's.
     pub user: Option<String>,
-    /// Whether sandboxes are copies of one in which the command is running. With `None`, its random draws decide.
+    /// Whether sandboxes are copies of one in which the command is running. With `None` they are, unless the
+    /// command has drawn random values, which copies would share.
     pub is_in_snapshot: Option<bool>,
 }
 

@@ -34,6 +34,7 @@ checks! {
     each_language_keeps_its_state: "languages",
     any_text_can_be_a_variable_for_one_run: "variables",
     a_timeout_interrupts_the_code_and_keeps_the_state: "interrupts",
+    code_that_ignores_its_interrupt_gives_way_to_the_next: "stuck",
     contexts_are_apart_and_can_be_restarted_at_any_time: "contexts",
     the_interpreter_comes_back_after_its_processes_die: "deaths",
     state_survives_a_pause_and_a_fork_and_random_numbers_differ: "copies",

@@ -75,6 +75,12 @@ def interrupts(sandbox):
         same(sandbox.run_code(show, language=language, timeout=60).logs.stdout, ["7\n"])
 
 
+def stuck(sandbox):
+    times_out(sandbox, "import signal; signal.signal(2, signal.SIG_IGN)\nwhile True: pass")
+    execution = sandbox.run_code("20 + 22", timeout=120)
+    same([execution.text, "restarted" in execution.logs.stderr[0]], ["42", True])
+
+
 def contexts(sandbox):
     context = sandbox.create_code_context(cwd="/tmp")
     same(sandbox.run_code("import os; x = os.getcwd(); x", context=context).text, "/tmp")

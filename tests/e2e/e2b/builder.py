@@ -126,6 +126,18 @@ def background():
     assert "late" in [entry.message for entry in status.log_entries]
 
 
+def same_names():
+    build(new().from_base_image(), "twin")
+    with Sandbox.create() as sandbox:
+        sandbox.create_snapshot(name="twin")
+    try:
+        Sandbox.delete_snapshot("twin")
+    except e2b.SandboxException as error:
+        assert "names a snapshot and a template" in str(error), error
+    else:
+        raise AssertionError("one of the two was deleted")
+
+
 def metrics():
     with Sandbox.create() as sandbox:
         sandbox.commands.run("head -c 20M /dev/zero > big; while :; do :; done", background=True, timeout=0)

@@ -35,6 +35,7 @@ checks! {
     tags_and_limits_work: "tags",
     the_id_of_a_recent_or_tagged_build_names_its_release: "build_ids",
     a_build_can_run_in_the_background: "background",
+    a_name_that_a_snapshot_and_a_template_share_deletes_neither: "same_names",
     metrics_show_what_a_sandbox_uses: "metrics",
 }
 

@@ -45,7 +45,7 @@ impl Builds {
 }
 
 /// Takes one of `slots`, and says so in the build's log if that means waiting.
-pub(super) async fn wait_for_slot(slots: &FairSemaphore, org: &str, build_log: &BuildLog) -> Result<Permit> {
+pub(crate) async fn wait_for_slot(slots: &FairSemaphore, org: &str, build_log: &BuildLog) -> Result<Permit> {
     if let Some(permit) = slots.try_acquire(org) {
         return Ok(permit);
     }

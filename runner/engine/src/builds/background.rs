@@ -1,9 +1,8 @@
 //! Keeps track of the builds that run with no caller attached, whose clients ask for their state from time to time.
 //!
-//! The state is in the memory of the host that runs the build. A build's id says which host that is. Once the build has
-//! succeeded, its id is also a tag of the template, by which clients ask for exactly that build.
+//! The state is in the memory of the host that runs the build. A build's id says which host that is.
 
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 
 use hearth_model::clock;
@@ -12,6 +11,7 @@ use hearth_templates::image::SandboxDefaults;
 use parking_lot::Mutex;
 
 use super::Builds;
+use super::build_id::{host_digits, new_build_id};
 use crate::error::{Code, Error, ForwardTarget, Result};
 
 /// When an org has this many builds, its oldest that is not running is forgotten.
@@ -20,17 +20,11 @@ const MAX_BUILDS_PER_ORG: usize = 100;
 const MAX_LOG_BYTES: usize = 1 << 20;
 /// What each line counts for on top of its text.
 const LINE_BYTES: usize = 48;
-/// How many hex digits at the front of an id stand for the host.
-const HOST_DIGITS: usize = 8;
-
-/// How many of a template's builds keep their ids as tags, besides those whose releases have other tags.
-const KEPT_BUILD_TAGS: usize = 10;
 
 /// The builds of each org, from the oldest on.
 pub(super) type BackgroundBuilds = Mutex<HashMap<String, VecDeque<Arc<BackgroundBuild>>>>;
 
 pub struct BackgroundBuild {
-    /// A UUID, whose digits are the host, the time, and a random number.
     pub id: String,
     pub org: String,
     /// The tags that the release will get.
@@ -113,27 +107,6 @@ impl BackgroundBuild {
     }
 }
 
-fn host_digits(node: &str) -> String {
-    blake3::hash(node.as_bytes()).to_hex()[..HOST_DIGITS].into()
-}
-
-/// Returns whether a tag is the id of a build.
-pub fn is_build_id(tag: &str) -> bool {
-    tag.split('-').map(str::len).eq([8, 4, 4, 4, 12])
-        && tag.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit())
-}
-
-/// Returns a key that sorts the ids of builds by their time.
-pub fn build_order(id: &str) -> &str {
-    id.get(HOST_DIGITS..).unwrap_or_default()
-}
-
-/// Writes 32 hex digits as a UUID.
-pub fn as_uuid(digits: &str) -> String {
-    let parts = [0..8, 8..12, 12..16, 16..20, 20..32].map(|range| digits.get(range).unwrap_or_default());
-    parts.join("-")
-}
-
 impl Builds {
     /// Registers a build that has yet to be started.
     pub async fn add_background_build(
@@ -142,8 +115,7 @@ impl Builds {
         mut targets: Vec<TemplateRef>,
         limits: SandboxDefaults,
     ) -> Result<Arc<BackgroundBuild>> {
-        let host = host_digits(&self.services.db.node);
-        let id = as_uuid(&format!("{host}{:012x}{:016x}", clock::now(), rand::random::<u64>()));
+        let id = new_build_id(&self.services.db.node);
         targets.extend(targets.first().map(|target| TemplateRef { name: target.name.clone(), tag: Some(id.clone()) }));
         for target in &targets {
             self.check_can_tag(org, target).await?;
@@ -167,23 +139,6 @@ impl Builds {
         }
         builds.push_back(build.clone());
         Ok(build)
-    }
-
-    /// Removes the tags of a template's older builds. A release that is in use keeps its last tag.
-    pub(crate) async fn remove_old_build_tags(&self, org: &str, template: &str) -> Result<()> {
-        let db = &self.services.db;
-        let tags = db.tags(org).await?.into_iter().filter(|(name, ..)| name == template);
-        let (mut builds, named): (Vec<_>, Vec<_>) = tags.partition(|(_, tag, _)| is_build_id(tag));
-        builds.sort_by(|(_, one, _), (_, other, _)| build_order(other).cmp(build_order(one)));
-
-        let mut named_releases: HashSet<String> = named.into_iter().map(|(_, _, release)| release.id).collect();
-        for (newer_builds, (_, tag, release)) in builds.iter().enumerate() {
-            let is_newest_of_named_release = named_releases.remove(&release.id);
-            if newer_builds >= KEPT_BUILD_TAGS && !is_newest_of_named_release {
-                db.untag(org, template, tag).await?;
-            }
-        }
-        Ok(())
     }
 
     /// Returns one of the org's builds. Fails with a [`ForwardTarget`] if another host has it.

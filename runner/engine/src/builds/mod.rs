@@ -6,6 +6,7 @@
 mod admission;
 mod background;
 mod base_image;
+mod build_id;
 mod build_log;
 mod builtin;
 mod disk;
@@ -29,9 +30,11 @@ use hearth_templates::project::{Language, Version};
 use moka::future::Cache;
 use tokio::sync::Mutex;
 
+pub(crate) use self::admission::wait_for_slot;
 use self::background::BackgroundBuilds;
-pub use self::background::{BackgroundBuild, BuildState, Stage, as_uuid, build_order, is_build_id};
+pub use self::background::{BackgroundBuild, BuildState, Stage};
 pub use self::base_image::image_key;
+pub use self::build_id::{as_uuid, build_order, is_build_id};
 pub use self::build_log::BuildLog;
 pub use self::instructions::{Instructions, Source};
 pub use self::job::{BuildOptions, key};

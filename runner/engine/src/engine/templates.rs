@@ -47,7 +47,11 @@ impl Engine {
                 build.set_stage(Stage::StartCommand);
                 engine.publish_template(&build.org, &build.targets, &release, &build_log).await?;
                 let template = build.targets.first().map_or("", |target| &target.name);
-                engine.builds.remove_old_build_tags(&build.org, template).await
+                // The build has succeeded by now, and the next one tries this again.
+                if let Err(error) = engine.builds.remove_old_build_tags(&build.org, template).await {
+                    tracing::warn!(org = build.org, template, "the tags of old builds were not removed: {error}");
+                }
+                Ok(())
             };
             let record_lines = async {
                 while let Some(line) = lines.recv().await {

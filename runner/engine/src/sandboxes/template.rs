@@ -1,7 +1,7 @@
 //! Starts the sandboxes that are made from a template, and so belong to no function.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use hearth_db::Release;
@@ -16,7 +16,7 @@ use hearth_templates::image::Defaults;
 use hearth_templates::instructions::build_variables;
 
 use crate::base_snapshot::{BaseSnapshot, Loaded, SnapshotSource};
-use crate::builds::BuildLog;
+use crate::builds::{BuildLog, wait_for_slot};
 use crate::egress::EgressContext;
 use crate::error::{self, Code, Error};
 use crate::failpoint::hurried;
@@ -27,6 +27,7 @@ const START_TIMEOUT: Duration = Duration::from_secs(30);
 const READY_TIMEOUT: Duration = Duration::from_secs(600);
 /// The size of the pool of a template that does not set `warm`.
 const DEFAULT_WARM: usize = 2;
+const RECENT: Duration = Duration::from_secs(900);
 const DEFAULT_USER: &str = "sandbox";
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -44,6 +45,9 @@ pub(super) struct Template {
     warm: usize,
     snapshot_setting: SnapshotSetting,
     base_snapshot: Arc<BaseSnapshot>,
+    last_start: parking_lot::Mutex<Option<Instant>>,
+    /// This is held while a build tries the start command, which is before the release has a tag.
+    trial: tokio::sync::Mutex<()>,
 }
 
 /// Returns the limits of a sandbox whose creator has chosen none.
@@ -117,6 +121,8 @@ impl Template {
             spec,
             warm: defaults.sandbox.warm.unwrap_or(DEFAULT_WARM),
             snapshot_setting,
+            last_start: parking_lot::Mutex::default(),
+            trial: tokio::sync::Mutex::default(),
         }
     }
 
@@ -127,6 +133,7 @@ impl Template {
         name: SandboxName,
         limits: Limits,
     ) -> Result<(Sandbox, Origin), StartError> {
+        *self.last_start.lock() = Some(Instant::now());
         let host = &self.services.host;
         let runtime = host.runtime();
         let spec = LaunchSpec { limits, ..self.spec.clone() };
@@ -141,15 +148,30 @@ impl Template {
 
     /// Takes the base snapshot, unless that has been done or tried.
     pub async fn prepare(self: &Arc<Self>) {
-        self.base_snapshot.clone().refresh(self.clone()).await;
+        if self.base_snapshot.is_ready().await {
+            return;
+        }
+        // Without room, the snapshot is left to the first sandbox, whose creator gets the error if there is still none.
+        if let Ok(_memory) = self.services.reserve_memory(self.quota_charge(), None).await {
+            self.base_snapshot.clone().refresh(self.clone()).await;
+        }
+    }
+
+    pub fn has_recent_sandbox(&self) -> bool {
+        self.last_start.lock().is_some_and(|start| start.elapsed() < RECENT)
+    }
+
+    pub fn is_trying_start_command(&self) -> bool {
+        self.trial.try_lock().is_err()
     }
 
     /// Fails unless the start command gets a copy of the base snapshot ready. That snapshot is then used on this host.
     pub async fn try_start_command(&self, build_log: &BuildLog) -> error::Result<()> {
+        let _trial = self.trial.lock().await;
         if self.spec.start_command.is_none() || self.base_snapshot.is_ready_or_rebuilding() {
             return Ok(());
         }
-        let _slot = self.services.rebuilds.acquire(&self.key.org).await;
+        let _slot = wait_for_slot(&self.services.rebuilds, &self.key.org, build_log).await?;
         let _memory = self.services.reserve_memory(self.quota_charge(), None).await?;
         build_log.say("running the start command, and taking a snapshot").await;
         let (image, point) = self.take_snapshot().await?;

@@ -1,6 +1,6 @@
 //! Holds the templates that sandboxes are made from on this host, with their warm pools and their orgs' logs.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -8,6 +8,7 @@ use hearth_pool::{Pool, RunOn};
 use parking_lot::Mutex;
 
 use super::template::{Template, TemplateKey};
+use crate::builds::is_build_id;
 use crate::error::Result;
 use crate::services::Services;
 use crate::telemetry::logs::{Log, NO_VERSION};
@@ -54,11 +55,19 @@ impl TemplateCache {
         self.org_logs.lock().entry(org.into()).or_insert_with(open).clone()
     }
 
-    /// Drops the releases that no tag names any more, and closes their pools.
+    /// Drops the releases that no tag names any more, and closes their pools. A release whose only tags are the ids of
+    /// builds has no pool, and keeps its snapshot only while it is used.
     pub async fn forget_untagged(&self) -> Result<()> {
-        let tagged = self.services.db.tagged_releases().await?;
-        self.templates.lock().retain(|key, _| tagged.contains(&key.release));
-        for (_, pool) in self.pools.lock().extract_if(|key, _| !tagged.contains(&key.release)) {
+        let tags = self.services.db.tagged_releases().await?;
+        let tagged: HashSet<&String> = tags.iter().map(|(release, _)| release).collect();
+        let named: HashSet<&String> =
+            tags.iter().filter(|(_, tag)| !is_build_id(tag)).map(|(release, _)| release).collect();
+
+        self.templates.lock().retain(|key, template| {
+            let is_in_use = tagged.contains(&key.release) && template.has_recent_sandbox();
+            named.contains(&key.release) || is_in_use || template.is_trying_start_command()
+        });
+        for (_, pool) in self.pools.lock().extract_if(|key, _| !named.contains(&key.release)) {
             pool.close(RunOn::NoLonger);
         }
         Ok(())

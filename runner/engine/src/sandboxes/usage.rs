@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
-use hearth_link::message::Usage;
 use hearth_model::clock;
 use tokio::time::{MissedTickBehavior, interval};
 
@@ -35,8 +34,14 @@ pub struct UsageSample {
 #[derive(Default)]
 pub(super) struct UsageHistory {
     samples: VecDeque<UsageSample>,
-    /// The guest's last answer, and the host's own count of CPU time just after it.
-    last_answer: Option<(Usage, Duration)>,
+    last_totals: Option<Totals>,
+}
+
+/// What a sandbox had used by the end of a sample. The host counts the CPU time, and only the guest knows the disk.
+#[derive(Clone, Copy)]
+struct Totals {
+    cpu_time: Duration,
+    disk_bytes: u64,
 }
 
 impl Sandboxes {
@@ -69,13 +74,12 @@ impl SandboxHandle {
             SandboxState::Running(live) => live.sandbox.clone(),
             _ => return,
         };
-        let previous = self.usage.lock().last_answer;
-        let answer = match previous {
-            Some((_, host_time)) if sandbox.cpu_time_on_host().abs_diff(host_time) < MIN_ACTIVITY => previous,
-            _ => sandbox.usage().await.map(|usage| (usage, sandbox.cpu_time_on_host())).or(previous),
-        };
-        let (usage, _) = answer.unwrap_or_default();
-        let cpu_time = previous.map_or(Duration::ZERO, |(before, _)| usage.cpu_time.saturating_sub(before.cpu_time));
+        let cpu_total = sandbox.cpu_time_on_host();
+        let previous = self.usage.lock().last_totals;
+        let cpu_time = previous.map_or(Duration::ZERO, |previous| cpu_total.saturating_sub(previous.cpu_time));
+        let is_idle = previous.is_some() && cpu_time < MIN_ACTIVITY;
+        let answer = if is_idle { None } else { sandbox.usage().await };
+        let disk_bytes = answer.map(|usage| usage.disk_bytes).or(previous.map(|totals| totals.disk_bytes)).unwrap_or(0);
 
         let limits = sandbox.limits();
         let at = clock::now();
@@ -84,12 +88,13 @@ impl SandboxHandle {
         if history.samples.len() == MAX_SAMPLES {
             history.samples.pop_front();
         }
-        history.last_answer = answer;
+        // The question to the guest is left out, so that it does not make the sandbox look busy.
+        history.last_totals = Some(Totals { cpu_time: sandbox.cpu_time_on_host(), disk_bytes });
         history.samples.push_back(UsageSample {
             at,
             busy_cores: (cpu_time.as_secs_f64() * 1000.0 / millis as f64).min(limits.cpus.ceil()),
             memory_bytes: sandbox.memory_bytes().min(limits.memory_bytes),
-            disk_bytes: usage.disk_bytes.min(limits.disk_bytes),
+            disk_bytes: disk_bytes.min(limits.disk_bytes),
         });
     }
 }

@@ -1,6 +1,7 @@
 //! Serves `POST /mcp`. The tools are in the crate `hearth_mcp`, and call this server's own API with the caller's key.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::http::StatusCode;
@@ -72,6 +73,8 @@ async fn handle(
     }
     let forwarded = forwarded.body(Full::new(message)).map_err(|error| Code::Invalid.because(error))?;
     let api = Api::new(state.http.clone(), "http://localhost", Some(String::from_utf8_lossy(key).into()));
+    let output_memory = body_memory.authenticated(&identity.org);
+    let api = api.with_budget(Arc::new(move |bytes| output_memory.resize(bytes).is_ok()));
     let (head, body) = hearth_mcp::answer_over_http(api, forwarded).await.into_parts();
 
     let mut response = HttpResponse::build(StatusCode::from_u16(head.status.as_u16()).unwrap_or_default());

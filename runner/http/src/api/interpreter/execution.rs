@@ -96,6 +96,7 @@ impl Execution {
         let gate = self.guard.detached_gate();
         let mut committing = Box::pin(gate.commit_continually());
         let mut time_up = Box::pin(sleep(time_limit.unwrap_or(Duration::MAX)));
+        let mut overdue = Box::pin(sleep(time_limit.unwrap_or(Duration::MAX).saturating_add(STEP_TIMEOUT)));
         let mut is_between_lines = true;
         let outcome = loop {
             tokio::select! {
@@ -111,6 +112,7 @@ impl Execution {
                     send_line(&sender, timeout_event(time_limit.unwrap_or_default())).await?;
                     break self.finish().await;
                 }
+                () = &mut overdue => break Err(Code::Timeout.because("the code interpreter has left a line unfinished")),
                 () = sleep(HEARTBEAT_INTERVAL), if is_between_lines => send_line(&sender, json!({"type": "keepalive"})).await?,
                 error = &mut committing => break Err(error),
                 () = sender.caller_left() => return Err(StreamError::Caller),

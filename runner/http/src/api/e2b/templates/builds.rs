@@ -2,7 +2,6 @@
 
 use actix_web::{HttpRequest, HttpResponse};
 use hearth_engine::builds::{BuildState, Stage};
-use hearth_engine::error::Code;
 use hearth_model::config::values::{Count, Cpus};
 use hearth_templates::image::SandboxDefaults;
 use serde::Deserialize;
@@ -47,9 +46,6 @@ pub async fn register(KeyHolder { engine, org }: KeyHolder, body: JsonBody<NewBu
     new.tags.extend(parts.map(String::from));
     if new.tags.is_empty() {
         new.tags.push(DEFAULT_TAG.into());
-    }
-    if name == "base" {
-        return Err(Code::Conflict.because("`base` is built in; choose another name").into());
     }
 
     let limits = SandboxDefaults {

@@ -40,6 +40,9 @@ pub fn parse_template(text: &str) -> std::result::Result<TemplateRef, Error> {
 
 /// Returns a template's name with each of these tags.
 fn with_tags(name: &str, tags: &[String]) -> Result<Vec<TemplateRef>> {
+    if name == "base" {
+        return Err(Code::Conflict.because("`base` is built in; choose another name").into());
+    }
     if tags.len() > MAX_TAGS_AT_ONCE {
         return Err(Code::Invalid.because(format!("give up to {MAX_TAGS_AT_ONCE} tags at once")).into());
     }
@@ -129,12 +132,18 @@ pub async fn show(KeyHolder { engine, org }: KeyHolder, request: HttpRequest) ->
 /// Deletes a snapshot, or else a template. To E2B, a snapshot is a template.
 pub async fn delete(KeyHolder { engine, org }: KeyHolder, request: HttpRequest) -> Result<HttpResponse> {
     let name = path_param(&request, "id");
-    match engine.sandboxes.delete_snapshot(&org, name).await {
-        Err(error) if error.code() == Code::NotFound => {
-            engine.remove_template(&org, &parse_template(name).map_err(|_| error)?).await?;
+    if let Err(error) = engine.sandboxes.snapshot(&org, name).await {
+        if error.code() != Code::NotFound {
+            return Err(error.into());
         }
-        outcome => outcome?,
+        engine.remove_template(&org, &parse_template(name).map_err(|_| error)?).await?;
+        return Ok(no_content());
     }
+    if tags_in_path(&engine, &org, &request).await.is_ok_and(|tags| tags.iter().any(|listed| !listed.is_builtin)) {
+        let advice = "delete the snapshot by its id, or use `hearth template rm`";
+        return Err(Code::Conflict.because(format!("{name:?} names a snapshot and a template; {advice}")).into());
+    }
+    engine.sandboxes.delete_snapshot(&org, name).await?;
     Ok(no_content())
 }
 
@@ -173,7 +182,7 @@ pub async fn add_tags(KeyHolder { engine, org }: KeyHolder, body: JsonBody<TagCh
     let TagChange { name, tags } = body.read().await?;
     let source = parse_template(&name)?;
     let mut release = None;
-    for target in with_tags(&source.name, &tags)? {
+    for target in with_tags(shown_template(&source.name), &tags)? {
         release = Some(engine.tag_template(&org, &source, &target).await?);
     }
     let release = release.ok_or_else(|| Code::Invalid.because("`tags` is empty"))?;
