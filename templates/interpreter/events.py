@@ -33,7 +33,9 @@ def event_of(message: dict[str, Any]) -> Event | None:
     if kind in ("execute_result", "display_data", "update_display_data"):
         return result_event(content["data"], is_main_result=kind == "execute_result")
     if kind == "error":
-        return error_event(content["ename"], content["evalue"], COLOR_CODE.sub("", "\n".join(content["traceback"])))
+        # The kernel for bash gives no name, and the exit code as the value.
+        name = content["ename"] or "ExitCode"
+        return error_event(name, content["evalue"], COLOR_CODE.sub("", "\n".join(content["traceback"])))
     if kind == "execute_input":
         return {"type": "number_of_executions", "execution_count": content["execution_count"]}
     return None

@@ -42,7 +42,10 @@ class Kernel:
         argv = [word.format(connection_file=connection_file, resource_dir=spec.resource_dir) for word in spec.argv]
         # A kernel exits once its parent has, which it tells from this variable or from the end of its stdin.
         env = env | spec.env | {"JPY_PARENT_PID": str(os.getpid())}
-        self.process = subprocess.Popen(argv, cwd=cwd, env=env, stdin=subprocess.PIPE, process_group=0)
+        # Code runs as root and commands as `user`. The group and the umask let commands change the code's files.
+        self.process = subprocess.Popen(
+            argv, cwd=cwd, env=env, stdin=subprocess.PIPE, process_group=0, group="user", umask=0o002
+        )
 
         self.shell = self.connect(zmq.DEALER, ports["shell_port"])
         self.output = self.connect(zmq.SUB, ports["iopub_port"])

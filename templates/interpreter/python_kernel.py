@@ -25,6 +25,11 @@ def as_json(value: object, **options: Any) -> Any:
     return orjson.loads(text) if len(text) <= MAX_JSON_BYTES else None
 
 
+def as_iso_time(value: Any) -> Any:
+    """Converts the times of pandas, which orjson does not know. For any other value, this fails."""
+    return value.isoformat()
+
+
 def table_data(table: Any) -> Any:
     if table.size > MAX_TABLE_CELLS:
         return None
@@ -60,7 +65,7 @@ class LibraryFormatter(BaseFormatter):  # type: ignore[misc]
 def add_formatters(shell: Any) -> None:
     formatters = shell.display_formatter.formatters
     for kind in (dict, list):
-        formatters["application/json"].for_type(kind, as_json)
+        formatters["application/json"].for_type(kind, lambda value: as_json(value, default=as_iso_time))
     formatters["e2b/data"] = LibraryFormatter("pandas", "DataFrame", table_data)
     formatters["e2b/chart"] = LibraryFormatter("matplotlib.figure", "Figure", chart_data)
 

@@ -50,7 +50,8 @@ fn as_duration(seconds: u32) -> String {
 #[tool_router(router = running_tools, vis = "pub(crate)")]
 impl Tools {
     /// Runs a shell command in a sandbox, and returns its output and its exit code. Each command gets a new shell, so `cd`
-    /// and `export` do not carry over. Of a long output, you get the start and the end.
+    /// and `export` do not carry over. The default template has `sudo` for root. Of a long output, you get the
+    /// start and the end.
     #[tool]
     async fn run_command(&self, Parameters(command): Parameters<Command>) -> ToolResult {
         const IN_BEST_SHELL: &str = r#"command -v bash >/dev/null && exec bash -c "$1"; exec sh -c "$1""#;

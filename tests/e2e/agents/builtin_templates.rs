@@ -39,5 +39,7 @@ checks! {
     the_interpreter_comes_back_after_its_processes_die: "deaths",
     state_survives_a_pause_and_a_fork_and_random_numbers_differ: "copies",
     a_template_on_top_of_the_interpreter_has_it_running: "derived",
+    commands_can_change_the_files_that_code_has_made: "shared_files",
+    a_start_command_can_run_beside_the_interpreter: "own_start",
     a_source_gets_the_tools_that_the_sdks_need: "prepared",
 }

@@ -32,10 +32,26 @@ def results(sandbox):
     table = sandbox.run_code("import pandas; pandas.DataFrame({'a': [1.5, None]})").results[0]
     same([table.data, "<table" in table.html], [{"a": [1.5, None]}, True])
     same(sandbox.run_code("{'a': [1]}").results[0].json, {"a": [1]})
-    chart = sandbox.run_code("import matplotlib.pyplot as p; p.bar(['x'], [3]); p.title('T'); p.show()").results[0]
+    chart = sandbox.run_code("import matplotlib.pyplot as p; p.bar(['x', 'y'], [3, 4]); p.title('T')").results[0]
     same([base64.b64decode(chart.png)[:4], chart.chart.title, chart.chart.elements[0].value], [b"\x89PNG", "T", 3])
+    same(sandbox.run_code("[pandas.Timestamp('2026-01-02')]").results[0].json, ["2026-01-02T00:00:00"])
+    same(sandbox.run_code("import plotly.express as px; px.bar(x=[1], y=[2])").error, None)
     error = sandbox.run_code("1 / 0").error
     same([error.name, "1 / 0" in error.traceback, "\x1b" in error.traceback], ["ZeroDivisionError", True, False])
+
+
+def shared_files(sandbox):
+    sandbox.run_code("import os; os.mkdir('made'); open('made/file', 'w').close()")
+    same(sandbox.commands.run("echo more >> made/file && touch made/other && cat made/file").stdout, "more\n")
+
+
+def own_start(_):
+    ready = "curl -sf localhost:49999/health && curl -sf localhost:8000"
+    template = e2b.Template().from_template("code-interpreter-v1")
+    e2b.Template.build(template.set_start_cmd("sudo /root/.jupyter/start-up.sh & python -m http.server", ready), "both")
+    with Sandbox.create("both") as one, Sandbox.create("both") as other:
+        draws = [sandbox.run_code("import numpy; numpy.random.rand()").text for sandbox in (one, other)]
+        assert None not in draws and draws[0] != draws[1], draws
 
 
 def streaming(sandbox):
@@ -56,12 +72,12 @@ def languages(sandbox):
 def variables(sandbox):
     value = "a'\"\t\\\n$é"
     for language, code in [
-        ("python", "import os; print(os.environ.get('OWN', 'unset') + os.environ['SHARED'], end='')"),
-        ("js", "void process.stdout.write((process.env.OWN ?? 'unset') + process.env.SHARED)"),
-        ("bash", 'printf %s "${OWN-unset}$SHARED"'),
+        ("python", "import os; print(os.environ.get('OWN', 'unset') + os.environ['SHARED'])"),
+        ("js", "console.log((process.env.OWN ?? 'unset') + process.env.SHARED)"),
+        ("bash", 'printf "%s\\n" "${OWN-unset}$SHARED"'),
     ]:
-        same("".join(sandbox.run_code(code, language=language, envs={"OWN": value}).logs.stdout), f"{value}!")
-        same("".join(sandbox.run_code(code, language=language).logs.stdout), "unset!")
+        same("".join(sandbox.run_code(code, language=language, envs={"OWN": value}).logs.stdout), f"{value}!\n")
+        same("".join(sandbox.run_code(code, language=language).logs.stdout), "unset!\n")
 
 
 def interrupts(sandbox):

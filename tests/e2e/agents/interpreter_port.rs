@@ -80,6 +80,7 @@ fn a_timeout_interrupts_the_code() {
 fn a_file_that_the_code_wrote_survives_the_sandboxs_death() {
     let mut server = with_fake_interpreter();
     server.allow_warning("the sandbox was lost");
+    server.allow_warning("has started again on its newest files");
     let sandbox = server.without_idle_saves().create_temporary(json!({"template": "fake", "memory": "300MiB"}));
     server.try_act(&sandbox, "run", json!({"code": "[open('kept', 'w').close()][:0]"})).expect(200);
     server.sentries().iter().for_each(|sentry| sentry.signal(rustix::process::Signal::KILL));

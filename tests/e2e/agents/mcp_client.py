@@ -67,6 +67,9 @@ async def bounds_and_images(tools):
     assert len(text) < 33_000 and text.startswith("1\n") and text.endswith("1000000\n\n[exit code 1]"), len(text)
     start, note = await tools.call("read_file", sandbox=sandbox, path="/tmp/long")
     same([len(start.text), note.text], [32768, "[the file goes on at the offset 32768]"])
+    huge_then_small = "[{'type': 'stdout', 'text': text} for text in ('x' * (17 << 20), 'end')]"
+    text = await tools.text("run_code", sandbox=sandbox, code=huge_then_small)
+    same(text, "[an output that is too large to show]\nend")
 
     await tools.call("write_file", sandbox=sandbox, path="/tmp/picture", content=PNG, base64=True)
     from_file = await tools.call("read_file", sandbox=sandbox, path="/tmp/picture")

@@ -173,7 +173,7 @@ impl Template {
         }
         let _slot = wait_for_slot(&self.services.rebuilds, &self.key.org, build_log).await?;
         let _memory = self.services.reserve_memory(self.quota_charge(), None).await?;
-        build_log.say("running the start command, and taking a snapshot").await;
+        build_log.say("running the start command, and waiting up to 10 minutes for its ready check to pass").await;
         let (image, point) = self.take_snapshot().await?;
         self.services.host.verify_base_snapshot(&self.spec, image.clone()).await.map_err(start_error)?;
         self.base_snapshot.replace(image).await;

@@ -49,7 +49,8 @@ pub async fn send(guard: &UseGuard, method: Method, path: &str, body: Option<&im
         Err(SendError::Unreached(_)) if guard.sandbox.is_alive() => {
             return Err(Code::Conflict.because(format!(
                 "no code interpreter is running in this sandbox; create one from the template {CODE_INTERPRETER}. \
-                 If this is one, its server was killed, and is back in a few seconds"
+                 A template on top of that one must keep `sudo /root/.jupyter/start-up.sh` in any start command of \
+                 its own. If the interpreter was killed, it is back in a few seconds"
             )));
         }
         Err(error) => return Err(failed(error)),
