@@ -32,7 +32,8 @@ def results(sandbox):
     table = sandbox.run_code("import pandas; pandas.DataFrame({'a': [1.5, None]})").results[0]
     same([table.data, "<table" in table.html], [{"a": [1.5, None]}, True])
     same(sandbox.run_code("{'a': [1]}").results[0].json, {"a": [1]})
-    chart = sandbox.run_code("import matplotlib.pyplot as p; p.bar(['x', 'y'], [3, 4]); p.title('T')").results[0]
+    code = "import matplotlib.pyplot as p; p.bar(['x', 'y'], [3, 4]); p.title('T'); p.show()"
+    chart = sandbox.run_code(code).results[0]
     same([base64.b64decode(chart.png)[:4], chart.chart.title, chart.chart.elements[0].value], [b"\x89PNG", "T", 3])
     same(sandbox.run_code("[pandas.Timestamp('2026-01-02')]").results[0].json, ["2026-01-02T00:00:00"])
     same(sandbox.run_code("import plotly.express as px; px.bar(x=[1], y=[2])").error, None)
