@@ -1,10 +1,12 @@
 """Drives the template builder of E2B's Python SDK. The argument is the name of a check."""
 
+import json
 import os
 import pathlib
 import sys
 import time
 import traceback
+import urllib.request
 
 import e2b
 from e2b import Sandbox
@@ -136,6 +138,19 @@ def same_names():
         assert "names a snapshot and a template" in str(error), error
     else:
         raise AssertionError("one of the two was deleted")
+
+
+def log_order():
+    def messages(direction):
+        url = f"{os.environ['E2B_API_URL']}/v2/sandboxes/{sandbox.sandbox_id}/logs?direction={direction}"
+        with urllib.request.urlopen(urllib.request.Request(url, headers={"X-API-Key": os.environ["E2B_API_KEY"]})) as r:
+            return [entry["message"] for entry in json.load(r)["logs"]]
+
+    with Sandbox.create() as sandbox:
+        sandbox.commands.run("true")
+        while len(messages("forward")) < 2:
+            time.sleep(0.1)
+        same([messages("forward")[0], messages("backward")[-1]], ["created from base"] * 2)
 
 
 def metrics():

@@ -36,6 +36,7 @@ checks! {
     the_id_of_a_recent_or_tagged_build_names_its_release: "build_ids",
     a_build_can_run_in_the_background: "background",
     a_name_that_a_snapshot_and_a_template_share_deletes_neither: "same_names",
+    a_sandboxs_log_can_be_read_in_either_order: "log_order",
     metrics_show_what_a_sandbox_uses: "metrics",
 }
 
@@ -83,7 +84,7 @@ fn an_org_sees_neither_the_uploads_nor_the_builds_of_another() {
 }
 
 #[test]
-fn a_sandboxs_log_has_its_own_entries_in_either_order() {
+fn a_sandboxs_log_has_only_its_own_entries() {
     let server = SERVER.get();
     let [own, other] = [E2bSandbox::create(&server), E2bSandbox::create(&server)];
     let read =
