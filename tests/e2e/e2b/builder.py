@@ -156,10 +156,11 @@ def log_order():
 def metrics():
     with Sandbox.create() as sandbox:
         sandbox.commands.run("head -c 20M /dev/zero > big; while :; do :; done", background=True, timeout=0)
-        while not any(sample.cpu_used_pct > 10 for sample in sandbox.get_metrics()):
+        # A sample can be taken before the command has written its file.
+        while not (busy := [s for s in sandbox.get_metrics() if s.cpu_used_pct > 10 and s.disk_used >= 20 << 20]):
             time.sleep(0.2)
-        last = sandbox.get_metrics()[-1]
-        assert 20 << 20 <= last.disk_used < last.disk_total and 0 < last.mem_used <= last.mem_total == 512 << 20, last
+        last = busy[-1]
+        assert last.disk_used < last.disk_total and 0 < last.mem_used <= last.mem_total == 512 << 20, last
 
 
 globals()[sys.argv[1]]()
