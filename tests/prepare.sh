@@ -58,7 +58,8 @@ if ! cmp -s tests/requirements.txt "$TEST_TOOLS/installed"; then
   python3 -m venv "$TEST_TOOLS"
   "$TEST_TOOLS/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt
   npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$TEST_TOOLS" \
-    @octokit/webhooks-methods@6.0.0 aws-lambda-ric@3.3.0 e2b@2.52.0 node-api-headers@1 playwright-core@1.64.1
+    @linear/sdk@104.2.0 @octokit/webhooks-methods@6.0.0 aws-lambda-ric@3.3.0 \
+    e2b@2.52.0 node-api-headers@1 playwright-core@1.64.1
   # The install script of aws-lambda-ric would also compile curl, which takes minutes. This builds only its addon.
   (
     cd "$TEST_TOOLS/node_modules/aws-lambda-ric"

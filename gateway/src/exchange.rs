@@ -13,12 +13,12 @@ use crate::activity::InFlight;
 use crate::decision::Decision;
 use crate::destination::{Destination, Scheme};
 use crate::gateway::SandboxGateway;
-use crate::headers;
 use crate::inject::Injection;
 use crate::mitm::Body;
 use crate::redact::Redactor;
 use crate::refusal::{ERROR_HEADER, Refusal};
 use crate::upstream::Upstream;
+use crate::{front_door, headers};
 
 const MAX_DESCRIPTION_CHARS: usize = 200;
 
@@ -59,7 +59,12 @@ impl SandboxGateway {
 
         let is_websocket = headers::has_item(request.headers(), header::UPGRADE, "websocket");
         headers::prepare_request(request.headers_mut(), is_websocket);
+        let is_for_front_door = upstream.destination().is_front_door();
+        if is_for_front_door {
+            self.tenant.identify(request.headers_mut()).map_err(Refusal::denied)?;
+        }
         let injection = match upstream.scheme() {
+            Scheme::Https if is_for_front_door => return Err(front_door::wrong_url()),
             Scheme::Https => self.inject_credentials(&policy, upstream.destination(), &mut request).await?,
             Scheme::Http => Injection::default(),
         };
@@ -83,6 +88,10 @@ impl SandboxGateway {
         end_span(response.as_ref().ok().map(|response| response.status().as_u16()));
         let mut response = response?;
 
+        // Only Hearth may send this header.
+        if !is_for_front_door {
+            response.headers_mut().remove(ERROR_HEADER);
+        }
         let websocket = accept_upgrade(&mut response, client_upgrade)?;
         let mut response = clean_response(response, injection.redactor).await?;
         if websocket.is_some() {
@@ -162,7 +171,7 @@ fn accept_upgrade(
     }
 }
 
-/// Removes what must not reach the sandbox: secrets, hop-by-hop headers, and a forged `Hearth-Error`.
+/// Removes what must not reach the sandbox: secrets and hop-by-hop headers.
 async fn clean_response(response: Response<Incoming>, redactor: Redactor) -> Result<Response<Body>, Refusal> {
     let mut response = response.map(Body::from);
     if !redactor.is_empty() {
@@ -170,6 +179,5 @@ async fn clean_response(response: Response<Incoming>, redactor: Redactor) -> Res
     }
     *response.version_mut() = Version::HTTP_11;
     headers::remove_hop_by_hop(response.headers_mut());
-    response.headers_mut().remove(ERROR_HEADER);
     Ok(response)
 }

@@ -11,16 +11,21 @@
 //! 2. `route` applies the `policy` and resolves the name. The result is a `Route`, which is all that `dial` accepts.
 //! 3. `exchange` handles each intercepted request: `inject` adds the credentials, `upstream` sends the request, and
 //!    `redact` cleans the response.
+//!
+//! `front_door` is the one route that leads back into Hearth. `client` sends the server's own requests, under a
+//! sandbox's rules.
 
 mod activity;
 mod address;
 mod authority;
+mod client;
 mod connection;
 mod credential;
 mod decision;
 mod destination;
 mod dial;
 mod exchange;
+mod front_door;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod gateway;
@@ -48,6 +53,7 @@ mod upstream;
 pub use self::activity::Activity;
 pub use self::address::check_private_range;
 pub use self::authority::AuthorityKeys;
+pub use self::client::{OutsideUrl, PostError};
 pub use self::credential::{Credential, MAX_CREDENTIALS};
 pub use self::decision::{Decision, Outcome};
 pub use self::destination::Destination;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::address::{self, AddressClass};
 use crate::credential::Credential;
 use crate::destination::{Destination, Host};
+use crate::front_door;
 use crate::pattern::Patterns;
 use crate::refusal::Refusal;
 use crate::rules::Rules;
@@ -39,6 +40,10 @@ impl Policy {
     /// That is empty if the policy has no rules at all. Call this before resolving a name, because even a DNS query can
     /// carry data out.
     pub(crate) fn admit(&self, settings: &Settings, destination: &Destination) -> Result<String, Refusal> {
+        // A sandbox that is denied everything gets that refusal from the check below.
+        if destination.is_front_door() && self.deny_all_reason.is_none() {
+            return front_door::admit(destination);
+        }
         self.check_deny_lists(settings, destination, destination)?;
         if is_name_of_this_machine(&destination.host) && !settings.hosts.contains_key(destination) {
             return Err(Refusal::denied(format!("{destination} is the host itself, which no sandbox may reach")));

@@ -17,7 +17,7 @@ const MAX_ADDRESSES: usize = 8;
 /// A destination that has been admitted. Only this module can make a route.
 pub(crate) struct Route {
     pub destination: Destination,
-    /// The addresses that passed. The list is empty if the upstream proxy resolves the name.
+    /// The addresses that passed. The list is empty if the upstream proxy resolves the name, and for the front door.
     addresses: Vec<SocketAddr>,
 }
 
@@ -27,7 +27,7 @@ impl Route {
     }
 
     pub fn is_resolved_by_proxy(&self) -> bool {
-        self.addresses.is_empty()
+        self.addresses.is_empty() && !self.destination.is_front_door()
     }
 }
 
@@ -75,8 +75,12 @@ impl SandboxGateway {
         self.shared.resolver.resolve(destination, requester).await
     }
 
-    /// Returns the unchecked addresses of a destination, or none if the upstream proxy is to resolve it.
+    /// Returns the unchecked addresses of a destination, or none if it is the front door or the upstream proxy is to
+    /// resolve it.
     async fn candidate_addresses(&self, destination: &Destination) -> Result<Vec<SocketAddr>, Refusal> {
+        if destination.is_front_door() {
+            return Ok(Vec::new());
+        }
         let settings = &self.shared.settings;
         let is_name = matches!(destination.host, Host::Name(_));
         let target = match settings.hosts.get(destination) {

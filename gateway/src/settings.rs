@@ -3,6 +3,7 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
@@ -29,6 +30,8 @@ pub struct Settings {
     pub hosts: HashMap<Destination, Destination>,
     /// The addresses that Hearth itself listens on, which sandboxes may not reach.
     pub listeners: Vec<SocketAddr>,
+    /// The Unix socket on which the server takes the requests for `hearth.internal`.
+    pub front_door_socket: PathBuf,
 }
 
 /// An HTTP proxy through which the gateway reaches the internet.

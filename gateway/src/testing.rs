@@ -29,6 +29,10 @@ impl Tenant for SandboxOf {
         unreachable!()
     }
 
+    fn identify(&self, _: &mut hyper::HeaderMap) -> Result<(), String> {
+        unreachable!()
+    }
+
     fn record(&self, _: Decision) {}
 
     fn trace(&self, _: &Destination, _: &mut hyper::Request<hyper::body::Incoming>) -> EndSpan {

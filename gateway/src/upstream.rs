@@ -144,14 +144,17 @@ impl Connector {
     async fn connect(self) -> Result<TokioIo<Observed<ConnectionInfo>>, ConnectError> {
         let slot = self.gateway.upstream_slot()?;
         let proxy = self.forwarding_proxy();
-        let socket = match proxy {
-            Some(proxy) => self.gateway.connect_to_proxy(proxy).await.map_err(ConnectError::Proxy)?,
-            None => self.gateway.connect(&self.route).await.map_err(ConnectError::Dial)?,
+        let socket: Box<dyn Io> = match proxy {
+            Some(proxy) => Box::new(self.gateway.connect_to_proxy(proxy).await.map_err(ConnectError::Proxy)?),
+            None if self.route.destination.is_front_door() => {
+                Box::new(self.gateway.connect_to_front_door().await.map_err(ConnectError::Dial)?)
+            }
+            None => Box::new(self.gateway.connect(&self.route).await.map_err(ConnectError::Dial)?),
         };
 
         let mut info = ConnectionInfo { is_http2: false, is_to_proxy: proxy.is_some(), _slot: slot };
         let stream: Box<dyn Io> = match self.scheme {
-            Scheme::Http => Box::new(socket),
+            Scheme::Http => socket,
             Scheme::Https => {
                 let clients = &self.gateway.shared.tls_clients;
                 let client = if self.is_for_websocket { &clients.http1_only } else { &clients.any_http };

@@ -7,6 +7,7 @@ mod bursts;
 mod calls;
 mod chart;
 mod cluster;
+mod delays;
 mod durability;
 mod egress;
 mod egress_client;
@@ -32,7 +33,7 @@ use crate::measure::{is_tiny, sized};
 /// A benchmark's name, and the function that runs it and returns whether its targets are met.
 type Part = (&'static str, fn() -> bool);
 
-const PARTS: [Part; 15] = [
+const PARTS: [Part; 16] = [
     ("calls", calls::run),
     ("scaling", scaling::run),
     ("starts", starts::run),
@@ -45,6 +46,7 @@ const PARTS: [Part; 15] = [
     ("installs", installs::run),
     ("interpreter", interpreter::run),
     ("queue", queue::run),
+    ("delays", delays::run),
     ("cluster", cluster::run),
     ("soak", soak::run),
     ("mixed", mixed::run),

@@ -1,7 +1,7 @@
-//! Runs sessions, webhooks and stateless calls at once, while sandboxes and the server are killed at random.
+//! Runs sessions, webhooks, alarms and stateless calls at once, while sandboxes and the server are killed at random.
 //!
 //! - A session may not lose a row that it has answered for, or lose its memory without reporting that.
-//! - Every acknowledged webhook must run.
+//! - Every acknowledged webhook and alarm must run, and every callback must arrive.
 //! - Nothing may be left in the store at the end.
 //!
 //! One more session has `durable = "none"`. It must lose rows, which shows that the first check can fail.
@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use hearth_harness::{Ledger, Output, Server, eventually};
+use hearth_harness::{Internet, Ledger, Output, Promises, Server, eventually};
 use rand::seq::IndexedRandom;
 use rustix::process::Signal;
 use serde_json::{Value, json};
@@ -23,7 +23,7 @@ use crate::setup::{PROBE, free_address, github_signature, unstarted_server};
 const MINUTES: u64 = 20;
 const SESSIONS: usize = 6;
 const SECRET: &str = "only-for-this-run";
-const SETTINGS: &str = "concurrency = 4\npool.max = 3
+const SETTINGS: &str = "concurrency = 4\npool.max = 3\npermissions.invoke = ['self']
     retry = { attempts = 1000, backoff = '200ms', max_backoff = '2s' }
     session = { pause_after = '1s', suspend_after = '3s', checkpoint_every = '5s', upgrade = 'idle' }
     webhook = [{ scheme = 'github', secret = 'hook', path = '/eval' }]";
@@ -39,22 +39,26 @@ const MAX_PRINTED_FAULTS: usize = 20;
 pub fn run() -> bool {
     let mut server = unstarted_server();
     // The address is fixed, so that it survives the restarts.
-    server.set_variable("HEARTH_LISTEN", free_address().to_string()).allow_warning(" WARN ").start();
+    server.set_variable("HEARTH_LISTEN", free_address().to_string()).allow_warning(" WARN ");
+    let internet = Internet::new(&server, &["receiver"]);
+    internet.connect(&mut server);
     server.api("PUT /secrets/hook", json!({"value": SECRET})).expect(200);
     deploy(&server, "app", SETTINGS);
     deploy(&server, "ungated", UNGATED_SETTINGS);
 
     let trial = &Trial { address: server.address.clone(), key: server.key.clone(), ..Trial::default() };
-    let (kills, deliveries, ledgers, ungated) = std::thread::scope(|scope| {
+    let (kills, deliveries, promises, ledgers, ungated) = std::thread::scope(|scope| {
         let sessions: Vec<_> =
             (0..SESSIONS).map(|number| scope.spawn(move || trial.use_session("app", number))).collect();
         let ungated = scope.spawn(|| trial.use_session("ungated", 0));
         let sender = scope.spawn(|| trial.send_webhooks_and_calls());
+        let promiser = scope.spawn(|| trial.set_alarms_and_callbacks());
         let kills = trial.kill_at_random(&mut server);
         let ledgers: Vec<_> = sessions.into_iter().map(|session| session.join().unwrap()).collect();
-        (kills, sender.join().unwrap(), ledgers, ungated.join().unwrap())
+        (kills, sender.join().unwrap(), promiser.join().unwrap(), ledgers, ungated.join().unwrap())
     });
 
+    let broken_promises = promises.broken(&server, &internet["receiver"]);
     eventually(
         || server.get("/v1/functions/app").json()["invocations"].take(),
         |counts| counts["queued"] == 0 && counts["running"] == 0,
@@ -83,7 +87,13 @@ pub fn run() -> bool {
         println!("{fault}");
     }
     println!("webhooks: {} acknowledged, {lost_webhooks} lost", deliveries.len());
-    faults.is_empty() && lost_rows == 0 && !ungated.lost.is_empty() && lost_webhooks == 0
+    let Promises { alarms, callbacks } = promises;
+    println!("{} alarms and {} callbacks acknowledged, {} lost", alarms.len(), callbacks.len(), broken_promises.len());
+    for promise in broken_promises.iter().take(MAX_PRINTED_FAULTS) {
+        println!("{promise}");
+    }
+    let are_promises_kept = broken_promises.is_empty() && !alarms.is_empty() && !callbacks.is_empty();
+    faults.is_empty() && are_promises_kept && lost_rows == 0 && !ungated.lost.is_empty() && lost_webhooks == 0
 }
 
 fn deploy(server: &Server, name: &str, settings: &str) {
@@ -245,6 +255,25 @@ impl Trial {
             number += 1;
         }
         deliveries
+    }
+
+    /// Has two sessions set alarms, and queues calls with callbacks, until the trial is over.
+    fn set_alarms_and_callbacks(&self) -> Promises {
+        let callback_headers = Promises::callback_headers().map(|(name, value)| format!("{name}: {value}"));
+        let mut promises = Promises::default();
+        while !self.is_over.load(SeqCst) {
+            // Some pauses are long enough for an alarm to find its session suspended.
+            sleep_up_to(if rand::random_ratio(1, 8) { 8000 } else { 800 });
+            let session = format!("sleeper-{}", rand::random_range(0..2));
+            let expression = Promises::set_alarm(&session, rand::random_range(1..15));
+            if let Some(answer) = self.post("/fn/app/eval", &[format!("Hearth-Session: {session}")], &expression) {
+                promises.alarms.push(answer.body.as_str().unwrap().into());
+            }
+            if let Some(answer) = self.post("/fn/app/eval", &callback_headers, "1") {
+                promises.callbacks.push(answer.body["id"].as_str().unwrap().into());
+            }
+        }
+        promises
     }
 
     /// Kills a sandbox, the server or both every few seconds for `MINUTES`, and then ends the trial.

@@ -25,9 +25,10 @@ const WEBHOOK_SETTING: &str = "webhook = [{ scheme = 'github', secret = 'hook' }
 const SECRET: &str = "the benchmark's secret";
 
 #[derive(Clone, Copy)]
-enum CallKind {
+pub enum CallKind {
     Synchronous,
     Asynchronous,
+    Delayed,
     Webhook,
 }
 
@@ -75,7 +76,7 @@ fn check_against_synchronous_calls(server: &Server) -> bool {
 }
 
 /// Waits until a function's queue is empty. Returns the invocations run a second, if there were enough to time.
-fn drain(server: &Server, function: &str) -> Option<f64> {
+pub fn drain(server: &Server, function: &str) -> Option<f64> {
     let length = queue_length(server, function);
     let start = Instant::now();
     while queue_length(server, function) > 0 {
@@ -157,7 +158,7 @@ fn measure_backlog_round(server: &Server, new_server: &Server, kind: CallKind, r
 }
 
 /// Sends requests with a body of 1 KiB on all connections for `duration`, and returns the answers a second.
-fn measure_rate(server: &Server, function: &str, kind: CallKind, duration: Duration) -> f64 {
+pub fn measure_rate(server: &Server, function: &str, kind: CallKind, duration: Duration) -> f64 {
     let body = format!("{:1024}", "{}");
     let signature = github_signature(SECRET, &body);
     let key_header = ("X-API-Key", server.key.as_str());
@@ -171,6 +172,9 @@ fn measure_rate(server: &Server, function: &str, kind: CallKind, duration: Durat
             let (route, headers, status) = match kind {
                 CallKind::Synchronous => ("fn", vec![key_header], 200),
                 CallKind::Asynchronous => ("fn", vec![key_header, ("Prefer", "respond-async")], 202),
+                CallKind::Delayed => {
+                    ("fn", vec![key_header, ("Prefer", "respond-async"), ("Hearth-Delay", "100d")], 202)
+                }
                 CallKind::Webhook => {
                     ("hooks", vec![("X-Hub-Signature-256", signature.as_str()), ("X-GitHub-Delivery", &id)], 202)
                 }
@@ -190,7 +194,7 @@ fn queue_length(server: &Server, function: &str) -> u64 {
 }
 
 /// Starts a server that has the webhooks' secret.
-fn server_with_secret() -> Server {
+pub fn server_with_secret() -> Server {
     let mut server = unstarted_server();
     if std::env::var_os("COMPARE_ON_POSTGRES").is_some() {
         server.set_variable("HEARTH_DATABASE", hearth_harness::fresh_postgres_database());

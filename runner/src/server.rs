@@ -67,9 +67,10 @@ impl Server {
         tracing::info!("stopping: requests in flight may finish; signal again to cut them off");
         signals.interrupt(futures_util::future::join(self.listeners.drain(), self.engine.drain_queue())).await;
         signals.interrupt(futures_util::future::join(self.engine.save_sandboxes(), self.engine.end_pools())).await;
+        self.listeners.stop_internal().await;
         self.engine.close().await;
 
-        if let Ok(socket) = self.data.control_socket() {
+        for socket in [self.data.control_socket(), self.data.internal_socket()].into_iter().flatten() {
             let _ = std::fs::remove_file(&socket.path);
         }
         let _ = std::fs::remove_dir_all(self.data.cache().join("scratch"));

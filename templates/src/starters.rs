@@ -20,5 +20,6 @@ pub const STARTERS: &[Starter] = &[
     starter!("shell": "run.sh", "hearth.toml"),
     starter!("webhook": "main.py", "send.py", "hearth.toml", ".gitignore"),
     starter!("agent": "main.py", "hearth.toml", ".gitignore"),
+    starter!("bot": "main.py", "hearth.toml", ".gitignore"),
     starter!("lambda": "app.py", "hearth.toml", ".gitignore"),
 ];

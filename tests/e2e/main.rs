@@ -80,6 +80,7 @@ mod tutorial;
 mod upgrades;
 mod webhooks;
 mod websockets;
+mod workflows;
 
 use hearth_harness::{Output, Reply, Sandbox, Server, Wire};
 use serde_json::Value;

@@ -29,6 +29,19 @@ def sh(line):
     return subprocess.run(line, shell=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout
 
 
+def inside(line, headers=None, body=""):
+    """Sends a request such as "GET /fn/app" to hearth.internal, and describes the response. A JSON body is parsed."""
+    import http.client
+
+    connection = http.client.HTTPConnection("127.0.0.1", 1023)
+    method, target = line.split(" ")
+    connection.request(method, "http://hearth.internal" + target, body or None, headers or {})
+    response = connection.getresponse()
+    answer = {"status": response.status, "body": json.loads(response.read() or "null")}
+    connection.close()
+    return {**answer, "headers": {name.lower(): value for name, value in response.getheaders()}}
+
+
 class Probe(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True

@@ -68,6 +68,8 @@ enum TunnelTarget {
     Relayed(TcpStream),
     /// The destination has a credential, so the gateway reads the requests. Nothing is dialled until a request passes.
     Intercepted(Arc<Upstream>),
+    /// The gateway reads the requests, which come without TLS, so that it can say whose they are.
+    FrontDoor(Arc<Upstream>),
 }
 
 impl SandboxGateway {
@@ -150,6 +152,9 @@ impl Connection {
     async fn open_tunnel(&self, destination: Destination) -> Result<TunnelTarget, Refusal> {
         let _connecting = self.gateway.activity.begin_request();
         let (route, rule) = self.admit(destination).await?;
+        if route.destination.is_front_door() {
+            return Ok(TunnelTarget::FrontDoor(self.new_upstream(route, Scheme::Http)));
+        }
         let has_credential = self.gateway.tenant.policy().credentials(&route.destination).next().is_some();
         if has_credential {
             return Ok(TunnelTarget::Intercepted(self.new_upstream(route, Scheme::Https)));
@@ -170,6 +175,14 @@ impl Connection {
         match target {
             TunnelTarget::Relayed(server) => self.relay(client, server).await,
             TunnelTarget::Intercepted(upstream) => self.intercept(client, upstream).await,
+            TunnelTarget::FrontDoor(upstream) => {
+                let handle = move |request| {
+                    let connection = self.clone();
+                    let upstream = upstream.clone();
+                    async move { connection.forward(&upstream, request).await }
+                };
+                serve_http(client, HttpVersion::Http1, handle).await;
+            }
         }
     }
 

@@ -39,6 +39,10 @@ impl Tenant for Sandbox {
         Ok(Arc::new(Secret { value: format!("sk-{name}"), hosts: Patterns::default(), is_hidden: true }))
     }
 
+    fn identify(&self, _: &mut hyper::HeaderMap) -> Result<(), String> {
+        Err("this is no function".into())
+    }
+
     fn record(&self, _: Decision) {}
 
     fn trace(&self, _: &Destination, _: &mut Request<Incoming>) -> EndSpan {

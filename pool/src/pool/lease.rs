@@ -87,11 +87,13 @@ pub struct Lease {
     start: StartKind,
     /// Whether no request of this lease can still be running in the sandbox.
     pub(super) is_clean: bool,
+    /// What [`Self::hold`] was given.
+    held: Option<Box<dyn Send + Sync>>,
 }
 
 impl Lease {
     pub(super) fn new(sandbox: Arc<Sandbox>, start: StartKind, lender: Arc<dyn Lender>) -> Self {
-        Self { sandbox, lender, port: None, start, is_clean: true }
+        Self { sandbox, lender, port: None, start, is_clean: true, held: None }
     }
 
     /// Returns a lease on a kept sandbox, for a request to its program or to another `port`. `guard` is held until the
@@ -102,7 +104,12 @@ impl Lease {
         port: Option<u16>,
         guard: impl Send + Sync + 'static,
     ) -> Self {
-        Self { sandbox, lender: Arc::new(KeptLender { _guard: guard }), port, start, is_clean: true }
+        Self { sandbox, lender: Arc::new(KeptLender { _guard: guard }), port, start, is_clean: true, held: None }
+    }
+
+    /// Keeps `guard` until the lease ends. It is dropped before the sandbox can be lent again.
+    pub fn hold(&mut self, guard: impl Send + Sync + 'static) {
+        self.held = Some(Box::new(guard));
     }
 
     pub fn start(&self) -> StartKind {
@@ -144,6 +151,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
+        self.held = None;
         self.lender.release(self.is_clean);
     }
 }

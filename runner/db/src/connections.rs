@@ -18,6 +18,7 @@ use parking_lot::RwLock;
 use sqlx::any::{AnyQueryResult, AnyRow, AnyStatement, AnyTypeInfo};
 use sqlx::{Any, AnyPool, Either, Execute, Executor, SqlStr};
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Result;
@@ -64,19 +65,21 @@ impl QueryScope {
 
 /// A connection pool that sqlx's queries can run on. Clones share the pool.
 #[derive(Debug, Clone)]
-pub struct Connections(Arc<RwLock<(AnyPool, QueryScope)>>);
+pub struct Connections {
+    current: Arc<RwLock<(AnyPool, QueryScope)>>,
+    /// Notified after the commit of a transaction that has added a callback.
+    pub new_callbacks: Arc<Notify>,
+}
 
 impl Connections {
     /// Wraps a pool. Call this on the main runtime.
     pub fn new(pool: AnyPool) -> Self {
-        Self(Arc::new(RwLock::new((
-            pool,
-            QueryScope { runtime: Handle::current(), disconnected: CancellationToken::new() },
-        ))))
+        let scope = QueryScope { runtime: Handle::current(), disconnected: CancellationToken::new() };
+        Self { current: Arc::new(RwLock::new((pool, scope))), new_callbacks: Arc::default() }
     }
 
     fn current(&self) -> (AnyPool, QueryScope) {
-        self.0.read().clone()
+        self.current.read().clone()
     }
 
     /// Fails the running queries, and all later queries until [`Self::reconnect`].
@@ -87,7 +90,7 @@ impl Connections {
 
     /// Replaces the pool if it was disconnected, since the old pool may be full of connections that will never answer.
     pub fn reconnect(&self) {
-        let (pool, scope) = &mut *self.0.write();
+        let (pool, scope) = &mut *self.current.write();
         if scope.disconnected.is_cancelled() {
             *pool = pool.options().clone().connect_lazy_with((*pool.connect_options()).clone());
             scope.disconnected = CancellationToken::new();
@@ -98,7 +101,8 @@ impl Connections {
     pub async fn begin_with(&self, statement: &'static str) -> Result<Transaction> {
         let (pool, scope) = self.current();
         let inner = scope.clone().run(pool.begin_with(statement).boxed()).await?;
-        Ok(Transaction(OpenTransaction { inner, scope }))
+        let open = OpenTransaction { inner, scope };
+        Ok(Transaction { open, has_new_callbacks: false, new_callbacks: self.new_callbacks.clone() })
     }
 
     /// Closes the pool. A disconnected pool is not waited for, because its connections may never answer.
@@ -131,7 +135,12 @@ impl<'p> Executor<'p> for &'_ Connections {
 }
 
 /// A database transaction. As with sqlx's own, pass `&mut *transaction` to a query to run it.
-pub struct Transaction(OpenTransaction);
+pub struct Transaction {
+    open: OpenTransaction,
+    /// Whether the commit is to notify `new_callbacks`.
+    pub has_new_callbacks: bool,
+    new_callbacks: Arc<Notify>,
+}
 
 /// The executor that a [`Transaction`] dereferences to.
 #[derive(Debug)]
@@ -142,7 +151,11 @@ pub struct OpenTransaction {
 
 impl Transaction {
     pub async fn commit(self) -> Result<()> {
-        self.0.scope.run(self.0.inner.commit().boxed()).await
+        self.open.scope.run(self.open.inner.commit().boxed()).await?;
+        if self.has_new_callbacks {
+            self.new_callbacks.notify_one();
+        }
+        Ok(())
     }
 }
 
@@ -150,13 +163,13 @@ impl Deref for Transaction {
     type Target = OpenTransaction;
 
     fn deref(&self) -> &OpenTransaction {
-        &self.0
+        &self.open
     }
 }
 
 impl DerefMut for Transaction {
     fn deref_mut(&mut self) -> &mut OpenTransaction {
-        &mut self.0
+        &mut self.open
     }
 }
 

@@ -9,7 +9,7 @@ use sqlx::{AssertSqlSafe, Row, query, query_as, query_scalar};
 use super::{Db, Result, Transaction};
 
 /// All tables, in an order in which each comes after the tables that it refers to.
-const TABLES: [&str; 21] = [
+const TABLES: [&str; 23] = [
     "nodes",
     "orgs",
     "api_keys",
@@ -31,6 +31,8 @@ const TABLES: [&str; 21] = [
     "invocations",
     "messages",
     "schedules",
+    "subscriptions",
+    "callbacks",
 ];
 /// A `FROM` clause that walks the tree of releases from its roots, so that each parent is copied before its children.
 const RELEASES_PARENTS_FIRST: &str = "(WITH RECURSIVE tree AS (SELECT *, 0 AS depth FROM releases WHERE parent IS NULL

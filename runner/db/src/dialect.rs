@@ -57,6 +57,14 @@ impl Dialect {
             Dialect::Postgres => "BEGIN",
         }
     }
+
+    /// Returns the clause with which a `SELECT` locks its rows, and passes over those that another host has locked.
+    pub fn skip_locked_rows(self) -> &'static str {
+        match self {
+            Dialect::Sqlite => "",
+            Dialect::Postgres => "FOR UPDATE SKIP LOCKED",
+        }
+    }
 }
 
 /// Returns the URL that opens `file` with SQLite. Connecting to it creates the file if that is missing.

@@ -5,10 +5,12 @@ use hearth_model::FunctionKey;
 use hearth_model::clock::now;
 use hearth_model::config::Settings;
 use hearth_store::{ObjectRef, Written};
+use serde_json::json;
 use sqlx::any::AnyRow;
-use sqlx::{Row, query, query_as};
+use sqlx::{Row, query, query_as, query_scalar};
 
-use super::{Db, Result, Transaction, json_column, to_json};
+use super::sandbox_events::EventSubject;
+use super::{Db, EventType, Result, Transaction, json_column, to_json};
 
 /// How many of a function's newest versions a deploy keeps. An older version stays only while a sandbox or a snapshot
 /// needs it.
@@ -96,7 +98,8 @@ impl Db {
         let mut transaction = self.begin().await?;
         self.publish(&mut transaction, version.code).await?;
         self.publish(&mut transaction, version.base).await?;
-        Self::upsert_current_version(&mut transaction, version.function, version.number).await?;
+        let is_rollback = false;
+        Self::make_current(&mut transaction, version.function, version.number, is_rollback).await?;
         query(
             "INSERT INTO versions (org, function_name, number, settings, release_id, code, base, toolkit, created_at,
                                    dependencies, built)
@@ -120,9 +123,11 @@ impl Db {
         transaction.commit().await
     }
 
+    /// Rolls a function back to a version that it has.
     pub async fn set_current_version(&self, function: &FunctionKey, number: i64) -> Result<()> {
         let mut transaction = self.begin().await?;
-        Self::upsert_current_version(&mut transaction, function, number).await?;
+        let is_rollback = true;
+        Self::make_current(&mut transaction, function, number, is_rollback).await?;
         transaction.commit().await
     }
 
@@ -143,22 +148,24 @@ impl Db {
     /// Removes a function with its versions and snapshots, and returns `None`.
     ///
     /// Without `force`, a function that has unfinished or failed invocations stays, and those two counts are returned.
-    /// With `force`, the function's sessions are removed too, on every host.
+    /// An invocation whose callback has yet to be sent counts as unfinished. With `force`, the function's sessions are removed too, on every host.
     pub async fn remove_function(&self, function: &FunctionKey, force: bool) -> Result<Option<(i64, i64)>> {
         let mut transaction = self.begin().await?;
 
         // The lock keeps new invocations from being queued meanwhile.
-        let lock =
-            query_as("UPDATE functions SET failed = failed WHERE org = $1 AND name = $2 RETURNING unfinished, failed");
+        let lock = query_as::<_, (i64, i64)>(
+            "UPDATE functions SET failed = failed WHERE org = $1 AND name = $2 RETURNING unfinished + delayed, failed",
+        );
         let counts = lock.bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
-        if !force && counts.is_some_and(|counts| counts != (0, 0)) {
-            return Ok(counts);
+        if force {
+            Self::remove_sessions_of(&mut transaction, function).await?;
+        } else if let Some((unfinished, failed)) = counts {
+            let unfinished = unfinished + Self::count_unreported_successes(&mut transaction, function).await?;
+            if unfinished + failed > 0 {
+                return Ok(Some((unfinished, failed)));
+            }
         }
 
-        if force {
-            let delete = query("DELETE FROM sandboxes WHERE org = $1 AND function_name = $2");
-            delete.bind(&function.org).bind(&function.name).execute(&mut *transaction).await?;
-        }
         Self::remove_snapshots_of(&mut transaction, function).await?;
         Self::remove_versions(&mut transaction, function, i64::MAX).await?;
         let delete = query("DELETE FROM functions WHERE org = $1 AND name = $2");
@@ -166,12 +173,40 @@ impl Db {
         transaction.commit().await.map(|()| None)
     }
 
-    async fn upsert_current_version(transaction: &mut Transaction, function: &FunctionKey, number: i64) -> Result<()> {
+    /// Counts the function's invocations that have succeeded, and whose callbacks have yet to be sent.
+    async fn count_unreported_successes(transaction: &mut Transaction, function: &FunctionKey) -> Result<i64> {
+        let count = query_scalar(
+            "SELECT count(*) FROM callbacks c WHERE org = $1 AND ended_at = 0 AND EXISTS
+                 (SELECT 1 FROM invocations i WHERE i.id = c.invocation AND function_name = $2 AND i.state = 'succeeded')",
+        );
+        count.bind(&function.org).bind(&function.name).fetch_one(&mut **transaction).await
+    }
+
+    async fn remove_sessions_of(transaction: &mut Transaction, function: &FunctionKey) -> Result<()> {
+        let delete = query(
+            "DELETE FROM sandboxes WHERE org = $1 AND function_name = $2 RETURNING id, org, function_name, session",
+        );
+        for row in delete.bind(&function.org).bind(&function.name).fetch_all(&mut **transaction).await? {
+            let no_cause = None;
+            EventSubject::read(&row)?.announce(transaction, EventType::SandboxDeleted, no_cause).await?;
+        }
+        Ok(())
+    }
+
+    async fn make_current(
+        transaction: &mut Transaction,
+        function: &FunctionKey,
+        number: i64,
+        is_rollback: bool,
+    ) -> Result<()> {
         let upsert = query(
             "INSERT INTO functions (org, name, current_version) VALUES ($1, $2, $3)
              ON CONFLICT (org, name) DO UPDATE SET current_version = excluded.current_version",
         );
-        upsert.bind(&function.org).bind(&function.name).bind(number).execute(&mut **transaction).await.map(drop)
+        upsert.bind(&function.org).bind(&function.name).bind(number).execute(&mut **transaction).await?;
+
+        let data = json!({"function": function.name, "version": number, "rollback": is_rollback});
+        transaction.add_event(&function.org, EventType::FunctionDeployed, data).await
     }
 
     /// Removes the versions numbered `up_to` or lower, except those that a sandbox or a snapshot still uses.

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_scalar};
 
-use super::{Db, Result};
+use super::{CallbackTarget, Db, Result, json_column};
 
 /// A string that sorts after every invocation id, since those begin with `inv-`.
 const AFTER_ALL_IDS: &str = "j";
@@ -53,6 +53,7 @@ impl Trigger {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum InvocationState {
+    Delayed,
     Queued,
     Running,
     Succeeded,
@@ -60,10 +61,11 @@ pub enum InvocationState {
 }
 
 impl InvocationState {
-    pub const ALL: [Self; 4] = [Self::Queued, Self::Running, Self::Succeeded, Self::Failed];
+    pub const ALL: [Self; 5] = [Self::Delayed, Self::Queued, Self::Running, Self::Succeeded, Self::Failed];
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Delayed => "delayed",
             Self::Queued => "queued",
             Self::Running => "running",
             Self::Succeeded => "succeeded",
@@ -74,6 +76,15 @@ impl InvocationState {
     pub(crate) fn parse(name: &str) -> Result<Self> {
         Self::ALL.into_iter().find(|variant| variant.name() == name).ok_or_else(|| unknown_name(name))
     }
+}
+
+/// The sandbox that has queued a call at `hearth.internal`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct CallingSandbox {
+    /// The name of the sandbox's function.
+    pub function: String,
+    /// The name of the sandbox's session, or empty if it is none.
+    pub session: String,
 }
 
 /// One invocation, without its request and response. Times are Unix milliseconds.
@@ -96,6 +107,31 @@ pub struct InvocationRecord {
     pub created_at: i64,
     /// When the invocation succeeded or finally failed, or 0 while it is unfinished.
     pub ended_at: i64,
+    /// The time that a delayed call was queued for.
+    pub delayed_until: Option<i64>,
+    pub callback: Option<CallbackTarget>,
+    pub caller: Option<CallingSandbox>,
+}
+
+fn read_record(row: &AnyRow) -> Result<InvocationRecord> {
+    let has_callback = !row.try_get::<&str, _>("callback")?.is_empty();
+    let caller = CallingSandbox { function: row.try_get("caller_function")?, session: row.try_get("caller_session")? };
+    Ok(InvocationRecord {
+        id: row.try_get("id")?,
+        function: FunctionKey { org: row.try_get("org")?, name: row.try_get("function_name")? },
+        trigger: Trigger::parse(row.try_get("trigger_kind")?)?,
+        source: row.try_get("source")?,
+        session: row.try_get("session")?,
+        state: InvocationState::parse(row.try_get("state")?)?,
+        attempts: row.try_get("attempts")?,
+        error: row.try_get("error")?,
+        due_at: row.try_get("due_at")?,
+        created_at: row.try_get("created_at")?,
+        ended_at: row.try_get("ended_at")?,
+        delayed_until: Some(row.try_get("delayed_until")?).filter(|&time| time != 0),
+        callback: if has_callback { Some(json_column(row, "callback")?) } else { None },
+        caller: Some(caller).filter(|caller| !caller.function.is_empty()),
+    })
 }
 
 /// The counts of one function's invocations that have not succeeded.
@@ -104,21 +140,27 @@ pub struct Backlog {
     pub queued: i64,
     pub running: i64,
     pub failed: i64,
-    /// When the oldest queued or running invocation arrived.
+    /// When the oldest queued or running invocation arrived, or came due if it was delayed.
     pub since: Option<i64>,
+    pub delayed: i64,
+    /// When the next delayed call is due.
+    pub next_delayed_at: Option<i64>,
 }
 
-/// Selects, for each function, its counters, the number of running invocations, and the arrival times of the oldest
-/// running and the oldest queued invocation. A time is 0 if there is no such invocation.
+/// Selects, for each function, its counters, the number of running invocations, since when the oldest running and the
+/// oldest queued invocation have been in the queue, and the time of the next delayed call. A time is NULL if there is no
+/// such invocation.
 macro_rules! select_backlogs {
     ($condition:literal) => {
         concat!(
-            "SELECT org, name, unfinished, failed,
+            "SELECT org, name, unfinished, failed, delayed,
                 (SELECT count(*) FROM invocations WHERE org = f.org AND function_name = f.name AND state = 'running'),
-                COALESCE((SELECT created_at FROM invocations WHERE org = f.org AND function_name = f.name
-                          AND state = 'running' ORDER BY id LIMIT 1), 0),
-                COALESCE((SELECT created_at FROM invocations WHERE org = f.org AND function_name = f.name
-                          AND state = 'queued' ORDER BY id LIMIT 1), 0)
+                (SELECT CASE WHEN delayed_until > created_at THEN delayed_until ELSE created_at END FROM invocations
+                 WHERE org = f.org AND function_name = f.name AND state = 'running' ORDER BY id LIMIT 1),
+                (SELECT CASE WHEN delayed_until > created_at THEN delayed_until ELSE created_at END FROM invocations
+                 WHERE org = f.org AND function_name = f.name AND state = 'queued' ORDER BY id LIMIT 1),
+                (SELECT due_at FROM invocations WHERE org = f.org AND function_name = f.name AND in_session = 2
+                 AND ended_at = 0 ORDER BY due_at LIMIT 1)
              FROM functions f WHERE ",
             $condition
         )
@@ -129,34 +171,21 @@ fn read_backlog(row: &AnyRow) -> Result<(FunctionKey, Backlog)> {
     let function = FunctionKey { org: row.try_get(0)?, name: row.try_get(1)? };
     let unfinished: i64 = row.try_get(2)?;
     let failed = row.try_get(3)?;
-    let running: i64 = row.try_get(4)?;
-    let oldest_running: i64 = row.try_get(5)?;
-    let oldest_queued: i64 = row.try_get(6)?;
+    let delayed = row.try_get(4)?;
+    let running: i64 = row.try_get(5)?;
+    let oldest_running: Option<i64> = row.try_get(6)?;
+    let oldest_queued: Option<i64> = row.try_get(7)?;
+    let next_delayed_at = row.try_get(8)?;
 
-    let since = [oldest_running, oldest_queued].into_iter().filter(|&time| time > 0).min();
-    Ok((function, Backlog { queued: unfinished - running, running, failed, since }))
+    let since = oldest_running.into_iter().chain(oldest_queued).min();
+    Ok((function, Backlog { queued: unfinished - running, running, failed, since, delayed, next_delayed_at }))
 }
 
 impl Db {
     /// Returns an invocation, if it exists and belongs to `org`.
     pub async fn invocation(&self, org: &str, id: &str) -> Result<Option<InvocationRecord>> {
-        let record = |row: AnyRow| {
-            Result::Ok(InvocationRecord {
-                id: row.try_get("id")?,
-                function: FunctionKey { org: row.try_get("org")?, name: row.try_get("function_name")? },
-                trigger: Trigger::parse(row.try_get("trigger_kind")?)?,
-                source: row.try_get("source")?,
-                session: row.try_get("session")?,
-                state: InvocationState::parse(row.try_get("state")?)?,
-                attempts: row.try_get("attempts")?,
-                error: row.try_get("error")?,
-                due_at: row.try_get("due_at")?,
-                created_at: row.try_get("created_at")?,
-                ended_at: row.try_get("ended_at")?,
-            })
-        };
         let found = query("SELECT * FROM invocations WHERE id = $1").bind(id).fetch_optional(&self.pool).await?;
-        Ok(found.map(record).transpose()?.filter(|record: &InvocationRecord| record.function.org == org))
+        Ok(found.as_ref().map(read_record).transpose()?.filter(|record| record.function.org == org))
     }
 
     /// Returns the newest `limit` ids that are older than the id `before`. An empty `before` starts at the newest. Each
@@ -203,12 +232,14 @@ impl Db {
         Ok(backlog)
     }
 
-    /// Deletes a batch of the invocations that succeeded before the time `before`. Returns whether more may be left.
+    /// Deletes a batch of the invocations that succeeded before the time `before`, except those whose callbacks have
+    /// yet to be sent. Returns whether more may be left.
     pub async fn delete_old_successes(&self, function: &FunctionKey, before: i64) -> Result<bool> {
         // The condition on `id` follows from the one on `ended_at`, but lets the database use an index.
         let delete = query(
-            "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations WHERE org = $1 AND function_name = $2
-                 AND state = 'succeeded' AND id < $3 AND ended_at < $4 LIMIT 200)",
+            "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i WHERE org = $1 AND function_name = $2
+                 AND state = 'succeeded' AND id < $3 AND ended_at < $4
+                 AND NOT EXISTS (SELECT 1 FROM callbacks c WHERE invocation = i.id AND c.ended_at = 0) LIMIT 200)",
         );
         let delete = delete.bind(&function.org).bind(&function.name).bind(first_id_at(before)).bind(before);
         Ok(delete.execute(&self.writer).await?.rows_affected() > 0)

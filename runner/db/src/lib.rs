@@ -6,6 +6,7 @@
 //! SQLite has no `SELECT ... FOR UPDATE`, so a transaction locks a row by setting one of its columns to itself.
 
 mod build_cache;
+mod callbacks;
 mod columns;
 mod connections;
 mod copy;
@@ -21,11 +22,13 @@ mod objects;
 mod orgs;
 mod queue;
 mod releases;
+mod sandbox_events;
 mod sandbox_records;
 mod sandboxes;
 mod schema;
 mod secrets;
 mod snapshots;
+mod subscriptions;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 #[cfg(test)]
@@ -36,12 +39,13 @@ use anyhow::{Context, bail};
 use hearth_model::clock::now;
 use sqlx::{query, query_scalar};
 
+pub use self::callbacks::{CallbackClaim, CallbackOutcome, CallbackProgress, CallbackSubject, CallbackTarget};
 use self::columns::{enum_column, enum_name, json_column, to_json};
 use self::connections::{Connections, Transaction};
 pub use self::dialect::sqlite_url;
 use self::dialect::{Dialect, Pools};
 pub use self::functions::{KEPT_VERSIONS, NewVersion, VersionRecord};
-pub use self::invocations::{Backlog, InvocationRecord, InvocationState, Trigger, invocation_id};
+pub use self::invocations::{Backlog, CallingSandbox, InvocationRecord, InvocationState, Trigger, invocation_id};
 pub use self::keys::KeyRecord;
 pub use self::leases::{ChangeListener, LeaseConnection, Notification};
 pub use self::messages::{Message, MessageKind};
@@ -52,10 +56,11 @@ pub use self::queue::{
 };
 pub use self::releases::{NewRelease, Release};
 pub use self::sandbox_records::{
-    PendingNotices, RecordedState, Recovery, Retention, SandboxRecord, SandboxSpec, SnapshotKind, SnapshotRecord,
-    WakesFrom,
+    HOST_WAS_LOST, PendingNotices, RecordedState, Recovery, Retention, SandboxRecord, SandboxSpec, SnapshotKind,
+    SnapshotRecord, WakesFrom,
 };
 pub use self::secrets::SecretRecord;
+pub use self::subscriptions::{EventType, Subscription, Undelivered};
 
 pub type Result<T> = sqlx::Result<T>;
 

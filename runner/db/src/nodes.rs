@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_as, query_scalar};
 
-use super::{Db, Result, enum_column, json_column};
+use super::sandbox_events::EventSubject;
+use super::{Db, EventType, HOST_WAS_LOST, RecordedState, Result, enum_column, json_column};
 
 /// How long after its lease has ended a node is removed: one day.
 const REMOVE_NODE_AFTER_MILLIS: i64 = 86_400_000;
@@ -154,13 +155,27 @@ impl Db {
     ///
     /// The statement locks the node's row, so a host that has renewed its lease cannot lose a sandbox afterwards.
     pub async fn take_over(&self, from: &str, sandbox: Option<&str>, limit: i64) -> Result<Vec<String>> {
-        let update = query_scalar(
-            "UPDATE sandboxes SET owner = $1, epoch = epoch + 1,
-                 state = CASE WHEN state = 'suspended' THEN state ELSE 'failed' END
-             WHERE id IN (SELECT id FROM sandboxes WHERE owner = $2 AND ($3 = '' OR id = $3) LIMIT $4 FOR UPDATE SKIP LOCKED)
-             AND owner = (SELECT id FROM nodes WHERE id = $2 AND lease_until < clock_millis() FOR SHARE) RETURNING id",
+        let update = query(
+            "WITH taken AS (SELECT id, state FROM sandboxes WHERE owner = $2 AND ($3 = '' OR id = $3)
+                 LIMIT $4 FOR UPDATE SKIP LOCKED)
+             UPDATE sandboxes s SET owner = $1, epoch = epoch + 1,
+                 state = CASE WHEN s.state = 'suspended' THEN s.state ELSE 'failed' END
+             FROM taken WHERE s.id = taken.id
+             AND owner = (SELECT id FROM nodes WHERE id = $2 AND lease_until < clock_millis() FOR SHARE)
+             RETURNING s.id, org, function_name, session, taken.state AS state_before",
         );
-        update.bind(&self.node).bind(from).bind(sandbox.unwrap_or_default()).bind(limit).fetch_all(&self.writer).await
+        let update = update.bind(&self.node).bind(from).bind(sandbox.unwrap_or_default()).bind(limit);
+
+        let mut transaction = self.begin().await?;
+        let mut ids = Vec::new();
+        for row in update.fetch_all(&mut *transaction).await? {
+            let subject = EventSubject::read(&row)?;
+            if enum_column::<RecordedState>(&row, "state_before")?.is_live() {
+                subject.announce(&mut transaction, EventType::SandboxLost, Some(HOST_WAS_LOST)).await?;
+            }
+            ids.push(subject.id);
+        }
+        transaction.commit().await.map(|()| ids)
     }
 
     /// Abandons the objects that `node` was writing when its lease ended, and releases the snapshots that it held. Does

@@ -11,6 +11,9 @@ use sqlx::{Any, Row};
 
 use super::{Result, enum_column, json_column, to_json};
 
+/// The cause of a failure that has no cause on record. A host that vanishes cannot record one.
+pub const HOST_WAS_LOST: &str = "its host was lost";
+
 pub(crate) type Statement<'a> = Query<'a, Any, AnyArguments>;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]

@@ -1,12 +1,14 @@
 //! Queries on the records of kept sandboxes: sessions, and sandboxes that were created through the API.
 
-use hearth_model::FunctionKey;
+use hearth_model::{FunctionKey, clock};
 use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_scalar};
 
+use super::sandbox_events::{EventSubject, event_of_change};
 use super::sandbox_records::Statement;
 use super::{
-    Db, Result, SandboxRecord, SandboxSpec, SnapshotRecord, Transaction, enum_column, enum_name, json_column, to_json,
+    Db, EventType, Result, SandboxRecord, SandboxSpec, SnapshotRecord, Transaction, enum_column, enum_name,
+    json_column, to_json,
 };
 
 /// Selects sandboxes with their last snapshots, whose columns get the prefix `last_`. This must be one statement,
@@ -88,6 +90,7 @@ impl Db {
 
     /// Does the work of [`Self::update_sandbox`] as part of a larger transaction.
     pub(crate) async fn update_sandbox_in(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<()> {
+        Self::announce_change(transaction, record).await?;
         let update = query(
             "UPDATE sandboxes SET function_name = $1, version = $2, release_id = $3, toolkit = $4, settings = $5,
                                   epoch = $8, state = $9, start = $10, active_at = $13, news = $14, before_upgrade = $16,
@@ -102,11 +105,39 @@ impl Db {
         delete.bind(&record.id).bind(record.saved_delta).execute(&mut **transaction).await.map(drop)
     }
 
-    /// Removes a sandbox's record. Fails unless this node owns the sandbox.
-    pub async fn remove_sandbox(&self, id: &str) -> Result<()> {
-        let delete = query("DELETE FROM sandboxes WHERE id = $1 AND owner = $2 RETURNING id").bind(id).bind(&self.node);
-        let deleted = delete.fetch_all(&self.writer).await?;
-        if deleted.is_empty() { Err(sqlx::Error::RowNotFound) } else { Ok(()) }
+    /// Adds the event, if any, that leads from the stored state of a sandbox to that of `record`.
+    async fn announce_change(transaction: &mut Transaction, record: &SandboxRecord) -> Result<()> {
+        let select = query("SELECT state, epoch FROM sandboxes WHERE id = $1").bind(&record.id);
+        let stored = select.fetch_one(&mut **transaction).await?;
+        let Some(event) = event_of_change(enum_column(&stored, "state")?, record.state) else { return Ok(()) };
+
+        // A copy is first recorded as suspended on another sandbox's snapshot, so its first start is no wake.
+        let is_on_foreign_snapshot = record.snapshot.as_ref().is_some_and(|snapshot| snapshot.sandbox != record.id);
+        if is_on_foreign_snapshot && stored.try_get::<i64, _>("epoch")? == 1 {
+            return Ok(());
+        }
+        EventSubject::of(record).announce(transaction, event, record.notices.failure.as_deref()).await
+    }
+
+    /// Removes a sandbox's record. Fails unless this node owns the sandbox. A session's alarms go with it, because they
+    /// would only create it again, empty.
+    pub async fn remove_sandbox(&self, record: &SandboxRecord) -> Result<()> {
+        let Some(((function, _version), session)) = record.function().zip(record.session.as_deref()) else {
+            let mut transaction = self.begin().await?;
+            self.remove_sandbox_in(&mut transaction, record).await?;
+            return transaction.commit().await;
+        };
+        let mut queue = self.queue(&function, clock::now).await?.ok_or(sqlx::Error::RowNotFound)?;
+        queue.remove_alarms(session).await?;
+        self.remove_sandbox_in(&mut queue.transaction, record).await?;
+        queue.commit().await
+    }
+
+    async fn remove_sandbox_in(&self, transaction: &mut Transaction, record: &SandboxRecord) -> Result<()> {
+        let delete = query("DELETE FROM sandboxes WHERE id = $1 AND owner = $2 RETURNING id");
+        delete.bind(&record.id).bind(&self.node).fetch_one(&mut **transaction).await?;
+        let no_cause = None;
+        EventSubject::of(record).announce(transaction, EventType::SandboxDeleted, no_cause).await
     }
 
     pub async fn sandbox(&self, id: &str) -> Result<Option<SandboxRecord>> {

@@ -18,6 +18,7 @@ const MIGRATIONS: &[Migration] = &[
     (6, "hosts", include_str!("../migrations/0006_hosts.sql")),
     (8, "quotas", include_str!("../migrations/0008_quotas.sql")),
     (9, "deltas", include_str!("../migrations/0009_deltas.sql")),
+    (10, "workflows", include_str!("../migrations/0010_workflows.sql")),
 ];
 
 const POSTGRES_MIGRATIONS: &[Migration] = &[(7, "changes", include_str!("../migrations/0007_changes.postgres.sql"))];

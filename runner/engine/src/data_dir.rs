@@ -24,7 +24,7 @@ pub struct Claim {
     _lock: File,
 }
 
-/// A path to the control socket that is valid for as long as this value lives. It goes through `/proc/self/fd`, because
+/// A path to a socket in the data dir that is valid for as long as this value lives. It goes through `/proc/self/fd`, because
 /// the data dir's own path may be longer than the 107 bytes that a socket's address can have.
 pub struct SocketPath {
     pub path: PathBuf,
@@ -103,8 +103,17 @@ impl DataDir {
     }
 
     pub fn control_socket(&self) -> io::Result<SocketPath> {
+        self.socket("control.sock")
+    }
+
+    /// Returns the socket through which the gateway sends the requests for `hearth.internal` to the front door.
+    pub fn internal_socket(&self) -> io::Result<SocketPath> {
+        self.socket("internal.sock")
+    }
+
+    fn socket(&self, name: &str) -> io::Result<SocketPath> {
         let folder = File::open(&self.0)?;
-        Ok(SocketPath { path: format!("/proc/self/fd/{}/control.sock", folder.as_raw_fd()).into(), _folder: folder })
+        Ok(SocketPath { path: format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()).into(), _folder: folder })
     }
 
     /// Locks the data dir for this process. If it is new, it is created with its folders and this host's id. This also

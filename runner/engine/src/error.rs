@@ -68,6 +68,8 @@ pub enum ForwardTarget {
 pub enum Code {
     Invalid,
     Unauthorized,
+    /// The caller is known, and a rule forbids what it asks for.
+    Forbidden,
     NotFound,
     /// No template has the name that was asked for. Callers see this as `not_found`.
     UnknownTemplate,
@@ -93,6 +95,7 @@ impl Code {
         match self {
             Self::Invalid => "invalid",
             Self::Unauthorized => "unauthorized",
+            Self::Forbidden => "forbidden",
             Self::NotFound | Self::UnknownTemplate => "not_found",
             Self::Conflict => "conflict",
             Self::TooLarge => "too_large",
@@ -109,6 +112,7 @@ impl Code {
         match self {
             Self::Invalid => 400,
             Self::Unauthorized => 401,
+            Self::Forbidden => 403,
             Self::NotFound | Self::UnknownTemplate => 404,
             Self::Conflict => 409,
             Self::TooLarge => 413,

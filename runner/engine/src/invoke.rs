@@ -8,12 +8,16 @@ use std::time::Duration;
 
 use hearth_pool::{FailureProbe, Lease, LeaseError, StartError, StartKind, format_size};
 use humantime::format_duration;
+use hyper::HeaderMap;
 use tokio::time::Instant;
+use tracing::Span;
 
+use crate::calls::{BlockedGuard, Chain, OpenCall};
 use crate::error::{Code, Error, Result};
 use crate::functions::{Function, Version};
 use crate::sandboxes::{OutputGate, SandboxHandle, Sandboxes};
 use crate::services::Services;
+use crate::telemetry::traces;
 
 /// A request may wait at least this long for a sandbox. A short `timeout` is meant to bound the function's own work,
 /// and not the start of its sandbox.
@@ -24,6 +28,9 @@ const MAX_TRIES: usize = 3;
 /// Says where a request should go.
 #[derive(Clone, Copy)]
 pub struct Call<'a> {
+    /// The invocation's id.
+    pub id: &'a str,
+    pub chain: &'a Chain,
     pub function: &'a Function,
     /// The session's sandbox, or `None` for any sandbox of the function's pool.
     pub session: Option<&'a Arc<SandboxHandle>>,
@@ -51,8 +58,23 @@ pub trait Exchange {
         placement: &Placement,
     ) -> impl Future<Output = std::result::Result<Self::Response, SendFailure>>;
 
+    /// Returns the `traceparent` and `tracestate` that the request has for the sandbox. See [`trace_headers`].
+    fn trace_headers(&self) -> HeaderMap;
+
     /// Returns the response's HTTP status.
     fn status(response: &Self::Response) -> u16;
+}
+
+/// Returns the trace headers that a sandbox gets for a request with this span. `header` looks up the request's own.
+pub fn trace_headers<'a>(span: &Span, header: impl Fn(&'static str) -> Option<&'a [u8]>) -> HeaderMap {
+    let mut headers = HeaderMap::new();
+    for name in traces::TRACE_HEADERS {
+        if let Some(Ok(value)) = header(name).map(TryInto::try_into) {
+            headers.insert(name, value);
+        }
+    }
+    traces::inject(span, &mut headers);
+    headers
 }
 
 pub enum SendFailure {
@@ -109,7 +131,7 @@ impl Invoker {
                 Some(session) => self.lease_session(call.function, session).await,
                 None => self.lease_pooled(call, is_retry).await,
             };
-            let Leased { lease, gate, version } = match leased {
+            let Leased { mut lease, gate, version } = match leased {
                 Ok(leased) => leased,
                 Err(error) => return Invoked { placement: None, outcome: Err(error) },
             };
@@ -118,6 +140,15 @@ impl Invoker {
             }
 
             let sandbox = lease.sandbox_id().to_owned();
+            if !call.function.current_version().record.settings.permissions.invoke.is_empty() {
+                let open = OpenCall {
+                    id: call.id.into(),
+                    chain: call.chain.clone(),
+                    trace_headers: exchange.trace_headers(),
+                    memory_bytes: version.record.settings.limits.memory_bytes,
+                };
+                lease.hold(self.services.egress.open_calls.open(&sandbox, open));
+            }
             let placement = Placement { version, sandbox, start: lease.start(), sent_at: Instant::now() };
             let outcome = match exchange.send(lease, gate, &placement).await {
                 Ok(response) => {
@@ -144,11 +175,43 @@ impl Invoker {
             self.services.check_fits_quota(&function.key.org, version.record.settings.limits.memory_bytes)?;
             lease_timeout(&version)
         };
-        match tokio::time::timeout(timeout, function.pool.lease(is_retry)).await {
+        let blocked = if call.chain.has_waiting_calls() { Some(self.check_for_deadlock(call)?) } else { None };
+        // Behind other requests, a call would wait for the very place in the pool that its own chain holds.
+        let goes_first = is_retry || blocked.as_ref().is_some_and(BlockedGuard::holds_a_place);
+        match tokio::time::timeout(timeout, function.pool.lease(goes_first)).await {
             Ok(Ok((lease, version))) => Ok(Leased { lease, gate: OutputGate::default(), version }),
             Ok(Err(error)) => Err(explain_lease_error(error, call.is_trusted)),
             Err(_) => Err(self.explain_lease_timeout(function, timeout)),
         }
+    }
+
+    /// Fails if the sandboxes that wait for this call leave it no room, in its function's pool or in its org's quotas.
+    /// Otherwise they count as waiting for the pool until the result is dropped.
+    fn check_for_deadlock(&self, call: Call<'_>) -> Result<BlockedGuard<'_>> {
+        let key = &call.function.key;
+        let settings = &call.function.current_version().record.settings;
+        let open_calls = &self.services.egress.open_calls;
+        let blocked = open_calls.block_on_pool(key, call.chain);
+        if blocked.holds_a_place() && blocked.blocked_calls >= settings.max * settings.concurrency {
+            return Err(Code::Conflict.because(format!(
+                "every sandbox of {:?} is waiting for a call to that same function, so this call would wait for its own \
+                 sandbox; raise `pool.max`, or queue it with `Prefer: respond-async`",
+                key.name
+            )));
+        }
+
+        let may_share_a_sandbox = blocked.holds_a_place() && settings.concurrency > 1;
+        let held = open_calls.memory_of_waiting_sandboxes(call.chain);
+        let quotas = self.services.orgs.quotas(&key.org);
+        let is_over_quota = quotas.sandboxes.is_some_and(|quota| held.len() as u64 >= quota)
+            || quotas.memory.is_some_and(|quota| held.iter().sum::<u64>() + settings.limits.memory_bytes > quota);
+        if is_over_quota && !may_share_a_sandbox {
+            return Err(Code::Conflict.because(
+                "the sandboxes that wait for this call hold the org's whole quota, so it would wait for its own sandbox; \
+                 queue it with `Prefer: respond-async`, or ask the operator",
+            ));
+        }
+        Ok(blocked)
     }
 
     fn explain_lease_timeout(&self, function: &Function, timeout: Duration) -> Error {

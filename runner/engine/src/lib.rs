@@ -5,7 +5,7 @@
 //! | Modules | Their job |
 //! |---|---|
 //! | `engine` | Starts and stops all the rest, and offers the operations that span several modules. |
-//! | `triggers` | Queues asynchronous calls, webhooks and scheduled runs, and works through the queue. |
+//! | `triggers` | Queues asynchronous calls, webhooks and scheduled runs, works through the queue, and sends callbacks. |
 //! | `invoke` | Takes one request to a sandbox, for a waiting caller or for the queue. |
 //! | `sandboxes` | Keeps sessions and API-made sandboxes: pause, suspend, wake and fork. |
 //! | `functions` | Deploys functions, and holds each one's current version and warm pool. |
@@ -13,12 +13,13 @@
 //! | `services` | Bundles the parts below, for the modules above that need most of them. |
 //! | `egress`, `setup`, `keys` | Connects sandboxes to the gateway; finds the runtime's programs; checks API keys. |
 //! | `cluster`, `secrets`, `storage` | Tracks the other hosts; holds secrets; stores snapshots and layers. |
-//! | `orgs`, `telemetry` | Holds each org's settings; writes logs, metrics and traces. |
+//! | `calls`, `orgs`, `telemetry` | Tracks calls between functions; holds each org's settings; writes logs, metrics and traces. |
 //! | `allowance`, `data_dir`, `error`, `failpoint`, `heap`, `net`, `tasks` | Provide small tools for all the rest. |
 
 mod allowance;
 mod base_snapshot;
 pub mod builds;
+pub mod calls;
 pub mod cluster;
 pub mod data_dir;
 pub mod egress;

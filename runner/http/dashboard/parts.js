@@ -49,7 +49,7 @@ export const heading = (content) => element("h2", {}, content);
 /** The states that are shown in each colour. Any other state is red. */
 const STATE_COLOURS = {
   green: ["running", "succeeded", "up", "allowed"],
-  blue: ["paused", "queued", "starting", "injected"],
+  blue: ["paused", "delayed", "queued", "starting", "injected"],
   faint: ["suspended", "stopped", "drained", "stdout"],
   ember: ["draining", "stopping", "hearth", "stderr"],
 };

@@ -161,7 +161,7 @@ async function invocations(query) {
   return [
     filters("invocations", query, {
       function: { values: names, anyLabel: "any" },
-      state: { values: ["queued", "running", "succeeded", "failed"], anyLabel: "any" },
+      state: { values: ["delayed", "queued", "running", "succeeded", "failed"], anyLabel: "any" },
     }),
     storedMessage("Request", chosen?.request),
     storedMessage("Last response", chosen?.response),

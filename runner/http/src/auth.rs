@@ -1,10 +1,12 @@
-//! Works out who sent a request, from the API key in its headers or from its account on the control socket.
+//! Works out who sent a request, from the API key in its headers, from its account on the control socket, or from
+//! the sandbox that the gateway names.
 //!
 //! The front door calls [`identify`] itself. The API's handlers get the result through the extractors in
 //! `api::extract`.
 
 use actix_web::HttpRequest;
 use hearth_db::KeyRecord;
+use hearth_engine::calls::SandboxCaller;
 use hearth_engine::error::{Code, Error, Result};
 use hearth_engine::orgs::Traffic;
 use hearth_engine::{Engine, keys};
@@ -23,6 +25,8 @@ pub struct Identity {
     pub key_id: Option<String>,
     /// The functions that an invoke-only key may call. This is `None` for a key of the whole org.
     pub functions: Option<Vec<String>>,
+    /// This is set if the caller is a sandbox. It then has no key, and its `functions` are empty.
+    pub sandbox: Option<Box<SandboxCaller>>,
 }
 
 impl Identity {
@@ -33,12 +37,23 @@ impl Identity {
             is_operator: key.is_operator,
             key_id: Some(key.id.clone()),
             functions: key.functions.clone(),
+            sandbox: None,
+        }
+    }
+
+    fn of_sandbox(sandbox: Box<SandboxCaller>) -> Self {
+        Self {
+            org: sandbox.org.clone(),
+            is_operator: false,
+            key_id: None,
+            functions: Some(Vec::new()),
+            sandbox: Some(sandbox),
         }
     }
 
     /// Returns the identity of a trusted account on the control socket, which acts as the operator.
     fn local_operator() -> Self {
-        Self { org: DEFAULT_ORG.into(), is_operator: true, key_id: None, functions: None }
+        Self { org: DEFAULT_ORG.into(), is_operator: true, key_id: None, functions: None, sandbox: None }
     }
 
     /// Returns the key's id if the key may only invoke certain functions.
@@ -46,8 +61,11 @@ impl Identity {
         if self.functions.is_some() { self.key_id.as_deref() } else { None }
     }
 
-    /// Fails if the key is limited to other functions.
+    /// Fails if the key is limited to other functions, or the sandbox's `[permissions]` do not list this one.
     pub fn may_invoke(&self, function: &str) -> Result<()> {
+        if let Some(sandbox) = &self.sandbox {
+            return sandbox.check_may_invoke(function);
+        }
         match &self.functions {
             Some(allowed) if !allowed.iter().any(|name| name == function) => Err(invoke_only_error(allowed)),
             _ => Ok(()),
@@ -114,7 +132,12 @@ pub fn offered_key(request: &HttpRequest) -> Option<&[u8]> {
 /// Returns who sent the request, or `None` for an anonymous caller. A wrong key is an error even where no key is
 /// needed. A request from an untrusted account on the control socket is an error even if it has a key.
 pub async fn identify(engine: &Engine, request: &HttpRequest) -> Result<Option<Identity>> {
-    let is_local_operator = match ClientInfo::of(request).is_admitted {
+    let client = ClientInfo::of(request);
+    // A key that a sandbox has got hold of adds nothing to its rights.
+    if let Some(sandbox) = client.sandbox {
+        return Ok(Some(Identity::of_sandbox(sandbox)));
+    }
+    let is_local_operator = match client.is_admitted {
         Some(true) => true,
         Some(false) => {
             return Err(Code::Unauthorized.because(

@@ -5,7 +5,8 @@ use std::any::Any;
 use std::net::IpAddr;
 
 use actix_web::HttpRequest;
-use actix_web::dev::Extensions;
+use actix_web::dev::{Extensions, RequestHead};
+use hearth_engine::calls::{CALLER_HEADER, SandboxCaller};
 use serde::{Deserialize, Serialize};
 
 /// The header that carries a [`ClientInfo`] to another host. It is trusted only on the listener for other hosts.
@@ -15,7 +16,10 @@ const ROOT_UID: u32 = 0;
 /// Marks the app data of the listener for other hosts. Every request on that listener has been forwarded.
 pub struct ClusterListener;
 
-/// Marks the data of a connection to the control socket.
+/// Marks the app data of the listener for `hearth.internal`, to which only the gateway sends requests.
+pub struct InternalListener;
+
+/// Marks the data of a connection to a Unix socket, such as the control socket.
 struct ControlSocketPeer {
     /// Whether the peer runs as root or as the server's own account.
     is_admitted: bool,
@@ -42,20 +46,38 @@ pub struct ClientInfo {
     pub is_admitted: Option<bool>,
     /// How many times the request has been forwarded.
     pub hops: u8,
+    /// This is set if a sandbox has sent the request to `hearth.internal`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sandbox: Option<Box<SandboxCaller>>,
 }
 
 impl ClientInfo {
     pub fn of(request: &HttpRequest) -> Self {
         if request.app_data::<ClusterListener>().is_some() {
-            let Some(json) = request.headers().get(HEADER) else { return Self::default() };
-            return serde_json::from_slice(json.as_bytes()).unwrap_or_default();
+            return Self::of_forwarded(request.head());
+        }
+        let is_admitted = request.conn_data::<ControlSocketPeer>().map(|peer| peer.is_admitted);
+        if is_admitted.is_some() && request.app_data::<InternalListener>().is_some() {
+            // The gateway runs as the server's own account, but the sandbox must not get that account's rights.
+            let header = request.headers().get(CALLER_HEADER).filter(|_| is_admitted == Some(true));
+            return match header.and_then(|json| serde_json::from_slice(json.as_bytes()).ok()) {
+                Some(sandbox) => Self { sandbox: Some(sandbox), ..Self::default() },
+                None => Self { is_admitted: Some(false), ..Self::default() },
+            };
         }
         Self {
             address: request.peer_addr().map(|address| address.ip().to_canonical()),
             is_secure: request.app_config().secure(),
-            is_admitted: request.conn_data::<ControlSocketPeer>().map(|peer| peer.is_admitted),
+            is_admitted,
             hops: 0,
+            sandbox: None,
         }
+    }
+
+    /// Reads what the forwarding host has said of a request. Call this only on the listener for other hosts.
+    pub fn of_forwarded(request: &RequestHead) -> Self {
+        let Some(json) = request.headers.get(HEADER) else { return Self::default() };
+        serde_json::from_slice(json.as_bytes()).unwrap_or_default()
     }
 
     /// Returns the value of [`HEADER`] for the next host, which counts one more hop.

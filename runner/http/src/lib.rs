@@ -10,9 +10,11 @@
 //! 2. The `connection` middleware drops the request if its caller leaves.
 //! 3. The `forward` middleware runs the handler. In a cluster, it forwards the request if the handler asks for that.
 //! 4. `api` handles `/v1`, E2B's API and Lambda's, and `admin` handles the probes. Everything else goes to `invoke`.
-//! 5. `invoke` finds the function with `route`, and the caller with `auth`. It hands webhooks and asynchronous calls to
-//!    `queued`. For any other call, it has the engine lease a sandbox.
+//! 5. `invoke` finds the function with `route`, and the caller with `auth`. It hands deliveries to `webhook`, and
+//!    asynchronous calls to `queued`. For any other call, it has the engine lease a sandbox.
 //! 6. `proxy` sends the request to that sandbox, and streams the response back.
+//!
+//! A request from a sandbox to `hearth.internal` has a listener of its own, with only the routes in `internal`.
 //!
 //! # Shared parts
 //!
@@ -30,6 +32,7 @@ mod client_info;
 mod connection;
 mod forward;
 mod headers;
+mod internal;
 mod invoke;
 mod listeners;
 mod problem;
@@ -39,6 +42,7 @@ mod request_body;
 mod response_body;
 mod route;
 mod tls;
+mod webhook;
 mod websocket;
 
 pub use self::listeners::Listeners;

@@ -1,7 +1,7 @@
 //! Opens the server's sockets, and gives each its routes and middleware.
 //!
 //! The front door, the control socket and the listener for other hosts all serve the same routes. The admin listener
-//! serves the probes, the metrics and the dashboard.
+//! serves the probes, the metrics and the dashboard. The internal socket serves `hearth.internal`.
 
 use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixListener;
@@ -14,7 +14,7 @@ use actix_web::dev::{Server, ServerHandle, ServiceRequest};
 use actix_web::{App, HttpServer, guard, middleware, web};
 use anyhow::Context;
 use hearth_engine::Engine;
-use hearth_engine::data_dir::DataDir;
+use hearth_engine::data_dir::{DataDir, SocketPath};
 use hearth_engine::failpoint::hurried;
 use hearth_engine::net::{KEEP_ALIVE, bind};
 use hearth_model::config::ServerSettings;
@@ -23,7 +23,8 @@ use tokio::sync::SetOnce;
 
 use crate::app_data::{AppData, OwnUrl};
 use crate::body_memory::BodyMemory;
-use crate::{admin, api, client_info, connection, forward, invoke, route, tls};
+use crate::client_info::ClientInfo;
+use crate::{admin, api, client_info, connection, forward, internal, invoke, route, tls};
 
 /// How long requests in flight may take once the listeners are told to stop.
 const DRAIN_SECONDS: u64 = 120;
@@ -48,10 +49,11 @@ pub struct Listeners {
     /// The servers that take calls and API requests.
     main_servers: Vec<ServerHandle>,
     admin_server: ServerHandle,
+    internal_server: ServerHandle,
 }
 
 impl Listeners {
-    /// Opens the front door, the control socket and the admin listener. Requests wait until `engine_cell` is set.
+    /// Opens the front door, the Unix sockets and the admin listener. Requests wait until `engine_cell` is set.
     pub fn start(
         settings: &ServerSettings,
         data_dir: &DataDir,
@@ -63,7 +65,9 @@ impl Listeners {
         let admin_socket = bind(&settings.admin_listen, "--admin-listen")?;
         let front = front_socket.local_addr()?;
         let admin = admin_socket.local_addr()?;
-        let control_socket = bind_control_socket(data_dir).context("cannot make the control socket")?;
+        let control_socket = bind_unix_socket(data_dir.control_socket()?).context("cannot make the control socket")?;
+        let internal_socket =
+            bind_unix_socket(data_dir.internal_socket()?).context("cannot make the internal socket")?;
 
         let data = web::Data::new(AppData {
             engine_cell: engine_cell.into(),
@@ -75,7 +79,8 @@ impl Listeners {
         let factory = ServerFactory { data, is_in_cluster: settings.cluster.is_some() };
         let front_server = factory.clone().serve_main(Sockets::Callers { front_socket, tls, control_socket })?;
         let admin_server = factory.clone().serve_admin(admin_socket)?;
-        Ok(Self { scheme, front, admin, factory, main_servers: vec![front_server], admin_server })
+        let internal_server = factory.clone().serve_main(Sockets::Internal(internal_socket))?;
+        Ok(Self { scheme, front, admin, factory, main_servers: vec![front_server], admin_server, internal_server })
     }
 
     /// Serves the front door's routes to the other hosts of a cluster.
@@ -94,19 +99,25 @@ impl Listeners {
         let waits_for_admin_requests = false;
         self.admin_server.stop(waits_for_admin_requests).await;
     }
+
+    /// Stops serving `hearth.internal`. Call this only once the sandboxes have finished their work, which may need it.
+    pub async fn stop_internal(&self) {
+        let waits_for_requests = false;
+        self.internal_server.stop(waits_for_requests).await;
+    }
 }
 
-fn bind_control_socket(data_dir: &DataDir) -> io::Result<UnixListener> {
-    let socket = data_dir.control_socket()?;
+fn bind_unix_socket(socket: SocketPath) -> io::Result<UnixListener> {
     // This process holds the data dir's lock, so any socket that is already there belongs to a server that has exited.
     let _ = fs::remove_file(&socket.path);
     UnixListener::bind(&socket.path)
 }
 
-/// The sockets of one server that has the main routes.
+/// The sockets of one server that takes calls to functions.
 enum Sockets {
     Callers { front_socket: TcpListener, tls: Option<rustls::ServerConfig>, control_socket: UnixListener },
     Cluster { socket: TcpListener, tls: rustls::ServerConfig },
+    Internal(UnixListener),
 }
 
 /// Starts actix servers that share one [`AppData`].
@@ -121,16 +132,27 @@ impl ServerFactory {
     fn serve_main(self, sockets: Sockets) -> io::Result<ServerHandle> {
         let is_in_cluster = self.is_in_cluster;
         let is_cluster_listener = matches!(sockets, Sockets::Cluster { .. });
+        let is_internal = matches!(sockets, Sockets::Internal(_));
         let make_app = move || {
             let mut app = App::new();
+            // Either scope answers all of a sandbox's requests, so that none can reach the routes below.
+            if is_internal {
+                app = app.app_data(client_info::InternalListener).service(internal::routes());
+            }
             if is_cluster_listener {
-                app = app.app_data(client_info::ClusterListener);
+                let is_from_sandbox =
+                    guard::fn_guard(|request| ClientInfo::of_forwarded(request.head()).sandbox.is_some());
+                app = app.app_data(client_info::ClusterListener).service(internal::routes().guard(is_from_sandbox));
             }
             // The middleware that is added last runs first.
             app.configure(|config| self.register_data(config))
                 .wrap(middleware::from_fn(move |request, next| forward::middleware(request, next, is_in_cluster)))
                 .wrap(middleware::from_fn(connection::middleware))
-                .configure(|config| main_routes(config, &self.data.routing.domain))
+                .configure(|config| {
+                    if !is_internal {
+                        main_routes(config, &self.data.routing.domain);
+                    }
+                })
                 .default_service(web::to(invoke::handle))
         };
 
@@ -164,6 +186,7 @@ impl ServerFactory {
                 server.listen(front_socket)?.listen_uds(control_socket)?
             }
             Sockets::Cluster { socket, tls } => server.listen_rustls_0_23(socket, tls)?,
+            Sockets::Internal(socket) => server.listen_uds(socket)?,
         };
         Ok(spawn(server.run()))
     }

@@ -68,9 +68,13 @@ pub fn authority(request: &RequestHead) -> Option<&str> {
     }
 }
 
-/// Returns `NAME` in lower case if the request is for the host `NAME.DOMAIN`. The name `api` is kept for the API.
+/// Returns `NAME` in lower case if the request is for the host `NAME.DOMAIN`. The name `api` is kept for the API, and
+/// the host `hearth.internal` for calls from sandboxes.
 pub fn function_by_host(request: &RequestHead, domain: &str) -> Option<String> {
     let host = authority(request)?.split(':').next()?;
+    if host == "hearth.internal" {
+        return None;
+    }
     let (name, parent) = host.split_once('.')?;
     let is_under_domain = parent.trim_end_matches('.').eq_ignore_ascii_case(domain);
     if !is_under_domain || name.eq_ignore_ascii_case("api") {

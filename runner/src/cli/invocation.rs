@@ -25,7 +25,7 @@ pub enum Command {
         #[arg(value_parser = function_name)]
         function: Option<String>,
         /// List only the invocations in this state
-        #[arg(long, value_parser = ["queued", "running", "succeeded", "failed"])]
+        #[arg(long, value_parser = ["delayed", "queued", "running", "succeeded", "failed"])]
         state: Option<String>,
         /// Show at most this many invocations
         #[arg(short = 'n', long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
@@ -42,9 +42,9 @@ pub enum Command {
         #[command(flatten)]
         format: Format,
     },
-    /// Queue failed invocations again, or try waiting invocations now
+    /// Queue failed invocations again, run waiting ones now, or send a callback again
     Retry(Selection),
-    /// Delete invocations that are not running
+    /// Delete invocations that are not running, which cancels delayed calls
     Rm(Selection),
 }
 
@@ -109,7 +109,8 @@ impl Command {
                 let filter = query_prefix(&[("function", &function), ("state", &state)]);
                 let (items, next) = fetch_newest(client, &filter, limit as usize, Value::clone).await?;
                 let list = json!({"items": items, "next": Some(&next).filter(|next| !next.is_empty())});
-                let keys = ["id", "function", "trigger", "state", "attempts", "created_at", "session", "error"];
+                let keys =
+                    ["id", "function", "trigger", "state", "attempts", "created_at", "due_at", "session", "error"];
                 format.show(&list, || columns(&list, keys))?;
                 if !next.is_empty() && !format.json {
                     progress("there are older ones; raise -n");
@@ -175,8 +176,10 @@ impl Selection {
 fn details(mut invocation: Value) -> String {
     let request = invocation["request"].take();
     let response = invocation["response"].take();
-    if let Some(object) = invocation.as_object_mut() {
-        object.retain(|_, value| !value.is_null());
+    for pointer in ["/callback", ""] {
+        if let Some(object) = invocation.pointer_mut(pointer).and_then(Value::as_object_mut) {
+            object.retain(|_, value| !value.is_null());
+        }
     }
     fields(&invocation) + &describe_message("request", &request) + &describe_message("response", &response)
 }

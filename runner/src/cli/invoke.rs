@@ -34,6 +34,18 @@ pub struct Invoke {
     /// Only queue the call, and print its id for `hearth invocation show`
     #[arg(long = "async", conflicts_with = "include")]
     is_async: bool,
+    /// Run the queued call only after this long, such as 10m
+    #[arg(long, value_name = "DURATION", requires = "is_async")]
+    delay: Option<String>,
+    /// Run the queued call only at this time, such as 2030-01-31T09:00:00Z
+    #[arg(long, value_name = "TIME", requires = "is_async", conflicts_with = "delay")]
+    at: Option<String>,
+    /// POST the queued call's outcome to this URL
+    #[arg(long, value_name = "URL", requires = "is_async")]
+    callback: Option<String>,
+    /// Sign that POST with this secret [default: the one that `hearth callback-secret` prints]
+    #[arg(long, value_name = "NAME", requires = "callback")]
+    callback_secret: Option<String>,
 }
 
 /// Refuses a path with a `..` segment. The URL parser would resolve it, and the request could reach another function.
@@ -59,8 +71,17 @@ impl Invoke {
         for (name, value) in self.headers {
             request = request.header(name, value);
         }
-        if let Some(session) = self.session {
-            request = request.header("hearth-session", session.as_bytes());
+        let own_headers = [
+            ("hearth-session", self.session),
+            ("hearth-delay", self.delay),
+            ("hearth-at", self.at),
+            ("hearth-callback", self.callback),
+            ("hearth-callback-secret", self.callback_secret),
+        ];
+        for (name, value) in own_headers {
+            if let Some(value) = value {
+                request = request.header(name, value.as_bytes());
+            }
         }
         if let Some(data) = self.data {
             request = request.body(read_body(data).await?);

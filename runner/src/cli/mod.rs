@@ -31,6 +31,7 @@ mod serve;
 mod setup;
 mod snapshot;
 mod source;
+mod subscription;
 mod template;
 
 use std::path::PathBuf;
@@ -116,6 +117,11 @@ enum Command {
     /// Set, list or delete the secrets that credentials use
     #[command(subcommand)]
     Secret(secret::Command),
+    /// Send the org's events to URLs
+    #[command(subcommand)]
+    Subscription(subscription::Command),
+    /// Print the secret that signs the org's callbacks and events, unless they name another
+    CallbackSecret,
     /// Create, list or restrict orgs
     #[command(subcommand)]
     Org(keys::OrgCommand),
@@ -191,6 +197,8 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Template(command) => command.run(&client()?).await,
         Command::Snapshot(command) => command.run(&client()?).await,
         Command::Secret(command) => command.run(&client()?).await,
+        Command::Subscription(command) => command.run(&client()?).await,
+        Command::CallbackSecret => subscription::print_callback_secret(&client()?).await,
         Command::Org(command) => command.run(&client()?).await,
         Command::Node(command) => command.run(&client()?).await,
         Command::Migrate(migrate) => migrate.run(data()?).await,

@@ -1,6 +1,7 @@
 //! Webhooks, signed by their senders' own libraries.
 
 mod deliveries;
+mod replies;
 mod signatures;
 
 use std::collections::BTreeMap;
@@ -16,7 +17,7 @@ use crate::outside::set_secret;
 use crate::queue::accepted;
 use crate::*;
 
-/// The schemes for which `senders.py` has the sender's own library.
+/// The schemes that the starter's `send.py` knows, and whose events get a 202. `replies.rs` tests the others.
 const SCHEMES: [&str; 4] = ["github", "stripe", "slack", "standard"];
 const OLD: &str = "whsec_b2xkIG9sZCBvbGQgb2xkIG9sZCBvbGQ=";
 const NEW: &str = "whsec_bmV3IG5ldyBuZXcgbmV3IG5ldyBuZXcgMQ";
@@ -73,8 +74,13 @@ impl Event {
     }
 
     fn send(&self, server: &Server) -> Reply {
+        self.send_to(server, self.scheme)
+    }
+
+    /// Sends the event to the webhook whose name begins `target`.
+    fn send_to(&self, server: &Server, target: &str) -> Reply {
         let headers: Vec<_> = self.headers.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
-        server.wire().exchange(&format!("POST /hooks/probe/{}", self.scheme), &headers, self.body.as_bytes())
+        server.wire().exchange(&format!("POST /hooks/probe/{target}"), &headers, self.body.as_bytes())
     }
 }
 

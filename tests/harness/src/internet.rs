@@ -43,6 +43,11 @@ impl Internet {
     ///
     /// Two names are special. Only `h2` offers HTTP/2, and `untrusted` has a certificate for another host.
     pub fn new(server: &Server, names: &[&'static str]) -> Self {
+        Self::on("127.0.0.1", server, names)
+    }
+
+    /// Does the same as [`Self::new`], on another address of this machine.
+    pub fn on(address: &str, server: &Server, names: &[&'static str]) -> Self {
         let issuer = new_authority();
         let authority = server.root.path().join("mock-ca.pem");
         fs::write(&authority, issuer.pem()).unwrap();
@@ -53,13 +58,13 @@ impl Internet {
         let mut upstreams = HashMap::new();
         let mut routes = String::new();
         for &name in names {
-            let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+            let listener = runtime.block_on(TcpListener::bind((address, 0))).unwrap();
             let port = listener.local_addr().unwrap().port();
             let upstream = Arc::new(Upstream::new(port, files.clone()));
             runtime.spawn(upstream.clone().accept_connections(listener, tls_acceptor(name, &issuer)));
             upstreams.insert(name, upstream);
             for public_port in [443, 80] {
-                routes += &format!("'{name}.mock.test:{public_port}' = '127.0.0.1:{port}'\n");
+                routes += &format!("'{name}.mock.test:{public_port}' = '{address}:{port}'\n");
             }
         }
         Self { upstreams, files, authority, settings: String::new(), routes, _runtime: runtime }

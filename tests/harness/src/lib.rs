@@ -11,6 +11,7 @@ mod ledger;
 mod output;
 mod prepared;
 pub mod processes;
+mod promises;
 mod s3;
 mod sandbox;
 mod server;
@@ -29,12 +30,13 @@ pub use helper::Helper;
 pub use internet::Internet;
 pub use ledger::Ledger;
 pub use output::Output;
+pub use promises::Promises;
 pub use s3::S3Server;
 pub use sandbox::{Sandbox, TemporarySandbox};
 pub use server::Server;
 pub use shared::Shared;
 pub use side_by_side::Outcomes;
-pub use upstream::{Seen, Upstream};
+pub use upstream::{Post, Seen, Upstream};
 pub use wire::{Reply, Wire};
 
 /// Returns how long a test waits for anything before it assumes a hang. `TEST_TIMEOUT_SECONDS` overrides it.

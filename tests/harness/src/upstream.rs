@@ -11,6 +11,7 @@
 //! | `/ws` | An upgrade to a connection that echoes |
 //! | `/v1/messages` | A language model's answer, which counts the messages that it was sent |
 //! | `/files/PATH` | A file of [`Internet::files`](crate::Internet::files) |
+//! | `/inbox/NAME[?STATUS,STATUS...]` | Those statuses in turn, and then 200. [`Upstream::inbox`] returns the requests. |
 //! | Any other | `from upstream` |
 //!
 //! It also acts as a proxy, which connects every tunnel to the mock itself.
@@ -51,6 +52,20 @@ pub struct Seen {
     pub headers: HeaderMap,
 }
 
+/// A request to an inbox, with its body.
+#[derive(Debug, Clone)]
+pub struct Post {
+    pub path: String,
+    pub headers: HeaderMap,
+    pub body: String,
+}
+
+impl Post {
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.body).unwrap()
+    }
+}
+
 /// One mock server. It speaks TLS or plain HTTP on the same port, whichever its client does.
 pub struct Upstream {
     pub port: u16,
@@ -58,12 +73,20 @@ pub struct Upstream {
     pub gate: Semaphore,
     connections: AtomicUsize,
     seen: Mutex<Vec<Seen>>,
+    posts: Mutex<Vec<Post>>,
     files: PathBuf,
 }
 
 impl Upstream {
     pub(crate) fn new(port: u16, files: PathBuf) -> Self {
-        Self { port, gate: Semaphore::new(0), connections: AtomicUsize::new(0), seen: Mutex::default(), files }
+        Self {
+            port,
+            gate: Semaphore::new(0),
+            connections: AtomicUsize::new(0),
+            seen: Mutex::default(),
+            posts: Mutex::default(),
+            files,
+        }
     }
 
     /// Returns how many connections the upstream has ever accepted.
@@ -79,6 +102,12 @@ impl Upstream {
     /// Returns the requests so far, and forgets them.
     pub fn take_seen(&self) -> Vec<Seen> {
         std::mem::take(&mut self.seen.lock())
+    }
+
+    /// Returns the requests to `/inbox/NAME` so far, oldest first.
+    pub fn inbox(&self, name: &str) -> Vec<Post> {
+        let path = format!("/inbox/{name}");
+        self.posts.lock().iter().filter(|post| post.path == path).cloned().collect()
     }
 
     /// Returns the latest request.
@@ -162,6 +191,12 @@ impl Upstream {
                 let count = serde_json::from_slice::<Value>(&body).unwrap()["messages"].as_array().unwrap().len();
                 let answer = json!({"content": [{"type": "text", "text": format!("I have {count}")}]});
                 head.body(whole(answer.to_string().as_bytes()))
+            }
+            path if let Some(name) = path.strip_prefix("/inbox/") => {
+                let status = query.split(',').nth(self.inbox(name).len()).and_then(|status| status.parse().ok());
+                let body = String::from_utf8_lossy(&body).into();
+                self.posts.lock().push(Post { path: path.into(), headers: request.headers, body });
+                head.status(status.unwrap_or(200)).body(whole(b""))
             }
             path if let Some(way) = path.strip_prefix("/reflect/") => match request.headers.get("authorization") {
                 Some(authorization) => self.reflect(way, authorization.as_bytes()),

@@ -7,10 +7,12 @@ use base64::prelude::BASE64_STANDARD;
 use hearth_model::FunctionKey;
 use sqlx::{Row, query};
 
-use super::{BatchStatement, NEVER, Queue, batches, function_query};
-use crate::{InvocationState, Message, MessageKind, Result, Trigger, invocation_id};
+use super::{BatchStatement, InvocationKind, NEVER, Queue, batches, function_query};
+use crate::{
+    CallbackTarget, CallingSandbox, InvocationState, Message, MessageKind, Result, Trigger, invocation_id, to_json,
+};
 
-/// How much a function's backlog may hold.
+/// How much a function's backlog may hold. Its delayed calls may hold as much again.
 #[derive(Debug, Clone, Copy)]
 pub struct BacklogLimit {
     pub count: i64,
@@ -29,6 +31,11 @@ pub struct NewInvocation {
     pub session: String,
     pub request: Message,
     pub limit: BacklogLimit,
+    /// The time before which the call must not run.
+    pub delayed_until: Option<i64>,
+    pub callback: Option<CallbackTarget>,
+    /// This is set if a sandbox made the call.
+    pub caller: Option<CallingSandbox>,
 }
 
 impl NewInvocation {
@@ -41,6 +48,17 @@ impl NewInvocation {
             session: String::new(),
             request,
             limit,
+            delayed_until: None,
+            callback: None,
+            caller: None,
+        }
+    }
+
+    /// Returns the kind that the invocation has if it is stored at the time `now`.
+    pub fn kind_at(&self, now: i64) -> InvocationKind {
+        match self.delayed_until {
+            Some(time) if time > now => InvocationKind::Delayed,
+            _ => InvocationKind::of_session(&self.session),
         }
     }
 
@@ -61,7 +79,7 @@ pub enum Admission {
     Queued(String),
     /// The arrival is a duplicate of the invocation with this id.
     Known(String),
-    /// The backlog has no room for the invocation.
+    /// The backlog, or the function's delayed calls, have no room for the invocation.
     Full,
 }
 
@@ -86,6 +104,7 @@ impl Queue {
         for new in arrivals {
             let earlier = known.get(&new.dedupe_key).cloned();
             let bytes = new.request.bytes();
+            let is_delayed = new.kind_at(self.now) == InvocationKind::Delayed;
             let (id, session, replaced_bytes) = match earlier {
                 Some((id, InvocationState::Failed)) if new.trigger == Trigger::Webhook => {
                     let failed = self.find(&id).await?.ok_or(sqlx::Error::RowNotFound)?;
@@ -95,7 +114,7 @@ impl Queue {
                     admissions.push(Admission::Known(id));
                     continue;
                 }
-                None if !self.has_room(bytes, new.limit) => {
+                None if !self.has_room(is_delayed, bytes, new.limit) => {
                     admissions.push(Admission::Full);
                     continue;
                 }
@@ -103,16 +122,16 @@ impl Queue {
             };
 
             // An invocation waits if its session has an earlier invocation, in this batch or in the database.
-            let waits = !session.is_empty()
+            let waits = !is_delayed
+                && !session.is_empty()
                 && (!seen_sessions.insert(session.clone()) || self.first_in_session(&session).await?.is_some());
-            let due_at = if waits { NEVER } else { self.now };
+            let due_at = if waits { NEVER } else { new.delayed_until.unwrap_or_default().max(self.now) };
 
-            self.counters.bytes += bytes - replaced_bytes.unwrap_or(0);
-            if replaced_bytes.is_some() {
+            if let Some(replaced_bytes) = replaced_bytes {
+                self.counters.bytes += bytes - replaced_bytes;
                 self.requeue_failed(&id, due_at, bytes).await?;
             } else {
-                self.counters.arrivals += 1;
-                self.counters.unfinished += 1;
+                self.count_arrival(is_delayed, bytes);
                 rows.push(NewRow { invocation: new, arrival: self.counters.arrivals, bytes, due_at });
             }
 
@@ -128,8 +147,24 @@ impl Queue {
         self.put_messages(MessageKind::Request, &requests).await.map(|()| admissions)
     }
 
-    fn has_room(&self, bytes: i64, limit: BacklogLimit) -> bool {
-        self.counters.unfinished + self.counters.failed < limit.count && self.counters.bytes + bytes <= limit.bytes
+    fn has_room(&self, is_delayed: bool, bytes: i64, limit: BacklogLimit) -> bool {
+        let counters = &self.counters;
+        if is_delayed {
+            counters.delayed < limit.count && counters.delayed_bytes + bytes <= limit.bytes
+        } else {
+            counters.unfinished + counters.failed < limit.count && counters.bytes + bytes <= limit.bytes
+        }
+    }
+
+    fn count_arrival(&mut self, is_delayed: bool, bytes: i64) {
+        self.counters.arrivals += 1;
+        if is_delayed {
+            self.counters.delayed += 1;
+            self.counters.delayed_bytes += bytes;
+        } else {
+            self.counters.unfinished += 1;
+            self.counters.bytes += bytes;
+        }
     }
 
     /// Returns, by key, the id and the state of each stored invocation that has the same key as an arrival.
@@ -162,17 +197,25 @@ impl Queue {
     async fn insert(&mut self, rows: &[NewRow<'_>]) -> Result<()> {
         let statement = BatchStatement {
             start: "INSERT INTO invocations (org, function_name, created_at, id, trigger_kind, source, dedupe_key,
-                                             session, in_session, arrival, bytes, due_at) VALUES",
-            row: "($1, $2, $3, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                                             session, in_session, state, arrival, bytes, due_at, delayed_until, callback,
+                                             caller_function, caller_session) VALUES",
+            row: "($1, $2, $3, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
             end: "",
             shared_parameters: 3,
         };
         for batch in batches(rows) {
             let mut insert = function_query(&self.function, statement.sql(batch.len())).bind(self.now);
             for NewRow { invocation: new, arrival, bytes, due_at } in batch {
+                let kind = new.kind_at(self.now);
+                let state =
+                    if kind == InvocationKind::Delayed { InvocationState::Delayed } else { InvocationState::Queued };
+                let callback = new.callback.as_ref().map(to_json).transpose()?.unwrap_or_default();
+                let caller = new.caller.clone().unwrap_or_default();
+
                 insert = insert.bind(&new.id).bind(new.trigger.name()).bind(&new.source).bind(&new.dedupe_key);
-                insert = insert.bind(&new.session).bind(i64::from(!new.session.is_empty()));
-                insert = insert.bind(arrival).bind(bytes).bind(due_at);
+                insert = insert.bind(&new.session).bind(kind as i64).bind(state.name());
+                insert = insert.bind(arrival).bind(bytes).bind(due_at).bind(new.delayed_until.unwrap_or_default());
+                insert = insert.bind(callback).bind(caller.function).bind(caller.session);
             }
             insert.execute(&mut *self.transaction).await?;
         }

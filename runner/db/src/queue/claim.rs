@@ -3,13 +3,15 @@
 //! A host holds each attempt by a lease. Once the lease has ended, any host may begin the next attempt, and the outcome
 //! of the old attempt is ignored.
 
+use serde_json::json;
 use sqlx::{AssertSqlSafe, Row, query};
 
 use super::{BatchStatement, NEVER, Queue, batches, function_query};
-use crate::{Message, MessageKind, Result, Trigger};
+use crate::sandbox_records::Statement;
+use crate::{EventType, InvocationState, Message, MessageKind, Result, Trigger};
 
 /// How long an attempt belongs to its host unless the host renews the lease.
-const LEASE_MILLIS: i64 = 30_000;
+pub(crate) const LEASE_MILLIS: i64 = 30_000;
 
 /// Where an invocation runs. Sessions use none of the pool's sandboxes, so the two kinds are claimed separately and
 /// neither waits for the other. The discriminant is stored in the column `in_session`, and the queue worker uses it as
@@ -18,6 +20,15 @@ const LEASE_MILLIS: i64 = 30_000;
 pub enum InvocationKind {
     Pool = 0,
     Sessions = 1,
+    /// A delayed call runs nowhere yet. It gets one of the other kinds when it is due.
+    Delayed = 2,
+}
+
+impl InvocationKind {
+    /// Returns the kind of a due invocation that has this session's name, which may be empty.
+    pub fn of_session(session: &str) -> Self {
+        if session.is_empty() { Self::Pool } else { Self::Sessions }
+    }
 }
 
 /// An attempt that this host has begun.
@@ -33,11 +44,12 @@ pub struct Claim {
     pub failures: i64,
     /// The size that the request counts for in the function's backlog.
     pub bytes: i64,
+    pub has_callback: bool,
 }
 
 impl Claim {
     pub fn kind(&self) -> InvocationKind {
-        if self.session.is_empty() { InvocationKind::Pool } else { InvocationKind::Sessions }
+        InvocationKind::of_session(&self.session)
     }
 }
 
@@ -51,6 +63,37 @@ pub enum AttemptResult {
     RetryAt(i64),
     /// The invocation got no sandbox, so the attempt does not count. It is due again at this time.
     PutBackUntil(i64),
+}
+
+/// The columns that the end of an attempt changes, for an invocation or a callback.
+pub(crate) struct RowAfterAttempt {
+    state: InvocationState,
+    attempts: i64,
+    failures: i64,
+    due_at: i64,
+    ended_at: i64,
+}
+
+impl AttemptResult {
+    /// Returns the columns after attempt number `attempt`, which followed this many `failures`.
+    pub(crate) fn row_after(self, attempt: i64, failures: i64, now: i64) -> RowAfterAttempt {
+        let (state, attempts, failures, due_at, ended_at) = match self {
+            Self::Succeeded => (InvocationState::Succeeded, attempt, failures, NEVER, now),
+            Self::Failed => (InvocationState::Failed, attempt, failures + 1, NEVER, now),
+            Self::RetryAt(time) => (InvocationState::Queued, attempt, failures + 1, time, 0),
+            Self::PutBackUntil(time) => (InvocationState::Queued, attempt - 1, failures, time, 0),
+        };
+        RowAfterAttempt { state, attempts, failures, due_at, ended_at }
+    }
+}
+
+impl RowAfterAttempt {
+    /// Binds the fields to `$1` to `$5`, and `error` to `$6`.
+    pub fn bind_to<'q>(&self, update: Statement<'q>, error: &str) -> Statement<'q> {
+        let update = update.bind(self.state.name()).bind(self.attempts).bind(self.failures);
+        // PostgreSQL does not allow NUL in text.
+        update.bind(self.due_at).bind(self.ended_at).bind(error.replace('\0', ""))
+    }
 }
 
 /// Everything that is recorded about a finished attempt.
@@ -85,7 +128,7 @@ impl Queue {
         let update = AssertSqlSafe(format!(
             "UPDATE invocations SET state = 'running', attempts = attempts + 1, owner = $4, due_at = $7
              WHERE id IN (SELECT id FROM {} AND due_at <= $5 ORDER BY due_at, arrival LIMIT $6)
-             RETURNING id, trigger_kind, session, attempts, failures, bytes, arrival",
+             RETURNING id, trigger_kind, session, attempts, failures, bytes, arrival, callback",
             self.claimable_rows(kind)
         ));
         let update = function_query(&self.function, update).bind(kind as i64).bind(&self.node).bind(self.now);
@@ -102,6 +145,7 @@ impl Queue {
                 attempt: row.try_get(3)?,
                 failures: row.try_get(4)?,
                 bytes: row.try_get(5)?,
+                has_callback: !row.try_get::<&str, _>(7)?.is_empty(),
             })
         };
         rows.iter().map(claim).collect()
@@ -132,24 +176,17 @@ impl Queue {
     }
 
     /// Records the outcomes of attempts. An outcome is ignored if a later attempt has begun. A success deletes the
-    /// stored request, and an invocation that has ended makes the next of its session due.
+    /// stored request, and an invocation that has ended gets its callback and makes the next of its session due.
     pub async fn record_outcomes(&mut self, outcomes: &[Outcome]) -> Result<()> {
         let mut responses = Vec::new();
         let mut succeeded = Vec::new();
         for Outcome { claim, result, error, response } in outcomes {
-            let (state, attempts, failures, due_at, ended_at) = match *result {
-                AttemptResult::Succeeded => ("succeeded", claim.attempt, claim.failures, NEVER, self.now),
-                AttemptResult::Failed => ("failed", claim.attempt, claim.failures + 1, NEVER, self.now),
-                AttemptResult::RetryAt(time) => ("queued", claim.attempt, claim.failures + 1, time, 0),
-                AttemptResult::PutBackUntil(time) => ("queued", claim.attempt - 1, claim.failures, time, 0),
-            };
+            let row = result.row_after(claim.attempt, claim.failures, self.now);
             let update = query(
                 "UPDATE invocations SET state = $1, attempts = $2, failures = $3, due_at = $4, ended_at = $5, error = $6
                  WHERE id = $7 AND state = 'running' AND owner = $8 AND attempts = $9",
             );
-            let update = update.bind(state).bind(attempts).bind(failures).bind(due_at).bind(ended_at);
-            // PostgreSQL does not allow NUL in text.
-            let update = update.bind(error.replace('\0', "")).bind(&claim.id).bind(&self.node).bind(claim.attempt);
+            let update = row.bind_to(update, error).bind(&claim.id).bind(&self.node).bind(claim.attempt);
             if update.execute(&mut *self.transaction).await?.rows_affected() == 0 {
                 continue;
             }
@@ -160,15 +197,33 @@ impl Queue {
                     self.counters.bytes -= claim.bytes;
                     succeeded.push(&*claim.id);
                 }
-                AttemptResult::Failed => self.counters.failed += 1,
+                AttemptResult::Failed => {
+                    self.counters.failed += 1;
+                    self.announce_failure(claim, error).await?;
+                }
                 AttemptResult::RetryAt(_) | AttemptResult::PutBackUntil(_) => continue,
             }
             self.counters.unfinished -= 1;
+            if claim.has_callback {
+                self.transaction.add_callback(&self.function.org, &claim.id, self.now).await?;
+            }
             self.unblock_session(&claim.session).await?;
         }
 
         self.delete_requests(&succeeded).await?;
         self.put_messages(MessageKind::Response, &responses).await
+    }
+
+    async fn announce_failure(&mut self, claim: &Claim, error: &str) -> Result<()> {
+        let data = json!({
+            "invocation": claim.id,
+            "function": self.function.name,
+            "session": Some(&claim.session).filter(|name| !name.is_empty()),
+            "trigger": claim.trigger.name(),
+            "attempts": claim.attempt,
+            "error": error,
+        });
+        self.transaction.add_event(&self.function.org, EventType::InvocationFailed, data).await
     }
 
     async fn delete_requests(&mut self, ids: &[&str]) -> Result<()> {

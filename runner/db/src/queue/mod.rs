@@ -5,6 +5,7 @@
 
 mod admit;
 mod claim;
+mod delays;
 #[cfg(test)]
 mod tests;
 mod ticks;
@@ -17,16 +18,17 @@ use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe, Row, query, query_as};
 
 pub use self::admit::{Admission, BacklogLimit, NewInvocation};
+pub(crate) use self::claim::LEASE_MILLIS;
 pub use self::claim::{AttemptResult, Claim, InvocationKind, Outcome};
 pub use self::ticks::Tick;
 use super::{Db, InvocationState, Message, MessageKind, Result, Transaction, to_json};
 
 /// The due time of an invocation that waits for an earlier invocation of its session, or that has ended.
 pub const NEVER: i64 = i64::MAX;
-/// Selects a session's oldest unfinished invocation. The condition `session <> ''` lets the database use a partial
-/// index.
+/// Selects a session's oldest unfinished invocation that is not delayed. The condition `session <> ''` lets the database
+/// use a partial index.
 const FIRST_OF_SESSION: &str = "SELECT id FROM invocations WHERE org = $1 AND function_name = $2 AND session = $3
-                                AND ended_at = 0 AND session <> '' ORDER BY arrival LIMIT 1";
+                                AND in_session = 1 AND ended_at = 0 AND session <> '' ORDER BY arrival LIMIT 1";
 
 /// The totals that the function's row keeps, so that nothing has to count invocations.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -37,6 +39,16 @@ pub struct QueueCounters {
     pub failed: i64,
     /// The size of the requests of the unfinished and failed invocations.
     bytes: i64,
+    /// How many delayed calls wait for their time. They are not among the `unfinished`.
+    delayed: i64,
+    delayed_bytes: i64,
+}
+
+impl QueueCounters {
+    fn forget_delayed(&mut self, bytes: i64) {
+        self.delayed -= 1;
+        self.delayed_bytes -= bytes;
+    }
 }
 
 /// The parts of an invocation's row that decide how the invocation can be changed.
@@ -48,7 +60,7 @@ struct StoredInvocation {
 
 /// A transaction on one function's queue. Its changes are lost unless [`Queue::commit`] is called.
 pub struct Queue {
-    transaction: Transaction,
+    pub(crate) transaction: Transaction,
     function: FunctionKey,
     node: String,
     is_shared: bool,
@@ -106,14 +118,21 @@ impl Db {
         row.map(|row| row.try_get(0)).transpose()
     }
 
+    /// Returns whether the session has an invocation that is unfinished or delayed.
+    pub async fn has_invocations_for(&self, function: &FunctionKey, session: &str) -> Result<bool> {
+        let select = "SELECT 1 FROM invocations WHERE org = $1 AND function_name = $2 AND session = $3
+                      AND ended_at = 0 AND session <> '' LIMIT 1";
+        Ok(function_query(function, select).bind(session).fetch_optional(&self.pool).await?.is_some())
+    }
+
     /// Locks a function's queue, and then reads the clock `now`. Returns `None` if there is no such function.
     pub async fn queue(&self, function: &FunctionKey, now: impl FnOnce() -> i64) -> Result<Option<Queue>> {
         let lock = "UPDATE functions SET arrivals = arrivals WHERE org = $1 AND name = $2
-                    RETURNING arrivals, unfinished, failed, backlog_bytes, current_version";
+                    RETURNING arrivals, unfinished, failed, backlog_bytes, delayed, delayed_bytes, current_version";
         let mut transaction = self.begin().await?;
         let row = query_as(lock).bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
-        Ok(row.map(|(arrivals, unfinished, failed, bytes, current_version)| {
-            let counters = QueueCounters { arrivals, unfinished, failed, bytes };
+        Ok(row.map(|(arrivals, unfinished, failed, bytes, delayed, delayed_bytes, current_version)| {
+            let counters = QueueCounters { arrivals, unfinished, failed, bytes, delayed, delayed_bytes };
             Queue {
                 transaction,
                 function: function.clone(),
@@ -132,12 +151,12 @@ impl Queue {
     /// Stores the counters if they have changed, and commits the transaction.
     pub async fn commit(mut self) -> Result<()> {
         if self.counters != self.stored_counters {
-            let QueueCounters { arrivals, unfinished, failed, bytes } = self.counters;
-            let update = "UPDATE functions SET arrivals = $3, unfinished = $4, failed = $5, backlog_bytes = $6
-                          WHERE org = $1 AND name = $2";
+            let QueueCounters { arrivals, unfinished, failed, bytes, delayed, delayed_bytes } = self.counters;
+            let update = "UPDATE functions SET arrivals = $3, unfinished = $4, failed = $5, backlog_bytes = $6,
+                          delayed = $7, delayed_bytes = $8 WHERE org = $1 AND name = $2";
             let update =
                 function_query(&self.function, update).bind(arrivals).bind(unfinished).bind(failed).bind(bytes);
-            update.execute(&mut *self.transaction).await?;
+            update.bind(delayed).bind(delayed_bytes).execute(&mut *self.transaction).await?;
         }
         self.transaction.commit().await
     }
@@ -157,7 +176,8 @@ impl Queue {
     }
 
     /// Retries an invocation, and returns the state that it had. A failed invocation goes to the back of the queue with
-    /// its failures reset. A queued invocation becomes due now, unless it waits for another of its session.
+    /// its failures reset, and so does a delayed call. A queued invocation becomes due now, unless it waits for another
+    /// of its session.
     pub async fn retry(&mut self, id: &str) -> Result<Option<InvocationState>> {
         let Some(StoredInvocation { state, session, bytes }) = self.find(id).await? else { return Ok(None) };
         match state {
@@ -165,6 +185,7 @@ impl Queue {
                 let due_at = if self.first_in_session(&session).await?.is_some() { NEVER } else { self.now };
                 self.requeue_failed(id, due_at, bytes).await?;
             }
+            InvocationState::Delayed => self.release(id, &session, bytes).await?,
             InvocationState::Queued => {
                 let make_due =
                     query("UPDATE invocations SET due_at = $1 WHERE id = $2 AND due_at > $1 AND due_at < $3");
@@ -175,8 +196,10 @@ impl Queue {
         Ok(Some(state))
     }
 
-    /// Moves a failed invocation to the back of the queue, and resets its failures.
+    /// Moves a failed invocation to the back of the queue, and resets its failures. Its callback is deleted, because
+    /// its next end adds another.
     async fn requeue_failed(&mut self, id: &str, due_at: i64, bytes: i64) -> Result<()> {
+        query("DELETE FROM callbacks WHERE invocation = $1").bind(id).execute(&mut *self.transaction).await?;
         self.counters.arrivals += 1;
         self.counters.unfinished += 1;
         self.counters.failed -= 1;
@@ -196,10 +219,11 @@ impl Queue {
             InvocationState::Running => return Ok(Some(state)),
             InvocationState::Queued => self.counters.unfinished -= 1,
             InvocationState::Failed => self.counters.failed -= 1,
+            InvocationState::Delayed => self.counters.forget_delayed(bytes),
             InvocationState::Succeeded => {}
         }
-        // The bytes of an invocation that succeeded were subtracted when it ended.
-        if state != InvocationState::Succeeded {
+        // Only these two count in the backlog's size.
+        if matches!(state, InvocationState::Queued | InvocationState::Failed) {
             self.counters.bytes -= bytes;
         }
 

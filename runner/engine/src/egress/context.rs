@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use hearth_gateway::{Rules, Secret};
 use hearth_model::FunctionKey;
+use hearth_model::config::{Permissions, Settings};
 
 use super::state::Egress;
 use crate::telemetry::FunctionTelemetry;
@@ -28,7 +29,7 @@ pub struct EgressContext {
 /// What the sandboxes of an [`EgressContext`] run.
 pub(super) enum Purpose {
     Version(VersionEgress),
-    /// A bare template, as in a sandbox that was created through the API.
+    /// A bare template, as in a sandbox that was created through the API. Only the org's rules apply to it.
     Template,
     /// A build, which can use no secrets but these.
     Build {
@@ -37,11 +38,18 @@ pub(super) enum Purpose {
     },
 }
 
+/// What a function's sandboxes may reach: outside Hearth, and at `hearth.internal`.
+#[derive(Clone)]
+pub(super) struct FunctionAccess {
+    pub rules: Arc<Rules>,
+    pub permissions: Arc<Permissions>,
+}
+
 /// The egress rules of one version of a function, and where its decisions are logged.
 pub(super) struct VersionEgress {
     pub function: FunctionKey,
     pub number: i64,
-    pub rules: Arc<Rules>,
+    pub access: FunctionAccess,
     pub telemetry: Arc<FunctionTelemetry>,
     /// Whether this version has ever been the current one. Until then, a deploy is still trying it out.
     pub has_been_current: AtomicBool,
@@ -61,13 +69,16 @@ impl EgressContext {
         egress: Arc<Egress>,
         function: &FunctionKey,
         number: i64,
-        rules: &Rules,
+        settings: &Settings,
         telemetry: Arc<FunctionTelemetry>,
     ) -> Arc<Self> {
         let version = VersionEgress {
             function: function.clone(),
             number,
-            rules: Arc::new(rules.clone()),
+            access: FunctionAccess {
+                rules: Arc::new(settings.rules.clone()),
+                permissions: Arc::new(settings.permissions.clone()),
+            },
             telemetry,
             has_been_current: false.into(),
         };
@@ -77,7 +88,7 @@ impl EgressContext {
     /// Applies this version's rules to all of the function's sandboxes, including those that run an older version.
     pub fn make_current(&self) {
         if let Purpose::Version(version) = &self.purpose {
-            self.egress.set_function_rules(&version.function, version.rules.clone());
+            self.egress.set_function_access(&version.function, version.access.clone());
             version.has_been_current.store(true, Ordering::Release);
         }
     }

@@ -4,15 +4,18 @@ use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use hearth_db::SandboxRecord;
 use hearth_gateway::{Gateway, Outcome, Rules};
 use hearth_model::FunctionKey;
-use hearth_model::config::{GatewaySettings, SandboxSettings};
+use hearth_model::config::GatewaySettings;
 use hearth_pool::Roots;
 use parking_lot::{Mutex, RwLock};
 use prometheus::{IntCounterVec, Opts, Registry};
 use rustix::process::{Resource, getrlimit};
 
+use super::context::FunctionAccess;
 use super::roots;
+use crate::calls::OpenCalls;
 use crate::cluster::HostLease;
 use crate::orgs::Orgs;
 use crate::secrets::Secrets;
@@ -24,6 +27,8 @@ use crate::telemetry::logs::Log;
 pub(super) struct KeptSandboxEgress {
     pub rules: Arc<Rules>,
     /// The session that the sandbox was created for. A credential can name a separate secret for each session.
+    pub first_session: Option<String>,
+    /// The session that the sandbox is. For a fork, that is another one or none.
     pub session: Option<String>,
     /// The encrypted values that are stored in the sandbox's record, by the names that `rules` use.
     pub sealed_secrets: Arc<BTreeMap<String, String>>,
@@ -40,8 +45,9 @@ pub struct Egress {
     pub(super) secrets: Arc<Secrets>,
     pub(super) host_lease: Arc<HostLease>,
     pub(super) decision_counts: IntCounterVec,
-    /// The rules of each function's current version.
-    function_rules: RwLock<HashMap<FunctionKey, Arc<Rules>>>,
+    pub(crate) open_calls: Arc<OpenCalls>,
+    /// What each function's current version may reach.
+    function_access: RwLock<HashMap<FunctionKey, FunctionAccess>>,
     /// The settings of each kept sandbox, by its id.
     kept_sandboxes: RwLock<HashMap<String, KeptSandboxEgress>>,
     logs_folder: PathBuf,
@@ -77,7 +83,8 @@ impl Egress {
             secrets,
             host_lease,
             decision_counts,
-            function_rules: RwLock::default(),
+            open_calls: Arc::default(),
+            function_access: RwLock::default(),
             kept_sandboxes: RwLock::default(),
             logs_folder,
             org_logs: Mutex::default(),
@@ -89,20 +96,20 @@ impl Egress {
         self.gateway.recheck_connections();
     }
 
-    /// Returns the rules of the function's current version.
-    pub(super) fn function_rules(&self, function: &FunctionKey) -> Option<Arc<Rules>> {
-        self.function_rules.read().get(function).cloned()
+    /// Returns what the function's current version may reach.
+    pub(super) fn function_access(&self, function: &FunctionKey) -> Option<FunctionAccess> {
+        self.function_access.read().get(function).cloned()
     }
 
     /// Replaces the function's rules, and cuts the open connections that they forbid.
-    pub(super) fn set_function_rules(&self, function: &FunctionKey, rules: Arc<Rules>) {
-        self.function_rules.write().insert(function.clone(), rules);
+    pub(super) fn set_function_access(&self, function: &FunctionKey, access: FunctionAccess) {
+        self.function_access.write().insert(function.clone(), access);
         self.recheck_connections();
     }
 
     /// Drops the rules and the metrics of a function that has been removed.
     pub fn forget_function(&self, function: &FunctionKey) {
-        self.function_rules.write().remove(function);
+        self.function_access.write().remove(function);
         for outcome in Outcome::ALL {
             let _ = self.decision_counts.remove_label_values(&[&function.org, &function.name, outcome.name()]);
         }
@@ -115,15 +122,17 @@ impl Egress {
     /// Sets a kept sandbox's egress rules. Call this before the sandbox runs any of its user's code, and again after
     /// each change of its settings. A change cuts the open connections that the new rules forbid. A blocked sandbox
     /// stays blocked.
-    pub fn set_sandbox(&self, id: &str, settings: &SandboxSettings) {
-        let rules = Arc::new(settings.rules.clone());
-        let session = settings.first_session.clone();
-        let sealed_secrets = Arc::new(settings.own_secrets.clone());
-
+    pub fn set_sandbox(&self, record: &SandboxRecord) {
+        let settings = &record.spec.settings;
         let mut kept_sandboxes = self.kept_sandboxes.write();
-        let is_blocked = kept_sandboxes.get(id).is_some_and(|sandbox| sandbox.is_blocked);
-        let previous =
-            kept_sandboxes.insert(id.into(), KeptSandboxEgress { rules, session, sealed_secrets, is_blocked });
+        let egress = KeptSandboxEgress {
+            rules: Arc::new(settings.rules.clone()),
+            first_session: settings.first_session.clone(),
+            session: record.session.clone(),
+            sealed_secrets: Arc::new(settings.own_secrets.clone()),
+            is_blocked: kept_sandboxes.get(&record.id).is_some_and(|sandbox| sandbox.is_blocked),
+        };
+        let previous = kept_sandboxes.insert(record.id.clone(), egress);
         // A template's start command may have made connections before the sandbox had any rules.
         if previous.is_some() || settings.rules != Rules::default() {
             self.recheck_connections();

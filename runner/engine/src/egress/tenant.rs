@@ -6,17 +6,30 @@ use std::sync::atomic::Ordering;
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use hearth_gateway::{Decision, Destination, EndSpan, Outcome, Policy, Rules, SandboxGateway, Secret, Tenant};
+use hearth_gateway::{Decision, Destination, EndSpan, Outcome, Policy, SandboxGateway, Secret, Tenant};
 use hearth_link::message::Outbound;
 use hearth_model::DEFAULT_ORG;
 use hearth_pool::{Connections, OutboundActivity, Roots};
-use hyper::Request;
 use hyper::body::Incoming;
+use hyper::header::HeaderValue;
+use hyper::{HeaderMap, Request};
 
-use super::context::{EgressContext, Purpose, VersionEgress};
-use super::state::KeptSandboxEgress;
+use super::context::{EgressContext, FunctionAccess, Purpose, VersionEgress};
+use super::state::{Egress, KeptSandboxEgress};
+use crate::calls::{CALLER_HEADER, SandboxCaller};
 use crate::telemetry::logs::{NO_VERSION, Stream};
 use crate::telemetry::traces;
+
+/// The egress log has this in place of a sandbox's id for a callback.
+const CALLBACK_SENDER: &str = "callback";
+
+impl Egress {
+    /// Returns a gateway for one callback. It has the rights of a sandbox of the org that has no rules of its own.
+    pub(crate) fn for_callbacks(self: &Arc<Self>, org: &str) -> Arc<SandboxGateway> {
+        let context = EgressContext::for_template(self.clone(), org);
+        self.gateway.for_sandbox(SandboxTenant { context, sandbox: CALLBACK_SENDER.into(), initial_settings: None })
+    }
+}
 
 impl hearth_pool::Egress for EgressContext {
     fn roots(&self) -> &Roots {
@@ -67,14 +80,14 @@ impl SandboxTenant {
         self.context.egress.kept_sandbox(&self.sandbox).or_else(|| self.initial_settings.clone())
     }
 
-    /// Returns the function's rules for this sandbox. These are the current version's, whatever version the sandbox
+    /// Returns the function's rules and permissions for this sandbox. These are the current version's, whatever version the sandbox
     /// runs. The exception is a pooled sandbox of a version that a deploy is still trying out, which gets its own.
-    fn function_rules(&self, version: &VersionEgress, kept: Option<&KeptSandboxEgress>) -> Arc<Rules> {
+    fn function_access(&self, version: &VersionEgress, kept: Option<&KeptSandboxEgress>) -> FunctionAccess {
         let follows_current = kept.is_some() || version.has_been_current.load(Ordering::Acquire);
-        if follows_current && let Some(rules) = self.context.egress.function_rules(&version.function) {
-            return rules;
+        if follows_current && let Some(access) = self.context.egress.function_access(&version.function) {
+            return access;
         }
-        version.rules.clone()
+        version.access.clone()
     }
 }
 
@@ -97,7 +110,7 @@ impl Tenant for SandboxTenant {
         };
 
         match purpose {
-            Purpose::Version(version) => policy.function = Some(self.function_rules(version, kept.as_ref())),
+            Purpose::Version(version) => policy.function = Some(self.function_access(version, kept.as_ref()).rules),
             Purpose::Template => {}
             Purpose::Build { rules, .. } => {
                 policy.sandbox = Some(rules.clone());
@@ -108,7 +121,7 @@ impl Tenant for SandboxTenant {
 
         if let Some(kept) = kept {
             policy.sandbox = Some(kept.rules);
-            policy.session = kept.session;
+            policy.session = kept.first_session;
             // Another host may be running this sandbox by now, so this copy must not act on the outside world.
             if kept.is_blocked || !egress.host_lease.is_held() {
                 policy.deny_all_reason = Some("this host has lost its lease on the sandbox; try again");
@@ -128,6 +141,23 @@ impl Tenant for SandboxTenant {
             return egress.secrets.unseal_sandbox_secret(org, name, sealed);
         }
         egress.secrets.for_sandbox(org, name).await
+    }
+
+    fn identify(&self, headers: &mut HeaderMap) -> Result<(), String> {
+        let Purpose::Version(version) = &self.context.purpose else {
+            return Err("only a function has `[permissions]`, so only its sandboxes may call hearth.internal".into());
+        };
+        let kept = self.kept_settings();
+        let permissions = Arc::unwrap_or_clone(self.function_access(version, kept.as_ref()).permissions);
+        let session = kept.and_then(|kept| kept.session);
+        let function = version.function.name.clone();
+        let chain =
+            self.context.egress.open_calls.continue_chain(&self.sandbox, &function, session.as_deref(), headers);
+
+        let caller = SandboxCaller { org: self.context.org.clone(), function, session, permissions, chain };
+        let value = HeaderValue::try_from(serde_json::json!(caller).to_string()).map_err(|error| error.to_string())?;
+        headers.insert(CALLER_HEADER, value);
+        Ok(())
     }
 
     fn trace(&self, destination: &Destination, request: &mut Request<Incoming>) -> EndSpan {

@@ -17,6 +17,7 @@ use prometheus::Registry;
 pub use self::hosts::{NodeSummary, unenforced_limits};
 pub use self::operations::OrgUsage;
 use crate::builds::Builds;
+use crate::data_dir::SocketPath;
 use crate::functions::Functions;
 use crate::invoke::Invoker;
 use crate::keys::Keys;
@@ -49,4 +50,6 @@ pub struct Engine {
     host_tls: Option<Arc<rustls::ClientConfig>>,
     /// Holding this keeps the runtime's programs on the disk.
     _toolkit: Pinned,
+    /// Holding this keeps the gateway's path to the front door valid.
+    _internal_socket: SocketPath,
 }

@@ -59,7 +59,18 @@ impl Engine {
         let mut warnings = Vec::from_iter(unenforced_limits(&self.services.host));
         warnings.extend(deployed.warnings);
         warnings.extend(self.triggers.webhook_warnings(&deployed.function.current_version()).await);
+        warnings.extend(self.permission_warnings(&deployed.function));
         Ok(Deployed { function: deployed.function, warnings })
+    }
+
+    /// Returns a warning for each name in the function's `permissions.invoke` that no function has.
+    fn permission_warnings(&self, function: &Function) -> Vec<String> {
+        let version = function.current_version();
+        let is_missing = |name: &&String| {
+            self.functions.get(&FunctionKey { org: function.key.org.clone(), name: (*name).clone() }).is_err()
+        };
+        let missing = version.record.settings.permissions.other_functions().filter(is_missing);
+        missing.map(|name| format!("`permissions.invoke` lists {name:?}, which is not deployed")).collect()
     }
 
     /// Goes back to version `to`, or else to the version before the current one.

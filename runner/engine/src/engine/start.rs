@@ -57,6 +57,8 @@ impl Engine {
         claim_store_unless_down(data, &db, &settings, &store_owner).await?;
 
         settings.gateway.policy.listeners = own_addresses;
+        let internal_socket = data.internal_socket()?;
+        settings.gateway.policy.front_door_socket = internal_socket.path.clone();
         let mut host_tls = None;
         // This stays empty, and unused, on a host that runs alone.
         let mut advertised_address = String::new();
@@ -139,6 +141,7 @@ impl Engine {
             host_metrics,
             host_tls,
             _toolkit: toolkit,
+            _internal_socket: internal_socket,
         }))
     }
 

@@ -151,7 +151,7 @@ impl<'a> Candidate<'a> {
         let secrets = services.secrets.environment(&key.org, &built.settings.secret_env).await;
         let secrets = secrets.map_err(|cause| Code::Invalid.because(cause))?;
         let egress =
-            EgressContext::for_version(services.egress.clone(), key, number, &built.settings.rules, telemetry.clone());
+            EgressContext::for_version(services.egress.clone(), key, number, &built.settings, telemetry.clone());
         let snapshot_files = Arc::new(services.storage.scratch_folder()?);
         Ok(Self {
             services,

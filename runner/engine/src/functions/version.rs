@@ -72,7 +72,7 @@ impl Version {
     ) -> Arc<Self> {
         let VersionRecord { function, number, settings, .. } = &record;
         let egress =
-            EgressContext::for_version(services.egress.clone(), function, *number, &settings.rules, telemetry.clone());
+            EgressContext::for_version(services.egress.clone(), function, *number, settings, telemetry.clone());
         let facts = SnapshotFacts { object: record.base.clone(), point: None, secrets_stamp: None };
         Arc::new(Self {
             record,

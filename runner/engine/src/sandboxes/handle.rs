@@ -6,7 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{PendingNotices, RecordedState, SandboxRecord, SnapshotKind, SnapshotRecord};
+use hearth_db::{HOST_WAS_LOST, PendingNotices, RecordedState, SandboxRecord, SnapshotKind, SnapshotRecord};
 use hearth_model::clock;
 use hearth_model::config::{Settings, Term};
 use hearth_pool::{Sandbox, StartKind};
@@ -29,8 +29,6 @@ pub(super) const MAX_WAITING_COMMANDS: usize = 4096;
 const WAKE_TIMEOUT: Duration = Duration::from_secs(600);
 /// A term that is renewed by use lasts at least this long.
 const MIN_RENEWAL_MILLIS: i64 = 300_000;
-/// The cause of a failure that has no cause on record. A host that vanishes cannot record one.
-const HOST_WAS_LOST: &str = "its host was lost";
 
 pub(super) type Reply<T> = oneshot::Sender<Result<T>>;
 

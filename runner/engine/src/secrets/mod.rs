@@ -1,7 +1,7 @@
 //! Stores each org's secrets, encrypted under the master key.
 //!
 //! The API never returns a secret's value. A value leaves this module for only three uses: a credential that the
-//! gateway injects, a function's `[secret_env]`, and the check of a webhook's signature.
+//! gateway injects, a function's `[secret_env]`, and the signature of a webhook or a callback.
 //!
 //! | Module | Its job |
 //! |---|---|

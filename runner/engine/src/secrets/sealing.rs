@@ -4,6 +4,8 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use hearth_gateway::{AuthorityKeys, Patterns, Secret};
 
 use super::Secrets;
@@ -53,6 +55,12 @@ impl Secrets {
     /// server needs the secret itself, so that cannot be the API key, of which it has only a digest.
     pub fn aws_secret_of_key(&self, key_id: &str) -> String {
         self.master_key.digest(format!("aws\0{key_id}").as_bytes())
+    }
+
+    /// Returns the secret that signs those of an org's callbacks that name no other, as Standard Webhooks writes it.
+    pub fn default_callback_secret(&self, org: &str) -> String {
+        let digest = self.master_key.digest(format!("callback\0{org}").as_bytes());
+        format!("whsec_{}", BASE64_STANDARD.encode(digest))
     }
 
     /// Encrypts a value that is stored in a sandbox's record, and so is deleted with the sandbox. `is_hidden` becomes

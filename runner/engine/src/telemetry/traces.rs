@@ -30,7 +30,7 @@ use tracing_subscriber::{Layer, Registry};
 pub const TARGET: &str = "otlp";
 
 const TRACEPARENT: &str = "traceparent";
-const TRACE_HEADERS: [&str; 2] = [TRACEPARENT, "tracestate"];
+pub const TRACE_HEADERS: [&str; 2] = [TRACEPARENT, "tracestate"];
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(3);
 /// A sandbox chooses its requests' methods, so they are cut to this length.
 const MAX_METHOD_BYTES: usize = 16;

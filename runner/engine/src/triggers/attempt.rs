@@ -14,10 +14,11 @@ use tokio::time::Instant;
 use tracing::Span;
 
 use super::{Triggers, outcome};
+use crate::calls::{Chain, DEPTH_HEADER};
 use crate::error::{Code, ForwardTarget, Result};
 use crate::failpoint::hurried;
 use crate::functions::{Function, Version};
-use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure, timeout_error};
+use crate::invoke::{Call, Exchange, Invoked, Placement, SendFailure, timeout_error, trace_headers};
 use crate::sandboxes::{Audience, OutputGate, SandboxHandle};
 use crate::telemetry::traces;
 
@@ -71,7 +72,16 @@ impl Attempt {
     async fn send(&self, stored: &Message, span: &Span, placement: &mut Option<Placement>) -> Result<Message> {
         let began = Instant::now();
         let session = self.session().await?;
-        let call = Call { function: &self.function, session: session.as_ref(), is_trusted: true, began };
+        let depth = stored.headers().get(DEPTH_HEADER).and_then(|depth| depth.to_str().ok()?.parse().ok());
+        let chain = &Chain::of_queued_call(depth.unwrap_or_default());
+        let call = Call {
+            id: &self.claim.id,
+            chain,
+            function: &self.function,
+            session: session.as_ref(),
+            is_trusted: true,
+            began,
+        };
         let exchange = QueuedExchange { attempt: self, stored, span, session: session.as_deref() };
 
         let Invoked { placement: found, outcome } = self.triggers.invoker.invoke(call, exchange).await;
@@ -195,6 +205,11 @@ impl Exchange for QueuedExchange<'_> {
 
         remove_forged_headers(response.headers_mut());
         Ok(StartedResponse { response, gate, probe, timeout })
+    }
+
+    fn trace_headers(&self) -> HeaderMap {
+        let stored = self.stored.headers();
+        trace_headers(self.span, |name| Some(stored.get(name)?.as_bytes()))
     }
 
     fn status(started: &StartedResponse) -> u16 {

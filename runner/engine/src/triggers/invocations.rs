@@ -32,32 +32,34 @@ impl Triggers {
     }
 
     /// Returns an invocation's stored request, which is kept until the invocation has succeeded.
-    pub async fn request(&self, id: &str) -> Result<Option<Message>> {
+    pub(super) async fn request(&self, id: &str) -> Result<Option<Message>> {
         let whole_body = i32::MAX;
         Ok(self.db.message(id, MessageKind::Request, whole_body).await?)
     }
 
     /// Returns an invocation's last response, with at most `body_bytes` of its body.
-    pub async fn response(&self, id: &str, body_bytes: i32) -> Result<Option<Message>> {
+    pub(super) async fn response(&self, id: &str, body_bytes: i32) -> Result<Option<Message>> {
         Ok(self.db.message(id, MessageKind::Response, body_bytes).await?)
     }
 
     /// Returns the id of the session's oldest unfinished invocation, which all its others wait for.
-    pub async fn first_of_session(&self, function: &FunctionKey, session: &str) -> Result<Option<String>> {
+    pub(super) async fn first_of_session(&self, function: &FunctionKey, session: &str) -> Result<Option<String>> {
         Ok(self.db.first_of_session(function, session).await?)
     }
 
-    /// Returns how many of the function's invocations are queued, running and failed.
+    /// Returns how many of the function's invocations are delayed, queued, running and failed.
     pub async fn backlog(&self, function: &FunctionKey) -> Result<Backlog> {
         Ok(self.db.backlog(function).await?)
     }
 
-    /// Has a queued or failed invocation run as soon as it can.
+    /// Has a delayed, queued or failed invocation run as soon as it can. Of one that has succeeded, only a callback that
+    /// has not arrived is sent again.
     pub async fn retry(self: &Arc<Self>, org: &str, id: &str) -> Result<()> {
         match self.change_invocation(org, id, async |queue| queue.retry(id).await).await? {
             InvocationState::Running => Err(still_running()),
+            InvocationState::Succeeded if self.db.retry_callback(id, clock::now()).await? => Ok(()),
             InvocationState::Succeeded => Err(Code::Conflict.because("it has succeeded, so it cannot be run again")),
-            InvocationState::Queued | InvocationState::Failed => Ok(()),
+            InvocationState::Delayed | InvocationState::Queued | InvocationState::Failed => Ok(()),
         }
     }
 
@@ -78,7 +80,7 @@ impl Triggers {
     pub async fn remove(self: &Arc<Self>, org: &str, id: &str) -> Result<()> {
         match self.change_invocation(org, id, async |queue| queue.remove(id).await).await? {
             InvocationState::Running => Err(still_running()),
-            InvocationState::Queued | InvocationState::Succeeded | InvocationState::Failed => Ok(()),
+            _ => Ok(()),
         }
     }
 

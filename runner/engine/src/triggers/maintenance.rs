@@ -10,6 +10,8 @@ use super::Triggers;
 use crate::error::Result;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(10);
+/// A worker is told of a delayed call at least this long before it is due. That is more than [`POLL_INTERVAL`].
+const DELAY_NOTICE_MILLIS: i64 = 30_000;
 const CLEANUP_INTERVAL: Duration = Duration::from_secs(60);
 /// How long an invocation is kept after it has succeeded.
 const SUCCESS_RETENTION_MILLIS: i64 = 7 * 24 * 3_600_000;
@@ -17,8 +19,8 @@ const SUCCESS_RETENTION_MILLIS: i64 = 7 * 24 * 3_600_000;
 const GAUGES_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Triggers {
-    /// Releases the claims that this host held before it restarted, so that their invocations need not wait for them to
-    /// expire.
+    /// Releases the claims that this host held before it restarted, so that its invocations and callbacks need not wait for
+    /// them to expire.
     pub(super) async fn release_stale_claims(&self) -> Result<()> {
         for (function, backlog) in self.db.backlogs().await? {
             if backlog.running > 0
@@ -28,16 +30,18 @@ impl Triggers {
                 queue.commit().await?;
             }
         }
-        Ok(())
+        Ok(self.db.release_own_callbacks(clock::now()).await?)
     }
 
-    /// Regularly wakes the worker of each function that has unfinished invocations. This finds the invocations that
-    /// other hosts have queued or abandoned.
+    /// Regularly wakes the worker of each function that has unfinished invocations, or a delayed call that is soon due.
+    /// This finds what other hosts have queued or abandoned, and what a change of the clock has made due.
     pub(super) async fn poll_backlogs(self: &Arc<Self>) {
         loop {
             for (function, backlog) in self.db.backlogs().await.unwrap_or_default() {
                 let has_unfinished = backlog.since.is_some();
-                if has_unfinished {
+                let has_call_due_soon =
+                    backlog.next_delayed_at.is_some_and(|at| at < clock::now() + DELAY_NOTICE_MILLIS);
+                if has_unfinished || has_call_due_soon {
                     self.wake_worker(&function);
                 }
             }
@@ -45,8 +49,9 @@ impl Triggers {
         }
     }
 
-    /// Regularly deletes the invocations that succeeded more than [`SUCCESS_RETENTION_MILLIS`] ago.
-    pub(super) async fn delete_old_successes(&self) {
+    /// Regularly deletes the invocations that succeeded more than [`SUCCESS_RETENTION_MILLIS`] ago, and the
+    /// events for which a subscription has no room.
+    pub(super) async fn delete_old_records(&self) {
         loop {
             for (function, _) in self.db.backlogs().await.unwrap_or_default() {
                 // Each call deletes one batch, and returns whether more may be left.
@@ -55,6 +60,7 @@ impl Triggers {
                 {
                 }
             }
+            self.trim_events().await;
             tokio::time::sleep(CLEANUP_INTERVAL).await;
         }
     }
@@ -65,6 +71,7 @@ impl Triggers {
         for (function, backlog) in backlogs {
             let Ok(function) = self.functions.get(&function) else { continue };
             let metrics = &function.telemetry.metrics;
+            metrics.backlog.with_label_values(&["delayed"]).set(backlog.delayed);
             metrics.backlog.with_label_values(&["queued"]).set(backlog.queued);
             metrics.backlog.with_label_values(&["running"]).set(backlog.running);
             metrics.backlog.with_label_values(&["failed"]).set(backlog.failed);

@@ -14,12 +14,17 @@
 //! 2. A round claims the invocation (`worker`), and starts a task that sends the request to a sandbox (`attempt`).
 //! 3. The result decides whether the invocation has succeeded, has failed or is tried again (`outcome`). The next round
 //!    records that decision.
+//! 4. If the invocation has ended and has a callback, that round adds the callback, and `callbacks` sends it.
+//!
+//! A delayed call waits between steps 1 and 2. The worker sleeps until the earliest is due, and a round then queues it.
 //!
 //! Hosts can share the queue, because each transaction first locks the function's row. A claim lasts for 30 s, and its
 //! worker renews it every 10 s, so the claims of a dead host expire. An outcome counts only if its attempt is still the
 //! latest. In a session, only the oldest unfinished invocation is ever due, which keeps the session's events in order.
 
 mod attempt;
+mod callbacks;
+mod describe;
 mod event;
 mod invocations;
 mod maintenance;
@@ -33,9 +38,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hearth_db::{Admission, BacklogLimit, Db, NewInvocation};
+use hearth_db::{Admission, BacklogLimit, Db, InvocationKind, NewInvocation};
 use hearth_fair::{FairSemaphore, Share};
-use hearth_model::FunctionKey;
+use hearth_model::{FunctionKey, clock};
 use hearth_pool::format_size;
 use parking_lot::Mutex;
 use tokio::sync::mpsc::error::TrySendError;
@@ -43,9 +48,12 @@ use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use self::callbacks::CallbackSender;
+pub use self::describe::InvocationInfo;
 pub use self::webhooks::{Delivered, Delivery};
 use self::worker::{EnqueueRequest, QueueWorker, WorkerHandle};
 use crate::cluster::Cluster;
+use crate::egress::Egress;
 use crate::error::{Code, Result};
 use crate::functions::Functions;
 use crate::invoke::Invoker;
@@ -69,6 +77,7 @@ pub struct Triggers {
     invoker: Arc<Invoker>,
     db: Db,
     secrets: Arc<Secrets>,
+    egress: Arc<Egress>,
     cluster: Option<Arc<Cluster>>,
     tasks: Tasks,
     workers: Mutex<HashMap<FunctionKey, WorkerHandle>>,
@@ -101,6 +110,7 @@ impl Triggers {
             invoker,
             db: services.db.clone(),
             secrets: services.secrets.clone(),
+            egress: services.egress.clone(),
             cluster: services.cluster.clone(),
             tasks: services.tasks.clone(),
             workers: Mutex::default(),
@@ -113,13 +123,14 @@ impl Triggers {
         });
         triggers.release_stale_claims().await?;
         triggers.tasks.spawn(triggers.draining.clone().run_until_cancelled_owned(triggers.clone().run_loops()));
+        triggers.tasks.spawn_until_closing(CallbackSender::run(triggers.clone()));
         Ok(triggers)
     }
 
     async fn run_loops(self: Arc<Self>) {
         tokio::join!(
             self.poll_backlogs(),
-            self.delete_old_successes(),
+            self.delete_old_records(),
             self.run_schedules(),
             self.retry_after_upgrades()
         );
@@ -134,6 +145,7 @@ impl Triggers {
         invocation: NewInvocation,
     ) -> Result<(String, bool)> {
         let limit = invocation.limit;
+        let is_delayed = invocation.kind_at(clock::now()) == InvocationKind::Delayed;
         let (reply, admission) = oneshot::channel();
         // If the worker has stopped, the request is dropped here, and the wait below fails.
         if let Err(TrySendError::Full(_)) = self.worker(function).inbox.try_send(EnqueueRequest { invocation, reply }) {
@@ -146,6 +158,11 @@ impl Triggers {
         match admission? {
             Admission::Queued(id) => Ok((id, true)),
             Admission::Known(id) => Ok((id, false)),
+            Admission::Full if is_delayed => Err(Code::Overloaded.because(format!(
+                "the function's delayed calls are at their limit of {} or {}; cancel some, or ask the operator",
+                limit.count,
+                format_size(limit.bytes as u64)
+            ))),
             Admission::Full => Err(Code::Overloaded.because(format!(
                 "the function's backlog is full, at {} invocations or {}; failed ones count until they are retried or removed",
                 limit.count,

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use hearth_db::{AttemptResult, Claim, Message, Outcome};
 use hearth_model::clock;
-use hyper::StatusCode;
+use hearth_model::config::Retry;
+use hyper::{HeaderMap, StatusCode};
 
 use crate::error::{Code, Result};
 use crate::functions::{Function, Version};
@@ -16,7 +17,7 @@ const DELAY_AFTER_MOVE_MILLIS: i64 = 100;
 
 /// What the result of one attempt means, before the function's retry settings are applied.
 #[derive(Debug, PartialEq, Eq)]
-enum ResultKind {
+pub(super) enum ResultKind {
     Success,
     /// This host could not run the attempt, so it does not count as a failure.
     NotRun {
@@ -29,6 +30,21 @@ enum ResultKind {
     PermanentFailure,
 }
 
+impl ResultKind {
+    /// Returns what follows from an attempt with this result, if `earlier_failures` attempts have failed before it.
+    pub fn verdict(self, retry: &Retry, earlier_failures: i64) -> AttemptResult {
+        let failures = earlier_failures + 1;
+        match self {
+            Self::Success => AttemptResult::Succeeded,
+            Self::NotRun { delay_millis } => AttemptResult::PutBackUntil(clock::now() + delay_millis),
+            Self::TemporaryFailure { retry_after } if failures < retry.attempts => {
+                AttemptResult::RetryAt(clock::now() + retry.wait(failures, retry_after, rand::random()))
+            }
+            Self::TemporaryFailure { .. } | Self::PermanentFailure => AttemptResult::Failed,
+        }
+    }
+}
+
 /// Returns the outcome to record for an attempt. Also counts the attempt in the metrics, and logs a failure.
 ///
 /// `placement` says where the attempt ran, if it got as far as a sandbox.
@@ -39,17 +55,8 @@ pub(super) fn conclude(
     placement: Option<Placement>,
 ) -> Outcome {
     let current = function.current_version();
-    let retry = &current.record.settings.triggers.retry;
-    let failures = claim.failures + 1;
     let (kind, mut error) = classify(&result);
-    let verdict = match kind {
-        ResultKind::Success => AttemptResult::Succeeded,
-        ResultKind::NotRun { delay_millis } => AttemptResult::PutBackUntil(clock::now() + delay_millis),
-        ResultKind::TemporaryFailure { retry_after } if failures < retry.attempts => {
-            AttemptResult::RetryAt(clock::now() + retry.wait(failures, retry_after, rand::random()))
-        }
-        ResultKind::TemporaryFailure { .. } | ResultKind::PermanentFailure => AttemptResult::Failed,
-    };
+    let verdict = kind.verdict(&current.record.settings.triggers.retry, claim.failures);
 
     let (version, sandbox) = match placement {
         Some(placement) => (placement.version, placement.sandbox),
@@ -87,19 +94,23 @@ fn classify(result: &Result<Message>) -> (ResultKind, String) {
 
 fn classify_response(response: &Message) -> (ResultKind, String) {
     let status = response.head.status.and_then(|status| StatusCode::from_u16(status).ok()).unwrap_or_default();
+    classify_status("the function", status, &response.headers())
+}
+
+/// Returns what a response means, and its error message, which begins with `who` has answered.
+pub(super) fn classify_status(who: &str, status: StatusCode, headers: &HeaderMap) -> (ResultKind, String) {
     match status.as_u16() {
         200..300 => (ResultKind::Success, String::new()),
         429 | 500.. => {
-            let kind = ResultKind::TemporaryFailure { retry_after: retry_after(response) };
-            (kind, format!("the function answered {status}"))
+            (ResultKind::TemporaryFailure { retry_after: retry_after(headers) }, format!("{who} answered {status}"))
         }
-        _ => (ResultKind::PermanentFailure, format!("the function answered {status}, which is not tried again")),
+        _ => (ResultKind::PermanentFailure, format!("{who} answered {status}, which is not tried again")),
     }
 }
 
-/// Returns the response's `Retry-After`, if that is a number of seconds.
-fn retry_after(response: &Message) -> Option<Duration> {
-    let seconds = response.headers().get("retry-after")?.to_str().ok()?.parse().ok()?;
+/// Returns `Retry-After`, if that is a number of seconds.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let seconds = headers.get("retry-after")?.to_str().ok()?.parse().ok()?;
     Some(Duration::from_secs(seconds))
 }
 
@@ -129,8 +140,6 @@ fn count(function: &Function, outcome: &Outcome) {
 
 #[cfg(test)]
 mod tests {
-    use hyper::HeaderMap;
-
     use super::*;
     use crate::error::ForwardTarget;
 

@@ -5,9 +5,10 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use hearth_db::{BacklogLimit, Db, Message, NEVER, NewInvocation, Tick, Trigger};
+use hearth_model::clock::rfc3339;
 use hearth_model::config::Schedule;
 use hearth_model::{FunctionKey, clock};
 use hyper::HeaderMap;
@@ -171,10 +172,6 @@ fn tick_request(schedule: &Schedule, tick_time: i64) -> Message {
         headers.insert("hearth-scheduled-at", time);
     }
     Message::request("POST", &schedule.path, &headers, Default::default())
-}
-
-fn rfc3339(unix_millis: i64) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(unix_millis.unsigned_abs())).to_string()
 }
 
 #[cfg(test)]

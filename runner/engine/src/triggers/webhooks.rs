@@ -1,4 +1,4 @@
-//! Receives a webhook delivery, and queues it as an invocation.
+//! Receives a webhook delivery, verifies it, and queues it as an invocation.
 //!
 //! A delivery goes through these steps. The cheap checks come first, because anyone can send a request.
 //!
@@ -6,10 +6,11 @@
 //! 2. The body is read, and the signature is verified.
 //! 3. The delivery's id and the name of its session are looked up in its headers or body.
 //! 4. The delivery is counted against the org's request rate.
-//! 5. The delivery is queued, unless its id shows that it is a duplicate.
+//! 5. The delivery is queued, unless its id shows that it is a duplicate. With `reply = "function"`, it is handed back
+//!    instead, for the front door to call the function with.
 //!
 //! Two senders test a new endpoint with a challenge, which is answered here and not queued: Standard Webhooks before
-//! step 1, and Slack in place of step 5. All else that differs between senders is in `signature.rs`, whose first
+//! step 1, and Slack in place of step 5. All else that differs between senders is in `signature`, whose first
 //! comment lists the steps to add a scheme.
 
 use std::sync::Arc;
@@ -17,8 +18,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hearth_db::{Message, NewInvocation, Trigger};
 use hearth_model::clock;
-use hearth_model::config::{Scheme, Webhook, check_session_name};
+use hearth_model::config::{NamePart, Reply, Scheme, Webhook, check_session_name, parse_session_entry};
 use hyper::HeaderMap;
+use hyper::header::CONTENT_LENGTH;
 
 use super::signature::{self, DeliveryId, Signature};
 use super::{Triggers, event};
@@ -28,20 +30,27 @@ use crate::telemetry::logs::NO_SANDBOX;
 
 /// A larger body is hashed and searched on a blocking thread, so that it does not hold up other requests.
 const MAX_INLINE_BODY_BYTES: usize = 256 << 10;
+const MAX_SLACK_PROBE_BYTES: usize = 1024;
 
 /// A request to one of a function's webhooks, whose body has not been read yet.
 pub struct Delivery {
     /// The function's current version.
     pub version: Arc<Version>,
     pub webhook: Webhook,
+    /// The URL that the sender called, as far as the front door can tell.
+    pub url: String,
     /// The headers exactly as the sender sent them.
     pub headers: HeaderMap,
 }
 
-/// What the sender of an accepted delivery is told.
+/// What has become of an accepted delivery.
 pub enum Delivered {
     /// The id of the queued invocation. For a duplicate, this is the id that the first delivery got.
     Invocation(String),
+    /// The function is to be called with this body now, and its response is for the sender.
+    ForFunction { body: Bytes, session: Option<String> },
+    /// Slack has only checked that it can reach the URL of a command.
+    SlackProbe,
     /// Slack's challenge, which is to be sent back in the body.
     Challenge(String),
     /// The answer to a Standard Webhooks challenge, for the header `webhook-challenge-response`.
@@ -51,6 +60,7 @@ pub enum Delivered {
 /// What a verified delivery turned out to be.
 enum Content {
     SlackChallenge(String),
+    SlackProbe,
     Event(Event),
 }
 
@@ -99,8 +109,16 @@ impl Triggers {
             return Ok(Delivered::ChallengeResponse(answer));
         }
 
-        let signature = Signature::from_headers(&delivery.webhook, &delivery.headers)
-            .map_err(|cause| delivery.refuse_signature(cause))?;
+        let signature = match Signature::from_headers(&delivery.webhook, &delivery.url, &delivery.headers) {
+            Ok(signature) => signature,
+            Err(cause) => {
+                // Slack need not sign its probe.
+                if delivery.may_be_slack_probe() && is_slack_probe(&read_request.await?.body) {
+                    return Ok(Delivered::SlackProbe);
+                }
+                return Err(delivery.refuse_signature(cause));
+            }
+        };
         let keys = self.signing_keys(delivery).await?;
         let request = read_request.await?;
         let content = delivery.clone().verify_and_inspect(signature, keys, request.body.clone()).await?;
@@ -108,6 +126,11 @@ impl Triggers {
 
         match content {
             Content::SlackChallenge(challenge) => Ok(Delivered::Challenge(challenge)),
+            Content::SlackProbe => Ok(Delivered::SlackProbe),
+            Content::Event(Event { session, .. }) if delivery.webhook.reply == Reply::Function => {
+                delivery.count("called");
+                Ok(Delivered::ForFunction { body: request.body, session })
+            }
             Content::Event(event) => self.enqueue_event(delivery, event, request).await,
         }
     }
@@ -213,6 +236,9 @@ impl Delivery {
         {
             return Content::SlackChallenge(challenge);
         }
+        if self.may_be_slack_probe() && is_slack_probe(body) {
+            return Content::SlackProbe;
+        }
 
         let places = &self.webhook.session;
         let session = find_session(places, &self.headers, body);
@@ -222,6 +248,11 @@ impl Delivery {
             self.log(&format!("a delivery to the webhook {name} has no name at {places}, so it goes to the pool"));
         }
         Content::Event(Event { dedupe_key: dedupe_key(signature, body), session })
+    }
+
+    fn may_be_slack_probe(&self) -> bool {
+        let length = self.headers.get(CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
+        self.webhook.scheme == Scheme::Slack && length.is_some_and(|length| length <= MAX_SLACK_PROBE_BYTES)
     }
 
     /// Logs why the signature was refused, and returns the error for the sender.
@@ -255,6 +286,10 @@ fn slack_challenge(body: &[u8]) -> Option<String> {
     Some(event::find(body, "/challenge").unwrap_or_default())
 }
 
+fn is_slack_probe(body: &[u8]) -> bool {
+    event::find(body, "/ssl_check").is_some_and(|value| value == "1")
+}
+
 /// Returns what identifies a delivery: the sender's id if there is one, or else the signed bytes.
 fn dedupe_key(signature: &Signature, body: &[u8]) -> Option<Vec<u8>> {
     let id = match &signature.delivery_id {
@@ -265,8 +300,8 @@ fn dedupe_key(signature: &Signature, body: &[u8]) -> Option<Vec<u8>> {
     id.or_else(|| signature.replay_key(body))
 }
 
-/// Returns the name of an event's session, from the first of `places` that has a value. A value that is not a valid
-/// session name is replaced by its hash.
+/// Returns the name of an event's session, from the first of `places` whose fields all have a value. A text that is
+/// not a valid session name is replaced by its hash.
 fn find_session(places: &[String], headers: &HeaderMap, body: &[u8]) -> Option<String> {
     let value = places.iter().find_map(|place| value_at(place, headers, body))?;
     match check_session_name(&value) {
@@ -275,11 +310,17 @@ fn find_session(places: &[String], headers: &HeaderMap, body: &[u8]) -> Option<S
     }
 }
 
-/// Returns the value at `place`, which is `header:NAME` or a JSON pointer. An empty value counts as missing.
+/// Fills in one entry of a webhook's `session`. Returns `None` if any of its fields is missing or empty.
 fn value_at(place: &str, headers: &HeaderMap, body: &[u8]) -> Option<String> {
-    let Some(header_name) = place.strip_prefix("header:") else { return event::find(body, place) };
-    let value = headers.get(header_name.trim())?;
-    if value.is_empty() { None } else { Some(String::from_utf8_lossy(value.as_bytes()).into_owned()) }
+    let fill_in = |part| match part {
+        NamePart::Text(text) => Some(text.to_owned()),
+        NamePart::Pointer(pointer) => event::find(body, pointer),
+        NamePart::Header(name) => {
+            let value = headers.get(name).filter(|value| !value.is_empty())?;
+            Some(String::from_utf8_lossy(value.as_bytes()).into_owned())
+        }
+    };
+    parse_session_entry(place).ok()?.into_iter().map(fill_in).collect()
 }
 
 #[cfg(test)]
@@ -295,15 +336,9 @@ mod tests {
     }
 
     fn stripe_dedupe_key(signature_header: &'static str, body: &str) -> Vec<u8> {
-        let webhook = Webhook {
-            name: "hook".into(),
-            scheme: Scheme::Stripe,
-            secrets: Vec::new(),
-            path: "/".into(),
-            session: Vec::new(),
-            hmac: None,
-        };
-        let signature = Signature::from_headers(&webhook, &header("stripe-signature", signature_header)).unwrap();
+        let headers = header("stripe-signature", signature_header);
+        let signature =
+            Signature::from_headers(&Webhook::new(Scheme::Stripe), "https://example.com/", &headers).unwrap();
         dedupe_key(&signature, body.as_bytes()).unwrap()
     }
 
@@ -325,6 +360,13 @@ mod tests {
         let body = br#"{"id": 7}"#;
         assert_eq!(find_session(&places, &header("x-thread", "a"), body).unwrap(), "a");
         assert_eq!(find_session(&places, &header("x-thread", ""), body).unwrap(), "7");
+    }
+
+    #[test]
+    fn a_joined_name_counts_only_if_all_its_fields_are_there() {
+        let places = ["{/repo}-{/absent}".into(), "pr-{/repo}-{/issue/number}".into()];
+        let body = br#"{"repo": 12, "issue": {"number": 7}}"#;
+        assert_eq!(find_session(&places, &HeaderMap::new(), body).unwrap(), "pr-12-7");
     }
 
     #[test]

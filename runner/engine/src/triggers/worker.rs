@@ -84,6 +84,8 @@ pub(super) struct QueueWorker {
     loaded_bytes: Arc<Semaphore>,
     /// For each kind of invocation, the time before which nothing is due, as far as this host knows.
     due_at: [i64; KINDS.len()],
+    /// The same for the delayed calls.
+    delayed_due_at: i64,
     /// When the claims in `running` must next be renewed.
     renew_at: i64,
 }
@@ -104,6 +106,7 @@ impl QueueWorker {
             ended_tokens: Vec::new(),
             loaded_bytes: Arc::new(Semaphore::new(MAX_LOADED_BYTES_PER_FUNCTION)),
             due_at: [IMMEDIATELY; KINDS.len()],
+            delayed_due_at: IMMEDIATELY,
             renew_at: IMMEDIATELY,
         };
         triggers.tasks.spawn(handle.stop.clone().run_until_cancelled_owned(Box::pin(worker.run())));
@@ -133,10 +136,16 @@ impl QueueWorker {
                         let _ = reply.send(Err(error.clone()));
                     }
                     tokio::time::sleep(DELAY_AFTER_FAILED_ROUND).await;
-                    self.due_at.fill(IMMEDIATELY);
+                    self.forget_due_times();
                 }
             }
         }
+    }
+
+    /// Makes the next round ask the database what is due.
+    fn forget_due_times(&mut self) {
+        self.due_at.fill(IMMEDIATELY);
+        self.delayed_due_at = IMMEDIATELY;
     }
 
     /// Logs why a round failed, and returns the error for the senders of its requests. That error omits the cause,
@@ -162,6 +171,7 @@ impl QueueWorker {
             // Half of the pool is left for synchronous callers.
             InvocationKind::Pool => (settings.max * settings.concurrency / 2).clamp(1, MAX_POOL_ATTEMPTS),
             InvocationKind::Sessions => MAX_SESSION_ATTEMPTS,
+            InvocationKind::Delayed => 0,
         };
         let used = self.running.values().filter(|attempt| attempt.claim.kind() == kind).count();
         slots.saturating_sub(used)
@@ -172,7 +182,8 @@ impl QueueWorker {
         if !self.ended.is_empty() {
             return Duration::ZERO;
         }
-        let mut next_round_at = if self.running.is_empty() { NEVER } else { self.renew_at };
+        let renew_at = if self.running.is_empty() { NEVER } else { self.renew_at };
+        let mut next_round_at = renew_at.min(self.delayed_due_at);
         for kind in KINDS {
             if self.free_slots(function, kind) > 0 {
                 next_round_at = next_round_at.min(self.due_at[kind as usize]);
@@ -187,7 +198,7 @@ impl QueueWorker {
         let mut requests = Vec::new();
         tokio::select! {
             biased;
-            () = self.wake.notified() => self.due_at.fill(IMMEDIATELY),
+            () = self.wake.notified() => self.forget_due_times(),
             Some(request) = self.inbox.recv() => requests.push(request),
             Some(joined) = self.attempt_tasks.join_next_with_id() => self.on_attempt_ended(joined, function),
             () = tokio::time::sleep(sleep_for) => {}
@@ -232,6 +243,8 @@ impl QueueWorker {
             return Err(Code::NotFound.because("the function has been removed"));
         };
         let now = queue.now;
+        // This comes first, so that a call that is due gets its place in its session before those that arrive now.
+        let has_released = self.release_due_calls(&mut queue).await?;
         let admissions = queue.admit(arrivals).await?;
         queue.record_outcomes(&self.ended).await?;
 
@@ -243,8 +256,12 @@ impl QueueWorker {
         }
 
         for invocation in arrivals {
-            let kind = if invocation.session.is_empty() { InvocationKind::Pool } else { InvocationKind::Sessions };
-            self.due_at[kind as usize] = IMMEDIATELY;
+            match invocation.kind_at(now) {
+                InvocationKind::Delayed => {
+                    self.delayed_due_at = self.delayed_due_at.min(invocation.delayed_until.unwrap_or(NEVER))
+                }
+                kind => self.due_at[kind as usize] = IMMEDIATELY,
+            }
         }
         let claimed = self.claim_due(&mut queue, function).await?;
         if !arrivals.is_empty() {
@@ -252,7 +269,7 @@ impl QueueWorker {
         }
         queue.commit().await?;
 
-        if arrivals.len() > claimed.len() || self.ended.iter().any(may_leave_work) {
+        if has_released || arrivals.len() > claimed.len() || self.ended.iter().any(may_leave_work) {
             self.triggers.notify_other_hosts(&self.key);
         }
         if must_renew {
@@ -264,6 +281,18 @@ impl QueueWorker {
             self.start_attempt(function, attempt);
         }
         Ok(admissions)
+    }
+
+    /// Queues the delayed calls whose time has come, and returns whether there were any.
+    async fn release_due_calls(&mut self, queue: &mut Queue) -> Result<bool> {
+        if self.delayed_due_at > queue.now {
+            return Ok(false);
+        }
+        let has_released = queue.release_due_calls().await?;
+        self.delayed_due_at = queue.next_due(InvocationKind::Delayed).await?;
+        // Another host may just have released calls that only this host can run.
+        self.due_at.fill(IMMEDIATELY);
+        Ok(has_released)
     }
 
     /// Claims as many due invocations as each kind has free slots.

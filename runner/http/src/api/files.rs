@@ -8,6 +8,7 @@ use hearth_engine::error::{Code, Result};
 use hearth_engine::sandboxes::UseGuard;
 use hearth_link::Stream;
 use hearth_link::message::{FileEntry, FileKind};
+use hearth_model::clock::rfc3339;
 use hearth_pool::FileOrFolder;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,7 @@ use super::extract::SandboxInPath;
 use super::guest;
 use super::input::{UPLOAD_TIMEOUT, path_after, query};
 use super::operation::{OCTET_STREAM, Operation};
-use super::output::{StreamResult, no_content, streamed, timestamp, with_recovery_header};
+use super::output::{StreamResult, no_content, streamed, with_recovery_header};
 use super::paging::{List, whole_list};
 use crate::headers;
 use crate::request_body::BodyReader;
@@ -72,7 +73,7 @@ fn describe(entry: &FileEntry) -> File {
         kind: entry.kind,
         bytes: entry.bytes,
         mode: format!("{:o}", entry.mode),
-        modified_at: timestamp(entry.modified.clamp(0, MAX_TIMESTAMP_SECONDS) * 1000),
+        modified_at: rfc3339(entry.modified.clamp(0, MAX_TIMESTAMP_SECONDS) * 1000),
     }
 }
 

@@ -4,6 +4,7 @@ use actix_web::{HttpRequest, HttpResponse};
 use hearth_db::KeyRecord;
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
+use hearth_model::clock::rfc3339;
 use hearth_model::config::check_name;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -11,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::extract::{Caller, ReadyEngine};
 use super::input::{JsonBody, path_param, query};
 use super::operation::Operation;
-use super::output::{no_content, timestamp};
+use super::output::no_content;
 use super::paging::{List, whole_list};
 
 const MAX_NAME_BYTES: usize = 200;
@@ -64,7 +65,7 @@ fn describe(record: KeyRecord) -> Key {
         name: record.name,
         operator: record.is_operator,
         functions: record.functions,
-        created_at: timestamp(record.created_at),
+        created_at: rfc3339(record.created_at),
         api_key: None,
     }
 }

@@ -35,6 +35,7 @@ mod secrets;
 mod snapshots;
 mod sources;
 mod stats;
+mod subscriptions;
 mod templates;
 
 use actix_web::{HttpRequest, HttpResponse, Route, web};
@@ -62,6 +63,7 @@ fn all_operations() -> Vec<Operation> {
     operations.extend(keys::operations());
     operations.extend(aws_credentials::operations());
     operations.extend(secrets::operations());
+    operations.extend(subscriptions::operations());
     operations.extend(openapi::operations(all_operations));
     operations.extend(commands::operations());
     operations.extend(interpreter::operations());

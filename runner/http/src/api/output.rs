@@ -1,6 +1,6 @@
-//! Builds the parts of a response that many routes share: timestamps, streamed bodies, and the recovery header.
+//! Builds the parts of a response that many routes share: streamed bodies and the recovery header.
 
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use actix_web::body::BodySize;
 use actix_web::{HttpRequest, HttpResponse};
@@ -16,11 +16,6 @@ pub const NDJSON: &str = "application/x-ndjson";
 
 /// The outcome of writing to a streamed body. An error means that the response has been cut off.
 pub type StreamResult = std::result::Result<(), StreamError>;
-
-/// Formats milliseconds since the Unix epoch as RFC 3339, to the second.
-pub fn timestamp(millis: i64) -> String {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(millis.unsigned_abs())).to_string()
-}
 
 pub fn no_content() -> HttpResponse {
     HttpResponse::NoContent().finish()

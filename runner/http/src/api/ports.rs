@@ -86,6 +86,7 @@ pub async fn proxy_to_port(
         target,
         invocation: &invocation_id,
         session: None,
+        webhook: None,
         span: &Span::none(),
     };
     let (body, caller_socket) = proxy.take_body(payload, TIMEOUT, None).await?;

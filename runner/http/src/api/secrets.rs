@@ -4,6 +4,7 @@ use actix_web::{HttpRequest, HttpResponse};
 use hearth_db::SecretRecord;
 use hearth_engine::error::{Code, Result};
 use hearth_gateway::Patterns;
+use hearth_model::clock::rfc3339;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -11,7 +12,7 @@ use serde_json::Value;
 use super::extract::{Caller, ReadyEngine};
 use super::input::{JsonBody, path_after, query};
 use super::operation::Operation;
-use super::output::{no_content, timestamp};
+use super::output::no_content;
 use super::paging::{List, page_size};
 
 /// The body's limit leaves room for the largest value, however that value is escaped.
@@ -45,7 +46,7 @@ struct Secret {
 
 fn describe(secret: &SecretRecord) -> Secret {
     let hosts = serde_json::from_str(&secret.hosts).unwrap_or_default();
-    Secret { name: secret.name.clone(), hosts, updated_at: timestamp(secret.updated_at) }
+    Secret { name: secret.name.clone(), hosts, updated_at: rfc3339(secret.updated_at) }
 }
 
 /// The query of the list of secrets.

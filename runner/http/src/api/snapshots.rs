@@ -3,13 +3,14 @@
 use actix_web::{HttpRequest, HttpResponse};
 use hearth_db::{Retention, SnapshotKind, SnapshotRecord};
 use hearth_engine::error::{Code, Result};
+use hearth_model::clock::rfc3339;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::extract::{Caller, ReadyEngine};
 use super::input::{path_param, query};
 use super::operation::Operation;
-use super::output::{no_content, timestamp};
+use super::output::no_content;
 use super::paging::{List, page_size};
 
 const MAX_NAME_BYTES: usize = 128;
@@ -57,7 +58,7 @@ pub fn describe(snapshot: &SnapshotRecord) -> SnapshotInfo {
         parent: snapshot.parent.clone(),
         logical_bytes: snapshot.logical_bytes,
         stored_bytes: snapshot.stored_bytes,
-        created_at: timestamp(snapshot.created_at),
+        created_at: rfc3339(snapshot.created_at),
     }
 }
 

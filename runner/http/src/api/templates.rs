@@ -4,6 +4,7 @@ use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_db::Release;
 use hearth_engine::builds::{BuildLog, ListedTemplate};
 use hearth_engine::error::{Code, Result};
+use hearth_model::clock::rfc3339;
 use hearth_model::config::{RoutingConfig, TemplateRef};
 use hearth_templates::builtin::Builtin;
 use hearth_templates::image::Defaults;
@@ -15,7 +16,7 @@ use super::builds::{self, BuildQuery};
 use super::extract::{Caller, ReadyEngine};
 use super::input::{JsonBody, path_param};
 use super::operation::Operation;
-use super::output::{NDJSON, no_content, timestamp};
+use super::output::{NDJSON, no_content};
 use super::paging::{List, whole_list};
 
 pub fn operations() -> Vec<Operation> {
@@ -75,7 +76,7 @@ fn describe(ListedTemplate { name, tag, release, is_builtin }: ListedTemplate) -
         parent: release.and_then(|release| release.parent.clone()),
         layer_bytes: release.map(|release| release.bytes),
         defaults: release.map(|release| release.defaults.clone()),
-        created_at: release.map(|release| timestamp(release.created_at)),
+        created_at: release.map(|release| rfc3339(release.created_at)),
     }
 }
 

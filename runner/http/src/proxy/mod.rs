@@ -35,6 +35,7 @@ const SHORT_BODY_BYTES: u64 = 64 << 10;
 const SHORT_BODY_TIMEOUT: Duration = Duration::from_millis(20);
 
 /// A caller's request, with all that is needed to send it to a sandbox.
+#[derive(Clone, Copy)]
 pub struct ProxyRequest<'a> {
     pub request: &'a HttpRequest,
     pub routing: &'a RoutingConfig,
@@ -48,6 +49,8 @@ pub struct ProxyRequest<'a> {
     pub invocation: &'a str,
     /// The session's name, if the call is to a session.
     pub session: Option<&'a str>,
+    /// The webhook's name, if the request is a delivery that has been verified.
+    pub webhook: Option<&'a str>,
     /// The span whose trace context the sandbox is given.
     pub span: &'a Span,
 }
@@ -228,7 +231,10 @@ impl ProxyRequest<'_> {
     fn build_request(&self, body: ProxyBody) -> Result<(hyper::Request<hearth_pool::Body>, Upload)> {
         let mut outgoing_headers = self.header_source().sandbox_headers();
         headers::set(&mut outgoing_headers, "hearth-invocation", self.invocation);
-        headers::set(&mut outgoing_headers, "hearth-trigger", "http");
+        headers::set(&mut outgoing_headers, "hearth-trigger", if self.webhook.is_some() { "webhook" } else { "http" });
+        if let Some(webhook) = self.webhook {
+            headers::set(&mut outgoing_headers, "hearth-webhook", webhook);
+        }
         headers::set(&mut outgoing_headers, "hearth-attempt", "1");
         if let Some(session) = self.session {
             headers::set(&mut outgoing_headers, "hearth-session", session);

@@ -2,6 +2,7 @@
 
 use actix_web::HttpRequest;
 use actix_web::http::header as actix_header;
+use hearth_engine::calls::DEPTH_HEADER;
 use hearth_engine::telemetry::traces;
 use hearth_model::config::RoutingConfig;
 use hyper::header::{HeaderMap, HeaderValue};
@@ -25,7 +26,8 @@ pub struct HeaderSource<'a> {
 }
 
 impl HeaderSource<'_> {
-    /// Returns the headers that are the same in every attempt. They include no `Hearth-*` header and no Hearth key.
+    /// Returns the headers that are the same in every attempt. They include no Hearth key, and none of the
+    /// caller's own `Hearth-*` headers.
     pub fn sandbox_headers(&self) -> HeaderMap {
         let client = ClientInfo::of(self.request);
         let host = route::authority(self.request.head()).filter(|host| !host.is_empty()).unwrap_or("localhost");
@@ -36,6 +38,13 @@ impl HeaderSource<'_> {
         headers::join_cookies(self.request, &mut outgoing);
         traces::inject(self.span, &mut outgoing);
         self.set_x_forwarded(&client, host, &mut outgoing);
+        if let Some(caller) = &client.sandbox {
+            headers::set(&mut outgoing, "hearth-caller", &caller.function);
+            if let Some(session) = &caller.session {
+                headers::set(&mut outgoing, "hearth-caller-session", session);
+            }
+            outgoing.insert(DEPTH_HEADER, caller.chain.depth.into());
+        }
         outgoing
     }
 

@@ -9,12 +9,14 @@
 
 mod function;
 mod name;
+mod permissions;
 mod recipe;
 mod rules_change;
 mod sandbox;
 mod schedule;
 mod schemas;
 mod server;
+mod session_name;
 mod toml_file;
 mod triggers;
 pub mod values;
@@ -22,6 +24,7 @@ mod webhook;
 
 pub use function::{DEFAULT_LIMITS, FUNCTION_FILE, Project, Protocol, Settings};
 pub use name::{TemplateRef, check_name, check_session_name, check_user, is_label, name_from_folder};
+pub use permissions::Permissions;
 pub use recipe::{BaseImage, Recipe};
 pub use rules_change::{ListsChange, RulesChange};
 pub use sandbox::{AtEnd, Durable, SandboxSettings, Term, Timer, Timers, Upgrade, default_background_millis};
@@ -30,5 +33,7 @@ pub use server::{
     Bucket, ClusterSettings, FirecrackerSettings, GatewaySettings, GvisorSettings, LogFormat, RoutingConfig,
     RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings, StoreSettings, TlsFiles, TraceSettings,
 };
+pub use session_name::{NamePart, parse_session_entry};
 pub use toml_file::parse_toml;
-pub use webhook::{Algorithm, Encoding, PlainHmac, Scheme, Webhook};
+pub use triggers::Retry;
+pub use webhook::{Algorithm, Encoding, PlainHmac, Reply, Scheme, Webhook};

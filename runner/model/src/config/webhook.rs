@@ -2,11 +2,11 @@
 
 use hearth_gateway::check_secret_reference;
 use hearth_templates::project::{ConfigError, Text};
-use hyper::header::HeaderName;
 use serde::{Deserialize, Serialize};
 use toml::{Spanned, Value};
 
 use super::name::is_label;
+use super::session_name::{check_header_name, parse_session_entry};
 use super::values::RequestPath;
 
 /// The longest list that `secret` or `session` may be.
@@ -19,17 +19,31 @@ const DECODING_ROUNDS: usize = 3;
 /// A variant's name in lower case is the value of `scheme`, the webhook's default name, and the form that the database
 /// stores. So a variant can never be renamed.
 ///
-/// The steps for adding a scheme are at the top of `runner/engine/src/triggers/signature.rs`.
+/// The steps for adding a scheme are at the top of `runner/engine/src/triggers/signature/mod.rs`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Scheme {
     Github,
     Stripe,
     Slack,
-    /// The Standard Webhooks specification.
+    Linear,
+    Shopify,
+    Twilio,
+    /// The Standard Webhooks specification, and Svix, on which it is based.
     Standard,
     /// An HMAC of the body, in the form that a [`PlainHmac`] describes.
     Hmac,
+}
+
+/// Who answers the sender of a verified delivery.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reply {
+    /// Hearth queues the delivery, and acknowledges it.
+    #[default]
+    Accepted,
+    /// The function is called at once, and the sender gets its response.
+    Function,
 }
 
 /// The hash function of an HMAC.
@@ -74,14 +88,33 @@ pub struct Webhook {
     pub secrets: Vec<String>,
     /// The function's path that verified deliveries are sent to.
     pub path: String,
-    /// Where a delivery may hold the name of its session: JSON pointers and `header:NAME`. The first match counts.
+    /// How a delivery may name its session, as [`parse_session_entry`] reads it. The first entry that fits counts.
     pub session: Vec<String>,
+    #[serde(default)]
+    pub reply: Reply,
+    /// The URL that the sender signs, if it is not the request's own. This is set only for [`Scheme::Twilio`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub signed_url: Option<String>,
     /// This is set only for [`Scheme::Hmac`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hmac: Option<PlainHmac>,
 }
 
 impl Webhook {
+    /// Returns a webhook with the default settings, and no secret.
+    pub fn new(scheme: Scheme) -> Self {
+        Self {
+            name: format!("{scheme:?}").to_lowercase(),
+            scheme,
+            secrets: Vec::new(),
+            path: "/".into(),
+            session: Vec::new(),
+            reply: Reply::default(),
+            signed_url: None,
+            hmac: None,
+        }
+    }
+
     /// Returns the path to call on the function, with the sender's `query` added.
     pub fn target(&self, query: &str) -> String {
         if query.is_empty() {
@@ -143,6 +176,8 @@ pub(super) struct WebhookTable {
     secret: Spanned<Alternatives>,
     path: Option<RequestPath>,
     session: Option<Spanned<Alternatives>>,
+    reply: Option<Reply>,
+    url: Option<Spanned<String>>,
     // The remaining keys are only for `scheme = "hmac"`.
     header: Option<Spanned<String>>,
     algorithm: Option<Spanned<Algorithm>>,
@@ -155,12 +190,15 @@ impl WebhookTable {
     pub fn resolve(&self, text: &Text) -> Result<Webhook, ConfigError> {
         text.check(&self.name, |name| check_webhook_name(name))?;
         self.check_secret_names(text)?;
-        text.check(&self.session, |locations| check_session_locations(&locations.0))?;
+        text.check(&self.session, |entries| {
+            entries.0.iter().try_for_each(|entry| parse_session_entry(entry).map(drop))
+        })?;
         text.check(&self.header, |name| check_header_name(name))?;
         text.check(&self.id_header, |name| check_header_name(name))?;
         text.check(&self.prefix, |prefix| check_prefix(prefix))?;
 
         let scheme = *self.scheme.get_ref();
+        text.check(&self.url, |url| check_signed_url(scheme, url))?;
         let hmac = if scheme == Scheme::Hmac {
             Some(self.plain_hmac(text)?)
         } else {
@@ -168,11 +206,13 @@ impl WebhookTable {
             None
         };
         Ok(Webhook {
-            name: value_of(&self.name).unwrap_or_else(|| format!("{scheme:?}").to_lowercase()),
+            name: value_of(&self.name).unwrap_or_else(|| Webhook::new(scheme).name),
             scheme,
             secrets: self.secret.get_ref().0.clone(),
             path: self.path.clone().unwrap_or_default().0,
-            session: value_of(&self.session).map(|locations| locations.0).unwrap_or_default(),
+            session: value_of(&self.session).map(|entries| entries.0).unwrap_or_default(),
+            reply: self.reply.unwrap_or_default(),
+            signed_url: value_of(&self.url),
             hmac,
         })
     }
@@ -242,22 +282,12 @@ fn check_webhook_name(name: &str) -> Result<(), String> {
     Ok(())
 }
 
-fn check_header_name(name: &str) -> Result<(), String> {
-    if HeaderName::try_from(name).is_err() {
-        return Err(format!("{name:?} is not a header's name, such as \"X-Signature\""));
+fn check_signed_url(scheme: Scheme, url: &str) -> Result<(), String> {
+    if scheme != Scheme::Twilio {
+        return Err("only `scheme = \"twilio\"` takes this; remove it".into());
     }
-    Ok(())
-}
-
-fn check_session_locations(locations: &[String]) -> Result<(), String> {
-    for location in locations {
-        if let Some(header) = location.strip_prefix("header:") {
-            check_header_name(header.trim())?;
-        } else if !location.starts_with('/') {
-            return Err(format!(
-                "{location:?} is not a JSON pointer, such as \"/pull_request/id\", or \"header:NAME\""
-            ));
-        }
+    if !reqwest::Url::parse(url).is_ok_and(|url| ["http", "https"].contains(&url.scheme())) {
+        return Err("`url` is the URL that Twilio is set to call, such as \"https://hooks.example.com/sms\"".into());
     }
     Ok(())
 }
@@ -276,14 +306,7 @@ mod tests {
     use super::*;
 
     fn webhook_at(path: &str) -> Webhook {
-        Webhook {
-            name: String::new(),
-            scheme: Scheme::Github,
-            secrets: Vec::new(),
-            path: path.into(),
-            session: Vec::new(),
-            hmac: None,
-        }
+        Webhook { path: path.into(), ..Webhook::new(Scheme::Github) }
     }
 
     #[test]

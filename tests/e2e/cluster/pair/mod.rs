@@ -4,6 +4,7 @@ mod changes;
 mod forwarding;
 mod joining;
 mod work;
+mod workflows;
 
 use hearth_harness::{Cluster, Internet, Shared};
 

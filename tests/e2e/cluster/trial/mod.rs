@@ -1,7 +1,9 @@
 //! The trial that `tests/cluster` runs: three hosts go through one fault after another, under load.
 //!
-//! It is one test, because the load, the webhooks and the writers go on through all of the faults. `faults.rs` has the faults.
+//! It is one test, because the load, the webhooks, the alarms and the writers go on through all of the faults, which are
+//! in `faults.rs`.
 
+mod alarms;
 mod faults;
 mod writers;
 
@@ -16,9 +18,10 @@ use std::thread::{self, JoinHandle, sleep};
 use std::time::{Duration, Instant};
 
 use hearth_harness::processes::Process;
-use hearth_harness::{Cluster, S3Server, eventually};
+use hearth_harness::{Cluster, Internet, S3Server, eventually};
 use rustix::process::Signal;
 
+use self::alarms::Alarms;
 use self::writers::{GATED, Writers};
 use super::network::{BALANCER, HUB, Machine, Running, balancer};
 use super::{WEBHOOK, deliver, deploy_everywhere};
@@ -34,6 +37,7 @@ fn three_hosts_lose_nothing_under_faults() {
     let _balancer = balancer(trial.cluster.hosts[0].root.path(), &trial.machines);
     let webhooks = WebhookSender::start(Duration::from_millis(1000 / sessions));
     let writers = Writers::start(&trial.cluster.hosts);
+    let alarms = Alarms::start(&trial.cluster.hosts);
 
     trial.under_load("a drain", &[], Trial::drain);
     trial.under_load("a rolling restart", &[], Trial::restart_in_turn);
@@ -43,6 +47,7 @@ fn three_hosts_lose_nothing_under_faults() {
     trial.under_load("a partition from PostgreSQL", &["recovered", "unavailable", "broken"], Trial::partition);
     trial.under_load("an outage of PostgreSQL", &["unavailable", "broken"], Trial::lose_database);
     trial.under_load("an outage of S3", &["unavailable"], Trial::lose_store);
+    alarms.assert_nothing_lost(&trial.cluster.hosts[0], &trial.internet["receiver"]);
     trial.assert_all_ran(&webhooks.stop());
     writers.assert_nothing_lost();
 
@@ -63,6 +68,7 @@ struct Trial {
     /// How many sessions the load keeps busy.
     sessions: u64,
     witness: Witness,
+    internet: Internet,
 }
 
 impl Trial {
@@ -71,7 +77,9 @@ impl Trial {
         let witness = Witness::start();
         let mut model = unstarted();
         let config = model.root.path().join("server.toml");
-        fs::write(&config, format!("gateway.hosts.'witness.test:80' = '{}'", witness.address)).unwrap();
+        let internet = Internet::on(HUB, &model, &["receiver"]);
+        let routes = format!("[gateway.hosts]\n'witness.test:80' = '{}'\n{}", witness.address, internet.routes);
+        fs::write(&config, routes).unwrap();
         model.set_variable("HEARTH_CONFIG", config).set_variable("HEARTH_CLUSTER__LEASE", "9s").allow_warning(" WARN ");
 
         let mut cluster = Cluster::unstarted(model, S3Server::started_on(HUB));
@@ -88,9 +96,10 @@ impl Trial {
         let retry = "retry = { backoff = '100ms', max_backoff = '2s', attempts = 100 }";
         // The probe's sessions are saved only when a fault asks for that, so that it knows what they must go back to.
         let settings = format!("concurrency = 8\npool.warm = 0\nsession.durable = 'none'\n{retry}\n{WEBHOOK}");
+        let settings = format!("permissions.invoke = ['self']\n{settings}");
         deploy_everywhere(&cluster.hosts, "probe", &settings);
         deploy_everywhere(&cluster.hosts, GATED, "pool.warm = 0");
-        Self { cluster, machines, sessions, witness }
+        Self { cluster, machines, sessions, witness, internet }
     }
 
     /// Causes a fault while `hearth loadtest` calls sessions that count. The load may see only the `excused` errors.

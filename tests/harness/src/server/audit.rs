@@ -37,7 +37,7 @@ impl Server {
             }
         }
 
-        let scratch_files = ["control.sock", "cache/scratch"].map(|name| self.data.join(name));
+        let scratch_files = ["control.sock", "internal.sock", "cache/scratch"].map(|name| self.data.join(name));
         for path in self.cgroups.iter().chain(&scratch_files) {
             if path.exists() {
                 left.push(path.display().to_string());

@@ -30,7 +30,7 @@ async fn the_backlog_counts_a_running_invocation_from_its_arrival() {
         claim(db, 50, Pool).await;
         assert_eq!(
             db.backlog(&function()).await.unwrap(),
-            Backlog { queued: 0, running: 1, failed: 0, since: Some(10) }
+            Backlog { queued: 0, running: 1, since: Some(10), ..Backlog::default() }
         );
     })
     .await;
@@ -66,7 +66,10 @@ async fn a_failed_invocation_that_is_retried_starts_with_no_failures() {
 
         finish(db, 3, &second, AttemptResult::Succeeded).await;
         let counters = at(db, 4, async |queue| Ok(queue.counters)).await;
-        assert_eq!(counters, QueueCounters { arrivals: 2, unfinished: 0, failed: 0, bytes: 0 });
+        assert_eq!(
+            counters,
+            QueueCounters { arrivals: 2, unfinished: 0, failed: 0, bytes: 0, delayed: 0, delayed_bytes: 0 }
+        );
     })
     .await;
 }

@@ -2,6 +2,8 @@
 
 mod admission;
 mod attempts;
+mod callbacks;
+mod delays;
 mod hosts;
 mod sessions;
 

@@ -69,7 +69,7 @@ impl SandboxActor {
     /// `spawn` is called.
     pub fn new(sandboxes: &Arc<Sandboxes>, record: SandboxRecord) -> Self {
         let services = sandboxes.services.clone();
-        services.egress.set_sandbox(&record.id, &record.spec.settings);
+        services.egress.set_sandbox(&record);
         let (handle, inbox) = SandboxHandle::new(record, services.host_lease.clone());
         Self { handle, sandboxes: sandboxes.clone(), services, inbox, deferred: VecDeque::new() }
     }
@@ -260,7 +260,7 @@ impl SandboxActor {
                 }
                 rules.apply(settings).map_err(|cause| Code::Invalid.because(cause))?;
                 self.services.db.update_sandbox(&record).await?;
-                self.services.egress.set_sandbox(&record.id, &record.spec.settings);
+                self.services.egress.set_sandbox(&record);
                 self.handle.shared.lock().record = record;
                 Ok(())
             }
@@ -302,11 +302,11 @@ impl SandboxActor {
         self.retry_later_if_failed(action, outcome).await;
     }
 
-    /// Returns whether the session has unfinished invocations. While one waits to be retried, the session only seems
+    /// Returns whether the session has unfinished invocations. While one waits for its time, the session only seems
     /// idle. If the database does not answer, the session is taken to have some.
     async fn has_queued_invocations(&self) -> bool {
         let Some((function, session)) = session_key(&self.handle.record()) else { return false };
-        !matches!(self.services.db.first_of_session(&function, &session).await, Ok(None))
+        self.services.db.has_invocations_for(&function, &session).await.unwrap_or(true)
     }
 
     /// Suspends the sandbox because the host is short of memory, unless it has become busy since it was picked.

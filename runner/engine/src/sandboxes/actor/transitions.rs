@@ -146,7 +146,7 @@ impl SandboxActor {
     }
 
     pub(super) async fn delete(&self) -> Result<()> {
-        self.services.db.remove_sandbox(&self.handle.id).await?;
+        self.services.db.remove_sandbox(&self.handle.record()).await?;
         // The name of a deleted session is free at once, without waiting for its processes to end.
         self.leave_table();
         self.clean_up(SandboxState::Deleted).await;

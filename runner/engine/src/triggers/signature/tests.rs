@@ -7,6 +7,7 @@ use hyper::header::HeaderName;
 use super::*;
 
 const SECRET: &str = "secret";
+const URL: &str = "https://example.com/hooks/app";
 const BODY: &[u8] = b"body";
 /// The Unix time at which the examples were signed.
 const SIGNED_AT: i64 = 1000;
@@ -28,9 +29,7 @@ fn header_map(headers: &[(&str, &str)]) -> HeaderMap {
 }
 
 fn read(scheme: Scheme, headers: &[(&str, &str)]) -> Result<Signature, String> {
-    let webhook =
-        Webhook { name: "hook".into(), scheme, secrets: Vec::new(), path: "/".into(), session: Vec::new(), hmac: None };
-    Signature::from_headers(&webhook, &header_map(headers))
+    Signature::from_headers(&Webhook::new(scheme), URL, &header_map(headers))
 }
 
 fn verify(signature: &Signature) -> Result<(), String> {
@@ -60,10 +59,34 @@ fn github_signs_the_body() {
 }
 
 #[test]
+fn shopifys_newer_headers_have_no_prefix() {
+    let headers =
+        [("Shopify-Hmac-Sha256", "3EaYNVf+oSe0OvchRn65s/3iM4/j4U9RlSqoR4wT01U="), ("Shopify-Webhook-Id", "7")];
+    let signature = read(Scheme::Shopify, &headers).unwrap();
+    assert_eq!(verify(&signature), Ok(()));
+    assert_eq!(signature.delivery_id, DeliveryId::FromHeader("7".into()));
+}
+
+#[test]
+fn linears_body_must_have_a_timestamp() {
+    let signature = GITHUB_SIGNATURE.1.trim_start_matches("sha256=");
+    assert!(refusal(Scheme::Linear, &[("Linear-Signature", signature)]).contains("webhookTimestamp"));
+}
+
+#[test]
+fn twilio_names_its_algorithm_if_that_is_not_sha1() {
+    let expected = sign(hmac::HMAC_SHA256, SECRET.as_bytes(), URL, BODY);
+    let signature = ("X-Twilio-Signature", &*BASE64.encode(expected));
+    let settings = ("X-Twilio-Webhooks-Signature-Settings", "key=k, algorithm=HMAC_SHA256");
+    assert_eq!(verify(&read(Scheme::Twilio, &[signature, settings]).unwrap()), Ok(()));
+    assert!(refusal(Scheme::Twilio, &[signature]).contains("does not match"));
+}
+
+#[test]
 fn stripe_signs_the_time_and_the_body() {
     let signature = read(Scheme::Stripe, &[STRIPE_SIGNATURE]).unwrap();
     assert_eq!(verify(&signature), Ok(()));
-    assert_eq!(signature.timestamp, Some(SIGNED_AT));
+    assert_eq!(signature.timestamp, Timestamp::FromHeader(SIGNED_AT));
     assert_eq!(signature.delivery_id, DeliveryId::InBody("/id"));
 }
 
@@ -71,7 +94,7 @@ fn stripe_signs_the_time_and_the_body() {
 fn slack_signs_the_time_and_the_body() {
     let signature = read(Scheme::Slack, &[SLACK_SIGNATURE, ("X-Slack-Request-Timestamp", "1000")]).unwrap();
     assert_eq!(verify(&signature), Ok(()));
-    assert_eq!(signature.timestamp, Some(SIGNED_AT));
+    assert_eq!(signature.timestamp, Timestamp::FromHeader(SIGNED_AT));
     assert_eq!(signature.delivery_id, DeliveryId::InBody("/event_id"));
 }
 
@@ -79,7 +102,7 @@ fn slack_signs_the_time_and_the_body() {
 fn standard_webhooks_signs_the_id_the_time_and_the_body() {
     let signature = read_standard(STANDARD_SIGNATURE);
     assert_eq!(verify(&signature), Ok(()));
-    assert_eq!(signature.timestamp, Some(SIGNED_AT));
+    assert_eq!(signature.timestamp, Timestamp::FromHeader(SIGNED_AT));
     assert_eq!(signature.delivery_id, DeliveryId::FromHeader("msg_1".into()));
 }
 

@@ -6,6 +6,7 @@ use hearth_db::VersionRecord;
 use hearth_engine::Engine;
 use hearth_engine::error::Result;
 use hearth_engine::functions::{Deployed, Function};
+use hearth_model::clock::rfc3339;
 use hearth_model::config::{Schedule, Webhook};
 use hearth_model::{DEFAULT_ORG, FunctionKey, clock};
 use hearth_pool::{SnapshotPoint, format_size};
@@ -14,7 +15,6 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::api::output::timestamp;
 use crate::api::templates::TemplateInUse;
 
 /// A function, as its current version defines it.
@@ -79,6 +79,7 @@ impl PoolStatus {
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Backlog")]
 struct BacklogCounts {
+    delayed: i64,
     queued: i64,
     running: i64,
     failed: i64,
@@ -90,7 +91,7 @@ pub fn describe(function: &Function) -> FunctionInfo {
     FunctionInfo {
         name: record.function.name.clone(),
         version: record.number,
-        deployed_at: timestamp(record.created_at),
+        deployed_at: rfc3339(record.created_at),
         template: TemplateInUse { name: record.settings.template.clone(), release: record.release.clone() },
         pool: PoolStatus::of(function),
         settings: describe_settings(record),
@@ -110,7 +111,12 @@ async fn describe_with_snapshot(function: &Function) -> FunctionInfo {
 pub async fn describe_with_backlog(engine: &Engine, function: &Function) -> Result<FunctionInfo> {
     let described = describe_with_snapshot(function).await;
     let backlog = engine.triggers.backlog(&function.key).await?;
-    let counts = BacklogCounts { queued: backlog.queued, running: backlog.running, failed: backlog.failed };
+    let counts = BacklogCounts {
+        delayed: backlog.delayed,
+        queued: backlog.queued,
+        running: backlog.running,
+        failed: backlog.failed,
+    };
     Ok(FunctionInfo { invocations: Some(counts), ..described })
 }
 
@@ -152,6 +158,7 @@ fn describe_settings(record: &VersionRecord) -> Value {
         "secret_env": settings.secret_env,
         "egress": settings.rules.egress,
         "credentials": settings.rules.credentials,
+        "permissions": settings.permissions,
         "retry": {
             "attempts": retry.attempts,
             "backoff": format_millis(retry.backoff_millis),
@@ -178,6 +185,6 @@ fn describe_webhook(function: &FunctionKey, webhook: &Webhook) -> Value {
 fn describe_schedule(schedule: &Schedule) -> Value {
     let next_at = schedule.timetable().ok().and_then(|timetable| timetable.next_after(clock::now()));
     let mut described = json!(schedule);
-    described["next_at"] = next_at.map(timestamp).into();
+    described["next_at"] = next_at.map(rfc3339).into();
     described
 }

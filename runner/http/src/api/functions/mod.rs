@@ -5,6 +5,7 @@ mod describe;
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::builds::BuildOptions;
 use hearth_engine::error::{Code, Result};
+use hearth_model::clock::rfc3339;
 use hearth_model::config::{RoutingConfig, check_name};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,7 @@ use super::builds;
 use super::extract::{Caller, FunctionInPath, ReadyEngine};
 use super::input::{JsonBody, query};
 use super::operation::Operation;
-use super::output::{NDJSON, no_content, timestamp};
+use super::output::{NDJSON, no_content};
 use super::paging::{List, whole_list};
 
 pub fn operations() -> Vec<Operation> {
@@ -115,7 +116,7 @@ async fn list_versions(engine: ReadyEngine, FunctionInPath(key): FunctionInPath)
     let records = engine.functions.versions(&key).await?;
     Ok(whole_list(records.iter().map(|record| VersionInfo {
         version: record.number,
-        deployed_at: timestamp(record.created_at),
+        deployed_at: rfc3339(record.created_at),
         current: record.number == current_number,
     })))
 }

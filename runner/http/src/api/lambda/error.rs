@@ -9,7 +9,7 @@ use serde_json::json;
 pub fn response(error: &Error) -> HttpResponse {
     let (status, exception) = match error.code() {
         Code::Invalid => (StatusCode::BAD_REQUEST, "InvalidRequestContentException"),
-        Code::Unauthorized => (StatusCode::FORBIDDEN, "AccessDeniedException"),
+        Code::Unauthorized | Code::Forbidden => (StatusCode::FORBIDDEN, "AccessDeniedException"),
         Code::NotFound | Code::UnknownTemplate => (StatusCode::NOT_FOUND, "ResourceNotFoundException"),
         Code::Conflict => (StatusCode::CONFLICT, "ResourceConflictException"),
         Code::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "RequestTooLargeException"),

@@ -6,9 +6,10 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use hearth_engine::Engine;
+use hearth_engine::calls::Chain;
 use hearth_engine::error::{Code, Result};
 use hearth_engine::functions::{Function, Version};
-use hearth_engine::invoke::{Call, Exchange, Invoked, Placement, SendFailure, timeout_error};
+use hearth_engine::invoke::{Call, Exchange, Invoked, Placement, SendFailure, timeout_error, trace_headers};
 use hearth_engine::sandboxes::OutputGate;
 use hearth_engine::telemetry::traces;
 use hearth_model::config::Protocol;
@@ -96,7 +97,8 @@ impl Event<'_> {
     /// SDKs send a request again after such a failure.
     pub async fn run(self, engine: &Engine, function: &Function) -> Result<Run> {
         let mut log_tail = None;
-        let call = Call { function, session: None, is_trusted: true, began: Instant::now() };
+        let chain = &Chain::default();
+        let call = Call { id: self.id, chain, function, session: None, is_trusted: true, began: Instant::now() };
         let exchange = EventExchange { event: &self, log_tail: &mut log_tail };
         let Invoked { placement, outcome } = engine.invoke(call, exchange).await;
 
@@ -165,6 +167,10 @@ impl Exchange for EventExchange<'_> {
             Ok(Err(error)) => Err(Code::FunctionFailed.because(error).into()),
             Err(_) => Err(timeout_error("did not answer within", limit, &probe).await.into()),
         }
+    }
+
+    fn trace_headers(&self) -> HeaderMap {
+        trace_headers(self.event.span, |_| None)
     }
 
     fn status(output: &Output) -> u16 {

@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use hearth_db::{RecordedState, Recovery, SandboxRecord};
 use hearth_engine::Engine;
 use hearth_gateway::{Credential, EgressLists};
+use hearth_model::clock::rfc3339;
 use hearth_model::config::{Durable, Timer};
 use hearth_pool::format_size;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::api::output::timestamp;
 use crate::api::snapshots::{self, SnapshotInfo};
 use crate::api::templates::TemplateInUse;
 
@@ -69,7 +69,7 @@ struct RecoveryInfo {
 
 fn describe_recovery(recovery: Recovery) -> RecoveryInfo {
     let Recovery { at, cause, went_back_to, restarted } = recovery;
-    RecoveryInfo { at: timestamp(at), cause, recovered: went_back_to, restarted }
+    RecoveryInfo { at: rfc3339(at), cause, recovered: went_back_to, restarted }
 }
 
 pub fn describe(engine: &Engine, record: &SandboxRecord) -> SandboxInfo {
@@ -95,13 +95,13 @@ pub fn describe(engine: &Engine, record: &SandboxRecord) -> SandboxInfo {
         delete_after: settings.timers.delete_after,
         checkpoint_every: settings.timers.checkpoint_every,
         durable: settings.durable,
-        expires_at: settings.term.and_then(|term| term.ends_at).map(timestamp),
+        expires_at: settings.term.and_then(|term| term.ends_at).map(rfc3339),
         labels: settings.labels.clone(),
         egress: settings.rules.egress.clone(),
         credentials: settings.rules.credentials.clone(),
         last_snapshot: record.snapshot.as_ref().map(snapshots::describe),
         before_upgrade: record.before_upgrade.clone(),
-        created_at: timestamp(record.created_at),
-        active_at: timestamp(record.active_at),
+        created_at: rfc3339(record.created_at),
+        active_at: rfc3339(record.active_at),
     }
 }

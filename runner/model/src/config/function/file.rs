@@ -13,6 +13,7 @@ use toml::Spanned;
 use super::lambda;
 use super::settings::{DEFAULT_LIMITS, DEFAULT_PORT, Isolation, Protocol, Settings};
 use crate::config::name::{TemplateRef, check_name, check_user};
+use crate::config::permissions::PermissionsTable;
 use crate::config::recipe::{BaseImage, check_target};
 use crate::config::sandbox::{Durable, SessionSettings, Timer, Upgrade, default_background_millis};
 use crate::config::schedule::ScheduleTable;
@@ -34,7 +35,7 @@ const SETTING_NAMES: &[&str] = &[
     "name", "template", "image", "command", "protocol", "handler", "build", "user", "public", "isolation",
     "concurrency", "timeout", "memory", "cpus", "disk", "warmup", "after_restore", "snapshot", "warm", "max", "queue",
     "allow", "deny", "no_intercept", "webhook", "retry", "schedule", "background", "linger", "durable", "upgrade",
-    "connection", "dockerfile",
+    "connection", "dockerfile", "invoke",
 ];
 
 /// `hearth.toml` as it is written. A `Spanned` value knows its place in the file, so that an error can name its line.
@@ -81,6 +82,8 @@ pub struct FunctionFile {
     schedule: Vec<Spanned<ScheduleTable>>,
     #[serde(default)]
     retry: RetryTable,
+    #[serde(default)]
+    permissions: PermissionsTable,
 }
 
 #[derive(Default, Deserialize)]
@@ -215,6 +218,7 @@ impl FunctionFile {
             session: self.session.resolve(),
             secret_env: self.secret_env.iter().map(|(name, secret)| (name.get_ref().clone(), secret.clone())).collect(),
             rules,
+            permissions: self.permissions.resolve(text)?,
             inherited_env: BTreeMap::new(),
             workdir: None,
             triggers,

@@ -9,6 +9,7 @@ use hearth_runtime::Limits;
 use serde::{Deserialize, Serialize};
 
 use super::lambda;
+use crate::config::permissions::Permissions;
 use crate::config::sandbox::{SessionSettings, default_background_millis};
 use crate::config::triggers::TriggerSettings;
 
@@ -103,6 +104,8 @@ pub struct Settings {
     /// The rules for outgoing traffic.
     #[serde(default)]
     pub rules: hearth_gateway::Rules,
+    #[serde(default)]
+    pub permissions: Permissions,
     /// The variables that come from the template and the build. All other variables override these.
     #[serde(default)]
     pub inherited_env: BTreeMap<String, String>,

@@ -65,8 +65,9 @@ impl GatewayTable {
             upstream_proxy,
             upstream_proxy_resolves,
             hosts,
-            // The engine fills this in once the server's sockets are bound.
+            // The engine fills these in once the server's sockets are bound.
             listeners: Vec::new(),
+            front_door_socket: Default::default(),
         };
         Ok(GatewaySettings { policy, extra_roots })
     }

@@ -1,31 +1,29 @@
-//! Handles the requests that are answered as soon as they are stored: asynchronous invocations, and webhook deliveries
-//! under `/hooks/`. The engine's queue runs them later.
+//! Stores an asynchronous call, and answers as soon as it is stored. The engine's queue runs it later.
 
-use std::sync::Arc;
+mod options;
 
 use actix_web::http::Method;
 use actix_web::{HttpRequest, HttpResponse, web};
 use bytes::Bytes;
-use hearth_db::{BacklogLimit, Message, NewInvocation, Trigger};
+use hearth_db::{BacklogLimit, CallbackTarget, CallingSandbox, Message, NewInvocation, Trigger};
 use hearth_engine::Engine;
+use hearth_engine::calls::DEPTH_HEADER;
 use hearth_engine::error::{Code, Result};
-use hearth_engine::functions::Version;
-use hearth_engine::orgs::Traffic;
-use hearth_engine::triggers::{Delivered, Delivery, MAX_BODY_BYTES};
+use hearth_engine::triggers::MAX_BODY_BYTES;
 use hearth_model::FunctionKey;
-use hearth_model::config::Webhook;
+use hearth_model::clock::{self, rfc3339};
 use hyper::header::{ACCEPT_ENCODING, CONTENT_LENGTH, HeaderMap};
 use serde_json::json;
-use tracing::Span;
 
-use crate::app_data::AppData;
+pub use self::options::refuse_queue_headers;
 use crate::auth::{self, Identity};
 use crate::body_memory::{BodyMemory, Reservation};
 use crate::proxy::{HeaderSource, ProxyRequest};
 use crate::request_body::{BodyReader, MIN_CALLER_TIMEOUT};
-use crate::route::Route;
 use crate::{headers, websocket};
 
+/// A call that is delayed by this long begins a new chain, so that an alarm can set the next one for ever.
+const NEW_CHAIN_AFTER_MILLIS: i64 = 1000;
 const MAX_IDEMPOTENCY_KEY_BYTES: usize = 1024;
 
 /// Stores a request that has `Prefer: respond-async`, and answers 202.
@@ -43,6 +41,17 @@ pub async fn enqueue(
         );
     }
     let idempotency_key = idempotency_key(request)?;
+    let now = clock::now();
+    let delayed_until = options::delayed_until(request, now)?;
+    let begins_new_chain = delayed_until.is_some_and(|time| time - now >= NEW_CHAIN_AFTER_MILLIS);
+    let sandbox = caller.and_then(|caller| caller.sandbox.as_ref());
+    if !begins_new_chain && let Some(sandbox) = sandbox {
+        sandbox.chain.check_depth()?;
+    }
+    let callback = options::callback(request)?;
+    if let Some(target) = &callback {
+        check_callback(engine, caller, target).await?;
+    }
 
     // Callers without a key may fill only half of the queue, so that they cannot crowd out the function's own work.
     let whole_queue = engine.triggers.backlog_limit;
@@ -58,11 +67,23 @@ pub async fn enqueue(
     let (mut stored_headers, body) = read_request(proxy.header_source(), payload, reservation).await?;
     // The caller's `Accept-Encoding` applies to the 202. The function's response is stored, and later read as JSON.
     stored_headers.remove(ACCEPT_ENCODING);
+    if begins_new_chain {
+        stored_headers.remove(DEPTH_HEADER);
+    }
+    if let Some(time) = delayed_until {
+        headers::set(&mut stored_headers, "hearth-scheduled-at", rfc3339(time));
+    }
     let message = Message::request(request.method().as_str(), proxy.target, &stored_headers, body);
 
     let no_source = "";
     let mut invocation = NewInvocation::new(Trigger::Async, no_source, message, backlog_limit);
     invocation.session = proxy.session.unwrap_or_default().into();
+    invocation.delayed_until = delayed_until;
+    invocation.callback = callback;
+    invocation.caller = sandbox.map(|sandbox| CallingSandbox {
+        function: sandbox.function.clone(),
+        session: sandbox.session.clone().unwrap_or_default(),
+    });
     if let Some(key) = idempotency_key {
         invocation = invocation.with_dedupe_key(function, &idempotency_scope(caller), key);
     }
@@ -71,6 +92,17 @@ pub async fn enqueue(
     let mut response = accepted(&id);
     headers::append(response.headers_mut(), "preference-applied", "respond-async");
     Ok(response)
+}
+
+async fn check_callback(engine: &Engine, caller: Option<&Identity>, target: &CallbackTarget) -> Result<()> {
+    let caller = caller.ok_or_else(auth::key_needed)?;
+    // A callback is under the org's rules alone, so a sandbox could use it to get past its function's `[egress]`.
+    if caller.sandbox.is_some() {
+        return Err(Code::Forbidden
+            .because("a sandbox cannot ask for a callback; have the called function queue a call with its result"));
+    }
+    let has_key_of_whole_org = caller.functions.is_none();
+    engine.triggers.check_callback(&caller.org, target, has_key_of_whole_org).await
 }
 
 /// Returns the request's `Idempotency-Key`, if it has one.
@@ -85,79 +117,23 @@ fn idempotency_key(request: &HttpRequest) -> Result<Option<&[u8]>> {
 }
 
 /// Returns the scope within which callers share idempotency keys. Keys of the whole org are trusted with each other's
-/// calls, but a key that is limited to some functions has a scope of its own.
+/// calls, but a key that is limited to some functions has a scope of its own. So has each function's pool, and each of
+/// its sessions.
 fn idempotency_scope(caller: Option<&Identity>) -> String {
     let Some(caller) = caller else { return "public".into() };
+    if let Some(sandbox) = &caller.sandbox {
+        // As JSON, a session's name cannot run on into the key that follows it.
+        return json!([sandbox.function, sandbox.session]).to_string();
+    }
     match caller.limited_key() {
         Some(key_id) => format!("key {key_id}"),
         None => "org".into(),
     }
 }
 
-/// Passes a webhook's delivery to the engine, which verifies and stores it, or answers its sender's challenge.
-pub async fn deliver_webhook(
-    engine: &Engine,
-    data: &AppData,
-    request: &HttpRequest,
-    payload: web::Payload,
-    route: &Route<'_>,
-    version: Arc<Version>,
-    span: &Span,
-) -> Result<HttpResponse> {
-    let (path, query) = route.target.split_once('?').unwrap_or((&route.target, ""));
-    let webhook = find_webhook(&version, path.trim_matches('/'))?;
-    if request.method() != Method::POST {
-        return Err(Code::Invalid.because("a webhook takes only POST"));
-    }
-    let target = webhook.target(query);
-    let webhook_name = webhook.name.clone();
-    let org = version.record.function.org.clone();
-
-    // The engine decides whether and when the body is read, and whether the delivery counts against the org's rate.
-    let read_message = async {
-        let source = HeaderSource { request, routing: &data.routing, prefix: "", span };
-        let (mut stored_headers, body) = read_request(source, payload, data.body_memory.anonymous(&org)).await?;
-        headers::set(&mut stored_headers, "hearth-webhook", &webhook_name);
-        let mut message = Message::request(request.method().as_str(), &target, &stored_headers, body);
-        message.head.query = query.into();
-        Ok(message)
-    };
-    let count_request = || auth::count_request(engine, request, &org, Traffic::Invocations);
-
-    // The signature is checked against the headers as they were sent, including those that the function will not see.
-    let mut sent_headers = HeaderMap::new();
-    for (name, value) in request.headers() {
-        headers::copy_to_request(&mut sent_headers, name.as_str(), value.as_bytes());
-    }
-    let delivery = Delivery { version, webhook, headers: sent_headers };
-
-    let response = match engine.triggers.deliver(delivery, read_message, count_request).await? {
-        Delivered::Invocation(id) => accepted(&id),
-        Delivered::Challenge(challenge) => HttpResponse::Ok().json(json!({"challenge": challenge})),
-        Delivered::ChallengeResponse(answer) => {
-            HttpResponse::NoContent().insert_header(("webhook-challenge-response", answer)).finish()
-        }
-    };
-    Ok(response)
-}
-
-/// Returns the version's webhook of this name. The name may be empty if the version has only one webhook.
-fn find_webhook(version: &Version, name: &str) -> Result<Webhook> {
-    let function = &version.record.function.name;
-    match &version.record.settings.triggers.webhooks[..] {
-        [only] if name.is_empty() => Ok(only.clone()),
-        [] => Err(Code::NotFound.because("the function has no [[webhook]] in its hearth.toml")),
-        all => all.iter().find(|webhook| webhook.name == name).cloned().ok_or_else(|| {
-            Code::NotFound.because(format!(
-                "name one of its webhooks, as /hooks/{function}/NAME; `hearth function show` lists them"
-            ))
-        }),
-    }
-}
-
 /// Reads the whole request, and returns the headers and the body to store. The body keeps `reservation` until it is
 /// dropped.
-async fn read_request(
+pub async fn read_request(
     source: HeaderSource<'_>,
     payload: web::Payload,
     reservation: Reservation,
@@ -179,7 +155,7 @@ async fn read_request(
 }
 
 /// Returns the 202 response for a stored invocation.
-fn accepted(id: &str) -> HttpResponse {
+pub fn accepted(id: &str) -> HttpResponse {
     HttpResponse::Accepted()
         .insert_header(("location", format!("/v1/invocations/{id}")))
         .insert_header(("hearth-invocation", id))

@@ -1,7 +1,8 @@
 //! Checks the signature of a webhook delivery.
 //!
-//! Every scheme is an HMAC over some text followed by the body. So each scheme is one small function, which reads a
-//! delivery's headers into a [`Signature`]. [`Signature::verify`] then does the cryptography for all of them.
+//! Every scheme is an HMAC, and all but Twilio's sign some text followed by the body. So each scheme is one small
+//! function, which reads a delivery's headers into a [`Signature`]. [`Signature::verify`] then does the cryptography for
+//! all of them.
 //!
 //! # Adding a scheme
 //!
@@ -11,18 +12,19 @@
 //!    `scheme` in `hearth.toml`.
 //! 2. Write a function here that reads the sender's headers, and call it from [`Signature::from_headers`]. Copy
 //!    [`github`] if only the body is signed, or [`slack`] if a timestamp is signed too.
-//! 3. Add the variant to [`signing_key`], which turns the stored secret into the HMAC key.
+//! 3. Add the variant to `acknowledge` in `runner/http/src/webhook.rs`, which answers as the sender wants.
 //! 4. If the sender tests a new endpoint with a challenge, answer that in `webhooks.rs`. Most senders do not.
-//! 5. Add a test to `signature/tests.rs`, if possible with an example from the sender's documentation. Run it with
+//! 5. Add a test to `tests.rs`, if possible with an example from the sender's documentation. Run it with
 //!    `cargo test -p hearth-engine --lib signature`.
-//! 6. If the sender has a library that signs, add it to `tests/e2e/webhooks/senders.py`, and add the scheme to
-//!    `SCHEMES` in `tests/e2e/webhooks/mod.rs`. Those tests also run `templates/starters/webhook/send.py`, so teach it
-//!    the scheme.
+//! 6. If the sender has a library that signs or verifies, add it to `tests/e2e/webhooks/senders.py`, and add a test
+//!    to `replies.rs` beside it.
 //! 7. Name the scheme in `docs/webhooks.md` (its opening, and the table under "Schemes"), in
 //!    `templates/starters/webhook/hearth.toml`, and in `CHANGELOG.md`.
 //!
 //! The errors of this module are sent to whoever made the request, so they must never reveal a key or a right
 //! signature.
+
+mod twilio;
 
 use aws_lc_rs::{constant_time, hmac};
 use base64::Engine;
@@ -30,8 +32,13 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use hearth_model::config::{Algorithm, Encoding, PlainHmac, Scheme, Webhook};
 use hyper::HeaderMap;
 
+use super::event;
+
+pub(super) const STANDARD_SECRET_PREFIX: &str = "whsec_";
 /// How far a signed timestamp may be from the server's clock, either way. The senders' own libraries allow this much.
 const MAX_CLOCK_SKEW_SECONDS: u64 = 300;
+const MAX_LINEAR_CLOCK_SKEW_SECONDS: u64 = 60;
+const NO_PREFIX: &str = "";
 /// Standard base64, which is read with or without padding.
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &base64::alphabet::STANDARD,
@@ -41,14 +48,33 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 /// What a delivery's headers claim about it. Nothing here can be trusted until [`Signature::verify`] has passed.
 pub(super) struct Signature {
     algorithm: hmac::Algorithm,
-    /// The sender signs this text, followed by the body.
-    signed_before_body: String,
+    signed: Signed,
     /// The decoded HMACs. One match is enough, because a sender that is rotating its secret sends several.
     candidates: Vec<Vec<u8>>,
-    /// When the sender signed, in Unix seconds. A timestamp must also be part of `signed_before_body`, or anyone could
-    /// replay an old delivery under a new time.
-    timestamp: Option<i64>,
+    timestamp: Timestamp,
     pub delivery_id: DeliveryId,
+}
+
+/// What the sender signs.
+enum Signed {
+    /// This text, followed by the body.
+    BeforeBody(String),
+    /// This URL, followed by the fields of the body. See [`twilio`].
+    TwilioUrl(String),
+}
+
+impl Signed {
+    const BODY_ALONE: Self = Self::BeforeBody(String::new());
+}
+
+/// When the sender signed. The time must itself be signed, or anyone could replay an old delivery under a new time.
+#[derive(Debug, PartialEq, Eq)]
+enum Timestamp {
+    /// The time came in a header, in Unix seconds.
+    FromHeader(i64),
+    /// The body has the time in `webhookTimestamp`, in Unix milliseconds.
+    InLinearsBody,
+    Missing,
 }
 
 /// Where the sender's id for a delivery is. A second delivery with the same id is a duplicate, and does not run.
@@ -66,9 +92,9 @@ pub(super) enum DeliveryId {
 fn github(headers: &HeaderMap) -> Result<Signature, String> {
     Ok(Signature {
         algorithm: hmac::HMAC_SHA256,
-        signed_before_body: String::new(),
+        signed: Signed::BODY_ALONE,
         candidates: signatures_in(headers, "X-Hub-Signature-256", "sha256=", Encoding::Hex)?,
-        timestamp: None,
+        timestamp: Timestamp::Missing,
         delivery_id: id_in_header(headers, "X-GitHub-Delivery"),
     })
 }
@@ -78,9 +104,9 @@ fn stripe(headers: &HeaderMap) -> Result<Signature, String> {
     let time = list_items(headers, "Stripe-Signature").find_map(|item| item.strip_prefix("t=")).unwrap_or_default();
     Ok(Signature {
         algorithm: hmac::HMAC_SHA256,
-        signed_before_body: format!("{time}."),
+        signed: Signed::BeforeBody(format!("{time}.")),
         candidates: signatures_in(headers, "Stripe-Signature", "v1=", Encoding::Hex)?,
-        timestamp: Some(parse_timestamp(time)?),
+        timestamp: Timestamp::FromHeader(parse_timestamp(time)?),
         delivery_id: DeliveryId::InBody("/id"),
     })
 }
@@ -90,32 +116,75 @@ fn slack(headers: &HeaderMap) -> Result<Signature, String> {
     let time = required_header(headers, "X-Slack-Request-Timestamp")?;
     Ok(Signature {
         algorithm: hmac::HMAC_SHA256,
-        signed_before_body: format!("v0:{time}:"),
+        signed: Signed::BeforeBody(format!("v0:{time}:")),
         candidates: signatures_in(headers, "X-Slack-Signature", "v0=", Encoding::Hex)?,
-        timestamp: Some(parse_timestamp(time)?),
+        timestamp: Timestamp::FromHeader(parse_timestamp(time)?),
         delivery_id: DeliveryId::InBody("/event_id"),
     })
 }
 
-/// A Standard Webhooks sender sends `webhook-signature: v1,BASE64 v1,BASE64`, and signs `ID.TIME.BODY`.
+/// Linear sends `Linear-Signature: HEX`, and signs only the body, which holds the time.
+fn linear(headers: &HeaderMap) -> Result<Signature, String> {
+    Ok(Signature {
+        algorithm: hmac::HMAC_SHA256,
+        signed: Signed::BODY_ALONE,
+        candidates: signatures_in(headers, "Linear-Signature", NO_PREFIX, Encoding::Hex)?,
+        timestamp: Timestamp::InLinearsBody,
+        delivery_id: id_in_header(headers, "Linear-Delivery"),
+    })
+}
+
+/// Shopify sends `X-Shopify-Hmac-Sha256: BASE64`, and signs only the body. Its newer events leave out the `X-`.
+///
+/// `X-Shopify-Event-Id` is no id of a delivery, because all subscriptions to one event share it.
+fn shopify(headers: &HeaderMap) -> Result<Signature, String> {
+    let prefix = if headers.contains_key("Shopify-Hmac-Sha256") { "Shopify" } else { "X-Shopify" };
+    Ok(Signature {
+        algorithm: hmac::HMAC_SHA256,
+        signed: Signed::BODY_ALONE,
+        candidates: signatures_in(headers, &format!("{prefix}-Hmac-Sha256"), NO_PREFIX, Encoding::Base64)?,
+        timestamp: Timestamp::Missing,
+        delivery_id: id_in_header(headers, &format!("{prefix}-Webhook-Id")),
+    })
+}
+
+/// Twilio sends `X-Twilio-Signature: BASE64`, and signs the URL that it calls and the fields of its form.
+fn twilio(headers: &HeaderMap, url: String) -> Result<Signature, String> {
+    let mut settings = list_items(headers, "X-Twilio-Webhooks-Signature-Settings");
+    let is_sha256 = settings.any(|item| item.eq_ignore_ascii_case("algorithm=HMAC_SHA256"));
+    Ok(Signature {
+        algorithm: if is_sha256 { hmac::HMAC_SHA256 } else { hmac::HMAC_SHA1_FOR_LEGACY_USE_ONLY },
+        signed: Signed::TwilioUrl(url),
+        candidates: signatures_in(headers, "X-Twilio-Signature", NO_PREFIX, Encoding::Base64)?,
+        timestamp: Timestamp::Missing,
+        delivery_id: id_in_header(headers, "I-Twilio-Idempotency-Token"),
+    })
+}
+
+/// A Standard Webhooks sender sends `webhook-signature: v1,BASE64 v1,BASE64`, and signs `ID.TIME.BODY`. Svix does the
+/// same, in headers that begin with `svix-`.
 fn standard_webhooks(headers: &HeaderMap) -> Result<Signature, String> {
-    let id = required_header(headers, "webhook-id")?;
-    let time = required_header(headers, "webhook-timestamp")?;
-    required_header(headers, "webhook-signature")?;
+    let is_svix = headers.contains_key("svix-signature") && !headers.contains_key("webhook-signature");
+    let prefix = if is_svix { "svix" } else { "webhook" };
+    let id_header = &format!("{prefix}-id");
+    let signature_header = &format!("{prefix}-signature");
+    let id = required_header(headers, id_header)?;
+    let time = required_header(headers, &format!("{prefix}-timestamp"))?;
+    required_header(headers, signature_header)?;
 
     // Each entry contains a comma, so `signatures_in` cannot split this header. An entry also ends with a comma if a
     // proxy has joined several lines of the header into one.
-    let candidates = header_values(headers, "webhook-signature")
+    let candidates = header_values(headers, signature_header)
         .flat_map(str::split_whitespace)
         .filter_map(|entry| entry.strip_prefix("v1,"))
         .filter_map(|encoded| BASE64.decode(encoded.trim_end_matches(',')).ok())
         .collect();
     Ok(Signature {
         algorithm: hmac::HMAC_SHA256,
-        signed_before_body: format!("{id}.{time}."),
+        signed: Signed::BeforeBody(format!("{id}.{time}.")),
         candidates,
-        timestamp: Some(parse_timestamp(time)?),
-        delivery_id: id_in_header(headers, "webhook-id"),
+        timestamp: Timestamp::FromHeader(parse_timestamp(time)?),
+        delivery_id: id_in_header(headers, id_header),
     })
 }
 
@@ -128,9 +197,9 @@ fn plain_hmac(headers: &HeaderMap, settings: &PlainHmac) -> Result<Signature, St
             Algorithm::Sha384 => hmac::HMAC_SHA384,
             Algorithm::Sha512 => hmac::HMAC_SHA512,
         },
-        signed_before_body: String::new(),
+        signed: Signed::BODY_ALONE,
         candidates: signatures_in(headers, &settings.header, &settings.prefix, settings.encoding)?,
-        timestamp: None,
+        timestamp: Timestamp::Missing,
         delivery_id: match &settings.id_header {
             Some(name) => id_in_header(headers, name),
             None => DeliveryId::Missing,
@@ -139,12 +208,16 @@ fn plain_hmac(headers: &HeaderMap, settings: &PlainHmac) -> Result<Signature, St
 }
 
 impl Signature {
-    /// Reads a delivery's headers according to the webhook's scheme.
-    pub fn from_headers(webhook: &Webhook, headers: &HeaderMap) -> Result<Self, String> {
+    /// Reads a delivery's headers according to the webhook's scheme. `url` is the URL that the sender called, as
+    /// far as Hearth can tell.
+    pub fn from_headers(webhook: &Webhook, url: &str, headers: &HeaderMap) -> Result<Self, String> {
         match webhook.scheme {
             Scheme::Github => github(headers),
             Scheme::Stripe => stripe(headers),
             Scheme::Slack => slack(headers),
+            Scheme::Linear => linear(headers),
+            Scheme::Shopify => shopify(headers),
+            Scheme::Twilio => twilio(headers, twilio::called_url(webhook.signed_url.as_deref(), url)),
             Scheme::Standard => standard_webhooks(headers),
             Scheme::Hmac => plain_hmac(headers, &webhook.hmac.clone().unwrap_or_default()),
         }
@@ -155,46 +228,59 @@ impl Signature {
         if self.candidates.is_empty() {
             return Err("the signature is not in this webhook's form; check its scheme".into());
         }
-        if !keys.iter().any(|key| self.is_signed_with(key, body)) {
-            return Err(
-                "the signature does not match; check that the sender has the same secret, and that nothing on \
-                        the way changes the body"
+        let is_signed = |text: &str, body| keys.iter().any(|key| self.is_signed_with(key, text, body));
+        match &self.signed {
+            Signed::BeforeBody(text) if !is_signed(text, body) => Err(
+                "the signature does not match; check that the sender has the same secret, and that nothing on the way \
+                 changes the body"
                     .into(),
-            );
-        }
-        if let Some(timestamp) = self.timestamp {
-            let skew = timestamp.abs_diff(now_millis / 1000);
-            if skew > MAX_CLOCK_SKEW_SECONDS {
-                return Err(format!(
-                    "the timestamp is {skew} s from the server's time, and {MAX_CLOCK_SKEW_SECONDS} s are allowed; \
-                     check both clocks"
-                ));
+            ),
+            Signed::TwilioUrl(url) if !twilio::signed_texts(url, body)?.iter().any(|text| is_signed(text, b"")) => {
+                Err(format!(
+                    "the signature does not match; check that the sender has the same secret, and set the webhook's `url` if \
+                 Twilio calls another URL than {}",
+                    twilio::before_query(url)
+                ))
             }
+            _ => self.check_timestamp(body, now_millis),
         }
-        Ok(())
     }
 
-    fn is_signed_with(&self, key: &[u8], body: &[u8]) -> bool {
-        let mut context = hmac::Context::with_key(&hmac::Key::new(self.algorithm, key));
-        context.update(self.signed_before_body.as_bytes());
-        context.update(body);
-        let expected = context.sign();
-
+    fn is_signed_with(&self, key: &[u8], text: &str, body: &[u8]) -> bool {
+        let expected = sign(self.algorithm, key, text, body);
         // An ordinary comparison would reveal, by its duration, how much of a guess is right.
         self.candidates
             .iter()
             .any(|candidate| constant_time::verify_slices_are_equal(candidate, expected.as_ref()).is_ok())
     }
 
+    fn check_timestamp(&self, body: &[u8], now_millis: i64) -> Result<(), String> {
+        let (unix_seconds, max_skew) = match self.timestamp {
+            Timestamp::FromHeader(unix_seconds) => (unix_seconds, MAX_CLOCK_SKEW_SECONDS),
+            Timestamp::InLinearsBody => {
+                let millis = event::find(body, "/webhookTimestamp").and_then(|millis| millis.parse::<i64>().ok());
+                (millis.ok_or("the body has no `webhookTimestamp`")? / 1000, MAX_LINEAR_CLOCK_SKEW_SECONDS)
+            }
+            Timestamp::Missing => return Ok(()),
+        };
+        let skew = unix_seconds.abs_diff(now_millis / 1000);
+        if skew > max_skew {
+            return Err(format!(
+                "the timestamp is {skew} s from the server's time, and {max_skew} s are allowed; check both clocks"
+            ));
+        }
+        Ok(())
+    }
+
     /// Returns a hash of the signed bytes, to stand in for a missing delivery id.
     ///
     /// Returns `None` if no timestamp is signed. Two deliveries with the same body may then be two separate events.
     pub fn replay_key(&self, body: &[u8]) -> Option<Vec<u8>> {
-        if self.timestamp.is_some() {
-            let hash = blake3::Hasher::new().update(self.signed_before_body.as_bytes()).update(body).finalize();
-            Some(hash.as_bytes().to_vec())
-        } else {
-            None
+        match &self.signed {
+            Signed::BeforeBody(text) if self.timestamp != Timestamp::Missing => {
+                Some(blake3::Hasher::new().update(text.as_bytes()).update(body).finalize().as_bytes().to_vec())
+            }
+            _ => None,
         }
     }
 }
@@ -202,19 +288,37 @@ impl Signature {
 /// Returns the HMAC key for a secret, which is stored exactly as the sender shows it.
 pub(super) fn signing_key(scheme: Scheme, secret: &str) -> Result<Vec<u8>, &'static str> {
     match scheme {
-        Scheme::Github | Scheme::Stripe | Scheme::Slack | Scheme::Hmac => Ok(secret.into()),
         Scheme::Standard => standard_webhooks_key(secret),
+        _ => Ok(secret.into()),
     }
 }
 
-fn standard_webhooks_key(secret: &str) -> Result<Vec<u8>, &'static str> {
+pub(super) fn standard_webhooks_key(secret: &str) -> Result<Vec<u8>, &'static str> {
     if secret.starts_with("whpk_") {
         return Err("asymmetric signatures (`whpk_`) are not supported; have the sender use a `whsec_` secret");
     }
-    match BASE64.decode(secret.trim().trim_start_matches("whsec_")) {
+    match BASE64.decode(secret.trim().trim_start_matches(STANDARD_SECRET_PREFIX)) {
         Ok(key) if !key.is_empty() => Ok(key),
         _ => Err("a Standard Webhooks secret is `whsec_` and then base64; set it as the sender shows it"),
     }
+}
+
+/// Returns the headers with which a Standard Webhooks sender signs a message.
+pub(super) fn sign_as_standard(key: &[u8], id: &str, unix_seconds: i64, body: &[u8]) -> [(&'static str, String); 3] {
+    let signature = sign(hmac::HMAC_SHA256, key, &format!("{id}.{unix_seconds}."), body);
+    [
+        ("webhook-id", id.into()),
+        ("webhook-timestamp", unix_seconds.to_string()),
+        ("webhook-signature", format!("v1,{}", BASE64.encode(signature))),
+    ]
+}
+
+/// Returns the HMAC of `text` followed by `body`.
+fn sign(algorithm: hmac::Algorithm, key: &[u8], text: &str, body: &[u8]) -> hmac::Tag {
+    let mut context = hmac::Context::with_key(&hmac::Key::new(algorithm, key));
+    context.update(text.as_bytes());
+    context.update(body);
+    context.sign()
 }
 
 /// Returns the answer to the challenge with which a Standard Webhooks sender verifies an endpoint.

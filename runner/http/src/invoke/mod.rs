@@ -4,27 +4,32 @@
 //! This is the hot path of every call. The futures of the rarer branches are boxed, which keeps the handler's own
 //! future small.
 
+mod exchange;
+
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix_web::{HttpRequest, HttpResponse, web};
 use hearth_engine::Engine;
+use hearth_engine::calls::{Chain, SandboxCaller};
 use hearth_engine::error::{Code, Error, ForwardTarget, Result};
 use hearth_engine::functions::{Function, Version};
-use hearth_engine::invoke::{Call, Exchange, Invoked, Placement, SendFailure};
+use hearth_engine::invoke::{Call, Invoked, Placement};
 use hearth_engine::orgs::Traffic;
-use hearth_engine::sandboxes::{Audience, OutputGate, SandboxHandle};
+use hearth_engine::sandboxes::{Audience, SandboxHandle};
 use hearth_engine::telemetry::traces;
 use hearth_model::config::check_session_name;
 use hearth_model::{DEFAULT_ORG, FunctionKey};
-use hearth_pool::Lease;
 use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
+use self::exchange::ProxyExchange;
 use crate::app_data::{AppData, when_ready};
 use crate::auth::{self, Identity};
 use crate::client_info::ClientInfo;
-use crate::proxy::{ProxyBody, ProxyFailure, ProxyRequest};
+use crate::proxy::{ProxyBody, ProxyRequest};
 use crate::route::Route;
+use crate::webhook::{self, Received};
 use crate::{forward, headers, problem, queued};
 
 /// Answers a call to a function. Every response, even an error, carries an invocation id.
@@ -108,7 +113,7 @@ struct Invocation<'a> {
     request: &'a HttpRequest,
     route: Route<'a>,
     function: &'a Function,
-    /// This is `None` if the request has no key.
+    /// This is `None` if the request has no key, and is not from a sandbox.
     caller: Option<&'a Identity>,
     /// The span that is exported as a trace.
     span: Span,
@@ -122,7 +127,7 @@ impl Invocation<'_> {
         let version = self.function.current_version();
         if route.is_hook {
             // Boxing keeps this large future out of the future of every other call.
-            return Box::pin(queued::deliver_webhook(engine, data, request, payload, route, version, &self.span)).await;
+            return Box::pin(self.receive_delivery(payload, version)).await;
         }
 
         self.admit(&version)?;
@@ -131,7 +136,6 @@ impl Invocation<'_> {
         let traffic = if self.caller.is_some() { Traffic::Invocations } else { Traffic::Public };
         auth::count_request(engine, request, &version.record.function.org, traffic)?;
 
-        let function_key = version.record.function.clone();
         let timeout = version.record.settings.timeout();
         let lambda_limit = version.record.settings.max_body();
         // A deploy may replace this version while the request waits, and the request must not keep it alive.
@@ -140,29 +144,64 @@ impl Invocation<'_> {
         let proxy = self.proxy_request(session_name);
         if headers::has_token(request, "prefer", "respond-async") {
             // This is boxed for the same reason as the webhook's future.
-            return Box::pin(queued::enqueue(&proxy, payload, &function_key, self.caller, &data.body_memory)).await;
+            return Box::pin(queued::enqueue(&proxy, payload, &self.function.key, self.caller, &data.body_memory))
+                .await;
         }
-        // The check fails with a `ForwardTarget` if another host should take the call. A request that has already been
-        // forwarded stays here.
-        if session_name.is_none() && ClientInfo::of(request).hops == 0 {
-            engine.check_best_host_for(self.function)?;
+        queued::refuse_queue_headers(request)?;
+        if let Some(sandbox) = self.calling_sandbox() {
+            sandbox.chain.check_depth()?;
+            session_name.map_or(Ok(()), |name| sandbox.chain.check_can_wait_for(&route.name, name))?;
         }
+        self.check_host(session_name)?;
 
         let (body, caller_socket) = proxy.take_body(payload, timeout, lambda_limit).await?;
-        let session = match session_name {
+        self.call(ProxyExchange { invocation: self, proxy, body: Some(body), caller_socket, delivery: None }).await
+    }
+
+    /// Verifies a webhook's delivery, and then acknowledges it or has the function answer it.
+    async fn receive_delivery(&self, payload: web::Payload, version: Arc<Version>) -> Result<HttpResponse> {
+        let Self { engine, data, request, route, span, .. } = self;
+        let delivery = match webhook::receive(engine, data, request, payload, route, version, span).await? {
+            Received::Answered(response) => return Ok(response),
+            Received::ForFunction(delivery) => delivery,
+        };
+        let session_name = delivery.session.as_deref();
+        self.check_host(session_name)?;
+
+        let proxy =
+            ProxyRequest { prefix: "", webhook: Some(delivery.webhook_name()), ..self.proxy_request(session_name) };
+        let body = Some(ProxyBody::Buffered { bytes: delivery.body.clone(), is_declared: true });
+        self.call(ProxyExchange { invocation: self, proxy, body, caller_socket: None, delivery: Some(&delivery) }).await
+    }
+
+    /// Fails with a `ForwardTarget` if another host's pool should take the call. A request that has already been
+    /// forwarded stays here.
+    fn check_host(&self, session_name: Option<&str>) -> Result<()> {
+        if session_name.is_none() && ClientInfo::of(self.request).hops == 0 {
+            self.engine.check_best_host_for(self.function)?;
+        }
+        Ok(())
+    }
+
+    /// Sends the request to a sandbox of the pool, or to the session that it names.
+    async fn call(&self, exchange: ProxyExchange<'_>) -> Result<HttpResponse> {
+        let session = match exchange.proxy.session {
             Some(name) => {
-                Some(forward::require_host_lease(request, engine.sandboxes.session(&function_key, name).await?))
+                let session = self.engine.sandboxes.session(&self.function.key, name).await?;
+                Some(forward::require_host_lease(self.request, session))
             }
             None => None,
         };
+        let from_outside = Chain::default();
         let call = Call {
+            id: self.id,
+            chain: self.calling_sandbox().map_or(&from_outside, |sandbox| &sandbox.chain),
             function: self.function,
             session: session.as_ref(),
-            is_trusted: self.caller.is_some(),
+            is_trusted: self.caller.is_some_and(|caller| caller.sandbox.is_none()),
             began: self.began,
         };
-        let exchange = ProxyExchange { invocation: self, proxy: &proxy, body: Some(body), caller_socket };
-        let invoked = engine.invoke(call, exchange).await;
+        let invoked = self.engine.invoke(call, exchange).await;
         self.finish(invoked, session.as_deref())
     }
 
@@ -178,6 +217,11 @@ impl Invocation<'_> {
         }
         // The function trusts that a request for a webhook's path has had its signature checked.
         if let Some(webhook) = settings.triggers.webhooks.iter().find(|webhook| webhook.guards(&self.route.target)) {
+            if self.calling_sandbox().is_some() {
+                return Err(
+                    Code::Forbidden.because("a webhook has this path, so a sandbox cannot call it; use another")
+                );
+            }
             let hook_path = format!("/hooks/{}/{}", self.route.name, webhook.name);
             return Err(Code::Unauthorized.because(format!(
                 "a webhook has this path, so it needs a key of the whole org; senders use {hook_path}"
@@ -186,7 +230,7 @@ impl Invocation<'_> {
         Ok(())
     }
 
-    /// Returns the name in `Hearth-Session`, if the request has that header. Only a caller with a key may send it.
+    /// Returns the name in `Hearth-Session`, if the request has that header. Only a caller with a key, or a sandbox, may send it.
     fn session_name(&self) -> Result<Option<&str>> {
         let mut values = self.request.headers().get_all("hearth-session");
         let Some(value) = values.next() else { return Ok(None) };
@@ -200,7 +244,14 @@ impl Invocation<'_> {
             _ => return Err(Code::Invalid.because("give one `Hearth-Session`, in UTF-8")),
         };
         check_session_name(name).map_err(|cause| Code::Invalid.because(cause))?;
+        if let Some(sandbox) = self.calling_sandbox() {
+            sandbox.check_may_name_session(name)?;
+        }
         Ok(Some(name))
+    }
+
+    fn calling_sandbox(&self) -> Option<&SandboxCaller> {
+        self.caller?.sandbox.as_deref()
     }
 
     fn proxy_request<'a>(&'a self, session: Option<&'a str>) -> ProxyRequest<'a> {
@@ -212,6 +263,7 @@ impl Invocation<'_> {
             target: &self.route.target,
             invocation: self.id,
             session,
+            webhook: None,
             span: &self.span,
         }
     }
@@ -274,52 +326,6 @@ impl Invocation<'_> {
             _ => tracing::debug!(function = self.route.name, code, detail = error.to_string(), "refused"),
         }
         problem::response(error)
-    }
-}
-
-/// Proxies a waiting caller's request to each sandbox that the engine leases for it.
-struct ProxyExchange<'a> {
-    invocation: &'a Invocation<'a>,
-    proxy: &'a ProxyRequest<'a>,
-    /// This is `None` once a body that cannot be sent twice has been sent.
-    body: Option<ProxyBody>,
-    /// The caller's side of a WebSocket.
-    caller_socket: Option<web::Payload>,
-}
-
-impl Exchange for ProxyExchange<'_> {
-    type Response = HttpResponse;
-
-    /// Checks the caller again, because a deploy may have made the function private while the request waited.
-    fn admit(&self, version: &Version) -> Result<()> {
-        self.invocation.admit(version)
-    }
-
-    async fn send(
-        &mut self,
-        lease: Lease,
-        gate: OutputGate,
-        placement: &Placement,
-    ) -> std::result::Result<HttpResponse, SendFailure> {
-        // This cannot panic: the engine calls again only after `Retry`, which is returned only if a copy was kept.
-        let body = self.body.take().expect("a request is sent again only if its body was kept");
-        self.body = body.try_clone();
-
-        let timeout = placement.version.record.settings.timeout();
-        match self.proxy.exchange(lease, gate, body, timeout).await {
-            Ok(response) => {
-                let version = placement.version.clone();
-                let sandbox = placement.sandbox.clone();
-                let log_cut_off = move |cause: &str| version.log_warning(&sandbox, cause);
-                Ok(self.proxy.respond(response, self.caller_socket.take(), timeout, log_cut_off)?)
-            }
-            Err(ProxyFailure { error, is_unreached: true }) if self.body.is_some() => Err(SendFailure::Retry(error)),
-            Err(ProxyFailure { error, .. }) => Err(SendFailure::Final(error)),
-        }
-    }
-
-    fn status(response: &HttpResponse) -> u16 {
-        response.status().as_u16()
     }
 }
 

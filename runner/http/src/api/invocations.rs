@@ -1,16 +1,14 @@
 //! Serves `/v1/invocations`: the asynchronous calls, webhook deliveries and scheduled runs in the functions' queues.
 
-mod describe;
-
 use actix_web::{HttpRequest, HttpResponse};
 use hearth_db::{InvocationState, Trigger};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
+use hearth_engine::triggers::InvocationInfo;
 use hearth_model::FunctionKey;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use self::describe::{InvocationInfo, describe_briefly, describe_in_full};
 use super::extract::{AnyKey, Caller, ReadyEngine};
 use super::input::{path_param, query};
 use super::operation::Operation;
@@ -27,7 +25,7 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("GET /invocations/{id}", show, "Returns an invocation, with its request and its last response.")
             .returns::<InvocationInfo>(),
         Operation::new("DELETE /invocations/{id}", remove, "Deletes an invocation that is not running."),
-        Operation::new("POST /invocations/{id}/retry", retry, "Runs a failed invocation again, or a queued one now.")
+        Operation::new("POST /invocations/{id}/retry", retry, "Runs a failed invocation again, or a waiting one now.")
             .returns::<InvocationInfo>(),
     ]
 }
@@ -64,7 +62,7 @@ async fn list(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Resu
         if let Some(record) = engine.triggers.find(&caller.org, id).await?
             && states.contains(&record.state)
         {
-            items.push(describe_briefly(&engine, &record).await?);
+            items.push(engine.triggers.describe_briefly(&record).await?);
         }
     }
     Ok(HttpResponse::Ok().json(List { items, next: page.next }))
@@ -89,14 +87,14 @@ async fn show(engine: ReadyEngine, AnyKey(identity): AnyKey, request: HttpReques
     } else {
         identity.admit_to_api(&engine, &request)?;
     }
-    Ok(HttpResponse::Ok().json(describe_in_full(&engine, &record).await?))
+    Ok(HttpResponse::Ok().json(engine.triggers.describe_in_full(&record).await?))
 }
 
 async fn retry(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {
     let id = path_param(&request, "id");
     engine.triggers.retry(&caller.org, id).await?;
     let record = engine.triggers.get(&caller.org, id).await?;
-    Ok(HttpResponse::Ok().json(describe_briefly(&engine, &record).await?))
+    Ok(HttpResponse::Ok().json(engine.triggers.describe_briefly(&record).await?))
 }
 
 async fn remove(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {
