@@ -95,7 +95,11 @@ fn twilios_signature_covers_the_query_and_the_fields() {
     let event = for_twilio(&format!("{TWILIO_URL}?a=%2f"), "Body=hi");
     event.send_to(&server, "sms?a=%2f").expect(200);
     event.send_to(&server, "sms?a=1").expect_error(401, "unauthorized", TWILIO_URL);
-    Event { body: "Body=bye".into(), ..event }.send_to(&server, "sms?a=%2f").expect(401);
+    Event { body: "Body=bye".into(), ..event }.send_to(&server, "sms?a=%2f").expect_error(
+        401,
+        "unauthorized",
+        "does not match",
+    );
 }
 
 #[test]
@@ -112,7 +116,11 @@ fn twilios_json_is_covered_by_its_hash() {
     let query = format!("?bodySHA256={}", hex::encode(aws_lc_rs::digest::digest(&aws_lc_rs::digest::SHA256, b"{}")));
     let event = for_twilio(&format!("{TWILIO_URL}{query}"), "{}");
     event.send_to(&server, &format!("sms{query}")).expect(200);
-    Event { body: "[]".into(), ..event }.send_to(&server, &format!("sms{query}")).expect(401);
+    Event { body: "[]".into(), ..event }.send_to(&server, &format!("sms{query}")).expect_error(
+        401,
+        "unauthorized",
+        "does not match",
+    );
 }
 
 #[test]
@@ -127,7 +135,11 @@ fn a_slack_command_gets_an_empty_200() {
 fn slacks_check_of_the_certificate_needs_no_signature() {
     let server = SERVER.get();
     assert_eq!(form("slack", "", "ssl_check=1&token=x").send_to(&server, "command").expect(200).text(), "");
-    form("slack", "", "ssl_check=0&token=x").send_to(&server, "command").expect(401);
+    form("slack", "", "ssl_check=0&token=x").send_to(&server, "command").expect_error(
+        401,
+        "unauthorized",
+        "is missing",
+    );
 }
 
 #[test]

@@ -54,7 +54,8 @@ fn the_bot_reminds_of_a_quiet_pull_request_once() {
     server.cli(&["new", "bot", "bot"]).success();
     let path = server.root.path().join("bot/hearth.toml");
     let settings = fs::read_to_string(&path).unwrap();
-    fs::write(&path, settings.replace("api.github.com", "receiver.mock.test").replace("/repos", "/inbox")).unwrap();
+    fs::write(&path, settings.replace("api.github.com", "receiver.mock.test").replace(r#""/repos""#, r#""/inbox""#))
+        .unwrap();
     server.cli(&["deploy", "bot"]).success();
 
     assert_eq!(deliver(server, "ping", json!({})), Value::Null);

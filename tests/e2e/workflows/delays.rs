@@ -49,7 +49,11 @@ fn a_cancelled_call_does_not_run() {
 
     server.cli(&["invocation", "rm", &cancelled]).success();
 
-    server.api(&format!("POST /invocations/{cancelled}/retry"), Value::Null).expect(404);
+    server.api(&format!("POST /invocations/{cancelled}/retry"), Value::Null).expect_error(
+        404,
+        "not_found",
+        "no invocation",
+    );
     assert_eq!(server.answer(&server.enqueue("next(counter)", &[session])), 0);
 }
 
@@ -87,7 +91,7 @@ fn deleting_a_session_cancels_only_its_own_alarms() {
 
     server.delete(&server.session("deleted"));
 
-    server.get(&format!("/v1/invocations/{alarm}")).expect(404);
+    server.get(&format!("/v1/invocations/{alarm}")).expect_error(404, "not_found", "no invocation");
     assert_eq!(server.invocation(&from_outside)["state"], "delayed");
 }
 

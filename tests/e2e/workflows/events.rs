@@ -1,7 +1,7 @@
 //! Subscriptions to an org's events. Each test has an org of its own, so that it gets only its own events.
 
 use super::*;
-use crate::kept::kill;
+use crate::kept::kill_now;
 use crate::queue::answering;
 
 fn subscribe(org: &Org, inbox: &str, flags: &[&str]) {
@@ -26,7 +26,7 @@ fn a_sandboxs_life_is_reported() {
     for action in ["pause", "resume", "suspend", "resume"] {
         org.act(&sandbox, action);
     }
-    kill(server, &sandbox);
+    kill_now(server, &sandbox);
     await_events(internet, "lives", 3);
     org.delete(&sandbox);
 

@@ -25,7 +25,7 @@ fn a_caller_outside_cannot_pose_as_a_sandbox() {
         "chain": {"depth": 1, "waiting": []}}"#
         .replace('\n', "");
     let headers = [("Host", "hearth.internal"), ("Hearth-Calling-Sandbox", &claim)];
-    server.wire().exchange("GET /fn/tool", &headers, b"").expect(401);
+    server.wire().exchange("GET /fn/tool", &headers, b"").expect_error(401, "unauthorized", "needs a key");
 }
 
 #[test]
