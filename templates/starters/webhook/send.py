@@ -44,7 +44,8 @@ def main() -> None:
     parser.add_argument("--id", default=str(uuid.uuid4()), help="the delivery's id; repeat it for a redelivery")
     options = parser.parse_args()
     secret = os.environ.get("WEBHOOK_SECRET") or sys.exit("set WEBHOOK_SECRET to the value of the webhook's secret")
-    example = {"action": "opened", "pull_request": {"id": 1}, "id": options.id, "event_id": options.id}
+    subject = {"repository": {"id": 1}, "pull_request": {"id": 1, "number": 7}}
+    example = {"action": "opened", **subject, "id": options.id, "event_id": options.id}
     try:
         body = options.file.read_bytes() if options.file else json.dumps(example).encode()
         headers = {"Content-Type": "application/json", **sign(options.scheme, secret, options.id, body)}

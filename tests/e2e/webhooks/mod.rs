@@ -99,7 +99,7 @@ fn the_starter_comes_with_a_sender_of_test_events() {
     let mut settings = fs::read_to_string(folder.join("hearth.toml")).unwrap();
     for scheme in &SCHEMES[1..] {
         settings += &format!("[[webhook]]\nscheme = '{scheme}'\nsecret = 'webhook-secret'\npath = '/event'\n");
-        settings += "session = '/pull_request/id'\n";
+        settings += "session = '{/repository/id}-{/pull_request/number}'\n";
     }
     fs::write(folder.join("hearth.toml"), settings).unwrap();
     server.cli(&["deploy", "hook"]).success();
