@@ -1,5 +1,5 @@
-//! Sends a request of the server's own, such as a callback, as a sandbox would send it. It is served like any request to
-//! the proxy, so it can reach nothing that the tenant's sandboxes cannot.
+//! Sends a request of the server's own, such as a callback, as a sandbox would send it. It is served like any request
+//! to the proxy, so it can reach nothing that the tenant's sandboxes cannot.
 
 use std::sync::Arc;
 

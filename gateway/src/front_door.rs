@@ -9,12 +9,17 @@ use crate::destination::{Destination, Host, Scheme};
 use crate::gateway::SandboxGateway;
 use crate::refusal::Refusal;
 
-const FRONT_DOOR_HOST: &str = "hearth.internal";
+pub const FRONT_DOOR_HOST: &str = "hearth.internal";
 
 impl Destination {
     pub(crate) fn is_front_door(&self) -> bool {
         matches!(&self.host, Host::Name(name) if name == FRONT_DOOR_HOST)
     }
+}
+
+/// Returns whether the destination is a name beneath the front door's, which someone may expect to name a function.
+pub(crate) fn is_beneath(destination: &Destination) -> bool {
+    matches!(&destination.host, Host::Name(name) if name.strip_suffix(FRONT_DOOR_HOST).is_some_and(|rest| rest.ends_with('.')))
 }
 
 /// Checks the port of a destination on the front door's host, and returns the rule to log.
@@ -26,7 +31,7 @@ pub(crate) fn admit(destination: &Destination) -> Result<String, Refusal> {
 }
 
 pub(crate) fn wrong_url() -> Refusal {
-    Refusal::denied(format!("the front door is at http://{FRONT_DOOR_HOST}, with no TLS and no port"))
+    Refusal::denied(format!("a function is at http://{FRONT_DOOR_HOST}/fn/NAME, with no TLS and no port"))
 }
 
 impl SandboxGateway {

@@ -57,6 +57,7 @@ pub use self::client::{OutsideUrl, PostError};
 pub use self::credential::{Credential, MAX_CREDENTIALS};
 pub use self::decision::{Decision, Outcome};
 pub use self::destination::Destination;
+pub use self::front_door::FRONT_DOOR_HOST;
 pub use self::gateway::{Gateway, MAX_CONNECTIONS, SandboxGateway};
 pub use self::pattern::{Pattern, Patterns};
 pub use self::policy::Policy;

@@ -44,9 +44,15 @@ impl Policy {
         if destination.is_front_door() && self.deny_all_reason.is_none() {
             return front_door::admit(destination);
         }
+        if front_door::is_beneath(destination) {
+            return Err(front_door::wrong_url());
+        }
         self.check_deny_lists(settings, destination, destination)?;
         if is_name_of_this_machine(&destination.host) && !settings.hosts.contains_key(destination) {
-            return Err(Refusal::denied(format!("{destination} is the host itself, which no sandbox may reach")));
+            return Err(Refusal::denied(format!(
+                "{destination} is the host itself, which no sandbox may reach; the operator can route another name \
+                 to it in `gateway.hosts`"
+            )));
         }
 
         let mut allowed_by = String::new();

@@ -23,8 +23,8 @@ pub trait Tenant: Send + Sync {
     /// Fetches a secret by name. The error's text is shown to the sandbox.
     async fn secret(&self, name: &str) -> Result<Arc<Secret>, String>;
 
-    /// Marks a request for the front door as this sandbox's, in a way that overrides anything that the sandbox has sent.
-    /// Fails if the sandbox may not call there at all. The error's text is shown to the sandbox.
+    /// Marks a request for the front door as this sandbox's, in a way that overrides anything that the sandbox has
+    /// sent. Fails if the sandbox may not call there at all. The error's text is shown to the sandbox.
     fn identify(&self, headers: &mut HeaderMap) -> Result<(), String>;
 
     /// Logs what the gateway did with a connection or a request.

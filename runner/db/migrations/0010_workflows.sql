@@ -15,6 +15,9 @@ DROP INDEX invocations_by_session;
 CREATE INDEX invocations_by_session ON invocations (org, function_name, session, in_session, arrival)
     WHERE ended_at = 0 AND session <> '';
 
+-- A delayed call ends long after the time in its id, so old successes are found by their ends.
+CREATE INDEX invocations_by_success ON invocations (org, function_name, ended_at) WHERE state = 'succeeded';
+
 -- `target` is JSON, like an invocation's `callback`. `events` is a JSON list.
 CREATE TABLE subscriptions (
     org TEXT NOT NULL REFERENCES orgs (name),
@@ -30,6 +33,8 @@ CREATE TABLE callbacks (
     -- It begins with the time.
     id TEXT PRIMARY KEY,
     org TEXT NOT NULL,
+    -- The function or the subscription that it belongs to. The callbacks of one lane are sent in the order of `due_at`.
+    lane TEXT NOT NULL,
     invocation TEXT REFERENCES invocations (id) ON DELETE CASCADE,
     subscription TEXT,
     -- The body of an event's POST, or empty.
@@ -43,6 +48,6 @@ CREATE TABLE callbacks (
     error TEXT NOT NULL DEFAULT '',
     ended_at BIGINT NOT NULL DEFAULT 0
 );
-CREATE INDEX callbacks_by_time_due ON callbacks (org, due_at, id) WHERE ended_at = 0;
+CREATE INDEX callbacks_by_time_due ON callbacks (lane, due_at, id) WHERE ended_at = 0;
 CREATE UNIQUE INDEX callbacks_by_invocation ON callbacks (invocation) WHERE invocation IS NOT NULL;
 CREATE INDEX callbacks_by_subscription ON callbacks (org, subscription, id) WHERE subscription IS NOT NULL;

@@ -3,6 +3,7 @@
 //! A callback is added in the transaction of the change that it reports, so a crash cannot lose it. It is then claimed
 //! and retried by the same rules as an invocation.
 
+use hearth_model::FunctionKey;
 use hearth_model::clock::now;
 use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
@@ -17,6 +18,24 @@ pub struct CallbackTarget {
     pub url: String,
     /// The name of the secret that signs the POST, or `None` for the org's default.
     pub secret: Option<String>,
+}
+
+/// The callbacks of one function, or the events of one subscription. Each lane is claimed by itself.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct CallbackLane(pub(crate) String);
+
+impl CallbackLane {
+    pub fn of_function(function: &FunctionKey) -> Self {
+        Self(format!("{}/function/{}", function.org, function.name))
+    }
+
+    pub fn of_subscription(org: &str, name: &str) -> Self {
+        Self(format!("{org}/subscription/{name}"))
+    }
+
+    pub fn org(&self) -> &str {
+        self.0.split('/').next().unwrap_or_default()
+    }
 }
 
 /// What a callback reports.
@@ -34,7 +53,7 @@ pub enum CallbackSubject {
 #[derive(Debug, Clone)]
 pub struct CallbackClaim {
     pub id: String,
-    pub org: String,
+    pub lane: CallbackLane,
     pub subject: CallbackSubject,
     /// The number of this attempt, counted from 1.
     pub attempt: i64,
@@ -72,7 +91,7 @@ fn read_claim(row: &AnyRow) -> Result<CallbackClaim> {
     };
     Ok(CallbackClaim {
         id: row.try_get("id")?,
-        org: row.try_get("org")?,
+        lane: CallbackLane(row.try_get("lane")?),
         subject,
         attempt: row.try_get("attempts")?,
         failures: row.try_get("failures")?,
@@ -81,9 +100,10 @@ fn read_claim(row: &AnyRow) -> Result<CallbackClaim> {
 
 impl Transaction {
     /// Adds the callback of an invocation that has just ended.
-    pub(crate) async fn add_callback(&mut self, org: &str, invocation: &str, now: i64) -> Result<()> {
-        let insert = query("INSERT INTO callbacks (id, org, invocation, due_at) VALUES ($1, $2, $3, $4)");
-        insert.bind(callback_id()).bind(org).bind(invocation).bind(now).execute(&mut **self).await?;
+    pub(crate) async fn add_callback(&mut self, function: &FunctionKey, invocation: &str, now: i64) -> Result<()> {
+        let insert = query("INSERT INTO callbacks (id, org, lane, invocation, due_at) VALUES ($1, $2, $3, $4, $5)");
+        let insert = insert.bind(callback_id()).bind(&function.org).bind(CallbackLane::of_function(function).0);
+        insert.bind(invocation).bind(now).execute(&mut **self).await?;
         self.has_new_callbacks = true;
         Ok(())
     }
@@ -95,21 +115,27 @@ impl Db {
         self.writer.new_callbacks.notified().await;
     }
 
-    /// Returns each org that has a callback to send, and when its next one is due.
-    pub async fn next_callbacks(&self) -> Result<Vec<(String, i64)>> {
-        let select = query_as(
-            "SELECT name, due_at FROM (SELECT name, (SELECT due_at FROM callbacks WHERE org = orgs.name AND ended_at = 0
-                 ORDER BY due_at LIMIT 1) AS due_at FROM orgs) AS heads WHERE due_at IS NOT NULL",
+    /// Returns each lane that has a callback to send, and when its next one is due.
+    pub async fn next_callbacks(&self) -> Result<Vec<(CallbackLane, i64)>> {
+        // The recursion steps through the index from one lane to the next. `GROUP BY` would read every row.
+        let select = query_as::<_, (String, i64)>(
+            "WITH RECURSIVE lanes (name) AS (
+                 SELECT min(lane) FROM callbacks WHERE ended_at = 0
+                 UNION ALL SELECT (SELECT min(lane) FROM callbacks WHERE ended_at = 0 AND lane > name)
+                 FROM lanes WHERE name IS NOT NULL)
+             SELECT name, (SELECT min(due_at) FROM callbacks WHERE ended_at = 0 AND lane = name)
+             FROM lanes WHERE name IS NOT NULL",
         );
-        select.fetch_all(&self.pool).await
+        let rows = select.fetch_all(&self.pool).await?;
+        Ok(rows.into_iter().map(|(lane, due_at)| (CallbackLane(lane), due_at)).collect())
     }
 
     /// Records the attempts that have `ended`, and begins new ones, in one transaction. `wanted` has the most attempts
-    /// to begin for each org. An attempt that is not recorded within its lease becomes due again.
+    /// to begin for each lane. An attempt that is not recorded within its lease becomes due again.
     pub async fn exchange_callbacks(
         &self,
         ended: &[CallbackOutcome],
-        wanted: &[(String, usize)],
+        wanted: &[(CallbackLane, usize)],
         now: i64,
     ) -> Result<Vec<CallbackClaim>> {
         let mut transaction = self.begin().await?;
@@ -118,15 +144,15 @@ impl Db {
         }
 
         let mut claims = Vec::new();
-        for (org, count) in wanted {
+        for (lane, count) in wanted {
             let update = query(AssertSqlSafe(format!(
-                "WITH due AS MATERIALIZED (SELECT id FROM callbacks WHERE org = $1 AND ended_at = 0 AND due_at <= $2
+                "WITH due AS MATERIALIZED (SELECT id FROM callbacks WHERE lane = $1 AND ended_at = 0 AND due_at <= $2
                      ORDER BY due_at, id LIMIT $3 {})
                  UPDATE callbacks SET state = 'running', attempts = attempts + 1, owner = $4, due_at = $5
-                 WHERE id IN (SELECT id FROM due) RETURNING id, org, invocation, subscription, event, attempts, failures",
+                 WHERE id IN (SELECT id FROM due) RETURNING id, lane, invocation, subscription, event, attempts, failures",
                 self.dialect.skip_locked_rows()
             )));
-            let update = update.bind(org).bind(now).bind(*count as i64).bind(&self.node).bind(now + LEASE_MILLIS);
+            let update = update.bind(&lane.0).bind(now).bind(*count as i64).bind(&self.node).bind(now + LEASE_MILLIS);
             for row in update.fetch_all(&mut *transaction).await? {
                 claims.push(read_claim(&row)?);
             }

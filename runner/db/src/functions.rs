@@ -10,7 +10,7 @@ use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_as, query_scalar};
 
 use super::sandbox_events::EventSubject;
-use super::{Db, EventType, Result, Transaction, json_column, to_json};
+use super::{CallbackLane, Db, EventType, Result, Transaction, json_column, to_json};
 
 /// How many of a function's newest versions a deploy keeps. An older version stays only while a sandbox or a snapshot
 /// needs it.
@@ -148,7 +148,9 @@ impl Db {
     /// Removes a function with its versions and snapshots, and returns `None`.
     ///
     /// Without `force`, a function that has unfinished or failed invocations stays, and those two counts are returned.
-    /// An invocation whose callback has yet to be sent counts as unfinished. With `force`, the function's sessions are removed too, on every host.
+    /// An invocation whose callback has yet to be sent counts as unfinished.
+    ///
+    /// With `force`, the function's sessions are removed too, on every host.
     pub async fn remove_function(&self, function: &FunctionKey, force: bool) -> Result<Option<(i64, i64)>> {
         let mut transaction = self.begin().await?;
 
@@ -176,10 +178,10 @@ impl Db {
     /// Counts the function's invocations that have succeeded, and whose callbacks have yet to be sent.
     async fn count_unreported_successes(transaction: &mut Transaction, function: &FunctionKey) -> Result<i64> {
         let count = query_scalar(
-            "SELECT count(*) FROM callbacks c WHERE org = $1 AND ended_at = 0 AND EXISTS
-                 (SELECT 1 FROM invocations i WHERE i.id = c.invocation AND function_name = $2 AND i.state = 'succeeded')",
+            "SELECT count(*) FROM callbacks c WHERE lane = $1 AND ended_at = 0 AND EXISTS
+                 (SELECT 1 FROM invocations i WHERE i.id = c.invocation AND i.state = 'succeeded')",
         );
-        count.bind(&function.org).bind(&function.name).fetch_one(&mut **transaction).await
+        count.bind(CallbackLane::of_function(function).0).fetch_one(&mut **transaction).await
     }
 
     async fn remove_sessions_of(transaction: &mut Transaction, function: &FunctionKey) -> Result<()> {

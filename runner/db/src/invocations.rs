@@ -13,12 +13,7 @@ const AFTER_ALL_IDS: &str = "j";
 
 /// Returns a new invocation id. An id begins with the time, so ids sort by age and new rows are adjacent in the index.
 pub fn invocation_id() -> String {
-    format!("{}{:020x}", first_id_at(now()), rand::random::<u128>() >> 48)
-}
-
-/// Returns the prefix of all ids that are created at `time`.
-fn first_id_at(time: i64) -> String {
-    format!("inv-{time:012x}")
+    format!("inv-{:012x}{:020x}", now(), rand::random::<u128>() >> 48)
 }
 
 fn unknown_name(word: &str) -> sqlx::Error {
@@ -148,8 +143,8 @@ pub struct Backlog {
 }
 
 /// Selects, for each function, its counters, the number of running invocations, since when the oldest running and the
-/// oldest queued invocation have been in the queue, and the time of the next delayed call. A time is NULL if there is no
-/// such invocation.
+/// oldest queued invocation have been in the queue, and the time of the next delayed call. A time is NULL if there is
+/// no such invocation. In `in_session`, 2 is [`crate::InvocationKind::Delayed`].
 macro_rules! select_backlogs {
     ($condition:literal) => {
         concat!(
@@ -235,13 +230,13 @@ impl Db {
     /// Deletes a batch of the invocations that succeeded before the time `before`, except those whose callbacks have
     /// yet to be sent. Returns whether more may be left.
     pub async fn delete_old_successes(&self, function: &FunctionKey, before: i64) -> Result<bool> {
-        // The condition on `id` follows from the one on `ended_at`, but lets the database use an index.
         let delete = query(
             "DELETE FROM invocations WHERE id IN (SELECT id FROM invocations i WHERE org = $1 AND function_name = $2
-                 AND state = 'succeeded' AND id < $3 AND ended_at < $4
-                 AND NOT EXISTS (SELECT 1 FROM callbacks c WHERE invocation = i.id AND c.ended_at = 0) LIMIT 200)",
+                 AND state = 'succeeded' AND ended_at < $3
+                 AND NOT EXISTS (SELECT 1 FROM callbacks c WHERE invocation = i.id AND c.ended_at = 0)
+                 ORDER BY ended_at LIMIT 200)",
         );
-        let delete = delete.bind(&function.org).bind(&function.name).bind(first_id_at(before)).bind(before);
+        let delete = delete.bind(&function.org).bind(&function.name).bind(before);
         Ok(delete.execute(&self.writer).await?.rows_affected() > 0)
     }
 }

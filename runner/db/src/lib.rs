@@ -39,7 +39,9 @@ use anyhow::{Context, bail};
 use hearth_model::clock::now;
 use sqlx::{query, query_scalar};
 
-pub use self::callbacks::{CallbackClaim, CallbackOutcome, CallbackProgress, CallbackSubject, CallbackTarget};
+pub use self::callbacks::{
+    CallbackClaim, CallbackLane, CallbackOutcome, CallbackProgress, CallbackSubject, CallbackTarget,
+};
 use self::columns::{enum_column, enum_name, json_column, to_json};
 use self::connections::{Connections, Transaction};
 pub use self::dialect::sqlite_url;

@@ -112,6 +112,7 @@ impl Db {
         let Some(event) = event_of_change(enum_column(&stored, "state")?, record.state) else { return Ok(()) };
 
         // A copy is first recorded as suspended on another sandbox's snapshot, so its first start is no wake.
+        // Each start raises the epoch, which begins at 1.
         let is_on_foreign_snapshot = record.snapshot.as_ref().is_some_and(|snapshot| snapshot.sandbox != record.id);
         if is_on_foreign_snapshot && stored.try_get::<i64, _>("epoch")? == 1 {
             return Ok(());

@@ -44,7 +44,13 @@ pub(crate) async fn migrate(pool: &AnyPool, dialect: Dialect) -> anyhow::Result<
         ));
     }
 
-    match Migrator::with_migrations(migrations).run(pool).await {
+    let mut connection = pool.acquire().await?;
+    if matches!(dialect, Dialect::Postgres) {
+        // Indexing a large table takes longer than any other statement may.
+        connection.close_on_drop();
+        sqlx::query("SET statement_timeout = 0").execute(&mut *connection).await?;
+    }
+    match Migrator::with_migrations(migrations).run(&mut *connection).await {
         Err(MigrateError::VersionMissing(version)) => {
             bail!("the database has schema {version}, which is newer than this build; use a newer Hearth")
         }

@@ -7,7 +7,7 @@ use sqlx::any::AnyRow;
 use sqlx::{Row, query, query_as, query_scalar};
 
 use crate::callbacks::callback_id;
-use crate::{CallbackTarget, Db, Result, Transaction, json_column, to_json};
+use crate::{CallbackLane, CallbackTarget, Db, Result, Transaction, json_column, to_json};
 
 /// Something that an org can subscribe to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -75,10 +75,12 @@ impl Transaction {
             }
             let time = now();
             let body = json!({"type": event_type, "timestamp": rfc3339_with_millis(time), "data": data});
-            let insert =
-                query("INSERT INTO callbacks (id, org, subscription, event, due_at) VALUES ($1, $2, $3, $4, $5)");
-            let insert = insert.bind(callback_id()).bind(org).bind(subscription.name).bind(body.to_string()).bind(time);
-            insert.execute(&mut **self).await?;
+            let lane = CallbackLane::of_subscription(org, &subscription.name);
+            let insert = query(
+                "INSERT INTO callbacks (id, org, lane, subscription, event, due_at) VALUES ($1, $2, $3, $4, $5, $6)",
+            );
+            let insert = insert.bind(callback_id()).bind(org).bind(lane.0).bind(subscription.name);
+            insert.bind(body.to_string()).bind(time).execute(&mut **self).await?;
             self.has_new_callbacks = true;
         }
         Ok(())

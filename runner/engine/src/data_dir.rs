@@ -24,8 +24,8 @@ pub struct Claim {
     _lock: File,
 }
 
-/// A path to a socket in the data dir that is valid for as long as this value lives. It goes through `/proc/self/fd`, because
-/// the data dir's own path may be longer than the 107 bytes that a socket's address can have.
+/// A path to a socket in the data dir that is valid for as long as this value lives. It goes through `/proc/self/fd`,
+/// because the data dir's own path may be longer than the 107 bytes that a socket's address can have.
 pub struct SocketPath {
     pub path: PathBuf,
     _folder: File,

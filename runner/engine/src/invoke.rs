@@ -12,7 +12,7 @@ use hyper::HeaderMap;
 use tokio::time::Instant;
 use tracing::Span;
 
-use crate::calls::{BlockedGuard, Chain, OpenCall};
+use crate::calls::{Chain, OpenCall, PoolWait, PoolWaits, WaitGuard};
 use crate::error::{Code, Error, Result};
 use crate::functions::{Function, Version};
 use crate::sandboxes::{OutputGate, SandboxHandle, Sandboxes};
@@ -115,11 +115,12 @@ struct Leased {
 pub(crate) struct Invoker {
     services: Arc<Services>,
     sandboxes: Arc<Sandboxes>,
+    pool_waits: PoolWaits,
 }
 
 impl Invoker {
     pub fn new(services: Arc<Services>, sandboxes: Arc<Sandboxes>) -> Self {
-        Self { services, sandboxes }
+        Self { services, sandboxes, pool_waits: PoolWaits::default() }
     }
 
     /// Leases a sandbox and sends the request. A request that never arrived is tried up to [`MAX_TRIES`] times.
@@ -175,9 +176,9 @@ impl Invoker {
             self.services.check_fits_quota(&function.key.org, version.record.settings.limits.memory_bytes)?;
             lease_timeout(&version)
         };
-        let blocked = if call.chain.has_waiting_calls() { Some(self.check_for_deadlock(call)?) } else { None };
+        let wait = if call.chain.has_waiting_calls() { Some(self.check_for_deadlock(call)?) } else { None };
         // Behind other requests, a call would wait for the very place in the pool that its own chain holds.
-        let goes_first = is_retry || blocked.as_ref().is_some_and(BlockedGuard::holds_a_place);
+        let goes_first = is_retry || wait.as_ref().is_some_and(WaitGuard::holds_a_place);
         match tokio::time::timeout(timeout, function.pool.lease(goes_first)).await {
             Ok(Ok((lease, version))) => Ok(Leased { lease, gate: OutputGate::default(), version }),
             Ok(Err(error)) => Err(explain_lease_error(error, call.is_trusted)),
@@ -186,32 +187,57 @@ impl Invoker {
     }
 
     /// Fails if the sandboxes that wait for this call leave it no room, in its function's pool or in its org's quotas.
-    /// Otherwise they count as waiting for the pool until the result is dropped.
-    fn check_for_deadlock(&self, call: Call<'_>) -> Result<BlockedGuard<'_>> {
-        let key = &call.function.key;
-        let settings = &call.function.current_version().record.settings;
-        let open_calls = &self.services.egress.open_calls;
-        let blocked = open_calls.block_on_pool(key, call.chain);
-        if blocked.holds_a_place() && blocked.blocked_calls >= settings.max * settings.concurrency {
+    /// Otherwise the call counts as waiting for the pool until the result is dropped.
+    fn check_for_deadlock(&self, call: Call<'_>) -> Result<WaitGuard<'_>> {
+        let function = call.function;
+        let settings = &function.current_version().record.settings;
+        let wait = self.pool_waits.begin(PoolWait {
+            function: function.key.clone(),
+            places: settings.max * settings.concurrency,
+            holders: self.services.egress.open_calls.holders_of_places(call.chain),
+        });
+        if function.pool.counts().busy >= settings.max && wait.is_deadlocked() {
             return Err(Code::Conflict.because(format!(
-                "every sandbox of {:?} is waiting for a call to that same function, so this call would wait for its own \
+                "every sandbox of {:?} is waiting for a call that cannot start either, so this call would wait for its own \
                  sandbox; raise `pool.max`, or queue it with `Prefer: respond-async`",
-                key.name
+                function.key.name
             )));
         }
 
-        let may_share_a_sandbox = blocked.holds_a_place() && settings.concurrency > 1;
-        let held = open_calls.memory_of_waiting_sandboxes(call.chain);
-        let quotas = self.services.orgs.quotas(&key.org);
-        let is_over_quota = quotas.sandboxes.is_some_and(|quota| held.len() as u64 >= quota)
-            || quotas.memory.is_some_and(|quota| held.iter().sum::<u64>() + settings.limits.memory_bytes > quota);
-        if is_over_quota && !may_share_a_sandbox {
-            return Err(Code::Conflict.because(
-                "the sandboxes that wait for this call hold the org's whole quota, so it would wait for its own sandbox; \
-                 queue it with `Prefer: respond-async`, or ask the operator",
-            ));
+        let may_share_a_sandbox = wait.holds_a_place() && settings.concurrency > 1;
+        if !may_share_a_sandbox {
+            self.check_quota_left_by(call.chain, function)?;
         }
-        Ok(blocked)
+        Ok(wait)
+    }
+
+    /// Fails if the sandboxes that wait in the chain hold so much of the org's quotas that no sandbox of `function`
+    /// fits.
+    fn check_quota_left_by(&self, chain: &Chain, function: &Function) -> Result<()> {
+        let held = self.services.egress.open_calls.memory_of_waiting_sandboxes(chain);
+        let needed = function.current_version().record.settings.limits.memory_bytes;
+        let quotas = self.services.orgs.quotas(&function.key.org);
+        let is_over_quota = quotas.sandboxes.is_some_and(|quota| held.len() as u64 >= quota)
+            || quotas.memory.is_some_and(|quota| held.iter().sum::<u64>() + needed > quota);
+        if held.is_empty() || !is_over_quota {
+            return Ok(());
+        }
+        Err(Code::Conflict.because(
+            "the sandboxes that wait for this call hold the org's whole quota, so it would wait for its own sandbox; \
+             queue it with `Prefer: respond-async`, or ask the operator",
+        ))
+    }
+
+    /// Returns the session that a call with this chain is for, and creates it if this is its first use. Fails if the
+    /// call would then wait for its own chain.
+    pub async fn session_for(&self, chain: &Chain, function: &Function, name: &str) -> Result<Arc<SandboxHandle>> {
+        if chain.has_waiting_calls() {
+            chain.check_can_wait_for(&function.key.name, name)?;
+            if !self.sandboxes.is_session_live(&function.key, name).await? {
+                self.check_quota_left_by(chain, function)?;
+            }
+        }
+        self.sandboxes.session(&function.key, name).await
     }
 
     fn explain_lease_timeout(&self, function: &Function, timeout: Duration) -> Error {

@@ -1,8 +1,8 @@
 //! The routes of `http://hearth.internal`, at which a function's sandboxes call functions.
 //!
 //! The gateway brings each request here, and says which sandbox it is from. A call then takes the same path as any call
-//! to the front door, with the sandbox's identity in place of a key's. Nothing else of the server is served here, except
-//! the invocations that the function has queued.
+//! to the front door, with the sandbox's identity in place of a key's. Nothing else of the server is served here,
+//! except the invocations that the function has queued.
 
 use actix_web::{HttpRequest, HttpResponse, Scope, guard, web};
 use hearth_db::InvocationRecord;
@@ -43,7 +43,7 @@ async fn remove_invocation(engine_cell: EngineCell, request: HttpRequest) -> Res
 }
 
 async fn unknown_route() -> Result<HttpResponse> {
-    Err(Code::NotFound.because("hearth.internal serves only /fn/NAME, and GET and DELETE of /v1/invocations/ID"))
+    Err(Code::NotFound.because("hearth.internal serves only /fn/NAME, and GET and DELETE of /v1/invocations/ID; if a function has redirected here, call the path that it redirects to under /fn/NAME"))
 }
 
 /// Returns the invocation that the path names. Another's invocation gets the same error as one that does not exist.

@@ -4,6 +4,7 @@
 //! target byte for byte.
 
 use actix_web::dev::RequestHead;
+use hearth_gateway::FRONT_DOOR_HOST;
 
 /// The function that a request is for, and the target that the function sees.
 #[derive(Debug, PartialEq, Eq)]
@@ -72,7 +73,8 @@ pub fn authority(request: &RequestHead) -> Option<&str> {
 /// the host `hearth.internal` for calls from sandboxes.
 pub fn function_by_host(request: &RequestHead, domain: &str) -> Option<String> {
     let host = authority(request)?.split(':').next()?;
-    if host == "hearth.internal" {
+    // The gateway always spells this name in the same way.
+    if host == FRONT_DOOR_HOST {
         return None;
     }
     let (name, parent) = host.split_once('.')?;

@@ -111,7 +111,7 @@ impl Command {
                 let list = json!({"items": items, "next": Some(&next).filter(|next| !next.is_empty())});
                 let keys =
                     ["id", "function", "trigger", "state", "attempts", "created_at", "due_at", "session", "error"];
-                format.show(&list, || columns(&list, keys))?;
+                format.show(&list, || columns(&with_callback_errors(&list), keys))?;
                 if !next.is_empty() && !format.json {
                     progress("there are older ones; raise -n");
                 }
@@ -170,6 +170,19 @@ impl Selection {
         ensure!(refused == 0, "{refused} of {} were not {done}", self.ids.len());
         Ok(())
     }
+}
+
+/// Returns a list in which an invocation that has no error of its own shows that of its callback.
+fn with_callback_errors(list: &Value) -> Value {
+    let mut list = list.clone();
+    for invocation in list["items"].as_array_mut().into_iter().flatten() {
+        if invocation["error"].is_null()
+            && let Some(error) = invocation["callback"]["error"].as_str()
+        {
+            invocation["error"] = format!("its callback: {error}").into();
+        }
+    }
+    list
 }
 
 /// Formats an invocation's fields, followed by its request and its response.

@@ -37,7 +37,7 @@ pub struct Invoke {
     /// Run the queued call only after this long, such as 10m
     #[arg(long, value_name = "DURATION", requires = "is_async")]
     delay: Option<String>,
-    /// Run the queued call only at this time, such as 2030-01-31T09:00:00Z
+    /// Run the queued call only at this time, as in YYYY-MM-DDThh:mm:ssZ
     #[arg(long, value_name = "TIME", requires = "is_async", conflicts_with = "delay")]
     at: Option<String>,
     /// POST the queued call's outcome to this URL

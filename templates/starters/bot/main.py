@@ -37,9 +37,10 @@ def on_event(db: sqlite3.Connection, event: dict[str, Any], kind: str, event_id:
 
 
 def on_alarm(db: sqlite3.Connection, event_id: str) -> None:
-    latest_id, summary, comments_url, reminded = db.execute("SELECT * FROM events ORDER BY rowid DESC").fetchone()
-    # A later event has set an alarm of its own, or has closed the pull request.
-    if latest_id == event_id and not reminded:
+    # If there is a later event, that has set an alarm of its own, or has closed the pull request.
+    latest = "SELECT * FROM events WHERE id = ? AND NOT reminded AND rowid = (SELECT max(rowid) FROM events)"
+    if event := db.execute(latest, (event_id,)).fetchone():
+        _, summary, comments_url, _ = event
         post(comments_url, {"body": f"{MARK}Nothing has happened here for {REMIND_AFTER}, since: {summary}."}, {})
         db.execute("UPDATE events SET reminded = 1 WHERE id = ?", (event_id,))
 

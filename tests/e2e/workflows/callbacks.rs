@@ -73,6 +73,7 @@ fn a_callback_is_retried_under_one_id_without_running_the_call_again() {
 
     let posts = internet["receiver"].inbox("flaky");
     assert_eq!(posts[0].headers["webhook-id"], posts[1].headers["webhook-id"]);
+    assert_eq!(posts[0].body, posts[1].body);
     assert_eq!(server.invocation(&id)["attempts"], 1);
 }
 
@@ -81,6 +82,8 @@ fn a_refused_callback_can_be_sent_again_by_hand() {
     let (server, _) = &*SERVER.get();
     let id = with_callback(server, "refusing?404", &[]);
     assert_contains(await_callback(server, &id, "failed")["error"].as_str().unwrap(), "the receiver answered 404");
+    crate::observability::await_log(server, "probe", &format!("the callback of {id} has failed"));
+    assert_contains(&server.cli(&["invocation", "list", "probe"]).success(), "its callback: the receiver answered 404");
 
     server.cli(&["invocation", "retry", &id]).success();
 

@@ -1,4 +1,5 @@
-//! What a call from a sandbox takes over from the call that the sandbox is serving: its trace, its depth, and who waits.
+//! What a call from a sandbox takes over from the call that the sandbox is serving: its trace, its depth, and who
+//! waits.
 
 use super::*;
 
@@ -85,10 +86,33 @@ fn a_pool_cannot_wait_for_itself() {
 }
 
 #[test]
+fn two_pools_cannot_wait_for_each_other() {
+    let (server, _) = &*SERVER.get();
+    let settings = "pool = { warm = 0, max = 1 }\npermissions.invoke = ['ping', 'pong']";
+    // Each request holds its function's only sandbox, and then waits for a byte before it calls the other function.
+    let mut wires = [("ping", "pong"), ("pong", "ping")].map(|(name, other)| {
+        let script = format!("read(1); self.answer(inside('GET /fn/{other}')['status'])");
+        let wire = NamedProbe::deployed(server, name, settings).script("POST", &[("Content-Length", "1")], &script);
+        eventually(|| server.pool(name), |pool| pool["busy"] == 1);
+        wire
+    });
+
+    for wire in &mut wires {
+        wire.write(b"x");
+    }
+
+    let mut statuses = wires.map(|mut wire| wire.reply().json().as_u64().unwrap());
+    statuses.sort();
+    assert_eq!(statuses, [200, 409]);
+}
+
+#[test]
 fn a_call_cannot_wait_for_the_quota_that_its_caller_holds() {
     let (server, _) = &*SERVER.get();
     let org = Org::create(server, "single");
-    org.deploy("pool.warm = 0\npermissions.invoke = ['self']").success();
+    org.deploy("pool.warm = 0\npermissions = { invoke = ['self'], sessions = true }").success();
     org.set("--sandboxes 1");
-    assert_refused(&org.eval(&inside("GET /fn/probe", &[], "")), 409, "whole quota");
+    for headers in [&[][..], &[("Hearth-Session", "new")]] {
+        assert_refused(&org.eval(&inside("GET /fn/probe", headers, "")), 409, "whole quota");
+    }
 }

@@ -75,12 +75,19 @@ fn a_function_with_a_delayed_call_is_removed_only_by_force() {
 fn an_alarm_wakes_its_session_with_its_memory() {
     let (server, _) = &*SERVER.get();
     assert_eq!(server.in_session("sleeper", "next(counter)"), 0);
-    let alarm = set_alarm(server, "sleeper", "1h", "next(counter)");
-    server.act(&server.session("sleeper"), "suspend");
+    let session = server.session("sleeper");
+    // On a busy machine an alarm may ring before the suspend, so each try has a longer delay.
+    let mut seconds = 0;
+    let try_alarm = || {
+        seconds += 2;
+        let alarm = set_alarm(server, "sleeper", &format!("{seconds}s"), "next(counter)");
+        server.act(&session, "suspend");
+        (server.invocation(&alarm)["state"].take(), server.answer(&alarm))
+    };
 
-    server.api(&format!("POST /invocations/{alarm}/retry"), Value::Null).expect(200);
+    let (_, count) = eventually(try_alarm, |(state_when_suspended, _)| state_when_suspended == "delayed");
 
-    assert_eq!(server.answer(&alarm), 1);
+    assert_eq!(count, seconds / 2);
 }
 
 #[test]
@@ -93,6 +100,27 @@ fn deleting_a_session_cancels_only_its_own_alarms() {
 
     server.get(&format!("/v1/invocations/{alarm}")).expect_error(404, "not_found", "no invocation");
     assert_eq!(server.invocation(&from_outside)["state"], "delayed");
+}
+
+#[test]
+fn deleting_a_session_also_cancels_an_alarm_that_is_running() {
+    let (server, _) = &*SERVER.get();
+    let alarm = set_alarm(server, "ringing", "1ms", "time.sleep(600)");
+    server.await_invocation(&alarm, "running");
+    let behind = server.enqueue("next(counter)", &[("Hearth-Session", "ringing")]);
+
+    server.delete(&server.session("ringing"));
+
+    server.get(&format!("/v1/invocations/{alarm}")).expect_error(404, "not_found", "no invocation");
+    assert_eq!(server.answer(&behind), 0);
+}
+
+#[test]
+fn a_delay_needs_a_key() {
+    let (server, _) = &*SERVER.get();
+    NamedProbe::deployed(server, "open", "pool.warm = 0\npublic = true");
+    let reply = server.wire().exchange("POST /fn/open", &[ASYNC, ("Hearth-Delay", "1h")], b"");
+    reply.expect_error(401, "unauthorized", "needs a key");
 }
 
 #[test]

@@ -83,6 +83,15 @@ fn an_org_has_only_its_own_subscriptions() {
 }
 
 #[test]
+fn a_subscriptions_secret_cannot_be_removed() {
+    let (server, _) = &*SERVER.get();
+    let org = Org::create(server, "signed");
+    set_secret(&org, "events", SIGNING_SECRET);
+    subscribe(&org, "signed", &["--secret", "events"]);
+    org.cli(&["secret", "rm", "events"]).failure(1, "signs with this secret");
+}
+
+#[test]
 fn a_forbidden_url_cannot_be_subscribed() {
     let (server, _) = &*SERVER.get();
     server.cli(&["subscription", "set", "banned", "https://banned.mock.test/"]).failure(1, "URL is refused");

@@ -41,12 +41,11 @@ fn every_way_of_connecting_reaches_the_front_door() {
 }
 
 #[test]
-fn https_is_refused_with_the_right_url() {
+fn another_form_of_the_url_is_refused_with_the_right_one() {
     let (server, _) = &*SERVER.get();
-    assert_contains(
-        &server.shell(&format!("curl -sS {DIRECT} https://hearth.internal/fn/tool")),
-        "http://hearth.internal",
-    );
+    for url in ["https://hearth.internal/fn/tool", "http://tool.hearth.internal/"] {
+        assert_contains(&server.shell(&format!("curl -sS {DIRECT} {url}")), "http://hearth.internal/fn/NAME");
+    }
 }
 
 #[test]
@@ -62,11 +61,28 @@ fn a_response_streams() {
 }
 
 #[test]
+fn a_websocket_carries_bytes_both_ways() {
+    let (server, _) = &*SERVER.get();
+    let script =
+        r"write(b'HTTP/1.1 101 Up\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n'); write(read(4).upper())";
+    let head = format!(
+        "GET /fn/tool HTTP/1.1\r\nHost: hearth.internal\r\nConnection: upgrade\r\nUpgrade: websocket\r\nX-Script: {script}\r\n\r\n"
+    );
+    let client = format!(
+        "(lambda pipe: [pipe.write({}.encode()), list(iter(pipe.readline, b'\\r\\n')), pipe.write(b'ping'), pipe.read(4).decode()][-1])\
+         (__import__('socket').create_connection(('hearth.internal', 80)).makefile('rwb', 0))",
+        json!(head)
+    );
+    assert_eq!(server.eval(&client), "PING");
+}
+
+#[test]
 fn a_function_that_is_not_listed_is_refused_even_with_a_key() {
     let (server, _) = &*SERVER.get();
     let response = NamedProbe::new(server, "tool").eval(&inside("GET /fn/tool", &[("X-API-Key", &server.key)], ""));
     assert_refused(&response, 403, r#"add "self" to `invoke` under `[permissions]`"#);
     assert_eq!(response["headers"]["hearth-error"], "forbidden");
+    crate::observability::await_log(server, "tool", r#"a call to "tool" was refused"#);
 }
 
 #[test]

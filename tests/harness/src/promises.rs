@@ -39,7 +39,7 @@ impl Promises {
             let due_at = alarm["due_at"].as_str().and_then(|time| humantime::parse_rfc3339(time).ok());
             let due_at = due_at.map(|time| time.duration_since(std::time::UNIX_EPOCH).unwrap().as_secs_f64());
             if alarm["state"] != "succeeded" || due_at.is_none() || ran_at < due_at {
-                broken.push(format!("the alarm {id} did not run in its time: {alarm}"));
+                broken.push(format!("the alarm {id} did not run, or ran before its second: {alarm}"));
             }
         }
 

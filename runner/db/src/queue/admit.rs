@@ -81,6 +81,8 @@ pub enum Admission {
     Known(String),
     /// The backlog, or the function's delayed calls, have no room for the invocation.
     Full,
+    /// The arrival is an alarm, and its session has been deleted.
+    SessionDeleted,
 }
 
 /// A row to insert into `invocations`.
@@ -118,6 +120,10 @@ impl Queue {
                     admissions.push(Admission::Full);
                     continue;
                 }
+                None if self.is_from_deleted_session(new).await? => {
+                    admissions.push(Admission::SessionDeleted);
+                    continue;
+                }
                 None => (new.id.clone(), new.session.clone(), None),
             };
 
@@ -149,11 +155,23 @@ impl Queue {
 
     fn has_room(&self, is_delayed: bool, bytes: i64, limit: BacklogLimit) -> bool {
         let counters = &self.counters;
-        if is_delayed {
-            counters.delayed < limit.count && counters.delayed_bytes + bytes <= limit.bytes
-        } else {
-            counters.unfinished + counters.failed < limit.count && counters.bytes + bytes <= limit.bytes
+        let fits_backlog = counters.unfinished + counters.failed < limit.count && counters.bytes + bytes <= limit.bytes;
+        let fits_delayed = counters.delayed < limit.count && counters.delayed_bytes + bytes <= limit.bytes;
+        // A delayed call joins the backlog unchecked, so a short delay would otherwise get past the backlog's limit.
+        fits_backlog && (fits_delayed || !is_delayed)
+    }
+
+    /// Returns whether the arrival is an alarm of a session that has just been deleted, and would create it again.
+    async fn is_from_deleted_session(&mut self, new: &NewInvocation) -> Result<bool> {
+        let is_own = |caller: &CallingSandbox| caller.function == self.function.name && caller.session == new.session;
+        let is_alarm =
+            new.delayed_until.is_some() && !new.session.is_empty() && new.caller.as_ref().is_some_and(is_own);
+        if !is_alarm {
+            return Ok(false);
         }
+        let select = "SELECT 1 FROM sandboxes WHERE org = $1 AND function_name = $2 AND session = $3";
+        let select = function_query(&self.function, select).bind(&new.session);
+        Ok(select.fetch_optional(&mut *self.transaction).await?.is_none())
     }
 
     fn count_arrival(&mut self, is_delayed: bool, bytes: i64) {

@@ -13,9 +13,8 @@ use crate::{EventType, InvocationState, Message, MessageKind, Result, Trigger};
 /// How long an attempt belongs to its host unless the host renews the lease.
 pub(crate) const LEASE_MILLIS: i64 = 30_000;
 
-/// Where an invocation runs. Sessions use none of the pool's sandboxes, so the two kinds are claimed separately and
-/// neither waits for the other. The discriminant is stored in the column `in_session`, and the queue worker uses it as
-/// an index.
+/// Where an invocation runs. Sessions use none of the pool's sandboxes, so the kinds are claimed separately and none
+/// waits for another. The discriminant is stored in the column `in_session`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum InvocationKind {
     Pool = 0,
@@ -205,7 +204,7 @@ impl Queue {
             }
             self.counters.unfinished -= 1;
             if claim.has_callback {
-                self.transaction.add_callback(&self.function.org, &claim.id, self.now).await?;
+                self.transaction.add_callback(&self.function, &claim.id, self.now).await?;
             }
             self.unblock_session(&claim.session).await?;
         }

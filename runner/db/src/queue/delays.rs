@@ -6,7 +6,7 @@
 use sqlx::{Row, query};
 
 use super::{InvocationKind, NEVER, Queue, function_query};
-use crate::Result;
+use crate::{InvocationState, Result};
 
 /// How many delayed calls one transaction releases. More would make the calls that arrive meanwhile wait.
 const MAX_RELEASED_AT_ONCE: i64 = 128;
@@ -34,21 +34,31 @@ impl Queue {
         self.counters.unfinished += 1;
         self.counters.bytes += bytes;
 
-        let update =
-            query("UPDATE invocations SET state = 'queued', in_session = $1, due_at = $2, arrival = $3 WHERE id = $4");
+        // A call that is released early, by a retry, counts as due from now.
+        let update = query(
+            "UPDATE invocations SET state = 'queued', in_session = $1, due_at = $2, arrival = $3,
+                 delayed_until = CASE WHEN delayed_until > $4 THEN $4 ELSE delayed_until END WHERE id = $5",
+        );
         let update = update.bind(InvocationKind::of_session(session) as i64).bind(due_at);
-        update.bind(self.counters.arrivals).bind(id).execute(&mut *self.transaction).await.map(drop)
+        update.bind(self.counters.arrivals).bind(self.now).bind(id).execute(&mut *self.transaction).await.map(drop)
     }
 
-    /// Deletes a session's alarms, which are the delayed calls that it has queued for itself.
+    /// Deletes a session's unfinished alarms, which are the delayed calls that it has queued for itself. That includes
+    /// one that is running, whose outcome is then ignored.
     pub(crate) async fn remove_alarms(&mut self, session: &str) -> Result<()> {
         // The condition `session <> ''` lets the database use a partial index.
-        let delete = "DELETE FROM invocations WHERE org = $1 AND function_name = $2 AND session = $3 AND in_session = $4
-                      AND ended_at = 0 AND session <> '' AND caller_function = $2 AND caller_session = $3 RETURNING bytes";
-        let delete = function_query(&self.function, delete).bind(session).bind(InvocationKind::Delayed as i64);
-        for row in delete.fetch_all(&mut *self.transaction).await? {
-            self.counters.forget_delayed(row.try_get(0)?);
+        let delete = "DELETE FROM invocations WHERE org = $1 AND function_name = $2 AND session = $3 AND session <> ''
+                      AND ended_at = 0 AND delayed_until <> 0 AND caller_function = $2 AND caller_session = $3
+                      RETURNING state, bytes";
+        for row in function_query(&self.function, delete).bind(session).fetch_all(&mut *self.transaction).await? {
+            let bytes = row.try_get(1)?;
+            if InvocationState::parse(row.try_get(0)?)? == InvocationState::Delayed {
+                self.counters.forget_delayed(bytes);
+            } else {
+                self.counters.unfinished -= 1;
+                self.counters.bytes -= bytes;
+            }
         }
-        Ok(())
+        self.unblock_session(session).await
     }
 }

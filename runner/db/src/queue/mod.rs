@@ -25,8 +25,8 @@ use super::{Db, InvocationState, Message, MessageKind, Result, Transaction, to_j
 
 /// The due time of an invocation that waits for an earlier invocation of its session, or that has ended.
 pub const NEVER: i64 = i64::MAX;
-/// Selects a session's oldest unfinished invocation that is not delayed. The condition `session <> ''` lets the database
-/// use a partial index.
+/// Selects a session's oldest unfinished invocation that is not delayed. The condition `session <> ''` lets the
+/// database use a partial index. In `in_session`, 1 is [`InvocationKind::Sessions`].
 const FIRST_OF_SESSION: &str = "SELECT id FROM invocations WHERE org = $1 AND function_name = $2 AND session = $3
                                 AND in_session = 1 AND ended_at = 0 AND session <> '' ORDER BY arrival LIMIT 1";
 

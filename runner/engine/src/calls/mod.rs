@@ -4,11 +4,13 @@
 //! serving ([`OpenCalls`]), and works out from those the [`Chain`] that a new call continues.
 
 mod open;
+mod pool_waits;
 
 use hearth_model::config::Permissions;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::open::{BlockedGuard, OpenCall, OpenCalls};
+pub(crate) use self::open::{OpenCall, OpenCalls};
+pub(crate) use self::pool_waits::{PoolWait, PoolWaits, WaitGuard};
 use crate::error::{Code, Result};
 
 /// The header in which the gateway gives the front door a [`SandboxCaller`], as JSON.
@@ -34,6 +36,10 @@ impl SandboxCaller {
         if self.permissions.may_invoke(&self.function, target) {
             return Ok(());
         }
+        if target == "self" {
+            return Err(Code::Forbidden
+                .because("`self` is only for `[permissions]`; a function's own name is in $HEARTH_FUNCTION"));
+        }
         let entry = if target == self.function { "self" } else { target };
         Err(Code::Forbidden.because(format!(
             "the function {:?} may not call {target:?}; add {entry:?} to `invoke` under `[permissions]` in its hearth.toml",
@@ -51,7 +57,7 @@ impl SandboxCaller {
         }
         let rule = match self.session {
             Some(_) => "a session may name only itself",
-            None => "this sandbox is no session, so it may name none",
+            None => "only a session may send `Hearth-Session`",
         };
         Err(Code::Forbidden.because(format!("{rule}; set `sessions = true` under `[permissions]` to allow any name")))
     }
@@ -94,7 +100,7 @@ impl Chain {
 
     /// Fails if the session is waiting for this call. Its program may serve one request at a time, and would then never
     /// get to this one.
-    pub fn check_can_wait_for(&self, function: &str, session: &str) -> Result<()> {
+    pub(crate) fn check_can_wait_for(&self, function: &str, session: &str) -> Result<()> {
         if !self.waiting.iter().any(|call| call.function == function && call.session.as_deref() == Some(session)) {
             return Ok(());
         }

@@ -3,7 +3,6 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use hearth_model::FunctionKey;
 use hyper::HeaderMap;
 use parking_lot::Mutex;
 
@@ -26,8 +25,6 @@ pub struct OpenCall {
 pub struct OpenCalls {
     /// Each sandbox's calls, oldest first, by the sandbox's id.
     by_sandbox: Mutex<HashMap<String, Vec<Arc<OpenCall>>>>,
-    /// For each function, how many requests for its pool each of its own open calls is waiting for.
-    blocked: Mutex<HashMap<FunctionKey, HashMap<String, usize>>>,
 }
 
 /// Keeps a call open until it is dropped.
@@ -35,15 +32,6 @@ pub struct OpenGuard {
     calls: Arc<OpenCalls>,
     sandbox: String,
     call: Arc<OpenCall>,
-}
-
-/// Marks some open calls as waiting for their own function's pool, until it is dropped.
-pub struct BlockedGuard<'a> {
-    calls: &'a OpenCalls,
-    function: FunctionKey,
-    ids: Vec<String>,
-    /// How many of the pool's calls were waiting for it when this guard was made, including those in `ids`.
-    pub blocked_calls: usize,
 }
 
 impl OpenCalls {
@@ -84,25 +72,19 @@ impl OpenCalls {
         Chain { depth: depth + 1, waiting }
     }
 
-    /// Returns the call that the request's `Hearth-Invocation` names, or else all that the sandbox is serving.
+    /// Returns the call that the request's `Hearth-Invocation` names, unless it has ended. Without that header, it
+    /// returns all calls that the sandbox is serving.
     fn possible_parents(&self, sandbox: &str, headers: &HeaderMap) -> Vec<Arc<OpenCall>> {
         let by_sandbox = self.by_sandbox.lock();
         let open = by_sandbox.get(sandbox).map(Vec::as_slice).unwrap_or_default();
-        let named = headers.get("hearth-invocation").and_then(|id| open.iter().find(|call| id == &call.id));
-        named.map_or_else(|| open.to_vec(), |call| vec![call.clone()])
+        let named = headers.get("hearth-invocation");
+        open.iter().filter(|call| named.is_none_or(|id| id == &call.id)).cloned().collect()
     }
 
-    /// Notes that a request with this chain waits for a place in the function's pool.
-    pub fn block_on_pool(&self, function: &FunctionKey, chain: &Chain) -> BlockedGuard<'_> {
-        let in_pool = chain.waiting.iter().filter(|call| call.function == function.name && call.session.is_none());
-        let ids: Vec<_> = in_pool.filter(|call| self.find(call).is_some()).map(|call| call.id.clone()).collect();
-
-        let mut blocked = self.blocked.lock();
-        let counts = blocked.entry(function.clone()).or_default();
-        for id in &ids {
-            *counts.entry(id.clone()).or_default() += 1;
-        }
-        BlockedGuard { calls: self, function: function.clone(), ids, blocked_calls: counts.len() }
+    /// Returns the function and the id of each call that waits in the chain, and holds a place in a pool of this host.
+    pub fn holders_of_places(&self, chain: &Chain) -> Vec<(String, String)> {
+        let in_pools = chain.waiting.iter().filter(|call| call.session.is_none() && self.find(call).is_some());
+        in_pools.map(|call| (call.function.clone(), call.id.clone())).collect()
     }
 
     /// Returns the `memory` of each sandbox on this host that waits in the chain.
@@ -118,13 +100,6 @@ impl OpenCalls {
     }
 }
 
-impl BlockedGuard<'_> {
-    /// Returns whether a call of the request's own chain holds a place in the pool.
-    pub fn holds_a_place(&self) -> bool {
-        !self.ids.is_empty()
-    }
-}
-
 impl Drop for OpenGuard {
     fn drop(&mut self) {
         let mut by_sandbox = self.calls.by_sandbox.lock();
@@ -132,20 +107,6 @@ impl Drop for OpenGuard {
         open.retain(|call| !Arc::ptr_eq(call, &self.call));
         if open.is_empty() {
             by_sandbox.remove(&self.sandbox);
-        }
-    }
-}
-
-impl Drop for BlockedGuard<'_> {
-    fn drop(&mut self) {
-        let mut blocked = self.calls.blocked.lock();
-        let Some(counts) = blocked.get_mut(&self.function) else { return };
-        for id in &self.ids {
-            counts.entry(id.clone()).and_modify(|count| *count -= 1);
-        }
-        counts.retain(|_, count| *count > 0);
-        if counts.is_empty() {
-            blocked.remove(&self.function);
         }
     }
 }
@@ -164,11 +125,8 @@ mod tests {
         calls.continue_chain(sandbox, "app", None, headers)
     }
 
-    fn app() -> FunctionKey {
-        FunctionKey { org: "org".into(), name: "app".into() }
-    }
-
-    /// Returns a sandbox `s` that serves the call `deep` for the session `ann` of `agent`, and the call `new` from outside.
+    /// Returns a sandbox `s` that serves the call `deep` for the session `ann` of `agent`, and the call `new` from
+    /// outside.
     fn serving_two_calls() -> (Arc<OpenCalls>, [OpenGuard; 2]) {
         let calls = Arc::new(OpenCalls::default());
         let from_ann = calls.continue_chain("a", "agent", Some("ann"), &mut HeaderMap::new());
@@ -197,24 +155,17 @@ mod tests {
     }
 
     #[test]
-    fn calls_that_wait_for_their_own_pool_are_counted_together() {
+    fn a_request_for_a_call_that_has_ended_begins_a_new_chain() {
         let calls = Arc::new(OpenCalls::default());
-        let _open = ["a", "b"].map(|name| calls.open(name, call(name, Chain::default())));
-        let block = |sandbox| calls.block_on_pool(&app(), &chain_from(&calls, sandbox, &mut HeaderMap::new()));
-
-        let first = block("a");
-        assert_eq!(block("a").blocked_calls, 1);
-        assert_eq!(block("b").blocked_calls, 2);
-        drop(first);
-        assert_eq!(block("b").blocked_calls, 1);
+        let _unrelated = calls.open("s", call("deep", Chain::of_queued_call(9)));
+        let mut headers = HeaderMap::from_iter([("hearth-invocation".parse().unwrap(), "ended".parse().unwrap())]);
+        assert_eq!(chain_from(&calls, "s", &mut headers).depth, 1);
     }
 
     #[test]
     fn nothing_is_remembered_of_calls_that_have_ended() {
         let (calls, guards) = serving_two_calls();
-        drop(calls.block_on_pool(&app(), &chain_from(&calls, "s", &mut HeaderMap::new())));
         drop(guards);
         assert!(calls.by_sandbox.lock().is_empty());
-        assert!(calls.blocked.lock().is_empty());
     }
 }

@@ -80,8 +80,9 @@ impl SandboxTenant {
         self.context.egress.kept_sandbox(&self.sandbox).or_else(|| self.initial_settings.clone())
     }
 
-    /// Returns the function's rules and permissions for this sandbox. These are the current version's, whatever version the sandbox
-    /// runs. The exception is a pooled sandbox of a version that a deploy is still trying out, which gets its own.
+    /// Returns the function's rules and permissions for this sandbox. These are the current version's, whatever version
+    /// the sandbox runs. The exception is a pooled sandbox of a version that a deploy is still trying out, which gets
+    /// its own.
     fn function_access(&self, version: &VersionEgress, kept: Option<&KeptSandboxEgress>) -> FunctionAccess {
         let follows_current = kept.is_some() || version.has_been_current.load(Ordering::Acquire);
         if follows_current && let Some(access) = self.context.egress.function_access(&version.function) {

@@ -8,11 +8,13 @@ use tokio::task::JoinHandle;
 
 use super::{Engine, unenforced_limits};
 use crate::builds::BuildOptions;
-use crate::error::Result;
+use crate::calls::{Chain, SandboxCaller};
+use crate::error::{Error, Result};
 use crate::functions::{Deployed, Function};
 use crate::invoke::{Call, Exchange, Invoked};
+use crate::sandboxes::SandboxHandle;
 use crate::storage::Scratch;
-use crate::telemetry::logs::Log;
+use crate::telemetry::logs::{Log, NO_SANDBOX};
 
 /// What an org uses. All but `stored_bytes` count this host alone.
 pub struct OrgUsage {
@@ -30,6 +32,23 @@ impl Engine {
     /// Takes one request to a sandbox of a function. See [`crate::invoke`].
     pub async fn invoke<E: Exchange>(&self, call: Call<'_>, exchange: E) -> Invoked<E::Response> {
         self.invoker.invoke(call, exchange).await
+    }
+
+    /// Returns the session that a waiting caller names, and creates it if this is its first use.
+    pub async fn session_for(&self, chain: &Chain, function: &Function, name: &str) -> Result<Arc<SandboxHandle>> {
+        self.invoker.session_for(chain, function, name).await
+    }
+
+    /// Writes to the calling function's log that a request of one of its sandboxes was refused. Many programs show only
+    /// the status, or do not look at it.
+    pub fn log_refusal(&self, caller: &SandboxCaller, target: &str, error: &Error) {
+        let key = FunctionKey { org: caller.org.clone(), name: caller.function.clone() };
+        if error.code().http_status() < 500
+            && let Ok(function) = self.functions.get(&key)
+            && function.telemetry.may_warn()
+        {
+            function.current_version().log_for_owner(NO_SANDBOX, &format!("a call to {target:?} was refused: {error}"));
+        }
     }
 
     /// Starts `work` on the main runtime, for a handler whose work is too heavy for an HTTP worker.

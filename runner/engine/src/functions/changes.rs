@@ -69,8 +69,8 @@ impl Functions {
                 Ok(None) => return Ok(()),
                 Ok(Some((unfinished, failed))) => {
                     return Err(Code::Conflict.because(format!(
-                        "the function has {unfinished} unfinished and {failed} failed invocations; to delete those too, \
-                         add `--force` or `?force=true`"
+                        "the function has {unfinished} unfinished and {failed} failed invocations, counting delayed calls \
+                         and unsent callbacks; to delete those too, add `--force` or `?force=true`"
                     )));
                 }
                 // On PostgreSQL, a new session can be committed between two statements of the removal.

@@ -53,6 +53,12 @@ impl Sandboxes {
         }
     }
 
+    /// Returns whether a session has processes on this host. Fails with a [`ForwardTarget`] if another host owns it.
+    pub(crate) async fn is_session_live(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<bool> {
+        let session = self.find(ForwardTarget::Session(function.clone(), name.into())).await?;
+        Ok(session.is_some_and(|session| session.recorded_state().is_live()))
+    }
+
     /// Creates a session in a task of its own, so that the creation ends even if every request for it is dropped.
     fn spawn_creation(self: &Arc<Self>, key: SessionKey) -> BoxFuture<'static, Result<Arc<SandboxHandle>>> {
         let sandboxes = self.clone();

@@ -50,7 +50,8 @@ impl Secrets {
         self.read(org, name).await
     }
 
-    /// Returns a secret for checking a webhook's signature, or for signing a callback. The value must not reach a sandbox.
+    /// Returns a secret for checking a webhook's signature, or for signing a callback. The value must not reach a
+    /// sandbox.
     pub(crate) async fn for_signatures(&self, org: &str, name: &str) -> Lookup {
         self.read(org, name).await
     }

@@ -89,15 +89,16 @@ impl Triggers {
         self.describe(record, BRIEF_BODY_BYTES).await
     }
 
-    /// Describes an invocation with all that is stored of its last response, and without its request.
+    /// Describes an invocation for its callback. That leaves out the callback's own state, so that each attempt sends
+    /// the same body.
     pub(super) async fn describe_outcome(&self, record: &InvocationRecord) -> Result<InvocationInfo> {
-        self.describe(record, i32::MAX).await
+        Ok(InvocationInfo { callback: None, ..self.describe(record, i32::MAX).await? })
     }
 
     /// Describes an invocation with all that is stored of its request and its last response.
     pub async fn describe_in_full(&self, record: &InvocationRecord) -> Result<InvocationInfo> {
         let request = self.request(&record.id).await?.as_ref().map(describe_message);
-        Ok(InvocationInfo { request, ..self.describe_outcome(record).await? })
+        Ok(InvocationInfo { request, ..self.describe(record, i32::MAX).await? })
     }
 
     async fn describe(&self, record: &InvocationRecord, max_body_bytes: i32) -> Result<InvocationInfo> {

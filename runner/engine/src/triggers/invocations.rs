@@ -52,8 +52,8 @@ impl Triggers {
         Ok(self.db.backlog(function).await?)
     }
 
-    /// Has a delayed, queued or failed invocation run as soon as it can. Of one that has succeeded, only a callback that
-    /// has not arrived is sent again.
+    /// Has a delayed, queued or failed invocation run as soon as it can. Of one that has succeeded, only a callback
+    /// that has not arrived is sent again.
     pub async fn retry(self: &Arc<Self>, org: &str, id: &str) -> Result<()> {
         match self.change_invocation(org, id, async |queue| queue.retry(id).await).await? {
             InvocationState::Running => Err(still_running()),

@@ -19,8 +19,8 @@ const SUCCESS_RETENTION_MILLIS: i64 = 7 * 24 * 3_600_000;
 const GAUGES_TIMEOUT: Duration = Duration::from_secs(2);
 
 impl Triggers {
-    /// Releases the claims that this host held before it restarted, so that its invocations and callbacks need not wait for
-    /// them to expire.
+    /// Releases the claims that this host held before it restarted, so that its invocations and callbacks need not wait
+    /// for them to expire.
     pub(super) async fn release_stale_claims(&self) -> Result<()> {
         for (function, backlog) in self.db.backlogs().await? {
             if backlog.running > 0

@@ -158,8 +158,9 @@ impl Triggers {
         match admission? {
             Admission::Queued(id) => Ok((id, true)),
             Admission::Known(id) => Ok((id, false)),
+            Admission::SessionDeleted => Err(Code::NotFound.because("the session has been deleted")),
             Admission::Full if is_delayed => Err(Code::Overloaded.because(format!(
-                "the function's delayed calls are at their limit of {} or {}; cancel some, or ask the operator",
+                "the function's delayed calls, or its backlog, have reached {} invocations or {}; remove some, or ask the operator",
                 limit.count,
                 format_size(limit.bytes as u64)
             ))),

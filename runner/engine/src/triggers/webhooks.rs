@@ -30,6 +30,8 @@ use crate::telemetry::logs::NO_SANDBOX;
 
 /// A larger body is hashed and searched on a blocking thread, so that it does not hold up other requests.
 const MAX_INLINE_BODY_BYTES: usize = 256 << 10;
+/// A larger body could not be forwarded to the host that has its session, once it has been read for its signature.
+const MAX_ANSWERED_BODY_BYTES: usize = 1 << 20;
 const MAX_SLACK_PROBE_BYTES: usize = 1024;
 
 /// A request to one of a function's webhooks, whose body has not been read yet.
@@ -128,7 +130,9 @@ impl Triggers {
             Content::SlackChallenge(challenge) => Ok(Delivered::Challenge(challenge)),
             Content::SlackProbe => Ok(Delivered::SlackProbe),
             Content::Event(Event { session, .. }) if delivery.webhook.reply == Reply::Function => {
-                delivery.count("called");
+                if request.body.len() > MAX_ANSWERED_BODY_BYTES {
+                    return Err(Code::TooLarge.because("with `reply = \"function\"`, a delivery has up to 1MiB"));
+                }
                 Ok(Delivered::ForFunction { body: request.body, session })
             }
             Content::Event(event) => self.enqueue_event(delivery, event, request).await,

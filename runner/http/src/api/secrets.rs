@@ -111,7 +111,9 @@ async fn set(engine: ReadyEngine, caller: Caller, request: HttpRequest, body: Js
 }
 
 async fn remove(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {
-    engine.functions.remove_secret(&caller.org, &name_in_path(&request)?).await?;
+    let name = name_in_path(&request)?;
+    engine.triggers.check_secret_is_unused(&caller.org, &name).await?;
+    engine.functions.remove_secret(&caller.org, &name).await?;
     Ok(no_content())
 }
 

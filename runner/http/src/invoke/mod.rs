@@ -62,15 +62,21 @@ async fn invoke(data: &AppData, request: &HttpRequest, payload: web::Payload, id
     let caller = auth::identify(engine, request).await?;
     let caller = caller.as_ref();
     let org = choose_org(caller.map(|caller| caller.org.as_str()), route.org)?;
+    let key = FunctionKey { org: org.into(), name: route.name.clone() };
+    let log_for_calling_sandbox = |error: &Error| {
+        if let Some(sandbox) = caller.and_then(|caller| caller.sandbox.as_ref()) {
+            engine.log_refusal(sandbox, &key.name, error);
+        }
+    };
     if let Some(caller) = caller {
-        caller.may_invoke(&route.name)?;
+        caller.may_invoke(&route.name).inspect_err(log_for_calling_sandbox)?;
     }
-    let function = engine.functions.get(&FunctionKey { org: org.into(), name: route.name.clone() })?;
+    let function = engine.functions.get(&key).inspect_err(log_for_calling_sandbox)?;
 
     let header = |name| request.headers().get(name)?.to_str().ok();
     let span = traces::invoke_span(&function.key, id, request.method().as_str(), header);
     let invocation = Invocation { id, engine, data, request, route, function: &function, caller, began, span };
-    let response = match invocation.run(payload).await {
+    let response = match invocation.run(payload).await.inspect_err(log_for_calling_sandbox) {
         Ok(response) => response,
         Err(error) => invocation.error_response(&error, None),
     };
@@ -150,7 +156,6 @@ impl Invocation<'_> {
         queued::refuse_queue_headers(request)?;
         if let Some(sandbox) = self.calling_sandbox() {
             sandbox.chain.check_depth()?;
-            session_name.map_or(Ok(()), |name| sandbox.chain.check_can_wait_for(&route.name, name))?;
         }
         self.check_host(session_name)?;
 
@@ -165,6 +170,10 @@ impl Invocation<'_> {
             Received::Answered(response) => return Ok(response),
             Received::ForFunction(delivery) => delivery,
         };
+        // A forwarded delivery is verified on each host, and counted on the first.
+        if ClientInfo::of(request).hops == 0 {
+            self.function.telemetry.metrics.deliveries.with_label_values(&["called"]).inc();
+        }
         let session_name = delivery.session.as_deref();
         self.check_host(session_name)?;
 
@@ -185,17 +194,18 @@ impl Invocation<'_> {
 
     /// Sends the request to a sandbox of the pool, or to the session that it names.
     async fn call(&self, exchange: ProxyExchange<'_>) -> Result<HttpResponse> {
+        let from_outside = Chain::default();
+        let chain = self.calling_sandbox().map_or(&from_outside, |sandbox| &sandbox.chain);
         let session = match exchange.proxy.session {
             Some(name) => {
-                let session = self.engine.sandboxes.session(&self.function.key, name).await?;
+                let session = self.engine.session_for(chain, self.function, name).await?;
                 Some(forward::require_host_lease(self.request, session))
             }
             None => None,
         };
-        let from_outside = Chain::default();
         let call = Call {
             id: self.id,
-            chain: self.calling_sandbox().map_or(&from_outside, |sandbox| &sandbox.chain),
+            chain,
             function: self.function,
             session: session.as_ref(),
             is_trusted: self.caller.is_some_and(|caller| caller.sandbox.is_none()),
@@ -230,7 +240,8 @@ impl Invocation<'_> {
         Ok(())
     }
 
-    /// Returns the name in `Hearth-Session`, if the request has that header. Only a caller with a key, or a sandbox, may send it.
+    /// Returns the name in `Hearth-Session`, if the request has that header. Only a caller with a key, or a sandbox,
+    /// may send it.
     fn session_name(&self) -> Result<Option<&str>> {
         let mut values = self.request.headers().get_all("hearth-session");
         let Some(value) = values.next() else { return Ok(None) };

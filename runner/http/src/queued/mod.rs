@@ -43,6 +43,10 @@ pub async fn enqueue(
     let idempotency_key = idempotency_key(request)?;
     let now = clock::now();
     let delayed_until = options::delayed_until(request, now)?;
+    // A stranger could otherwise hold the function's room for delayed calls for a year.
+    if delayed_until.is_some() && caller.is_none() {
+        return Err(auth::key_needed());
+    }
     let begins_new_chain = delayed_until.is_some_and(|time| time - now >= NEW_CHAIN_AFTER_MILLIS);
     let sandbox = caller.and_then(|caller| caller.sandbox.as_ref());
     if !begins_new_chain && let Some(sandbox) = sandbox {

@@ -11,7 +11,7 @@ const AT: &str = "Hearth-At";
 const CALLBACK: &str = "Hearth-Callback";
 const CALLBACK_SECRET: &str = "Hearth-Callback-Secret";
 /// A year, which may be a leap year.
-const MAX_DELAY: Duration = Duration::from_secs(366 * 24 * 3600);
+const MAX_DELAY_MILLIS: i64 = 366 * 24 * 3_600_000;
 
 /// Fails if a call that is not queued has any of these headers. To ignore one would run the call at the wrong time.
 pub fn refuse_queue_headers(request: &HttpRequest) -> Result<()> {
@@ -27,34 +27,37 @@ pub fn refuse_queue_headers(request: &HttpRequest) -> Result<()> {
 
 /// Returns the time before which the call must not run, if it names one.
 pub fn delayed_until(request: &HttpRequest, now: i64) -> Result<Option<i64>> {
-    let delay = match (single_header(request, DELAY)?, single_header(request, AT)?) {
+    let time = match (single_header(request, DELAY)?, single_header(request, AT)?) {
         (None, None) => return Ok(None),
         (Some(_), Some(_)) => return Err(Code::Invalid.because(format!("give `{DELAY}` or `{AT}`, and not both"))),
-        (Some(text), None) => parse_delay(text)?,
-        (None, Some(text)) => delay_until(text, now)?,
+        (Some(text), None) => millis_rounded_up(parse_delay(text)?).saturating_add(now),
+        (None, Some(text)) => millis_rounded_up(parse_time(text)?),
     };
-    if delay > MAX_DELAY {
+    if time - now > MAX_DELAY_MILLIS {
         return Err(Code::Invalid.because("a call can be queued up to a year ahead; queue it again when that is over"));
     }
-    // Rounding up keeps the call from running early.
-    Ok(Some(now + delay.as_nanos().div_ceil(1_000_000) as i64))
+    Ok(Some(time))
+}
+
+/// Rounding up keeps a call from running early.
+fn millis_rounded_up(duration: Duration) -> i64 {
+    duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(i64::MAX)
 }
 
 fn parse_delay(text: &str) -> Result<Duration> {
-    humantime::parse_duration(text).map_err(|_| {
+    // The parser would take `10M` for ten months, where most people mean minutes.
+    humantime::parse_duration(text).ok().filter(|_| !text.contains('M')).ok_or_else(|| {
         Code::Invalid
             .because(format!("`{DELAY}` is a duration with its unit, such as 30s, 10m or 2d, and not {text:?}"))
     })
 }
 
-/// Returns how long it is from `now` to the time in `text`. A time in the past is no delay.
-fn delay_until(text: &str, now: i64) -> Result<Duration> {
-    let time: jiff::Timestamp = text.parse().map_err(|_| {
-        Code::Invalid
-            .because(format!("`{AT}` is a time with its offset, such as 2030-01-31T09:00:00Z, and not {text:?}"))
-    })?;
-    let from_now = time.as_duration() - jiff::SignedDuration::from_millis(now);
-    Ok(from_now.try_into().unwrap_or_default())
+/// Returns how long after the Unix epoch the time in `text` is.
+fn parse_time(text: &str) -> Result<Duration> {
+    let time = text.parse::<jiff::Timestamp>().ok().filter(|time| time.as_second() > 0);
+    time.map(|time| time.as_duration().unsigned_abs()).ok_or_else(|| {
+        Code::Invalid.because(format!("`{AT}` is a time with its offset, as in YYYY-MM-DDThh:mm:ssZ, and not {text:?}"))
+    })
 }
 
 /// Returns where the call's outcome is to be sent, if it names a URL.
@@ -100,8 +103,8 @@ mod tests {
     }
 
     #[test]
-    fn a_time_in_the_past_is_due_at_once() {
-        assert_eq!(delay_millis(&[(AT, "1960-01-01T00:00:00Z")]).unwrap(), 0);
+    fn a_time_in_the_past_is_kept() {
+        assert_eq!(delay_millis(&[(AT, "2029-12-31T23:59:59Z")]).unwrap(), -1000);
     }
 
     #[test]
@@ -115,7 +118,13 @@ mod tests {
     #[test]
     fn a_time_that_could_mean_several_things_is_refused() {
         let both = [(DELAY, "1s"), (AT, "2030-01-01T00:00:00Z")];
-        for headers in [&[(DELAY, "600")][..], &[(AT, "2030-01-01T09:00:00")], &[(DELAY, "1s"), (DELAY, "2s")], &both] {
+        for headers in [
+            &[(DELAY, "600")][..],
+            &[(DELAY, "10M")],
+            &[(AT, "2030-01-01T09:00:00")],
+            &[(DELAY, "1s"), (DELAY, "2s")],
+            &both,
+        ] {
             assert!(delay_millis(headers).is_err(), "{headers:?}");
         }
     }

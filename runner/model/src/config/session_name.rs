@@ -17,6 +17,9 @@ pub enum NamePart<'a> {
 /// Splits an entry into its pieces. An entry is one field, as in `/id`, or text with fields in braces, as in
 /// `pr-{/repository/id}-{/number}`.
 pub fn parse_session_entry(entry: &str) -> Result<Vec<NamePart<'_>>, String> {
+    if entry.starts_with('/') && entry.contains("{/") {
+        return Err(format!("in {entry:?}, put the first field in braces too"));
+    }
     if entry.starts_with('/') || entry.starts_with("header:") || !entry.contains('{') {
         return Ok(vec![parse_field(entry)?]);
     }
@@ -74,7 +77,8 @@ mod tests {
 
     #[test]
     fn a_malformed_entry_is_refused() {
-        for entry in ["id", "{id}", "{/a", "{/a}}", "}{/a}", "{}", "{{/a}}", &"{/a}".repeat(MAX_FIELDS + 1)] {
+        for entry in ["id", "/a-{/b}", "{id}", "{/a", "{/a}}", "}{/a}", "{}", "{{/a}}", &"{/a}".repeat(MAX_FIELDS + 1)]
+        {
             assert!(parse_session_entry(entry).is_err(), "{entry}");
         }
     }

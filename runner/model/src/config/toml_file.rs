@@ -83,6 +83,7 @@ fn advice_for_misplaced_key(unknown: &str, known: &[&str]) -> Option<&'static st
         "linger" if known.contains(&"pause_after") => Some("a session runs on for `pause_after`"),
         "linger" if is_top_level => Some("put it under `[pool]`"),
         "durable" | "upgrade" if !is_server_table => Some("put it under `[session]`"),
+        "invoke" | "sessions" if is_top_level => Some("put it under `[permissions]`"),
         "background" if !is_server_table => Some("move it above the first [table]"),
         "allow" | "deny" | "no_intercept" if is_top_level || is_credential_or_webhook => {
             Some("put it under `[egress]`")

@@ -100,6 +100,11 @@ impl Trial {
             assert_eq!(reply.header("hearth-recovered"), recovered, "{name}");
         }
         assert_eq!(other.get(&format!("/v1/nodes/{}", victim.node())).json()["state"], "lost");
+        let is_reported = |name| {
+            let events = self.internet["receiver"].inbox("losses");
+            events.iter().any(|event| event.json()["data"]["session"] == name)
+        };
+        eventually(|| ["awake", "unsaved", "asleep"].map(is_reported), |reported| *reported == [true, true, false]);
 
         // When the victim returns, it adopts only the sessions that no other host has taken.
         let taken = other.session("awake");

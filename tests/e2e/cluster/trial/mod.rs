@@ -1,7 +1,7 @@
 //! The trial that `tests/cluster` runs: three hosts go through one fault after another, under load.
 //!
-//! It is one test, because the load, the webhooks, the alarms and the writers go on through all of the faults, which are
-//! in `faults.rs`.
+//! It is one test, because the load, the webhooks, the alarms and the writers go on through all of the faults, which
+//! are in `faults.rs`.
 
 mod alarms;
 mod faults;
@@ -93,6 +93,8 @@ impl Trial {
         let cluster = cluster.start();
 
         set_secret(&cluster.hosts[0], "hook", SECRET);
+        let losses = "http://receiver.mock.test/inbox/losses";
+        cluster.hosts[0].cli(&["subscription", "set", "losses", losses, "--event", "sandbox.lost"]).success();
         let retry = "retry = { backoff = '100ms', max_backoff = '2s', attempts = 100 }";
         // The probe's sessions are saved only when a fault asks for that, so that it knows what they must go back to.
         let settings = format!("concurrency = 8\npool.warm = 0\nsession.durable = 'none'\n{retry}\n{WEBHOOK}");

@@ -1,7 +1,7 @@
 //! Callbacks are added with the outcomes that they report, and are claimed as invocations are.
 
 use super::*;
-use crate::{CallbackClaim, CallbackOutcome, CallbackSubject, CallbackTarget, EventType, Subscription};
+use crate::{CallbackClaim, CallbackLane, CallbackOutcome, CallbackSubject, CallbackTarget, EventType, Subscription};
 
 fn target() -> CallbackTarget {
     CallbackTarget { url: "https://example.com/".into(), secret: None }
@@ -18,7 +18,7 @@ async fn end_with_callback(db: &Db, result: AttemptResult) -> String {
 }
 
 async fn claim_callbacks(db: &Db, time: i64) -> Vec<CallbackClaim> {
-    db.exchange_callbacks(&[], &[(DEFAULT_ORG.into(), 9)], time).await.unwrap()
+    db.exchange_callbacks(&[], &[(CallbackLane::of_function(&function()), 9)], time).await.unwrap()
 }
 
 async fn record(db: &Db, claim: &CallbackClaim, result: AttemptResult) {
@@ -76,11 +76,32 @@ async fn an_old_success_is_kept_until_its_callback_has_been_sent() {
     .await;
 }
 
+async fn subscribe(db: &Db) {
+    let subscription = Subscription { name: "ops".into(), target: target(), events: EventType::ALL.into() };
+    db.set_subscription(DEFAULT_ORG, &subscription).await.unwrap();
+}
+
+#[tokio::test]
+async fn each_lane_is_listed_once_with_its_earliest_time() {
+    with_function(async |db| {
+        assert_eq!(db.next_callbacks().await.unwrap(), []);
+        subscribe(db).await;
+        end_with_callback(db, AttemptResult::Failed).await;
+        end_with_callback(db, AttemptResult::Failed).await;
+
+        let next = db.next_callbacks().await.unwrap();
+
+        assert_eq!(next.len(), 2);
+        assert_eq!(next[0], (CallbackLane::of_function(&function()), 1));
+        assert_eq!(next[1].0, CallbackLane::of_subscription(DEFAULT_ORG, "ops"));
+    })
+    .await;
+}
+
 #[tokio::test]
 async fn a_subscription_keeps_only_its_newest_undelivered_events() {
     with_function(async |db| {
-        let subscription = Subscription { name: "ops".into(), target: target(), events: EventType::ALL.into() };
-        db.set_subscription(DEFAULT_ORG, &subscription).await.unwrap();
+        subscribe(db).await;
         for _ in 0..3 {
             db.set_current_version(&function(), 1).await.unwrap();
         }

@@ -51,6 +51,26 @@ async fn delayed_calls_have_a_limit_of_their_own() {
 }
 
 #[tokio::test]
+async fn a_delay_does_not_get_past_a_full_backlog() {
+    with_function(async |db| {
+        let mut arrivals = [arrival(Trigger::Async, "", ""), delayed(5, "")];
+        arrivals[1].limit.count = 1;
+        assert_eq!(admit(db, 0, &arrivals).await[1], Admission::Full);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_session_that_no_longer_exists_can_set_no_alarm() {
+    with_function(async |db| {
+        let mut alarm = delayed(5, "s");
+        alarm.caller = Some(crate::CallingSandbox { function: function().name, session: "s".into() });
+        assert_eq!(admit(db, 0, &[alarm]).await, [Admission::SessionDeleted]);
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn delayed_calls_that_have_run_or_been_removed_leave_no_count() {
     with_function(async |db| {
         let arrivals = [delayed(5, ""), delayed(9, "")];

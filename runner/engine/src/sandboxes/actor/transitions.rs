@@ -167,8 +167,8 @@ impl SandboxActor {
         self.sandboxes.table.lock().remove(&record);
     }
 
-    /// Writes the record after a change that is not worth failing for, such as a pause. If the server then crashes, the
-    /// worst result is that the sandbox is taken to be less idle than it was.
+    /// Writes the record after a change that is not worth failing for, such as a pause. A loss that is
+    /// not written here is written before the next wake, or found by the next server.
     pub(super) async fn try_write_record(&self) {
         if let Err(error) = self.services.db.update_sandbox(&self.handle.record()).await {
             tracing::warn!(sandbox = self.handle.id, "a sandbox's state was not recorded: {error}");

@@ -39,6 +39,9 @@ impl SandboxActor {
     /// therefore loses nothing.
     pub(super) async fn wake(&mut self, wakes_from: Option<WakesFrom>) -> Result<StartKind> {
         let mut record = self.handle.record();
+        if record.state == RecordedState::Failed {
+            self.record_loss_if_missed(&record).await?;
+        }
         let failure = record.notices.failure.take();
         let last_delta = self.read_last_saved(&mut record).await?;
         record.wakes_from = wakes_from.unwrap_or(record.wakes_from);
@@ -59,6 +62,15 @@ impl SandboxActor {
             self.warn(&format!("the sandbox {how}")).await;
         }
         Ok(start)
+    }
+
+    /// Stores a loss that could not be stored when it happened. The org's subscriptions learn of it only in that way.
+    async fn record_loss_if_missed(&self, failed: &SandboxRecord) -> Result<()> {
+        let db = &self.services.db;
+        if db.sandbox(&failed.id).await?.is_some_and(|stored| stored.state.is_live() && stored.epoch <= failed.epoch) {
+            db.update_sandbox(failed).await?;
+        }
+        Ok(())
     }
 
     /// Reads into `record` what the database has of the sandbox, and returns the number of its last delta.

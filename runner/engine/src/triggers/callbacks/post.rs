@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use hearth_db::{CallbackClaim, CallbackOutcome, CallbackSubject, CallbackTarget};
+use hearth_db::{AttemptResult, CallbackClaim, CallbackOutcome, CallbackSubject, CallbackTarget};
 use hearth_gateway::{OutsideUrl, PostError, check_secret_reference};
 use hearth_model::clock;
 use hearth_model::config::Retry;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderValue, USER_AGENT};
 
 use crate::error::{Code, Error, Result};
+use crate::telemetry::logs::NO_SANDBOX;
 use crate::triggers::Triggers;
 use crate::triggers::outcome::{ResultKind, classify_status};
 use crate::triggers::signature::{STANDARD_SECRET_PREFIX, sign_as_standard, standard_webhooks_key};
@@ -21,8 +22,9 @@ const TEMPORARY_FAILURE: ResultKind = ResultKind::TemporaryFailure { retry_after
 impl Triggers {
     /// Checks that callbacks can be sent to `target`, so that a mistake is refused before anything is queued.
     ///
-    /// A caller without a key of the whole org could collect signatures by any secret. So it may name only a secret
-    /// whose `hosts` include the URL's host.
+    /// A secret may also verify a webhook, for which a signed callback would pass as a delivery. So a caller without a
+    /// key of the whole org may name only a secret whose `hosts` include the URL's host. The default secret signs
+    /// nothing but callbacks.
     pub async fn check_callback(&self, org: &str, target: &CallbackTarget, has_key_of_whole_org: bool) -> Result<()> {
         let url = OutsideUrl::parse(&target.url).map_err(invalid_callback)?;
         if let Some(name) = &target.secret {
@@ -70,7 +72,21 @@ impl Triggers {
         };
         // A function's own `[retry]` says how often its work may be repeated, and not how long a receiver may be down.
         let result = kind.verdict(&Retry::default(), claim.failures);
+        if result == AttemptResult::Failed {
+            self.log_failed_callback(&claim, &error).await;
+        }
         CallbackOutcome { claim, result, error }
+    }
+
+    /// Tells a function's owner of a callback that has failed for good. A subscription counts its own failures.
+    async fn log_failed_callback(&self, claim: &CallbackClaim, error: &str) {
+        if let CallbackSubject::Invocation(id) = &claim.subject
+            && let Ok(record) = self.get(claim.lane.org(), id).await
+            && let Ok(function) = self.functions.get(&record.function)
+        {
+            let line = format!("the callback of {id} has failed: {error}; `hearth invocation retry` sends it again");
+            function.current_version().log_for_owner(NO_SANDBOX, &line);
+        }
     }
 
     /// Sends the POST. Returns what its answer means, and the message for an answer that is no success.
@@ -80,7 +96,7 @@ impl Triggers {
             return Ok((ResultKind::Success, String::new()));
         };
         let url = OutsideUrl::parse(&target.url).map_err(invalid_callback)?;
-        let key = self.callback_key(&claim.org, &target, &url).await?;
+        let key = self.callback_key(claim.lane.org(), &target, &url).await?;
 
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -89,7 +105,7 @@ impl Triggers {
             headers.insert(name, value.try_into().map_err(invalid_callback)?);
         }
 
-        Ok(match self.egress.for_callbacks(&claim.org).post(&url, headers, body).await {
+        Ok(match self.egress.for_callbacks(claim.lane.org()).post(&url, headers, body).await {
             Ok(response) => classify_status("the receiver", response.status(), response.headers()),
             Err(PostError::Denied(cause)) => (ResultKind::PermanentFailure, cause),
             Err(PostError::Failed(cause)) => (TEMPORARY_FAILURE, cause),
@@ -100,11 +116,11 @@ impl Triggers {
     async fn target_and_body(&self, claim: &CallbackClaim) -> Result<Option<(CallbackTarget, Bytes)>> {
         match &claim.subject {
             CallbackSubject::Event { subscription, body } => {
-                let found = self.find_subscription(&claim.org, subscription).await?;
+                let found = self.find_subscription(claim.lane.org(), subscription).await?;
                 Ok(found.map(|subscription| (subscription.target, body.clone().into())))
             }
             CallbackSubject::Invocation(id) => {
-                let Some(record) = self.find(&claim.org, id).await?.filter(|record| record.ended_at > 0) else {
+                let Some(record) = self.find(claim.lane.org(), id).await?.filter(|record| record.ended_at > 0) else {
                     return Ok(None);
                 };
                 let body = serde_json::json!(self.describe_outcome(&record).await?).to_string();
@@ -115,5 +131,5 @@ impl Triggers {
 }
 
 fn invalid_callback(cause: impl std::fmt::Display) -> Error {
-    Code::Invalid.because(format!("the callback cannot be sent: {cause}"))
+    Code::Invalid.because(format!("nothing can be sent to this URL: {cause}"))
 }

@@ -55,6 +55,16 @@ impl Triggers {
         Ok(self.db.remove_subscription(org, name).await?)
     }
 
+    /// Fails if a subscription signs with the secret `name`.
+    pub async fn check_secret_is_unused(&self, org: &str, name: &str) -> Result<()> {
+        let subscriptions = self.subscriptions(org).await?;
+        match subscriptions.iter().find(|subscription| subscription.target.secret.as_deref() == Some(name)) {
+            Some(Subscription { name, .. }) => Err(Code::Conflict
+                .because(format!("the subscription {name:?} signs with this secret; change or remove that first"))),
+            None => Ok(()),
+        }
+    }
+
     pub async fn undelivered_events(&self, org: &str, name: &str) -> Result<Undelivered> {
         Ok(self.db.undelivered_events(org, name).await?)
     }

@@ -1,8 +1,8 @@
 //! Checks the signature of a webhook delivery.
 //!
 //! Every scheme is an HMAC, and all but Twilio's sign some text followed by the body. So each scheme is one small
-//! function, which reads a delivery's headers into a [`Signature`]. [`Signature::verify`] then does the cryptography for
-//! all of them.
+//! function, which reads a delivery's headers into a [`Signature`]. [`Signature::verify`] then does the cryptography
+//! for all of them.
 //!
 //! # Adding a scheme
 //!
@@ -217,7 +217,7 @@ impl Signature {
             Scheme::Slack => slack(headers),
             Scheme::Linear => linear(headers),
             Scheme::Shopify => shopify(headers),
-            Scheme::Twilio => twilio(headers, twilio::called_url(webhook.signed_url.as_deref(), url)),
+            Scheme::Twilio => twilio(headers, twilio::signed_url(webhook.signed_url.as_deref(), url)),
             Scheme::Standard => standard_webhooks(headers),
             Scheme::Hmac => plain_hmac(headers, &webhook.hmac.clone().unwrap_or_default()),
         }

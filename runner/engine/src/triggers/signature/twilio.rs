@@ -5,13 +5,15 @@ use std::collections::BTreeSet;
 use aws_lc_rs::digest;
 use reqwest::Url;
 
-/// Twilio's largest events have a few dozen fields. The limit bounds the work for a form that nobody has signed.
+/// Twilio's largest events have a few dozen fields. These limits bound the work for a form that nobody has signed.
 const MAX_FIELDS: usize = 1000;
+const MAX_FORM_BYTES: usize = 256 << 10;
 
-/// Returns the URL that Twilio called. `configured` is the webhook's `url`, and `requested` is the URL as Hearth sees it.
+/// Returns the URL that Twilio has signed. `configured` is the webhook's `url`, and `requested` is the URL as Hearth
+/// sees it.
 ///
 /// The request's own query always counts, because the function is given that query as verified.
-pub fn called_url(configured: Option<&str>, requested: &str) -> String {
+pub fn signed_url(configured: Option<&str>, requested: &str) -> String {
     match (configured, requested.split_once('?')) {
         (Some(configured), Some((_, query))) => format!("{}?{query}", before_query(configured)),
         (Some(configured), None) => configured.into(),
@@ -42,6 +44,9 @@ pub fn signed_texts(url: &str, body: &[u8]) -> Result<Vec<String>, String> {
 }
 
 fn sorted_fields(form: &[u8]) -> Result<String, String> {
+    if form.len() > MAX_FORM_BYTES {
+        return Err(format!("the form is larger than {MAX_FORM_BYTES} bytes"));
+    }
     let fields: Vec<_> = form_urlencoded::parse(form).take(MAX_FIELDS + 1).collect();
     if fields.len() > MAX_FIELDS {
         return Err(format!("the form has more than {MAX_FIELDS} fields"));
@@ -68,11 +73,12 @@ mod tests {
 
     #[test]
     fn a_query_that_was_not_signed_cannot_hide_behind_the_configured_url() {
-        assert_eq!(called_url(Some("https://a.test/sms?b=1"), "http://h/hooks/f?c=2"), "https://a.test/sms?c=2");
+        assert_eq!(signed_url(Some("https://a.test/sms?b=1"), "http://h/hooks/f?c=2"), "https://a.test/sms?c=2");
     }
 
     #[test]
-    fn a_form_has_a_bounded_number_of_fields() {
+    fn a_form_is_bounded() {
+        assert!(signed_texts("https://a.test/", &[b'a'; MAX_FORM_BYTES + 1]).is_err());
         assert!(signed_texts("https://a.test/", &b"a=1&".repeat(MAX_FIELDS)).is_ok());
         assert!(signed_texts("https://a.test/", &b"a=1&".repeat(MAX_FIELDS + 1)).is_err());
     }
