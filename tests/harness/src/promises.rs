@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::{Server, Upstream, eventually};
 
@@ -20,9 +20,13 @@ impl Promises {
     /// Returns an expression with which a session of the probe sets an alarm. Its value is the alarm's id. The alarm
     /// answers with the time at which it runs.
     pub fn set_alarm(session: &str, delay_seconds: u64) -> String {
-        let headers =
-            format!("{{'Prefer': 'respond-async', 'Hearth-Delay': '{delay_seconds}s', 'Hearth-Session': '{session}'}}");
-        format!("inside('POST /fn/' + os.environ['HEARTH_FUNCTION'] + '/eval', {headers}, 'time.time()')['body']['id']")
+        let headers = json!({
+            "Prefer": "respond-async",
+            "Hearth-Delay": format!("{delay_seconds}s"),
+            "Hearth-Session": session,
+            "X-Script": "self.answer(time.time())",
+        });
+        format!("inside('GET /fn/' + os.environ['HEARTH_FUNCTION'] + '/alarm', {headers})['body']['id']")
     }
 
     /// Returns the headers of a delayed call that has a callback.
