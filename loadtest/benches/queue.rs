@@ -209,7 +209,8 @@ pub fn server_with_secret() -> Server {
 
 /// Deploys a function that never answers, so that its queue only grows.
 fn deploy_stuck_function(server: &Server, name: &str) {
-    let code = "import socket, time\nwith socket.create_server(('', 8080)):\n    time.sleep(3600)";
+    // A deploy waits until the program has accepted a connection.
+    let code = "import socket\nserver = socket.create_server(('', 8080))\nheld = list(iter(server.accept, None))";
     let settings = format!("timeout = '1h'\npool.max = 1\n{WEBHOOK_SETTING}");
     server.deploy_folder(&server.folder(name, &[("main.py", code), ("hearth.toml", &settings)])).success();
 }
