@@ -9,7 +9,8 @@ use crate::*;
 /// The proxy's user and password, `me:p@ss`, as basic authentication encodes them.
 const PROXY_ACCOUNT: &str = "bWU6cEBzcw==";
 
-/// The upstreams after a sandbox has made four calls. The upstream `proxy` also answers for every host behind it.
+/// The upstreams after a sandbox has made four calls, and a function has called itself. The upstream `proxy` also
+/// answers for every host behind it.
 static CALLED: Shared<Internet> = Shared::new(|| {
     let mut server = unstarted();
     let mut internet = Internet::new(&server, &["proxy", "routed"]);
@@ -21,6 +22,10 @@ static CALLED: Shared<Internet> = Shared::new(|| {
     for url in ["https://api", "https://far", "http://far", "https://routed"] {
         assert_eq!(curl(&server, &sandbox, &format!("{url}.mock.test/a")), "from upstream");
     }
+
+    // The test of what the proxy saw also shows that this call did not go there.
+    server.deploy("pool.warm = 0\npermissions.invoke = ['self']").success();
+    assert_eq!(server.eval(&crate::workflows::inside("GET /fn/probe", &[], ""))["status"], 200);
     internet
 });
 
