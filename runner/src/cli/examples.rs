@@ -6,12 +6,24 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("serve", &["hearth serve", "hearth serve --config server.toml --data-dir /srv/hearth"]),
     ("setup", &["hearth setup", "hearth setup --runtime gvisor --minimal"]),
     ("doctor", &["hearth doctor", "hearth doctor --config server.toml --json"]),
-    ("new", &["hearth new python app"]),
+    ("new", &["hearth new python app", "hearth new bot reviewer"]),
     ("deploy", &["hearth deploy app", "hearth deploy . --name api-v2 --dry-run"]),
-    ("invoke", &["hearth invoke app '/?name=you'", "hearth invoke app /jobs -d @job.json --session ann --async"]),
+    (
+        "invoke",
+        &[
+            "hearth invoke app '/?name=you'",
+            "hearth invoke app /jobs -d @job.json --session ann --async",
+            "hearth invoke app /report --async --delay 10m --callback https://example.com/done",
+        ],
+    ),
     ("logs", &["hearth logs app -f", "hearth logs app --egress --since 10m"]),
     ("function", &["hearth function show app", "hearth function rollback app --to 3"]),
     ("invocation", &["hearth invocation list app --state failed", "hearth invocation retry --failed app"]),
+    (
+        "subscription",
+        &["hearth subscription set ops https://example.com/hearth --event sandbox.lost", "hearth subscription list"],
+    ),
+    ("callback-secret", &["hearth callback-secret"]),
     (
         "sandbox",
         &[
