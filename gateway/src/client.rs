@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full, Limited};
+use hyper::body::Incoming;
 use hyper::header::{HOST, HeaderMap};
 use hyper::{Request, Response, Uri};
 use hyper_util::rt::TokioIo;
@@ -60,6 +61,14 @@ impl OutsideUrl {
         })
     }
 
+    pub(crate) fn destination(&self) -> &Destination {
+        &self.destination
+    }
+
+    pub(crate) fn path(&self) -> &str {
+        self.uri.path()
+    }
+
     /// Returns whether the secret's `hosts` allow this URL.
     pub fn may_get(&self, secret: &Secret) -> bool {
         secret.may_go_to(&self.destination)
@@ -71,18 +80,20 @@ impl SandboxGateway {
     /// request is sent.
     pub async fn check_allowed(&self, url: &OutsideUrl) -> Result<(), String> {
         match self.admit(url.destination.clone()).await {
-            Err(Refusal { outcome: Outcome::EgressDenied, detail }) => Err(detail),
+            Err(Refusal { outcome: Outcome::EgressDenied, detail, .. }) => Err(detail),
             _ => Ok(()),
         }
     }
 
-    /// Sends a POST, and returns the head of its response. A redirect is returned, and not followed.
+    /// Sends a POST, and returns its response. A redirect is returned, and not followed. The response's body is read
+    /// only if `max_body_bytes` is given, and must then fit in that.
     pub async fn post(
         self: Arc<Self>,
         url: &OutsideUrl,
         headers: HeaderMap,
         body: Bytes,
-    ) -> Result<Response<()>, PostError> {
+        max_body_bytes: Option<usize>,
+    ) -> Result<Response<Bytes>, PostError> {
         let mut request =
             Request::post(url.uri.clone()).header(HOST, &url.host).body(Full::new(body)).map_err(failed)?;
         request.headers_mut().extend(headers);
@@ -97,11 +108,13 @@ impl SandboxGateway {
         };
         let exchange = async {
             let response = sender.send_request(request).await.map_err(failed)?;
-            if !response.headers().contains_key(ERROR_HEADER) {
-                return Ok(response.map(drop));
+            let (head, body) = response.into_parts();
+            if !head.headers.contains_key(ERROR_HEADER) {
+                let Some(max_bytes) = max_body_bytes else { return Ok(Response::from_parts(head, Bytes::new())) };
+                return Ok(Response::from_parts(head, read_body(body, max_bytes).await?));
             }
-            let problem = Limited::new(response.into_body(), MAX_REFUSAL_BYTES).collect().await.map_err(failed)?;
-            let problem: serde_json::Value = serde_json::from_slice(&problem.to_bytes()).map_err(failed)?;
+            let problem = read_body(body, MAX_REFUSAL_BYTES).await?;
+            let problem: serde_json::Value = serde_json::from_slice(&problem).map_err(failed)?;
             // A refusal can also come from a limit on connections, which a later attempt may pass.
             self.check_allowed(url).await.map_err(PostError::Denied)?;
             Err(failed(problem["detail"].as_str().unwrap_or_default()))
@@ -111,6 +124,10 @@ impl SandboxGateway {
             never = carry_bytes => never,
         }
     }
+}
+
+async fn read_body(body: Incoming, max_bytes: usize) -> Result<Bytes, PostError> {
+    Ok(Limited::new(body, max_bytes).collect().await.map_err(failed)?.to_bytes())
 }
 
 fn failed(cause: impl ToString) -> PostError {

@@ -26,13 +26,21 @@ pub enum Outcome {
     EgressDenied,
     // The secret of a required credential could not be used.
     CredentialUnavailable,
+    // A credential's `limit` has been reached.
+    Overloaded,
     // The destination could not be reached, or its response was unusable.
     UpstreamFailed,
 }
 
 impl Outcome {
-    pub const ALL: [Self; 5] =
-        [Self::Allowed, Self::Injected, Self::EgressDenied, Self::CredentialUnavailable, Self::UpstreamFailed];
+    pub const ALL: [Self; 6] = [
+        Self::Allowed,
+        Self::Injected,
+        Self::EgressDenied,
+        Self::CredentialUnavailable,
+        Self::Overloaded,
+        Self::UpstreamFailed,
+    ];
 
     /// Returns the name that logs, metrics and the `Hearth-Error` header use.
     pub fn name(self) -> &'static str {
@@ -41,6 +49,7 @@ impl Outcome {
             Self::Injected => "injected",
             Self::EgressDenied => "egress_denied",
             Self::CredentialUnavailable => "credential_unavailable",
+            Self::Overloaded => "overloaded",
             Self::UpstreamFailed => "upstream_failed",
         }
     }

@@ -2,8 +2,9 @@
 //! secrets are removed from its response.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use http_body_util::BodyExt;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::header::{self, HeaderValue};
 use hyper::upgrade::OnUpgrade;
@@ -15,12 +16,16 @@ use crate::destination::{Destination, Scheme};
 use crate::gateway::SandboxGateway;
 use crate::inject::Injection;
 use crate::mitm::Body;
+use crate::policy::Policy;
 use crate::redact::Redactor;
 use crate::refusal::{ERROR_HEADER, Refusal};
 use crate::upstream::Upstream;
 use crate::{front_door, headers};
 
 const MAX_DESCRIPTION_CHARS: usize = 200;
+/// A refused request's body is read up to this size, and for at most `DISCARD_TIMEOUT`.
+const MAX_DISCARDED_BYTES: usize = 64 << 10;
+const DISCARD_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The result of a forwarded request.
 pub(crate) struct Forwarded {
@@ -33,6 +38,14 @@ pub(crate) struct Forwarded {
 pub(crate) struct WebSocketUpgrade {
     pub client: OnUpgrade,
     pub server: OnUpgrade,
+}
+
+/// A request that may be sent.
+struct Prepared<'a> {
+    /// Describes the rule that allows the destination.
+    allowed_by: String,
+    is_websocket: bool,
+    injection: Injection<'a>,
 }
 
 /// Returns a request's method and path for the log. The query is left out, because it may hold private data.
@@ -50,9 +63,54 @@ impl SandboxGateway {
         mut request: Request<Incoming>,
     ) -> Result<Forwarded, Refusal> {
         let in_flight = self.activity.begin_request();
-        check_host(&request, upstream)?;
         let policy = self.tenant.policy();
-        let allowed_by = self.recheck(&policy, upstream.route())?;
+        let Prepared { allowed_by, is_websocket, mut injection } =
+            match self.prepare(&policy, upstream, &mut request).await {
+                Ok(prepared) => prepared,
+                Err(refusal) => {
+                    discard_body(request).await;
+                    return Err(refusal);
+                }
+            };
+
+        // The request is logged before it is sent, because the sandbox may not wait for the response.
+        let (outcome, rule) = injection.outcome_and_rule(allowed_by);
+        let destination = upstream.destination().to_string();
+        let decision = Decision { destination, request: Some(describe(&request)), rule, outcome };
+        self.tenant.record(decision.clone());
+
+        let client_upgrade = if is_websocket { Some(hyper::upgrade::on(&mut request)) } else { None };
+        let end_span = self.tenant.trace(upstream.destination(), &mut request);
+        let response = if is_websocket {
+            upstream.send_websocket(request).await
+        } else {
+            self.send(upstream, request, &mut injection).await
+        };
+        end_span(response.as_ref().ok().map(|response| response.status().as_u16()));
+        let mut response = response?;
+
+        // Only Hearth may send this header.
+        if !upstream.destination().is_front_door() {
+            response.headers_mut().remove(ERROR_HEADER);
+        }
+        let websocket = accept_upgrade(&mut response, client_upgrade)?;
+        let redactor = injection.into_redactor(response.status());
+        let mut response = clean_response(response, redactor).await?;
+        if websocket.is_some() {
+            headers::add_websocket_upgrade(response.headers_mut());
+        }
+        Ok(Forwarded { response: response.map(|body| self.follow_body(body, decision, in_flight)), websocket })
+    }
+
+    /// Checks a request against the policy, and gives it its credentials and its final address.
+    async fn prepare<'a>(
+        &self,
+        policy: &'a Policy,
+        upstream: &'a Upstream,
+        request: &mut Request<Incoming>,
+    ) -> Result<Prepared<'a>, Refusal> {
+        check_host(request, upstream)?;
+        let allowed_by = self.recheck(policy, upstream.route())?;
         if request.method() == Method::CONNECT {
             return Err(Refusal::denied("a tunnel cannot be opened inside one that the gateway reads"));
         }
@@ -65,7 +123,7 @@ impl SandboxGateway {
         }
         let injection = match upstream.scheme() {
             Scheme::Https if is_for_front_door => return Err(front_door::wrong_url()),
-            Scheme::Https => self.inject_credentials(&policy, upstream.destination(), &mut request).await?,
+            Scheme::Https => self.inject_credentials(policy, upstream.destination(), request).await?,
             Scheme::Http => Injection::default(),
         };
         // A WebSocket's messages are relayed unread, so an echoed secret could not be removed from them.
@@ -74,30 +132,8 @@ impl SandboxGateway {
                 "a WebSocket cannot carry a credential; narrow the rule's `path_prefix`, or use `[secret_env]`",
             ));
         }
-        address_request(&mut request, upstream, &injection)?;
-
-        // The request is logged before it is sent, because the sandbox may not wait for the response.
-        let (outcome, rule) = injection.outcome_and_rule(allowed_by);
-        let destination = upstream.destination().to_string();
-        let decision = Decision { destination, request: Some(describe(&request)), rule, outcome };
-        self.tenant.record(decision.clone());
-
-        let client_upgrade = if is_websocket { Some(hyper::upgrade::on(&mut request)) } else { None };
-        let end_span = self.tenant.trace(upstream.destination(), &mut request);
-        let response = if is_websocket { upstream.send_websocket(request).await } else { upstream.send(request).await };
-        end_span(response.as_ref().ok().map(|response| response.status().as_u16()));
-        let mut response = response?;
-
-        // Only Hearth may send this header.
-        if !is_for_front_door {
-            response.headers_mut().remove(ERROR_HEADER);
-        }
-        let websocket = accept_upgrade(&mut response, client_upgrade)?;
-        let mut response = clean_response(response, injection.redactor).await?;
-        if websocket.is_some() {
-            headers::add_websocket_upgrade(response.headers_mut());
-        }
-        Ok(Forwarded { response: response.map(|body| self.follow_body(body, decision, in_flight)), websocket })
+        address_request(request, upstream, &injection)?;
+        Ok(Prepared { allowed_by, is_websocket, injection })
     }
 
     /// Wraps a response's body so that a failure to read it is logged against the request of `decision`. That
@@ -106,11 +142,20 @@ impl SandboxGateway {
         let gateway = self.clone();
         let log_error = move |error| {
             let _held_by_closure = &in_flight;
-            let Refusal { outcome, detail } = Refusal::broken_body(&error);
+            let Refusal { outcome, detail, .. } = Refusal::broken_body(&error);
             gateway.tenant.record(Decision { outcome, rule: detail, ..decision.clone() });
             error
         };
         body.map_err(log_error).boxed().into()
+    }
+}
+
+/// Reads the body of a refused request. A client that is cut off while it sends often reports only that, and not the
+/// refusal. One that waits for `100 Continue` is not asked for its body.
+async fn discard_body(request: Request<Incoming>) {
+    if !request.headers().contains_key(header::EXPECT) {
+        let body = Limited::new(request.into_body(), MAX_DISCARDED_BYTES);
+        let _ = tokio::time::timeout(DISCARD_TIMEOUT, body.collect()).await;
     }
 }
 

@@ -9,8 +9,8 @@
 //!
 //! 1. `connection` learns the destination, and decides whether to relay the bytes or to intercept them.
 //! 2. `route` applies the `policy` and resolves the name. The result is a `Route`, which is all that `dial` accepts.
-//! 3. `exchange` handles each intercepted request: `inject` adds the credentials, `upstream` sends the request, and
-//!    `redact` cleans the response.
+//! 3. `exchange` handles each intercepted request: `inject` adds the credentials, `send` hands the request to
+//!    `upstream`, and `redact` cleans the response. `sigv4` signs a request for AWS just before it is sent.
 //!
 //! `front_door` is the one route that leads back into Hearth. `client` sends the server's own requests, under a
 //! sandbox's rules.
@@ -42,7 +42,9 @@ mod resolver;
 mod route;
 mod rules;
 mod secret;
+mod send;
 mod settings;
+mod sigv4;
 mod slots;
 mod tenant;
 #[cfg(test)]
@@ -54,7 +56,7 @@ pub use self::activity::Activity;
 pub use self::address::check_private_range;
 pub use self::authority::AuthorityKeys;
 pub use self::client::{OutsideUrl, PostError};
-pub use self::credential::{Credential, MAX_CREDENTIALS};
+pub use self::credential::{Aws, Credential, GithubApp, Grant, Limit, MAX_CREDENTIALS, OAuth2};
 pub use self::decision::{Decision, Outcome};
 pub use self::destination::Destination;
 pub use self::front_door::FRONT_DOOR_HOST;
@@ -62,7 +64,7 @@ pub use self::gateway::{Gateway, MAX_CONNECTIONS, SandboxGateway};
 pub use self::pattern::{Pattern, Patterns};
 pub use self::policy::Policy;
 pub use self::rules::{EgressLists, Rules};
-pub use self::secret::{AWS_PREFIX, Secret, check_secret_name, check_secret_reference};
+pub use self::secret::{AWS_PREFIX, Secret, Token, check_secret_name, check_secret_reference};
 pub use self::settings::{Settings, UpstreamProxy};
 pub use self::tenant::{EndSpan, Tenant};
 pub use self::tls::SetupError;

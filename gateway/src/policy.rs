@@ -127,6 +127,11 @@ impl Policy {
         credentials.filter(move |credential| may_intercept && credential.matches_destination(destination))
     }
 
+    /// Returns the credentials for all destinations.
+    pub(crate) fn all_credentials(&self) -> impl Iterator<Item = &Credential> {
+        self.rule_sets().flat_map(|set| &set.rules.credentials)
+    }
+
     /// Returns the sets of rules that are present, from the org's to the sandbox's.
     fn rule_sets(&self) -> impl DoubleEndedIterator<Item = RuleSet<'_>> {
         let sets = [

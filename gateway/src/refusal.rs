@@ -1,12 +1,15 @@
 //! The errors that the gateway sends to a sandbox in place of the destination's response.
 
+use std::time::Duration;
+
 use hyper::ext::ReasonPhrase;
-use hyper::header::{CONTENT_TYPE, HeaderValue};
+use hyper::header::{CONTENT_TYPE, HeaderValue, RETRY_AFTER};
 use hyper::{Response, StatusCode};
 use serde_json::json;
 
 use crate::decision::Outcome;
 use crate::mitm::{Body, BodyError};
+use crate::pattern::Pattern;
 
 /// The header that marks a response as the gateway's own, and holds the error code.
 pub(crate) const ERROR_HEADER: &str = "hearth-error";
@@ -17,19 +20,27 @@ pub(crate) struct Refusal {
     pub outcome: Outcome,
     /// The cause, and the setting that would allow the traffic. The sandbox sees this text.
     pub detail: String,
+    retry_after_seconds: Option<u64>,
 }
 
 impl Refusal {
     pub fn denied(detail: impl Into<String>) -> Self {
-        Self { outcome: Outcome::EgressDenied, detail: detail.into() }
+        Self { outcome: Outcome::EgressDenied, detail: detail.into(), retry_after_seconds: None }
     }
 
     pub fn no_credential(detail: impl Into<String>) -> Self {
-        Self { outcome: Outcome::CredentialUnavailable, detail: detail.into() }
+        Self { outcome: Outcome::CredentialUnavailable, detail: detail.into(), retry_after_seconds: None }
+    }
+
+    /// Refuses a request because a credential's limit has been reached. `wait` is the time until its next period.
+    pub fn over_limit(hosts: &Pattern, wait: Duration) -> Self {
+        let seconds = wait.as_secs() + 1;
+        let detail = format!("the credential for {hosts} has reached its `limit`; wait {seconds} s, or raise that");
+        Self { outcome: Outcome::Overloaded, detail, retry_after_seconds: Some(seconds) }
     }
 
     pub fn upstream_failed(detail: impl Into<String>) -> Self {
-        Self { outcome: Outcome::UpstreamFailed, detail: detail.into() }
+        Self { outcome: Outcome::UpstreamFailed, detail: detail.into(), retry_after_seconds: None }
     }
 
     /// Describes a response body that could not be read. The text quotes nothing that the upstream server has sent,
@@ -43,8 +54,11 @@ impl Refusal {
 
     /// Renders the refusal as an HTTP response with a JSON problem document.
     pub fn response(&self) -> Response<Body> {
-        let status =
-            if self.outcome == Outcome::UpstreamFailed { StatusCode::BAD_GATEWAY } else { StatusCode::FORBIDDEN };
+        let status = match self.outcome {
+            Outcome::UpstreamFailed => StatusCode::BAD_GATEWAY,
+            Outcome::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+            _ => StatusCode::FORBIDDEN,
+        };
         let code = self.outcome.name();
         let detail = &self.detail;
         let problem =
@@ -54,6 +68,9 @@ impl Refusal {
         *response.status_mut() = status;
         response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
         response.headers_mut().insert(ERROR_HEADER, HeaderValue::from_static(code));
+        if let Some(seconds) = self.retry_after_seconds {
+            response.headers_mut().insert(RETRY_AFTER, seconds.into());
+        }
         // When a CONNECT is refused, most clients show only the status line, so the cause goes there too.
         if let Ok(reason) = ReasonPhrase::try_from(format!("{code}: {detail}")) {
             response.extensions_mut().insert(reason);

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::credential::Credential;
 use crate::pattern::Patterns;
+use crate::secret::SESSION_VARIABLE;
 
 // The `[egress]` table. It has plain comments, because doc comments would become part of the API's description.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -41,6 +42,17 @@ impl Rules {
             return Err(format!(
                 "two credentials for {hosts} have the same header, path and method; narrow or remove one"
             ));
+        }
+        // A name with `{session}` is compared as it would be for one session.
+        let session = Some(SESSION_VARIABLE);
+        let sends_secret_of = |plain: &Credential, minting: &Credential| {
+            plain.grant().is_none() && plain.secret_names(session).any(|name| minting.mints_with(&name, session))
+        };
+        if self.credentials.iter().any(|other| sends_secret_of(credential, other) || sends_secret_of(other, credential))
+        {
+            return Err(
+                "one credential gets tokens with a secret that another would send as it is; set a second secret".into(),
+            );
         }
         if let Some(pattern) = self.egress.no_intercept.0.iter().find(|pattern| pattern.covers(&hosts)) {
             return Err(format!(

@@ -19,9 +19,26 @@ pub struct Secret {
 }
 
 impl Secret {
+    /// Fails unless the secret's `hosts` allow the destination. The error is shown to the sandbox.
+    pub fn check_may_go_to(&self, name: &str, destination: &Destination) -> Result<(), String> {
+        if self.may_go_to(destination) {
+            return Ok(());
+        }
+        Err(format!("the secret {name:?} may not go to {destination}; set it again with that among its `hosts`"))
+    }
+
     pub(crate) fn may_go_to(&self, destination: &Destination) -> bool {
         self.hosts.0.is_empty() || self.hosts.find(destination).is_some()
     }
+}
+
+/// A short-lived credential that the server has obtained. Like [`Secret`], it does not implement `Debug`.
+pub struct Token {
+    /// The text that takes the place of `{secret}`. For AWS it is the session token, or else empty.
+    pub value: String,
+    pub aws_keys: Option<aws_credential_types::Credentials>,
+    /// The values of the tokens that came before this one. They may still work, so they stay hidden.
+    pub earlier_values: Vec<String>,
 }
 
 /// Checks the name of a secret that Hearth is to store. The error is shown to the user.

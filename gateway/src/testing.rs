@@ -1,10 +1,13 @@
 //! Provides a gateway and stub sandboxes for unit tests that send no traffic.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustls::RootCertStore;
 
-use crate::{AuthorityKeys, Decision, Destination, EndSpan, Gateway, Policy, Secret, Settings, Tenant};
+use crate::{
+    AuthorityKeys, Credential, Decision, Destination, EndSpan, Gateway, Limit, Policy, Secret, Settings, Tenant, Token,
+};
 
 /// Returns a gateway with the default settings, which trusts no upstream server.
 pub fn gateway(max_connections: usize) -> Arc<Gateway> {
@@ -26,6 +29,18 @@ impl Tenant for SandboxOf {
     }
 
     async fn secret(&self, _: &str) -> Result<Arc<Secret>, String> {
+        unreachable!()
+    }
+
+    async fn token(&self, _: &Credential, _: &Destination, _: Option<&Arc<Token>>) -> Result<Arc<Token>, String> {
+        unreachable!()
+    }
+
+    async fn last_token(&self, _: &Credential) -> Option<Arc<Token>> {
+        unreachable!()
+    }
+
+    fn count_use(&self, _: &Credential, _: Limit) -> Result<(), Duration> {
         unreachable!()
     }
 

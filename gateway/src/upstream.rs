@@ -22,6 +22,7 @@ use tokio_rustls::client::TlsStream;
 use crate::destination::{Destination, Scheme};
 use crate::gateway::SandboxGateway;
 use crate::io::{Io, Observed, Observer};
+use crate::mitm::Body;
 use crate::refusal::Refusal;
 use crate::route::Route;
 use crate::settings::UpstreamProxy;
@@ -39,7 +40,7 @@ pub(crate) const HTTP2_CONNECTION_WINDOW: u32 = 2 << 20;
 /// An HTTP client for one route.
 pub(crate) struct Upstream {
     connector: Connector,
-    client: Client<Connector, Incoming>,
+    client: Client<Connector, Body>,
 }
 
 impl Upstream {
@@ -63,7 +64,7 @@ impl Upstream {
 
     /// Sends an ordinary request, on an idle connection if there is one. A request that goes straight to the upstream
     /// proxy gets that proxy's credentials.
-    pub async fn send(&self, mut request: Request<Incoming>) -> Result<Response<Incoming>, Refusal> {
+    pub async fn send(&self, mut request: Request<Body>) -> Result<Response<Incoming>, Refusal> {
         if let Some(proxy) = self.connector.forwarding_proxy()
             && let Some(authorization) = &proxy.authorization
         {
@@ -75,7 +76,7 @@ impl Upstream {
     /// Sends a WebSocket's opening request, on an HTTP/1.1 connection of its own.
     pub async fn send_websocket(&self, request: Request<Incoming>) -> Result<Response<Incoming>, Refusal> {
         let connector = Connector { is_for_websocket: true, ..self.connector.clone() };
-        let response = connector.into_client().request(request);
+        let response = connector.into_client().request(request.map(Body::from));
         self.await_response(response).await
     }
 
@@ -118,7 +119,7 @@ struct Connector {
 }
 
 impl Connector {
-    fn into_client(self) -> Client<Self, Incoming> {
+    fn into_client(self) -> Client<Self, Body> {
         Client::builder(TokioExecutor::new())
             .pool_timer(TokioTimer::new())
             .pool_idle_timeout(IDLE_CONNECTION_TIMEOUT)

@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 use anyhow::{Context, bail, ensure};
 use hearth_db::Db;
 use hearth_engine::data_dir::{self, DataDir, NODE_ID};
-use hearth_engine::secrets;
+use hearth_engine::secrets::KeyFile;
 use hearth_engine::storage::open_store;
 use hearth_model::config::ServerSettings;
 use hearth_store::{Folder, Store};
@@ -49,10 +49,10 @@ async fn export_objects(
     let objects = db.live_objects().await?;
     let mut packs = HashSet::new();
     let mut bytes = 0;
-    db.close().await;
     for object in &objects {
         bytes += store.export(object, &mut packs, async |key, blob| Ok(take(key, &blob)?)).await?;
     }
+    db.close().await;
     Ok(Contents { objects: objects.len(), bytes })
 }
 
@@ -88,14 +88,14 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
 
     let mut tar = tar::Builder::new(BufWriter::new(staged.as_file()));
     append(&mut tar, FIRST_ENTRY, FORMAT.len() as u64, FORMAT.as_bytes())?;
-    let master_key = settings.master_key_file.clone().unwrap_or(data.master_key());
+    let key_file = KeyFile::of(data, settings.master_key_file.as_deref());
     let copy = Db::peek(&hearth_db::sqlite_url(&records)).await?;
-    secrets::check_master_key(&copy, &master_key).await?;
+    key_file.unlock_for_reading(&copy).await?;
     let files = [
         (NODE_ID, data.0.join(NODE_ID)),
         ("api-key", data.api_key()),
         ("runtime.json", data.runtime()),
-        ("master-key", master_key),
+        ("master-key", key_file.path),
         ("hearth.db", records),
     ];
     for (name, path) in files {
@@ -104,7 +104,7 @@ pub async fn back_up(data: &DataDir, settings: &ServerSettings, file: &Path) -> 
         append(&mut tar, name, opened.metadata()?.len(), opened).with_context(cannot_write)?;
     }
 
-    let store = open_store(data, &settings.store).await;
+    let store = open_store(data, &copy, &settings.store).await;
     let tar = RefCell::new(tar);
     let take = |key: &str, blob: &[u8]| append(&mut tar.borrow_mut(), &format!("store/{key}"), blob.len() as u64, blob);
     let contents = export_objects(&copy, &store, take).await.context(
@@ -166,8 +166,9 @@ pub async fn restore(data: &DataDir, file: &Path) -> anyhow::Result<Contents> {
         unpack(file, &staged.0)?;
         let db = Db::peek(&hearth_db::sqlite_url(&staged.database())).await?;
         db.check_integrity().await?;
+        KeyFile::of(&staged, None).unlock_for_reading(&db).await?;
         // Exporting verifies each object, so this checks the store and discards the bytes.
-        export_objects(&db, &Store::new(Folder::new(staged.store())), |_, _| Ok(())).await
+        export_objects(&db, &Store::new(Folder::new(staged.store()), db.clone()), |_, _| Ok(())).await
     };
     let contents = check.await.with_context(|| format!("cannot restore {}", file.display()))?;
 

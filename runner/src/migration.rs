@@ -8,7 +8,7 @@ use hearth_db::Db;
 use hearth_engine::data_dir::{self, DataDir};
 use hearth_engine::keys::Keys;
 use hearth_engine::orgs::Orgs;
-use hearth_engine::secrets::Secrets;
+use hearth_engine::secrets::{KeyFile, Secrets};
 use hearth_engine::setup::progress;
 use hearth_engine::storage::{claim_store, open_store};
 use hearth_model::config::{ServerSettings, StoreSettings};
@@ -41,6 +41,8 @@ pub async fn migrate(
     let source_url = own_database.map_or(hearth_db::sqlite_url(&data.database()), Into::into);
     ensure!(own_database.is_some() || data.database().exists(), "this data dir has no SQLite; set its `database`");
     let source = Db::open(&source_url, &claim.node).await.context("the records to be copied")?;
+    let key_file = KeyFile::of(&data, from.master_key_file.as_deref());
+    let secrets = Secrets::open(source.clone(), Orgs::open(source.clone()).await?, &key_file).await?;
     let target = Db::connect(database, &claim.node).await.context("--to-database")?;
     // The target has the records already if this host was using that database, and only its store has to move.
     let has_records = match &target.node_ids().await?[..] {
@@ -56,7 +58,7 @@ pub async fn migrate(
     let mut copied = Copied::default();
     let current_store_url = source.store_url().await?;
     if current_store_url != store.url() {
-        claim_store(&data, store, &cluster_id, None).await.context("no record was copied")?;
+        claim_store(&data, &source, store, &cluster_id, None).await.context("no record was copied")?;
         // The settings may already name the new bucket too. An empty URL means that the store is in the data dir.
         let bucket = if current_store_url.is_empty() { None } else { from.store.bucket };
         let own = StoreSettings { bucket, ..from.store };
@@ -64,21 +66,18 @@ pub async fn migrate(
             own.url() == current_store_url,
             "this host's snapshots are in {current_store_url}; set `store.url` to that"
         );
-        let source_store = open_store(&data, &own).await;
-        let target_store = open_store(&data, store).await;
+        let source_store = open_store(&data, &source, &own).await;
+        let target_store = open_store(&data, &source, store).await;
         copied = copy_objects(&source, &source_store, &target_store, &store.url()).await?;
     }
 
-    let orgs = Orgs::open(source.clone()).await?;
-    let key_file = from.master_key_file.as_deref();
-    let secrets = Secrets::open(source.clone(), orgs, key_file, &data.master_key()).await?;
     if !has_records {
         progress("copying the records");
         copied.rows = target.copy_from(&source).await?;
     }
 
     // If this host was already using the bucket by itself, the bucket passes from the host to the cluster.
-    claim_store(&data, store, &cluster_id, Some(&claim.node)).await?;
+    claim_store(&data, &source, store, &cluster_id, Some(&claim.node)).await?;
     target.set_store_url(&store.url()).await?;
     // Opening the keys with the secrets shares this host's operator key with the cluster.
     Keys::open(target.clone(), &data.api_key(), Some(secrets)).await?;

@@ -1,6 +1,7 @@
 //! Tests whole connections: a client on an in-memory stream, the gateway, and a mock server on loopback.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use hyper::Request;
 use hyper::body::Incoming;
@@ -18,7 +19,8 @@ use crate::io::Io;
 use crate::mitm::CertificateAuthority;
 use crate::tls::TlsClients;
 use crate::{
-    AuthorityKeys, Decision, Destination, EndSpan, Gateway, Patterns, Policy, SandboxGateway, Secret, Settings, Tenant,
+    AuthorityKeys, Credential, Decision, Destination, EndSpan, Gateway, Limit, Patterns, Policy, SandboxGateway,
+    Secret, Settings, Tenant, Token,
 };
 
 /// A sandbox whose rules a test can change.
@@ -37,6 +39,18 @@ impl Tenant for Sandbox {
 
     async fn secret(&self, name: &str) -> Result<Arc<Secret>, String> {
         Ok(Arc::new(Secret { value: format!("sk-{name}"), hosts: Patterns::default(), is_hidden: true }))
+    }
+
+    async fn token(&self, _: &Credential, _: &Destination, _: Option<&Arc<Token>>) -> Result<Arc<Token>, String> {
+        Err("there is no token service".into())
+    }
+
+    async fn last_token(&self, _: &Credential) -> Option<Arc<Token>> {
+        None
+    }
+
+    fn count_use(&self, _: &Credential, _: Limit) -> Result<(), Duration> {
+        Ok(())
     }
 
     fn identify(&self, _: &mut hyper::HeaderMap) -> Result<(), String> {

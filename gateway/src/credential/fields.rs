@@ -5,6 +5,8 @@ use hyper::Method;
 use hyper::header::HeaderName;
 use serde::{Deserialize, Serialize};
 
+use super::grant::{Aws, GithubApp, Grant, OAuth2};
+use super::token_service::TokenService;
 use crate::destination::Scheme;
 use crate::pattern::Pattern;
 use crate::secret::{SESSION_VARIABLE, check_secret_reference};
@@ -33,13 +35,23 @@ pub(super) struct Fields {
     // If this is set, the header is Basic authentication, with the secret as the password.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub basic_user: Option<String>,
-    // The secret's name, which may contain "{session}".
-    pub secret: String,
+    // The secret's name, which may contain "{session}". Only some grants can do without one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub secret: Option<String>,
     // The environment variable in which the sandbox gets the placeholder.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub env: Option<String>,
     // Whether a request is refused if the secret cannot be used. Otherwise it is sent without the secret.
     pub required: Option<bool>,
+    // How many requests may get the credential, such as "1000/h".
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub oauth2: Option<Box<OAuth2>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub github_app: Option<Box<GithubApp>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub aws: Option<Box<Aws>>,
 }
 
 impl Fields {
@@ -50,11 +62,51 @@ impl Fields {
         self.normalise_methods()?;
         let header = self.normalise_header()?;
         self.check_value()?;
-        // Any valid session name will do to check the rest of the secret's name.
-        check_secret_reference(&self.secret.replace(SESSION_VARIABLE, "s"))?;
+        self.check_secret()?;
         self.check_env()?;
         self.required.get_or_insert(true);
         Ok(header)
+    }
+
+    pub fn grant(&self) -> Option<Grant<'_>> {
+        let oauth2 = self.oauth2.as_deref().map(Grant::OAuth2);
+        oauth2.or(self.github_app.as_deref().map(Grant::GithubApp)).or(self.aws.as_deref().map(Grant::Aws))
+    }
+
+    /// Checks the grant, if there is one, and fills in its defaults. Returns its token service. Call this before
+    /// [`Self::normalise`].
+    pub fn normalise_grant(&mut self) -> Result<Option<TokenService>, String> {
+        let service = match (&mut self.oauth2, &mut self.github_app, &self.aws) {
+            (None, None, None) => return Ok(None),
+            (Some(oauth2), None, None) => oauth2.normalise()?,
+            (None, Some(app), None) => app.normalise()?,
+            (None, None, Some(aws)) => {
+                aws.check()?;
+                if !self.sets_authorization() || self.value.is_some() || self.basic_user.is_some() {
+                    return Err("`aws` signs the whole request; remove `header`, `value` and `basic_user`".into());
+                }
+                return Ok(None);
+            }
+            _ => return Err("a credential has only one of `oauth2`, `github_app` and `aws`".into()),
+        };
+        if self.sets_authorization() && self.basic_user.is_none() {
+            self.value.get_or_insert(format!("Bearer {SECRET_VARIABLE}"));
+        }
+        Ok(Some(service))
+    }
+
+    fn sets_authorization(&self) -> bool {
+        self.header.as_ref().is_none_or(|name| name.eq_ignore_ascii_case("authorization"))
+    }
+
+    fn check_secret(&self) -> Result<(), String> {
+        match (&self.secret, self.grant()) {
+            (Some(name), _) => check_secret_template(name),
+            (None, Some(Grant::Aws(_))) => Ok(()),
+            // A public client has no secret of its own.
+            (None, Some(Grant::OAuth2(oauth2))) if oauth2.refresh_token.is_some() => Ok(()),
+            (None, _) => Err("missing field `secret`, which names a secret that `hearth secret set` has stored".into()),
+        }
     }
 
     /// Leaves the port in `port`, and none in `host`.
@@ -143,6 +195,12 @@ impl Fields {
     }
 }
 
-fn is_short_line(text: &str) -> bool {
+/// Checks the name of a secret, which may contain `{session}`.
+pub(super) fn check_secret_template(name: &str) -> Result<(), String> {
+    // Any valid session name will do to check the rest of the name.
+    check_secret_reference(&name.replace(SESSION_VARIABLE, "s"))
+}
+
+pub(super) fn is_short_line(text: &str) -> bool {
     text.len() <= MAX_TEXT_BYTES && !text.contains(char::is_control)
 }

@@ -1,15 +1,24 @@
 //! A [`Credential`] is a rule that puts a secret into a header of the requests that it matches. The sandbox never sees
 //! the secret. It sees only a placeholder, in its environment and wherever a response echoes the secret.
+//!
+//! A credential with a [`Grant`] puts a short-lived token there instead, which the server gets with the secret.
 
 mod fields;
+mod grant;
+mod limit;
+mod token_service;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use hyper::Method;
 use hyper::header::{HeaderName, HeaderValue};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use self::fields::{Fields, SECRET_VARIABLE};
+pub use self::grant::{Aws, GithubApp, Grant, OAuth2};
+pub use self::limit::Limit;
+use self::token_service::TokenService;
 use crate::destination::Destination;
 use crate::path;
 use crate::pattern::Pattern;
@@ -26,6 +35,10 @@ const PLACEHOLDER_HASH_DIGITS: usize = 16;
 pub struct Credential {
     fields: Fields,
     pub(crate) header: HeaderName,
+    pub(crate) token_service: Option<TokenService>,
+    limit: Option<Limit>,
+    rule_id: blake3::Hash,
+    grant_id: blake3::Hash,
 }
 
 /// How closely a credential matches a request. A greater value is a closer match.
@@ -45,8 +58,14 @@ impl TryFrom<Fields> for Credential {
     type Error = String;
 
     fn try_from(mut fields: Fields) -> Result<Self, String> {
+        let token_service = fields.normalise_grant()?;
         let header = fields.normalise()?;
-        Ok(Self { fields, header })
+        let limit = fields.limit.as_deref().map(Limit::parse).transpose()?;
+
+        let id_of = |parts: serde_json::Value| blake3::hash(parts.to_string().as_bytes());
+        let rule_id = id_of(json!([fields.host, fields.port, fields.path_prefix, fields.methods, header.as_str()]));
+        let grant_id = id_of(json!([fields.secret, fields.oauth2, fields.github_app, fields.aws]));
+        Ok(Self { fields, header, token_service, limit, rule_id, grant_id })
     }
 }
 
@@ -58,20 +77,55 @@ impl Credential {
         hosts
     }
 
+    pub fn grant(&self) -> Option<Grant<'_>> {
+        self.fields.grant()
+    }
+
+    /// Returns a value that two credentials share if they can use the same token.
+    pub fn grant_id(&self) -> blake3::Hash {
+        self.grant_id
+    }
+
+    /// Returns a value that stays the same for as long as the credential sets the same header of the same requests.
+    pub fn rule_id(&self) -> blake3::Hash {
+        self.rule_id
+    }
+
+    pub fn limit(&self) -> Option<Limit> {
+        self.limit
+    }
+
+    /// Returns where the secrets of this credential are sent, if that is a token service.
+    pub fn token_destination(&self) -> Option<&Destination> {
+        self.token_service.as_ref().map(|service| &service.destination)
+    }
+
+    /// Returns whether the credential's token is for the repository whose delivery made the session.
+    pub fn needs_github_delivery(&self) -> bool {
+        self.fields.github_app.as_ref().is_some_and(|app| app.fixed_installation().is_none())
+    }
+
     pub(crate) fn matches_destination(&self, destination: &Destination) -> bool {
         self.fields.port == Some(destination.port) && self.fields.host.matches(destination)
     }
 
     /// Returns how closely this credential matches a request, or `None` if it does not match. A path that could not be
     /// normalised matches no prefix.
-    pub(crate) fn matches_request(&self, method: &Method, normalised_path: Option<&str>) -> Option<Specificity> {
+    pub(crate) fn matches_request(
+        &self,
+        method: &Method,
+        sent_path: &str,
+        normalised_path: Option<&str>,
+    ) -> Option<Specificity> {
         if let Some(methods) = &self.fields.methods
             && !methods.iter().any(|listed| listed == method.as_str())
         {
             return None;
         }
         let Some(prefix) = self.path_prefix() else { return Some(Specificity::AnyPath) };
-        if path::is_within(normalised_path?, prefix) {
+        // The path of an AWS request may name an object, so it is sent unchanged. It must then match in both forms.
+        let matches_as_sent = self.fields.aws.is_none() || path::is_within(sent_path, prefix);
+        if matches_as_sent && path::is_within(normalised_path?, prefix) {
             Some(Specificity::PathPrefix { length: prefix.len() })
         } else {
             None
@@ -99,34 +153,47 @@ impl Credential {
         self.fields.required != Some(false)
     }
 
-    /// Returns the secret's name, with `session` in place of `{session}`. Returns `None` if the name needs a session
-    /// and there is none, or if the session's name is unsafe there.
-    pub fn secret_name(&self, session: Option<&str>) -> Option<String> {
-        let template = &self.fields.secret;
-        if !template.contains(SESSION_VARIABLE) {
-            return Some(template.clone());
-        }
-        let session = session?;
-        let name = template.replace(SESSION_VARIABLE, session);
+    /// Returns the name of the credential's `secret`, with `session` in place of `{session}`. The error is shown to the
+    /// sandbox.
+    pub fn secret_name(&self, session: Option<&str>) -> Result<Option<String>, &'static str> {
+        self.fields.secret.as_ref().map(|template| fill_in_session(template, session)).transpose()
+    }
 
-        // A session's name must not choose where the secret is kept, or which part of it is meant. In a reference to
-        // AWS, `:` could form an ARN and `#` selects a field.
-        let is_in_aws = template.starts_with(AWS_PREFIX);
-        let changes_store = name.starts_with(AWS_PREFIX) != is_in_aws;
-        let has_aws_syntax = is_in_aws && session.contains([':', '#']);
-        if changes_store || has_aws_syntax { None } else { Some(name) }
+    /// Does the same as [`Self::secret_name`] for the secret that holds the refresh token.
+    pub fn refresh_token_name(&self, session: Option<&str>) -> Result<Option<String>, &'static str> {
+        self.refresh_token_template().map(|template| fill_in_session(template, session)).transpose()
+    }
+
+    fn refresh_token_template(&self) -> Option<&String> {
+        self.fields.oauth2.as_ref()?.refresh_token.as_ref()
+    }
+
+    /// Returns the names of all secrets that the credential uses, except for those that do not exist for `session`.
+    pub fn secret_names(&self, session: Option<&str>) -> impl Iterator<Item = String> + use<> {
+        [self.secret_name(session), self.refresh_token_name(session)].into_iter().flatten().flatten()
+    }
+
+    /// Returns whether the credential gets its tokens with the secret of this name.
+    pub fn mints_with(&self, secret: &str, session: Option<&str>) -> bool {
+        self.grant().is_some() && self.secret_names(session).any(|name| name == secret)
     }
 
     /// Returns the text that the sandbox sees instead of the secret. It depends only on the secret's name, so it stays
     /// the same when the secret is rotated.
     pub(crate) fn placeholder(&self) -> String {
-        let hash = blake3::hash(self.fields.secret.as_bytes()).to_hex();
+        let hash = blake3::hash(self.fields.secret.as_deref().unwrap_or_default().as_bytes()).to_hex();
         format!("hearth-placeholder-{}", &hash[..PLACEHOLDER_HASH_DIGITS])
     }
 
-    /// Returns the name and the value of the environment variable that holds the placeholder, if there is one.
-    pub fn variable(&self) -> Option<(String, String)> {
-        Some((self.fields.env.clone()?, self.placeholder()))
+    /// Returns the environment variables that the credential sets. AWS's SDKs need keys to sign with, and a region.
+    pub fn variables(&self) -> Vec<(String, String)> {
+        let mut variables = Vec::from_iter(self.fields.env.clone().map(|name| (name, self.placeholder())));
+        if let Some(aws) = &self.fields.aws {
+            variables
+                .extend(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"].map(|name| (name.into(), self.placeholder())));
+            variables.extend(["AWS_REGION", "AWS_DEFAULT_REGION"].map(|name| (name.into(), aws.region.clone())));
+        }
+        variables
     }
 
     /// Returns the header's value with `secret` in it, or `None` if no header can hold that secret.
@@ -165,15 +232,82 @@ impl Credential {
     }
 }
 
+/// Puts a session's name in place of `{session}`. Fails if there is no session, or if its name is unsafe there.
+fn fill_in_session(template: &str, session: Option<&str>) -> Result<String, &'static str> {
+    if !template.contains(SESSION_VARIABLE) {
+        return Ok(template.into());
+    }
+    let session = session
+        .ok_or("the secret's name has `{session}`, and this sandbox is no session; call with `Hearth-Session`")?;
+    let name = template.replace(SESSION_VARIABLE, session);
+
+    // A session's name must not choose where the secret is kept, or which part of it is meant. In a reference to AWS,
+    // `:` could form an ARN and `#` selects a field.
+    let is_in_aws = template.starts_with(AWS_PREFIX);
+    let changes_store = name.starts_with(AWS_PREFIX) != is_in_aws;
+    let has_aws_syntax = is_in_aws && session.contains([':', '#']);
+    if changes_store || has_aws_syntax {
+        return Err("this session's name cannot stand for `{session}` in the secret's name");
+    }
+    Ok(name)
+}
+
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     fn secret_name(template: &str, session: Option<&str>) -> Option<String> {
         let credential: Credential = serde_json::from_value(json!({"host": "a.test", "secret": template})).unwrap();
-        credential.secret_name(session)
+        credential.secret_name(session).ok().flatten()
+    }
+
+    /// Parses a credential for `a.test` with the secret `key`, and with these fields too.
+    fn parse(mut fields: serde_json::Value) -> Result<Credential, String> {
+        fields["host"] = "a.test".into();
+        fields["secret"] = "key".into();
+        serde_json::from_value(fields).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_token_is_a_bearer_token_by_default() {
+        let credential = parse(json!({"github_app": {"app_id": 1, "installation": 2}})).unwrap();
+        assert_eq!(credential.header_value("t").unwrap(), "Bearer t");
+    }
+
+    #[test]
+    fn a_grant_reads_back_as_it_was_stored() {
+        let oauth2 = json!({"oauth2": {"scopes": ["a"]}, "limit": "5/h"});
+        let github_app = json!({"github_app": {"app_id": 1, "installation": "webhook"}, "basic_user": "a"});
+        for fields in [oauth2, github_app, json!({"aws": {"service": "s3", "region": "a"}})] {
+            let credential = parse(fields).unwrap();
+            assert_eq!(parse(json!(credential)).unwrap(), credential);
+        }
+    }
+
+    #[test]
+    fn a_grant_that_is_unsafe_or_unclear_is_refused() {
+        let app = |name: &str, value| json!({"github_app": {"app_id": 1, "installation": 2, name: value}});
+        for (fields, cause) in [
+            (json!({"oauth2": {"token_url": "http://a.test/", "client_id": "a"}}), "https://"),
+            (json!({"oauth2": {"client_id": "a"}}), "`oauth2.token_url`"),
+            (json!({"oauth2": {"params": {"client_secret": "a"}}}), "sets `client_secret` itself"),
+            (json!({"oauth2": {}, "aws": {"service": "s3", "region": "a"}}), "only one of"),
+            (json!({"aws": {"service": "sts", "region": "a"}}), "keys of its own"),
+            (json!({"aws": {"service": "s3", "region": "a"}, "value": "{secret}"}), "signs the whole request"),
+            (app("repositories", json!([])), "leave it out for all"),
+            (app("repositories", json!(["acme/site"])), "without their owner"),
+            (app("permissions", json!({})), "leave it out for all"),
+        ] {
+            let error = parse(fields).unwrap_err();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_path_of_an_aws_request_must_be_within_the_prefix_in_both_its_forms() {
+        let credential = parse(json!({"aws": {"service": "s3", "region": "a"}, "path_prefix": "/mine/"})).unwrap();
+        let matches = |path| credential.matches_request(&Method::GET, path, path::normalise(path).as_deref()).is_some();
+        assert_eq!(["/mine/a/../b", "/mine/../other", "/other/../mine/a"].map(matches), [true, false, false]);
     }
 
     #[test]

@@ -32,7 +32,7 @@ impl Store {
         let pack_sizes: Vec<u64> = stream::iter(exports).buffer_unordered(CONCURRENT_TRANSFERS).try_collect().await?;
 
         let manifest_key = manifest::key(&object.id);
-        let manifest_bytes = self.fetch(&manifest_key, manifest::MAX_BYTES).await?;
+        let manifest_bytes = self.fetch_stored(&manifest_key, manifest::MAX_BYTES).await?;
         let manifest_size = manifest_bytes.len() as u64;
         write_blob(&manifest_key, manifest_bytes).await?;
         Ok(pack_sizes.iter().sum::<u64>() + manifest_size)
@@ -46,12 +46,9 @@ impl Store {
         write_blob: &impl AsyncFn(&str, Vec<u8>) -> Result<(), Error>,
     ) -> Result<u64, Error> {
         let key = pack.key.clone();
-        let bytes = self.fetch(&key, pack::MAX_BYTES).await?;
-        let verify = move || {
-            pack::decode(&pack, &bytes, &is_used)?;
-            Ok(bytes)
-        };
-        let bytes = blocking(verify).await?;
+        let bytes = self.fetch_stored(&key, pack::MAX_BYTES).await?;
+        let decrypted = self.decrypt(&key, bytes.clone(), pack::MAX_BYTES).await?;
+        blocking(move || pack::decode(&pack, &decrypted, &is_used)).await?;
 
         let size = bytes.len() as u64;
         write_blob(&key, bytes).await?;
@@ -62,8 +59,8 @@ impl Store {
     pub async fn import(&self, key: &str, bytes: Vec<u8>) -> Result<(), Error> {
         self.blobs.put(key, bytes.clone()).await?;
 
-        // Asking for one more byte also catches a copy that is too long.
-        let copy = self.fetch(key, bytes.len() as u64 + 1).await?;
+        // Asking for more bytes also catches a copy that is too long.
+        let copy = self.fetch_stored(key, bytes.len() as u64 + 1).await?;
         if copy != bytes {
             return Err(Error::damaged(key, "its copy does not read back the same"));
         }

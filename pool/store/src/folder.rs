@@ -41,6 +41,11 @@ impl Blobs for Folder {
         spawn_blocking(move || write_durably(&path, &value)).await?
     }
 
+    async fn replace(&self, key: &str, value: Vec<u8>) -> io::Result<()> {
+        let path = self.path(key)?;
+        spawn_blocking(move || replace_durably(&path, &value)).await?
+    }
+
     async fn get(&self, key: &str, at_most: u64) -> io::Result<Option<Vec<u8>>> {
         let path = self.path(key)?;
         let result = spawn_blocking(move || read_prefix(&path, at_most)).await?;
@@ -79,6 +84,19 @@ fn write_durably(path: &Path, value: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
+/// Returns where a blob's next value is written. No key has a dot, so this is no other blob's file.
+fn staging_path(path: &Path) -> PathBuf {
+    path.with_extension("new")
+}
+
+fn replace_durably(path: &Path, value: &[u8]) -> io::Result<()> {
+    let staged = staging_path(path);
+    none_if_not_found(fs::remove_file(&staged))?;
+    write_durably(&staged, value)?;
+    fs::rename(&staged, path)?;
+    File::open(path.parent().unwrap_or(path))?.sync_all()
+}
+
 fn read_prefix(path: &Path, at_most: u64) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
     let length = file.metadata()?.len().min(at_most);
@@ -89,6 +107,7 @@ fn read_prefix(path: &Path, at_most: u64) -> io::Result<Vec<u8>> {
 
 /// Removes a blob's file, and the object's folder if that was its last blob.
 fn remove_blob(path: &Path) -> io::Result<()> {
+    none_if_not_found(fs::remove_file(staging_path(path)))?;
     none_if_not_found(fs::remove_file(path))?;
     if let Some(folder) = path.parent() {
         // This fails, as it should, while the object has other blobs.

@@ -2,13 +2,15 @@
 //!
 //! An *object* is a few named files. Its new pages go into immutable *packs*. Its *manifest* maps every run of pages
 //! straight to a pack, so reading never walks a chain of parents. Packs and manifests are both kept as *blobs*, in a
-//! folder or in an S3 bucket. `docs/storage.md` gives the formats.
+//! folder or in an S3 bucket, encrypted under their org's key. `docs/storage.md` gives the formats.
 //!
 //! The store does not know which objects exist. The caller records an object's id before writing it, records the
 //! manifest's digest afterwards, and deletes the objects that it no longer needs.
 
 mod blobs;
+mod cipher;
 mod copy;
+mod encryption;
 mod error;
 mod folder;
 #[cfg(any(test, fuzzing))]
@@ -27,6 +29,8 @@ use std::io;
 use std::sync::Arc;
 
 pub use blobs::Blobs;
+pub use cipher::{DataKey, Encrypted};
+pub use encryption::DataKeys;
 pub use error::Error;
 pub use folder::Folder;
 pub use input::{InputFile, Relation, SparseFile};
@@ -57,11 +61,12 @@ pub struct ObjectRef {
 #[derive(Clone)]
 pub struct Store {
     blobs: Arc<dyn Blobs>,
+    keys: Arc<dyn DataKeys>,
 }
 
 impl Store {
-    pub fn new(blobs: impl Blobs + 'static) -> Self {
-        Self { blobs: Arc::new(blobs) }
+    pub fn new(blobs: impl Blobs + 'static, keys: impl DataKeys + 'static) -> Self {
+        Self { blobs: Arc::new(blobs), keys: Arc::new(keys) }
     }
 
     /// Returns the name that `set_owner` recorded, or `None` if nobody has claimed the store.
@@ -85,14 +90,9 @@ impl Store {
         Ok(self.blobs.delete(&manifest::key(id)).await?)
     }
 
-    /// Deletes a pack. The caller must know that no object uses the pack.
-    pub async fn delete_pack(&self, key: &str) -> Result<(), Error> {
+    /// Deletes a pack or a manifest. The caller must know that no object uses it.
+    pub async fn delete_blob(&self, key: &str) -> Result<(), Error> {
         Ok(self.blobs.delete(key).await?)
-    }
-
-    /// Returns the first `at_most` bytes of a blob that is expected to exist.
-    async fn fetch(&self, key: &str, at_most: u64) -> Result<Vec<u8>, Error> {
-        self.blobs.get(key, at_most).await?.ok_or_else(|| Error::Missing(key.into()))
     }
 }
 

@@ -23,6 +23,9 @@ const UNDERUSED_RATIO: u64 = 4;
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub(crate) format: u32,
+    /// A random text. Without it, the manifest's digest in the database could confirm a guess of the object's content.
+    #[serde(default)]
+    pub(crate) salt: String,
     /// Metadata that the object's writer chose. It can be read without fetching any pack.
     pub about: serde_json::Value,
     pub(crate) packs: Vec<PackRef>,

@@ -95,7 +95,8 @@ impl Packer {
         self.finish_pack()?;
 
         let packs = self.keep_used_packs(&mut files);
-        let manifest = Manifest { format: FORMAT, about, packs, files, excluded_packs: Vec::new() };
+        let salt = format!("{:032x}", rand::random::<u128>());
+        let manifest = Manifest { format: FORMAT, salt, about, packs, files, excluded_packs: Vec::new() };
         Ok((manifest, logical_bytes))
     }
 

@@ -60,9 +60,9 @@ impl Store {
         stream::iter(reads).buffer_unordered(CONCURRENT_TRANSFERS).try_collect().await
     }
 
-    /// Fails if one of the manifest's packs is missing. Only the first byte of each pack is fetched.
+    /// Fails if one of the manifest's packs is missing. Only the start of each pack is fetched.
     pub async fn check_presence(&self, manifest: &Manifest) -> Result<(), Error> {
-        let checks = manifest.packs.iter().map(async |pack| self.fetch(&pack.key, 1).await.map(drop));
+        let checks = manifest.packs.iter().map(async |pack| self.fetch_stored(&pack.key, 1).await.map(drop));
         stream::iter(checks).buffer_unordered(CONCURRENT_TRANSFERS).try_collect().await
     }
 

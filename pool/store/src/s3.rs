@@ -91,6 +91,10 @@ impl Blobs for S3 {
         Ok(())
     }
 
+    async fn replace(&self, key: &str, value: Vec<u8>) -> io::Result<()> {
+        self.put(key, value).await
+    }
+
     async fn get(&self, key: &str, at_most: u64) -> io::Result<Option<Vec<u8>>> {
         // The SDK's retries and timeout end with the response's head, so this loop retries a body that fails.
         let mut attempt = 1;

@@ -13,6 +13,20 @@ use super::*;
 /// The name of the only file in each test object.
 const FILE_NAME: &str = "memory";
 
+/// Derives each org's key from its name.
+struct KeyOfEachOrg;
+
+#[async_trait::async_trait]
+impl DataKeys for KeyOfEachOrg {
+    async fn key_for_reading(&self, org: &str) -> io::Result<Option<DataKey>> {
+        self.key_for_writing(org).await.map(Some)
+    }
+
+    async fn key_for_writing(&self, org: &str) -> io::Result<DataKey> {
+        Ok(DataKey::new(org, blake3::hash(org.as_bytes()).into()))
+    }
+}
+
 struct Fixture {
     folder: TempDir,
     store: Store,
@@ -21,12 +35,29 @@ struct Fixture {
 impl Fixture {
     fn new() -> Self {
         let folder = TempDir::new().unwrap();
-        let store = Store::new(Folder::new(folder.path().join("store")));
+        let store = Store::new(Folder::new(folder.path().join("store")), KeyOfEachOrg);
         Self { folder, store }
     }
 
     fn blob_path(&self, key: &str) -> PathBuf {
         self.folder.path().join("store").join(key)
+    }
+
+    async fn decrypted(&self, key: &str) -> Vec<u8> {
+        self.store.fetch(key, manifest::MAX_BYTES).await.unwrap()
+    }
+
+    /// Writes the object `one` in the clear, as a release without encryption did.
+    async fn write_in_the_clear(&self, content: &[u8]) -> Written {
+        let written = self.write("one", content, None).await;
+        for key in ["one/manifest", "one/pack-0"] {
+            fs::write(self.blob_path(key), self.decrypted(key).await).unwrap();
+        }
+        written
+    }
+
+    fn blob_contains(&self, key: &str, part: &[u8]) -> bool {
+        fs::read(self.blob_path(key)).unwrap().windows(part.len()).any(|window| window == part)
     }
 
     /// Writes `content` to a file, and describes everything outside `extent` as holes.
@@ -54,6 +85,7 @@ impl Fixture {
         }
         let new = NewObject {
             id,
+            org: "acme",
             files: vec![input],
             about: json!(id),
             parent: parent_manifest.as_ref(),
@@ -182,7 +214,7 @@ async fn a_file_with_a_missing_pack_fails_its_check() {
     let fixture = Fixture::new();
     let written = fixture.write("one", &pages(1..=5), None).await;
     let manifest = fixture.store.manifest(&written.object).await.unwrap();
-    fixture.store.delete_pack("one/pack-0").await.unwrap();
+    fixture.store.delete_blob("one/pack-0").await.unwrap();
     assert!(matches!(fixture.store.check_file(&manifest, FILE_NAME).await, Err(Error::Missing(_))));
 }
 
@@ -190,7 +222,7 @@ async fn a_file_with_a_missing_pack_fails_its_check() {
 async fn the_pages_of_a_missing_parent_pack_are_stored_again() {
     let fixture = Fixture::new();
     let parent = fixture.write("parent", &pages(1..=5), None).await;
-    fixture.store.delete_pack("parent/pack-0").await.unwrap();
+    fixture.store.delete_blob("parent/pack-0").await.unwrap();
 
     let input = InputFile { relation: Relation::SameButForDiff, ..fixture.input_with_diff(&pages(1..=5)) };
     let child = fixture.write_input("child", input, Some(&parent)).await;
@@ -243,7 +275,7 @@ async fn a_manifest_is_written_in_format_1() {
     let fixture = Fixture::new();
     fixture.write("one", &pages([1, 2, 0, 1]), None).await;
 
-    let pack = fs::read(fixture.blob_path("one/pack-0")).unwrap();
+    let pack = fixture.decrypted("one/pack-0").await;
     let index_digest = hex_digest(&pack[..16 + 2 * 32 + 4]);
     let runs = json!([{"page": 0, "count": 2, "pack": 0, "slot": 0}, {"page": 3, "count": 1, "pack": 0, "slot": 0}]);
     let expected = json!({
@@ -253,9 +285,56 @@ async fn a_manifest_is_written_in_format_1() {
         "files": [{"name": "memory", "bytes": 16384, "executable": false, "runs": runs}],
     });
 
-    let stored = fs::File::open(fixture.blob_path("one/manifest")).unwrap();
-    let json = zstd::decode_all(stored).unwrap();
-    assert_eq!(serde_json::from_slice::<Value>(&json).unwrap(), expected);
+    let json = zstd::decode_all(&fixture.decrypted("one/manifest").await[..]).unwrap();
+    let mut manifest: Value = serde_json::from_slice(&json).unwrap();
+    manifest.as_object_mut().unwrap().remove("salt");
+    assert_eq!(manifest, expected);
+}
+
+#[tokio::test]
+async fn a_pack_shows_neither_a_page_nor_its_hash() {
+    let fixture = Fixture::new();
+    let page = pages([1]);
+    fixture.write("one", &page, None).await;
+    assert!(!fixture.blob_contains("one/pack-0", &page[..32]));
+    assert!(!fixture.blob_contains("one/pack-0", blake3::hash(&page).as_bytes()));
+}
+
+#[tokio::test]
+async fn an_objects_digest_does_not_follow_from_its_content() {
+    let digest = async || Fixture::new().write("one", &pages([1]), None).await.object.digest;
+    assert_ne!(digest().await, digest().await);
+}
+
+#[tokio::test]
+async fn a_child_shares_the_pages_of_a_parent_that_is_in_the_clear() {
+    let fixture = Fixture::new();
+    let parent = fixture.write_in_the_clear(&pages(1..=5)).await;
+    let child = fixture.write("child", &pages(1..=6), Some(&parent)).await;
+    assert_eq!(child.packs, ["one/pack-0", "child/pack-1"]);
+    assert!(fixture.read(&child.object).await.unwrap() == pages(1..=6));
+}
+
+#[tokio::test]
+async fn an_object_reads_the_same_at_each_step_of_its_encryption() {
+    let fixture = Fixture::new();
+    let written = fixture.write_in_the_clear(&pages(1..=5)).await;
+    for key in ["one/pack-0", "one/pack-0", "one/manifest"] {
+        fixture.store.encrypt_in_place(key, "acme").await.unwrap();
+        assert!(fixture.read(&written.object).await.unwrap() == pages(1..=5));
+    }
+    assert!(!fixture.blob_contains("one/pack-0", &pages([1])[..32]));
+}
+
+#[tokio::test]
+async fn a_replacement_that_a_crash_left_half_written_is_written_again() {
+    let fixture = Fixture::new();
+    let written = fixture.write_in_the_clear(&pages(1..=5)).await;
+    fs::write(fixture.blob_path("one/pack-0.new"), "half").unwrap();
+
+    fixture.store.encrypt_in_place("one/pack-0", "acme").await.unwrap();
+    assert!(fixture.read(&written.object).await.unwrap() == pages(1..=5));
+    assert!(!fixture.blob_path("one/pack-0.new").exists());
 }
 
 #[tokio::test]
@@ -264,7 +343,7 @@ async fn a_pack_is_written_in_format_1() {
     let page = pages([1]);
     fixture.write("one", &page, None).await;
 
-    let pack = fs::read(fixture.blob_path("one/pack-0")).unwrap();
+    let pack = fixture.decrypted("one/pack-0").await;
     let block = &pack[52..];
     assert_eq!(pack[..16], *b"HRTHPACK\0\0\0\x01\0\0\0\x01");
     assert_eq!(pack[16..48], *blake3::hash(&page).as_bytes());

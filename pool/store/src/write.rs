@@ -11,7 +11,7 @@ use crate::input::{InputFile, Relation};
 use crate::manifest::{self, Manifest};
 use crate::pack::{self, PackRef};
 use crate::packer::{FinishedPack, Packer};
-use crate::{CONCURRENT_TRANSFERS, Error, ObjectRef, Store, hex_digest};
+use crate::{CONCURRENT_TRANSFERS, DataKey, Error, ObjectRef, Store, hex_digest};
 
 /// How many pack indexes are fetched at once. An index is far smaller than its pack.
 const CONCURRENT_INDEX_FETCHES: usize = 2 * CONCURRENT_TRANSFERS;
@@ -23,6 +23,8 @@ const SMALL_APPEND_BYTES: u64 = 4 << 20;
 pub struct NewObject<'a> {
     /// An id of letters, digits and hyphens that was never used before.
     pub id: &'a str,
+    /// The org whose key encrypts the object.
+    pub org: &'a str,
     pub files: Vec<InputFile>,
     /// Metadata to keep in [`Manifest::about`].
     pub about: serde_json::Value,
@@ -49,7 +51,8 @@ impl Store {
     /// Writes an object's packs, and then its manifest. Meanwhile it holds about seven packs in memory, and 80 bytes
     /// for each page.
     pub async fn write(&self, new: NewObject<'_>) -> Result<Written, Error> {
-        let NewObject { id, files, about, parent, other_parent } = new;
+        let NewObject { id, org, files, about, parent, other_parent } = new;
+        let data_key = self.keys.key_for_writing(org).await?;
         let (pack_sender, pack_receiver) = mpsc::channel(1);
         let mut packer = Packer::new(id, pack_sender);
         if !is_small_append(&files) {
@@ -60,13 +63,12 @@ impl Store {
         let needs_parent = files.iter().any(|file| file.relation != Relation::Unknown);
         let parent = if needs_parent { parent.cloned() } else { None };
         let packing = tokio::task::spawn_blocking(move || packer.pack(&files, about, parent.as_ref()));
-        let pack_bytes = self.upload_packs(pack_receiver).await?;
+        let pack_bytes = self.upload_packs(pack_receiver, &data_key).await?;
         let (manifest, logical_bytes) = packing.await.map_err(io::Error::from)??;
 
         let encoded = manifest.encode()?;
-        let stored_bytes = pack_bytes + encoded.len() as u64;
         let object = ObjectRef { id: id.into(), digest: hex_digest(&encoded) };
-        self.blobs.put(&manifest::key(id), encoded).await?;
+        let stored_bytes = pack_bytes + self.put(&manifest::key(id), encoded, &data_key).await?;
 
         let packs = manifest.packs.into_iter().map(|pack| pack.key).collect();
         Ok(Written { object, logical_bytes, stored_bytes, packs })
@@ -125,11 +127,11 @@ impl Store {
     ///
     /// After a failure no more uploads begin, and dropping `receiver` stops the packer. Uploads that have begun still
     /// run to their end, so that none arrives after the caller has deleted the unfinished object.
-    async fn upload_packs(&self, mut receiver: mpsc::Receiver<FinishedPack>) -> io::Result<u64> {
+    async fn upload_packs(&self, mut receiver: mpsc::Receiver<FinishedPack>, data_key: &DataKey) -> Result<u64, Error> {
         let has_failed = AtomicBool::new(false);
         let results: Vec<_> = stream::poll_fn(move |cx| receiver.poll_recv(cx))
             .take_while(|_| std::future::ready(!has_failed.load(Ordering::Relaxed)))
-            .map(|pack| self.upload_pack(pack, &has_failed))
+            .map(|pack| self.upload_pack(pack, data_key, &has_failed))
             .buffer_unordered(CONCURRENT_TRANSFERS)
             .collect()
             .await;
@@ -137,13 +139,8 @@ impl Store {
     }
 
     /// Uploads one pack and returns its size. A failure also sets `has_failed`.
-    async fn upload_pack(&self, pack: FinishedPack, has_failed: &AtomicBool) -> io::Result<u64> {
-        let size = pack.bytes.len() as u64;
-        if let Err(error) = self.blobs.put(&pack.key, pack.bytes).await {
-            has_failed.store(true, Ordering::Relaxed);
-            return Err(error);
-        }
-        Ok(size)
+    async fn upload_pack(&self, pack: FinishedPack, data_key: &DataKey, has_failed: &AtomicBool) -> Result<u64, Error> {
+        self.put(&pack.key, pack.bytes, data_key).await.inspect_err(|_| has_failed.store(true, Ordering::Relaxed))
     }
 }
 

@@ -9,12 +9,16 @@ use sqlx::{AssertSqlSafe, Row, query, query_as, query_scalar};
 use super::{Db, Result, Transaction};
 
 /// All tables, in an order in which each comes after the tables that it refers to.
-const TABLES: [&str; 23] = [
+const TABLES: [&str; 27] = [
     "nodes",
     "orgs",
     "api_keys",
     "shared_secrets",
     "authorities",
+    "data_keys",
+    "clear_blobs",
+    "audit",
+    "grants",
     "secrets",
     "objects",
     "packs",

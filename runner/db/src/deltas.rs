@@ -1,10 +1,11 @@
-//! Queries on the deltas of kept sandboxes: the changes to their files that no snapshot holds yet.
+//! Queries on the encrypted deltas of kept sandboxes: the changes to their files that no snapshot holds yet.
 //!
 //! A sandbox's deltas are numbered in order. Its record says up to which number its snapshot holds them.
 
 use std::ops::RangeInclusive;
 
-use sqlx::{query, query_scalar};
+use hearth_store::Encrypted;
+use sqlx::{query, query_as, query_scalar};
 
 use super::{Db, Result};
 
@@ -19,10 +20,16 @@ macro_rules! insert_delta {
     };
 }
 
+/// Returns the text to which an encrypted delta is bound.
+fn context(sandbox: &str, number: i64) -> String {
+    format!("{sandbox}/delta-{number}")
+}
+
 impl Db {
     /// Commits a delta. Fails unless this node owns the sandbox, and the sandbox is still live in `epoch`. It is safe
     /// to repeat this after a failure.
-    pub async fn add_delta(&self, sandbox: &str, epoch: i64, number: i64, content: &[u8]) -> Result<()> {
+    pub async fn add_delta(&self, org: &str, sandbox: &str, epoch: i64, number: i64, content: &[u8]) -> Result<()> {
+        let content = self.data_key(org).await?.encrypt(content, &context(sandbox, number))?;
         // The lock makes a host that takes the sandbox over wait for this row, or else makes this statement fail.
         let insert = query(if self.is_shared { insert_delta!("FOR SHARE") } else { insert_delta!("") });
         let insert = insert.bind(number).bind(content).bind(sandbox).bind(&self.node).bind(epoch);
@@ -53,8 +60,17 @@ impl Db {
 
     /// Returns the contents of the sandbox's deltas in this range, in order.
     pub async fn deltas(&self, sandbox: &str, numbers: RangeInclusive<i64>) -> Result<Vec<Vec<u8>>> {
-        let select =
-            query_scalar("SELECT content FROM deltas WHERE sandbox = $1 AND number BETWEEN $2 AND $3 ORDER BY number");
-        select.bind(sandbox).bind(numbers.start()).bind(numbers.end()).fetch_all(&self.pool).await
+        let select = query_as(
+            "SELECT number, content FROM deltas WHERE sandbox = $1 AND number BETWEEN $2 AND $3 ORDER BY number",
+        );
+        let rows = select.bind(sandbox).bind(numbers.start()).bind(numbers.end()).fetch_all(&self.pool).await?;
+        let mut contents = Vec::new();
+        for (number, content) in rows {
+            contents.push(match Encrypted::parse(content) {
+                Ok(encrypted) => self.decrypt_parsed(encrypted, &context(sandbox, number), u64::MAX).await?,
+                Err(clear) => clear,
+            });
+        }
+        Ok(contents)
     }
 }

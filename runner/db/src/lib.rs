@@ -5,14 +5,18 @@
 //!
 //! SQLite has no `SELECT ... FOR UPDATE`, so a transaction locks a row by setting one of its columns to itself.
 
+mod audit;
 mod build_cache;
 mod callbacks;
+mod clear_data;
 mod columns;
 mod connections;
 mod copy;
+mod data_keys;
 mod deltas;
 mod dialect;
 mod functions;
+mod grants;
 mod invocations;
 mod keys;
 mod leases;
@@ -22,6 +26,7 @@ mod objects;
 mod orgs;
 mod queue;
 mod releases;
+mod rotation;
 mod sandbox_events;
 mod sandbox_records;
 mod sandboxes;
@@ -35,18 +40,25 @@ pub mod testing;
 mod tests;
 mod toolkits;
 
+use std::sync::Arc;
+
 use anyhow::{Context, bail};
 use hearth_model::clock::now;
 use sqlx::{query, query_scalar};
 
+pub use self::audit::{AuditEntry, AuditFilter, AuditOutcome};
 pub use self::callbacks::{
     CallbackClaim, CallbackLane, CallbackOutcome, CallbackProgress, CallbackSubject, CallbackTarget,
 };
+pub use self::clear_data::{ClearBlob, ClearMessage};
 use self::columns::{enum_column, enum_name, json_column, to_json};
 use self::connections::{Connections, Transaction};
+use self::data_keys::Keyring;
+pub use self::data_keys::{SERVER_KEY_OWNER, WrappingKey};
 pub use self::dialect::sqlite_url;
 use self::dialect::{Dialect, Pools};
 pub use self::functions::{KEPT_VERSIONS, NewVersion, VersionRecord};
+pub use self::grants::{GrantId, GrantRecord};
 pub use self::invocations::{Backlog, CallingSandbox, InvocationRecord, InvocationState, Trigger, invocation_id};
 pub use self::keys::KeyRecord;
 pub use self::leases::{ChangeListener, LeaseConnection, Notification};
@@ -57,6 +69,7 @@ pub use self::queue::{
     Admission, AttemptResult, BacklogLimit, Claim, InvocationKind, NEVER, NewInvocation, Outcome, Queue, Tick,
 };
 pub use self::releases::{NewRelease, Release};
+pub use self::rotation::SealedValue;
 pub use self::sandbox_records::{
     HOST_WAS_LOST, PendingNotices, RecordedState, Recovery, Retention, SandboxRecord, SandboxSpec, SnapshotKind,
     SnapshotRecord, WakesFrom,
@@ -77,6 +90,7 @@ pub struct Db {
     pub node: String,
     /// Whether other hosts may use the database too.
     is_shared: bool,
+    keyring: Arc<Keyring>,
 }
 
 impl Db {
@@ -85,20 +99,20 @@ impl Db {
     pub async fn peek(url: &str) -> anyhow::Result<Self> {
         let Pools { pool, dialect, .. } = dialect::connect(url).await.context("cannot open the database")?;
         let pool = Connections::new(pool);
-        Ok(Self { writer: pool.clone(), pool, dialect, node: String::new(), is_shared: false })
+        Ok(Self { writer: pool.clone(), pool, dialect, node: String::new(), is_shared: false, keyring: Arc::default() })
     }
 
     /// Connects and migrates the schema, but registers no node.
     pub async fn connect(url: &str, node: &str) -> anyhow::Result<Self> {
         let Pools { pool, writer, dialect } = dialect::connect(url).await.context("cannot open the database")?;
-        schema::migrate(&pool, dialect).await?;
+        schema::migrate(&pool, dialect, node).await?;
 
         let pool = Connections::new(pool);
         let writer = match writer {
             Some(writer) => Connections::new(writer),
             None => pool.clone(),
         };
-        Ok(Self { pool, writer, dialect, node: node.into(), is_shared: false })
+        Ok(Self { pool, writer, dialect, node: node.into(), is_shared: false, keyring: Arc::default() })
     }
 
     /// Opens the database of a single host, whose store is in its data dir. Fails if the database has another node.

@@ -9,6 +9,9 @@ use crate::dialect::Dialect;
 /// A migration's version, name and SQL. Never edit a released migration: its checksum is in users' databases.
 type Migration = (i64, &'static str, &'static str);
 
+/// The first schema whose data is encrypted. A host of an earlier release cannot read what is written under it.
+const ENCRYPTION: i64 = 11;
+
 const MIGRATIONS: &[Migration] = &[
     (1, "functions", include_str!("../migrations/0001_functions.sql")),
     (2, "sandboxes", include_str!("../migrations/0002_sandboxes.sql")),
@@ -19,14 +22,18 @@ const MIGRATIONS: &[Migration] = &[
     (8, "quotas", include_str!("../migrations/0008_quotas.sql")),
     (9, "deltas", include_str!("../migrations/0009_deltas.sql")),
     (10, "workflows", include_str!("../migrations/0010_workflows.sql")),
+    (ENCRYPTION, "encryption", include_str!("../migrations/0011_encryption.sql")),
+    (12, "audit", include_str!("../migrations/0012_audit.sql")),
+    (13, "grants", include_str!("../migrations/0013_grants.sql")),
 ];
 
 const POSTGRES_MIGRATIONS: &[Migration] = &[(7, "changes", include_str!("../migrations/0007_changes.postgres.sql"))];
 
 /// Applies the migrations that the database lacks. Fails if a newer build has migrated the database.
-pub(crate) async fn migrate(pool: &AnyPool, dialect: Dialect) -> anyhow::Result<()> {
+pub(crate) async fn migrate(pool: &AnyPool, dialect: Dialect, node: &str) -> anyhow::Result<()> {
     let mut sources = MIGRATIONS.to_vec();
     if matches!(dialect, Dialect::Postgres) {
+        refuse_hosts_without_encryption(pool, node).await?;
         sources.extend(POSTGRES_MIGRATIONS);
     }
     sources.sort();
@@ -55,5 +62,24 @@ pub(crate) async fn migrate(pool: &AnyPool, dialect: Dialect) -> anyhow::Result<
             bail!("the database has schema {version}, which is newer than this build; use a newer Hearth")
         }
         outcome => outcome.context("cannot bring the database's schema up to date"),
+    }
+}
+
+/// Fails if the cluster has a running host, other than `node`, of a release that has no encryption.
+async fn refuse_hosts_without_encryption(pool: &AnyPool, node: &str) -> anyhow::Result<()> {
+    let has_leases = sqlx::query("SELECT 1 WHERE to_regproc('clock_millis') IS NOT NULL");
+    if has_leases.fetch_optional(pool).await?.is_none() {
+        return Ok(());
+    }
+    let select = sqlx::query_scalar::<_, String>(
+        "SELECT id FROM nodes WHERE id <> $1 AND lease_until > clock_millis()
+         AND (SELECT MAX(version) FROM _sqlx_migrations) < $2",
+    );
+    match select.bind(node).bind(ENCRYPTION).fetch_optional(pool).await? {
+        Some(other) => bail!(
+            "the host {other} runs an earlier release, which could not read what this one encrypts; stop all hosts, \
+             and then start them with this release"
+        ),
+        None => Ok(()),
     }
 }

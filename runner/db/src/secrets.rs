@@ -3,7 +3,7 @@
 
 use sqlx::{query, query_as, query_scalar};
 
-use super::{Db, Result};
+use super::{Db, GrantId, Result, SealedValue};
 
 /// One of an org's secrets.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -15,6 +15,14 @@ pub struct SecretRecord {
     /// The encrypted value.
     pub sealed: String,
     pub updated_at: i64,
+}
+
+impl SecretRecord {
+    /// Returns the place that the value is sealed for. The hosts are part of it, so changing them in the database makes
+    /// the value unreadable.
+    pub fn place(&self) -> SealedValue<'_> {
+        SealedValue::Secret { org: &self.org, name: &self.name, hosts: &self.hosts }
+    }
 }
 
 fn read_secret(row: (String, String, String, String, i64)) -> SecretRecord {
@@ -41,25 +49,38 @@ impl Db {
         query_scalar("SELECT COUNT(*) FROM secrets WHERE org = $1").bind(org).fetch_one(&self.pool).await
     }
 
-    /// Returns the org and the name of the secret that was updated longest ago.
-    pub async fn oldest_secret(&self) -> Result<Option<(String, String)>> {
-        query_as("SELECT org, name FROM secrets ORDER BY updated_at LIMIT 1").fetch_optional(&self.pool).await
+    /// Returns the secret, of any org, that was set last.
+    pub async fn newest_secret(&self) -> Result<Option<SecretRecord>> {
+        let select =
+            query_as("SELECT org, name, hosts, sealed, updated_at FROM secrets ORDER BY updated_at DESC LIMIT 1");
+        Ok(select.fetch_optional(&self.pool).await?.map(read_secret))
     }
 
-    pub async fn set_secret(&self, secret: &SecretRecord) -> Result<()> {
+    /// Adds or replaces a secret. `grant` is the id that the new value has if it is used as a refresh token.
+    pub async fn set_secret(&self, secret: &SecretRecord, grant: &GrantId) -> Result<()> {
+        let mut transaction = self.begin().await?;
         let upsert = query(
             "INSERT INTO secrets (org, name, hosts, sealed, updated_at) VALUES ($1, $2, $3, $4, $5)
              ON CONFLICT (org, name) DO UPDATE
              SET hosts = excluded.hosts, sealed = excluded.sealed, updated_at = excluded.updated_at",
         );
         let upsert = upsert.bind(&secret.org).bind(&secret.name).bind(&secret.hosts).bind(&secret.sealed);
-        upsert.bind(secret.updated_at).execute(&self.writer).await.map(drop)
+        upsert.bind(secret.updated_at).execute(&mut *transaction).await?;
+        Self::restart_grant(&mut transaction, grant, secret.updated_at).await?;
+        transaction.commit().await
     }
 
-    /// Removes a secret, and returns whether it existed.
+    /// Removes a secret with the tokens that it has led to, and returns whether it existed.
     pub async fn remove_secret(&self, org: &str, name: &str) -> Result<bool> {
+        let mut transaction = self.begin().await?;
         let delete = query("DELETE FROM secrets WHERE org = $1 AND name = $2").bind(org).bind(name);
-        Ok(delete.execute(&self.writer).await?.rows_affected() > 0)
+        let existed = delete.execute(&mut *transaction).await?.rows_affected() > 0;
+        query("DELETE FROM grants WHERE org = $1 AND secret = $2")
+            .bind(org)
+            .bind(name)
+            .execute(&mut *transaction)
+            .await?;
+        transaction.commit().await.map(|()| existed)
     }
 
     /// Returns whether an authority is stored for a master key. `master_key` is the key's id, and not the key itself.

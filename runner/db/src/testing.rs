@@ -3,14 +3,19 @@
 
 use hearth_model::config::{Project, Settings};
 use hearth_model::{DEFAULT_ORG, FunctionKey};
-use hearth_store::{ObjectRef, Written};
+use hearth_store::{DataKey, ObjectRef, Written};
 use tempfile::TempDir;
 
-use crate::{Db, NewRelease, NewVersion, Result, sqlite_url};
+use crate::{Db, NewRelease, NewVersion, Result, WrappingKey, sqlite_url};
 
 /// Returns the URL of a new PostgreSQL database, or `None` in the quick tier, which starts no server.
 pub fn postgres_url() -> Option<String> {
     std::env::var_os("TEST_QUICK").is_none().then(hearth_harness::fresh_postgres_database)
+}
+
+/// Returns the wrapping key of a master key that has this number.
+pub fn wrapping_key(number: u8) -> WrappingKey {
+    WrappingKey { master_key_id: format!("key-{number}"), key: DataKey::new("", [number; 32]) }
 }
 
 /// Runs `test` on a new SQLite database, and then on a new PostgreSQL database.
@@ -20,6 +25,7 @@ pub async fn on_both(test: impl AsyncFn(&Db, &str)) {
     urls.extend(postgres_url());
     for url in urls {
         let db = Db::open(&url, "node-a").await.unwrap();
+        db.unlock(wrapping_key(1));
         test(&db, &url).await;
         db.close().await;
     }

@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use hearth_model::config::Repository;
 use hearth_pool::{FailureProbe, Lease, LeaseError, StartError, StartKind, format_size};
 use humantime::format_duration;
 use hyper::HeaderMap;
@@ -230,14 +231,20 @@ impl Invoker {
 
     /// Returns the session that a call with this chain is for, and creates it if this is its first use. Fails if the
     /// call would then wait for its own chain.
-    pub async fn session_for(&self, chain: &Chain, function: &Function, name: &str) -> Result<Arc<SandboxHandle>> {
+    pub async fn session_for(
+        &self,
+        chain: &Chain,
+        function: &Function,
+        name: &str,
+        repository: Option<Repository>,
+    ) -> Result<Arc<SandboxHandle>> {
         if chain.has_waiting_calls() {
             chain.check_can_wait_for(&function.key.name, name)?;
             if !self.sandboxes.is_session_live(&function.key, name).await? {
                 self.check_quota_left_by(chain, function)?;
             }
         }
-        self.sandboxes.session(&function.key, name).await
+        self.sandboxes.session(&function.key, name, repository).await
     }
 
     fn explain_lease_timeout(&self, function: &Function, timeout: Duration) -> Error {

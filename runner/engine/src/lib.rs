@@ -12,11 +12,13 @@
 //! | `builds`, `base_snapshot` | Builds templates and layers; restores sandboxes from a base snapshot. |
 //! | `services` | Bundles the parts below, for the modules above that need most of them. |
 //! | `egress`, `setup`, `keys` | Connects sandboxes to the gateway; finds the runtime's programs; checks API keys. |
+//! | `minting` | Gets short-lived tokens from token services, for the gateway to inject. |
 //! | `cluster`, `secrets`, `storage` | Tracks the other hosts; holds secrets; stores snapshots and layers. |
-//! | `calls`, `orgs`, `telemetry` | Tracks calls between functions; holds each org's settings; writes logs, metrics and traces. |
+//! | `audit`, `calls`, `orgs`, `telemetry` | Keeps the audit log; tracks calls between functions; holds each org's settings; writes logs, metrics and traces. |
 //! | `allowance`, `data_dir`, `error`, `failpoint`, `heap`, `net`, `tasks` | Provide small tools for all the rest. |
 
 mod allowance;
+pub mod audit;
 mod base_snapshot;
 pub mod builds;
 pub mod calls;
@@ -30,6 +32,7 @@ pub mod functions;
 pub mod heap;
 pub mod invoke;
 pub mod keys;
+mod minting;
 pub mod net;
 pub mod orgs;
 pub mod sandboxes;

@@ -26,6 +26,7 @@
 mod admin;
 mod api;
 mod app_data;
+mod audit;
 mod auth;
 mod body_memory;
 mod client_info;

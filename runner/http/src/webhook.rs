@@ -11,7 +11,7 @@ use hearth_engine::error::{Code, Result};
 use hearth_engine::functions::Version;
 use hearth_engine::orgs::Traffic;
 use hearth_engine::triggers::{Delivered, Delivery};
-use hearth_model::config::{Scheme, Webhook};
+use hearth_model::config::{Repository, Scheme, Webhook};
 use hyper::header::HeaderMap;
 use serde_json::json;
 use tracing::Span;
@@ -39,6 +39,7 @@ pub struct VerifiedDelivery {
     query: String,
     pub body: Bytes,
     pub session: Option<String>,
+    pub repository: Option<Repository>,
 }
 
 impl VerifiedDelivery {
@@ -86,8 +87,14 @@ pub async fn receive(
 
     let response = match engine.triggers.deliver(delivery, read_message, count_request).await? {
         Delivered::Invocation(id) => acknowledge(webhook.scheme, request, &id),
-        Delivered::ForFunction { body, session } => {
-            return Ok(Received::ForFunction(VerifiedDelivery { webhook, query: query.into(), body, session }));
+        Delivered::ForFunction { body, session, repository } => {
+            return Ok(Received::ForFunction(VerifiedDelivery {
+                webhook,
+                query: query.into(),
+                body,
+                session,
+                repository,
+            }));
         }
         Delivered::SlackProbe => HttpResponse::Ok().finish(),
         Delivered::Challenge(challenge) => HttpResponse::Ok().json(json!({"challenge": challenge})),

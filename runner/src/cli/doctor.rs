@@ -9,6 +9,7 @@ use anyhow::{Context, ensure};
 use futures_util::future::join_all;
 use hearth_db::{Db, SnapshotRecord, sqlite_url};
 use hearth_engine::data_dir::{DataDir, is_data_dir};
+use hearth_engine::secrets::KeyFile;
 use hearth_engine::setup::{CacheDir, Choice, ProgramSearch, RuntimePrograms, choice};
 use hearth_engine::storage::{About, open_store};
 use hearth_model::RuntimeKind;
@@ -196,7 +197,8 @@ async fn check_snapshots(
 ) -> anyhow::Result<()> {
     ensure!(settings.database.is_some() || data.database().exists(), "give the server's --config, to check them");
     let db = Db::peek(&settings.database.clone().unwrap_or_else(|| sqlite_url(&data.database()))).await?;
-    let store = open_store(data, &settings.store).await;
+    KeyFile::of(data, settings.master_key_file.as_deref()).unlock_for_reading(&db).await?;
+    let store = open_store(data, &db, &settings.store).await;
 
     let mut last_id = String::new();
     let mut wakeable = 0;

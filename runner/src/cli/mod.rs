@@ -4,6 +4,7 @@
 //! comments on clap's types are the text of `--help`.
 
 mod args;
+mod audit;
 mod backup;
 mod client;
 mod copy;
@@ -19,6 +20,7 @@ mod keys;
 mod listing;
 mod loadtest;
 mod logs;
+mod master_key;
 mod migrate;
 mod new;
 mod node;
@@ -127,6 +129,8 @@ enum Command {
     Org(keys::OrgCommand),
     /// Create, list or revoke API keys
     Key(keys::Keys),
+    /// Show who has changed what in the org, newest first
+    Audit(audit::Audit),
     /// List, drain or undrain the hosts of a cluster
     #[command(subcommand)]
     Node(node::Command),
@@ -136,6 +140,8 @@ enum Command {
     Backup(backup::Backup),
     /// Create a new data dir from a backup file
     Restore(backup::Restore),
+    /// Replace the master key of a stopped server or cluster, without rewriting the stored data
+    RotateMasterKey(master_key::Rotate),
     /// Print a shell's completion script
     Completions { shell: clap_complete::Shell },
     /// Print the variables that point another client at this server
@@ -200,10 +206,12 @@ async fn run(cli: Cli) -> anyhow::Result<()> {
         Command::Subscription(command) => command.run(&client()?).await,
         Command::CallbackSecret => subscription::print_callback_secret(&client()?).await,
         Command::Org(command) => command.run(&client()?).await,
+        Command::Audit(audit) => audit.run(&client()?).await,
         Command::Node(command) => command.run(&client()?).await,
         Command::Migrate(migrate) => migrate.run(data()?).await,
         Command::Backup(backup) => backup.run(data()?, has_data_dir_flag).await,
         Command::Restore(restore) => restore.run(data()?).await,
+        Command::RotateMasterKey(rotate) => rotate.run(data()?).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut command(), "hearth", &mut script);

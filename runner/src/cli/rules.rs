@@ -49,8 +49,8 @@ pub struct RuleFlags {
     /// The hosts whose TLS is never intercepted, even if a credential's `*.DOMAIN` covers them; or `none`
     #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = parse_host)]
     no_intercept: Vec<HostEntry>,
-    /// A credential, with the keys of [[credential]]: host=api.example.com,secret=NAME,env=API_KEY; may be repeated; or
-    /// `none`
+    /// A credential, with the keys of [[credential]]: host=api.example.com,secret=NAME,env=API_KEY; a table's keys
+    /// have dots, as in aws.service=s3; may be repeated; or `none`
     #[arg(long = "credential", value_name = "KEY=VALUE,...", value_parser = parse_credential)]
     credentials: Vec<Value>,
 }
@@ -65,8 +65,8 @@ fn parse_credential(text: &str) -> anyhow::Result<Value> {
     for field in text.split(',') {
         let (key, value) =
             name_and_value(field).context("commas part the keys, and spaces the methods: 'methods=GET POST'")?;
-        credential[&key] = match key.as_str() {
-            "methods" => value.split_whitespace().collect(),
+        *field_at(&mut credential, &key)? = match key.as_str() {
+            "methods" | "oauth2.scopes" | "github_app.repositories" => value.split_whitespace().collect(),
             "port" | "required" => value.parse().unwrap_or(value.into()),
             _ => value.into(),
         };
@@ -75,6 +75,16 @@ fn parse_credential(text: &str) -> anyhow::Result<Value> {
     // This reports a mistake as a usage error, before any request is sent.
     serde_json::from_value::<hearth_gateway::Credential>(credential.clone())?;
     Ok(credential)
+}
+
+/// Returns the place of a key such as `oauth2.client_id`, and creates the tables that lead to it.
+fn field_at<'a>(credential: &'a mut Value, key: &str) -> anyhow::Result<&'a mut Value> {
+    let mut field = credential;
+    for name in key.splitn(3, '.') {
+        anyhow::ensure!(field.is_object() || field.is_null(), "`{key}` is inside a key that has a value of its own");
+        field = &mut field[name];
+    }
+    Ok(field)
 }
 
 impl RuleFlags {
@@ -99,6 +109,20 @@ mod tests {
     fn the_word_none_empties_a_list_and_a_missing_flag_leaves_it_out() {
         let flags = EgressListFlags { allow: vec![parse_host("none").unwrap()], deny: Vec::new() };
         assert_eq!(flags.to_json(), json!({"allow": []}));
+    }
+
+    #[test]
+    fn the_keys_of_a_credentials_table_have_dots() {
+        let app = "github_app.app_id=1,github_app.installation=2,github_app.permissions.issues=write";
+        let credential =
+            parse_credential(&format!("host=a.test,secret=key,{app},github_app.repositories=a b")).unwrap();
+        assert_eq!(credential["github_app"]["permissions"], json!({"issues": "write"}));
+        assert_eq!(credential["github_app"]["repositories"], json!(["a", "b"]));
+    }
+
+    #[test]
+    fn a_key_inside_a_value_is_an_error() {
+        assert!(parse_credential("host=a.test,host.port=1").is_err());
     }
 
     #[test]

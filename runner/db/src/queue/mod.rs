@@ -13,6 +13,7 @@ mod ticks;
 use std::sync::Arc;
 
 use hearth_model::FunctionKey;
+use hearth_store::DataKey;
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe, Row, query, query_as};
@@ -21,7 +22,7 @@ pub use self::admit::{Admission, BacklogLimit, NewInvocation};
 pub(crate) use self::claim::LEASE_MILLIS;
 pub use self::claim::{AttemptResult, Claim, InvocationKind, Outcome};
 pub use self::ticks::Tick;
-use super::{Db, InvocationState, Message, MessageKind, Result, Transaction, to_json};
+use super::{Db, InvocationState, Message, MessageKind, Result, Transaction};
 
 /// The due time of an invocation that waits for an earlier invocation of its session, or that has ended.
 pub const NEVER: i64 = i64::MAX;
@@ -62,6 +63,7 @@ struct StoredInvocation {
 pub struct Queue {
     pub(crate) transaction: Transaction,
     function: FunctionKey,
+    data_key: DataKey,
     node: String,
     is_shared: bool,
     pub current_version: i64,
@@ -129,6 +131,7 @@ impl Db {
     pub async fn queue(&self, function: &FunctionKey, now: impl FnOnce() -> i64) -> Result<Option<Queue>> {
         let lock = "UPDATE functions SET arrivals = arrivals WHERE org = $1 AND name = $2
                     RETURNING arrivals, unfinished, failed, backlog_bytes, delayed, delayed_bytes, current_version";
+        let data_key = self.data_key(&function.org).await?;
         let mut transaction = self.begin().await?;
         let row = query_as(lock).bind(&function.org).bind(&function.name).fetch_optional(&mut *transaction).await?;
         Ok(row.map(|(arrivals, unfinished, failed, bytes, delayed, delayed_bytes, current_version)| {
@@ -136,6 +139,7 @@ impl Db {
             Queue {
                 transaction,
                 function: function.clone(),
+                data_key,
                 node: self.node.clone(),
                 is_shared: self.is_shared,
                 current_version,
@@ -253,15 +257,16 @@ impl Queue {
     /// Stores or replaces a message for each invocation id. No id may appear twice.
     async fn put_messages(&mut self, kind: MessageKind, messages: &[(&str, &Message)]) -> Result<()> {
         let statement = BatchStatement {
-            start: "INSERT INTO messages (kind, invocation, head, body) VALUES",
-            row: "($1, ?, ?, ?)",
-            end: "ON CONFLICT (invocation, kind) DO UPDATE SET head = excluded.head, body = excluded.body",
+            start: "INSERT INTO messages (kind, invocation, head, body, is_encrypted) VALUES",
+            row: "($1, ?, ?, ?, 1)",
+            end: "ON CONFLICT (invocation, kind) DO UPDATE SET head = excluded.head, body = excluded.body, is_encrypted = 1",
             shared_parameters: 1,
         };
         for batch in batches(messages) {
             let mut upsert = query(statement.sql(batch.len())).bind(kind.name());
             for (id, message) in batch {
-                upsert = upsert.bind(*id).bind(to_json(&message.head)?).bind(&message.body[..]);
+                let encrypted = message.encrypt(&self.data_key, id, kind)?;
+                upsert = upsert.bind(*id).bind(encrypted.head).bind(encrypted.body);
             }
             upsert.execute(&mut *self.transaction).await?;
         }

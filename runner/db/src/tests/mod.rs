@@ -3,6 +3,7 @@
 //! A test that cannot run without PostgreSQL has a name that begins with `postgres_only_`. The quick tier, which starts
 //! no PostgreSQL server, skips tests by that prefix.
 
+mod encryption;
 mod keys;
 mod objects;
 mod opening;

@@ -17,6 +17,7 @@ async fn add_session(db: &Db) -> SandboxRecord {
         own_secrets: Default::default(),
         rules: Default::default(),
         first_session: None,
+        repository: None,
         dir: String::new(),
         template: "base".into(),
         user: "root".into(),
@@ -156,7 +157,7 @@ async fn a_running_session_uses_its_code_and_its_toolkit() {
 async fn a_delta_of_an_old_epoch_is_refused() {
     with_function(async |db| {
         let session = add_session(db).await;
-        assert!(db.add_delta(&session.id, session.epoch - 1, 1, b"late").await.is_err());
+        assert!(db.add_delta(&session.org, &session.id, session.epoch - 1, 1, b"late").await.is_err());
         assert_eq!(db.last_delta(&session.id).await.unwrap(), 0);
     })
     .await;
@@ -167,7 +168,7 @@ async fn a_delta_can_be_committed_again() {
     with_function(async |db| {
         let session = add_session(db).await;
         for content in [b"first", b"again"] {
-            db.add_delta(&session.id, session.epoch, 1, content).await.unwrap();
+            db.add_delta(&session.org, &session.id, session.epoch, 1, content).await.unwrap();
         }
         assert_eq!(db.deltas(&session.id, 1..=9).await.unwrap(), [b"again"]);
     })
@@ -179,7 +180,7 @@ async fn a_snapshot_removes_only_the_deltas_that_it_holds() {
     with_function(async |db| {
         let session = add_session(db).await;
         for number in 1..=3 {
-            db.add_delta(&session.id, session.epoch, number, &[number as u8]).await.unwrap();
+            db.add_delta(&session.org, &session.id, session.epoch, number, &[number as u8]).await.unwrap();
         }
         add_snapshot(db, "first", &SandboxRecord { saved_delta: 2, ..session.clone() }).await.unwrap();
         assert_eq!(db.deltas(&session.id, 1..=9).await.unwrap(), [[3]]);

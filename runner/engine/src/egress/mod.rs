@@ -8,9 +8,11 @@
 //! | `state` | Holds the server's one [`Egress`]: the gateway, and the current rules of functions and kept sandboxes. |
 //! | `context` | Says what a sandbox was launched for: a function's version, a template or a build. |
 //! | `tenant` | Combines those two to answer the gateway's questions about one sandbox. |
+//! | `limits` | Counts the requests that get a credential with a `limit`. |
 //! | `roots` | Collects the trusted certificates. |
 
 mod context;
+mod limits;
 mod roots;
 mod state;
 mod tenant;

@@ -7,16 +7,18 @@ use std::sync::Arc;
 use hearth_db::SandboxRecord;
 use hearth_gateway::{Gateway, Outcome, Rules};
 use hearth_model::FunctionKey;
-use hearth_model::config::GatewaySettings;
+use hearth_model::config::{GatewaySettings, Repository};
 use hearth_pool::Roots;
 use parking_lot::{Mutex, RwLock};
 use prometheus::{IntCounterVec, Opts, Registry};
 use rustix::process::{Resource, getrlimit};
 
 use super::context::FunctionAccess;
+use super::limits::LimitCounts;
 use super::roots;
 use crate::calls::OpenCalls;
 use crate::cluster::HostLease;
+use crate::minting::Minter;
 use crate::orgs::Orgs;
 use crate::secrets::Secrets;
 use crate::telemetry::EGRESS_LOG_FOLDER;
@@ -30,6 +32,8 @@ pub(super) struct KeptSandboxEgress {
     pub first_session: Option<String>,
     /// The session that the sandbox is. For a fork, that is another one or none.
     pub session: Option<String>,
+    /// The repository whose verified delivery made the session.
+    pub repository: Option<Repository>,
     /// The encrypted values that are stored in the sandbox's record, by the names that `rules` use.
     pub sealed_secrets: Arc<BTreeMap<String, String>>,
     /// Whether all traffic is refused, because another host has taken the sandbox over.
@@ -43,6 +47,8 @@ pub struct Egress {
     pub(super) roots: Roots,
     pub(super) orgs: Arc<Orgs>,
     pub(super) secrets: Arc<Secrets>,
+    pub(super) minter: Arc<Minter>,
+    pub(super) limit_counts: LimitCounts,
     pub(super) host_lease: Arc<HostLease>,
     pub(super) decision_counts: IntCounterVec,
     pub(crate) open_calls: Arc<OpenCalls>,
@@ -56,10 +62,11 @@ pub struct Egress {
 
 impl Egress {
     /// Loads the certificates, and creates the gateway.
-    pub async fn open(
+    pub(crate) async fn open(
         settings: GatewaySettings,
         orgs: Arc<Orgs>,
         secrets: Arc<Secrets>,
+        minter: Arc<Minter>,
         host_lease: Arc<HostLease>,
         logs_folder: PathBuf,
         registry: &Registry,
@@ -81,6 +88,8 @@ impl Egress {
             roots,
             orgs,
             secrets,
+            minter,
+            limit_counts: LimitCounts::default(),
             host_lease,
             decision_counts,
             open_calls: Arc::default(),
@@ -129,6 +138,7 @@ impl Egress {
             rules: Arc::new(settings.rules.clone()),
             first_session: settings.first_session.clone(),
             session: record.session.clone(),
+            repository: settings.repository,
             sealed_secrets: Arc::new(settings.own_secrets.clone()),
             is_blocked: kept_sandboxes.get(&record.id).is_some_and(|sandbox| sandbox.is_blocked),
         };

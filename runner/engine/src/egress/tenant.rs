@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use hearth_gateway::{Decision, Destination, EndSpan, Outcome, Policy, SandboxGateway, Secret, Tenant};
+use hearth_gateway::{
+    Credential, Decision, Destination, EndSpan, Limit, Outcome, Policy, SandboxGateway, Secret, Tenant, Token,
+};
 use hearth_link::message::Outbound;
 use hearth_model::DEFAULT_ORG;
 use hearth_pool::{Connections, OutboundActivity, Roots};
@@ -15,19 +18,29 @@ use hyper::header::HeaderValue;
 use hyper::{HeaderMap, Request};
 
 use super::context::{EgressContext, FunctionAccess, Purpose, VersionEgress};
+use super::limits::Spender;
 use super::state::{Egress, KeptSandboxEgress};
 use crate::calls::{CALLER_HEADER, SandboxCaller};
+use crate::minting::TokenRequest;
 use crate::telemetry::logs::{NO_VERSION, Stream};
 use crate::telemetry::traces;
 
 /// The egress log has this in place of a sandbox's id for a callback.
 const CALLBACK_SENDER: &str = "callback";
+/// It has this for a request to a token service.
+const TOKEN_SENDER: &str = "token";
 
 impl Egress {
-    /// Returns a gateway for one callback. It has the rights of a sandbox of the org that has no rules of its own.
+    /// Returns a gateway for one callback.
     pub(crate) fn for_callbacks(self: &Arc<Self>, org: &str) -> Arc<SandboxGateway> {
+        self.for_server(org, CALLBACK_SENDER)
+    }
+
+    /// Returns a gateway for the server's own requests. It has the rights of a sandbox of the org that has no rules of
+    /// its own. `sender` stands for it in the egress log.
+    fn for_server(self: &Arc<Self>, org: &str, sender: &str) -> Arc<SandboxGateway> {
         let context = EgressContext::for_template(self.clone(), org);
-        self.gateway.for_sandbox(SandboxTenant { context, sandbox: CALLBACK_SENDER.into(), initial_settings: None })
+        self.gateway.for_sandbox(SandboxTenant { context, sandbox: sender.into(), initial_settings: None })
     }
 }
 
@@ -90,6 +103,19 @@ impl SandboxTenant {
         }
         version.access.clone()
     }
+
+    fn token_request<'a>(
+        &'a self,
+        credential: &'a Credential,
+        kept: Option<&'a KeptSandboxEgress>,
+    ) -> TokenRequest<'a> {
+        TokenRequest {
+            org: &self.context.org,
+            credential,
+            session: kept.and_then(|kept| kept.first_session.as_deref()),
+            repository: kept.and_then(|kept| kept.repository),
+        }
+    }
 }
 
 #[async_trait]
@@ -142,6 +168,32 @@ impl Tenant for SandboxTenant {
             return egress.secrets.unseal_sandbox_secret(org, name, sealed);
         }
         egress.secrets.for_sandbox(org, name).await
+    }
+
+    async fn token(
+        &self,
+        credential: &Credential,
+        destination: &Destination,
+        rejected: Option<&Arc<Token>>,
+    ) -> Result<Arc<Token>, String> {
+        let EgressContext { egress, org, .. } = &*self.context;
+        let kept = self.kept_settings();
+        let request = self.token_request(credential, kept.as_ref());
+        egress.minter.token(request, destination, rejected, || egress.for_server(org, TOKEN_SENDER)).await
+    }
+
+    async fn last_token(&self, credential: &Credential) -> Option<Arc<Token>> {
+        let kept = self.kept_settings();
+        self.context.egress.minter.last_token(self.token_request(credential, kept.as_ref())).await
+    }
+
+    fn count_use(&self, credential: &Credential, limit: Limit) -> Result<(), Duration> {
+        let EgressContext { egress, org, purpose } = &*self.context;
+        let spender = match purpose {
+            Purpose::Version(version) if self.kept_settings().is_none() => Spender::Pool(version.function.name.clone()),
+            _ => Spender::KeptSandbox(self.sandbox.clone()),
+        };
+        egress.limit_counts.count(org, spender, credential.rule_id(), limit)
     }
 
     fn identify(&self, headers: &mut HeaderMap) -> Result<(), String> {

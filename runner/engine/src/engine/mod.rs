@@ -16,6 +16,7 @@ use prometheus::Registry;
 
 pub use self::hosts::{NodeSummary, unenforced_limits};
 pub use self::operations::OrgUsage;
+use crate::audit::AuditLog;
 use crate::builds::Builds;
 use crate::data_dir::SocketPath;
 use crate::functions::Functions;
@@ -41,6 +42,7 @@ pub struct Engine {
     pub orgs: Arc<Orgs>,
     pub secrets: Arc<Secrets>,
     pub keys: Keys,
+    pub audit: AuditLog,
     pub log_reader: LogReader,
     invoker: Arc<Invoker>,
     services: Arc<Services>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use hearth_db::OrgSettings;
 use hearth_model::FunctionKey;
+use hearth_model::config::Repository;
 use tokio::task::JoinHandle;
 
 use super::{Engine, unenforced_limits};
@@ -34,9 +35,16 @@ impl Engine {
         self.invoker.invoke(call, exchange).await
     }
 
-    /// Returns the session that a waiting caller names, and creates it if this is its first use.
-    pub async fn session_for(&self, chain: &Chain, function: &Function, name: &str) -> Result<Arc<SandboxHandle>> {
-        self.invoker.session_for(chain, function, name).await
+    /// Returns the session that a waiting caller names, and creates it if this is its first use. `repository` is set
+    /// only for a verified delivery from GitHub.
+    pub async fn session_for(
+        &self,
+        chain: &Chain,
+        function: &Function,
+        name: &str,
+        repository: Option<Repository>,
+    ) -> Result<Arc<SandboxHandle>> {
+        self.invoker.session_for(chain, function, name, repository).await
     }
 
     /// Writes to the calling function's log that a request of one of its sandboxes was refused. Many programs show only

@@ -12,6 +12,7 @@ use hearth_pool::Host;
 use prometheus::Registry;
 
 use super::{Engine, unenforced_limits};
+use crate::audit::AuditLog;
 use crate::builds::{Builds, install};
 use crate::cluster::{self, Cluster, HostLease};
 use crate::data_dir::{self, DataDir};
@@ -19,9 +20,10 @@ use crate::egress::Egress;
 use crate::functions::Functions;
 use crate::invoke::Invoker;
 use crate::keys::Keys;
+use crate::minting::Minter;
 use crate::orgs::Orgs;
 use crate::sandboxes::Sandboxes;
-use crate::secrets::Secrets;
+use crate::secrets::{KeyFile, Secrets};
 use crate::services::Services;
 use crate::setup::{CacheDir, Choice};
 use crate::storage::{Storage, claim_store};
@@ -50,8 +52,9 @@ impl Engine {
         let database_url = settings.database.clone().unwrap_or_else(|| hearth_db::sqlite_url(&data.database()));
         let db = open_database(data, node, &settings, &database_url).await?;
         let orgs = Orgs::open(db.clone()).await?;
-        let master_key_file = settings.master_key_file.as_deref();
-        let secrets = Secrets::open(db.clone(), orgs.clone(), master_key_file, &data.master_key()).await?;
+        // A wrong master key is refused here, before anything in the data dir or the store is cleared away.
+        let key_file = KeyFile::of(data, settings.master_key_file.as_deref());
+        let secrets = Secrets::open(db.clone(), orgs.clone(), &key_file).await?;
         let keys = Keys::open(db.clone(), &data.api_key(), settings.cluster.as_ref().map(|_| secrets.clone())).await?;
         let store_owner = if settings.cluster.is_some() { db.cluster_id().await? } else { node.to_owned() };
         claim_store_unless_down(data, &db, &settings, &store_owner).await?;
@@ -76,9 +79,18 @@ impl Engine {
         let registry = Registry::new();
         let host_metrics = HostMetrics::register(&registry)?;
         let host_lease = Arc::new(HostLease::endless());
-        let egress =
-            Egress::open(settings.gateway, orgs.clone(), secrets.clone(), host_lease.clone(), data.logs(), &registry)
-                .await?;
+        let tasks = Tasks::new();
+        let minter = Minter::open(db.clone(), orgs.clone(), secrets.clone(), tasks.clone()).await?;
+        let egress = Egress::open(
+            settings.gateway,
+            orgs.clone(),
+            secrets.clone(),
+            minter,
+            host_lease.clone(),
+            data.logs(),
+            &registry,
+        )
+        .await?;
         let mut cluster = None;
         if let Some(cluster_settings) = settings.cluster {
             let data_dir_id = data.place()?;
@@ -111,7 +123,6 @@ impl Engine {
             tracing::warn!("{warning}; `hearth doctor` says how to fix that");
         }
 
-        let tasks = Tasks::new();
         let rebuilds = FairSemaphore::new(MAX_REBUILDS, Share::Half);
         let services =
             Arc::new(Services { db, storage, host, egress, orgs, secrets, cluster, host_lease, tasks, rebuilds });
@@ -126,6 +137,10 @@ impl Engine {
 
         let for_collector = services.clone();
         services.tasks.spawn_until_closing(async move { for_collector.storage.run_collector().await });
+        let for_encryption = services.clone();
+        services.tasks.spawn_until_closing(async move { for_encryption.storage.encrypt_old_data().await });
+        let audit = AuditLog::new(services.db.clone());
+        services.tasks.spawn_until_closing(audit.clone().run_pruning());
         Ok(Arc::new(Self {
             functions,
             sandboxes,
@@ -134,6 +149,7 @@ impl Engine {
             orgs: services.orgs.clone(),
             secrets: services.secrets.clone(),
             keys,
+            audit,
             log_reader: LogReader::new(),
             invoker,
             services,
@@ -177,7 +193,7 @@ async fn claim_store_unless_down(
     owner: &str,
 ) -> anyhow::Result<()> {
     let former_owner = None;
-    match claim_store(data, &settings.store, owner, former_owner).await {
+    match claim_store(data, db, &settings.store, owner, former_owner).await {
         Err(error) if error.is::<hearth_store::Error>() && db.store_url().await? == settings.store.url() => {
             tracing::warn!("{error:#}");
             Ok(())

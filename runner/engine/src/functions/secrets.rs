@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use hearth_db::SecretRecord;
-use hearth_gateway::{Pattern, Patterns};
+use hearth_gateway::{Credential, Pattern, Patterns, Secret};
 use hearth_model::FunctionKey;
 use hearth_model::config::Settings;
 
@@ -101,14 +101,11 @@ impl Functions {
         let mut warnings = Vec::new();
         for credential in &version.record.settings.rules.credentials {
             // A name that depends on the session cannot be checked yet.
-            let Some(name) = credential.secret_name(None) else { continue };
-            let hosts = credential.hosts();
-            let overlaps = |allowed: &Pattern| allowed.covers(&hosts) || hosts.covers(allowed);
-            match self.services.secrets.for_sandbox(org, &name).await {
-                Ok(secret) if secret.hosts.0.is_empty() || secret.hosts.0.iter().any(overlaps) => {}
-                Ok(_) => warnings
-                    .push(format!("the credential for {hosts}: that is not among the `hosts` of the secret {name:?}")),
-                Err(cause) => warnings.push(format!("the credential for {hosts}: {cause}")),
+            for name in credential.secret_names(None) {
+                let secret = self.services.secrets.for_sandbox(org, &name).await;
+                if let Err(cause) = secret.and_then(|secret| check_hosts(credential, &name, &secret)) {
+                    warnings.push(format!("the credential for {}: {cause}", credential.hosts()));
+                }
             }
         }
         warnings
@@ -190,4 +187,17 @@ impl Functions {
         }
         Ok(())
     }
+}
+
+/// Fails if the secret's `hosts` keep the credential from ever using it.
+fn check_hosts(credential: &Credential, name: &str, secret: &Secret) -> std::result::Result<(), String> {
+    if let Some(token_service) = credential.token_destination() {
+        return secret.check_may_go_to(name, token_service);
+    }
+    let hosts = credential.hosts();
+    let overlaps = |allowed: &Pattern| allowed.covers(&hosts) || hosts.covers(allowed);
+    if secret.hosts.0.is_empty() || secret.hosts.0.iter().any(overlaps) {
+        return Ok(());
+    }
+    Err(format!("that is not among the `hosts` of the secret {name:?}"))
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, TryFutureExt};
 use hearth_db::{SandboxRecord, SandboxSpec, SnapshotKind};
-use hearth_model::config::{Durable, SandboxSettings, TemplateRef, Timers, default_background_millis};
+use hearth_gateway::Credential;
+use hearth_model::config::{Durable, Repository, SandboxSettings, TemplateRef, Timers, default_background_millis};
 use hearth_model::{FunctionKey, clock};
 use hearth_pool::{MemoryLease, Origin, QuotaCharge, Sandbox, SandboxFactory, SandboxName, StartKind};
 use hearth_templates::image::Defaults;
@@ -29,8 +30,50 @@ struct Started {
 }
 
 impl Sandboxes {
-    /// Returns a function's session, and creates it if this is its first use.
-    pub async fn session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<SandboxHandle>> {
+    /// Returns a function's session, and creates it if this is its first use. `repository` is the one that a verified
+    /// delivery from GitHub is about, and a new session belongs to it.
+    pub async fn session(
+        self: &Arc<Self>,
+        function: &FunctionKey,
+        name: &str,
+        repository: Option<Repository>,
+    ) -> Result<Arc<SandboxHandle>> {
+        let session = self.find_or_create_session(function, name, repository).await?;
+        if let Some(delivered) = repository {
+            self.refuse_other_repository(function, &session, delivered)?;
+        }
+        Ok(session)
+    }
+
+    /// Fails if the session has a token for one repository, and the delivery is about another. A prompt in that delivery
+    /// could otherwise use the token.
+    fn refuse_other_repository(
+        &self,
+        function: &FunctionKey,
+        session: &SandboxHandle,
+        delivered: Repository,
+    ) -> Result<()> {
+        let record = session.record();
+        let Some(own) = record.spec.settings.repository.filter(|own| own.id != delivered.id) else { return Ok(()) };
+        let version = self.functions.get(function)?.current_version();
+        let mut credentials =
+            version.record.settings.rules.credentials.iter().chain(&record.spec.settings.rules.credentials);
+        if credentials.any(Credential::needs_github_delivery) {
+            return Err(Code::Forbidden.because(format!(
+                "the session belongs to the repository {}, and this delivery is about {}; put `{{/repository/id}}` in the \
+                 webhook's `session`",
+                own.id, delivered.id
+            )));
+        }
+        Ok(())
+    }
+
+    async fn find_or_create_session(
+        self: &Arc<Self>,
+        function: &FunctionKey,
+        name: &str,
+        repository: Option<Repository>,
+    ) -> Result<Arc<SandboxHandle>> {
         let target = || ForwardTarget::Session(function.clone(), name.into());
         if let Some(session) = self.find(target()).await? {
             return Ok(session);
@@ -44,7 +87,11 @@ impl Sandboxes {
             if let Some(session) = table.sessions.get(&key).filter(|session| !session.has_left()) {
                 return Ok(session.clone());
             }
-            table.pending_sessions.entry(key.clone()).or_insert_with(|| self.spawn_creation(key).shared()).clone()
+            table
+                .pending_sessions
+                .entry(key.clone())
+                .or_insert_with(|| self.spawn_creation(key, repository).shared())
+                .clone()
         };
         match creation.await {
             // Another host may have created the session at the same time.
@@ -60,18 +107,27 @@ impl Sandboxes {
     }
 
     /// Creates a session in a task of its own, so that the creation ends even if every request for it is dropped.
-    fn spawn_creation(self: &Arc<Self>, key: SessionKey) -> BoxFuture<'static, Result<Arc<SandboxHandle>>> {
+    fn spawn_creation(
+        self: &Arc<Self>,
+        key: SessionKey,
+        repository: Option<Repository>,
+    ) -> BoxFuture<'static, Result<Arc<SandboxHandle>>> {
         let sandboxes = self.clone();
         let task = self.services.tasks.spawn(async move {
             let (function, name) = &key;
-            let outcome = sandboxes.create_session(function, name).await;
+            let outcome = sandboxes.create_session(function, name, repository).await;
             sandboxes.table.lock().pending_sessions.remove(&key);
             outcome
         });
         task.map(|joined| joined.unwrap_or_else(|panic| Err(Code::Unavailable.because(panic)))).boxed()
     }
 
-    async fn create_session(self: &Arc<Self>, function: &FunctionKey, name: &str) -> Result<Arc<SandboxHandle>> {
+    async fn create_session(
+        self: &Arc<Self>,
+        function: &FunctionKey,
+        name: &str,
+        repository: Option<Repository>,
+    ) -> Result<Arc<SandboxHandle>> {
         self.services.check_storage(&function.org).await?;
         let pool = self.functions.get(function)?.pool.clone();
         let (started, version) = match pool.take() {
@@ -84,7 +140,8 @@ impl Sandboxes {
                 (self.start_when_memory_allows(version.quota_charge(), starting).await?, version)
             }
         };
-        let spec = session_spec(&version, self.services.toolkit(), Some(name));
+        let mut spec = session_spec(&version, self.services.toolkit(), Some(name));
+        spec.settings.repository = repository;
         let session = self.register_started(started, &function.org, Some(name), spec).await?;
         session.shared.lock().version = Some(version);
         Ok(session)
@@ -276,6 +333,7 @@ fn template_settings(template: String, defaults: Defaults, default_user: Option<
         labels: BTreeMap::new(),
         rules: Default::default(),
         first_session: None,
+        repository: None,
         term: None,
         has_public_ports: false,
         own_secrets: BTreeMap::new(),

@@ -69,6 +69,7 @@ pub(super) fn session_spec(version: &Version, toolkit: &str, first_session: Opti
             labels: BTreeMap::new(),
             rules: Default::default(),
             first_session: first_session.map(Into::into),
+            repository: None,
             term: None,
             has_public_ports: false,
             own_secrets: BTreeMap::new(),

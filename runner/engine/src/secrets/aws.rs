@@ -1,4 +1,4 @@
-//! Reads the secrets whose names start with `aws-sm:` from AWS Secrets Manager.
+//! Reads the secrets whose names start with `aws-sm:` from AWS Secrets Manager, and assumes an org's role.
 //!
 //! The server uses its own AWS credentials only to assume the org's role. It never reads a secret with them, so an org
 //! can reach only what its role allows. The errors of this module may be shown to the org's sandboxes.
@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use aws_config::sts::AssumeRoleProvider;
 use aws_config::{BehaviorVersion, Region, SdkConfig};
+use aws_credential_types::Credentials;
+use aws_credential_types::provider::ProvideCredentials;
 use aws_sdk_secretsmanager::Client;
 use aws_sdk_secretsmanager::error::{DisplayErrorContext, ProvideErrorMetadata, SdkError};
 use aws_sdk_secretsmanager::operation::get_secret_value::GetSecretValueError;
@@ -48,15 +50,24 @@ impl SecretsManager {
         }
     }
 
+    /// Returns keys of the org's role. `region` must be a single DNS label.
+    pub async fn assume_role(&self, org: &str, role: &str, region: &str) -> Result<Credentials, String> {
+        let key = ClientKey { org: org.into(), role: role.into(), region: region.into() };
+        let assume = async { role_provider(self.server_config().await, &key).await.provide_credentials().await };
+        let outcome = tokio::time::timeout(TIMEOUT, Box::pin(assume)).await.map_err(|_| no_answer())?;
+        outcome.map_err(|error| log_unusable_role(org, &error))
+    }
+
+    async fn server_config(&self) -> &SdkConfig {
+        self.server_config.get_or_init(|| aws_config::load_defaults(BehaviorVersion::latest())).await
+    }
+
     async fn fetch_with_timeout(&self, org: &str, role: &str, id: &str) -> Result<String, String> {
-        match tokio::time::timeout(TIMEOUT, self.fetch(org, role, id)).await {
-            Ok(result) => result,
-            Err(_) => Err(format!("AWS did not answer within {} s", TIMEOUT.as_secs())),
-        }
+        tokio::time::timeout(TIMEOUT, self.fetch(org, role, id)).await.map_err(|_| no_answer())?
     }
 
     async fn fetch(&self, org: &str, role: &str, id: &str) -> Result<String, String> {
-        let config = self.server_config.get_or_init(|| aws_config::load_defaults(BehaviorVersion::latest())).await;
+        let config = self.server_config().await;
         let region = region_of(id, config.region().map(Region::as_ref))?;
         let key = ClientKey { org: org.into(), role: role.into(), region: region.into() };
         let client = self.clients.get_with_by_ref(&key, new_client(config, &key)).await;
@@ -80,19 +91,18 @@ fn region_of<'a>(id: &'a str, server_region: Option<&'a str>) -> Result<&'a str,
     Ok(region)
 }
 
-/// Returns a client that acts under the org's role. The org's name is the external id, so that a role can trust one org
+/// Returns the source of keys for the org's role. The org's name is the external id, so that a role can trust one org
 /// and not the whole server.
+async fn role_provider(server_config: &SdkConfig, key: &ClientKey) -> AssumeRoleProvider {
+    let builder = AssumeRoleProvider::builder(&key.role).external_id(&key.org).session_name("hearth");
+    builder.configure(server_config).region(Region::new(key.region.clone())).build().await
+}
+
+/// Returns a client that acts under the org's role.
 async fn new_client(server_config: &SdkConfig, key: &ClientKey) -> Client {
-    let region = Region::new(key.region.clone());
-    let credentials = AssumeRoleProvider::builder(&key.role)
-        .external_id(&key.org)
-        .session_name("hearth")
-        .configure(server_config)
-        .region(region.clone())
-        .build()
-        .await;
+    let credentials = role_provider(server_config, key).await;
     let config = aws_sdk_secretsmanager::config::Builder::from(server_config);
-    Client::from_conf(config.region(region).credentials_provider(credentials).build())
+    Client::from_conf(config.region(Region::new(key.region.clone())).credentials_provider(credentials).build())
 }
 
 /// Returns a description of a failed request that is safe to show to the org.
@@ -104,6 +114,15 @@ fn describe_failure(org: &str, error: &SdkError<GetSecretValueError>) -> String 
     if error.raw_response().is_some() {
         return "AWS's answer could not be read".into();
     }
+    log_unusable_role(org, error)
+}
+
+fn no_answer() -> String {
+    format!("AWS did not answer within {} s", TIMEOUT.as_secs())
+}
+
+/// Logs an error, which may describe the server's own credentials. Returns a text that is safe to show to the org.
+fn log_unusable_role(org: &str, error: &impl std::error::Error) -> String {
     tracing::warn!(org, "an org's role in AWS could not be used: {}", DisplayErrorContext(error));
     "the org's `aws_role` could not be assumed, or AWS not be reached; the server's log says why".into()
 }

@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use aws_credential_types::Credentials;
 use hearth_gateway::{AWS_PREFIX, Patterns, Secret};
 use hearth_model::FunctionKey;
 
@@ -54,6 +55,16 @@ impl Secrets {
     /// sandbox.
     pub(crate) async fn for_signatures(&self, org: &str, name: &str) -> Lookup {
         self.read(org, name).await
+    }
+
+    /// Returns whether the database still has this value, which a cache may have kept after another host replaced it.
+    pub(crate) async fn is_current(&self, org: &str, name: &str, secret: &Secret) -> Result<bool, String> {
+        Ok(name.starts_with(AWS_PREFIX) || self.read_from_database(org, name).await?.value == secret.value)
+    }
+
+    /// Returns short-lived keys of an org's role in AWS.
+    pub(crate) async fn assume_aws_role(&self, org: &str, role: &str, region: &str) -> Result<Credentials, String> {
+        self.aws.assume_role(org, role, region).await
     }
 
     /// Fills in a function's `[secret_env]`. `secret_names` has a secret's name for each variable.
@@ -111,18 +122,16 @@ impl Secrets {
     }
 
     /// Reads and decrypts a secret, without using the cache.
-    pub(super) async fn read_from_database(&self, org: &str, name: &str) -> Lookup {
+    async fn read_from_database(&self, org: &str, name: &str) -> Lookup {
         let record = self.db.secret(org, name).await.map_err(|_| "the server's database failed; try again")?;
         let record = record.ok_or_else(|| format!("there is no secret {name:?}; set it with `hearth secret set`"))?;
 
-        if let Some(value) = self.master_key.unseal(&record.sealed, &[org, name, &record.hosts])
+        if let Some(value) = self.master_key.unseal(&record.sealed, record.place())
             && let Ok(hosts) = serde_json::from_str(&record.hosts)
         {
             return Ok(Arc::new(Secret { value, hosts, is_hidden: true }));
         }
-        Err(format!(
-            "the secret {name:?} is damaged, or under another master key than the server's; restore that key, or set it again"
-        ))
+        Err(format!("the secret {name:?} is damaged, or under another master key than the server's; set it again"))
     }
 }
 
@@ -133,13 +142,15 @@ mod tests {
     use tempfile::TempDir;
 
     use super::*;
+    use crate::data_dir::DataDir;
     use crate::orgs::Orgs;
+    use crate::secrets::KeyFile;
 
     /// Returns the secrets of a new database, in which "token" is set to "one".
     async fn open_with_token(folder: &TempDir, hosts: Option<Patterns>) -> Arc<Secrets> {
         let db = Db::open(&sqlite_url(&folder.path().join("test.db")), "node").await.unwrap();
         let orgs = Orgs::open(db.clone()).await.unwrap();
-        let secrets = Secrets::open(db, orgs, None, &folder.path().join("master-key")).await.unwrap();
+        let secrets = Secrets::open(db, orgs, &KeyFile::of(&DataDir(folder.path().into()), None)).await.unwrap();
         secrets.set(DEFAULT_ORG, "token", "one", hosts).await.unwrap();
         secrets
     }

@@ -1,5 +1,5 @@
-//! The master key, which encrypts everything secret in the database. It is kept in a file, so that a copy of the
-//! database alone reveals nothing.
+//! The master key, which encrypts the secrets and wraps each org's data key. It is kept in a file, so that a copy of
+//! the database and the store reveals nothing.
 //!
 //! To seal a text is to encrypt and authenticate it with AES-256-GCM. The result is `1:` followed by the base64 of the
 //! nonce, the ciphertext and the tag.
@@ -10,6 +10,8 @@ use anyhow::{Context, bail};
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hearth_db::{Db, SealedValue, WrappingKey};
+use hearth_store::DataKey;
 use hex::FromHex;
 
 use crate::data_dir;
@@ -18,7 +20,7 @@ const FORMAT_PREFIX: &str = "1:";
 const NEW_KEY_COMMAND: &str = "(umask 077; openssl rand -hex 32 > FILE)";
 
 /// What [`MasterKey::open`] does if the key's file does not exist.
-#[derive(PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum IfMissing {
     Create,
     Fail,
@@ -28,6 +30,7 @@ pub(super) enum IfMissing {
 pub(super) struct MasterKey {
     cipher: RandomizedNonceKey,
     digest_key: [u8; 32],
+    wrapping_key: DataKey,
     pub cluster_seed: [u8; 32],
 }
 
@@ -37,9 +40,9 @@ impl MasterKey {
         let path = file.display();
         if if_missing == IfMissing::Fail && !file.exists() {
             bail!(
-                "the master key {path} is missing, and secrets cannot be read without it; restore the file, or for a \
-                 new host of a cluster, copy it from another. To start a single host anew, and \
-                 set every secret again, write another key: {NEW_KEY_COMMAND}"
+                "the master key {path} is missing, and nothing that is stored can be read without it; restore the file, \
+                 or for a new host of a cluster, copy it from another. Only for a new database, write a new key: \
+                 {NEW_KEY_COMMAND}"
             );
         }
         let digits = data_dir::read_or_create(file, || hex::encode(rand::random::<[u8; 32]>()))
@@ -54,6 +57,7 @@ impl MasterKey {
         Ok(Self {
             cipher: RandomizedNonceKey::new(&AES_256_GCM, &blake3::derive_key("hearth sealing 1", key))?,
             digest_key: blake3::derive_key("hearth digests 1", key),
+            wrapping_key: DataKey::new("", blake3::derive_key("hearth wrapping 1", key)),
             cluster_seed: blake3::derive_key("hearth cluster 1", key),
         })
     }
@@ -63,36 +67,48 @@ impl MasterKey {
         self.digest(b"")
     }
 
+    pub fn wrapping_key(&self) -> WrappingKey {
+        WrappingKey { master_key_id: self.id(), key: self.wrapping_key.clone() }
+    }
+
+    /// Returns whether this key opens what the database holds, or `None` if nothing there is under a master key.
+    pub async fn fits(&self, db: &Db) -> sqlx::Result<Option<bool>> {
+        if let Some(id) = db.master_key_id().await? {
+            return Ok(Some(id == self.id()));
+        }
+        // A release without data keys has recorded no id, so a value is tried.
+        if let Some(sealed) = db.shared_operator_key().await? {
+            return Ok(Some(self.unseal(&sealed, SealedValue::OperatorKey).is_some()));
+        }
+        Ok(db.newest_secret().await?.map(|secret| self.unseal(&secret.sealed, secret.place()).is_some()))
+    }
+
     /// Returns a keyed hash of `bytes`. Without the key, nobody can test guesses against it, however short `bytes` is.
     pub fn digest(&self, bytes: &[u8]) -> String {
         blake3::keyed_hash(&self.digest_key, bytes).to_hex()[..32].into()
     }
 
-    /// Encrypts `text`. It can be unsealed only with the same `context`, so it is useless if copied to another row.
-    pub fn seal(&self, text: &str, context: &[&str]) -> anyhow::Result<String> {
+    /// Encrypts `text`. It can be unsealed only for the same `place`, so it is useless if copied to another row.
+    pub fn seal(&self, text: &str, place: SealedValue) -> anyhow::Result<String> {
         let mut ciphertext = text.as_bytes().to_vec();
-        let nonce = self.cipher.seal_in_place_append_tag(associated_data(context), &mut ciphertext)?;
+        let nonce = self.cipher.seal_in_place_append_tag(Aad::from(place.context()), &mut ciphertext)?;
         Ok(format!("{FORMAT_PREFIX}{}", BASE64_STANDARD.encode([nonce.as_ref(), &ciphertext[..]].concat())))
     }
 
-    /// Decrypts the result of [`Self::seal`]. Returns `None` if it is damaged, or if the key or the context differs.
-    pub fn unseal(&self, sealed: &str, context: &[&str]) -> Option<String> {
+    /// Decrypts the result of [`Self::seal`]. Returns `None` if it is damaged, or if the key or the place differs.
+    pub fn unseal(&self, sealed: &str, place: SealedValue) -> Option<String> {
         let mut bytes = BASE64_STANDARD.decode(sealed.strip_prefix(FORMAT_PREFIX)?).ok()?;
         let (nonce, ciphertext) = bytes.split_first_chunk_mut::<NONCE_LEN>()?;
-        let text = self.cipher.open_in_place(Nonce::from(&*nonce), associated_data(context), ciphertext).ok()?;
+        let text = self.cipher.open_in_place(Nonce::from(&*nonce), Aad::from(place.context()), ciphertext).ok()?;
         String::from_utf8(text.to_vec()).ok()
     }
-}
-
-fn associated_data(context: &[&str]) -> Aad<String> {
-    Aad::from(context.join("\0"))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    const CONTEXT: &[&str] = &["org", "name"];
+    const CONTEXT: SealedValue = SealedValue::SandboxSecret { org: "org", name: "name" };
 
     fn key() -> MasterKey {
         MasterKey::derive(&[1; 32]).unwrap()
@@ -114,7 +130,7 @@ mod tests {
 
     #[test]
     fn a_sealed_value_does_not_open_in_another_context() {
-        assert_eq!(key().unseal(&sealed_value(), &["other", "name"]), None);
+        assert_eq!(key().unseal(&sealed_value(), SealedValue::SandboxSecret { org: "other", name: "name" }), None);
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Stores each org's secrets, encrypted under the master key.
 //!
 //! The API never returns a secret's value. A value leaves this module for only three uses: a credential that the
-//! gateway injects, a function's `[secret_env]`, and the signature of a webhook or a callback.
+//! gateway injects or gets a token with, a function's `[secret_env]`, and the signature of a webhook or a callback.
 //!
 //! | Module | Its job |
 //! |---|---|
@@ -9,28 +9,31 @@
 //! | `lookup` | Returns a secret's value for one of the three uses. |
 //! | `cache`, `aws` | Cache values, and read them from AWS Secrets Manager. |
 //! | `master_key` | Encrypts and decrypts. |
+//! | `key_file` | Finds, checks and rotates the master key. |
 //! | `sealing` | Uses the master key for the server's other keys and tokens. |
 
 mod aws;
 mod cache;
+mod key_file;
 mod lookup;
 mod master_key;
 mod sealing;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 
-use hearth_db::{Db, SecretRecord};
+use hearth_db::{Db, SERVER_KEY_OWNER, SealedValue, SecretRecord};
 use hearth_gateway::{Patterns, check_secret_name};
 use hearth_model::clock;
+use hearth_store::DataKey;
 use tokio::sync::RwLock;
 
 use self::aws::SecretsManager;
 pub(crate) use self::cache::AWS_VALUE_LIFETIME;
 use self::cache::{CacheKey, SecretCache};
+pub use self::key_file::KeyFile;
 pub(crate) use self::lookup::SecretEnv;
-use self::master_key::{IfMissing, MasterKey};
+use self::master_key::MasterKey;
 use crate::error::{Code, Result};
 use crate::orgs::Orgs;
 
@@ -45,6 +48,8 @@ type WebhookSecrets = BTreeMap<String, Vec<String>>;
 pub struct Secrets {
     db: Db,
     master_key: MasterKey,
+    /// The key from which secrets are derived that must outlast a rotation of the master key.
+    server_key: DataKey,
     orgs: Arc<Orgs>,
     aws: SecretsManager,
     cache: SecretCache,
@@ -55,48 +60,20 @@ pub struct Secrets {
     webhook_secrets: parking_lot::RwLock<BTreeMap<String, WebhookSecrets>>,
 }
 
-/// Fails unless a server of this database has used the master key in `file`.
-pub async fn check_master_key(db: &Db, file: &Path) -> anyhow::Result<()> {
-    let master_key = MasterKey::open(file, IfMissing::Fail)?;
-    let is_known = db.has_authority(&master_key.id()).await?;
-    anyhow::ensure!(is_known, "{} is not this server's master key; give the server's --config", file.display());
-    Ok(())
-}
-
 impl Secrets {
-    /// Loads the master key from `configured_key_file`, or else from `default_key_file`.
-    ///
-    /// Only the default file is created if it is missing, and only while there are no secrets. A new key could not
-    /// decrypt the existing ones.
-    pub async fn open(
-        db: Db,
-        orgs: Arc<Orgs>,
-        configured_key_file: Option<&Path>,
-        default_key_file: &Path,
-    ) -> anyhow::Result<Arc<Self>> {
-        let oldest_secret = db.oldest_secret().await?;
-        let master_key = match configured_key_file {
-            Some(file) => MasterKey::open(file, IfMissing::Fail)?,
-            None if oldest_secret.is_some() => MasterKey::open(default_key_file, IfMissing::Fail)?,
-            None => MasterKey::open(default_key_file, IfMissing::Create)?,
-        };
-        let secrets = Self {
-            db,
+    /// Loads the master key, and unlocks `db` with it. Fails if the key is missing, or is not the database's.
+    pub async fn open(db: Db, orgs: Arc<Orgs>, key_file: &KeyFile) -> anyhow::Result<Arc<Self>> {
+        let master_key = key_file.open(&db).await?;
+        Ok(Arc::new(Self {
             master_key,
+            server_key: db.data_key(SERVER_KEY_OWNER).await?,
+            db,
             orgs,
             aws: SecretsManager::new(),
             cache: cache::new(),
             change_lock: RwLock::default(),
             webhook_secrets: Default::default(),
-        };
-
-        // Trying one secret reveals a wrong master key at start-up, instead of at some later request.
-        if let Some((org, name)) = oldest_secret
-            && let Err(cause) = secrets.read_from_database(&org, &name).await
-        {
-            tracing::warn!(org, "{cause}");
-        }
-        Ok(Arc::new(secrets))
+        }))
     }
 
     /// Creates or replaces a secret. `hosts` limits where the gateway may send it. Without `hosts`, an existing secret
@@ -126,12 +103,11 @@ impl Secrets {
             (None, None) => "[]".into(),
         };
 
-        // The hosts are part of the context, so changing them in the database makes the value unreadable.
-        let sealed = self.seal(value, &[org, name, &hosts])?;
+        let sealed = self.seal(value, SealedValue::Secret { org, name, hosts: &hosts })?;
         let record = SecretRecord { org: org.into(), name: name.into(), hosts, sealed, updated_at: clock::now() };
         // The cache goes first, so that a caller that is cancelled halfway cannot leave the old value in it.
         self.cache.invalidate(&CacheKey::stored(org, name)).await;
-        self.db.set_secret(&record).await?;
+        self.db.set_secret(&record, &self.db.grant_id(org, name, value).await?).await?;
         Ok(record)
     }
 
@@ -161,7 +137,7 @@ impl Secrets {
         self.cache.invalidate_all();
     }
 
-    fn seal(&self, text: &str, context: &[&str]) -> Result<String> {
-        self.master_key.seal(text, context).map_err(|error| Code::Unavailable.because(error))
+    fn seal(&self, text: &str, place: SealedValue) -> Result<String> {
+        self.master_key.seal(text, place).map_err(|error| Code::Unavailable.because(error))
     }
 }

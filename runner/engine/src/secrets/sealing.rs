@@ -6,38 +6,37 @@ use std::sync::Arc;
 use anyhow::Context;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use hearth_db::SealedValue;
 use hearth_gateway::{AuthorityKeys, Patterns, Secret};
 
 use super::Secrets;
 use super::cache::Lookup;
 use crate::error::Result;
 
-const AUTHORITY_CONTEXT: &[&str] = &["authority"];
-const OPERATOR_KEY_CONTEXT: &[&str] = &["operator"];
+const DERIVED_SECRET_DIGITS: usize = 32;
 
 impl Secrets {
-    /// Returns the certificate authority with which the gateway intercepts TLS. It is created at the first start, and
-    /// lasts as long as the master key.
+    /// Returns the certificate authority with which the gateway intercepts TLS. It is created at the first start.
     pub(crate) async fn gateway_authority(&self) -> anyhow::Result<AuthorityKeys> {
         // The database stores this candidate only if it has no authority for this master key yet.
         let candidate = AuthorityKeys::generate()?;
-        let sealed_candidate = self.master_key.seal(&candidate.key, AUTHORITY_CONTEXT)?;
+        let sealed_candidate = self.master_key.seal(&candidate.key, SealedValue::AuthorityKey)?;
         let (certificate, sealed_key) =
             self.db.authority(&self.master_key.id(), &candidate.certificate, &sealed_candidate).await?;
 
-        let key = self.master_key.unseal(&sealed_key, AUTHORITY_CONTEXT);
+        let key = self.master_key.unseal(&sealed_key, SealedValue::AuthorityKey);
         let key = key.context("the table `authorities` is damaged; delete its rows")?;
         Ok(AuthorityKeys { certificate, key })
     }
 
     /// Encrypts the operator's API key, so that the hosts of a cluster can share it through the database.
     pub(crate) fn seal_operator_key(&self, key: &str) -> Result<String> {
-        self.seal(key, OPERATOR_KEY_CONTEXT)
+        self.seal(key, SealedValue::OperatorKey)
     }
 
     /// Decrypts the operator's API key. Returns `None` if another master key encrypted it.
     pub(crate) fn unseal_operator_key(&self, sealed: &str) -> Option<String> {
-        self.master_key.unseal(sealed, OPERATOR_KEY_CONTEXT)
+        self.master_key.unseal(sealed, SealedValue::OperatorKey)
     }
 
     /// Returns the seed of the certificate authority with which hosts authenticate each other.
@@ -54,24 +53,29 @@ impl Secrets {
     /// Returns the secret with which the holder of an API key signs requests as AWS's SDKs do. To check a signature, the
     /// server needs the secret itself, so that cannot be the API key, of which it has only a digest.
     pub fn aws_secret_of_key(&self, key_id: &str) -> String {
-        self.master_key.digest(format!("aws\0{key_id}").as_bytes())
+        self.lasting_secret(&format!("aws\0{key_id}"))
     }
 
     /// Returns the secret that signs those of an org's callbacks that name no other, as Standard Webhooks writes it.
     pub fn default_callback_secret(&self, org: &str) -> String {
-        let digest = self.master_key.digest(format!("callback\0{org}").as_bytes());
+        let digest = self.lasting_secret(&format!("callback\0{org}"));
         format!("whsec_{}", BASE64_STANDARD.encode(digest))
+    }
+
+    /// Derives a secret that stays the same when the master key is rotated.
+    fn lasting_secret(&self, purpose: &str) -> String {
+        self.server_key.digest(purpose).to_hex()[..DERIVED_SECRET_DIGITS].into()
     }
 
     /// Encrypts a value that is stored in a sandbox's record, and so is deleted with the sandbox. `is_hidden` becomes
     /// [`Secret::is_hidden`].
     pub fn seal_sandbox_secret(&self, org: &str, name: &str, value: &str, is_hidden: bool) -> Result<String> {
-        self.seal(&serde_json::json!((value, is_hidden)).to_string(), &[org, name])
+        self.seal(&serde_json::json!((value, is_hidden)).to_string(), SealedValue::SandboxSecret { org, name })
     }
 
     /// Decrypts the result of [`Self::seal_sandbox_secret`].
     pub(crate) fn unseal_sandbox_secret(&self, org: &str, name: &str, sealed: &str) -> Lookup {
-        if let Some(json) = self.master_key.unseal(sealed, &[org, name])
+        if let Some(json) = self.master_key.unseal(sealed, SealedValue::SandboxSecret { org, name })
             && let Ok((value, is_hidden)) = serde_json::from_str(&json)
         {
             return Ok(Arc::new(Secret { value, hosts: Patterns::default(), is_hidden }));

@@ -7,7 +7,7 @@ use std::fs::TryLockError;
 use std::time::Duration;
 
 use super::Storage;
-use crate::error::Result;
+use crate::error::{Code, Result};
 use crate::failpoint;
 
 /// The collector also runs at this interval without being asked, which repeats any step that has failed.
@@ -24,6 +24,17 @@ impl Storage {
             tracing::warn!("unused objects stay in the store for now: {error}");
         }
         let _ = lock.unlock();
+    }
+
+    /// Deletes a blob that no object uses. Fails while a backup is running, whose copy of the records may still use it.
+    pub(super) async fn delete_unless_backup_runs(&self, key: &str) -> Result<()> {
+        let lock = self.collector_lock.lock().await;
+        if matches!(lock.try_lock(), Err(TryLockError::WouldBlock)) {
+            return Err(Code::Unavailable.because("a backup is running"));
+        }
+        let outcome = self.store.delete_blob(key).await;
+        let _ = lock.unlock();
+        Ok(outcome?)
     }
 
     /// Has the background task collect, without waiting for it.
@@ -66,7 +77,7 @@ impl Storage {
         }
 
         for key in self.db.dead_packs().await? {
-            self.store.delete_pack(&key).await?;
+            self.store.delete_blob(&key).await?;
             failpoint::reach("collect-pack-deleted").await?;
             self.db.remove_pack(&key).await?;
         }

@@ -10,6 +10,7 @@ mod images;
 mod input_files;
 mod layers;
 mod objects;
+mod old_data;
 mod reserve;
 mod scratch;
 mod store;
@@ -85,7 +86,7 @@ impl Storage {
         .await?;
         db.abandon_own_pending_objects().await?;
 
-        let store = open_store(data, settings).await;
+        let store = open_store(data, &db, settings).await;
         store::accept_changed_url(data, &db, &store, &settings.url()).await?;
         Ok(Self {
             free_space: FreeSpace::of(vec![scratch_root.clone(), data.layers(), data.sandboxes()]),

@@ -92,7 +92,7 @@ impl Storage {
         for file in files.iter_mut().filter(|file| appended_file == Some(&file.name)) {
             file.relation = Relation::Appends;
         }
-        Ok(self.store.write(NewObject { id: &id, files, about, parent, other_parent }).await?)
+        Ok(self.store.write(NewObject { id: &id, org, files, about, parent, other_parent }).await?)
     }
 
     /// Returns the length of an object's file, or `None` if that file is missing or visibly damaged.

@@ -7,10 +7,13 @@ use hearth_store::{Folder, OWNER_KEY, S3, Store};
 
 use crate::data_dir::DataDir;
 
-pub async fn open_store(data: &DataDir, settings: &StoreSettings) -> Store {
+/// `db` supplies the orgs' keys, so it must be unlocked before an object is read or written.
+pub async fn open_store(data: &DataDir, db: &Db, settings: &StoreSettings) -> Store {
     match &settings.bucket {
-        Some(bucket) => Store::new(S3::open(&bucket.name, &bucket.prefix, settings.endpoint.as_deref()).await),
-        None => Store::new(Folder::new(data.store())),
+        Some(bucket) => {
+            Store::new(S3::open(&bucket.name, &bucket.prefix, settings.endpoint.as_deref()).await, db.clone())
+        }
+        None => Store::new(Folder::new(data.store()), db.clone()),
     }
 }
 
@@ -19,12 +22,13 @@ pub async fn open_store(data: &DataDir, settings: &StoreSettings) -> Store {
 /// that only the other knows of.
 pub async fn claim_store(
     data: &DataDir,
+    db: &Db,
     settings: &StoreSettings,
     owner: &str,
     former_owner: Option<&str>,
 ) -> anyhow::Result<()> {
     let Some(bucket) = &settings.bucket else { return Ok(()) };
-    let store = open_store(data, settings).await;
+    let store = open_store(data, db, settings).await;
     let endpoint = settings.endpoint.as_deref().unwrap_or("AWS");
     let cannot_use =
         || format!("cannot use {bucket} at {endpoint}; check `store.url`, `store.endpoint` and the credentials");

@@ -71,7 +71,7 @@ impl Attempt {
 
     async fn send(&self, stored: &Message, span: &Span, placement: &mut Option<Placement>) -> Result<Message> {
         let began = Instant::now();
-        let session = self.session().await?;
+        let session = self.session(stored).await?;
         let depth = stored.headers().get(DEPTH_HEADER).and_then(|depth| depth.to_str().ok()?.parse().ok());
         let chain = &Chain::of_queued_call(depth.unwrap_or_default());
         let call = Call {
@@ -111,7 +111,7 @@ impl Attempt {
 
     /// Returns the sandbox of the invocation's session, which is created if it is new. An invocation without a session
     /// has an empty name there, and gets `None`.
-    async fn session(&self) -> Result<Option<Arc<SandboxHandle>>> {
+    async fn session(&self, stored: &Message) -> Result<Option<Arc<SandboxHandle>>> {
         let function = &self.function.key;
         let name = &self.claim.session;
         if name.is_empty() {
@@ -121,7 +121,7 @@ impl Attempt {
         if let Some(cluster) = &self.triggers.cluster {
             cluster.owners.invalidate(&ForwardTarget::Session(function.clone(), name.clone())).await;
         }
-        Ok(Some(self.triggers.sandboxes.session(function, name).await?))
+        Ok(Some(self.triggers.sandboxes.session(function, name, stored.head.repository).await?))
     }
 
     /// Builds the request for a sandbox that runs `version`, from the stored request and this attempt's headers.

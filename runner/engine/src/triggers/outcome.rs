@@ -84,6 +84,8 @@ fn classify(result: &Result<Message>) -> (ResultKind, String) {
     };
     let kind = if error.code() == Code::Overloaded {
         ResultKind::NotRun { delay_millis: DELAY_AFTER_OVERLOAD_MILLIS }
+    } else if error.code() == Code::Forbidden {
+        ResultKind::PermanentFailure
     } else if error.is_forward() {
         ResultKind::NotRun { delay_millis: DELAY_AFTER_MOVE_MILLIS }
     } else {

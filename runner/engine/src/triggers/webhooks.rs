@@ -18,7 +18,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use hearth_db::{Message, NewInvocation, Trigger};
 use hearth_model::clock;
-use hearth_model::config::{NamePart, Reply, Scheme, Webhook, check_session_name, parse_session_entry};
+use hearth_model::config::{NamePart, Reply, Repository, Scheme, Webhook, check_session_name, parse_session_entry};
 use hyper::HeaderMap;
 use hyper::header::CONTENT_LENGTH;
 
@@ -50,7 +50,7 @@ pub enum Delivered {
     /// The id of the queued invocation. For a duplicate, this is the id that the first delivery got.
     Invocation(String),
     /// The function is to be called with this body now, and its response is for the sender.
-    ForFunction { body: Bytes, session: Option<String> },
+    ForFunction { body: Bytes, session: Option<String>, repository: Option<Repository> },
     /// Slack has only checked that it can reach the URL of a command.
     SlackProbe,
     /// Slack's challenge, which is to be sent back in the body.
@@ -71,6 +71,7 @@ struct Event {
     /// Deliveries to one webhook that have the same key are duplicates.
     dedupe_key: Option<Vec<u8>>,
     session: Option<String>,
+    repository: Option<Repository>,
 }
 
 impl Triggers {
@@ -129,19 +130,25 @@ impl Triggers {
         match content {
             Content::SlackChallenge(challenge) => Ok(Delivered::Challenge(challenge)),
             Content::SlackProbe => Ok(Delivered::SlackProbe),
-            Content::Event(Event { session, .. }) if delivery.webhook.reply == Reply::Function => {
+            Content::Event(Event { session, repository, .. }) if delivery.webhook.reply == Reply::Function => {
                 if request.body.len() > MAX_ANSWERED_BODY_BYTES {
                     return Err(Code::TooLarge.because("with `reply = \"function\"`, a delivery has up to 1MiB"));
                 }
-                Ok(Delivered::ForFunction { body: request.body, session })
+                Ok(Delivered::ForFunction { body: request.body, session, repository })
             }
             Content::Event(event) => self.enqueue_event(delivery, event, request).await,
         }
     }
 
-    async fn enqueue_event(self: &Arc<Self>, delivery: &Delivery, event: Event, request: Message) -> Result<Delivered> {
+    async fn enqueue_event(
+        self: &Arc<Self>,
+        delivery: &Delivery,
+        event: Event,
+        mut request: Message,
+    ) -> Result<Delivered> {
         let function = &delivery.version.record.function;
         let webhook_name = &delivery.webhook.name;
+        request.head.repository = event.repository;
         let mut invocation = NewInvocation::new(Trigger::Webhook, webhook_name, request, self.backlog_limit);
         // An empty name means that the invocation runs in the pool.
         invocation.session = event.session.unwrap_or_default();
@@ -251,7 +258,9 @@ impl Delivery {
             let places = places.join(" or ");
             self.log(&format!("a delivery to the webhook {name} has no name at {places}, so it goes to the pool"));
         }
-        Content::Event(Event { dedupe_key: dedupe_key(signature, body), session })
+        let has_repository = self.webhook.scheme == Scheme::Github && session.is_some();
+        let repository = if has_repository { github_repository(body) } else { None };
+        Content::Event(Event { dedupe_key: dedupe_key(signature, body), session, repository })
     }
 
     fn may_be_slack_probe(&self) -> bool {
@@ -288,6 +297,12 @@ fn slack_challenge(body: &[u8]) -> Option<String> {
         return None;
     }
     Some(event::find(body, "/challenge").unwrap_or_default())
+}
+
+/// Returns the repository that an event from GitHub is about. The signature covers the body, and no header.
+fn github_repository(body: &[u8]) -> Option<Repository> {
+    let number_at = |pointer| event::find(body, pointer)?.parse().ok();
+    Some(Repository { id: number_at("/repository/id")?, installation: number_at("/installation/id") })
 }
 
 fn is_slack_probe(body: &[u8]) -> bool {

@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_db::AuditOutcome;
 use hearth_engine::Engine;
 use hearth_engine::builds::{BuildLog, BuildOptions};
 use hearth_engine::error::{Code, Result};
@@ -20,6 +21,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::input::{UPLOAD_TIMEOUT, query};
 use super::output::{NDJSON, StreamResult, error_line, send_line, streamed, wants_ndjson};
+use crate::audit::Audit;
 use crate::request_body::BodyReader;
 use crate::response_body::{BodySender, StreamError};
 
@@ -79,7 +81,13 @@ pub async fn run_and_respond<F: Future<Output = Result<Value>> + Send + 'static>
     let (line_sender, lines) = mpsc::channel(MAX_UNSENT_LINES);
     options.build_log = BuildLog::new(is_streamed.then_some(line_sender));
 
-    let task = AbortOnDropHandle::new(engine.spawn(Box::pin(build(options))));
+    let audit = Audit::take_from(request);
+    let build = Box::pin(build(options));
+    let task = AbortOnDropHandle::new(engine.spawn(async move {
+        let outcome = build.await;
+        audit.finish(if outcome.is_ok() { AuditOutcome::Done } else { AuditOutcome::Failed }).await;
+        outcome
+    }));
     let outcome = async { task.await.unwrap_or_else(|error| Err(Code::Unavailable.because(error))) };
     if is_streamed {
         Ok(streamed(request, NDJSON, UPLOAD_TIMEOUT, |sender| stream_build(lines, outcome, sender)))

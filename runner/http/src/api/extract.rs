@@ -30,8 +30,8 @@ use hearth_model::FunctionKey;
 use super::input::path_param;
 use crate::app_data::when_ready;
 use crate::auth::{self, Identity};
-use crate::forward;
 use crate::problem::HttpError;
+use crate::{audit, forward};
 
 /// The future of an extractor that answers its errors in the format of `/v1`.
 type Extraction<T> = LocalBoxFuture<'static, std::result::Result<T, HttpError>>;
@@ -102,6 +102,7 @@ impl Caller {
         let engine = wait_for_engine(request).await?;
         let identity = authenticate(engine, request).await?;
         identity.admit_to_api(engine, request)?;
+        audit::begin(engine, &identity, request).await?;
         Ok(Self { org: identity.org, is_operator: identity.is_operator })
     }
 

@@ -11,6 +11,7 @@ use hearth_engine::error::{Code, Error, Result};
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
+use crate::audit::Audit;
 use crate::body_memory::Reservation;
 use crate::request_body::BodyReader;
 
@@ -107,12 +108,13 @@ impl<T: DeserializeOwned> JsonBody<T> {
 
     /// Does the same as [`Self::read`], with another size limit.
     pub async fn read_up_to(self, max_bytes: u64) -> Result<T> {
+        let audit = Audit::of(&self.request);
         let mut body = self.into_stream(max_bytes);
         let mut json = Vec::new();
         while let Some(piece) = body.next().await? {
             json.extend_from_slice(&piece);
         }
-        parse_json(&json)
+        parse_json(&json).inspect(|_| audit.set_fields_from(&json))
     }
 
     /// Does the same as [`Self::read`], for a limit so high that the body must count against the org's share of memory.

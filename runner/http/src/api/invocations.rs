@@ -24,8 +24,10 @@ pub fn operations() -> Vec<Operation> {
             .returns::<List<InvocationInfo>>(),
         Operation::new("GET /invocations/{id}", show, "Returns an invocation, with its request and its last response.")
             .returns::<InvocationInfo>(),
-        Operation::new("DELETE /invocations/{id}", remove, "Deletes an invocation that is not running."),
+        Operation::new("DELETE /invocations/{id}", remove, "Deletes an invocation that is not running.")
+            .audited("invocation.delete"),
         Operation::new("POST /invocations/{id}/retry", retry, "Runs a failed invocation again, or a waiting one now.")
+            .audited("invocation.retry")
             .returns::<InvocationInfo>(),
     ]
 }

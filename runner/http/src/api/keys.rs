@@ -14,6 +14,7 @@ use super::input::{JsonBody, path_param, query};
 use super::operation::Operation;
 use super::output::no_content;
 use super::paging::{List, whole_list};
+use crate::audit::Audit;
 
 const MAX_NAME_BYTES: usize = 200;
 /// How many functions an invoke-only key can list.
@@ -22,8 +23,12 @@ const MAX_FUNCTIONS: usize = 100;
 pub fn operations() -> Vec<Operation> {
     vec![
         Operation::new("GET /keys", list, "Lists an org's keys.").query::<OrgQuery>().returns::<List<Key>>(),
-        Operation::new("POST /keys", create, "Creates a key.").query::<OrgQuery>().takes::<NewKey>().creates::<Key>(),
-        Operation::new("DELETE /keys/{id}", revoke, "Revokes a key.").query::<OrgQuery>(),
+        Operation::new("POST /keys", create, "Creates a key.")
+            .audited("key.create")
+            .query::<OrgQuery>()
+            .takes::<NewKey>()
+            .creates::<Key>(),
+        Operation::new("DELETE /keys/{id}", revoke, "Revokes a key.").audited("key.revoke").query::<OrgQuery>(),
     ]
 }
 
@@ -39,6 +44,7 @@ struct OrgQuery {
 async fn target_org(engine: &Engine, caller: Caller, request: &HttpRequest) -> Result<String> {
     let Some(org) = query::<OrgQuery>(request)?.org else { return Ok(caller.org) };
     caller.check_can_see(engine, &org).await?;
+    Audit::of(request).set_org(&org);
     Ok(org)
 }
 
@@ -118,6 +124,7 @@ async fn create(
 
     let name = new_key.name.unwrap_or_default();
     let record = KeyRecord { functions: new_key.functions, ..KeyRecord::new(&org, &name) };
+    Audit::of(&request).set_target(&record.id);
     let creates_org = false;
     let api_key = engine.keys.create(&record, creates_org).await?;
     Ok(HttpResponse::Created().json(Key { api_key: Some(api_key), ..describe(record) }))

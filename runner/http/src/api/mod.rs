@@ -8,6 +8,7 @@
 //! [`guest`].
 
 mod address;
+mod audit;
 mod aws_credentials;
 mod builds;
 mod commands;
@@ -83,6 +84,7 @@ fn dashboard_operations() -> Vec<Operation> {
     operations.extend(sandboxes::operations());
     operations.extend(snapshots::operations());
     operations.extend(nodes::operations());
+    operations.extend(audit::operations());
     operations
 }
 

@@ -19,8 +19,12 @@ pub fn operations() -> Vec<Operation> {
     vec![
         Operation::new("GET /nodes", list, "Lists the hosts.").returns::<List<Node>>(),
         Operation::new("GET /nodes/{id}", show, "Returns a host, by its id or its name.").returns::<Node>(),
-        Operation::new("POST /nodes/{id}/drain", drain, "Makes a host send its work to other hosts.").returns::<Node>(),
-        Operation::new("POST /nodes/{id}/undrain", undrain, "Makes a drained host take work again.").returns::<Node>(),
+        Operation::new("POST /nodes/{id}/drain", drain, "Makes a host send its work to other hosts.")
+            .audited("node.drain")
+            .returns::<Node>(),
+        Operation::new("POST /nodes/{id}/undrain", undrain, "Makes a drained host take work again.")
+            .audited("node.undrain")
+            .returns::<Node>(),
     ]
 }
 

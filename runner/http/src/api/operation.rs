@@ -7,6 +7,7 @@ use actix_web::{FromRequest, Handler, HttpResponse, Route, web};
 use hearth_engine::error::Result;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
+use crate::audit::audited;
 use crate::problem::WithProblems;
 
 pub const OCTET_STREAM: &str = "application/octet-stream";
@@ -62,6 +63,11 @@ impl Operation {
             responses: Vec::new(),
             route: route.to(WithProblems(handler)),
         }
+    }
+
+    /// Has each request recorded in the audit log under `action`, such as `secret.set`.
+    pub fn audited(self, action: &'static str) -> Self {
+        Self { route: audited(self.route, action), ..self }
     }
 
     /// Documents the fields of `T` as the query's parameters.

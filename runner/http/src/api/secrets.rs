@@ -26,8 +26,11 @@ pub fn operations() -> Vec<Operation> {
             .query::<ListQuery>()
             .returns::<List<Secret>>(),
         Operation::new("GET /secrets/{name:.+}", show, "Returns a secret, without its value.").returns::<Secret>(),
-        Operation::new("PUT /secrets/{name:.+}", set, "Sets a secret.").takes::<NewSecret>().returns::<Secret>(),
-        Operation::new("DELETE /secrets/{name:.+}", remove, "Deletes a secret."),
+        Operation::new("PUT /secrets/{name:.+}", set, "Sets a secret.")
+            .audited("secret.set")
+            .takes::<NewSecret>()
+            .returns::<Secret>(),
+        Operation::new("DELETE /secrets/{name:.+}", remove, "Deletes a secret.").audited("secret.delete"),
     ]
 }
 

@@ -24,7 +24,8 @@ pub fn operations() -> Vec<Operation> {
             .returns::<List<SnapshotInfo>>(),
         Operation::new("GET /snapshots/{id}", show, "Returns a snapshot, by its id or its name.")
             .returns::<SnapshotInfo>(),
-        Operation::new("DELETE /snapshots/{id}", remove, "Deletes a named snapshot, or one from before an upgrade."),
+        Operation::new("DELETE /snapshots/{id}", remove, "Deletes a named snapshot, or one from before an upgrade.")
+            .audited("snapshot.delete"),
     ]
 }
 

@@ -19,9 +19,11 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("GET /subscriptions", list, "Lists the subscriptions.").returns::<List<SubscriptionInfo>>(),
         Operation::new("GET /subscriptions/{name}", show, "Returns a subscription.").returns::<SubscriptionInfo>(),
         Operation::new("PUT /subscriptions/{name}", set, "Subscribes a URL to the org's events.")
+            .audited("subscription.set")
             .takes::<NewSubscription>()
             .returns::<SubscriptionInfo>(),
-        Operation::new("DELETE /subscriptions/{name}", remove, "Deletes a subscription, with its undelivered events."),
+        Operation::new("DELETE /subscriptions/{name}", remove, "Deletes a subscription, with its undelivered events.")
+            .audited("subscription.delete"),
         Operation::new("POST /subscriptions/{name}/retry", retry, "Sends a subscription's undelivered events now."),
         Operation::new("GET /callback-secret", default_secret, "Returns the secret that signs callbacks by default.")
             .returns::<CallbackSecret>(),

@@ -25,15 +25,19 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("GET /templates/{name}", show, "Returns the release that NAME or NAME:TAG stands for.")
             .returns::<TemplateInfo>(),
         Operation::new("PUT /templates/{name}", build, "Builds a template from a tar of a recipe and its files.")
+            .audited("template.build")
             .query::<BuildQuery>()
             .takes_bytes()
             .returns::<TemplateInfo>()
             .returns_bytes(NDJSON),
-        Operation::new("DELETE /templates/{name}", remove, "Removes one tag of a template, or all of its tags."),
+        Operation::new("DELETE /templates/{name}", remove, "Removes one tag of a template, or all of its tags.")
+            .audited("template.delete"),
         Operation::new("POST /templates/{name}/tags", add_tag, "Gives a template's release another name.")
+            .audited("template.tag")
             .takes::<NewTag>()
             .returns::<TemplateInfo>(),
         Operation::new("POST /templates/{name}/rebuild", rebuild, "Builds a built-in template again.")
+            .audited("template.build")
             .query::<BuildQuery>()
             .returns::<TemplateInfo>()
             .returns_bytes(NDJSON),

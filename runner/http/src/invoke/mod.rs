@@ -198,7 +198,8 @@ impl Invocation<'_> {
         let chain = self.calling_sandbox().map_or(&from_outside, |sandbox| &sandbox.chain);
         let session = match exchange.proxy.session {
             Some(name) => {
-                let session = self.engine.session_for(chain, self.function, name).await?;
+                let repository = exchange.delivery.and_then(|delivery| delivery.repository);
+                let session = self.engine.session_for(chain, self.function, name, repository).await?;
                 Some(forward::require_host_lease(self.request, session))
             }
             None => None,

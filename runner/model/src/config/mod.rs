@@ -27,7 +27,9 @@ pub use name::{TemplateRef, check_name, check_session_name, check_user, is_label
 pub use permissions::Permissions;
 pub use recipe::{BaseImage, Recipe};
 pub use rules_change::{ListsChange, RulesChange};
-pub use sandbox::{AtEnd, Durable, SandboxSettings, Term, Timer, Timers, Upgrade, default_background_millis};
+pub use sandbox::{
+    AtEnd, Durable, Repository, SandboxSettings, Term, Timer, Timers, Upgrade, default_background_millis,
+};
 pub use schedule::Schedule;
 pub use server::{
     Bucket, ClusterSettings, FirecrackerSettings, GatewaySettings, GvisorSettings, LogFormat, RoutingConfig,

@@ -43,6 +43,9 @@ pub struct SandboxSettings {
     /// `{session}` stands for this.
     #[serde(default)]
     pub first_session: Option<String>,
+    /// The repository on GitHub whose verified delivery made the session. It never changes, and forks inherit it.
+    #[serde(default)]
+    pub repository: Option<Repository>,
     #[serde(default)]
     pub term: Option<Term>,
     /// Whether the sandbox's ports take requests with no token. Only a sandbox with a term has such ports.
@@ -51,6 +54,14 @@ pub struct SandboxSettings {
     /// Encrypted secrets, by name, that only this sandbox's credentials can use.
     #[serde(default)]
     pub own_secrets: BTreeMap<String, String>,
+}
+
+/// A repository on GitHub, as a delivery names it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Repository {
+    pub id: u64,
+    /// The installation of the GitHub App that sent the delivery. A repository's own webhook names none.
+    pub installation: Option<u64>,
 }
 
 pub const fn default_background_millis() -> u64 {

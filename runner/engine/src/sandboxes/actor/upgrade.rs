@@ -135,14 +135,15 @@ impl SandboxActor {
         Ok((live, conflicts))
     }
 
-    /// Returns the record that the session will have on `version`. It keeps its own labels and egress rules, and any
-    /// timers or `durable` that were set for it alone.
+    /// Returns the record that the session will have on `version`. It keeps its own labels, egress rules and
+    /// repository, and any timers or `durable` that were set for it alone.
     async fn upgraded_record(&self, version: &Version, before: &SandboxRecord) -> Result<SandboxRecord> {
         let old = before.spec.settings.clone();
         let mut record = before.clone();
         record.spec = session_spec(version, self.services.toolkit(), old.first_session.as_deref());
         record.spec.settings.labels = old.labels;
         record.spec.settings.rules = old.rules;
+        record.spec.settings.repository = old.repository;
         if let Some(old_version) = self.sandboxes.version_of(&self.handle).await? {
             let inherited = old_version.record.settings.session;
             if old.durable != inherited.durable {

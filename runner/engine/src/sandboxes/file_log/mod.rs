@@ -33,6 +33,7 @@ const MAX_UNCOMMITTED: usize = 32;
 pub(super) struct FileLog {
     services: Arc<Services>,
     sandbox: Arc<Sandbox>,
+    org: String,
     id: String,
     pub epoch: i64,
     /// Whoever fetches or commits a delta holds this.
@@ -108,6 +109,7 @@ impl FileLog {
         Arc::new(Self {
             services: services.clone(),
             sandbox: sandbox.clone(),
+            org: record.org.clone(),
             id: record.id.clone(),
             epoch: record.epoch,
             turn: tokio::sync::Mutex::new(Access::Open),
@@ -170,7 +172,7 @@ impl FileLog {
             let Some(content) = delta.row_content().filter(|_| row_bytes < MAX_ROW_BYTES) else {
                 return Ok(Remainder::Snapshot(self.state.lock().last_number));
             };
-            self.services.db.add_delta(&self.id, self.epoch, delta.number, content).await?;
+            self.services.db.add_delta(&self.org, &self.id, self.epoch, delta.number, content).await?;
             failpoint::reach("commit-written").await?;
             // Without this, a sandbox that keeps dying before its first snapshot would gather rows without limit.
             if delta.is_whole && delta.number > 1 {

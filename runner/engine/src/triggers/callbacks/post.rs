@@ -105,7 +105,7 @@ impl Triggers {
             headers.insert(name, value.try_into().map_err(invalid_callback)?);
         }
 
-        Ok(match self.egress.for_callbacks(claim.lane.org()).post(&url, headers, body).await {
+        Ok(match self.egress.for_callbacks(claim.lane.org()).post(&url, headers, body, None).await {
             Ok(response) => classify_status("the receiver", response.status(), response.headers()),
             Err(PostError::Denied(cause)) => (ResultKind::PermanentFailure, cause),
             Err(PostError::Failed(cause)) => (TEMPORARY_FAILURE, cause),

@@ -100,7 +100,7 @@ pub fn resolve_program(sandbox: &SandboxHandle, command: CommandSpec) -> Program
     if command.has_terminal {
         env.insert("TERM".to_owned(), "xterm-256color".to_owned());
     }
-    env.extend(settings.rules.credentials.iter().filter_map(Credential::variable));
+    env.extend(settings.rules.credentials.iter().flat_map(Credential::variables));
     env.extend(settings.env);
     env.extend(command.env);
 

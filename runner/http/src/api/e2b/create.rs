@@ -21,6 +21,7 @@ use super::network::Network;
 use super::templates::parse_template;
 use crate::api::input::JsonBody;
 use crate::api::sandboxes::check_labels;
+use crate::audit::Audit;
 
 const DEFAULT_TEMPLATE: &str = "base";
 /// The user of E2B's own templates, whose home is `/home/user`. Code that was written for E2B expects this user.
@@ -157,6 +158,7 @@ pub async fn create(
     };
     match create.await {
         Ok(sandbox) => {
+            Audit::of(&request).set_target(&sandbox.id);
             engine.sandboxes.log_event(&sandbox, &format!("created from {name}"));
             Ok(HttpResponse::Created().json(describe_with_tokens(&engine, &sandbox.record(), &domain)))
         }
@@ -181,6 +183,7 @@ pub struct ForkRequest {
 pub async fn fork(
     OwnedSandbox { engine, sandbox, term }: OwnedSandbox,
     domain: SandboxDomain,
+    audit: Audit,
     body: JsonBody<ForkRequest>,
 ) -> Result<HttpResponse> {
     let ForkRequest { count, timeout } = body.read().await?;
@@ -194,6 +197,7 @@ pub async fn fork(
 
     let mut results = Vec::new();
     for child in children {
+        audit.add_created(&child.id);
         results.push(json!({"sandbox": describe_with_tokens(&engine, &child.record(), &domain)}));
     }
     Ok(HttpResponse::Created().json(results))

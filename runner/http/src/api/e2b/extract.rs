@@ -21,7 +21,7 @@ use super::tokens::{access_token, has_token, has_valid_signature, traffic_token}
 use crate::api::extract::{find_sandbox_in_path, listener_data, wait_for_engine};
 use crate::api::interpreter::INTERPRETER_PORT;
 use crate::auth::{self, Identity};
-use crate::forward;
+use crate::{audit, forward};
 
 /// A caller of the control plane, whose key may manage its org. Extracting it counts against the org's request rate,
 /// unless the caller is the operator.
@@ -38,6 +38,7 @@ impl KeyHolder {
             return Err(Code::Unauthorized.because(detail).into());
         };
         identity.admit_to_api(engine, request)?;
+        audit::begin(engine, &identity, request).await?;
         Ok(Self { engine: engine.clone(), org: identity.org })
     }
 }

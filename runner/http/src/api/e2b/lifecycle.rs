@@ -14,6 +14,7 @@ use super::network::Network;
 use crate::api::input::JsonBody;
 use crate::api::output::no_content;
 use crate::api::snapshots;
+use crate::audit::Audit;
 
 /// The length of a term for which the caller gave no timeout.
 const DEFAULT_TERM_MILLIS: i64 = 300_000;
@@ -131,11 +132,13 @@ pub struct SnapshotOptions {
 
 pub async fn take_snapshot(
     OwnedSandbox { sandbox, .. }: OwnedSandbox,
+    audit: Audit,
     body: JsonBody<SnapshotOptions>,
 ) -> Result<HttpResponse> {
     let SnapshotOptions { name, memory } = body.read().await?;
     snapshots::check_name(name.as_deref())?;
     let kind = if memory == Some(false) { SnapshotKind::Disk } else { SnapshotKind::Full };
     let snapshot = sandbox.snapshot(kind, name).await?;
+    audit.add_created(&snapshot.object.id);
     Ok(HttpResponse::Created().json(describe_snapshot(&snapshot)))
 }

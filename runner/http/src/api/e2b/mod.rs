@@ -29,11 +29,13 @@ mod run_code;
 mod templates;
 mod tokens;
 
+use actix_web::web::{delete, post, put};
 use actix_web::{HttpRequest, HttpResponse, Resource, guard, web};
 
 use self::address::SandboxAddress;
 use self::error::{E2bError, Result};
 use self::templates::{builds, uploads};
+use crate::audit::audited;
 
 /// Adds the data plane to a listener. Call this before adding the functions' routes: a sandbox's host name has the same
 /// form as a function's, and would otherwise be taken for one.
@@ -45,28 +47,51 @@ pub fn data_plane(config: &mut web::ServiceConfig, domain: String) {
 /// Adds the control plane to a listener.
 pub fn control_plane(config: &mut web::ServiceConfig) {
     config
-        .service(resource_with_v2("/sandboxes").get(listing::list_sandboxes).post(create::create))
-        .service(resource("/sandboxes/{id}").get(lifecycle::show).delete(lifecycle::kill))
-        .service(resource_with_v2("/sandboxes/{id}/{verb:connect|resume}").post(lifecycle::connect))
-        .service(resource("/sandboxes/{id}/timeout").post(lifecycle::set_timeout))
-        .service(resource("/sandboxes/{id}/pause").post(lifecycle::pause))
-        .service(resource("/sandboxes/{id}/fork").post(create::fork))
-        .service(resource("/sandboxes/{id}/network").put(lifecycle::set_network))
-        .service(resource("/sandboxes/{id}/snapshots").post(lifecycle::take_snapshot))
+        .service(
+            resource_with_v2("/sandboxes")
+                .get(listing::list_sandboxes)
+                .route(audited(post().to(create::create), "sandbox.create")),
+        )
+        .service(
+            resource("/sandboxes/{id}")
+                .get(lifecycle::show)
+                .route(audited(delete().to(lifecycle::kill), "sandbox.delete")),
+        )
+        .service(
+            resource_with_v2("/sandboxes/{id}/{verb:connect|resume}")
+                .route(audited(post().to(lifecycle::connect), "sandbox.connect")),
+        )
+        .service(
+            resource("/sandboxes/{id}/timeout").route(audited(post().to(lifecycle::set_timeout), "sandbox.update")),
+        )
+        .service(resource("/sandboxes/{id}/pause").route(audited(post().to(lifecycle::pause), "sandbox.suspend")))
+        .service(resource("/sandboxes/{id}/fork").route(audited(post().to(create::fork), "sandbox.fork")))
+        .service(resource("/sandboxes/{id}/network").route(audited(put().to(lifecycle::set_network), "sandbox.update")))
+        .service(
+            resource("/sandboxes/{id}/snapshots")
+                .route(audited(post().to(lifecycle::take_snapshot), "sandbox.snapshot")),
+        )
         .service(resource("/snapshots").get(listing::list_snapshots))
         .service(resource("/sandboxes/{id}/metrics").get(monitoring::metrics))
         .service(resource_with_v2("/sandboxes/{id}/logs").get(monitoring::logs))
         .service(resource("/v3/templates").post(builds::register))
         .service(resource("/v2/templates").get(templates::list))
-        .service(resource("/templates/tags").post(templates::add_tags).delete(templates::remove_tags))
+        .service(
+            resource("/templates/tags")
+                .route(audited(post().to(templates::add_tags), "template.tag"))
+                .route(audited(delete().to(templates::remove_tags), "template.delete")),
+        )
         .service(resource("/templates/aliases/{id}").get(templates::show))
         .service(resource("/templates/uploads/{hash}").put(uploads::receive))
-        .service(resource("/templates/{id}").delete(templates::delete))
+        .service(resource("/templates/{id}").route(audited(delete().to(templates::delete), "template.delete")))
         .service(resource("/templates/{id}/tags").get(templates::list_tags))
         .service(resource("/templates/{id}/files/{hash}").get(uploads::locate))
         .service(resource("/templates/{id}/builds/{build}/status").get(builds::status))
         .service(resource("/v2/templates/{id}").get(templates::show))
-        .service(resource("/v2/templates/{id}/builds/{build}").post(builds::start))
+        .service(
+            resource("/v2/templates/{id}/builds/{build}")
+                .route(audited(post().to(builds::start), "template.start_build")),
+        )
         .service(web::resource("/files").to(data_plane::refuse_url_without_sandbox))
         // The rest of E2B's API answers that Hearth does not have it.
         .service(resource("/{kind:(v[23]/)?(sandboxes|templates|volumes|secrets)}{rest:(/.*)?}"));

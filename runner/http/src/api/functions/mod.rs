@@ -3,13 +3,15 @@
 mod describe;
 
 use actix_web::{HttpRequest, HttpResponse, web};
+use hearth_engine::Engine;
 use hearth_engine::builds::BuildOptions;
 use hearth_engine::error::{Code, Result};
+use hearth_model::FunctionKey;
 use hearth_model::clock::rfc3339;
 use hearth_model::config::{RoutingConfig, check_name};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub use self::describe::PoolStatus;
 use self::describe::{FunctionInfo, describe, describe_deployed, describe_with_backlog};
@@ -19,6 +21,7 @@ use super::input::{JsonBody, query};
 use super::operation::Operation;
 use super::output::{NDJSON, no_content};
 use super::paging::{List, whole_list};
+use crate::audit::Audit;
 
 pub fn operations() -> Vec<Operation> {
     vec![
@@ -26,14 +29,18 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("GET /functions/{name}", show, "Returns a function, with its pool and its backlog.")
             .returns::<FunctionInfo>(),
         Operation::new("PUT /functions/{name}", deploy, "Deploys a tar or tar.gz, and answers once the code serves.")
+            .audited("function.deploy")
             .query::<DeployQuery>()
             .takes_bytes()
             .returns::<FunctionInfo>()
             .returns_bytes(NDJSON),
-        Operation::new("DELETE /functions/{name}", remove, "Removes a function.").query::<RemoveQuery>(),
+        Operation::new("DELETE /functions/{name}", remove, "Removes a function.")
+            .audited("function.delete")
+            .query::<RemoveQuery>(),
         Operation::new("GET /functions/{name}/versions", list_versions, "Lists a function's versions, newest first.")
             .returns::<List<VersionInfo>>(),
         Operation::new("POST /functions/{name}/rollback", rollback, "Makes an earlier version serve again.")
+            .audited("function.rollback")
             .takes::<Rollback>()
             .returns::<FunctionInfo>(),
     ]
@@ -75,11 +82,27 @@ async fn deploy(
     let upload = builds::receive_upload(&engine, &key.org, &request, payload, routing.max_body).await?;
 
     let engine_for_build = engine.clone();
+    let audit = Audit::of(&request);
     builds::run_and_respond(&engine, &request, options, async move |options| {
+        let before = current_settings(&engine_for_build, &key);
         let deployed = engine_for_build.deploy(key, upload, options).await?;
-        Ok(json!(describe_deployed(&engine_for_build, deployed).await))
+        let after = json!(describe_deployed(&engine_for_build, deployed).await);
+        audit.add_created(&format!("version {}", after["version"]));
+        audit.set_fields(changed_names(&before, &after["settings"]));
+        Ok(after)
     })
     .await
+}
+
+/// Returns the settings as the API describes them, or null if there is no such function.
+fn current_settings(engine: &Engine, key: &FunctionKey) -> Value {
+    engine.functions.get(key).map(|function| json!(describe(&function))["settings"].take()).unwrap_or_default()
+}
+
+/// Returns the names of the settings that differ. A function's first version changes none.
+fn changed_names(before: &Value, after: &Value) -> Vec<String> {
+    let earlier = before.as_object().into_iter().flatten();
+    earlier.filter(|&(name, value)| after[name] != *value).map(|(name, _)| name.clone()).collect()
 }
 
 /// The query of a request that removes a function.
@@ -132,9 +155,12 @@ struct Rollback {
 async fn rollback(
     engine: ReadyEngine,
     FunctionInPath(key): FunctionInPath,
+    audit: Audit,
     body: JsonBody<Rollback>,
 ) -> Result<HttpResponse> {
     let Rollback { version } = body.read().await?;
-    let deployed = engine.rollback(key, version).await?;
+    let before = current_settings(&engine, &key);
+    let deployed = engine.rollback(key.clone(), version).await?;
+    audit.set_fields(changed_names(&before, &current_settings(&engine, &key)));
     Ok(HttpResponse::Ok().json(describe_deployed(&engine, deployed).await))
 }

@@ -16,15 +16,18 @@ use super::extract::{Caller, Operator, ReadyEngine};
 use super::input::{JsonBody, path_param};
 use super::operation::Operation;
 use super::paging::{List, whole_list};
+use crate::audit::Audit;
 
 pub fn operations() -> Vec<Operation> {
     vec![
         Operation::new("GET /orgs", list, "Lists the orgs.").returns::<List<Org>>(),
         Operation::new("POST /orgs", create, "Creates an org and its first key.")
+            .audited("org.create")
             .takes::<NewOrg>()
             .creates::<CreatedOrg>(),
         Operation::new("GET /orgs/{name}", show, "Returns an org, with its quotas and its usage.").returns::<Org>(),
         Operation::new("PATCH /orgs/{name}", update, "Changes an org's egress, its AWS role or its quotas.")
+            .audited("org.update")
             .takes::<OrgChange>()
             .returns::<Org>(),
     ]
@@ -119,7 +122,7 @@ struct CreatedOrg {
     api_key: String,
 }
 
-async fn create(engine: ReadyEngine, _: Operator, body: JsonBody<NewOrg>) -> Result<HttpResponse> {
+async fn create(engine: ReadyEngine, _: Operator, audit: Audit, body: JsonBody<NewOrg>) -> Result<HttpResponse> {
     let NewOrg { name } = body.read().await?;
     if !is_label(&name) {
         return Err(Code::Invalid.because(
@@ -128,6 +131,8 @@ async fn create(engine: ReadyEngine, _: Operator, body: JsonBody<NewOrg>) -> Res
     }
     let creates_org = true;
     let api_key = engine.keys.create(&KeyRecord::new(&name, "first"), creates_org).await?;
+    audit.set_org(&name);
+    audit.set_target(&name);
     Ok(HttpResponse::Created().json(CreatedOrg { name, api_key }))
 }
 
@@ -139,6 +144,7 @@ async fn update(
 ) -> Result<HttpResponse> {
     let name = path_param(&request, "name");
     operator.check_can_see(&engine, name).await?;
+    Audit::of(&request).set_org(name);
     let change = body.read().await?;
     change.check()?;
     engine.change_org(name.into(), move |settings| change.apply(settings)).await?;

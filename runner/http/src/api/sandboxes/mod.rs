@@ -27,33 +27,46 @@ use super::operation::Operation;
 use super::output::{no_content, with_recovery_header};
 use super::paging::{List, page_size};
 use super::snapshots::{self, SnapshotInfo};
+use crate::audit::Audit;
 
 pub fn operations() -> Vec<Operation> {
     vec![
         Operation::new("GET /sandboxes", list, "Lists sessions and sandboxes.")
             .query::<SandboxFilter>()
             .returns::<List<SandboxInfo>>(),
-        Operation::new("POST /sandboxes", create, "Creates a sandbox.").takes::<Settings>().creates::<SandboxInfo>(),
+        Operation::new("POST /sandboxes", create, "Creates a sandbox.")
+            .audited("sandbox.create")
+            .takes::<Settings>()
+            .creates::<SandboxInfo>(),
         Operation::new("GET /sandboxes/{id}", show, "Returns a sandbox, without waking it.").returns::<SandboxInfo>(),
         Operation::new("PATCH /sandboxes/{id}", update, "Changes a sandbox's timers, labels, rules or `durable`.")
+            .audited("sandbox.update")
             .takes::<Settings>()
             .returns::<SandboxInfo>(),
-        Operation::new("DELETE /sandboxes/{id}", remove, "Deletes a sandbox."),
-        Operation::new("POST /sandboxes/{id}/pause", pause, "Freezes a sandbox in memory.").returns::<SandboxInfo>(),
+        Operation::new("DELETE /sandboxes/{id}", remove, "Deletes a sandbox.").audited("sandbox.delete"),
+        Operation::new("POST /sandboxes/{id}/pause", pause, "Freezes a sandbox in memory.")
+            .audited("sandbox.pause")
+            .returns::<SandboxInfo>(),
         Operation::new("POST /sandboxes/{id}/suspend", suspend, "Saves a sandbox to the store, and frees its memory.")
+            .audited("sandbox.suspend")
             .returns::<SandboxInfo>(),
         Operation::new("POST /sandboxes/{id}/upgrade", upgrade, "Moves a session to its function's current version.")
+            .audited("sandbox.upgrade")
             .returns::<SandboxInfo>(),
         Operation::new("POST /sandboxes/{id}/rollback", rollback, "Takes a sandbox back to one of its own snapshots.")
+            .audited("sandbox.rollback")
             .takes::<RollbackOptions>()
             .returns::<SandboxInfo>(),
         Operation::new("POST /sandboxes/{id}/resume", resume, "Wakes a sandbox that is paused or suspended.")
+            .audited("sandbox.resume")
             .takes::<ResumeOptions>()
             .returns::<SandboxInfo>(),
         Operation::new("POST /sandboxes/{id}/fork", fork, "Creates copies of a sandbox.")
+            .audited("sandbox.fork")
             .takes::<ForkOptions>()
             .creates::<List<SandboxInfo>>(),
         Operation::new("POST /sandboxes/{id}/snapshots", take_snapshot, "Takes a snapshot of a sandbox.")
+            .audited("sandbox.snapshot")
             .takes::<NewSnapshot>()
             .creates::<SnapshotInfo>(),
     ]
@@ -74,7 +87,7 @@ async fn list(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Resu
     Ok(HttpResponse::Ok().json(List::page(sandboxes, size, |sandbox: &SandboxInfo| &sandbox.id)))
 }
 
-async fn create(engine: ReadyEngine, caller: Caller, body: JsonBody<Settings>) -> Result<HttpResponse> {
+async fn create(engine: ReadyEngine, caller: Caller, audit: Audit, body: JsonBody<Settings>) -> Result<HttpResponse> {
     let new_sandbox = body.read().await?.into_new_sandbox()?;
     // The templates for agents are large, and their callers try again. For any other, a caller expects to wait.
     if let Some(template) = &new_sandbox.template
@@ -83,6 +96,7 @@ async fn create(engine: ReadyEngine, caller: Caller, body: JsonBody<Settings>) -
         engine.sandboxes.await_template(&caller.org, template).await?;
     }
     let sandbox = engine.sandboxes.create(&caller.org, new_sandbox).await?;
+    audit.set_target(&sandbox.id);
     Ok(HttpResponse::Created().json(describe(&engine, &sandbox.record())))
 }
 
@@ -209,11 +223,13 @@ impl ForkOptions {
 async fn fork(
     engine: ReadyEngine,
     SandboxInPath(sandbox): SandboxInPath,
+    audit: Audit,
     body: JsonBody<ForkOptions>,
 ) -> Result<HttpResponse> {
     let fork = body.read().await?.into_fork()?;
     let forked = engine.sandboxes.fork(sandbox.clone(), fork).await;
     let outcome = forked.map(|children| {
+        children.iter().for_each(|child| audit.add_created(&child.id));
         let described = children.iter().map(|child| describe(&engine, &child.record()));
         HttpResponse::Created().json(List::whole(described))
     });
@@ -230,10 +246,17 @@ struct NewSnapshot {
     name: Option<String>,
 }
 
-async fn take_snapshot(SandboxInPath(sandbox): SandboxInPath, body: JsonBody<NewSnapshot>) -> Result<HttpResponse> {
+async fn take_snapshot(
+    SandboxInPath(sandbox): SandboxInPath,
+    audit: Audit,
+    body: JsonBody<NewSnapshot>,
+) -> Result<HttpResponse> {
     let NewSnapshot { kind, name } = body.read().await?;
     snapshots::check_name(name.as_deref())?;
-    let taken = sandbox.snapshot(kind.unwrap_or_default(), name).await;
+    let taken = sandbox
+        .snapshot(kind.unwrap_or_default(), name)
+        .await
+        .inspect(|snapshot| audit.add_created(&snapshot.object.id));
     let outcome = taken.map(|snapshot| HttpResponse::Created().json(snapshots::describe(&snapshot)));
     with_recovery_header(&sandbox, outcome)
 }

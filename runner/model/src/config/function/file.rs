@@ -21,6 +21,7 @@ use crate::config::triggers::{RetryTable, TriggerSettings};
 use crate::config::values::{
     Count, Cpus, DurationOrZero, DurationSetting, EnvValue, RequestPath, Size, check_variable_name,
 };
+use crate::config::webhook::Scheme;
 use crate::config::webhook::WebhookTable;
 
 const MIB: u64 = 1 << 20;
@@ -188,6 +189,7 @@ impl FunctionFile {
         let rules = self.egress_rules(text)?;
         self.check_lambda_has_runtime()?;
         let triggers = TriggerSettings::resolve(text, &self.webhook, &self.schedule, &self.retry)?;
+        self.check_grants(text, &triggers)?;
 
         let warmup = self.warmup.clone().map(Spanned::into_inner).unwrap_or_default();
         Ok(Settings {
@@ -341,6 +343,26 @@ impl FunctionFile {
             rules.credentials.push(credential.get_ref().clone());
         }
         Ok(rules)
+    }
+
+    /// Checks the credentials that get tokens against the rest of the file.
+    fn check_grants(&self, text: &Text, triggers: &TriggerSettings) -> Result<(), ConfigError> {
+        let has_github_sessions =
+            triggers.webhooks.iter().any(|webhook| webhook.scheme == Scheme::Github && !webhook.session.is_empty());
+        for spanned in &self.credential {
+            let credential = spanned.get_ref();
+            if credential.needs_github_delivery() && !has_github_sessions {
+                let cause =
+                    "`installation = \"webhook\"` needs a [[webhook]] with `scheme = \"github\"` and a `session`";
+                return Err(text.error_in(spanned, cause));
+            }
+            if let Some((variable, _)) = self.secret_env.iter().find(|(_, secret)| credential.mints_with(secret, None))
+            {
+                let cause = "a credential gets its tokens with this secret, so it cannot also enter the sandbox";
+                return Err(text.error_in(variable, cause));
+            }
+        }
+        Ok(())
     }
 }
 

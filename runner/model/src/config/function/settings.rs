@@ -130,7 +130,7 @@ impl Settings {
     /// Returns whether the secret of this name enters the function's sandboxes, or is added to their requests. A
     /// credential whose secret is named with `{session}` is not considered.
     pub fn exposes_secret(&self, secret: &str) -> bool {
-        let mut injected = self.rules.credentials.iter().filter_map(|credential| credential.secret_name(None));
+        let mut injected = self.rules.credentials.iter().flat_map(|credential| credential.secret_names(None));
         self.secret_env.values().any(|name| name == secret) || injected.any(|name| name == secret)
     }
 
@@ -172,7 +172,7 @@ impl Settings {
             let own_region = self.env.get("AWS_REGION").map(String::as_str);
             env.extend(lambda::variables(function, self.limits.memory_bytes, workdir, own_region));
         }
-        let placeholders = self.rules.credentials.iter().filter_map(Credential::variable);
+        let placeholders = self.rules.credentials.iter().flat_map(Credential::variables);
         env.extend(placeholders);
         env.extend(self.env.clone());
 

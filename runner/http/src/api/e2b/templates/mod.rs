@@ -22,6 +22,7 @@ use super::error::Result;
 use super::extract::KeyHolder;
 use crate::api::input::{JsonBody, path_param};
 use crate::api::output::no_content;
+use crate::audit::Audit;
 
 const DEFAULT_TAG: &str = "default";
 const MAX_TAGS_AT_ONCE: usize = 100;
@@ -178,8 +179,13 @@ pub struct TagChange {
     tags: Vec<String>,
 }
 
-pub async fn add_tags(KeyHolder { engine, org }: KeyHolder, body: JsonBody<TagChange>) -> Result<HttpResponse> {
+pub async fn add_tags(
+    KeyHolder { engine, org }: KeyHolder,
+    audit: Audit,
+    body: JsonBody<TagChange>,
+) -> Result<HttpResponse> {
     let TagChange { name, tags } = body.read().await?;
+    audit.set_target(&name);
     let source = parse_template(&name)?;
     let mut release = None;
     for target in with_tags(shown_template(&source.name), &tags)? {
@@ -191,8 +197,13 @@ pub async fn add_tags(KeyHolder { engine, org }: KeyHolder, body: JsonBody<TagCh
     Ok(HttpResponse::Created().json(json!({"tags": tags, "buildID": build_id(&release, &all_tags)})))
 }
 
-pub async fn remove_tags(KeyHolder { engine, org }: KeyHolder, body: JsonBody<TagChange>) -> Result<HttpResponse> {
+pub async fn remove_tags(
+    KeyHolder { engine, org }: KeyHolder,
+    audit: Audit,
+    body: JsonBody<TagChange>,
+) -> Result<HttpResponse> {
     let TagChange { name, tags } = body.read().await?;
+    audit.set_target(&name);
     for target in with_tags(&name, &tags)? {
         engine.remove_template(&org, &target).await?;
     }
