@@ -51,15 +51,17 @@ if ! command -v kube-apiserver >/dev/null || ! command -v etcd >/dev/null || ! c
   micromamba create -qy -p "$target/kubernetes" -c conda-forge kubernetes-server kubernetes-helm etcd
 fi
 
-# moto stands in for AWS's STS and Secrets Manager. The other packages are E2B's SDKs, AWS's runtime for Node,
-# the libraries that webhook senders sign with, and the tools that check the dashboard, traces and OpenAPI description.
+# moto stands in for AWS's STS and Secrets Manager. The other packages are E2B's SDKs, AWS's runtime for Node, an
+# OAuth server, the libraries that webhook senders sign with, and the tools that check the dashboard, traces and OpenAPI
+# description.
 export TEST_TOOLS="$target/test-tools"
-if ! cmp -s tests/requirements.txt "$TEST_TOOLS/installed"; then
+wanted_tools=$(cat tests/requirements.txt tests/prepare.sh | sha256sum)
+if [ "$wanted_tools" != "$(cat "$TEST_TOOLS/installed" 2>/dev/null)" ]; then
   python3 -m venv "$TEST_TOOLS"
   "$TEST_TOOLS/bin/pip" install --quiet --disable-pip-version-check -r tests/requirements.txt
   npm install --silent --no-audit --no-fund --ignore-scripts --prefix "$TEST_TOOLS" \
     @linear/sdk@104.2.0 @octokit/webhooks-methods@6.0.0 aws-lambda-ric@3.3.0 \
-    e2b@2.52.0 node-api-headers@1 playwright-core@1.64.1
+    e2b@2.52.0 node-api-headers@1 oidc-provider@8.8.1 playwright-core@1.64.1
   # The install script of aws-lambda-ric would also compile curl, which takes minutes. This builds only its addon.
   (
     cd "$TEST_TOOLS/node_modules/aws-lambda-ric"
@@ -69,7 +71,7 @@ if ! cmp -s tests/requirements.txt "$TEST_TOOLS/installed"; then
     g++ -w -shared -fPIC -Iinclude -I../node-addon-api -I../node-api-headers/include -o dist/rapid-client.node \
       src/{rapid-client.cc,runtime.cpp,logging.cpp,version.cpp} -lcurl
   )
-  cp tests/requirements.txt "$TEST_TOOLS/installed"
+  echo "$wanted_tools" >"$TEST_TOOLS/installed"
 fi
 
 # These servers are only unpacked, because installing their packages would start them as services.

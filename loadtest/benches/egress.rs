@@ -1,10 +1,10 @@
 //! Measures the rate of keep-alive HTTPS requests that get a credential on their way out. The peer is mitmproxy.
 
 use std::net::TcpStream;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use hearth_harness::{Internet, Output, Server, eventually};
+use hearth_harness::{Internet, Output, Sandbox, Server, eventually};
 use serde_json::json;
 
 use crate::egress_client::REQUESTS;
@@ -12,8 +12,8 @@ use crate::measure::{median, time_seconds};
 use crate::setup::{free_address, unstarted_server};
 
 const ROUNDS: usize = 3;
-const MAX_CONNECTIONS: usize = 32;
-const SECRET: &str = "sk-0123456789abcdef";
+pub const MAX_CONNECTIONS: usize = 32;
+pub const SECRET: &str = "sk-0123456789abcdef";
 
 /// The smallest mitmproxy addon that injects the credential. Unlike Hearth, it neither logs a request nor searches the
 /// response for the secret.
@@ -33,10 +33,7 @@ pub fn run() -> bool {
     let sandbox = server.create(json!({"credentials": [credential]}));
     let mitmproxy = Mitmproxy::start(&server, &internet);
 
-    // This program is also the client.
-    let client = std::env::current_exe().unwrap();
-    let upload = format!("PUT /v1/sandboxes/{}/files/client?mode=755", sandbox.0);
-    server.send(&upload, &[], &std::fs::read(&client).unwrap());
+    let client = install_client(&server, &sandbox);
 
     let mut ratio = 0.0;
     for connections in [1, MAX_CONNECTIONS] {
@@ -60,8 +57,16 @@ pub fn run() -> bool {
     ratio >= 5.0
 }
 
+/// Copies this program, which is also the client, to `/client` in the sandbox. Returns its path on the host.
+pub fn install_client(server: &Server, sandbox: &Sandbox) -> PathBuf {
+    let client = std::env::current_exe().unwrap();
+    let upload = format!("PUT /v1/sandboxes/{}/files/client?mode=755", sandbox.0);
+    server.send(&upload, &[], &std::fs::read(&client).unwrap());
+    client
+}
+
 /// Returns the requests a second of one run of the client, after checking that each request arrived with the secret.
-fn measure_rate(internet: &Internet, run_client: impl FnOnce()) -> f64 {
+pub fn measure_rate(internet: &Internet, run_client: impl FnOnce()) -> f64 {
     let api = &internet["api"];
     let connections_before = api.connections();
     let seconds = time_seconds(run_client);

@@ -11,11 +11,13 @@ mod delays;
 mod durability;
 mod egress;
 mod egress_client;
+mod encryption;
 mod growth;
 mod installs;
 mod interpreter;
 mod load;
 mod measure;
+mod minted;
 mod mixed;
 mod overload;
 mod queue;
@@ -33,7 +35,7 @@ use crate::measure::{is_tiny, sized};
 /// A benchmark's name, and the function that runs it and returns whether its targets are met.
 type Part = (&'static str, fn() -> bool);
 
-const PARTS: [Part; 16] = [
+const PARTS: [Part; 18] = [
     ("calls", calls::run),
     ("scaling", scaling::run),
     ("starts", starts::run),
@@ -42,6 +44,8 @@ const PARTS: [Part; 16] = [
     ("overload", overload::run),
     ("sessions", sessions::run),
     ("egress", egress::run),
+    ("minted", minted::run),
+    ("encryption", encryption::run),
     ("builds", builds::run),
     ("installs", installs::run),
     ("interpreter", interpreter::run),

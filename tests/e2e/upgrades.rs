@@ -8,6 +8,14 @@ use serde_json::json;
 
 use crate::*;
 
+/// Returns a server whose data dir is a copy of a fixture.
+pub fn unstarted_on(fixture: &Path) -> Server {
+    let server = unstarted();
+    fs::create_dir(&server.data).unwrap();
+    Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
+    server
+}
+
 /// The data dirs in `tests/fixtures`. Each test checks all of them.
 mod old_data_dirs {
     use hearth_harness::Shared;
@@ -30,10 +38,7 @@ mod old_data_dirs {
     });
 
     fn open(fixture: &Path) -> Opened {
-        let mut server = unstarted();
-        fs::create_dir(&server.data).unwrap();
-        Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
-
+        let mut server = unstarted_on(fixture);
         // A fixture leaves out its large Debian root, so the one that a first start stores stands in for it.
         server.allow_warning("missing from the store").start().stop();
         let base = "SELECT object FROM releases r JOIN template_tags t ON t.release_id = r.id WHERE template = 'base'";
@@ -136,12 +141,6 @@ mod old_guests {
         (1..GUEST_VERSION).map(observe_version).collect()
     });
 
-    /// Returns `None` for a snapshot that is gone, though others still use its packs.
-    fn guest_version_in(snapshot: &Path) -> Option<Value> {
-        let manifest = zstd::decode_all(&fs::read(snapshot.join("manifest")).ok()?[..]).unwrap();
-        Some(serde_json::from_slice::<Value>(&manifest).unwrap()["about"]["guest_version"].take())
-    }
-
     /// Leaves the server stopped, with the session `a` suspended under `guest`. Returns the session's `BIRTH`.
     fn suspend_a_session_under(server: &mut Server, guest: &[u8], version: u16) -> Value {
         server.in_session("first", "1");
@@ -157,8 +156,8 @@ mod old_guests {
         server.delete(&server.session("first"));
         let birth = server.in_session("a", "[next(counter), sh('echo kept > ~/notes'), BIRTH]")[2].take();
 
-        let snapshots = server.stop().stored("snap");
-        let versions = Vec::from_iter(snapshots.iter().filter_map(|snapshot| guest_version_in(snapshot)));
+        let snapshots = encryption::manifests(server.stop()).into_iter().filter(|(id, _)| id.starts_with("snap-"));
+        let versions = Vec::from_iter(snapshots.map(|(_, mut manifest)| manifest["about"]["guest_version"].take()));
         assert!(versions.contains(&version.into()), "{versions:?}");
         fs::remove_file(stand_in).unwrap();
         server.set_variable("HEARTH_GVISOR__BINARY", runsc);

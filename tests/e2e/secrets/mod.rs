@@ -130,33 +130,3 @@ fn a_removed_secret_stops_working_at_once() {
     server.cli(&["secret", "rm", "key"]).success();
     assert_contains(&call_upstream(&server, &sandbox), "there is no secret");
 }
-
-#[test]
-fn a_server_with_secrets_starts_only_with_its_master_key() {
-    let mut server = started();
-    set_secret(&server, "key", SECRET);
-    let file = server.stop().data.join("master-key");
-    let elsewhere = server.root.path().join("elsewhere");
-
-    fs::rename(&file, &elsewhere).unwrap();
-    server.cli(&["serve"]).failure(1, "restore the file");
-    fs::rename(&elsewhere, &file).unwrap();
-    server.start();
-}
-
-#[test]
-fn a_secret_opens_only_under_the_master_key_that_sealed_it() {
-    let (mut server, _internet) = connected(&["api"]);
-    let sandbox = server.create(json!({"credentials": [bearer("api")]}));
-    let master_key = server.stop().data.join("master-key");
-    fs::copy(&master_key, server.root.path().join("right-key")).unwrap();
-
-    fs::write(&master_key, "ab".repeat(32)).unwrap();
-    server.allow_warning("another master key").start();
-    assert_contains(&call_upstream(&server, &sandbox), "under another master key");
-    assert_contains(&server.log(), "restore that key");
-
-    server.stop().set_variable("HEARTH_MASTER_KEY_FILE", "right-key").start();
-    assert_eq!(call_upstream(&server, &sandbox), "from upstream");
-    server.delete(&sandbox);
-}

@@ -77,7 +77,7 @@ fn a_damaged_snapshots_files_can_be_had() {
 fn a_snapshot_of_another_cpu_or_guest_gives_only_its_files() {
     let (mut server, snapshot) = with_suspended_session();
     let path = server.data.join("store").join(&snapshot).join("manifest");
-    let original: Value = serde_json::from_slice(&zstd::decode_all(&fs::read(&path).unwrap()[..]).unwrap()).unwrap();
+    let original: Value = encryption::manifests(&server).remove(&snapshot).unwrap();
 
     for (field, value, cause) in [
         ("cpu_features", json!(["abacus"]), "needs the CPU feature abacus"),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
-use tokio::net::TcpListener;
+use tokio::net::{TcpListener, TcpStream};
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::ServerConfig;
 use tokio_rustls::rustls::crypto::aws_lc_rs::default_provider;
@@ -27,7 +27,8 @@ pub struct Internet {
     pub settings: String,
     /// The lines of the `[gateway.hosts]` table.
     pub routes: String,
-    _runtime: tokio::runtime::Runtime,
+    issuer: Authority,
+    runtime: tokio::runtime::Runtime,
 }
 
 impl std::ops::Index<&str> for Internet {
@@ -67,7 +68,20 @@ impl Internet {
                 routes += &format!("'{name}.mock.test:{public_port}' = '{address}:{port}'\n");
             }
         }
-        Self { upstreams, files, authority, settings: String::new(), routes, _runtime: runtime }
+        Self { upstreams, files, authority, settings: String::new(), routes, issuer, runtime }
+    }
+
+    /// Lets sandboxes reach a plain HTTP server on loopback as `https://NAME.mock.test`. Call this before `connect`.
+    pub fn add_tls_in_front_of(&mut self, name: &str, address: &str) {
+        let listener = self.runtime.block_on(TcpListener::bind("127.0.0.1:0")).unwrap();
+        self.routes += &format!("'{name}.mock.test:443' = '{}'\n", listener.local_addr().unwrap());
+        let tls = tls_acceptor(name, &self.issuer);
+        let address = address.to_owned();
+        self.runtime.spawn(async move {
+            while let Ok((socket, _)) = listener.accept().await {
+                tokio::spawn(relay(socket, tls.clone(), address.clone()));
+            }
+        });
     }
 
     /// Starts `server` with a gateway that trusts these upstreams and routes to them.
@@ -77,6 +91,13 @@ impl Internet {
         fs::write(server.root.path().join("server.toml"), config).unwrap();
         server.set_variable("HEARTH_CONFIG", "server.toml").start()
     }
+}
+
+async fn relay(socket: TcpStream, tls: TlsAcceptor, address: String) -> std::io::Result<()> {
+    socket.set_nodelay(true)?;
+    let mut server = TcpStream::connect(address).await?;
+    server.set_nodelay(true)?;
+    tokio::io::copy_bidirectional(&mut tls.accept(socket).await?, &mut server).await.map(drop)
 }
 
 fn new_authority() -> Authority {

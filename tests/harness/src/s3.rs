@@ -15,7 +15,7 @@ const PASSWORD: &str = "only-for-tests";
 /// A MinIO server with one bucket. Dropping it kills the process and removes its data.
 pub struct S3Server {
     folder: TempDir,
-    address: String,
+    pub address: String,
     child: Option<Child>,
 }
 

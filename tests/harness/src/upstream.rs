@@ -10,6 +10,7 @@
 //! | `/corrupt` | A body that claims to be gzip, and is not |
 //! | `/ws` | An upgrade to a connection that echoes |
 //! | `/v1/messages` | A language model's answer, which counts the messages that it was sent |
+//! | `/token?TOKEN` | That OAuth token |
 //! | `/files/PATH` | A file of [`Internet::files`](crate::Internet::files) |
 //! | `/inbox/NAME[?STATUS,STATUS...]` | Those statuses in turn, and then 200. [`Upstream::inbox`] returns the requests. |
 //! | Any other | `from upstream` |
@@ -177,6 +178,7 @@ impl Upstream {
                 head.status(101).header("connection", "upgrade").header("upgrade", "websocket").body(whole(b""))
             }
             "/echo" => head.body(whole(&body)),
+            "/token" => head.body(whole(json!({"access_token": query}).to_string().as_bytes())),
             "/redirect" => head.status(302).header("location", query).body(whole(b"")),
             "/headers" => {
                 // `Date` and `Content-Length` are the first two.

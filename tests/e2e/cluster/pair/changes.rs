@@ -16,7 +16,7 @@ fn all_hosts_have_the_same_operator_key() {
 
 #[test]
 fn a_rotated_secret_reaches_another_hosts_gateway() {
-    let Pair { cluster, internet } = &*PAIR.get();
+    let Pair { cluster, internet, .. } = &*PAIR.get();
     let [near, far] = &cluster.hosts;
     set_secret(near, "key", SECRET);
     let sandbox = far.create_temporary(json!({"credentials": [bearer("api")]}));

@@ -22,7 +22,7 @@ fn a_host_with_another_master_key_cannot_join() {
     fs::write(newcomer.root.path().join("other-key"), "77".repeat(32)).unwrap();
     newcomer.set_variable("HEARTH_MASTER_KEY_FILE", "other-key");
 
-    newcomer.cli(&["serve", "--data-dir", "fresh"]).failure(1, "is not the cluster's");
+    newcomer.cli(&["serve", "--data-dir", "fresh"]).failure(1, "is not the master key of this database");
 }
 
 #[test]

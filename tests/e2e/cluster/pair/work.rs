@@ -71,9 +71,10 @@ fn each_tick_of_a_schedule_runs_on_only_one_host() {
     eventually(|| cluster.sql(&format!("SELECT COUNT(*) > 4 {ticks}")), |has_enough| has_enough == "t");
 
     // The probe's response holds the headers of its request.
-    let time = "convert_from(body, 'UTF8')::json #> '{headers,hearth-scheduled-at}'";
-    let times = cluster.sql(&format!("SELECT {time} FROM messages WHERE invocation IN (SELECT id {ticks})"));
+    let time_of = |id| cluster.hosts[0].answer(id)["headers"]["hearth-scheduled-at"].to_string();
+    let ids = cluster.sql(&format!("SELECT id {ticks}"));
+    let times: Vec<_> = ids.lines().map(time_of).collect();
 
-    assert_eq!(times.lines().collect::<HashSet<_>>().len(), times.lines().count(), "{times}");
+    assert_eq!(HashSet::<_>::from_iter(&times).len(), times.len(), "{times:?}");
     cluster.hosts[0].cli(&["function", "rm", "ticking", "--force"]).success();
 }
