@@ -9,4 +9,5 @@ mod objects;
 mod opening;
 mod releases;
 mod sandboxes;
+mod stored_rows;
 mod versions;

@@ -7,7 +7,7 @@ use crate::testing::*;
 use crate::*;
 
 /// Records a running session of version 1 of the example function.
-async fn add_session(db: &Db) -> SandboxRecord {
+pub(super) async fn add_session(db: &Db) -> SandboxRecord {
     let settings = SandboxSettings {
         durable: Default::default(),
         background_millis: 0,
