@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use hearth_harness::Shared;
+use hearth_harness::{Shared, eventually};
 use serde_json::json;
 
 use crate::outside::set_secret;
@@ -113,6 +113,31 @@ fn a_refused_request_leaves_no_entry() {
     let org = Org::create(&server, "refused");
     org.api("DELETE /secrets/absent", Value::Null).expect_error(404, "not_found", "no secret");
     assert_eq!(entries(&org, "kind=secret"), [Value::Null; 0]);
+}
+
+#[test]
+fn a_request_that_is_refused_halfway_is_marked_as_failed() {
+    let server = SERVER.get();
+    let org = Org::create(&server, "halfway");
+    org.cli(&["template", "tag", "base", "tools:one"]).success();
+    let body = br#"{"name": "tools", "tags": ["one", "absent"]}"#;
+    assert_eq!(org.send("DELETE /templates/tags", &[], body).status, 404);
+    assert_eq!(summaries(&org, "limit=1"), ["template.delete tools failed"]);
+}
+
+#[test]
+fn a_new_sandbox_is_named_even_if_its_caller_has_hung_up() {
+    let server = started();
+    let key = format!("Bearer {}", fs::read_to_string(server.data.join("api-key")).unwrap().trim());
+    let mut caller = server.wire();
+    caller.send_head("POST /v1/sandboxes", &[("Authorization", &key)]);
+    eventually(|| entries(&server, ""), |entries| !entries.is_empty());
+
+    drop(caller);
+
+    let listed = eventually(|| server.get("/v1/sandboxes").json()["items"][0]["id"].clone(), Value::is_string);
+    let expected = [format!("sandbox.create {} done", listed.as_str().unwrap())];
+    eventually(|| summaries(&server, ""), |summaries| *summaries == expected);
 }
 
 #[test]

@@ -47,7 +47,9 @@ impl AuditLog {
     pub(crate) async fn run_pruning(self) {
         loop {
             // The next round repeats a round that has failed.
-            let _ = self.db.prune_audit_log(clock::now() - RETENTION_MILLIS, MAX_ENTRIES_PER_KIND).await;
+            if let Err(error) = self.db.prune_audit_log(clock::now() - RETENTION_MILLIS, MAX_ENTRIES_PER_KIND).await {
+                tracing::info!("old entries stay in the audit log for now: {error}");
+            }
             tokio::time::sleep(PRUNE_EVERY).await;
         }
     }

@@ -16,7 +16,8 @@ use actix_web::{FromRequest, HttpMessage, HttpRequest, HttpResponse, Route};
 use hearth_db::{AuditEntry, AuditOutcome};
 use hearth_engine::Engine;
 use hearth_engine::audit::AuditLog;
-use hearth_engine::error::{ForwardTarget, Result};
+use hearth_engine::error::{Code, ForwardTarget, Result};
+use hearth_engine::sandboxes::SandboxHandle;
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
 use serde_json::Value;
@@ -105,9 +106,34 @@ impl Audit {
         self.amend(|entry| entry.target = target.into());
     }
 
-    /// Puts the entry into the log of the org that the operator is changing.
-    pub fn set_org(&self, org: &str) {
+    /// Moves the entry to the log of the org that the operator is changing. Call this before the change, so that the org
+    /// sees the entry even after a crash.
+    pub async fn move_to_org(&self, org: &str) -> Result<()> {
         self.amend(|entry| entry.org = org.into());
+        let open = self.0.lock().clone();
+        match open {
+            Some((log, entry)) => log.begin(&entry).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Says that a part of the change has been made. If the rest is refused, the entry then stays, as a failed one.
+    pub fn mark_partly_done(&self) {
+        self.amend(|entry| entry.outcome = AuditOutcome::Failed);
+    }
+
+    /// Awaits a new sandbox, and names it in the entry. A creation outlasts a caller who hangs up, so this does too.
+    pub async fn record_creation(
+        self,
+        create: impl Future<Output = Result<Arc<SandboxHandle>>> + 'static,
+    ) -> Result<Arc<SandboxHandle>> {
+        let task = actix_web::rt::spawn(async move {
+            let sandbox = create.await?;
+            self.set_target(&sandbox.id);
+            self.finish(AuditOutcome::Done).await;
+            Ok(sandbox)
+        });
+        task.await.map_err(|error| Code::Unavailable.because(error))?
     }
 
     pub fn add_created(&self, created: &str) {
@@ -132,8 +158,10 @@ impl Audit {
 
     async fn discard(&self) {
         let open = self.0.lock().take();
-        if let Some((log, entry)) = open {
-            log.discard(&entry).await;
+        match open {
+            Some((log, entry)) if entry.outcome == AuditOutcome::Failed => log.finish(&entry).await,
+            Some((log, entry)) => log.discard(&entry).await,
+            None => {}
         }
     }
 }

@@ -44,7 +44,7 @@ struct OrgQuery {
 async fn target_org(engine: &Engine, caller: Caller, request: &HttpRequest) -> Result<String> {
     let Some(org) = query::<OrgQuery>(request)?.org else { return Ok(caller.org) };
     caller.check_can_see(engine, &org).await?;
-    Audit::of(request).set_org(&org);
+    Audit::of(request).move_to_org(&org).await?;
     Ok(org)
 }
 

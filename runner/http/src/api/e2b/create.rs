@@ -151,14 +151,18 @@ pub async fn create(
         if let Some(template) = &new_sandbox.template {
             engine.sandboxes.await_template(&org, template).await?;
         }
-        match request.headers().get("idempotency-key") {
-            Some(key) => engine.sandboxes.create_once(&org, key.as_bytes(), new_sandbox).await,
-            None => engine.sandboxes.create(&org, new_sandbox).await,
-        }
+        let sandboxes = engine.sandboxes.clone();
+        let idempotency_key = request.headers().get("idempotency-key").cloned();
+        let start = async move {
+            match idempotency_key {
+                Some(key) => sandboxes.create_once(&org, key.as_bytes(), new_sandbox).await,
+                None => sandboxes.create(&org, new_sandbox).await,
+            }
+        };
+        Audit::of(&request).record_creation(start).await
     };
     match create.await {
         Ok(sandbox) => {
-            Audit::of(&request).set_target(&sandbox.id);
             engine.sandboxes.log_event(&sandbox, &format!("created from {name}"));
             Ok(HttpResponse::Created().json(describe_with_tokens(&engine, &sandbox.record(), &domain)))
         }

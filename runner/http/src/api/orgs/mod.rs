@@ -129,10 +129,10 @@ async fn create(engine: ReadyEngine, _: Operator, audit: Audit, body: JsonBody<N
             "an org's name is up to 63 lower-case letters, digits and hyphens, with no hyphen at either end",
         ));
     }
+    audit.set_target(&name);
+    audit.move_to_org(&name).await?;
     let creates_org = true;
     let api_key = engine.keys.create(&KeyRecord::new(&name, "first"), creates_org).await?;
-    audit.set_org(&name);
-    audit.set_target(&name);
     Ok(HttpResponse::Created().json(CreatedOrg { name, api_key }))
 }
 
@@ -144,7 +144,7 @@ async fn update(
 ) -> Result<HttpResponse> {
     let name = path_param(&request, "name");
     operator.check_can_see(&engine, name).await?;
-    Audit::of(&request).set_org(name);
+    Audit::of(&request).move_to_org(name).await?;
     let change = body.read().await?;
     change.check()?;
     engine.change_org(name.into(), move |settings| change.apply(settings)).await?;

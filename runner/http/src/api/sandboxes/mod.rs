@@ -95,8 +95,8 @@ async fn create(engine: ReadyEngine, caller: Caller, audit: Audit, body: JsonBod
     {
         engine.sandboxes.await_template(&caller.org, template).await?;
     }
-    let sandbox = engine.sandboxes.create(&caller.org, new_sandbox).await?;
-    audit.set_target(&sandbox.id);
+    let sandboxes = engine.sandboxes.clone();
+    let sandbox = audit.record_creation(async move { sandboxes.create(&caller.org, new_sandbox).await }).await?;
     Ok(HttpResponse::Created().json(describe(&engine, &sandbox.record())))
 }
 

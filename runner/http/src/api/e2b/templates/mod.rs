@@ -190,6 +190,7 @@ pub async fn add_tags(
     let mut release = None;
     for target in with_tags(shown_template(&source.name), &tags)? {
         release = Some(engine.tag_template(&org, &source, &target).await?);
+        audit.mark_partly_done();
     }
     let release = release.ok_or_else(|| Code::Invalid.because("`tags` is empty"))?;
     let mut all_tags = engine.builds.list(&org).await?;
@@ -206,6 +207,7 @@ pub async fn remove_tags(
     audit.set_target(&name);
     for target in with_tags(&name, &tags)? {
         engine.remove_template(&org, &target).await?;
+        audit.mark_partly_done();
     }
     Ok(no_content())
 }
