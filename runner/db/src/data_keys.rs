@@ -64,7 +64,10 @@ impl Db {
 
     /// Returns whether anything is stored that only the master key can open.
     pub async fn has_encrypted_values(&self) -> Result<bool> {
-        let select = query("SELECT 1 FROM data_keys UNION SELECT 1 FROM secrets UNION SELECT 1 FROM shared_secrets");
+        let select = query(
+            "SELECT 1 FROM data_keys UNION SELECT 1 FROM secrets UNION SELECT 1 FROM shared_secrets
+             UNION SELECT 1 FROM authorities",
+        );
         Ok(select.fetch_optional(&self.pool).await?.is_some())
     }
 

@@ -34,7 +34,12 @@ impl Rotate {
             None => key_file.rotate_in_place(&db).await?,
         }
         db.close().await;
-        let new_file = self.to.unwrap_or(key_file.path);
-        print(format!("The master key is now {}. Back it up, and start every host with it.\n", new_file.display()))
+        let file = key_file.path.display();
+        let old_file = if self.to.is_some() { file.to_string() } else { format!("{file}.old-*") };
+        let new_file = self.to.as_ref().unwrap_or(&key_file.path).display();
+        print(format!(
+            "The master key is now {new_file}. Back it up, and start every host with it.\n\
+             Earlier copies of the database need the old key, which is in {old_file}.\n"
+        ))
     }
 }

@@ -84,6 +84,18 @@ fn after_a_rotation_the_new_key_opens_everything_and_no_blob_has_changed() {
 }
 
 #[test]
+fn a_rotation_keeps_the_old_key_for_earlier_copies_of_the_database() {
+    let mut server = started();
+    let old_key = fs::read(server.stop().data.join("master-key")).unwrap();
+
+    server.cli(&["rotate-master-key"]).success();
+
+    let mut paths = fs::read_dir(&server.data).unwrap().map(|entry| entry.unwrap().path());
+    let kept = paths.find(|path| path.to_str().unwrap().contains("master-key.old-")).unwrap();
+    assert_eq!(fs::read(kept).unwrap(), old_key);
+}
+
+#[test]
 fn after_a_rotation_to_a_given_key_only_that_one_is_accepted() {
     let mut server = started();
     fs::write(server.stop().root.path().join("new-key"), "ab".repeat(32)).unwrap();

@@ -69,6 +69,22 @@ fn a_wrong_key_is_refused_before_it_could_wrap_the_first_data_keys() {
 }
 
 #[test]
+fn a_missing_or_wrong_key_is_refused_even_if_there_are_no_secrets() {
+    let mut server = on_first_release();
+    server.sql("DELETE FROM secrets");
+    let key_file = server.data.join("master-key");
+    let right_key = fs::read(&key_file).unwrap();
+
+    fs::write(&key_file, "ab".repeat(32)).unwrap();
+    server.cli(&["serve"]).failure(1, "not the master key");
+    fs::remove_file(&key_file).unwrap();
+    server.cli(&["serve"]).failure(1, "restore the file");
+
+    fs::write(&key_file, right_key).unwrap();
+    await_encryption(server.start());
+}
+
+#[test]
 fn a_backup_in_the_clear_is_restored_and_then_encrypted() {
     let mut server = on_first_release();
     let files = saved_files(&server);

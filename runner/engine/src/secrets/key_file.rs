@@ -69,12 +69,20 @@ impl KeyFile {
             let old = self.open(db).await?;
             // The new key is on the disk before anything depends on it.
             let new = MasterKey::open(&staged, IfMissing::Create).context("give a new key's file with --to")?;
+            self.keep_copy(&old)?;
             failpoint::reach("rotation-staged").await?;
             rotate(db, &old, &new).await?;
             failpoint::reach("rotation-committed").await?;
         }
         fs::rename(&staged, &self.path).with_context(|| format!("move {} into place", staged.display()))?;
         Ok(File::open(self.path.parent().unwrap_or(&self.path))?.sync_all()?)
+    }
+
+    /// Keeps the key that is about to be replaced, because earlier copies of the database need it.
+    fn keep_copy(&self, key: &MasterKey) -> anyhow::Result<()> {
+        let copy = self.path.with_added_extension(format!("old-{}", &key.id()[..8]));
+        fs::copy(&self.path, &copy).with_context(|| format!("keep the old key in {}", copy.display()))?;
+        Ok(File::open(copy)?.sync_all()?)
     }
 
     /// Moves the database to the key in `new_file`, and changes no file.

@@ -80,7 +80,10 @@ impl MasterKey {
         if let Some(sealed) = db.shared_operator_key().await? {
             return Ok(Some(self.unseal(&sealed, SealedValue::OperatorKey).is_some()));
         }
-        Ok(db.newest_secret().await?.map(|secret| self.unseal(&secret.sealed, secret.place()).is_some()))
+        if let Some(secret) = db.newest_secret().await? {
+            return Ok(Some(self.unseal(&secret.sealed, secret.place()).is_some()));
+        }
+        Ok(db.has_encrypted_values().await?.then_some(db.has_authority(&self.id()).await?))
     }
 
     /// Returns a keyed hash of `bytes`. Without the key, nobody can test guesses against it, however short `bytes` is.
