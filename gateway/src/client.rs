@@ -34,7 +34,10 @@ pub enum PostError {
     #[error("{0}")]
     Denied(String),
     #[error("{0}")]
-    Failed(String),
+    NotSent(String),
+    /// The destination may have received the request.
+    #[error("{0}")]
+    NoResponse(String),
 }
 
 impl OutsideUrl {
@@ -95,29 +98,33 @@ impl SandboxGateway {
         max_body_bytes: Option<usize>,
     ) -> Result<Response<Bytes>, PostError> {
         let mut request =
-            Request::post(url.uri.clone()).header(HOST, &url.host).body(Full::new(body)).map_err(failed)?;
+            Request::post(url.uri.clone()).header(HOST, &url.host).body(Full::new(body)).map_err(not_sent)?;
         request.headers_mut().extend(headers);
 
         let (client_end, proxy_end) = tokio::io::duplex(PIPE_BYTES);
         let (mut sender, connection) =
-            hyper::client::conn::http1::handshake(TokioIo::new(client_end)).await.map_err(failed)?;
+            hyper::client::conn::http1::handshake(TokioIo::new(client_end)).await.map_err(not_sent)?;
         let carry_bytes = async {
             let _ = tokio::join!(connection, self.clone().serve_proxy(proxy_end));
             // Once both ends have finished, `exchange` has a response or an error to return.
             std::future::pending().await
         };
         let exchange = async {
-            let response = sender.send_request(request).await.map_err(failed)?;
+            let response = sender.send_request(request).await.map_err(no_response)?;
             let (head, body) = response.into_parts();
             if !head.headers.contains_key(ERROR_HEADER) {
                 let Some(max_bytes) = max_body_bytes else { return Ok(Response::from_parts(head, Bytes::new())) };
                 return Ok(Response::from_parts(head, read_body(body, max_bytes).await?));
             }
             let problem = read_body(body, MAX_REFUSAL_BYTES).await?;
-            let problem: serde_json::Value = serde_json::from_slice(&problem).map_err(failed)?;
+            let problem: serde_json::Value = serde_json::from_slice(&problem).map_err(no_response)?;
+            let detail = problem["detail"].as_str().unwrap_or_default();
+            if problem["sent"] == true {
+                return Err(no_response(detail));
+            }
             // A refusal can also come from a limit on connections, which a later attempt may pass.
             self.check_allowed(url).await.map_err(PostError::Denied)?;
-            Err(failed(problem["detail"].as_str().unwrap_or_default()))
+            Err(not_sent(detail))
         };
         tokio::select! {
             outcome = exchange => outcome,
@@ -127,11 +134,15 @@ impl SandboxGateway {
 }
 
 async fn read_body(body: Incoming, max_bytes: usize) -> Result<Bytes, PostError> {
-    Ok(Limited::new(body, max_bytes).collect().await.map_err(failed)?.to_bytes())
+    Ok(Limited::new(body, max_bytes).collect().await.map_err(no_response)?.to_bytes())
 }
 
-fn failed(cause: impl ToString) -> PostError {
-    PostError::Failed(cause.to_string())
+fn not_sent(cause: impl ToString) -> PostError {
+    PostError::NotSent(cause.to_string())
+}
+
+fn no_response(cause: impl ToString) -> PostError {
+    PostError::NoResponse(cause.to_string())
 }
 
 #[cfg(test)]

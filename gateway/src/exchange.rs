@@ -212,7 +212,7 @@ fn accept_upgrade(
     }
     match client {
         Some(client) => Ok(Some(WebSocketUpgrade { client, server: hyper::upgrade::on(response) })),
-        None => Err(Refusal::upstream_failed("the upstream switched protocols unasked")),
+        None => Err(Refusal::no_response("the upstream switched protocols unasked")),
     }
 }
 

@@ -8,9 +8,9 @@ use tokio::sync::{Semaphore, watch};
 
 use crate::activity::Activity;
 use crate::authority::{Authority, AuthorityKeys};
+use crate::buffer::MAX_BUFFERED_BYTES;
 use crate::resolver::{MAX_LOOKUPS_PER_SANDBOX, Resolver};
 use crate::settings::Settings;
-use crate::sigv4::MAX_BUFFERED_BYTES;
 use crate::tenant::Tenant;
 use crate::tls::{SetupError, TlsClients};
 
@@ -26,8 +26,8 @@ pub struct Gateway {
     pub(crate) tls_clients: TlsClients,
     /// Limits the connections of all sandboxes together, because each may hold one of the server's open files.
     pub(crate) connections: FairSemaphore,
-    /// Limits the bytes of the request bodies that are held in memory to be signed.
-    pub(crate) signed_bytes: FairSemaphore,
+    /// Limits the bytes of the request bodies that are held in memory.
+    pub(crate) buffered_bytes: FairSemaphore,
     /// Wakes every open connection when a policy has changed.
     pub(crate) policy_changes: watch::Sender<()>,
 }
@@ -60,7 +60,7 @@ impl Gateway {
             resolver: Resolver::new(),
             tls_clients: TlsClients::new(roots)?,
             connections: FairSemaphore::new(max_connections, Share::Half),
-            signed_bytes: FairSemaphore::new(MAX_BUFFERED_BYTES, Share::Half),
+            buffered_bytes: FairSemaphore::new(MAX_BUFFERED_BYTES, Share::Half),
             policy_changes: watch::Sender::new(()),
         }))
     }

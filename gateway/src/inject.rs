@@ -7,7 +7,7 @@ use hyper::body::Incoming;
 use hyper::header::{HeaderMap, HeaderValue};
 use hyper::{Request, StatusCode};
 
-use crate::credential::{Aws, Credential, Grant, Specificity};
+use crate::credential::{Aws, Credential, Specificity, TokenKind};
 use crate::decision::Outcome;
 use crate::destination::Destination;
 use crate::gateway::SandboxGateway;
@@ -64,7 +64,7 @@ impl<'a> Injection<'a> {
 
     /// Has every form of a value replaced by the same form of its credential's placeholder.
     fn hide(&mut self, credential: &Credential, value: &str) {
-        self.hides_header_values |= !matches!(credential.grant(), Some(Grant::Aws(_)));
+        self.hides_header_values |= !matches!(credential.token_kind(), Some(TokenKind::Aws(_)));
         let placeholder_forms = credential.echoed_forms(&credential.placeholder());
         for (form, placeholder) in credential.echoed_forms(value).zip(placeholder_forms) {
             self.redactor.add(&form, &placeholder);
@@ -81,8 +81,8 @@ impl<'a> Injection<'a> {
     /// Puts a secret or a token into a request. The error is shown to the sandbox.
     fn add(&mut self, credential: &'a Credential, value: Value, headers: &mut HeaderMap) -> Result<(), String> {
         let header = &credential.header;
-        match (value, credential.grant()) {
-            (Value::Token(keys), Some(Grant::Aws(aws))) => {
+        match (value, credential.token_kind()) {
+            (Value::Token(keys), Some(TokenKind::Aws(aws))) => {
                 self.injected.push(format!("a signature for AWS's {} in {}", aws.service, aws.region));
                 self.signature = Some((aws, keys));
             }
@@ -137,7 +137,9 @@ impl SandboxGateway {
             match value.and_then(|value| injection.add(credential, value, request.headers_mut())) {
                 Ok(()) => {
                     self.count_against_limit(credential)?;
-                    if specificity != Specificity::AnyPath && !matches!(credential.grant(), Some(Grant::Aws(_))) {
+                    if specificity != Specificity::AnyPath
+                        && !matches!(credential.token_kind(), Some(TokenKind::Aws(_)))
+                    {
                         injection.matched_path.clone_from(&normalised_path);
                     }
                 }
@@ -165,7 +167,7 @@ impl SandboxGateway {
         destination: &Destination,
         injection: &mut Injection<'_>,
     ) {
-        if credential.grant().is_none() {
+        if credential.token_kind().is_none() {
             let _ = self.fetch_and_hide(credential, policy, destination, injection).await;
         } else if let Some(token) = self.tenant.last_token(credential).await {
             injection.hide_token(credential, &token);
@@ -180,7 +182,7 @@ impl SandboxGateway {
         destination: &Destination,
         injection: &mut Injection<'_>,
     ) -> Result<Value, String> {
-        if credential.grant().is_some() {
+        if credential.token_kind().is_some() {
             let token = self.tenant.token(credential, destination, None).await?;
             injection.hide_token(credential, &token);
             return Ok(Value::Token(token));

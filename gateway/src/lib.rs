@@ -18,6 +18,7 @@
 mod activity;
 mod address;
 mod authority;
+mod buffer;
 mod client;
 mod connection;
 mod credential;
@@ -56,7 +57,7 @@ pub use self::activity::Activity;
 pub use self::address::check_private_range;
 pub use self::authority::AuthorityKeys;
 pub use self::client::{OutsideUrl, PostError};
-pub use self::credential::{Aws, Credential, GithubApp, Grant, Limit, MAX_CREDENTIALS, OAuth2};
+pub use self::credential::{Aws, Credential, GithubApp, Limit, MAX_CREDENTIALS, OAuth2, TokenKind};
 pub use self::decision::{Decision, Outcome};
 pub use self::destination::Destination;
 pub use self::front_door::FRONT_DOOR_HOST;

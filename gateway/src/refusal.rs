@@ -21,32 +21,43 @@ pub(crate) struct Refusal {
     /// The cause, and the setting that would allow the traffic. The sandbox sees this text.
     pub detail: String,
     retry_after_seconds: Option<u64>,
+    /// Whether the destination may have received the request.
+    was_sent: bool,
 }
 
 impl Refusal {
+    fn new(outcome: Outcome, detail: impl Into<String>) -> Self {
+        Self { outcome, detail: detail.into(), retry_after_seconds: None, was_sent: false }
+    }
+
     pub fn denied(detail: impl Into<String>) -> Self {
-        Self { outcome: Outcome::EgressDenied, detail: detail.into(), retry_after_seconds: None }
+        Self::new(Outcome::EgressDenied, detail)
     }
 
     pub fn no_credential(detail: impl Into<String>) -> Self {
-        Self { outcome: Outcome::CredentialUnavailable, detail: detail.into(), retry_after_seconds: None }
+        Self::new(Outcome::CredentialUnavailable, detail)
     }
 
     /// Refuses a request because a credential's limit has been reached. `wait` is the time until its next period.
     pub fn over_limit(hosts: &Pattern, wait: Duration) -> Self {
         let seconds = wait.as_secs() + 1;
         let detail = format!("the credential for {hosts} has reached its `limit`; wait {seconds} s, or raise that");
-        Self { outcome: Outcome::Overloaded, detail, retry_after_seconds: Some(seconds) }
+        Self { retry_after_seconds: Some(seconds), ..Self::new(Outcome::Overloaded, detail) }
     }
 
     pub fn upstream_failed(detail: impl Into<String>) -> Self {
-        Self { outcome: Outcome::UpstreamFailed, detail: detail.into(), retry_after_seconds: None }
+        Self::new(Outcome::UpstreamFailed, detail)
+    }
+
+    /// Describes a request that was sent, and whose response is missing or cannot be passed on.
+    pub fn no_response(detail: impl Into<String>) -> Self {
+        Self { was_sent: true, ..Self::upstream_failed(detail) }
     }
 
     /// Describes a response body that could not be read. The text quotes nothing that the upstream server has sent,
     /// because that may contain a secret.
     pub fn broken_body(error: &BodyError) -> Self {
-        Self::upstream_failed(match error {
+        Self::no_response(match error {
             BodyError::Network(_) => "the response's body broke off",
             _ => "the response's body broke off, or is not in the coding that it names",
         })
@@ -61,8 +72,11 @@ impl Refusal {
         };
         let code = self.outcome.name();
         let detail = &self.detail;
-        let problem =
+        let mut problem =
             json!({"status": status.as_u16(), "title": status.canonical_reason(), "code": code, "detail": detail});
+        if self.was_sent {
+            problem["sent"] = true.into();
+        }
 
         let mut response = Response::new(Body::from(format!("{problem}\n")));
         *response.status_mut() = status;

@@ -46,7 +46,7 @@ impl Rules {
         // A name with `{session}` is compared as it would be for one session.
         let session = Some(SESSION_VARIABLE);
         let sends_secret_of = |plain: &Credential, minting: &Credential| {
-            plain.grant().is_none() && plain.secret_names(session).any(|name| minting.mints_with(&name, session))
+            plain.token_kind().is_none() && plain.secret_names(session).any(|name| minting.mints_with(&name, session))
         };
         if self.credentials.iter().any(|other| sends_secret_of(credential, other) || sends_secret_of(other, credential))
         {

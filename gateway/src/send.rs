@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 
-use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 use hyper::{HeaderMap, Request, Response, StatusCode};
 
@@ -33,7 +32,7 @@ impl SandboxGateway {
 
         let (mut head, body) = request.into_parts();
         let (body, kept_body) = if body.size_hint().exact().is_some_and(|bytes| bytes <= MAX_REPEATED_BYTES) {
-            let bytes = body.collect().await.map_err(|_| Refusal::denied("the request's body broke off"))?.to_bytes();
+            let bytes = self.buffer(body).await?;
             (Body::from(bytes.clone()), Some(bytes))
         } else {
             (Body::from(body), None)

@@ -4,21 +4,17 @@
 //! A signature covers a hash of the body. If the SDK has sent that hash, or has said that there is none, the body is
 //! streamed. Otherwise it is read into memory and hashed.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use aws_credential_types::Credentials;
 use aws_sigv4::http_request::{
     PayloadChecksumKind, PercentEncodingMode, SignableBody, SignableRequest, SigningSettings, UriPathNormalizationMode,
 };
 use aws_sigv4::sign::v4;
-use bytes::Bytes;
-use hearth_fair::Permit;
-use http_body_util::{BodyExt, Limited};
 use hyper::Request;
-use hyper::body::{Body as _, Incoming};
+use hyper::body::Incoming;
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::http::request::Parts;
-use tokio::time::timeout;
 
 use crate::credential::Aws;
 use crate::gateway::SandboxGateway;
@@ -26,27 +22,10 @@ use crate::mitm::Body;
 use crate::refusal::Refusal;
 use crate::secret::Token;
 
-/// The most bytes of bodies that all sandboxes of a host may have in memory together.
-pub(crate) const MAX_BUFFERED_BYTES: usize = 256 << 20;
-const MAX_BODY_BYTES: usize = 32 << 20;
-/// How long a body may take to find room in memory, and to arrive.
-const BUFFERING_TIMEOUT: Duration = Duration::from_secs(60);
 const CONTENT_HASH: &str = "x-amz-content-sha256";
 /// A content hash that begins with this says that each chunk of the body has a signature of its own.
 const SIGNED_CHUNKS: &str = "STREAMING-AWS4-";
 const OLD_SIGNATURE: [&str; 3] = ["authorization", "x-amz-date", "x-amz-security-token"];
-
-/// A body in memory. It holds its share of [`MAX_BUFFERED_BYTES`] until it has been sent.
-struct BufferedBody {
-    bytes: Bytes,
-    _permit: Permit,
-}
-
-impl AsRef<[u8]> for BufferedBody {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
 
 impl SandboxGateway {
     /// Signs a request whose URI is absolute.
@@ -67,33 +46,14 @@ impl SandboxGateway {
             }
             Some(hash) => SignableBody::Precomputed(hash),
             None if aws.is_s3() => SignableBody::UnsignedPayload,
-            None if body.is_end_stream() => SignableBody::empty(),
             None => {
-                let too_slow =
-                    |_| Refusal::denied("the request's body, which has to be signed, did not arrive in time");
-                let bytes = timeout(BUFFERING_TIMEOUT, self.buffer(body)).await.map_err(too_slow)??;
+                let bytes = self.buffer(body).await?;
                 sign(&mut head, SignableBody::Bytes(&bytes), aws, keys, SystemTime::now()).map_err(cannot_sign)?;
                 return Ok(Request::from_parts(head, bytes.into()));
             }
         };
         sign(&mut head, hash, aws, keys, SystemTime::now()).map_err(cannot_sign)?;
         Ok(Request::from_parts(head, body.into()))
-    }
-
-    async fn buffer(&self, body: Incoming) -> Result<Bytes, Refusal> {
-        let unreadable = || {
-            Refusal::denied(format!(
-                "a body without `{CONTENT_HASH}` must arrive whole, and can have up to {}MiB",
-                MAX_BODY_BYTES >> 20
-            ))
-        };
-        let length = body.size_hint().exact().map_or(MAX_BODY_BYTES, |length| length as usize);
-        if length > MAX_BODY_BYTES {
-            return Err(unreadable());
-        }
-        let permit = self.shared.signed_bytes.acquire_many(self.tenant.org(), length).await;
-        let bytes = Limited::new(body, length).collect().await.map_err(|_| unreadable())?.to_bytes();
-        Ok(Bytes::from_owner(BufferedBody { bytes, _permit: permit }))
     }
 }
 

@@ -25,7 +25,7 @@ pub trait Tenant: Send + Sync {
     /// Fetches a secret by name. The error's text is shown to the sandbox.
     async fn secret(&self, name: &str) -> Result<Arc<Secret>, String>;
 
-    /// Returns a token for a credential that has a grant. `rejected` is a token that `destination` has just answered
+    /// Returns a token for a credential that needs one. `rejected` is a token that `destination` has just answered
     /// with 401, and it may be returned again if it is too new to be replaced. The error's text is shown to the sandbox.
     async fn token(
         &self,

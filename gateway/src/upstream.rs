@@ -86,7 +86,7 @@ impl Upstream {
             Some(cause) if error.is_connect() => Refusal::upstream_failed(cause.to_string()),
             // Only the first cause is shown. Deeper HTTP/2 errors quote the server, which could reveal a secret.
             cause => {
-                Refusal::upstream_failed(format!("{} did not answer: {}", self.destination(), cause.unwrap_or(&error)))
+                Refusal::no_response(format!("{} did not answer: {}", self.destination(), cause.unwrap_or(&error)))
             }
         })
     }

@@ -5,7 +5,7 @@ use hyper::Method;
 use hyper::header::HeaderName;
 use serde::{Deserialize, Serialize};
 
-use super::grant::{Aws, GithubApp, Grant, OAuth2};
+use super::token_kind::{Aws, GithubApp, OAuth2, TokenKind};
 use super::token_service::TokenService;
 use crate::destination::Scheme;
 use crate::pattern::Pattern;
@@ -35,7 +35,7 @@ pub(super) struct Fields {
     // If this is set, the header is Basic authentication, with the secret as the password.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub basic_user: Option<String>,
-    // The secret's name, which may contain "{session}". Only some grants can do without one.
+    // The secret's name, which may contain "{session}". Only some kinds of token can do without one.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub secret: Option<String>,
     // The environment variable in which the sandbox gets the placeholder.
@@ -68,14 +68,14 @@ impl Fields {
         Ok(header)
     }
 
-    pub fn grant(&self) -> Option<Grant<'_>> {
-        let oauth2 = self.oauth2.as_deref().map(Grant::OAuth2);
-        oauth2.or(self.github_app.as_deref().map(Grant::GithubApp)).or(self.aws.as_deref().map(Grant::Aws))
+    pub fn token_kind(&self) -> Option<TokenKind<'_>> {
+        let oauth2 = self.oauth2.as_deref().map(TokenKind::OAuth2);
+        oauth2.or(self.github_app.as_deref().map(TokenKind::GithubApp)).or(self.aws.as_deref().map(TokenKind::Aws))
     }
 
-    /// Checks the grant, if there is one, and fills in its defaults. Returns its token service. Call this before
+    /// Checks the table for tokens, if there is one, and fills in its defaults. Returns its token service. Call this before
     /// [`Self::normalise`].
-    pub fn normalise_grant(&mut self) -> Result<Option<TokenService>, String> {
+    pub fn normalise_token_kind(&mut self) -> Result<Option<TokenService>, String> {
         let service = match (&mut self.oauth2, &mut self.github_app, &self.aws) {
             (None, None, None) => return Ok(None),
             (Some(oauth2), None, None) => oauth2.normalise()?,
@@ -100,11 +100,11 @@ impl Fields {
     }
 
     fn check_secret(&self) -> Result<(), String> {
-        match (&self.secret, self.grant()) {
+        match (&self.secret, self.token_kind()) {
             (Some(name), _) => check_secret_template(name),
-            (None, Some(Grant::Aws(_))) => Ok(()),
+            (None, Some(TokenKind::Aws(_))) => Ok(()),
             // A public client has no secret of its own.
-            (None, Some(Grant::OAuth2(oauth2))) if oauth2.refresh_token.is_some() => Ok(()),
+            (None, Some(TokenKind::OAuth2(oauth2))) if oauth2.refresh_token.is_some() => Ok(()),
             (None, _) => Err("missing field `secret`, which names a secret that `hearth secret set` has stored".into()),
         }
     }

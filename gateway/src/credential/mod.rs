@@ -1,11 +1,11 @@
 //! A [`Credential`] is a rule that puts a secret into a header of the requests that it matches. The sandbox never sees
 //! the secret. It sees only a placeholder, in its environment and wherever a response echoes the secret.
 //!
-//! A credential with a [`Grant`] puts a short-lived token there instead, which the server gets with the secret.
+//! A credential with a [`TokenKind`] puts a short-lived token there instead, which the server gets with the secret.
 
 mod fields;
-mod grant;
 mod limit;
+mod token_kind;
 mod token_service;
 
 use base64::Engine;
@@ -16,8 +16,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::fields::{Fields, SECRET_VARIABLE};
-pub use self::grant::{Aws, GithubApp, Grant, OAuth2};
 pub use self::limit::Limit;
+pub use self::token_kind::{Aws, GithubApp, OAuth2, TokenKind};
 use self::token_service::TokenService;
 use crate::destination::Destination;
 use crate::path;
@@ -38,7 +38,7 @@ pub struct Credential {
     pub(crate) token_service: Option<TokenService>,
     limit: Option<Limit>,
     rule_id: blake3::Hash,
-    grant_id: blake3::Hash,
+    token_settings_id: blake3::Hash,
 }
 
 /// How closely a credential matches a request. A greater value is a closer match.
@@ -58,14 +58,14 @@ impl TryFrom<Fields> for Credential {
     type Error = String;
 
     fn try_from(mut fields: Fields) -> Result<Self, String> {
-        let token_service = fields.normalise_grant()?;
+        let token_service = fields.normalise_token_kind()?;
         let header = fields.normalise()?;
         let limit = fields.limit.as_deref().map(Limit::parse).transpose()?;
 
         let id_of = |parts: serde_json::Value| blake3::hash(parts.to_string().as_bytes());
         let rule_id = id_of(json!([fields.host, fields.port, fields.path_prefix, fields.methods, header.as_str()]));
-        let grant_id = id_of(json!([fields.secret, fields.oauth2, fields.github_app, fields.aws]));
-        Ok(Self { fields, header, token_service, limit, rule_id, grant_id })
+        let token_settings_id = id_of(json!([fields.secret, fields.oauth2, fields.github_app, fields.aws]));
+        Ok(Self { fields, header, token_service, limit, rule_id, token_settings_id })
     }
 }
 
@@ -77,13 +77,13 @@ impl Credential {
         hosts
     }
 
-    pub fn grant(&self) -> Option<Grant<'_>> {
-        self.fields.grant()
+    pub fn token_kind(&self) -> Option<TokenKind<'_>> {
+        self.fields.token_kind()
     }
 
     /// Returns a value that two credentials share if they can use the same token.
-    pub fn grant_id(&self) -> blake3::Hash {
-        self.grant_id
+    pub fn token_settings_id(&self) -> blake3::Hash {
+        self.token_settings_id
     }
 
     /// Returns a value that stays the same for as long as the credential sets the same header of the same requests.
@@ -175,7 +175,7 @@ impl Credential {
 
     /// Returns whether the credential gets its tokens with the secret of this name.
     pub fn mints_with(&self, secret: &str, session: Option<&str>) -> bool {
-        self.grant().is_some() && self.secret_names(session).any(|name| name == secret)
+        self.token_kind().is_some() && self.secret_names(session).any(|name| name == secret)
     }
 
     /// Returns the text that the sandbox sees instead of the secret. It depends only on the secret's name, so it stays
@@ -275,7 +275,7 @@ mod tests {
     }
 
     #[test]
-    fn a_grant_reads_back_as_it_was_stored() {
+    fn a_table_for_tokens_reads_back_as_it_was_stored() {
         let oauth2 = json!({"oauth2": {"scopes": ["a"]}, "limit": "5/h"});
         let github_app = json!({"github_app": {"app_id": 1, "installation": "webhook"}, "basic_user": "a"});
         for fields in [oauth2, github_app, json!({"aws": {"service": "s3", "region": "a"}})] {
@@ -285,12 +285,13 @@ mod tests {
     }
 
     #[test]
-    fn a_grant_that_is_unsafe_or_unclear_is_refused() {
+    fn a_table_for_tokens_that_is_unsafe_or_unclear_is_refused() {
         let app = |name: &str, value| json!({"github_app": {"app_id": 1, "installation": 2, name: value}});
         for (fields, cause) in [
             (json!({"oauth2": {"token_url": "http://a.test/", "client_id": "a"}}), "https://"),
             (json!({"oauth2": {"client_id": "a"}}), "`oauth2.token_url`"),
             (json!({"oauth2": {"params": {"client_secret": "a"}}}), "sets `client_secret` itself"),
+            (json!({"oauth2": {"refresh_token": "aws-sm:a"}}), "`hearth secret set`"),
             (json!({"oauth2": {}, "aws": {"service": "s3", "region": "a"}}), "only one of"),
             (json!({"aws": {"service": "sts", "region": "a"}}), "keys of its own"),
             (json!({"aws": {"service": "s3", "region": "a"}, "value": "{secret}"}), "signs the whole request"),

@@ -61,7 +61,7 @@ impl Redactor {
 /// Undoes a response's compression. Fails if the body is encoded in a way that would hide a secret from the search.
 fn decompress(mut response: Response<Body>) -> Result<Response<Body>, Refusal> {
     let unsearchable =
-        || Refusal::upstream_failed("the response is in a coding that the gateway cannot search for secrets");
+        || Refusal::no_response("the response is in a coding that the gateway cannot search for secrets");
 
     let headers = response.headers_mut();
     let has_transfer_coding =

@@ -40,6 +40,19 @@ pub struct GrantRecord {
     pub refresh_deadline: Option<i64>,
 }
 
+/// How a refresh has ended.
+#[derive(Clone, Copy)]
+pub enum RefreshEnd<'a> {
+    /// The provider has issued these tokens.
+    Issued(&'a [u8]),
+    /// The provider has refused the grant for good, with this reason.
+    Refused(&'a str),
+    /// The refresh token was not sent, or the provider has answered without using it.
+    Unused,
+    /// The provider may have used the refresh token.
+    AnswerLost,
+}
+
 impl Db {
     /// `value` is the refresh token that the org has stored in the secret.
     pub async fn grant_id(&self, org: &str, secret: &str, value: &str) -> Result<GrantId> {
@@ -75,16 +88,21 @@ impl Db {
         Ok(upsert.execute(&self.writer).await?.rows_affected() > 0)
     }
 
-    /// Ends a refresh. Without `tokens`, the grant keeps those that it has. Returns `false` if `attempt` is not the
-    /// grant's current refresh.
-    pub async fn end_refresh(&self, id: &GrantId, attempt: &str, tokens: Option<&[u8]>, refusal: &str) -> Result<bool> {
-        let key = self.data_key(&id.org).await?;
-        let encrypted = tokens.map(|tokens| key.encrypt(tokens, &id.context())).transpose()?;
+    /// Ends a refresh. Returns `false` if `attempt` is not the grant's current refresh.
+    pub async fn end_refresh(&self, id: &GrantId, attempt: &str, end: RefreshEnd<'_>) -> Result<bool> {
+        let (tokens, refusal, open_attempt) = match end {
+            RefreshEnd::Issued(tokens) => (Some(self.data_key(&id.org).await?.encrypt(tokens, &id.context())?), "", ""),
+            RefreshEnd::Refused(reason) => (None, reason, ""),
+            RefreshEnd::Unused => (None, "", ""),
+            // The attempt stays, and is overdue, as it would be after a crash.
+            RefreshEnd::AnswerLost => (None, "", attempt),
+        };
         let update = id.query(
-            "UPDATE grants SET revision = revision + 1, attempt = '', tokens = COALESCE($5, tokens), refusal = $6
-             WHERE org = $1 AND secret = $2 AND origin = $3 AND attempt = $4",
+            "UPDATE grants SET revision = revision + 1, tokens = COALESCE($5, tokens), refusal = $6, attempt = $7,
+             deadline = 0 WHERE org = $1 AND secret = $2 AND origin = $3 AND attempt = $4",
         );
-        Ok(update.bind(attempt).bind(encrypted).bind(refusal).execute(&self.writer).await?.rows_affected() > 0)
+        let update = update.bind(attempt).bind(tokens).bind(refusal).bind(open_attempt);
+        Ok(update.execute(&self.writer).await?.rows_affected() > 0)
     }
 
     /// Makes this node's unended refreshes overdue. Call this at startup, when nothing can end them any more.
@@ -119,7 +137,7 @@ mod tests {
     async fn refreshed(db: &Db) -> GrantId {
         let id = db.grant_id(DEFAULT_ORG, "drive", "first").await.unwrap();
         assert!(db.begin_refresh(&id, 0, "a", 1).await.unwrap());
-        assert!(db.end_refresh(&id, "a", Some(b"rotated"), "").await.unwrap());
+        assert!(db.end_refresh(&id, "a", RefreshEnd::Issued(b"rotated")).await.unwrap());
         id
     }
 
@@ -145,7 +163,7 @@ mod tests {
         on_both(async |db, _| {
             let id = refreshed(db).await;
             db.begin_refresh(&id, db.grant(&id).await.unwrap().revision, "b", 1).await.unwrap();
-            assert!(db.end_refresh(&id, "b", None, "").await.unwrap());
+            assert!(db.end_refresh(&id, "b", RefreshEnd::Unused).await.unwrap());
             assert_eq!(db.grant(&id).await.unwrap().tokens.unwrap(), b"rotated");
         })
         .await;

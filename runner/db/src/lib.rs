@@ -58,7 +58,7 @@ pub use self::data_keys::{SERVER_KEY_OWNER, WrappingKey};
 pub use self::dialect::sqlite_url;
 use self::dialect::{Dialect, Pools};
 pub use self::functions::{KEPT_VERSIONS, NewVersion, VersionRecord};
-pub use self::grants::{GrantId, GrantRecord};
+pub use self::grants::{GrantId, GrantRecord, RefreshEnd};
 pub use self::invocations::{Backlog, CallingSandbox, InvocationRecord, InvocationState, Trigger, invocation_id};
 pub use self::keys::KeyRecord;
 pub use self::leases::{ChangeListener, LeaseConnection, Notification};

@@ -65,7 +65,7 @@ struct Minting {
 impl Minting {
     fn start() -> Self {
         let mut server = unstarted();
-        let mut internet = Internet::new(&server, &["plain", "limited"]);
+        let mut internet = Internet::new(&server, &["plain", "limited", "untrusted"]);
         let providers = Providers::start(&server, &mut internet, "api");
         internet.connect(server.allow_warning("has failed for good"));
         set_secret(&server, "client", CLIENT_SECRET);

@@ -38,11 +38,14 @@ const grants = new Map();
 // The tokens that /api has seen for each subject, and those that it rejects.
 const seen = new Map();
 const rejected = new Set();
+// The users whose next refresh is carried out, and then loses its connection.
+const losingAnswer = new Set();
 
 const ownerOf = (context) => users.get(context.oidc.params?.refresh_token) ?? context.oidc.params?.scope;
 provider.on("refresh_token.saved", (token) => users.set(token.jti, token.accountId));
 provider.on("grant.success", (context) => requests.push({ owner: ownerOf(context), outcome: "issued" }));
 provider.on("grant.error", (context, error) => requests.push({ owner: ownerOf(context), outcome: error.error }));
+provider.on("grant.success", (context) => losingAnswer.delete(ownerOf(context)) && context.socket.destroy());
 
 // Does what the user's consent in a browser would do, and returns the first refresh token.
 async function grantAccess(accountId, clientId) {
@@ -113,6 +116,8 @@ async function answerTest(path, query) {
       return grantAccess(owner, query.get("client"));
     case "/test/revoke":
       return grants.get(owner).destroy();
+    case "/test/lose-answer":
+      return losingAnswer.add(owner).size;
     case "/test/reject":
       return seen.get(owner).forEach((token) => rejected.add(token));
     case "/test/tokens":

@@ -46,6 +46,51 @@ fn rules_with_different_scopes_share_one_chain_of_refresh_tokens() {
 }
 
 #[test]
+fn a_refresh_token_whose_answer_was_lost_is_not_sent_again() {
+    let Minting { server, providers, .. } = &*SHARED.get();
+    providers.grant(server, "lost", "app");
+    providers.ask("lose-answer?owner=lost");
+    let first = server.create_temporary(with_grant_of("lost", "app"));
+    // With other scopes, this sandbox is not held back by the pause that follows the first one's failure.
+    let oauth2 = json!({"client_id": "app", "refresh_token": "drive-lost", "scopes": ["read"]});
+    let second = server.create_temporary(with_oauth(oauth2));
+
+    assert_eq!(curl_json(server, &first, API)["code"], "credential_unavailable");
+
+    assert_unavailable(&curl_json(server, &second, API), "may be used up");
+    assert_eq!(providers.requests("lost"), ["issued"]);
+}
+
+#[test]
+fn a_refresh_token_that_never_reached_its_provider_is_sent_again() {
+    let Minting { server, providers, .. } = &*SHARED.get();
+    providers.grant(server, "unsent", "app");
+    let oauth2 =
+        json!({"token_url": "https://untrusted.mock.test/", "client_id": "app", "refresh_token": "drive-unsent"});
+    let misdirected = server.create_temporary(with_oauth(oauth2));
+    assert_unavailable(&curl_json(server, &misdirected, API), "could not be reached");
+
+    let sandbox = server.create_temporary(with_grant_of("unsent", "app"));
+
+    assert_eq!(curl_json(server, &sandbox, API)["subject"], "unsent");
+}
+
+#[test]
+fn a_changed_client_secret_drops_the_stored_access_token() {
+    let Minting { server, providers, .. } = &*SHARED.get();
+    providers.grant(server, "changed", "app");
+    set_secret(server, "changing", CLIENT_SECRET);
+    let mut settings = with_grant_of("changed", "app");
+    settings["credentials"][0]["secret"] = "changing".into();
+    let sandbox = server.create_temporary(settings);
+    assert_eq!(curl_json(server, &sandbox, API)["subject"], "changed");
+
+    set_secret(server, "changing", "a wrong secret");
+
+    assert_unavailable(&curl_json(server, &sandbox, API), "invalid_client");
+}
+
+#[test]
 fn a_commit_that_fails_is_repeated() {
     let Minting { server, providers, .. } = &Minting::start();
     providers.grant(server, "ann", "app");

@@ -35,7 +35,8 @@ impl Fetch {
             (ACCEPT, HeaderValue::from_static("application/vnd.github+json")),
             (CONTENT_TYPE, HeaderValue::from_static("application/json")),
         ]);
-        let answer = self.post(&app.token_url(installation), headers, scope.to_string().into()).await?;
+        let url = app.token_url(installation);
+        let answer = self.post(&url, headers, scope.to_string().into()).await.map_err(|failure| failure.cause)?;
         let token = answer.text("token").filter(|_| answer.status.is_success());
         let token = token.ok_or_else(|| answer.describe_refusal(&[&jwt]))?;
 

@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use hearth_db::Db;
 use hearth_fair::{FairSemaphore, Share};
-use hearth_gateway::{Credential, Destination, Grant, SandboxGateway, Secret, Token};
+use hearth_gateway::{Credential, Destination, SandboxGateway, Secret, Token, TokenKind};
 use hearth_model::clock;
 use hearth_model::config::Repository;
 use moka::future::Cache;
@@ -55,7 +55,7 @@ pub struct TokenRequest<'a> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct TokenKey {
     org: String,
-    grant: blake3::Hash,
+    settings: blake3::Hash,
     secret_name: Option<String>,
     refresh_token_name: Option<String>,
     repository: Option<Repository>,
@@ -66,7 +66,7 @@ impl TokenKey {
         let credential = request.credential;
         Ok(Self {
             org: request.org.into(),
-            grant: credential.grant_id(),
+            settings: credential.token_settings_id(),
             secret_name: credential.secret_name(request.session)?,
             refresh_token_name: credential.refresh_token_name(request.session)?,
             repository: request.repository.filter(|_| credential.needs_github_delivery()),
@@ -157,35 +157,56 @@ impl Minter {
         // Setting a refresh token again mends its grant, even if the value is the same.
         slot.state.lock().forget_failure_if(|failed| sources.has_reread_refresh_token(failed));
         let next_step = || slot.state.lock().next_step(&sources, rejected, clock::now());
-        let spawn_fetch = |turn| {
-            let credential = request.credential.clone();
-            let rejected = slot.state.lock().rejected_token();
-            let fetch =
-                Fetch { minter: self.clone(), key, credential, sources: sources.clone(), gateway: gateway(), rejected };
-            self.spawn_fetch(fetch, slot.clone(), turn)
+        let new_fetch = || Fetch {
+            minter: self.clone(),
+            key,
+            credential: request.credential.clone(),
+            sources: sources.clone(),
+            gateway: gateway(),
+            rejected: slot.state.lock().rejected_token(),
         };
 
         match next_step() {
             NextStep::Use(outcome) => outcome,
             NextStep::UseAndRenew(token) => {
-                if let Ok(turn) = slot.turn.clone().try_lock_owned()
-                    && matches!(next_step(), NextStep::UseAndRenew(_))
-                {
-                    spawn_fetch(turn);
-                }
+                self.renew_in_background(&slot, next_step, new_fetch);
                 Ok(token)
             }
             NextStep::Fetch => {
-                let fetch_in_turn = async {
-                    let turn = slot.turn.clone().lock_owned().await;
-                    match next_step() {
-                        NextStep::Use(outcome) => outcome,
-                        NextStep::UseAndRenew(token) => Ok(token),
-                        NextStep::Fetch => spawn_fetch(turn).await.map_err(|error| error.to_string())?,
-                    }
-                };
                 let too_slow = |_| format!("no token came within {} s; try again", WAIT_TIMEOUT.as_secs());
-                tokio::time::timeout(WAIT_TIMEOUT, fetch_in_turn).await.map_err(too_slow)?
+                let fetching = self.fetch_in_turn(&slot, next_step, new_fetch);
+                tokio::time::timeout(WAIT_TIMEOUT, fetching).await.map_err(too_slow)?
+            }
+        }
+    }
+
+    /// Begins a fetch, unless one is running or has just ended.
+    fn renew_in_background(
+        &self,
+        slot: &Arc<SharedSlot>,
+        next_step: impl FnOnce() -> NextStep,
+        new_fetch: impl FnOnce() -> Fetch,
+    ) {
+        if let Ok(turn) = slot.turn.clone().try_lock_owned()
+            && matches!(next_step(), NextStep::UseAndRenew(_))
+        {
+            self.spawn_fetch(new_fetch(), slot.clone(), turn);
+        }
+    }
+
+    /// Waits for any running fetch, and then fetches only if that has not brought an answer.
+    async fn fetch_in_turn(
+        &self,
+        slot: &Arc<SharedSlot>,
+        next_step: impl FnOnce() -> NextStep,
+        new_fetch: impl FnOnce() -> Fetch,
+    ) -> Result<Arc<Token>, String> {
+        let turn = slot.turn.clone().lock_owned().await;
+        match next_step() {
+            NextStep::Use(outcome) => outcome,
+            NextStep::UseAndRenew(token) => Ok(token),
+            NextStep::Fetch => {
+                self.spawn_fetch(new_fetch(), slot.clone(), turn).await.map_err(|error| error.to_string())?
             }
         }
     }
@@ -204,7 +225,7 @@ impl Minter {
     ) -> Result<Sources, String> {
         // Keys for AWS have no token service. They sign the request itself.
         let recipient = credential.token_destination().unwrap_or(destination);
-        let needs_role = key.secret_name.is_none() && matches!(credential.grant(), Some(Grant::Aws(_)));
+        let needs_role = key.secret_name.is_none() && matches!(credential.token_kind(), Some(TokenKind::Aws(_)));
         Ok(Sources {
             secret: self.secret_for(recipient, &key.org, key.secret_name.as_deref()).await?,
             refresh_token: self.secret_for(recipient, &key.org, key.refresh_token_name.as_deref()).await?,
@@ -243,11 +264,11 @@ impl Fetch {
     async fn run(&self) -> Result<Minted, String> {
         let permit = self.minter.tasks.closing.run_until_cancelled(self.minter.fetches.acquire(&self.key.org)).await;
         let _permit = permit.ok_or("the server is stopping")?;
-        match self.credential.grant().ok_or("the credential has no grant")? {
-            Grant::OAuth2(oauth2) if oauth2.refresh_token.is_some() => self.refresh(oauth2).await,
-            Grant::OAuth2(oauth2) => self.request_client_token(oauth2).await,
-            Grant::GithubApp(app) => self.request_installation_token(app).await,
-            Grant::Aws(aws) => self.aws_keys(aws).await,
+        match self.credential.token_kind().ok_or("the credential needs no token")? {
+            TokenKind::OAuth2(oauth2) if oauth2.refresh_token.is_some() => self.refresh(oauth2).await,
+            TokenKind::OAuth2(oauth2) => self.request_client_token(oauth2).await,
+            TokenKind::GithubApp(app) => self.request_installation_token(app).await,
+            TokenKind::Aws(aws) => self.aws_keys(aws).await,
         }
     }
 

@@ -15,6 +15,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Fetch;
+use super::service::{Failure, FailureKind};
 use super::slot::{Minted, Validity};
 
 /// How long a token is assumed to last if its provider does not say.
@@ -27,29 +28,6 @@ const JWT_BEARER_GRANT: &str = "urn:ietf:params:oauth:grant-type:jwt-bearer";
 pub(super) struct Issued {
     pub access_token: Minted,
     pub refresh_token: Option<String>,
-}
-
-/// Why a provider has issued nothing.
-#[derive(Debug, thiserror::Error)]
-#[error("{cause}")]
-pub(super) struct Failure {
-    pub kind: FailureKind,
-    pub cause: String,
-}
-
-#[derive(Debug, PartialEq, Eq)]
-pub(super) enum FailureKind {
-    /// The grant has ended or has been revoked.
-    InvalidGrant,
-    /// The provider has refused the request, perhaps because it did not find the client's secret in it.
-    Refused,
-    Other,
-}
-
-impl From<String> for Failure {
-    fn from(cause: String) -> Self {
-        Self { kind: FailureKind::Other, cause }
-    }
 }
 
 /// The fields of a Google service account's JSON key.
@@ -77,11 +55,16 @@ impl Fetch {
         oauth2: &OAuth2,
         refresh_token: Option<&str>,
     ) -> Result<Issued, Failure> {
-        match self.request_with(AuthType::BasicAuth, oauth2, refresh_token).await {
-            Err(first) if first.kind == FailureKind::Refused && self.sources.secret.is_some() => {
-                let second = self.request_with(AuthType::RequestBody, oauth2, refresh_token).await;
-                second.map_err(|second| more_telling(first, second))
-            }
+        let first = match self.request_with(AuthType::BasicAuth, oauth2, refresh_token).await {
+            Err(first) if matches!(first.kind, FailureKind::InvalidClient | FailureKind::Refused) => first,
+            outcome => return outcome,
+        };
+        if self.sources.secret.is_none() {
+            return Err(first);
+        }
+        match self.request_with(AuthType::RequestBody, oauth2, refresh_token).await {
+            // A provider that takes only Basic authentication has given its real reason in its first answer.
+            Err(second) if second.kind == FailureKind::InvalidClient => Err(first),
             outcome => outcome,
         }
     }
@@ -146,11 +129,6 @@ impl Fetch {
     }
 }
 
-/// Returns the failure that says more. A provider that wants the other way of authentication only says so.
-fn more_telling(first: Failure, second: Failure) -> Failure {
-    if second.cause.contains("invalid_client") { first } else { second }
-}
-
 /// Returns the JWT with which a service account asks for a token (RFC 7523). `params` become claims, such as `sub`.
 fn sign_assertion(oauth2: &OAuth2, account: ServiceAccount, now_seconds: i64) -> jsonwebtoken::errors::Result<String> {
     let mut claims = json!(oauth2.params);
@@ -203,7 +181,10 @@ impl Provider<'_> {
                 || answer.status.is_success() && answer.text("error").is_some();
         let kind = match answer.text("error") {
             Some("invalid_grant") if is_refusal => FailureKind::InvalidGrant,
+            Some("invalid_client") if is_refusal => FailureKind::InvalidClient,
             _ if is_refusal => FailureKind::Refused,
+            // A proxy in front of the provider has stopped waiting for it.
+            _ if answer.status == StatusCode::GATEWAY_TIMEOUT => FailureKind::AnswerLost,
             _ => FailureKind::Other,
         };
         // A service account's key is never sent, and its other fields help to make sense of an error.

@@ -8,24 +8,25 @@
 //! | 3. Ask the provider. | The same. |
 //! | 4. Commit the new tokens. | They are in the database. |
 //!
-//! A refresh token that may have been used is sent again only if its provider has shown that it does not rotate them.
+//! An answer that is lost has the effect of a crash in step 3. A refresh token that may have been used is sent again only
+//! if its provider has shown that it does not rotate them.
 
 use std::time::Duration;
 
-use hearth_db::{GrantId, GrantRecord};
+use hearth_db::{GrantId, GrantRecord, RefreshEnd};
 use hearth_gateway::{OAuth2, Secret};
 use hearth_model::{clock, new_id};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::Fetch;
-use super::oauth::{Failure, FailureKind, Issued};
-use super::service::REQUEST_TIMEOUT;
+use super::oauth::Issued;
+use super::service::{Failure, FailureKind, REFRESH_TIMEOUT};
 use super::slot::{Minted, Validity};
 use crate::failpoint;
 
 /// A refresh makes up to two requests, and then commits.
-const REFRESH_MILLIS: i64 = 3 * REQUEST_TIMEOUT.as_millis() as i64;
+const REFRESH_MILLIS: i64 = 2 * REFRESH_TIMEOUT.as_millis() as i64 + 10_000;
 /// How often the grant is read while another host refreshes it.
 const POLL_EVERY: Duration = Duration::from_millis(50);
 /// New tokens are the only copy of the grant, so their commit is repeated through an outage of the database.
@@ -36,11 +37,11 @@ const RETRY_COMMIT_AFTER: Duration = Duration::from_secs(1);
 #[derive(Serialize, Deserialize)]
 struct Tokens {
     refresh_token: String,
-    /// Whether the provider replaced the refresh token at the last refresh.
+    /// Whether the provider has ever replaced the refresh token. Some do so only now and then.
     rotates: bool,
     access_token: String,
     validity: Validity,
-    /// Identifies the settings that `access_token` was requested with, such as its scopes.
+    /// Identifies the settings that `access_token` was requested with, such as its scopes and the client's secret.
     settings: String,
 }
 
@@ -64,8 +65,25 @@ struct Refresh<'a> {
 enum Turn {
     /// There is no need to refresh.
     Fresh(Minted),
-    /// This attempt is recorded, and may use this refresh token.
-    Begun(String),
+    /// This attempt is recorded. These are the tokens of the last refresh, if there was one.
+    Begun(Option<Tokens>),
+}
+
+/// Whether a refresh may begin.
+#[derive(Debug, PartialEq, Eq)]
+enum Readiness {
+    Ready,
+    AnotherIsRunning,
+    TokenMayBeUsedUp,
+}
+
+/// `deadline` is that of a refresh which has begun and has no known outcome.
+fn readiness(deadline: Option<i64>, tokens: Option<&Tokens>, now: i64) -> Readiness {
+    match deadline {
+        Some(deadline) if now < deadline => Readiness::AnotherIsRunning,
+        Some(_) if tokens.is_none_or(|tokens| tokens.rotates) => Readiness::TokenMayBeUsedUp,
+        _ => Readiness::Ready,
+    }
 }
 
 impl Fetch {
@@ -77,7 +95,7 @@ impl Fetch {
         let refresh = Refresh { fetch: self, oauth2, secret_name, secret, id, attempt: new_id("refresh") };
         match refresh.wait_for_turn().await? {
             Turn::Fresh(access_token) => Ok(access_token),
-            Turn::Begun(refresh_token) => refresh.run(refresh_token).await,
+            Turn::Begun(last_tokens) => refresh.run(last_tokens).await,
         }
     }
 }
@@ -89,8 +107,10 @@ impl Refresh<'_> {
         while clock::now() < gives_up_at && !self.fetch.minter.tasks.closing.is_cancelled() {
             let GrantRecord { revision, tokens, refusal, refresh_deadline } =
                 db.grant(&self.id).await.map_err(database_failed)?;
-            let tokens: Option<Tokens> =
-                tokens.map(|json| serde_json::from_slice(&json)).transpose().map_err(database_failed)?;
+            let tokens: Option<Tokens> = tokens
+                .map(|json| serde_json::from_slice(&json))
+                .transpose()
+                .map_err(|_| "the stored grant is damaged")?;
             if let Some(refusal) = refusal {
                 return Err(self.explain_refusal(&refusal));
             }
@@ -98,22 +118,20 @@ impl Refresh<'_> {
                 Some(tokens) if self.is_fresh(&tokens) => return Ok(Turn::Fresh(tokens.into_access_token())),
                 tokens => tokens,
             };
-            match refresh_deadline {
-                Some(deadline) if clock::now() < deadline => sleep(POLL_EVERY).await,
-                Some(_) if tokens.as_ref().is_none_or(|tokens| tokens.rotates) => return Err(self.explain_crash()),
-                _ if self.begin(revision).await? => {
-                    return Ok(Turn::Begun(
-                        tokens.map_or_else(|| self.secret.value.clone(), |tokens| tokens.refresh_token),
-                    ));
-                }
-                _ => {}
+            match readiness(refresh_deadline, tokens.as_ref(), clock::now()) {
+                Readiness::AnotherIsRunning => sleep(POLL_EVERY).await,
+                Readiness::TokenMayBeUsedUp => return Err(self.explain_lost_answer()),
+                Readiness::Ready if self.begin(revision).await? => return Ok(Turn::Begun(tokens)),
+                // Another host has begun first.
+                Readiness::Ready => {}
             }
         }
         Err("another refresh of this grant has not ended; try again".into())
     }
 
     fn settings(&self) -> String {
-        self.fetch.key.grant.to_hex().to_string()
+        let client_secret = self.fetch.sources.secret().unwrap_or_default();
+        blake3::keyed_hash(self.fetch.key.settings.as_bytes(), client_secret.as_bytes()).to_hex().to_string()
     }
 
     fn is_fresh(&self, tokens: &Tokens) -> bool {
@@ -139,30 +157,34 @@ impl Refresh<'_> {
         let outcome = try_begin.await;
         if outcome.is_err() {
             // Nothing has been sent, so the attempt must not look as if it had crashed.
-            self.commit(None, "").await?;
+            self.commit(RefreshEnd::Unused).await?;
         }
         outcome
     }
 
-    async fn run(&self, refresh_token: String) -> Result<Minted, String> {
-        let Issued { access_token, refresh_token: next } =
-            match self.fetch.request_as_client(self.oauth2, Some(&refresh_token)).await {
-                Ok(issued) => issued,
-                Err(Failure { kind: FailureKind::InvalidGrant, cause }) => {
-                    self.commit(None, &cause).await?;
-                    return Err(self.explain_refusal(&cause));
-                }
-                Err(Failure { cause, .. }) => return self.commit(None, "").await.and(Err(cause)),
-            };
+    async fn run(&self, last_tokens: Option<Tokens>) -> Result<Minted, String> {
+        let sent = last_tokens.as_ref().map_or(&self.secret.value, |tokens| &tokens.refresh_token);
+        let Issued { access_token, refresh_token } = match self.fetch.request_as_client(self.oauth2, Some(sent)).await {
+            Ok(issued) => issued,
+            Err(Failure { kind: FailureKind::InvalidGrant, cause }) => {
+                self.commit(RefreshEnd::Refused(&cause)).await?;
+                return Err(self.explain_refusal(&cause));
+            }
+            Err(Failure { kind, cause }) => {
+                let end = if kind == FailureKind::AnswerLost { RefreshEnd::AnswerLost } else { RefreshEnd::Unused };
+                return self.commit(end).await.and(Err(cause));
+            }
+        };
 
+        let refresh_token = refresh_token.unwrap_or_else(|| sent.clone());
         let tokens = Tokens {
-            rotates: next.as_ref().is_some_and(|next| *next != refresh_token),
-            refresh_token: next.unwrap_or(refresh_token),
+            rotates: refresh_token != *sent || last_tokens.is_some_and(|tokens| tokens.rotates),
+            refresh_token,
             access_token: access_token.value,
             validity: access_token.validity,
             settings: self.settings(),
         };
-        if !self.commit(Some(serde_json::json!(tokens).to_string().as_bytes()), "").await? {
+        if !self.commit(RefreshEnd::Issued(serde_json::json!(tokens).to_string().as_bytes())).await? {
             return Err("the grant has changed during its refresh; try again".into());
         }
         reach("refresh-committed").await?;
@@ -170,11 +192,11 @@ impl Refresh<'_> {
     }
 
     /// Ends this attempt. Returns `false` if it is not the grant's current one.
-    async fn commit(&self, tokens: Option<&[u8]>, refusal: &str) -> Result<bool, String> {
+    async fn commit(&self, end: RefreshEnd<'_>) -> Result<bool, String> {
         let minter = &self.fetch.minter;
         let try_commit = async || {
             reach("refresh-answered").await?;
-            minter.db.end_refresh(&self.id, &self.attempt, tokens, refusal).await.map_err(database_failed)
+            minter.db.end_refresh(&self.id, &self.attempt, end).await.map_err(database_failed)
         };
         let mut tries = 1;
         loop {
@@ -193,16 +215,18 @@ impl Refresh<'_> {
         )
     }
 
-    fn explain_crash(&self) -> String {
+    fn explain_lost_answer(&self) -> String {
         format!(
-            "a server failed while it refreshed this grant, so its refresh token may be used up; set the secret {:?} to a \
-             new token, or to the same value to have the last one tried again",
+            "the answer to this grant's last refresh was lost, so its refresh token may be used up; set the secret {:?} \
+             to a new token, or to the same value to have the last one tried again",
             self.secret_name
         )
     }
 }
 
-fn database_failed<E>(_: E) -> String {
+/// The cause goes only to the log, because the returned text is shown to the sandbox.
+fn database_failed(cause: impl std::fmt::Display) -> String {
+    tracing::warn!("an OAuth grant could not be read or written: {cause}");
     "the server's database failed; try again".into()
 }
 
@@ -213,6 +237,22 @@ async fn reach(point: &str) -> Result<(), String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn tokens(rotates: bool) -> Tokens {
+        let [refresh_token, access_token, settings] = Default::default();
+        Tokens { refresh_token, rotates, access_token, validity: Validity::default(), settings }
+    }
+
+    #[test]
+    fn a_running_refresh_is_awaited_until_its_deadline() {
+        assert_eq!(readiness(Some(2), Some(&tokens(false)), 1), Readiness::AnotherIsRunning);
+    }
+
+    #[test]
+    fn only_a_token_that_is_known_not_to_rotate_is_sent_again_after_the_deadline() {
+        let outcomes = [None, Some(&tokens(true)), Some(&tokens(false))].map(|tokens| readiness(Some(2), tokens, 2));
+        assert_eq!(outcomes, [Readiness::TokenMayBeUsedUp, Readiness::TokenMayBeUsedUp, Readiness::Ready]);
+    }
 
     /// Users' databases hold this form, so it must always be read.
     #[test]

@@ -5,20 +5,50 @@
 
 use std::time::Duration;
 
-use hearth_gateway::OutsideUrl;
+use hearth_gateway::{OutsideUrl, PostError};
 use hyper::header::{HeaderValue, USER_AGENT};
 use hyper::{HeaderMap, StatusCode};
 use serde_json::{Map, Value};
 
 use super::Fetch;
 
-pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+/// The answer to a refresh may hold the only copy of the grant, so it is awaited for longer. By this time, a look-up, a
+/// connection or a handshake has failed by itself, so the request has been sent.
+pub(super) const REFRESH_TIMEOUT: Duration = Duration::from_secs(50);
 const MAX_ANSWER_BYTES: usize = 64 << 10;
 const MAX_REASON_CHARS: usize = 300;
 /// The fields in which OAuth's providers and GitHub say why they refuse.
 const REASON_FIELDS: [&str; 3] = ["error", "error_description", "message"];
 /// A provider's reason may quote the request. A word that has this many consecutive bytes of a secret is left out.
 const QUOTED_BYTES: usize = 8;
+
+/// Why a token service has issued nothing.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub(super) struct Failure {
+    pub kind: FailureKind,
+    pub cause: String,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum FailureKind {
+    /// The grant has ended or has been revoked.
+    InvalidGrant,
+    /// The provider has not accepted the client's secret, or has not found it in the request.
+    InvalidClient,
+    /// The provider has refused the request for another reason.
+    Refused,
+    /// The service may have issued tokens, in an answer that did not arrive.
+    AnswerLost,
+    Other,
+}
+
+impl From<String> for Failure {
+    fn from(cause: String) -> Self {
+        Self { kind: FailureKind::Other, cause }
+    }
+}
 
 /// What a token service has answered.
 pub(super) struct Answer {
@@ -61,15 +91,18 @@ fn quotes(word: &str, secret: &str) -> bool {
 }
 
 impl Fetch {
-    pub(super) async fn post(&self, url: &str, mut headers: HeaderMap, body: Vec<u8>) -> Result<Answer, String> {
+    pub(super) async fn post(&self, url: &str, mut headers: HeaderMap, body: Vec<u8>) -> Result<Answer, Failure> {
         let url = OutsideUrl::parse(url)?;
         // GitHub refuses a request without this header.
         headers.insert(USER_AGENT, HeaderValue::from_static("hearth"));
         let sending = self.gateway.clone().post(&url, headers, body.into(), Some(MAX_ANSWER_BYTES));
-        match tokio::time::timeout(REQUEST_TIMEOUT, sending).await {
+        let timeout = if self.key.refresh_token_name.is_some() { REFRESH_TIMEOUT } else { REQUEST_TIMEOUT };
+        let lost = |cause| Failure { kind: FailureKind::AnswerLost, cause };
+        match tokio::time::timeout(timeout, sending).await {
             Ok(Ok(response)) => Ok(Answer::parse(response.status(), response.body())),
-            Ok(Err(error)) => Err(format!("the token service could not be reached: {error}")),
-            Err(_) => Err(format!("the token service did not answer within {} s", REQUEST_TIMEOUT.as_secs())),
+            Ok(Err(PostError::NoResponse(cause))) => Err(lost(format!("the token service's answer was lost: {cause}"))),
+            Ok(Err(error)) => Err(format!("the token service could not be reached: {error}").into()),
+            Err(_) => Err(lost(format!("the token service did not answer within {} s", timeout.as_secs()))),
         }
     }
 }

@@ -59,7 +59,7 @@ impl Secrets {
 
     /// Returns whether the database still has this value, which a cache may have kept after another host replaced it.
     pub(crate) async fn is_current(&self, org: &str, name: &str, secret: &Secret) -> Result<bool, String> {
-        Ok(name.starts_with(AWS_PREFIX) || self.read_from_database(org, name).await?.value == secret.value)
+        Ok(self.read_from_database(org, name).await?.value == secret.value)
     }
 
     /// Returns short-lived keys of an org's role in AWS.

@@ -108,7 +108,7 @@ impl Triggers {
         Ok(match self.egress.for_callbacks(claim.lane.org()).post(&url, headers, body, None).await {
             Ok(response) => classify_status("the receiver", response.status(), response.headers()),
             Err(PostError::Denied(cause)) => (ResultKind::PermanentFailure, cause),
-            Err(PostError::Failed(cause)) => (TEMPORARY_FAILURE, cause),
+            Err(PostError::NotSent(cause) | PostError::NoResponse(cause)) => (TEMPORARY_FAILURE, cause),
         })
     }
 

@@ -21,8 +21,7 @@ use crate::config::triggers::{RetryTable, TriggerSettings};
 use crate::config::values::{
     Count, Cpus, DurationOrZero, DurationSetting, EnvValue, RequestPath, Size, check_variable_name,
 };
-use crate::config::webhook::Scheme;
-use crate::config::webhook::WebhookTable;
+use crate::config::webhook::{Scheme, WebhookTable};
 
 const MIB: u64 = 1 << 20;
 const DEFAULT_TIMEOUT_MILLIS: u64 = 60_000;
@@ -189,7 +188,7 @@ impl FunctionFile {
         let rules = self.egress_rules(text)?;
         self.check_lambda_has_runtime()?;
         let triggers = TriggerSettings::resolve(text, &self.webhook, &self.schedule, &self.retry)?;
-        self.check_grants(text, &triggers)?;
+        self.check_token_credentials(text, &triggers)?;
 
         let warmup = self.warmup.clone().map(Spanned::into_inner).unwrap_or_default();
         Ok(Settings {
@@ -346,7 +345,7 @@ impl FunctionFile {
     }
 
     /// Checks the credentials that get tokens against the rest of the file.
-    fn check_grants(&self, text: &Text, triggers: &TriggerSettings) -> Result<(), ConfigError> {
+    fn check_token_credentials(&self, text: &Text, triggers: &TriggerSettings) -> Result<(), ConfigError> {
         let has_github_sessions =
             triggers.webhooks.iter().any(|webhook| webhook.scheme == Scheme::Github && !webhook.session.is_empty());
         for spanned in &self.credential {

@@ -10,6 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::fields::{check_secret_template, is_short_line};
 use super::token_service::TokenService;
+use crate::secret::AWS_PREFIX;
 
 const GOOGLE_TOKEN_URL: &str = "https://oauth2.googleapis.com/token";
 const GITHUB_API: &str = "https://api.github.com";
@@ -23,7 +24,7 @@ const AWS_TOKEN_SERVICES: [&str; 2] = ["sts", "s3express"];
 
 /// How a credential's token is obtained.
 #[derive(Clone, Copy)]
-pub enum Grant<'a> {
+pub enum TokenKind<'a> {
     OAuth2(&'a OAuth2),
     GithubApp(&'a GithubApp),
     Aws(&'a Aws),
@@ -57,6 +58,10 @@ impl OAuth2 {
 
         if let Some(name) = &self.refresh_token {
             check_secret_template(name).map_err(|cause| format!("`oauth2.refresh_token` names a secret: {cause}"))?;
+            // A grant that has failed is tried again when its secret is set, and Hearth cannot see that happen in AWS.
+            if name.starts_with(AWS_PREFIX) {
+                return Err("`oauth2.refresh_token` cannot be in AWS; store it with `hearth secret set`".into());
+            }
             self.client_id.as_ref().ok_or("`oauth2.refresh_token` needs `oauth2.client_id` too")?;
         }
         if self.client_id.as_ref().is_some_and(|id| !is_word(id)) {
