@@ -75,8 +75,11 @@ impl S3 {
 
     async fn delete_bucket_key(&self, bucket_key: String) -> io::Result<()> {
         let request = self.client.delete_object().bucket(&self.bucket).key(bucket_key);
-        request.send().await.map_err(to_io_error)?;
-        Ok(())
+        match request.send().await {
+            // S3 answers 204 for a key that is gone already, but Google's store answers 404.
+            Err(error) if error.code() != Some("NoSuchKey") => Err(to_io_error(error)),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -176,4 +179,45 @@ fn root_cause(mut error: &dyn Error) -> String {
         error = source;
     }
     error.to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_sdk_s3::config::Credentials;
+    use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+    use tokio::net::TcpListener;
+
+    use super::*;
+
+    /// Returns a client of a service that answers one request with a 404 and this error code.
+    async fn answering_404(code: &str) -> S3 {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let config = aws_sdk_s3::Config::builder()
+            .behavior_version(BehaviorVersion::latest())
+            .region(Region::new(DEFAULT_REGION))
+            .credentials_provider(Credentials::new("id", "secret", None, None, "test"))
+            .endpoint_url(format!("http://{}", listener.local_addr().unwrap()))
+            .force_path_style(true);
+
+        let body = format!("<Error><Code>{code}</Code></Error>");
+        let response = format!("HTTP/1.1 404 Not Found\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        tokio::spawn(async move {
+            let (socket, _) = listener.accept().await.unwrap();
+            let mut lines = BufReader::new(socket).lines();
+            while lines.next_line().await.unwrap().is_some_and(|line| !line.is_empty()) {}
+            lines.get_mut().write_all(response.as_bytes()).await.unwrap();
+        });
+        S3 { client: Client::from_conf(config.build()), bucket: "bucket".into(), prefix: String::new() }
+    }
+
+    #[tokio::test]
+    async fn deleting_a_key_that_is_gone_succeeds() {
+        answering_404("NoSuchKey").await.delete("a/pack-0").await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn deleting_from_a_bucket_that_is_gone_fails() {
+        let error = answering_404("NoSuchBucket").await.delete("a/pack-0").await.unwrap_err();
+        assert!(error.to_string().contains("NoSuchBucket"), "{error}");
+    }
 }
