@@ -91,10 +91,15 @@ fn region_of<'a>(id: &'a str, server_region: Option<&'a str>) -> Result<&'a str,
     Ok(region)
 }
 
-/// Returns the source of keys for the org's role. The org's name is the external id, so that a role can trust one org
-/// and not the whole server.
+/// Returns the id by which a role can trust one org, and not the whole server. STS wants at least two characters, and no
+/// org's name has a colon.
+fn external_id(org: &str) -> String {
+    if org.len() < 2 { format!("org:{org}") } else { org.into() }
+}
+
+/// Returns the source of keys for the org's role.
 async fn role_provider(server_config: &SdkConfig, key: &ClientKey) -> AssumeRoleProvider {
-    let builder = AssumeRoleProvider::builder(&key.role).external_id(&key.org).session_name("hearth");
+    let builder = AssumeRoleProvider::builder(&key.role).external_id(external_id(&key.org)).session_name("hearth");
     builder.configure(server_config).region(Region::new(key.region.clone())).build().await
 }
 
@@ -137,6 +142,11 @@ fn json_field(json: &str, field: &str) -> Result<String, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_one_letter_orgs_external_id_is_lengthened() {
+        assert_eq!(["a", "ab"].map(external_id), ["org:a", "ab"]);
+    }
 
     #[test]
     fn an_arns_region_overrides_the_servers() {
