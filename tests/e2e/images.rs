@@ -82,6 +82,7 @@ mod from_a_registry {
     /// What was seen, in this order, as one server pulled from one registry.
     struct Pulls {
         without_credentials: Output,
+        with_missing_helper: Output,
         e2b_build_with_password: String,
         absent_tag: Output,
         other_architecture: Output,
@@ -107,6 +108,8 @@ mod from_a_registry {
         let build = |image: &str| server.build("app", &format!("image = '{address}/{image}'"));
 
         let without_credentials = build("app");
+        fs::write(docker_config.join("config.json"), r#"{"credsStore": "absent"}"#).unwrap();
+        let with_missing_helper = build("app");
         let login = json!({"type": "registry", "username": "me", "password": "pw"});
         let e2b_build = json!({"fromImage": format!("{address}/other:arm"), "fromImageRegistry": login});
         let e2b_build_with_password = crate::e2b::templates::failure_of(&server, &server.key, e2b_build);
@@ -149,6 +152,7 @@ mod from_a_registry {
         let base_template = report.rsplit(": ").next().unwrap();
         Pulls {
             without_credentials,
+            with_missing_helper,
             e2b_build_with_password,
             absent_tag,
             other_architecture,
@@ -169,6 +173,11 @@ mod from_a_registry {
     #[test]
     fn a_private_image_needs_dockers_credentials() {
         PULLS.get().without_credentials.failure(1, "refuses it without credentials");
+    }
+
+    #[test]
+    fn a_refusal_names_a_credential_helper_that_has_failed() {
+        PULLS.get().with_missing_helper.failure(1, "is not on PATH");
     }
 
     #[test]

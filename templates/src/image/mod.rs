@@ -3,6 +3,7 @@
 //! An [`Image`] is opened first, which reads only its description. Its digest then shows whether the layers have to be
 //! fetched at all. Error messages here say "it" for the image, because callers put the image's name in front.
 
+mod credentials;
 mod digest;
 mod flatten;
 mod manifest;

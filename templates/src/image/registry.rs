@@ -6,13 +6,13 @@ use std::io::Write;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use docker_credential::{CredentialRetrievalError, DockerCredential};
 use futures_util::TryStreamExt;
 use oci_client::client::{ClientConfig, ClientProtocol};
 use oci_client::errors::{DigestError, OciDistributionError};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, manifest};
 
+use super::credentials::{FoundCredentials, find_credentials};
 use super::digest::mismatch;
 use super::manifest::Descriptor;
 
@@ -25,8 +25,6 @@ const MANIFEST_TYPES: [&str; 4] = [
     manifest::OCI_IMAGE_MEDIA_TYPE,
     manifest::IMAGE_MANIFEST_MEDIA_TYPE,
 ];
-/// A registry that issues identity tokens accepts them as the password of this user.
-const IDENTITY_TOKEN_USER: &str = "00000000-0000-0000-0000-000000000000";
 /// How much of a registry's answer an error message quotes.
 const MAX_QUOTED_CHARS: usize = 300;
 
@@ -91,6 +89,8 @@ pub struct Registry {
     client: Client,
     image: Reference,
     auth: RegistryAuth,
+    /// Why a credential helper gave no credentials. A public image needs none, so this is told only after a refusal.
+    helper_failure: Option<String>,
 }
 
 impl Registry {
@@ -101,16 +101,16 @@ impl Registry {
         if !matches!(login, Login::Password { .. }) {
             image = in_mirror(image).map_err(io::Error::other)?;
         }
-        let auth = match login {
+        let FoundCredentials { auth, helper_failure } = match login {
             Login::OwnAccount => {
                 let image = image.clone();
                 tokio::task::spawn_blocking(move || find_credentials(&image)).await??
             }
-            Login::Anonymous => RegistryAuth::Anonymous,
-            Login::Password { username, password } => RegistryAuth::Basic(username, password),
+            Login::Anonymous => RegistryAuth::Anonymous.into(),
+            Login::Password { username, password } => RegistryAuth::Basic(username, password).into(),
         };
 
-        let mut registry = Self { client: new_client(ClientProtocol::Https)?, image, auth };
+        let mut registry = Self { client: new_client(ClientProtocol::Https)?, image, auth, helper_failure };
         let mut pulled = registry.pull_manifest(&registry.image).await;
         // Like Docker, fall back to plain HTTP, but only for a registry on this machine.
         if matches!(pulled, Err(OciDistributionError::RequestError(_))) && is_on_this_machine(&registry.image) {
@@ -158,9 +158,11 @@ impl Registry {
                     RegistryAuth::Anonymous => "without credentials",
                     _ => "to these credentials",
                 };
-                format!(
-                    "{registry} refuses it {whom}, or has no such image; check the name, and run `docker login {registry}`"
-                )
+                let advice = match &self.helper_failure {
+                    Some(failure) => format!("{failure}; mend that, or run"),
+                    None => "check the name, and run".into(),
+                };
+                format!("{registry} refuses it {whom}, or has no such image; {advice} `docker login {registry}`")
             }
             OciDistributionError::DigestError(cause) => {
                 format!("what {registry} sent does not match its digest: {cause}")
@@ -213,32 +215,6 @@ fn is_on_this_machine(image: &Reference) -> bool {
         None => image.registry(),
     };
     host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
-}
-
-/// Returns Docker's credentials for the image's registry, or else Podman's. This blocks, because it may run a
-/// credential helper.
-fn find_credentials(image: &Reference) -> io::Result<RegistryAuth> {
-    let server_names = [image.registry().to_owned(), format!("https://{}/v1/", image.resolve_registry())];
-    for lookup in [docker_credential::get_credential, docker_credential::get_podman_credential] {
-        for server in &server_names {
-            match lookup(server) {
-                Ok(DockerCredential::UsernamePassword(user, password)) => {
-                    return Ok(RegistryAuth::Basic(user, password));
-                }
-                Ok(DockerCredential::IdentityToken(token)) => {
-                    return Ok(RegistryAuth::Basic(IDENTITY_TOKEN_USER.into(), token));
-                }
-                Err(CredentialRetrievalError::CredentialDecodingError) => {
-                    let registry = image.registry();
-                    return Err(io::Error::other(format!(
-                        "the Docker credentials for {registry} are damaged; log in again"
-                    )));
-                }
-                Err(_) => {}
-            }
-        }
-    }
-    Ok(RegistryAuth::Anonymous)
 }
 
 #[cfg(test)]
