@@ -39,7 +39,8 @@ pub use pool::{
 };
 pub use sandbox::{
     Body, CHANGES, CLIENT_CONTEXT_HEADER, Changes, EndReason, Events, FILES, FailureHint, FileOrFolder, IncomingDelta,
-    LogTail, MAX_LAMBDA_BODY, RAW_EVENT_HEADER, Sandbox, SendError, TERMINATION_GRACE, Work, WorkError,
+    LogTail, MAX_LAMBDA_BODY, RAW_EVENT_HEADER, SOURCE_IP_HEADER, Sandbox, SendError, TERMINATION_GRACE, Work,
+    WorkError,
 };
 pub use saved_files::SavedFiles;
 pub use size::format_size;

@@ -48,6 +48,14 @@ fn the_requests_head_is_in_variables() {
 }
 
 #[test]
+fn behind_a_trusted_proxy_the_remote_address_is_the_callers() {
+    let mut server = unstarted();
+    deploy_shell(server.set_variable("HEARTH_TRUSTED_PROXIES", "127.0.0.1").start(), "probe", "pool.warm = 0");
+    let headers = [("X-Script", "echo $REMOTE_ADDR"), ("X-Forwarded-For", "192.0.2.1, 192.0.2.2")];
+    assert_eq!(server.send("GET /fn/probe", &headers, b"").expect(200).text(), "192.0.2.2\n");
+}
+
+#[test]
 fn a_header_cannot_replace_another_variable() {
     let headers = [("X-Script", "env"), ("X-A", "real"), ("X_A", "forged"), ("Own", "forged"), ("Proxy", "forged")];
     let variables = SERVER.get().send("GET /fn/probe", &headers, b"").expect(200).text();

@@ -16,6 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use super::Sandbox;
 use super::body::{Body, SendError, streamed_body, whole_body};
 use super::hint::FailureHint;
+use super::source_ip::source_ip;
 
 /// Output is buffered until the program has exited, so that its exit code can decide the response's status. If there is
 /// more than this, the response begins at once and is streamed.
@@ -120,7 +121,6 @@ fn cgi_variables(head: &Parts) -> Vec<(String, Vec<u8>)> {
     let decoded_path: Vec<u8> = percent_decode_str(head.uri.path()).collect();
     // No variable can hold a NUL, so a path with one stays encoded.
     let path = if decoded_path.contains(&0) { head.uri.path().as_bytes() } else { &decoded_path };
-    let last_forwarded_address = header("x-forwarded-for").rsplit(|&byte| byte == b',').next().unwrap_or_default();
 
     let fixed: [(&str, &[u8]); 8] = [
         ("GATEWAY_INTERFACE", b"CGI/1.1"),
@@ -130,7 +130,7 @@ fn cgi_variables(head: &Parts) -> Vec<(String, Vec<u8>)> {
         ("SCRIPT_NAME", header("x-forwarded-prefix")),
         ("PATH_INFO", path),
         ("QUERY_STRING", head.uri.query().unwrap_or_default().as_bytes()),
-        ("REMOTE_ADDR", last_forwarded_address.trim_ascii()),
+        ("REMOTE_ADDR", source_ip(&head.headers).as_bytes()),
     ];
     let mut variables = BTreeMap::from(fixed.map(|(name, value)| (name.to_owned(), value.to_vec())));
 

@@ -10,6 +10,8 @@ use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde_json::{Value, json};
 
+use crate::sandbox::source_ip::source_ip;
+
 /// Returns the id that the handler sees for this request. As on Lambda, all attempts of one invocation share an id.
 pub fn request_id(head: &Parts) -> String {
     match header(head, "hearth-invocation") {
@@ -64,7 +66,7 @@ fn request_context(head: &Parts, request_id: &str) -> Value {
             "method": head.method.as_str(),
             "path": percent_decode_str(head.uri.path()).decode_utf8_lossy(),
             "protocol": "HTTP/1.1",
-            "sourceIp": header(head, "x-forwarded-for").rsplit(',').next().map(str::trim),
+            "sourceIp": source_ip(&head.headers),
             "userAgent": header(head, "user-agent"),
         },
         "requestId": request_id,
