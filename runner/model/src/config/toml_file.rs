@@ -8,6 +8,8 @@ use toml::de::DeTable;
 
 /// The keys that must be written as `[[key]]`.
 const REPEATED_TABLES: [&str; 3] = ["schedule", "webhook", "credential"];
+/// The words in which serde's errors and Hearth's own ask for a number.
+const NUMBER_TYPES: [&str; 5] = ["expected u", "expected i", "expected f64", "not a whole number", "not a number"];
 /// The [`similarity`] from which an unknown key is taken for a misspelling of a known one.
 const MISSPELLING_SIMILARITY: u32 = 800;
 
@@ -21,6 +23,10 @@ pub fn parse_toml<T: DeserializeOwned>(text: &Text) -> Result<T, ConfigError> {
         let key = key_before(&text.content, offset);
         if REPEATED_TABLES.contains(&key) {
             cause += &format!("; each is a [[{key}]] table");
+        }
+        if error.span().and_then(|span| text.content.get(span)).is_some_and(|value| has_needless_quotes(value, &cause))
+        {
+            cause += "; write it without the quotes";
         }
         text.error_at(offset, cause)
     })
@@ -51,6 +57,19 @@ pub fn similarity(one: &str, other: &str) -> u32 {
 fn key_before(content: &str, offset: usize) -> &str {
     let before = content.get(..offset).unwrap_or_default();
     before.rsplit('\n').next().unwrap_or_default().trim_matches([' ', '='])
+}
+
+/// Returns whether `value` is a number or a boolean in quotes, and `cause` says that the key takes such a type.
+fn has_needless_quotes(value: &str, cause: &str) -> bool {
+    let Some(content) = value.strip_prefix(['"', '\'']).and_then(|rest| rest.strip_suffix(['"', '\''])) else {
+        return false;
+    };
+    let names_any = |types: &[&str]| types.iter().any(|name| cause.contains(name));
+    match content.parse::<toml::Value>() {
+        Ok(toml::Value::Integer(_) | toml::Value::Float(_)) => names_any(&NUMBER_TYPES),
+        Ok(toml::Value::Boolean(_)) => names_any(&["expected a boolean"]),
+        _ => false,
+    }
 }
 
 /// Rewrites serde's "unknown field `x`, expected one of `a`, `b`" as advice. Returns `None` for any other message.
@@ -106,4 +125,42 @@ fn in_plain_words(message: &str) -> String {
         .replace("unknown variant", "unknown value")
         .replace("a sequence", "a list, in [ ]")
         .replace("a map", "a [table]")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::values::{Count, Cpus, DurationSetting};
+
+    #[derive(Debug, serde::Deserialize)]
+    #[expect(dead_code, reason = "only the errors are tested")]
+    struct File {
+        cpus: Option<Cpus>,
+        max: Option<Count<1, 9>>,
+        burst: Option<u32>,
+        public: Option<bool>,
+        timeout: Option<DurationSetting>,
+    }
+
+    fn blames_quotes(line: &str) -> bool {
+        let folder = tempfile::TempDir::new().unwrap();
+        let path = folder.path().join("settings.toml");
+        std::fs::write(&path, line).unwrap();
+        let error = parse_toml::<File>(&Text::require(&path).unwrap()).unwrap_err();
+        error.to_string().contains("without the quotes")
+    }
+
+    #[test]
+    fn a_number_or_a_boolean_in_quotes_is_refused_for_its_quotes() {
+        for line in [r#"cpus = "0.5""#, "max = '2'", r#"burst = "1""#, r#"public = "true""#] {
+            assert!(blames_quotes(line), "{line}");
+        }
+    }
+
+    #[test]
+    fn quotes_are_not_blamed_for_another_mistake() {
+        for line in [r#"cpus = "half""#, "cpus = 0.01", r#"public = "1""#, r#"timeout = "5""#] {
+            assert!(!blames_quotes(line), "{line}");
+        }
+    }
 }
