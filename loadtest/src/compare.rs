@@ -1,33 +1,46 @@
-//! Renders the differences between two reports, for `--compare`.
+//! Renders the differences between two reports, for `--compare` and `--baseline`.
 
 use crate::report::{Group, Report, Run};
 use crate::text::{format_millis, table};
 
-const HEADINGS: [&str; 4] = ["", "before", "after", "change"];
+pub const HEADINGS: [&str; 4] = ["", "before", "after", "change"];
 
 type Row = [String; 4];
 
-/// Compares the runs of two reports. Runs are paired by name, unless each report has only one.
-pub fn comparison(before: &Report, after: &Report) -> String {
+/// Returns the index in `before` of each run's counterpart, in the order of the runs of `after`. Runs are paired by name,
+/// unless each report has only one.
+pub fn pair_runs(before: &Report, after: &Report) -> Vec<Option<usize>> {
     if before.runs.len() == 1 && after.runs.len() == 1 {
-        return compare_runs(&before.runs[0], &after.runs[0]);
+        return vec![Some(0)];
     }
-
-    let mut sections = Vec::new();
-    let mut unpaired: Vec<_> = before.runs.iter().collect();
+    let mut pairs = Vec::new();
     for run in &after.runs {
-        match unpaired.iter().position(|earlier| earlier.name == run.name) {
-            Some(index) => sections.push(compare_runs(unpaired.remove(index), run)),
-            None => sections.push(format!("{}: only after\n", run.name)),
-        }
+        let is_counterpart = |&index: &usize| before.runs[index].name == run.name && !pairs.contains(&Some(index));
+        pairs.push((0..before.runs.len()).find(is_counterpart));
     }
-    for run in unpaired {
-        sections.push(format!("{}: only before\n", run.name));
+    pairs
+}
+
+/// Compares the runs of two reports.
+pub fn comparison(before: &Report, after: &Report) -> String {
+    let pairs = pair_runs(before, after);
+    let mut sections = Vec::new();
+    for (run, &counterpart) in after.runs.iter().zip(&pairs) {
+        sections.push(match counterpart {
+            Some(index) => compare_runs(&before.runs[index], run),
+            None => format!("{}: only after\n", run.name),
+        });
+    }
+    for (index, run) in before.runs.iter().enumerate() {
+        if !pairs.contains(&Some(index)) {
+            sections.push(format!("{}: only before\n", run.name));
+        }
     }
     sections.join("\n")
 }
 
-fn compare_runs(before: &Run, after: &Run) -> String {
+/// Returns the rows beneath `HEADINGS`.
+pub fn rows(before: &Run, after: &Run) -> Vec<Row> {
     let mut rows = vec![
         row("requests", before.all.requests as f64, after.all.requests as f64, |count| count.to_string()),
         row("successes a second", before.rate, after.rate, |rate| format!("{rate:.1}")),
@@ -39,8 +52,11 @@ fn compare_runs(before: &Run, after: &Run) -> String {
             rows.extend(latency_rows(&format!("{start} "), group_before, group_after));
         }
     }
+    rows
+}
 
-    let mut text = format!("{}\n{}", title(before, after), table(HEADINGS, rows));
+fn compare_runs(before: &Run, after: &Run) -> String {
+    let mut text = format!("{}\n{}", title(before, after), table(HEADINGS, rows(before, after)));
     for (when, run) in [("before", before), ("after", after)] {
         for warning in &run.warnings {
             text += &format!("  warning, {when}: {warning}\n");
@@ -49,7 +65,8 @@ fn compare_runs(before: &Run, after: &Run) -> String {
     text
 }
 
-fn title(before: &Run, after: &Run) -> String {
+/// Names both runs, and says if their loads differ.
+pub fn title(before: &Run, after: &Run) -> String {
     let name =
         if before.name == after.name { after.name.clone() } else { format!("{}, then {}", before.name, after.name) };
     if before.load == after.load {

@@ -61,6 +61,7 @@ pub async fn drive(plan: &Plan, workload: Arc<Workload>, stop: &CancellationToke
     if driver.stop.is_cancelled() {
         run.warnings.push("it was interrupted, and requests in flight are not counted".into());
     }
+    run.target = plan.target.describe();
     run.thresholds = threshold::check_all(&plan.thresholds, &run);
     run
 }

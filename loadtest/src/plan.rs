@@ -42,6 +42,18 @@ pub enum Target {
 }
 
 impl Target {
+    /// Returns the method and the path that are called, or else the scenario. Like the name, it has no query.
+    pub fn describe(&self) -> String {
+        match self {
+            Self::Url { request, .. } => format!("{} {}", request.method, self.default_name()),
+            Self::Function { name, path, request } => {
+                let without_query = path.split('?').next().unwrap_or_default();
+                format!("{} /fn/{name}{without_query}", request.method)
+            }
+            Self::Scenario { .. } => format!("the scenario {}", self.default_name()),
+        }
+    }
+
     /// Returns the name of a run that the user has not named.
     pub fn default_name(&self) -> String {
         match self {

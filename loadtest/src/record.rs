@@ -83,7 +83,7 @@ impl Recorder {
         }
     }
 
-    /// Returns the run's results. Its thresholds have not been checked yet.
+    /// Returns the run's results. It has no target yet, and its thresholds have not been checked.
     pub fn finish(&self, name: &str, load: String, elapsed: Duration) -> Run {
         let error_group = |totals: &ErrorTotals| ErrorGroup {
             group: Group::of(&totals.latencies),
@@ -99,6 +99,7 @@ impl Recorder {
 
         Run {
             name: name.into(),
+            target: String::new(),
             load,
             seconds: elapsed.as_secs_f64(),
             all: Group::of(&self.latencies),

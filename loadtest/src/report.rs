@@ -2,6 +2,7 @@
 //! stored format.
 
 use std::collections::BTreeMap;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
@@ -112,6 +113,9 @@ pub struct Verdict {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Run {
     pub name: String,
+    /// The method and the path that were called, or else the scenario. A report from the first release has none.
+    #[serde(default)]
+    pub target: String,
     /// A description of the load.
     pub load: String,
     pub seconds: f64,
@@ -147,6 +151,12 @@ impl Run {
 /// The results of all runs of one command, with their totals.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Report {
+    /// When the first run began, in RFC 3339. A report from the first release has neither this nor `version`.
+    #[serde(default)]
+    pub began: String,
+    /// The version of the program that made the report.
+    #[serde(default)]
+    pub version: String,
     pub requests: u64,
     pub errors: u64,
     pub latency_ms: Latency,
@@ -156,17 +166,25 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn of(runs: Vec<Run>) -> Self {
+    pub fn of(runs: Vec<Run>, began: SystemTime) -> Self {
         let mut all_latencies = histogram::precise();
         for latencies in runs.iter().filter_map(|run| run.histogram.as_ref()) {
             all_latencies += latencies;
         }
         Self {
+            began: humantime::format_rfc3339_seconds(began).to_string(),
+            version: env!("CARGO_PKG_VERSION").into(),
             requests: all_latencies.len(),
             errors: runs.iter().map(|run| run.errors).sum(),
             latency_ms: Latency::of(&all_latencies),
             passed: runs.iter().flat_map(|run| &run.thresholds).all(|verdict| verdict.holds),
             runs,
         }
+    }
+
+    /// Returns the rules that are not met, in all runs.
+    pub fn unmet_rules(&self) -> Vec<&str> {
+        let verdicts = self.runs.iter().flat_map(|run| &run.thresholds);
+        verdicts.filter(|verdict| !verdict.holds).map(|verdict| &*verdict.rule).collect()
     }
 }

@@ -14,12 +14,13 @@ pub struct Note {
 pub fn summary(report: &Report) -> String {
     let mut sections = Vec::new();
     for run in &report.runs {
-        let mut section = format!("{}: {}\n{}", run.name, headline(run), table(HEADINGS, rows(run)));
+        let mut section = format!("{}: {}\n  {}\n{}", run.name, headline(run), run.target, table(HEADINGS, rows(run)));
         for note in notes(run) {
             section += &format!("  {}\n", note.text);
         }
         sections.push(section);
     }
+    sections.push(format!("{}.\n", origin(report)));
     sections.join("\n")
 }
 
@@ -36,6 +37,14 @@ pub fn format_millis(millis: f64) -> String {
 pub fn headline(run: &Run) -> String {
     let duration = format_millis(run.seconds * 1000.0);
     format!("{}, for {duration}: {:.1} successes a second, {} errors", run.load, run.rate, run.errors)
+}
+
+/// Says when and by which version a report was made.
+pub fn origin(report: &Report) -> String {
+    if report.began.is_empty() {
+        return "Measured at an unknown time".into();
+    }
+    format!("Measured at {} by Hearth {}", report.began, report.version)
 }
 
 /// Returns the rows beneath `HEADINGS`: one for the whole run, one for each `Hearth-Start`, and one for each error

@@ -131,6 +131,46 @@ fn the_page_shows_the_results_with_all_outside_text_escaped() {
     }
 }
 
+/// Sends one request to a target, with these flags too. Returns the command's output and its page.
+fn run_with_page(server: &Server, flags: &str) -> (Output, String) {
+    let target = Target::start(|_, _| "200 OK");
+    let url = target.url.trim_end_matches('/');
+    let output = loadtest(server, &format!("{url}/search?token=private --burst 1 --html page.html {flags}"));
+    (output, fs::read_to_string(server.root.path().join("page.html")).unwrap())
+}
+
+#[test]
+fn the_page_names_its_method_path_date_and_version() {
+    let (output, page) = run_with_page(&unstarted(), "-X PUT");
+    let report = report_of(&output);
+    let began = report["began"].as_str().unwrap();
+    assert!(humantime::parse_rfc3339(began).is_ok());
+    for part in ["<p>PUT http://", "/search</p>", began, concat!("Hearth ", env!("CARGO_PKG_VERSION"))] {
+        assert_contains(&page, part);
+    }
+    assert!(!page.contains("private"));
+}
+
+#[test]
+fn the_page_begins_with_the_threshold_that_was_missed() {
+    let (_, page) = run_with_page(&unstarted(), "--threshold p99<1us");
+    assert_contains(&page, "</h1><p class=bad>Failed, because this was not met: p99&lt;1us.");
+}
+
+#[test]
+fn the_page_compares_a_run_with_a_baseline_from_the_first_release() {
+    let server = unstarted();
+    let mut earlier = report_of(&run_with_page(&server, "-X GET").0);
+    earlier.as_object_mut().unwrap().retain(|name, _| name != "began" && name != "version");
+    earlier["runs"][0].as_object_mut().unwrap().remove("target");
+    earlier["runs"][0]["requests"] = 2.into();
+    fs::write(server.root.path().join("before.json"), earlier.to_string()).unwrap();
+
+    let (_, page) = run_with_page(&server, "--baseline before.json");
+
+    assert_contains(&page, "<tr><td>requests<td>2<td>1<td>-50.0%");
+}
+
 #[test]
 fn a_report_compared_with_itself_shows_no_change() {
     let mut server = unstarted();

@@ -3,8 +3,9 @@
 mod plot;
 
 use self::plot::{Point, Scale, Series, escape, plot};
+use crate::compare;
 use crate::report::{Group, Interval, Latency, PoolDepth, Report, Run};
-use crate::text::{HEADINGS, headline, notes, rows};
+use crate::text::{HEADINGS, headline, notes, origin, rows};
 
 const STYLE: &str = "body{font:15px/1.45 system-ui,sans-serif;margin:2rem auto;max-width:70rem;padding:0 1rem;color:#1c2430;background:#fff}\
 h2{margin:2.5rem 0 0;overflow-wrap:anywhere}p{margin:.3rem 0;overflow-wrap:anywhere}table{border-collapse:collapse;margin:.8rem 0;font-variant-numeric:tabular-nums}\
@@ -14,37 +15,61 @@ figcaption span{margin-left:.8rem;white-space:nowrap}svg{width:100%}text{font-si
 /// A run with fewer intervals than this is too short to plot its rate by whole seconds.
 const MIN_INTERVALS_TO_MERGE: usize = 8;
 
-/// Returns the whole page for a report.
-pub fn page(report: &Report) -> String {
-    let result = if report.passed { "passed" } else { "<span class=bad>failed</span>" };
-    let sections: String = report.runs.iter().map(section).collect();
+/// Returns the whole page for a report. Each run is compared with its counterpart in `baseline`, if it has one.
+pub fn page(report: &Report, baseline: Option<&Report>) -> String {
+    let pairs = baseline.map(|baseline| compare::pair_runs(baseline, report)).unwrap_or_default();
+    let mut sections = String::new();
+    for (index, run) in report.runs.iter().enumerate() {
+        let counterpart = baseline.zip(pairs.get(index).copied().flatten());
+        sections += &section(run, counterpart.map(|(baseline, index)| &baseline.runs[index]));
+    }
+
+    let mut origins = format!("<p>{}.</p>", escape(&origin(report)));
+    if let Some(baseline) = baseline {
+        origins += &format!("<p>The baseline: {}.</p>", escape(&origin(baseline)));
+    }
     format!(
         "<!doctype html><html lang=en><meta charset=utf-8><meta name=viewport content=\"width=device-width\">\
          <meta http-equiv=Content-Security-Policy content=\"default-src 'none'; style-src 'unsafe-inline'\">\
          <title>Hearth load test</title><style>{STYLE}</style><h1>Hearth load test</h1>\
-         <p>{} requests, {} errors: {result}</p>\n{sections}</html>\n",
-        report.requests, report.errors,
+         {}<p>{} requests, {} errors.</p>{origins}\n{sections}</html>\n",
+        result(report),
+        report.requests,
+        report.errors,
     )
 }
 
-/// Returns one run's part of the page.
-fn section(run: &Run) -> String {
-    let mut html = format!("<h2>{}</h2><p>{}</p>", escape(&run.name), escape(&headline(run)));
-
-    html += "<table>";
-    html += &table_row("th", &HEADINGS);
-    for row in rows(run) {
-        html += &table_row("td", &row);
+/// Returns a paragraph that says whether the test has passed, and if not, why.
+fn result(report: &Report) -> String {
+    match report.unmet_rules()[..] {
+        [] if report.passed => "<p>Passed.</p>".into(),
+        [] => "<p class=bad>Failed, because the test was cut short.</p>".into(),
+        ref rules => format!("<p class=bad>Failed, because this was not met: {}.</p>", escape(&rules.join(", "))),
     }
-    html += "</table>";
+}
+
+/// Returns one run's part of the page. `before` is its counterpart in the baseline.
+fn section(run: &Run, before: Option<&Run>) -> String {
+    let [name, target, headline] = [&run.name, &run.target, &headline(run)].map(|text| escape(text));
+    let mut html = format!("<h2>{name}</h2><p>{target}</p><p>{headline}</p>{}", table(HEADINGS, rows(run)));
 
     for note in notes(run) {
         let class = if note.is_failed_threshold { " class=bad" } else { "" };
         html += &format!("<p{class}>{}</p>", escape(&note.text));
     }
 
-    let plots = [latency_plot(run), percentile_plot(run), rate_plot(run), pool_plot(run)].concat();
+    if let Some(before) = before {
+        html += &format!("<h3>Against the baseline</h3><p>{}</p>", escape(&compare::title(before, run)));
+        html += &table(compare::HEADINGS, compare::rows(before, run));
+    }
+
+    let plots = [latency_plot(run), percentile_plot(run, before), rate_plot(run), pool_plot(run)].concat();
     html + &format!("<div class=plots>{plots}</div>\n")
+}
+
+fn table<const N: usize>(headings: [&str; N], rows: Vec<[String; N]>) -> String {
+    let body: String = rows.iter().map(|row| table_row("td", row)).collect();
+    format!("<table>{}{body}</table>", table_row("th", &headings))
 }
 
 fn table_row(cell_tag: &str, cells: &[impl AsRef<str>]) -> String {
@@ -65,12 +90,13 @@ fn latency_plot(run: &Run) -> String {
     plot("Latency over time", Scale::Seconds, Scale::Millis, &all_series)
 }
 
-fn percentile_plot(run: &Run) -> String {
+fn percentile_plot(run: &Run, before: Option<&Run>) -> String {
     let series = |name, group: &Group| {
         let points = group.curve.iter().map(|&[percentile, millis]| Point { x: percentile, y: millis });
         Series { name, points: points.collect() }
     };
     let mut all_series = vec![series("all", &run.all)];
+    all_series.extend(before.map(|before| series("baseline", &before.all)));
     // With only one kind of start, its curve would just repeat the first.
     if run.by_start.len() > 1 {
         all_series.extend(run.by_start.iter().map(|(start, group)| series(start, group)));

@@ -6,6 +6,11 @@
 const COLOURS: [&str; 7] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555"];
 /// The points of a series are marked with dots only if there are at most this many.
 const MAX_DOTS: usize = 60;
+// These give the widths of lines and dots, in pixels.
+const THINNEST_LINE: f64 = 1.2;
+const LINE_WIDTH_STEP: f64 = 1.8;
+const MAX_ADDED_WIDTH: f64 = 6.0;
+const DOT_MARGIN: f64 = 2.0;
 /// A linear axis has at most about this many steps between its ticks.
 const MAX_LINEAR_STEPS: f64 = 5.0;
 
@@ -126,9 +131,10 @@ pub fn plot(title: &str, x_scale: Scale, y_scale: Scale, all_series: &[Series]) 
 
     let mut legend = String::new();
     let mut picture = draw_grid(&x_axis, &y_axis);
-    for (series, colour) in all_series.iter().zip(COLOURS.iter().cycle()) {
+    for (index, series) in all_series.iter().enumerate() {
+        let colour = COLOURS[index % COLOURS.len()];
         legend += &format!(r#" <span><span style="color:{colour};margin:0">●</span> {}</span>"#, escape(series.name));
-        picture += &draw_line(&series.points, colour, &x_axis, &y_axis);
+        picture += &draw_line(&series.points, colour, line_width(index, all_series.len()), &x_axis, &y_axis);
     }
     format!(
         r#"<figure><figcaption><b>{title}</b>{legend}</figcaption><svg viewBox="0 0 520 230" role="img" aria-label="{title}">{picture}</svg></figure>"#
@@ -154,7 +160,13 @@ fn draw_grid(x_axis: &Axis, y_axis: &Axis) -> String {
     svg
 }
 
-fn draw_line(points: &[Point], colour: &str, x_axis: &Axis, y_axis: &Axis) -> String {
+/// Each line is thinner than those beneath it, so lines that coincide can all be seen.
+fn line_width(index: usize, line_count: usize) -> f64 {
+    let lines_above = line_count - 1 - index;
+    THINNEST_LINE + lines_above as f64 * LINE_WIDTH_STEP.min(MAX_ADDED_WIDTH / line_count as f64)
+}
+
+fn draw_line(points: &[Point], colour: &str, width: f64, x_axis: &Axis, y_axis: &Axis) -> String {
     let mut vertices = Vec::new();
     for point in points {
         let x = x_axis.x_pixel(x_axis.scale.position(point.x));
@@ -168,12 +180,27 @@ fn draw_line(points: &[Point], colour: &str, x_axis: &Axis, y_axis: &Axis) -> St
         dots = vertices.iter().map(|vertex| format!("M{vertex}h0")).collect();
     }
     format!(
-        r#"<g fill="none" stroke="{colour}"><polyline stroke-width="1.5" points="{}"/><path stroke-width="4" stroke-linecap="round" d="{dots}"/></g>"#,
-        vertices.join(" ")
+        r#"<g fill="none" stroke="{colour}"><polyline stroke-width="{width:.1}" stroke-linejoin="round" points="{}"/><path stroke-width="{:.1}" stroke-linecap="round" d="{dots}"/></g>"#,
+        vertices.join(" "),
+        width + DOT_MARGIN
     )
 }
 
 /// Escapes text for the content of an element. The result is not safe in an attribute.
 pub fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_line_does_not_cover_an_equal_one_beneath_it() {
+        let all_series = ["p99", "max"].map(|name| Series { name, points: vec![Point { x: 1.0, y: 1.0 }] });
+        let figure = plot("Latency", Scale::Seconds, Scale::Millis, &all_series);
+        let after_each_start = figure.split("<polyline stroke-width=\"").skip(1);
+        let widths: Vec<f64> = after_each_start.map(|rest| rest.split('"').next().unwrap().parse().unwrap()).collect();
+        assert!(widths[0] > widths[1] + 1.0, "{widths:?}");
+    }
 }

@@ -4,6 +4,7 @@
 use std::fs::File;
 use std::io::{IsTerminal, Write};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
 use hearth_engine::setup::progress;
@@ -29,6 +30,9 @@ pub struct Loadtest {
     /// Also write the results as a page with plots
     #[arg(long, help_heading = "Results", value_name = "FILE")]
     html: Option<PathBuf>,
+    /// Compare the results with an earlier one that was printed with --json
+    #[arg(long, help_heading = "Results", value_name = "FILE")]
+    baseline: Option<PathBuf>,
     /// Run nothing, and compare two results that were printed with --json
     #[arg(long, help_heading = "Results", num_args = 2, value_names = ["BEFORE", "AFTER"], exclusive = true)]
     compare: Vec<PathBuf>,
@@ -103,10 +107,12 @@ impl Loadtest {
             client.get::<serde_json::Value>("/v1/functions").await?;
         }
         // A bad path should be reported before the runs, which may be long.
+        let baseline = self.baseline.as_deref().map(read_report).transpose()?;
         let page = self.html.as_deref().map(open_page).transpose()?;
         crate::server::allow_many_files();
 
         let stop = cancel_on_signal()?;
+        let began = SystemTime::now();
         let mut runs = Vec::new();
         let mut outcome = Ok(());
         for plan in plans.iter().take_while(|_| !stop.is_cancelled()) {
@@ -123,23 +129,30 @@ impl Loadtest {
         // An empty step clears the last progress line.
         show_status(StatusLine::Step(String::new()));
 
-        let mut report = Report::of(runs);
+        let mut report = Report::of(runs, began);
         let met_thresholds = report.passed;
         report.passed &= outcome.is_ok() && !stop.is_cancelled();
-        self.publish(&report, page)?;
+        self.publish(&report, baseline.as_ref(), page)?;
 
         ensure!(!stop.is_cancelled(), "interrupted");
-        ensure!(met_thresholds, "not met: {}", unmet_rules(&report).join(", "));
+        ensure!(met_thresholds, "not met: {}", report.unmet_rules().join(", "));
         outcome
     }
 
     /// Writes the page and prints the report. The report is printed even if the page cannot be written.
-    fn publish(&self, report: &Report, page: Option<File>) -> anyhow::Result<()> {
+    fn publish(&self, report: &Report, baseline: Option<&Report>, page: Option<File>) -> anyhow::Result<()> {
         let written = match page {
-            Some(mut page) => page.set_len(0).and_then(|()| page.write_all(hearth_loadtest::page(report).as_bytes())),
+            Some(mut page) => {
+                page.set_len(0).and_then(|()| page.write_all(hearth_loadtest::page(report, baseline).as_bytes()))
+            }
             None => Ok(()),
         };
-        self.format.show(&serde_json::to_value(report)?, || hearth_loadtest::summary(report))?;
+        self.format.show(&serde_json::to_value(report)?, || match baseline {
+            Some(baseline) => {
+                [hearth_loadtest::summary(report), hearth_loadtest::comparison(baseline, report)].join("\n")
+            }
+            None => hearth_loadtest::summary(report),
+        })?;
         if self.format.json {
             for warning in report.runs.iter().flat_map(|run| &run.warnings) {
                 progress(&format!("warning: {warning}"));
@@ -179,9 +192,4 @@ fn server_for(plan: &Plan, client: Option<&Client>) -> anyhow::Result<Server> {
     let builder = hearth_engine::net::client_builder().no_proxy().redirect(reqwest::redirect::Policy::none());
     // The plan has a whole URL, so there is no base to put in front of it.
     Ok(Server { http: builder.http1_only().build()?, base: String::new() })
-}
-
-fn unmet_rules(report: &Report) -> Vec<&str> {
-    let thresholds = report.runs.iter().flat_map(|run| &run.thresholds);
-    thresholds.filter(|threshold| !threshold.holds).map(|threshold| &*threshold.rule).collect()
 }
