@@ -34,8 +34,10 @@ fn an_entry_names_the_key_and_holds_no_value() {
     assert!(humantime::parse_rfc3339(entry["time"].take().as_str().unwrap()).is_ok());
     entry["id"].take();
     let expected = json!({
-        "id": null, "time": null, "org": "naming", "action": "secret.set", "target": "a/b c", "key": key,
-        "key_name": "first", "operator": false, "fields": ["hosts", "value"], "created": [], "outcome": "done",
+        "id": null, "time": null, "org": "naming", "action": "secret.set", "target": "a/b c", "session": null,
+        "key": key,
+        "key_name": "first", "operator": false, "fields": ["hosts", "value"], "created": [],
+        "outcome": "done",
     });
     assert_eq!(entry, expected);
 }
@@ -105,6 +107,25 @@ fn a_sandboxs_changes_are_recorded_through_both_apis() {
     let actions = Vec::from_iter(entries.iter().map(|entry| &entry["action"]));
     assert_eq!(actions, ["sandbox.delete", "sandbox.fork", "sandbox.update", "sandbox.create"]);
     assert_eq!([&entries[1]["created"], &entries[2]["fields"]], [&json!([child.0]), &json!(["credentials"])]);
+}
+
+#[test]
+fn a_deleted_session_is_found_by_its_name() {
+    let server = SERVER.get();
+    let org = Org::create(&server, "named");
+    org.deploy("pool.warm = 0").success();
+    org.in_session("ann", "1");
+    let session = org.session("ann");
+    org.delete(&session);
+    assert_eq!(summaries(&org, "target=probe/ann"), [format!("sandbox.delete {} done", session.0)]);
+}
+
+#[test]
+fn a_tag_is_recorded_with_the_name_that_it_has_made() {
+    let server = SERVER.get();
+    let org = Org::create(&server, "tagging");
+    org.cli(&["template", "tag", "base", "tools:one"]).success();
+    assert_eq!(entries(&org, "kind=template")[0]["created"], json!(["tools:one"]));
 }
 
 #[test]

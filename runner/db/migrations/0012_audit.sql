@@ -5,6 +5,8 @@ CREATE TABLE audit (
     org TEXT NOT NULL,
     kind TEXT NOT NULL,
     target TEXT NOT NULL,
+    -- `FUNCTION/SESSION` if the target is a session, or else empty.
+    session TEXT NOT NULL DEFAULT '',
     key_id TEXT NOT NULL,
     entry TEXT NOT NULL
 );

@@ -19,6 +19,8 @@ pub struct AuditEntry {
     pub action: String,
     /// The name or id of that thing.
     pub target: String,
+    /// The target's name as `FUNCTION/SESSION`, if it is a session.
+    pub session: Option<String>,
     /// The id of the caller's key. It is null for a command on the server's own host, which needs no key.
     pub key: Option<String>,
     /// The name that the key had.
@@ -71,6 +73,7 @@ fn id_prefix(unix_micros: i64) -> String {
 #[derive(Default)]
 pub struct AuditFilter {
     pub kind: Option<String>,
+    /// An entry's target, or its session.
     pub target: Option<String>,
     pub key: Option<String>,
     /// Only entries that are older than the entry with this id are selected.
@@ -81,11 +84,12 @@ impl Db {
     /// Adds an entry, or replaces the one with the same id.
     pub async fn put_audit_entry(&self, entry: &AuditEntry) -> Result<()> {
         let upsert = query(
-            "INSERT INTO audit (id, org, kind, target, key_id, entry) VALUES ($1, $2, $3, $4, $5, $6)
-             ON CONFLICT (id) DO UPDATE SET org = excluded.org, target = excluded.target, entry = excluded.entry",
+            "INSERT INTO audit (id, org, kind, target, session, key_id, entry) VALUES ($1, $2, $3, $4, $5, $6, $7)
+             ON CONFLICT (id) DO UPDATE SET org = $2, target = $4, session = $5, entry = $7",
         );
         let upsert = upsert.bind(&entry.id).bind(&entry.org).bind(entry.kind()).bind(&entry.target);
         upsert
+            .bind(entry.session.as_deref().unwrap_or_default())
             .bind(entry.key.as_deref().unwrap_or_default())
             .bind(to_json(entry)?)
             .execute(&self.writer)
@@ -100,17 +104,17 @@ impl Db {
     /// Returns up to `limit` of an org's entries, newest first.
     pub async fn audit_entries(&self, org: &str, filter: &AuditFilter, limit: i64) -> Result<Vec<AuditEntry>> {
         let tests = [
-            ("kind =", &filter.kind),
-            ("target =", &filter.target),
-            ("key_id =", &filter.key),
-            ("id <", &filter.before),
+            ("= kind", &filter.kind),
+            ("IN (target, session)", &filter.target),
+            ("= key_id", &filter.key),
+            ("> id", &filter.before),
         ];
         let mut conditions = String::new();
         let mut values = Vec::new();
         for (test, value) in tests {
             if let Some(value) = value {
                 values.push(value);
-                conditions += &format!(" AND {test} ${}", values.len() + 2);
+                conditions += &format!(" AND ${} {test}", values.len() + 2);
             }
         }
 

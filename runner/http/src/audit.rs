@@ -106,6 +106,15 @@ impl Audit {
         self.amend(|entry| entry.target = target.into());
     }
 
+    /// Names the session that is changed, because its id says little once it is deleted. Any other sandbox has no name.
+    pub fn set_session(&self, sandbox: &SandboxHandle) {
+        self.amend(|entry| {
+            let record = sandbox.record();
+            let names = record.spec.function.as_ref().zip(record.session.as_ref());
+            entry.session = names.map(|((function, _version), session)| format!("{function}/{session}"));
+        });
+    }
+
     /// Moves the entry to the log of the org that the operator is changing. Call this before the change, so that the org
     /// sees the entry even after a crash.
     pub async fn move_to_org(&self, org: &str) -> Result<()> {

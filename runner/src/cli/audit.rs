@@ -10,7 +10,7 @@ pub struct Audit {
     /// Only changes to this kind of thing, such as function, secret, key, org or sandbox
     #[arg(long)]
     kind: Option<String>,
-    /// Only changes to the thing with this name or id
+    /// Only changes to the thing with this name or id, such as FUNCTION/SESSION
     #[arg(long, value_name = "NAME")]
     target: Option<String>,
     /// Only changes by the key with this id
@@ -20,8 +20,8 @@ pub struct Audit {
     #[arg(long, value_name = "NAME")]
     org: Option<String>,
     /// Show this many of the newest entries, up to 1000
-    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 100)]
-    limit: usize,
+    #[arg(long, short = 'n', value_name = "COUNT", default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    limit: u16,
     #[command(flatten)]
     format: Format,
 }
@@ -46,6 +46,10 @@ fn row(entry: &Value) -> [String; 6] {
         (None, _) => "local operator".into(),
     };
     let details: Vec<_> = elements(&entry["created"]).iter().chain(elements(&entry["fields"])).map(plain).collect();
-    let [time, action, target, outcome] = ["time", "action", "target", "outcome"].map(|name| plain(&entry[name]));
+    let target = match entry["session"].as_str() {
+        Some(session) => format!("{} ({session})", plain(&entry["target"])),
+        None => plain(&entry["target"]),
+    };
+    let [time, action, outcome] = ["time", "action", "outcome"].map(|name| plain(&entry[name]));
     [time, caller, action, target, outcome, details.join(", ")]
 }

@@ -17,7 +17,8 @@ const GRANT_ORIGIN: &str = "fe859592cf2a889c21718d5b3ef1e27de8c4dd6f201975acdebc
 const GRANT_TOKENS: &str =
     "SFJUSEVOQzEAAAAAAAAABop9jOU6wnao3yUl7bWhrFfXuTtu5TXIAwdkZWZhdWx0Ndhqazvfu+/LiiL7+A8rWkrfWfZVbg==";
 const AUDIT_ENTRY: &str = r#"{"id": "aud-1", "time": "2027-01-04T09:15:02.113Z", "org": "default", "action": "secret.set",
-    "target": "a", "key": null, "key_name": null, "operator": true, "fields": [], "created": [], "outcome": "done"}"#;
+    "target": "a", "session": null, "key": null, "key_name": null, "operator": true, "fields": [],
+    "created": [], "outcome": "done"}"#;
 
 fn bytes(base64: &str) -> Vec<u8> {
     BASE64_STANDARD.decode(base64).unwrap()

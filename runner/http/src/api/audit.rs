@@ -41,7 +41,7 @@ enum Kind {
 struct AuditQuery {
     /// Only changes to this kind of thing.
     kind: Option<Kind>,
-    /// Only changes to the thing with this name or id.
+    /// Only changes to the thing with this name or id. A session's name is `FUNCTION/SESSION`.
     target: Option<String>,
     /// Only changes by the key with this id.
     key: Option<String>,

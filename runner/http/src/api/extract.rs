@@ -29,9 +29,10 @@ use hearth_model::FunctionKey;
 
 use super::input::path_param;
 use crate::app_data::when_ready;
+use crate::audit::{self, Audit};
 use crate::auth::{self, Identity};
+use crate::forward;
 use crate::problem::HttpError;
-use crate::{audit, forward};
 
 /// The future of an extractor that answers its errors in the format of `/v1`.
 type Extraction<T> = LocalBoxFuture<'static, std::result::Result<T, HttpError>>;
@@ -188,5 +189,6 @@ impl FromRequest for SandboxInPath {
 /// `forward` middleware can forward the whole request.
 pub async fn find_sandbox_in_path(engine: &Engine, org: &str, request: &HttpRequest) -> Result<Arc<SandboxHandle>> {
     let sandbox = engine.sandboxes.get(org, path_param(request, "id")).await?;
+    Audit::of(request).set_session(&sandbox);
     Ok(forward::require_host_lease(request, sandbox))
 }

@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use actix_web::dev::{Payload, RequestHead};
+use actix_web::error::QueryPayloadError;
 use actix_web::{FromRequest, HttpRequest, web};
 use futures_util::future::LocalBoxFuture;
 use hearth_engine::error::{Code, Error, Result};
@@ -65,6 +66,7 @@ pub fn query<T: DeserializeOwned>(request: &HttpRequest) -> Result<T> {
 pub fn parse_query<T: DeserializeOwned>(text: &str) -> Result<T> {
     match web::Query::<T>::from_query(text) {
         Ok(query) => Ok(query.into_inner()),
+        Err(QueryPayloadError::Deserialize(cause)) => Err(Code::Invalid.because(format!("in the query: {cause}"))),
         Err(error) => Err(Code::Invalid.because(error)),
     }
 }

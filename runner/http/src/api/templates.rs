@@ -18,6 +18,7 @@ use super::input::{JsonBody, path_param};
 use super::operation::Operation;
 use super::output::{NDJSON, no_content};
 use super::paging::{List, whole_list};
+use crate::audit::Audit;
 
 pub fn operations() -> Vec<Operation> {
     vec![
@@ -167,6 +168,7 @@ async fn add_tag(
     let existing = template_in_path(&request)?;
     let new = body.read().await?.name;
     let release = engine.tag_template(&caller.org, &existing, &new).await?;
+    Audit::of(&request).add_created(&new.to_string());
     Ok(HttpResponse::Ok().json(describe_own(&new, release)))
 }
 

@@ -190,6 +190,7 @@ pub async fn add_tags(
     let mut release = None;
     for target in with_tags(shown_template(&source.name), &tags)? {
         release = Some(engine.tag_template(&org, &source, &target).await?);
+        audit.add_created(&target.to_string());
         audit.mark_partly_done();
     }
     let release = release.ok_or_else(|| Code::Invalid.because("`tags` is empty"))?;
