@@ -194,7 +194,9 @@ impl SandboxGateway {
             return Err(format!("another credential gets tokens with the secret {name:?}, so it goes nowhere else"));
         }
         let secret = self.tenant.secret(&name).await?;
-        secret.check_may_go_to(&name, destination)?;
+        let advise =
+            |cause| format!("{cause}; or, if it is for getting tokens, give the rule `oauth2` or `github_app`");
+        secret.check_may_go_to(&name, destination).map_err(advise)?;
         if secret.is_hidden {
             injection.hide(credential, &secret.value);
         }

@@ -44,7 +44,7 @@ pub(super) struct Fields {
     // Whether a request is refused if the secret cannot be used. Otherwise it is sent without the secret.
     pub required: Option<bool>,
     // How many requests may get the credential, such as "1000/h".
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(default, deserialize_with = "super::limit::deserialize_text", skip_serializing_if = "Option::is_none")]
     pub limit: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub oauth2: Option<Box<OAuth2>>,

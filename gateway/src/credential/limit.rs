@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+const FORM: &str = "`limit` is a number of requests for a period of 1s to 31d, such as \"1000/h\" or \"50/10m\"";
 const MAX_PERIOD: Duration = Duration::from_secs(31 * 24 * 3600);
 
 /// How many requests may get a credential in each period.
@@ -13,8 +17,7 @@ pub struct Limit {
 
 impl Limit {
     pub(super) fn parse(text: &str) -> Result<Self, &'static str> {
-        Self::try_parse(text)
-            .ok_or("`limit` is a number of requests for a period of 1s to 31d, such as \"1000/h\" or \"50/10m\"")
+        Self::try_parse(text).ok_or(FORM)
     }
 
     fn try_parse(text: &str) -> Option<Self> {
@@ -29,6 +32,11 @@ impl Limit {
         let period = humantime::parse_duration(&format!("{count}{period}")).ok()?;
         (Duration::from_secs(1)..=MAX_PERIOD).contains(&period).then_some(Self { requests, period })
     }
+}
+
+/// Reads the text of a limit. People often write a bare number, so the error shows the form.
+pub(super) fn deserialize_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<String>, D::Error> {
+    Option::deserialize(deserializer).map_err(|_| D::Error::custom(FORM))
 }
 
 #[cfg(test)]

@@ -292,6 +292,7 @@ mod tests {
             (json!({"oauth2": {"client_id": "a"}}), "`oauth2.token_url`"),
             (json!({"oauth2": {"params": {"client_secret": "a"}}}), "sets `client_secret` itself"),
             (json!({"oauth2": {"refresh_token": "aws-sm:a"}}), "`hearth secret set`"),
+            (json!({"oauth2": {}, "limit": 100}), "1000/h"),
             (json!({"oauth2": {}, "aws": {"service": "s3", "region": "a"}}), "only one of"),
             (json!({"aws": {"service": "sts", "region": "a"}}), "keys of its own"),
             (json!({"aws": {"service": "s3", "region": "a"}, "value": "{secret}"}), "signs the whole request"),

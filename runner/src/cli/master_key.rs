@@ -29,17 +29,19 @@ impl Rotate {
         let db = Db::connect(&settings.database.unwrap_or_else(|| sqlite_url(&data.database())), &claim.node).await?;
 
         let key_file = KeyFile::of(&data, settings.master_key_file.as_deref());
-        match &self.to {
-            Some(new_file) => key_file.rotate_to(&db, new_file).await?,
-            None => key_file.rotate_in_place(&db).await?,
-        }
+        let (new_file, old_file) = match self.to {
+            Some(new_file) => {
+                key_file.rotate_to(&db, &new_file).await?;
+                (new_file, key_file.path)
+            }
+            None => (key_file.path.clone(), key_file.rotate_in_place(&db).await?),
+        };
         db.close().await;
-        let file = key_file.path.display();
-        let old_file = if self.to.is_some() { file.to_string() } else { format!("{file}.old-*") };
-        let new_file = self.to.as_ref().unwrap_or(&key_file.path).display();
-        print(format!(
-            "The master key is now {new_file}. Back it up, and start every host with it.\n\
-             Earlier copies of the database need the old key, which is in {old_file}.\n"
-        ))
+
+        print(format!("The master key is now {}. Back it up, and start every host with it.\n", new_file.display()))?;
+        if old_file != new_file {
+            print(format!("Earlier copies of the database need the old key, which is in {}.\n", old_file.display()))?;
+        }
+        Ok(())
     }
 }

@@ -67,6 +67,7 @@ fn parse_credential(text: &str) -> anyhow::Result<Value> {
             name_and_value(field).context("commas part the keys, and spaces the methods: 'methods=GET POST'")?;
         *field_at(&mut credential, &key)? = match key.as_str() {
             "methods" | "oauth2.scopes" | "github_app.repositories" => value.split_whitespace().collect(),
+            "service" | "region" => anyhow::bail!("`{key}` is a key of the table `aws`; write `aws.{key}`"),
             "port" | "required" => value.parse().unwrap_or(value.into()),
             _ => value.into(),
         };

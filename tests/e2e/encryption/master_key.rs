@@ -107,6 +107,14 @@ fn after_a_rotation_to_a_given_key_only_that_one_is_accepted() {
 }
 
 #[test]
+fn a_rotation_to_a_given_key_can_be_repeated() {
+    let mut server = started();
+    fs::write(server.stop().root.path().join("new-key"), "ab".repeat(32)).unwrap();
+    server.cli(&["rotate-master-key", "--to", "new-key"]).success();
+    assert_contains(&server.cli(&["rotate-master-key", "--to", "new-key"]).success(), "is now new-key");
+}
+
+#[test]
 fn a_rotation_that_is_killed_at_any_step_can_be_finished() {
     let mut stored = Stored::new();
     for point in ["rotation-staged", "rotation-committed"] {

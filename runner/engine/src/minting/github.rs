@@ -38,7 +38,13 @@ impl Fetch {
         let url = app.token_url(installation);
         let answer = self.post(&url, headers, scope.to_string().into()).await.map_err(|failure| failure.cause)?;
         let token = answer.text("token").filter(|_| answer.status.is_success());
-        let token = token.ok_or_else(|| answer.describe_refusal(&[&jwt]))?;
+        let token = token.ok_or_else(|| {
+            let refusal = answer.describe_refusal(&[&jwt]);
+            format!(
+                "{refusal}; check `github_app`, the app's installation and the secret {}",
+                self.quoted_secret_name()
+            )
+        })?;
 
         let ends = answer.text("expires_at").and_then(|time| time.parse::<jiff::Timestamp>().ok());
         let lifetime = ends.map_or(TOKEN_LIFETIME_MILLIS, |ends| ends.as_millisecond() - began);
@@ -60,13 +66,14 @@ fn installation_and_scope(app: &GithubApp, delivered: Option<Repository>) -> Res
         return Ok((installation, scope));
     }
 
-    let Some(Repository { id, installation: Some(installation) }) = delivered else {
-        return Err(
-            "with `installation = \"webhook\"`, only a session that a delivery of the GitHub App has made gets a \
-                    token; if something else has made this session, delete it"
-                .into(),
-        );
-    };
+    let Repository { id, installation } = delivered.ok_or(
+        "with `installation = \"webhook\"`, only a session that a delivery of the GitHub App has made gets a token, and \
+         this sandbox is none; if it is a session that something else has made, delete it",
+    )?;
+    let installation = installation.ok_or(
+        "the delivery that made this session named no installation; have the GitHub App's own webhook send the events, \
+         and not the repository's, and then delete the session",
+    )?;
     scope["repository_ids"] = json!([id]);
     Ok((installation, scope))
 }

@@ -189,7 +189,16 @@ impl Provider<'_> {
         };
         // A service account's key is never sent, and its other fields help to make sense of an error.
         let client_secret = self.fetch.sources.secret().filter(|secret| !secret.starts_with('{')).unwrap_or_default();
-        Err(Failure { kind, cause: answer.describe_refusal(&[client_secret, self.grant, &basic]) })
+        let advice = match kind {
+            FailureKind::InvalidClient => {
+                format!("; check `oauth2.client_id` and the secret {}", self.fetch.quoted_secret_name())
+            }
+            FailureKind::Other if !answer.status.is_server_error() && answer.text("error").is_none() => {
+                "; check `oauth2.token_url`".into()
+            }
+            _ => String::new(),
+        };
+        Err(Failure { kind, cause: answer.describe_refusal(&[client_secret, self.grant, &basic]) + &advice })
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Context, bail, ensure};
 use hearth_db::{Db, SERVER_KEY_OWNER, SealedValue};
 
 use super::master_key::{IfMissing, MasterKey};
-use crate::data_dir::DataDir;
+use crate::data_dir::{self, DataDir};
 use crate::failpoint;
 
 /// Where a server's master key is.
@@ -63,33 +63,42 @@ impl KeyFile {
     }
 
     /// Moves the database to a new random key, which then replaces this file. After a crash, another call finishes that.
-    pub async fn rotate_in_place(&self, db: &Db) -> anyhow::Result<()> {
+    /// Returns the file in which the old key is kept.
+    pub async fn rotate_in_place(&self, db: &Db) -> anyhow::Result<PathBuf> {
         let staged = self.staged_path();
+        let kept = self.keep_copy()?;
         if self.staged_key_in_use(db).await?.is_none() {
             let old = self.open(db).await?;
             // The new key is on the disk before anything depends on it.
-            let new = MasterKey::open(&staged, IfMissing::Create).context("give a new key's file with --to")?;
-            self.keep_copy(&old)?;
+            let new = MasterKey::open(&staged, IfMissing::Create)?;
             failpoint::reach("rotation-staged").await?;
             rotate(db, &old, &new).await?;
             failpoint::reach("rotation-committed").await?;
         }
         fs::rename(&staged, &self.path).with_context(|| format!("move {} into place", staged.display()))?;
-        Ok(File::open(self.path.parent().unwrap_or(&self.path))?.sync_all()?)
+        File::open(self.path.parent().unwrap_or(&self.path))?.sync_all()?;
+        Ok(kept)
     }
 
     /// Keeps the key that is about to be replaced, because earlier copies of the database need it.
-    fn keep_copy(&self, key: &MasterKey) -> anyhow::Result<()> {
+    fn keep_copy(&self) -> anyhow::Result<PathBuf> {
+        let key = MasterKey::open(&self.path, IfMissing::Fail)?;
         let copy = self.path.with_added_extension(format!("old-{}", &key.id()[..8]));
-        fs::copy(&self.path, &copy).with_context(|| format!("keep the old key in {}", copy.display()))?;
-        Ok(File::open(copy)?.sync_all()?)
+        let cannot_keep = || format!("cannot keep the old key in {}; give a new key's file with --to", copy.display());
+        let bytes = fs::read(&self.path)?;
+        let (digits, ..) = encoding_rs::UTF_8.decode(&bytes);
+        data_dir::write_line(&copy, digits.trim()).with_context(cannot_keep)?;
+        Ok(copy)
     }
 
     /// Moves the database to the key in `new_file`, and changes no file.
     pub async fn rotate_to(&self, db: &Db, new_file: &Path) -> anyhow::Result<()> {
         ensure!(new_file.exists(), "there is no file {}; write a key there first", new_file.display());
         let new = MasterKey::open(new_file, IfMissing::Fail)?;
-        ensure!(new.fits(db).await? != Some(true), "the database is under {} already", new_file.display());
+        // An earlier call may have been interrupted after its commit.
+        if new.fits(db).await? == Some(true) {
+            return Ok(());
+        }
         rotate(db, &self.open(db).await?, &new).await
     }
 

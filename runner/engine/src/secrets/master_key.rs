@@ -48,7 +48,10 @@ impl MasterKey {
         let digits = data_dir::read_or_create(file, || hex::encode(rand::random::<[u8; 32]>()))
             .with_context(|| format!("cannot use the master key {path}"))?;
         let Ok(key) = <[u8; 32]>::from_hex(digits) else {
-            bail!("{path} does not hold a master key, which is 64 hex digits: {NEW_KEY_COMMAND}");
+            bail!(
+                "{path} does not hold a master key, which is 64 hex digits; restore the file. Only for a new database, or \
+                 to rotate to, write a new key: {NEW_KEY_COMMAND}"
+            );
         };
         Self::derive(&key)
     }
