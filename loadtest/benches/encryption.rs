@@ -5,11 +5,11 @@ use std::time::Duration;
 use hearth_harness::{Sandbox, Server};
 
 use crate::measure::Target::{AtLeast, AtMost};
-use crate::measure::{Figure, check_ratio, median, medians_in_turns, time_seconds};
+use crate::measure::{Figure, check_ratio, median, median_round, time_seconds};
 use crate::queue::{CallKind, drain, measure_rate};
 use crate::setup::{ONE_SANDBOX, PROBE, deploy_hello, unstarted_earlier_server, unstarted_server};
 
-const ROUNDS: usize = 21;
+const ROUNDS: usize = 41;
 const QUEUE_TURN: Duration = Duration::from_millis(500);
 const SETTLING_TIME: Duration = Duration::from_millis(200);
 
@@ -71,7 +71,7 @@ fn measure_cycle(server: &Server, bytes: usize) -> Cycle {
 
 /// Compares how many calls a second are queued and then run to their end.
 fn check_queue([encrypting, clear]: &[Server; 2]) -> bool {
-    let (with_encryption, without) = medians_in_turns(ROUNDS, encrypting, clear, |server| {
+    let (with_encryption, without) = median_round(ROUNDS, encrypting, clear, |server| {
         let mut calls = 0.0;
         let seconds = time_seconds(|| {
             calls = measure_rate(server, "hello", CallKind::Asynchronous, QUEUE_TURN) * QUEUE_TURN.as_secs_f64();

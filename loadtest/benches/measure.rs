@@ -41,6 +41,23 @@ pub fn medians_in_turns<T>(rounds: usize, first: &T, second: &T, measure: impl F
     (median(first_values), median(second_values))
 }
 
+/// Measures two subjects in each round, and returns the figures of the round whose ratio is the median. This suits
+/// subjects that differ by less than the machine's speed does from one round to the next.
+pub fn median_round<T>(rounds: usize, first: &T, second: &T, measure: impl Fn(&T) -> f64) -> (f64, f64) {
+    let mut pairs = Vec::new();
+    for round in 0..rounds {
+        // The order changes, so that neither subject always pays for what the other has left behind.
+        pairs.push(if round % 2 == 0 {
+            (measure(first), measure(second))
+        } else {
+            let second_value = measure(second);
+            (measure(first), second_value)
+        });
+    }
+    pairs.sort_by(|one, other| (one.0 / one.1).total_cmp(&(other.0 / other.1)));
+    pairs[rounds / 2]
+}
+
 /// The bound that a ratio must keep.
 #[derive(Clone, Copy)]
 pub enum Target {

@@ -104,23 +104,27 @@ impl Encrypted {
     /// Returns at most `max_bytes` from the start of the text.
     pub fn decrypt(mut self, key: &DataKey, context: &str, max_bytes: u64) -> io::Result<Decrypted> {
         let wanted = self.text_length.min(max_bytes);
-        let (header, mut segments) = self.bytes.split_at_mut(self.header_length);
-        let cipher = key.cipher(header, context)?;
+        let cipher = key.cipher(&self.bytes[..self.header_length], context)?;
 
-        let mut text = Vec::with_capacity(segments.len());
+        // Each segment's text moves to the front of the same buffer. Filling a new one would take longer than decrypting.
+        let mut segment_start = self.header_length;
+        let mut text_end = 0;
         let mut is_authentic = true;
-        while (text.len() as u64) < wanted {
-            let length = (self.text_length - text.len() as u64).min(SEGMENT_BYTES as u64) as usize;
-            let Some(segment) = segments.split_off_mut(..length + TAG_BYTES) else { break };
-            match cipher.open_in_place(nonce(text.len() / SEGMENT_BYTES), Aad::empty(), segment) {
-                Ok(opened) => text.extend_from_slice(opened),
-                Err(_) => {
-                    is_authentic = false;
-                    text.resize(text.len() + length, 0);
-                }
+        while (text_end as u64) < wanted {
+            let length = (self.text_length - text_end as u64).min(SEGMENT_BYTES as u64) as usize;
+            let segment_end = segment_start + length + TAG_BYTES;
+            let Some(segment) = self.bytes.get_mut(segment_start..segment_end) else { break };
+            if cipher.open_in_place(nonce(text_end / SEGMENT_BYTES), Aad::empty(), segment).is_err() {
+                is_authentic = false;
+                segment.fill(0);
             }
+            self.bytes.copy_within(segment_start..segment_start + length, text_end);
+            segment_start = segment_end;
+            text_end += length;
         }
-        text.truncate(wanted as usize);
+
+        let mut text = self.bytes;
+        text.truncate(text_end.min(wanted as usize));
         Ok(Decrypted { is_intact: is_authentic && text.len() as u64 == wanted, text })
     }
 }
