@@ -70,7 +70,9 @@ impl Db {
 
         let mut transaction = self.begin().await?;
         match self.dialect {
-            Dialect::Postgres => drop(update.execute(&mut *transaction).await?),
+            Dialect::Postgres => {
+                update.execute(&mut *transaction).await?;
+            }
             // SQLite would otherwise leave the old bytes in the free pages of its file.
             Dialect::Sqlite => {
                 query("PRAGMA secure_delete = ON").execute(&mut *transaction).await?;
