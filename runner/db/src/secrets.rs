@@ -83,10 +83,9 @@ impl Db {
         transaction.commit().await.map(|()| existed)
     }
 
-    /// Returns whether an authority is stored for a master key. `master_key` is the key's id, and not the key itself.
-    pub async fn has_authority(&self, master_key: &str) -> Result<bool> {
-        let select = query("SELECT 1 FROM authorities WHERE master_key = $1").bind(master_key);
-        Ok(select.fetch_optional(&self.pool).await?.is_some())
+    /// Returns the id of each master key for which an authority is stored.
+    pub async fn master_keys_of_authorities(&self) -> Result<Vec<String>> {
+        query_scalar("SELECT master_key FROM authorities").fetch_all(&self.pool).await
     }
 
     /// Returns the authority's certificate and sealed private key for the master key whose id is `master_key`. If there

@@ -56,7 +56,7 @@ impl KeyFile {
     /// Unlocks a database of any release, without changing it. Fails unless its server has used this key.
     pub async fn unlock_for_reading(&self, db: &Db) -> anyhow::Result<()> {
         let key = MasterKey::open(&self.path, IfMissing::Fail)?;
-        let is_known = db.has_authority(&key.id()).await?;
+        let is_known = db.master_keys_of_authorities().await?.contains(&key.id());
         ensure!(is_known, "{} is not this server's master key; give the server's --config", self.path.display());
         db.unlock(key.wrapping_key());
         Ok(())

@@ -86,7 +86,8 @@ impl MasterKey {
         if let Some(secret) = db.newest_secret().await? {
             return Ok(Some(self.unseal(&secret.sealed, secret.place()).is_some()));
         }
-        Ok(db.has_encrypted_values().await?.then_some(db.has_authority(&self.id()).await?))
+        let known_ids = db.master_keys_of_authorities().await?;
+        Ok((!known_ids.is_empty()).then(|| known_ids.contains(&self.id())))
     }
 
     /// Returns a keyed hash of `bytes`. Without the key, nobody can test guesses against it, however short `bytes` is.
