@@ -106,7 +106,7 @@ fn assert_every_acknowledged_delivery_runs(mut server: Server) {
     server.deploy(SETTINGS).success();
 
     let sent = deliver_all_despite_kills(&mut server);
-    let nothing_left = json!({"queued": 0, "running": 0, "failed": 0});
+    let nothing_left = json!({"queued": 0, "delayed": 0, "running": 0, "failed": 0});
     eventually(|| server.get("/v1/functions/probe").json()["invocations"].take(), |left| *left == nothing_left);
 
     // Each invocation has the answer that only its own body gives, and no delivery was accepted twice.
