@@ -106,7 +106,7 @@ fn a_full_backlog_still_acknowledges_a_repeated_call() {
 fn a_backlog_leaves_a_sandbox_for_direct_calls() {
     let backlog = BACKLOG.get();
     assert_eq!(backlog.direct_call.clone().expect(200).json(), 42);
-    assert_eq!(backlog.counts, json!({"queued": 5, "running": 1, "failed": 0}));
+    assert_eq!(backlog.counts, json!({"queued": 5, "delayed": 0, "running": 1, "failed": 0}));
 }
 
 #[test]
