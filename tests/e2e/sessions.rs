@@ -97,7 +97,9 @@ fn only_force_removes_a_function_that_has_sessions() {
 
 #[test]
 fn a_forced_removal_also_ends_a_session_that_is_made_during_it() {
-    let server = with_probe("");
+    let mut server = with_probe("");
+    // The removal may end a late session in the middle of its call.
+    server.allow_warning("suspended, deleted or shut down");
     server.without_idle_saves().in_session("early", "1");
     let early = server.session("early");
     let capture = server.arm("capture-halted", "wait");
