@@ -334,8 +334,17 @@ impl SandboxActor {
         let Err(error) = outcome else { return };
         self.handle.apply(Event::ActionFailed);
         self.handle.shared.lock().admit_again();
+        if self.was_removed_by_other_host().await {
+            return;
+        }
         let action = format!("{action:?}").to_lowercase();
         self.warn(&format!("an automatic {action} failed, and will be tried again: {error}")).await;
+    }
+
+    /// Returns whether the sandbox's record is gone, as it is once another host has removed the function. This host
+    /// ends the sandbox a moment later, so a save that fails in between loses nothing.
+    async fn was_removed_by_other_host(&self) -> bool {
+        self.services.cluster.is_some() && matches!(self.services.db.sandbox_owner(&self.handle.id).await, Ok(None))
     }
 
     /// Writes a line to the function's log, if the sandbox is a session.

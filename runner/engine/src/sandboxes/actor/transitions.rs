@@ -170,7 +170,9 @@ impl SandboxActor {
     /// Writes the record after a change that is not worth failing for, such as a pause. A loss that is
     /// not written here is written before the next wake, or found by the next server.
     pub(super) async fn try_write_record(&self) {
-        if let Err(error) = self.services.db.update_sandbox(&self.handle.record()).await {
+        if let Err(error) = self.services.db.update_sandbox(&self.handle.record()).await
+            && !self.was_removed_by_other_host().await
+        {
             tracing::warn!(sandbox = self.handle.id, "a sandbox's state was not recorded: {error}");
         }
     }
