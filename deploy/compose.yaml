@@ -1,4 +1,4 @@
-# Two hosts, with PostgreSQL, MinIO and a load balancer. docs/deploying.md has the commands.
+# Two hosts, with PostgreSQL, an S3 server and a load balancer. docs/deploying.md has the commands.
 name: hearth
 
 services:
@@ -39,10 +39,12 @@ services:
     volumes: ["postgres:/var/lib/postgresql/data"]
     healthcheck: { test: [CMD, pg_isready, -h, 127.0.0.1], interval: 2s, retries: 30 }
 
+  # Silo is a maintained fork of MinIO, and reads the same volume.
   minio:
-    image: ${MINIO_IMAGE:-minio/minio}
+    image: ${MINIO_IMAGE:-pgsty/silo:RELEASE.2026-11-12T00-00-00Z}
     restart: unless-stopped
-    entrypoint: [sh, -c, "mkdir -p /data/hearth && exec minio server /data"]
+    # The program is `minio` in an image of MinIO itself.
+    entrypoint: [sh, -c, "mkdir -p /data/hearth && exec $$(command -v silo || echo minio) server /data"]
     environment: { MINIO_ROOT_USER: hearth, MINIO_ROOT_PASSWORD: "${PASSWORD}" }
     volumes: ["minio:/data"]
     healthcheck: { test: [CMD, mc, ready, local], interval: 2s, retries: 30 }

@@ -105,9 +105,17 @@ fn is_this_machine(host: &str) -> bool {
     is_loopback || host.starts_with('/') || host.eq_ignore_ascii_case("localhost")
 }
 
-/// Adds advice to a TLS error. rustls reports a refused certificate as invalid data.
-fn explain_tls(error: sqlx::Error) -> sqlx::Error {
+/// Adds advice to an error of TLS, or of PgBouncer.
+fn explain_refusal(error: sqlx::Error) -> sqlx::Error {
     let cause = match &error {
+        // sqlx sends this parameter on every connection, and its `Any` driver has no option to leave it out.
+        sqlx::Error::Database(cause) if cause.message().contains("extra_float_digits") => {
+            return sqlx::Error::InvalidArgument(format!(
+                "{}. Add `ignore_startup_parameters = extra_float_digits` to pgbouncer.ini, and reload PgBouncer",
+                cause.message()
+            ));
+        }
+        // rustls reports a refused certificate as invalid data.
         sqlx::Error::Tls(cause) => cause.to_string(),
         sqlx::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => cause.to_string(),
         _ => return error,
@@ -150,7 +158,7 @@ pub async fn connect(url: &str) -> sqlx::Result<Pools> {
 /// Connects once without a pool. A pool would retry a refused connection until its timeout, and then hide the cause.
 async fn check_connection(url: &str, dialect: Dialect) -> sqlx::Result<()> {
     let attempt = tokio::time::timeout(CONNECT_TIMEOUT, AnyConnection::connect(url)).await;
-    let mut connection = attempt.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_tls)?;
+    let mut connection = attempt.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_refusal)?;
     sqlx::raw_sql(dialect.session_settings()).execute(&mut connection).await?;
     connection.close().await
 }
