@@ -11,10 +11,12 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 # Empty for gVisor's current release. With Debian's runsc, the server warns, and tries for the release at each start.
 ARG GVISOR_RELEASE_URL=
-COPY deploy/install-runsc /usr/local/sbin/
+COPY deploy/install-runsc deploy/install-firecracker /usr/local/sbin/
 RUN install-runsc /usr/local/bin "$GVISOR_RELEASE_URL" || { \
       echo "WARNING: gVisor's release could not be fetched, so this image has Debian's runsc, which lacks security fixes." \
       && apt-get update && apt-get install -y --no-install-recommends runsc && rm -rf /var/lib/apt/lists/*; }
+# `runtime = "auto"` tries only a Firecracker that is installed.
+RUN install-firecracker /usr/local/bin || echo "WARNING: this image has no Firecracker, so its sandboxes will use gVisor."
 COPY --from=build /source/target/release/hearth /usr/local/bin/
 ENV HEARTH_LISTEN=0.0.0.0:8080 HEARTH_ADMIN_LISTEN=0.0.0.0:8081 HEARTH_CACHE_DIR=/var/lib/hearth/downloads
 VOLUME /var/lib/hearth

@@ -20,6 +20,7 @@ command -v chromium >/dev/null || missing+=(chromium fonts-dejavu-core)
 command -v npm >/dev/null || missing+=(npm)
 command -v ip >/dev/null || missing+=(iproute2)
 dpkg -s liblua5.3-0 libopentracing-c-wrapper0 >/dev/null 2>&1 || missing+=(liblua5.3-0 libopentracing-c-wrapper0) # For HAProxy.
+dpkg -s libc-ares2 libevent-2.1-7 >/dev/null 2>&1 || missing+=(libc-ares2 libevent-2.1-7) # For PgBouncer.
 command -v wrk >/dev/null || missing+=(wrk)
 command -v openssl >/dev/null || missing+=(openssl)
 [ -x /usr/bin/python3 ] || missing+=(python3)
@@ -75,7 +76,7 @@ if [ "$wanted_tools" != "$(cat "$TEST_TOOLS/installed" 2>/dev/null)" ]; then
 fi
 
 # These servers are only unpacked, because installing their packages would start them as services.
-for server in docker-registry haproxy nginx prometheus; do
+for server in docker-registry haproxy nginx pebble pgbouncer prometheus; do
   command -v $server >/dev/null && continue
   mkdir -p "$target/servers"
   (cd "$target/servers" && apt-get download -q $server && dpkg-deb --extract ./"$server"_*.deb .)

@@ -16,6 +16,7 @@
 #[macro_use]
 mod macros;
 
+mod acme;
 mod agents;
 mod app;
 mod audit;
@@ -44,6 +45,7 @@ mod files;
 mod forwarding;
 mod front_door;
 mod greedy;
+mod history;
 mod images;
 mod isolation;
 mod kept;
@@ -58,6 +60,7 @@ mod minting;
 mod observability;
 mod openapi;
 mod outside;
+mod pgbouncer;
 mod pools;
 mod prefork_servers;
 mod probe;

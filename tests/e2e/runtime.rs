@@ -157,6 +157,31 @@ fn the_image_gets_nothing_of_a_release_whose_checksum_differs() {
     assert_eq!(install_release(change_checksum), (1, [false, false]));
 }
 
+/// Runs `deploy/install-firecracker` on a release whose checksum is `sha256`, or else the right one. Returns the exit
+/// code, and whether Firecracker and its jailer were installed.
+fn install_firecracker(sha256: Option<&str>) -> (i32, [bool; 2]) {
+    let server = unstarted();
+    let names = ["firecracker-v1-x86_64", "firecracker-v1-x86_64.debug", "jailer-v1-x86_64"];
+    let folder = server.folder("release-v1-x86_64", &names.map(|name| (name, name)));
+    let pack = "tar -czf release -C functions release-v1-x86_64 && sha256sum release";
+    let digest = Output::of(Command::new("sh").args(["-ec", pack]).current_dir(&server.root)).success();
+    let (_mock, url) = serve_release(&server);
+
+    let mut script = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/install-firecracker"));
+    script.arg(&folder).arg(url).arg(sha256.unwrap_or(&digest[..64])).env("no_proxy", "127.0.0.1");
+    (Output::of(&mut script).code, ["firecracker", "jailer"].map(|file| folder.join(file).exists()))
+}
+
+#[test]
+fn the_image_gets_firecracker_and_its_jailer() {
+    assert_eq!(install_firecracker(None), (0, [true, true]));
+}
+
+#[test]
+fn the_image_gets_no_firecracker_whose_checksum_differs() {
+    assert_eq!(install_firecracker(Some(&"0".repeat(64))), (1, [false, false]));
+}
+
 #[test]
 fn what_runsc_mounts_does_not_appear_on_the_host() {
     let mut server = unstarted();

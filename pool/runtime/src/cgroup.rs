@@ -1,4 +1,4 @@
-//! Limits, measures and freezes a sandbox through its cgroup, which is a child of the server's own.
+//! Limits, measures and freezes a sandbox through its cgroup, which is a child of the `ParentCgroup`.
 //!
 //! The host may use cgroup v1, v2 or a mix of both, so one [`Cgroup`] can have a folder in several hierarchies.
 

@@ -18,7 +18,7 @@ mod freezer;
 pub mod gvisor;
 pub mod image;
 mod leftovers;
-mod own_cgroup;
+mod parent_cgroup;
 mod process;
 mod process_tree;
 mod reaper;

@@ -15,6 +15,8 @@ pub struct Options {
     pub build: String,
     /// The absolute path of the folder for sandboxes. The runtime owns everything in this folder.
     pub sandboxes: PathBuf,
+    /// The cgroup beneath which sandboxes get theirs, by its path in the hierarchy. The default is the server's own.
+    pub cgroup: Option<PathBuf>,
 }
 
 /// Says which sandbox this is and whom it belongs to. The runtime stores this in the sandbox's folder, so that the next

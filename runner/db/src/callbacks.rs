@@ -7,7 +7,7 @@ use hearth_model::FunctionKey;
 use hearth_model::clock::now;
 use serde::{Deserialize, Serialize};
 use sqlx::any::AnyRow;
-use sqlx::{AssertSqlSafe, Row, query, query_as};
+use sqlx::{AssertSqlSafe, Row, query, query_as, query_scalar};
 
 use crate::queue::LEASE_MILLIS;
 use crate::{AttemptResult, Db, InvocationState, NEVER, Result, Transaction};
@@ -96,6 +96,26 @@ fn read_claim(row: &AnyRow) -> Result<CallbackClaim> {
         attempt: row.try_get("attempts")?,
         failures: row.try_get("failures")?,
     })
+}
+
+impl Db {
+    /// Returns up to `limit` ids of the org's invocations whose callback is in `state`, newest first. Only ids before
+    /// `before` count, unless that is empty. `function` may name the only function to look at.
+    pub async fn invocation_ids_by_callback(
+        &self,
+        org: &str,
+        function: Option<&FunctionKey>,
+        state: InvocationState,
+        before: &str,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        let lane = function.map(|function| CallbackLane::of_function(function).0).unwrap_or_default();
+        let select = query_scalar(
+            "SELECT invocation FROM callbacks WHERE org = $1 AND state = $2 AND invocation IS NOT NULL
+             AND ($3 = '' OR lane = $3) AND ($4 = '' OR invocation < $4) ORDER BY invocation DESC LIMIT $5",
+        );
+        select.bind(org).bind(state.name()).bind(lane).bind(before).bind(limit as i64).fetch_all(&self.pool).await
+    }
 }
 
 impl Transaction {

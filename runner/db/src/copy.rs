@@ -9,7 +9,7 @@ use sqlx::{AssertSqlSafe, Row, query, query_as, query_scalar};
 use super::{Db, Result, Transaction};
 
 /// All tables, in an order in which each comes after the tables that it refers to.
-const TABLES: [&str; 27] = [
+const TABLES: [&str; 28] = [
     "nodes",
     "orgs",
     "api_keys",
@@ -37,6 +37,7 @@ const TABLES: [&str; 27] = [
     "schedules",
     "subscriptions",
     "callbacks",
+    "history",
 ];
 /// A `FROM` clause that walks the tree of releases from its roots, so that each parent is copied before its children.
 const RELEASES_PARENTS_FIRST: &str = "(WITH RECURSIVE tree AS (SELECT *, 0 AS depth FROM releases WHERE parent IS NULL

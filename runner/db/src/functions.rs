@@ -170,6 +170,7 @@ impl Db {
 
         Self::remove_snapshots_of(&mut transaction, function).await?;
         Self::remove_versions(&mut transaction, function, i64::MAX).await?;
+        Self::remove_history_of(&mut transaction, function).await?;
         let delete = query("DELETE FROM functions WHERE org = $1 AND name = $2");
         delete.bind(&function.org).bind(&function.name).execute(&mut *transaction).await?;
         transaction.commit().await.map(|()| None)

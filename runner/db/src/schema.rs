@@ -25,6 +25,7 @@ const MIGRATIONS: &[Migration] = &[
     (ENCRYPTION, "encryption", include_str!("../migrations/0011_encryption.sql")),
     (12, "audit", include_str!("../migrations/0012_audit.sql")),
     (13, "grants", include_str!("../migrations/0013_grants.sql")),
+    (14, "history", include_str!("../migrations/0014_history.sql")),
 ];
 
 const POSTGRES_MIGRATIONS: &[Migration] = &[(7, "changes", include_str!("../migrations/0007_changes.postgres.sql"))];

@@ -64,6 +64,11 @@ impl DataDir {
         self.cache().join("reserve")
     }
 
+    /// Returns the folder for the accounts and certificates of ACME.
+    pub fn acme(&self) -> PathBuf {
+        self.0.join("acme")
+    }
+
     pub fn layers(&self) -> PathBuf {
         self.0.join("layers")
     }

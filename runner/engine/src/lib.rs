@@ -8,6 +8,7 @@
 //! | `triggers` | Queues asynchronous calls, webhooks and scheduled runs, works through the queue, and sends callbacks. |
 //! | `invoke` | Takes one request to a sandbox, for a waiting caller or for the queue. |
 //! | `sandboxes` | Keeps sessions and API-made sandboxes: pause, suspend, wake and fork. |
+//! | `history` | Keeps a day of each function's traffic, for the dashboard. |
 //! | `functions` | Deploys functions, and holds each one's current version and warm pool. |
 //! | `builds`, `base_snapshot` | Builds templates and layers; restores sandboxes from a base snapshot. |
 //! | `services` | Bundles the parts below, for the modules above that need most of them. |
@@ -30,6 +31,7 @@ pub mod error;
 pub mod failpoint;
 pub mod functions;
 pub mod heap;
+pub mod history;
 pub mod invoke;
 pub mod keys;
 mod minting;

@@ -10,8 +10,10 @@ use hearth_engine::error::{Code, Result};
 use hearth_model::config::{RoutingConfig, ServerSettings};
 use tokio::sync::SetOnce;
 
-use crate::api::mcp::McpState;
+use crate::admin::{CallSlots, SignInLinks};
+use crate::api::mcp::MessageSlots;
 use crate::body_memory::BodyMemory;
+use crate::own_client::OwnClient;
 
 /// How long a request waits for a server that is still starting.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -29,25 +31,27 @@ pub async fn when_ready(engine_cell: &EngineCell) -> Result<&Arc<Engine>> {
         .map_err(|_| Code::Unavailable.because("the server is still starting; its output shows what it is doing"))
 }
 
-/// All of the shared state. A handler can extract the whole as `web::Data<AppData>`, or any one field by its type.
+/// All of the shared state. A handler can extract the whole as `web::Data<AppData>`, or a `web::Data` field by its type.
 pub struct AppData {
     pub engine_cell: EngineCell,
     pub routing: web::Data<RoutingConfig>,
     pub own_url: web::Data<OwnUrl>,
     pub body_memory: web::Data<BodyMemory>,
-    pub mcp: web::Data<McpState>,
+    pub own_client: OwnClient,
+    pub mcp_slots: MessageSlots,
+    pub call_slots: CallSlots,
+    pub sign_in_links: SignInLinks,
 }
 
 impl AppData {
-    /// Makes the state, and each of its fields, available to the handlers of one worker.
+    /// Makes the state, and each of its `web::Data` fields, available to the handlers of one worker.
     pub fn register(data: &web::Data<Self>, config: &mut web::ServiceConfig) {
         config
             .app_data(data.clone())
             .app_data(data.engine_cell.clone())
             .app_data(data.routing.clone())
             .app_data(data.own_url.clone())
-            .app_data(data.body_memory.clone())
-            .app_data(data.mcp.clone());
+            .app_data(data.body_memory.clone());
     }
 }
 
@@ -56,15 +60,19 @@ pub struct OwnUrl(pub String);
 
 impl OwnUrl {
     /// Returns the URL for a front door that is bound to the address `front`.
-    pub fn new(settings: &ServerSettings, mut front: SocketAddr) -> Self {
+    pub fn new(settings: &ServerSettings, front: SocketAddr) -> Self {
         if settings.tls.is_some() {
             // The certificate is valid for a name, and not for an address.
             return Self(format!("https://api.{}:{}", settings.routing.domain, front.port()));
         }
-        if front.ip().is_unspecified() {
-            let loopback = if front.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() };
-            front.set_ip(loopback);
-        }
-        Self(format!("http://{front}"))
+        Self(format!("http://{}", reachable_address(front)))
     }
+}
+
+/// Returns the address at which a client on this host reaches a listener that is bound to `address`.
+pub fn reachable_address(mut address: SocketAddr) -> SocketAddr {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    address
 }

@@ -19,6 +19,7 @@
 //! # Shared parts
 //!
 //! - `app_data` is the state that handlers share, and `client_info` says where a request came from.
+//! - `own_client` calls the server's own routes.
 //! - `request_body` reads a body within its limits, and `body_memory` bounds the bodies that are held whole.
 //! - `response_body` streams a response, and `problem` turns an error into a response.
 //! - `headers` and `websocket` hold the rules of HTTP that both proxying and forwarding follow.
@@ -36,6 +37,7 @@ mod headers;
 mod internal;
 mod invoke;
 mod listeners;
+mod own_client;
 mod problem;
 mod proxy;
 mod queued;

@@ -7,7 +7,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::os::unix::net::UnixListener;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use actix_web::dev::{Server, ServerHandle, ServiceRequest};
@@ -21,9 +21,10 @@ use hearth_model::config::ServerSettings;
 use rustix::process::{Resource, getrlimit};
 use tokio::sync::SetOnce;
 
-use crate::app_data::{AppData, OwnUrl};
+use crate::app_data::{AppData, OwnUrl, reachable_address};
 use crate::body_memory::BodyMemory;
 use crate::client_info::ClientInfo;
+use crate::own_client::OwnClient;
 use crate::{admin, api, client_info, connection, forward, internal, invoke, route, tls};
 
 /// How long requests in flight may take once the listeners are told to stop.
@@ -59,9 +60,9 @@ impl Listeners {
         data_dir: &DataDir,
         engine_cell: Arc<SetOnce<Arc<Engine>>>,
     ) -> anyhow::Result<Self> {
-        let tls = settings.tls.as_ref().map(tls::server_config).transpose()?;
-        let scheme = if tls.is_some() { "https" } else { "http" };
         let front_socket = bind(&settings.listen, "--listen")?;
+        let tls = settings.tls.as_ref().map(|source| tls::server_config(source, data_dir)).transpose()?;
+        let scheme = if tls.is_some() { "https" } else { "http" };
         let admin_socket = bind(&settings.admin_listen, "--admin-listen")?;
         let front = front_socket.local_addr()?;
         let admin = admin_socket.local_addr()?;
@@ -74,13 +75,22 @@ impl Listeners {
             routing: web::Data::new(settings.routing.clone()),
             own_url: web::Data::new(OwnUrl::new(settings, front)),
             body_memory: web::Data::new(BodyMemory::new()),
-            mcp: web::Data::new(api::mcp::McpState::new(data_dir)?),
+            own_client: OwnClient::new(data_dir)?,
+            mcp_slots: api::mcp::MessageSlots::new(),
+            call_slots: admin::CallSlots::new(),
+            sign_in_links: admin::SignInLinks::new(data_dir.api_key()),
         });
         let factory = ServerFactory { data, is_in_cluster: settings.cluster.is_some() };
         let front_server = factory.clone().serve_main(Sockets::Callers { front_socket, tls, control_socket })?;
         let admin_server = factory.clone().serve_admin(admin_socket)?;
         let internal_server = factory.clone().serve_main(Sockets::Internal(internal_socket))?;
         Ok(Self { scheme, front, admin, factory, main_servers: vec![front_server], admin_server, internal_server })
+    }
+
+    /// Returns a URL that signs one browser in to the dashboard, as the operator.
+    pub fn sign_in_link(&self) -> String {
+        let token = self.factory.data.sign_in_links.issue(Instant::now());
+        format!("http://{}/#/sign-in/{token}", reachable_address(self.admin))
     }
 
     /// Serves the front door's routes to the other hosts of a cluster.
@@ -210,6 +220,9 @@ impl ServerFactory {
         let server = HttpServer::new(make_app)
             .workers(1)
             .max_connections(max_connections_per_worker(1))
+            // A terminal's shell ends as soon as its browser has left.
+            .h1_allow_half_closed(false)
+            .tcp_nodelay(true)
             .disable_signals()
             .listen(socket)?;
         Ok(spawn(server.run()))

@@ -263,7 +263,7 @@ async fn try_sandbox(
     std::fs::create_dir(&image)?;
     let build = programs.assemble(&toolkit)?;
     let host = Host::open(
-        hearth_engine::setup::open_runtime(kind, Options { toolkit, build, sandboxes }).await?,
+        hearth_engine::setup::open_runtime(kind, Options { toolkit, build, sandboxes, cgroup: None }).await?,
         "doctor".into(),
         None,
     );

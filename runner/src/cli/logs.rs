@@ -37,6 +37,9 @@ pub struct Logs {
     /// Only this sandbox's lines: its id, or FUNCTION/SESSION
     #[arg(long, value_name = "ID")]
     sandbox: Option<String>,
+    /// Only lines that contain this text, in any case
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    search: Option<String>,
     #[command(flatten)]
     format: Format,
 }
@@ -65,14 +68,14 @@ impl Logs {
         }
         let function = self.name.as_ref().map(|name| format!("/functions/{name}")).unwrap_or_default();
         let log = if self.egress { "egress" } else { "logs" };
-        let filters = query_prefix(&[("since", &self.since), ("sandbox", &self.sandbox)]);
+        let filters = query_prefix(&[("since", &self.since), ("sandbox", &self.sandbox), ("search", &self.search)]);
         let target = format!("/v1{function}/{log}?{filters}");
 
         let mut hosts = BTreeMap::new();
         let mut is_first_round = true;
         loop {
             // An empty page still names the hosts. A single host names none, and is given the empty name here.
-            let listed = client.get::<Page>(&format!("{target}limit=0")).await?.nodes;
+            let listed = client.get::<Page>(&format!("{target}before=0")).await?.nodes;
             let listed = if listed.is_empty() { vec![String::new()] } else { listed };
             hosts.retain(|node, _| listed.contains(node));
             for node in listed {

@@ -134,7 +134,7 @@ fn print_usage(server: &Server, deployed: &Value, target: &str) -> anyhow::Resul
     for line in describe_triggers(deployed, &origin).lines() {
         progress(line);
     }
-    progress(&format!("The dashboard is at http://{}/, and takes the key in {key_file}", server.listeners.admin));
+    progress(&format!("This link signs you in to the dashboard, once: {}", server.listeners.sign_in_link()));
     progress("\nServing until Ctrl-C. Call it with:\n");
     // A closed stdout must not stop the server.
     let _ = print(format!("curl {key_flag}{origin}{target}\n"));

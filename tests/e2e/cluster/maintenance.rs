@@ -47,7 +47,7 @@ static HISTORY: Shared<History> = Shared::new(|| {
 
     far.in_session("after-undrain", "1");
     let gentle_removal = far.cli(&["function", "rm", "probe"]);
-    far.cli(&["function", "rm", "probe", "--force"]).success();
+    remove_during_a_checkpoint(near, far);
 
     let operator_key_id = cluster.sql("SELECT id FROM api_keys WHERE role = 'operator'");
     near.cli(&["key", "revoke", &operator_key_id]).success();
@@ -56,6 +56,15 @@ static HISTORY: Shared<History> = Shared::new(|| {
     let new_key_status = status_with_key(far, new_key.trim());
     History { cluster, drain, gentle_removal, old_key_status, new_key_status }
 });
+
+/// Has `far` remove the function by force while `near` is saving one of its sessions.
+fn remove_during_a_checkpoint(near: &Server, far: &Server) {
+    let held = near.arm("capture-done", "wait");
+    near.in_session("moved", "1");
+    eventually(|| fs::read_to_string(&held).unwrap(), |word| word == "waiting");
+    far.cli(&["function", "rm", "probe", "--force"]).success();
+    fs::remove_file(held).unwrap();
+}
 
 fn drain_and_undrain(near: &Server, far: &Server) -> Drain {
     let birth = far.in_session("moved", "BIRTH");
@@ -137,6 +146,20 @@ fn the_last_host_cannot_be_drained() {
 #[test]
 fn removing_a_function_counts_its_sessions_on_every_host() {
     HISTORY.get().gentle_removal.failure(1, "has 3 sessions");
+}
+
+#[test]
+fn a_checkpoint_that_a_removal_cuts_short_is_no_failure() {
+    let near = &HISTORY.get().cluster.hosts[0];
+    eventually(|| near.metric("hearth_sandboxes"), |&count| count == 1.0);
+    assert!(!near.log().contains("checkpoint failed"), "{}", near.log());
+}
+
+#[test]
+fn a_host_that_joins_takes_the_clusters_runtime() {
+    let mut newcomer = HISTORY.get().cluster.hosts[0].sibling();
+    newcomer.set_variable("HEARTH_RUNTIME", "auto").start();
+    assert_contains(&newcomer.log(), "runtime is now gvisor: the cluster's other hosts use it");
 }
 
 #[test]

@@ -22,7 +22,9 @@ mod wire;
 
 use std::fmt::Debug;
 use std::hash::{BuildHasher, RandomState};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::process::Command;
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 pub use cluster::Cluster;
@@ -78,6 +80,14 @@ pub fn at_once<T: Send>(count: usize, work: impl Fn(usize) -> T + Sync) -> Vec<T
 /// Returns a random number that is good enough to keep names apart.
 fn random_number() -> u64 {
     RandomState::new().hash_one(0)
+}
+
+/// Returns an address on loopback that no other test uses, for a program that cannot choose its own port.
+pub fn unused_address() -> SocketAddr {
+    static NEXT_PORT: AtomicU16 = AtomicU16::new(14_000);
+    // A pid has at most 22 bits, so each process gets an address of its own in 127.64.0.0/10.
+    let ip = Ipv4Addr::from_bits(Ipv4Addr::new(127, 64, 0, 0).to_bits() + std::process::id());
+    SocketAddr::from((ip, NEXT_PORT.fetch_add(1, Ordering::Relaxed)))
 }
 
 /// Creates a database on the PostgreSQL server that `tests/run` starts, and returns its URL.

@@ -34,7 +34,7 @@ use self::spares::SpareVmms;
 use self::vm::Vm;
 use self::vmm::Vmm;
 use crate::error::during;
-use crate::own_cgroup::OwnCgroup;
+use crate::parent_cgroup::ParentCgroup;
 use crate::{Enforcement, Error, Fingerprint, Instance, Options, Runtime, Spec, cpu, leftovers, reaper, sparse};
 
 /// How long a guest may take to boot. This is long enough for a host that only emulates KVM.
@@ -45,7 +45,7 @@ pub struct Firecracker {
     toolkit: PathBuf,
     sandboxes: PathBuf,
     spares: SpareVmms,
-    own_cgroup: OwnCgroup,
+    parent_cgroup: ParentCgroup,
     fingerprint: Fingerprint,
 }
 
@@ -68,7 +68,7 @@ impl Firecracker {
     /// Checks that this host can run microVMs, and sets the runtime up. The toolkit must hold `firecracker`, `vmlinux`,
     /// `initramfs` and, for root, `jailer`.
     pub fn new(options: Options) -> Result<Self, Error> {
-        let Options { toolkit, build, sandboxes } = options;
+        let Options { toolkit, build, sandboxes, cgroup } = options;
         check_kvm()?;
         reaper::start().map_err(during("become a subreaper"))?;
         fs::create_dir_all(&sandboxes).map_err(during("make the folder for sandboxes"))?;
@@ -77,17 +77,17 @@ impl Firecracker {
             return Err(Error::host("take diff snapshots in the data dir", advice));
         }
 
-        let own_cgroup = OwnCgroup::find();
+        let parent_cgroup = ParentCgroup::open(cgroup.as_deref())?;
         let mut fingerprint = Fingerprint::of_this_host(FIRECRACKER, build);
         fingerprint.machine = Some(cpu::machine());
-        let spares = SpareVmms::new(sandboxes.clone(), toolkit.clone(), own_cgroup.cgroup.clone());
-        Ok(Self { toolkit, sandboxes, spares, own_cgroup, fingerprint })
+        let spares = SpareVmms::new(sandboxes.clone(), toolkit.clone(), parent_cgroup.cgroup.clone());
+        Ok(Self { toolkit, sandboxes, spares, parent_cgroup, fingerprint })
     }
 
     /// Tests this host by booting a guest until it first speaks, and then destroying it. Returns whether Firecracker
     /// ran under a seccomp filter. Dropping the future also kills the guest.
     pub async fn try_boot(&self, spec: &Spec, timeout: Duration) -> Result<bool, Error> {
-        let starting = Vmm::start(&self.sandboxes, &self.toolkit, &self.own_cgroup.cgroup);
+        let starting = Vmm::start(&self.sandboxes, &self.toolkit, &self.parent_cgroup.cgroup);
         let vmm = match tokio::time::timeout(timeout, starting).await {
             Ok(started) => started?,
             Err(_) => return Err(Error::host("start Firecracker", "it did not open its API socket in time")),
@@ -104,7 +104,7 @@ impl Firecracker {
     async fn start(&self, spec: &Spec, mode: LaunchMode) -> Result<Box<dyn Instance>, Error> {
         // Spares run the runtime's own toolkit, so a sandbox that names another needs a new process.
         let vmm = match &spec.toolkit {
-            Some(toolkit) => Vmm::start(&self.sandboxes, toolkit, &self.own_cgroup.cgroup).await?,
+            Some(toolkit) => Vmm::start(&self.sandboxes, toolkit, &self.parent_cgroup.cgroup).await?,
             None => self.spares.take().await?,
         };
         Ok(Box::new(Vm::start(vmm, spec, mode).await?))
@@ -124,11 +124,11 @@ impl Runtime for Firecracker {
     /// Reports memory and tasks as enforced even without cgroups. A guest cannot use more memory than its machine has,
     /// and its processes take no threads on the host.
     fn enforcement(&self) -> Enforcement {
-        Enforcement { memory: true, tasks: true, ..self.own_cgroup.cgroup.enforcement() }
+        Enforcement { memory: true, tasks: true, ..self.parent_cgroup.cgroup.enforcement() }
     }
 
     fn available_memory(&self) -> u64 {
-        self.own_cgroup.available_memory()
+        self.parent_cgroup.available_memory()
     }
 
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error> {

@@ -12,7 +12,7 @@ use std::{fs, io};
 use rustix::thread::sched_getaffinity;
 use tokio::process::Command;
 
-use crate::own_cgroup::host_memory_bytes;
+use crate::parent_cgroup::host_memory_bytes;
 
 /// The fewest cores that a sandbox sees. Its threads run on all of the host's cores, and some programs skip their locks
 /// if they count only one core.

@@ -39,14 +39,14 @@ use self::instance::GvisorInstance;
 use self::spare::SpareKey;
 use self::spares::SpareSandboxes;
 use crate::error::during;
-use crate::own_cgroup::OwnCgroup;
+use crate::parent_cgroup::ParentCgroup;
 use crate::{Enforcement, Error, Fingerprint, Instance, Limits, Options, Runtime, Spec, leftovers, reaper};
 
 /// The [`Runtime`] whose sandboxes run under gVisor.
 pub struct Gvisor {
     toolkit: PathBuf,
     sandboxes: PathBuf,
-    own_cgroup: OwnCgroup,
+    parent_cgroup: ParentCgroup,
     spares: Arc<SpareSandboxes>,
     fingerprint: Fingerprint,
 }
@@ -54,22 +54,22 @@ pub struct Gvisor {
 impl Gvisor {
     /// Checks that this host can run gVisor, and sets the runtime up. The toolkit must hold `runsc` and `guest`.
     pub async fn new(options: Options) -> Result<Self, Error> {
-        let Options { toolkit, build, sandboxes } = options;
+        let Options { toolkit, build, sandboxes, cgroup } = options;
         reaper::start().map_err(during("become a subreaper"))?;
         fs::create_dir_all(&sandboxes).map_err(during("make the folder for sandboxes"))?;
         runsc::check_namespaces(&toolkit).await?;
 
-        let own_cgroup = OwnCgroup::find();
-        let spares = SpareSandboxes::new(sandboxes.clone(), toolkit.clone(), own_cgroup.cgroup.clone());
+        let parent_cgroup = ParentCgroup::open(cgroup.as_deref())?;
+        let spares = SpareSandboxes::new(sandboxes.clone(), toolkit.clone(), parent_cgroup.cgroup.clone());
         let fingerprint = Fingerprint::of_this_host("gvisor", build);
-        Ok(Self { toolkit, sandboxes, own_cgroup, spares, fingerprint })
+        Ok(Self { toolkit, sandboxes, parent_cgroup, spares, fingerprint })
     }
 
     /// Restores `image`, or boots if there is no image, with a new runsc.
     async fn start_without_spare(&self, spec: &Spec, image: Option<&Path>) -> Result<GvisorInstance, Error> {
         let toolkit = spec.toolkit.as_ref().unwrap_or(&self.toolkit).clone();
         let folder = self.sandboxes.join(&spec.identity.id);
-        let mut instance = GvisorInstance::new(toolkit, folder, &self.own_cgroup.cgroup);
+        let mut instance = GvisorInstance::new(toolkit, folder, &self.parent_cgroup.cgroup);
         let Err(error) = instance.launch(spec, image).await else { return Ok(instance) };
 
         // A limit that the sandbox reached explains the failure better than runsc's error does.
@@ -114,12 +114,12 @@ impl Runtime for Gvisor {
     }
 
     fn enforcement(&self) -> Enforcement {
-        let by_cgroup = self.own_cgroup.cgroup.enforcement();
+        let by_cgroup = self.parent_cgroup.cgroup.enforcement();
         Enforcement { tasks: by_cgroup.tasks || confine::limits_threads_by_rlimit(), ..by_cgroup }
     }
 
     fn available_memory(&self) -> u64 {
-        self.own_cgroup.available_memory()
+        self.parent_cgroup.available_memory()
     }
 
     async fn boot(&self, spec: &Spec) -> Result<Box<dyn Instance>, Error> {

@@ -15,6 +15,7 @@ pub(super) async fn add_session(db: &Db) -> SandboxRecord {
         term: None,
         has_public_ports: false,
         own_secrets: Default::default(),
+        copy_of: None,
         rules: Default::default(),
         first_session: None,
         repository: None,

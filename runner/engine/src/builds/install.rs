@@ -59,7 +59,8 @@ pub async fn runtime(
     drop(last_toolkit);
     let toolkit = (*pinned).as_ref().to_owned();
     store_toolkit(db, storage, &id, &toolkit).await?;
-    Ok((open_runtime(kind, Options { toolkit, build: id, sandboxes }).await?, pinned))
+    let options = Options { toolkit, build: id, sandboxes, cgroup: settings.cgroup.clone() };
+    Ok((open_runtime(kind, options).await?, pinned))
 }
 
 /// Records that this host uses the toolkit, and stores it if it is new, so that its snapshots can always be restored.

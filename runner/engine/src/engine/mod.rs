@@ -20,6 +20,7 @@ use crate::audit::AuditLog;
 use crate::builds::Builds;
 use crate::data_dir::SocketPath;
 use crate::functions::Functions;
+use crate::history::History;
 use crate::invoke::Invoker;
 use crate::keys::Keys;
 use crate::orgs::Orgs;
@@ -43,6 +44,7 @@ pub struct Engine {
     pub secrets: Arc<Secrets>,
     pub keys: Keys,
     pub audit: AuditLog,
+    pub history: History,
     pub log_reader: LogReader,
     invoker: Arc<Invoker>,
     services: Arc<Services>,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use hearth_db::Db;
 use hearth_fair::{FairSemaphore, Share};
+use hearth_model::RuntimeKind;
 use hearth_model::config::ServerSettings;
 use hearth_pool::Host;
 use prometheus::Registry;
@@ -18,6 +19,7 @@ use crate::cluster::{self, Cluster, HostLease};
 use crate::data_dir::{self, DataDir};
 use crate::egress::Egress;
 use crate::functions::Functions;
+use crate::history::{History, Recorder};
 use crate::invoke::Invoker;
 use crate::keys::Keys;
 use crate::minting::Minter;
@@ -107,7 +109,8 @@ impl Engine {
             );
         }
 
-        let kind = Choice::for_data_dir(&settings.runtime, &cache, data).await?;
+        let cluster_uses_only_gvisor = cluster.is_some() && other_hosts_use_only_gvisor(&db).await?;
+        let kind = Choice::for_data_dir(&settings.runtime, &cache, data, cluster_uses_only_gvisor).await?;
         let storage = Storage::open(data, db.clone(), &settings.store, kind).await.context("cannot open the store")?;
         let (runtime, toolkit) =
             install::runtime(kind, &settings.runtime, &cache, &db, &storage, data.sandboxes()).await?;
@@ -141,6 +144,8 @@ impl Engine {
         services.tasks.spawn_until_closing(async move { for_encryption.storage.encrypt_old_data().await });
         let audit = AuditLog::new(services.db.clone());
         services.tasks.spawn_until_closing(audit.clone().run_pruning());
+        let recorder = Recorder::new(services.db.clone(), functions.clone());
+        services.tasks.spawn(recorder.run(services.tasks.closing.clone()));
         Ok(Arc::new(Self {
             functions,
             sandboxes,
@@ -150,6 +155,7 @@ impl Engine {
             secrets: services.secrets.clone(),
             keys,
             audit,
+            history: History::new(services.db.clone()),
             log_reader: LogReader::new(),
             invoker,
             services,
@@ -182,6 +188,13 @@ async fn open_database(data: &DataDir, node: &str, settings: &ServerSettings, ur
         Some(_) => "the setting `database`".into(),
         None => data.database().display().to_string(),
     })
+}
+
+/// Returns whether the cluster has had other hosts, and all of them that are on record use gVisor.
+async fn other_hosts_use_only_gvisor(db: &Db) -> anyhow::Result<bool> {
+    let others = db.nodes().await?.into_iter().filter(|node| node.id != db.node);
+    let runtimes: Vec<_> = others.filter_map(|node| Some(node.report.fingerprint?.runtime)).collect();
+    Ok(!runtimes.is_empty() && runtimes.iter().all(|runtime| runtime == RuntimeKind::Gvisor.name()))
 }
 
 /// Marks the store as `owner`'s. If the store that was used before is down, this only warns, because an outage must not

@@ -337,6 +337,7 @@ fn template_settings(template: String, defaults: Defaults, default_user: Option<
         term: None,
         has_public_ports: false,
         own_secrets: BTreeMap::new(),
+        copy_of: None,
     }
 }
 

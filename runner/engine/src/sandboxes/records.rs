@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use hearth_db::{RecordedState, SandboxRecord, SandboxSpec, SnapshotKind, SnapshotRecord, WakesFrom};
-use hearth_model::config::SandboxSettings;
+use hearth_model::config::{CopyOf, SandboxSettings};
 use hearth_model::{FunctionKey, clock};
 use hearth_pool::{Origin, QuotaCharge, SandboxName, StartKind};
 
@@ -39,11 +39,13 @@ pub(super) fn new_record(owner: &str, id: String, org: &str, spec: SandboxSpec, 
 pub(super) fn record_from_snapshot(owner: &str, snapshot: &SnapshotRecord, kind: SnapshotKind) -> SandboxRecord {
     let keeps_memory = kind == SnapshotKind::Full && snapshot.kind == SnapshotKind::Full;
     let start = if keeps_memory { StartKind::Restore } else { StartKind::Boot };
+    let mut spec = snapshot.spec.clone();
+    spec.settings.copy_of = Some(CopyOf { sandbox: snapshot.sandbox.clone(), snapshot: snapshot.object.id.clone() });
     SandboxRecord {
         state: RecordedState::Suspended,
         snapshot: Some(snapshot.clone()),
         wakes_from: if keeps_memory { WakesFrom::Memory } else { WakesFrom::Files },
-        ..new_record(owner, SandboxName::fresh().id, &snapshot.org, snapshot.spec.clone(), start)
+        ..new_record(owner, SandboxName::fresh().id, &snapshot.org, spec, start)
     }
 }
 
@@ -73,6 +75,7 @@ pub(super) fn session_spec(version: &Version, toolkit: &str, first_session: Opti
             term: None,
             has_public_ports: false,
             own_secrets: BTreeMap::new(),
+            copy_of: None,
         },
     }
 }

@@ -67,10 +67,12 @@ impl Choice {
     /// Returns the runtime for a server on this data dir, and records it there.
     ///
     /// A data dir keeps its runtime until a setting names the other one, because saved memory cannot move between them.
+    /// For the same reason, `auto` does not try Firecracker on a host that joins a cluster which uses only gVisor.
     pub(crate) async fn for_data_dir(
         settings: &RuntimeSettings,
         cache: &CacheDir,
         data: &DataDir,
+        cluster_uses_only_gvisor: bool,
     ) -> anyhow::Result<RuntimeKind> {
         let last = Self::recorded_in(data)?.map(|choice| choice.runtime);
         if settings.choice == RuntimeChoice::Auto
@@ -80,7 +82,11 @@ impl Choice {
             return Ok(last);
         }
         let may_fetch = true;
-        let choice = Self::make(settings, cache, &data.cache(), may_fetch).await;
+        let choice = if settings.choice == RuntimeChoice::Auto && cluster_uses_only_gvisor {
+            Self { runtime: RuntimeKind::Gvisor, reason: "the cluster's other hosts use it".into() }
+        } else {
+            Self::make(settings, cache, &data.cache(), may_fetch).await
+        };
         if choice.runtime == RuntimeKind::Firecracker {
             firecracker::check_kvm()?;
         }
@@ -196,7 +202,7 @@ pub async fn try_boot(
     let prepare = move || {
         fs::write(&tar, EMPTY_TAR)?;
         layer::make(&tar, &root, Content::Root, ROOT_BOUNDS, Some(LAYER_IMAGE))?;
-        anyhow::Ok(Options { build: programs.assemble(&toolkit)?, toolkit, sandboxes })
+        anyhow::Ok(Options { build: programs.assemble(&toolkit)?, toolkit, sandboxes, cgroup: None })
     };
     let runtime = Firecracker::new(blocking(prepare).await?)?;
 

@@ -18,9 +18,9 @@ use super::progress::progress;
 use super::search::{ProgramSearch, on_path};
 use super::toolkit::{Source, Toolkit};
 
-/// The release that Hearth is tested with, and that it fetches.
-const PINNED: &str = "v1.16.1";
-const PINNED_SHA256: &str = "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6";
+/// The release that Hearth fetches. `deploy/install-firecracker` names the same.
+const PINNED: &str = "v1.16.2";
+const PINNED_SHA256: &str = "32e3cdcd4081f91fe2b024a266f57dcb3b4e5fec5033e0cb22467ad7f7820bda";
 const RELEASES_URL: &str = "https://github.com/firecracker-microvm/firecracker/releases/download";
 const RELEASE_BOUNDS: Bounds = Bounds { bytes: 1 << 30, entries: 1000 };
 /// A toolkit keeps the kernel's modules under this name, so that a later release can combine them with its own guest.
@@ -153,7 +153,11 @@ fn parse_version(output: &str) -> anyhow::Result<String> {
     let numbers = version.trim_start_matches('v').split(['.', '-']).map_while(|part| part.parse::<u32>().ok());
     match numbers.take(3).collect::<Vec<_>>()[..] {
         [1, 16, 0] => bail!("in {version}, vsock can be dead after a restore; use {PINNED} or later"),
-        [0, _, _] | [1, 0..=14, _] => bail!("in {version}, diff snapshots can be corrupt; use {PINNED} or later"),
+        [0, _, _] | [1, 0..=15, _] => {
+            bail!(
+                "{version} does not save the register IA32_XSS, so a guest can fault after a restore; use {PINNED} or later"
+            )
+        }
         [_, _, _] => Ok(version.into()),
         _ => bail!("it does not tell a version of Firecracker"),
     }
@@ -182,16 +186,23 @@ mod tests {
 
     #[test]
     fn versions_without_known_faults_are_accepted() {
-        for good in ["v1.15.0", "v1.16.1", "v1.17.0-dev", "v2.0.0"] {
+        for good in ["v1.16.1", "v1.16.2", "v1.17.0-dev", "v2.0.0"] {
             assert_eq!(parse_version(&format!("Firecracker {good}\n\nmore")).unwrap(), good);
         }
     }
 
     #[test]
     fn versions_with_known_faults_are_refused() {
-        for (bad, cause) in [("v1.16.0", "vsock can be dead"), ("v1.14.4", "can be corrupt"), ("", "does not tell")] {
+        for (bad, cause) in [("v1.16.0", "vsock can be dead"), ("v1.15.1", "IA32_XSS"), ("", "does not tell")] {
             assert!(parse_version(&format!("Firecracker {bad}")).unwrap_err().to_string().contains(cause), "{bad}");
         }
+    }
+
+    #[test]
+    fn the_container_image_gets_the_pinned_release() {
+        let script = include_str!("../../../../deploy/install-firecracker");
+        assert!(script.contains(&format!("\nversion={PINNED}\n")) && script.contains(PINNED_SHA256));
+        assert!(include_str!("../../../../deploy/Dockerfile").contains("RUN install-firecracker /usr/local/bin"));
     }
 
     #[tokio::test]
@@ -201,7 +212,7 @@ mod tests {
             let mut header = tar::Header::new_gnu();
             header.set_size(name.len() as u64);
             builder
-                .append_data(&mut header, format!("release-v1.16.1-x86_64/{name}-v1.16.1-x86_64"), name.as_bytes())
+                .append_data(&mut header, format!("release-{PINNED}-x86_64/{name}-{PINNED}-x86_64"), name.as_bytes())
                 .unwrap();
         }
         let release = builder.into_inner().unwrap();

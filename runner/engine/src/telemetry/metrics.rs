@@ -7,9 +7,13 @@ use std::time::Duration;
 
 use hearth_model::FunctionKey;
 use hearth_pool::StartKind;
+use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::proto::Metric;
 use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+
+use super::sample::Sample;
+use crate::error::Code;
 
 /// The upper bounds of the buckets of every histogram.
 pub const SECONDS: [f64; 15] =
@@ -51,7 +55,7 @@ impl HostMetrics {
 /// One function's metrics, which are registered for as long as the function exists.
 pub struct FunctionMetrics {
     responses: IntCounterVec,
-    pub errors: IntCounterVec,
+    errors: IntCounterVec,
     response_seconds: HistogramVec,
     pub start_seconds: HistogramVec,
     pub sandbox_failures: IntCounterVec,
@@ -61,9 +65,11 @@ pub struct FunctionMetrics {
     pub backlog_age: IntGauge,
     pub attempts: IntCounterVec,
     pub deliveries: IntCounterVec,
+    /// What has happened since the history last took a sample.
+    sample: Mutex<Sample>,
 }
 
-/// A function's totals since this host started, from which the dashboard draws its plots.
+/// A function's totals since this host started.
 #[derive(Default, serde::Serialize, schemars::JsonSchema)]
 pub struct Tally {
     /// The number of responses for each value of `Hearth-Start`.
@@ -145,6 +151,7 @@ impl FunctionMetrics {
                 opts("webhook_deliveries_total", "Deliveries to its webhooks."),
                 &["outcome"],
             )?,
+            sample: Mutex::default(),
         })
     }
 
@@ -153,6 +160,18 @@ impl FunctionMetrics {
         let class = ["1xx", "2xx", "3xx", "4xx", "5xx"][usize::from(status.clamp(100, 599) / 100 - 1)];
         self.responses.with_label_values(&[start.as_str(), class]).inc();
         self.response_seconds.with_label_values(&[start.as_str()]).observe(waited.as_secs_f64());
+        self.sample.lock().count_response(start, status, waited);
+    }
+
+    /// Counts a call that Hearth answered with an error.
+    pub fn count_error(&self, code: Code) {
+        self.errors.with_label_values(&[code.name()]).inc();
+        self.sample.lock().errors += 1;
+    }
+
+    /// Returns the responses and errors since the last call of this.
+    pub(crate) fn take_sample(&self) -> Sample {
+        std::mem::take(&mut *self.sample.lock())
     }
 
     fn collectors(&self) -> [Box<dyn Collector>; 11] {

@@ -3,6 +3,7 @@
 mod function;
 pub mod logs;
 pub mod metrics;
+pub mod sample;
 pub mod traces;
 
 pub use self::function::{EGRESS_LOG_FOLDER, FunctionTelemetry};

@@ -192,7 +192,7 @@ fn describe_headers(message: &Message) -> Value {
 }
 
 /// Returns the body as text if it is UTF-8, and otherwise in base64, together with the name of that encoding.
-fn encode_body(body: &[u8], is_truncated: bool) -> (String, &'static str) {
+pub fn encode_body(body: &[u8], is_truncated: bool) -> (String, &'static str) {
     match str::from_utf8(body) {
         Ok(text) => (text.into(), "utf-8"),
         // The body is text that was truncated in the middle of a character.

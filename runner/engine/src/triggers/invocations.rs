@@ -31,6 +31,18 @@ impl Triggers {
         Ok(self.db.invocation_ids(functions, states, after, limit).await?)
     }
 
+    /// Does the same as [`Self::ids`], for the invocations whose callback is in `state`.
+    pub async fn ids_by_callback(
+        &self,
+        org: &str,
+        function: Option<&FunctionKey>,
+        state: InvocationState,
+        after: &str,
+        limit: usize,
+    ) -> Result<Vec<String>> {
+        Ok(self.db.invocation_ids_by_callback(org, function, state, after, limit).await?)
+    }
+
     /// Returns an invocation's stored request, which is kept until the invocation has succeeded.
     pub(super) async fn request(&self, id: &str) -> Result<Option<Message>> {
         let whole_body = i32::MAX;

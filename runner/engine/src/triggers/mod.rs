@@ -49,7 +49,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::callbacks::CallbackSender;
-pub use self::describe::InvocationInfo;
+pub use self::describe::{InvocationInfo, encode_body};
 pub use self::webhooks::{Delivered, Delivery};
 use self::worker::{EnqueueRequest, QueueWorker, WorkerHandle};
 use crate::cluster::Cluster;

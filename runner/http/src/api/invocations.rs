@@ -38,6 +38,8 @@ pub fn operations() -> Vec<Operation> {
 struct InvocationFilter {
     function: Option<String>,
     state: Option<InvocationState>,
+    /// The state that the invocation's callback must be in. It cannot be combined with `state`.
+    callback: Option<InvocationState>,
     /// The `next` of the previous page.
     after: String,
     /// The most invocations to return, from 1 to 1000. The default is 100.
@@ -45,18 +47,28 @@ struct InvocationFilter {
 }
 
 async fn list(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {
-    let InvocationFilter { function, state, after, limit } = query(&request)?;
+    let InvocationFilter { function, state, callback, after, limit } = query(&request)?;
     let size = page_size(limit.or(Some(DEFAULT_PAGE_SIZE)))?;
     if !after.is_empty() && !after.starts_with("inv-") {
         return Err(Code::Invalid.because("`after` is the `next` of the page before"));
     }
+    if state.is_some() && callback.is_some() {
+        return Err(Code::Invalid.because("give `state` or `callback`, and not both"));
+    }
+    let is_one_function = function.is_some();
     let functions = functions_to_list(&engine, &caller.org, function)?;
     let states = match state {
         Some(state) => vec![state],
         None => InvocationState::ALL.into(),
     };
 
-    let ids = engine.triggers.ids(&functions, &states, &after, size + 1).await?;
+    let ids = match callback {
+        Some(callback) => {
+            let function = functions.first().filter(|_| is_one_function);
+            engine.triggers.ids_by_callback(&caller.org, function, callback, &after, size + 1).await?
+        }
+        None => engine.triggers.ids(&functions, &states, &after, size + 1).await?,
+    };
     let page = List::page(ids, size, |id| id);
     let mut items = Vec::new();
     for id in &page.items {

@@ -6,7 +6,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use actix_web::{HttpRequest, HttpResponse};
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
-use hearth_engine::telemetry::logs::{Entry, Log, Page};
+use hearth_engine::telemetry::logs::{Entry, Log, Page, Position};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
@@ -43,8 +43,13 @@ pub fn operations() -> Vec<Operation> {
 #[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct LogQuery {
-    /// The `next` of the previous page.
+    /// A page's `next`, to get the entries that follow it. Without a cursor, the newest entries are returned.
     after: Option<u64>,
+    /// A page's `previous`, to get the entries that precede it.
+    before: Option<u64>,
+    /// Text that an entry must contain, in any case.
+    #[serde(default)]
+    search: String,
     /// The most entries to return, up to 10000. The default is 1000.
     limit: Option<usize>,
     /// The id of the sandbox whose entries to return.
@@ -95,8 +100,14 @@ async fn sandbox_egress(engine: ReadyEngine, caller: Caller, request: HttpReques
 
 /// Responds with the entries of `log` that the query asks for. If the query names another host, the request goes there.
 async fn read_page(engine: &Engine, org: &str, log: Arc<Log>, options: LogQuery) -> Result<HttpResponse> {
-    let LogQuery { after, limit, sandbox, since, node } = options;
+    let LogQuery { after, before, search, limit, sandbox, since, node } = options;
     let nodes = engine.hosts_to_ask(node)?;
+    let position = match (after, before) {
+        (None, None) => Position::Newest,
+        (Some(cursor), None) => Position::After(cursor),
+        (None, Some(cursor)) => Position::Before(cursor),
+        (Some(_), Some(_)) => return Err(Code::Invalid.because("give `after` or `before`, and not both")),
+    };
     let limit = limit.unwrap_or(DEFAULT_ENTRIES);
     if limit > MAX_ENTRIES {
         return Err(Code::Invalid.because(format!("`limit` is at most {MAX_ENTRIES}; page on with `after`")));
@@ -107,8 +118,13 @@ async fn read_page(engine: &Engine, org: &str, log: Arc<Log>, options: LogQuery)
         None => String::new(),
     };
 
-    let is_wanted = move |entry: &Entry| entry.time >= since && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox);
-    let page = engine.log_reader.read(org, log, after, limit, is_wanted).await?;
+    let search = search.to_lowercase();
+    let is_wanted = move |entry: &Entry| {
+        entry.time >= since
+            && sandbox.as_ref().is_none_or(|id| *id == entry.sandbox)
+            && (search.is_empty() || entry.text.to_lowercase().contains(&search))
+    };
+    let page = engine.log_reader.read(org, log, position, limit, is_wanted).await?;
     Ok(HttpResponse::Ok().json(Page { nodes, ..page }))
 }
 

@@ -2,12 +2,10 @@
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
 
 use actix_web::http::StatusCode;
 use actix_web::{HttpRequest, HttpResponse, web};
 use futures_util::StreamExt;
-use hearth_engine::data_dir::{DataDir, SocketPath};
 use hearth_engine::error::{Code, Result};
 use hearth_fair::{FairSemaphore, Share};
 use hearth_mcp::{Api, MAX_MESSAGE_BYTES};
@@ -15,6 +13,7 @@ use http_body_util::{BodyExt, Full};
 
 use super::extract::{AnyKey, ReadyEngine};
 use super::input::{UPLOAD_TIMEOUT, text_header};
+use crate::app_data::AppData;
 use crate::body_memory::BodyMemory;
 use crate::problem::WithProblems;
 use crate::request_body::BodyReader;
@@ -22,23 +21,13 @@ use crate::{auth, headers, route};
 
 /// Each message in progress holds a connection to the control socket. One org gets at most half of these.
 const MAX_MESSAGES: usize = 512;
-/// This is shorter than the time after which the server closes an idle connection.
-const MAX_IDLE: Duration = Duration::from_secs(2);
 
-/// What all calls of tools share.
-pub struct McpState {
-    /// A client of the control socket. Its requests are forwarded within a cluster like any others.
-    http: reqwest::Client,
-    _socket: SocketPath,
-    messages: FairSemaphore,
-}
+/// Bounds the messages in progress.
+pub struct MessageSlots(FairSemaphore);
 
-impl McpState {
-    pub fn new(data_dir: &DataDir) -> anyhow::Result<Self> {
-        let socket = data_dir.control_socket()?;
-        let builder = hearth_engine::net::client_builder().redirect(reqwest::redirect::Policy::none());
-        let http = builder.tls_certs_only([]).pool_idle_timeout(MAX_IDLE).unix_socket(socket.path.clone()).build()?;
-        Ok(Self { http, _socket: socket, messages: FairSemaphore::new(MAX_MESSAGES, Share::Half) })
+impl MessageSlots {
+    pub fn new() -> Self {
+        Self(FairSemaphore::new(MAX_MESSAGES, Share::Half))
     }
 }
 
@@ -49,7 +38,7 @@ pub fn routes(config: &mut web::ServiceConfig) {
 async fn handle(
     _: ReadyEngine,
     AnyKey(identity): AnyKey,
-    state: web::Data<McpState>,
+    data: web::Data<AppData>,
     body_memory: web::Data<BodyMemory>,
     request: HttpRequest,
     payload: web::Payload,
@@ -60,7 +49,7 @@ async fn handle(
     // A request on the control socket that had no key would act as the operator.
     let key = auth::offered_key(&request).ok_or_else(auth::key_needed)?;
     let busy = || Code::Overloaded.because("too many calls of tools are under way; try again");
-    let permit = state.messages.try_acquire(&identity.org).ok_or_else(busy)?;
+    let permit = data.mcp_slots.0.try_acquire(&identity.org).ok_or_else(busy)?;
     let reservation = body_memory.authenticated(&identity.org);
     let message =
         BodyReader::new(&request, payload, MAX_MESSAGE_BYTES as u64, UPLOAD_TIMEOUT).collect(&reservation).await?;
@@ -72,7 +61,7 @@ async fn handle(
         }
     }
     let forwarded = forwarded.body(Full::new(message)).map_err(|error| Code::Invalid.because(error))?;
-    let api = Api::new(state.http.clone(), "http://localhost", Some(String::from_utf8_lossy(key).into()));
+    let api = Api::new(data.own_client.http.clone(), "http://localhost", Some(String::from_utf8_lossy(key).into()));
     let output_memory = body_memory.authenticated(&identity.org);
     let api = api.with_budget(Arc::new(move |bytes| output_memory.resize(bytes).is_ok()));
     let (head, body) = hearth_mcp::answer_over_http(api, forwarded).await.into_parts();

@@ -17,6 +17,7 @@ mod extract;
 mod files;
 mod functions;
 mod guest;
+mod history;
 mod input;
 mod interpreter;
 mod invocations;
@@ -42,7 +43,8 @@ mod templates;
 use actix_web::{HttpRequest, HttpResponse, Route, web};
 use hearth_engine::error::{Code, Result};
 
-use self::extract::Caller;
+pub use self::extract::{Caller, FunctionInPath, ReadyEngine};
+pub use self::input::JsonBody;
 use self::operation::Operation;
 use crate::problem::WithProblems;
 
@@ -64,18 +66,15 @@ fn all_operations() -> Vec<Operation> {
     operations.extend(keys::operations());
     operations.extend(aws_credentials::operations());
     operations.extend(secrets::operations());
-    operations.extend(subscriptions::operations());
     operations.extend(openapi::operations(all_operations));
-    operations.extend(commands::operations());
     operations.extend(interpreter::operations());
-    operations.extend(files::operations());
     operations.extend(ports::operations());
     operations.extend(address::operations());
     operations
 }
 
-/// Returns the operations that are safe to serve on the dashboard's origin. They return what a sandbox wrote only as a
-/// string inside JSON, so a sandbox cannot make a browser run its scripts there.
+/// Returns the operations that are safe to serve on the dashboard's origin. Each needs a key in a header, which a link
+/// or a `<script>` cannot send, and none lets a sandbox choose its media type.
 fn dashboard_operations() -> Vec<Operation> {
     let mut operations = functions::operations();
     operations.extend(logs::operations());
@@ -85,6 +84,10 @@ fn dashboard_operations() -> Vec<Operation> {
     operations.extend(snapshots::operations());
     operations.extend(nodes::operations());
     operations.extend(audit::operations());
+    operations.extend(history::operations());
+    operations.extend(subscriptions::operations());
+    operations.extend(commands::operations());
+    operations.extend(files::operations());
     operations
 }
 

@@ -325,7 +325,7 @@ impl Invocation<'_> {
             return problem::response(error);
         }
         let code = error.code().name();
-        self.function.telemetry.metrics.errors.with_label_values(&[code]).inc();
+        self.function.telemetry.metrics.count_error(error.code());
 
         let is_server_error = error.code().http_status() >= 500;
         match placement {

@@ -28,12 +28,13 @@ pub use permissions::Permissions;
 pub use recipe::{BaseImage, Recipe};
 pub use rules_change::{ListsChange, RulesChange};
 pub use sandbox::{
-    AtEnd, Durable, Repository, SandboxSettings, Term, Timer, Timers, Upgrade, default_background_millis,
+    AtEnd, CopyOf, Durable, Repository, SandboxSettings, Term, Timer, Timers, Upgrade, default_background_millis,
 };
 pub use schedule::Schedule;
 pub use server::{
-    Bucket, ClusterSettings, FirecrackerSettings, GatewaySettings, GvisorSettings, LogFormat, RoutingConfig,
-    RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings, StoreSettings, TlsFiles, TraceSettings,
+    AcmeSettings, Bucket, CertificateSource, ClusterSettings, FirecrackerSettings, GatewaySettings, GvisorSettings,
+    LogFormat, RoutingConfig, RuntimeChoice, RuntimeFlags, RuntimeSettings, ServerFlags, ServerSettings, StoreSettings,
+    TlsFiles, TraceSettings,
 };
 pub use session_name::{NamePart, parse_session_entry};
 pub use toml_file::parse_toml;

@@ -54,6 +54,15 @@ pub struct SandboxSettings {
     /// Encrypted secrets, by name, that only this sandbox's credentials can use.
     #[serde(default)]
     pub own_secrets: BTreeMap<String, String>,
+    #[serde(default)]
+    pub copy_of: Option<CopyOf>,
+}
+
+/// Where a sandbox came from that was forked, or created from a snapshot. Either may have been deleted since.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+pub struct CopyOf {
+    pub sandbox: String,
+    pub snapshot: String,
 }
 
 /// A repository on GitHub, as a delivery names it.

@@ -1,6 +1,7 @@
 //! Tests that share one cluster of two healthy hosts. They call the hosts `near` and `far`.
 
 mod changes;
+mod dashboard;
 mod forwarding;
 mod joining;
 mod minting;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use hearth_db::{Retention, SnapshotKind, SnapshotRecord};
 use hearth_model::clock;
+use hearth_model::config::CopyOf;
 
 use super::SandboxActor;
 use crate::error::Result;
@@ -52,6 +53,7 @@ impl SandboxActor {
         // The settings are the source's current ones, as its timers, labels or rules may be newer than the snapshot.
         let mut settings = self.handle.record().spec.settings;
         settings.term = fork.term.map(|term| term.begun(clock::now()));
+        settings.copy_of = Some(CopyOf { sandbox: self.handle.id.clone(), snapshot: snapshot.object.id.clone() });
 
         let mut records = Vec::new();
         for _ in 0..fork.count {

@@ -144,6 +144,7 @@ impl SandboxActor {
         record.spec.settings.labels = old.labels;
         record.spec.settings.rules = old.rules;
         record.spec.settings.repository = old.repository;
+        record.spec.settings.copy_of = old.copy_of;
         if let Some(old_version) = self.sandboxes.version_of(&self.handle).await? {
             let inherited = old_version.record.settings.session;
             if old.durable != inherited.durable {
@@ -217,6 +218,7 @@ impl SandboxActor {
         settings.timers = own.timers;
         settings.durable = own.durable;
         settings.term = own.term;
+        settings.copy_of = own.copy_of;
         settings.has_public_ports = own.has_public_ports;
         // An automatic upgrade would undo the rollback at once.
         if let Some((function, _number)) = self.handle.record().function() {

@@ -53,12 +53,25 @@ impl Entry {
     }
 }
 
+/// Which part of a log to read. A cursor is the offset of an entry.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Position {
+    Newest,
+    /// The oldest entries from this cursor on.
+    After(u64),
+    /// The newest entries before this cursor.
+    Before(u64),
+}
+
 #[derive(Debug, Serialize, Deserialize, schemars::JsonSchema)]
 #[schemars(rename = "LogPage")]
 pub struct Page {
     pub items: Vec<Entry>,
     /// The cursor to pass as `after`, to get the entries that follow these, now or later.
     pub next: String,
+    /// The cursor to pass as `before`, to get the entries that precede these. It is null if there are none.
+    #[serde(default)]
+    pub previous: Option<String>,
     /// In a cluster, the ids of the running hosts. Each has a log of its own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<String>,

@@ -10,7 +10,7 @@ use hearth_gateway::Decision;
 use hearth_pool::{Channel, LogSink};
 use parking_lot::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::entry::{Entry, NO_SANDBOX, Page, Stream, encode};
+use super::entry::{Entry, NO_SANDBOX, Page, Position, Stream, encode};
 use super::segments::{SEGMENT_BYTES, Segments};
 use super::writer;
 use crate::allowance::Allowance;
@@ -98,37 +98,50 @@ impl Log {
         segments
     }
 
-    /// Returns up to `limit` entries that are `wanted`: the first ones from the cursor `after` on, or else the newest
-    /// ones. This function blocks.
-    pub(super) fn read(&self, after: Option<u64>, limit: usize, wanted: impl Fn(&Entry) -> bool) -> io::Result<Page> {
+    /// Returns up to `limit` entries at `position` that are `wanted`. This function blocks.
+    pub(super) fn read(&self, position: Position, limit: usize, wanted: impl Fn(&Entry) -> bool) -> io::Result<Page> {
         let segments = self.flush();
         let files = segments.open_for_reading();
-        let end = segments.end;
+        let (mut offset, end) = match position {
+            Position::After(cursor) if cursor <= segments.end => (cursor, segments.end),
+            Position::Before(cursor) => (0, cursor.min(segments.end)),
+            // A cursor past the end comes from a removed function of the same name, so reading starts over.
+            Position::After(_) | Position::Newest => (0, segments.end),
+        };
         drop(segments);
 
-        // A cursor past the end comes from a removed function of the same name, so reading starts over.
-        let mut offset = after.filter(|&after| after <= end).unwrap_or(0);
+        let mut has_earlier_entries = offset > 0;
+        // Each entry is kept with its offset.
         let mut items = VecDeque::new();
-        let is_page_full = |items: &VecDeque<Entry>| after.is_some() && items.len() == limit;
+        let is_page_full = |items: &VecDeque<_>| matches!(position, Position::After(_)) && items.len() == limit;
         for (start, mut file) in files {
             offset = offset.max(start);
             file.seek(SeekFrom::Start(offset - start))?;
             let mut file = BufReader::new(file);
             let mut line = Vec::new();
             while offset < end && !is_page_full(&items) && file.read_until(b'\n', &mut line)? > 0 {
-                offset += line.len() as u64;
                 // A line that does not parse was cut short by a crash, and is skipped.
-                items.extend(serde_json::from_slice(&line).ok().filter(&wanted));
+                if let Some(entry) = serde_json::from_slice(&line).ok().filter(&wanted) {
+                    items.push_back((offset, entry));
+                }
                 if items.len() > limit {
                     items.pop_front();
+                    has_earlier_entries = true;
                 }
+                offset += line.len() as u64;
                 line.clear();
             }
             if is_page_full(&items) {
                 break;
             }
         }
-        Ok(Page { items: items.into(), next: offset.to_string(), nodes: Vec::new() })
+        let first_offset = items.front().map_or(offset, |(offset, _)| *offset);
+        Ok(Page {
+            items: items.into_iter().map(|(_, entry)| entry).collect(),
+            next: offset.to_string(),
+            previous: has_earlier_entries.then(|| first_offset.to_string()),
+            nodes: Vec::new(),
+        })
     }
 
     /// Deletes the log's files. Anything that is written afterwards is discarded. This function blocks.

@@ -10,7 +10,7 @@ mod segments;
 mod tests;
 mod writer;
 
-pub use self::entry::{Entry, NO_SANDBOX, NO_VERSION, Page, Stream};
+pub use self::entry::{Entry, NO_SANDBOX, NO_VERSION, Page, Position, Stream};
 pub use self::log::Log;
 pub use self::reader::LogReader;
 pub use self::writer::flush_all;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use hearth_fair::{FairSemaphore, Share};
 
-use super::entry::{Entry, Page};
+use super::entry::{Entry, Page, Position};
 use super::log::Log;
 
 /// Each read takes a thread, and may hold a whole log in memory.
@@ -20,13 +20,12 @@ impl LogReader {
         Self { threads: FairSemaphore::new(MAX_READS, Share::Half) }
     }
 
-    /// Returns up to `limit` entries that are `wanted`: the first ones from the cursor `after` on, or else the newest
-    /// ones.
+    /// Returns up to `limit` entries at `position` that are `wanted`.
     pub async fn read(
         &self,
         org: &str,
         log: Arc<Log>,
-        after: Option<u64>,
+        position: Position,
         limit: usize,
         wanted: impl Fn(&Entry) -> bool + Send + 'static,
     ) -> io::Result<Page> {
@@ -34,7 +33,7 @@ impl LogReader {
         crate::blocking(move || {
             // The thread keeps the permit, because it reads on even if the caller leaves.
             let _permit = permit;
-            log.read(after, limit, wanted)
+            log.read(position, limit, wanted)
         })
         .await
     }

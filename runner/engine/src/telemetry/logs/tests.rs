@@ -24,7 +24,7 @@ fn a_line_that_is_not_utf8_keeps_its_bytes_in_base64() {
     let folder = tempfile::TempDir::new().unwrap();
     let log = open(&folder);
     log.write(1, "sb", Stream::Stdout, &[b"\xff\n"]);
-    assert_eq!(log.read(None, 1, |_| true).unwrap().items[0].base64.as_deref(), Some("/wo="));
+    assert_eq!(log.read(Position::Newest, 1, |_| true).unwrap().items[0].base64.as_deref(), Some("/wo="));
 }
 
 #[test]
@@ -32,13 +32,16 @@ fn a_cursor_goes_on_after_a_crash_has_cut_a_line_short() {
     let folder = tempfile::TempDir::new().unwrap();
     let log = open(&folder);
     log.write(1, "sb", Stream::Stdout, &[b"one\n", b"two\n", b"\xff\n"]);
-    let first = log.read(Some(0), 2, |_| true).unwrap();
+    let first = log.read(Position::After(0), 2, |_| true).unwrap();
     assert_eq!(texts(&first), ["one", "two"]);
 
     OpenOptions::new().append(true).open(folder.path().join("0")).unwrap().write_all(b"{\"ti").unwrap();
     let log = open(&folder);
     log.write(2, "sb", Stream::Stderr, &[b"four\n"]);
-    assert_eq!(texts(&log.read(first.next.parse().ok(), 10, |_| true).unwrap()), ["\u{fffd}", "four"]);
+    assert_eq!(
+        texts(&log.read(Position::After(first.next.parse().unwrap()), 10, |_| true).unwrap()),
+        ["\u{fffd}", "four"]
+    );
 }
 
 #[test]
@@ -48,7 +51,7 @@ fn a_write_does_not_wait_for_the_disk() {
     let stalled_disk = log.segments.lock();
     log.write(1, "sb", Stream::Hearth, &[b"one\n"]);
     drop(stalled_disk);
-    assert_eq!(texts(&log.read(None, 10, |_| true).unwrap()), ["one"]);
+    assert_eq!(texts(&log.read(Position::Newest, 10, |_| true).unwrap()), ["one"]);
 }
 
 #[test]
@@ -60,7 +63,7 @@ fn entries_beyond_the_buffer_are_dropped_and_counted() {
         log.write(1, "sb", Stream::Hearth, &[&vec![b'x'; MAX_BUFFERED_BYTES / 4]]);
     }
     drop(stalled_disk);
-    let newest = log.read(None, 1, |_| true).unwrap();
+    let newest = log.read(Position::Newest, 1, |_| true).unwrap();
     assert_eq!(texts(&newest), ["2 entries were dropped here: the server's disk did not keep up"]);
 }
 
@@ -77,7 +80,7 @@ async fn one_orgs_reads_leave_a_thread_for_another_orgs() {
     let folder = tempfile::TempDir::new().unwrap();
     let reader = LogReader::new();
     let _busy = Vec::from_iter(std::iter::from_fn(|| reader.threads.try_acquire("busy")));
-    assert!(reader.read("other", open(&folder), None, 1, |_| true).await.is_ok());
+    assert!(reader.read("other", open(&folder), Position::Newest, 1, |_| true).await.is_ok());
 }
 
 #[test]
@@ -90,12 +93,27 @@ fn a_flood_keeps_two_segments_and_the_newest_lines_in_order() {
     let on_disk: u64 = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().metadata().unwrap().len()).sum();
     assert!((SEGMENT_BYTES..=2 * SEGMENT_BYTES).contains(&on_disk), "{on_disk}");
     let mut seen = Vec::new();
-    let mut cursor = Some(0);
-    while let page = log.read(cursor, 77, |_| true).unwrap()
+    let mut cursor = 0;
+    while let page = log.read(Position::After(cursor), 77, |_| true).unwrap()
         && !page.items.is_empty()
     {
         seen.extend(texts(&page).iter().map(|text| text.parse::<usize>().unwrap()));
-        cursor = page.next.parse().ok();
+        cursor = page.next.parse().unwrap();
     }
     assert_eq!(seen, (seen[0]..2000).collect::<Vec<_>>());
+}
+
+#[test]
+fn paging_back_returns_each_wanted_entry_once() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let log = open(&folder);
+    log.write(1, "sb", Stream::Stdout, &[b"a1\n", b"b\n", b"a2\n", b"b\n", b"a3\n"]);
+    let is_wanted = |entry: &Entry| entry.text.starts_with('a');
+
+    let newest = log.read(Position::Newest, 2, is_wanted).unwrap();
+    let cursor = newest.previous.as_ref().unwrap().parse().unwrap();
+    let older = log.read(Position::Before(cursor), 2, is_wanted).unwrap();
+
+    assert_eq!([texts(&older), texts(&newest)].concat(), ["a1", "a2", "a3"]);
+    assert_eq!(older.previous, None);
 }

@@ -2,7 +2,7 @@
 
 use actix_web::{HttpRequest, HttpResponse};
 use hearth_engine::error::{Code, Error};
-use hearth_engine::telemetry::logs::{Entry, Stream};
+use hearth_engine::telemetry::logs::{Entry, Position, Stream};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -93,8 +93,7 @@ pub async fn logs(OwnedSandbox { engine, sandbox, .. }: OwnedSandbox, request: H
 
     let org = sandbox.record().org;
     let limit = limit.unwrap_or(MAX_ENTRIES).min(MAX_ENTRIES);
-    // With no position to read from, a log gives its newest entries.
-    let position = is_forward.then_some(0);
+    let position = if is_forward { Position::After(0) } else { Position::Newest };
     let page = engine.log_reader.read(&org, engine.sandboxes.log(&org), position, limit, is_wanted).await;
     let mut entries = page.map_err(Error::from)?.items;
     if !is_forward {

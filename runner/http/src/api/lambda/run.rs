@@ -109,7 +109,7 @@ impl Event<'_> {
             }
             Err(error) => error,
         };
-        function.telemetry.metrics.errors.with_label_values(&[error.code().name()]).inc();
+        function.telemetry.metrics.count_error(error.code());
         traces::record_failure(self.span, error.code().name());
         match placement {
             Some(Placement { version, sandbox, .. }) => {

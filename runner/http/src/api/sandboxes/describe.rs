@@ -6,7 +6,7 @@ use hearth_db::{RecordedState, Recovery, SandboxRecord};
 use hearth_engine::Engine;
 use hearth_gateway::{Credential, EgressLists};
 use hearth_model::clock::rfc3339;
-use hearth_model::config::{Durable, Timer};
+use hearth_model::config::{CopyOf, Durable, Timer};
 use hearth_pool::format_size;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -18,7 +18,7 @@ use crate::api::templates::TemplateInUse;
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Sandbox")]
 pub struct SandboxInfo {
-    pub id: String,
+    id: String,
     state: RecordedState,
     /// Why the sandbox failed, if it did.
     failure: Option<String>,
@@ -50,6 +50,8 @@ pub struct SandboxInfo {
     last_snapshot: Option<SnapshotInfo>,
     /// The id of the snapshot from before the session's last upgrade, to which it can be rolled back.
     before_upgrade: Option<String>,
+    /// Where the sandbox came from, if it was forked or created from a snapshot.
+    copy_of: Option<CopyOf>,
     created_at: String,
     /// When the sandbox was last used.
     active_at: String,
@@ -101,6 +103,7 @@ pub fn describe(engine: &Engine, record: &SandboxRecord) -> SandboxInfo {
         credentials: settings.rules.credentials.clone(),
         last_snapshot: record.snapshot.as_ref().map(snapshots::describe),
         before_upgrade: record.before_upgrade.clone(),
+        copy_of: settings.copy_of.clone(),
         created_at: rfc3339(record.created_at),
         active_at: rfc3339(record.active_at),
     }

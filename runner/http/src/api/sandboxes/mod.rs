@@ -25,7 +25,7 @@ use super::extract::{Caller, ReadyEngine, SandboxInPath};
 use super::input::JsonBody;
 use super::operation::Operation;
 use super::output::{no_content, with_recovery_header};
-use super::paging::{List, page_size};
+use super::paging::List;
 use super::snapshots::{self, SnapshotInfo};
 use crate::audit::Audit;
 
@@ -79,12 +79,10 @@ fn sandbox_response(engine: &Engine, sandbox: &SandboxHandle) -> HttpResponse {
 
 async fn list(engine: ReadyEngine, caller: Caller, request: HttpRequest) -> Result<HttpResponse> {
     let filter = SandboxFilter::of(&request)?;
-    let size = page_size(filter.limit)?;
-
     let records = engine.sandboxes.records(&caller.org).await?;
-    let matching = records.iter().filter(|record| filter.matches(record));
-    let sandboxes = matching.take(size + 1).map(|record| describe(&engine, record)).collect();
-    Ok(HttpResponse::Ok().json(List::page(sandboxes, size, |sandbox: &SandboxInfo| &sandbox.id)))
+    let List { items, next } = filter.page(&records)?;
+    let items = items.into_iter().map(|record| describe(&engine, record)).collect();
+    Ok(HttpResponse::Ok().json(List { items, next }))
 }
 
 async fn create(engine: ReadyEngine, caller: Caller, audit: Audit, body: JsonBody<Settings>) -> Result<HttpResponse> {

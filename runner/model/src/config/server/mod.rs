@@ -11,6 +11,7 @@ mod runtime;
 mod storage;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod variables;
 
 use std::path::{Path, PathBuf};
@@ -25,11 +26,13 @@ pub use self::gateway::GatewaySettings;
 use self::gateway::GatewayTable;
 use self::observability::TracesTable;
 pub use self::observability::{LogFormat, TraceSettings};
-use self::routing::{Domain, TlsTable};
-pub use self::routing::{RoutingConfig, TlsFiles};
+use self::routing::Domain;
+pub use self::routing::RoutingConfig;
 pub use self::runtime::{FirecrackerSettings, GvisorSettings, RuntimeSettings};
 pub use self::storage::{Bucket, StoreSettings};
 use self::storage::{PostgresUrl, StoreTable};
+use self::tls::TlsTable;
+pub use self::tls::{AcmeSettings, CertificateSource, TlsFiles};
 use self::variables::Variables;
 use super::toml_file::parse_toml;
 use super::values::{Count, IpRange, List, Size};
@@ -46,7 +49,7 @@ pub struct ServerSettings {
     pub database: Option<String>,
     pub listen: String,
     pub admin_listen: String,
-    pub tls: Option<TlsFiles>,
+    pub tls: Option<CertificateSource>,
     pub routing: RoutingConfig,
     pub store: StoreSettings,
     /// `None` unless both the database and the store can be shared with other hosts.
@@ -73,6 +76,7 @@ struct ServerFile {
     domain: Option<Domain>,
     trusted_proxies: Option<List<IpRange>>,
     master_key_file: Option<PathBuf>,
+    cgroup: Option<PathBuf>,
     log_format: Option<LogFormat>,
     #[serde(default)]
     traces: TracesTable,
@@ -125,12 +129,20 @@ impl ServerSettings {
         let runtime = RuntimeSettings {
             gvisor: file.gvisor.resolve(&mut env, config_folder)?,
             firecracker: file.firecracker.resolve(&mut env, config_folder)?,
+            cgroup: env.take("cgroup")?.or(file.cgroup),
             choice: flags.runtime.runtime.or(env.take("runtime")?).or(file.runtime).unwrap_or(RuntimeChoice::Auto),
         };
 
         let database = env.take("database")?.or(file.database).map(|url| url.0);
         let is_storage_shared = database.is_some() && store.bucket.is_some();
         let cluster = file.cluster.resolve(&mut env, is_storage_shared)?;
+        if cluster.is_some() && matches!(tls, Some(CertificateSource::Acme(_))) {
+            return Err(ConfigError(
+                "`[tls.acme]` is for a host that runs alone, because the authority's check could reach another host; \
+                 in a cluster, give the certificate to the load balancer, or name it in `tls.cert`"
+                    .into(),
+            ));
+        }
 
         let listen = flags.listen.or(env.take("listen")?).or(file.listen);
         let admin_listen = flags.admin_listen.or(env.take("admin_listen")?).or(file.admin_listen);

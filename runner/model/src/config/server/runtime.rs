@@ -13,6 +13,8 @@ use crate::config::values::is_http_url;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct RuntimeSettings {
     pub choice: RuntimeChoice,
+    /// The cgroup that holds the sandboxes' cgroups, as `/proc/PID/cgroup` would name it. The default is the server's.
+    pub cgroup: Option<PathBuf>,
     pub gvisor: GvisorSettings,
     pub firecracker: FirecrackerSettings,
 }

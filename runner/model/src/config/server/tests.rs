@@ -40,7 +40,10 @@ fn a_flag_overrides_a_variable_which_overrides_the_file() {
 fn only_a_path_in_the_file_is_relative_to_the_file() {
     let folder = TempDir::new().unwrap();
     let settings = load_in(&folder, "[tls]\ncert = 'c.pem'", &[("HEARTH_TLS__KEY", "k.pem")]).unwrap();
-    assert_eq!(settings.tls, Some(TlsFiles { cert: folder.path().join("c.pem"), key: "k.pem".into() }));
+    assert_eq!(
+        settings.tls,
+        Some(CertificateSource::Files(TlsFiles { cert: folder.path().join("c.pem"), key: "k.pem".into() }))
+    );
 }
 
 #[test]
@@ -114,4 +117,27 @@ fn a_server_is_in_a_cluster_only_with_a_shared_database_and_store() {
 fn an_error_never_repeats_the_password_in_a_url() {
     assert!(!error_for("gateway.upstream_proxy = 'socks5://me:hunter2@p'", &[]).contains("hunter2"));
     assert!(!error_for("database = 'mysql://me:password@db'", &[]).contains("password"));
+}
+
+#[test]
+fn acme_uses_lets_encrypt_by_default() {
+    let settings = load("[tls.acme]\nnames = ['API.fn.test.']", &[]);
+    let Some(CertificateSource::Acme(acme)) = settings.tls else { panic!("{settings:?}") };
+    assert_eq!(acme.names, ["api.fn.test"]);
+    assert!(acme.directory.contains("letsencrypt.org"));
+}
+
+#[test]
+fn acme_settings_that_cannot_work_are_refused() {
+    for (toml, cause) in [
+        ("[tls.acme]", "`tls.acme.names` lists"),
+        ("tls.acme.names = ['*.fn.test']", "a wildcard needs a DNS challenge"),
+        ("tls.acme.names = ['https://fn.test']", "a bare host name"),
+        ("tls.acme = { names = ['fn.test'], directory = 'http://ca' }", "an https:// URL"),
+        ("tls = { cert = 'a', key = 'a', acme.names = ['fn.test'] }", "and not both"),
+        (&format!("{SHARED_STORAGE}\ntls.acme.names = ['fn.test']"), "a host that runs alone"),
+    ] {
+        let error = error_for(toml, &[]);
+        assert!(error.contains(cause), "{error}");
+    }
 }

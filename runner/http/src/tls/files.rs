@@ -1,4 +1,4 @@
-//! Loads the front door's certificate, and picks up a renewed certificate without a restart.
+//! Loads the front door's certificate from PEM files, and picks up a renewed certificate without a restart.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -6,35 +6,22 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, anyhow, ensure};
 use hearth_model::config::TlsFiles;
 use hearth_templates::project::read_text;
-use parking_lot::RwLock;
-use rustls::ServerConfig;
 use rustls::crypto::aws_lc_rs;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::{ClientHello, ResolvesServerCert};
 use rustls::sign::CertifiedKey;
+
+use super::Certificates;
 
 const POLL_INTERVAL: Duration = Duration::from_secs(2);
 
-/// The certificate that new connections are given.
-#[derive(Debug)]
-struct CurrentCertificate(RwLock<Arc<CertifiedKey>>);
-
-impl ResolvesServerCert for CurrentCertificate {
-    fn resolve(&self, _: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        Some(self.0.read().clone())
-    }
-}
-
 /// Loads the certificate, and spawns a task that reloads it whenever its files change.
-pub fn server_config(files: &TlsFiles) -> anyhow::Result<ServerConfig> {
+pub fn follow(files: &TlsFiles, certificates: Arc<Certificates>) -> anyhow::Result<()> {
     // The times are read first, so that a change during the load is noticed later.
     let loaded = modified_times(files);
-    let current = Arc::new(CurrentCertificate(RwLock::new(load(files)?)));
-    tokio::spawn(reload_on_change(files.clone(), loaded, current.clone()));
-
-    let builder = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
-    Ok(builder.with_safe_default_protocol_versions()?.with_no_client_auth().with_cert_resolver(current))
+    certificates.set_current(load(files)?);
+    tokio::spawn(reload_on_change(files.clone(), loaded, certificates));
+    Ok(())
 }
 
 /// When the certificate's file and the key's file were last modified. A file that cannot be read has `None`.
@@ -45,7 +32,7 @@ fn modified_times(files: &TlsFiles) -> ModifiedTimes {
 }
 
 /// Polls the files forever. Each change is loaded once, so a bad certificate causes only one warning.
-async fn reload_on_change(files: TlsFiles, mut loaded: ModifiedTimes, current: Arc<CurrentCertificate>) {
+async fn reload_on_change(files: TlsFiles, mut loaded: ModifiedTimes, certificates: Arc<Certificates>) {
     let mut previous = loaded;
     loop {
         tokio::time::sleep(POLL_INTERVAL).await;
@@ -60,7 +47,7 @@ async fn reload_on_change(files: TlsFiles, mut loaded: ModifiedTimes, current: A
         loaded = latest;
         match load(&files) {
             Ok(renewed) => {
-                *current.0.write() = renewed;
+                certificates.set_current(renewed);
                 tracing::info!("now using the changed certificate");
             }
             Err(error) => tracing::warn!("the earlier certificate stays in use: {error:#}"),
@@ -69,7 +56,7 @@ async fn reload_on_change(files: TlsFiles, mut loaded: ModifiedTimes, current: A
 }
 
 /// Reads the certificate chain and its private key, and checks that they belong together.
-fn load(files: &TlsFiles) -> anyhow::Result<Arc<CertifiedKey>> {
+pub fn load(files: &TlsFiles) -> anyhow::Result<Arc<CertifiedKey>> {
     let cert = files.cert.display();
     let key = files.key.display();
 

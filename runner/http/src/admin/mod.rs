@@ -1,24 +1,20 @@
-//! The routes of the admin listener that need no key: the probes, the metrics, and the dashboard's files.
+//! The admin listener's own routes: the probes, the metrics, and what only the dashboard needs.
 //!
 //! The dashboard calls `/v1` on the same listener. No function can answer on that origin, so none can read the key that
 //! the dashboard holds.
+
+mod call;
+mod files;
+mod sign_in;
 
 use actix_web::middleware::DefaultHeaders;
 use actix_web::{HttpResponse, web};
 use hearth_engine::error::{Code, Result};
 
+pub use self::call::CallSlots;
+pub use self::sign_in::SignInLinks;
 use crate::app_data::{EngineCell, when_ready};
 use crate::problem::WithProblems;
-
-/// The path, media type and content of each of the dashboard's files.
-const DASHBOARD_FILES: [(&str, &str, &str); 6] = [
-    ("/", "text/html", include_str!("../dashboard/index.html")),
-    ("/style.css", "text/css", include_str!("../dashboard/style.css")),
-    ("/main.js", "text/javascript", include_str!("../dashboard/main.js")),
-    ("/parts.js", "text/javascript", include_str!("../dashboard/parts.js")),
-    ("/plots.js", "text/javascript", include_str!("../dashboard/plots.js")),
-    ("/views.js", "text/javascript", include_str!("../dashboard/views.js")),
-];
 
 /// This requires Trusted Types and defines no policy for them, so no string can become markup.
 const CONTENT_SECURITY_POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
@@ -34,14 +30,13 @@ pub fn security_headers() -> DefaultHeaders {
 
 /// Adds all of this module's routes.
 pub fn routes(config: &mut web::ServiceConfig) {
-    config.configure(probes).route("/metrics", web::get().to(WithProblems(metrics)));
-    for (path, media_type, content) in DASHBOARD_FILES {
-        let serve = move || {
-            let response = HttpResponse::Ok().content_type(format!("{media_type}; charset=utf-8")).body(content);
-            std::future::ready(response)
-        };
-        config.route(path, web::get().to(serve));
-    }
+    config
+        .configure(probes)
+        .configure(files::routes)
+        .route("/metrics", web::get().to(WithProblems(metrics)))
+        .route("/sign-in", web::post().to(WithProblems(sign_in::redeem_link)))
+        .route("/identity", web::get().to(WithProblems(sign_in::identity)))
+        .route("/call/{name}", web::post().to(WithProblems(call::call_function)));
 }
 
 /// Adds the liveness and readiness probes, which the front door serves too.

@@ -1,19 +1,23 @@
-//! Finds the cgroup that the server runs in, and prepares it to be the parent of the sandboxes' cgroups.
+//! Finds the parent of the sandboxes' cgroups, and prepares it. That is the server's own cgroup, unless the setting
+//! `cgroup` names another.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
 
+use crate::Error;
 use crate::cgroup::{Cgroup, CgroupPath};
 
-/// The child cgroup into which the server moves on v2. See [`enable_controllers`].
-const SERVER_LEAF: &str = "hearth-server";
+/// On v2, the child cgroup into which the parent's processes move. See [`enable_controllers`].
+const LEAF: &str = "hearth-server";
+/// The controllers that enforce a sandbox's limits.
+const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// The controller name under which `/proc/self/cgroup` lists the v2 hierarchy.
 const V2_HIERARCHY: &str = "";
 
-/// The server's own cgroup, in each hierarchy where the server may create children.
-pub struct OwnCgroup {
+/// The parent of the sandboxes' cgroups, in each hierarchy where the server may create children.
+pub struct ParentCgroup {
     pub cgroup: Cgroup,
     leaf_move: Option<LeafMove>,
 }
@@ -26,12 +30,28 @@ struct LeafMove {
     controllers: Vec<&'static str>,
 }
 
-impl OwnCgroup {
-    /// Finds the server's cgroup. On v2 this may move the server into a leaf, until the result is dropped.
-    pub fn find() -> Self {
-        let hierarchies = Hierarchies::read();
+impl ParentCgroup {
+    /// Prepares the cgroup `named`, or else the server's own. On v2, that may move the server into a leaf until the
+    /// result is dropped.
+    pub fn open(named: Option<&Path>) -> Result<Self, Error> {
+        let hierarchies = Hierarchies::read(named);
+        if let Some(named) = named
+            && !CONTROLLERS.iter().chain(&[V2_HIERARCHY]).any(|name| hierarchies.named_folder(name).is_some())
+        {
+            let advice = "there is none that the server may change; start the unit that owns it, or unset `cgroup`";
+            return Err(Error::host(
+                "use the cgroup that the setting `cgroup` names",
+                format!("{}: {advice}", named.display()),
+            ));
+        }
+
         let v2_folder = hierarchies.writable_folder(V2_HIERARCHY);
-        let leaf_move = v2_folder.as_deref().and_then(enable_controllers);
+        let mut leaf_move = None;
+        if let Some(folder) = &v2_folder {
+            let is_named = hierarchies.named_folder(V2_HIERARCHY).is_some();
+            // A named cgroup stays as it is made here, because it outlives the server.
+            leaf_move = enable_controllers(folder, is_named).filter(|_| !is_named);
+        }
 
         let folder_for = |controller: &str| {
             // v2 is preferred, because a process frozen by v1 does not die of SIGKILL until it is thawed.
@@ -49,7 +69,7 @@ impl OwnCgroup {
             pids: folder_for("pids"),
             freezer: folder_for("freezer"),
         };
-        Self { cgroup, leaf_move }
+        Ok(Self { cgroup, leaf_move })
     }
 
     /// Returns the host's memory in bytes, or the limit of this cgroup if that is less.
@@ -59,7 +79,7 @@ impl OwnCgroup {
     }
 }
 
-impl Drop for OwnCgroup {
+impl Drop for ParentCgroup {
     /// Moves the server back out of its leaf, unless sandboxes are still alive and need their limits.
     fn drop(&mut self) {
         let Some(LeafMove { origin, controllers }) = &self.leaf_move else { return };
@@ -75,7 +95,7 @@ impl Drop for OwnCgroup {
         }
         // The id 0 stands for the writer.
         let _ = fs::write(origin.join("cgroup.procs"), "0");
-        let _ = fs::remove_dir(origin.join(SERVER_LEAF));
+        let _ = fs::remove_dir(origin.join(LEAF));
     }
 }
 
@@ -85,32 +105,37 @@ pub fn host_memory_bytes() -> u64 {
     system.totalram * u64::from(system.mem_unit)
 }
 
-/// Enables the controllers that sandboxes need for the children of the v2 cgroup `own`.
+/// Enables the controllers that sandboxes need for the children of the v2 cgroup `parent`.
 ///
-/// A cgroup other than the root can enable controllers for its children only while it holds no process. So a server
-/// that is alone in its cgroup, as under systemd's `Delegate=yes`, first moves to a leaf. Returns that move, if any.
-fn enable_controllers(own: &Path) -> Option<LeafMove> {
-    let mut wanted = vec!["memory", "cpu", "pids"];
-    wanted.retain(|name| file_lists(&own.join("cgroup.controllers"), name) && !children_have_controller(own, name));
-    let is_root = !own.join("cgroup.type").exists();
-    let is_alone = fs::read_to_string(own.join("cgroup.procs")).is_ok_and(|pids| pids.lines().count() == 1);
-    if wanted.is_empty() || !(is_root || is_alone) {
+/// A cgroup other than the root can enable controllers for its children only while it holds no process, so its processes
+/// first move to a leaf. Returns that move, if any. Unless the operator has named the cgroup, no process but the server
+/// is moved, so the server must be alone there, as it is under systemd's `Delegate=yes`.
+fn enable_controllers(parent: &Path, is_named: bool) -> Option<LeafMove> {
+    let mut wanted = CONTROLLERS.to_vec();
+    wanted
+        .retain(|name| file_lists(&parent.join("cgroup.controllers"), name) && !children_have_controller(parent, name));
+    let is_root = !parent.join("cgroup.type").exists();
+    let pids = fs::read_to_string(parent.join("cgroup.procs")).ok()?;
+    let is_alone = pids.lines().count() == 1;
+    if wanted.is_empty() || !(is_root || is_alone || is_named) {
         return None;
     }
 
     if !is_root {
-        let leaf = own.join(SERVER_LEAF);
+        let leaf = parent.join(LEAF);
         fs::create_dir_all(&leaf).ok()?;
-        fs::write(leaf.join("cgroup.procs"), "0").ok()?;
+        for pid in pids.lines() {
+            fs::write(leaf.join("cgroup.procs"), pid).ok()?;
+        }
     }
 
     let mut enabled = Vec::new();
     for name in wanted {
-        if fs::write(own.join("cgroup.subtree_control"), format!("+{name}")).is_ok() {
+        if fs::write(parent.join("cgroup.subtree_control"), format!("+{name}")).is_ok() {
             enabled.push(name);
         }
     }
-    if is_root { None } else { Some(LeafMove { origin: own.into(), controllers: enabled }) }
+    if is_root { None } else { Some(LeafMove { origin: parent.into(), controllers: enabled }) }
 }
 
 /// Returns whether the children of a v2 cgroup can use `controller`. On v2, the freezer needs no enabling.
@@ -128,29 +153,38 @@ struct Hierarchies {
     memberships: String,
     /// The text of `/proc/self/mountinfo`.
     mounts: String,
+    /// The path of the cgroup that the operator has named.
+    named: Option<PathBuf>,
 }
 
 impl Hierarchies {
-    fn read() -> Self {
+    fn read(named: Option<&Path>) -> Self {
         Self {
+            named: named.map(|path| Path::new("/").join(path)),
             memberships: fs::read_to_string("/proc/self/cgroup").unwrap_or_default(),
             mounts: fs::read_to_string("/proc/self/mountinfo").unwrap_or_default(),
         }
     }
 
-    /// Returns the same as `folder`, but only if this process may create children there and move processes.
+    /// Returns the parent's folder for a v1 controller or for [`V2_HIERARCHY`], if this process may change it. On v1,
+    /// systemd leaves some hierarchies alone, so the named cgroup need not be in all of them.
     fn writable_folder(&self, controller: &str) -> Option<PathBuf> {
-        let folder = self.folder(controller)?;
-        let is_writable = |path: &Path| rustix::fs::access(path, Access::WRITE_OK).is_ok();
-        if is_writable(&folder) && is_writable(&folder.join("cgroup.procs")) { Some(folder) } else { None }
+        self.named_folder(controller).or_else(|| self.own_folder(controller).filter(|folder| is_writable(folder)))
     }
 
-    /// Returns the folder of this process's cgroup for a v1 controller, or for [`V2_HIERARCHY`].
-    fn folder(&self, controller: &str) -> Option<PathBuf> {
-        let own_path = self.path_in_hierarchy(controller)?;
+    fn named_folder(&self, controller: &str) -> Option<PathBuf> {
+        self.folder(controller, self.named.as_ref()?).filter(|folder| is_writable(folder))
+    }
+
+    fn own_folder(&self, controller: &str) -> Option<PathBuf> {
+        self.folder(controller, self.path_in_hierarchy(controller)?)
+    }
+
+    /// Returns where the cgroup with this path is mounted, in the hierarchy that has `controller`.
+    fn folder(&self, controller: &str, path: &Path) -> Option<PathBuf> {
         for line in self.mounts.lines() {
             if let Some(mount) = parse_mount(line, controller)
-                && let Ok(relative) = own_path.strip_prefix(mount.root)
+                && let Ok(relative) = path.strip_prefix(mount.root)
             {
                 return Some(mount.mount_point.join(relative));
             }
@@ -167,6 +201,11 @@ impl Hierarchies {
             has_controller.then_some(Path::new(path))
         })
     }
+}
+
+/// Returns whether this process may create children in a cgroup's folder, and move processes.
+fn is_writable(folder: &Path) -> bool {
+    [folder, &folder.join("cgroup.procs")].iter().all(|path| rustix::fs::access(*path, Access::WRITE_OK).is_ok())
 }
 
 /// A mount of a cgroup hierarchy.
@@ -206,11 +245,11 @@ mod tests {
                       32 25 0:28 / /sys/fs/cgroup/cpu,cpuacct rw - cgroup cgroup rw,cpu,cpuacct\n\
                       33 25 0:29 /box /sys/fs/cgroup/memory rw - cgroup cgroup rw,memory\n";
         let memberships = "5:memory:/box/inner\n4:cpuset:/\n3:cpu,cpuacct:/a\n0::/system.slice/hearth.service\n";
-        Hierarchies { memberships: memberships.into(), mounts: mounts.into() }.folder(controller)
+        Hierarchies { memberships: memberships.into(), mounts: mounts.into(), named: None }.own_folder(controller)
     }
 
     #[test]
-    fn the_own_cgroup_is_found_on_v2() {
+    fn the_parent_cgroup_is_found_on_v2() {
         assert_eq!(folder(V2_HIERARCHY).unwrap(), Path::new("/sys/fs/cgroup/unified/system.slice/hearth.service"));
     }
 
@@ -220,8 +259,14 @@ mod tests {
     }
 
     #[test]
-    fn the_own_cgroup_is_found_where_a_container_mounts_part_of_a_hierarchy() {
+    fn the_parent_cgroup_is_found_where_a_container_mounts_part_of_a_hierarchy() {
         assert_eq!(folder("memory").unwrap(), Path::new("/sys/fs/cgroup/memory/inner"));
+    }
+
+    #[test]
+    fn a_named_cgroup_that_does_not_exist_is_refused() {
+        let error = ParentCgroup::open(Some(Path::new("/no-such.slice"))).err().unwrap();
+        assert!(error.to_string().contains("/no-such.slice: there is none"), "{error}");
     }
 
     #[test]
