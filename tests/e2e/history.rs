@@ -1,5 +1,7 @@
 //! The history of a function's traffic, and the search of its log.
 
+use std::time::Instant;
+
 use hearth_harness::{Shared, eventually};
 use serde_json::json;
 
@@ -17,7 +19,7 @@ fn await_responses(server: &Server, count: u64) -> Value {
 static SERVER: Shared<Server> = Shared::new(|| {
     let mut server = with_probe("");
     server.eval("print('Needle 1\\nhay\\nneedle & 2', flush=True)");
-    server.eval("time.sleep(0.3)");
+    server.eval("1");
     server.script("GET", &[], FAIL).head().expect(500);
     assert_eq!(server.wire().exchange("GET /fn/probe", &[], b"").status, 401);
     server.stop().start();
@@ -31,9 +33,17 @@ fn the_history_outlives_the_server_and_tells_the_kinds_of_error_apart() {
 }
 
 #[test]
-fn a_percentile_is_a_measured_time() {
-    let total = await_responses(&SERVER.get(), 3);
-    assert!(total["p99_ms"].as_f64().unwrap() >= 300.0, "{total}");
+fn a_percentile_is_a_measured_time_and_not_a_buckets_edge() {
+    let server = SERVER.get();
+    let probe = NamedProbe::deployed(&server, "timed", "");
+    let began = Instant::now();
+    probe.eval("time.sleep(0.3)");
+    let rounded_up = began.elapsed().as_secs_f64() * 1050.0;
+
+    let read_p99 = || server.get("/v1/history").expect(200).json()["functions"]["timed"]["p99_ms"].as_f64();
+    let p99 = eventually(read_p99, Option::is_some).unwrap();
+
+    assert!((300.0..=rounded_up).contains(&p99), "{p99} of {rounded_up}");
 }
 
 #[test]

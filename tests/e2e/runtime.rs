@@ -182,6 +182,23 @@ fn the_image_gets_no_firecracker_whose_checksum_differs() {
     assert_eq!(install_firecracker(Some(&"0".repeat(64))), (1, [false, false]));
 }
 
+/// Silo's image has the program `silo`, and no `minio`.
+#[test]
+fn the_compose_file_starts_silo_with_its_bucket() {
+    let compose = include_str!("../../deploy/compose.yaml");
+    assert_contains(compose, "image: ${MINIO_IMAGE:-pgsty/silo:");
+    let entrypoint = compose.lines().find(|line| line.contains("entrypoint:")).unwrap().split('"').nth(1).unwrap();
+    let script = entrypoint.replace("$$", "$").replace("/data", "data");
+    let server = unstarted();
+    std::os::unix::fs::symlink("/bin/echo", server.root.path().join("silo")).unwrap();
+
+    let mut shell = Command::new("/bin/sh");
+    shell.args(["-c", &script]).current_dir(&server.root).env("PATH", ".:/bin");
+
+    assert_eq!(Output::of(&mut shell).success(), "server data\n");
+    assert!(server.data.join("hearth").is_dir());
+}
+
 #[test]
 fn what_runsc_mounts_does_not_appear_on_the_host() {
     let mut server = unstarted();

@@ -10,7 +10,7 @@ use crate::Error;
 use crate::cgroup::{Cgroup, CgroupPath};
 
 /// On v2, the child cgroup into which the parent's processes move. See [`enable_controllers`].
-const LEAF: &str = "hearth-server";
+const LEAF: &str = "supervisor";
 /// The controllers that enforce a sandbox's limits.
 const CONTROLLERS: [&str; 3] = ["memory", "cpu", "pids"];
 /// The controller name under which `/proc/self/cgroup` lists the v2 hierarchy.
@@ -49,8 +49,11 @@ impl ParentCgroup {
         let mut leaf_move = None;
         if let Some(folder) = &v2_folder {
             let is_named = hierarchies.named_folder(V2_HIERARCHY).is_some();
-            // A named cgroup stays as it is made here, because it outlives the server.
-            leaf_move = enable_controllers(folder, is_named).filter(|_| !is_named);
+            let moved = enable_controllers(folder, is_named);
+            // The move is never undone in a named cgroup, because that outlives the server.
+            if !is_named {
+                leaf_move = moved;
+            }
         }
 
         let folder_for = |controller: &str| {
@@ -249,7 +252,7 @@ mod tests {
     }
 
     #[test]
-    fn the_parent_cgroup_is_found_on_v2() {
+    fn the_own_cgroup_is_found_on_v2() {
         assert_eq!(folder(V2_HIERARCHY).unwrap(), Path::new("/sys/fs/cgroup/unified/system.slice/hearth.service"));
     }
 
@@ -259,7 +262,7 @@ mod tests {
     }
 
     #[test]
-    fn the_parent_cgroup_is_found_where_a_container_mounts_part_of_a_hierarchy() {
+    fn the_own_cgroup_is_found_where_a_container_mounts_part_of_a_hierarchy() {
         assert_eq!(folder("memory").unwrap(), Path::new("/sys/fs/cgroup/memory/inner"));
     }
 

@@ -10,7 +10,7 @@ CREATE TABLE history (
     sample TEXT NOT NULL
 );
 CREATE INDEX history_by_function ON history (org, function_name, step, ends_at);
-CREATE INDEX history_by_age ON history (step, ends_at);
+CREATE INDEX history_by_age ON history (step, ends_at, org);
 
 -- Lists the invocations whose callback is in some state.
 CREATE INDEX callbacks_by_state ON callbacks (org, state, invocation) WHERE invocation IS NOT NULL;

@@ -1,5 +1,7 @@
 //! The history of each function's traffic. Every host adds rows of its own, so the history outlives the host.
 
+use std::collections::HashMap;
+
 use hearth_model::FunctionKey;
 use sqlx::{query, query_as, query_scalar};
 
@@ -46,6 +48,20 @@ impl Db {
         let select = select.bind(&function.org).bind(&function.name);
         let rows = select.bind(steps.length).bind(steps.begin).bind(steps.end).fetch_all(&self.pool).await?;
         Ok(rows.into_iter().map(|(ends_at, sample)| HistoryRow { ends_at, sample }).collect())
+    }
+
+    /// Returns all hosts' rows for all of an org's functions, by the function's name.
+    pub async fn history_of_org(&self, org: &str, steps: Steps) -> Result<HashMap<String, Vec<HistoryRow>>> {
+        let select = query_as::<_, (String, i64, String)>(
+            "SELECT function_name, ends_at, sample FROM history
+             WHERE org = $1 AND step = $2 AND ends_at > $3 AND ends_at <= $4",
+        );
+        let select = select.bind(org).bind(steps.length).bind(steps.begin).bind(steps.end);
+        let mut by_function: HashMap<_, Vec<_>> = HashMap::new();
+        for (function, ends_at, sample) in select.fetch_all(&self.pool).await? {
+            by_function.entry(function).or_default().push(HistoryRow { ends_at, sample });
+        }
+        Ok(by_function)
     }
 
     /// Returns the ends of the steps during which any host ran.

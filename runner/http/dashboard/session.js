@@ -14,6 +14,14 @@ const REFRESH_MILLIS = 2000;
  * @property {Set<() => Promise<void>>} reloaders Each of these reloads some of the page's data.
  */
 
+/**
+ * @template Data
+ * @typedef {object} Loaded
+ * @property {Data} [data]
+ * @property {ApiError} [error] Why the last load failed.
+ * @property {boolean} [isStale] Whether `data` is from earlier inputs. It stays until a load ends, to avoid a flicker.
+ */
+
 export const SessionContext = createContext(/** @type {Session} */ ({}));
 
 export function useSession() {
@@ -27,11 +35,11 @@ export function useSession() {
  * @template Data
  * @param {(client: import("./api.js").Client) => Promise<Data>} load
  * @param {unknown[]} inputs
- * @returns {{data?: Data, error?: ApiError}}
+ * @returns {Loaded<Data>}
  */
 export function useLiveData(load, inputs, everyMillis = REFRESH_MILLIS) {
   const { client, reloaders } = useSession();
-  const [state, setState] = useState(/** @type {{data?: Data, error?: ApiError}} */ ({}));
+  const [state, setState] = useState(/** @type {Loaded<Data>} */ ({}));
 
   useEffect(() => {
     // Only the newest load may show its result, as an older one may be from before an action.
@@ -46,7 +54,7 @@ export function useLiveData(load, inputs, everyMillis = REFRESH_MILLIS) {
       } catch (cause) {
         const error = ApiError.from(cause);
         const isRefused = [400, 401, 404].includes(error.status);
-        if (number === newest) setState((old) => ({ data: isRefused ? undefined : old.data, error }));
+        if (number === newest) setState((old) => ({ data: isRefused || old.isStale ? undefined : old.data, error }));
       }
       if (number === newest) reloadLater();
     }
@@ -54,6 +62,7 @@ export function useLiveData(load, inputs, everyMillis = REFRESH_MILLIS) {
       timer = setTimeout(() => (document.hidden ? reloadLater() : reload()), everyMillis);
     }
 
+    setState((old) => ({ data: old.data, isStale: old.data !== undefined }));
     reload();
     reloaders.add(reload);
     return () => {
@@ -68,7 +77,7 @@ export function useLiveData(load, inputs, everyMillis = REFRESH_MILLIS) {
 /**
  * Does the same as `useLiveData`, for the JSON of one GET request.
  * @param {string} path @param {QueryChanges} query
- * @returns {{data?: any, error?: ApiError}}
+ * @returns {Loaded<any>}
  */
 export function useLiveJson(path, query = {}, everyMillis = REFRESH_MILLIS) {
   return useLiveData((client) => client.get(path, query), [path, JSON.stringify(query)], everyMillis);

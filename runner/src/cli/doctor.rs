@@ -171,7 +171,7 @@ async fn check_runtime(
     if !matches!(programs, RuntimePrograms::Firecracker(_)) {
         return (kind, Some(programs));
     }
-    match choice::try_boot(programs.clone(), &scratch, BOOT_TIMEOUT).await {
+    match choice::try_boot(programs.clone(), &scratch, None, BOOT_TIMEOUT).await {
         Ok((_, has_seccomp)) => report.add("confinement", Status::Warning, describe_confinement(has_seccomp)),
         Err(error) => {
             report.add("sandbox", Status::Failed, Err(error));

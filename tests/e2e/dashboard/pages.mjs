@@ -92,12 +92,21 @@ browserTest("the outage banner goes when the server is back", async ({ page, but
   await open("sandboxes?search=user-0001");
   await row("user-0001").waitFor();
   await page.route("**", (route) => route.abort());
-  await see("The server does not answer");
+  await see("The server does not answer", page.locator(".outage"));
   await button("Wake").click();
-  await see("Wake got no answer");
+  await see("Wake may have failed");
 
   await page.unroute("**");
-  await page.getByText("The server does not answer").waitFor({ state: "hidden" });
+  await page.getByText("may be out of date").first().waitFor({ state: "detached" });
+});
+
+browserTest("rows that cannot be loaded are not replaced by another filter's", async ({ page, open, row, see }) => {
+  await open("sandboxes?search=user-0001");
+  await row("user-0001").waitFor();
+  await page.route("**/v1/sandboxes?*", (route) => route.abort());
+  await page.getByLabel("Search").fill("user-0002");
+  await see(/^The server does not answer/, page.locator("main"));
+  assert.equal(await page.locator("tbody tr").count(), 0);
 });
 
 browserTest("one org's error is not shown to the next", async ({ page, open, button, see, signIn }) => {
@@ -154,6 +163,19 @@ browserTest("a double click on Wake leaves the sandbox running", async ({ page, 
     posts.map((path) => path.split("/").at(-1)),
     ["suspend", "resume"],
   );
+});
+
+browserTest("a button does nothing while its action is running", async ({ page, open, button, see, posts }) => {
+  const held = [];
+  await page.route("**/fork", (route) => held.push(route));
+  await open("sandboxes?search=user-0001");
+  for (let presses = 0; presses < 3; presses += 1) await button("Fork").press("Enter");
+  await see("Fork: waiting for the server");
+
+  await (await until(() => held[0])).fulfill({ status: 409, json: { detail: "not now" } });
+
+  await see("Fork failed: not now");
+  assert.equal(posts.length, 1);
 });
 
 // Sessions
@@ -260,7 +282,6 @@ browserTest("a function can be called with the keyboard alone", async ({ page, s
     await page.keyboard.type(text);
   }
   await page.keyboard.press("Tab");
-  await page.keyboard.press("Enter");
   await page.keyboard.press("Enter");
 
   await see(hostile, page.getByLabel("Response"));

@@ -5,7 +5,7 @@
 
 mod recorder;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use hearth_db::{Db, HistoryRow, Steps};
@@ -27,7 +27,7 @@ const FINE: Resolution = Resolution { step: 10_000, kept_for: 3_600_000 };
 const COARSE: Resolution = Resolution { step: 60_000, kept_for: 24 * 3_600_000 };
 /// A step is read only this long after its end, so that every host has had time to write it.
 const SETTLE_MILLIS: i64 = 2000;
-/// A read holds all hosts' rows of a function in memory.
+/// A read holds all of its rows in memory.
 const MAX_READS: usize = 4;
 
 /// One function's traffic over a range of time, summed over all hosts.
@@ -86,6 +86,20 @@ impl History {
             // The thread keeps the permit, because it goes on even if the caller leaves.
             let _permit = permit;
             Series::from_rows(steps, &steps_with_a_host, &rows)
+        };
+        Ok(crate::blocking(add_up).await)
+    }
+
+    /// Returns the [`Series::total`] of the last `range`, for each of the org's functions that has a history then.
+    pub async fn totals(&self, org: &str, range: Duration) -> Result<HashMap<String, Sample>> {
+        let steps = steps_of(range, clock::now())?;
+        let permit = self.reads.acquire(org).await;
+        let steps_with_a_host = self.db.steps_with_a_host(steps).await?;
+        let by_function = self.db.history_of_org(org, steps).await?;
+        let add_up = move || {
+            let _permit = permit;
+            let total_of = |rows: Vec<_>| Series::from_rows(steps, &steps_with_a_host, &rows).total();
+            by_function.into_iter().map(|(function, rows)| (function, total_of(rows))).collect()
         };
         Ok(crate::blocking(add_up).await)
     }

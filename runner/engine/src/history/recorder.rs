@@ -15,6 +15,8 @@ use crate::telemetry::sample::{PoolSize, Sample};
 
 /// A database that does not answer may hold up neither the next step nor the server's stop.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A timer may end a moment before the wall clock reaches the end of its step.
+const TIMER_ERROR_MILLIS: i64 = 1000;
 
 type Samples = HashMap<FunctionKey, Sample>;
 
@@ -32,29 +34,33 @@ impl Recorder {
 
     /// Records each step as it ends. Once `closing` is cancelled, this records the unfinished steps, and returns.
     pub async fn run(mut self, closing: CancellationToken) {
-        let mut fine_end = end_of_step(FINE, clock::now());
+        let mut ends = StepEnds::at(clock::now());
         loop {
-            let wait = Duration::from_millis((fine_end - clock::now()).clamp(0, FINE.step).unsigned_abs());
+            let wait = Duration::from_millis((ends.fine - clock::now()).clamp(0, FINE.step).unsigned_abs());
             let is_closing = closing.run_until_cancelled(sleep(wait)).await.is_none();
-            // The timer may end a moment before the wall clock reaches the step's end.
-            let next_end = end_of_step(FINE, clock::now() + FINE.step / 10);
-            let coarse_end = end_of_step(COARSE, fine_end - 1);
+            let next_ends = StepEnds::at(clock::now() + TIMER_ERROR_MILLIS);
 
             let samples = self.take_samples();
-            let ended_coarse = (is_closing || next_end > coarse_end).then(|| std::mem::take(&mut self.coarse_samples));
-            let write = async {
-                self.write(FINE, fine_end, &samples).await?;
-                let Some(samples) = &ended_coarse else { return Ok(()) };
-                self.write(COARSE, coarse_end, samples).await?;
-                self.prune().await
-            };
+            let coarse_has_ended = is_closing || next_ends.coarse != ends.coarse;
+            let mut coarse_samples = coarse_has_ended.then(|| std::mem::take(&mut self.coarse_samples));
+            if is_closing {
+                // The next server may record the same step, and a reader would take the two pools for two hosts'.
+                coarse_samples.iter_mut().flatten().for_each(|(_, sample)| sample.pool = PoolSize::default());
+            }
             // A step that cannot be written becomes a gap. Other parts of the server report the database's outage.
-            let _ = timeout(WRITE_TIMEOUT, write).await;
+            let _ = timeout(WRITE_TIMEOUT, self.record(ends, &samples, coarse_samples.as_ref())).await;
             if is_closing {
                 return;
             }
-            fine_end = next_end;
+            ends = next_ends;
         }
+    }
+
+    async fn record(&self, ends: StepEnds, fine: &Samples, coarse: Option<&Samples>) -> hearth_db::Result<()> {
+        self.write(FINE, ends.fine, fine).await?;
+        let Some(coarse) = coarse else { return Ok(()) };
+        self.write(COARSE, ends.coarse, coarse).await?;
+        self.prune().await
     }
 
     /// Takes the sample of each function that has had traffic or has a pool, and adds it to the coarse step.
@@ -88,7 +94,27 @@ impl Recorder {
     }
 }
 
-/// Returns the end of the step that `time` is in.
-fn end_of_step(resolution: Resolution, time: i64) -> i64 {
-    (time / resolution.step + 1) * resolution.step
+/// When the current step of each resolution ends.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+struct StepEnds {
+    fine: i64,
+    coarse: i64,
+}
+
+impl StepEnds {
+    fn at(time: i64) -> Self {
+        let end_of = |resolution: Resolution| (time / resolution.step + 1) * resolution.step;
+        Self { fine: end_of(FINE), coarse: end_of(COARSE) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_end_of_one_step_belongs_to_the_next() {
+        assert_eq!(StepEnds::at(59_999), StepEnds { fine: 60_000, coarse: 60_000 });
+        assert_eq!(StepEnds::at(60_000), StepEnds { fine: 70_000, coarse: 120_000 });
+    }
 }

@@ -2,7 +2,7 @@
 //!
 //! `/dev/kvm` opens on many machines where no guest can run, so the setting `auto` boots a guest to find out.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
@@ -115,12 +115,13 @@ impl Choice {
         }
         if self.runtime == RuntimeKind::Firecracker {
             let cache = cache.clone();
+            let cgroup = settings.cgroup.clone();
             let settings = settings.clone();
             let search = ProgramSearch { may_fetch: true, ..ProgramSearch::default() };
             let programs =
                 blocking(move || RuntimePrograms::find(RuntimeKind::Firecracker, &cache, &settings, &search)).await?;
             if last.is_some() {
-                let trial = try_boot(programs, &data.cache(), firecracker::BOOT_TIMEOUT).await;
+                let trial = try_boot(programs, &data.cache(), cgroup, firecracker::BOOT_TIMEOUT).await;
                 trial.context("no microVM boots here, so the data dir keeps gvisor")?;
             }
         } else if settings.choice == RuntimeChoice::Auto && settings.firecracker.binary.is_some() {
@@ -164,6 +165,7 @@ async fn try_installed_firecracker(
 ) -> anyhow::Result<Duration> {
     firecracker::check_kvm()?;
     let cache = cache.clone();
+    let cgroup = settings.cgroup.clone();
     let settings = settings.clone();
     let programs = blocking(move || {
         // This search may fetch nothing, so it fails unless Firecracker is here. The next can then fetch only a kernel.
@@ -175,7 +177,7 @@ async fn try_installed_firecracker(
             &ProgramSearch { may_fetch, ..ProgramSearch::default() },
         )
     });
-    let (time, _has_seccomp) = try_boot(programs.await?, scratch, AUTO_BOOT_TIMEOUT).await?;
+    let (time, _has_seccomp) = try_boot(programs.await?, scratch, cgroup, AUTO_BOOT_TIMEOUT).await?;
     Ok(time)
 }
 
@@ -183,6 +185,7 @@ async fn try_installed_firecracker(
 pub async fn try_boot(
     programs: RuntimePrograms,
     scratch: &Path,
+    cgroup: Option<PathBuf>,
     timeout: Duration,
 ) -> anyhow::Result<(Duration, bool)> {
     progress(&format!("trying to boot a microVM, for up to {} s", timeout.as_secs()));
@@ -202,7 +205,7 @@ pub async fn try_boot(
     let prepare = move || {
         fs::write(&tar, EMPTY_TAR)?;
         layer::make(&tar, &root, Content::Root, ROOT_BOUNDS, Some(LAYER_IMAGE))?;
-        anyhow::Ok(Options { build: programs.assemble(&toolkit)?, toolkit, sandboxes, cgroup: None })
+        anyhow::Ok(Options { build: programs.assemble(&toolkit)?, toolkit, sandboxes, cgroup })
     };
     let runtime = Firecracker::new(blocking(prepare).await?)?;
 

@@ -8,8 +8,10 @@ import { useRef, useState } from "../vendor/libraries.js";
 /** A control stays locked at least this long, so that the second half of a double click or double press finds it so. */
 const MIN_LOCK_MILLIS = 1000;
 
-/** An action returns the sentence that tells the user of its success. */
-/** @typedef {(client: import("../api.js").Client) => Promise<string>} Action */
+/**
+ * An action returns the sentence that tells the user of its success.
+ * @typedef {(client: import("../api.js").Client) => Promise<string>} Action
+ */
 
 /** Returns a function that runs an action. It does nothing until the last action has ended and the page shows that. */
 export function useAction() {
@@ -29,7 +31,9 @@ export function useAction() {
       notify({ text: await action(client) });
     } catch (cause) {
       const { status, message } = ApiError.from(cause);
-      const outcome = status ? `failed: ${message}` : "got no answer, so check whether it was done.";
+      // Without an answer, or after an error on the server's side, the action may still have taken effect.
+      const isRefused = status >= 400 && status < 500;
+      const outcome = isRefused ? `failed: ${message}` : `may have failed, so check before you try again. ${message}`;
       notify({ text: `${label} ${outcome}`, isError: true });
     }
     await Promise.all([minimum, ...[...reloaders].map((reload) => reload())]);

@@ -33,14 +33,14 @@ export function itemLink(section, id) {
  * Shows what `useLiveData` has returned: its data through `show`, and its error.
  *
  * @template Data
- * @param {{data?: Data, error?: import("../api.js").ApiError}} loaded
+ * @param {import("../session.js").Loaded<Data>} loaded
  * @param {(data: Data) => Content} show
  */
-export function whenLoaded({ data, error }, show) {
-  // The banner reports a server that does not answer.
-  const problem = error?.status ? html`<p class="red text" role="alert">${error.message}</p>` : null;
+export function whenLoaded({ data, error, isStale }, show) {
+  const caveat = data === undefined ? "" : "What follows may be out of date. ";
+  const problem = error && html`<p class="red text" role="alert">${caveat}${error.message}</p>`;
   const content = data === undefined ? !error && html`<p class="faint">Loading…</p>` : show(data);
-  return html`<div>${problem}</div><div>${content}</div>`;
+  return html`<div>${problem}</div><div class=${isStale ? "stale" : ""}>${content}</div>`;
 }
 
 /** Lists names with their values, and leaves out those that have none. @param {{facts: Record<string, Content>}} props */

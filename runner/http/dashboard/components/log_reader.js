@@ -6,8 +6,11 @@ const MAX_FOLLOWED_ENTRIES = 2000;
 
 /** @typedef {LogEntry & {key: number}} KeyedEntry */
 /** @typedef {{items: KeyedEntry[], previous: string | null}} KeptPage */
-/** The pages that have been read from one host, oldest first, and the cursor after them. */
-/** @typedef {{pages: KeptPage[], next: string}} HostLog */
+
+/**
+ * The pages that have been read from one host, oldest first, and the cursor after them.
+ * @typedef {{pages: KeptPage[], next: string}} HostLog
+ */
 
 export class LogReader {
   /** @type {Map<string, HostLog>} */
@@ -32,20 +35,18 @@ export class LogReader {
 
   readNewer() {
     return this.#inTurn(async () => {
-      // An empty page still names the hosts. A single host names none, and is given the empty name here.
-      const listed = this.#isOnEveryHost ? (await this.#get({ before: 0 })).nodes : undefined;
-      await this.#askEach(listed ?? [""], (node) => this.#readNewerOn(node));
+      await this.#askEach(await this.#listHosts(), (node) => this.#readNewerOn(node));
     });
   }
 
   readOlder() {
-    return this.#inTurn(() =>
-      this.#askEach([...this.#hosts.keys()], async (node) => {
+    return this.#inTurn(async () => {
+      await this.#askEach(await this.#listHosts(), async (node) => {
         const pages = this.#hosts.get(node)?.pages ?? [];
-        const before = pages[0].previous;
+        const before = pages[0]?.previous;
         if (before) pages.unshift(this.#keep(await this.#get({ node, before, limit: PAGE_SIZE })));
-      }),
-    );
+      });
+    });
   }
 
   /** Returns the entries, newest first. It stops where some host's have not been read, so that the list has no holes. */
@@ -63,6 +64,16 @@ export class LogReader {
       .filter((entry) => entry.time >= completeSince);
     entries.sort((one, other) => Date.parse(one.time) - Date.parse(other.time));
     return { entries: entries.reverse(), hasOlder: withOlder.length > 0, silentHosts: this.#silentHosts };
+  }
+
+  /** Returns the running hosts. What has been read from any other host stays, and counts as all that it has. */
+  async #listHosts() {
+    // An empty page still names the hosts. A single host names none, and is given the empty name here.
+    const listed = (this.#isOnEveryHost && (await this.#get({ before: 0 })).nodes) || [""];
+    for (const [node, host] of this.#hosts) {
+      if (!listed.includes(node)) host.pages[0].previous = null;
+    }
+    return listed;
   }
 
   /** Runs one read at a time, as two would add the same page twice. @param {() => Promise<void>} read */

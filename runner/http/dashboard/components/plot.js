@@ -17,8 +17,10 @@ const COLOURS = {
 };
 const AXIS = { stroke: COLOURS.grey, grid: { stroke: "#8a8f9830", width: 1 }, ticks: { show: false } };
 
-/** A line has a gap wherever its value is null. */
-/** @typedef {{label: string, colour: keyof typeof COLOURS, values: (number | null)[]}} Line */
+/**
+ * A line has a gap wherever its value is null.
+ * @typedef {{label: string, colour: keyof typeof COLOURS, values: (number | null)[]}} Line
+ */
 
 /** Returns the indexes of the values between two gaps, which a line alone would not show. @param {(number | null | undefined)[]} values */
 function loneIndexes(values) {

@@ -36,6 +36,8 @@ function outagesIn({ steps }) {
   for (const [index, step] of steps.entries()) {
     if (step.traffic) continue;
     const previous = steps[index - 1];
+    // A slow database may not have the newest step yet.
+    if (previous?.traffic && index === steps.length - 1) continue;
     if (previous?.traffic) outages.push({ from: previous.ends_at, to: step.ends_at });
     else if (outages.length) outages[outages.length - 1].to = step.ends_at;
   }

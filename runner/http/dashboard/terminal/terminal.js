@@ -25,7 +25,7 @@ export function SandboxTerminal({ id }) {
   return html`
     <div class="controls">
       ${!isOpen && html`<button onClick=${open}>Open a shell</button>`}
-      <span class="text" role="status">${isOpen ? "Shift+Tab leaves the terminal. Leaving this page ends the shell." : ending}</span>
+      <span class="text" role="status">${isOpen ? "Shift+Tab leaves the terminal. Going to another tab of this page, or to another page, ends the shell." : ending}</span>
     </div>
     <div>${opened > 0 && html`<${ShellWindow} key=${opened} id=${id} onEnd=${setEnding} />`}</div>
   `;

@@ -69,10 +69,12 @@ struct Totals {
 }
 
 async fn totals(engine: ReadyEngine, caller: Caller) -> Result<HttpResponse> {
+    let mut totals = engine.history.totals(&caller.org, DEFAULT_RANGE).await?;
     let mut functions = BTreeMap::new();
     for function in engine.functions.list(&caller.org) {
-        let series = engine.history.series(&function.key, DEFAULT_RANGE).await?;
-        functions.insert(function.key.name.clone(), describe(series.total()));
+        let name = function.key.name.clone();
+        let total = totals.remove(&name).unwrap_or_default();
+        functions.insert(name, describe(total));
     }
     Ok(HttpResponse::Ok().json(Totals { functions }))
 }
