@@ -45,3 +45,8 @@ groups:
         for: 15m
         labels: { severity: warning }
         annotations: { summary: "Sandboxes on {{ $labels.instance }} make way for each other. Add memory or a host." }
+      - alert: HearthCertificateExpiring
+        expr: hearth_certificate_expiry_timestamp_seconds - time() < 7 * 86400
+        for: 15m
+        labels: { severity: warning }
+        annotations: { summary: "{{ $labels.instance }} has no certificate, or one that expires within a week. Its log says why." }

@@ -10,6 +10,7 @@ use crate::tls::curl;
 use crate::*;
 
 const DAY: u32 = 86_400;
+const EXPIRY: &str = "hearth_certificate_expiry_timestamp_seconds";
 
 /// A Hearth server that has not started, and an authority whose DNS leads every name to it.
 struct Site {
@@ -75,6 +76,7 @@ fn a_certificate_is_issued_for_all_names_and_kept_across_a_restart() {
     site.server.stop().start();
 
     assert_eq!(site.await_certificate("fn.test"), certificate);
+    assert!(site.server.metric(EXPIRY) > 1e9);
     assert_eq!(site.server.log().matches("for a certificate for").count(), 1);
 }
 
@@ -87,6 +89,19 @@ fn a_new_name_gets_a_new_certificate() {
     site.server.stop().set_variable("HEARTH_TLS__ACME__NAMES", "api.fn.test, app.fn.test").start();
 
     assert_ne!(site.await_certificate("app.fn.test"), first);
+}
+
+#[test]
+fn a_certificate_serves_until_a_new_authority_has_replaced_it() {
+    let mut site = Site::new(DAY);
+    site.server.start();
+    let first = site.await_certificate("api.fn.test");
+
+    site.server.stop().set_variable("HEARTH_TLS__ACME__DIRECTORY", format!("https://{}/dir", unused_address()));
+    site.server.allow_warning("no certificate was issued").start();
+
+    eventually(|| site.server.log(), |log| log.contains("cannot use `tls.acme.directory`"));
+    assert_eq!(site.await_certificate("api.fn.test"), first);
 }
 
 #[test]
@@ -108,4 +123,5 @@ fn a_failed_check_is_logged_with_its_cause() {
     let log = eventually(|| site.server.log(), |log| log.contains("The next try is in 2m"));
 
     assert_contains(&log, "fn.test failed: API error: Failed to connect");
+    assert_eq!(site.server.metric(EXPIRY), 0.0);
 }

@@ -145,6 +145,7 @@ interface Host {
 
 interface LogEntry {
   time: string;
+  version: number;
   sandbox: string;
   stream: string;
   text: string;

@@ -7,13 +7,14 @@ use std::time::Duration;
 use actix_web::web;
 use hearth_engine::Engine;
 use hearth_engine::error::{Code, Result};
-use hearth_model::config::{RoutingConfig, ServerSettings};
+use hearth_model::config::{CertificateSource, RoutingConfig, ServerSettings};
 use tokio::sync::SetOnce;
 
 use crate::admin::{CallSlots, SignInLinks};
 use crate::api::mcp::MessageSlots;
 use crate::body_memory::BodyMemory;
 use crate::own_client::OwnClient;
+use crate::tls::Certificates;
 
 /// How long a request waits for a server that is still starting.
 const STARTUP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -37,6 +38,8 @@ pub struct AppData {
     pub routing: web::Data<RoutingConfig>,
     pub own_url: web::Data<OwnUrl>,
     pub body_memory: web::Data<BodyMemory>,
+    /// This is `None` if the front door speaks plain HTTP.
+    pub certificates: Option<Arc<Certificates>>,
     pub own_client: OwnClient,
     pub mcp_slots: MessageSlots,
     pub call_slots: CallSlots,
@@ -61,11 +64,17 @@ pub struct OwnUrl(pub String);
 impl OwnUrl {
     /// Returns the URL for a front door that is bound to the address `front`.
     pub fn new(settings: &ServerSettings, front: SocketAddr) -> Self {
-        if settings.tls.is_some() {
-            // The certificate is valid for a name, and not for an address.
-            return Self(format!("https://api.{}:{}", settings.routing.domain, front.port()));
+        let Some(tls) = &settings.tls else { return Self(format!("http://{}", reachable_address(front))) };
+        // The certificate is valid for a name, and not for an address.
+        let domain = &settings.routing.domain;
+        let mut name = &format!("api.{domain}");
+        if let CertificateSource::Acme(acme) = tls
+            && !acme.names.contains(name)
+        {
+            // Any other name beneath the domain belongs to a function.
+            name = acme.names.iter().find(|listed| !listed.ends_with(&format!(".{domain}"))).unwrap_or(name);
         }
-        Self(format!("http://{}", reachable_address(front)))
+        Self(format!("https://{name}:{}", front.port()))
     }
 }
 

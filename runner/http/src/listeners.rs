@@ -61,7 +61,9 @@ impl Listeners {
         engine_cell: Arc<SetOnce<Arc<Engine>>>,
     ) -> anyhow::Result<Self> {
         let front_socket = bind(&settings.listen, "--listen")?;
-        let tls = settings.tls.as_ref().map(|source| tls::server_config(source, data_dir)).transpose()?;
+        let certificates = Arc::new(tls::Certificates::default());
+        let tls_config_for = |source| tls::server_config(source, data_dir, certificates.clone());
+        let tls = settings.tls.as_ref().map(tls_config_for).transpose()?;
         let scheme = if tls.is_some() { "https" } else { "http" };
         let admin_socket = bind(&settings.admin_listen, "--admin-listen")?;
         let front = front_socket.local_addr()?;
@@ -75,6 +77,7 @@ impl Listeners {
             routing: web::Data::new(settings.routing.clone()),
             own_url: web::Data::new(OwnUrl::new(settings, front)),
             body_memory: web::Data::new(BodyMemory::new()),
+            certificates: tls.is_some().then_some(certificates),
             own_client: OwnClient::new(data_dir)?,
             mcp_slots: api::mcp::MessageSlots::new(),
             call_slots: admin::CallSlots::new(),
@@ -85,6 +88,11 @@ impl Listeners {
         let admin_server = factory.clone().serve_admin(admin_socket)?;
         let internal_server = factory.clone().serve_main(Sockets::Internal(internal_socket))?;
         Ok(Self { scheme, front, admin, factory, main_servers: vec![front_server], admin_server, internal_server })
+    }
+
+    /// Returns the URL at which a client on this host reaches the front door.
+    pub fn front_url(&self) -> &str {
+        &self.factory.data.own_url.0
     }
 
     /// Returns a URL that signs one browser in to the dashboard, as the operator.

@@ -1,6 +1,5 @@
 //! `hearth serve` runs a server until it is told to stop. `hearth up` does the same, and also deploys a folder to it.
 
-use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 use hearth_engine::data_dir::DataDir;
@@ -125,13 +124,9 @@ fn print_usage(server: &Server, deployed: &Value, target: &str) -> anyhow::Resul
     } else {
         format!("-H \"Authorization: Bearer $(cat {key_file})\" ")
     };
-    let address = match server.listeners.front {
-        any if any.ip().is_unspecified() => SocketAddr::from((Ipv4Addr::LOCALHOST, any.port())),
-        address => address,
-    };
-    let origin = format!("{}://{address}", server.listeners.scheme);
+    let origin = server.listeners.front_url();
 
-    for line in describe_triggers(deployed, &origin).lines() {
+    for line in describe_triggers(deployed, origin).lines() {
         progress(line);
     }
     progress(&format!("This link signs you in to the dashboard, once: {}", server.listeners.sign_in_link()));

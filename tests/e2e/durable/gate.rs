@@ -197,3 +197,22 @@ fn a_crash_at_any_step_of_a_commit_loses_no_answered_row() {
     }
     assert_eq!(server.in_session("a", &execute("PRAGMA integrity_check")), json!([["ok"]]));
 }
+
+#[test]
+fn a_suspend_that_cuts_a_streams_commit_off_reports_no_loss() {
+    let mut server = started();
+    server.allow_warning("cut short").without_idle_saves();
+    let sandbox = server.create(json!({}));
+    let mut streamed = stream(&server, &sandbox, json!({"command": "sleep 600"}));
+    let held = server.arm("store-written", "wait");
+
+    std::thread::scope(|scope| {
+        scope.spawn(|| server.act(&sandbox, "suspend"));
+        eventually(|| std::fs::read_to_string(&held).unwrap(), |word| word == "waiting");
+        // The stream's next commit begins meanwhile, and waits for the frozen guest.
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        std::fs::remove_file(&held).unwrap();
+    });
+
+    assert_contains(&streamed.line().to_string(), "a suspended command goes on after the wake");
+}

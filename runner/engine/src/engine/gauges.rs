@@ -13,8 +13,9 @@ const KEPT_STATES: [(&str, RecordedState); 4] = [
 ];
 
 impl Engine {
-    /// Returns all metrics in Prometheus's text format.
-    pub async fn render_metrics(&self) -> Result<String> {
+    /// Returns all metrics in Prometheus's text format. `certificate_expiry` is in Unix seconds, and `None` without TLS.
+    pub async fn render_metrics(&self, certificate_expiry: Option<i64>) -> Result<String> {
+        self.host_metrics.certificate_expiry.set(certificate_expiry.map_or(f64::INFINITY, |seconds| seconds as f64));
         self.triggers.update_gauges().await;
         self.measure_pools();
         self.measure_kept_sandboxes();

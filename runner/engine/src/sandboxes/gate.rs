@@ -82,6 +82,10 @@ impl OutputGate {
         let Some(gate) = &self.0 else { return std::future::pending().await };
         sleep(STREAM_COMMIT_INTERVAL).await;
         let Err(error) = Box::pin(gate.commit_continually()).await;
+        // A suspend has saved the files, and has cut this commit off. The stream itself then ends with that cause.
+        if gate.live.sandbox.was_retired() {
+            return std::future::pending().await;
+        }
         withheld(error)
     }
 }

@@ -10,7 +10,9 @@ use hearth_pool::StartKind;
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::proto::Metric;
-use prometheus::{HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry};
+use prometheus::{
+    Gauge, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
+};
 
 use super::sample::Sample;
 use crate::error::Code;
@@ -28,6 +30,7 @@ pub struct HostMetrics {
     pub has_lease: IntGauge,
     pub is_draining: IntGauge,
     pub hosts: IntGauge,
+    pub certificate_expiry: Gauge,
 }
 
 impl HostMetrics {
@@ -40,7 +43,11 @@ impl HostMetrics {
         registry.register(Box::new(kept.clone()))?;
         let forwarded = IntCounter::new("hearth_forwarded_requests_total", "Requests passed to another host.")?;
         registry.register(Box::new(forwarded.clone()))?;
+        let certificate_expiry =
+            Gauge::new("hearth_certificate_expiry_timestamp_seconds", "When the front door's certificate expires.")?;
+        registry.register(Box::new(certificate_expiry.clone()))?;
         Ok(Self {
+            certificate_expiry,
             kept,
             forwarded,
             has_lease: gauge("lease_held", "1 while this host may serve its sessions and sandboxes.")?,

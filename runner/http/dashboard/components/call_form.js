@@ -1,11 +1,12 @@
 // The form that calls a function.
 
+import { ApiError } from "../api.js";
 import { html } from "../html.js";
 import { useState } from "../vendor/libraries.js";
 import { ignoreHeldEnter, useAction } from "./action.js";
 import { HttpMessage } from "./message.js";
 
-const METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"];
+const METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"];
 
 /** Returns the body of a request for `/call`. @param {HTMLFormElement} form */
 function readForm(form) {
@@ -13,6 +14,7 @@ function readForm(form) {
   const lines = fields.headers.split("\n").filter((line) => line.trim());
   const headers = lines.map((line) => {
     const [name, ...value] = line.split(":");
+    if (!value.length) throw new ApiError(400, `"${line}" is not a header; write \`Name: value\``);
     return [name.trim(), value.join(":").trim()];
   });
   if (fields.session) headers.push(["Hearth-Session", fields.session]);
@@ -27,10 +29,10 @@ export function CallForm({ name }) {
   /** @param {SubmitEvent & {target: HTMLFormElement}} event */
   function submit(event) {
     event.preventDefault();
-    const call = readForm(event.target);
+    const form = event.target;
     run("The call", async (client) => {
       setResponse(null);
-      const answer = await client.send("POST", `call/${encodeURIComponent(name)}`, call);
+      const answer = await client.send("POST", `call/${encodeURIComponent(name)}`, readForm(form));
       setResponse(answer);
       return `The call was answered with ${answer.status} after ${answer.millis} ms.`;
     });

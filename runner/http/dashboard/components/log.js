@@ -11,12 +11,16 @@ import { Table } from "./table.js";
 
 /** @typedef {import("./log_reader.js").KeyedEntry} Entry */
 
+// eslint-disable-next-line no-control-regex -- A terminal's colour codes begin with the escape character.
+const COLOUR_CODES = /\x1b\[[\d;]*m/g;
+
 /** @type {import("./table.js").Columns<Entry>} */
 export const OUTPUT_COLUMNS = {
   Time: (entry) => formatTime(entry.time),
   Sandbox: (entry) => html`<span class="mono">${entry.sandbox}</span>`,
+  Version: (entry) => entry.version || null,
   Stream: (entry) => stateLabel(entry.stream),
-  Line: (entry) => html`<span class="text mono">${entry.text.replace(/\r?\n$/, "")}</span>`,
+  Line: (entry) => html`<span class="text mono">${entry.text.replace(COLOUR_CODES, "").replace(/\r?\n$/, "")}</span>`,
 };
 
 /** @type {import("./table.js").Columns<Entry>} */

@@ -25,13 +25,14 @@ const SNAPSHOT_POINTS = { after_start: "After its program has started", before_s
 /** @param {{id: string, query: Query}} props */
 export function FunctionPage({ id: name, query }) {
   const tab = chosenTab(TABS, query);
+  // The form is only hidden on the other tabs, so that it keeps what has been typed.
   /** @param {FunctionInfo} shown */
   const show = (shown) => html`
     <${Facts} facts=${factsOf(shown)} />
     <${Tabs} tabs=${TABS} current=${tab} />
+    <div key="form" hidden=${tab !== "call"}><${CallForm} name=${name} /></div>
     <div key=${tab}>
       ${tab === "traffic" && html`<${TrafficPlots} name=${name} query=${query} />`}
-      ${tab === "call" && html`<${CallForm} name=${name} />`}
       ${tab === "versions" && html`<${Versions} name=${name} />`}
       ${tab === "logs" && html`<${Log} path=${v1("functions", name, "logs")} columns=${OUTPUT_COLUMNS} search=${query.search} />`}
       ${tab === "egress" && html`<${Log} path=${v1("functions", name, "egress")} columns=${EGRESS_COLUMNS} search=${query.search} />`}

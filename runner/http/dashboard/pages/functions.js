@@ -41,7 +41,7 @@ export function FunctionsPage() {
       empty="No function is deployed. Try: hearth new python app && hearth deploy app" />
   `;
   return html`
-    <p class="faint">The traffic is that of the last 10 minutes, on all hosts.</p>
+    <p class="faint">The figures cover the last 10 minutes on all hosts, and lag by up to 20 s.</p>
     ${whenLoaded(useLiveData(load, [], REFRESH_MILLIS), show)}
   `;
 }

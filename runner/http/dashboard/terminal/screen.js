@@ -6,7 +6,7 @@ import { html } from "../html.js";
 const FOREGROUND = "#e6e3df";
 const BACKGROUND = "#171514";
 const BASIC_COLOURS = (
-  "#45413d #f87171 #4ade80 #facc15 #60a5fa #c4a2ff #2dd4bf #e6e3df " +
+  "#000000 #f87171 #4ade80 #facc15 #60a5fa #c4a2ff #2dd4bf #e6e3df " +
   "#8a8580 #fca5a5 #86efac #fde047 #93c5fd #ddd6fe #5eead4 #ffffff"
 ).split(" ");
 

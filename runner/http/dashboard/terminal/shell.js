@@ -3,6 +3,8 @@
 import { chunksOf, v1 } from "../api.js";
 
 const COMMAND = "if command -v bash >/dev/null; then exec bash; else exec sh; fi";
+/** A shell outlives its page if the sandbox is suspended or the server crashes. This ends it after an idle hour. */
+const ENV = { TMOUT: "3600" };
 
 export class Shell {
   #client;
@@ -26,7 +28,7 @@ export class Shell {
     const response = await this.#client.fetch(v1("sandboxes", this.#sandbox, "exec"), {
       method: "POST",
       headers: { Accept: "application/x-ndjson" },
-      body: JSON.stringify({ command: COMMAND, pty }),
+      body: JSON.stringify({ command: COMMAND, env: ENV, pty }),
       signal: this.#closing.signal,
     });
     const decoder = new TextDecoder();

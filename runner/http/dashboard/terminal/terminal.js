@@ -69,7 +69,9 @@ function ShellWindow({ id, onEnd }) {
     terminal.onData((answer) => shell.write(answer));
     /** @type {(output: string) => Promise<void>} */
     const show = (output) => new Promise((resolve) => terminal.write(output, () => resolve(drawSoon())));
-    shell.run({ rows: ROWS, cols: terminal.cols }, show).then(onEnd, (error) => onEnd(ApiError.from(error).message));
+    shell
+      .run({ rows: ROWS, cols: terminal.cols }, show)
+      .then(onEnd, (error) => onEnd(`The shell has ended. ${ApiError.from(error).message}`));
     return () => {
       observer.disconnect();
       cancelAnimationFrame(frame);

@@ -13,7 +13,7 @@ use hearth_engine::error::{Code, Result};
 
 pub use self::call::CallSlots;
 pub use self::sign_in::SignInLinks;
-use crate::app_data::{EngineCell, when_ready};
+use crate::app_data::{AppData, EngineCell, when_ready};
 use crate::problem::WithProblems;
 
 /// This requires Trusted Types and defines no policy for them, so no string can become markup.
@@ -50,8 +50,9 @@ async fn readiness(engine_cell: EngineCell) -> Result<&'static str> {
     Ok("ready\n")
 }
 
-async fn metrics(engine_cell: EngineCell) -> Result<HttpResponse> {
-    let engine = when_ready(&engine_cell).await?;
-    let text = engine.render_metrics().await?;
+async fn metrics(data: web::Data<AppData>) -> Result<HttpResponse> {
+    let engine = when_ready(&data.engine_cell).await?;
+    let expiry = data.certificates.as_ref().map(|certificates| certificates.expiry().unwrap_or(0));
+    let text = engine.render_metrics(expiry).await?;
     Ok(HttpResponse::Ok().content_type(prometheus::TEXT_FORMAT).body(text))
 }

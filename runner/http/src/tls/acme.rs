@@ -10,7 +10,6 @@ use hearth_engine::failpoint::hurried;
 use hearth_model::clock;
 use hearth_model::config::{AcmeSettings, TlsFiles};
 use rustls::sign::CertifiedKey;
-use sha2::{Digest, Sha256};
 use tokio::time::{sleep, timeout};
 use x509_parser::extensions::GeneralName;
 
@@ -25,18 +24,26 @@ const CHECK_EVERY: Duration = Duration::from_mins(1);
 
 /// Loads the stored certificate if there is one, and spawns the task that orders new ones.
 pub fn follow(settings: &AcmeSettings, data_dir: &DataDir, certificates: Arc<Certificates>) -> anyhow::Result<()> {
-    // Each authority has its own folder, so that a certificate from a staging authority is not kept by mistake.
-    let folder = data_dir.acme().join(hex::encode(&Sha256::digest(&settings.directory)[..8]));
+    acme_order::account_builder(settings)?;
+    let folder = data_dir.acme();
     data_dir::make_private_folder(&folder).with_context(|| format!("cannot make {}", folder.display()))?;
 
     let mut renew_at = 0;
     // A missing or damaged file is replaced by the first order.
     if let Ok(stored) = load(&folder) {
-        renew_at = renewal_time(&stored, &settings.names).unwrap_or(0);
+        // A certificate from another authority, such as a staging one, serves only until it has been replaced.
+        if std::fs::read_to_string(certificate_file(&folder))?.starts_with(&issuer_line(settings)) {
+            renew_at = renewal_time(&stored, &settings.names).unwrap_or(0);
+        }
         certificates.set_current(stored);
     }
     tokio::spawn(keep_renewed(settings.clone(), folder, certificates, renew_at));
     Ok(())
+}
+
+/// Returns the first line of the certificate's file. Readers of PEM skip such text.
+fn issuer_line(settings: &AcmeSettings) -> String {
+    format!("From {}\n", settings.directory)
 }
 
 /// This file holds both the chain and its key, so that one rename replaces both.
@@ -65,11 +72,8 @@ async fn keep_renewed(settings: AcmeSettings, folder: PathBuf, certificates: Arc
                 sleep(hurried(CHECK_EVERY)).await;
             }
             Err(error) => {
-                tracing::warn!(
-                    "no certificate was issued: {error:#}. Each of {names} must lead to this server on port 443. \
-                     The next try is in {}",
-                    humantime::format_duration(retry_after)
-                );
+                let wait = humantime::format_duration(retry_after);
+                tracing::warn!("no certificate was issued: {error:#}. The next try is in {wait}");
                 sleep(hurried(retry_after)).await;
                 retry_after = LAST_RETRY.min(retry_after * 2);
             }
@@ -83,7 +87,7 @@ async fn renew(settings: &AcmeSettings, folder: &Path, certificates: &Certificat
     certificates.challenges.write().clear();
     let pem = ordered.context("the authority took too long")??;
 
-    data_dir::write_line(&certificate_file(folder), &pem).context("cannot store it")?;
+    data_dir::write_line(&certificate_file(folder), &(issuer_line(settings) + &pem)).context("cannot store it")?;
     let certificate = load(folder)?;
     let renew_at = renewal_time(&certificate, &settings.names).context("it is not for the names that were ordered")?;
     certificates.set_current(certificate);

@@ -8,12 +8,14 @@ use anyhow::{Context, bail};
 use hearth_engine::data_dir;
 use hearth_model::config::AcmeSettings;
 use instant_acme::{
-    Account, AuthorizationStatus, ChallengeType, Identifier, NewAccount, NewOrder, Order, OrderStatus, RetryPolicy,
+    Account, AccountBuilder, AuthorizationStatus, ChallengeType, Identifier, NewAccount, NewOrder, Order, OrderStatus,
+    RetryPolicy,
 };
 use rcgen::{CertificateParams, CustomExtension, KeyPair};
 use rustls::crypto::aws_lc_rs::sign::any_supported_type;
 use rustls::pki_types::PrivateKeyDer;
 use rustls::sign::CertifiedKey;
+use sha2::{Digest, Sha256};
 
 use super::Certificates;
 
@@ -21,27 +23,32 @@ const POLLING: RetryPolicy = RetryPolicy::new().timeout(Duration::from_mins(2));
 
 /// Returns a new certificate chain and its private key, as PEM. The account is kept in `folder`.
 pub async fn order(settings: &AcmeSettings, folder: &Path, certificates: &Certificates) -> anyhow::Result<String> {
-    let account = open_account(settings, &folder.join("account.json")).await?;
+    // Each authority has an account of its own.
+    let account_file = folder.join(format!("account-{}.json", hex::encode(&Sha256::digest(&settings.directory)[..8])));
+    let account = open_account(settings, &account_file).await?;
     let identifiers: Vec<_> = settings.names.iter().cloned().map(Identifier::Dns).collect();
     let mut order = account.new_order(&NewOrder::new(&identifiers)).await?;
 
     begin_challenges(&mut order, certificates).await?;
     if !matches!(order.poll_ready(&POLLING).await, Ok(OrderStatus::Ready)) {
-        bail!("{}", explain_failure(&mut order).await?);
+        bail!("{}. Each name must lead to this server on port 443", explain_failure(&mut order).await?);
     }
     let key = order.finalize().await?;
     let chain = order.poll_certificate(&POLLING).await?;
     Ok(format!("{}\n{key}", chain.trim_end()))
 }
 
-/// Returns the account in `file`. If there is no such file, this registers an account and stores it there.
-async fn open_account(settings: &AcmeSettings, file: &Path) -> anyhow::Result<Account> {
+/// Returns a client of the authority. This fails if `tls.acme.ca` cannot be used.
+pub fn account_builder(settings: &AcmeSettings) -> anyhow::Result<AccountBuilder> {
     // The client takes its cryptography from the process's default, which may have been installed already.
     let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
-    let builder = match &settings.ca {
-        Some(ca) => Account::builder_with_root(ca).context("`tls.acme.ca` must be a PEM certificate")?,
-        None => Account::builder()?,
-    };
+    let Some(ca) = &settings.ca else { return Ok(Account::builder()?) };
+    Account::builder_with_root(ca).with_context(|| format!("`tls.acme.ca`: {} is not a PEM certificate", ca.display()))
+}
+
+/// Returns the account in `file`. If there is no such file, this registers an account and stores it there.
+async fn open_account(settings: &AcmeSettings, file: &Path) -> anyhow::Result<Account> {
+    let builder = account_builder(settings)?;
     if file.exists() {
         let open =
             async { anyhow::Ok(builder.from_credentials(serde_json::from_slice(&std::fs::read(file)?)?).await?) };
@@ -51,7 +58,13 @@ async fn open_account(settings: &AcmeSettings, file: &Path) -> anyhow::Result<Ac
     let contact = settings.email.as_ref().map(|email| format!("mailto:{email}"));
     let contact = contact.as_deref();
     let new = NewAccount { contact: contact.as_slice(), terms_of_service_agreed: true, only_return_existing: false };
-    let (account, credentials) = builder.create(&new, settings.directory.clone(), None).await?;
+    let (account, credentials) = builder.create(&new, settings.directory.clone(), None).await.map_err(|error| {
+        let advice = match error {
+            instant_acme::Error::Api(_) => "the authority has refused to make an account",
+            _ => "cannot use `tls.acme.directory`; check that URL, and set `tls.acme.ca` if the authority is private",
+        };
+        anyhow::Error::from(error).context(advice)
+    })?;
     data_dir::write_line(file, &serde_json::to_string(&credentials)?)?;
     Ok(account)
 }

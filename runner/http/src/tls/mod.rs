@@ -21,7 +21,7 @@ const CHALLENGE_PROTOCOL: &[u8] = b"acme-tls/1";
 
 /// The certificates that new connections are given.
 #[derive(Debug, Default)]
-struct Certificates {
+pub struct Certificates {
     /// This is `None` until an authority has issued the first certificate. Handshakes fail until then.
     current: RwLock<Option<Arc<CertifiedKey>>>,
     /// The certificates that answer an authority's challenges, by host name.
@@ -29,6 +29,13 @@ struct Certificates {
 }
 
 impl Certificates {
+    /// Returns when the current certificate expires, in Unix seconds, or `None` if there is none.
+    pub fn expiry(&self) -> Option<i64> {
+        let current = self.current.read().clone()?;
+        let (_, parsed) = x509_parser::parse_x509_certificate(current.end_entity_cert().ok()?).ok()?;
+        Some(parsed.validity().not_after.timestamp())
+    }
+
     fn set_current(&self, certificate: Arc<CertifiedKey>) {
         *self.current.write() = Some(certificate);
     }
@@ -43,9 +50,12 @@ impl ResolvesServerCert for Certificates {
     }
 }
 
-/// Returns the front door's TLS settings, and spawns the task that keeps its certificate up to date.
-pub fn server_config(source: &CertificateSource, data_dir: &DataDir) -> anyhow::Result<ServerConfig> {
-    let certificates = Arc::new(Certificates::default());
+/// Returns the front door's TLS settings, and spawns the task that keeps `certificates` up to date.
+pub fn server_config(
+    source: &CertificateSource,
+    data_dir: &DataDir,
+    certificates: Arc<Certificates>,
+) -> anyhow::Result<ServerConfig> {
     let builder = ServerConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
     let builder = builder.with_safe_default_protocol_versions()?.with_no_client_auth();
     let mut config = builder.with_cert_resolver(certificates.clone());

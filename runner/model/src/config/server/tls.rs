@@ -110,6 +110,8 @@ impl TryFrom<String> for CertificateName {
             return Err("a wildcard needs a DNS challenge, which Hearth does not make; list each name, or get that \
                         certificate with another ACME client and name it in `tls.cert`");
         }
-        parse_host_name(&text).map(Self).ok_or("a certificate's name is a bare host name, with no scheme or port")
+        parse_host_name(&text)
+            .map(Self)
+            .ok_or("a certificate's name is a bare host name: no IP address, scheme or port")
     }
 }
