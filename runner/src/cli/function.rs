@@ -14,6 +14,7 @@ pub enum Command {
     List(Format),
     /// Show a function's settings, pool and versions
     Show {
+        /// The function
         #[arg(value_parser = function_name)]
         name: String,
         #[command(flatten)]
@@ -21,6 +22,7 @@ pub enum Command {
     },
     /// Serve an earlier version again
     Rollback {
+        /// The function
         #[arg(value_parser = function_name)]
         name: String,
         /// The version to serve [default: the version before the current one]
@@ -31,9 +33,10 @@ pub enum Command {
     },
     /// Remove a function, with its versions and its log
     Rm {
+        /// The function
         #[arg(value_parser = function_name)]
         name: String,
-        /// Also delete the function's sessions, their snapshots, and its unfinished or failed invocations
+        /// Also delete the function's sessions, their snapshots, and its delayed, unfinished or failed invocations
         #[arg(long)]
         force: bool,
     },

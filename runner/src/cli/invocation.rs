@@ -35,6 +35,7 @@ pub enum Command {
     },
     /// Show an invocation, with its request and its last response
     Show {
+        /// The invocation's id
         id: String,
         /// Wait until the invocation has ended, and exit with 1 if it has failed
         #[arg(long)]
@@ -51,6 +52,7 @@ pub enum Command {
 #[derive(clap::Args)]
 #[group(required = true, multiple = false)]
 pub struct Selection {
+    /// The invocations' ids
     #[arg(value_name = "ID")]
     ids: Vec<String>,
     /// Select all failed invocations of this function

@@ -11,6 +11,7 @@ use super::output::{escape_controls, plain, print};
 
 #[derive(clap::Args)]
 pub struct Invoke {
+    /// The function
     #[arg(value_parser = function_name)]
     name: String,
     /// The path that the function sees, with any query

@@ -13,6 +13,7 @@ use super::rules::EgressListFlags;
 pub enum OrgCommand {
     /// Create an org, and print its first key
     Create {
+        /// The org's name
         name: String,
         #[command(flatten)]
         format: Format,
@@ -22,6 +23,7 @@ pub enum OrgCommand {
     List(Format),
     /// Show an org's egress lists, AWS role, quotas and usage
     Show {
+        /// The org's name
         name: String,
         #[command(flatten)]
         format: Format,
@@ -32,7 +34,7 @@ pub enum OrgCommand {
         name: String,
         #[command(flatten)]
         lists: EgressListFlags,
-        /// The role under which the org's `aws-sm:` secrets are read; or `none`
+        /// The role with which the org reads `aws-sm:` secrets and signs requests to AWS; or `none`
         #[arg(long, value_name = "ARN")]
         aws_role: Option<String>,
         #[command(flatten)]
@@ -110,7 +112,10 @@ enum KeyCommand {
     List(Format),
     /// Make a key stop working
     #[command(visible_alias = "rm")]
-    Revoke { id: String },
+    Revoke {
+        /// The key's id, as `hearth key list` shows it
+        id: String,
+    },
 }
 
 fn show_key(created: &Value, format: Format) -> anyhow::Result<()> {

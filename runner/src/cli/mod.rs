@@ -116,7 +116,7 @@ enum Command {
     /// List or delete snapshots
     #[command(subcommand)]
     Snapshot(snapshot::Command),
-    /// Set, list or delete the secrets that credentials use
+    /// Set, list or delete secrets, for credentials, webhooks, callbacks and `[secret_env]`
     #[command(subcommand)]
     Secret(secret::Command),
     /// Send the org's events to URLs

@@ -16,7 +16,7 @@ fn parse_host(text: &str) -> Result<HostEntry, String> {
 
 #[derive(clap::Args)]
 pub struct EgressListFlags {
-    /// The hosts that may be reached: HOST, *.DOMAIN or a range, each with an optional :PORT; or `none`
+    /// The hosts that may be reached: HOST, *.DOMAIN or a range, each with an optional :PORT; `none` blocks all
     #[arg(long, value_name = "HOST,...", value_delimiter = ',', value_parser = parse_host)]
     allow: Vec<HostEntry>,
     /// The hosts that may not be reached, even if they are allowed; or `none`

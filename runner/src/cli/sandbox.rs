@@ -111,6 +111,7 @@ pub enum Command {
     Kill {
         /// A sandbox's id, or FUNCTION/SESSION
         id: String,
+        /// The command's pid, as `hearth sandbox ps` shows it
         pid: u32,
         /// The signal's name or number
         #[arg(short, long, default_value = "KILL")]
@@ -134,6 +135,7 @@ pub enum Command {
     Fork {
         #[command(flatten)]
         target: Target,
+        /// With `disk`, only the files are taken, and not the memory
         #[arg(long, value_enum, default_value_t)]
         kind: SnapshotKind,
         /// How many copies to create
@@ -147,6 +149,7 @@ pub enum Command {
     Snapshot {
         #[command(flatten)]
         target: Target,
+        /// With `disk`, only the files are taken, and not the memory
         #[arg(long, value_enum, default_value_t)]
         kind: SnapshotKind,
         /// A name for the snapshot
@@ -164,6 +167,7 @@ pub enum Command {
     },
     /// Delete sandboxes, with their memory and files
     Rm {
+        /// Each is an id, or FUNCTION/SESSION
         #[arg(required = true)]
         ids: Vec<String>,
     },

@@ -21,6 +21,7 @@ const SHORT_VALUE_BYTES: usize = 8;
 pub enum Command {
     /// Set or rotate a secret; its value is read from stdin
     Set {
+        /// The secret's name
         #[arg(value_parser = secret_name)]
         name: String,
         /// Send the secret only to this host, whatever a rule says; may be repeated [default: its current hosts]
@@ -37,6 +38,7 @@ pub enum Command {
     List(Format),
     /// Delete a secret
     Rm {
+        /// The secret's name
         #[arg(value_parser = secret_name)]
         name: String,
     },

@@ -9,7 +9,10 @@ pub enum Command {
     #[command(visible_alias = "ls")]
     List(Format),
     /// Delete a snapshot, by id or name
-    Rm { id: String },
+    Rm {
+        /// The snapshot's id or name
+        id: String,
+    },
 }
 
 impl Command {

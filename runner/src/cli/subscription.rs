@@ -11,7 +11,9 @@ use super::output::{Format, columns, fields, plain, print};
 pub enum Command {
     /// Send the org's events to a URL, or change a subscription
     Set {
+        /// The subscription's name
         name: String,
+        /// Where the events are posted
         url: String,
         /// Send only events of this type; may be repeated [default: all]
         #[arg(long = "event", value_name = "TYPE", value_delimiter = ',', value_parser = [
@@ -28,9 +30,15 @@ pub enum Command {
     #[command(visible_alias = "ls")]
     List(Format),
     /// Send a subscription's undelivered events now, including those that have failed
-    Retry { name: String },
+    Retry {
+        /// The subscription's name
+        name: String,
+    },
     /// Delete a subscription, with its undelivered events
-    Rm { name: String },
+    Rm {
+        /// The subscription's name
+        name: String,
+    },
 }
 
 impl Command {
