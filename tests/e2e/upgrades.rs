@@ -13,6 +13,8 @@ pub fn unstarted_on(fixture: &Path) -> Server {
     let server = unstarted();
     fs::create_dir(&server.data).unwrap();
     Output::of(Command::new("tar").arg("-xf").arg(fixture).current_dir(&server.data)).success();
+    // The server deletes an invocation 7 days after it has succeeded, and the fixtures are older.
+    server.sql("UPDATE invocations SET ended_at = 1000 * strftime('%s') WHERE state = 'succeeded'");
     server
 }
 

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use actix_web::dev::{Server, ServerHandle, ServiceRequest};
+use actix_web::http::header::{self, HeaderValue};
 use actix_web::{App, HttpServer, guard, middleware, web};
 use anyhow::Context;
 use hearth_engine::Engine;
@@ -215,7 +216,7 @@ impl ServerFactory {
         let make_app = move || {
             let forwarding = middleware::from_fn(move |mut request: ServiceRequest, next| {
                 // A forwarded request reaches the main routes, where some host names would select a function.
-                request.headers_mut().remove("host");
+                request.headers_mut().insert(header::HOST, HeaderValue::from_static("localhost"));
                 forward::middleware(request, next, is_in_cluster)
             });
             App::new()

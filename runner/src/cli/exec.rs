@@ -37,6 +37,7 @@ pub struct Attach {
     console: Console,
     /// A sandbox's id, or FUNCTION/SESSION
     id: String,
+    /// The command's pid, as `hearth sandbox ps` shows it
     pid: u32,
 }
 

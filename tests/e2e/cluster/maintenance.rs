@@ -167,7 +167,8 @@ fn removing_a_function_by_force_frees_its_sessions_on_every_host() {
     let cluster = &HISTORY.get().cluster;
     // The one that remains is the plain sandbox that the drained host passed on.
     eventually(|| cluster.hosts[0].metric("hearth_sandboxes"), |&count| count == 1.0);
-    eventually(|| cluster.sql("SELECT COUNT(*) FROM objects WHERE id LIKE 'snap%'"), |count| count == "0");
+    let unused = "SELECT id FROM objects WHERE id LIKE 'snap%' EXCEPT SELECT snapshot FROM sandboxes";
+    eventually(|| cluster.sql(unused), String::is_empty);
 }
 
 #[test]

@@ -51,7 +51,14 @@ fn the_one_refused(server: &Server, point: &str, line: &str, headers: &[(&str, &
     let point = server.arm(point, "wait");
     let mut wires = vec![send(0)];
     await_arrival(&point);
-    wires.extend(sizes.iter().copied().map(send));
+    for batch in sizes.chunks(256) {
+        wires.extend(batch.iter().copied().map(send));
+        // An audited request first waits for the database, which gives up after 30 s. Another such request returns once
+        // those before it have had their turn. A queued call needs no pacing, and its fail point holds the database.
+        if line.starts_with("POST /v1/") {
+            server.api("DELETE /secrets/absent", Value::Null);
+        }
+    }
 
     // While the first request is held, only a refusal can be answered.
     eventually(|| wires.iter().any(has_answer), |&any| any);
