@@ -87,6 +87,7 @@ fn uvicorns_workers_survive() {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn uwsgis_workers_survive() {
     let command = "pyuwsgi --master --processes 2 --harakiri 5 --http-socket :$PORT --module app:app";
     assert_workers_survive(&with_python_server("pyuwsgi==2.*", command, WSGI));

@@ -38,6 +38,7 @@ fn a_release_that_does_not_exist_is_refused_with_the_way_out() {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn a_program_that_npm_installs_globally_is_on_path() {
     let server = SERVER.get();
     let project = Project::new(&server, "global");

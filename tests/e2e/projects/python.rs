@@ -76,6 +76,7 @@ fn a_stale_lock_file_is_refused() {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn poetry_installs_a_project_that_is_not_a_package() {
     let server = SERVER.get();
     let project = Project::new(&server, "poem");
@@ -113,6 +114,7 @@ fn installed_modules_are_compiled() {
 }
 
 #[test]
+#[ignore = "tests/run --large runs it"]
 fn a_pylock_file_is_installed() {
     let line = "echo six==1.15.0 | uv pip compile - -o pylock.toml";
     assert_eq!(locked_version("pylock", line, "pylock.toml", &[]), "1.15.0");
