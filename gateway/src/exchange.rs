@@ -20,7 +20,7 @@ use crate::policy::Policy;
 use crate::redact::Redactor;
 use crate::refusal::{ERROR_HEADER, Refusal};
 use crate::upstream::Upstream;
-use crate::{front_door, headers};
+use crate::{front_door, headers, sigv4};
 
 const MAX_DESCRIPTION_CHARS: usize = 200;
 /// A refused request's body is read up to this size, and for at most `DISCARD_TIMEOUT`.
@@ -131,6 +131,9 @@ impl SandboxGateway {
             return Err(Refusal::denied(
                 "a WebSocket cannot carry a credential; narrow the rule's `path_prefix`, or use `[secret_env]`",
             ));
+        }
+        if injection.signature.is_some() {
+            sigv4::refuse_signed_chunks(request.headers())?;
         }
         address_request(request, upstream, &injection)?;
         Ok(Prepared { allowed_by, is_websocket, injection })

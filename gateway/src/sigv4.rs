@@ -13,7 +13,7 @@ use aws_sigv4::http_request::{
 use aws_sigv4::sign::v4;
 use hyper::Request;
 use hyper::body::Incoming;
-use hyper::header::{HeaderName, HeaderValue};
+use hyper::header::{HeaderMap, HeaderName, HeaderValue};
 use hyper::http::request::Parts;
 
 use crate::credential::Aws;
@@ -27,8 +27,18 @@ const CONTENT_HASH: &str = "x-amz-content-sha256";
 const SIGNED_CHUNKS: &str = "STREAMING-AWS4-";
 const OLD_SIGNATURE: [&str; 3] = ["authorization", "x-amz-date", "x-amz-security-token"];
 
+/// Fails if the SDK has signed each chunk of the body, because those signatures cannot be replaced.
+pub(crate) fn refuse_signed_chunks(headers: &HeaderMap) -> Result<(), Refusal> {
+    if headers.get(CONTENT_HASH).is_some_and(|hash| hash.as_bytes().starts_with(SIGNED_CHUNKS.as_bytes())) {
+        return Err(Refusal::denied(
+            "the gateway cannot sign each chunk of a body; turn off the SDK's payload signing or chunked encoding",
+        ));
+    }
+    Ok(())
+}
+
 impl SandboxGateway {
-    /// Signs a request whose URI is absolute.
+    /// Signs a request whose URI is absolute, and which has passed [`refuse_signed_chunks`].
     pub(crate) async fn sign_for_aws(
         &self,
         request: Request<Incoming>,
@@ -39,11 +49,6 @@ impl SandboxGateway {
         let (mut head, body) = request.into_parts();
         let declared_hash = head.headers.get(CONTENT_HASH).and_then(|hash| hash.to_str().ok()).map(str::to_owned);
         let hash = match declared_hash {
-            Some(hash) if hash.starts_with(SIGNED_CHUNKS) => {
-                return Err(Refusal::denied(
-                    "the gateway cannot sign each chunk of a body; turn off the SDK's payload signing or chunked encoding",
-                ));
-            }
             Some(hash) => SignableBody::Precomputed(hash),
             None if aws.is_s3() => SignableBody::UnsignedPayload,
             None => {
