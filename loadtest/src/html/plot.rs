@@ -11,6 +11,8 @@ const THINNEST_LINE: f64 = 1.2;
 const LINE_WIDTH_STEP: f64 = 1.8;
 const MAX_ADDED_WIDTH: f64 = 6.0;
 const DOT_MARGIN: f64 = 2.0;
+/// The lengths of a dash and of the gap after it, in pixels.
+const DASHES: &str = "3 5";
 /// A linear axis has at most about this many steps between its ticks.
 const MAX_LINEAR_STEPS: f64 = 5.0;
 
@@ -134,7 +136,7 @@ pub fn plot(title: &str, x_scale: Scale, y_scale: Scale, all_series: &[Series]) 
     for (index, series) in all_series.iter().enumerate() {
         let colour = COLOURS[index % COLOURS.len()];
         legend += &format!(r#" <span><span style="color:{colour};margin:0">●</span> {}</span>"#, escape(series.name));
-        picture += &draw_line(&series.points, colour, line_width(index, all_series.len()), &x_axis, &y_axis);
+        picture += &draw_line(&series.points, &Stroke::new(colour, index, all_series.len()), &x_axis, &y_axis);
     }
     format!(
         r#"<figure><figcaption><b>{title}</b>{legend}</figcaption><svg viewBox="0 0 520 230" role="img" aria-label="{title}">{picture}</svg></figure>"#
@@ -160,13 +162,25 @@ fn draw_grid(x_axis: &Axis, y_axis: &Axis) -> String {
     svg
 }
 
-/// Each line is thinner than those beneath it, so lines that coincide can all be seen.
-fn line_width(index: usize, line_count: usize) -> f64 {
-    let lines_above = line_count - 1 - index;
-    THINNEST_LINE + lines_above as f64 * LINE_WIDTH_STEP.min(MAX_ADDED_WIDTH / line_count as f64)
+/// How a line is drawn.
+struct Stroke {
+    colour: &'static str,
+    width: f64,
+    dashes: &'static str,
 }
 
-fn draw_line(points: &[Point], colour: &str, width: f64, x_axis: &Axis, y_axis: &Axis) -> String {
+impl Stroke {
+    /// Each line is thinner than those beneath it, and the top one is dashed. Lines that coincide can then all be seen.
+    fn new(colour: &'static str, index: usize, line_count: usize) -> Self {
+        let lines_above = line_count - 1 - index;
+        let width = THINNEST_LINE + lines_above as f64 * LINE_WIDTH_STEP.min(MAX_ADDED_WIDTH / line_count as f64);
+        let is_above_others = lines_above == 0 && line_count > 1;
+        Self { colour, width, dashes: if is_above_others { DASHES } else { "none" } }
+    }
+}
+
+fn draw_line(points: &[Point], stroke: &Stroke, x_axis: &Axis, y_axis: &Axis) -> String {
+    let Stroke { colour, width, dashes } = stroke;
     let mut vertices = Vec::new();
     for point in points {
         let x = x_axis.x_pixel(x_axis.scale.position(point.x));
@@ -180,7 +194,7 @@ fn draw_line(points: &[Point], colour: &str, width: f64, x_axis: &Axis, y_axis: 
         dots = vertices.iter().map(|vertex| format!("M{vertex}h0")).collect();
     }
     format!(
-        r#"<g fill="none" stroke="{colour}"><polyline stroke-width="{width:.1}" stroke-linejoin="round" points="{}"/><path stroke-width="{:.1}" stroke-linecap="round" d="{dots}"/></g>"#,
+        r#"<g fill="none" stroke="{colour}"><polyline stroke-width="{width:.1}" stroke-dasharray="{dashes}" stroke-linejoin="round" points="{}"/><path stroke-width="{:.1}" stroke-linecap="round" d="{dots}"/></g>"#,
         vertices.join(" "),
         width + DOT_MARGIN
     )
@@ -195,12 +209,21 @@ pub fn escape(text: &str) -> String {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_line_does_not_cover_an_equal_one_beneath_it() {
+    /// Plots two equal lines, and returns an attribute of each, beginning with the one beneath.
+    fn attribute_of_equal_lines(attribute: &str) -> Vec<String> {
         let all_series = ["p99", "max"].map(|name| Series { name, points: vec![Point { x: 1.0, y: 1.0 }] });
         let figure = plot("Latency", Scale::Seconds, Scale::Millis, &all_series);
-        let after_each_start = figure.split("<polyline stroke-width=\"").skip(1);
-        let widths: Vec<f64> = after_each_start.map(|rest| rest.split('"').next().unwrap().parse().unwrap()).collect();
-        assert!(widths[0] > widths[1] + 1.0, "{widths:?}");
+        let value_in = |element: &str| Some(element.split_once(attribute)?.1.split('"').nth(1)?.to_owned());
+        figure.split("<polyline").skip(1).filter_map(value_in).collect()
+    }
+
+    #[test]
+    fn a_line_is_wider_than_the_one_above_it() {
+        assert_eq!(attribute_of_equal_lines("stroke-width"), ["3.0", "1.2"]);
+    }
+
+    #[test]
+    fn the_top_line_has_gaps_through_which_an_equal_one_shows() {
+        assert_eq!(attribute_of_equal_lines("stroke-dasharray"), ["none", DASHES]);
     }
 }
