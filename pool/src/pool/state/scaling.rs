@@ -25,6 +25,7 @@ impl<S: Clone> PoolState<S> {
         let timers = [
             self.backoff_until,
             self.refills_paused_until,
+            self.unhurried_refills_at,
             self.trim_at,
             self.review_growth_at,
             self.forecast.review_at,
@@ -197,6 +198,7 @@ impl<S: Clone> PoolState<S> {
     fn start_needed_sandboxes(&mut self, now: Instant) {
         clear_if_due(&mut self.backoff_until, now);
         clear_if_due(&mut self.refills_paused_until, now);
+        clear_if_due(&mut self.unhurried_refills_at, now);
 
         let wanted_starts = self.wanted_starts(now);
         while self.starting.len() < wanted_starts && self.live.len() - self.leaving.len() < self.config.max {
@@ -218,10 +220,15 @@ impl<S: Clone> PoolState<S> {
             // answer.
             return if self.has_reusable_sandbox() { 0 } else { for_waiters.min(1) };
         }
-        if load.lacking > 0 || self.refills_paused_until.is_some() {
+        if load.lacking > 0 || self.must_refills_wait() {
             return for_waiters;
         }
         self.warm_target().saturating_sub(self.warm.len()).min(MAX_PARALLEL_REFILLS)
+    }
+
+    fn must_refills_wait(&self) -> bool {
+        let is_half_full = 2 * self.warm.len() >= self.warm_target();
+        self.refills_paused_until.is_some() || (self.unhurried_refills_at.is_some() && is_half_full)
     }
 }
 

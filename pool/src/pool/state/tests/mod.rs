@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use self::model::{Model, Status, Step};
 use super::forecast::REVIEW_INTERVAL;
 use super::warm_list::SETTLE_TIME;
-use super::{CpuSample, Event, FIRST_BACKOFF, GrantSource, Rejection, RunOn};
+use super::{CpuSample, Event, FIRST_BACKOFF, GrantSource, REFILL_DELAY, Rejection, RunOn, UNHURRIED_REFILL_DELAY};
 use crate::budget::ReclaimScope;
 use crate::pool::config::{PoolConfig, PoolCounts};
 use crate::sandbox::Work;
@@ -170,4 +170,27 @@ fn a_settled_sandbox_is_taken_before_a_settling_one() {
     let mut model = pool_with_an_old_and_a_new_sandbox();
     model.play(&[Step::Arrive, Step::Arrive]);
     assert_eq!(model.leases, [1, 2]);
+}
+
+/// Returns a pool that has had two warm sandboxes, and has just given one away.
+fn half_full_pool() -> Model {
+    let mut model = pool_with_an_old_and_a_new_sandbox();
+    model.play(&[Step::TakeWarm]);
+    model
+}
+
+#[test]
+fn a_half_full_pool_lets_the_sandbox_that_it_gave_away_work_before_it_refills() {
+    let mut model = half_full_pool();
+    model.wait(UNHURRIED_REFILL_DELAY - REFILL_DELAY);
+    assert_eq!(model.state.counts().live, 1);
+    model.wait(REFILL_DELAY);
+    assert_eq!(model.state.counts().live, 2);
+}
+
+#[test]
+fn a_pool_that_has_given_most_of_its_sandboxes_away_refills_soon() {
+    let mut model = half_full_pool();
+    model.play(&[Step::TakeWarm, Step::Wait(REFILL_DELAY)]);
+    assert_eq!(model.state.counts().live, 2);
 }

@@ -18,6 +18,8 @@ use crate::sandbox::Work;
 pub enum Step {
     Arrive,
     Retry,
+    /// A warm sandbox is given away for good.
+    TakeWarm,
     Cancel(usize),
     Reclaim(ReclaimScope),
     FinishStart(usize),
@@ -206,6 +208,11 @@ impl Model {
                 self.last_ticket += 1;
                 self.waiting.push_front(self.last_ticket);
                 self.send(Event::Retried(self.last_ticket));
+            }
+            Step::TakeWarm => {
+                let slot = self.state.take_warm(self.now)?;
+                self.sandboxes.remove(&slot);
+                self.send(Event::Gone(slot));
             }
             Step::Cancel(choice) => {
                 let ticket = self.waiting.remove(choice.checked_rem(self.waiting.len())?)?;
