@@ -13,6 +13,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::budget::{Budget, Quota, QuotaUsage};
 use crate::disk_share::DiskShares;
+use crate::host_load::HostLoad;
 use crate::start_queue::StartQueue;
 
 /// The part of the available memory that sandboxes may use by default, in tenths.
@@ -26,6 +27,7 @@ pub struct Host {
     /// This host's name, which is recorded as the owner of each sandbox.
     pub(crate) node: String,
     pub(crate) cores: usize,
+    pub(crate) load: HostLoad,
     pub(crate) start_queue: StartQueue,
     pub(crate) budget: Budget,
     /// Bounds the sandboxes that are over their `memory` while a process of theirs is being killed.
@@ -49,6 +51,7 @@ impl Host {
             runtime,
             node,
             cores,
+            load: HostLoad::new(cores),
             start_queue: StartQueue::new(cores),
             budget: Budget::new(memory_limit),
             overruns: FairSemaphore::new(MAX_OVERRUNS, Share::Half),

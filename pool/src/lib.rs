@@ -13,6 +13,7 @@ mod budget;
 mod disk_share;
 mod egress;
 mod host;
+mod host_load;
 mod launch;
 mod log_sink;
 mod memory_lease;

@@ -60,6 +60,7 @@ mod minting;
 mod observability;
 mod openapi;
 mod outside;
+mod overload;
 mod pgbouncer;
 mod pools;
 mod prefork_servers;

@@ -1,6 +1,7 @@
 //! Defines the two traits through which the rest of Hearth uses gVisor and Firecracker.
 
 use std::path::Path;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::net::UnixStream;
@@ -112,6 +113,12 @@ pub trait Instance: Send + Sync {
 
     /// Undoes [`Self::hold_to_one_core`].
     async fn allow_all_cores(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Lets the sandbox's timers fire up to `slack` late, so that it wakes less often. A microVM ignores this, because it
+    /// does not wake while it is idle.
+    async fn set_timer_slack(&self, _slack: Duration) -> Result<(), Error> {
         Ok(())
     }
 

@@ -36,6 +36,7 @@ mod send;
 mod source_ip;
 mod stdio;
 mod task;
+mod timer_slack;
 mod work;
 
 use std::io;

@@ -1,6 +1,6 @@
 //! Sets which of the host's cores a sandbox's threads may run on.
 
-use std::{fs, io};
+use std::io;
 
 use rand::seq::SliceRandom;
 use rustix::io::Errno;
@@ -70,12 +70,7 @@ fn set_cores(roots: &[Pid], cores: &CpuSet) -> io::Result<()> {
 
 /// Returns the ids of all threads of `roots` and of their descendants.
 fn threads_of_tree(roots: &[Pid]) -> io::Result<Vec<Pid>> {
-    let mut threads = Vec::new();
-    for pid in process_tree::list(roots)? {
-        let Ok(tasks) = fs::read_dir(format!("/proc/{pid}/task")) else { continue };
-        threads.extend(tasks.flatten().filter_map(|task| process_tree::pid_of_entry(&task)));
-    }
-    Ok(threads)
+    Ok(process_tree::list(roots)?.into_iter().flat_map(process_tree::threads).collect())
 }
 
 #[cfg(test)]

@@ -7,6 +7,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use rustix::process::Pid;
@@ -17,7 +18,7 @@ use tokio::process::Command;
 use super::bundle::{Bundle, DISK_FOLDER, GUEST_STDIN, LINK_FOLDER};
 use super::confine::confine;
 use super::runsc_state::{self, RunscState, container_name};
-use super::{affinity, hardware, runsc};
+use super::{affinity, hardware, runsc, timer_slack};
 use crate::cgroup::Cgroup;
 use crate::console::{self, CONSOLE};
 use crate::error::during;
@@ -294,6 +295,12 @@ impl Instance for GvisorInstance {
     async fn allow_all_cores(&self) -> Result<(), Error> {
         let roots = self.pids();
         blocking(move || affinity::allow_all_cores(&roots)).await.map_err(during("let a sandbox run on all cores"))
+    }
+
+    async fn set_timer_slack(&self, slack: Duration) -> Result<(), Error> {
+        // All of a sandbox's timers are the sentry's.
+        let Some(sentry) = self.processes.first().map(|sentry| sentry.pid) else { return Ok(()) };
+        blocking(move || timer_slack::set(sentry, slack)).await.map_err(during("set a sandbox's timer slack"))
     }
 
     async fn died(&self) {

@@ -28,6 +28,7 @@ mod seccomp;
 mod spare;
 mod spares;
 pub(crate) mod state;
+mod timer_slack;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -14,6 +14,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep_unti
 use super::link::Pump;
 use super::memory::IMAGE_HEADROOM_TIME;
 use super::{SandboxTask, TaskMessage};
+use crate::host_load::Running;
 use crate::sandbox::egress;
 use crate::sandbox::end_reason::{EXIT_NOTICE_DELAY, EndReason};
 use crate::sandbox::guest::{self, GUEST_TIMEOUT};
@@ -21,6 +22,7 @@ use crate::sandbox::hint::FailureHint;
 use crate::sandbox::one_core::{Cores, OneCorePolicy};
 use crate::sandbox::output::Recording;
 use crate::sandbox::phase::Phase;
+use crate::sandbox::timer_slack::{CpuReading, SlackPolicy};
 
 /// How often the limits of a running sandbox are checked.
 const LIMIT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -34,15 +36,17 @@ struct LoopState {
     /// A future that completes when the program exits. It stays pending unless the sandbox is to end with its program.
     program_exit: BoxFuture<'static, EndReason>,
     limit_timer: Interval,
-    is_frozen: bool,
+    /// This is `None` while the sandbox is frozen.
+    running: Option<Running>,
     clock_set_at: Instant,
     /// When the last check for a `TaskMessage::CheckLimits` began.
     requested_check_at: Instant,
     one_core: OneCorePolicy,
+    slack: SlackPolicy,
 }
 
 impl LoopState {
-    fn new(link: &Link, limits: Limits) -> Self {
+    fn new(link: &Link, limits: Limits, running: Running) -> Self {
         let now = Instant::now();
         let mut limit_timer = interval_at(now + LIMIT_CHECK_INTERVAL, LIMIT_CHECK_INTERVAL);
         limit_timer.set_missed_tick_behavior(MissedTickBehavior::Delay);
@@ -50,11 +54,16 @@ impl LoopState {
             guest_oom_kill: await_guest_oom_kill(link.clone(), limits).boxed(),
             program_exit: pending().boxed(),
             limit_timer,
-            is_frozen: false,
+            running: Some(running),
             clock_set_at: now,
             requested_check_at: now,
             one_core: OneCorePolicy::new(now),
+            slack: SlackPolicy::default(),
         }
+    }
+
+    fn is_frozen(&self) -> bool {
+        self.running.is_none()
     }
 }
 
@@ -68,7 +77,7 @@ impl SandboxTask {
         };
         self.go_live(instance);
         let mut recording = self.start_recording();
-        let mut state = LoopState::new(&self.channels.link, self.runtime_spec.limits);
+        let mut state = LoopState::new(&self.channels.link, self.runtime_spec.limits, self.host.load.count_running());
 
         let reason = loop {
             let message = match self.next_message(instance, &mut pump, &mut state).await {
@@ -112,7 +121,7 @@ impl SandboxTask {
                 }
                 TaskMessage::FlushLog(flushed) => {
                     // A frozen guest could not answer, and a paused log would drop some of the output.
-                    if !state.is_frozen && !self.channels.recorder.is_paused() {
+                    if !state.is_frozen() && !self.channels.recorder.is_paused() {
                         recording.finish().await;
                         recording = self.start_recording();
                     }
@@ -132,7 +141,7 @@ impl SandboxTask {
             // This counts the processes once more, for the message about a lack of memory.
             let _ = self.check_limits(instance);
         }
-        let can_guest_answer = !state.is_frozen && matches!(reason, EndReason::Exited(..) | EndReason::Retired);
+        let can_guest_answer = !state.is_frozen() && matches!(reason, EndReason::Exited(..) | EndReason::Retired);
         let reason = self.publish_end(instance, reason);
         if can_guest_answer {
             recording.finish().await;
@@ -173,7 +182,7 @@ impl SandboxTask {
     ) -> Result<TaskMessage, EndReason> {
         let has_own_kernel = self.host.runtime.has_own_kernel();
         loop {
-            let memory_check = self.next_memory_check.filter(|_| !state.is_frozen).map(sleep_until);
+            let memory_check = self.next_memory_check.filter(|_| !state.is_frozen()).map(sleep_until);
             // The branches that end the sandbox come first, with the most informative reason at the top.
             tokio::select! {
                 biased;
@@ -188,7 +197,7 @@ impl SandboxTask {
                 }
                 message = self.channels.inbox.recv() => return message.ok_or(EndReason::Retired),
                 () = self.host.closing.cancelled() => return Err(EndReason::Retired),
-                _ = state.limit_timer.tick(), if !state.is_frozen => {}
+                _ = state.limit_timer.tick(), if !state.is_frozen() => {}
                 Some(()) = OptionFuture::from(memory_check) => {
                     self.kill_greedy_processes(instance).await?;
                     continue;
@@ -198,6 +207,7 @@ impl SandboxTask {
             self.kill_greedy_processes(instance).await?;
             self.check_limits(instance)?;
             self.choose_cores(instance, state).await;
+            self.choose_timer_slack(instance, state).await;
             if has_own_kernel && state.clock_set_at.elapsed() > SET_CLOCK_INTERVAL {
                 state.clock_set_at = Instant::now();
                 self.set_guest_clock();
@@ -220,15 +230,28 @@ impl SandboxTask {
         }
     }
 
+    /// Lets an idle sandbox wake less often while the host is overloaded. A sandbox is frozen with its usual slack, because
+    /// a request comes with its thaw.
+    async fn choose_timer_slack(&self, instance: &dyn Instance, state: &mut LoopState) {
+        let now = Instant::now();
+        let may_get_slack = !state.is_frozen() && self.host.load.is_overloaded(now, hearth_runtime::idle_cpu_time);
+        let reading = may_get_slack.then(|| CpuReading { at: now, used: instance.cpu_meter().used() });
+        let Some(slack) = state.slack.step(reading) else { return };
+        if let Err(error) = instance.set_timer_slack(slack).await {
+            tracing::debug!(sandbox = self.runtime_spec.identity.id, "a sandbox's timers were not changed: {error}");
+        }
+    }
+
     async fn freeze(&mut self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {
-        state.is_frozen = true;
+        state.running = None;
+        self.choose_timer_slack(instance, state).await;
         instance.freeze().await.map_err(|error| EndReason::Lost(error.to_string()))?;
         // No check runs while the sandbox is frozen, so this measurement stands until the thaw.
         self.check_limits(instance)
     }
 
     async fn thaw(&mut self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {
-        state.is_frozen = false;
+        state.running = Some(self.host.load.count_running());
         instance.thaw().await.map_err(|error| EndReason::Lost(error.to_string()))?;
         // A check is overdue, but it must not run now, while a request is waiting for the sandbox.
         state.limit_timer.reset();

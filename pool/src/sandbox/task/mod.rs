@@ -26,6 +26,7 @@ use super::hint::FailureHint;
 use super::one_core::CallMeter;
 use super::output::Recorder;
 use super::phase::Phase;
+use super::timer_slack::USUAL_SLACK;
 use crate::disk_share::DiskMeter;
 use crate::egress::Egress;
 use crate::host::Host;
@@ -183,6 +184,8 @@ impl SandboxTask {
                 let _ = instance.thaw().await;
                 // The earlier server may have died during a capture, which lifts this limit.
                 let _ = instance.limit_cpu(self.runtime_spec.limits.cpus);
+                // It may also have stopped during an overload.
+                let _ = instance.set_timer_slack(USUAL_SLACK).await;
                 return Ok(instance);
             }
         };
