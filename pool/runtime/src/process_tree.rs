@@ -20,10 +20,10 @@ pub fn pid_of_entry(entry: &fs::DirEntry) -> Option<Pid> {
     Pid::from_raw(number)
 }
 
-/// Returns the ids of a process's threads, or none if the process is gone.
-pub fn threads(pid: Pid) -> Vec<Pid> {
-    let Ok(tasks) = fs::read_dir(format!("/proc/{pid}/task")) else { return Vec::new() };
-    tasks.flatten().filter_map(|task| pid_of_entry(&task)).collect()
+/// Returns the ids of a process's threads.
+pub fn threads(pid: Pid) -> io::Result<Vec<Pid>> {
+    let tasks = fs::read_dir(format!("/proc/{pid}/task"))?;
+    Ok(tasks.flatten().filter_map(|task| pid_of_entry(&task)).collect())
 }
 
 /// Returns `roots` and all of their descendants. Each process comes after its parent.

@@ -116,8 +116,8 @@ pub trait Instance: Send + Sync {
         Ok(())
     }
 
-    /// Lets the sandbox's timers fire up to `slack` late, so that it wakes less often. A microVM ignores this, because it
-    /// does not wake while it is idle.
+    /// Lets the sandbox's timers fire up to `slack` late, so that it wakes less often. A microVM ignores this, because
+    /// it does not wake while it is idle.
     async fn set_timer_slack(&self, _slack: Duration) -> Result<(), Error> {
         Ok(())
     }

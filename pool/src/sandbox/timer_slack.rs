@@ -1,8 +1,8 @@
 //! This module decides how late a sandbox's timers may fire.
 //!
-//! An older gVisor wakes over a thousand times a second even if its program is idle, which takes 2 to 4% of a core. Fifty
-//! such sandboxes would leave a small host no CPU for starts, or for the server itself. So a nearly idle sandbox wakes
-//! less often while the host is overloaded. Its timers would then be late in any case.
+//! gVisor wakes over a thousand times a second while its program does little, and release 20240729 does so even while
+//! its program does nothing. That takes 2 to 4% of a core, so fifty such sandboxes would leave a small host no CPU for
+//! starts or for the server itself. A nearly idle sandbox therefore wakes less often while the host is saturated.
 
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use tokio::time::Instant;
 /// This is Linux's default.
 pub(super) const USUAL_SLACK: Duration = Duration::from_micros(50);
 const IDLE_SLACK: Duration = Duration::from_millis(10);
-/// A sandbox is idle if it uses less than one part in this many of a core.
+/// A sandbox counts as idle if it gets less than one part in this many of a core. A busy one that gets so little loses
+/// nothing by that, because it waits as long for the CPU.
 const IDLE_CPU_DIVISOR: u32 = 10;
 
 /// The CPU time that a sandbox had used at some moment.
@@ -24,23 +25,17 @@ pub(super) struct CpuReading {
 /// The decisions for one sandbox.
 #[derive(Default)]
 pub(super) struct SlackPolicy {
-    has_idle_slack: bool,
-    /// The previous reading, if the host was overloaded at the last step.
+    /// The previous reading, if the host was saturated at the last step.
     previous: Option<CpuReading>,
 }
 
 impl SlackPolicy {
-    /// Returns the sandbox's slack if it is to change. Give a `reading` only while the host is overloaded.
-    pub fn step(&mut self, reading: Option<CpuReading>) -> Option<Duration> {
-        let is_idle = match (std::mem::replace(&mut self.previous, reading), reading) {
-            (Some(before), Some(now)) => now.used.saturating_sub(before.used) < (now.at - before.at) / IDLE_CPU_DIVISOR,
-            _ => false,
-        };
-        if is_idle == self.has_idle_slack {
-            return None;
-        }
-        self.has_idle_slack = is_idle;
-        Some(if is_idle { IDLE_SLACK } else { USUAL_SLACK })
+    /// Returns the slack that the sandbox should have. Give a `reading` only while the host is saturated.
+    pub fn step(&mut self, reading: Option<CpuReading>) -> Duration {
+        let previous = std::mem::replace(&mut self.previous, reading);
+        let Some((before, now)) = previous.zip(reading) else { return USUAL_SLACK };
+        let is_idle = now.used.saturating_sub(before.used) < (now.at - before.at) / IDLE_CPU_DIVISOR;
+        if is_idle { IDLE_SLACK } else { USUAL_SLACK }
     }
 }
 
@@ -48,9 +43,9 @@ impl SlackPolicy {
 mod tests {
     use super::*;
 
-    /// Takes one step a second, and returns the changes. Each item is the milliseconds of CPU that the sandbox has used
-    /// so far, or `None` if the host is not overloaded.
-    fn changes(used_millis: &[Option<u64>]) -> Vec<Option<Duration>> {
+    /// Takes one step a second, and returns the slacks. Each item is the milliseconds of CPU that the sandbox has used
+    /// so far, or `None` if the host is not saturated.
+    fn slacks(used_millis: &[Option<u64>]) -> Vec<Duration> {
         let mut policy = SlackPolicy::default();
         let mut at = Instant::now();
         let step = |millis: &Option<u64>| {
@@ -61,18 +56,17 @@ mod tests {
     }
 
     #[test]
-    fn an_idle_sandbox_has_more_slack_only_during_an_overload() {
-        let expected = [None, None, Some(IDLE_SLACK), None, Some(USUAL_SLACK)];
-        assert_eq!(changes(&[None, Some(0), Some(30), Some(40), None]), expected);
+    fn an_idle_sandbox_has_more_slack_only_while_the_host_is_saturated() {
+        assert_eq!(slacks(&[None, Some(0), Some(30), None]), [USUAL_SLACK, USUAL_SLACK, IDLE_SLACK, USUAL_SLACK]);
     }
 
     #[test]
     fn a_busy_sandbox_keeps_its_usual_slack() {
-        assert_eq!(changes(&[Some(0), Some(200), Some(400)]), [None; 3]);
+        assert_eq!(slacks(&[Some(0), Some(200), Some(400)]), [USUAL_SLACK; 3]);
     }
 
     #[test]
     fn a_sandbox_that_begins_to_work_gets_its_usual_slack_back() {
-        assert_eq!(changes(&[Some(0), Some(30), Some(230)]), [None, Some(IDLE_SLACK), Some(USUAL_SLACK)]);
+        assert_eq!(slacks(&[Some(0), Some(30), Some(230)]), [USUAL_SLACK, IDLE_SLACK, USUAL_SLACK]);
     }
 }

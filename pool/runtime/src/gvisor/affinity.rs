@@ -70,7 +70,8 @@ fn set_cores(roots: &[Pid], cores: &CpuSet) -> io::Result<()> {
 
 /// Returns the ids of all threads of `roots` and of their descendants.
 fn threads_of_tree(roots: &[Pid]) -> io::Result<Vec<Pid>> {
-    Ok(process_tree::list(roots)?.into_iter().flat_map(process_tree::threads).collect())
+    let threads_unless_gone = |process| process_tree::threads(process).unwrap_or_default();
+    Ok(process_tree::list(roots)?.into_iter().flat_map(threads_unless_gone).collect())
 }
 
 #[cfg(test)]

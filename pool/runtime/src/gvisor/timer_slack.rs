@@ -15,7 +15,7 @@ const MAX_PASSES: usize = 4;
 pub fn set(process: Pid, slack: Duration) -> io::Result<()> {
     let mut done = Vec::new();
     for _ in 0..MAX_PASSES {
-        let mut threads = process_tree::threads(process);
+        let mut threads = process_tree::threads(process)?;
         threads.retain(|thread| !done.contains(thread));
         if threads.is_empty() {
             break;
@@ -26,7 +26,7 @@ pub fn set(process: Pid, slack: Duration) -> io::Result<()> {
             match fs::write(format!("/proc/{thread}/timerslack_ns"), slack.as_nanos().to_string()) {
                 Ok(()) => done.push(thread),
                 // The thread may have ended since it was listed.
-                Err(_) if !process_tree::threads(process).contains(&thread) => {}
+                Err(_) if !process_tree::threads(process)?.contains(&thread) => {}
                 Err(error) => return Err(error),
             }
         }

@@ -39,9 +39,9 @@ use crate::sandbox::Work;
 const RETIRE_AFTER: Duration = Duration::from_secs(60);
 /// How long a refill waits after a warm sandbox was taken, so that the request that took it has the CPU to itself.
 const REFILL_DELAY: Duration = Duration::from_millis(25);
-/// The same for a sandbox that was given away, while at least half of the warm ones are left. Its first work begins only
-/// with its owner's next request, and took four times as long beside a refill on two cores.
-const UNHURRIED_REFILL_DELAY: Duration = Duration::from_millis(500);
+/// How long a refill may wait after a sandbox was given away, whose first work comes only with its owner's next
+/// request. On two cores, that work takes up to four times as long if a refill runs at the same time.
+const LONG_REFILL_DELAY: Duration = Duration::from_millis(500);
 /// How long refills wait after the host was short of memory.
 const MEMORY_PRESSURE_DELAY: Duration = Duration::from_secs(2);
 /// The wait after a failed start. It doubles with each further failure, up to `MAX_BACKOFF`.
@@ -74,8 +74,8 @@ pub(super) struct PoolState<S> {
     backoff_until: Option<Instant>,
     /// No refill starts before this time.
     refills_paused_until: Option<Instant>,
-    /// No refill starts before this time either, unless less than half of the warm sandboxes are left.
-    unhurried_refills_at: Option<Instant>,
+    /// Until this time, refills start only if the warm list is below half of its target.
+    refills_deferred_until: Option<Instant>,
     /// When the surplus of warm sandboxes is to be retired.
     trim_at: Option<Instant>,
     /// The actions that the current `step` will return.
@@ -101,7 +101,7 @@ impl<S: Clone> PoolState<S> {
             backoff: FIRST_BACKOFF,
             backoff_until: None,
             refills_paused_until: None,
-            unhurried_refills_at: None,
+            refills_deferred_until: None,
             trim_at: None,
             actions: Vec::new(),
         }
@@ -177,7 +177,7 @@ impl<S: Clone> PoolState<S> {
         self.forecast.record_demand(was_ready, self.config.max, now);
         let sandbox = self.warm.take()?.sandbox;
         self.refills_paused_until.get_or_insert(now + REFILL_DELAY);
-        self.unhurried_refills_at.get_or_insert(now + UNHURRIED_REFILL_DELAY);
+        self.refills_deferred_until.get_or_insert(now + LONG_REFILL_DELAY);
         Some(sandbox)
     }
 

@@ -25,7 +25,7 @@ impl<S: Clone> PoolState<S> {
         let timers = [
             self.backoff_until,
             self.refills_paused_until,
-            self.unhurried_refills_at,
+            self.refills_deferred_until,
             self.trim_at,
             self.review_growth_at,
             self.forecast.review_at,
@@ -198,7 +198,7 @@ impl<S: Clone> PoolState<S> {
     fn start_needed_sandboxes(&mut self, now: Instant) {
         clear_if_due(&mut self.backoff_until, now);
         clear_if_due(&mut self.refills_paused_until, now);
-        clear_if_due(&mut self.unhurried_refills_at, now);
+        clear_if_due(&mut self.refills_deferred_until, now);
 
         let wanted_starts = self.wanted_starts(now);
         while self.starting.len() < wanted_starts && self.live.len() - self.leaving.len() < self.config.max {
@@ -228,7 +228,7 @@ impl<S: Clone> PoolState<S> {
 
     fn must_refills_wait(&self) -> bool {
         let is_half_full = 2 * self.warm.len() >= self.warm_target();
-        self.refills_paused_until.is_some() || (self.unhurried_refills_at.is_some() && is_half_full)
+        self.refills_paused_until.is_some() || (self.refills_deferred_until.is_some() && is_half_full)
     }
 }
 

@@ -22,7 +22,7 @@ use crate::sandbox::hint::FailureHint;
 use crate::sandbox::one_core::{Cores, OneCorePolicy};
 use crate::sandbox::output::Recording;
 use crate::sandbox::phase::Phase;
-use crate::sandbox::timer_slack::{CpuReading, SlackPolicy};
+use crate::sandbox::timer_slack::{CpuReading, SlackPolicy, USUAL_SLACK};
 
 /// How often the limits of a running sandbox are checked.
 const LIMIT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
@@ -42,7 +42,9 @@ struct LoopState {
     /// When the last check for a `TaskMessage::CheckLimits` began.
     requested_check_at: Instant,
     one_core: OneCorePolicy,
-    slack: SlackPolicy,
+    slack_policy: SlackPolicy,
+    /// The sandbox's timer slack. This is `None` after a change has failed, so that the next check tries again.
+    slack: Option<Duration>,
 }
 
 impl LoopState {
@@ -58,7 +60,8 @@ impl LoopState {
             clock_set_at: now,
             requested_check_at: now,
             one_core: OneCorePolicy::new(now),
-            slack: SlackPolicy::default(),
+            slack_policy: SlackPolicy::default(),
+            slack: Some(USUAL_SLACK),
         }
     }
 
@@ -230,16 +233,23 @@ impl SandboxTask {
         }
     }
 
-    /// Lets an idle sandbox wake less often while the host is overloaded. A sandbox is frozen with its usual slack, because
-    /// a request comes with its thaw.
+    /// Lets an idle sandbox wake less often while the host is saturated. The usual slack is restored before a freeze,
+    /// so that the request that thaws the sandbox is not delayed.
     async fn choose_timer_slack(&self, instance: &dyn Instance, state: &mut LoopState) {
         let now = Instant::now();
-        let may_get_slack = !state.is_frozen() && self.host.load.is_overloaded(now, hearth_runtime::idle_cpu_time);
-        let reading = may_get_slack.then(|| CpuReading { at: now, used: instance.cpu_meter().used() });
-        let Some(slack) = state.slack.step(reading) else { return };
-        if let Err(error) = instance.set_timer_slack(slack).await {
-            tracing::debug!(sandbox = self.runtime_spec.identity.id, "a sandbox's timers were not changed: {error}");
+        let may_raise_slack = !state.is_frozen() && self.host.load.is_saturated(now, hearth_runtime::idle_cpu_time);
+        let reading = may_raise_slack.then(|| CpuReading { at: now, used: instance.cpu_meter().used() });
+        let wanted = state.slack_policy.step(reading);
+        if state.slack == Some(wanted) {
+            return;
         }
+        state.slack = match instance.set_timer_slack(wanted).await {
+            Ok(()) => Some(wanted),
+            Err(error) => {
+                tracing::debug!(sandbox = self.runtime_spec.identity.id, "a sandbox's slack was not changed: {error}");
+                None
+            }
+        };
     }
 
     async fn freeze(&mut self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {

@@ -184,7 +184,7 @@ impl SandboxTask {
                 let _ = instance.thaw().await;
                 // The earlier server may have died during a capture, which lifts this limit.
                 let _ = instance.limit_cpu(self.runtime_spec.limits.cpus);
-                // It may also have stopped during an overload.
+                // It may also have left the timer slack raised.
                 let _ = instance.set_timer_slack(USUAL_SLACK).await;
                 return Ok(instance);
             }

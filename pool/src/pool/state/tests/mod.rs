@@ -11,7 +11,7 @@ use proptest::prelude::*;
 use self::model::{Model, Status, Step};
 use super::forecast::REVIEW_INTERVAL;
 use super::warm_list::SETTLE_TIME;
-use super::{CpuSample, Event, FIRST_BACKOFF, GrantSource, REFILL_DELAY, Rejection, RunOn, UNHURRIED_REFILL_DELAY};
+use super::{CpuSample, Event, FIRST_BACKOFF, GrantSource, LONG_REFILL_DELAY, REFILL_DELAY, Rejection, RunOn};
 use crate::budget::ReclaimScope;
 use crate::pool::config::{PoolConfig, PoolCounts};
 use crate::sandbox::Work;
@@ -48,7 +48,7 @@ fn any_step() -> impl Strategy<Value = Step> {
     prop_oneof![
         8 => Just(Step::Arrive),
         1 => prop_oneof![Just(Step::Retry), scope.prop_map(Step::Reclaim), choice().prop_map(Step::SkipStart)],
-        1 => choice().prop_map(Step::Cancel),
+        1 => prop_oneof![Just(Step::TakeWarm), choice().prop_map(Step::Cancel)],
         6 => choice().prop_map(Step::FinishStart),
         1 => choice().prop_map(Step::FailStart),
         6 => prop_oneof![4 => choice().prop_map(Step::Release), 1 => choice().prop_map(Step::Abandon)],
@@ -182,7 +182,7 @@ fn half_full_pool() -> Model {
 #[test]
 fn a_half_full_pool_lets_the_sandbox_that_it_gave_away_work_before_it_refills() {
     let mut model = half_full_pool();
-    model.wait(UNHURRIED_REFILL_DELAY - REFILL_DELAY);
+    model.wait(LONG_REFILL_DELAY - REFILL_DELAY);
     assert_eq!(model.state.counts().live, 1);
     model.wait(REFILL_DELAY);
     assert_eq!(model.state.counts().live, 2);

@@ -37,15 +37,21 @@ fn slacks_by_sentry(server: &Server) -> Vec<BTreeSet<u64>> {
 }
 
 #[test]
-fn an_idle_sandbox_wakes_less_often_only_while_its_host_is_overloaded() {
+fn an_idle_sandbox_wakes_less_often_only_while_its_host_is_saturated() {
     let server = server_on_one_core();
-    let _idle = server.create_temporary(json!({}));
-    let others = [(); 3].map(|()| server.create_temporary(json!({})));
-    server.run(&others[0], "(while :; do :; done) >/dev/null 2>&1 &");
+    // A host needs four running sandboxes for each core to be saturated.
+    let idle = [(); 4].map(|()| server.create_temporary(json!({})));
+    let busy = server.create_temporary(json!({}));
+    server.run(&busy, "(while :; do :; done) >/dev/null 2>&1 &");
 
-    let all_threads_have_idle_slack = BTreeSet::from([IDLE_SLACK_NANOS]);
-    eventually(|| slacks_by_sentry(&server), |slacks| slacks.contains(&all_threads_have_idle_slack));
+    let count_with =
+        |slack| slacks_by_sentry(&server).iter().filter(|slacks| **slacks == BTreeSet::from([slack])).count();
+    eventually(|| count_with(IDLE_SLACK_NANOS), |&count| count >= 4);
 
+    // Other tests may keep the CPU full, so the saturation is ended by having fewer sandboxes.
+    drop(busy);
+    let [_last, others @ ..] = idle;
     drop(others);
-    eventually(|| slacks_by_sentry(&server), |slacks| slacks.iter().flatten().all(|&slack| slack == USUAL_SLACK_NANOS));
+    let all_slacks = || slacks_by_sentry(&server).into_iter().flatten().collect::<BTreeSet<_>>();
+    eventually(all_slacks, |slacks| *slacks == BTreeSet::from([USUAL_SLACK_NANOS]));
 }
