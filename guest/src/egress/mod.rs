@@ -9,12 +9,13 @@
 //! Either way, each connection becomes a stream of the link. [`trust`] makes programs trust the host's certificates.
 
 mod redirect;
+mod reset;
 mod resolver;
 pub mod trust;
 
 use std::cell::RefCell;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV4};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -25,6 +26,7 @@ use tokio::net::{TcpListener, TcpStream, UdpSocket};
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
+use self::reset::RedirectedConnection;
 use self::resolver::Resolver;
 use crate::error::Context;
 use crate::relay::{self, CopyError};
@@ -71,13 +73,6 @@ pub struct Egress {
     redirected: RefCell<Vec<RedirectedConnection>>,
 }
 
-/// The two ends of a redirected connection, as the program sees them.
-#[derive(Clone, Copy, PartialEq)]
-struct RedirectedConnection {
-    dialled: SocketAddrV4,
-    program: SocketAddr,
-}
-
 impl Egress {
     pub fn listen() -> io::Result<Self> {
         let dns_socket = std::net::UdpSocket::bind((Ipv4Addr::LOCALHOST, DNS_PORT)).context("listen for look-ups")?;
@@ -100,9 +95,7 @@ impl Egress {
         if self.resolver.borrow().is_empty() || redirect::is_installed()? {
             return Ok(());
         }
-        for connection in old_connections {
-            let _ = redirect::reset_connection(connection.dialled, connection.program);
-        }
+        reset::reset_all(&old_connections);
         redirect::install(REDIRECT_PORT)
     }
 

@@ -5,10 +5,9 @@
 //! bytes, whose structures are those of `linux/netfilter_ipv4/ip_tables.h` on a 64-bit machine.
 
 use std::io;
-use std::net::{SocketAddr, SocketAddrV4};
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto, sockopt};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, ipproto};
 
 use super::resolver::NETWORK;
 use crate::error::Context;
@@ -67,18 +66,6 @@ pub fn install(port: u16) -> io::Result<()> {
         return Err(io::Error::last_os_error()).context("set the redirect rule");
     }
     Ok(())
-}
-
-/// Ends a program's connection whose far end no longer exists.
-///
-/// This sends the program a SYN from the far end's address. The program's side replies by acknowledging the last bytes
-/// that it had, and the new socket, which is not connected, answers that with a reset.
-pub fn reset_connection(dialled: SocketAddrV4, program: SocketAddr) -> io::Result<()> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    let socket = rustix::net::socket_with(AddressFamily::INET, SocketType::STREAM, flags, None)?;
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    rustix::net::bind(&socket, &dialled)?;
-    Ok(rustix::net::connect(&socket, &program)?)
 }
 
 /// Opens the raw socket through which tables are read and written. Do not keep it open, because gVisor cannot take a
