@@ -2,20 +2,19 @@
 
 use std::fs;
 
-use hearth_harness::{Cluster, Helper, S3Server, eventually, fresh_postgres_database, unused_address};
+use hearth_harness::{Cluster, Helper, S3Server, eventually, unused_address};
 
 use crate::*;
 
-/// Starts PgBouncer in front of the database at `url`, with one more line of settings. Returns the URL that leads
-/// through it.
-fn start_pgbouncer(beside: &Server, url: &str, setting: &str) -> (Helper, String) {
+/// Starts PgBouncer in front of the database at `url`, with its default settings. Returns the URL that leads through it.
+fn start_pgbouncer(beside: &Server, url: &str) -> (Helper, String) {
     let mut url: reqwest::Url = url.parse().unwrap();
     let address = unused_address();
     // PgBouncer refuses to run as root.
     let user = if rustix::process::geteuid().is_root() { "user = nobody" } else { "" };
     let settings = format!(
         "[databases]\n* = host={} port={} user={} password={}\n[pgbouncer]\nlisten_addr = {}\nlisten_port = {}\n\
-         unix_socket_dir =\nauth_type = any\n{user}\n{setting}\n",
+         unix_socket_dir =\nauth_type = any\n{user}\n",
         url.host_str().unwrap(),
         url.port().unwrap(),
         url.username(),
@@ -32,22 +31,9 @@ fn start_pgbouncer(beside: &Server, url: &str, setting: &str) -> (Helper, String
 }
 
 #[test]
-fn a_refusal_by_pgbouncer_names_the_setting_that_it_needs() {
-    let mut server = unstarted();
-    let (_pgbouncer, url) = start_pgbouncer(&server, &fresh_postgres_database(), "");
-    server.set_variable("HEARTH_DATABASE", url);
-
-    server.cli(&["serve"]).failure(1, "Add `ignore_startup_parameters = extra_float_digits` to pgbouncer.ini");
-
-    // A start that is refused leaves its sockets, and a clean stop removes them.
-    server.remove_variable("HEARTH_DATABASE").start();
-}
-
-#[test]
 fn a_cluster_works_through_pgbouncer() {
     let mut cluster: Cluster<2> = Cluster::unstarted(unstarted(), S3Server::started());
-    let setting = "ignore_startup_parameters = extra_float_digits";
-    let (_pgbouncer, url) = start_pgbouncer(&cluster.hosts[0], &cluster.database, setting);
+    let (_pgbouncer, url) = start_pgbouncer(&cluster.hosts[0], &cluster.database);
     for host in &mut cluster.hosts {
         host.set_variable("HEARTH_DATABASE", &url);
     }

@@ -1,4 +1,4 @@
-//! Wraps sqlx's connection pool to add two guarantees.
+//! Wraps the connection pool to add two guarantees.
 //!
 //! Every connection belongs to the main runtime. A connection that an actix worker had opened would die with that
 //! worker, just when a stopping server needs it to save its sandboxes.
@@ -12,18 +12,16 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use futures_util::future::BoxFuture;
-use futures_util::stream::{self, BoxStream};
-use futures_util::{FutureExt, StreamExt};
+use futures_util::{FutureExt, StreamExt, stream};
 use parking_lot::RwLock;
-use sqlx::any::{AnyQueryResult, AnyRow, AnyStatement, AnyTypeInfo};
-use sqlx::{Any, AnyPool, Either, Execute, Executor, SqlStr};
+use sqlx::any::{AnyRow, AnyStatement, AnyTypeInfo};
+use sqlx::{Any, Execute, Executor, SqlStr};
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::Result;
-
-type Rows<'a> = BoxStream<'a, Result<Either<AnyQueryResult, AnyRow>>>;
+use super::pool::{Pool, PooledTransaction, Rows};
 
 /// The runtime that queries are polled in, and the token that cancels them.
 #[derive(Debug, Clone)]
@@ -66,19 +64,19 @@ impl QueryScope {
 /// A connection pool that sqlx's queries can run on. Clones share the pool.
 #[derive(Debug, Clone)]
 pub struct Connections {
-    current: Arc<RwLock<(AnyPool, QueryScope)>>,
+    current: Arc<RwLock<(Pool, QueryScope)>>,
     /// Notified after the commit of a transaction that has added a callback.
     pub new_callbacks: Arc<Notify>,
 }
 
 impl Connections {
     /// Wraps a pool. Call this on the main runtime.
-    pub fn new(pool: AnyPool) -> Self {
+    pub fn new(pool: Pool) -> Self {
         let scope = QueryScope { runtime: Handle::current(), disconnected: CancellationToken::new() };
         Self { current: Arc::new(RwLock::new((pool, scope))), new_callbacks: Arc::default() }
     }
 
-    fn current(&self) -> (AnyPool, QueryScope) {
+    fn current(&self) -> (Pool, QueryScope) {
         self.current.read().clone()
     }
 
@@ -92,7 +90,7 @@ impl Connections {
     pub fn reconnect(&self) {
         let (pool, scope) = &mut *self.current.write();
         if scope.disconnected.is_cancelled() {
-            *pool = pool.options().clone().connect_lazy_with((*pool.connect_options()).clone());
+            *pool = pool.empty_copy();
             scope.disconnected = CancellationToken::new();
         }
     }
@@ -145,7 +143,7 @@ pub struct Transaction {
 /// The executor that a [`Transaction`] dereferences to.
 #[derive(Debug)]
 pub struct OpenTransaction {
-    inner: sqlx::Transaction<'static, Any>,
+    inner: PooledTransaction,
     scope: QueryScope,
 }
 
@@ -180,20 +178,20 @@ impl<'c> Executor<'c> for &'c mut OpenTransaction {
     where
         'c: 'e,
     {
-        self.scope.clone().run_rows(self.inner.fetch_many(query))
+        self.scope.clone().run_rows(self.inner.as_any().fetch_many(query))
     }
 
     fn fetch_optional<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, query: E) -> BoxFuture<'e, Result<Option<AnyRow>>>
     where
         'c: 'e,
     {
-        self.scope.clone().run(self.inner.fetch_optional(query))
+        self.scope.clone().run(self.inner.as_any().fetch_optional(query))
     }
 
     fn prepare_with<'e>(self, sql: SqlStr, parameters: &'e [AnyTypeInfo]) -> BoxFuture<'e, Result<AnyStatement>>
     where
         'c: 'e,
     {
-        self.scope.clone().run(self.inner.prepare_with(sql, parameters))
+        self.scope.clone().run(self.inner.as_any().prepare_with(sql, parameters))
     }
 }

@@ -7,9 +7,12 @@ use std::time::Duration;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, percent_encode};
 use reqwest::Url;
-use sqlx::any::AnyPoolOptions;
-use sqlx::postgres::PgSslMode;
-use sqlx::{AnyConnection, AnyPool, Connection};
+use sqlx::pool::PoolOptions;
+use sqlx::postgres::{PgConnectOptions, PgSslMode};
+use sqlx::sqlite::SqliteConnectOptions;
+use sqlx::{ConnectOptions, Connection, Database, Executor, Postgres, Sqlite};
+
+use super::pool::Pool;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_CONNECTIONS: u32 = 8;
@@ -73,14 +76,16 @@ pub fn sqlite_url(file: &Path) -> String {
     format!("sqlite://{}?mode=rwc", percent_encode(file.as_os_str().as_encoded_bytes(), ESCAPED))
 }
 
-/// Adds `sslmode=verify-full` to the URL of a PostgreSQL server on another machine, unless a mode has been chosen.
-/// sqlx's own default checks no certificate, and accepts plain text.
-pub fn with_tls_default(url: &str) -> String {
-    apply_tls_default(url, |name| std::env::var(name).ok())
+/// Returns the options for every connection to the PostgreSQL server at `url`.
+pub fn postgres_options(url: &str) -> sqlx::Result<PgConnectOptions> {
+    let options: PgConnectOptions = apply_tls_default(url, |name| std::env::var(name).ok()).parse()?;
+    // PgBouncer refuses a connection that sets this parameter, which only matters to numbers that are sent as text.
+    Ok(options.extra_float_digits(None))
 }
 
-/// Implements [`with_tls_default`]. `variable` reads PostgreSQL's environment variables, which supply what the URL
-/// leaves out.
+/// Adds `sslmode=verify-full` to the URL of a PostgreSQL server on another machine, unless a mode has been chosen.
+/// sqlx's own default checks no certificate, and accepts plain text. `variable` reads PostgreSQL's environment
+/// variables, which supply what the URL leaves out.
 fn apply_tls_default(text: &str, variable: impl Fn(&str) -> Option<String>) -> String {
     // sqlx says what is wrong with a URL that does not parse.
     let Ok(mut url) = Url::parse(text) else { return text.into() };
@@ -92,7 +97,7 @@ fn apply_tls_default(text: &str, variable: impl Fn(&str) -> Option<String>) -> S
     let in_authority = url.host_str().map(|host| percent_decode_str(host).decode_utf8_lossy().into_owned());
     let host = parameter("host").or(in_authority).or(variable("PGHOST"));
     let address = parameter("hostaddr").or(variable("PGHOSTADDR"));
-    if url.scheme() == "sqlite" || has_mode || [host, address].iter().flatten().all(|host| is_this_machine(host)) {
+    if has_mode || [host, address].iter().flatten().all(|host| is_this_machine(host)) {
         return text.into();
     }
     url.query_pairs_mut().append_pair("sslmode", "verify-full");
@@ -105,16 +110,9 @@ fn is_this_machine(host: &str) -> bool {
     is_loopback || host.starts_with('/') || host.eq_ignore_ascii_case("localhost")
 }
 
-/// Adds advice to an error of TLS, or of PgBouncer.
+/// Adds advice to an error of TLS.
 fn explain_refusal(error: sqlx::Error) -> sqlx::Error {
     let cause = match &error {
-        // sqlx sends this parameter on every connection, and its `Any` driver has no option to leave it out.
-        sqlx::Error::Database(cause) if cause.message().contains("extra_float_digits") => {
-            return sqlx::Error::InvalidArgument(format!(
-                "{}. Add `ignore_startup_parameters = extra_float_digits` to pgbouncer.ini, and reload PgBouncer",
-                cause.message()
-            ));
-        }
         // rustls reports a refused certificate as invalid data.
         sqlx::Error::Tls(cause) => cause.to_string(),
         sqlx::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => cause.to_string(),
@@ -128,45 +126,62 @@ fn explain_refusal(error: sqlx::Error) -> sqlx::Error {
 
 /// The connections to one database.
 pub struct Pools {
-    pub pool: AnyPool,
+    pub pool: Pool,
     /// A separate pool for writing, which only SQLite needs.
-    pub writer: Option<AnyPool>,
-    pub dialect: Dialect,
+    pub writer: Option<Pool>,
 }
 
 /// Opens the pools for a `sqlite:` URL or a PostgreSQL URL. The schema is left as it is.
 pub async fn connect(url: &str) -> sqlx::Result<Pools> {
-    sqlx::any::install_default_drivers();
-    let url = &with_tls_default(url);
-    let dialect = if url.starts_with("sqlite:") { Dialect::Sqlite } else { Dialect::Postgres };
-    check_connection(url, dialect).await?;
+    if url.starts_with("sqlite:") { connect_to_sqlite(url).await } else { connect_to_postgres(url).await }
+}
 
-    let options = AnyPoolOptions::new().max_connections(MAX_CONNECTIONS).acquire_timeout(CONNECT_TIMEOUT);
-    let options = options.after_connect(move |connection, _| {
-        Box::pin(async move { sqlx::raw_sql(dialect.session_settings()).execute(connection).await.map(drop) })
-    });
-    let pool = options.clone().connect(url).await?;
-    let writer = match dialect {
-        // SQLite makes waiting writers poll, so a busy queue would starve the others. With one connection, writers
-        // are served in order.
-        Dialect::Sqlite => Some(options.max_connections(1).acquire_timeout(SQLITE_WRITER_TIMEOUT).connect(url).await?),
-        Dialect::Postgres => None,
-    };
-    Ok(Pools { pool, writer, dialect })
+async fn connect_to_sqlite(url: &str) -> sqlx::Result<Pools> {
+    let options: SqliteConnectOptions = url.parse()?;
+    check_connection::<Sqlite>(&options, Dialect::Sqlite).await?;
+
+    let pool = pool_options(Dialect::Sqlite).connect_with(options.clone()).await?;
+    // SQLite makes waiting writers poll, so a busy queue would starve the others. With one connection, writers are
+    // served in order.
+    let writer_options = pool_options(Dialect::Sqlite).max_connections(1).acquire_timeout(SQLITE_WRITER_TIMEOUT);
+    let writer = writer_options.connect_with(options).await?;
+    Ok(Pools { pool: Pool::Sqlite(pool), writer: Some(Pool::Sqlite(writer)) })
+}
+
+async fn connect_to_postgres(url: &str) -> sqlx::Result<Pools> {
+    let options = postgres_options(url)?;
+    check_connection::<Postgres>(&options, Dialect::Postgres).await?;
+
+    let pool = pool_options(Dialect::Postgres).connect_with(options).await?;
+    Ok(Pools { pool: Pool::Postgres(pool), writer: None })
+}
+
+fn pool_options<D: Database>(dialect: Dialect) -> PoolOptions<D>
+where
+    for<'c> &'c mut D::Connection: Executor<'c>,
+{
+    let options = PoolOptions::<D>::new().max_connections(MAX_CONNECTIONS).acquire_timeout(CONNECT_TIMEOUT);
+    options.after_connect(move |connection, _| {
+        Box::pin(async move { connection.execute(dialect.session_settings()).await.map(drop) })
+    })
 }
 
 /// Connects once without a pool. A pool would retry a refused connection until its timeout, and then hide the cause.
-async fn check_connection(url: &str, dialect: Dialect) -> sqlx::Result<()> {
-    let attempt = tokio::time::timeout(CONNECT_TIMEOUT, AnyConnection::connect(url)).await;
+async fn check_connection<D: Database>(
+    options: &<D::Connection as Connection>::Options,
+    dialect: Dialect,
+) -> sqlx::Result<()>
+where
+    for<'c> &'c mut D::Connection: Executor<'c>,
+{
+    let attempt = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await;
     let mut connection = attempt.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_refusal)?;
-    sqlx::raw_sql(dialect.session_settings()).execute(&mut connection).await?;
+    connection.execute(dialect.session_settings()).await?;
     connection.close().await
 }
 
 #[cfg(test)]
 mod tests {
-    use sqlx::postgres::PgConnectOptions;
-
     use super::*;
 
     fn is_changed(url: &str) -> bool {
@@ -203,7 +218,6 @@ mod tests {
             "postgres:///hearth",
             "postgres:///hearth?host=/run/postgresql",
             "postgres://%2Frun%2Fpostgresql/hearth",
-            "sqlite://data/hearth.db?mode=rwc",
         ] {
             assert!(!is_changed(url), "{url}");
         }

@@ -5,29 +5,30 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use hearth_model::FunctionKey;
-use sqlx::postgres::PgListener;
-use sqlx::{AnyConnection, Connection, query, query_as};
+use sqlx::postgres::{PgListener, PgPoolOptions};
+use sqlx::{Connection, PgConnection, query, query_as};
 
-use super::dialect::with_tls_default;
+use super::dialect::postgres_options;
 use super::nodes::SELECT_NODES;
+use super::pool::AsAny;
 use super::{Db, NodeRecord, Phase, Report, Result, enum_name, to_json};
 
 /// The PostgreSQL notification channel. The triggers in the schema notify it too.
 const CHANNEL: &str = "hearth";
 
 /// The connection on which a host renews its lease and reads the state of the cluster.
-pub struct LeaseConnection(AnyConnection);
+pub struct LeaseConnection(PgConnection);
 
 impl LeaseConnection {
     pub async fn open(url: &str) -> Result<Self> {
-        AnyConnection::connect(&with_tls_default(url)).await.map(Self)
+        PgConnection::connect_with(&postgres_options(url)?).await.map(Self)
     }
 
     /// Gives `run`, which identifies one server process, the sole right to renew the node's lease. Returns false while
     /// another process still has the lease.
     pub async fn register(&mut self, node: &str, run: &str) -> Result<bool> {
         let update = query("UPDATE nodes SET run = $1 WHERE id = $2 AND (run = $1 OR lease_until < clock_millis())");
-        Ok(update.bind(run).bind(node).execute(&mut self.0).await?.rows_affected() > 0)
+        Ok(update.bind(run).bind(node).execute(AsAny(&mut self.0)).await?.rows_affected() > 0)
     }
 
     /// Extends the node's lease, and stores its phase and report. Recreates the node's row if other hosts have removed
@@ -49,14 +50,14 @@ impl LeaseConnection {
         );
         let upsert =
             upsert.bind(node).bind(run).bind(lease.as_millis() as i64).bind(enum_name(phase)).bind(to_json(report)?);
-        Ok(upsert.execute(&mut self.0).await?.rows_affected() > 0)
+        Ok(upsert.execute(AsAny(&mut self.0)).await?.rows_affected() > 0)
     }
 
     /// Returns every node, and the revision of each topic. A topic is a kind of record that hosts cache, and its
     /// revision is a counter that grows when such a record changes.
     pub async fn read_cluster(&mut self) -> Result<(Vec<NodeRecord>, BTreeMap<String, i64>)> {
-        let rows = query(SELECT_NODES).fetch_all(&mut self.0).await?;
-        let revisions = query_as("SELECT topic, revision FROM revisions").fetch_all(&mut self.0).await?;
+        let rows = query(SELECT_NODES).fetch_all(AsAny(&mut self.0)).await?;
+        let revisions = query_as("SELECT topic, revision FROM revisions").fetch_all(AsAny(&mut self.0)).await?;
         let nodes = rows.iter().map(NodeRecord::read).collect::<Result<_>>()?;
         Ok((nodes, revisions.into_iter().collect()))
     }
@@ -75,7 +76,9 @@ pub struct ChangeListener(PgListener);
 
 impl ChangeListener {
     pub async fn open(url: &str) -> Result<Self> {
-        let mut listener = PgListener::connect(&with_tls_default(url)).await?;
+        // A listener takes its options only through a pool, from which it also reconnects.
+        let pool = PgPoolOptions::new().max_connections(1).connect_with(postgres_options(url)?).await?;
+        let mut listener = PgListener::connect_with(&pool).await?;
         listener.listen(CHANNEL).await.map(|()| Self(listener))
     }
 

@@ -25,6 +25,7 @@ mod messages;
 mod nodes;
 mod objects;
 mod orgs;
+mod pool;
 mod queue;
 mod releases;
 mod rotation;
@@ -99,16 +100,18 @@ impl Db {
     /// Connects without migrating or changing any record, so it is safe beside a running server. Use the result only to
     /// read what every version of the schema has. A missing SQLite file is created, so check for that first.
     pub async fn peek(url: &str) -> anyhow::Result<Self> {
-        let Pools { pool, dialect, .. } = dialect::connect(url).await.context("cannot open the database")?;
+        let Pools { pool, .. } = dialect::connect(url).await.context("cannot open the database")?;
+        let dialect = pool.dialect();
         let pool = Connections::new(pool);
         Ok(Self { writer: pool.clone(), pool, dialect, node: String::new(), is_shared: false, keyring: Arc::default() })
     }
 
     /// Connects and migrates the schema, but registers no node.
     pub async fn connect(url: &str, node: &str) -> anyhow::Result<Self> {
-        let Pools { pool, writer, dialect } = dialect::connect(url).await.context("cannot open the database")?;
-        schema::migrate(&pool, dialect, node).await?;
+        let Pools { pool, writer } = dialect::connect(url).await.context("cannot open the database")?;
+        schema::migrate(&pool, node).await?;
 
+        let dialect = pool.dialect();
         let pool = Connections::new(pool);
         let writer = match writer {
             Some(writer) => Connections::new(writer),

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, bail};
 use sqlx::migrate::{MigrateError, MigrationType, Migrator};
-use sqlx::{AnyPool, SqlSafeStr};
+use sqlx::{PgPool, SqlSafeStr};
 
-use crate::dialect::Dialect;
+use crate::pool::Pool;
 
 /// A migration's version, name and SQL. Never edit a released migration: its checksum is in users' databases.
 type Migration = (i64, &'static str, &'static str);
@@ -31,14 +31,28 @@ const MIGRATIONS: &[Migration] = &[
 const POSTGRES_MIGRATIONS: &[Migration] = &[(7, "changes", include_str!("../migrations/0007_changes.postgres.sql"))];
 
 /// Applies the migrations that the database lacks. Fails if a newer build has migrated the database.
-pub(crate) async fn migrate(pool: &AnyPool, dialect: Dialect, node: &str) -> anyhow::Result<()> {
-    let mut sources = MIGRATIONS.to_vec();
-    if matches!(dialect, Dialect::Postgres) {
-        refuse_hosts_without_encryption(pool, node).await?;
-        sources.extend(POSTGRES_MIGRATIONS);
+pub(crate) async fn migrate(pool: &Pool, node: &str) -> anyhow::Result<()> {
+    let outcome = match pool {
+        Pool::Sqlite(pool) => migrator(MIGRATIONS.to_vec()).run(pool).await,
+        Pool::Postgres(pool) => {
+            refuse_hosts_without_encryption(pool, node).await?;
+            // Indexing a large table takes longer than any other statement may.
+            let mut connection = pool.acquire().await?;
+            connection.close_on_drop();
+            sqlx::query("SET statement_timeout = 0").execute(&mut *connection).await?;
+            migrator([MIGRATIONS, POSTGRES_MIGRATIONS].concat()).run(&mut *connection).await
+        }
+    };
+    match outcome {
+        Err(MigrateError::VersionMissing(version)) => {
+            bail!("the database has schema {version}, which is newer than this build; use a newer Hearth")
+        }
+        outcome => outcome.context("cannot bring the database's schema up to date"),
     }
-    sources.sort();
+}
 
+fn migrator(mut sources: Vec<Migration>) -> Migrator {
+    sources.sort();
     let mut migrations = Vec::new();
     for (version, name, sql) in sources {
         let skips_transaction = false;
@@ -51,23 +65,11 @@ pub(crate) async fn migrate(pool: &AnyPool, dialect: Dialect, node: &str) -> any
             skips_transaction,
         ));
     }
-
-    let mut connection = pool.acquire().await?;
-    if matches!(dialect, Dialect::Postgres) {
-        // Indexing a large table takes longer than any other statement may.
-        connection.close_on_drop();
-        sqlx::query("SET statement_timeout = 0").execute(&mut *connection).await?;
-    }
-    match Migrator::with_migrations(migrations).run(&mut *connection).await {
-        Err(MigrateError::VersionMissing(version)) => {
-            bail!("the database has schema {version}, which is newer than this build; use a newer Hearth")
-        }
-        outcome => outcome.context("cannot bring the database's schema up to date"),
-    }
+    Migrator::with_migrations(migrations)
 }
 
 /// Fails if the cluster has a running host, other than `node`, of a release that has no encryption.
-async fn refuse_hosts_without_encryption(pool: &AnyPool, node: &str) -> anyhow::Result<()> {
+async fn refuse_hosts_without_encryption(pool: &PgPool, node: &str) -> anyhow::Result<()> {
     let has_leases = sqlx::query("SELECT 1 WHERE to_regproc('clock_millis') IS NOT NULL");
     if has_leases.fetch_optional(pool).await?.is_none() {
         return Ok(());
