@@ -15,7 +15,8 @@ use crate::*;
 
 /// One server for all of these tests, so that it installs each language's runtime once.
 static SERVER: Shared<Server> = Shared::new(|| {
-    let mut server = started();
+    let mut server = unstarted();
+    server.set_variable("HEARTH_TRUSTED_PROXIES", "127.0.0.1").start();
     for words in [
         "the handler failed",
         "exited with code 1",

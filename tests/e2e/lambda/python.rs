@@ -45,6 +45,12 @@ fn the_starter_works_as_written() {
 }
 
 #[test]
+fn behind_a_trusted_proxy_the_source_ip_is_the_callers() {
+    let headers = [("X-Eval", "[event['requestContext']['http']['sourceIp']]"), ("X-Forwarded-For", "192.0.2.1")];
+    assert_eq!(DEPLOYED.get().send("GET /fn/python", &headers, b"").expect(200).json(), json!(["192.0.2.1"]));
+}
+
+#[test]
 fn a_handler_that_cannot_be_imported_fails_the_deploy() {
     try_deploy("no-import", "", "import nothing_like_it").failure(1, "No module named 'nothing_like_it'");
 }
