@@ -10,10 +10,11 @@ use hearth_harness::processes::Process;
 use rustix::process::Signal;
 
 use crate::load::{loadtest, wrk};
-use crate::measure::{Figure, Target, check_ratio, is_tiny, medians_in_turns, sized};
+use crate::measure::{Figure, Target, check_ratio, is_tiny, median_round, sized};
 use crate::runsc::Runsc;
 use crate::setup::{HELLO, ONE_SANDBOX, await_listener, free_address, hello_url, started_server};
 
+const ROUNDS: usize = 9;
 const FASTAPI_APP: &str = "from fastapi import FastAPI
 app = FastAPI()
 @app.get('/')
@@ -35,7 +36,7 @@ fn check_node() -> bool {
     let rate_is_met = check_rate("Warm calls to Node against nginx: rate", &server, &nginx);
 
     let median_of = |url: &String| wrk(&server, url, 1).median_micros;
-    let (ours, theirs) = medians_in_turns(sized(5, 1), &hello_url(&server), &nginx.url(), median_of);
+    let (ours, theirs) = median_round(sized(ROUNDS, 1), &hello_url(&server), &nginx.url(), median_of);
     let title = "Warm calls to Node against nginx: median";
     let latency_is_met = check_ratio(title, "µs", Figure("Hearth", ours), Figure("nginx", theirs), Target::AtMost(1.5));
 
@@ -61,7 +62,7 @@ fn check_fastapi() -> bool {
 
 fn check_rate(title: &str, server: &Server, nginx: &Nginx) -> bool {
     let rate_of = |url: &String| wrk(server, url, 32).requests_per_second;
-    let (ours, theirs) = medians_in_turns(sized(5, 1), &hello_url(server), &nginx.url(), rate_of);
+    let (ours, theirs) = median_round(sized(ROUNDS, 1), &hello_url(server), &nginx.url(), rate_of);
     check_ratio(title, "a second", Figure("Hearth", ours), Figure("nginx", theirs), Target::AtLeast(0.8))
 }
 

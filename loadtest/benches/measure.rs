@@ -30,7 +30,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 /// Measures two subjects in alternation, so that a drift in the machine's speed affects both alike. Returns the median
-/// of each.
+/// of each. Where the subjects are close, [`median_round`] is steadier.
 pub fn medians_in_turns<T>(rounds: usize, first: &T, second: &T, measure: impl Fn(&T) -> f64) -> (f64, f64) {
     let mut first_values = Vec::new();
     let mut second_values = Vec::new();
@@ -54,8 +54,13 @@ pub fn median_round<T>(rounds: usize, first: &T, second: &T, measure: impl Fn(&T
             (measure(first), second_value)
         });
     }
+    median_pair(pairs)
+}
+
+/// Returns the pair whose ratio is the median.
+pub fn median_pair(mut pairs: Vec<(f64, f64)>) -> (f64, f64) {
     pairs.sort_by(|one, other| (one.0 / one.1).total_cmp(&(other.0 / other.1)));
-    pairs[rounds / 2]
+    pairs[pairs.len() / 2]
 }
 
 /// The bound that a ratio must keep.

@@ -1,5 +1,6 @@
 //! Measures how well a pool with the default settings sizes itself, for a quick function and for one that sleeps.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::sleep;
 use std::time::Duration;
@@ -8,7 +9,7 @@ use hearth_harness::{Server, eventually};
 
 use crate::load::{WrkResult, wrk};
 use crate::measure::Target::{AtLeast, AtMost};
-use crate::measure::{Figure, check_ratio, median, medians_in_turns, sized, time_seconds};
+use crate::measure::{Figure, check_ratio, median, median_pair, medians_in_turns, sized, time_seconds};
 use crate::setup::{HELLO, earlier_server, started_server};
 
 const CALLERS: usize = 32;
@@ -25,55 +26,62 @@ fn deploy(server: &Server, name: &str, code: &str, settings: &str) {
     server.deploy_folder(&server.folder(name, &[("index.js", code), ("hearth.toml", settings)])).success();
 }
 
-/// The measurements of one function.
-struct Subject {
-    name: String,
-    rounds: Vec<WrkResult>,
-}
-
-impl Subject {
-    fn deployed(server: &Server, name: String, settings: &str) -> Self {
-        deploy(server, &name, HELLO, settings);
-        Self { name, rounds: Vec::new() }
-    }
-
-    fn rate(&self) -> f64 {
-        median(self.rounds.iter().map(|round| round.requests_per_second))
-    }
-
-    fn p99_millis(&self) -> f64 {
-        median(self.rounds.iter().map(|round| round.p99_micros / 1000.0))
-    }
-}
-
 /// Compares the default settings with the best of several fixed sizes.
 fn check_quick_function(server: &Server) -> bool {
+    // The size is chosen in rounds of its own. The best of several noisy results would overstate its rate.
+    let best = deploy_best_fixed_pool(server);
+    deploy(server, "default", HELLO, "");
+    let mut rates = Vec::new();
+    let mut latencies = Vec::new();
+    for _ in 0..sized(9, 1) {
+        let default = run_wrk(server, "default");
+        let fixed = run_wrk(server, &best);
+        rates.push((default.requests_per_second, fixed.requests_per_second));
+        latencies.push((default.p99_micros / 1000.0, fixed.p99_micros / 1000.0));
+    }
+    println!("the default pool has {} sandboxes", server.pool("default")["live"]);
+    for name in ["default", &best] {
+        server.cli(&["function", "rm", name]).success();
+    }
+
+    let check = |measure, unit, pairs, target| {
+        let (default, fixed) = median_pair(pairs);
+        let title = format!("Default settings against the best fixed pool: {measure}");
+        check_ratio(&title, unit, Figure("default", default), Figure(&best, fixed), target)
+    };
+    check("rate", "a second", rates, AtLeast(0.8)) & check("p99", "ms", latencies, AtMost(3.0))
+}
+
+/// Tries pools of several fixed sizes, removes all but the quickest, and returns that one's name.
+fn deploy_best_fixed_pool(server: &Server) -> String {
     let cores = std::thread::available_parallelism().unwrap().get();
     let mut sizes = vec![cores / 2, cores, cores + 1, 2 * cores];
     sizes.retain(|&size| size > 0);
     sizes.dedup();
     sizes.truncate(sized(4, 1));
-    let deploy_fixed =
-        |size| Subject::deployed(server, format!("max-{size}"), &format!("pool = {{ warm = {size}, max = {size} }}"));
-    let mut fixed: Vec<_> = sizes.into_iter().map(deploy_fixed).collect();
-    let mut default = Subject::deployed(server, "default".into(), "");
 
+    let mut rates_by_name = BTreeMap::new();
+    for size in sizes {
+        let name = format!("max-{size}");
+        deploy(server, &name, HELLO, &format!("pool = {{ warm = {size}, max = {size} }}"));
+        rates_by_name.insert(name, Vec::new());
+    }
     for _ in 0..sized(5, 1) {
-        for subject in fixed.iter_mut().chain([&mut default]) {
-            subject.rounds.push(wrk(server, &format!("http://{}/fn/{}", server.address, subject.name), CALLERS));
+        for (name, rates) in &mut rates_by_name {
+            rates.push(run_wrk(server, name).requests_per_second);
         }
     }
-    println!("the default pool has {} sandboxes", server.pool("default")["live"]);
-    for subject in fixed.iter().chain([&default]) {
-        server.cli(&["function", "rm", &subject.name]).success();
-    }
 
-    let best = fixed.iter().max_by(|one, other| one.rate().total_cmp(&other.rate())).unwrap();
-    let title = "Default settings against the best fixed pool";
-    let rates = (Figure("default", default.rate()), Figure(&best.name, best.rate()));
-    let latencies = (Figure("default", default.p99_millis()), Figure(&best.name, best.p99_millis()));
-    check_ratio(&format!("{title}: rate"), "a second", rates.0, rates.1, AtLeast(0.8))
-        & check_ratio(&format!("{title}: p99"), "ms", latencies.0, latencies.1, AtMost(3.0))
+    let medians = rates_by_name.iter().map(|(name, rates)| (name, median(rates.clone())));
+    let (best, _) = medians.max_by(|one, other| one.1.total_cmp(&other.1)).unwrap();
+    for name in rates_by_name.keys().filter(|&name| name != best) {
+        server.cli(&["function", "rm", name]).success();
+    }
+    best.clone()
+}
+
+fn run_wrk(server: &Server, function: &str) -> WrkResult {
+    wrk(server, &format!("http://{}/fn/{function}", server.address), CALLERS)
 }
 
 fn check_sleeping_function(server: &Server) -> bool {

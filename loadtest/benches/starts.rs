@@ -9,7 +9,7 @@ use hearth_harness::processes::{self, Process};
 use hearth_harness::{Sandbox, Server, Wire, at_once, eventually};
 use serde_json::json;
 
-use crate::measure::{Figure, Target, check_ratio, median, sized};
+use crate::measure::{Figure, Target, check_ratio, median, median_pair, sized};
 use crate::runsc::Runsc;
 use crate::setup::{deploy_hello, started_server};
 
@@ -138,11 +138,15 @@ fn time_call(server: &Server, function: &str, headers: &[(&str, &str)], expected
 
 /// Compares how many unused sandboxes each side can start, call and remove in a second.
 fn check_start_rate(server: &Server, runsc: &Runsc) -> bool {
-    let ours = rate_on_two_threads(|| {
-        server.get("/fn/cold").expect(200);
-    });
-    server.await_warm("cold", 0);
-    let theirs = rate_on_two_threads(|| runsc.restore().call());
+    let mut rates = Vec::new();
+    for _ in 0..sized(5, 1) {
+        let ours = rate_on_two_threads(|| {
+            server.get("/fn/cold").expect(200);
+        });
+        server.await_warm("cold", 0);
+        rates.push((ours, rate_on_two_threads(|| runsc.restore().call())));
+    }
+    let (ours, theirs) = median_pair(rates);
     let title = "Unused sandboxes a second against runsc restore";
     check_ratio(title, "a second", Figure("Hearth", ours), Figure("by hand", theirs), Target::AtLeast(1.15))
 }
@@ -179,7 +183,7 @@ fn check_many_at_once(server: &Server, runsc: &Runsc) -> bool {
 /// Returns how many times a second `work` completes when two threads repeat it.
 fn rate_on_two_threads(work: impl Fn() + Sync) -> f64 {
     let start = Instant::now();
-    let repeats = sized(40, 1);
+    let repeats = sized(20, 1);
     at_once(2, |_| {
         for _ in 0..repeats {
             work();
