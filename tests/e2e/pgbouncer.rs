@@ -6,7 +6,7 @@ use hearth_harness::{Cluster, Helper, S3Server, eventually, unused_address};
 
 use crate::*;
 
-/// Starts PgBouncer in front of the database at `url`, with its default settings. Returns the URL that leads through it.
+/// Starts a stock PgBouncer in front of the database at `url`. Returns the URL that leads through it.
 fn start_pgbouncer(beside: &Server, url: &str) -> (Helper, String) {
     let mut url: reqwest::Url = url.parse().unwrap();
     let address = unused_address();

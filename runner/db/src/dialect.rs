@@ -1,4 +1,4 @@
-//! Connects to a database, and holds everything that differs between SQLite and PostgreSQL.
+//! Connects to a database, and holds the options and the SQL that differ between SQLite and PostgreSQL.
 
 use std::io;
 use std::net::IpAddr;
@@ -79,7 +79,7 @@ pub fn sqlite_url(file: &Path) -> String {
 /// Returns the options for every connection to the PostgreSQL server at `url`.
 pub fn postgres_options(url: &str) -> sqlx::Result<PgConnectOptions> {
     let options: PgConnectOptions = apply_tls_default(url, |name| std::env::var(name).ok()).parse()?;
-    // PgBouncer refuses a connection that sets this parameter, which only matters to numbers that are sent as text.
+    // PgBouncer refuses `extra_float_digits`, which only affects floats that are sent as text.
     Ok(options.extra_float_digits(None))
 }
 
@@ -111,7 +111,7 @@ fn is_this_machine(host: &str) -> bool {
 }
 
 /// Adds advice to an error of TLS.
-fn explain_refusal(error: sqlx::Error) -> sqlx::Error {
+fn explain_tls_error(error: sqlx::Error) -> sqlx::Error {
     let cause = match &error {
         // rustls reports a refused certificate as invalid data.
         sqlx::Error::Tls(cause) => cause.to_string(),
@@ -129,6 +129,7 @@ pub struct Pools {
     pub pool: Pool,
     /// A separate pool for writing, which only SQLite needs.
     pub writer: Option<Pool>,
+    pub dialect: Dialect,
 }
 
 /// Opens the pools for a `sqlite:` URL or a PostgreSQL URL. The schema is left as it is.
@@ -145,7 +146,7 @@ async fn connect_to_sqlite(url: &str) -> sqlx::Result<Pools> {
     // served in order.
     let writer_options = pool_options(Dialect::Sqlite).max_connections(1).acquire_timeout(SQLITE_WRITER_TIMEOUT);
     let writer = writer_options.connect_with(options).await?;
-    Ok(Pools { pool: Pool::Sqlite(pool), writer: Some(Pool::Sqlite(writer)) })
+    Ok(Pools { pool: Pool::Sqlite(pool), writer: Some(Pool::Sqlite(writer)), dialect: Dialect::Sqlite })
 }
 
 async fn connect_to_postgres(url: &str) -> sqlx::Result<Pools> {
@@ -153,7 +154,7 @@ async fn connect_to_postgres(url: &str) -> sqlx::Result<Pools> {
     check_connection::<Postgres>(&options, Dialect::Postgres).await?;
 
     let pool = pool_options(Dialect::Postgres).connect_with(options).await?;
-    Ok(Pools { pool: Pool::Postgres(pool), writer: None })
+    Ok(Pools { pool: Pool::Postgres(pool), writer: None, dialect: Dialect::Postgres })
 }
 
 fn pool_options<D: Database>(dialect: Dialect) -> PoolOptions<D>
@@ -175,7 +176,7 @@ where
     for<'c> &'c mut D::Connection: Executor<'c>,
 {
     let attempt = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await;
-    let mut connection = attempt.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_refusal)?;
+    let mut connection = attempt.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_tls_error)?;
     connection.execute(dialect.session_settings()).await?;
     connection.close().await
 }

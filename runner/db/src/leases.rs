@@ -77,7 +77,8 @@ pub struct ChangeListener(PgListener);
 impl ChangeListener {
     pub async fn open(url: &str) -> Result<Self> {
         // A listener takes its options only through a pool, from which it also reconnects.
-        let pool = PgPoolOptions::new().max_connections(1).connect_with(postgres_options(url)?).await?;
+        let pool_options = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
+        let pool = pool_options.connect_with(postgres_options(url)?).await?;
         let mut listener = PgListener::connect_with(&pool).await?;
         listener.listen(CHANNEL).await.map(|()| Self(listener))
     }

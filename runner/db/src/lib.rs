@@ -1,7 +1,7 @@
 //! The server's records, in SQLite or PostgreSQL.
 //!
 //! [`Db`] is the handle to the database. Each module adds the queries for one kind of record to it. A query is written
-//! once for both databases, and `dialect` holds what differs between them.
+//! once for both databases, `pool` runs it on either, and `dialect` holds the SQL that differs between them.
 //!
 //! SQLite has no `SELECT ... FOR UPDATE`, so a transaction locks a row by setting one of its columns to itself.
 
@@ -100,18 +100,16 @@ impl Db {
     /// Connects without migrating or changing any record, so it is safe beside a running server. Use the result only to
     /// read what every version of the schema has. A missing SQLite file is created, so check for that first.
     pub async fn peek(url: &str) -> anyhow::Result<Self> {
-        let Pools { pool, .. } = dialect::connect(url).await.context("cannot open the database")?;
-        let dialect = pool.dialect();
+        let Pools { pool, dialect, .. } = dialect::connect(url).await.context("cannot open the database")?;
         let pool = Connections::new(pool);
         Ok(Self { writer: pool.clone(), pool, dialect, node: String::new(), is_shared: false, keyring: Arc::default() })
     }
 
     /// Connects and migrates the schema, but registers no node.
     pub async fn connect(url: &str, node: &str) -> anyhow::Result<Self> {
-        let Pools { pool, writer } = dialect::connect(url).await.context("cannot open the database")?;
+        let Pools { pool, writer, dialect } = dialect::connect(url).await.context("cannot open the database")?;
         schema::migrate(&pool, node).await?;
 
-        let dialect = pool.dialect();
         let pool = Connections::new(pool);
         let writer = match writer {
             Some(writer) => Connections::new(writer),

@@ -1,7 +1,7 @@
 //! A pool of connections to SQLite or to PostgreSQL, on which the same queries run.
 //!
-//! The queries are written for sqlx's `Any` database. Its own pool is not used, because that takes only a URL, and a
-//! URL cannot hold every option that a connection needs.
+//! The queries are written for sqlx's `Any` database. Its own pool is not used, because that takes only a URL, and no
+//! URL can turn off the parameter `extra_float_digits`, which PgBouncer refuses.
 
 use futures_util::future::BoxFuture;
 use futures_util::stream::{self, BoxStream};
@@ -12,11 +12,10 @@ use sqlx::{Any, Either, Execute, Executor, PgPool, Postgres, SqlStr, Sqlite, Sql
 use sqlx_core::any::AnyConnectionBackend;
 
 use super::Result;
-use super::dialect::Dialect;
 
 pub type Rows<'a> = BoxStream<'a, Result<Either<AnyQueryResult, AnyRow>>>;
 
-/// Clones share their connections.
+/// A pool of connections to one database. Clones share the connections.
 #[derive(Debug, Clone)]
 pub enum Pool {
     Sqlite(SqlitePool),
@@ -24,13 +23,6 @@ pub enum Pool {
 }
 
 impl Pool {
-    pub fn dialect(&self) -> Dialect {
-        match self {
-            Pool::Sqlite(_) => Dialect::Sqlite,
-            Pool::Postgres(_) => Dialect::Postgres,
-        }
-    }
-
     /// Returns a pool with the same options, and no connections yet.
     pub fn empty_copy(&self) -> Self {
         fn copy<D: sqlx::Database>(pool: &sqlx::Pool<D>) -> sqlx::Pool<D> {
@@ -65,16 +57,18 @@ impl Pool {
     }
 }
 
+/// A query takes its own clone of the pool, so that it can outlive the pool's replacement.
 impl<'p> Executor<'p> for Pool {
     type Database = Any;
 
     fn fetch_many<'e, 'q: 'e, E: 'q + Execute<'q, Any>>(self, query: E) -> Rows<'e> {
-        Box::pin(async_stream::try_stream! {
+        Box::pin(sqlx_core::try_stream! {
             let mut connection = self.acquire().await?;
             let mut rows = connection.as_any().fetch_many(query);
             while let Some(row) = rows.try_next().await? {
-                yield row;
+                r#yield!(row);
             }
+            Ok(())
         })
     }
 
@@ -138,8 +132,9 @@ impl<'c> Executor<'c> for AsAny<'c> {
     where
         'c: 'e,
     {
+        let arguments = query.take_arguments();
         let is_persistent = query.persistent();
-        match query.take_arguments() {
+        match arguments {
             Ok(arguments) => self.0.fetch_many(query.sql(), is_persistent, arguments),
             Err(error) => stream::iter([Err(sqlx::Error::Encode(error))]).boxed(),
         }
@@ -149,8 +144,9 @@ impl<'c> Executor<'c> for AsAny<'c> {
     where
         'c: 'e,
     {
+        let arguments = query.take_arguments();
         let is_persistent = query.persistent();
-        match query.take_arguments() {
+        match arguments {
             Ok(arguments) => self.0.fetch_optional(query.sql(), is_persistent, arguments),
             Err(error) => std::future::ready(Err(sqlx::Error::Encode(error))).boxed(),
         }
