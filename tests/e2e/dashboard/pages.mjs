@@ -238,6 +238,19 @@ browserTest("a sandbox has a terminal, files and egress", async ({ page, open, b
   await see("egress_denied");
 });
 
+browserTest("a terminal works after its window had no width", async ({ page, open, button, see }) => {
+  await open(`sandboxes/${session.id}?tab=terminal`);
+  await button("Open a shell").click();
+  const size = page.viewportSize();
+  await page.setViewportSize({ width: 1, height: 1 });
+  // A change of size is reported during the next frame.
+  await page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))");
+  await page.setViewportSize(size);
+
+  await page.getByLabel("Type into the terminal").pressSequentially("echo $((6 * 7))nd\n");
+  await see("42nd");
+});
+
 browserTest("leaving the terminal ends its shell", async ({ page, open, button, see, follow }) => {
   await open(`sandboxes/${session.id}?tab=terminal`);
   await button("Open a shell").click();

@@ -54,8 +54,10 @@ function ShellWindow({ id, onEnd }) {
       });
     }
     function fit() {
-      // The style sheet makes the hidden field one character wide.
-      const cols = Math.max(MIN_COLUMNS, Math.floor(element.clientWidth / field.getBoundingClientRect().width) - 2);
+      // The style sheet makes the hidden field one character wide, unless the window has no room at all.
+      const characterWidth = field.getBoundingClientRect().width;
+      if (characterWidth === 0) return;
+      const cols = Math.max(MIN_COLUMNS, Math.floor(element.clientWidth / characterWidth) - 2);
       terminal.resize(cols, ROWS);
       shell.resize({ rows: ROWS, cols });
       drawSoon();
