@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::budget::{Budget, Quota, QuotaUsage};
+use crate::core_plan::CorePlan;
 use crate::disk_share::DiskShares;
 use crate::host_load::HostLoad;
 use crate::start_queue::StartQueue;
@@ -27,6 +28,7 @@ pub struct Host {
     /// This host's name, which is recorded as the owner of each sandbox.
     pub(crate) node: String,
     pub(crate) cores: usize,
+    pub(crate) core_plan: Arc<CorePlan>,
     pub(crate) load: HostLoad,
     pub(crate) start_queue: StartQueue,
     pub(crate) budget: Budget,
@@ -51,6 +53,7 @@ impl Host {
             runtime,
             node,
             cores,
+            core_plan: CorePlan::new(hearth_runtime::host_cores()),
             load: HostLoad::new(cores),
             start_queue: StartQueue::new(cores),
             budget: Budget::new(memory_limit),

@@ -10,6 +10,7 @@
 
 mod base_snapshot;
 mod budget;
+mod core_plan;
 mod disk_share;
 mod egress;
 mod host;

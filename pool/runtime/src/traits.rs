@@ -10,6 +10,7 @@ use crate::cgroup::Enforcement;
 use crate::cpu_use::CpuMeter;
 use crate::error::{Breach, Error};
 use crate::fingerprint::Fingerprint;
+use crate::placement::Placement;
 use crate::process::Liveness;
 use crate::socket_folder::SocketFolder;
 use crate::spec::{Identity, Limits, Spec};
@@ -105,14 +106,9 @@ pub trait Instance: Send + Sync {
         self.limit_cpu(cpus)
     }
 
-    /// Makes all of the sandbox's threads run on one core of the host, chosen at random. A microVM ignores this, because
-    /// its system calls wake no thread of the host.
-    async fn hold_to_one_core(&self) -> Result<(), Error> {
-        Ok(())
-    }
-
-    /// Undoes [`Self::hold_to_one_core`].
-    async fn allow_all_cores(&self) -> Result<(), Error> {
+    /// Moves the sandbox's threads to some of the host's cores. A microVM ignores this, because its system calls wake no
+    /// thread of the host.
+    async fn place(&self, _placement: Placement) -> Result<(), Error> {
         Ok(())
     }
 

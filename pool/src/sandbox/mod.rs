@@ -7,7 +7,7 @@
 //! - `commands` and `files` work inside the sandbox.
 //! - `save` writes the sandbox's memory and files to disk, and `delta` fetches the changes to its files.
 //! - `work` tells whether the sandbox is busy between requests.
-//! - `one_core` decides from the times of its calls which cores the sandbox runs on.
+//! - `pinning` decides from the times of its calls whether the sandbox is pinned to cores.
 //! - `diagnose` finds out why something failed, and `log_tail` collects what was printed during one request.
 
 mod body;
@@ -27,9 +27,9 @@ mod hint;
 mod http;
 mod lambda;
 mod log_tail;
-mod one_core;
 mod output;
 mod phase;
+mod pinning;
 mod read_batcher;
 mod save;
 mod send;
@@ -66,9 +66,9 @@ use self::guest::{GUEST_TIMEOUT, WorkResult};
 pub use self::hint::FailureHint;
 pub use self::lambda::{CLIENT_CONTEXT_HEADER, MAX_LAMBDA_BODY, RAW_EVENT_HEADER};
 pub use self::log_tail::LogTail;
-use self::one_core::CallMeter;
 use self::output::Recorder;
 use self::phase::{Phase, PhaseWatcher};
+use self::pinning::CallMeter;
 pub use self::save::{CHANGES, FILES};
 pub(crate) use self::send::Target;
 pub use self::source_ip::SOURCE_IP_HEADER;

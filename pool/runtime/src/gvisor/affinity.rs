@@ -8,6 +8,7 @@ use rustix::process::Pid;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::process::Command;
 
+use crate::placement::{Placement, host_cores};
 use crate::process_tree;
 
 /// The most passes over a sandbox's threads. Each pass finds the threads that were started during the previous one.
@@ -22,56 +23,58 @@ pub fn start_on_cores(command: &mut Command, count: usize) -> bool {
     true
 }
 
-/// Moves every thread of `roots` and of their descendants to the same core. This call blocks.
-pub fn hold_to_one_core(roots: &[Pid]) -> io::Result<()> {
-    let Some(core) = choose_cores(1) else { return Ok(()) };
-    set_cores(roots, &core)
-}
-
-/// Gives all cores back to every thread of `roots` and of their descendants. This call blocks.
-pub fn allow_all_cores(roots: &[Pid]) -> io::Result<()> {
-    set_cores(roots, &sched_getaffinity(None)?)
-}
-
-/// Chooses `count` of the host's cores, unless the host has no more than that. The choice is random, so that sandboxes
-/// seldom get the same cores.
-fn choose_cores(count: usize) -> Option<CpuSet> {
-    let host_cores = sched_getaffinity(None).ok()?;
-    let mut candidates: Vec<usize> = (0..CpuSet::MAX_CPU).filter(|&core| host_cores.is_set(core)).collect();
-    if candidates.len() <= count {
-        return None;
-    }
-    candidates.shuffle(&mut rand::rng());
-    let mut chosen = CpuSet::new();
-    for &core in &candidates[..count] {
-        chosen.set(core);
-    }
-    Some(chosen)
-}
-
-fn set_cores(roots: &[Pid], cores: &CpuSet) -> io::Result<()> {
+/// Moves the threads of a sandbox to the cores of `placement`. `kernel` is the sentry and the gofer, and their
+/// descendants run the sandbox's programs. This call blocks.
+pub fn place(kernel: &[Pid], placement: Placement) -> io::Result<()> {
+    let (kernel_cores, program_cores) = match placement {
+        Placement::Anywhere => (set_of(&host_cores()), set_of(&host_cores())),
+        Placement::OneCore(core) => (set_of(&[core]), set_of(&[core])),
+        Placement::TwoCores { kernel, programs } => (set_of(&[kernel]), set_of(&[programs])),
+    };
     for _ in 0..MAX_PASSES {
-        let mut threads = threads_of_tree(roots)?;
-        threads.retain(|&thread| sched_getaffinity(Some(thread)).is_ok_and(|current| current != *cores));
-        if threads.is_empty() {
-            break;
+        let mut has_moved_any = false;
+        for process in process_tree::list(kernel)? {
+            let cores = if kernel.contains(&process) { &kernel_cores } else { &program_cores };
+            has_moved_any |= move_threads(process, cores)?;
         }
-
-        for thread in threads {
-            match sched_setaffinity(Some(thread), cores) {
-                // The thread may have ended since it was listed.
-                Ok(()) | Err(Errno::SRCH) => {}
-                Err(error) => return Err(error.into()),
-            }
+        if !has_moved_any {
+            break;
         }
     }
     Ok(())
 }
 
-/// Returns the ids of all threads of `roots` and of their descendants.
-fn threads_of_tree(roots: &[Pid]) -> io::Result<Vec<Pid>> {
-    let threads_unless_gone = |process| process_tree::threads(process).unwrap_or_default();
-    Ok(process_tree::list(roots)?.into_iter().flat_map(threads_unless_gone).collect())
+/// Moves all threads of `process` to `cores`, and returns whether any was elsewhere.
+fn move_threads(process: Pid, cores: &CpuSet) -> io::Result<bool> {
+    let mut threads = process_tree::threads(process).unwrap_or_default();
+    threads.retain(|&thread| sched_getaffinity(Some(thread)).is_ok_and(|current| current != *cores));
+    for &thread in &threads {
+        match sched_setaffinity(Some(thread), cores) {
+            // The thread may have ended since it was listed.
+            Ok(()) | Err(Errno::SRCH) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    Ok(!threads.is_empty())
+}
+
+/// Chooses `count` of the host's cores, unless the host has no more than that. The choice is random, so that sandboxes
+/// seldom get the same cores.
+fn choose_cores(count: usize) -> Option<CpuSet> {
+    let mut candidates = host_cores();
+    if candidates.len() <= count {
+        return None;
+    }
+    candidates.shuffle(&mut rand::rng());
+    Some(set_of(&candidates[..count]))
+}
+
+fn set_of(cores: &[usize]) -> CpuSet {
+    let mut set = CpuSet::new();
+    for &core in cores {
+        set.set(core);
+    }
+    set
 }
 
 #[cfg(test)]
@@ -92,8 +95,9 @@ mod tests {
         (shell, roots)
     }
 
+    /// Returns the cores of the shell, and then those of its child.
     fn cores_of_threads(roots: &[Pid]) -> Vec<CpuSet> {
-        threads_of_tree(roots).unwrap().into_iter().map(|thread| sched_getaffinity(Some(thread)).unwrap()).collect()
+        process_tree::list(roots).unwrap().into_iter().map(|pid| sched_getaffinity(Some(pid)).unwrap()).collect()
     }
 
     #[tokio::test]
@@ -105,15 +109,23 @@ mod tests {
         let (_shell, roots) = start_tree(command).await;
         assert!(cores_of_threads(&roots).iter().all(|cores| cores.count() == 1));
 
-        allow_all_cores(&roots).unwrap();
+        place(&roots, Placement::Anywhere).unwrap();
         assert_eq!(cores_of_threads(&roots), [sched_getaffinity(None).unwrap(); 2]);
     }
 
     #[tokio::test]
-    async fn all_of_a_process_tree_is_held_to_the_same_core() {
+    async fn one_core_takes_the_whole_process_tree() {
+        let core = host_cores()[0];
         let (_shell, roots) = start_tree(Command::new("sh")).await;
-        hold_to_one_core(&roots).unwrap();
-        let [parent, child] = cores_of_threads(&roots)[..] else { panic!("the tree has two threads") };
-        assert_eq!((parent.count(), child), (1, parent));
+        place(&roots, Placement::OneCore(core)).unwrap();
+        assert_eq!(cores_of_threads(&roots), [set_of(&[core]); 2]);
+    }
+
+    #[tokio::test]
+    async fn two_cores_keep_the_kernel_apart_from_its_descendants() {
+        let [kernel, programs, ..] = host_cores()[..] else { return crate::report_skipped("it needs two cores") };
+        let (_shell, roots) = start_tree(Command::new("sh")).await;
+        place(&roots, Placement::TwoCores { kernel, programs }).unwrap();
+        assert_eq!(cores_of_threads(&roots), [set_of(&[kernel]), set_of(&[programs])]);
     }
 }

@@ -26,7 +26,8 @@ use crate::freezer::Freezer;
 use crate::process::{self, Process};
 use crate::socket_folder::SocketFolder;
 use crate::{
-    Breach, CpuMeter, Error, Identity, Instance, Liveness, Spec, blocking, leftovers, process_tree, record, sparse,
+    Breach, CpuMeter, Error, Identity, Instance, Liveness, Placement, Spec, blocking, leftovers, process_tree, record,
+    sparse,
 };
 
 /// The name of the memfd in which the sentry keeps all of a sandbox's memory.
@@ -127,7 +128,7 @@ impl GvisorInstance {
         let runsc_result = runsc::run(command, "runsc run").await;
         self.finish_start(runsc_result, spec)?;
         if has_few_cores {
-            self.allow_all_cores().await?;
+            self.place(Placement::Anywhere).await?;
         }
         Ok(())
     }
@@ -287,14 +288,9 @@ impl Instance for GvisorInstance {
         self.limit_cpu(cpus)
     }
 
-    async fn hold_to_one_core(&self) -> Result<(), Error> {
-        let roots = self.pids();
-        blocking(move || affinity::hold_to_one_core(&roots)).await.map_err(during("hold a sandbox to one core"))
-    }
-
-    async fn allow_all_cores(&self) -> Result<(), Error> {
-        let roots = self.pids();
-        blocking(move || affinity::allow_all_cores(&roots)).await.map_err(during("let a sandbox run on all cores"))
+    async fn place(&self, placement: Placement) -> Result<(), Error> {
+        let kernel = self.pids();
+        blocking(move || affinity::place(&kernel, placement)).await.map_err(during("choose a sandbox's cores"))
     }
 
     async fn set_timer_slack(&self, slack: Duration) -> Result<(), Error> {

@@ -8,20 +8,21 @@ use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, OptionFuture};
 use hearth_link::Link;
 use hearth_link::message::Request;
-use hearth_runtime::{Instance, Limits};
+use hearth_runtime::{Instance, Limits, Placement};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at, sleep_until, timeout};
 
 use super::link::Pump;
 use super::memory::IMAGE_HEADROOM_TIME;
 use super::{SandboxTask, TaskMessage};
+use crate::core_plan::CoreClaim;
 use crate::host_load::Running;
 use crate::sandbox::egress;
 use crate::sandbox::end_reason::{EXIT_NOTICE_DELAY, EndReason};
 use crate::sandbox::guest::{self, GUEST_TIMEOUT};
 use crate::sandbox::hint::FailureHint;
-use crate::sandbox::one_core::{Cores, OneCorePolicy};
 use crate::sandbox::output::Recording;
 use crate::sandbox::phase::Phase;
+use crate::sandbox::pinning::PinningPolicy;
 use crate::sandbox::timer_slack::{CpuReading, SlackPolicy, USUAL_SLACK};
 
 /// How often the limits of a running sandbox are checked.
@@ -41,7 +42,11 @@ struct LoopState {
     clock_set_at: Instant,
     /// When the last check for a `TaskMessage::CheckLimits` began.
     requested_check_at: Instant,
-    one_core: OneCorePolicy,
+    pinning: PinningPolicy,
+    /// This exists while the sandbox should be pinned.
+    core_claim: Option<CoreClaim>,
+    /// Where the sandbox runs. This is `None` after a change has failed, so that the next check tries again.
+    placement: Option<Placement>,
     slack_policy: SlackPolicy,
     /// The sandbox's timer slack. This is `None` after a change has failed, so that the next check tries again.
     slack: Option<Duration>,
@@ -59,7 +64,9 @@ impl LoopState {
             running: Some(running),
             clock_set_at: now,
             requested_check_at: now,
-            one_core: OneCorePolicy::new(now),
+            pinning: PinningPolicy::new(now),
+            core_claim: None,
+            placement: Some(Placement::Anywhere),
             slack_policy: SlackPolicy::default(),
             slack: Some(USUAL_SLACK),
         }
@@ -218,19 +225,29 @@ impl SandboxTask {
         }
     }
 
-    /// Holds a busy sandbox to one core, or releases it. A sandbox whose `cpus` allow more than one is left alone.
+    /// Pins a busy sandbox, or unpins it. A sandbox whose `cpus` allow its programs more than one core is left alone.
     async fn choose_cores(&self, instance: &dyn Instance, state: &mut LoopState) {
         if self.runtime_spec.limits.cpus > 1.0 {
             return;
         }
-        let outcome = match state.one_core.step(&self.channels.call_meter, Instant::now()) {
-            Some(Cores::One) => instance.hold_to_one_core().await,
-            Some(Cores::All) => instance.allow_all_cores().await,
-            None => return,
-        };
-        if let Err(error) = outcome {
-            tracing::debug!(sandbox = self.runtime_spec.identity.id, "a sandbox's cores were not changed: {error}");
+        state.pinning.step(&self.channels.call_meter, Instant::now());
+        if state.pinning.should_pin() && !state.is_frozen() {
+            state.core_claim.get_or_insert_with(|| self.host.core_plan.claim());
+        } else {
+            state.core_claim = None;
         }
+
+        let wanted = state.core_claim.as_ref().map_or(Placement::Anywhere, CoreClaim::placement);
+        if state.placement == Some(wanted) {
+            return;
+        }
+        state.placement = match instance.place(wanted).await {
+            Ok(()) => Some(wanted),
+            Err(error) => {
+                tracing::debug!(sandbox = self.runtime_spec.identity.id, "a sandbox was not moved: {error}");
+                None
+            }
+        };
     }
 
     /// Lets an idle sandbox wake less often while the host is saturated. The usual slack is restored before a freeze,
@@ -254,6 +271,7 @@ impl SandboxTask {
 
     async fn freeze(&mut self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {
         state.running = None;
+        self.choose_cores(instance, state).await;
         self.choose_timer_slack(instance, state).await;
         instance.freeze().await.map_err(|error| EndReason::Lost(error.to_string()))?;
         // No check runs while the sandbox is frozen, so this measurement stands until the thaw.
@@ -265,6 +283,7 @@ impl SandboxTask {
         instance.thaw().await.map_err(|error| EndReason::Lost(error.to_string()))?;
         // A check is overdue, but it must not run now, while a request is waiting for the sandbox.
         state.limit_timer.reset();
+        state.pinning = PinningPolicy::new(Instant::now());
         self.postpone_memory_check();
         Ok(())
     }
