@@ -38,6 +38,7 @@ side_by_side!(
     a_pooled_sandbox_that_uses_the_cpu_runs_past_linger,
     a_single_use_sandbox_finishes_its_outgoing_request,
     a_pooled_sandbox_gets_sigterm_before_it_ends,
+    an_idle_connection_is_closed_while_the_program_still_runs,
     the_log_says_when_a_pooled_sandbox_runs_out_of_background,
     a_session_that_uses_the_cpu_is_not_paused,
     the_log_says_when_a_session_runs_out_of_background,
@@ -50,6 +51,18 @@ fn a_pooled_sandbox_lingers_through_a_deploy() {
     probe.eval(&afterwards("time.sleep(8)"));
     probe.deploy("pool.warm = 0").success();
     await_log(&server, "lingers", "finished");
+}
+
+fn an_idle_connection_is_closed_while_the_program_still_runs() {
+    let server = SERVER.get();
+    let code = "require('node:http').createServer({keepAliveTimeout: 0}, (request, response) => {
+        request.socket.on('close', () => console.log('the connection has ended'));
+        response.end();
+    }).listen(process.env.PORT);";
+    let files = [("index.js", code), ("hearth.toml", "pool = { warm = 0, linger = '1h' }")];
+    server.deploy_folder(&server.folder("idle", &files)).success();
+    server.get("/fn/idle").expect(200);
+    await_log(&server, "idle", "the connection has ended");
 }
 
 fn a_lingering_sandbox_does_not_keep_the_new_version_waiting() {

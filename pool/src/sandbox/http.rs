@@ -167,12 +167,16 @@ impl Sandbox {
     /// Takes the most recently used of the preferred connections, or else of all. Closes those that have been idle for
     /// too long.
     fn pop_idle_connection(&self, is_preferred: impl Fn(&Connection) -> bool) -> Option<Connection> {
-        let now = Instant::now();
         let mut idle = self.idle_connections.lock();
-        let expired = idle.partition_point(|connection| now - connection.last_used >= MAX_IDLE_TIME);
-        idle.drain(..expired);
+        close_expired(&mut idle);
         let position = idle.iter().rposition(is_preferred).or(idle.len().checked_sub(1))?;
         Some(idle.remove(position))
+    }
+
+    /// Closes the connections that have been idle for too long to be used again. Otherwise the program would have to
+    /// handle their end just when the next request comes.
+    pub(super) fn close_expired_connections(&self) {
+        close_expired(&mut self.idle_connections.lock());
     }
 
     /// Opens a new connection. The relay does not wait for the guest, so a closed port shows only when a request is sent.
@@ -213,6 +217,13 @@ impl Sandbox {
             SendError::MayHaveRun(self.explain_failure("the program closed the connection without an answer").await)
         }
     }
+}
+
+/// Closes the connections that have been idle for [`MAX_IDLE_TIME`]. `idle` is in the order of last use.
+fn close_expired(idle: &mut Vec<Connection>) {
+    let now = Instant::now();
+    let expired = idle.partition_point(|connection| now - connection.last_used >= MAX_IDLE_TIME);
+    idle.drain(..expired);
 }
 
 /// Rejects any transfer coding but `chunked`. hyper decodes no other, so the caller would get a body it cannot read.

@@ -35,6 +35,7 @@ pub enum Work {
 impl Sandbox {
     /// Watches a running sandbox for a moment, and returns whether it works. `known` is the last such result.
     pub async fn probe_work(&self, known: Work) -> Work {
+        self.close_expired_connections();
         let window = if known == Work::Unknown { FIRST_PROBE_WINDOW } else { PROBE_WINDOW };
         let outbound = || self.connections.get().map(|connections| connections.activity()).unwrap_or_default();
         let before = outbound();
