@@ -8,7 +8,8 @@
 use core::ffi::{CStr, c_char, c_int, c_void};
 use core::ptr::null_mut;
 
-use crate::{openssl, pools, reseeder, sys};
+use crate::openssl::OpenSsl;
+use crate::{pools, reseeder, sys};
 
 type Env = *mut c_void;
 type Value = *mut c_void;
@@ -79,7 +80,7 @@ unsafe extern "C" fn unmap(_: Env, generation: *mut c_void, _hint: *mut c_void) 
 }
 
 extern "C" fn reseed_openssl(_: Env, _: *mut c_void) -> Value {
-    openssl::reseed_all();
+    OpenSsl::new().reseed_all();
     null_mut()
 }
 
@@ -104,8 +105,9 @@ extern "C" fn start_reseeder(_: Env, _: *mut c_void) -> Value {
 }
 
 extern "C" fn run_reseeder(_: *mut c_void) -> *mut c_void {
+    let mut openssl = OpenSsl::new();
     reseeder::run(|| {
-        openssl::reseed_all();
+        openssl.reseed_all();
         pools::refill_all();
         true
     })

@@ -2,13 +2,23 @@
 
 use core::ffi::c_int;
 
-use crate::{libraries, sys};
+use crate::libraries::Copies;
+use crate::sys;
 
 type RandSeed = unsafe extern "C" fn(*const u8, c_int);
 
-pub fn reseed_all() {
-    // SAFETY: this is the function's type in every version of OpenSSL.
-    unsafe { libraries::for_each_function::<RandSeed>(b"libcrypto", c"RAND_seed", reseed) };
+/// The OpenSSLs of the process. Keeping this value makes later reseeds quicker.
+pub struct OpenSsl(Copies<RandSeed>);
+
+impl OpenSsl {
+    pub fn new() -> Self {
+        // SAFETY: this is the function's type in every version of OpenSSL.
+        Self(unsafe { Copies::new(b"libcrypto", c"RAND_seed") })
+    }
+
+    pub fn reseed_all(&mut self) {
+        self.0.for_each(reseed);
+    }
 }
 
 /// Reseeds one OpenSSL's primary generator. Each thread's own generators notice that at their next use, and reseed too.

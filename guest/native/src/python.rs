@@ -2,14 +2,17 @@
 
 use core::ffi::{c_char, c_int, c_uint, c_void};
 
+use crate::libraries::Copies;
+use crate::openssl::OpenSsl;
+use crate::reseeder;
 use crate::sys::{self, WHOLE_PROCESS, find_function};
-use crate::{libraries, openssl, reseeder};
 
 /// A forked child's thread waits in steps, because one long sleep would end at once when a restore moves the clock.
 const WAIT_STEPS: usize = 20;
 const WAIT_STEP_MICROS: c_uint = 10_000;
 
 type Object = *mut c_void;
+type SqliteRandomness = unsafe extern "C" fn(c_int, *mut c_void);
 
 /// Starts the reseeder thread in this process, and in each child that it forks.
 pub fn start_reseeder() {
@@ -30,22 +33,20 @@ extern "C" fn start_in_child() {
 }
 
 extern "C" fn run(_: *mut c_void) -> *mut c_void {
+    let mut openssl = OpenSsl::new();
+    // SAFETY: this is the function's type.
+    let mut sqlite = unsafe { Copies::<SqliteRandomness>::new(b"libsqlite3", c"sqlite3_randomness") };
     reseeder::run(|| {
-        openssl::reseed_all();
-        reseed_sqlite();
+        openssl.reseed_all();
+        sqlite.for_each(reseed_sqlite);
         call_hook().is_some()
     })
 }
 
 /// Reseeds the generator behind SQLite's `random()` and `randomblob()`. It takes a new seed when asked for no bytes.
-fn reseed_sqlite() {
-    type Randomness = unsafe extern "C" fn(c_int, *mut c_void);
-    // SAFETY: this is the function's type, and it takes a null buffer.
-    unsafe {
-        libraries::for_each_function::<Randomness>(b"libsqlite3", c"sqlite3_randomness", |randomness| {
-            randomness(0, core::ptr::null_mut());
-        })
-    };
+fn reseed_sqlite(randomness: SqliteRandomness) {
+    // SAFETY: the function takes a null buffer.
+    unsafe { randomness(0, core::ptr::null_mut()) };
 }
 
 /// Runs the reseeder thread of a forked child. Right after a fork, Python makes a new GIL and frees the states of other

@@ -71,7 +71,7 @@ pub fn announce(has_reseeded: bool) {
 }
 
 /// Calls `reseed` for each new generation. `reseed` reseeds a runtime's generators, and returns whether it could.
-pub fn run(reseed: fn() -> bool) -> *mut c_void {
+pub fn run(mut reseed: impl FnMut() -> bool) -> *mut c_void {
     let Some(generation) = generation() else { return ptr::null_mut() };
     announce(true);
     loop {

@@ -16,6 +16,11 @@ pub const SYS_GETRANDOM: c_long = if cfg!(target_arch = "x86_64") { 318 } else {
 pub struct LoadedObject {
     pub address: usize,
     pub path: *const c_char,
+    pub program_headers: *const c_void,
+    pub program_header_count: u16,
+    /// How many objects the process has loaded so far, and how many it has unloaded.
+    pub loads: u64,
+    pub unloads: u64,
 }
 
 /// `struct iovec`.

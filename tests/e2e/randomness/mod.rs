@@ -106,3 +106,20 @@ fn a_command_that_runs_in_a_forked_sandbox_is_reseeded() {
     let drawn: HashSet<_> = children.iter().map(|child| server.run(child, draw)).collect();
     assert_eq!(drawn.len(), 2, "{drawn:?}");
 }
+
+#[test]
+fn an_openssl_that_is_loaded_after_one_restore_is_reseeded_at_the_next() {
+    let server = SERVER.get();
+    let parent = server.create_temporary(json!({}));
+    // The program loads OpenSSL only at its first draw.
+    let program = "open('out', 'w').close()\n\
+                   while open('in').read(): import ssl; open('out', 'w').write(ssl.RAND_bytes(16).hex())";
+    let draw = "echo >in; cat out";
+    server.run(&parent, &format!("mkfifo in out; python3 -c \"{program}\" >/dev/null 2>&1 & cat out"));
+    let child = server.fork(&parent, json!({})).remove(0);
+    server.run(&child, draw);
+
+    let grandchildren = server.fork(&child, json!({"count": 2}));
+    let drawn: HashSet<_> = grandchildren.iter().map(|grandchild| server.run(grandchild, draw)).collect();
+    assert_eq!(drawn.len(), 2, "{drawn:?}");
+}
