@@ -1,6 +1,7 @@
 //! Reads facts about the user's processes and their threads from `/proc`.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::ops::RangeInclusive;
 
 use rustix::process::Pid;
@@ -10,6 +11,9 @@ const CPU_TIME_FIELDS: RangeInclusive<usize> = 11..=14;
 /// The positions of `cutime` and `cstime` alone.
 const CHILD_CPU_TIME_FIELDS: RangeInclusive<usize> = 13..=14;
 
+/// No file that [`read_line`] reads is longer.
+const MAX_LINE_BYTES: usize = 1024;
+
 /// A thread of a user process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Thread {
@@ -18,23 +22,31 @@ pub struct Thread {
 }
 
 impl Thread {
-    fn read(&self, file: &str) -> Option<Vec<u8>> {
-        fs::read(format!("/proc/{}/task/{}/{file}", self.process, self.id)).ok()
+    fn path_of(&self, file: &str) -> String {
+        format!("/proc/{}/task/{}/{file}", self.process, self.id)
     }
 
     /// Returns the thread's name, or `None` if the thread has ended.
     pub fn name(&self) -> Option<Vec<u8>> {
-        self.read("comm").map(|line| line.trim_ascii_end().to_vec())
+        read_line(&self.path_of("comm")).map(|line| line.trim_ascii_end().to_vec())
     }
 
     /// Returns whether one of the user's own processes, such as a debugger, traces the thread.
     pub fn is_traced_by_user(&self) -> bool {
-        let status = self.read("status").unwrap_or_default();
+        let status = fs::read(self.path_of("status")).unwrap_or_default();
         let status = String::from_utf8_lossy(&status);
         let tracer = status.lines().find_map(|line| line.strip_prefix("TracerPid:")?.trim().parse::<u32>().ok());
         // The tracer is 0 if there is none, and 1 if it is the guest.
         tracer.is_some_and(|tracer| tracer > 1)
     }
+}
+
+/// Reads a file of one line with a single `read`. `fs::read` would make up to six system calls in its place, and those
+/// are slow on gVisor.
+fn read_line(path: &str) -> Option<Vec<u8>> {
+    let mut line = [0; MAX_LINE_BYTES];
+    let length = File::open(path).ok()?.read(&mut line).ok()?;
+    Some(line[..length].to_vec())
 }
 
 /// Returns the entries of `folder` whose names are process or thread ids.
@@ -70,7 +82,7 @@ pub fn program_name(process: Pid) -> Option<String> {
 
 /// Returns the fields of a process's `stat` file that follow its name. The first of them is its state.
 fn stat_fields(process: Pid) -> Vec<String> {
-    let stat = fs::read(format!("/proc/{process}/stat")).unwrap_or_default();
+    let stat = read_line(&format!("/proc/{process}/stat")).unwrap_or_default();
     let fields = stat.rsplit(|&byte| byte == b')').next().unwrap_or_default();
     String::from_utf8_lossy(fields).split_whitespace().map(String::from).collect()
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::net::UnixStream;
 
-use rustix::mount::MountFlags;
+use rustix::mount::{MountFlags, UnmountFlags, unmount};
 use rustix::process::{chdir, fchdir};
 
 use crate::error::Context;
@@ -23,6 +23,8 @@ impl Gvisor {
         let is_non_blocking = false;
         rustix::io::ioctl_fionbio(io::stdin(), is_non_blocking)?;
         let link_folder = File::open("/link").context("open the link's folder")?;
+        // The root gets a `/proc` of its own below. This one would only add to every snapshot.
+        unmount("/proc", UnmountFlags::DETACH).context("unmount /proc")?;
         let extra_overlay_options = "";
         let root = root::enter(layers, extra_overlay_options)?;
 
