@@ -13,6 +13,8 @@ use crate::measure::{Figure, check_ratio, median, median_pair, medians_in_turns,
 use crate::setup::{HELLO, earlier_server, started_server};
 
 const CALLERS: usize = 32;
+/// The best fixed pool is chosen in this many rounds.
+const CHOOSING_ROUNDS: usize = 5;
 /// A Node server that answers each request after a second.
 const SLEEPER: &str = "require('node:http').createServer((_, response) => setTimeout(() => response.end(), 1000))
     .listen(process.env.PORT, '127.0.0.1');";
@@ -30,7 +32,11 @@ fn deploy(server: &Server, name: &str, code: &str, settings: &str) {
 fn check_quick_function(server: &Server) -> bool {
     // The size is chosen in rounds of its own. The best of several noisy results would overstate its rate.
     let best = deploy_best_fixed_pool(server);
+    // The fixed pool has served those rounds, in which Node has compiled its code. So this pool gets as many.
     deploy(server, "default", HELLO, "");
+    for _ in 0..sized(CHOOSING_ROUNDS, 1) {
+        run_wrk(server, "default");
+    }
     let mut rates = Vec::new();
     let mut latencies = Vec::new();
     for _ in 0..sized(9, 1) {
@@ -66,7 +72,7 @@ fn deploy_best_fixed_pool(server: &Server) -> String {
         deploy(server, &name, HELLO, &format!("pool = {{ warm = {size}, max = {size} }}"));
         rates_by_name.insert(name, Vec::new());
     }
-    for _ in 0..sized(5, 1) {
+    for _ in 0..sized(CHOOSING_ROUNDS, 1) {
         for (name, rates) in &mut rates_by_name {
             rates.push(run_wrk(server, name).requests_per_second);
         }
