@@ -110,18 +110,24 @@ fn is_this_machine(host: &str) -> bool {
     is_loopback || host.starts_with('/') || host.eq_ignore_ascii_case("localhost")
 }
 
-/// Adds advice to an error of TLS.
-fn explain_tls_error(error: sqlx::Error) -> sqlx::Error {
-    let cause = match &error {
+/// Adds the server's address and some advice to the error of a connection to PostgreSQL.
+fn explain_postgres_error(error: sqlx::Error, options: &PgConnectOptions) -> sqlx::Error {
+    const TLS_ADVICE: &str = "PostgreSQL on another machine must have a certificate for the name in the URL. If its \
+        authority is not a public one, add `sslrootcert=FILE` to the URL; on a network that you trust, \
+        `sslmode=disable` turns TLS off";
+
+    let (cause, advice) = match &error {
+        sqlx::Error::Tls(cause) => (cause.to_string(), TLS_ADVICE),
         // rustls reports a refused certificate as invalid data.
-        sqlx::Error::Tls(cause) => cause.to_string(),
-        sqlx::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => cause.to_string(),
+        sqlx::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => (cause.to_string(), TLS_ADVICE),
+        sqlx::Error::Io(cause) => (cause.to_string(), "Check that it runs, and the host and the port in the URL"),
+        sqlx::Error::Database(cause) => {
+            (cause.message().into(), "Check the user, the password and the database's name in the URL")
+        }
         _ => return error,
     };
-    sqlx::Error::InvalidArgument(format!(
-        "{cause}. PostgreSQL on another machine must have a certificate for the name in the URL. If its authority is \
-         not a public one, add `sslrootcert=FILE` to the URL; on a network that you trust, `sslmode=disable` turns TLS off"
-    ))
+    let host = options.get_socket().map_or(options.get_host().into(), |folder| folder.display().to_string());
+    sqlx::Error::InvalidArgument(format!("PostgreSQL at {host}, port {}: {cause}. {advice}", options.get_port()))
 }
 
 /// The connections to one database.
@@ -151,7 +157,8 @@ async fn connect_to_sqlite(url: &str) -> sqlx::Result<Pools> {
 
 async fn connect_to_postgres(url: &str) -> sqlx::Result<Pools> {
     let options = postgres_options(url)?;
-    check_connection::<Postgres>(&options, Dialect::Postgres).await?;
+    let checked = check_connection::<Postgres>(&options, Dialect::Postgres).await;
+    checked.map_err(|error| explain_postgres_error(error, &options))?;
 
     let pool = pool_options(Dialect::Postgres).connect_with(options).await?;
     Ok(Pools { pool: Pool::Postgres(pool), writer: None, dialect: Dialect::Postgres })
@@ -176,7 +183,7 @@ where
     for<'c> &'c mut D::Connection: Executor<'c>,
 {
     let attempt = tokio::time::timeout(CONNECT_TIMEOUT, options.connect()).await;
-    let mut connection = attempt.map_err(|_| sqlx::Error::PoolTimedOut)?.map_err(explain_tls_error)?;
+    let mut connection = attempt.map_err(|_| io::Error::from(io::ErrorKind::TimedOut))??;
     connection.execute(dialect.session_settings()).await?;
     connection.close().await
 }
@@ -239,5 +246,18 @@ mod tests {
         let error = connect(&url).await.err().unwrap().to_string();
         assert!(error.contains("does not support TLS") && error.contains("`sslmode=disable`"), "{error}");
         connect(&format!("{url}&sslmode=disable")).await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_server_that_is_not_there_is_named() {
+        let error = connect("postgres://hearth:secret@127.0.0.1:1/hearth").await.err().unwrap().to_string();
+        assert!(error.contains("PostgreSQL at 127.0.0.1, port 1: Connection refused"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn postgres_only_a_refused_login_says_what_to_check() {
+        let url = hearth_harness::fresh_postgres_database() + "?user=nobody";
+        let error = connect(&url).await.err().unwrap().to_string();
+        assert!(error.contains("\"nobody\"") && error.contains("Check the user, the password"), "{error}");
     }
 }

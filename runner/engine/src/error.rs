@@ -137,6 +137,8 @@ impl From<sqlx::Error> for Error {
             Some(cause) if cause.is_foreign_key_violation() => Code::Conflict
                 .because("another change to the same function, sandbox or snapshot came in between; try again"),
             Some(cause) if cause.code().is_some_and(|code| code == SQLITE_FULL) => Self::disk_full(),
+            None if matches!(error, sqlx::Error::PoolTimedOut) => Code::Unavailable
+                .because("the database failed: it is down or overloaded, and gave no connection in time"),
             _ => Code::Unavailable.because(format!("the database failed: {error}")),
         }
     }
