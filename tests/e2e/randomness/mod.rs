@@ -111,9 +111,13 @@ fn a_command_that_runs_in_a_forked_sandbox_is_reseeded() {
 fn an_openssl_that_is_loaded_after_one_restore_is_reseeded_at_the_next() {
     let server = SERVER.get();
     let parent = server.create_temporary(json!({}));
-    // The program loads OpenSSL only at its first draw.
-    let program = "open('out', 'w').close()\n\
-                   while open('in').read(): import ssl; open('out', 'w').write(ssl.RAND_bytes(16).hex())";
+    // The program loads OpenSSL only at its first draw. It avoids the module `ssl`, which Python's hook also reseeds.
+    let program = "import ctypes
+drawn = ctypes.create_string_buffer(16)
+open('out', 'w').close()
+while open('in').read():
+    ctypes.CDLL('libcrypto.so.3').RAND_bytes(drawn, 16)
+    open('out', 'w').write(drawn.raw.hex())";
     let draw = "echo >in; cat out";
     server.run(&parent, &format!("mkfifo in out; python3 -c \"{program}\" >/dev/null 2>&1 & cat out"));
     let child = server.fork(&parent, json!({})).remove(0);
