@@ -110,24 +110,26 @@ fn is_this_machine(host: &str) -> bool {
     is_loopback || host.starts_with('/') || host.eq_ignore_ascii_case("localhost")
 }
 
-/// Adds the server's address and some advice to the error of a connection to PostgreSQL.
-fn explain_postgres_error(error: sqlx::Error, options: &PgConnectOptions) -> sqlx::Error {
+/// Adds advice to the error of a connection to PostgreSQL. The host is not named, because a badly escaped URL can put
+/// part of its password there.
+fn explain_postgres_error(error: sqlx::Error) -> sqlx::Error {
     const TLS_ADVICE: &str = "PostgreSQL on another machine must have a certificate for the name in the URL. If its \
         authority is not a public one, add `sslrootcert=FILE` to the URL; on a network that you trust, \
         `sslmode=disable` turns TLS off";
+    /// PostgreSQL's codes for an unknown user, a wrong password and an unknown database.
+    const REFUSED_LOGIN_CODES: [&str; 3] = ["28000", "28P01", "3D000"];
 
     let (cause, advice) = match &error {
         sqlx::Error::Tls(cause) => (cause.to_string(), TLS_ADVICE),
         // rustls reports a refused certificate as invalid data.
         sqlx::Error::Io(cause) if cause.kind() == io::ErrorKind::InvalidData => (cause.to_string(), TLS_ADVICE),
         sqlx::Error::Io(cause) => (cause.to_string(), "Check that it runs, and the host and the port in the URL"),
-        sqlx::Error::Database(cause) => {
+        sqlx::Error::Database(cause) if cause.code().is_some_and(|code| REFUSED_LOGIN_CODES.contains(&&*code)) => {
             (cause.message().into(), "Check the user, the password and the database's name in the URL")
         }
         _ => return error,
     };
-    let host = options.get_socket().map_or(options.get_host().into(), |folder| folder.display().to_string());
-    sqlx::Error::InvalidArgument(format!("PostgreSQL at {host}, port {}: {cause}. {advice}", options.get_port()))
+    sqlx::Error::InvalidArgument(format!("no connection to PostgreSQL: {cause}. {advice}"))
 }
 
 /// The connections to one database.
@@ -157,8 +159,7 @@ async fn connect_to_sqlite(url: &str) -> sqlx::Result<Pools> {
 
 async fn connect_to_postgres(url: &str) -> sqlx::Result<Pools> {
     let options = postgres_options(url)?;
-    let checked = check_connection::<Postgres>(&options, Dialect::Postgres).await;
-    checked.map_err(|error| explain_postgres_error(error, &options))?;
+    check_connection::<Postgres>(&options, Dialect::Postgres).await.map_err(explain_postgres_error)?;
 
     let pool = pool_options(Dialect::Postgres).connect_with(options).await?;
     Ok(Pools { pool: Pool::Postgres(pool), writer: None, dialect: Dialect::Postgres })
@@ -249,9 +250,9 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_server_that_is_not_there_is_named() {
+    async fn a_refused_connection_says_what_to_check() {
         let error = connect("postgres://hearth:secret@127.0.0.1:1/hearth").await.err().unwrap().to_string();
-        assert!(error.contains("PostgreSQL at 127.0.0.1, port 1: Connection refused"), "{error}");
+        assert!(error.contains("Connection refused") && error.contains("the host and the port"), "{error}");
     }
 
     #[tokio::test]
