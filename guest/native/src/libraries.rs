@@ -20,10 +20,10 @@ pub struct Copies<F> {
     name: &'static CStr,
     /// The result of the last search, if it found no copy but the program's. A search reads every library's symbols,
     /// and after a restore each library costs page faults.
-    known: Option<OnlyCopy<F>>,
+    known: Option<SearchResult<F>>,
 }
 
-struct OnlyCopy<F> {
+struct SearchResult<F> {
     function: Option<F>,
     /// The result holds until [`count_library_changes`] returns another number than this.
     library_changes: u64,
@@ -50,7 +50,7 @@ impl<F: Copy + PartialEq> Copies<F> {
         let global = unsafe { sys::find_function::<F>(sys::WHOLE_PROCESS, self.name) };
         global.into_iter().for_each(action);
         let other_count = self.for_each_other_than(global, action);
-        self.known = (other_count == 0).then_some(OnlyCopy { function: global, library_changes });
+        self.known = (other_count == 0).then_some(SearchResult { function: global, library_changes });
     }
 
     /// Calls `action` with each library's copy that is not `global`, and returns how many those are.

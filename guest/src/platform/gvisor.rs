@@ -23,7 +23,8 @@ impl Gvisor {
         let is_non_blocking = false;
         rustix::io::ioctl_fionbio(io::stdin(), is_non_blocking)?;
         let link_folder = File::open("/link").context("open the link's folder")?;
-        // The root gets a `/proc` of its own below. This one would only add to every snapshot.
+        // `root::enter` binds this folder into the root, where another `/proc` is mounted over it below. Left mounted,
+        // this one would only add to every snapshot.
         unmount("/proc", UnmountFlags::DETACH).context("unmount /proc")?;
         let extra_overlay_options = "";
         let root = root::enter(layers, extra_overlay_options)?;
