@@ -1,96 +1,103 @@
 //! This module spreads the pinned sandboxes of a host over its cores. `sandbox/pinning.rs` says which are pinned.
 //!
 //! A sandbox is quickest with two cores: one for gVisor's kernel and one for its programs. Neither core then has to
-//! switch between the two at each system call. If there are not that many cores, each sandbox gets one.
+//! switch between the two at each system call. If no two cores are unclaimed, a sandbox gets the one with the fewest
+//! claims. It keeps its cores until it is unpinned, so that one sandbox's trial never moves another.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use hearth_runtime::Placement;
 use parking_lot::Mutex;
 
 pub(crate) struct CorePlan {
-    /// The numbers of the cores that the host may use.
-    cores: Vec<usize>,
-    /// The number of each [`CoreClaim`] that exists.
-    claims: Mutex<BTreeSet<u64>>,
+    /// How many claims each of the host's cores has.
+    claim_counts: Mutex<BTreeMap<usize, usize>>,
 }
 
-/// Counts a sandbox as pinned until this is dropped.
+/// Counts a sandbox as pinned to some cores until this is dropped.
 pub(crate) struct CoreClaim {
     plan: Arc<CorePlan>,
-    number: u64,
+    cores: Vec<usize>,
 }
 
 impl CorePlan {
-    pub fn new(cores: Vec<usize>) -> Arc<Self> {
-        Arc::new(Self { cores, claims: Mutex::default() })
+    pub fn new(cores: &[usize]) -> Arc<Self> {
+        Arc::new(Self { claim_counts: Mutex::new(cores.iter().map(|&core| (core, 0)).collect()) })
     }
 
     pub fn claim(self: &Arc<Self>) -> CoreClaim {
-        let mut claims = self.claims.lock();
-        let number = claims.last().map_or(0, |last| last + 1);
-        claims.insert(number);
-        CoreClaim { plan: self.clone(), number }
+        let mut claim_counts = self.claim_counts.lock();
+        let mut candidates: Vec<usize> = claim_counts.keys().copied().collect();
+        // The search begins at a random core, because other servers on this machine have plans of their own.
+        let start = rand::random_range(0..=candidates.len());
+        candidates.rotate_left(start);
+        candidates.sort_by_key(|core| claim_counts[core]);
+
+        let cores = match candidates[..] {
+            [first, second, ..] if claim_counts[&second] == 0 => vec![first, second],
+            [first, _, ..] => vec![first],
+            // On a host with one core, there is nothing to choose.
+            _ => Vec::new(),
+        };
+        for &core in &cores {
+            claim_counts.entry(core).and_modify(|count| *count += 1);
+        }
+        CoreClaim { plan: self.clone(), cores }
     }
 }
 
 impl CoreClaim {
-    /// Returns where the sandbox should run now. That changes as other claims come and go.
     pub fn placement(&self) -> Placement {
-        let cores = &self.plan.cores;
-        let claims = self.plan.claims.lock();
-        let position = claims.range(..self.number).count();
-        if cores.len() < 2 {
-            Placement::Anywhere
-        } else if 2 * claims.len() <= cores.len() {
-            Placement::TwoCores { kernel: cores[2 * position], programs: cores[2 * position + 1] }
-        } else {
-            Placement::OneCore(cores[position % cores.len()])
+        match self.cores[..] {
+            [kernel, programs] => Placement::TwoCores { kernel, programs },
+            [core] => Placement::OneCore(core),
+            _ => Placement::Anywhere,
         }
     }
 }
 
 impl Drop for CoreClaim {
     fn drop(&mut self) {
-        self.plan.claims.lock().remove(&self.number);
+        let mut claim_counts = self.plan.claim_counts.lock();
+        for &core in &self.cores {
+            claim_counts.entry(core).and_modify(|count| *count -= 1);
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use hearth_runtime::Placement::{Anywhere, OneCore, TwoCores};
-
     use super::*;
 
-    fn placements(cores: &[usize], sandboxes: usize) -> Vec<Placement> {
-        let plan = CorePlan::new(cores.into());
-        let claims: Vec<_> = (0..sandboxes).map(|_| plan.claim()).collect();
-        claims.iter().map(CoreClaim::placement).collect()
+    fn sorted_cores(claims: &[CoreClaim]) -> Vec<usize> {
+        let mut cores: Vec<_> = claims.iter().flat_map(|claim| claim.cores.clone()).collect();
+        cores.sort();
+        cores
     }
 
     #[test]
     fn each_sandbox_has_two_cores_of_its_own_while_there_are_enough() {
-        let expected = [TwoCores { kernel: 4, programs: 5 }, TwoCores { kernel: 8, programs: 9 }];
-        assert_eq!(placements(&[4, 5, 8, 9], 2), expected);
+        let plan = CorePlan::new(&[4, 5, 8, 9]);
+        assert_eq!(sorted_cores(&[plan.claim(), plan.claim()]), [4, 5, 8, 9]);
     }
 
     #[test]
-    fn more_sandboxes_are_spread_evenly() {
-        assert_eq!(placements(&[4, 5], 4), [OneCore(4), OneCore(5), OneCore(4), OneCore(5)]);
+    fn later_sandboxes_are_spread_evenly_with_one_core_each() {
+        let plan = CorePlan::new(&[4, 5]);
+        let claims: Vec<_> = (0..5).map(|_| plan.claim()).collect();
+        assert_eq!(sorted_cores(&claims[1..]), [4, 4, 5, 5]);
     }
 
     #[test]
-    fn a_sandbox_gets_two_cores_again_when_the_others_leave() {
-        let plan = CorePlan::new(vec![0, 1]);
-        let first = plan.claim();
-        let second = plan.claim();
-        drop(first);
-        assert_eq!(second.placement(), TwoCores { kernel: 0, programs: 1 });
+    fn the_cores_of_a_dropped_claim_are_free_again() {
+        let plan = CorePlan::new(&[0, 1]);
+        drop(plan.claim());
+        assert!(matches!(plan.claim().placement(), Placement::TwoCores { .. }));
     }
 
     #[test]
     fn a_host_with_one_core_pins_nothing() {
-        assert_eq!(placements(&[3], 1), [Anywhere]);
+        assert_eq!(CorePlan::new(&[3]).claim().placement(), Placement::Anywhere);
     }
 }

@@ -53,7 +53,7 @@ impl Host {
             runtime,
             node,
             cores,
-            core_plan: CorePlan::new(hearth_runtime::host_cores()),
+            core_plan: CorePlan::new(&hearth_runtime::host_cores()),
             load: HostLoad::new(cores),
             start_queue: StartQueue::new(cores),
             budget: Budget::new(memory_limit),

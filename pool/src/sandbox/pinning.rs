@@ -2,8 +2,8 @@
 //!
 //! On gVisor, each system call passes from a thread of the program to a thread of the sentry, and back. A program that
 //! answers many quick calls spends most of its time on that, and more of it when Linux keeps moving those threads. But
-//! a pinned sandbox cannot leave a core that is busy with other work. So pinning begins with a trial, and is given up if
-//! the calls become slower.
+//! a pinned sandbox cannot leave a core that is busy with other work. So a sandbox stays pinned only if its calls do not
+//! become slower in a short trial, and the trial is repeated regularly.
 
 use std::time::Duration;
 
@@ -49,7 +49,7 @@ struct Speed {
 }
 
 impl Speed {
-    /// Calls also take longer when more callers have come. That is not counted, and shows as a higher rate.
+    /// Calls also take longer when more callers have come. So a longer time counts only if the rate has not risen.
     fn is_worse_than(self, before: Self) -> bool {
         let takes_longer = self.mean_time > before.mean_time.mul_f64(NOISE);
         let has_more_calls = self.calls_per_second > before.calls_per_second * NOISE;
@@ -85,6 +85,14 @@ impl PinningPolicy {
 
     pub fn should_pin(&self) -> bool {
         matches!(self.state, State::Trial { .. } | State::Pinned { .. })
+    }
+
+    /// Begins a new period after the sandbox was frozen. Failed trials still count.
+    pub fn resume(&mut self, now: Instant) {
+        self.period_began_at = now;
+        if self.should_pin() {
+            self.state = State::Free;
+        }
     }
 
     /// Judges the calls in `meter`, if a period is over.
@@ -185,6 +193,19 @@ mod tests {
             (count, if is_pinned { SLOW } else { QUICK })
         });
         assert_eq!(count_pinned(&history[PERIODS_IN_A_MINUTE..]), 2);
+    }
+
+    #[test]
+    fn a_freeze_does_not_bring_the_next_trial_forward() {
+        let now = Instant::now();
+        let mut policy = PinningPolicy::new(now);
+        policy.state = State::AwaitingRetry { until: now + MAX_RETRY_DELAY };
+        policy.resume(now);
+
+        let meter = CallMeter::default();
+        (0..1000).for_each(|_| meter.record(QUICK));
+        policy.step(&meter, now + PERIOD);
+        assert!(!policy.should_pin());
     }
 
     #[test]

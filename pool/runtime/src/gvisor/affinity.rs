@@ -23,9 +23,9 @@ pub fn start_on_cores(command: &mut Command, count: usize) -> bool {
     true
 }
 
-/// Moves the threads of a sandbox to the cores of `placement`. `kernel` is the sentry and the gofer, and their
-/// descendants run the sandbox's programs. This call blocks.
-pub fn place(kernel: &[Pid], placement: Placement) -> io::Result<()> {
+/// Moves the threads of a sandbox to the cores of `placement`. `kernel_processes` are the sentry and the gofer, and
+/// their descendants run the sandbox's programs. This call blocks.
+pub fn place(kernel_processes: &[Pid], placement: Placement) -> io::Result<()> {
     let (kernel_cores, program_cores) = match placement {
         Placement::Anywhere => (set_of(&host_cores()), set_of(&host_cores())),
         Placement::OneCore(core) => (set_of(&[core]), set_of(&[core])),
@@ -33,8 +33,8 @@ pub fn place(kernel: &[Pid], placement: Placement) -> io::Result<()> {
     };
     for _ in 0..MAX_PASSES {
         let mut has_moved_any = false;
-        for process in process_tree::list(kernel)? {
-            let cores = if kernel.contains(&process) { &kernel_cores } else { &program_cores };
+        for process in process_tree::list(kernel_processes)? {
+            let cores = if kernel_processes.contains(&process) { &kernel_cores } else { &program_cores };
             has_moved_any |= move_threads(process, cores)?;
         }
         if !has_moved_any {

@@ -289,8 +289,8 @@ impl Instance for GvisorInstance {
     }
 
     async fn place(&self, placement: Placement) -> Result<(), Error> {
-        let kernel = self.pids();
-        blocking(move || affinity::place(&kernel, placement)).await.map_err(during("choose a sandbox's cores"))
+        let processes = self.pids();
+        blocking(move || affinity::place(&processes, placement)).await.map_err(during("choose a sandbox's cores"))
     }
 
     async fn set_timer_slack(&self, slack: Duration) -> Result<(), Error> {

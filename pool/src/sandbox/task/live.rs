@@ -216,7 +216,7 @@ impl SandboxTask {
 
             self.kill_greedy_processes(instance).await?;
             self.check_limits(instance)?;
-            self.choose_cores(instance, state).await;
+            self.update_pinning(instance, state).await;
             self.choose_timer_slack(instance, state).await;
             if has_own_kernel && state.clock_set_at.elapsed() > SET_CLOCK_INTERVAL {
                 state.clock_set_at = Instant::now();
@@ -226,7 +226,7 @@ impl SandboxTask {
     }
 
     /// Pins a busy sandbox, or unpins it. A sandbox whose `cpus` allow its programs more than one core is left alone.
-    async fn choose_cores(&self, instance: &dyn Instance, state: &mut LoopState) {
+    async fn update_pinning(&self, instance: &dyn Instance, state: &mut LoopState) {
         if self.runtime_spec.limits.cpus > 1.0 {
             return;
         }
@@ -271,7 +271,7 @@ impl SandboxTask {
 
     async fn freeze(&mut self, instance: &dyn Instance, state: &mut LoopState) -> Result<(), EndReason> {
         state.running = None;
-        self.choose_cores(instance, state).await;
+        self.update_pinning(instance, state).await;
         self.choose_timer_slack(instance, state).await;
         instance.freeze().await.map_err(|error| EndReason::Lost(error.to_string()))?;
         // No check runs while the sandbox is frozen, so this measurement stands until the thaw.
@@ -283,7 +283,7 @@ impl SandboxTask {
         instance.thaw().await.map_err(|error| EndReason::Lost(error.to_string()))?;
         // A check is overdue, but it must not run now, while a request is waiting for the sandbox.
         state.limit_timer.reset();
-        state.pinning = PinningPolicy::new(Instant::now());
+        state.pinning.resume(Instant::now());
         self.postpone_memory_check();
         Ok(())
     }
