@@ -147,8 +147,11 @@ fn upgrade_sessions_moves_sessions_without_a_request_and_leaves_suspended_ones_s
     server.act(&probe.session("a"), "suspend");
 
     server.cli(&["deploy", "--upgrade-sessions", folder(&server, "all", "", &[]).to_str().unwrap()]).success();
-    let upgraded = |name| eventually(|| server.show(&probe.session(name)), |shown| shown["version"] == 2);
-    assert_eq!([&upgraded("a")["state"], &upgraded("b")["state"]], ["suspended", "running"]);
+    let show = |name| server.show(&probe.session(name));
+    eventually(|| show("a"), |shown| shown["version"] == 2);
+    // An upgrade is committed a moment before its new processes run.
+    eventually(|| show("b"), |shown| shown["version"] == 2 && shown["state"] == "running");
+    assert_eq!(show("a")["state"], "suspended");
     assert_eq!(shell(&probe, "cat notes"), "mine");
 }
 
