@@ -1,5 +1,5 @@
 //! Measures warm calls under wrk. The peer is nginx, with keep-alive connections into `runsc --network=host`. Each side
-//! has one sandbox. Hearth's has the default CPU limit, and the peer has none.
+//! has one sandbox. The peer has no CPU limit. Hearth's sandbox has the default one, unless a title says otherwise.
 
 use std::fs;
 use std::net::SocketAddr;
@@ -24,7 +24,12 @@ async def hello():
 pub fn run() -> bool {
     let is_met = check_node();
     // The tiny run needs no package index.
-    if is_tiny() { is_met } else { is_met & check_fastapi() }
+    if is_tiny() {
+        return is_met;
+    }
+    is_met
+        & check_fastapi("Warm calls to FastAPI against nginx: rate", "")
+        & check_fastapi("The same, with no CPU limit on either side", "cpus = 256")
 }
 
 fn check_node() -> bool {
@@ -45,9 +50,10 @@ fn check_node() -> bool {
     rate_is_met && latency_is_met
 }
 
-fn check_fastapi() -> bool {
+fn check_fastapi(title: &str, cpu_setting: &str) -> bool {
     let server = started_server();
-    let files = [("main.py", FASTAPI_APP), ("requirements.txt", "fastapi"), ("hearth.toml", ONE_SANDBOX)];
+    let settings = format!("{cpu_setting}\n{ONE_SANDBOX}");
+    let files = [("main.py", FASTAPI_APP), ("requirements.txt", "fastapi"), ("hearth.toml", &settings)];
     server.deploy_folder(&server.folder("hello", &files)).success();
 
     // The peer runs the same installation, with the command that Hearth chooses for such a project.
@@ -57,7 +63,7 @@ fn check_fastapi() -> bool {
     let command = format!("exec {} -m uvicorn main:app --port $PORT --no-access-log", python.trim());
     let runsc = Runsc::on_template(&server, "base").with_function_of(&server);
     let (_container, address) = runsc.boot_program_listening(&["/bin/sh", "-c", &command]);
-    check_rate("Warm calls to FastAPI against nginx: rate", &server, &Nginx::start(&server, address))
+    check_rate(title, &server, &Nginx::start(&server, address))
 }
 
 fn check_rate(title: &str, server: &Server, nginx: &Nginx) -> bool {

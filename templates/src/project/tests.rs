@@ -82,7 +82,7 @@ fn an_app_under_src_is_imported_by_its_package_name() {
     assert_eq!(
         summary(&["src/svc/main.py=from fastapi import FastAPI\napp = FastAPI()", "requirements.txt=fastapi"]),
         format!(
-            "base | uvicorn svc.main:app --app-dir src/ | venv, {STAGED_INSTALL}, pip install uvicorn websockets | "
+            "base | uvicorn svc.main:app --app-dir src/ | venv, {STAGED_INSTALL}, pip install uvicorn websockets httptools | "
         )
     );
 }
@@ -104,7 +104,7 @@ fn a_factory_without_arguments_is_served() {
     assert_eq!(
         summary(&[app, "pyproject.toml=project.dependencies = ['fastapi']"]),
         format!(
-            "base | uvicorn web.main:create_app --factory | venv, {STAGED_INSTALL}, pip install uvicorn websockets | "
+            "base | uvicorn web.main:create_app --factory | venv, {STAGED_INSTALL}, pip install uvicorn websockets httptools | "
         )
     );
 }
