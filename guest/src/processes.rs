@@ -8,7 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use hearth_link::message::Exit;
-use rustix::process::{Pid, Resource, Signal, WaitOptions, WaitStatus};
+use rustix::process::{Pid, Resource, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -192,10 +192,12 @@ impl Drop for BriefHalt<'_> {
 
 /// Asks every user process to end, and waits until all have. The host decides how long that may take.
 pub async fn terminate_all() {
-    for process in procfs::processes() {
-        let _ = rustix::process::kill_process(process, Signal::TERM);
-    }
-    while procfs::processes().next().is_some() {
+    // The id -1 stands for every process but the guest.
+    // SAFETY: the call takes no pointer.
+    unsafe { libc::kill(-1, libc::SIGTERM) };
+    // Each orphan becomes the guest's child, so no process is left once the guest has no child.
+    let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    while rustix::process::waitid(WaitId::All, peek).is_ok() {
         tokio::time::sleep(EXIT_POLL_INTERVAL).await;
     }
 }
