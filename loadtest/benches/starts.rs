@@ -50,6 +50,7 @@ struct Round {
 
 fn check_latencies(server: &Server, runsc: &Runsc) -> bool {
     let session = Sandbox(server.send("GET /fn/cold", &IN_SESSION, b"").expect(200).header("hearth-sandbox").into());
+    pause_long(server, &session);
     let rounds: Vec<_> = (0..sized(15, 1)).map(|_| measure_round(server, runsc, &session)).collect();
     server.delete(&session);
 
@@ -83,6 +84,14 @@ fn check_latencies(server: &Server, runsc: &Runsc) -> bool {
         Target::AtMost(1.3),
     );
     is_met
+}
+
+/// Pauses the session once for long enough that the server learns to use its ready connection, as it would in real use.
+fn pause_long(server: &Server, session: &Sandbox) {
+    sleep(SETTLING_TIME);
+    server.act(session, "pause");
+    sleep(Duration::from_secs(sized(35, 0) as u64));
+    time_call(server, "cold", &IN_SESSION, "resume");
 }
 
 fn measure_round(server: &Server, runsc: &Runsc, session: &Sandbox) -> Round {

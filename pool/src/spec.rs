@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::egress::Egress;
 use crate::log_sink::LogSink;
+use crate::sandbox::IdleTolerance;
 use crate::start_command::StartCommand;
 
 /// The path of a layer, toolkit or image. Its files stay on disk for as long as this value is held.
@@ -58,9 +59,18 @@ pub struct LaunchSpec {
     pub logs: Arc<dyn LogSink>,
     /// The way out to the network. With `None`, the sandbox can make no outgoing connection.
     pub egress: Option<Arc<dyn Egress>>,
-    /// Whether the program is known to support HTTP keep-alive. All sandboxes of this spec share the flag. It begins as
-    /// false, and is set once the program has served two requests on one connection.
-    pub keeps_alive: Arc<AtomicBool>,
+    /// All sandboxes of this spec share what they learn about the program.
+    pub habits: Arc<ProgramHabits>,
+}
+
+/// What has been learned about how a program treats its connections.
+#[derive(Default)]
+pub struct ProgramHabits {
+    /// Whether it supports HTTP keep-alive. This is set once it has served two requests on one connection.
+    pub(crate) keeps_alive: AtomicBool,
+    /// Whether it has been seen to leave a connection open after a response, as a full HTTP/1.1 server does.
+    pub(crate) leaves_connections_open: AtomicBool,
+    pub(crate) idle_tolerance: IdleTolerance,
 }
 
 /// How requests reach a sandbox's program.

@@ -71,6 +71,7 @@ mod quick;
 mod quotas;
 mod randomness;
 mod readiness;
+mod ready_connections;
 mod recipes;
 mod runtime;
 mod saturation;

@@ -25,7 +25,7 @@ use super::guest::{self, GUEST_TIMEOUT};
 use crate::spec::Protocol;
 
 /// A connection that has been idle for longer is not used again, as the program's own keep-alive timer might close it.
-const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
+pub(super) const MAX_IDLE_TIME: Duration = Duration::from_millis(500);
 /// Some programs close each connection after its response, and do not say so. Until a program is known to keep
 /// connections alive, it gets this long after each response to close the connection.
 const SILENT_CLOSE_WAIT: Duration = Duration::from_millis(100);
@@ -109,7 +109,7 @@ impl Sandbox {
             match connection.driver.drive_until(connection.sender.try_send_request(request)).await {
                 Ok(response) => {
                     // A second response on one connection shows that the program supports keep-alive.
-                    self.keeps_alive.store(true, Ordering::Relaxed);
+                    self.habits.keeps_alive.store(true, Ordering::Relaxed);
                     return Ok((response, connection));
                 }
                 Err(mut error) => match error.take_message() {
@@ -119,12 +119,19 @@ impl Sandbox {
             }
         }
 
-        let mut connection = self.connect(target).await.map_err(|error| SendError::Unreached(error.to_string()))?;
+        // Some servers count the time for a request's body from the connection's start, so a long body needs a new one.
+        let may_use_ready = matches!(target, HttpTarget::Program(_)) && !has_long_body;
+        let connected = if may_use_ready && let Some(ready) = self.take_ready_connection() {
+            Connection::relayed(ready).await
+        } else {
+            self.connect(target).await
+        };
+        let mut connection = connected.map_err(|error| SendError::Unreached(error.to_string()))?;
         // The request is queued before anything drives the connection. Otherwise the guest's reset could end the
         // connection first, and the request would fail without the reason.
         let response = connection.sender.send_request(request);
         // A program that closes each connection may wait until this end has closed it too.
-        let may_be_closed = !target.allows_reuse() || !self.keeps_alive.load(Ordering::Relaxed);
+        let may_be_closed = !target.allows_reuse() || !self.habits.keeps_alive.load(Ordering::Relaxed);
         if has_long_body || may_be_closed {
             connection.driver.start_background_task(&self.host);
         }
@@ -136,7 +143,7 @@ impl Sandbox {
 
     /// Waits briefly to see whether an idle connection is still open and can take a request.
     async fn await_usable(&self, connection: &mut Connection) -> bool {
-        if !self.keeps_alive.load(Ordering::Relaxed) {
+        if !self.habits.keeps_alive.load(Ordering::Relaxed) {
             let deadline = connection.last_used + SILENT_CLOSE_WAIT;
             let was_closed = timeout_at(deadline, connection.driver.closed()).await.is_ok();
             if was_closed {
@@ -176,7 +183,25 @@ impl Sandbox {
     /// Closes the connections that have been idle for too long to be used again. Otherwise the program would have to
     /// handle their end just when the next request comes.
     pub(super) fn close_expired_connections(&self) {
-        close_expired(&mut self.idle_connections.lock());
+        let mut idle = self.idle_connections.lock();
+        self.note_if_left_open(&idle);
+        close_expired(&mut idle);
+    }
+
+    pub(super) fn close_idle_connections(&self) {
+        let mut idle = self.idle_connections.lock();
+        self.note_if_left_open(&idle);
+        idle.clear();
+    }
+
+    /// Records that the program leaves connections open, if it has had the time to close the oldest of `idle`.
+    fn note_if_left_open(&self, idle: &[Connection]) {
+        if let Some(oldest) = idle.first()
+            && oldest.last_used.elapsed() >= SILENT_CLOSE_WAIT
+            && oldest.driver.closed().now_or_never().is_none()
+        {
+            self.habits.leaves_connections_open.store(true, Ordering::Relaxed);
+        }
     }
 
     /// Opens a new connection. The relay does not wait for the guest, so a closed port shows only when a request is sent.

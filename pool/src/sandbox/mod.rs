@@ -4,6 +4,7 @@
 //! task, and talks to the `guest` inside the sandbox over the link. The handle's methods are grouped by subject:
 //!
 //! - `send` gives the program a request, through `http`, `stdio` or `lambda`. `direct` takes the guest out of the way.
+//! - `ready_connection` pauses the sandbox with a connection open for its next request.
 //! - `commands` and `files` work inside the sandbox.
 //! - `save` writes the sandbox's memory and files to disk, and `delta` fetches the changes to its files.
 //! - `work` tells whether the sandbox is busy between requests.
@@ -31,6 +32,7 @@ mod output;
 mod phase;
 mod pinning;
 mod read_batcher;
+mod ready_connection;
 mod save;
 mod send;
 mod source_ip;
@@ -69,6 +71,8 @@ pub use self::log_tail::LogTail;
 use self::output::Recorder;
 use self::phase::{Phase, PhaseWatcher};
 use self::pinning::CallMeter;
+pub(crate) use self::ready_connection::IdleTolerance;
+use self::ready_connection::ReadyConnection;
 pub use self::save::{CHANGES, FILES};
 pub(crate) use self::send::Target;
 pub use self::source_ip::SOURCE_IP_HEADER;
@@ -76,7 +80,7 @@ pub(crate) use self::task::StartMode;
 use self::task::{SandboxTask, TaskChannels, TaskMessage};
 pub use self::work::{TERMINATION_GRACE, Work};
 use crate::host::Host;
-use crate::spec::{LaunchSpec, Protocol, SandboxName};
+use crate::spec::{LaunchSpec, ProgramHabits, Protocol, SandboxName};
 
 const FIRST_GUEST_WITH_DELTAS: u16 = 3;
 /// How much of an upload is read and sent to the guest at a time.
@@ -99,8 +103,9 @@ pub struct Sandbox {
     recorder: Arc<Recorder>,
     /// The HTTP connections to the program that may be reused, with the most recently used last.
     idle_connections: Mutex<Vec<Connection>>,
-    /// See [`LaunchSpec::keeps_alive`].
-    keeps_alive: Arc<AtomicBool>,
+    /// The connection that was opened before the last pause, until it is used or closed.
+    ready_connection: Arc<Mutex<Option<ReadyConnection>>>,
+    habits: Arc<ProgramHabits>,
     /// Whether an HTTP connection into the sandbox has ever been opened.
     has_connected: Arc<AtomicBool>,
     direct: DirectConnections,
@@ -147,7 +152,8 @@ impl Sandbox {
             phase,
             recorder,
             idle_connections: Mutex::default(),
-            keeps_alive: spec.keeps_alive.clone(),
+            ready_connection: Arc::default(),
+            habits: spec.habits.clone(),
             has_connected: Arc::default(),
             direct: DirectConnections::new(spec.connection, &host.executor),
             call_meter,
@@ -233,7 +239,8 @@ impl Sandbox {
     /// Takes the sandbox off the CPU, and keeps its memory. Its idle connections are closed. This returns without
     /// waiting.
     pub fn freeze(&self) {
-        self.idle_connections.lock().clear();
+        self.close_idle_connections();
+        self.ready_connection.lock().take();
         self.send_to_task(TaskMessage::Freeze);
     }
 
@@ -241,6 +248,7 @@ impl Sandbox {
     /// done.
     pub fn thaw(&self) {
         self.send_to_task(TaskMessage::Thaw);
+        self.watch_ready_connection();
     }
 
     /// Begins to destroy the sandbox, and returns without waiting.

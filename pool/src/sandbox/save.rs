@@ -76,7 +76,7 @@ impl Sandbox {
     /// [`hearth_runtime::image::repair`].
     pub async fn save_memory(&self, image: &Path) -> Result<(), String> {
         // Every copy of the image would find each of these connections broken.
-        self.idle_connections.lock().clear();
+        self.close_idle_connections();
 
         let (reply, outcome) = oneshot::channel();
         self.send_to_task(TaskMessage::Capture { image: image.into(), reply });

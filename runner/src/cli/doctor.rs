@@ -320,7 +320,7 @@ fn trial_spec(root: PathBuf) -> LaunchSpec {
         egress: None,
         has_sudo: false,
         start_command: None,
-        keeps_alive: Arc::default(),
+        habits: Arc::default(),
         connection: hearth_pool::ConnectionSetting::Relay,
     }
 }

@@ -167,7 +167,7 @@ impl Builds {
             egress: Some(egress),
             has_sudo: job.has_sudo,
             start_command: None,
-            keeps_alive: Arc::default(),
+            habits: Arc::default(),
             connection: hearth_pool::ConnectionSetting::Relay,
         }
     }

@@ -274,7 +274,7 @@ pub(super) fn launch_spec(
         egress: Some(egress),
         has_sudo: false,
         start_command: None,
-        keeps_alive: Arc::default(),
+        habits: Arc::default(),
     }
 }
 

@@ -106,7 +106,7 @@ impl Template {
             after_restore: None,
             logs,
             egress: Some(EgressContext::for_template(services.egress.clone(), org)),
-            keeps_alive: Arc::default(),
+            habits: Arc::default(),
             connection: hearth_pool::ConnectionSetting::Relay,
         };
         let snapshot_setting = match defaults.sandbox.start.as_ref().map(|start| start.is_in_snapshot) {

@@ -90,7 +90,7 @@ impl SandboxActor {
             _ => return,
         };
         self.report_interrupted_work("paused").await;
-        live.sandbox.freeze();
+        live.sandbox.pause().await;
         self.handle.shared.lock().set_state(SandboxState::Paused(live));
         self.handle.announce_change();
         self.try_write_record().await;
