@@ -45,11 +45,6 @@ impl CpuMeter {
         let of_main_processes = || duration_of(self.processes.iter().map(|process| used_ticks(process)).sum());
         self.cgroup.cpu_time().unwrap_or_else(of_main_processes)
     }
-
-    /// Returns whether [`Self::used`] is sure to count all that the sandbox's programs compute.
-    pub fn counts_programs(&self) -> bool {
-        self.cgroup.cpu_time().is_some()
-    }
 }
 
 fn used_ticks(process: &Process) -> u64 {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hearth_link::message::{Request, Usage};
-use hearth_runtime::CpuMeter;
 use tokio::time::timeout;
 
 use super::Sandbox;
@@ -40,10 +39,7 @@ impl Sandbox {
         let window = if known == Work::Unknown { FIRST_PROBE_WINDOW } else { PROBE_WINDOW };
         let outbound = || self.connections.get().map(|connections| connections.activity()).unwrap_or_default();
         let before = outbound();
-        let uses_cpu = match self.cpu_meter() {
-            Some(meter) if known == Work::Unknown && meter.counts_programs() => uses_hosts_cpu(&meter, window).await,
-            _ => self.uses_cpu(window).await,
-        };
+        let uses_cpu = self.uses_cpu(window).await;
         let after = outbound();
         let has_outbound = before.has_request_in_flight || after.has_request_in_flight || before != after;
         if uses_cpu || has_outbound { Work::Working } else { Work::Quiet }
@@ -52,7 +48,7 @@ impl Sandbox {
     async fn uses_cpu(&self, window: Duration) -> bool {
         if !self.has_old_guest() {
             match timeout(window + PROBE_TIMEOUT, self.ask::<Duration>(&Request::MeasureCpu(window))).await {
-                Ok(Ok(used)) => return is_work(used, window),
+                Ok(Ok(used)) => return used >= MIN_CPU_TIME.max(window / MIN_CPU_DIVISOR),
                 Ok(Err(_)) => {}
                 Err(_) => return true,
             }
@@ -90,16 +86,4 @@ impl Sandbox {
             sandbox.retire();
         });
     }
-}
-
-/// Measures on the host, which spares most sandboxes from waking their guest. This also counts the runtime's own CPU
-/// time, so it may take a quiet sandbox for a working one. The next probe corrects that, because it asks the guest.
-async fn uses_hosts_cpu(meter: &CpuMeter, window: Duration) -> bool {
-    let before = meter.used();
-    tokio::time::sleep(window).await;
-    is_work(meter.used().saturating_sub(before), window)
-}
-
-fn is_work(cpu_time: Duration, window: Duration) -> bool {
-    cpu_time >= MIN_CPU_TIME.max(window / MIN_CPU_DIVISOR)
 }
