@@ -68,7 +68,8 @@ pub struct LaunchSpec {
 pub struct ProgramHabits {
     /// Whether it supports HTTP keep-alive. This is set once it has served two requests on one connection.
     pub(crate) keeps_alive: AtomicBool,
-    /// Whether it has been seen to leave a connection open after a response, as a full HTTP/1.1 server does.
+    /// Whether it has been seen to leave a connection open after a response, as a full HTTP/1.1 server does. This is
+    /// weaker evidence than `keeps_alive`, but a session whose requests are far apart can give it.
     pub(crate) leaves_connections_open: AtomicBool,
     pub(crate) idle_tolerance: IdleTolerance,
 }

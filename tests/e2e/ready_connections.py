@@ -1,39 +1,40 @@
-"""Answers each request with the number of empty connections so far, and its own connection's idle time.
+"""Answers each request with how long its connection was idle first, and how many connections have had no request.
 
-With `IDLE_TIMEOUT`, a connection on which nothing comes gets a 408. With `CLOSES`, each is closed after one response.
+A connection on which nothing comes gets a 408 after `IDLE_TIMEOUT` seconds. A call to `/impatient` sets that to 1.
+With `CLOSES`, each connection is closed after one response.
 """
 
+import http.server
 import json
 import os
 import select
-import socketserver
 import time
 
-IDLE_TIMEOUT = float(os.environ.get("IDLE_TIMEOUT", 3600))
-counts = {"empty_connections": 0}
+state = {"idle_timeout": float(os.environ.get("IDLE_TIMEOUT", 3600)), "unused_connections": 0}
 
 
-class Handler(socketserver.StreamRequestHandler):
+class Handler(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.0" if "CLOSES" in os.environ else "HTTP/1.1"
+
     def handle(self):
         accepted_at = time.monotonic()
-        select.select([self.connection], [], [], IDLE_TIMEOUT)
-        idle_seconds = time.monotonic() - accepted_at
-        if idle_seconds >= IDLE_TIMEOUT:
+        select.select([self.connection], [], [], state["idle_timeout"])
+        self.idle_seconds = time.monotonic() - accepted_at
+        if self.idle_seconds >= state["idle_timeout"]:
             self.wfile.write(b"HTTP/1.1 408 Request Timeout\r\nContent-Length: 0\r\n\r\n")
-        elif not self.rfile.peek(1):
-            counts["empty_connections"] += 1
-        else:
-            self.serve_requests(idle_seconds)
+        elif self.rfile.peek(1):
+            return super().handle()
+        state["unused_connections"] += 1
 
-    def serve_requests(self, idle_seconds):
-        for line in self.rfile:
-            if line == b"\r\n":
-                body = json.dumps({**counts, "idle_seconds": idle_seconds}).encode()
-                self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
-                if "CLOSES" in os.environ:
-                    return
-                idle_seconds = 0
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path == "/impatient":
+            state["idle_timeout"] = 1
+        body = json.dumps({**state, "idle_seconds": self.idle_seconds}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
 
 
-socketserver.ThreadingTCPServer.daemon_threads = True
-socketserver.ThreadingTCPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()
+http.server.ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()

@@ -3,7 +3,7 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use hearth_harness::{Shared, at_once, eventually};
+use hearth_harness::{Shared, eventually};
 
 use crate::*;
 
@@ -19,7 +19,9 @@ side_by_side!(
     a_program_that_has_tolerated_a_long_pause_gets_its_request_on_the_ready_connection,
     a_program_that_has_proved_nothing_gets_its_request_on_a_new_connection,
     a_program_that_times_connections_out_is_not_trusted_after_a_long_pause,
-    a_program_that_closes_each_connection_gets_no_empty_one_at_a_pause,
+    a_program_that_gives_up_on_a_ready_connection_is_no_longer_trusted,
+    a_long_body_goes_on_a_new_connection,
+    a_program_that_closes_each_connection_gets_no_unused_one_at_a_pause,
 );
 
 /// A deployed copy of `ready_connections.py`.
@@ -36,67 +38,94 @@ impl<'a> Program<'a> {
         Self { server, name }
     }
 
-    fn call(&self, session: &str) -> Reply {
-        self.server.send(&format!("POST /fn/{}", self.name), &[("Hearth-Session", session)], b"").expect(200)
+    fn post(&self, session: &str, path: &str, body: &[u8]) -> Reply {
+        self.server.send(&format!("POST /fn/{}{path}", self.name), &[("Hearth-Session", session)], body)
     }
 
-    /// Calls a session, pauses it for `pause`, and calls it again. Returns both answers.
-    fn call_around_pause(&self, session: &str, pause: Duration) -> [Value; 2] {
-        let before = self.call(session);
+    /// Calls a session at `path`, and then leaves it paused for `duration`.
+    fn call_and_pause(&self, session: &str, path: &str, duration: Duration) {
+        let reply = self.post(session, path, b"").expect(200);
         sleep(IDLE_TIME);
-        self.server.act(&Sandbox(before.header("hearth-sandbox").into()), "pause");
-        sleep(pause);
-        let after = self.call(session);
-        assert_eq!(after.header("hearth-start"), "resume");
-        [before.json(), after.json()]
+        self.server.act(&Sandbox(reply.header("hearth-sandbox").into()), "pause");
+        sleep(duration);
     }
 
-    /// Gives the program the chance to prove that it tolerates a long pause. There are several sessions, because one that
-    /// is slow at its pause gets no ready connection.
+    /// Gives the program the chance to prove that it tolerates a long pause.
     fn pause_long(&self) {
-        at_once(3, |number| {
-            sleep(number as u32 * SHORT_PAUSE);
-            self.call_around_pause(&format!("long-{number}"), LONG_PAUSE)
-        });
+        self.call_and_pause("main", "/", LONG_PAUSE);
+        self.post("main", "/", b"").expect(200);
         sleep(SHORT_PAUSE);
     }
 
-    /// Returns whether the request after a short pause comes on a connection from before that pause.
-    fn uses_ready_connection(&self) -> bool {
-        let [_, after] = self.call_around_pause("short", SHORT_PAUSE);
-        after["idle_seconds"].as_f64().unwrap() >= SHORT_PAUSE.as_secs_f64()
+    /// Returns whether any of three requests with this body, each after a short pause, comes on a ready connection. A
+    /// program that is slow at one pause gets none that time.
+    fn gets_ready_connection(&self, body: &[u8]) -> bool {
+        (0..3).any(|_| {
+            self.call_and_pause("main", "/", SHORT_PAUSE);
+            let answer = self.post("main", "/", body).expect(200).json();
+            answer["idle_seconds"].as_f64().unwrap() >= SHORT_PAUSE.as_secs_f64()
+        })
+    }
+
+    /// Pauses the program until it is trusted, and returns whether it is. One that is slow at the wrong moment proves
+    /// nothing that time.
+    fn earns_trust(&self) -> bool {
+        (0..5).any(|_| {
+            self.pause_long();
+            self.gets_ready_connection(b"small")
+        })
+    }
+
+    fn unused_connections(&self) -> u64 {
+        self.post("main", "/", b"").expect(200).json()["unused_connections"].as_u64().unwrap()
     }
 }
 
 fn a_program_that_has_tolerated_a_long_pause_gets_its_request_on_the_ready_connection() {
-    let server = SERVER.get();
-    let program = Program::deploy(&server, "patient", "");
-    program.pause_long();
-    eventually(|| program.uses_ready_connection(), |&is_used| is_used);
+    assert!(Program::deploy(&SERVER.get(), "patient", "").earns_trust());
 }
 
 fn a_program_that_has_proved_nothing_gets_its_request_on_a_new_connection() {
     let server = SERVER.get();
     let program = Program::deploy(&server, "unknown", "");
-    for _ in 0..3 {
-        assert!(!program.uses_ready_connection());
-    }
+    let unused_before = program.unused_connections();
+    assert!(!program.gets_ready_connection(b""));
+    // Each of the three pauses has opened at least two connections.
+    eventually(|| program.unused_connections(), |&unused| unused >= unused_before + 6);
 }
 
 fn a_program_that_times_connections_out_is_not_trusted_after_a_long_pause() {
     let server = SERVER.get();
-    let program = Program::deploy(&server, "impatient", "IDLE_TIMEOUT = '20'");
+    let program = Program::deploy(&server, "timing", "IDLE_TIMEOUT = '20'");
     program.pause_long();
-    for _ in 0..3 {
-        assert!(!program.uses_ready_connection());
-    }
+    assert!(!program.gets_ready_connection(b""));
 }
 
-fn a_program_that_closes_each_connection_gets_no_empty_one_at_a_pause() {
+fn a_program_that_gives_up_on_a_ready_connection_is_no_longer_trusted() {
+    let server = SERVER.get();
+    let program = Program::deploy(&server, "fickle", "");
+    assert!(program.earns_trust());
+    for _ in 0..3 {
+        program.call_and_pause("other", "/impatient", SHORT_PAUSE);
+        // The first of these to get the ready connection may be answered with a 408.
+        program.post("other", "/", b"");
+    }
+    assert!(!program.gets_ready_connection(b""));
+}
+
+fn a_long_body_goes_on_a_new_connection() {
+    let server = SERVER.get();
+    let program = Program::deploy(&server, "uploads", "");
+    assert!(program.earns_trust());
+    assert!(!program.gets_ready_connection(&[b'x'; 20_000]));
+}
+
+fn a_program_that_closes_each_connection_gets_no_unused_one_at_a_pause() {
     let server = SERVER.get();
     let program = Program::deploy(&server, "closing", "CLOSES = '1'");
-    // A new sandbox may get an empty connection of its own accord, so the first round does not count.
-    program.call_around_pause("one", SHORT_PAUSE);
-    let [before, after] = program.call_around_pause("one", SHORT_PAUSE);
-    assert_eq!(before["empty_connections"], after["empty_connections"]);
+    // A new sandbox may get an unused connection of its own accord, so the count begins after a first pause.
+    program.call_and_pause("main", "/", SHORT_PAUSE);
+    let unused_before = program.unused_connections();
+    program.call_and_pause("main", "/", SHORT_PAUSE);
+    assert_eq!(program.unused_connections(), unused_before);
 }

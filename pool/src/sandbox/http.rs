@@ -121,10 +121,11 @@ impl Sandbox {
 
         // Some servers count the time for a request's body from the connection's start, so a long body needs a new one.
         let may_use_ready = matches!(target, HttpTarget::Program(_)) && !has_long_body;
-        let connected = if may_use_ready && let Some(ready) = self.take_ready_connection() {
-            Connection::relayed(ready).await
-        } else {
-            self.connect(target).await
+        let ready = if may_use_ready { self.take_ready_connection() } else { None };
+        let is_ready_connection = ready.is_some();
+        let connected = match ready {
+            Some(stream) => Connection::relayed(stream).await,
+            None => self.connect(target).await,
         };
         let mut connection = connected.map_err(|error| SendError::Unreached(error.to_string()))?;
         // The request is queued before anything drives the connection. Otherwise the guest's reset could end the
@@ -135,7 +136,12 @@ impl Sandbox {
         if has_long_body || may_be_closed {
             connection.driver.start_background_task(&self.host);
         }
-        match connection.driver.drive_until(response).await {
+        let outcome = connection.driver.drive_until(response).await;
+        let was_served = outcome.as_ref().is_ok_and(|response| response.status() != StatusCode::REQUEST_TIMEOUT);
+        if is_ready_connection && !was_served {
+            self.habits.idle_tolerance.withdraw();
+        }
+        match outcome {
             Ok(response) => Ok((response, connection)),
             Err(error) => Err(self.classify_http_error(&error).await),
         }
@@ -183,20 +189,20 @@ impl Sandbox {
     /// Closes the connections that have been idle for too long to be used again. Otherwise the program would have to
     /// handle their end just when the next request comes.
     pub(super) fn close_expired_connections(&self) {
-        let mut idle = self.idle_connections.lock();
-        self.note_if_left_open(&idle);
-        close_expired(&mut idle);
+        self.note_if_left_open();
+        close_expired(&mut self.idle_connections.lock());
     }
 
-    pub(super) fn close_idle_connections(&self) {
-        let mut idle = self.idle_connections.lock();
-        self.note_if_left_open(&idle);
-        idle.clear();
+    /// Closes the idle connections and the ready one.
+    pub(super) fn close_unused_connections(&self) {
+        self.idle_connections.lock().clear();
+        self.ready_connection.lock().take();
     }
 
-    /// Records that the program leaves connections open, if it has had the time to close the oldest of `idle`.
-    fn note_if_left_open(&self, idle: &[Connection]) {
-        if let Some(oldest) = idle.first()
+    /// Records that the program leaves connections open, if it has had the time to close the oldest idle one. Call
+    /// this only while the program runs.
+    pub(super) fn note_if_left_open(&self) {
+        if let Some(oldest) = self.idle_connections.lock().first()
             && oldest.last_used.elapsed() >= SILENT_CLOSE_WAIT
             && oldest.driver.closed().now_or_never().is_none()
         {

@@ -236,11 +236,10 @@ impl Sandbox {
         }
     }
 
-    /// Takes the sandbox off the CPU, and keeps its memory. Its idle connections are closed. This returns without
+    /// Takes the sandbox off the CPU, and keeps its memory. Its unused connections are closed. This returns without
     /// waiting.
     pub fn freeze(&self) {
-        self.close_idle_connections();
-        self.ready_connection.lock().take();
+        self.close_unused_connections();
         self.send_to_task(TaskMessage::Freeze);
     }
 

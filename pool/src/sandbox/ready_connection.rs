@@ -18,19 +18,20 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::Sandbox;
 use super::http::MAX_IDLE_TIME;
-use crate::spec::{ProgramHabits, Protocol};
+use crate::spec::Protocol;
 
 /// Some servers look for overdue connections only now and then. Node does so at this interval, the longest known. A
 /// connection that is still open may therefore have been overdue for this long.
 const MAX_SWEEP_INTERVAL: Duration = Duration::from_secs(30);
-/// How long a program gets to close a probe before a pause. A request that arrives meanwhile waits too.
-const PROBE_TIMEOUT_AT_PAUSE: Duration = Duration::from_millis(50);
-/// The same after a thaw, when the program may be serving a request, and nothing waits for the probe.
-const PROBE_TIMEOUT_AFTER_THAW: Duration = Duration::from_secs(1);
-/// How long a program gets to clean up after a probe. What is left at the freeze would delay the next request.
+/// How long a program that is not busy gets to close a connection that has ended. A pause may wait this long.
+const PROMPT_CLOSE_TIMEOUT: Duration = Duration::from_millis(50);
+/// The same for a program that may be serving a request.
+const SLOW_CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a program gets to clean up after it has closed a connection. What is left at the freeze would delay the next
+/// request.
 const CLEAN_UP_TIME: Duration = Duration::from_millis(5);
-/// How long a program that has woken gets to run its overdue timers, both before a probe and after it.
-const TIMER_TIME: Duration = Duration::from_millis(200);
+/// How long a program that is running gets to act on its overdue timers.
+const OVERDUE_TIMERS_WAIT: Duration = Duration::from_millis(200);
 
 /// A connection that the program has accepted, and on which nothing has been sent.
 pub(super) struct ReadyConnection {
@@ -54,21 +55,24 @@ impl IdleTolerance {
         age < MAX_IDLE_TIME.max(*self.0.lock())
     }
 
-    /// Records whether the program has kept a connection of this age open.
-    fn record(&self, age: Duration, was_kept_open: bool) {
+    /// Records that the program has kept a connection of this age open.
+    fn record_kept_open(&self, age: Duration) {
         let mut tolerance = self.0.lock();
-        if was_kept_open {
-            *tolerance = age.saturating_sub(MAX_SWEEP_INTERVAL).max(*tolerance);
-        } else if age < *tolerance {
-            *tolerance = Duration::ZERO;
-        }
+        *tolerance = age.saturating_sub(MAX_SWEEP_INTERVAL).max(*tolerance);
+    }
+
+    /// Forgets what was learned, because the program has given up on a connection that it should have tolerated.
+    pub(super) fn withdraw(&self) {
+        *self.0.lock() = Duration::ZERO;
     }
 }
 
 impl Sandbox {
-    /// Freezes a running sandbox, with a connection ready for its next request if its program can take one.
+    /// Works like [`Self::freeze`], but first opens a ready connection if the program can take one. The sandbox must be
+    /// running.
     pub async fn pause(&self) {
-        self.close_idle_connections();
+        self.note_if_left_open();
+        self.close_unused_connections();
         let ready = self.open_ready_connection().await;
         self.freeze();
         *self.ready_connection.lock() = ready;
@@ -81,8 +85,8 @@ impl Sandbox {
             return None;
         }
         let ready = ReadyConnection { stream: connect(&self.link, port)?, opened_at: Instant::now() };
-        // A program that closes a later connection has accepted this one, and is not blocked by it.
-        if !closes_probe(&self.link, port, PROBE_TIMEOUT_AT_PAUSE).await {
+        // A program that closes a later connection has had the time to accept this one, and is not blocked by it.
+        if !is_closed_in_reply(connect(&self.link, port)?, PROMPT_CLOSE_TIMEOUT).await {
             return None;
         }
         sleep(CLEAN_UP_TIME).await;
@@ -93,7 +97,11 @@ impl Sandbox {
     pub(super) fn take_ready_connection(&self) -> Option<Stream> {
         let is_tolerated = |ready: &mut ReadyConnection| self.habits.idle_tolerance.covers(ready.opened_at.elapsed());
         let mut ready = self.ready_connection.lock().take_if(is_tolerated)?;
-        ready.is_untouched().then_some(ready.stream)
+        if !ready.is_untouched() {
+            self.habits.idle_tolerance.withdraw();
+            return None;
+        }
+        Some(ready.stream)
     }
 
     /// Call this at each thaw. If no request takes the ready connection, this learns from it, and then closes it.
@@ -105,72 +113,62 @@ impl Sandbox {
         let link = self.link.clone();
         let habits = self.habits.clone();
         self.host.spawn(async move {
-            sleep(TIMER_TIME).await;
+            sleep(OVERDUE_TIMERS_WAIT).await;
             // After another pause, the slot holds another connection.
             let unused = slot.lock().take_if(|ready| ready.opened_at == opened_at);
-            if let Some(unused) = unused {
-                learn_from(unused, age, &link, port, &habits).await;
+            if let Some(unused) = unused
+                && is_kept_open(unused, &link, port).await
+            {
+                habits.idle_tolerance.record_kept_open(age);
             }
         });
     }
 }
 
-/// Records whether the program keeps `unused` open, which was `age` old when the program woke.
-async fn learn_from(mut unused: ReadyConnection, age: Duration, link: &Link, port: u16, habits: &ProgramHabits) {
-    // A program that is busy or halted runs no timers, so an open connection would prove nothing.
-    if closes_probe(link, port, PROBE_TIMEOUT_AFTER_THAW).await {
-        sleep(TIMER_TIME).await;
-        habits.idle_tolerance.record(age, unused.is_untouched());
+/// Returns whether a program that has just woken keeps `unused` open. One that is busy or halted runs no timers, so it
+/// must also show that it is responsive.
+async fn is_kept_open(mut unused: ReadyConnection, link: &Link, port: u16) -> bool {
+    let Some(other) = connect(link, port) else { return false };
+    if !is_closed_in_reply(other, SLOW_CLOSE_TIMEOUT).await {
+        return false;
     }
+    sleep(OVERDUE_TIMERS_WAIT).await;
+    // Another worker may have closed the other connection, so the one that holds this connection must respond too.
+    unused.is_untouched() && is_closed_in_reply(unused.stream, PROMPT_CLOSE_TIMEOUT).await
 }
 
 fn connect(link: &Link, port: u16) -> Option<Stream> {
     link.open(&Request::Connect(port).encode().ok()?).ok()
 }
 
-/// Opens a connection that ends with nothing sent, and returns whether the program closes or answers it in time.
-async fn closes_probe(link: &Link, port: u16, max_wait: Duration) -> bool {
-    let Some(mut probe) = connect(link, port) else { return false };
-    let _ = probe.shutdown().await;
-    matches!(timeout(max_wait, probe.read(&mut [0])).await, Ok(Ok(_)))
+/// Ends a connection with nothing sent, and returns whether the program does the same within `max_wait`.
+async fn is_closed_in_reply(mut stream: Stream, max_wait: Duration) -> bool {
+    let _ = stream.shutdown().await;
+    matches!(timeout(max_wait, stream.read(&mut [0])).await, Ok(Ok(0)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Returns the tolerance after connections of these ages, in seconds, were kept open or not.
-    fn after(observations: &[(u64, bool)]) -> IdleTolerance {
+    /// Returns the tolerance after connections of these ages, in seconds, were kept open.
+    fn after(ages: &[u64]) -> IdleTolerance {
         let tolerance = IdleTolerance::default();
-        for &(seconds, was_kept_open) in observations {
-            tolerance.record(Duration::from_secs(seconds), was_kept_open);
+        for &seconds in ages {
+            tolerance.record_kept_open(Duration::from_secs(seconds));
         }
         tolerance
     }
 
-    fn whole_seconds_covered(tolerance: &IdleTolerance) -> usize {
-        (1..1000).filter(|&seconds| tolerance.covers(Duration::from_secs(seconds) - MAX_IDLE_TIME / 2)).count()
+    #[test]
+    fn a_short_pause_proves_no_more_than_holds_for_any_idle_connection() {
+        assert!(after(&[29]).covers(MAX_IDLE_TIME / 2));
+        assert!(!after(&[29]).covers(MAX_IDLE_TIME));
     }
 
     #[test]
-    fn an_unknown_program_is_trusted_only_as_long_as_with_any_idle_connection() {
-        assert!(after(&[]).covers(MAX_IDLE_TIME / 2));
-        assert!(!after(&[]).covers(MAX_IDLE_TIME));
-    }
-
-    #[test]
-    fn a_connection_that_was_kept_open_proves_its_age_less_one_sweep() {
-        assert_eq!(whole_seconds_covered(&after(&[(29, true)])), 0);
-        assert_eq!(whole_seconds_covered(&after(&[(100, true)])), 70);
-    }
-
-    #[test]
-    fn a_shorter_pause_or_a_close_after_a_longer_one_takes_nothing_away() {
-        assert_eq!(whole_seconds_covered(&after(&[(100, true), (40, true), (200, false)])), 70);
-    }
-
-    #[test]
-    fn a_close_within_the_tolerance_withdraws_it() {
-        assert_eq!(whole_seconds_covered(&after(&[(100, true), (40, false)])), 0);
+    fn the_longest_pause_proves_its_length_less_one_sweep() {
+        assert!(after(&[100, 40]).covers(Duration::from_secs(69)));
+        assert!(!after(&[100, 40]).covers(Duration::from_secs(70)));
     }
 }

@@ -41,6 +41,7 @@ impl Sandbox {
 
     /// Stops all of the user's processes, and all changes to files, until `proceed` is called.
     pub async fn halt(&self) -> Result<(), String> {
+        self.note_if_left_open();
         let outcome = self.ask_with_timeout(&Request::Halt).await;
         outcome.map_err(|error| format!("the guest did not stop for a snapshot: {error}"))
     }
@@ -76,7 +77,7 @@ impl Sandbox {
     /// [`hearth_runtime::image::repair`].
     pub async fn save_memory(&self, image: &Path) -> Result<(), String> {
         // Every copy of the image would find each of these connections broken.
-        self.close_idle_connections();
+        self.close_unused_connections();
 
         let (reply, outcome) = oneshot::channel();
         self.send_to_task(TaskMessage::Capture { image: image.into(), reply });
