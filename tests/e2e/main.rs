@@ -76,6 +76,7 @@ mod recipes;
 mod runtime;
 mod saturation;
 mod secrets;
+mod serial_servers;
 mod session_upgrades;
 mod sessions;
 mod snapshot_point;

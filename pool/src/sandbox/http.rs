@@ -136,7 +136,7 @@ impl Sandbox {
         if has_long_body || may_be_closed {
             connection.driver.start_background_task(&self.host);
         }
-        let outcome = connection.driver.drive_until(response).await;
+        let outcome = self.await_first_response(connection.driver.drive_until(response)).await;
         let was_served = outcome.as_ref().is_ok_and(|response| response.status() != StatusCode::REQUEST_TIMEOUT);
         if is_ready_connection && !was_served {
             self.habits.idle_tolerance.withdraw();
@@ -164,7 +164,8 @@ impl Sandbox {
     pub(crate) fn return_connection(&self, mut connection: Connection) {
         connection.last_used = Instant::now();
         connection.request_count = connection.request_count.saturating_add(1);
-        if connection.is_reusable && connection.driver.closed().now_or_never().is_none() {
+        let is_open = connection.is_reusable && connection.driver.closed().now_or_never().is_none();
+        if is_open && !self.crowding.take_pending_close() {
             self.idle_connections.lock().push(connection);
         }
     }

@@ -4,6 +4,7 @@
 //! task, and talks to the `guest` inside the sandbox over the link. The handle's methods are grouped by subject:
 //!
 //! - `send` gives the program a request, through `http`, `stdio` or `lambda`. `direct` takes the guest out of the way.
+//! - `crowding` closes connections that may be keeping the program from a new one.
 //! - `ready_connection` pauses the sandbox with a connection open for its next request.
 //! - `commands` and `files` work inside the sandbox.
 //! - `save` writes the sandbox's memory and files to disk, and `delta` fetches the changes to its files.
@@ -14,6 +15,7 @@
 mod body;
 mod commands;
 mod connection;
+mod crowding;
 mod delta;
 mod diagnose;
 mod direct;
@@ -57,6 +59,7 @@ use tokio::time::timeout;
 pub use self::body::{Body, SendError};
 pub use self::commands::Events;
 pub(crate) use self::connection::{Connection, ResponseAndConnection};
+use self::crowding::Crowding;
 pub use self::delta::IncomingDelta;
 use self::direct::DirectConnections;
 use self::egress::SharedConnections;
@@ -105,6 +108,7 @@ pub struct Sandbox {
     idle_connections: Mutex<Vec<Connection>>,
     /// The connection that was opened before the last pause, until it is used or closed.
     ready_connection: Arc<Mutex<Option<ReadyConnection>>>,
+    crowding: Crowding,
     habits: Arc<ProgramHabits>,
     /// Whether an HTTP connection into the sandbox has ever been opened.
     has_connected: Arc<AtomicBool>,
@@ -153,6 +157,7 @@ impl Sandbox {
             recorder,
             idle_connections: Mutex::default(),
             ready_connection: Arc::default(),
+            crowding: Crowding::default(),
             habits: spec.habits.clone(),
             has_connected: Arc::default(),
             direct: DirectConnections::new(spec.connection, &host.executor),
